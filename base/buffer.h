@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace shardtensor::internal {
+
+/// Uninitialised host memory from the pool, aligned to 64 bytes.
+class Buffer {
+ public:
+  Buffer() = default;
+  /// Throws `kOutOfMemory` if the system refuses, even with the cache released.
+  explicit Buffer(int64_t bytes);
+
+  std::byte* data() const { return data_.get(); }
+
+ private:
+  struct Release {
+    void operator()(std::byte* data) const;
+  };
+
+  std::unique_ptr<std::byte, Release> data_;
+};
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,96 @@
+#include "shardtensor/base/copy.h"
+
+#include <array>
+#include <cstring>
+
+#include "shardtensor/base/walk.h"
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+namespace shardtensor::internal {
+namespace {
+
+constexpr int64_t kCacheLine = 64;
+constexpr int64_t kShortestStreamedRow = 8 * kCacheLine;
+
+// An element as plain bytes, which may alias anything and need no alignment.
+template <size_t kBytes>
+using Item = std::array<std::byte, kBytes>;
+
+template <typename Fn>
+void with_item_type(int64_t bytes, Fn fn) {
+  // NOLINTBEGIN(bugprone-branch-clone): the branches differ in type.
+  switch (bytes) {
+    case 1:
+      return fn(Item<1>());
+    case 2:
+      return fn(Item<2>());
+    case 4:
+      return fn(Item<4>());
+    case 8:
+      return fn(Item<8>());
+    default:
+      return fn(Item<16>());
+  }
+  // NOLINTEND(bugprone-branch-clone)
+}
+
+void stream_rows(const Tile& tile, int64_t row_bytes) {
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    auto* to = tile.to.at<std::byte>(row);
+    const auto* from = tile.from.at<std::byte>(row);
+    int64_t done = 0;
+#ifdef __SSE2__
+    done = -reinterpret_cast<intptr_t>(to) & (kCacheLine - 1);
+    std::memcpy(to, from, done);
+    for (; done + kCacheLine <= row_bytes; done += kCacheLine) {
+      for (int lane = 0; lane < 4; ++lane) {
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + done) + lane,
+                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done) + lane));
+      }
+    }
+#endif
+    std::memcpy(to + done, from + done, row_bytes - done);
+  }
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
+}
+
+void copy_tile(const Tile& tile, int64_t item_bytes, Stores stores) {
+  const int64_t row_bytes = tile.columns * item_bytes;
+  const bool is_dense = tile.to.step == item_bytes && tile.from.step == item_bytes;
+  if (!is_dense) {
+    with_item_type(item_bytes, [tile]<typename T>(T) {
+      for (int64_t row = 0; row < tile.rows; ++row) {
+        for (int64_t i = 0; i < tile.columns; ++i) *tile.to.at<T>(row, i) = *tile.from.at<T>(row, i);
+      }
+    });
+  } else if (stores == Stores::kStreaming && row_bytes >= kShortestStreamedRow) {
+    stream_rows(tile, row_bytes);
+  } else {
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      std::memcpy(tile.to.at<std::byte>(row), tile.from.at<std::byte>(row), row_bytes);
+    }
+  }
+}
+
+}  // namespace
+
+void copy(const Region& to, const Region& from, Stores stores) {
+  const int64_t item_bytes = item_size(to.dtype);
+  walk(to, from, [&](const Tile& tile) { copy_tile(tile, item_bytes, stores); });
+}
+
+void fill(const Region& to, const Scalar& value) {
+  with_item_type(item_size(to.dtype), [&]<typename T>(T item) {
+    std::memcpy(item.data(), value.data(), sizeof item);
+    walk(to, to, [item](const Tile& tile) {
+      for_each_pair<T, T>(tile, [item](T& element, const T& /*same*/) { element = item; });
+    });
+  });
+}
+
+}  // namespace shardtensor::internal

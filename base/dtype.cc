@@ -1,0 +1,78 @@
+#include "shardtensor/base/dtype.h"
+
+#include <array>
+#include <ostream>
+
+#include "shardtensor/base/fail.h"
+
+namespace shardtensor {
+namespace {
+
+using internal::Kind;
+
+struct Facts {
+  const char* name;
+  int64_t size;
+  Kind kind;
+};
+
+constexpr std::array<Facts, internal::kDTypeCount> kFacts = {{
+    {"bool", 1, Kind::kBool},
+    {"int8", 1, Kind::kSigned},
+    {"int16", 2, Kind::kSigned},
+    {"int32", 4, Kind::kSigned},
+    {"int64", 8, Kind::kSigned},
+    {"uint8", 1, Kind::kUnsigned},
+    {"uint16", 2, Kind::kUnsigned},
+    {"uint32", 4, Kind::kUnsigned},
+    {"uint64", 8, Kind::kUnsigned},
+    {"float16", 2, Kind::kFloat},
+    {"bfloat16", 2, Kind::kFloat},
+    {"float32", 4, Kind::kFloat},
+    {"float64", 8, Kind::kFloat},
+    {"complex64", 8, Kind::kComplex},
+    {"complex128", 16, Kind::kComplex},
+}};
+
+const Facts& facts(DType dtype) {
+  const auto index = static_cast<size_t>(dtype);
+  if (index >= kFacts.size()) internal::fail_argument("%d is not a DType", index);
+  return kFacts[index];
+}
+
+}  // namespace
+
+int64_t item_size(DType dtype) { return facts(dtype).size; }
+
+std::string to_string(DType dtype) { return facts(dtype).name; }
+
+std::ostream& operator<<(std::ostream& out, DType dtype) { return out << to_string(dtype); }
+
+namespace internal {
+
+Kind kind_of(DType dtype) { return facts(dtype).kind; }
+
+DType widest(DType dtype) {
+  switch (kind_of(dtype)) {
+    case Kind::kUnsigned:
+      return DType::kUInt64;
+    case Kind::kFloat:
+      return DType::kFloat64;
+    case Kind::kComplex:
+      return DType::kComplex128;
+    default:
+      return DType::kInt64;
+  }
+}
+
+DType parse_dtype(std::string_view name) {
+  std::string names;
+  for (int index = 0; index < kDTypeCount; ++index) {
+    if (name == kFacts[index].name) return static_cast<DType>(index);
+    names += std::string(index == 0 ? "" : ", ") + kFacts[index].name;
+  }
+  fail_argument("unknown dtype \"%s\"; use one of %s", std::string(name), names);
+}
+
+}  // namespace internal
+}  // namespace shardtensor

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <complex>
+#include <cstdint>
+#include <iosfwd>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+#include "shardtensor/base/half.h"
+
+namespace shardtensor {
+
+enum class DType : uint8_t {
+  kBool,
+  kInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kUInt8,
+  kUInt16,
+  kUInt32,
+  kUInt64,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kComplex64,
+  kComplex128,
+};
+
+/// Bytes per element.
+int64_t item_size(DType dtype);
+
+/// NumPy's name, such as "float32".
+std::string to_string(DType dtype);
+std::ostream& operator<<(std::ostream& out, DType dtype);
+
+/// The dtype whose elements are a `T`.
+template <typename T>
+constexpr DType dtype_of() {
+  using U = std::remove_cv_t<T>;
+  if constexpr (std::is_same_v<U, bool>) {
+    return DType::kBool;
+  } else if constexpr (std::is_integral_v<U>) {
+    static_assert(sizeof(U) <= 8, "no dtype holds this type");
+    constexpr DType kNarrowest = std::is_signed_v<U> ? DType::kInt8 : DType::kUInt8;
+    return static_cast<DType>(static_cast<int>(kNarrowest) + std::countr_zero(sizeof(U)));
+  } else if constexpr (std::is_same_v<U, Float16>) {
+    return DType::kFloat16;
+  } else if constexpr (std::is_same_v<U, BFloat16>) {
+    return DType::kBFloat16;
+  } else if constexpr (std::is_same_v<U, float>) {
+    return DType::kFloat32;
+  } else if constexpr (std::is_same_v<U, double>) {
+    return DType::kFloat64;
+  } else if constexpr (std::is_same_v<U, std::complex<float>>) {
+    return DType::kComplex64;
+  } else {
+    static_assert(std::is_same_v<U, std::complex<double>>, "no dtype holds this type");
+    return DType::kComplex128;
+  }
+}
+
+namespace internal {
+
+inline constexpr int kDTypeCount = static_cast<int>(DType::kComplex128) + 1;
+
+enum class Kind : uint8_t { kBool, kSigned, kUnsigned, kFloat, kComplex };
+
+Kind kind_of(DType dtype);
+
+/// The widest dtype of the same kind, which holds every value of `dtype`. Bool widens to int64.
+DType widest(DType dtype);
+
+/// The inverse of `to_string`. Throws, listing the names, on any other.
+DType parse_dtype(std::string_view name);
+
+}  // namespace internal
+}  // namespace shardtensor

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+namespace shardtensor {
+
+/// The state of the process-wide pool behind tensors and message staging.
+struct MemoryStats {
+  int64_t bytes_in_use = 0;        ///< As asked for, before rounding up to a size class.
+  int64_t peak_bytes_in_use = 0;   ///< Since the start, or since `reset_peak_memory`.
+  int64_t bytes_cached = 0;        ///< Freed, and kept for reuse.
+  int64_t system_allocations = 0;  ///< How often the pool had to ask the system.
+};
+
+MemoryStats memory_stats();
+
+void reset_peak_memory();
+
+/// Hands every cached block back to the system.
+void release_cached_memory();
+
+/// Bounds the cache, which starts at 1 GiB. The blocks unused for longest go first.
+void set_memory_cache_limit(int64_t bytes);
+
+}  // namespace shardtensor

@@ -1,0 +1,197 @@
+// The pool behind buffer.h and memory.h. Fresh memory costs a page fault per page, which is more
+// than moving it between ranks, so freed blocks are kept in lists by size class.
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdlib>
+#include <mutex>
+#include <new>
+
+#include "shardtensor/base/buffer.h"
+#include "shardtensor/base/fail.h"
+#include "shardtensor/base/memory.h"
+#include "shardtensor/base/shape.h"
+
+namespace shardtensor {
+namespace internal {
+namespace {
+
+constexpr int64_t kAlignment = 64;
+constexpr int64_t kHugePage = int64_t{2} << 20;
+constexpr int64_t kLargestRequest = int64_t{1} << 56;
+constexpr int kClassBits = 3;  // Eight size classes per doubling waste an eighth at most.
+
+// Stands just before the memory that it describes.
+struct alignas(kAlignment) Block {
+  void* mapping;  // Null for a block from the C heap.
+  int64_t mapped_bytes;
+  int64_t capacity;
+  int64_t requested;
+  uint64_t freed_at;
+  Block* older;
+  Block* newer;
+};
+
+int64_t capacity_for(int64_t bytes) {
+  const auto rounded_down = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes)));
+  const int64_t step = std::max(rounded_down >> kClassBits, kAlignment);
+  return std::max(ceil_div(bytes, step) * step, kAlignment);
+}
+
+int size_class(int64_t capacity) {
+  const int exponent = 63 - std::countl_zero(static_cast<uint64_t>(capacity));
+  const int64_t leading = capacity >> (exponent - kClassBits);
+  return ((exponent - 1) << kClassBits) + static_cast<int>(leading);
+}
+
+Block* ask_system(int64_t capacity, int64_t serial) {
+  if (capacity < kHugePage) {
+    void* memory = std::aligned_alloc(kAlignment, sizeof(Block) + capacity);
+    return memory == nullptr ? nullptr : new (memory) Block{nullptr, 0, capacity, 0, 0, {}, {}};
+  }
+  // Blocks that all began on a huge page would compete for the same cache sets.
+  const int64_t stagger = serial % 16 * (4096 + 9 * kAlignment);
+  const int64_t used = stagger + int64_t{sizeof(Block)} + capacity;
+  const int64_t mapped = used + kHugePage;
+  void* mapping = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return nullptr;
+  void* start = mapping;
+  size_t space = mapped;
+  std::align(kHugePage, used, start, space);
+  madvise(start, used, MADV_HUGEPAGE);
+  return new (static_cast<std::byte*>(start) + stagger)
+      Block{mapping, mapped, capacity, 0, 0, {}, {}};
+}
+
+void return_to_system(Block* block) {
+  if (block->mapping != nullptr) {
+    munmap(block->mapping, block->mapped_bytes);
+  } else {
+    std::free(block);
+  }
+}
+
+class Pool {
+ public:
+  std::byte* allocate(int64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    Block* block = bytes <= kLargestRequest ? obtain(capacity_for(bytes)) : nullptr;
+    if (block == nullptr) {
+      fail(ErrorCode::kOutOfMemory,
+           "cannot allocate %d bytes with %d already in use; use more ranks or a smaller tensor",
+           bytes, stats_.bytes_in_use);
+    }
+    block->requested = bytes;
+    stats_.bytes_in_use += bytes;
+    stats_.peak_bytes_in_use = std::max(stats_.peak_bytes_in_use, stats_.bytes_in_use);
+    return reinterpret_cast<std::byte*>(block + 1);
+  }
+
+  void release(std::byte* data) {
+    Block* block = reinterpret_cast<Block*>(data) - 1;
+    const std::lock_guard lock(mutex_);
+    stats_.bytes_in_use -= block->requested;
+    if (block->capacity > limit_) {
+      return_to_system(block);
+      return;
+    }
+    List& list = lists_[size_class(block->capacity)];
+    block->freed_at = ++clock_;
+    block->older = list.newest;
+    block->newer = nullptr;
+    (list.newest != nullptr ? list.newest->newer : list.oldest) = block;
+    list.newest = block;
+    stats_.bytes_cached += block->capacity;
+    trim(limit_);
+  }
+
+  MemoryStats stats() {
+    const std::lock_guard lock(mutex_);
+    return stats_;
+  }
+
+  void reset_peak() {
+    const std::lock_guard lock(mutex_);
+    stats_.peak_bytes_in_use = stats_.bytes_in_use;
+  }
+
+  void release_cache() {
+    const std::lock_guard lock(mutex_);
+    trim(0);
+  }
+
+  void set_limit(int64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    limit_ = bytes;
+    trim(limit_);
+  }
+
+ private:
+  struct List {
+    Block* newest = nullptr;
+    Block* oldest = nullptr;
+  };
+
+  Block* obtain(int64_t capacity) {
+    if (Block* cached = lists_[size_class(capacity)].newest) return unlink(cached);
+    ++stats_.system_allocations;
+    if (Block* fresh = ask_system(capacity, stats_.system_allocations)) return fresh;
+    trim(0);
+    return ask_system(capacity, stats_.system_allocations);
+  }
+
+  Block* unlink(Block* block) {
+    List& list = lists_[size_class(block->capacity)];
+    (block->newer != nullptr ? block->newer->older : list.newest) = block->older;
+    (block->older != nullptr ? block->older->newer : list.oldest) = block->newer;
+    stats_.bytes_cached -= block->capacity;
+    return block;
+  }
+
+  void trim(int64_t limit) {
+    const auto freed_at = [](const List& list) {
+      return list.oldest != nullptr ? list.oldest->freed_at : UINT64_MAX;
+    };
+    while (stats_.bytes_cached > limit) {
+      return_to_system(unlink(std::ranges::min_element(lists_, {}, freed_at)->oldest));
+    }
+  }
+
+  std::mutex mutex_;
+  std::array<List, 64 << kClassBits> lists_;
+  MemoryStats stats_;
+  int64_t limit_ = int64_t{1} << 30;
+  uint64_t clock_ = 0;
+};
+
+// Never destroyed: a static tensor may be freed after any destructor of ours.
+Pool& pool() {
+  static Pool& instance = *new Pool;
+  return instance;
+}
+
+}  // namespace
+
+Buffer::Buffer(int64_t bytes) : data_(pool().allocate(bytes)) {}
+
+void Buffer::Release::operator()(std::byte* data) const { pool().release(data); }
+
+}  // namespace internal
+
+MemoryStats memory_stats() { return internal::pool().stats(); }
+
+void reset_peak_memory() { internal::pool().reset_peak(); }
+
+void release_cached_memory() { internal::pool().release_cache(); }
+
+void set_memory_cache_limit(int64_t bytes) {
+  if (bytes < 0) {
+    internal::fail_argument("set_memory_cache_limit: %d is negative; 0 turns the cache off", bytes);
+  }
+  internal::pool().set_limit(bytes);
+}
+
+}  // namespace shardtensor

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "shardtensor/base/box.h"
+#include "shardtensor/base/dtype.h"
+#include "shardtensor/base/shape.h"
+
+namespace shardtensor::internal {
+
+class Storage;
+
+/// Strided elements in memory that somebody else owns.
+struct Region {
+  std::byte* data = nullptr;
+  DType dtype = DType::kUInt8;
+  Shape shape = {};
+  Shape strides = {};  ///< In bytes. Zero and negative strides are legal.
+  /// The owner, if known, for a transport that has to keep the memory alive after a failure.
+  const Storage* storage = nullptr;
+
+  int64_t bytes() const { return shape.numel() * item_size(dtype); }
+
+  /// Whether the elements follow each other in row-major order with no gaps.
+  bool is_compact() const;
+
+  Region subregion(const Box& box) const;
+};
+
+/// A row-major region. Whether it may be written is the caller's affair.
+Region compact_region(const void* data, DType dtype, const Shape& shape);
+
+/// Whether `a` and `b` may share an element. It tells apart ranges, and interleaved fields of equal
+/// strides; for stranger pairs within one range it answers yes.
+bool may_overlap(const Region& a, const Region& b);
+
+/// Calls `fn` in order on the few boxes that make up elements [first, first + count) of `shape`,
+/// counted in row-major order.
+void for_each_box_in_range(const Shape& shape, int64_t first, int64_t count,
+                           absl::FunctionRef<void(const Box&)> fn);
+
+/// Calls `fn` on the non-empty boxes that make up `outer` without `inner`, which lies within it.
+void for_each_shell(Box outer, const Box& inner, absl::FunctionRef<void(const Box&)> fn);
+
+}  // namespace shardtensor::internal

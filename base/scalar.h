@@ -1,0 +1,48 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstring>
+#include <string>
+#include <type_traits>
+
+#include "shardtensor/base/dtype.h"
+
+namespace shardtensor {
+
+/// One value of any dtype, held exactly.
+class Scalar {
+ public:
+  Scalar() = default;
+
+  template <typename T>
+    requires std::is_convertible_v<T, std::complex<double>> || std::is_convertible_v<T, float>
+  Scalar(T value) : Scalar(dtype_of<T>(), &value) {}  // NOLINT(google-explicit-constructor)
+
+  /// Copies one element of `dtype` from `element`.
+  Scalar(DType dtype, const void* element);
+
+  DType dtype() const { return dtype_; }
+  const std::byte* data() const { return bytes_.data(); }
+
+  /// Converts to `dtype`. Floating-point values round. Throws in the name of `operation` if an
+  /// integer or bool cannot hold the value, or an imaginary part would be lost.
+  Scalar to(DType dtype, const char* operation) const;
+
+  template <typename T>
+  T to(const char* operation) const {
+    T value = {};
+    std::memcpy(static_cast<void*>(&value), to(dtype_of<T>(), operation).data(), sizeof value);
+    return value;
+  }
+
+ private:
+  Scalar cast(DType dtype) const;
+
+  alignas(8) std::array<std::byte, 16> bytes_ = {};
+  DType dtype_ = DType::kInt64;
+};
+
+std::string to_string(const Scalar& value);
+
+}  // namespace shardtensor

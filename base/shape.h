@@ -1,0 +1,95 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+#include <iosfwd>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace shardtensor {
+
+inline constexpr int kMaxDims = 16;
+
+/// Up to `kMaxDims` integers, one per dimension: extents, and also offsets and strides.
+class Shape {
+ public:
+  Shape() = default;
+  Shape(std::initializer_list<int64_t> values) { assign(values); }
+  // NOLINTNEXTLINE(google-explicit-constructor): a vector serves wherever braces do.
+  Shape(const std::vector<int64_t>& values) { assign(values); }
+
+  /// `count` copies of `value`.
+  static Shape filled(int count, int64_t value);
+
+  int size() const { return size_; }
+  bool empty() const { return size_ == 0; }
+  int64_t& operator[](int dim) { return values_[static_cast<size_t>(dim)]; }
+  const int64_t& operator[](int dim) const { return values_[static_cast<size_t>(dim)]; }
+  int64_t* begin() { return values_.data(); }
+  int64_t* end() { return begin() + size_; }
+  const int64_t* begin() const { return values_.data(); }
+  const int64_t* end() const { return begin() + size_; }
+
+  void push_back(int64_t value) {
+    if (size_ == kMaxDims) fail_too_long(kMaxDims + 1);
+    (*this)[size_++] = value;
+  }
+
+  /// The product of the extents; 1 if there are none.
+  int64_t numel() const {
+    int64_t product = 1;
+    for (const int64_t extent : *this) product *= extent;
+    return product;
+  }
+
+  friend bool operator==(const Shape& a, const Shape& b) {
+    return std::equal(a.begin(), a.end(), b.begin(), b.end());
+  }
+
+ private:
+  void assign(std::span<const int64_t> values);
+  [[noreturn]] static void fail_too_long(size_t count);
+
+  std::array<int64_t, kMaxDims> values_ = {};
+  int size_ = 0;
+};
+
+/// As in "[4, 6]".
+std::string to_string(const Shape& shape);
+std::ostream& operator<<(std::ostream& out, const Shape& shape);
+
+namespace internal {
+
+/// Throws in the name of `operation` if an extent is negative or the size in bytes overflows.
+void check_shape(const char* operation, const Shape& shape, int64_t item_bytes = 1);
+
+/// Maps a dimension in [-ndim, ndim) to [0, ndim), or throws in the name of `operation`.
+int normalize_dim(const char* operation, int dim, int ndim);
+
+/// Row-major strides, with `unit` between neighbours of the last dimension.
+Shape compact_strides(const Shape& shape, int64_t unit = 1);
+
+/// Steps `index` to the next position of `shape` in row-major order. False after the last.
+inline bool advance(Shape& index, const Shape& shape) {
+  for (int dim = index.size() - 1; dim >= 0; --dim) {
+    if (++index[dim] < shape[dim]) return true;
+    index[dim] = 0;
+  }
+  return false;
+}
+
+inline int64_t dot(const Shape& index, const Shape& strides) {
+  int64_t sum = 0;
+  for (int dim = 0; dim < index.size(); ++dim) sum += index[dim] * strides[dim];
+  return sum;
+}
+
+inline int64_t ceil_div(int64_t total, int64_t parts) {
+  return total / parts + (total % parts != 0 ? 1 : 0);
+}
+
+}  // namespace internal
+}  // namespace shardtensor

@@ -1,0 +1,102 @@
+#include "shardtensor/base/walk.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <utility>
+
+namespace shardtensor::internal {
+namespace {
+
+constexpr int64_t kTransposeEdge = 32;
+
+struct Loop {
+  int64_t extent;
+  int64_t to_step;
+  int64_t from_step;
+};
+
+// The loops of a walk, innermost first. There are at least two.
+struct Nest {
+  std::array<Loop, kMaxDims> loops;
+  int count;
+};
+
+void sort_and_merge(const Region& to, const Region& from, Nest& nest) {
+  auto& loops = nest.loops;
+  int count = 0;
+  for (int dim = to.shape.size() - 1; dim >= 0; --dim) {
+    if (to.shape[dim] == 1) continue;
+    int slot = count++;
+    for (; slot > 0 && std::abs(loops[slot - 1].to_step) > std::abs(to.strides[dim]); --slot) {
+      loops[slot] = loops[slot - 1];
+    }
+    loops[slot] = {to.shape[dim], to.strides[dim], from.strides[dim]};
+  }
+  nest.count = std::min(count, 1);
+  for (int i = 1; i < count; ++i) {
+    Loop& inner = loops[nest.count - 1];
+    if (loops[i].to_step == inner.extent * inner.to_step &&
+        loops[i].from_step == inner.extent * inner.from_step) {
+      inner.extent *= loops[i].extent;
+    } else {
+      loops[nest.count++] = loops[i];
+    }
+  }
+  while (nest.count < 2) loops[nest.count++] = {1, 0, 0};
+}
+
+// If the source runs along another loop than the target, makes that loop the second.
+bool pair_transposed_loops(Nest& nest) {
+  int densest = 0;
+  for (int i = 1; i < nest.count; ++i) {
+    const int64_t step = std::abs(nest.loops[i].from_step);
+    if (step != 0 && step < std::abs(nest.loops[densest].from_step)) densest = i;
+  }
+  if (densest != 0) std::swap(nest.loops[1], nest.loops[densest]);
+  return densest != 0;
+}
+
+void cut_into_squares(const Tile& tile, absl::FunctionRef<void(const Tile&)> fn) {
+  Tile square = tile;
+  for (int64_t row = 0; row < tile.rows; row += kTransposeEdge) {
+    for (int64_t column = 0; column < tile.columns; column += kTransposeEdge) {
+      square.rows = std::min(kTransposeEdge, tile.rows - row);
+      square.columns = std::min(kTransposeEdge, tile.columns - column);
+      square.to.data = tile.to.at<std::byte>(row, column);
+      square.from.data = tile.from.at<std::byte>(row, column);
+      fn(square);
+    }
+  }
+}
+
+}  // namespace
+
+void walk(const Region& to, const Region& from, absl::FunctionRef<void(const Tile&)> fn) {
+  if (to.shape.numel() == 0) return;
+  Nest nest;
+  sort_and_merge(to, from, nest);
+  const bool is_transposed = pair_transposed_loops(nest);
+  const auto& loops = nest.loops;
+  Tile tile = {loops[1].extent,
+               loops[0].extent,
+               {to.data, loops[1].to_step, loops[0].to_step},
+               {from.data, loops[1].from_step, loops[0].from_step}};
+
+  std::array<int64_t, kMaxDims> index = {};
+  while (true) {
+    is_transposed ? cut_into_squares(tile, fn) : fn(tile);
+    int i = 2;
+    for (; i < nest.count && index[i] + 1 == loops[i].extent; ++i) {
+      tile.to.data -= index[i] * loops[i].to_step;
+      tile.from.data -= index[i] * loops[i].from_step;
+      index[i] = 0;
+    }
+    if (i == nest.count) return;
+    ++index[i];
+    tile.to.data += loops[i].to_step;
+    tile.from.data += loops[i].from_step;
+  }
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,45 @@
+"""C++ rules with the project's flags and include paths."""
+
+_COPTS = [
+    "-std=c++20",
+    # Fused multiply-adds would make results depend on which cells a vector loop covers.
+    "-ffp-contract=off",
+    "-fno-semantic-interposition",
+    "-Wall",
+    "-Wextra",
+    "-Wpedantic",
+    "-Wconversion",
+    "-Wno-sign-conversion",
+    "-Wshadow",
+    "-Wnon-virtual-dtor",
+    "-Woverloaded-virtual",
+    "-Wold-style-cast",
+    # GCC 12 misfires on `"text" + std::string` (GCC bug 105329).
+    "-Wno-restrict",
+]
+
+def library(name, copts = [], **kwargs):
+    """A part of the product: its headers are included as "shardtensor/...".
+
+    Args:
+      name: The target's name.
+      copts: Flags beyond the project's.
+      **kwargs: Passed to cc_library.
+    """
+    is_under_prefix = native.package_name().split("/")[0] == "shardtensor"
+    native.cc_library(
+        name = name,
+        copts = _COPTS + copts,
+        include_prefix = "shardtensor",
+        linkstatic = True,
+        strip_include_prefix = "/shardtensor" if is_under_prefix else "/",
+        **kwargs
+    )
+
+def support_library(name, copts = [], **kwargs):
+    """Code of a tool, example or test: its headers are included by their path in the tree."""
+    native.cc_library(name = name, copts = _COPTS + copts, linkstatic = True, **kwargs)
+
+def program(name, copts = [], **kwargs):
+    """An executable."""
+    native.cc_binary(name = name, copts = _COPTS + copts, **kwargs)

@@ -1,0 +1,123 @@
+# shellcheck shell=bash
+# Installs system packages and programs. Sourced by the scripts in tools/.
+
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/shardtensor
+BAZEL=$CACHE/bin/bazel
+BAZEL_VERSION=7.7.1
+
+say() { printf 'shardtensor: %s\n' "$*" >&2; }
+
+die() {
+  say "$@"
+  exit 1
+}
+
+as_root() {
+  if [[ $EUID -eq 0 ]]; then
+    "$@"
+  elif command -v sudo >/dev/null; then
+    sudo "$@"
+  else
+    die "this needs root, and there is no sudo: $*"
+  fi
+}
+
+# Installs those of the given Debian packages that are missing.
+install_packages() {
+  command -v apt-get >/dev/null ||
+    die "set-up needs Debian or Ubuntu; elsewhere, install the equivalents of: $*"
+  local package missing=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  say "installing with apt-get: ${missing[*]}"
+  # One unreachable third-party source must not stop us; the install decides.
+  as_root apt-get update -qq >&2 || true
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+    -o DPkg::Lock::Timeout=300 "${missing[@]}" >/dev/null
+}
+
+# conda_install PREFIX PACKAGE...: makes a conda-forge environment. Fails if no manager can.
+conda_install() {
+  local prefix=$1 manager
+  shift
+  [[ -e $prefix/.complete ]] && return 0
+  for manager in micromamba mamba conda; do
+    command -v "$manager" >/dev/null || continue
+    say "installing with $manager into $prefix: $*"
+    rm -rf "$prefix"
+    if "$manager" create -y -q -p "$prefix" --override-channels -c conda-forge "$@" >&2; then
+      touch "$prefix/.complete"
+      return 0
+    fi
+  done
+  return 1
+}
+
+# Downloads Bazel's official release to the given path, unless it is there.
+fetch_bazel() {
+  local target=$1 arch sha256
+  [[ -x $target ]] && return 0
+  case $(uname -m) in
+    x86_64) arch=x86_64 sha256=115a1b62be95f29e5821d4dddffba1b058905a48019b499919c285e7f708d5e2 ;;
+    aarch64) arch=arm64 sha256=71df04ec724f1b577f1f47ec9a6b81d13f39683f6c3215cacf45fdaf40b2c5c1 ;;
+    *) die "Bazel has no release for $(uname -m); put a Bazel 7 on PATH" ;;
+  esac
+  local url=https://github.com/bazelbuild/bazel/releases/download/$BAZEL_VERSION
+  url+=/bazel-$BAZEL_VERSION-linux-$arch
+  install_packages curl ca-certificates
+  say "downloading $url"
+  curl -fsSL --connect-timeout 30 --max-time 900 -o "$target.part" "$url" ||
+    die "cannot download Bazel; put a Bazel 7, micromamba, mamba or conda on PATH"
+  if [[ $(sha256sum <"$target.part") != "$sha256 "* ]]; then
+    rm -f "$target.part"
+    die "the download does not have the SHA-256 of Bazel $BAZEL_VERSION ($sha256)"
+  fi
+  chmod +x "$target.part"
+  mv "$target.part" "$target"
+}
+
+bazel_7_on_path() {
+  local candidate
+  while IFS= read -r candidate; do
+    if [[ ! $candidate -ef $BAZEL && $("$candidate" --version 2>/dev/null) == "bazel 7."* ]]; then
+      realpath "$candidate"
+      return 0
+    fi
+  done < <(type -aP bazel)
+  return 1
+}
+
+# Prints a script that runs the given Bazel.
+bazel_launcher() {
+  local prefix=${1%/bin/bazel}
+  echo '#!/usr/bin/env bash'
+  if [[ -x $prefix/bin/bazel-real && -d $prefix/lib/jvm ]]; then
+    # conda-forge's build needs its own JDK and output root. Its wrapper splits arguments at spaces.
+    printf 'export JAVA_HOME=%q\n' "$prefix/lib/jvm"
+    # shellcheck disable=SC2016
+    printf '[[ ${1-} == --version ]] && exec %q --version\n' "$prefix/bin/bazel-real"
+    printf 'exec %q --output_user_root=%q "$@"\n' "$prefix/bin/bazel-real" "$prefix/share/bazel"
+  else
+    printf 'exec %q "$@"\n' "$1"
+  fi
+}
+
+# Finds or installs Bazel 7 and leaves a launcher for it at $BAZEL.
+install_bazel() {
+  local found release=$CACHE/bazel-$BAZEL_VERSION
+  mkdir -p "$CACHE/bin"
+  if found=$(bazel_7_on_path); then
+    :
+  elif [[ ! -x $release ]] && conda_install "$CACHE/bazel" "bazel=$BAZEL_VERSION"; then
+    found=$CACHE/bazel/bin/bazel
+  else
+    fetch_bazel "$release"
+    found=$release
+  fi
+  bazel_launcher "$found" >"$BAZEL.$$"
+  chmod +x "$BAZEL.$$"
+  mv "$BAZEL.$$" "$BAZEL"
+}
