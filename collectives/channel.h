@@ -1,0 +1,78 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardtensor/collectives/exchange.h"
+#include "shardtensor/collectives/transport.h"
+
+namespace shardtensor::internal {
+
+using Seconds = std::chrono::duration<double>;
+
+/// One rank's end of a transport that spans the world, shared by any number of groups. It runs
+/// their exchanges in the order begun, gives each wait a deadline, and spreads the first failure
+/// to all ranks, after which it refuses every call.
+class Channel {
+ public:
+  /// Where an exchange stands among its group's operations.
+  struct Context {
+    const char* operation = "";
+    Seconds timeout = {};
+    bool is_metadata = false;
+    uint64_t group = 0;
+    int64_t position = 0;
+    int64_t last_rejection = -1;  ///< The position at which this rank last rejected a call.
+  };
+
+  Channel(std::unique_ptr<Transport> transport, int rank, int size,
+          std::shared_ptr<Traffic> traffic);
+  ~Channel();
+
+  int rank() const { return wire_.rank; }
+  int size() const { return static_cast<int>(wire_.to.size()); }
+  bool has_failed() const { return failure_.has_value(); }
+
+  uint64_t start(const Context& context, const Header& header, const Batch& batch);
+  void wait(uint64_t ticket);
+
+  /// Tells `members` that this rank rejected a call of theirs; see `ProcessGroup::reject`.
+  void announce_rejection(const Context& context, const std::vector<int>& members,
+                          const Error& error);
+  void abort(const Error& error);
+  /// Delivers what has been sent and disconnects. Later calls throw.
+  void close();
+
+  /// Whether any channel of this process has timed out, so that some rank may never answer again.
+  static bool has_lost_a_rank();
+
+ private:
+  struct Pending {
+    explicit Pending(Wire& wire) : exchange(wire) {}
+    Context context;
+    Exchange exchange;
+  };
+
+  void await(const Context& context, Transport::Request request, int peer);
+  /// The notice, if any has come, that means this operation cannot succeed.
+  const Notice* fatal_notice(const Context& context);
+  [[noreturn]] void fail_operation(const Context& context, const Error& cause);
+  void shut_down(const Notice& reason, bool tell_others);
+  Notice make_notice(Notice::Kind kind, const Error& error) const;
+
+  std::unique_ptr<Transport> transport_;
+  Wire wire_;
+  std::shared_ptr<Traffic> traffic_;
+  std::vector<std::unique_ptr<Pending>> pending_;  // Oldest first.
+  std::vector<std::unique_ptr<Pending>> spare_;
+  uint64_t finished_ = 0;
+  std::vector<Notice> notices_;
+  int rejections_announced_ = 0;
+  std::optional<Error> failure_;
+};
+
+}  // namespace shardtensor::internal

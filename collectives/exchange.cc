@@ -1,0 +1,314 @@
+#include "shardtensor/collectives/exchange.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "shardtensor/base/combine.h"
+#include "shardtensor/base/fail.h"
+#include "shardtensor/base/hash.h"
+
+namespace shardtensor::internal {
+namespace {
+
+constexpr uint64_t kFirstMessageTag = Transport::kFirstTag;
+constexpr uint64_t kFirstChunkTag = kFirstMessageTag + 1;
+constexpr uint64_t kNarrowTags = 32000;
+
+// Pieces and chunks begin at multiples of the largest item size, so no chunk splits an element.
+constexpr int64_t kPieceAlignment = 16;
+constexpr int64_t kHeaderBytes = sizeof(Header);
+
+// First messages and chunk slots each stay within this, for up to 4,096 peers.
+constexpr int64_t kStagingBudget = 32 << 20;
+constexpr int64_t kSmallestMessage = 2 << 10;
+constexpr int64_t kLargestInline = 64 << 10;
+
+// An output beyond this will have left the cache by the time it is read.
+constexpr int64_t kStreamingOutput = 8 << 20;
+
+int64_t round_up(int64_t bytes, int64_t unit) { return ceil_div(bytes, unit) * unit; }
+
+// The largest message size, up to `wanted`, of which two per peer take half the budget.
+int64_t affordable(int64_t wanted, int world_size) {
+  const auto share = static_cast<uint64_t>(kStagingBudget / 4 / world_size);
+  return std::clamp(static_cast<int64_t>(std::bit_floor(share)), kSmallestMessage, wanted);
+}
+
+}  // namespace
+
+Wire::Wire(Transport& carrier, int own_rank, int world_size)
+    : transport(carrier),
+      rank(own_rank),
+      traits(carrier.traits()),
+      inline_bytes(affordable(kLargestInline, world_size)),
+      to(world_size),
+      from(world_size) {
+  traits.chunk_bytes = affordable(traits.chunk_bytes, world_size);
+}
+
+void Exchange::start(const Header& header, const Batch& batch) {
+  header_ = header;
+  pieces_.clear();
+  traffic_.bytes_sent = form_streams(batch.sends, wire_.to, outgoing_);
+  traffic_.bytes_received = form_streams(batch.receives, wire_.from, incoming_);
+  allocate_staging();
+
+  const bool combines = std::ranges::any_of(
+      batch.receives, [](const Transfer& transfer) { return transfer.combine.has_value(); });
+  int64_t output_bytes = 0;
+  for (Stream& stream : incoming_) {
+    output_bytes += stream.bytes;
+    if (is_own(stream)) continue;
+    stream.first_request = wire_.transport.receive(
+        stream.peer, kFirstMessageTag, stream.first_message, kHeaderBytes + wire_.inline_bytes);
+    // A wide tag matches only a sender that agrees, so there is no need to see its header first.
+    if (wire_.traits.has_wide_tags) {
+      for (int chunk = 0; chunk < window_; ++chunk) expect_chunk(stream, chunk);
+    }
+  }
+  stores_ = output_bytes >= kStreamingOutput && !combines ? Stores::kStreaming : Stores::kCached;
+
+  for (Stream& stream : outgoing_) {
+    if (!is_own(stream)) send_first_message(stream);
+  }
+  for (int chunk = 0; chunk < window_; ++chunk) {
+    for (Stream& stream : outgoing_) send_chunk(stream, chunk);
+  }
+}
+
+Traffic Exchange::finish(Await await) {
+  int64_t chunks = 0;
+  for (Stream& stream : incoming_) {
+    take_first_message(stream, await);
+    chunks = std::max(chunks, stream.chunks);
+  }
+  for (const Stream& stream : outgoing_) chunks = std::max(chunks, stream.chunks);
+
+  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+    for (Stream& stream : incoming_) take_chunk(stream, chunk, await);
+    for (Stream& stream : outgoing_) {
+      if (is_own(stream) || chunk >= stream.chunks) continue;
+      await(stream.requests[chunk % window_], stream.peer);
+      send_chunk(stream, chunk + window_);
+    }
+  }
+  for (const Stream& stream : outgoing_) {
+    if (!is_own(stream)) await(stream.first_request, stream.peer);
+  }
+  staging_ = Buffer();
+  return traffic_;
+}
+
+void Exchange::keep_memory_alive() {
+  for (const Piece& piece : pieces_) {
+    if (const Storage* storage = piece.transfer.region.storage) {
+      kept_alive_.push_back(storage->shared_from_this());
+    }
+  }
+}
+
+// Returns the bytes that cross between ranks.
+int64_t Exchange::form_streams(const std::vector<Transfer>& transfers,
+                               std::vector<Wire::Lane>& lanes, std::vector<Stream>& streams) {
+  streams.clear();
+  int64_t payload = 0;
+  for (const Transfer& transfer : transfers) {
+    int& slot = lanes[transfer.peer].stream;
+    if (slot == kNone) {
+      slot = static_cast<int>(streams.size());
+      streams.push_back({.peer = transfer.peer});
+    }
+    Stream& stream = streams[slot];
+    const int piece = static_cast<int>(pieces_.size());
+    const int64_t offset = round_up(stream.bytes, kPieceAlignment);
+    const int64_t bytes = transfer.region.bytes();
+    pieces_.push_back({transfer, offset, bytes});
+    (stream.last_piece == kNone ? stream.first_piece : pieces_[stream.last_piece].next) = piece;
+    stream.last_piece = piece;
+    stream.bytes = offset + bytes;
+    if (!is_own(stream)) payload += bytes;
+  }
+  for (Stream& stream : streams) {
+    lanes[stream.peer].stream = kNone;
+    if (stream.bytes > wire_.inline_bytes) plan_chunks(stream, lanes[stream.peer]);
+  }
+  return payload;
+}
+
+void Exchange::plan_chunks(Stream& stream, Wire::Lane& lane) {
+  const Piece& piece = pieces_[stream.first_piece];
+  stream.chunks = ceil_div(stream.bytes, wire_.traits.chunk_bytes);
+  stream.is_direct =
+      piece.next == kNone && !piece.transfer.combine && piece.transfer.region.is_compact();
+  const uint64_t serial = lane.chunked_streams++;
+  stream.tag = wire_.traits.has_wide_tags
+                   ? Hash().add(header_of(stream).hash()).add(serial).value() | uint64_t{1} << 63
+                   : kFirstChunkTag + serial % kNarrowTags;
+}
+
+void Exchange::allocate_staging() {
+  const auto for_each_remote = [this](auto fn) {
+    for (Stream& stream : outgoing_) {
+      if (!is_own(stream)) fn(stream, stream.chunks == 0 ? stream.bytes : 0);
+    }
+    for (Stream& stream : incoming_) {
+      if (!is_own(stream)) fn(stream, wire_.inline_bytes);
+    }
+  };
+  const auto slot_bytes = [this](const Stream& stream) {
+    return stream.chunks == 0 || stream.is_direct ? 0 : wire_.traits.chunk_bytes;
+  };
+
+  int64_t first_messages = 0;
+  int64_t one_slot_each = 0;
+  for_each_remote([&](const Stream& stream, int64_t inlined) {
+    first_messages += round_up(kHeaderBytes + inlined, kHeaderBytes);
+    one_slot_each += slot_bytes(stream);
+  });
+  if (first_messages == 0) return;
+  window_ = static_cast<int>(std::clamp<int64_t>(kStagingBudget / (one_slot_each + 1), 1,
+                                                 std::min(wire_.traits.window, kMaxWindow)));
+  staging_ = Buffer(first_messages + window_ * one_slot_each);
+
+  std::byte* next = staging_.data();
+  for_each_remote([&](Stream& stream, int64_t inlined) {
+    stream.first_message = next;
+    stream.slots = next + round_up(kHeaderBytes + inlined, kHeaderBytes);
+    next = stream.slots + window_ * slot_bytes(stream);
+  });
+}
+
+Header Exchange::header_of(const Stream& stream) const {
+  Header header = header_;
+  header.bytes = stream.bytes;
+  return header;
+}
+
+Exchange::Span Exchange::span_of(const Stream& stream, int64_t chunk) const {
+  const int64_t offset = chunk * wire_.traits.chunk_bytes;
+  return {offset, std::min(wire_.traits.chunk_bytes, stream.bytes - offset)};
+}
+
+std::byte* Exchange::memory_of(const Stream& stream, int64_t chunk) const {
+  return stream.is_direct
+             ? pieces_[stream.first_piece].transfer.region.data + span_of(stream, chunk).offset
+             : stream.slots + chunk % window_ * wire_.traits.chunk_bytes;
+}
+
+void Exchange::send_first_message(Stream& stream) {
+  const Header header = header_of(stream);
+  const int64_t inlined = stream.chunks == 0 ? stream.bytes : 0;
+  std::memcpy(stream.first_message, &header, kHeaderBytes);
+  pack(stream, {0, inlined}, stream.first_message + kHeaderBytes);
+  stream.first_request = wire_.transport.send(stream.peer, kFirstMessageTag, stream.first_message,
+                                              kHeaderBytes + inlined);
+}
+
+void Exchange::take_first_message(Stream& stream, Await await) {
+  if (is_own(stream)) {
+    pair_own_pieces(stream);
+    if (stream.chunks == 0) copy_own(stream, {0, stream.bytes});
+    return;
+  }
+  await(stream.first_request, stream.peer);
+  Header header;
+  std::memcpy(&header, stream.first_message, kHeaderBytes);
+  if (header != header_of(stream)) {
+    throw Error(ErrorCode::kMismatch,
+                describe_mismatch(header_of(stream), wire_.rank, header, stream.peer));
+  }
+  if (stream.chunks == 0) {
+    unpack(stream, {0, stream.bytes}, stream.first_message + kHeaderBytes);
+  } else if (!wire_.traits.has_wide_tags) {
+    for (int chunk = 0; chunk < window_; ++chunk) expect_chunk(stream, chunk);
+  }
+}
+
+void Exchange::send_chunk(Stream& stream, int64_t chunk) {
+  if (is_own(stream) || chunk >= stream.chunks) return;
+  const Span span = span_of(stream, chunk);
+  std::byte* memory = memory_of(stream, chunk);
+  if (!stream.is_direct) pack(stream, span, memory);
+  stream.requests[chunk % window_] =
+      wire_.transport.send(stream.peer, stream.tag, memory, span.bytes);
+}
+
+void Exchange::expect_chunk(Stream& stream, int64_t chunk) {
+  if (chunk >= stream.chunks) return;
+  stream.requests[chunk % window_] = wire_.transport.receive(
+      stream.peer, stream.tag, memory_of(stream, chunk), span_of(stream, chunk).bytes);
+}
+
+void Exchange::take_chunk(Stream& stream, int64_t chunk, Await await) {
+  if (chunk >= stream.chunks) return;
+  if (is_own(stream)) {
+    copy_own(stream, span_of(stream, chunk));
+    return;
+  }
+  await(stream.requests[chunk % window_], stream.peer);
+  if (!stream.is_direct) unpack(stream, span_of(stream, chunk), memory_of(stream, chunk));
+  expect_chunk(stream, chunk + window_);
+}
+
+void Exchange::for_each_box(const Stream& stream, Span span,
+                            absl::FunctionRef<void(const Piece&, const Box&, int64_t)> fn) const {
+  for (int index = stream.first_piece; index != kNone; index = pieces_[index].next) {
+    const Piece& piece = pieces_[index];
+    int64_t position = std::max(span.offset, piece.offset);
+    const int64_t end = std::min(span.offset + span.bytes, piece.offset + piece.bytes);
+    if (position >= end) continue;
+    const Region& region = piece.transfer.region;
+    const int64_t item = item_size(region.dtype);
+    for_each_box_in_range(region.shape, (position - piece.offset) / item, (end - position) / item,
+                          [&](const Box& box) {
+                            fn(piece, box, position - span.offset);
+                            position += box.shape.numel() * item;
+                          });
+  }
+}
+
+void Exchange::pack(const Stream& stream, Span span, std::byte* packed) const {
+  for_each_box(stream, span, [&](const Piece& piece, const Box& box, int64_t offset) {
+    const Region& region = piece.transfer.region;
+    copy(compact_region(packed + offset, region.dtype, box.shape), region.subregion(box));
+  });
+}
+
+void Exchange::unpack(const Stream& stream, Span span, const std::byte* packed) const {
+  for_each_box(stream, span, [&](const Piece& piece, const Box& box, int64_t offset) {
+    deliver(piece, box, compact_region(packed + offset, piece.transfer.region.dtype, box.shape));
+  });
+}
+
+void Exchange::pair_own_pieces(const Stream& incoming) {
+  const auto outgoing = std::ranges::find(outgoing_, wire_.rank, &Stream::peer);
+  int source = outgoing == outgoing_.end() ? kNone : outgoing->first_piece;
+  for (int index = incoming.first_piece; index != kNone; index = pieces_[index].next) {
+    const Region& region = pieces_[index].transfer.region;
+    if (source == kNone || pieces_[source].transfer.region.shape != region.shape ||
+        pieces_[source].transfer.region.dtype != region.dtype) {
+      fail(ErrorCode::kMismatch, "rank %d does not send itself the %s %s that it expects",
+           wire_.rank, to_string(region.dtype), to_string(region.shape));
+    }
+    pieces_[index].source = source;
+    source = pieces_[source].next;
+  }
+}
+
+void Exchange::copy_own(const Stream& stream, Span span) const {
+  for_each_box(stream, span, [&](const Piece& piece, const Box& box, int64_t /*offset*/) {
+    deliver(piece, box, pieces_[piece.source].transfer.region.subregion(box));
+  });
+}
+
+void Exchange::deliver(const Piece& piece, const Box& box, const Region& values) const {
+  const Region target = piece.transfer.region.subregion(box);
+  if (piece.transfer.combine) {
+    combine(*piece.transfer.combine, target, values);
+  } else {
+    copy(target, values, stores_);
+  }
+}
+
+}  // namespace shardtensor::internal

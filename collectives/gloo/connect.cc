@@ -1,0 +1,129 @@
+#include "shardtensor/collectives/gloo/connect.h"
+
+// Newer Gloo headers use these types without including them.
+#include <cstdint>
+//
+#include <gloo/rendezvous/context.h>
+#include <gloo/rendezvous/store.h>
+#include <gloo/transport/tcp/device.h>
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/collectives/gloo/host.h"
+#include "shardtensor/collectives/gloo/sigpipe.h"
+#include "shardtensor/collectives/metadata.h"
+
+namespace shardtensor::internal {
+namespace {
+
+constexpr Seconds kLongestConnect{60};
+
+// Gloo reads the host names under "rank_<i>", sets the key "<own rank>" once, and then reads the
+// other ranks' keys. So that one `set` can be an all-gather.
+class GatheringStore final : public gloo::rendezvous::Store {
+ public:
+  GatheringStore(ProcessGroup& control, const char* operation,
+                 const std::vector<std::string>& hosts)
+      : control_(control), operation_(operation) {
+    for (size_t rank = 0; rank < hosts.size(); ++rank) {
+      values_["rank_" + std::to_string(rank)] = hosts[rank];
+    }
+  }
+
+  void set(const std::string& key, const std::vector<char>& data) override {
+    if (key != std::to_string(control_.rank())) return;
+    const std::vector<std::string> addresses = share({data.data(), data.size()});
+    for (size_t rank = 0; rank < addresses.size(); ++rank) {
+      if (addresses[rank].empty()) throw PeerFailed();
+      values_[std::to_string(rank)] = addresses[rank];
+    }
+  }
+
+  std::vector<char> get(const std::string& key) override {
+    const std::string& value = values_.at(key);
+    return {value.begin(), value.end()};
+  }
+
+  void wait(const std::vector<std::string>& /*keys*/) override {}
+  void wait(const std::vector<std::string>& /*keys*/,
+            const std::chrono::milliseconds& /*timeout*/) override {}
+
+#ifdef GLOO_SHARED_STORE
+  std::vector<char> wait_get(const std::string& key,
+                             const std::chrono::milliseconds& /*timeout*/) override {
+    return get(key);
+  }
+#endif
+
+  /// Lets the others go on if this rank failed before it had an address to share.
+  void withdraw() {
+    if (!has_shared_) share("");
+  }
+
+  /// Thrown where another rank withdrew. That rank reports why.
+  struct PeerFailed {};
+
+ private:
+  std::vector<std::string> share(std::string_view address) {
+    has_shared_ = true;
+    return gather_texts(control_, operation_, address);
+  }
+
+  ProcessGroup& control_;
+  const char* operation_;
+  std::map<std::string, std::string> values_;
+  bool has_shared_ = false;
+};
+
+std::shared_ptr<gloo::Context> connect_all(const ProcessGroup& control, const std::string& address,
+                                       const std::shared_ptr<GatheringStore>& store,
+                                       Seconds timeout) {
+  gloo::transport::tcp::attr attributes;
+  attributes.hostname = address;
+  std::shared_ptr<gloo::transport::Device> device = gloo::transport::tcp::CreateDevice(attributes);
+  auto context = std::make_shared<gloo::rendezvous::Context>(control.rank(), control.size());
+  // Gloo gives a connection five times its timeout.
+  context->setTimeout(
+      std::chrono::ceil<std::chrono::milliseconds>(std::min(timeout, kLongestConnect) / 5));
+#ifdef GLOO_SHARED_STORE
+  context->connectFullMesh(store, device);
+#else
+  context->connectFullMesh(*store, device);
+#endif
+  return context;
+}
+
+}  // namespace
+
+std::shared_ptr<gloo::Context> connect_gloo(ProcessGroup& control, const char* operation,
+                                        Seconds timeout) {
+  const std::vector<std::string> hosts = gather_texts(control, operation, host_identity());
+  const bool is_one_host = std::ranges::count(hosts, hosts.front()) == control.size();
+  std::string address;
+  agree(control, operation, [&] { address = listening_address(operation, is_one_host); });
+
+  // Agreeing also keeps a quick rank from hanging up on one that is still connecting.
+  std::shared_ptr<gloo::Context> context;
+  agree(control, operation, [&] {
+    const SigpipeBlock block;
+    const auto store = std::make_shared<GatheringStore>(control, operation, hosts);
+    try {
+      context = connect_all(control, address, store, timeout);
+    } catch (const GatheringStore::PeerFailed&) {
+      return;
+    } catch (const std::exception& error) {
+      store->withdraw();
+      fail(ErrorCode::kTransport,
+           "%s: Gloo cannot connect %d ranks from %s (%s); check GLOO_SOCKET_IFNAME, and that "
+           "`ulimit -n` allows a socket per pair of ranks",
+           operation, control.size(), address, error.what());
+    }
+  });
+  return context;
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,219 @@
+#include "shardtensor/collectives/gloo/gloo_transport.h"
+
+// Newer Gloo headers use these types without including them.
+#include <cstdint>
+//
+#include <gloo/context.h>
+#include <gloo/transport/unbound_buffer.h>
+
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/collectives/gloo/sigpipe.h"
+#include "shardtensor/collectives/gloo/ticker.h"
+#include "shardtensor/collectives/request_table.h"
+
+namespace shardtensor::internal {
+namespace {
+
+using gloo::transport::UnboundBuffer;
+using std::chrono::milliseconds;
+
+// The slots of notices are the values of their kinds.
+constexpr uint64_t kFlushSlot = 3;
+
+// A Gloo timeout closes every connection before we could say why. So deadlines are kept above, and
+// a ticker interrupts each wait for them.
+constexpr std::chrono::hours kNever{24 * 365};
+constexpr milliseconds kFlushAtClose{10000};
+constexpr milliseconds kFlushAtFailure{500};
+
+// For steps towards a peer that may be gone, which is then no news.
+template <typename Fn>
+void attempt(Fn fn) noexcept {
+  try {
+    fn();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+class GlooTransport final : public Transport {
+ public:
+  explicit GlooTransport(std::shared_ptr<gloo::Context> context)
+      : context_(std::move(context)), ticker_(kTick, [this] { interrupt_wait(); }) {
+    for (int peer = 0; peer < context_->size; ++peer) {
+      if (peer == context_->rank) continue;
+      for (const Notice::Kind kind : {Notice::Kind::kFailure, Notice::Kind::kRejection}) {
+        Letter& inbox = inboxes_.emplace_back(Letter{peer, kind});
+        inbox.buffer = context_->createUnboundBuffer(&inbox.notice, sizeof inbox.notice);
+        listen(inbox);
+      }
+      // This form of receive sends nothing until the peer announces a message, so the peer's send
+      // completes only after our Gloo thread has read all that came before. See `hang_up`.
+      flush_receives_.push_back(context_->createUnboundBuffer(&flush_byte_, 1));
+      attempt([&] { flush_receives_.back()->recv(std::vector<int>{peer}, kFlushSlot); });
+    }
+  }
+
+  ~GlooTransport() override { hang_up(kFlushAtClose); }
+
+  Traits traits() const override { return {1 << 20, 4, true}; }
+
+  Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) override {
+    return post({context_->createUnboundBuffer(const_cast<std::byte*>(data), bytes), peer, true},
+                tag);
+  }
+
+  Request receive(int peer, uint64_t tag, std::byte* data, int64_t bytes) override {
+    return post({context_->createUnboundBuffer(data, bytes), peer, false}, tag);
+  }
+
+  bool wait(Request request) override {
+    const Pending& pending = requests_[request];
+    bool is_done = false;
+    set_awaited(&pending);
+    try {
+      is_done = pending.is_send ? pending.buffer->waitSend(milliseconds(kNever))
+                                : pending.buffer->waitRecv(milliseconds(kNever));
+    } catch (const std::exception&) {
+      set_awaited(nullptr);
+      fail_connection(pending.peer);
+    }
+    set_awaited(nullptr);
+    if (is_done) requests_.remove(request);
+    return is_done;
+  }
+
+  void notify(int peer, const Notice& notice) override {
+    has_told_failure_ |= notice.kind == Notice::Kind::kFailure;
+    const SigpipeBlock block;
+    Letter& sent = outbox_.emplace_back(Letter{peer, notice.kind, notice});
+    attempt([&] {
+      sent.buffer = context_->createUnboundBuffer(&sent.notice, sizeof sent.notice);
+      sent.buffer->send(peer, static_cast<uint64_t>(notice.kind));
+    });
+  }
+
+  // Gloo cannot test a receive, but a notice's first byte shows that it is arriving.
+  std::optional<Notice> poll() override {
+    for (Letter& inbox : inboxes_) {
+      if (std::atomic_ref(inbox.notice.kind).load() == Notice::Kind::kNone) continue;
+      std::optional<Notice> notice;
+      attempt([&] {
+        inbox.buffer->waitRecv(kFlushAtClose);
+        notice = inbox.notice;
+      });
+      listen(inbox);
+      if (notice) return notice;
+    }
+    return std::nullopt;
+  }
+
+  bool abandon(const Notice& failure) override {
+    // A peer may see us hang up before the first rank's notice reaches it.
+    if (!has_told_failure_) {
+      for (int peer = 0; peer < context_->size; ++peer) {
+        if (peer != context_->rank) notify(peer, failure);
+      }
+    }
+    hang_up(kFlushAtFailure);
+    return true;
+  }
+
+ private:
+  struct Pending {
+    std::unique_ptr<UnboundBuffer> buffer;
+    int peer = 0;
+    bool is_send = false;
+  };
+
+  struct Letter {
+    int peer;
+    Notice::Kind kind;
+    Notice notice = {};
+    std::unique_ptr<UnboundBuffer> buffer = {};
+  };
+
+  [[noreturn]] void fail_connection(int peer) const {
+    fail(ErrorCode::kTransport,
+         "rank %d lost its connection to rank %d, which has failed or left the job; make sure that "
+         "every rank makes this call",
+         context_->rank, peer);
+  }
+
+  Request post(Pending entry, uint64_t tag) {
+    const SigpipeBlock block;
+    const Request request = requests_.add(std::move(entry));
+    const Pending& pending = requests_[request];
+    try {
+      pending.is_send ? pending.buffer->send(pending.peer, tag)
+                      : pending.buffer->recv(pending.peer, tag);
+    } catch (const std::exception&) {
+      fail_connection(pending.peer);
+    }
+    return request;
+  }
+
+  static void listen(Letter& inbox) {
+    const SigpipeBlock block;
+    inbox.notice.kind = Notice::Kind::kNone;
+    attempt([&] { inbox.buffer->recv(inbox.peer, static_cast<uint64_t>(inbox.kind)); });
+  }
+
+  void set_awaited(const Pending* pending) {
+    const std::lock_guard lock(mutex_);
+    awaited_ = pending;
+  }
+
+  void interrupt_wait() {
+    const std::lock_guard lock(mutex_);
+    if (awaited_ == nullptr) return;
+    awaited_->is_send ? awaited_->buffer->abortWaitSend() : awaited_->buffer->abortWaitRecv();
+  }
+
+  // Closing resets the connections, which loses whatever is still on its way. So first send each
+  // peer a byte that its Gloo thread acknowledges, whatever its program is doing.
+  void hang_up(milliseconds patience) {
+    if (std::exchange(is_closed_, true)) return;
+    const SigpipeBlock block;
+    std::byte byte = {};
+    std::vector<std::unique_ptr<UnboundBuffer>> flushes;
+    for (int peer = 0; peer < context_->size; ++peer) {
+      if (peer == context_->rank) continue;
+      attempt([&] {
+        std::unique_ptr<UnboundBuffer> flush = context_->createUnboundBuffer(&byte, 1);
+        flush->send(peer, kFlushSlot);
+        flushes.push_back(std::move(flush));
+      });
+    }
+    for (const auto& flush : flushes) attempt([&] { flush->waitSend(patience); });
+    attempt([&] { context_->closeConnections(); });
+    requests_.take_all();
+  }
+
+  std::shared_ptr<gloo::Context> context_;
+  RequestTable<Pending> requests_;
+  std::deque<Letter> inboxes_;
+  std::deque<Letter> outbox_;
+  std::byte flush_byte_ = {};
+  std::vector<std::unique_ptr<UnboundBuffer>> flush_receives_;
+  bool has_told_failure_ = false;
+  bool is_closed_ = false;
+  std::mutex mutex_;
+  const Pending* awaited_ = nullptr;
+  Ticker ticker_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_gloo_transport(std::shared_ptr<gloo::Context> context) {
+  const SigpipeBlock block;
+  return std::make_unique<GlooTransport>(std::move(context));
+}
+
+}  // namespace shardtensor::internal

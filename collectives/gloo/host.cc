@@ -1,0 +1,108 @@
+#include "shardtensor/collectives/gloo/host.h"
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <fstream>
+#include <vector>
+
+#include "shardtensor/base/fail.h"
+
+namespace shardtensor::internal {
+namespace {
+
+struct Interface {
+  std::string name;
+  std::string address;
+  bool is_loopback;
+};
+
+std::string host_name() {
+  std::array<char, 256> name = {};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+std::string numeric(const sockaddr* address) {
+  std::array<char, NI_MAXHOST> text = {};
+  const socklen_t length =
+      address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  getnameinfo(address, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+// The addresses of interfaces that are up, IPv4 first.
+std::vector<Interface> interfaces() {
+  std::vector<Interface> found;
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) return found;
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+      if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family ||
+          (entry->ifa_flags & IFF_UP) == 0) {
+        continue;
+      }
+      const std::string address = numeric(entry->ifa_addr);
+      if (address.find('%') != std::string::npos) continue;  // Link-local.
+      found.push_back({entry->ifa_name, address, (entry->ifa_flags & IFF_LOOPBACK) != 0});
+    }
+  }
+  freeifaddrs(list);
+  return found;
+}
+
+std::vector<std::string> addresses_of_host_name() {
+  std::vector<std::string> addresses;
+  addrinfo* list = nullptr;
+  if (getaddrinfo(host_name().c_str(), nullptr, nullptr, &list) != 0) return addresses;
+  for (const addrinfo* entry = list; entry != nullptr; entry = entry->ai_next) {
+    addresses.push_back(numeric(entry->ai_addr));
+  }
+  freeaddrinfo(list);
+  return addresses;
+}
+
+}  // namespace
+
+std::string host_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  struct stat network_namespace = {};
+  stat("/proc/self/ns/net", &network_namespace);
+  return absl::StrCat(host_name(), " ", boot, " ", network_namespace.st_ino);
+}
+
+std::string listening_address(const char* operation, bool is_one_host) {
+  const char* chosen = std::getenv("GLOO_SOCKET_IFNAME");
+  const bool is_chosen = chosen != nullptr && *chosen != '\0';
+  if (is_one_host && !is_chosen) return "127.0.0.1";
+
+  std::vector<Interface> candidates = interfaces();
+  const std::string known =
+      absl::StrJoin(candidates, ", ", [](std::string* out, const Interface& interface) {
+        absl::StrAppend(out, interface.name, " (", interface.address, ")");
+      });
+  std::erase_if(candidates, [&](const Interface& interface) {
+    return is_chosen ? interface.name != chosen : interface.is_loopback;
+  });
+  if (candidates.empty()) {
+    fail(ErrorCode::kUnavailable, "%s: host %s has no network interface %s; set GLOO_SOCKET_IFNAME "
+         "to one of: %s", operation, host_name(),
+         is_chosen ? absl::StrCat("named \"", chosen, "\"") : "that other hosts can reach", known);
+  }
+  if (is_chosen) return candidates.front().address;
+  const std::vector<std::string> preferred = addresses_of_host_name();
+  const auto named = std::ranges::find_first_of(candidates, preferred, {}, &Interface::address);
+  return (named != candidates.end() ? *named : candidates.front()).address;
+}
+
+}  // namespace shardtensor::internal

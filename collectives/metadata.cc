@@ -1,0 +1,82 @@
+#include "shardtensor/collectives/metadata.h"
+
+#include <algorithm>
+#include <exception>
+#include <memory>
+#include <new>
+#include <numeric>
+#include <optional>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/base/storage.h"
+
+namespace shardtensor::internal {
+namespace {
+
+// Concatenates the members' bytes, whose lengths all know.
+std::string concatenate(ProcessGroup& group, const char* operation, std::string_view own,
+                        const std::vector<int64_t>& lengths) {
+  const int64_t total = std::accumulate(lengths.begin(), lengths.end(), int64_t{0});
+  const auto storage = std::make_shared<Storage>(total);
+  std::vector<Region> blocks;
+  blocks.reserve(lengths.size());
+  std::byte* next = storage->data();
+  for (const int64_t length : lengths) {
+    blocks.push_back({next, DType::kUInt8, {length}, {1}, storage.get()});
+    next += length;
+  }
+  const Region input = compact_region(own.data(), DType::kUInt8, {std::ssize(own)});
+  group.all_gather({.operation = operation, .is_metadata = true}, input, blocks);
+  return {reinterpret_cast<const char*>(storage->data()), static_cast<size_t>(total)};
+}
+
+std::optional<Error> error_from(absl::FunctionRef<void()> fn) {
+  try {
+    fn();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::bad_alloc& error) {
+    return Error(ErrorCode::kOutOfMemory, error.what());
+  } catch (const std::exception& error) {
+    return Error(ErrorCode::kExternal, error.what());
+  } catch (...) {
+    return Error(ErrorCode::kExternal, "an exception that is not a std::exception");
+  }
+}
+
+}  // namespace
+
+std::string gather_records(ProcessGroup& group, const char* operation, std::string_view record) {
+  return concatenate(group, operation, record,
+                     std::vector<int64_t>(group.size(), std::ssize(record)));
+}
+
+std::vector<std::string> gather_texts(ProcessGroup& group, const char* operation,
+                                      std::string_view text) {
+  const std::vector<int64_t> lengths = gather_values<int64_t>(group, operation, std::ssize(text));
+  std::vector<std::string> texts(lengths.size());
+  if (std::ranges::max(lengths) == 0) return texts;
+  const std::string all = concatenate(group, operation, text, lengths);
+  int64_t offset = 0;
+  for (size_t member = 0; member < texts.size(); ++member) {
+    texts[member] = all.substr(offset, lengths[member]);
+    offset += lengths[member];
+  }
+  return texts;
+}
+
+void agree(ProcessGroup& group, const char* operation, absl::FunctionRef<void()> fn) {
+  const std::optional<Error> error = error_from(fn);
+  const std::string report = error ? static_cast<char>(error->code()) + std::string(error->what())
+                                   : std::string();
+  const std::vector<std::string> reports = gather_texts(group, operation, report);
+  for (int member = 0; member < group.size(); ++member) {
+    if (reports[member].empty()) continue;
+    const std::string origin =
+        group.size() > 1 ? absl::StrFormat(" (on rank %d)", group.ranks()[member]) : "";
+    throw Error(static_cast<ErrorCode>(reports[member][0]), reports[member].substr(1) + origin);
+  }
+}
+
+}  // namespace shardtensor::internal

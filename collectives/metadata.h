@@ -1,0 +1,37 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <cstring>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "shardtensor/collectives/process_group.h"
+
+namespace shardtensor::internal {
+
+// Collectives on small host values, which `traffic()` does not count. Results are in member order.
+
+/// Concatenates the members' `record`s, which are of one length.
+std::string gather_records(ProcessGroup& group, const char* operation, std::string_view record);
+
+template <typename T>
+std::vector<T> gather_values(ProcessGroup& group, const char* operation, const T& value) {
+  static_assert(std::is_trivially_copyable_v<T>);
+  const std::string bytes =
+      gather_records(group, operation, {reinterpret_cast<const char*>(&value), sizeof value});
+  std::vector<T> values(group.size());
+  std::memcpy(static_cast<void*>(values.data()), bytes.data(), bytes.size());
+  return values;
+}
+
+/// The members' texts, of any lengths.
+std::vector<std::string> gather_texts(ProcessGroup& group, const char* operation,
+                                      std::string_view text);
+
+/// Runs `fn`. If it throws on any member, all throw the error of the first such member.
+void agree(ProcessGroup& group, const char* operation, absl::FunctionRef<void()> fn);
+
+}  // namespace shardtensor::internal

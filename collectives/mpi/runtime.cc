@@ -1,0 +1,88 @@
+#include "shardtensor/collectives/mpi/runtime.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/collectives/channel.h"
+#include "shardtensor/collectives/mpi/mpi_transport.h"
+
+namespace shardtensor::internal {
+namespace {
+
+constexpr std::chrono::seconds kGraceAtExit{3};
+
+// Set if this library initialised MPI.
+pid_t owner = 0;
+MPI_Comm exit_comm = MPI_COMM_NULL;
+
+bool is_launched() {
+  constexpr std::array kRankVariables = {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"};
+  return std::ranges::any_of(kRankVariables,
+                             [](const char* name) { return std::getenv(name) != nullptr; });
+}
+
+// MPI_Finalize waits for all ranks without limit. A rank that has failed, or has given up on
+// another, waits briefly, so that all can print their errors, and then ends the job.
+void end_mpi(int status, void* /*unused*/) {
+  if (getpid() != owner || !is_mpi_running()) return;
+  std::fflush(nullptr);
+  const bool is_in_trouble = status != 0 || Channel::has_lost_a_rank();
+  const auto deadline = std::chrono::steady_clock::now() + kGraceAtExit;
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Ibarrier(exit_comm, &request);
+  int have_all_come = 0;
+  while (MPI_Test(&request, &have_all_come, MPI_STATUS_IGNORE) == MPI_SUCCESS &&
+         have_all_come == 0) {
+    if (is_in_trouble && std::chrono::steady_clock::now() > deadline) {
+      MPI_Abort(MPI_COMM_WORLD, status != 0 ? status : EXIT_FAILURE);
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  MPI_Finalize();
+}
+
+}  // namespace
+
+bool ensure_mpi_if_launched() {
+  int was_initialized = 0;
+  MPI_Initialized(&was_initialized);
+  if (was_initialized != 0) return true;
+  if (!is_launched()) return false;
+  int provided = 0;
+  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided), "MPI_Init_thread");
+  check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &exit_comm), "MPI_Comm_dup");
+  owner = getpid();
+  on_exit(end_mpi, nullptr);
+  return true;
+}
+
+Seat join_mpi_job(MPI_Comm comm) {
+  if (!is_mpi_running()) {
+    fail(ErrorCode::kUnavailable,
+         "World: MPI is not running; make the world between MPI_Init and MPI_Finalize");
+  }
+  int is_intercommunicator = 0;
+  if (comm != MPI_COMM_NULL) MPI_Comm_test_inter(comm, &is_intercommunicator);
+  if (comm == MPI_COMM_NULL || is_intercommunicator != 0) {
+    fail_argument("world_from_mpi: got %s; pass an intracommunicator that this rank belongs to",
+                  comm == MPI_COMM_NULL ? "MPI_COMM_NULL" : "an intercommunicator");
+  }
+  const bool is_borrowed = owner == 0;
+  Seat seat;
+  check_mpi(MPI_Comm_rank(comm, &seat.rank), "MPI_Comm_rank");
+  check_mpi(MPI_Comm_size(comm, &seat.size), "MPI_Comm_size");
+  // The host may free its communicator, so later transports derive from our first.
+  MPI_Comm control = duplicate(comm);
+  seat.control = make_mpi_transport(control, is_borrowed);
+  seat.open_mpi = [=] { return make_mpi_transport(duplicate(control), is_borrowed); };
+  return seat;
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "shardtensor/base/error.h"
+
+namespace shardtensor::internal {
+
+/// Word of a fault, which travels beside the ordered messages.
+struct Notice {
+  enum class Kind : uint8_t { kNone, kFailure, kRejection };
+
+  Kind kind = Kind::kNone;
+  ErrorCode code = ErrorCode::kTransport;
+  int32_t origin = 0;
+  uint64_t group = 0;     ///< For a rejection: the group,
+  int64_t position = 0;   ///< and how many operations it had made.
+  std::array<char, 1000> text = {};
+};
+
+/// Contiguous messages between the ranks of a world: all that a CPU backend has to provide.
+/// Messages with one peer and tag keep their order. A broken connection throws `kTransport`.
+class Transport {
+ public:
+  using Request = int;
+
+  /// How long `wait` blocks at most, give or take.
+  static constexpr std::chrono::milliseconds kTick{50};
+  /// Tags below this are the transport's own.
+  static constexpr uint64_t kFirstTag = 4;
+
+  struct Traits {
+    int64_t chunk_bytes;  ///< The best size for the pieces of a long message.
+    int window;           ///< How many of them to keep in flight per peer.
+    /// Tags have 64 bits rather than 15, so they can stand for a whole signature.
+    bool has_wide_tags;
+  };
+
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  virtual Traits traits() const = 0;
+
+  /// `peer` is never this rank. A message may be shorter than its receive, but not longer.
+  virtual Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) = 0;
+  virtual Request receive(int peer, uint64_t tag, std::byte* data, int64_t bytes) = 0;
+  /// True if the request is complete, which ends it; false after a tick.
+  virtual bool wait(Request request) = 0;
+
+  /// Sends a notice without waiting for `peer`. Never throws.
+  virtual void notify(int peer, const Notice& notice) = 0;
+  /// A notice that has arrived, if any. Never throws.
+  virtual std::optional<Notice> poll() = 0;
+
+  /// Drops all requests, for the reason in `failure`. No call but the destructor may follow. False
+  /// if their memory may still be touched.
+  virtual bool abandon(const Notice& failure) = 0;
+  /// What the program has to do after a timeout, to follow the error's own text.
+  virtual std::string_view advice() const { return {}; }
+};
+
+}  // namespace shardtensor::internal
