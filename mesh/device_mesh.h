@@ -1,0 +1,80 @@
+#pragma once
+
+#include <chrono>
+#include <initializer_list>
+#include <iosfwd>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "shardtensor/base/device.h"
+#include "shardtensor/base/shape.h"
+#include "shardtensor/collectives/backend.h"
+#include "shardtensor/collectives/world.h"
+
+namespace shardtensor {
+
+namespace internal {
+struct MeshState;
+}  // namespace internal
+
+struct MeshOptions {
+  /// One per axis, or none.
+  std::vector<std::string> names = {};
+  Backend backend = Backend::kGloo;
+  /// The longest wait for another rank. SHARDTENSOR_TIMEOUT, in seconds, overrides it.
+  std::chrono::duration<double> timeout = kDefaultTimeout;
+};
+
+/// A grid of ranks, and the backend that connects them. Copies are cheap and share it.
+///
+/// Every rank of the world constructs every mesh, in the same order and with the same arguments,
+/// even a mesh that leaves it out. If the arguments are bad, or differ, every rank throws.
+class DeviceMesh {
+ public:
+  /// Ranks 0, 1, 2 and so on in row-major order; the mesh may be smaller than the world. One axis
+  /// may be -1, for as many as make the mesh cover the world.
+  DeviceMesh(const World& world, const Shape& shape, const MeshOptions& options = {});
+
+  /// The given world ranks, in row-major order. One axis may be -1, for as many as use them all.
+  static DeviceMesh from_ranks(const World& world, const Shape& shape,
+                               const std::vector<int>& ranks, const MeshOptions& options = {});
+
+  /// The sub-mesh along one axis through this rank. Does not communicate. Only its members take
+  /// part in calls on it, so all the parallel sub-meshes can work at once.
+  DeviceMesh operator[](std::string_view name) const;
+  /// Likewise along several axes, in the order named: `mesh[{"y", "x"}]`.
+  DeviceMesh operator[](std::initializer_list<std::string_view> names) const;
+
+  const World& world() const;
+  Backend backend() const;
+  /// Decided by the backend alone.
+  Device device() const;
+  const Shape& shape() const;
+  int size() const;
+  const std::vector<std::string>& names() const;
+  /// World ranks, in row-major order.
+  std::vector<int> ranks() const;
+
+  bool is_member() const;
+  /// This rank's index along each axis. Throws if it is not a member.
+  Shape coordinate() const;
+
+  /// Whether both have the same world, backend, shape and ranks. Names and timeouts do not count.
+  friend bool operator==(const DeviceMesh& a, const DeviceMesh& b);
+
+  // For the library's own use.
+  explicit DeviceMesh(std::shared_ptr<internal::MeshState> state) : state_(std::move(state)) {}
+  internal::MeshState& state() const { return *state_; }
+
+ private:
+  std::shared_ptr<internal::MeshState> state_;
+};
+
+/// As in "DeviceMesh(y=2, x=2, gloo)".
+std::string to_string(const DeviceMesh& mesh);
+std::ostream& operator<<(std::ostream& out, const DeviceMesh& mesh);
+
+}  // namespace shardtensor

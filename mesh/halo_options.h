@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "shardtensor/base/scalar.h"
+
+namespace shardtensor {
+
+/// What lies beyond one end of a dimension.
+struct Edge {
+  enum class Kind : uint8_t { kConstant, kPeriodic, kReflect, kReplicate };
+
+  Kind kind = Kind::kConstant;
+  Scalar value = {};  ///< Of a constant edge.
+};
+
+/// v v | a b c | v v
+inline Edge Constant(Scalar value = 0) { return {Edge::Kind::kConstant, value}; }
+/// b c | a b c | a b
+inline Edge Periodic() { return {Edge::Kind::kPeriodic}; }
+/// c b | a b c | b a
+inline Edge Reflect() { return {Edge::Kind::kReflect}; }
+/// a a | a b c | c c
+inline Edge ReplicateEdge() { return {Edge::Kind::kReplicate}; }
+
+/// A setting for the two ends of a dimension: one value for both, or `{before, after}`.
+template <typename T>
+struct Sides {
+  Sides() = default;
+  Sides(T both) : before(both), after(both) {}  // NOLINT(google-explicit-constructor)
+  Sides(T low, T high) : before(low), after(high) {}
+
+  T before = {};
+  T after = {};
+};
+
+struct HaloOptions {
+  /// Ghost cells per dimension. They may reach past the next rank, or all the way round.
+  std::vector<Sides<int64_t>> width = {};
+  /// Per dimension; `Constant(0)` throughout if empty. Where constants meet, the later
+  /// dimension's wins, as in `numpy.pad`.
+  std::vector<Sides<Edge>> boundary = {};
+  /// Whether to fill cells that are ghosts along several dimensions at once.
+  bool corners = true;
+};
+
+}  // namespace shardtensor

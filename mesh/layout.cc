@@ -1,0 +1,229 @@
+#include "shardtensor/mesh/layout.h"
+
+#include <absl/strings/str_join.h>
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/base/hash.h"
+
+namespace shardtensor::internal {
+namespace {
+
+// Descends through the axes, narrowing each dimension's range of pieces.
+struct HolderSearch {
+  void descend(int axis) {
+    if (axis == coordinate.size()) {
+      const Box overlap = intersect(box, layout.box_at(coordinate));
+      if (!overlap.empty()) fn(coordinate, overlap);
+      return;
+    }
+    const Placement placement = layout.placements()[axis];
+    const int64_t length = layout.topology().shape()[axis];
+    int64_t low = pattern[axis] == Layout::kAny ? 0 : pattern[axis];
+    int64_t high = pattern[axis] == Layout::kAny ? length - 1 : pattern[axis];
+    if (!placement.is_shard()) {
+      for (coordinate[axis] = low; coordinate[axis] <= high; ++coordinate[axis]) descend(axis + 1);
+      return;
+    }
+    const int dim = placement.dim();
+    const int64_t outer_base = base[dim];
+    const int64_t step = span[dim] /= length;
+    low = std::max(low, (first_piece[dim] - outer_base) / step);
+    high = std::min(high, (last_piece[dim] - outer_base) / step);
+    for (coordinate[axis] = low; coordinate[axis] <= high; ++coordinate[axis]) {
+      base[dim] = outer_base + coordinate[axis] * step;
+      descend(axis + 1);
+    }
+    base[dim] = outer_base;
+    span[dim] *= length;
+  }
+
+  const Layout& layout;
+  const Box& box;
+  const Coordinate& pattern;
+  absl::FunctionRef<void(const Coordinate&, const Box&)> fn;
+  Coordinate coordinate = pattern;
+  // By dimension: the pieces that `box` touches, and those that the axes so far have left.
+  Shape first_piece = {};
+  Shape last_piece = {};
+  Shape base = {};
+  Shape span = {};
+};
+
+}  // namespace
+
+std::vector<Placement> checked_placements(const char* operation, const MeshTopology& topology,
+                                          int ndim, std::vector<Placement> placements) {
+  if (std::ssize(placements) != topology.axes()) {
+    fail_argument("%s: got %d placements, %s, but the %s mesh needs %d; pass one per mesh axis",
+                  operation, placements.size(), to_string(placements), grid_text(topology.shape()),
+                  topology.axes());
+  }
+  std::optional<Placement> partial;
+  for (Placement& placement : placements) {
+    if (placement.is_shard()) placement = Shard(normalize_dim(operation, placement.dim(), ndim));
+    if (!placement.is_partial()) continue;
+    if (partial && *partial != placement) {
+      fail_argument("%s: the value of %s would depend on the order of its reductions; give all "
+                    "Partial axes the same one", operation, to_string(placements));
+    }
+    partial = placement;
+  }
+  return placements;
+}
+
+Layout::Layout(const char* operation, MeshTopology topology, const Shape& shape,
+               std::vector<Placement> placements, const Cuts& cuts)
+    : Layout(operation, std::move(topology), shape, std::move(placements), cuts, nullptr) {}
+
+Layout::Layout(const char* operation, MeshTopology topology, const Shape& shape,
+               std::vector<Placement> placements, const Cuts& cuts, const Layout* earlier)
+    : topology_(std::move(topology)),
+      shape_(shape),
+      placements_(checked_placements(operation, topology_, shape.size(), std::move(placements))) {
+  check_shape(operation, shape);
+  const auto& lengths = cuts.lengths();
+  if (!lengths.empty() && std::ssize(lengths) != ndim()) {
+    fail_argument("%s: got cuts for %d dimensions, but shape %s has %d; pass one list of piece "
+                  "lengths per dimension, empty for the default",
+                  operation, lengths.size(), to_string(shape), ndim());
+  }
+  for (int dim = 0; dim < ndim(); ++dim) {
+    first_point_[dim + 1] = first_point_[dim] + count_pieces(dim) + 1;
+  }
+  points_.resize(first_point_[ndim()]);
+  for (int dim = 0; dim < ndim(); ++dim) {
+    const std::span<int64_t> points(&points_[first_point_[dim]], pieces(dim) + 1);
+    if (earlier != nullptr && has_same_axes(dim, *earlier)) {
+      std::ranges::copy(earlier->cut_points(dim), points.begin());
+    } else if (!lengths.empty() && !lengths[dim].empty()) {
+      cut_as_given(operation, dim, lengths[dim], points);
+    } else if (cuts.is_balanced()) {
+      cut_balanced(dim, points);
+    } else {
+      cut_by_default(dim, points);
+    }
+  }
+  hash_ = Hash().add(topology_.hash()).add(hash_placements(placements_)).add_all(points_).value();
+}
+
+Layout Layout::on_one_rank(int rank, const Shape& shape) {
+  return {"Layout", MeshTopology({1}, {rank}), shape, {Replicate()}};
+}
+
+Layout Layout::with_placements(const char* operation, std::vector<Placement> placements) const {
+  return {operation, topology_, shape_, std::move(placements), {}, this};
+}
+
+bool Layout::has_same_axes(int dim, const Layout& other) const {
+  for (int axis = 0; axis < topology_.axes(); ++axis) {
+    if (topology_.shape()[axis] > 1 && shards(axis, dim) != other.shards(axis, dim)) return false;
+  }
+  return true;
+}
+
+int64_t Layout::count_pieces(int dim) const {
+  int64_t count = 1;
+  for (int axis = 0; axis < topology_.axes(); ++axis) {
+    if (shards(axis, dim)) count *= topology_.shape()[axis];
+  }
+  return count;
+}
+
+void Layout::cut_by_default(int dim, std::span<int64_t> points) const {
+  points.back() = shape_[dim];
+  int64_t span = pieces(dim);
+  for (int axis = 0; axis < topology_.axes(); ++axis) {
+    if (!shards(axis, dim)) continue;
+    const int64_t parts = topology_.shape()[axis];
+    const int64_t step = span / parts;
+    for (int64_t base = 0; base < pieces(dim); base += span) {
+      const int64_t length = ceil_div(points[base + span] - points[base], parts);
+      for (int64_t piece = base + step; piece < base + span; piece += step) {
+        const int64_t start = points[piece - step];
+        points[piece] = start + std::min(length, points[base + span] - start);
+      }
+    }
+    span = step;
+  }
+}
+
+void Layout::cut_balanced(int dim, std::span<int64_t> points) const {
+  const int64_t count = pieces(dim);
+  for (int64_t piece = 0; piece <= count; ++piece) {
+    points[piece] = shape_[dim] / count * piece + std::min(piece, shape_[dim] % count);
+  }
+}
+
+void Layout::cut_as_given(const char* operation, int dim, const std::vector<int64_t>& lengths,
+                          std::span<int64_t> points) const {
+  bool fits = std::ssize(lengths) == pieces(dim);
+  for (size_t piece = 0; fits && piece < lengths.size(); ++piece) {
+    fits = lengths[piece] >= 0 && lengths[piece] <= shape_[dim] - points[piece];
+    if (fits) points[piece + 1] = points[piece] + lengths[piece];
+  }
+  if (!fits || points.back() != shape_[dim]) {
+    fail_argument("%s: cuts [%s] do not fit dimension %d of shape %s under %s; give %d piece "
+                  "lengths, each 0 or more, that add up to %d",
+                  operation, absl::StrJoin(lengths, ", "), dim, to_string(shape_),
+                  to_string(placements_), pieces(dim), shape_[dim]);
+  }
+}
+
+std::vector<int64_t> Layout::piece_lengths(int dim) const {
+  const std::span<const int64_t> points = cut_points(dim);
+  std::vector<int64_t> lengths(pieces(dim));
+  for (size_t piece = 0; piece < lengths.size(); ++piece) {
+    lengths[piece] = points[piece + 1] - points[piece];
+  }
+  return lengths;
+}
+
+int64_t Layout::piece_holding(int dim, int64_t index) const {
+  const std::span<const int64_t> points = cut_points(dim);
+  return std::ranges::upper_bound(points, index) - points.begin() - 1;
+}
+
+int64_t Layout::piece_at(int dim, const Coordinate& coordinate) const {
+  int64_t piece = 0;
+  for (int axis = 0; axis < topology_.axes(); ++axis) {
+    if (shards(axis, dim)) piece = piece * topology_.shape()[axis] + coordinate[axis];
+  }
+  return piece;
+}
+
+void Layout::move_to_piece(int dim, int64_t piece, Coordinate& coordinate) const {
+  for (int axis = topology_.axes() - 1; axis >= 0; --axis) {
+    if (!shards(axis, dim)) continue;
+    coordinate[axis] = piece % topology_.shape()[axis];
+    piece /= topology_.shape()[axis];
+  }
+}
+
+Box Layout::box_at(const Coordinate& coordinate) const {
+  Box box = {shape_, shape_};
+  for (int dim = 0; dim < ndim(); ++dim) {
+    const int64_t* point = &cut_points(dim)[piece_at(dim, coordinate)];
+    box.offset[dim] = point[0];
+    box.shape[dim] = point[1] - point[0];
+  }
+  return box;
+}
+
+void Layout::for_each_holder(const Box& box, const Coordinate& pattern,
+                             absl::FunctionRef<void(const Coordinate&, const Box&)> fn) const {
+  if (box.empty()) return;
+  HolderSearch search = {*this, box, pattern, fn};
+  for (int dim = 0; dim < ndim(); ++dim) {
+    search.first_piece.push_back(piece_holding(dim, box.offset[dim]));
+    search.last_piece.push_back(piece_holding(dim, box.offset[dim] + box.shape[dim] - 1));
+    search.base.push_back(0);
+    search.span.push_back(pieces(dim));
+  }
+  search.descend(0);
+}
+
+}  // namespace shardtensor::internal

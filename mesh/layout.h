@@ -1,0 +1,92 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "shardtensor/base/box.h"
+#include "shardtensor/mesh/cuts.h"
+#include "shardtensor/mesh/placement.h"
+#include "shardtensor/mesh/topology.h"
+
+namespace shardtensor::internal {
+
+/// Which rank holds which box of a tensor. Immutable, and complete when made.
+///
+/// The axes that shard a dimension, leftmost outermost, cut it into *pieces*; a dimension that none
+/// shards is one piece.
+class Layout {
+ public:
+  /// In a coordinate passed to `for_each_holder`: any position along this axis.
+  static constexpr int64_t kAny = -1;
+
+  /// Throws in the name of `operation` if the arguments do not fit together.
+  Layout(const char* operation, MeshTopology topology, const Shape& shape,
+         std::vector<Placement> placements, const Cuts& cuts = {});
+
+  /// The whole tensor on one rank.
+  static Layout on_one_rank(int rank, const Shape& shape);
+
+  /// Other placements. A dimension that the same axes shard keeps its cuts; others get the default.
+  Layout with_placements(const char* operation, std::vector<Placement> placements) const;
+
+  const MeshTopology& topology() const { return topology_; }
+  const Shape& shape() const { return shape_; }
+  int ndim() const { return shape_.size(); }
+  /// With no negative dimensions.
+  const std::vector<Placement>& placements() const { return placements_; }
+  uint64_t hash() const { return hash_; }
+
+  /// Piece i is [points[i], points[i + 1]).
+  std::span<const int64_t> cut_points(int dim) const {
+    return {points_.data() + first_point_[dim], points_.data() + first_point_[dim + 1]};
+  }
+  int64_t pieces(int dim) const { return first_point_[dim + 1] - first_point_[dim] - 1; }
+  std::vector<int64_t> piece_lengths(int dim) const;
+  /// The piece that holds `index`, which is within the dimension.
+  int64_t piece_holding(int dim, int64_t index) const;
+  int64_t piece_at(int dim, const Coordinate& coordinate) const;
+  /// Moves `coordinate`, along the axes that shard `dim`, to where `piece` is.
+  void move_to_piece(int dim, int64_t piece, Coordinate& coordinate) const;
+
+  Box box_at(const Coordinate& coordinate) const;
+
+  /// Calls `fn(coordinate, overlap)`, in row-major order, for each coordinate that matches `pattern`
+  /// and holds some of `box`. It does not look at the others.
+  void for_each_holder(const Box& box, const Coordinate& pattern,
+                       absl::FunctionRef<void(const Coordinate&, const Box&)> fn) const;
+
+  friend bool operator==(const Layout& a, const Layout& b) {
+    return a.hash_ == b.hash_ && a.topology_ == b.topology_ && a.shape_ == b.shape_ &&
+           a.placements_ == b.placements_ && a.points_ == b.points_;
+  }
+
+ private:
+  Layout(const char* operation, MeshTopology topology, const Shape& shape,
+         std::vector<Placement> placements, const Cuts& cuts, const Layout* earlier);
+
+  bool shards(int axis, int dim) const { return placements_[axis] == Shard(dim); }
+  bool has_same_axes(int dim, const Layout& other) const;
+  int64_t count_pieces(int dim) const;
+  void cut_by_default(int dim, std::span<int64_t> points) const;
+  void cut_balanced(int dim, std::span<int64_t> points) const;
+  void cut_as_given(const char* operation, int dim, const std::vector<int64_t>& lengths,
+                    std::span<int64_t> points) const;
+
+  MeshTopology topology_;
+  Shape shape_;
+  std::vector<Placement> placements_;
+  std::vector<int64_t> points_;  // Of all dimensions in turn.
+  std::array<int64_t, kMaxDims + 1> first_point_ = {};
+  uint64_t hash_ = 0;
+};
+
+/// `placements` with no negative dimensions. Throws in the name of `operation` unless they suit a
+/// tensor of `ndim` dimensions on `topology`.
+std::vector<Placement> checked_placements(const char* operation, const MeshTopology& topology,
+                                          int ndim, std::vector<Placement> placements);
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardtensor/collectives/process_group.h"
+#include "shardtensor/mesh/device_mesh.h"
+#include "shardtensor/mesh/topology.h"
+
+namespace shardtensor::internal {
+
+/// What stands behind a `DeviceMesh`.
+struct MeshState {
+  World world;
+  Backend backend;
+  MeshTopology topology;
+  std::vector<std::string> names;
+  /// This rank's, if it is a member.
+  std::optional<Coordinate> coordinate;
+
+  /// All ranks of the world. Moves to and from other meshes go through it.
+  std::shared_ptr<ProcessGroup> everyone;
+  /// Null outside the mesh.
+  std::shared_ptr<ProcessGroup> members;
+  /// The ranks that hold this mesh, and so learn its tensors' shapes: the world, or for a sub-mesh
+  /// its members. Null outside a sub-mesh.
+  std::shared_ptr<ProcessGroup> audience;
+
+  /// By axes. A group has a history, so each is made once.
+  std::map<std::vector<int>, std::shared_ptr<MeshState>> sub_meshes = {};
+
+  /// Throws an error that perhaps only this rank has met. Unless every member meets it here, the
+  /// others throw in their current or next call that communicates.
+  [[noreturn]] void reject(const Error& error) const;
+
+  /// This rank's coordinate. Throws in the name of `operation` if it has none.
+  const Coordinate& require_member(const char* operation) const;
+  /// Throws in the name of `operation` if there is none.
+  ProcessGroup& require_audience(const char* operation) const;
+  /// Throws in the name of `operation` unless `rank`, passed as `argument`, is in the audience.
+  void check_root(const char* operation, const char* argument, int rank) const;
+};
+
+}  // namespace shardtensor::internal

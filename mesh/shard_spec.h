@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <iosfwd>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardtensor/base/box.h"
+#include "shardtensor/mesh/cuts.h"
+#include "shardtensor/mesh/device_mesh.h"
+#include "shardtensor/mesh/placement.h"
+
+namespace shardtensor {
+
+namespace internal {
+class Layout;
+}  // namespace internal
+
+/// Which rank of a mesh holds which part of a tensor. An immutable value, complete when made; no
+/// method communicates. Specs that differ only in their cuts are different.
+class ShardSpec {
+ public:
+  /// Takes one placement per mesh axis. Throws if the arguments do not fit together.
+  explicit ShardSpec(const DeviceMesh& mesh, const Shape& shape, std::vector<Placement> placements,
+                     const Cuts& cuts = {});
+
+  const DeviceMesh& mesh() const { return mesh_; }
+  /// The global shape.
+  const Shape& shape() const;
+  /// With no negative dimensions.
+  const std::vector<Placement>& placements() const;
+  /// The lengths of every dimension's pieces.
+  Cuts cuts() const;
+
+  /// What a world rank holds. Outside the mesh, all offsets and extents are 0.
+  Box box(int rank) const;
+  Box local_box() const { return box(mesh_.world().rank()); }
+
+  /// The same for equal specs, on every rank and in every run.
+  size_t hash() const;
+
+  friend bool operator==(const ShardSpec& a, const ShardSpec& b);
+
+  // For the library's own use.
+  explicit ShardSpec(DeviceMesh mesh, internal::Layout layout);
+  const internal::Layout& layout() const { return *layout_; }
+
+ private:
+  DeviceMesh mesh_;
+  std::shared_ptr<const internal::Layout> layout_;
+};
+
+/// As in "ShardSpec([10, 4], [Shard(0)], dimension 0 cut 3+3+3+1, DeviceMesh(4, gloo))".
+std::string to_string(const ShardSpec& spec);
+std::ostream& operator<<(std::ostream& out, const ShardSpec& spec);
+
+}  // namespace shardtensor
+
+template <>
+struct std::hash<shardtensor::ShardSpec> {
+  size_t operator()(const shardtensor::ShardSpec& spec) const { return spec.hash(); }
+};
