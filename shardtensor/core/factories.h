@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+
+#include "shardtensor/core/shard_tensor.h"
+
+namespace shardtensor {
+
+// None of these communicates. Under `Partial`, the first rank along the axis holds the value and the
+// others the reduction's identity.
+
+/// Leaves the elements unset.
+ShardTensor empty(const ShardSpec& spec, DType dtype = DType::kFloat64);
+ShardTensor zeros(const ShardSpec& spec, DType dtype = DType::kFloat64);
+/// Of the value's own dtype, or of `dtype`, which has to hold the value.
+ShardTensor full(const ShardSpec& spec, const Scalar& value);
+ShardTensor full(const ShardSpec& spec, const Scalar& value, DType dtype);
+
+/// With the spec, dtype and halo of `other`. Ghost cells get the value too.
+ShardTensor empty_like(const ShardTensor& other);
+ShardTensor zeros_like(const ShardTensor& other);
+ShardTensor full_like(const ShardTensor& other, const Scalar& value);
+
+namespace internal {
+/// Fills the part of a rank that holds only an identity, and says whether this is one.
+bool fill_if_identity(const ShardTensor& tensor);
+}  // namespace internal
+
+/// The tensor whose element at each global index is `fn(index)`. A rank computes only its own part.
+///
+///     auto ramp = from_function<double>(spec, [](const Shape& i) { return i[0] + 0.5 * i[1]; });
+template <typename T, typename Fn>
+ShardTensor from_function(const ShardSpec& spec, Fn fn) {
+  ShardTensor tensor = empty(spec, dtype_of<T>());
+  const Box box = spec.local_box();
+  if (box.empty() || internal::fill_if_identity(tensor)) return tensor;
+  T* element = tensor.local().data<T>();
+  Shape index = box.offset;
+  int dim = 0;
+  do {
+    *element++ = static_cast<T>(fn(static_cast<const Shape&>(index)));
+    for (dim = index.size() - 1; dim >= 0; --dim) {
+      if (++index[dim] < box.offset[dim] + box.shape[dim]) break;
+      index[dim] = box.offset[dim];
+    }
+  } while (dim >= 0);
+  return tensor;
+}
+
+}  // namespace shardtensor

@@ -1,0 +1,108 @@
+#include "shardtensor/core/from_local.h"
+
+#include <utility>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/core/survey.h"
+#include "shardtensor/core/tensor_state.h"
+
+namespace shardtensor {
+namespace internal {
+namespace {
+
+constexpr const char* kOperation = "from_local";
+
+void check_alike(const Survey& survey, const MeshTopology& topology) {
+  const int first_rank = topology.rank_at(0);
+  const Survey::Answer& first = survey.of(first_rank);
+  for (const int rank : topology.ranks()) {
+    const Survey::Answer& answer = survey.of(rank);
+    if (!answer.is_defined) {
+      fail_argument("from_local: the tensor of rank %d is undefined; a rank with no data passes an "
+                    "empty one, with the others' dtype and remaining extents", rank);
+    }
+    if (answer.dtype != first.dtype || answer.shape.size() != first.shape.size()) {
+      fail_argument("from_local: rank %d has %s %s and rank %d has %s %s; pass the same dtype and "
+                    "number of dimensions on every rank",
+                    first_rank, to_string(first.dtype), to_string(first.shape), rank,
+                    to_string(answer.dtype), to_string(answer.shape));
+    }
+  }
+}
+
+Layout infer_layout(const Survey& survey, const MeshTopology& topology,
+                    std::vector<Placement> placements) {
+  const int ndim = survey.of(topology.rank_at(0)).shape.size();
+  // The arrangement of pieces does not depend on their lengths.
+  const Layout grid(kOperation, topology, Shape::filled(ndim, 0), std::move(placements));
+  const auto first_holder = [&](int dim, int64_t piece) {
+    Coordinate place = Shape::filled(topology.axes(), 0);
+    grid.move_to_piece(dim, piece, place);
+    return topology.rank_at(place);
+  };
+
+  Shape shape = grid.shape();
+  std::vector<std::vector<int64_t>> lengths(ndim);
+  for (int dim = 0; dim < ndim; ++dim) {
+    for (int64_t piece = 0; piece < grid.pieces(dim); ++piece) {
+      lengths[dim].push_back(survey.of(first_holder(dim, piece)).shape[dim]);
+      if (__builtin_add_overflow(shape[dim], lengths[dim].back(), &shape[dim])) {
+        fail_argument("from_local: dimension %d overflows 64 bits; use smaller shapes", dim);
+      }
+    }
+  }
+
+  for (int index = 0; index < topology.size(); ++index) {
+    const int rank = topology.rank_at(index);
+    for (int dim = 0; dim < ndim; ++dim) {
+      const int64_t piece = grid.piece_at(dim, topology.coordinate_at(index));
+      if (survey.of(rank).shape[dim] == lengths[dim][piece]) continue;
+      const int other = first_holder(dim, piece);
+      fail_argument("from_local: rank %d has shape %s and rank %d has shape %s, but under %s they "
+                    "hold the same range of dimension %d; make those extents equal",
+                    other, to_string(survey.of(other).shape), rank, to_string(survey.of(rank).shape),
+                    to_string(grid.placements()), dim);
+    }
+  }
+  return {kOperation, topology, shape, grid.placements(), std::move(lengths)};
+}
+
+ShardTensor adopt(const Tensor& local, const ShardSpec& spec, DType dtype) {
+  check_shape(kOperation, spec.shape(), item_size(dtype));
+  return wrap(spec, spec.mesh().is_member() ? local : Tensor::empty(spec.local_box().shape, dtype));
+}
+
+}  // namespace
+}  // namespace internal
+
+ShardTensor from_local(const Tensor& local, const DeviceMesh& mesh,
+                       std::vector<Placement> placements) {
+  const internal::MeshTopology& topology = mesh.state().topology;
+  const internal::Survey survey(internal::kOperation, mesh.state(), local, "the placements",
+                                internal::hash_placements(placements));
+  internal::check_alike(survey, topology);
+  const ShardSpec spec(mesh, internal::infer_layout(survey, topology, std::move(placements)));
+  return internal::adopt(local, spec, survey.of(topology.rank_at(0)).dtype);
+}
+
+ShardTensor from_local(const Tensor& local, const ShardSpec& spec) {
+  const Shape expected = spec.local_box().shape;
+  if (!local.defined() || (spec.mesh().is_member() && local.shape() != expected)) {
+    spec.mesh().state().reject(
+        {ErrorCode::kInvalidArgument,
+         absl::StrFormat("from_local: rank %d passed %s, but its part of %s has shape %s; pass a "
+                         "tensor of that shape, or leave out the global shape to have it inferred",
+                         spec.mesh().world().rank(), to_string(local), to_string(spec),
+                         to_string(expected))});
+  }
+  return internal::adopt(local, spec, local.dtype());
+}
+
+ShardTensor from_local(const Tensor& local, const DeviceMesh& mesh,
+                       std::vector<Placement> placements, const Shape& global_shape) {
+  return from_local(local,
+                    ShardSpec(mesh, internal::Layout(internal::kOperation, mesh.state().topology,
+                                                     global_shape, std::move(placements))));
+}
+
+}  // namespace shardtensor

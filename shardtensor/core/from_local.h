@@ -1,0 +1,29 @@
+#pragma once
+
+#include <vector>
+
+#include "shardtensor/core/shard_tensor.h"
+
+namespace shardtensor {
+
+// Each form makes the ranks' `local` tensors the parts of one tensor, without copying them. It takes
+// on trust that replicas are equal.
+
+/// Infers the global shape and the cuts from all the local shapes.
+///
+/// Collective over the whole world, so that ranks outside the mesh, whose `local` is ignored, learn
+/// the shape; on a sub-mesh from `mesh[name]`, over its members. Shapes or dtypes that do not fit
+/// together throw on all of them.
+ShardTensor from_local(const Tensor& local, const DeviceMesh& mesh,
+                       std::vector<Placement> placements);
+
+/// Does not communicate. If `local` is not the shape of this rank's box it throws; unless it does so
+/// on every member, the others throw in their next collective call. Outside the mesh only the dtype
+/// of `local` counts.
+ShardTensor from_local(const Tensor& local, const ShardSpec& spec);
+
+/// Likewise, with the default cuts of `global_shape`.
+ShardTensor from_local(const Tensor& local, const DeviceMesh& mesh,
+                       std::vector<Placement> placements, const Shape& global_shape);
+
+}  // namespace shardtensor

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "shardtensor/core/shard_tensor.h"
+#include "shardtensor/mesh/halo_options.h"
+
+namespace shardtensor {
+
+// All of these are collective: every member of the mesh calls them, in the same order, even with an
+// empty shard. Bad arguments throw on every rank before anything is sent.
+
+/// A copy of `tensor` whose storage has ghost cells around each rank's part, already filled; corners
+/// that the options leave out are 0. `Partial` axes are reduced to `Replicate` first.
+ShardTensor with_halo(const ShardTensor& tensor, const HaloOptions& options);
+
+/// Fills the ghost cells from the ranks that own them and from the edges. The interior is not copied.
+void exchange_halo(const ShardTensor& field);
+/// Several fields of one mesh, of any dtypes and shapes, in one round.
+void exchange_halo(const std::vector<ShardTensor>& fields);
+
+/// A halo exchange under way. It keeps its fields alive, and completes when destroyed.
+class HaloExchange {
+ public:
+  HaloExchange(HaloExchange&& other) noexcept;
+  HaloExchange& operator=(HaloExchange&& other) noexcept;
+  ~HaloExchange();
+
+  /// Returns once the ghost cells are filled; at once if called again.
+  void wait();
+
+ private:
+  friend HaloExchange start_halo_exchange(const std::vector<ShardTensor>& fields);
+  explicit HaloExchange(std::vector<ShardTensor> fields);
+  void wait_quietly() noexcept;
+
+  std::vector<ShardTensor> fields_;
+  uint64_t ticket_ = 0;
+};
+
+/// Starts `exchange_halo`. Until `wait()` returns, owned cells are read-only and ghost cells must
+/// not be touched.
+///
+///     HaloExchange exchange = start_halo_exchange(u);
+///     update_interior(u, next);
+///     exchange.wait();
+///     update_edges(u, next);
+[[nodiscard]] HaloExchange start_halo_exchange(const ShardTensor& field);
+[[nodiscard]] HaloExchange start_halo_exchange(const std::vector<ShardTensor>& fields);
+
+/// The adjoint of `exchange_halo`, as for depositing particles on a grid: adds each ghost cell to
+/// the cell that would have filled it, and then sets all ghost cells to 0. What lies beyond a
+/// constant edge, or in corners that the halo leaves out, is dropped.
+void accumulate_halo(const ShardTensor& field);
+void accumulate_halo(const std::vector<ShardTensor>& fields);
+
+}  // namespace shardtensor

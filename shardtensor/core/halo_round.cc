@@ -1,0 +1,84 @@
+#include "shardtensor/core/halo_round.h"
+
+#include <utility>
+
+#include "shardtensor/base/combine.h"
+#include "shardtensor/base/copy.h"
+#include "shardtensor/base/hash.h"
+
+namespace shardtensor::internal {
+namespace {
+
+Region cells_of(const Region& padded, const HaloPlan::Cells& cells) {
+  Region region = padded.subregion(cells.box);
+  for (int dim = 0; dim < cells.steps.size(); ++dim) region.strides[dim] *= cells.steps[dim];
+  return region;
+}
+
+Signature signature_of(const char* operation, std::span<const TensorState* const> fields) {
+  Hash shapes;
+  Hash specs;
+  for (const TensorState* field : fields) {
+    shapes.add_all(field->spec.shape());
+    specs.add(field->layout().hash()).add(field->halo->hash).add(field->local.dtype());
+  }
+  return {.operation = operation,
+          .dtype = fields[0]->local.dtype(),
+          .shape_hash = shapes.value(),
+          .spec_hash = specs.value()};
+}
+
+// The transfers that fill the ghost cells. The batch is reused, so a time step allocates nothing.
+Batch& batch_of(std::span<const TensorState* const> fields) {
+  thread_local Batch batch;
+  batch.clear();
+  for (const TensorState* field : fields) {
+    const Region padded = field->padded.region();
+    for (const HaloPlan::Send& send : field->halo->plan.sends) {
+      batch.sends.push_back({send.peer, cells_of(padded, send.owned)});
+    }
+    for (const HaloPlan::Receive& receive : field->halo->plan.receives) {
+      batch.receives.push_back({receive.peer, padded.subregion(receive.ghosts)});
+    }
+  }
+  return batch;
+}
+
+}  // namespace
+
+ProcessGroup::Ticket start_filling_ghosts(const char* operation,
+                                          std::span<const TensorState* const> fields) {
+  const ProcessGroup::Ticket ticket =
+      fields[0]->mesh().members->start(signature_of(operation, fields), batch_of(fields));
+  for (const TensorState* field : fields) {
+    const Region padded = field->padded.region();
+    for (const HaloPlan::Copy& own : field->halo->plan.copies) {
+      copy(padded.subregion(own.ghosts), cells_of(padded, own.owned));
+    }
+    for (const HaloPlan::Fill& edge : field->halo->plan.fills) {
+      fill(padded.subregion(edge.ghosts), edge.value);
+    }
+  }
+  return ticket;
+}
+
+void add_ghosts_to_owners(const char* operation, std::span<const TensorState* const> fields) {
+  Batch& batch = batch_of(fields);
+  std::swap(batch.sends, batch.receives);
+  for (Transfer& receive : batch.receives) receive.combine = ReduceOp::kSum;
+  fields[0]->mesh().members->exchange(signature_of(operation, fields), batch);
+  for (const TensorState* field : fields) {
+    const Region padded = field->padded.region();
+    for (const HaloPlan::Copy& own : field->halo->plan.copies) {
+      combine(ReduceOp::kSum, cells_of(padded, own.owned), padded.subregion(own.ghosts));
+    }
+  }
+}
+
+void clear_ghosts(const TensorState& field) {
+  const HaloPlan& plan = field.halo->plan;
+  for_each_shell(whole(plan.padded_shape), plan.owned,
+                 [&](const Box& ghosts) { field.padded.slice(ghosts).fill(0); });
+}
+
+}  // namespace shardtensor::internal

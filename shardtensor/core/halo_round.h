@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "shardtensor/core/tensor_state.h"
+
+namespace shardtensor::internal {
+
+/// Starts filling the ghost cells of `fields`, and has filled those that need no other rank by the
+/// time it returns. The fields have halos and share a mesh, which this rank is a member of.
+ProcessGroup::Ticket start_filling_ghosts(const char* operation,
+                                          std::span<const TensorState* const> fields);
+
+/// Adds the ghost cells of `fields` to their owners, under the same conditions.
+void add_ghosts_to_owners(const char* operation, std::span<const TensorState* const> fields);
+
+/// Sets all the ghost cells of `field` to 0.
+void clear_ghosts(const TensorState& field);
+
+}  // namespace shardtensor::internal

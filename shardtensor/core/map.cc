@@ -1,0 +1,25 @@
+#include "shardtensor/core/map.h"
+
+#include "shardtensor/core/move.h"
+#include "shardtensor/core/operands.h"
+
+namespace shardtensor::internal {
+
+void run_map(DType dtype, const ShardTensor& out, std::span<const ShardTensor* const> inputs,
+             KernelRef<> kernel) {
+  check_operands("map", dtype, out, inputs);
+  const Tensor& target = out.local();
+  Inputs aligned;
+  for (const ShardTensor* input : inputs) {
+    aligned.push_back(under("map", *input, out.spec()));
+    const Tensor& source = aligned.back().local();
+    const bool is_in_place =
+        source.raw_data() == target.raw_data() && source.strides() == target.strides();
+    if (!is_in_place && may_overlap(source.region(), target.region())) {
+      aligned.back() = move_to("map", aligned.back(), aligned.back().spec());
+    }
+  }
+  sweep(locals_of(out, aligned), whole(target.shape()), kernel);
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,114 @@
+#include "shardtensor/core/move.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "shardtensor/base/combine.h"
+#include "shardtensor/base/copy.h"
+#include "shardtensor/base/fail.h"
+#include "shardtensor/base/hash.h"
+#include "shardtensor/planner/plan_cache.h"
+
+namespace shardtensor::internal {
+namespace {
+
+// This rank's part of a tensor, addressed by global boxes.
+class Part {
+ public:
+  Part(Placed placed, int rank) {
+    if (const auto place = placed.layout.topology().coordinate_of(rank)) {
+      origin_ = placed.layout.box_at(*place).offset;
+      region_ = placed.local.region();
+    }
+  }
+
+  Region at(const Box& box) const { return region_.subregion(relative_to(box, origin_)); }
+
+ private:
+  Shape origin_;
+  Region region_;
+};
+
+const Batch& to_batch(const Round& round, const Part& from, const Part& to, ReduceOp reduction) {
+  thread_local Batch batch;
+  batch.clear();
+  for (const Message& send : round.sends) batch.sends.push_back({send.peer, from.at(send.box)});
+  for (const Message& receive : round.receives) {
+    batch.receives.push_back({receive.peer, to.at(receive.box),
+                              receive.combines ? std::optional(reduction) : std::nullopt});
+  }
+  return batch;
+}
+
+void copy_locally(const Batch& batch) {
+  for (size_t i = 0; i < batch.receives.size(); ++i) {
+    copy(batch.receives[i].region, batch.sends[i].region);
+  }
+}
+
+}  // namespace
+
+void Move::run(Placed source, Placed target) const {
+  const int rank = mesh.world.rank();
+  if (!mesh.coordinate && !source.layout.topology().coordinate_of(rank) &&
+      !target.layout.topology().coordinate_of(rank)) {
+    return;
+  }
+  const std::shared_ptr<const Plan> plan =
+      PlanCache::global().get(PlanKey(source.layout, target.layout));
+  const BoundPlan bound = plan->bind(source.layout, target.layout, rank);
+  if (bound.starts_as_identity) {
+    const auto partial = std::ranges::find_if(target.layout.placements(), &Placement::is_partial);
+    fill(target.local.region(), identity(partial->op(), dtype));
+  }
+
+  const Signature signature = {
+      .operation = operation,
+      .dtype = dtype,
+      .reduction = plan->reduction().value_or(ReduceOp::kSum),
+      .root = root,
+      .shape_hash = Hash().add_all(source.layout.shape()).value(),
+      .spec_hash = Hash().add(source.layout.hash()).add(target.layout.hash()).value(),
+      .is_among_some = !is_among_members};
+  const Part from(source, rank);
+  const Part to(target, rank);
+  const Batch& fetch = to_batch(bound.fetch, from, to, signature.reduction);
+  if (!bound.communicates) {
+    copy_locally(fetch);
+    return;
+  }
+  ProcessGroup& group = is_among_members ? *mesh.members : *mesh.everyone;
+  group.exchange(signature, fetch);
+  if (bound.has_spread) group.exchange(signature, to_batch(bound.spread, to, to, {}));
+}
+
+ShardTensor move_to(const char* operation, const ShardTensor& tensor, const ShardSpec& spec,
+                    std::shared_ptr<const Halo> halo) {
+  const TensorState& source = tensor.state(operation);
+  if (spec.shape() != tensor.shape()) {
+    fail_argument("%s: a tensor of shape %s cannot take a spec of shape %s; make them equal",
+                  operation, to_string(tensor.shape()), to_string(spec.shape()));
+  }
+  const MeshState& mesh = source.mesh();
+  if (&spec.mesh().world().state() != &mesh.world.state()) {
+    fail_argument("%s: %s and %s belong to different worlds; make both meshes from one World",
+                  operation, to_string(tensor.mesh()), to_string(spec.mesh()));
+  }
+  const Move move = {operation, mesh, mesh.topology == spec.layout().topology(), tensor.dtype()};
+  ShardTensor result;
+  try {
+    result = allocate(operation, spec, move.dtype, std::move(halo));
+  } catch (const Error& error) {
+    // The source's ranks are about to wait for this one, on their own mesh.
+    if (&spec.mesh().state() != &mesh) mesh.everyone->abort(error);
+    throw;
+  }
+  move.run({source.layout(), source.local}, {spec.layout(), result.local()});
+  return result;
+}
+
+ShardTensor under(const char* operation, const ShardTensor& tensor, const ShardSpec& spec) {
+  return tensor.state(operation).spec == spec ? tensor : move_to(operation, tensor, spec);
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "shardtensor/core/tensor_state.h"
+
+namespace shardtensor::internal {
+
+/// One end of a move: a layout, and this rank's part under it, which may be undefined if it has none.
+struct Placed {
+  const Layout& layout;
+  const Tensor& local;
+};
+
+/// A move from or to a mesh.
+struct Move {
+  const char* operation;
+  /// Whose groups carry it.
+  const MeshState& mesh;
+  /// Whether the ranks of the two ends together are just the mesh's members.
+  bool is_among_members;
+  DType dtype;
+  int root = -1;
+
+  /// Fills `target` with the value of `source`, by their cached plan. Collective over both ends.
+  void run(Placed source, Placed target) const;
+};
+
+/// `tensor` in new storage under `spec`, with `halo` if given, whose ghost cells are left unset.
+ShardTensor move_to(const char* operation, const ShardTensor& tensor, const ShardSpec& spec,
+                    std::shared_ptr<const Halo> halo = nullptr);
+
+/// `tensor` itself if it is under `spec` already, and else a copy that is.
+ShardTensor under(const char* operation, const ShardTensor& tensor, const ShardSpec& spec);
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,40 @@
+#include "shardtensor/core/scatter.h"
+
+#include <utility>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/base/hash.h"
+#include "shardtensor/core/move.h"
+#include "shardtensor/core/survey.h"
+
+namespace shardtensor {
+
+ShardTensor scatter_tensor(const Tensor& tensor, int src, const DeviceMesh& mesh,
+                           std::vector<Placement> placements, const Cuts& cuts) {
+  constexpr const char* kOperation = "scatter_tensor";
+  const internal::MeshState& home = mesh.state();
+  internal::Hash arguments;
+  arguments.add(src).add(internal::hash_placements(placements)).add(cuts.is_balanced());
+  for (const std::vector<int64_t>& lengths : cuts.lengths()) arguments.add_all(lengths);
+  const internal::Survey survey(kOperation, home, tensor, "src, the placements or the cuts",
+                                arguments.value());
+
+  home.check_root(kOperation, "src", src);
+  const internal::Survey::Answer& source = survey.of(src);
+  if (!source.is_defined) {
+    internal::fail_argument(
+        "scatter_tensor: src is rank %d, whose tensor is undefined; pass the data on that rank",
+        src);
+  }
+  const ShardSpec spec(
+      mesh, internal::Layout(kOperation, home.topology, source.shape, std::move(placements), cuts));
+
+  const internal::Move move = {kOperation, home, home.topology.coordinate_of(src).has_value(),
+                               source.dtype, src};
+  Tensor local = internal::allocate_local(kOperation, home, spec.local_box().shape, source.dtype,
+                                          move.is_among_members);
+  move.run({internal::Layout::on_one_rank(src, source.shape), tensor}, {spec.layout(), local});
+  return internal::wrap(spec, std::move(local));
+}
+
+}  // namespace shardtensor

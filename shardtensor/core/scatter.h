@@ -1,0 +1,20 @@
+#pragma once
+
+#include <vector>
+
+#include "shardtensor/core/shard_tensor.h"
+
+namespace shardtensor {
+
+/// Spreads the `tensor` of world rank `src` over `mesh`. What other ranks pass as `tensor` is
+/// ignored, and `src` need not be a member.
+///
+/// Each rank receives only its own piece, into compact storage of its own: on `src` too, nothing is
+/// shared with `tensor`.
+///
+/// Collective over the whole world, so that ranks outside the mesh learn the shape; on a sub-mesh
+/// from `mesh[name]`, over its members. Bad arguments throw on all of them.
+ShardTensor scatter_tensor(const Tensor& tensor, int src, const DeviceMesh& mesh,
+                           std::vector<Placement> placements, const Cuts& cuts = {});
+
+}  // namespace shardtensor

@@ -1,0 +1,54 @@
+#include "shardtensor/core/shard_tensor.h"
+
+#include <algorithm>
+#include <ostream>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/core/tensor_state.h"
+
+namespace shardtensor {
+
+const internal::TensorState& ShardTensor::state(const char* operation) const {
+  if (!defined()) {
+    internal::fail_argument("%s: the ShardTensor is undefined; assign one to it first", operation);
+  }
+  return *state_;
+}
+
+const ShardSpec& ShardTensor::spec() const { return state("spec").spec; }
+
+const Tensor& ShardTensor::local() const& { return state("local").local; }
+
+const Tensor& ShardTensor::local_with_halo() const& {
+  const internal::TensorState& self = state("local_with_halo");
+  return self.halo != nullptr ? self.padded : self.local;
+}
+
+const Tensor& ShardTensor::replicated_local() const {
+  const internal::TensorState& self = state("item");
+  if (shape().numel() != 1) {
+    internal::fail_argument(
+        "item: shape %s has %d elements, not one; reduce it, or use full_tensor()",
+        to_string(shape()), shape().numel());
+  }
+  if (!std::ranges::all_of(placements(), &Placement::is_replicate)) {
+    internal::fail_argument(
+        "item: the tensor is placed %s, and item never communicates; redistribute it to "
+        "Replicate() first, or use full_tensor()",
+        to_string(placements()));
+  }
+  self.mesh().require_member("item");
+  return self.local;
+}
+
+std::string to_string(const ShardTensor& tensor) {
+  if (!tensor.defined()) return "ShardTensor(undefined)";
+  return absl::StrFormat("ShardTensor(%s, %s)", to_string(tensor.dtype()),
+                         to_string(tensor.spec()));
+}
+
+std::ostream& operator<<(std::ostream& out, const ShardTensor& tensor) {
+  return out << to_string(tensor);
+}
+
+}  // namespace shardtensor

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <iosfwd>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shardtensor/mesh/shard_spec.h"
+#include "shardtensor/tensor/tensor.h"
+
+namespace shardtensor {
+
+namespace internal {
+struct TensorState;
+}  // namespace internal
+
+/// One tensor spread over a mesh. It is a cheap handle: copies share the elements, and `const`
+/// fixes the handle, not them. It keeps its storage and its mesh alive.
+///
+/// Every member of the mesh makes each collective call, in the same order, even with an empty
+/// shard. On a rank outside the mesh the tensor is metadata: calls pass that on, and reading values
+/// throws.
+class ShardTensor {
+ public:
+  /// No tensor yet. All that it allows is assignment and `defined()`.
+  ShardTensor() = default;
+
+  bool defined() const { return state_ != nullptr; }
+  const ShardSpec& spec() const;
+  const DeviceMesh& mesh() const { return spec().mesh(); }
+  const std::vector<Placement>& placements() const { return spec().placements(); }
+  /// The global shape.
+  const Shape& shape() const { return spec().shape(); }
+  int ndim() const { return shape().size(); }
+  DType dtype() const { return local().dtype(); }
+
+  /// This rank's part, as a view: writes reach the tensor. With a halo it is not contiguous.
+  const Tensor& local() const&;
+  Tensor local() const&& { return local(); }
+  /// Where that part lies in the global tensor.
+  Box local_box() const { return spec().local_box(); }
+  /// `local()` with its ghost cells around it, if it has any.
+  const Tensor& local_with_halo() const&;
+  Tensor local_with_halo() const&& { return local_with_halo(); }
+
+  /// The same value under other placements, in new storage and with no halo. A dimension that the
+  /// same axes go on sharding keeps its cuts; others get the default. Collective.
+  ShardTensor redistribute(std::vector<Placement> placements) const;
+  /// Likewise under any spec of the same shape. Collective over the members of both meshes.
+  ShardTensor redistribute(const ShardSpec& spec) const;
+
+  /// A copy of the whole tensor on every member. Collective.
+  Tensor full_tensor() const;
+  /// A copy of the whole tensor on world rank `dst`, and an undefined tensor elsewhere. Collective
+  /// over the members and `dst`.
+  Tensor gather(int dst) const;
+
+  /// The only element of a replicated tensor, as a `T`. Never communicates, so it throws under any
+  /// other placement.
+  template <typename T>
+  T item() const {
+    return replicated_local().item<T>();
+  }
+
+  // For the library's own use.
+  explicit ShardTensor(std::shared_ptr<const internal::TensorState> state)
+      : state_(std::move(state)) {}
+  /// Throws in the name of `operation` if the tensor is undefined.
+  const internal::TensorState& state(const char* operation) const;
+
+ private:
+  const Tensor& replicated_local() const;
+
+  std::shared_ptr<const internal::TensorState> state_;
+};
+
+/// The dtype and the spec, without the values.
+std::string to_string(const ShardTensor& tensor);
+std::ostream& operator<<(std::ostream& out, const ShardTensor& tensor);
+
+}  // namespace shardtensor

@@ -1,0 +1,27 @@
+#include "shardtensor/core/survey.h"
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/collectives/metadata.h"
+
+namespace shardtensor::internal {
+
+Survey::Survey(const char* operation, const MeshState& mesh, const Tensor& local,
+               const char* arguments, uint64_t arguments_hash)
+    : mesh_(mesh) {
+  ProcessGroup& group = mesh.require_audience(operation);
+  answers_ = gather_values(group, operation,
+                           Answer{local.shape(), arguments_hash, local.dtype(), local.defined()});
+  for (int member = 1; member < group.size(); ++member) {
+    if (answers_[member].arguments_hash != answers_[0].arguments_hash) {
+      fail(ErrorCode::kMismatch, "%s: ranks %d and %d disagree on %s; pass the same on every rank",
+           operation, group.ranks()[0], group.ranks()[member], arguments);
+    }
+  }
+}
+
+const Survey::Answer& Survey::of(int rank) const {
+  if (mesh_.audience == mesh_.everyone) return answers_[rank];
+  return answers_[mesh_.topology.index_at(mesh_.topology.coordinate_of(rank).value())];
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "shardtensor/mesh/mesh_state.h"
+#include "shardtensor/tensor/tensor.h"
+
+namespace shardtensor::internal {
+
+/// What local tensor each rank passed to a call that has to learn shapes. All ranks end up with the
+/// same facts, so whatever one finds wrong with them, all do.
+class Survey {
+ public:
+  struct Answer {
+    Shape shape;
+    uint64_t arguments_hash;
+    DType dtype;
+    bool is_defined;
+  };
+
+  /// Collective over the mesh's audience. Throws on all of it unless the hash of the call's other
+  /// `arguments` is the same throughout.
+  Survey(const char* operation, const MeshState& mesh, const Tensor& local, const char* arguments,
+         uint64_t arguments_hash);
+
+  /// `rank` is in the audience.
+  const Answer& of(int rank) const;
+
+ private:
+  const MeshState& mesh_;
+  std::vector<Answer> answers_;
+};
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "shardtensor/core/shard_tensor.h"
+#include "shardtensor/mesh/halo_options.h"
+#include "shardtensor/mesh/layout.h"
+#include "shardtensor/mesh/mesh_state.h"
+#include "shardtensor/planner/halo_plan.h"
+
+namespace shardtensor::internal {
+
+/// Ghost cells for one spec and dtype, planned once and shared by tensors that are alike.
+struct Halo {
+  HaloOptions options;  ///< With a boundary for every dimension, and values of the dtype.
+  HaloPlan plan;        ///< Empty outside the mesh.
+  uint64_t hash;        ///< Of the options.
+};
+
+/// What stands behind a `ShardTensor`.
+struct TensorState {
+  ShardSpec spec;
+  Tensor local;
+  Tensor padded;                     ///< Undefined without a halo.
+  std::shared_ptr<const Halo> halo;  ///< Null without one.
+
+  const Layout& layout() const { return spec.layout(); }
+  MeshState& mesh() const { return spec.mesh().state(); }
+};
+
+/// A tensor without a halo around `local`, which fits `spec`.
+ShardTensor wrap(ShardSpec spec, Tensor local);
+
+/// This rank's part of a new tensor, unset. If only this rank runs out of memory, the rest learn of
+/// it; `is_among_members` is false where that has to include ranks outside the mesh.
+Tensor allocate_local(const char* operation, const MeshState& mesh, const Shape& shape, DType dtype,
+                      bool is_among_members = true);
+
+/// A new tensor, unset.
+ShardTensor allocate(const char* operation, const ShardSpec& spec, DType dtype,
+                     std::shared_ptr<const Halo> halo = nullptr);
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,77 @@
+#include "shardtensor/kernels/cpu/sweep.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace shardtensor::internal {
+namespace {
+
+// The loops of a sweep, innermost first: the dimension whose strides each follows, and its length.
+struct Loops {
+  Shape dims;
+  Shape extents;
+};
+
+Loops order_loops(std::span<const Tensor* const> operands, const Shape& shape) {
+  Shape dims;
+  for (int dim = 0; dim < shape.size(); ++dim) {
+    if (shape[dim] != 1) dims.push_back(dim);
+  }
+  const auto stride = [](const Tensor* operand, int64_t dim) {
+    return operand->strides()[static_cast<int>(dim)];
+  };
+  std::ranges::sort(dims, {}, [&](int64_t dim) { return std::abs(stride(operands[0], dim)); });
+
+  Loops loops;
+  for (const int64_t dim : dims) {
+    const int inner = loops.dims.size() - 1;
+    const auto continues_inner = [&](const Tensor* operand) {
+      return stride(operand, dim) == stride(operand, loops.dims[inner]) * loops.extents[inner];
+    };
+    if (inner >= 0 && std::ranges::all_of(operands, continues_inner)) {
+      loops.extents[inner] *= shape[static_cast<int>(dim)];
+    } else {
+      loops.dims.push_back(dim);
+      loops.extents.push_back(shape[static_cast<int>(dim)]);
+    }
+  }
+  return loops;
+}
+
+}  // namespace
+
+void sweep(std::span<const Tensor* const> operands, const Box& box, KernelRef<> kernel) {
+  if (box.empty()) return;
+  const Loops loops = order_loops(operands, box.shape);
+  const auto extent = [&](int loop) { return loop < loops.dims.size() ? loops.extents[loop] : 1; };
+  const auto step = [&](const Tensor& operand, int loop) {
+    return loop < loops.dims.size() ? operand.strides()[static_cast<int>(loops.dims[loop])] : 1;
+  };
+
+  Rows rows;
+  rows.length = extent(0);
+  rows.count = extent(1);
+  rows.is_dense = std::ranges::all_of(operands, [&](const Tensor* operand) {
+    const int last = operand->ndim() - 1;
+    return step(*operand, 0) == 1 && (last < 0 || operand->strides()[last] == 1);
+  });
+
+  Shape outer;  // Outermost first.
+  for (int loop = loops.dims.size() - 1; loop >= 2; --loop) outer.push_back(loops.extents[loop]);
+  Shape index = Shape::filled(outer.size(), 0);
+  const int64_t item = item_size(operands[0]->dtype());
+  do {
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const Tensor& operand = *operands[i];
+      int64_t offset = dot(box.offset, operand.strides());
+      for (int k = 0; k < index.size(); ++k) {
+        offset += index[k] * step(operand, loops.dims.size() - 1 - k);
+      }
+      rows.operands[i] = {static_cast<std::byte*>(operand.raw_data()) + offset * item,
+                          step(operand, 1), step(operand, 0)};
+    }
+    kernel(rows);
+  } while (advance(index, outer));
+}
+
+}  // namespace shardtensor::internal

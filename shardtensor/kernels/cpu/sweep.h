@@ -1,0 +1,116 @@
+#pragma once
+
+// The loops of `map` and `stencil`. They are compiled into the user's file, around the user's
+// function; everything that does not depend on that function is in `sweep`.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <type_traits>
+#include <utility>
+
+#include "shardtensor/base/box.h"
+#include "shardtensor/tensor/tensor.h"
+
+/// Marks a lambda, after its captures, as one for both CPU and CUDA meshes.
+#ifdef __CUDACC__
+#define SHARDTENSOR_FN __host__ __device__
+#else
+#define SHARDTENSOR_FN
+#endif
+
+#define SHARDTENSOR_INLINE inline __attribute__((always_inline))
+
+#ifdef __clang__
+#define SHARDTENSOR_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define SHARDTENSOR_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+#endif
+
+namespace shardtensor::internal {
+
+/// The output and the inputs of one sweep, together.
+inline constexpr size_t kMaxOperands = 33;
+
+/// Rows of cells, at the same places in every operand. Steps are in elements.
+struct Rows {
+  struct Operand {
+    void* data;
+    int64_t row_step;
+    int64_t step;
+  };
+
+  int64_t count;
+  int64_t length;
+  /// Every step is 1, and so is every operand's stride along the last dimension.
+  bool is_dense;
+  std::array<Operand, kMaxOperands> operands;  ///< The output first.
+};
+
+/// A reference to a callable that takes `const Rows&`, plus perhaps more.
+template <typename... Extra>
+class KernelRef {
+ public:
+  template <typename Fn>
+  explicit KernelRef(const Fn& fn)
+      : callable_(&fn), call_([](const void* callable, const Rows& rows, Extra... extra) {
+          (*static_cast<const Fn*>(callable))(rows, extra...);
+        }) {}
+
+  void operator()(const Rows& rows, Extra... extra) const { call_(callable_, rows, extra...); }
+
+ private:
+  const void* callable_;
+  void (*call_)(const void*, const Rows&, Extra...);
+};
+
+/// Covers `box` of the operands, which are of one shape and dtype, in the order that suits the
+/// first one's memory.
+void sweep(std::span<const Tensor* const> operands, const Box& box, KernelRef<> kernel);
+
+/// A copy of a small function keeps its captures in registers, safe from the loop's stores.
+template <typename Fn>
+using Held = std::conditional_t<std::is_trivially_copyable_v<Fn> && sizeof(Fn) <= 256, Fn, Fn&>;
+
+/// Sets each output cell to `fn(read(index, cell, is_dense)...)` over the inputs.
+template <typename T, bool kIsDense, typename Fn, typename Read, size_t... kInputs>
+__attribute__((flatten)) void fill_rows(const Rows& rows, Fn& function, const Read read,
+                                        std::index_sequence<kInputs...> /*inputs*/) {
+  // A fixed trip count lets GCC vectorise at plain -O2, whatever flags the user's file has.
+  constexpr int64_t kBlock = sizeof(T) < 8 ? 64 / sizeof(T) : 8;
+  Held<Fn> fn = function;
+  const auto start = [&](size_t operand, int64_t row) {
+    return static_cast<T*>(rows.operands[operand].data) + row * rows.operands[operand].row_step;
+  };
+  const int64_t length = rows.length;
+  for (int64_t row = 0; row < rows.count; ++row) {
+    T* const out = start(0, row);
+    [[maybe_unused]] const std::array<const T*, sizeof...(kInputs)> in = {start(kInputs + 1, row)...};
+    int64_t i = 0;
+    if constexpr (kIsDense) {
+      for (; i + kBlock <= length; i += kBlock) {
+        SHARDTENSOR_INDEPENDENT_ITERATIONS
+        for (int64_t lane = 0; lane < kBlock; ++lane) {
+          out[i + lane] = static_cast<T>(fn(read(kInputs, in[kInputs] + i + lane, true)...));
+        }
+      }
+    }
+    for (; i < length; ++i) {
+      out[i * rows.operands[0].step] = static_cast<T>(
+          fn(read(kInputs, in[kInputs] + i * rows.operands[kInputs + 1].step, kIsDense)...));
+    }
+  }
+}
+
+template <typename T, size_t kInputCount, typename Fn, typename Read>
+void fill_rows(const Rows& rows, Fn& fn, const Read& read) {
+  static_assert(kInputCount < kMaxOperands, "too many input fields");
+  if (rows.is_dense) {
+    fill_rows<T, true>(rows, fn, read, std::make_index_sequence<kInputCount>());
+  } else {
+    fill_rows<T, false>(rows, fn, read, std::make_index_sequence<kInputCount>());
+  }
+}
+
+}  // namespace shardtensor::internal

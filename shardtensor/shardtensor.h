@@ -1,0 +1,20 @@
+#pragma once
+
+// The whole public interface, except for the MPI adapter in <shardtensor/mpi.h>.
+
+#include "shardtensor/base/error.h"
+#include "shardtensor/base/memory.h"
+#include "shardtensor/collectives/world.h"
+#include "shardtensor/core/factories.h"
+#include "shardtensor/core/from_local.h"
+#include "shardtensor/core/halo.h"
+#include "shardtensor/core/map.h"
+#include "shardtensor/core/scatter.h"
+#include "shardtensor/core/shard_tensor.h"
+#include "shardtensor/core/stencil.h"
+#include "shardtensor/mesh/device_mesh.h"
+#include "shardtensor/mesh/shard_spec.h"
+#include "shardtensor/ops/reductions.h"
+#include "shardtensor/planner/plan_cache_stats.h"
+#include "shardtensor/tensor/npy.h"
+#include "shardtensor/tensor/tensor.h"

@@ -1,0 +1,153 @@
+#include "shardtensor/tensor/tensor.h"
+
+#include <ostream>
+#include <utility>
+
+#include "shardtensor/base/cast.h"
+#include "shardtensor/base/copy.h"
+#include "shardtensor/base/fail.h"
+#include "shardtensor/base/region.h"
+#include "shardtensor/base/storage.h"
+
+namespace shardtensor {
+
+using internal::fail_argument;
+
+Tensor::Tensor(std::shared_ptr<internal::Storage> storage, DType dtype, const Shape& shape,
+               const Shape& strides, int64_t offset)
+    : storage_(std::move(storage)),
+      shape_(shape),
+      strides_(strides),
+      offset_(offset),
+      dtype_(dtype) {}
+
+Tensor Tensor::empty(const Shape& shape, DType dtype) {
+  internal::check_shape("Tensor", shape, item_size(dtype));
+  return {std::make_shared<internal::Storage>(shape.numel() * item_size(dtype)), dtype, shape,
+          internal::compact_strides(shape), 0};
+}
+
+Tensor Tensor::zeros(const Shape& shape, DType dtype) {
+  Tensor tensor = empty(shape, dtype);
+  tensor.fill(0);
+  return tensor;
+}
+
+Tensor Tensor::to_hold(size_t count, const Shape& shape, DType dtype) {
+  internal::check_shape("from_vector", shape, item_size(dtype));
+  if (std::cmp_not_equal(count, shape.numel())) {
+    fail_argument("from_vector: got %d values, but shape %s has %d elements; pass one value each",
+                  count, to_string(shape), shape.numel());
+  }
+  return empty(shape, dtype);
+}
+
+Tensor Tensor::borrow(void* pointer, DType dtype, const Shape& shape, const Shape& strides) {
+  const int64_t item = item_size(dtype);
+  internal::check_shape("borrow", shape, item);
+  if (!strides.empty() && strides.size() != shape.size()) {
+    fail_argument("borrow: got strides %s for shape %s; pass one per dimension, or none",
+                  to_string(strides), to_string(shape));
+  }
+  const int64_t alignment = internal::kind_of(dtype) == internal::Kind::kComplex ? item / 2 : item;
+  if ((pointer == nullptr && shape.numel() != 0) ||
+      reinterpret_cast<intptr_t>(pointer) % alignment != 0) {
+    fail_argument("borrow: %p cannot hold %s %s; pass memory aligned to %d bytes", pointer,
+                  to_string(dtype), to_string(shape), alignment);
+  }
+  const Shape steps = strides.empty() ? internal::compact_strides(shape) : strides;
+
+  // The storage runs from the lowest element to the highest.
+  int64_t bytes = item;
+  int64_t offset = 0;
+  for (int dim = 0; dim < shape.size(); ++dim) {
+    const int64_t last = std::max<int64_t>(shape[dim] - 1, 0);
+    int64_t reach = 0;
+    if (__builtin_mul_overflow(steps[dim], steps[dim] < 0 ? -item : item, &reach) ||
+        __builtin_mul_overflow(reach, last, &reach) ||
+        __builtin_add_overflow(bytes, reach, &bytes)) {
+      fail_argument("borrow: shape %s with strides %s overflows 64 bits; strides are in elements",
+                    to_string(shape), to_string(steps));
+    }
+    if (steps[dim] < 0) offset += reach / item;
+  }
+  if (shape.numel() == 0) bytes = offset = 0;
+  std::byte* lowest = static_cast<std::byte*>(pointer) - offset * item;
+  return {std::make_shared<internal::Storage>(lowest, bytes), dtype, shape, steps, offset};
+}
+
+void Tensor::require_defined(const char* operation) const {
+  if (!defined()) fail_argument("%s: the tensor is undefined; assign one to it first", operation);
+}
+
+bool Tensor::is_contiguous() const { return region().is_compact(); }
+
+int64_t Tensor::storage_bytes() const { return defined() ? storage_->bytes() : 0; }
+
+void* Tensor::raw_data() const {
+  return defined() ? storage_->data() + offset_ * item_size(dtype_) : nullptr;
+}
+
+void* Tensor::typed_data(const char* operation, DType wanted) const {
+  require_defined(operation);
+  if (wanted != dtype_) {
+    fail_argument("%s: asked for %s, but the tensor is %s; ask for that, or convert it with astype",
+                  operation, to_string(wanted), to_string(dtype_));
+  }
+  return raw_data();
+}
+
+Scalar Tensor::only_element() const {
+  require_defined("item");
+  if (numel() != 1) {
+    fail_argument("item: shape %s has %d elements, not one; use to_vector", to_string(shape_),
+                  numel());
+  }
+  return {dtype_, raw_data()};
+}
+
+internal::Region Tensor::region() const {
+  internal::Region region = {static_cast<std::byte*>(raw_data()), dtype_, shape_, strides_,
+                             storage_.get()};
+  const int64_t item = item_size(dtype_);
+  for (int64_t& stride : region.strides) stride *= item;
+  return region;
+}
+
+Tensor Tensor::clone() const {
+  require_defined("clone");
+  return astype(dtype_);
+}
+
+Tensor Tensor::astype(DType dtype) const {
+  require_defined("astype");
+  Tensor result = empty(shape_, dtype);
+  internal::cast(result.region(), region());
+  return result;
+}
+
+void Tensor::fill(const Scalar& value) const {
+  require_defined("fill");
+  internal::fill(region(), value.to(dtype_, "fill"));
+}
+
+void Tensor::copy_from(const Tensor& source) const {
+  require_defined("copy_from");
+  if (!source.defined() || source.shape_ != shape_ || source.dtype_ != dtype_) {
+    fail_argument("copy_from: cannot copy %s into %s; make their shapes and dtypes equal",
+                  to_string(source), to_string(*this));
+  }
+  const Tensor apart = internal::may_overlap(region(), source.region()) ? source.clone() : source;
+  internal::copy(region(), apart.region());
+}
+
+std::string to_string(const Tensor& tensor) {
+  if (!tensor.defined()) return "Tensor(undefined)";
+  return absl::StrFormat("Tensor(%s, %s)", to_string(tensor.dtype()), to_string(tensor.shape()));
+}
+
+std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
+  return out << to_string(tensor);
+}
+
+}  // namespace shardtensor

@@ -1,0 +1,144 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <iosfwd>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardtensor/base/box.h"
+#include "shardtensor/base/device.h"
+#include "shardtensor/base/dtype.h"
+#include "shardtensor/base/scalar.h"
+#include "shardtensor/base/shape.h"
+
+namespace shardtensor {
+
+namespace internal {
+class Storage;
+struct Region;
+}  // namespace internal
+
+/// A strided array in one rank's memory. It is a handle: copies and views share the elements, and
+/// `const` fixes the handle, not them.
+class Tensor {
+ public:
+  /// No tensor at all, as passed by ranks that have no data to give.
+  Tensor() = default;
+
+  /// Row-major, and aligned to 64 bytes. `empty` leaves the elements unset.
+  static Tensor empty(const Shape& shape, DType dtype);
+  static Tensor zeros(const Shape& shape, DType dtype);
+
+  /// Copies `values`, in row-major order.
+  template <typename T>
+  static Tensor from_vector(const std::vector<T>& values, const Shape& shape) {
+    const Tensor tensor = to_hold(values.size(), shape, dtype_of<T>());
+    std::copy(values.begin(), values.end(), tensor.data<T>());
+    return tensor;
+  }
+
+  /// A view of the caller's memory, which has to outlive it and everything that shares it. `strides`
+  /// are in elements, and row-major if left out.
+  static Tensor borrow(void* pointer, DType dtype, const Shape& shape, const Shape& strides = {});
+  template <typename T>
+  static Tensor borrow(T* pointer, const Shape& shape, const Shape& strides = {}) {
+    static_assert(!std::is_const_v<T>, "borrowed memory can be written; copy it with from_vector");
+    return borrow(pointer, dtype_of<T>(), shape, strides);
+  }
+
+  bool defined() const { return storage_ != nullptr; }
+  DType dtype() const { return dtype_; }
+  Device device() const { return device_; }
+  const Shape& shape() const { return shape_; }
+  int ndim() const { return shape_.size(); }
+  int64_t numel() const { return defined() ? shape_.numel() : 0; }
+  /// In elements.
+  const Shape& strides() const { return strides_; }
+  /// Whether the elements are in row-major order with no gaps.
+  bool is_contiguous() const;
+  /// Where the first element lies in the storage, in elements, and the size of that storage.
+  int64_t storage_offset() const { return offset_; }
+  int64_t storage_bytes() const;
+
+  /// The first element. Throws unless `T` is the dtype.
+  template <typename T>
+  T* data() const {
+    return static_cast<T*>(typed_data("data", dtype_of<T>()));
+  }
+  void* raw_data() const;
+
+  /// The elements in row-major order. Throws unless `T` is the dtype.
+  template <typename T>
+  std::vector<T> to_vector() const {
+    typed_data("to_vector", dtype_of<T>());
+    const Tensor packed = is_contiguous() ? *this : clone();
+    return std::vector<T>(packed.data<T>(), packed.data<T>() + numel());
+  }
+
+  /// The only element, as a `T`. Throws if `T` cannot hold it.
+  template <typename T>
+  T item() const {
+    return only_element().to<T>("item");
+  }
+
+  // Views. Negative dimensions and indices count from the end.
+
+  /// As in Python, bounds are clamped. `step` is positive.
+  Tensor slice(int dim, int64_t start, int64_t stop, int64_t step = 1) const;
+  Tensor slice(const Box& box) const;
+  /// Drops `dim`.
+  Tensor select(int dim, int64_t index) const;
+  Tensor transpose(int dim0, int dim1) const;
+  Tensor permute(const std::vector<int>& dims) const;
+
+  // Row-major copies.
+
+  Tensor clone() const;
+  /// Integers wrap; floating-point values round or, going to integers, truncate and saturate, with
+  /// NaN as 0; imaginary parts are dropped.
+  Tensor astype(DType dtype) const;
+
+  // Writes.
+
+  void fill(const Scalar& value) const;
+  /// `source` has the same shape and dtype, and may overlap this tensor.
+  void copy_from(const Tensor& source) const;
+
+  // For the library's own use.
+  internal::Region region() const;
+
+ private:
+  Tensor(std::shared_ptr<internal::Storage> storage, DType dtype, const Shape& shape,
+         const Shape& strides, int64_t offset);
+
+  static Tensor to_hold(size_t count, const Shape& shape, DType dtype);
+  void require_defined(const char* operation) const;
+  void* typed_data(const char* operation, DType wanted) const;
+  Scalar only_element() const;
+
+  std::shared_ptr<internal::Storage> storage_;
+  Shape shape_;
+  Shape strides_;
+  int64_t offset_ = 0;
+  DType dtype_ = DType::kFloat64;
+  Device device_;
+};
+
+template <typename T>
+Tensor from_vector(const std::vector<T>& values, const Shape& shape) {
+  return Tensor::from_vector(values, shape);
+}
+
+template <typename T>
+Tensor borrow(T* pointer, const Shape& shape, const Shape& strides = {}) {
+  return Tensor::borrow(pointer, shape, strides);
+}
+
+/// As in "Tensor(float32, [2, 3])".
+std::string to_string(const Tensor& tensor);
+std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
+
+}  // namespace shardtensor
