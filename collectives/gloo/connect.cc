@@ -6,8 +6,11 @@
 #include <gloo/rendezvous/context.h>
 #include <gloo/rendezvous/store.h>
 #include <gloo/transport/tcp/device.h>
+#include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
+#include <future>
 #include <map>
 #include <string>
 #include <vector>
@@ -79,12 +82,26 @@ class GatheringStore final : public gloo::rendezvous::Store {
   bool has_shared_ = false;
 };
 
-std::shared_ptr<gloo::Context> connect_all(const ProcessGroup& control, const std::string& address,
+// Gloo's I/O thread spins while another thread holds a connection's lock, as each of our sends and
+// receives does. If it preempts that thread on waking, it spins for a whole time slice. The batch
+// policy takes away just that preemption, and is inherited from the thread that makes the device.
+std::shared_ptr<gloo::transport::Device> make_device(const std::string& address,
+                                                     IoThread io_thread) {
+  const auto make = [&] {
+    if (io_thread == IoThread::kYielding) {
+      const sched_param no_priority = {};
+      pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
+    }
+    gloo::transport::tcp::attr attributes;
+    attributes.hostname = address;
+    return gloo::transport::tcp::CreateDevice(attributes);
+  };
+  return std::async(std::launch::async, make).get();
+}
+
+std::shared_ptr<gloo::Context> connect_all(const ProcessGroup& control, std::shared_ptr<gloo::transport::Device> device,
                                        const std::shared_ptr<GatheringStore>& store,
                                        Seconds timeout) {
-  gloo::transport::tcp::attr attributes;
-  attributes.hostname = address;
-  std::shared_ptr<gloo::transport::Device> device = gloo::transport::tcp::CreateDevice(attributes);
   auto context = std::make_shared<gloo::rendezvous::Context>(control.rank(), control.size());
   // Gloo gives a connection five times its timeout.
   context->setTimeout(
@@ -100,7 +117,7 @@ std::shared_ptr<gloo::Context> connect_all(const ProcessGroup& control, const st
 }  // namespace
 
 std::shared_ptr<gloo::Context> connect_gloo(ProcessGroup& control, const char* operation,
-                                        Seconds timeout) {
+                                        Seconds timeout, IoThread io_thread) {
   const std::vector<std::string> hosts = gather_texts(control, operation, host_identity());
   const bool is_one_host = std::ranges::count(hosts, hosts.front()) == control.size();
   std::string address;
@@ -112,7 +129,7 @@ std::shared_ptr<gloo::Context> connect_gloo(ProcessGroup& control, const char* o
     const SigpipeBlock block;
     const auto store = std::make_shared<GatheringStore>(control, operation, hosts);
     try {
-      context = connect_all(control, address, store, timeout);
+      context = connect_all(control, make_device(address, io_thread), store, timeout);
     } catch (const GatheringStore::PeerFailed&) {
       return;
     } catch (const std::exception& error) {

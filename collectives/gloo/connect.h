@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 
 #include "shardtensor/collectives/channel.h"
@@ -11,9 +12,15 @@ class Context;
 
 namespace shardtensor::internal {
 
+/// How the system schedules the thread that Gloo starts.
+enum class IoThread : uint8_t {
+  kYielding,  ///< It lets a running thread finish its turn.
+  kDefault,
+};
+
 /// Connects every pair of ranks over TCP, passing addresses through `control` rather than files.
 /// Collective; if it fails on one rank, it throws on all.
 std::shared_ptr<gloo::Context> connect_gloo(ProcessGroup& control, const char* operation,
-                                        Seconds timeout);
+                                        Seconds timeout, IoThread io_thread = IoThread::kYielding);
 
 }  // namespace shardtensor::internal

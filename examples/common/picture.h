@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "shardtensor/tensor/tensor.h"
+
+namespace examples {
+
+/// Writes a 2-D float64 field as a PNG, from black at its lowest finite value through red to pale
+/// yellow at its highest. Other values are green.
+void save_png(const std::string& path, const shardtensor::Tensor& field);
+
+}  // namespace examples

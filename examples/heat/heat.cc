@@ -1,0 +1,84 @@
+// Heat diffusion on a periodic 2-D grid. Any number of ranks gives the same bits.
+
+#include <absl/flags/flag.h>
+#include <shardtensor/shardtensor.h>
+
+#include <cmath>
+#include <iostream>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "examples/common/progress.h"
+#include "examples/heat/field.h"
+#include "tools/common/program.h"
+
+ABSL_FLAG(std::string, input, "", "a 2-D .npy file to start from, instead of the built-in field");
+ABSL_FLAG(int64_t, size, 512, "the built-in field's side, in cells");
+ABSL_FLAG(uint32_t, steps, 1000, "the number of time steps");
+ABSL_FLAG(std::string, backend, "gloo", "gloo or mpi");
+ABSL_FLAG(std::string, output, "heat.npy", "the .npy file to write; a PNG goes beside it");
+
+namespace st = shardtensor;
+
+namespace {
+
+void simulate(st::World& world) {
+  const std::string input = absl::GetFlag(FLAGS_input);
+  const int64_t size = absl::GetFlag(FLAGS_size);
+  const int64_t steps = absl::GetFlag(FLAGS_steps);
+  const bool is_root = world.rank() == 0;
+
+  int columns = static_cast<int>(std::sqrt(world.size()));
+  while (world.size() % columns != 0) --columns;
+  const st::DeviceMesh mesh(
+      world, {-1, columns},
+      {.names = {"y", "x"}, .backend = st::parse_backend(absl::GetFlag(FLAGS_backend))});
+
+  // Rank 0 alone makes the field. If that fails, `agree` throws on every rank.
+  const auto scatter = [&](auto make) {
+    const st::Tensor field = world.agree([&] { return is_root ? make() : st::Tensor(); });
+    return st::scatter_tensor(field, /*src=*/0, mesh, {st::Shard(0), st::Shard(1)});
+  };
+  st::ShardTensor u =
+      scatter([&] { return input.empty() ? heat::exact_field(size, 0) : heat::load_field(input); });
+  if (is_root) std::cout << steps << " steps of " << u << std::endl;
+
+  u = st::with_halo(u, {.width = {1, 1}, .boundary = {st::Periodic(), st::Periodic()}});
+  st::ShardTensor next = st::empty_like(u);
+  examples::Progress progress(world, steps);
+  for (int64_t step = 1; step <= steps; ++step) {
+    st::stencil<double>(next, u, [] SHARDTENSOR_FN(st::At<double> at) {
+      return at(0, 0) + heat::kAlpha * (at(-1, 0) + at(1, 0) + at(0, -1) + at(0, 1) - 4 * at(0, 0));
+    });
+    std::swap(u, next);
+    progress.update(step);
+  }
+
+  const auto low = st::min(u).item<double>();
+  const auto mean = st::mean(u).item<double>();
+  const auto high = st::max(u).item<double>();
+  if (is_root) std::cout << "min " << low << ", mean " << mean << ", max " << high << '\n';
+
+  // Whole rows arrive on rank 0 as one block per rank.
+  const st::Tensor result = u.redistribute({st::Shard(0), st::Shard(0)}).gather(/*dst=*/0);
+  world.agree([&] {
+    if (!is_root) return;
+    const std::string picture = heat::save_field(absl::GetFlag(FLAGS_output), result);
+    std::cout << "wrote " << absl::GetFlag(FLAGS_output) << " and " << picture << '\n';
+  });
+
+  if (!input.empty()) return;
+  st::map<double>(next, u, scatter([&] { return heat::exact_field(size, steps); }),
+                  [] SHARDTENSOR_FN(double got, double exact) { return std::abs(got - exact); });
+  const auto error = st::max(next).item<double>();
+  if (is_root) std::cout << "largest error against the exact solution: " << error << '\n';
+  if (!(error < 1e-9)) throw std::runtime_error("heat: the field is not the exact solution");
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  return st::tools::run_program(st::World::init(argc, argv), argc, argv,
+                                "usage: heat [OPTIONS]\nDiffuses heat on a periodic grid.", simulate);
+}

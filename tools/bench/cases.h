@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "shardtensor/mesh/device_mesh.h"
+#include "tools/bench/race.h"
+
+namespace gloo {
+class Context;
+}  // namespace gloo
+
+namespace shardtensor::tools {
+
+/// What the cases run on: all ranks, along one axis.
+struct Arena {
+  DeviceMesh mpi_mesh;
+  DeviceMesh gloo_mesh;
+  std::shared_ptr<gloo::Context> plain_gloo;
+  int rounds;
+};
+
+enum class Pattern : uint8_t { kS0ToS1, kS0ToR, kPToR, kPToS0 };
+
+/// Redistributes a float32 matrix, whose side the number of ranks divides.
+Times race_move(const Arena& arena, Pattern pattern, int64_t side);
+
+/// Takes heat steps on a periodic float64 grid, whose side the number of ranks divides.
+Times race_heat(const Arena& arena, int64_t side);
+
+/// The slowest of a few ranks' median times to plan a halo, on meshes of 65,536 ranks.
+double time_halo_planning();
+
+}  // namespace shardtensor::tools

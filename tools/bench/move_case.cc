@@ -1,0 +1,173 @@
+#include <cstdint>
+//
+#include <gloo/allgather.h>
+#include <gloo/allreduce.h>
+#include <gloo/alltoall.h>
+#include <gloo/math.h>
+#include <mpi.h>
+#include <shardtensor/shardtensor.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+
+#include "tools/bench/cases.h"
+
+namespace shardtensor::tools {
+namespace {
+
+// Small whole numbers, so that sums are exact.
+float term(int64_t row, int64_t column, int rank) {
+  return static_cast<float>((row * 31 + column * 7 + rank) % 1009);
+}
+
+// The baselines get what an expert would give them: buffers made once, on huge pages like ours.
+class MoveCase {
+ public:
+  MoveCase(const Arena& arena, Pattern pattern, int64_t side)
+      : arena_(arena),
+        pattern_(pattern),
+        side_(side),
+        ranks_(arena.mpi_mesh.size()),
+        part_(side / ranks_),
+        from_(pattern == Pattern::kPToR || pattern == Pattern::kPToS0 ? Partial() : Shard(0)),
+        to_(pattern == Pattern::kS0ToS1   ? Shard(1)
+            : pattern == Pattern::kPToS0 ? Shard(0)
+                                         : Replicate()),
+        target_(ShardSpec(arena.mpi_mesh, {side, side}, {to_}).local_box()) {
+    const Box source = ShardSpec(arena.mpi_mesh, {side, side}, {from_}).local_box();
+    const int rank = from_.is_partial() ? arena.mpi_mesh.world().rank() : 0;
+    input_ = Tensor::empty(source.shape, DType::kFloat32);
+    for (int64_t row = 0; row < source.shape[0]; ++row) {
+      float* values = input_.data<float>() + row * side;
+      for (int64_t x = 0; x < side; ++x) values[x] = term(source.offset[0] + row, x, rank);
+    }
+    if (pattern == Pattern::kS0ToS1) packed_ = Tensor::zeros(source.shape, DType::kFloat32);
+  }
+
+  Contender ours(const char* name, const DeviceMesh& mesh) const {
+    const ShardTensor x = from_local(input_, mesh, {from_}, {side_, side_});
+    const auto result = std::make_shared<ShardTensor>();
+    return {name,
+            [this, x, result] {
+              *result = ShardTensor();
+              *result = x.redistribute({to_});
+            },
+            [this, result] { return is_right(result->local()); }};
+  }
+
+  Contender plain(const char* name, void (MoveCase::*move)(float*) const) const {
+    const Tensor output = Tensor::zeros(target_.shape, DType::kFloat32);
+    return {name, [this, move, output] { (this->*move)(output.data<float>()); },
+            [this, output] { return is_right(output); }};
+  }
+
+  Contender floor() const {
+    const Tensor from = Tensor::zeros(target_.shape, DType::kFloat32);
+    const Tensor to = Tensor::zeros(target_.shape, DType::kFloat32);
+    from.fill(1);
+    return {kFloor, [=] { std::memcpy(to.raw_data(), from.raw_data(), to.storage_bytes()); },
+            [=] { return to.to_vector<float>() == from.to_vector<float>(); }};
+  }
+
+  void with_mpi(float* output) const {
+    const auto* input = input_.data<float>();
+    const auto shard = static_cast<int>(part_ * side_);
+    switch (pattern_) {
+      case Pattern::kS0ToS1:
+        MPI_Alltoall(pack(), shard / ranks_, MPI_FLOAT, output, shard / ranks_, MPI_FLOAT,
+                     MPI_COMM_WORLD);
+        break;
+      case Pattern::kS0ToR:
+        MPI_Allgather(input, shard, MPI_FLOAT, output, shard, MPI_FLOAT, MPI_COMM_WORLD);
+        break;
+      case Pattern::kPToR:
+        MPI_Allreduce(input, output, shard * ranks_, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+        break;
+      case Pattern::kPToS0:
+        MPI_Reduce_scatter_block(input, output, shard, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+        break;
+    }
+  }
+
+  // Gloo has no reduce-scatter of this kind.
+  void with_gloo(float* output) const {
+    const auto with_buffers = [&]<typename Options>(Options options, float* input) {
+      options.setInput(input, input_.numel());
+      options.setOutput(output, target_.shape.numel());
+      return options;
+    };
+    const std::shared_ptr<gloo::Context>& context = arena_.plain_gloo;
+    if (pattern_ == Pattern::kS0ToS1) {
+      auto options = with_buffers(gloo::AlltoallOptions(context), pack());
+      gloo::alltoall(options);
+    } else if (pattern_ == Pattern::kS0ToR) {
+      auto options = with_buffers(gloo::AllgatherOptions(context), input_.data<float>());
+      gloo::allgather(options);
+    } else {
+      auto options = with_buffers(gloo::AllreduceOptions(context), input_.data<float>());
+      options.setReduceFunction(add);
+      gloo::allreduce(options);
+    }
+  }
+
+ private:
+  static void add(void* sum, const void* a, const void* b, size_t count) {
+#pragma omp simd
+    for (size_t i = 0; i < count; ++i) {
+      static_cast<float*>(sum)[i] = static_cast<const float*>(a)[i] + static_cast<const float*>(b)[i];
+    }
+  }
+
+  // One block of columns per rank.
+  float* pack() const {
+    const auto* input = input_.data<float>();
+    auto* packed = packed_.data<float>();
+    for (int64_t row = 0; row < part_; ++row) {
+      for (int64_t rank = 0; rank < ranks_; ++rank) {
+        std::memcpy(packed + (rank * part_ + row) * part_, input + row * side_ + rank * part_,
+                    part_ * sizeof(float));
+      }
+    }
+    return packed;
+  }
+
+  bool is_right(const Tensor& output) const {
+    const auto* value = output.data<float>();
+    for (int64_t row = 0; row < target_.shape[0]; ++row) {
+      for (int64_t column = 0; column < target_.shape[1]; ++column) {
+        float expected = 0;
+        for (int rank = 0; rank < (from_.is_partial() ? ranks_ : 1); ++rank) {
+          expected += term(target_.offset[0] + row, target_.offset[1] + column, rank);
+        }
+        if (*value++ != expected) return false;
+      }
+    }
+    return true;
+  }
+
+  const Arena& arena_;
+  Pattern pattern_;
+  int64_t side_;
+  int ranks_;
+  int64_t part_;
+  Placement from_;
+  Placement to_;
+  Box target_;
+  Tensor input_;
+  Tensor packed_;
+};
+
+}  // namespace
+
+Times race_move(const Arena& arena, Pattern pattern, int64_t side) {
+  const MoveCase move(arena, pattern, side);
+  std::vector<Contender> contenders = {move.ours(kOursMpi, arena.mpi_mesh),
+                                       move.plain(kPlainMpi, &MoveCase::with_mpi),
+                                       move.ours(kOursGloo, arena.gloo_mesh), move.floor()};
+  if (pattern != Pattern::kPToS0) contenders.push_back(move.plain(kPlainGloo, &MoveCase::with_gloo));
+  const auto calls = static_cast<int>(std::clamp<int64_t>((1 << 22) / (side * side), 1, 200));
+  return race(contenders, arena.rounds, calls);
+}
+
+}  // namespace shardtensor::tools

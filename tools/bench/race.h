@@ -1,0 +1,32 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace shardtensor::tools {
+
+// The contenders' names.
+inline constexpr const char* kOursMpi = "ours on MPI";
+inline constexpr const char* kOursGloo = "ours on Gloo";
+inline constexpr const char* kPlainMpi = "plain MPI";
+inline constexpr const char* kPlainGloo = "plain Gloo";
+inline constexpr const char* kFloor = "floor";
+
+/// One way to do a case's work. Every rank of MPI_COMM_WORLD calls both functions.
+struct Contender {
+  std::string name;
+  std::function<void()> run;
+  /// Whether this rank's latest result is right.
+  std::function<bool()> check;
+};
+
+/// Seconds per call, by contender.
+using Times = std::map<std::string, double>;
+
+/// Times the contenders in turns, `rounds` times over in shuffled order. A sample is `calls`
+/// calls on the slowest rank; the result is the median. Throws on all ranks if a check fails.
+Times race(const std::vector<Contender>& contenders, int rounds, int calls);
+
+}  // namespace shardtensor::tools

@@ -1,0 +1,34 @@
+#include <exception>
+#include <iostream>
+#include <string_view>
+
+#include "tools/bench/bench_command.h"
+#include "tools/cli/plan_command.h"
+
+namespace {
+
+constexpr std::string_view kUsage = R"(usage: shardtensor COMMAND [OPTIONS]
+
+  plan   Show what a redistribution would move. Needs no MPI.
+  bench  Time shardtensor beside hand-written MPI and Gloo, under mpirun.
+
+Each command takes --help.
+)";
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const std::string_view command = argc > 1 ? argv[1] : "";
+  if (command == "plan") return shardtensor::tools::plan_command(argc - 1, argv + 1);
+  if (command == "bench") return shardtensor::tools::bench_command(argc - 1, argv + 1);
+  if (command == "--help" || command == "-h" || command == "help") {
+    std::cout << kUsage;
+    return 0;
+  }
+  if (!command.empty()) std::cerr << "error: unknown command \"" << command << "\"\n";
+  std::cerr << kUsage;
+  return 1;
+} catch (const std::exception& error) {
+  std::cerr << "error: " << error.what() << '\n';
+  return 1;
+}

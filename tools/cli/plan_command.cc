@@ -1,0 +1,82 @@
+#include "tools/cli/plan_command.h"
+
+#include <absl/flags/flag.h>
+#include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
+
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "shardtensor/base/fail.h"
+#include "tools/cli/plan_report.h"
+#include "tools/common/program.h"
+
+ABSL_FLAG(std::string, shape, "", "the tensor's shape, such as 48x48");
+ABSL_FLAG(std::string, mesh, "", "the mesh's shape, such as 2x2");
+ABSL_FLAG(std::string, from, "", "one placement per mesh axis: S0, S1, ..., R, P or P(max)");
+ABSL_FLAG(std::string, to, "", "the placements to move to");
+ABSL_FLAG(std::string, dtype, "float32", "the element type");
+ABSL_FLAG(bool, json, false, "print JSON instead of text");
+
+namespace shardtensor::tools {
+namespace {
+
+using internal::fail_argument;
+
+constexpr const char* kUsage =
+    "usage: shardtensor plan --shape 48x48 --mesh 2x2 --from S0,S1 --to S1,S0 [OPTIONS]\n"
+    "Shows who holds what before and after a redistribution, and its steps, messages and bytes.";
+
+constexpr int64_t kMostRanks = 1 << 20;
+
+Shape parse_extents(const char* option, const std::string& text, int64_t least) {
+  Shape shape;
+  for (const absl::string_view word : absl::StrSplit(text, absl::ByAnyChar("xX,"))) {
+    int64_t extent = 0;
+    if (!absl::SimpleAtoi(word, &extent) || extent < least) {
+      fail_argument("plan: %s is \"%s\"; give whole numbers of %d or more joined by x, such as 4x6",
+                    option, text, least);
+    }
+    shape.push_back(extent);
+  }
+  return shape;
+}
+
+std::vector<Placement> parse_placements(const char* option, const std::string& text) {
+  if (text.empty()) fail_argument("plan: %s is missing; give placements, such as S0,R", option);
+  std::vector<Placement> placements;
+  for (const absl::string_view word : absl::StrSplit(text, ',')) {
+    try {
+      placements.push_back(internal::parse_placement(std::string(absl::StripAsciiWhitespace(word))));
+    } catch (const Error& error) {
+      fail_argument("plan %s: %s", option, error.what());
+    }
+  }
+  return placements;
+}
+
+void plan(World& /*alone*/) {
+  const Shape shape = parse_extents("--shape", absl::GetFlag(FLAGS_shape), 0);
+  const Shape grid = parse_extents("--mesh", absl::GetFlag(FLAGS_mesh), 1);
+  const DType dtype = internal::parse_dtype(absl::GetFlag(FLAGS_dtype));
+  internal::check_shape("plan --shape", shape, item_size(dtype));
+  internal::check_shape("plan --mesh", grid);
+  if (grid.numel() > kMostRanks) {
+    fail_argument("plan: --mesh has %d ranks; use at most %d", grid.numel(), kMostRanks);
+  }
+  const internal::MeshTopology topology(grid);
+  const PlanReport report(
+      {"plan --from", topology, shape, parse_placements("--from", absl::GetFlag(FLAGS_from))},
+      {"plan --to", topology, shape, parse_placements("--to", absl::GetFlag(FLAGS_to))}, dtype);
+  std::cout << (absl::GetFlag(FLAGS_json) ? to_json(report) : to_text(report));
+}
+
+}  // namespace
+
+int plan_command(int argc, char** argv) {
+  return run_program(World::alone(), argc, argv, kUsage, plan);
+}
+
+}  // namespace shardtensor::tools

@@ -1,0 +1,84 @@
+#include "tools/common/program.h"
+
+#include <absl/flags/commandlineflag.h>
+#include <absl/flags/reflection.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <exception>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "shardtensor/base/fail.h"
+
+namespace shardtensor::tools {
+namespace {
+
+using Flags = std::map<std::string, absl::CommandLineFlag*>;
+
+// Abseil's own parser would take the flags of every subcommand, and exit on every rank.
+Flags flags_of(const std::string& file) {
+  Flags flags;
+  for (const auto& [name, flag] : absl::GetAllFlags()) {
+    std::string spelling = "--" + std::string(name);
+    std::ranges::replace(spelling, '_', '-');
+    if (file.ends_with(flag->Filename())) flags[spelling] = flag;
+  }
+  return flags;
+}
+
+void print_help(const char* usage, const Flags& flags) {
+  absl::PrintF("%s\n\n", usage);
+  for (const auto& [name, flag] : flags) {
+    const bool has_default = !flag->IsOfType<bool>() && !flag->DefaultValue().empty();
+    absl::PrintF("  %-10s %s%s\n", name, flag->Help(),
+                 has_default ? " (default " + flag->DefaultValue() + ")" : "");
+  }
+}
+
+void set_flags(const std::vector<std::string>& words, const Flags& flags) {
+  for (size_t next = 0; next < words.size();) {
+    const std::string& word = words[next++];
+    const size_t equals = word.find('=');
+    const auto found = flags.find(word.substr(0, equals));
+    if (found == flags.end()) internal::fail_argument("unknown option \"%s\"; see --help", word);
+    const auto& [name, flag] = *found;
+    std::string value = "true";
+    if (equals != std::string::npos) {
+      value = word.substr(equals + 1);
+    } else if (!flag->IsOfType<bool>()) {
+      if (next == words.size()) internal::fail_argument("%s needs a value: %s", name, flag->Help());
+      value = words[next++];
+    }
+    if (std::string reason; !flag->ParseFrom(value, &reason)) {
+      internal::fail_argument("%s cannot be \"%s\"; it is %s", name, value, flag->Help());
+    }
+  }
+}
+
+}  // namespace
+
+int run_program(World world, int argc, char** argv, const char* usage,
+                const std::function<void(World&)>& body, const char* caller_file) {
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  const Flags flags = flags_of(caller_file);
+  try {
+    if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") != 0) {
+      if (world.rank() == 0) print_help(usage, flags);
+      return 0;
+    }
+    set_flags(words, flags);
+    body(world);
+    return 0;
+  } catch (const std::exception& error) {
+    const auto* ours = dynamic_cast<const Error*>(&error);
+    const bool is_on_all_ranks = ours != nullptr && (ours->code() == ErrorCode::kInvalidArgument ||
+                                                     ours->code() == ErrorCode::kIo ||
+                                                     ours->code() == ErrorCode::kUnavailable);
+    if (world.rank() == 0 || !is_on_all_ranks) absl::FPrintF(stderr, "error: %s\n", error.what());
+    return 1;
+  }
+}
+
+}  // namespace shardtensor::tools
