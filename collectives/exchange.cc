@@ -24,6 +24,9 @@ constexpr int64_t kStagingBudget = 32 << 20;
 constexpr int64_t kSmallestMessage = 2 << 10;
 constexpr int64_t kLargestInline = 64 << 10;
 
+// Up to this many messages that need no handshake beat one that does.
+constexpr int64_t kMostEagerMessages = 3;
+
 // An output beyond this will have left the cache by the time it is read.
 constexpr int64_t kStreamingOutput = 8 << 20;
 
@@ -131,14 +134,25 @@ int64_t Exchange::form_streams(const std::vector<Transfer>& transfers,
   }
   for (Stream& stream : streams) {
     lanes[stream.peer].stream = kNone;
-    if (stream.bytes > wire_.inline_bytes) plan_chunks(stream, lanes[stream.peer]);
+    cut_into_messages(stream, lanes[stream.peer]);
   }
   return payload;
 }
 
-void Exchange::plan_chunks(Stream& stream, Wire::Lane& lane) {
+// Depends on the stream's size alone, so both ends, and all the terms of a reduction, cut alike.
+void Exchange::cut_into_messages(Stream& stream, Wire::Lane& lane) {
+  const int64_t eager = wire_.traits.eager_bytes;
+  if (stream.bytes + kHeaderBytes > eager && stream.bytes + kHeaderBytes <= kMostEagerMessages * eager) {
+    stream.inlined = std::min(eager - kHeaderBytes, wire_.inline_bytes);
+    stream.chunk_bytes = eager;
+  } else if (stream.bytes > wire_.inline_bytes) {
+    stream.chunk_bytes = wire_.traits.chunk_bytes;
+  } else {
+    stream.inlined = stream.bytes;
+    return;
+  }
   const Piece& piece = pieces_[stream.first_piece];
-  stream.chunks = ceil_div(stream.bytes, wire_.traits.chunk_bytes);
+  stream.chunks = ceil_div(stream.bytes - stream.inlined, stream.chunk_bytes);
   stream.is_direct =
       piece.next == kNone && !piece.transfer.combine && piece.transfer.region.is_compact();
   const uint64_t serial = lane.chunked_streams++;
@@ -150,14 +164,14 @@ void Exchange::plan_chunks(Stream& stream, Wire::Lane& lane) {
 void Exchange::allocate_staging() {
   const auto for_each_remote = [this](auto fn) {
     for (Stream& stream : outgoing_) {
-      if (!is_own(stream)) fn(stream, stream.chunks == 0 ? stream.bytes : 0);
+      if (!is_own(stream)) fn(stream, stream.inlined);
     }
     for (Stream& stream : incoming_) {
       if (!is_own(stream)) fn(stream, wire_.inline_bytes);
     }
   };
-  const auto slot_bytes = [this](const Stream& stream) {
-    return stream.chunks == 0 || stream.is_direct ? 0 : wire_.traits.chunk_bytes;
+  const auto slot_bytes = [](const Stream& stream) {
+    return stream.is_direct ? 0 : stream.chunk_bytes;
   };
 
   int64_t first_messages = 0;
@@ -185,30 +199,29 @@ Header Exchange::header_of(const Stream& stream) const {
   return header;
 }
 
-Exchange::Span Exchange::span_of(const Stream& stream, int64_t chunk) const {
-  const int64_t offset = chunk * wire_.traits.chunk_bytes;
-  return {offset, std::min(wire_.traits.chunk_bytes, stream.bytes - offset)};
+Exchange::Span Exchange::span_of(const Stream& stream, int64_t chunk) {
+  const int64_t offset = stream.inlined + chunk * stream.chunk_bytes;
+  return {offset, std::min(stream.chunk_bytes, stream.bytes - offset)};
 }
 
 std::byte* Exchange::memory_of(const Stream& stream, int64_t chunk) const {
   return stream.is_direct
              ? pieces_[stream.first_piece].transfer.region.data + span_of(stream, chunk).offset
-             : stream.slots + chunk % window_ * wire_.traits.chunk_bytes;
+             : stream.slots + chunk % window_ * stream.chunk_bytes;
 }
 
 void Exchange::send_first_message(Stream& stream) {
   const Header header = header_of(stream);
-  const int64_t inlined = stream.chunks == 0 ? stream.bytes : 0;
   std::memcpy(stream.first_message, &header, kHeaderBytes);
-  pack(stream, {0, inlined}, stream.first_message + kHeaderBytes);
+  pack(stream, {0, stream.inlined}, stream.first_message + kHeaderBytes);
   stream.first_request = wire_.transport.send(stream.peer, kFirstMessageTag, stream.first_message,
-                                              kHeaderBytes + inlined);
+kHeaderBytes + stream.inlined);
 }
 
 void Exchange::take_first_message(Stream& stream, Await await) {
   if (is_own(stream)) {
     pair_own_pieces(stream);
-    if (stream.chunks == 0) copy_own(stream, {0, stream.bytes});
+    copy_own(stream, {0, stream.inlined});
     return;
   }
   await(stream.first_request, stream.peer);
@@ -218,11 +231,10 @@ void Exchange::take_first_message(Stream& stream, Await await) {
     throw Error(ErrorCode::kMismatch,
                 describe_mismatch(header_of(stream), wire_.rank, header, stream.peer));
   }
-  if (stream.chunks == 0) {
-    unpack(stream, {0, stream.bytes}, stream.first_message + kHeaderBytes);
-  } else if (!wire_.traits.has_wide_tags) {
+  if (!wire_.traits.has_wide_tags) {
     for (int chunk = 0; chunk < window_; ++chunk) expect_chunk(stream, chunk);
   }
+  unpack(stream, {0, stream.inlined}, stream.first_message + kHeaderBytes);
 }
 
 void Exchange::send_chunk(Stream& stream, int64_t chunk) {

@@ -72,8 +72,10 @@ class Exchange {
     int peer = 0;
     int first_piece = kNone;
     int last_piece = kNone;
-    int64_t bytes = 0;   // With the padding that aligns each piece.
-    int64_t chunks = 0;  // None if the first message holds it all.
+    int64_t bytes = 0;    // With the padding that aligns each piece.
+    int64_t inlined = 0;  // How many of them the first message holds.
+    int64_t chunks = 0;
+    int64_t chunk_bytes = 0;
     bool is_direct = false;
     uint64_t tag = 0;
     std::byte* first_message = nullptr;
@@ -90,11 +92,11 @@ class Exchange {
 
   int64_t form_streams(const std::vector<Transfer>& transfers, std::vector<Wire::Lane>& lanes,
                        std::vector<Stream>& streams);
-  void plan_chunks(Stream& stream, Wire::Lane& lane);
+  void cut_into_messages(Stream& stream, Wire::Lane& lane);
   void allocate_staging();
   bool is_own(const Stream& stream) const { return stream.peer == wire_.rank; }
   Header header_of(const Stream& stream) const;
-  Span span_of(const Stream& stream, int64_t chunk) const;
+  static Span span_of(const Stream& stream, int64_t chunk);
   std::byte* memory_of(const Stream& stream, int64_t chunk) const;
 
   void send_first_message(Stream& stream);

@@ -39,6 +39,8 @@ class Transport {
     int window;           ///< How many of them to keep in flight per peer.
     /// Tags have 64 bits rather than 15, so they can stand for a whole signature.
     bool has_wide_tags;
+    /// The longest message that leaves without a handshake, in multiples of 64; 0 if none does.
+    int64_t eager_bytes = 0;
   };
 
   Transport() = default;

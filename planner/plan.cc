@@ -9,6 +9,8 @@ namespace {
 constexpr int64_t kSmallReduction = 32768;
 constexpr int64_t kMostUnsharedPairs = 256;
 
+constexpr size_t kFewPeers = 3;
+
 }  // namespace
 
 Plan::Plan(const PlanKey& key) {
@@ -176,6 +178,8 @@ class Plan::Binding {
 BoundPlan Plan::bind(const Layout& source, const Layout& target, int rank) const {
   const Binding binding(*this, source, target);
   BoundPlan bound;
+  bound.fetch.sends.reserve(kFewPeers);
+  bound.fetch.receives.reserve(kFewPeers);
   bound.has_spread = binding.is_shared();
   bound.communicates = !is_local_ && source != target;
   if (const std::optional<Coordinate> place = source.topology().coordinate_of(rank)) {

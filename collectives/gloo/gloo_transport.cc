@@ -62,7 +62,7 @@ class GlooTransport final : public Transport {
 
   ~GlooTransport() override { hang_up(kFlushAtClose); }
 
-  Traits traits() const override { return {1 << 20, 4, true}; }
+  Traits traits() const override { return {.chunk_bytes = 1 << 20, .window = 4, .has_wide_tags = true}; }
 
   Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) override {
     return post({context_->createUnboundBuffer(const_cast<std::byte*>(data), bytes), peer, true},

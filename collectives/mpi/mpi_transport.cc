@@ -1,7 +1,9 @@
 #include "shardtensor/collectives/mpi/mpi_transport.h"
 
 #include <array>
+#include <atomic>
 #include <chrono>
+#include <mutex>
 #include <thread>
 #include <tuple>
 #include <vector>
@@ -21,16 +23,33 @@ constexpr int kSpinsPerClockRead = 64;
 constexpr std::chrono::microseconds kSpinAlone{200};
 constexpr std::chrono::microseconds kNap{100};
 
+// MPI_Finalized takes a lock, which shows in a small exchange. MPI_Finalize begins by deleting the
+// attributes of MPI_COMM_SELF, so one of those tells us instead.
+std::atomic<bool> has_finalize_begun = false;
+
+void watch_for_finalize() {
+  const auto on_delete = [](MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*extra*/) {
+    has_finalize_begun = true;
+    return MPI_SUCCESS;
+  };
+  int key = MPI_KEYVAL_INVALID;
+  MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_delete, &key, nullptr);
+  MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
+}
+
 class MpiTransport final : public Transport {
  public:
   MpiTransport(MPI_Comm comm, bool is_borrowed) : comm_(comm), is_borrowed_(is_borrowed) {}
 
   ~MpiTransport() override {
     // A stray message could reach whichever communicator reused this one's context.
-    if (!may_have_strays_ && is_mpi_running()) MPI_Comm_free(&comm_);
+    if (!may_have_strays_ && !has_finalize_begun) MPI_Comm_free(&comm_);
   }
 
-  Traits traits() const override { return {256 << 10, 2, false}; }
+  Traits traits() const override {
+    // Within a host, Open MPI's eager limit is 4 KiB with its own header.
+    return {.chunk_bytes = 256 << 10, .window = 2, .has_wide_tags = false, .eager_bytes = 4032};
+  }
 
   Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) override {
     require_mpi();
@@ -68,7 +87,7 @@ class MpiTransport final : public Transport {
   }
 
   void notify(int peer, const Notice& notice) override {
-    if (!is_mpi_running()) return;
+    if (has_finalize_begun) return;
     may_have_strays_ = true;
     auto sent = std::make_unique<Notice>(notice);
     MPI_Request request = MPI_REQUEST_NULL;
@@ -87,7 +106,7 @@ class MpiTransport final : public Transport {
   }
 
   std::optional<Notice> poll() override {
-    if (!is_mpi_running()) return std::nullopt;
+    if (has_finalize_begun) return std::nullopt;
     int has_come = 0;
     MPI_Message message = MPI_MESSAGE_NULL;
     MPI_Improbe(MPI_ANY_SOURCE, kNoticeTag, comm_, &has_come, &message, MPI_STATUS_IGNORE);
@@ -101,7 +120,7 @@ class MpiTransport final : public Transport {
   // Only a receive that has not begun can be cancelled.
   bool abandon(const Notice& /*failure*/) override {
     may_have_strays_ = true;
-    if (!is_mpi_running()) return true;
+    if (has_finalize_begun) return true;
     bool are_all_stopped = true;
     for (Pending& pending : requests_.take_all()) {
       if (pending.request == MPI_REQUEST_NULL) continue;
@@ -129,7 +148,7 @@ class MpiTransport final : public Transport {
   };
 
   static void require_mpi() {
-    if (!is_mpi_running()) {
+    if (has_finalize_begun) {
       fail(ErrorCode::kUnavailable, "MPI has been finalised; communicate before MPI_Finalize");
     }
   }
@@ -178,6 +197,8 @@ MPI_Comm duplicate(MPI_Comm comm) {
 }
 
 std::unique_ptr<Transport> make_mpi_transport(MPI_Comm comm, bool is_borrowed) {
+  static std::once_flag once;
+  std::call_once(once, watch_for_finalize);
   return std::make_unique<MpiTransport>(comm, is_borrowed);
 }
 
