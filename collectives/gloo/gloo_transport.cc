@@ -25,13 +25,13 @@ using gloo::transport::UnboundBuffer;
 using std::chrono::milliseconds;
 
 // The slots of notices are the values of their kinds.
-constexpr uint64_t kFlushSlot = 3;
+constexpr uint64_t kReceiptSlot = 3;
 
 // A Gloo timeout closes every connection before we could say why. So deadlines are kept above, and
 // a ticker interrupts each wait for them.
 constexpr std::chrono::hours kNever{24 * 365};
-constexpr milliseconds kFlushAtClose{10000};
-constexpr milliseconds kFlushAtFailure{500};
+constexpr milliseconds kPatienceAtClose{10000};
+constexpr milliseconds kPatienceAtFailure{500};
 
 // For steps towards a peer that may be gone, which is then no news.
 template <typename Fn>
@@ -53,14 +53,13 @@ class GlooTransport final : public Transport {
         inbox.buffer = context_->createUnboundBuffer(&inbox.notice, sizeof inbox.notice);
         listen(inbox);
       }
-      // This form of receive sends nothing until the peer announces a message, so the peer's send
-      // completes only after our Gloo thread has read all that came before. See `hang_up`.
-      flush_receives_.push_back(context_->createUnboundBuffer(&flush_byte_, 1));
-      attempt([&] { flush_receives_.back()->recv(std::vector<int>{peer}, kFlushSlot); });
+      // Waits for the peer's `hang_up`.
+      receipts_.push_back(context_->createUnboundBuffer(&receipt_byte_, 1));
+      attempt([&] { receipts_.back()->send(peer, kReceiptSlot); });
     }
   }
 
-  ~GlooTransport() override { hang_up(kFlushAtClose); }
+  ~GlooTransport() override { hang_up(kPatienceAtClose); }
 
   Traits traits() const override { return {.chunk_bytes = 1 << 20, .window = 4, .has_wide_tags = true}; }
 
@@ -74,7 +73,7 @@ class GlooTransport final : public Transport {
   }
 
   bool wait(Request request) override {
-    const Pending& pending = requests_[request];
+    Pending& pending = requests_[request];
     bool is_done = false;
     set_awaited(&pending);
     try {
@@ -85,7 +84,12 @@ class GlooTransport final : public Transport {
       fail_connection(pending.peer);
     }
     set_awaited(nullptr);
-    if (is_done) requests_.remove(request);
+    if (is_done) {
+      requests_.remove(request);
+    } else if (has_hung_up(pending.peer) && ++pending.ticks_since_hang_up > 2) {
+      // Not at once: a tick can also interrupt the wait for a request that is complete.
+      fail_connection(pending.peer);
+    }
     return is_done;
   }
 
@@ -105,7 +109,7 @@ class GlooTransport final : public Transport {
       if (std::atomic_ref(inbox.notice.kind).load() == Notice::Kind::kNone) continue;
       std::optional<Notice> notice;
       attempt([&] {
-        inbox.buffer->waitRecv(kFlushAtClose);
+        inbox.buffer->waitRecv(kPatienceAtClose);
         notice = inbox.notice;
       });
       listen(inbox);
@@ -121,7 +125,7 @@ class GlooTransport final : public Transport {
         if (peer != context_->rank) notify(peer, failure);
       }
     }
-    hang_up(kFlushAtFailure);
+    hang_up(kPatienceAtFailure);
     return true;
   }
 
@@ -130,6 +134,7 @@ class GlooTransport final : public Transport {
     std::unique_ptr<UnboundBuffer> buffer;
     int peer = 0;
     bool is_send = false;
+    int ticks_since_hang_up = 0;
   };
 
   struct Letter {
@@ -165,6 +170,19 @@ class GlooTransport final : public Transport {
     attempt([&] { inbox.buffer->recv(inbox.peer, static_cast<uint64_t>(inbox.kind)); });
   }
 
+  // Gloo tells waiting requests of a broken connection, but not one that is under way. An inbox is
+  // always waiting, and a wait that is aborted in advance only looks at it.
+  bool has_hung_up(int peer) {
+    const Letter& inbox = *std::ranges::find(inboxes_, peer, &Letter::peer);
+    try {
+      inbox.buffer->abortWaitRecv();
+      inbox.buffer->waitRecv(milliseconds(kNever));
+      return false;
+    } catch (const std::exception&) {
+      return true;
+    }
+  }
+
   void set_awaited(const Pending* pending) {
     const std::lock_guard lock(mutex_);
     awaited_ = pending;
@@ -176,22 +194,23 @@ class GlooTransport final : public Transport {
     awaited_->is_send ? awaited_->buffer->abortWaitSend() : awaited_->buffer->abortWaitRecv();
   }
 
-  // Closing resets the connections, which loses whatever is still on its way. So first send each
-  // peer a byte that its Gloo thread acknowledges, whatever its program is doing.
+  // Closing resets the connections, which loses whatever is still on its way. So first ask each peer
+  // for its receipt: its Gloo thread sends that once it has read all that came before the request,
+  // whatever its program is doing.
   void hang_up(milliseconds patience) {
     if (std::exchange(is_closed_, true)) return;
     const SigpipeBlock block;
-    std::byte byte = {};
-    std::vector<std::unique_ptr<UnboundBuffer>> flushes;
+    std::vector<std::byte> bytes(context_->size);
+    std::vector<std::unique_ptr<UnboundBuffer>> requests;
     for (int peer = 0; peer < context_->size; ++peer) {
       if (peer == context_->rank) continue;
       attempt([&] {
-        std::unique_ptr<UnboundBuffer> flush = context_->createUnboundBuffer(&byte, 1);
-        flush->send(peer, kFlushSlot);
-        flushes.push_back(std::move(flush));
+        std::unique_ptr<UnboundBuffer> request = context_->createUnboundBuffer(&bytes[peer], 1);
+        request->recv(peer, kReceiptSlot);
+        requests.push_back(std::move(request));
       });
     }
-    for (const auto& flush : flushes) attempt([&] { flush->waitSend(patience); });
+    for (const auto& request : requests) attempt([&] { request->waitRecv(patience); });
     attempt([&] { context_->closeConnections(); });
     requests_.take_all();
   }
@@ -200,8 +219,8 @@ class GlooTransport final : public Transport {
   RequestTable<Pending> requests_;
   std::deque<Letter> inboxes_;
   std::deque<Letter> outbox_;
-  std::byte flush_byte_ = {};
-  std::vector<std::unique_ptr<UnboundBuffer>> flush_receives_;
+  std::byte receipt_byte_ = {};
+  std::vector<std::unique_ptr<UnboundBuffer>> receipts_;
   bool has_told_failure_ = false;
   bool is_closed_ = false;
   std::mutex mutex_;

@@ -11,8 +11,6 @@
 #include "shardtensor/base/fail.h"
 #include "shardtensor/collectives/request_table.h"
 
-// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests outlive the calls that make them.
-
 namespace shardtensor::internal {
 namespace {
 
@@ -203,5 +201,3 @@ std::unique_ptr<Transport> make_mpi_transport(MPI_Comm comm, bool is_borrowed) {
 }
 
 }  // namespace shardtensor::internal
-
-// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)

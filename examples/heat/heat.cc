@@ -79,6 +79,6 @@ void simulate(st::World& world) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return st::tools::run_program(st::World::init(argc, argv), argc, argv,
+  return st::tools::run_program(st::tools::Job::kLaunched, argc, argv,
                                 "usage: heat [OPTIONS]\nDiffuses heat on a periodic grid.", simulate);
 }

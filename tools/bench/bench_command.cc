@@ -132,7 +132,7 @@ void bench(World& world) {
 }  // namespace
 
 int bench_command(int argc, char** argv) {
-  return run_program(World::init(argc, argv), argc, argv, kUsage, bench);
+  return run_program(Job::kLaunched, argc, argv, kUsage, bench);
 }
 
 }  // namespace shardtensor::tools

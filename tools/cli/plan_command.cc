@@ -76,7 +76,7 @@ void plan(World& /*alone*/) {
 }  // namespace
 
 int plan_command(int argc, char** argv) {
-  return run_program(World::alone(), argc, argv, kUsage, plan);
+  return run_program(Job::kAlone, argc, argv, kUsage, plan);
 }
 
 }  // namespace shardtensor::tools

@@ -59,13 +59,16 @@ void set_flags(const std::vector<std::string>& words, const Flags& flags) {
 
 }  // namespace
 
-int run_program(World world, int argc, char** argv, const char* usage,
+int run_program(Job job, int argc, char** argv, const char* usage,
                 const std::function<void(World&)>& body, const char* caller_file) {
   const std::vector<std::string> words(argv + 1, argv + argc);
   const Flags flags = flags_of(caller_file);
+  int rank = 0;
   try {
+    World world = job == Job::kAlone ? World::alone() : World::init(argc, argv);
+    rank = world.rank();
     if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") != 0) {
-      if (world.rank() == 0) print_help(usage, flags);
+      if (rank == 0) print_help(usage, flags);
       return 0;
     }
     set_flags(words, flags);
@@ -76,7 +79,7 @@ int run_program(World world, int argc, char** argv, const char* usage,
     const bool is_on_all_ranks = ours != nullptr && (ours->code() == ErrorCode::kInvalidArgument ||
                                                      ours->code() == ErrorCode::kIo ||
                                                      ours->code() == ErrorCode::kUnavailable);
-    if (world.rank() == 0 || !is_on_all_ranks) absl::FPrintF(stderr, "error: %s\n", error.what());
+    if (rank == 0 || !is_on_all_ranks) absl::FPrintF(stderr, "error: %s\n", error.what());
     return 1;
   }
 }

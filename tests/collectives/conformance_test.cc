@@ -1,0 +1,256 @@
+// What every ProcessGroup has to do, whatever its backend.
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "shardtensor/collectives/metadata.h"
+#include "shardtensor/collectives/world_state.h"
+#include "tests/support/ranks.h"
+#include "tests/support/reference.h"
+
+namespace shardtensor::test {
+namespace {
+
+using internal::ProcessGroup;
+using internal::Region;
+
+const internal::Signature kCall = {.operation = "test"};
+
+// Either side of each size at which messages are cut differently, as int32, and several chunks.
+const std::vector<int64_t> kCounts = {0, 1, 992, 993, 3008, 3009, 16384, 16385, 300001};
+
+// Runs on the whole world, with more ranks than one round reaches too, and on a reversed subgroup.
+void on_groups(const std::function<void(ProcessGroup&)>& fn) {
+  on_ranks({1, 2, 3, 4, 6, 11}, [&](World& world) {
+    const auto everyone = world.state().connect("test", backend(), kDefaultTimeout);
+    fn(*everyone);
+    if (world.size() != 4 || world.rank() == 1) return;
+    fn(*everyone->subgroup({3, 2, 0}, 1));
+  });
+}
+
+// What member `from` has for member `to`.
+std::vector<int32_t> message(int from, int to, int64_t count) {
+  std::vector<int32_t> values(count);
+  std::iota(values.begin(), values.end(), from * 10000000 + to * 400000);
+  return values;
+}
+
+// Uneven, and empty for some.
+int64_t share(int64_t count, int from, int to) { return count * ((from + 2 * to + 1) % 3) / 2; }
+
+Tensor holding(const std::vector<int32_t>& values, bool is_strided) {
+  const int64_t step = is_strided ? 2 : 1;
+  Tensor tensor = Tensor::zeros({std::ssize(values) * step}, DType::kInt32).slice(0, 0, INT64_MAX, step);
+  tensor.copy_from(from_vector(values, tensor.shape()));
+  return tensor;
+}
+
+// One tensor per member.
+struct Blocks {
+  Blocks(const ProcessGroup& group, const std::function<std::vector<int32_t>(int)>& make) {
+    for (int member = 0; member < group.size(); ++member) {
+      expected.push_back(make(member));
+      tensors.push_back(holding(expected.back(), (member + group.index()) % 2 == 1));
+      regions.push_back(tensors.back().region());
+    }
+  }
+
+  Blocks& cleared() {
+    for (const Tensor& tensor : tensors) tensor.fill(-1);
+    return *this;
+  }
+
+  void check() const {
+    for (size_t i = 0; i < tensors.size(); ++i) EXPECT_EQ(tensors[i].to_vector<int32_t>(), expected[i]);
+  }
+
+  std::vector<std::vector<int32_t>> expected;
+  std::vector<Tensor> tensors;
+  std::vector<Region> regions;
+};
+
+std::vector<int64_t> counts_for(const ProcessGroup& group) {
+  return group.size() > 4 ? std::vector<int64_t>{0, 993, 16385} : kCounts;
+}
+
+TEST_CASE("no rank leaves a barrier before the last has come", "[ranks]") {
+  on_groups([](ProcessGroup& group) {
+    const auto now = [] { return std::chrono::steady_clock::now().time_since_epoch().count(); };
+    if (group.index() == group.size() / 2) usleep(20000);
+    const auto came = now();
+    group.barrier(kCall);
+    const auto left = now();
+    EXPECT(left >= std::ranges::max(internal::gather_values(group, "test", came)));
+  });
+}
+
+TEST_CASE("broadcast, scatter and gather work from any root", "[ranks]") {
+  on_groups([](ProcessGroup& group) {
+    int from = 0;
+    for (const int64_t count : counts_for(group)) {
+      from = (from + 1) % group.size();
+      const int root = group.ranks()[from];
+      const int self = group.index();
+      const Tensor data = holding(message(self, 0, count), self % 2 == 1);
+      group.broadcast(kCall, root, data.region());
+      EXPECT_EQ(data.to_vector<int32_t>(), message(from, 0, count));
+
+      Blocks parts(group, [&](int to) { return message(from, to, share(count, from, to)); });
+      const std::span<const Region> at_root = self == from ? parts.regions : std::span<const Region>();
+      const Tensor part = Tensor::zeros(parts.tensors[self].shape(), DType::kInt32);
+      group.scatter(kCall, root, at_root, part.region());
+      EXPECT_EQ(part.to_vector<int32_t>(), parts.expected[self]);
+
+      parts.cleared();
+      group.gather(kCall, root, part.region(), at_root);
+      if (self == from) parts.check();
+    }
+    EXPECT_ERROR(group.broadcast(kCall, 99, {}), "root", "99");
+  });
+}
+
+TEST_CASE("all-gather, all-to-all and reduce-scatter take uneven and empty counts", "[ranks]") {
+  on_groups([](ProcessGroup& group) {
+    const int self = group.index();
+    for (const int64_t count : counts_for(group)) {
+      Blocks all(group, [&](int from) { return message(from, 0, share(count, from, 0)); });
+      group.all_gather(kCall, holding(all.expected[self], true).region(), all.cleared().regions);
+      all.check();
+
+      const Blocks out(group, [&](int to) { return message(self, to, share(count, self, to)); });
+      Blocks in(group, [&](int from) { return message(from, self, share(count, from, self)); });
+      group.all_to_all(kCall, out.regions, in.cleared().regions);
+      in.check();
+
+      const Blocks terms(group, [&](int to) { return message(self, to, share(count, 0, to)); });
+      std::vector<int32_t> expected(share(count, 0, self));
+      for (int from = 0; from < group.size(); ++from) {
+        std::ranges::transform(expected, message(from, self, std::ssize(expected)), expected.begin(),
+                               std::plus());
+      }
+      const Tensor total = Tensor::empty({std::ssize(expected)}, DType::kInt32);
+      group.reduce_scatter(kCall, ReduceOp::kSum, terms.regions, total.region());
+      EXPECT_EQ(total.to_vector<int32_t>(), expected);
+    }
+  });
+}
+
+TEST_CASE("all-reduce does every reduction on every dtype", "[ranks]") {
+  on_groups([](ProcessGroup& group) {
+    int turn = 0;
+    for (const DType dtype : all_dtypes()) {
+      for (const ReduceOp op : {ReduceOp::kSum, ReduceOp::kProduct, ReduceOp::kMin, ReduceOp::kMax}) {
+        const Shape shape = ++turn % 7 == 0 ? Shape{3, 12001} : Shape{turn % 3, 5};
+        const auto term = [&](int member, int64_t i) -> int64_t {
+          const int64_t value = (i + member) % 5 == 0 ? 2 + i % 2 : i % 7 != 0 ? 1 : 0;
+          return dtype == DType::kBool ? value % 2 : value;
+        };
+        std::vector<int64_t> own(shape.numel());
+        std::vector<int64_t> expected(shape.numel());
+        for (int64_t i = 0; i < shape.numel(); ++i) {
+          own[i] = term(group.index(), i);
+          expected[i] = term(0, i);
+          for (int m = 1; m < group.size(); ++m) expected[i] = apply_op(op, expected[i], term(m, i));
+          if (dtype == DType::kBool) expected[i] = std::min<int64_t>(expected[i], 1);
+        }
+        const Tensor output = Tensor::empty(shape, dtype);
+        group.all_reduce(kCall, op, tensor_of(own, shape, dtype, group.index() == 1).region(),
+                         output.region());
+        EXPECT_EQ(values_of(output), expected);
+      }
+    }
+  });
+}
+
+TEST_CASE("reductions take the members in order and propagate NaN", "[ranks]") {
+  on_groups([](ProcessGroup& group) {
+    for (const int64_t count : {20, 100000}) {
+      // Sums of these depend on their order.
+      const auto term = [&](int member, int64_t i) {
+        if (i == member) return NAN;
+        return static_cast<float>(std::sin(member * 7 + static_cast<int>(i)) * std::pow(10, member % 5));
+      };
+      std::vector<float> own(count);
+      for (int64_t i = 0; i < count; ++i) own[i] = term(group.index(), i);
+      for (const ReduceOp op : {ReduceOp::kSum, ReduceOp::kMin, ReduceOp::kMax}) {
+        const Tensor output = Tensor::empty({count}, DType::kFloat32);
+        group.all_reduce(kCall, op, from_vector(own, {count}).region(), output.region());
+        const std::vector<float> got = output.to_vector<float>();
+        EXPECT(std::all_of(got.begin(), got.begin() + group.size(), [](float x) { return std::isnan(x); }));
+        bool is_exact = true;
+        for (int64_t i = group.size(); op == ReduceOp::kSum && i < count; i += 7) {
+          float expected = term(0, i);
+          for (int member = 1; member < group.size(); ++member) expected += term(member, i);
+          is_exact = is_exact && got[i] == expected;
+        }
+        EXPECT(is_exact);
+      }
+    }
+  });
+}
+
+TEST_CASE("batches overlap, mix dtypes and can be awaited in any order", "[ranks]") {
+  on_groups([](ProcessGroup& group) {
+    const int self = group.index();
+    const int before = (self + group.size() - 1) % group.size();
+    const int next = group.ranks()[(self + 1) % group.size()];
+    const Tensor letter = from_vector<uint8_t>({static_cast<uint8_t>(self)}, {1});
+    std::vector<Tensor> sent;
+    std::vector<Tensor> letters;
+    std::vector<Tensor> received;
+    std::vector<ProcessGroup::Ticket> tickets;
+    const std::vector<int64_t> counts = {1500000, 7, 1500000, 2000};
+    for (int turn = 0; turn < std::ssize(counts); ++turn) {
+      sent.push_back(holding(message(self, turn, counts[turn]), false));
+      letters.push_back(Tensor::zeros({1}, DType::kUInt8));
+      received.push_back(Tensor::zeros({counts[turn]}, DType::kInt32));
+      const int peer = group.ranks()[before];
+      tickets.push_back(group.start(kCall, {{{next, letter.region()}, {next, sent.back().region()}},
+                                            {{peer, letters.back().region()}, {peer, received.back().region()}}}));
+    }
+    if (self % 2 == 0) std::ranges::reverse(tickets);
+    for (const ProcessGroup::Ticket ticket : tickets) group.wait(ticket);
+    for (int turn = 0; turn < std::ssize(counts); ++turn) {
+      EXPECT_EQ(letters[turn].item<int>(), before);
+      EXPECT_EQ(received[turn].to_vector<int32_t>(), message(before, turn, counts[turn]));
+    }
+  });
+}
+
+TEST_CASE("pitfall 17: a broadcast view writes only its own elements", "[ranks]") {
+  on_ranks({2}, [](World& world) {
+    const auto group = world.state().connect("test", backend(), kDefaultTimeout);
+    const Tensor buffer = arange({3, 2});
+    if (world.rank() == 1) buffer.fill(-1);
+    group->broadcast(kCall, 0, buffer.select(1, 1).region());
+    EXPECT_EQ(buffer.to_vector<float>(), world.rank() == 0 ? std::vector<float>{0, 1, 2, 3, 4, 5}
+                                                           : std::vector<float>{-1, 1, -1, 3, -1, 5});
+  });
+}
+
+TEST_CASE("a message over 2 GiB arrives whole", "[ranks]") {
+  if (!are_ranks_processes()) return;
+  on_ranks({2}, [](World& world) {
+    const auto group = world.state().connect("test", backend(), kDefaultTimeout);
+    // The sender repeats one row of odd length, so only the receiver needs the memory.
+    std::vector<uint8_t> row(1000003);
+    for (size_t i = 0; i < row.size(); ++i) row[i] = static_cast<uint8_t>(i % 251);
+    const Shape shape = {2200, std::ssize(row)};
+    const Tensor data =
+        world.rank() == 0 ? borrow(row.data(), shape, {0, 1}) : Tensor::empty(shape, DType::kUInt8);
+    const Traffic before = world.traffic();
+    group->broadcast(kCall, 0, data.region());
+    for (int64_t y = 0; y < shape[0]; ++y) {
+      EXPECT(std::memcmp(data.select(0, y).raw_data(), row.data(), row.size()) == 0);
+    }
+    if (world.rank() == 0) EXPECT_EQ(world.traffic().bytes_sent - before.bytes_sent, 2200006600);
+  });
+}
+
+}  // namespace
+}  // namespace shardtensor::test

@@ -1,0 +1,106 @@
+#include <chrono>
+
+#include "tests/support/ranks.h"
+#include "tests/support/reference.h"
+
+namespace shardtensor::test {
+namespace {
+
+// Runs `call` on a fresh mesh. Every rank has to throw, in it or in its next call, and for good.
+void expect_failure(World& world, const std::function<void(const DeviceMesh&, bool is_odd)>& call,
+                    std::initializer_list<std::string> words) {
+  const DeviceMesh mesh(world, {-1}, {.backend = backend(), .timeout = std::chrono::seconds(30)});
+  const ShardTensor x = zeros(ShardSpec(mesh, {12}, {Shard(0)}));
+  record_error(
+      [&] {
+        call(mesh, world.rank() == world.size() - 1);
+        sum(x);
+      },
+      words, __FILE__, __LINE__);
+  record_error([&] { sum(x); }, words, __FILE__, __LINE__);
+}
+
+ShardTensor rows(const DeviceMesh& mesh, const Shape& shape, DType dtype = DType::kFloat32) {
+  return zeros(ShardSpec(mesh, shape, {Shard(0)}), dtype);
+}
+
+TEST_CASE("ranks that disagree all throw, naming what differs", "[ranks]") {
+  on_ranks({2, 3, 4}, [](World& world) {
+    expect_failure(world, [](const DeviceMesh& mesh, bool is_odd) {
+      is_odd ? max(rows(mesh, {8})) : sum(rows(mesh, {8}));
+    }, {"operation", "max", "sum"});
+    expect_failure(world, [](const DeviceMesh& mesh, bool is_odd) {
+      rows(mesh, {8}, is_odd ? DType::kInt32 : DType::kFloat32).full_tensor();
+    }, {"dtype", "int32", "float32"});
+    // Megabytes against bytes: neither may overrun the other.
+    expect_failure(world, [](const DeviceMesh& mesh, bool is_odd) {
+      rows(mesh, {12, is_odd ? 400000 : 1}).full_tensor();
+    }, {"global shape"});
+    expect_failure(world, [](const DeviceMesh& mesh, bool is_odd) {
+      zeros(ShardSpec(mesh, {8}, {Partial(is_odd ? ReduceOp::kMax : ReduceOp::kSum)})).full_tensor();
+    }, {"reduction", "max"});
+    expect_failure(world, [](const DeviceMesh& mesh, bool is_odd) {
+      rows(mesh, {12, 12}).redistribute({is_odd ? Shard(1) : Replicate()});
+    }, {"placements"});
+
+    // A new mesh connects afresh.
+    EXPECT_EQ(sum(full(ShardSpec(DeviceMesh(world, {-1}, on_backend()), {5}, {Shard(0)}), 2)).item<int>(), 10);
+  });
+}
+
+TEST_CASE("a disagreement that moves nothing is caught by the next call", "[ranks]") {
+  on_ranks({2, 3}, [](World& world) {
+    expect_failure(world, [](const DeviceMesh& mesh, bool is_odd) {
+      if (is_odd) rows(mesh, {0, 4}).full_tensor();
+    }, {"before this one"});
+  });
+}
+
+TEST_CASE("a rank that skips a call is named at the deadline", "[ranks]") {
+  on_ranks({2, 3}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, {.backend = backend(), .timeout = std::chrono::milliseconds(300)});
+    const ShardTensor x = rows(mesh, {6, 100000});
+    if (world.rank() != 1) {
+      EXPECT_ERROR(x.full_tensor(), "full_tensor", "timed out", "waiting for rank 1");
+    }
+    world.agree([] {});
+    const std::optional<Error> error = error_of([&] { sum(x); });
+    EXPECT(error && error->code() == ErrorCode::kTimeout);
+  });
+}
+
+TEST_CASE("a fault that one rank meets alone reaches the others", "[ranks]") {
+  on_ranks({2, 3}, [](World& world) {
+    for (const bool goes_on : {false, true}) {
+      const DeviceMesh mesh(world, {-1}, on_backend());
+      const ShardTensor x = rows(mesh, {6});
+      if (world.rank() == 1) EXPECT_ERROR(from_local(arange({7}), x.spec()), "from_local", "[7]");
+      if (world.rank() != 1 || goes_on) EXPECT_ERROR(sum(x), "sum", "rank");
+      world.agree([] {});
+    }
+
+    // Rank 0 alone is to hold more than any machine has.
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    float one = 1;
+    const ShardSpec vast(mesh, {int64_t{6} << 50}, {Shard(0)});
+    const ShardTensor x = from_local(borrow(&one, vast.local_box().shape, {0}), vast);
+    const std::optional<Error> error = error_of([&] { x.gather(0); });
+    EXPECT(error && error->code() == ErrorCode::kOutOfMemory);
+    world.agree([] {});
+  });
+}
+
+TEST_CASE("after an error that every rank meets, the mesh works", "[ranks]") {
+  on_ranks({1, 2, 4}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const ShardTensor x = full(ShardSpec(mesh, {8}, {Shard(0)}), 1);
+    for (int repeat = 0; repeat < 300; ++repeat) {
+      EXPECT_ERROR(from_local(arange({9}), x.spec()), "from_local", "[9]");
+      EXPECT_ERROR(x.redistribute({Shard(1)}), "redistribute", "dimension 1");
+      EXPECT_EQ(sum(x).item<int>(), 8);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace shardtensor::test

@@ -1,0 +1,115 @@
+#include <cmath>
+#include <utility>
+
+#include "tests/support/allocations.h"
+#include "tests/support/ranks.h"
+#include "tests/support/reference.h"
+
+namespace shardtensor::test {
+namespace {
+
+double wave(int64_t z, int64_t y, int64_t x) { return std::sin(static_cast<double>(z * 5 + y * 3) + 0.7 * static_cast<double>(x)); }
+
+const HaloOptions kTorus = {.width = {1, 1}, .boundary = {Periodic(), Periodic()}};
+
+TEST_CASE("a stencil over several fields gives a plain loop's bits on any layouts", "[ranks]") {
+  on_any_ranks([](World& world) {
+    for (uint64_t seed = 0; seed < 25; ++seed) {
+      Random random(seed);
+      const Shape shape = {random.between(1, 5), random.between(1, 7), random.between(1, 40)};
+      Arrangement side = Arrangement::random_mesh(random, world.size());
+      const DeviceMesh mesh = side.mesh(world, backend());
+      side.place_at_random(random, shape, false);
+      const ShardSpec spec = side.spec(mesh);
+      if (random.chance(40)) side.place_at_random(random, shape, true);
+      const auto make = [](const Shape& i) { return wave(i[0], i[1], i[2]); };
+      const ShardTensor u = with_halo(from_function<double>(side.spec(mesh), make),
+                                      {.width = {{0, 1}, 1, {2, 1}}, .boundary = {Periodic(), Periodic(), Periodic()}});
+      const ShardTensor v = with_halo(from_function<double>(spec, make), {.width = {1, 0, 0}});
+      const ShardTensor k = full(side.spec(mesh), 0.3);
+      // Column-major on some ranks.
+      const Shape local = spec.local_box().shape;
+      const ShardTensor out = from_local(
+          tensor_of(std::vector<int64_t>(local.numel()), local, DType::kFloat64, (seed + world.rank()) % 3 == 0), spec);
+
+      stencil<double>(out, u, v, k, [] SHARDTENSOR_FN(At<double> a, At<double> b, At<double> c) {
+        return a(1, -1, -2) * c(0, 0, 0) + a(0, 1, 1) - b(-1, 0, 0);
+      });
+      std::vector<double> expected;
+      for_each_index({{0, 0, 0}, shape}, [&](const Index& i) {
+        const auto a = [&](int64_t z, int64_t y, int64_t x) {
+          return wave((i[0] + z) % shape[0], (i[1] + y + shape[1]) % shape[1], (i[2] + x + 2 * shape[2]) % shape[2]);
+        };
+        expected.push_back(a(1, -1, -2) * 0.3 + a(0, 1, 1) - (i[0] == 0 ? 0 : wave(i[0] - 1, i[1], i[2])));
+      });
+      set_context(to_string(u) + " into " + to_string(out));
+      if (mesh.is_member()) EXPECT_EQ(out.full_tensor().to_vector<double>(), expected);
+    }
+  });
+}
+
+TEST_CASE("map takes several inputs under any specs, in place too", "[ranks]") {
+  on_any_ranks([](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const ShardTensor a = scatter_tensor(arange({3, 50}), 0, mesh, {Shard(0)});
+    const ShardTensor b = scatter_tensor(arange({3, 50}), 0, mesh, {Shard(1)});
+    const ShardTensor c = full(ShardSpec(mesh, {3, 50}, {Partial()}), 0.5F);
+    map<float>(a, a, b, c, [] SHARDTENSOR_FN(float x, float y, float z) { return x * y + z; });
+    std::vector<float> expected = arange({150}).to_vector<float>();
+    for (float& value : expected) value = value * value + 0.5F;
+    EXPECT_EQ(a.full_tensor().to_vector<float>(), expected);
+
+    const ShardTensor scalar = sum(b);
+    map<float>(scalar, scalar, [](float x) { return -x; });
+    EXPECT_EQ(scalar.item<int>(), -149 * 75);
+
+    // An input that is the output shifted is read before it is overwritten.
+    const Tensor line = arange({101});
+    const auto view = [&](int64_t start) { return from_local(line.slice(0, start, start + 100), mesh, {Replicate()}); };
+    map<float>(view(1), view(0), [](float x) { return x; });
+    EXPECT_EQ(line.slice(0, 1, 101).to_vector<float>(), arange({100}).to_vector<float>());
+  });
+}
+
+TEST_CASE("misuse of map and stencil throws on every rank", "[ranks]") {
+  on_ranks({1, 3}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const ShardTensor plain = zeros(ShardSpec(mesh, {2, 2}, {Shard(0)}));
+    const ShardTensor u = with_halo(plain, kTorus);
+    const auto centre = [](At<double> at) { return at(0, 0); };
+    const auto same = [](auto x) { return x; };
+    EXPECT_ERROR(stencil<double>(u, u, centre), "stencil", "shares memory", "empty_like");
+    EXPECT_ERROR(stencil<double>(u, plain, centre), "ghost cells", "with_halo");
+    EXPECT_ERROR(map<float>(plain, u, same), "map", "float32", "float64");
+    EXPECT_ERROR(map<double>(zeros(ShardSpec(mesh, {4}, {Shard(0)})), u, same), "[4]", "[2, 2]");
+    EXPECT_ERROR(map<double>(zeros(ShardSpec(mesh, {2, 2}, {Partial()})), u, same), "Partial");
+    EXPECT_EQ(sum(u).item<int>(), 0);
+  });
+}
+
+TEST_CASE("a steady time step allocates nothing", "[ranks]") {
+  if (!are_ranks_processes()) return;
+  on_ranks({1, 2, 4}, [](World& world) {
+    const DeviceMesh mesh(world, {-1, world.size() == 4 ? 2 : 1}, on_backend());
+    ShardTensor u = with_halo(full(ShardSpec(mesh, {16, 20000}, {Shard(0), Shard(1)}), 1.0), kTorus);
+    ShardTensor next = empty_like(u);
+    const auto take_steps = [&](int count) {
+      for (int step = 0; step < count; ++step) {
+        stencil<double>(next, u, [](At<double> at) { return at(-1, -1) + at(1, 1); });
+        std::swap(u, next);
+      }
+    };
+    take_steps(2);
+    const int64_t from_system = memory_stats().system_allocations;
+    const int64_t from_heap = heap_allocations();
+    take_steps(20);
+    const int64_t heap_calls = heap_allocations() - from_heap;
+    EXPECT_EQ(memory_stats().system_allocations, from_system);
+    // Gloo itself takes a small object from the heap for each message.
+    if (backend() == Backend::kMpi) EXPECT_EQ(heap_calls, 0);
+    EXPECT_EQ(min(u).item<int>(), 1 << 22);
+  });
+}
+
+}  // namespace
+}  // namespace shardtensor::test

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# launch.sh RANKS PROGRAM [ARGS]: runs a test under mpirun on loopback, or directly if RANKS is 0.
+set -euo pipefail
+ranks=$1
+shift
+[[ $ranks == 0 ]] && exec "$@"
+
+# Open MPI puts sockets under TMPDIR, so its path has to be short.
+scratch=$(mktemp -d /tmp/st.XXXXXX)
+trap 'rm -rf "$scratch"' EXIT
+TMPDIR=$scratch HOME=${HOME:-$scratch} timeout --kill-after 5 280 \
+  mpirun -n "$ranks" --allow-run-as-root --oversubscribe --bind-to none --stdin none \
+  --mca btl self,vader --mca oob_tcp_if_include lo --mca mpi_yield_when_idle 1 "$@"
