@@ -65,7 +65,8 @@ void copy_tile(const Tile& tile, int64_t item_bytes, Stores stores) {
   if (!is_dense) {
     with_item_type(item_bytes, [tile]<typename T>(T) {
       for (int64_t row = 0; row < tile.rows; ++row) {
-        for (int64_t i = 0; i < tile.columns; ++i) *tile.to.at<T>(row, i) = *tile.from.at<T>(row, i);
+        for (int64_t i = 0; i < tile.columns; ++i)
+          *tile.to.at<T>(row, i) = *tile.from.at<T>(row, i);
       }
     });
   } else if (stores == Stores::kStreaming && row_bytes >= kShortestStreamedRow) {

@@ -47,9 +47,8 @@ void check_shape(const char* operation, const Shape& shape, int64_t item_bytes) 
 
 int normalize_dim(const char* operation, int dim, int ndim) {
   if (dim >= -ndim && dim < ndim) return dim < 0 ? dim + ndim : dim;
-  const std::string remedy = ndim == 0
-                                 ? "a scalar has none to choose"
-                                 : absl::StrFormat("use one from %d to %d", -ndim, ndim - 1);
+  const std::string remedy = ndim == 0 ? "a scalar has none to choose"
+                                       : absl::StrFormat("use one from %d to %d", -ndim, ndim - 1);
   fail_argument("%s: dimension %d is out of range for a %d-dimensional tensor; %s", operation, dim,
                 ndim, remedy);
 }

@@ -142,7 +142,8 @@ int64_t Exchange::form_streams(const std::vector<Transfer>& transfers,
 // Depends on the stream's size alone, so both ends, and all the terms of a reduction, cut alike.
 void Exchange::cut_into_messages(Stream& stream, Wire::Lane& lane) {
   const int64_t eager = wire_.traits.eager_bytes;
-  if (stream.bytes + kHeaderBytes > eager && stream.bytes + kHeaderBytes <= kMostEagerMessages * eager) {
+  if (stream.bytes + kHeaderBytes > eager &&
+      stream.bytes + kHeaderBytes <= kMostEagerMessages * eager) {
     stream.inlined = std::min(eager - kHeaderBytes, wire_.inline_bytes);
     stream.chunk_bytes = eager;
   } else if (stream.bytes > wire_.inline_bytes) {
@@ -215,7 +216,7 @@ void Exchange::send_first_message(Stream& stream) {
   std::memcpy(stream.first_message, &header, kHeaderBytes);
   pack(stream, {0, stream.inlined}, stream.first_message + kHeaderBytes);
   stream.first_request = wire_.transport.send(stream.peer, kFirstMessageTag, stream.first_message,
-kHeaderBytes + stream.inlined);
+                                              kHeaderBytes + stream.inlined);
 }
 
 void Exchange::take_first_message(Stream& stream, Await await) {

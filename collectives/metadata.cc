@@ -68,8 +68,8 @@ std::vector<std::string> gather_texts(ProcessGroup& group, const char* operation
 
 void agree(ProcessGroup& group, const char* operation, absl::FunctionRef<void()> fn) {
   const std::optional<Error> error = error_from(fn);
-  const std::string report = error ? static_cast<char>(error->code()) + std::string(error->what())
-                                   : std::string();
+  const std::string report =
+      error ? static_cast<char>(error->code()) + std::string(error->what()) : std::string();
   const std::vector<std::string> reports = gather_texts(group, operation, report);
   for (int member = 0; member < group.size(); ++member) {
     if (reports[member].empty()) continue;

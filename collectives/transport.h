@@ -18,8 +18,8 @@ struct Notice {
   Kind kind = Kind::kNone;
   ErrorCode code = ErrorCode::kTransport;
   int32_t origin = 0;
-  uint64_t group = 0;     ///< For a rejection: the group,
-  int64_t position = 0;   ///< and how many operations it had made.
+  uint64_t group = 0;    ///< For a rejection: the group,
+  int64_t position = 0;  ///< and how many operations it had made.
   std::array<char, 1000> text = {};
 };
 

@@ -13,8 +13,8 @@ World World::init(int /*argc*/, char** /*argv*/) {
 }
 
 World World::alone() {
-  return World(std::make_shared<internal::WorldState>(
-      std::move(internal::make_thread_job(1).front())));
+  return World(
+      std::make_shared<internal::WorldState>(std::move(internal::make_thread_job(1).front())));
 }
 
 int World::rank() const { return state_->rank(); }

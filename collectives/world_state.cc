@@ -64,7 +64,8 @@ std::shared_ptr<Channel> WorldState::open_channel(const char* operation, Backend
   } else if (backend == Backend::kMpi) {
     transport = open_mpi_();
   } else {
-    transport = make_gloo_transport(connect_gloo(*control_, operation, overridden(kDefaultTimeout)));
+    transport =
+        make_gloo_transport(connect_gloo(*control_, operation, overridden(kDefaultTimeout)));
   }
   return std::make_shared<Channel>(std::move(transport), rank(), size(), traffic_);
 }

@@ -46,16 +46,20 @@ Shape checked_grid(Shape shape, int64_t available) {
   const auto inferred = std::ranges::count(shape, -1);
   if (shape.empty() || inferred > 1 ||
       std::ranges::any_of(shape, [](int64_t length) { return length < 1 && length != -1; })) {
-    fail_argument("DeviceMesh: %s is not a mesh shape; give one or more axes of at least 1 rank, "
-                  "of which one may be -1", to_string(shape));
+    fail_argument(
+        "DeviceMesh: %s is not a mesh shape; give one or more axes of at least 1 rank, "
+        "of which one may be -1",
+        to_string(shape));
   }
   Shape known = shape;
   std::ranges::replace(known, -1, 1);
   check_shape(kOperation, known);
   if (inferred == 0) return shape;
   if (available == 0 || available % known.numel() != 0) {
-    fail_argument("DeviceMesh: no length for the -1 in %s gives %d ranks; the other axes' product, "
-                  "%d, must divide that", to_string(shape), available, known.numel());
+    fail_argument(
+        "DeviceMesh: no length for the -1 in %s gives %d ranks; the other axes' product, "
+        "%d, must divide that",
+        to_string(shape), available, known.numel());
   }
   std::ranges::replace(shape, -1, available / known.numel());
   return shape;
@@ -64,8 +68,10 @@ Shape checked_grid(Shape shape, int64_t available) {
 void check_ranks(std::vector<int> ranks, const Shape& shape, int world_size) {
   const std::string listed = absl::StrJoin(ranks, ", ");
   if (std::ssize(ranks) != shape.numel()) {
-    fail_argument("DeviceMesh: a %s mesh has %d places, but got the %d ranks [%s]; list one per "
-                  "place", grid_text(shape), shape.numel(), ranks.size(), listed);
+    fail_argument(
+        "DeviceMesh: a %s mesh has %d places, but got the %d ranks [%s]; list one per "
+        "place",
+        grid_text(shape), shape.numel(), ranks.size(), listed);
   }
   std::ranges::sort(ranks);
   if (ranks.front() < 0 || ranks.back() >= world_size) {
@@ -74,7 +80,8 @@ void check_ranks(std::vector<int> ranks, const Shape& shape, int world_size) {
                   world_size - 1);
   }
   if (const auto repeated = std::ranges::adjacent_find(ranks); repeated != ranks.end()) {
-    fail_argument("DeviceMesh: rank %d is repeated in [%s]; list each rank once", *repeated, listed);
+    fail_argument("DeviceMesh: rank %d is repeated in [%s]; list each rank once", *repeated,
+                  listed);
   }
 }
 
@@ -83,9 +90,10 @@ void check_options(const MeshOptions& options, const Shape& shape) {
   std::ranges::sort(names);
   if (!names.empty() &&
       (std::ssize(names) != shape.size() || std::ranges::adjacent_find(names) != names.end())) {
-    fail_argument("DeviceMesh: got the names [%s] for a %s mesh; give each of its %d axes a "
-                  "different name, or name none",
-                  absl::StrJoin(options.names, ", "), grid_text(shape), shape.size());
+    fail_argument(
+        "DeviceMesh: got the names [%s] for a %s mesh; give each of its %d axes a "
+        "different name, or name none",
+        absl::StrJoin(options.names, ", "), grid_text(shape), shape.size());
   }
   if (!(options.timeout.count() > 0)) {
     fail_argument("DeviceMesh: the timeout is %g s; make it positive", options.timeout.count());
@@ -97,9 +105,10 @@ std::shared_ptr<MeshState> make_mesh(const World& world, const Shape& asked,
   require_same_arguments(world, asked, ranks, options);
   const Shape shape = checked_grid(asked, ranks != nullptr ? std::ssize(*ranks) : world.size());
   if (shape.numel() > world.size()) {
-    fail_argument("DeviceMesh: a %s mesh needs %d ranks, but the job has %d; start more ranks "
-                  "(mpirun -n %d) or use a smaller mesh",
-                  grid_text(shape), shape.numel(), world.size(), shape.numel());
+    fail_argument(
+        "DeviceMesh: a %s mesh needs %d ranks, but the job has %d; start more ranks "
+        "(mpirun -n %d) or use a smaller mesh",
+        grid_text(shape), shape.numel(), world.size(), shape.numel());
   }
   if (ranks != nullptr) check_ranks(*ranks, shape, world.size());
   check_options(options, shape);
@@ -196,6 +205,7 @@ bool operator==(const DeviceMesh& a, const DeviceMesh& b) {
 
 std::string to_string(const DeviceMesh& mesh) {
   std::vector<std::string> parts;
+  parts.reserve(mesh.names().size() + 3);
   for (size_t axis = 0; axis < mesh.names().size(); ++axis) {
     parts.push_back(
         absl::StrFormat("%s=%d", mesh.names()[axis], mesh.shape()[static_cast<int>(axis)]));

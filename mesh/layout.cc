@@ -67,8 +67,10 @@ std::vector<Placement> checked_placements(const char* operation, const MeshTopol
     if (placement.is_shard()) placement = Shard(normalize_dim(operation, placement.dim(), ndim));
     if (!placement.is_partial()) continue;
     if (partial && *partial != placement) {
-      fail_argument("%s: the value of %s would depend on the order of its reductions; give all "
-                    "Partial axes the same one", operation, to_string(placements));
+      fail_argument(
+          "%s: the value of %s would depend on the order of its reductions; give all "
+          "Partial axes the same one",
+          operation, to_string(placements));
     }
     partial = placement;
   }
@@ -87,9 +89,10 @@ Layout::Layout(const char* operation, MeshTopology topology, const Shape& shape,
   check_shape(operation, shape);
   const auto& lengths = cuts.lengths();
   if (!lengths.empty() && std::ssize(lengths) != ndim()) {
-    fail_argument("%s: got cuts for %d dimensions, but shape %s has %d; pass one list of piece "
-                  "lengths per dimension, empty for the default",
-                  operation, lengths.size(), to_string(shape), ndim());
+    fail_argument(
+        "%s: got cuts for %d dimensions, but shape %s has %d; pass one list of piece "
+        "lengths per dimension, empty for the default",
+        operation, lengths.size(), to_string(shape), ndim());
   }
   for (int dim = 0; dim < ndim(); ++dim) {
     first_point_[dim + 1] = first_point_[dim] + count_pieces(dim) + 1;
@@ -166,10 +169,11 @@ void Layout::cut_as_given(const char* operation, int dim, const std::vector<int6
     if (fits) points[piece + 1] = points[piece] + lengths[piece];
   }
   if (!fits || points.back() != shape_[dim]) {
-    fail_argument("%s: cuts [%s] do not fit dimension %d of shape %s under %s; give %d piece "
-                  "lengths, each 0 or more, that add up to %d",
-                  operation, absl::StrJoin(lengths, ", "), dim, to_string(shape_),
-                  to_string(placements_), pieces(dim), shape_[dim]);
+    fail_argument(
+        "%s: cuts [%s] do not fit dimension %d of shape %s under %s; give %d piece "
+        "lengths, each 0 or more, that add up to %d",
+        operation, absl::StrJoin(lengths, ", "), dim, to_string(shape_), to_string(placements_),
+        pieces(dim), shape_[dim]);
   }
 }
 

@@ -54,8 +54,8 @@ class Layout {
 
   Box box_at(const Coordinate& coordinate) const;
 
-  /// Calls `fn(coordinate, overlap)`, in row-major order, for each coordinate that matches `pattern`
-  /// and holds some of `box`. It does not look at the others.
+  /// Calls `fn(coordinate, overlap)`, in row-major order, for each coordinate that matches
+  /// `pattern` and holds some of `box`. It does not look at the others.
   void for_each_holder(const Box& box, const Coordinate& pattern,
                        absl::FunctionRef<void(const Coordinate&, const Box&)> fn) const;
 

@@ -11,8 +11,10 @@ void MeshState::reject(const Error& error) const {
 
 const Coordinate& MeshState::require_member(const char* operation) const {
   if (!coordinate) {
-    fail_argument("%s: rank %d is outside the %s mesh and holds none of its values; test "
-                  "is_member() first", operation, world.rank(), grid_text(topology.shape()));
+    fail_argument(
+        "%s: rank %d is outside the %s mesh and holds none of its values; test "
+        "is_member() first",
+        operation, world.rank(), grid_text(topology.shape()));
   }
   return *coordinate;
 }
@@ -28,8 +30,10 @@ void MeshState::check_root(const char* operation, const char* argument, int rank
                   operation, argument, rank, world.size(), world.size() - 1);
   }
   if (audience != everyone && !topology.coordinate_of(rank)) {
-    fail_argument("%s: %s is world rank %d, which is outside this sub-mesh; pass one of its "
-                  "ranks(), such as %d", operation, argument, rank, topology.rank_at(0));
+    fail_argument(
+        "%s: %s is world rank %d, which is outside this sub-mesh; pass one of its "
+        "ranks(), such as %d",
+        operation, argument, rank, topology.rank_at(0));
   }
 }
 

@@ -39,7 +39,8 @@ class Placement {
   ReduceOp op_ = ReduceOp::kSum;
 };
 
-/// The ranks along the axis hold consecutive pieces of `dim`, which counts from the end if negative.
+/// The ranks along the axis hold consecutive pieces of `dim`, which counts from the end if
+/// negative.
 constexpr Placement Shard(int dim) { return {Placement::Kind::kShard, dim, ReduceOp::kSum}; }
 
 /// The ranks along the axis hold the same values.

@@ -58,13 +58,15 @@ class Line {
     if (extent_ == 0) return runs;
     const int64_t start = points_[piece];
     const int64_t stop = points_[piece + 1];
-    add_runs(piece, is_constant(edges_.before) ? std::max<int64_t>(start - width_.before, 0)
-                                               : start - width_.before,
+    add_runs(piece,
+             is_constant(edges_.before) ? std::max<int64_t>(start - width_.before, 0)
+                                        : start - width_.before,
              start, true, runs);
     add_runs(piece, start, stop, false, runs);
-    add_runs(piece, stop,
-             is_constant(edges_.after) ? std::min(stop + width_.after, extent_) : stop + width_.after,
-             true, runs);
+    add_runs(
+        piece, stop,
+        is_constant(edges_.after) ? std::min(stop + width_.after, extent_) : stop + width_.after,
+        true, runs);
     return runs;
   }
 
@@ -214,7 +216,8 @@ HaloPlan plan_halo(const Layout& layout, const HaloOptions& options, const Coord
     }
   });
   for_each_block(layout, outgoing, options.corners, place, origin, [&](const Block& block) {
-    if (block.receiver != place) plan.sends.push_back({topology.rank_at(block.receiver), block.owned});
+    if (block.receiver != place)
+      plan.sends.push_back({topology.rank_at(block.receiver), block.owned});
   });
   add_fills(layout, options, origin, plan);
   return plan;

@@ -5,7 +5,8 @@
 namespace shardtensor::internal {
 namespace {
 
-// Up to this many elements, summed over terms and replicas, a second round costs more than it saves.
+// Up to this many elements, summed over terms and replicas, a second round costs more than it
+// saves.
 constexpr int64_t kSmallReduction = 32768;
 constexpr int64_t kMostUnsharedPairs = 256;
 
@@ -41,9 +42,11 @@ Plan::Plan(const PlanKey& key) {
     const Placement to = target.placements[axis];
     const std::optional<Placement> from =
         is_same_mesh ? std::optional(source.placements[axis]) : std::nullopt;
-    if (to.is_partial() && !(from && (from->is_shard() || from == to))) leader_axes_.push_back(axis);
+    if (to.is_partial() && !(from && (from->is_shard() || from == to)))
+      leader_axes_.push_back(axis);
     if (reduction_ && to.is_replicate() && from != to) {
-      splits_.push_back({axis, from && from->is_shard() ? std::optional(from->dim()) : std::nullopt});
+      splits_.push_back(
+          {axis, from && from->is_shard() ? std::optional(from->dim()) : std::nullopt});
       sharers_ *= target.topology.shape()[axis];
     }
   }
@@ -80,11 +83,12 @@ class Plan::Binding {
     const std::optional<Box> wanted = share_at(place, target_.box_at(place));
     if (!wanted) return 0;
     int64_t elements = 0;
-    source_.for_each_holder(*wanted, sources_of(place), [&](const Coordinate& from, const Box& box) {
-      const bool combines = !is_first_term(from);
-      receives.push_back({source_.topology().rank_at(from), box, combines});
-      if (!combines) elements += box.shape.numel();
-    });
+    source_.for_each_holder(*wanted, sources_of(place),
+                            [&](const Coordinate& from, const Box& box) {
+                              const bool combines = !is_first_term(from);
+                              receives.push_back({source_.topology().rank_at(from), box, combines});
+                              if (!combines) elements += box.shape.numel();
+                            });
     return elements;
   }
 

@@ -59,9 +59,9 @@ class Plan {
 
   /// Where along a source axis a target rank fetches from.
   enum class Fetch : uint8_t {
-    kOwners,   ///< Wherever the cuts put the data.
-    kOwnPlace, ///< At its own coordinate; the meshes are the same.
-    kReplica,  ///< From one replica, on another mesh.
+    kOwners,    ///< Wherever the cuts put the data.
+    kOwnPlace,  ///< At its own coordinate; the meshes are the same.
+    kReplica,   ///< From one replica, on another mesh.
     kAllTerms,
   };
 

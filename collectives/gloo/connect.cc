@@ -99,9 +99,10 @@ std::shared_ptr<gloo::transport::Device> make_device(const std::string& address,
   return std::async(std::launch::async, make).get();
 }
 
-std::shared_ptr<gloo::Context> connect_all(const ProcessGroup& control, std::shared_ptr<gloo::transport::Device> device,
-                                       const std::shared_ptr<GatheringStore>& store,
-                                       Seconds timeout) {
+std::shared_ptr<gloo::Context> connect_all(const ProcessGroup& control,
+                                           std::shared_ptr<gloo::transport::Device> device,
+                                           const std::shared_ptr<GatheringStore>& store,
+                                           Seconds timeout) {
   auto context = std::make_shared<gloo::rendezvous::Context>(control.rank(), control.size());
   // Gloo gives a connection five times its timeout.
   context->setTimeout(
@@ -117,7 +118,7 @@ std::shared_ptr<gloo::Context> connect_all(const ProcessGroup& control, std::sha
 }  // namespace
 
 std::shared_ptr<gloo::Context> connect_gloo(ProcessGroup& control, const char* operation,
-                                        Seconds timeout, IoThread io_thread) {
+                                            Seconds timeout, IoThread io_thread) {
   const std::vector<std::string> hosts = gather_texts(control, operation, host_identity());
   const bool is_one_host = std::ranges::count(hosts, hosts.front()) == control.size();
   std::string address;

@@ -21,6 +21,7 @@ enum class IoThread : uint8_t {
 /// Connects every pair of ranks over TCP, passing addresses through `control` rather than files.
 /// Collective; if it fails on one rank, it throws on all.
 std::shared_ptr<gloo::Context> connect_gloo(ProcessGroup& control, const char* operation,
-                                        Seconds timeout, IoThread io_thread = IoThread::kYielding);
+                                            Seconds timeout,
+                                            IoThread io_thread = IoThread::kYielding);
 
 }  // namespace shardtensor::internal

@@ -61,7 +61,9 @@ class GlooTransport final : public Transport {
 
   ~GlooTransport() override { hang_up(kPatienceAtClose); }
 
-  Traits traits() const override { return {.chunk_bytes = 1 << 20, .window = 4, .has_wide_tags = true}; }
+  Traits traits() const override {
+    return {.chunk_bytes = 1 << 20, .window = 4, .has_wide_tags = true};
+  }
 
   Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) override {
     return post({context_->createUnboundBuffer(const_cast<std::byte*>(data), bytes), peer, true},
@@ -194,9 +196,9 @@ class GlooTransport final : public Transport {
     awaited_->is_send ? awaited_->buffer->abortWaitSend() : awaited_->buffer->abortWaitRecv();
   }
 
-  // Closing resets the connections, which loses whatever is still on its way. So first ask each peer
-  // for its receipt: its Gloo thread sends that once it has read all that came before the request,
-  // whatever its program is doing.
+  // Closing resets the connections, which loses whatever is still on its way. So first ask each
+  // peer for its receipt: its Gloo thread sends that once it has read all that came before the
+  // request, whatever its program is doing.
   void hang_up(milliseconds patience) {
     if (std::exchange(is_closed_, true)) return;
     const SigpipeBlock block;

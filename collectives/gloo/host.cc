@@ -95,8 +95,10 @@ std::string listening_address(const char* operation, bool is_one_host) {
     return is_chosen ? interface.name != chosen : interface.is_loopback;
   });
   if (candidates.empty()) {
-    fail(ErrorCode::kUnavailable, "%s: host %s has no network interface %s; set GLOO_SOCKET_IFNAME "
-         "to one of: %s", operation, host_name(),
+    fail(ErrorCode::kUnavailable,
+         "%s: host %s has no network interface %s; set GLOO_SOCKET_IFNAME "
+         "to one of: %s",
+         operation, host_name(),
          is_chosen ? absl::StrCat("named \"", chosen, "\"") : "that other hosts can reach", known);
   }
   if (is_chosen) return candidates.front().address;

@@ -42,7 +42,9 @@ class ThreadTransport final : public Transport {
     for (Mailbox& mailbox : hub_->mailboxes) mailbox.changed.notify_one();
   }
 
-  Traits traits() const override { return {.chunk_bytes = 256 << 10, .window = 1, .has_wide_tags = false}; }
+  Traits traits() const override {
+    return {.chunk_bytes = 256 << 10, .window = 1, .has_wide_tags = false};
+  }
 
   Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) override {
     const std::lock_guard lock(hub_->mutex);

@@ -23,8 +23,8 @@ Colour heat_colour(double level) {
   const size_t stop = std::min(static_cast<size_t>(position), kStops.size() - 2);
   Colour colour = {};
   for (size_t channel = 0; channel < colour.size(); ++channel) {
-    colour[channel] = static_cast<uint8_t>(std::lerp(kStops[stop][channel], kStops[stop + 1][channel],
-                                                     position - static_cast<double>(stop)));
+    colour[channel] = static_cast<uint8_t>(std::lerp(
+        kStops[stop][channel], kStops[stop + 1][channel], position - static_cast<double>(stop)));
   }
   return colour;
 }

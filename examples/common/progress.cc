@@ -35,7 +35,8 @@ void Progress::update(int64_t done) {
   if (now < next_draw_ && done < total_) return;
   next_draw_ = now + std::chrono::milliseconds(100);
   absl::FPrintF(stderr, "\r[%-*s] step %d of %d%s", kBarWidth,
-                std::string(done * kBarWidth / total_, '#'), done, total_, done < total_ ? "" : "\n");
+                std::string(done * kBarWidth / total_, '#'), done, total_,
+                done < total_ ? "" : "\n");
 }
 
 }  // namespace examples

@@ -34,11 +34,14 @@ st::Tensor exact_field(int64_t size, int64_t steps) {
   const double turn = 2 * std::numbers::pi / static_cast<double>(size);
   std::vector<double> along_x(size);
   for (const Wave& wave : kWaves) {
-    const double decay = 1 - kAlpha * (4 - 2 * std::cos(turn * wave.ky) - 2 * std::cos(turn * wave.kx));
+    const double decay =
+        1 - kAlpha * (4 - 2 * std::cos(turn * wave.ky) - 2 * std::cos(turn * wave.kx));
     const double amplitude = wave.amplitude * std::pow(decay, steps);
-    for (int64_t x = 0; x < size; ++x) along_x[x] = std::cos(turn * static_cast<double>(wave.kx * x));
+    for (int64_t x = 0; x < size; ++x)
+      along_x[x] = std::cos(turn * static_cast<double>(wave.kx * x));
     for (int64_t y = 0; y < size; ++y) {
-      const double along_y = amplitude * std::cos(turn * static_cast<double>(wave.ky * y) + wave.phase);
+      const double along_y =
+          amplitude * std::cos(turn * static_cast<double>(wave.ky * y) + wave.phase);
       double* row = field.data<double>() + y * size;
       for (int64_t x = 0; x < size; ++x) row[x] += along_y * along_x[x];
     }

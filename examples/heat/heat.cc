@@ -42,7 +42,7 @@ void simulate(st::World& world) {
   };
   st::ShardTensor u =
       scatter([&] { return input.empty() ? heat::exact_field(size, 0) : heat::load_field(input); });
-  if (is_root) std::cout << steps << " steps of " << u << std::endl;
+  if (is_root) std::cout << steps << " steps of " << u << '\n';
 
   u = st::with_halo(u, {.width = {1, 1}, .boundary = {st::Periodic(), st::Periodic()}});
   st::ShardTensor next = st::empty_like(u);
@@ -80,5 +80,6 @@ void simulate(st::World& world) {
 
 int main(int argc, char** argv) {
   return st::tools::run_program(st::tools::Job::kLaunched, argc, argv,
-                                "usage: heat [OPTIONS]\nDiffuses heat on a periodic grid.", simulate);
+                                "usage: heat [OPTIONS]\nDiffuses heat on a periodic grid.",
+                                simulate);
 }

@@ -6,8 +6,8 @@
 
 namespace shardtensor {
 
-// None of these communicates. Under `Partial`, the first rank along the axis holds the value and the
-// others the reduction's identity.
+// None of these communicates. Under `Partial`, the first rank along the axis holds the value and
+// the others the reduction's identity.
 
 /// Leaves the elements unset.
 ShardTensor empty(const ShardSpec& spec, DType dtype = DType::kFloat64);

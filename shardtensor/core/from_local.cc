@@ -18,14 +18,17 @@ void check_alike(const Survey& survey, const MeshTopology& topology) {
   for (const int rank : topology.ranks()) {
     const Survey::Answer& answer = survey.of(rank);
     if (!answer.is_defined) {
-      fail_argument("from_local: the tensor of rank %d is undefined; a rank with no data passes an "
-                    "empty one, with the others' dtype and remaining extents", rank);
+      fail_argument(
+          "from_local: the tensor of rank %d is undefined; a rank with no data passes an "
+          "empty one, with the others' dtype and remaining extents",
+          rank);
     }
     if (answer.dtype != first.dtype || answer.shape.size() != first.shape.size()) {
-      fail_argument("from_local: rank %d has %s %s and rank %d has %s %s; pass the same dtype and "
-                    "number of dimensions on every rank",
-                    first_rank, to_string(first.dtype), to_string(first.shape), rank,
-                    to_string(answer.dtype), to_string(answer.shape));
+      fail_argument(
+          "from_local: rank %d has %s %s and rank %d has %s %s; pass the same dtype and "
+          "number of dimensions on every rank",
+          first_rank, to_string(first.dtype), to_string(first.shape), rank, to_string(answer.dtype),
+          to_string(answer.shape));
     }
   }
 }
@@ -58,10 +61,11 @@ Layout infer_layout(const Survey& survey, const MeshTopology& topology,
       const int64_t piece = grid.piece_at(dim, topology.coordinate_at(index));
       if (survey.of(rank).shape[dim] == lengths[dim][piece]) continue;
       const int other = first_holder(dim, piece);
-      fail_argument("from_local: rank %d has shape %s and rank %d has shape %s, but under %s they "
-                    "hold the same range of dimension %d; make those extents equal",
-                    other, to_string(survey.of(other).shape), rank, to_string(survey.of(rank).shape),
-                    to_string(grid.placements()), dim);
+      fail_argument(
+          "from_local: rank %d has shape %s and rank %d has shape %s, but under %s they "
+          "hold the same range of dimension %d; make those extents equal",
+          other, to_string(survey.of(other).shape), rank, to_string(survey.of(rank).shape),
+          to_string(grid.placements()), dim);
     }
   }
   return {kOperation, topology, shape, grid.placements(), std::move(lengths)};

@@ -6,8 +6,8 @@
 
 namespace shardtensor {
 
-// Each form makes the ranks' `local` tensors the parts of one tensor, without copying them. It takes
-// on trust that replicas are equal.
+// Each form makes the ranks' `local` tensors the parts of one tensor, without copying them. It
+// takes on trust that replicas are equal.
 
 /// Infers the global shape and the cuts from all the local shapes.
 ///
@@ -17,9 +17,9 @@ namespace shardtensor {
 ShardTensor from_local(const Tensor& local, const DeviceMesh& mesh,
                        std::vector<Placement> placements);
 
-/// Does not communicate. If `local` is not the shape of this rank's box it throws; unless it does so
-/// on every member, the others throw in their next collective call. Outside the mesh only the dtype
-/// of `local` counts.
+/// Does not communicate. If `local` is not the shape of this rank's box it throws; unless it does
+/// so on every member, the others throw in their next collective call. Outside the mesh only the
+/// dtype of `local` counts.
 ShardTensor from_local(const Tensor& local, const ShardSpec& spec);
 
 /// Likewise, with the default cuts of `global_shape`.

@@ -21,9 +21,10 @@ using Fields = absl::InlinedVector<const TensorState*, 8>;
 HaloOptions checked_options(HaloOptions options, const Shape& shape, DType dtype) {
   if (options.boundary.empty()) options.boundary.resize(shape.size());
   if (std::ssize(options.width) != shape.size() || std::ssize(options.boundary) != shape.size()) {
-    fail_argument("with_halo: got %d widths and %d boundaries for shape %s; give one of each per "
-                  "dimension, with width 0 where there is no halo",
-                  options.width.size(), options.boundary.size(), to_string(shape));
+    fail_argument(
+        "with_halo: got %d widths and %d boundaries for shape %s; give one of each per "
+        "dimension, with width 0 where there is no halo",
+        options.width.size(), options.boundary.size(), to_string(shape));
   }
   Shape padded = shape;
   for (int dim = 0; dim < shape.size(); ++dim) {
@@ -87,9 +88,9 @@ void accumulate(std::span<const ShardTensor> tensors) {
 ShardTensor with_halo(const ShardTensor& tensor, const HaloOptions& options) {
   constexpr const char* kOperation = "with_halo";
   const internal::TensorState& source = tensor.state(kOperation);
-  const ShardSpec spec(tensor.mesh(),
-                       source.layout().with_placements(
-                           kOperation, internal::replace_partial(tensor.placements(), Replicate())));
+  const ShardSpec spec(
+      tensor.mesh(), source.layout().with_placements(
+                         kOperation, internal::replace_partial(tensor.placements(), Replicate())));
   auto halo = std::make_shared<internal::Halo>();
   halo->options = internal::checked_options(options, tensor.shape(), tensor.dtype());
   halo->hash = internal::hash_of(halo->options);

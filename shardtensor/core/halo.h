@@ -11,11 +11,12 @@ namespace shardtensor {
 // All of these are collective: every member of the mesh calls them, in the same order, even with an
 // empty shard. Bad arguments throw on every rank before anything is sent.
 
-/// A copy of `tensor` whose storage has ghost cells around each rank's part, already filled; corners
-/// that the options leave out are 0. `Partial` axes are reduced to `Replicate` first.
+/// A copy of `tensor` whose storage has ghost cells around each rank's part, already filled;
+/// corners that the options leave out are 0. `Partial` axes are reduced to `Replicate` first.
 ShardTensor with_halo(const ShardTensor& tensor, const HaloOptions& options);
 
-/// Fills the ghost cells from the ranks that own them and from the edges. The interior is not copied.
+/// Fills the ghost cells from the ranks that own them and from the edges. The interior is not
+/// copied.
 void exchange_halo(const ShardTensor& field);
 /// Several fields of one mesh, of any dtypes and shapes, in one round.
 void exchange_halo(const std::vector<ShardTensor>& fields);

@@ -33,9 +33,9 @@ void with_fields_and_function(Body body, Args&... args) {
 ///
 ///     map<double>(y, x, y, [=] SHARDTENSOR_FN(double xi, double yi) { return a * xi + yi; });
 ///
-/// All have the dtype `T` and one shape, and `out`, which is not `Partial`, may be an input. `fn` has
-/// no side effects. An input under another spec than `out` is redistributed to it first, which is
-/// collective; otherwise nothing is sent.
+/// All have the dtype `T` and one shape, and `out`, which is not `Partial`, may be an input. `fn`
+/// has no side effects. An input under another spec than `out` is redistributed to it first, which
+/// is collective; otherwise nothing is sent.
 template <typename T, typename... Args>
 void map(const ShardTensor& out, Args&&... inputs_then_fn) {
   internal::with_fields_and_function(

@@ -4,7 +4,8 @@
 
 namespace shardtensor::internal {
 
-/// One end of a move: a layout, and this rank's part under it, which may be undefined if it has none.
+/// One end of a move: a layout, and this rank's part under it, which may be undefined if it has
+/// none.
 struct Placed {
   const Layout& layout;
   const Tensor& local;

@@ -23,20 +23,25 @@ void check_fields(const ShardTensor& out, std::span<const ShardTensor* const> in
     const TensorState& source = inputs[index]->state(kOperation);
     has_halo = has_halo || source.halo != nullptr;
     const bool is_same = &source == &target;
-    if (!is_same && !may_overlap(inputs[index]->local_with_halo().region(), target.local.region())) {
+    if (!is_same &&
+        !may_overlap(inputs[index]->local_with_halo().region(), target.local.region())) {
       continue;
     }
     // All ranks see that handles are the same, but those with empty shards see no overlap.
-    const Error error(ErrorCode::kInvalidArgument,
-                      absl::StrFormat("stencil: the output shares memory with input %d, whose cells "
-                                      "it would overwrite while they are still needed; write to "
-                                      "empty_like(input) and swap the two", index));
+    const Error error(
+        ErrorCode::kInvalidArgument,
+        absl::StrFormat("stencil: the output shares memory with input %d, whose cells "
+                        "it would overwrite while they are still needed; write to "
+                        "empty_like(input) and swap the two",
+                        index));
     if (is_same) throw Error(error);
     target.mesh().reject(error);
   }
   if (!has_halo) {
-    fail_argument("stencil: none of its %d inputs has ghost cells; make the field with with_halo, "
-                  "or use map", inputs.size());
+    fail_argument(
+        "stencil: none of its %d inputs has ghost cells; make the field with with_halo, "
+        "or use map",
+        inputs.size());
   }
 }
 
@@ -65,15 +70,18 @@ void check_offsets(const Reach& reach, std::span<const int64_t> offsets) {
     const Sides<int64_t> sides = reach.halo != nullptr ? reach.halo->width[dim] : 0;
     const int64_t width = offsets[dim] < 0 ? sides.before : sides.after;
     if (std::abs(offsets[dim]) > width) {
-      fail_argument("stencil: at(%s) exceeds ghost width %d on dimension %d; create the field with "
-                    "a ghost width of at least %d",
-                    absl::StrJoin(offsets, ", "), width, dim, std::abs(offsets[dim]));
+      fail_argument(
+          "stencil: at(%s) exceeds ghost width %d on dimension %d; create the field with "
+          "a ghost width of at least %d",
+          absl::StrJoin(offsets, ", "), width, dim, std::abs(offsets[dim]));
     }
     moves += offsets[dim] != 0 ? 1 : 0;
   }
   if (moves > 1 && reach.halo != nullptr && !reach.halo->corners) {
-    fail_argument("stencil: at(%s) reads a corner, which this halo leaves out; create the field "
-                  "with .corners = true", absl::StrJoin(offsets, ", "));
+    fail_argument(
+        "stencil: at(%s) reads a corner, which this halo leaves out; create the field "
+        "with .corners = true",
+        absl::StrJoin(offsets, ", "));
   }
 }
 

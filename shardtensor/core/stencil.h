@@ -48,8 +48,8 @@ class At {
 #endif
     [[maybe_unused]] size_t slot = kMaxDims - sizeof...(Offsets);
     int64_t distance = 0;
-    ((distance += static_cast<int64_t>(offsets) *
-                  (slot == kMaxDims - 1 ? last_stride_ : reach_->strides[slot]),
+    ((distance +=
+      static_cast<int64_t>(offsets) * (slot == kMaxDims - 1 ? last_stride_ : reach_->strides[slot]),
       ++slot),
      ...);
     return cell_[distance];

@@ -31,8 +31,8 @@ ShardTensor allocate(const char* operation, const ShardSpec& spec, DType dtype,
       operation, mesh, is_padded ? halo->plan.padded_shape : spec.local_box().shape, dtype);
   if (halo == nullptr) return wrap(spec, std::move(padded));
   Tensor local = is_padded ? padded.slice(halo->plan.owned) : padded;
-  return ShardTensor(std::make_shared<const TensorState>(TensorState{spec, std::move(local), std::move(padded),
-std::move(halo)}));
+  return ShardTensor(std::make_shared<const TensorState>(
+      TensorState{spec, std::move(local), std::move(padded), std::move(halo)}));
 }
 
 }  // namespace shardtensor::internal

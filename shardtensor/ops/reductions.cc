@@ -53,8 +53,8 @@ Tensor reduce(const char* operation, ReduceOp op, const ShardTensor& input, DTyp
 
 ShardTensor replicated_scalar(const DeviceMesh& mesh, const Tensor& value, DType dtype) {
   const ShardSpec spec(mesh, {}, std::vector<Placement>(mesh.shape().size(), Replicate()));
-  return wrap(spec, value.defined() ? value.astype(dtype)
-                                    : Tensor::empty(spec.local_box().shape, dtype));
+  return wrap(spec,
+              value.defined() ? value.astype(dtype) : Tensor::empty(spec.local_box().shape, dtype));
 }
 
 ShardTensor extreme(const char* operation, ReduceOp op, const ShardTensor& x) {

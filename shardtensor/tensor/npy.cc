@@ -28,7 +28,8 @@ constexpr int64_t kWriteBlock = 4 << 20;
 [[noreturn]] void fail_truncated(const std::string& path, const std::string& part, int64_t needed,
                                  int64_t present) {
   fail_file(path, absl::StrFormat("is truncated: %s needs %d bytes, but only %d are there; write "
-                                  "or copy it again", part, needed, present));
+                                  "or copy it again",
+                                  part, needed, present));
 }
 
 std::string read_header_part(InputFile& file, const std::string& path, int64_t bytes) {
@@ -51,10 +52,9 @@ NpyHeader read_header(InputFile& file, const std::string& path) {
     fail_file(path, absl::StrFormat("has format version %d; write version 1, 2 or 3", version));
   }
   const std::string digits = read_header_part(file, path, version == 1 ? 2 : 4);
-  const int64_t length =
-      std::accumulate(digits.rbegin(), digits.rend(), int64_t{0}, [](int64_t sum, char digit) {
-        return sum * 256 + static_cast<unsigned char>(digit);
-      });
+  const int64_t length = std::accumulate(
+      digits.rbegin(), digits.rend(), int64_t{0},
+      [](int64_t sum, char digit) { return sum * 256 + static_cast<unsigned char>(digit); });
   if (length > kLongestHeader) {
     fail_file(path, absl::StrFormat("has a damaged header of %d bytes; write it again", length));
   }
@@ -69,7 +69,8 @@ NpyHeader read_header(InputFile& file, const std::string& path) {
 }
 
 void swap_byte_order(std::span<char> bytes, DType dtype) {
-  const int64_t word = item_size(dtype) / (internal::kind_of(dtype) == internal::Kind::kComplex ? 2 : 1);
+  const int64_t word =
+      item_size(dtype) / (internal::kind_of(dtype) == internal::Kind::kComplex ? 2 : 1);
   for (auto first = bytes.begin(); first != bytes.end(); first += word) {
     std::reverse(first, first + word);
   }
@@ -80,7 +81,8 @@ std::string encode_header(const Tensor& tensor) {
   std::string text = internal::format_npy_header(tensor.dtype(), tensor.shape());
   const size_t used = prefix.size() + 2 + text.size() + 1;
   text.append(-used % kHeaderAlignment, ' ').push_back('\n');
-  return prefix + static_cast<char>(text.size() & 0xff) + static_cast<char>(text.size() >> 8) + text;
+  return prefix + static_cast<char>(text.size() & 0xff) + static_cast<char>(text.size() >> 8) +
+         text;
 }
 
 }  // namespace
@@ -126,12 +128,12 @@ void save_npy(const std::string& path, const Tensor& tensor) {
   file.write(header.data(), std::ssize(header));
   const int64_t block = kWriteBlock / item_size(tensor.dtype());
   for (int64_t first = 0; first < tensor.numel(); first += block) {
-    internal::for_each_box_in_range(
-        tensor.shape(), first, std::min(block, tensor.numel() - first), [&](const Box& box) {
-          Tensor part = tensor.slice(box);
-          if (!part.is_contiguous()) part = part.clone();
-          file.write(part.raw_data(), part.region().bytes());
-        });
+    internal::for_each_box_in_range(tensor.shape(), first, std::min(block, tensor.numel() - first),
+                                    [&](const Box& box) {
+                                      Tensor part = tensor.slice(box);
+                                      if (!part.is_contiguous()) part = part.clone();
+                                      file.write(part.raw_data(), part.region().bytes());
+                                    });
   }
   file.commit();
 }

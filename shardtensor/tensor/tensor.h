@@ -40,8 +40,8 @@ class Tensor {
     return tensor;
   }
 
-  /// A view of the caller's memory, which has to outlive it and everything that shares it. `strides`
-  /// are in elements, and row-major if left out.
+  /// A view of the caller's memory, which has to outlive it and everything that shares it.
+  /// `strides` are in elements, and row-major if left out.
   static Tensor borrow(void* pointer, DType dtype, const Shape& shape, const Shape& strides = {});
   template <typename T>
   static Tensor borrow(T* pointer, const Shape& shape, const Shape& strides = {}) {

@@ -20,9 +20,11 @@ T combined(ReduceOp op, T a, T b) {
 // A view with its dimensions shuffled and some of them stepped.
 Tensor scrambled(Random& random, const Shape& shape, DType dtype) {
   std::vector<int> order;
-  for (int dim = 0; dim < shape.size(); ++dim) order.insert(order.begin() + random.between(0, dim), dim);
+  for (int dim = 0; dim < shape.size(); ++dim)
+    order.insert(order.begin() + random.between(0, dim), dim);
   Shape stored = shape;
-  for (int dim = 0; dim < shape.size(); ++dim) stored[order[dim]] = shape[dim] * random.between(1, 2);
+  for (int dim = 0; dim < shape.size(); ++dim)
+    stored[order[dim]] = shape[dim] * random.between(1, 2);
   Tensor view = Tensor::zeros(stored, dtype).permute(order);
   for (int dim = 0; dim < shape.size(); ++dim) {
     if (view.shape()[dim] != shape[dim]) view = view.slice(dim, 1, INT64_MAX, 2);
@@ -96,7 +98,8 @@ TEST_CASE("streaming copies are whole at every alignment") {
     internal::copy(canvas.slice(1, shift, shift + 400).region(), from.region(),
                    internal::Stores::kStreaming);
     std::vector<float> expected(size_t{3} * 431);
-    for (int i = 0; i < 1200; ++i) expected[i / 400 * 431 + shift + i % 400] = static_cast<float>(i);
+    for (int i = 0; i < 1200; ++i)
+      expected[i / 400 * 431 + shift + i % 400] = static_cast<float>(i);
     EXPECT_EQ(canvas.to_vector<float>(), expected);
   }
 }
@@ -111,7 +114,8 @@ TEST_CASE("reductions wrap integers and propagate NaN") {
     CHECK(std::isnan(combined(op, BFloat16(1.0), BFloat16(kNan))));
     CHECK(std::isnan(combined<std::complex<double>>(op, {0, kNan}, {5, 0}).imag()));
   }
-  CHECK(combined<std::complex<float>>(ReduceOp::kProduct, {1, 2}, {3, 4}) == std::complex<float>(-5, 10));
+  CHECK(combined<std::complex<float>>(ReduceOp::kProduct, {1, 2}, {3, 4}) ==
+        std::complex<float>(-5, 10));
   CHECK(combined<std::complex<float>>(ReduceOp::kMax, {1, 2}, {1, 4}).imag() == 4);
 }
 
@@ -125,7 +129,9 @@ TEST_CASE("scalars convert exactly or throw") {
   EXPECT_ERROR(Scalar(2.5).to<int>("f"), "2.5");
   EXPECT_ERROR(Scalar(0x1p63).to<int64_t>("f"), "int64");
   EXPECT_ERROR(Scalar(std::complex<double>(1, 1)).to<double>("f"), "1+1i");
-  EXPECT_EQ(from_vector<double>({1e30, -1e30, kNan, -2.9}, {4}).astype(DType::kInt16).to_vector<int16_t>(),
+  EXPECT_EQ(from_vector<double>({1e30, -1e30, kNan, -2.9}, {4})
+                .astype(DType::kInt16)
+                .to_vector<int16_t>(),
             {32767, -32768, 0, -2});
 }
 

@@ -45,7 +45,8 @@ int64_t share(int64_t count, int from, int to) { return count * ((from + 2 * to 
 
 Tensor holding(const std::vector<int32_t>& values, bool is_strided) {
   const int64_t step = is_strided ? 2 : 1;
-  Tensor tensor = Tensor::zeros({std::ssize(values) * step}, DType::kInt32).slice(0, 0, INT64_MAX, step);
+  Tensor tensor =
+      Tensor::zeros({std::ssize(values) * step}, DType::kInt32).slice(0, 0, INT64_MAX, step);
   tensor.copy_from(from_vector(values, tensor.shape()));
   return tensor;
 }
@@ -66,7 +67,8 @@ struct Blocks {
   }
 
   void check() const {
-    for (size_t i = 0; i < tensors.size(); ++i) EXPECT_EQ(tensors[i].to_vector<int32_t>(), expected[i]);
+    for (size_t i = 0; i < tensors.size(); ++i)
+      EXPECT_EQ(tensors[i].to_vector<int32_t>(), expected[i]);
   }
 
   std::vector<std::vector<int32_t>> expected;
@@ -101,7 +103,8 @@ TEST_CASE("broadcast, scatter and gather work from any root", "[ranks]") {
       EXPECT_EQ(data.to_vector<int32_t>(), message(from, 0, count));
 
       Blocks parts(group, [&](int to) { return message(from, to, share(count, from, to)); });
-      const std::span<const Region> at_root = self == from ? parts.regions : std::span<const Region>();
+      const std::span<const Region> at_root =
+          self == from ? parts.regions : std::span<const Region>();
       const Tensor part = Tensor::zeros(parts.tensors[self].shape(), DType::kInt32);
       group.scatter(kCall, root, at_root, part.region());
       EXPECT_EQ(part.to_vector<int32_t>(), parts.expected[self]);
@@ -130,8 +133,8 @@ TEST_CASE("all-gather, all-to-all and reduce-scatter take uneven and empty count
       const Blocks terms(group, [&](int to) { return message(self, to, share(count, 0, to)); });
       std::vector<int32_t> expected(share(count, 0, self));
       for (int from = 0; from < group.size(); ++from) {
-        std::ranges::transform(expected, message(from, self, std::ssize(expected)), expected.begin(),
-                               std::plus());
+        std::ranges::transform(expected, message(from, self, std::ssize(expected)),
+                               expected.begin(), std::plus());
       }
       const Tensor total = Tensor::empty({std::ssize(expected)}, DType::kInt32);
       group.reduce_scatter(kCall, ReduceOp::kSum, terms.regions, total.region());
@@ -144,7 +147,8 @@ TEST_CASE("all-reduce does every reduction on every dtype", "[ranks]") {
   on_groups([](ProcessGroup& group) {
     int turn = 0;
     for (const DType dtype : all_dtypes()) {
-      for (const ReduceOp op : {ReduceOp::kSum, ReduceOp::kProduct, ReduceOp::kMin, ReduceOp::kMax}) {
+      for (const ReduceOp op :
+           {ReduceOp::kSum, ReduceOp::kProduct, ReduceOp::kMin, ReduceOp::kMax}) {
         const Shape shape = ++turn % 7 == 0 ? Shape{3, 12001} : Shape{turn % 3, 5};
         const auto term = [&](int member, int64_t i) -> int64_t {
           const int64_t value = (i + member) % 5 == 0 ? 2 + i % 2 : i % 7 != 0 ? 1 : 0;
@@ -155,7 +159,8 @@ TEST_CASE("all-reduce does every reduction on every dtype", "[ranks]") {
         for (int64_t i = 0; i < shape.numel(); ++i) {
           own[i] = term(group.index(), i);
           expected[i] = term(0, i);
-          for (int m = 1; m < group.size(); ++m) expected[i] = apply_op(op, expected[i], term(m, i));
+          for (int m = 1; m < group.size(); ++m)
+            expected[i] = apply_op(op, expected[i], term(m, i));
           if (dtype == DType::kBool) expected[i] = std::min<int64_t>(expected[i], 1);
         }
         const Tensor output = Tensor::empty(shape, dtype);
@@ -173,7 +178,8 @@ TEST_CASE("reductions take the members in order and propagate NaN", "[ranks]") {
       // Sums of these depend on their order.
       const auto term = [&](int member, int64_t i) {
         if (i == member) return NAN;
-        return static_cast<float>(std::sin(member * 7 + static_cast<int>(i)) * std::pow(10, member % 5));
+        return static_cast<float>(std::sin(member * 7 + static_cast<int>(i)) *
+                                  std::pow(10, member % 5));
       };
       std::vector<float> own(count);
       for (int64_t i = 0; i < count; ++i) own[i] = term(group.index(), i);
@@ -181,7 +187,8 @@ TEST_CASE("reductions take the members in order and propagate NaN", "[ranks]") {
         const Tensor output = Tensor::empty({count}, DType::kFloat32);
         group.all_reduce(kCall, op, from_vector(own, {count}).region(), output.region());
         const std::vector<float> got = output.to_vector<float>();
-        EXPECT(std::all_of(got.begin(), got.begin() + group.size(), [](float x) { return std::isnan(x); }));
+        EXPECT(std::all_of(got.begin(), got.begin() + group.size(),
+                           [](float x) { return std::isnan(x); }));
         bool is_exact = true;
         for (int64_t i = group.size(); op == ReduceOp::kSum && i < count; i += 7) {
           float expected = term(0, i);
@@ -210,8 +217,9 @@ TEST_CASE("batches overlap, mix dtypes and can be awaited in any order", "[ranks
       letters.push_back(Tensor::zeros({1}, DType::kUInt8));
       received.push_back(Tensor::zeros({counts[turn]}, DType::kInt32));
       const int peer = group.ranks()[before];
-      tickets.push_back(group.start(kCall, {{{next, letter.region()}, {next, sent.back().region()}},
-                                            {{peer, letters.back().region()}, {peer, received.back().region()}}}));
+      tickets.push_back(group.start(
+          kCall, {{{next, letter.region()}, {next, sent.back().region()}},
+                  {{peer, letters.back().region()}, {peer, received.back().region()}}}));
     }
     if (self % 2 == 0) std::ranges::reverse(tickets);
     for (const ProcessGroup::Ticket ticket : tickets) group.wait(ticket);
@@ -228,8 +236,9 @@ TEST_CASE("pitfall 17: a broadcast view writes only its own elements", "[ranks]"
     const Tensor buffer = arange({3, 2});
     if (world.rank() == 1) buffer.fill(-1);
     group->broadcast(kCall, 0, buffer.select(1, 1).region());
-    EXPECT_EQ(buffer.to_vector<float>(), world.rank() == 0 ? std::vector<float>{0, 1, 2, 3, 4, 5}
-                                                           : std::vector<float>{-1, 1, -1, 3, -1, 5});
+    EXPECT_EQ(buffer.to_vector<float>(), world.rank() == 0
+                                             ? std::vector<float>{0, 1, 2, 3, 4, 5}
+                                             : std::vector<float>{-1, 1, -1, 3, -1, 5});
   });
 }
 

@@ -26,39 +26,56 @@ ShardTensor rows(const DeviceMesh& mesh, const Shape& shape, DType dtype = DType
 
 TEST_CASE("ranks that disagree all throw, naming what differs", "[ranks]") {
   on_ranks({2, 3, 4}, [](World& world) {
-    expect_failure(world, [](const DeviceMesh& mesh, bool is_odd) {
-      is_odd ? max(rows(mesh, {8})) : sum(rows(mesh, {8}));
-    }, {"operation", "max", "sum"});
-    expect_failure(world, [](const DeviceMesh& mesh, bool is_odd) {
-      rows(mesh, {8}, is_odd ? DType::kInt32 : DType::kFloat32).full_tensor();
-    }, {"dtype", "int32", "float32"});
+    expect_failure(world,
+                   [](const DeviceMesh& mesh, bool is_odd) {
+                     is_odd ? max(rows(mesh, {8})) : sum(rows(mesh, {8}));
+                   },
+                   {"operation", "max", "sum"});
+    expect_failure(world,
+                   [](const DeviceMesh& mesh, bool is_odd) {
+                     rows(mesh, {8}, is_odd ? DType::kInt32 : DType::kFloat32).full_tensor();
+                   },
+                   {"dtype", "int32", "float32"});
     // Megabytes against bytes: neither may overrun the other.
-    expect_failure(world, [](const DeviceMesh& mesh, bool is_odd) {
-      rows(mesh, {12, is_odd ? 400000 : 1}).full_tensor();
-    }, {"global shape"});
-    expect_failure(world, [](const DeviceMesh& mesh, bool is_odd) {
-      zeros(ShardSpec(mesh, {8}, {Partial(is_odd ? ReduceOp::kMax : ReduceOp::kSum)})).full_tensor();
-    }, {"reduction", "max"});
-    expect_failure(world, [](const DeviceMesh& mesh, bool is_odd) {
-      rows(mesh, {12, 12}).redistribute({is_odd ? Shard(1) : Replicate()});
-    }, {"placements"});
+    expect_failure(world,
+                   [](const DeviceMesh& mesh, bool is_odd) {
+                     rows(mesh, {12, is_odd ? 400000 : 1}).full_tensor();
+                   },
+                   {"global shape"});
+    expect_failure(
+        world,
+        [](const DeviceMesh& mesh, bool is_odd) {
+          zeros(ShardSpec(mesh, {8}, {Partial(is_odd ? ReduceOp::kMax : ReduceOp::kSum)}))
+              .full_tensor();
+        },
+        {"reduction", "max"});
+    expect_failure(world,
+                   [](const DeviceMesh& mesh, bool is_odd) {
+                     rows(mesh, {12, 12}).redistribute({is_odd ? Shard(1) : Replicate()});
+                   },
+                   {"placements"});
 
     // A new mesh connects afresh.
-    EXPECT_EQ(sum(full(ShardSpec(DeviceMesh(world, {-1}, on_backend()), {5}, {Shard(0)}), 2)).item<int>(), 10);
+    EXPECT_EQ(
+        sum(full(ShardSpec(DeviceMesh(world, {-1}, on_backend()), {5}, {Shard(0)}), 2)).item<int>(),
+        10);
   });
 }
 
 TEST_CASE("a disagreement that moves nothing is caught by the next call", "[ranks]") {
   on_ranks({2, 3}, [](World& world) {
-    expect_failure(world, [](const DeviceMesh& mesh, bool is_odd) {
-      if (is_odd) rows(mesh, {0, 4}).full_tensor();
-    }, {"before this one"});
+    expect_failure(world,
+                   [](const DeviceMesh& mesh, bool is_odd) {
+                     if (is_odd) rows(mesh, {0, 4}).full_tensor();
+                   },
+                   {"before this one"});
   });
 }
 
 TEST_CASE("a rank that skips a call is named at the deadline", "[ranks]") {
   on_ranks({2, 3}, [](World& world) {
-    const DeviceMesh mesh(world, {-1}, {.backend = backend(), .timeout = std::chrono::milliseconds(300)});
+    const DeviceMesh mesh(world, {-1},
+                          {.backend = backend(), .timeout = std::chrono::milliseconds(300)});
     const ShardTensor x = rows(mesh, {6, 100000});
     if (world.rank() != 1) {
       EXPECT_ERROR(x.full_tensor(), "full_tensor", "timed out", "waiting for rank 1");

@@ -21,7 +21,8 @@ TEST_CASE("agree returns a result, or throws the lowest rank's error on all", "[
     });
     EXPECT(error && error->code() == ErrorCode::kIo);
     EXPECT(error && std::string(error->what()).find("100%s.npy") != std::string::npos);
-    EXPECT_ERROR(world.agree([&] { return std::vector<int>(1).at(world.rank() == 0 ? 1 : 0); }), "range");
+    EXPECT_ERROR(world.agree([&] { return std::vector<int>(1).at(world.rank() == 0 ? 1 : 0); }),
+                 "range");
   });
 }
 
@@ -54,8 +55,10 @@ TEST_CASE("a rank that ends at once loses none of what it sent, and leaves no de
   const auto before = descriptors();
   for (int repeat = 0; repeat < 30; ++repeat) {
     on_ranks({3}, [](World& world) {
-      const ShardTensor x = scatter_tensor(arange({3, 50000}), 0, DeviceMesh(world, {3}), {Shard(0)});
-      EXPECT_EQ(x.local().to_vector<float>().back(), static_cast<float>(50000 * world.rank() + 49999));
+      const ShardTensor x =
+          scatter_tensor(arange({3, 50000}), 0, DeviceMesh(world, {3}), {Shard(0)});
+      EXPECT_EQ(x.local().to_vector<float>().back(),
+                static_cast<float>(50000 * world.rank() + 49999));
     });
   }
   CHECK(descriptors() == before);

@@ -50,7 +50,9 @@ class HeatTest(ProgramTest):
         except OSError as error:
             self.skipTest(f"no terminal to be had: {error}")
         words = [LAUNCH, "2", HEAT, "--size=8", "--steps=9"]
-        subprocess.run(words, cwd=self.folder, stdout=terminal, stderr=terminal, timeout=100, check=True)
+        subprocess.run(
+            words, cwd=self.folder, stdout=terminal, stderr=terminal, timeout=100, check=True
+        )
         self.assertIn(b"step 9 of 9", os.read(screen, 1 << 16))
 
     def test_bad_input_is_one_clear_error(self):
@@ -65,4 +67,6 @@ class HeatTest(ProgramTest):
             (["--size", "8", "--output", "nowhere/u.npy"], ["nowhere/u.npy"]),
         ]:
             with self.subTest(words=words):
-                self.assertEqual(self.refuse(HEAT, *words, ranks=2, saying=saying).count("error:"), 1)
+                self.assertEqual(
+                    self.refuse(HEAT, *words, ranks=2, saying=saying).count("error:"), 1
+                )

@@ -16,7 +16,8 @@ TEST_CASE("meshes come from shapes and from rank lists", "[ranks]") {
     EXPECT_EQ(to_string(grid), "DeviceMesh(y=2, x=2, " + to_string(backend()) + ")");
 
     const DeviceMesh rotated = DeviceMesh::from_ranks(world, {-1}, {1, 2, 3, 0}, on_backend());
-    EXPECT_EQ(scatter_tensor(arange({4}), 0, rotated, {Shard(0)}).local().item<int>(), (rank + 3) % 4);
+    EXPECT_EQ(scatter_tensor(arange({4}), 0, rotated, {Shard(0)}).local().item<int>(),
+              (rank + 3) % 4);
     EXPECT(rotated != DeviceMesh(world, {4}, on_backend()));
     EXPECT(grid == DeviceMesh::from_ranks(world, {2, 2}, {0, 1, 2, 3}, on_backend()));
   });
@@ -37,7 +38,8 @@ TEST_CASE("sub-meshes work side by side", "[ranks]") {
     EXPECT_EQ(sum(from_local(own, mesh["y"], {Partial()})).item<int>(), 5);
     const int last = mesh["x"].ranks().back();
     EXPECT_EQ(scatter_tensor(own, last, mesh["x"], {Replicate()}).item<int>(), last);
-    EXPECT_ERROR(scatter_tensor(own, is_odd ? 0 : 1, mesh["x"], {Replicate()}), "outside this sub-mesh");
+    EXPECT_ERROR(scatter_tensor(own, is_odd ? 0 : 1, mesh["x"], {Replicate()}),
+                 "outside this sub-mesh");
     EXPECT_ERROR(mesh["z"], "\"z\"", "y or x");
     EXPECT_ERROR((mesh[{"x", "x"}]), "repeated");
   });
@@ -47,9 +49,11 @@ TEST_CASE("outside a mesh a tensor is metadata", "[ranks]") {
   on_ranks({3, 4}, [](World& world) {
     const DeviceMesh mesh = DeviceMesh::from_ranks(world, {2}, {2, 1}, on_backend());
     EXPECT_EQ(mesh.is_member(), world.rank() == 1 || world.rank() == 2);
-    const ShardTensor x = scatter_tensor(world.rank() == 0 ? arange({5}) : Tensor(), 0, mesh, {Shard(0)});
+    const ShardTensor x =
+        scatter_tensor(world.rank() == 0 ? arange({5}) : Tensor(), 0, mesh, {Shard(0)});
     const ShardTensor total = sum(with_halo(x.redistribute({Replicate()}), {.width = {1}}));
-    EXPECT_EQ(from_local(mesh.is_member() ? x.local() : Tensor(), mesh, {Shard(0)}).spec(), x.spec());
+    EXPECT_EQ(from_local(mesh.is_member() ? x.local() : Tensor(), mesh, {Shard(0)}).spec(),
+              x.spec());
     if (mesh.is_member()) {
       EXPECT_EQ(total.item<int>(), 10);
     } else {
@@ -96,8 +100,9 @@ TEST_CASE("specs hold default, balanced and given cuts", "[ranks]") {
     const ShardSpec balanced(line, {9}, {Shard(0)}, Cuts::balanced());
     EXPECT_EQ(balanced.box(2), {{5}, {2}});
     EXPECT(balanced != ShardSpec(line, {9}, {Shard(0)}));
-    EXPECT_EQ(to_string(balanced), "ShardSpec([9], [Shard(0)], dimension 0 cut 3+2+2+2, DeviceMesh(4, " +
-                                       to_string(backend()) + "))");
+    EXPECT_EQ(to_string(balanced),
+              "ShardSpec([9], [Shard(0)], dimension 0 cut 3+2+2+2, DeviceMesh(4, " +
+                  to_string(backend()) + "))");
 
     EXPECT_ERROR(lengths({{2, 3}, {}}), "[2, 3]", "4 piece lengths", "add up to 5");
     EXPECT_ERROR(lengths({{6, -1, 0, 0}, {}}), "[6, -1, 0, 0]");

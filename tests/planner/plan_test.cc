@@ -74,7 +74,8 @@ TEST_CASE("pitfall 29: counts beyond 32 bits plan without wrapping") {
   const Shape shape = {65536, 32769};
   int64_t elements = 0;
   for (int rank = 0; rank < 2; ++rank) {
-    const BoundPlan plan = bind_for(layout({2}, shape, {Shard(0)}), layout({2}, shape, {Shard(1)}), rank);
+    const BoundPlan plan =
+        bind_for(layout({2}, shape, {Shard(0)}), layout({2}, shape, {Shard(1)}), rank);
     for (const internal::Message& message : plan.fetch.receives) {
       EXPECT_EQ(message.box.offset, {message.peer * int64_t{32768}, rank * int64_t{16385}});
       elements += message.box.shape.numel();
@@ -85,7 +86,8 @@ TEST_CASE("pitfall 29: counts beyond 32 bits plan without wrapping") {
 
 TEST_CASE("on 65,536 ranks a plan has only the rank's own peers") {
   const Layout grid = layout({256, 256}, {2560, 2560}, {Shard(0), Shard(1)});
-  const BoundPlan swap = bind_for(grid, layout({256, 256}, {2560, 2560}, {Shard(1), Shard(0)}), 3 * 256 + 7);
+  const BoundPlan swap =
+      bind_for(grid, layout({256, 256}, {2560, 2560}, {Shard(1), Shard(0)}), 3 * 256 + 7);
   REQUIRE(swap.fetch.sends.size() == 1);
   REQUIRE(swap.fetch.receives.size() == 1);
   CHECK(swap.fetch.sends[0].peer == 7 * 256 + 3);
@@ -103,7 +105,8 @@ TEST_CASE("on 65,536 ranks a plan has only the rank's own peers") {
 TEST_CASE("keys leave out sizes and keep all else") {
   const auto key = [](const Shape& shape, const std::vector<int>& ranks, Placement second) {
     const MeshTopology topology({2, 1}, ranks);
-    return PlanKey({"test", topology, shape, {Shard(0), second}}, layout({2}, shape, {Replicate()}));
+    return PlanKey({"test", topology, shape, {Shard(0), second}},
+                   layout({2}, shape, {Replicate()}));
   };
   const PlanKey base = key({4, 4}, {0, 1}, Shard(1));
   CHECK(base == key({0, 99}, {}, Shard(-1)));

@@ -9,7 +9,8 @@ namespace {
 
 // Walks a position back into [0, extent), one bounce or lap at a time.
 int64_t fold_in(int64_t position, int64_t extent, Edge::Kind edge) {
-  if (edge == Edge::Kind::kReplicate || extent == 1) return std::clamp<int64_t>(position, 0, extent - 1);
+  if (edge == Edge::Kind::kReplicate || extent == 1)
+    return std::clamp<int64_t>(position, 0, extent - 1);
   while (position < 0 || position >= extent) {
     if (edge == Edge::Kind::kPeriodic) {
       position += position < 0 ? extent : -extent;
@@ -28,17 +29,20 @@ struct Origin {
 };
 
 struct Trial {
-  Trial(uint64_t seed, int world_size) : random(seed), side(Arrangement::random_mesh(random, world_size)) {
+  Trial(uint64_t seed, int world_size)
+      : random(seed), side(Arrangement::random_mesh(random, world_size)) {
     Shape shape;
     for (int dims = random.between(1, 3); dims > 0; --dims) shape.push_back(random.between(1, 7));
     side.place_at_random(random, shape, false);
     const auto edge = [&] {
-      return random.pick<Edge>({Periodic(), Reflect(), ReplicateEdge(), Constant(random.between(-9, -1))});
+      return random.pick<Edge>(
+          {Periodic(), Reflect(), ReplicateEdge(), Constant(random.between(-9, -1))});
     };
     for (int dim = 0; dim < shape.size(); ++dim) {
       const int widest = random.chance(20) ? 9 : 2;
       options.width.push_back({random.between(0, widest), random.between(0, widest)});
-      options.boundary.push_back(random.chance(70) ? Sides<Edge>(edge()) : Sides<Edge>{edge(), edge()});
+      options.boundary.push_back(random.chance(70) ? Sides<Edge>(edge())
+                                                   : Sides<Edge>{edge(), edge()});
     }
     options.corners = random.chance(70);
   }
@@ -53,7 +57,8 @@ struct Trial {
     for_each_index(padded, [&](Index at) {
       Origin origin;
       for (int dim = 0; dim < side.shape.size(); ++dim) {
-        if (at[dim] < owned.offset[dim] || at[dim] >= owned.offset[dim] + owned.shape[dim]) ++origin.ghost_dims;
+        if (at[dim] < owned.offset[dim] || at[dim] >= owned.offset[dim] + owned.shape[dim])
+          ++origin.ghost_dims;
         if (at[dim] >= 0 && at[dim] < side.shape[dim]) continue;
         const Edge edge = at[dim] < 0 ? options.boundary[dim].before : options.boundary[dim].after;
         if (edge.kind == Edge::Kind::kConstant) origin.constant = edge.value.to<int64_t>("test");
@@ -92,7 +97,8 @@ struct Trial {
       }
       int64_t cell = 0;
       for_each_cell(index, [&](const Origin& origin) {
-        if (!is_replica && !origin.constant && !is_left_out(origin)) totals[origin.position] += deposit(index, cell);
+        if (!is_replica && !origin.constant && !is_left_out(origin))
+          totals[origin.position] += deposit(index, cell);
         ++cell;
       });
     }
@@ -113,7 +119,9 @@ void try_halo(World& world, uint64_t seed) {
   const Arrangement& side = trial.side;
   const ShardSpec spec = side.spec(side.mesh(world, backend()));
   set_context("seed " + std::to_string(seed) + ": " + to_string(spec));
-  const auto position = [&](const Shape& i) { return position_of({i.begin(), i.end()}, side.shape); };
+  const auto position = [&](const Shape& i) {
+    return position_of({i.begin(), i.end()}, side.shape);
+  };
   const ShardTensor a = with_halo(from_function<double>(spec, position), trial.options);
   const ShardTensor b = with_halo(from_function<int16_t>(spec, position), trial.options);
   const int index = side.index_of(world.rank());
@@ -132,7 +140,8 @@ void try_halo(World& world, uint64_t seed) {
   EXPECT_EQ(padded_values(b), trial.expected_part(index, -1));
 
   const Tensor& padded = a.local_with_halo();
-  for (int64_t cell = 0; cell < padded.numel(); ++cell) padded.data<double>()[cell] = trial.deposit(index, cell);
+  for (int64_t cell = 0; cell < padded.numel(); ++cell)
+    padded.data<double>()[cell] = trial.deposit(index, cell);
   // The second call finds the ghost cells cleared.
   accumulate_halo(a);
   accumulate_halo(a);
@@ -147,10 +156,13 @@ TEST_CASE("random halos match a padded single-process array, and its adjoint", "
 
 TEST_CASE("edges mean what numpy.pad's wrap, reflect, edge and constant do", "[ranks]") {
   on_ranks({1, 2, 4}, [](World& world) {
-    const ShardTensor x = scatter_tensor(arange({3}), 0, DeviceMesh(world, {-1}, on_backend()), {Shard(0)});
+    const ShardTensor x =
+        scatter_tensor(arange({3}), 0, DeviceMesh(world, {-1}, on_backend()), {Shard(0)});
     const auto check = [&](Edge edge, const std::vector<float>& padded) {
       const auto first = padded.begin() + x.local_box().offset[0];
-      EXPECT_EQ(with_halo(x, {.width = {{4, 3}}, .boundary = {edge}}).local_with_halo().to_vector<float>(),
+      EXPECT_EQ(with_halo(x, {.width = {{4, 3}}, .boundary = {edge}})
+                    .local_with_halo()
+                    .to_vector<float>(),
                 std::vector<float>(first, first + x.local().numel() + 7));
     };
     check(Periodic(), {2, 0, 1, 2, 0, 1, 2, 0, 1, 2});
@@ -184,7 +196,8 @@ TEST_CASE("with_halo resolves Partial, and bad halos throw on every rank", "[ran
   on_ranks({1, 3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
     const ShardTensor x = from_local(from_vector<int>({1}, {1}), mesh, {Partial()});
-    EXPECT_EQ(padded_values(with_halo(x, {.width = {1}, .boundary = {Constant(5)}})), {5, 1.0 * world.size(), 5});
+    EXPECT_EQ(padded_values(with_halo(x, {.width = {1}, .boundary = {Constant(5)}})),
+              {5, 1.0 * world.size(), 5});
     EXPECT_ERROR(with_halo(x, {.width = {1, 1}}), "with_halo", "2 widths", "[1]");
     EXPECT_ERROR(with_halo(x, {.width = {-1}}), "-1", "negative");
     EXPECT_ERROR(with_halo(x, {.width = {INT64_MAX}}), "overflows");

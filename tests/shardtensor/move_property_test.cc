@@ -41,7 +41,8 @@ class Terms {
 
   int64_t term(int64_t which, int64_t position) const {
     const int64_t noise = (position * 7919 + which * 104729 + position / 101) % 10007;
-    if (is_bool_) return (noise % (count_ + 1) == 0) == (op_ == ReduceOp::kSum || op_ == ReduceOp::kMax);
+    if (is_bool_)
+      return (noise % (count_ + 1) == 0) == (op_ == ReduceOp::kSum || op_ == ReduceOp::kMax);
     if (op_ == ReduceOp::kSum) return noise % (which == 0 ? 64 : 8);
     if (op_ != ReduceOp::kProduct) return noise % 101;
     if (which == 0) return noise % 15;
@@ -50,7 +51,8 @@ class Terms {
 
   int64_t value(int64_t position) const {
     int64_t result = term(0, position);
-    for (int64_t which = 1; which < count_; ++which) result = fold(op_, result, term(which, position));
+    for (int64_t which = 1; which < count_; ++which)
+      result = fold(op_, result, term(which, position));
     return result;
   }
 
@@ -73,7 +75,8 @@ void check_result(const World& world, const Arrangement& target, const Terms& te
   if (world.rank() != 0) return;
   std::map<int64_t, std::vector<int64_t>> replicas;
   for (int index = 0; index < std::ssize(target.ranks); ++index) {
-    std::vector<int64_t>& whole = replicas[place_among(target, index, &Placement::is_replicate).first];
+    std::vector<int64_t>& whole =
+        replicas[place_among(target, index, &Placement::is_replicate).first];
     whole.resize(target.shape.numel());
     const bool is_first = place_among(target, index, &Placement::is_partial).first == 0;
     const ReduceOp op = reduction_of(target).value_or(ReduceOp::kSum);
@@ -97,7 +100,8 @@ int64_t elements_lacking(const Arrangement& source, const Arrangement& target, i
   const Box held = source.box_at(source.index_of(rank));
   int64_t both = 1;
   for (int dim = 0; dim < held.shape.size(); ++dim) {
-    const int64_t stop = std::min(held.offset[dim] + held.shape[dim], needed.offset[dim] + needed.shape[dim]);
+    const int64_t stop =
+        std::min(held.offset[dim] + held.shape[dim], needed.offset[dim] + needed.shape[dim]);
     both *= std::max<int64_t>(stop - std::max(held.offset[dim], needed.offset[dim]), 0);
   }
   return needed.shape.numel() - both;
@@ -105,7 +109,8 @@ int64_t elements_lacking(const Arrangement& source, const Arrangement& target, i
 
 Shape random_shape(Random& random) {
   // Large enough to be chunked, and for replicas to share a reduction.
-  if (random.chance(6)) return {random.between(150, 400), random.between(1, 3), random.between(150, 300)};
+  if (random.chance(6))
+    return {random.between(150, 400), random.between(1, 3), random.between(150, 300)};
   if (random.chance(10)) return {random.between(40, 130), random.between(40, 130)};
   Shape shape;
   for (int dims = random.chance(5) ? 0 : random.between(1, 4); dims > 0; --dims) {
@@ -137,11 +142,14 @@ void try_move(World& world, uint64_t seed) {
   if (const int index = source.index_of(world.rank()); index >= 0) {
     const int64_t which = place_among(source, index, &Placement::is_partial).first;
     std::vector<int64_t> values;
-    for_each_index(source.box_at(index),
-                   [&](const Index& at) { values.push_back(terms.term(which, position_of(at, shape))); });
-    local = tensor_of(values, source.box_at(index).shape, dtype, (seed + index) % 3 == 0, imaginary);
+    for_each_index(source.box_at(index), [&](const Index& at) {
+      values.push_back(terms.term(which, position_of(at, shape)));
+    });
+    local =
+        tensor_of(values, source.box_at(index).shape, dtype, (seed + index) % 3 == 0, imaginary);
   }
-  const ShardTensor x = seed % 2 == 0 ? from_local(local, from) : from_local(local, mesh, source.placements);
+  const ShardTensor x =
+      seed % 2 == 0 ? from_local(local, from) : from_local(local, mesh, source.placements);
   EXPECT_EQ(x.spec(), from);
 
   const int64_t received = world.traffic().bytes_received;
@@ -155,7 +163,8 @@ void try_move(World& world, uint64_t seed) {
   // The 1 of a complex product has no imaginary part.
   const bool has_ones = reduction_of(target) == ReduceOp::kProduct && imaginary != 0 &&
                         internal::kind_of(dtype) == internal::Kind::kComplex;
-  check_result(world, target, terms, values_of(has_ones ? y.local().astype(DType::kFloat64) : y.local(), imaginary));
+  check_result(world, target, terms,
+               values_of(has_ones ? y.local().astype(DType::kFloat64) : y.local(), imaginary));
 }
 
 TEST_CASE("random moves match a single-process reference", "[ranks]") {

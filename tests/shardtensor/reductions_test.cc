@@ -36,10 +36,11 @@ TEST_CASE("reductions match plain loops on random layouts", "[ranks]") {
       Arrangement side = Arrangement::random_mesh(random, world.size());
       side.place_at_random(random, {random.between(1, 5), random.between(1, 5)}, true);
       std::vector<int64_t> values(side.shape.numel());
-      for (int64_t& value : values) value = dtype == DType::kBool ? random.between(0, 1) : random.between(2, 10);
+      for (int64_t& value : values)
+        value = dtype == DType::kBool ? random.between(0, 1) : random.between(2, 10);
       const DeviceMesh mesh = side.mesh(world, backend());
-      const ShardTensor x =
-          scatter_tensor(tensor_of(values, side.shape, dtype), 0, mesh, side.placements, side.lengths);
+      const ShardTensor x = scatter_tensor(tensor_of(values, side.shape, dtype), 0, mesh,
+                                           side.placements, side.lengths);
       set_context(to_string(x));
       const auto total = static_cast<double>(std::reduce(values.begin(), values.end()));
       const std::array results = {sum(x), mean(x), min(x), max(x)};
@@ -47,7 +48,8 @@ TEST_CASE("reductions match plain loops on random layouts", "[ranks]") {
       if (!mesh.is_member()) continue;
       const double tolerance = item_size(results[1].dtype()) == 2 ? 0.04 : 1e-6;
       EXPECT_EQ(results[0].item<double>(), total);
-      EXPECT(std::abs(results[1].item<double>() - total / static_cast<double>(values.size())) < tolerance);
+      EXPECT(std::abs(results[1].item<double>() - total / static_cast<double>(values.size())) <
+             tolerance);
       EXPECT_EQ(results[2].item<int64_t>(), std::ranges::min(values));
       EXPECT_EQ(results[3].item<int64_t>(), std::ranges::max(values));
     }
@@ -58,7 +60,8 @@ TEST_CASE("sums run in 64 bits, after any Partial is resolved in its own type", 
   on_ranks({1, 2, 3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
     const ShardSpec spec(mesh, {301, 701}, {Shard(1)});
-    EXPECT_EQ(sum(full(spec, 127, DType::kInt8)).local().to_vector<int64_t>(), {int64_t{127} * 301 * 701});
+    EXPECT_EQ(sum(full(spec, 127, DType::kInt8)).local().to_vector<int64_t>(),
+              {int64_t{127} * 301 * 701});
     EXPECT_EQ(sum(full(spec, 255, DType::kUInt8)).dtype(), DType::kUInt64);
     EXPECT_EQ(mean(full(spec, 0.1F)).item<float>(), 0.1F);
     EXPECT_EQ(mean(full(spec, 1000, DType::kFloat16)).item<float>(), 1000);

@@ -25,12 +25,14 @@ Tensor part_for(const World& world, const std::vector<std::vector<float>>& parts
 TEST_CASE("pitfalls 1 and 3: uneven local parts keep their boxes", "[ranks]") {
   on_ranks({4}, [](World& world) {
     const DeviceMesh line(world, {4}, on_backend());
-    const ShardTensor x = from_local(part_for(world, {{0}, {1, 2, 3, 4}, {}, {5, 6, 7, 8, 9}}), line, {Shard(0)});
+    const ShardTensor x =
+        from_local(part_for(world, {{0}, {1, 2, 3, 4}, {}, {5, 6, 7, 8, 9}}), line, {Shard(0)});
     EXPECT_EQ(x.shape(), {10});
     EXPECT_EQ(x.full_tensor().to_vector<float>(), {0, 1, 2, 3, 4, 5, 6, 7, 8, 9});
 
     const Tensor part = part_for(world, {{1, 2}, {3}, {4}, {5}});
-    const ShardTensor y = from_local(part, DeviceMesh(world, {2, 2}, on_backend()), {Shard(0), Shard(0)});
+    const ShardTensor y =
+        from_local(part, DeviceMesh(world, {2, 2}, on_backend()), {Shard(0), Shard(0)});
     EXPECT_EQ(y.full_tensor().to_vector<float>(), {1, 2, 3, 4, 5});
     const ShardTensor flat = y.redistribute(ShardSpec(line, {5}, {Shard(0)}));
     EXPECT_EQ(flat.full_tensor().to_vector<float>(), {1, 2, 3, 4, 5});
@@ -49,7 +51,8 @@ TEST_CASE("a move sends only what ranks need and do not hold", "[ranks]") {
     EXPECT_EQ(moved({Shard(0), Replicate()}, {Replicate(), Shard(0)}), 18432);
     EXPECT_EQ(moved({Shard(0), Replicate()}, {Partial(), Partial()}), 0);
     // Cuts stay where their axes do.
-    const ShardTensor uneven = zeros(ShardSpec(mesh, {9, 4}, {Shard(0), Replicate()}, {{1, 8}, {}}));
+    const ShardTensor uneven =
+        zeros(ShardSpec(mesh, {9, 4}, {Shard(0), Replicate()}, {{1, 8}, {}}));
     EXPECT_EQ(bytes_moved(world, [&] { uneven.redistribute({Shard(0), Shard(1)}); }), 0);
   });
 }
@@ -61,15 +64,18 @@ TEST_CASE("scattered shards own compact storage, and only they travel", "[ranks]
     for (const Placement placement : {Shard(0), Shard(1), Replicate()}) {
       std::vector<float> host = arange({7, 5}).to_vector<float>();
       const int64_t received = world.traffic().bytes_received;
-      const ShardTensor x = scatter_tensor(world.rank() == src ? borrow(host.data(), {7, 5}) : Tensor(),
-                                           src, mesh, {placement}, Cuts::balanced());
+      const ShardTensor x =
+          scatter_tensor(world.rank() == src ? borrow(host.data(), {7, 5}) : Tensor(), src, mesh,
+                         {placement}, Cuts::balanced());
       const int64_t bytes = x.local().numel() * 4;
       EXPECT_EQ(world.traffic().bytes_received - received, world.rank() == src ? 0 : bytes);
       EXPECT(x.local().is_contiguous() && x.local().storage_offset() == 0);
       EXPECT_EQ(x.local().storage_bytes(), bytes);
 
       std::vector<float> expected;
-      for_each_index(x.local_box(), [&](const Index& at) { expected.push_back(static_cast<float>(at[0] * 5 + at[1])); });
+      for_each_index(x.local_box(), [&](const Index& at) {
+        expected.push_back(static_cast<float>(at[0] * 5 + at[1]));
+      });
       std::ranges::fill(host, -1.0F);
       EXPECT_EQ(x.local().to_vector<float>(), expected);
       host = std::vector<float>();
@@ -97,13 +103,16 @@ TEST_CASE("what aliases does not depend on the layout", "[ranks]") {
 TEST_CASE("factories and scatter give the same value under every placement", "[ranks]") {
   on_any_ranks([](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
-    for (const Placement placement : {Shard(0), Shard(1), Replicate(), Partial(), Partial(ReduceOp::kProduct),
-                                      Partial(ReduceOp::kMin), Partial(ReduceOp::kMax)}) {
+    for (const Placement placement :
+         {Shard(0), Shard(1), Replicate(), Partial(), Partial(ReduceOp::kProduct),
+          Partial(ReduceOp::kMin), Partial(ReduceOp::kMax)}) {
       const ShardSpec spec(mesh, {3, 2}, {placement});
-      const ShardTensor ramp = from_function<int>(spec, [](const Shape& i) { return i[0] * 10 - i[1]; });
+      const ShardTensor ramp =
+          from_function<int>(spec, [](const Shape& i) { return i[0] * 10 - i[1]; });
       EXPECT_EQ(ramp.full_tensor().to_vector<int>(), {0, -1, 10, 9, 20, 19});
-      EXPECT_EQ(scatter_tensor(ramp.full_tensor(), 0, mesh, {placement}).full_tensor().to_vector<int>(),
-                {0, -1, 10, 9, 20, 19});
+      EXPECT_EQ(
+          scatter_tensor(ramp.full_tensor(), 0, mesh, {placement}).full_tensor().to_vector<int>(),
+          {0, -1, 10, 9, 20, 19});
       EXPECT_EQ(full(spec, -2.5).full_tensor().to_vector<double>(), std::vector<double>(6, -2.5));
       EXPECT_EQ(full_like(ramp, 4).full_tensor().to_vector<int>(), std::vector<int>(6, 4));
       EXPECT_EQ(zeros_like(ramp).full_tensor().to_vector<int>(), std::vector<int>(6, 0));
@@ -118,25 +127,33 @@ TEST_CASE("bad arguments throw on every rank and leave the mesh usable", "[ranks
     const DeviceMesh mesh(world, {-1}, on_backend());
     const bool is_odd = world.rank() == 1;
     const Tensor data = world.rank() == 0 ? arange({4, 2}) : Tensor();
-    EXPECT_ERROR(scatter_tensor(data, 0, mesh, {Shard(2)}), "scatter_tensor", "dimension 2", "-2 to 1");
+    EXPECT_ERROR(scatter_tensor(data, 0, mesh, {Shard(2)}), "scatter_tensor", "dimension 2",
+                 "-2 to 1");
     EXPECT_ERROR(scatter_tensor(data, 0, mesh, {Shard(0), Shard(1)}), "2 placements");
     EXPECT_ERROR(scatter_tensor(data, 1, mesh, {Shard(0)}), "rank 1", "undefined");
     EXPECT_ERROR(scatter_tensor(data, 9, mesh, {Shard(0)}), "src is 9");
     EXPECT_ERROR(scatter_tensor(data, world.rank(), mesh, {Shard(0)}), "disagree on src");
     EXPECT_ERROR(scatter_tensor(data, 0, mesh, {Shard(0)}, {{4}, {}}), "cuts [4]");
-    EXPECT_ERROR(from_local(arange({2, is_odd ? 3 : 2}), mesh, {Shard(0)}), "from_local", "[2, 3]", "[2, 2]");
+    EXPECT_ERROR(from_local(arange({2, is_odd ? 3 : 2}), mesh, {Shard(0)}), "from_local", "[2, 3]",
+                 "[2, 2]");
     EXPECT_ERROR(from_local(arange({is_odd ? 3 : 2}), mesh, {Replicate()}), "dimension 0");
-    EXPECT_ERROR(from_local(Tensor::zeros({2}, is_odd ? DType::kInt8 : DType::kBool), mesh, {Shard(0)}), "int8", "bool");
-    EXPECT_ERROR(from_local(arange(is_odd ? Shape{2, 2} : Shape{2}), mesh, {Shard(0)}), "number of dimensions");
+    EXPECT_ERROR(
+        from_local(Tensor::zeros({2}, is_odd ? DType::kInt8 : DType::kBool), mesh, {Shard(0)}),
+        "int8", "bool");
+    EXPECT_ERROR(from_local(arange(is_odd ? Shape{2, 2} : Shape{2}), mesh, {Shard(0)}),
+                 "number of dimensions");
     EXPECT_ERROR(from_local(data, mesh, {Shard(0)}), "rank 1", "undefined");
-    EXPECT_ERROR(from_local(Tensor::empty({0, INT64_MAX / 2 + 1}, DType::kBool), mesh, {Shard(1)}), "overflows");
+    EXPECT_ERROR(from_local(Tensor::empty({0, INT64_MAX / 2 + 1}, DType::kBool), mesh, {Shard(1)}),
+                 "overflows");
 
     const ShardTensor x = scatter_tensor(data, 0, mesh, {Shard(0)});
     EXPECT_ERROR(x.redistribute(ShardSpec(mesh, {2, 4}, {Shard(0)})), "[4, 2]", "[2, 4]");
-    EXPECT_ERROR(x.redistribute(ShardSpec(DeviceMesh(World::alone(), {1}), {4, 2}, {Shard(0)})), "different worlds");
+    EXPECT_ERROR(x.redistribute(ShardSpec(DeviceMesh(World::alone(), {1}), {4, 2}, {Shard(0)})),
+                 "different worlds");
     EXPECT_ERROR(x.gather(-1), "dst is -1");
     EXPECT_ERROR(x.item<float>(), "8 elements");
-    EXPECT_ERROR(zeros(ShardSpec(mesh, {}, {Partial()})).item<float>(), "Partial(sum)", "Replicate()");
+    EXPECT_ERROR(zeros(ShardSpec(mesh, {}, {Partial()})).item<float>(), "Partial(sum)",
+                 "Replicate()");
     EXPECT_ERROR(ShardTensor().full_tensor(), "undefined");
     EXPECT_EQ(sum(x).item<int>(), 28);
   });
@@ -146,7 +163,8 @@ TEST_CASE("10,000 moves of changing sizes add no plan", "[ranks]") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
     const auto move = [&](int64_t turn) {
-      empty(ShardSpec(mesh, {1 + turn % 101, 1 + turn / 101}, {Shard(0)}), DType::kInt8).redistribute({Shard(1)});
+      empty(ShardSpec(mesh, {1 + turn % 101, 1 + turn / 101}, {Shard(0)}), DType::kInt8)
+          .redistribute({Shard(1)});
     };
     move(0);
     const PlanCacheStats first = world.agree(plan_cache_stats);

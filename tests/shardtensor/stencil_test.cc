@@ -8,7 +8,9 @@
 namespace shardtensor::test {
 namespace {
 
-double wave(int64_t z, int64_t y, int64_t x) { return std::sin(static_cast<double>(z * 5 + y * 3) + 0.7 * static_cast<double>(x)); }
+double wave(int64_t z, int64_t y, int64_t x) {
+  return std::sin(static_cast<double>(z * 5 + y * 3) + 0.7 * static_cast<double>(x));
+}
 
 const HaloOptions kTorus = {.width = {1, 1}, .boundary = {Periodic(), Periodic()}};
 
@@ -23,14 +25,16 @@ TEST_CASE("a stencil over several fields gives a plain loop's bits on any layout
       const ShardSpec spec = side.spec(mesh);
       if (random.chance(40)) side.place_at_random(random, shape, true);
       const auto make = [](const Shape& i) { return wave(i[0], i[1], i[2]); };
-      const ShardTensor u = with_halo(from_function<double>(side.spec(mesh), make),
-                                      {.width = {{0, 1}, 1, {2, 1}}, .boundary = {Periodic(), Periodic(), Periodic()}});
+      const ShardTensor u = with_halo(
+          from_function<double>(side.spec(mesh), make),
+          {.width = {{0, 1}, 1, {2, 1}}, .boundary = {Periodic(), Periodic(), Periodic()}});
       const ShardTensor v = with_halo(from_function<double>(spec, make), {.width = {1, 0, 0}});
       const ShardTensor k = full(side.spec(mesh), 0.3);
       // Column-major on some ranks.
       const Shape local = spec.local_box().shape;
-      const ShardTensor out = from_local(
-          tensor_of(std::vector<int64_t>(local.numel()), local, DType::kFloat64, (seed + world.rank()) % 3 == 0), spec);
+      const ShardTensor out = from_local(tensor_of(std::vector<int64_t>(local.numel()), local,
+                                                   DType::kFloat64, (seed + world.rank()) % 3 == 0),
+                                         spec);
 
       stencil<double>(out, u, v, k, [] SHARDTENSOR_FN(At<double> a, At<double> b, At<double> c) {
         return a(1, -1, -2) * c(0, 0, 0) + a(0, 1, 1) - b(-1, 0, 0);
@@ -38,9 +42,11 @@ TEST_CASE("a stencil over several fields gives a plain loop's bits on any layout
       std::vector<double> expected;
       for_each_index({{0, 0, 0}, shape}, [&](const Index& i) {
         const auto a = [&](int64_t z, int64_t y, int64_t x) {
-          return wave((i[0] + z) % shape[0], (i[1] + y + shape[1]) % shape[1], (i[2] + x + 2 * shape[2]) % shape[2]);
+          return wave((i[0] + z) % shape[0], (i[1] + y + shape[1]) % shape[1],
+                      (i[2] + x + 2 * shape[2]) % shape[2]);
         };
-        expected.push_back(a(1, -1, -2) * 0.3 + a(0, 1, 1) - (i[0] == 0 ? 0 : wave(i[0] - 1, i[1], i[2])));
+        expected.push_back(a(1, -1, -2) * 0.3 + a(0, 1, 1) -
+                           (i[0] == 0 ? 0 : wave(i[0] - 1, i[1], i[2])));
       });
       set_context(to_string(u) + " into " + to_string(out));
       if (mesh.is_member()) EXPECT_EQ(out.full_tensor().to_vector<double>(), expected);
@@ -65,7 +71,9 @@ TEST_CASE("map takes several inputs under any specs, in place too", "[ranks]") {
 
     // An input that is the output shifted is read before it is overwritten.
     const Tensor line = arange({101});
-    const auto view = [&](int64_t start) { return from_local(line.slice(0, start, start + 100), mesh, {Replicate()}); };
+    const auto view = [&](int64_t start) {
+      return from_local(line.slice(0, start, start + 100), mesh, {Replicate()});
+    };
     map<float>(view(1), view(0), [](float x) { return x; });
     EXPECT_EQ(line.slice(0, 1, 101).to_vector<float>(), arange({100}).to_vector<float>());
   });
@@ -91,7 +99,8 @@ TEST_CASE("a steady time step allocates nothing", "[ranks]") {
   if (!are_ranks_processes()) return;
   on_ranks({1, 2, 4}, [](World& world) {
     const DeviceMesh mesh(world, {-1, world.size() == 4 ? 2 : 1}, on_backend());
-    ShardTensor u = with_halo(full(ShardSpec(mesh, {16, 20000}, {Shard(0), Shard(1)}), 1.0), kTorus);
+    ShardTensor u =
+        with_halo(full(ShardSpec(mesh, {16, 20000}, {Shard(0), Shard(1)}), 1.0), kTorus);
     ShardTensor next = empty_like(u);
     const auto take_steps = [&](int count) {
       for (int step = 0; step < count; ++step) {

@@ -44,8 +44,8 @@ void borrow(st::Backend backend) {
 
 int abandon(bool quits, st::Backend backend) {
   const st::World world = st::World::init();
-  const st::ShardTensor x =
-      ramp(st::DeviceMesh(world, {-1}, {.backend = backend, .timeout = std::chrono::seconds(quits ? 200 : 1)}));
+  const st::ShardTensor x = ramp(st::DeviceMesh(
+      world, {-1}, {.backend = backend, .timeout = std::chrono::seconds(quits ? 200 : 1)}));
   if (world.rank() == 1) {
     if (quits) return 7;
     sleep(200);

@@ -69,7 +69,8 @@ Tensor tensor_of(const std::vector<int64_t>& values, const Shape& shape, DType d
     for_each_index(all_of(shape), [&](const Index& index) {
       const auto number = static_cast<float>(*value++);
       if constexpr (internal::kIsComplex<T>) {
-        data[offset_of(index, tensor.strides())] = T(number, number * static_cast<float>(imaginary));
+        data[offset_of(index, tensor.strides())] =
+            T(number, number * static_cast<float>(imaginary));
       } else {
         data[offset_of(index, tensor.strides())] = static_cast<T>(number);
       }
@@ -115,7 +116,8 @@ Arrangement Arrangement::random_mesh(Random& random, int world_size) {
   result.ranks.resize(world_size);
   std::iota(result.ranks.begin(), result.ranks.end(), 0);
   if (random.chance(50)) {
-    for (int i = 1; i < world_size; ++i) std::swap(result.ranks[i], result.ranks[random.between(0, i)]);
+    for (int i = 1; i < world_size; ++i)
+      std::swap(result.ranks[i], result.ranks[random.between(0, i)]);
   }
   result.ranks.resize(size);
   return result;

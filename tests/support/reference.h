@@ -71,7 +71,9 @@ struct Arrangement {
   Box box_at(int index) const;
 
   DeviceMesh mesh(const World& world, Backend backend) const;
-  ShardSpec spec(const DeviceMesh& mesh) const { return ShardSpec(mesh, shape, placements, lengths); }
+  ShardSpec spec(const DeviceMesh& mesh) const {
+    return ShardSpec(mesh, shape, placements, lengths);
+  }
 };
 
 }  // namespace shardtensor::test

@@ -9,7 +9,9 @@ from pathlib import Path
 sys.dont_write_bytecode = True
 sys.path.insert(0, os.getcwd())
 
-modules = [".".join(path.with_suffix("").parts) for path in sorted(Path().glob("tests/*/*_test.py"))]
+modules = [
+    ".".join(path.with_suffix("").parts) for path in sorted(Path().glob("tests/*/*_test.py"))
+]
 result = unittest.TextTestRunner().run(unittest.defaultTestLoader.loadTestsFromNames(modules))
 # A case counts once, however many of its subtests fail.
 failed = len({getattr(case, "test_case", case).id() for case, _ in result.failures + result.errors})

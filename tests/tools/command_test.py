@@ -15,7 +15,9 @@ class CommandTest(ProgramTest):
             ("S0,R", "R,S0", 18432),
             ("R,R", "S0,S1", 0),
         ]:
-            plan = json.loads(self.plan("48x48", "2x2", source, target, "--dtype=float64", "--json"))
+            plan = json.loads(
+                self.plan("48x48", "2x2", source, target, "--dtype=float64", "--json")
+            )
             self.assertEqual(plan["bytes_moved"], expected)
             listed = [message for step in plan["steps"] for message in step["messages"]]
             self.assertEqual(sum(message["bytes"] for message in listed), expected)

@@ -25,7 +25,8 @@ namespace {
 
 constexpr const char* kUsage =
     "usage: mpirun -n 2 shardtensor bench [OPTIONS]\n"
-    "Times shardtensor beside hand-written MPI and Gloo. Targets are for 2 ranks and the default size.";
+    "Times shardtensor beside hand-written MPI and Gloo. Targets are for 2 ranks and the default "
+    "size.";
 
 constexpr int64_t kTargetSize = 4096;
 constexpr int64_t kLargestSize = 32768;  // The baselines count elements in an int.
@@ -64,7 +65,8 @@ std::string duration_text(double seconds) {
 }
 
 void print_case(const Case& test, const Times& times, bool has_targets) {
-  const auto print_line = [&](const char* ours, const char* baseline, std::optional<double> target) {
+  const auto print_line = [&](const char* ours, const char* baseline,
+                              std::optional<double> target) {
     const double ratio = times.at(ours) / times.at(baseline);
     absl::PrintF("  %-12s %10s   %-10s %10s   ratio %.2f%s\n", ours, duration_text(times.at(ours)),
                  baseline, duration_text(times.at(baseline)), ratio,
@@ -98,7 +100,8 @@ void bench(World& world) {
                             rounds, size, kLargestSize);
   }
   const Arena arena = {DeviceMesh(world, {-1}, {.backend = Backend::kMpi}), DeviceMesh(world, {-1}),
-                       internal::connect_gloo(world.state().control(), "bench", kDefaultTimeout, internal::IoThread::kDefault),
+                       internal::connect_gloo(world.state().control(), "bench", kDefaultTimeout,
+                                              internal::IoThread::kDefault),
                        rounds};
   const bool is_root = world.rank() == 0;
   std::vector<std::string> members;
@@ -108,7 +111,8 @@ void bench(World& world) {
     if (is_root) print_case(test, times, world.size() == 2 && size == kTargetSize);
     members.push_back(json_member(test.name, times));
   }
-  if (const std::string name = "halo planning, 65,536 ranks"; name.find(only) != std::string::npos) {
+  if (const std::string name = "halo planning, 65,536 ranks";
+      name.find(only) != std::string::npos) {
     const double seconds = time_halo_planning();
     if (is_root) {
       absl::PrintF("%s\n  one rank     %10s   target 1 ms %s\n", name, duration_text(seconds),

@@ -46,7 +46,9 @@ class HandWritten {
       row(y)[-1] = row(y)[side_ - 1];
       row(y)[side_] = row(y)[0];
     }
-    const auto update = [&](int64_t y) { update_row(next + y * pitch_ + 1, row(y), pitch_, side_); };
+    const auto update = [&](int64_t y) {
+      update_row(next + y * pitch_ + 1, row(y), pitch_, side_);
+    };
     for (int64_t y = 2; y < rows_; ++y) update(y);
     MPI_Waitall(requests.size(), requests.data(), MPI_STATUSES_IGNORE);
     update(1);
@@ -109,7 +111,8 @@ Times race_heat(const Arena& arena, int64_t side) {
   return race({{kOursMpi, [&] { on_mpi.step(); }, [&] { return matches(on_mpi); }},
                {kOursGloo, [&] { on_gloo.step(); }, [&] { return matches(on_gloo); }},
                {kPlainMpi, [&] { by_hand.step(); }, [&] { return matches(on_mpi); }}},
-              arena.rounds, static_cast<int>(std::clamp<int64_t>((1 << 25) / (side * side), 1, 200)));
+              arena.rounds,
+              static_cast<int>(std::clamp<int64_t>((1 << 25) / (side * side), 1, 200)));
 }
 
 }  // namespace shardtensor::tools

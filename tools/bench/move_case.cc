@@ -31,7 +31,7 @@ class MoveCase {
         ranks_(arena.mpi_mesh.size()),
         part_(side / ranks_),
         from_(pattern == Pattern::kPToR || pattern == Pattern::kPToS0 ? Partial() : Shard(0)),
-        to_(pattern == Pattern::kS0ToS1   ? Shard(1)
+        to_(pattern == Pattern::kS0ToS1  ? Shard(1)
             : pattern == Pattern::kPToS0 ? Shard(0)
                                          : Replicate()),
         target_(ShardSpec(arena.mpi_mesh, {side, side}, {to_}).local_box()) {
@@ -115,7 +115,8 @@ class MoveCase {
   static void add(void* sum, const void* a, const void* b, size_t count) {
 #pragma omp simd
     for (size_t i = 0; i < count; ++i) {
-      static_cast<float*>(sum)[i] = static_cast<const float*>(a)[i] + static_cast<const float*>(b)[i];
+      static_cast<float*>(sum)[i] =
+          static_cast<const float*>(a)[i] + static_cast<const float*>(b)[i];
     }
   }
 
@@ -165,7 +166,8 @@ Times race_move(const Arena& arena, Pattern pattern, int64_t side) {
   std::vector<Contender> contenders = {move.ours(kOursMpi, arena.mpi_mesh),
                                        move.plain(kPlainMpi, &MoveCase::with_mpi),
                                        move.ours(kOursGloo, arena.gloo_mesh), move.floor()};
-  if (pattern != Pattern::kPToS0) contenders.push_back(move.plain(kPlainGloo, &MoveCase::with_gloo));
+  if (pattern != Pattern::kPToS0)
+    contenders.push_back(move.plain(kPlainGloo, &MoveCase::with_gloo));
   const auto calls = static_cast<int>(std::clamp<int64_t>((1 << 22) / (side * side), 1, 200));
   return race(contenders, arena.rounds, calls);
 }

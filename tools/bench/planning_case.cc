@@ -9,7 +9,8 @@
 namespace shardtensor::tools {
 
 double time_halo_planning() {
-  const HaloOptions options = {.width = {2, 2, 2}, .boundary = {Periodic(), Periodic(), Periodic()}};
+  const HaloOptions options = {.width = {2, 2, 2},
+                               .boundary = {Periodic(), Periodic(), Periodic()}};
   double slowest = 0;
   for (const Shape& grid : {Shape{65536, 1, 1}, Shape{256, 256, 1}, Shape{64, 32, 32}}) {
     const internal::Layout layout("bench", internal::MeshTopology(grid), {1 << 20, 4096, 4096},

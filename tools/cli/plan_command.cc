@@ -49,7 +49,8 @@ std::vector<Placement> parse_placements(const char* option, const std::string& t
   std::vector<Placement> placements;
   for (const absl::string_view word : absl::StrSplit(text, ',')) {
     try {
-      placements.push_back(internal::parse_placement(std::string(absl::StripAsciiWhitespace(word))));
+      placements.push_back(
+          internal::parse_placement(std::string(absl::StripAsciiWhitespace(word))));
     } catch (const Error& error) {
       fail_argument("plan %s: %s", option, error.what());
     }

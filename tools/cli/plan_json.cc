@@ -9,7 +9,8 @@ namespace shardtensor::tools {
 namespace {
 
 std::string box_members(const Box& box) {
-  return absl::StrFormat(R"("offset": %s, "shape": %s)", to_string(box.offset), to_string(box.shape));
+  return absl::StrFormat(R"("offset": %s, "shape": %s)", to_string(box.offset),
+                         to_string(box.shape));
 }
 
 std::string array_of(const std::vector<std::string>& items, const std::string& indent) {
@@ -33,8 +34,9 @@ std::string step_of(const PlanReport::Step& step) {
     messages.push_back(absl::StrFormat(R"({"from": %d, "to": %d, %s, "bytes": %d})", message.from,
                                        message.to, box_members(message.box), message.bytes));
   }
-  return absl::StrFormat(R"({"description": "%s", "message_count": %d, "bytes": %d, "messages": %s})",
-                         step.description, step.messages, step.bytes, array_of(messages, "    "));
+  return absl::StrFormat(
+      R"({"description": "%s", "message_count": %d, "bytes": %d, "messages": %s})",
+      step.description, step.messages, step.bytes, array_of(messages, "    "));
 }
 
 }  // namespace

@@ -31,7 +31,8 @@ PlanReport::PlanReport(internal::Layout from, internal::Layout to, DType element
       if (__builtin_add_overflow(bytes_moved, bytes, &bytes_moved)) {
         internal::fail_argument("plan: the bytes moved overflow 64 bits; use a smaller shape");
       }
-      if (step.listed.size() < kMostListed) step.listed.push_back({rank, send.peer, send.box, bytes});
+      if (step.listed.size() < kMostListed)
+        step.listed.push_back({rank, send.peer, send.box, bytes});
       step.bytes += bytes;
       ++step.messages;
       ++messages;

@@ -33,7 +33,8 @@ std::string list_boxes(const Layout& layout) {
                           to_string(layout.box_at(topology.coordinate_at(rank))));
   }
   if (topology.size() > kMostLines) {
-    absl::StrAppendFormat(&text, "  and %s more ranks\n", with_commas(topology.size() - kMostLines));
+    absl::StrAppendFormat(&text, "  and %s more ranks\n",
+                          with_commas(topology.size() - kMostLines));
   }
   return text;
 }
@@ -43,7 +44,8 @@ std::vector<std::string> headings(const Layout& layout, int dim) {
   if (dim < 0) return {""};
   std::vector<std::string> ranges(layout.pieces(dim));
   for (size_t piece = 0; piece < ranges.size(); ++piece) {
-    ranges[piece] = absl::StrCat(layout.cut_points(dim)[piece], ":", layout.cut_points(dim)[piece + 1]);
+    ranges[piece] =
+        absl::StrCat(layout.cut_points(dim)[piece], ":", layout.cut_points(dim)[piece + 1]);
   }
   return ranges;
 }
@@ -89,7 +91,8 @@ std::string draw(const Layout& layout) {
     absl::StrAppend(&text, "\n", rule, "\n");
   }
   if (layout.ndim() > 2) {
-    absl::StrAppend(&text, "  (dimension ", absl::StrJoin(dims, " down, "), across < 0 ? "" : " across", ")\n");
+    absl::StrAppend(&text, "  (dimension ", absl::StrJoin(dims, " down, "),
+                    across < 0 ? "" : " across", ")\n");
   }
   return text;
 }
@@ -104,9 +107,9 @@ std::string show_holders(const char* title, const Layout& layout) {
 
 std::string to_text(const PlanReport& report) {
   std::string text = absl::StrFormat(
-      "%s %s on a mesh of %s ranks\n\n%s%s", to_string(report.dtype), to_string(report.source.shape()),
-      internal::grid_text(report.source.topology().shape()), show_holders("From", report.source),
-      show_holders("To", report.target));
+      "%s %s on a mesh of %s ranks\n\n%s%s", to_string(report.dtype),
+      to_string(report.source.shape()), internal::grid_text(report.source.topology().shape()),
+      show_holders("From", report.source), show_holders("To", report.target));
   int number = 0;
   for (const PlanReport::Step& step : report.steps) {
     absl::StrAppendFormat(&text, "Step %d: %s (%s)\n", ++number, step.description,

@@ -86,7 +86,8 @@ __attribute__((flatten)) void fill_rows(const Rows& rows, Fn& function, const Re
   const int64_t length = rows.length;
   for (int64_t row = 0; row < rows.count; ++row) {
     T* const out = start(0, row);
-    [[maybe_unused]] const std::array<const T*, sizeof...(kInputs)> in = {start(kInputs + 1, row)...};
+    [[maybe_unused]] const std::array<const T*, sizeof...(kInputs)> in = {
+        start(kInputs + 1, row)...};
     int64_t i = 0;
     if constexpr (kIsDense) {
       for (; i + kBlock <= length; i += kBlock) {
