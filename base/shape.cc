@@ -8,12 +8,6 @@
 
 namespace shardtensor {
 
-Shape Shape::filled(int count, int64_t value) {
-  Shape shape;
-  for (int dim = 0; dim < count; ++dim) shape.push_back(value);
-  return shape;
-}
-
 void Shape::assign(std::span<const int64_t> values) {
   if (values.size() > kMaxDims) fail_too_long(values.size());
   for (const int64_t value : values) (*this)[size_++] = value;

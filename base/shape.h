@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <initializer_list>
 #include <iosfwd>
 #include <span>
@@ -16,13 +17,27 @@ inline constexpr int kMaxDims = 16;
 /// Up to `kMaxDims` integers, one per dimension: extents, and also offsets and strides.
 class Shape {
  public:
-  Shape() = default;
-  Shape(std::initializer_list<int64_t> values) { assign(values); }
+  Shape() noexcept { std::fill_n(values_.begin(), kUsualDims, 0); }
+  Shape(std::initializer_list<int64_t> values) : Shape() { assign(values); }
   // NOLINTNEXTLINE(google-explicit-constructor): a vector serves wherever braces do.
-  Shape(const std::vector<int64_t>& values) { assign(values); }
+  Shape(const std::vector<int64_t>& values) : Shape() { assign(values); }
+
+  // Boxes, regions and tensors are mostly shapes, so copying all 16 slots would be most of the
+  // cost of a small operation.
+  Shape(const Shape& other) noexcept { *this = other; }
+  Shape& operator=(const Shape& other) noexcept {  // NOLINT(bugprone-unhandled-self-assignment)
+    size_ = other.size_;
+    std::memmove(values_.data(), other.values_.data(), kUsualDims * sizeof(int64_t));
+    if (size_ > kUsualDims) std::memmove(values_.data(), other.values_.data(), sizeof values_);
+    return *this;
+  }
 
   /// `count` copies of `value`.
-  static Shape filled(int count, int64_t value);
+  static Shape filled(int count, int64_t value) {
+    Shape shape;
+    for (int dim = 0; dim < count; ++dim) shape.push_back(value);
+    return shape;
+  }
 
   int size() const { return size_; }
   bool empty() const { return size_ == 0; }
@@ -50,11 +65,13 @@ class Shape {
   }
 
  private:
+  static constexpr int kUsualDims = 4;
+
   void assign(std::span<const int64_t> values);
   [[noreturn]] static void fail_too_long(size_t count);
 
-  std::array<int64_t, kMaxDims> values_ = {};
   int size_ = 0;
+  std::array<int64_t, kMaxDims> values_;  // Unset beyond both `size_` and `kUsualDims`.
 };
 
 /// As in "[4, 6]".

@@ -83,7 +83,7 @@ void Channel::await(const Context& context, Transport::Request request, int peer
 }
 
 const Notice* Channel::fatal_notice(const Context& context) {
-  while (std::optional<Notice> notice = transport_->poll()) {
+  while (const std::unique_ptr<Notice> notice = transport_->poll()) {
     notice->text.back() = '\0';
     if (notices_.size() == kMostNoticesKept) notices_.erase(notices_.begin());
     notices_.push_back(*notice);

@@ -2,6 +2,8 @@
 
 #include <absl/functional/function_ref.h>
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 #include <string>
 #include <string_view>
@@ -13,6 +15,23 @@
 namespace shardtensor::internal {
 
 // Collectives on small host values, which `traffic()` does not count. Results are in member order.
+
+/// A `Shape` as plain bytes.
+class ShapeRecord {
+ public:
+  ShapeRecord() = default;
+  explicit ShapeRecord(const Shape& shape) : size_(shape.size()) {
+    std::ranges::copy(shape, values_.begin());
+  }
+
+  Shape shape() const { return std::vector(values_.begin(), values_.begin() + size_); }
+
+  friend bool operator==(const ShapeRecord&, const ShapeRecord&) = default;
+
+ private:
+  std::array<int64_t, kMaxDims> values_ = {};
+  int64_t size_ = 0;
+};
 
 /// Concatenates the members' `record`s, which are of one length.
 std::string gather_records(ProcessGroup& group, const char* operation, std::string_view record);

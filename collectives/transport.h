@@ -4,7 +4,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
+#include <memory>
 #include <string_view>
 
 #include "shardtensor/base/error.h"
@@ -59,7 +59,7 @@ class Transport {
   /// Sends a notice without waiting for `peer`. Never throws.
   virtual void notify(int peer, const Notice& notice) = 0;
   /// A notice that has arrived, if any. Never throws.
-  virtual std::optional<Notice> poll() = 0;
+  virtual std::unique_ptr<Notice> poll() = 0;
 
   /// Drops all requests, for the reason in `failure`. No call but the destructor may follow. False
   /// if their memory may still be touched.

@@ -21,23 +21,25 @@ constexpr const char* kOperation = "DeviceMesh";
 void require_same_arguments(const World& world, const Shape& shape, const std::vector<int>* ranks,
                             const MeshOptions& options) {
   struct Arguments {
-    Shape shape;
+    ShapeRecord shape;
     Backend backend;
     uint64_t rest;
   };
   Hash rest = Hash().add(options.timeout.count() > 0);
   if (ranks != nullptr) rest.add_all(*ranks);
   for (const std::string& name : options.names) rest.add_all(name);
-  const std::vector<Arguments> all = gather_values(world.state().control(), kOperation,
-                                                   Arguments{shape, options.backend, rest.value()});
+  const std::vector<Arguments> all =
+      gather_values(world.state().control(), kOperation,
+                    Arguments{ShapeRecord(shape), options.backend, rest.value()});
   for (int rank = 1; rank < world.size(); ++rank) {
     const bool look_alike = all[rank].shape == all[0].shape && all[rank].backend == all[0].backend;
     if (look_alike && all[rank].rest == all[0].rest) continue;
     fail(ErrorCode::kMismatch,
          "DeviceMesh: rank 0 asks for a %s mesh on %s and rank %d for a %s mesh on %s%s; construct "
          "every mesh on every rank, with the same arguments",
-         grid_text(all[0].shape), to_string(all[0].backend), rank, grid_text(all[rank].shape),
-         to_string(all[rank].backend), look_alike ? " with other ranks or options" : "");
+         grid_text(all[0].shape.shape()), to_string(all[0].backend), rank,
+         grid_text(all[rank].shape.shape()), to_string(all[rank].backend),
+         look_alike ? " with other ranks or options" : "");
   }
 }
 

@@ -106,18 +106,18 @@ class GlooTransport final : public Transport {
   }
 
   // Gloo cannot test a receive, but a notice's first byte shows that it is arriving.
-  std::optional<Notice> poll() override {
+  std::unique_ptr<Notice> poll() override {
     for (Letter& inbox : inboxes_) {
       if (std::atomic_ref(inbox.notice.kind).load() == Notice::Kind::kNone) continue;
-      std::optional<Notice> notice;
+      std::unique_ptr<Notice> notice;
       attempt([&] {
         inbox.buffer->waitRecv(kPatienceAtClose);
-        notice = inbox.notice;
+        notice = std::make_unique<Notice>(inbox.notice);
       });
       listen(inbox);
       if (notice) return notice;
     }
-    return std::nullopt;
+    return nullptr;
   }
 
   bool abandon(const Notice& failure) override {

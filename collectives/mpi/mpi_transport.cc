@@ -103,15 +103,15 @@ class MpiTransport final : public Transport {
     }
   }
 
-  std::optional<Notice> poll() override {
-    if (has_finalize_begun) return std::nullopt;
+  std::unique_ptr<Notice> poll() override {
+    if (has_finalize_begun) return nullptr;
     int has_come = 0;
     MPI_Message message = MPI_MESSAGE_NULL;
     MPI_Improbe(MPI_ANY_SOURCE, kNoticeTag, comm_, &has_come, &message, MPI_STATUS_IGNORE);
-    if (has_come == 0) return std::nullopt;
+    if (has_come == 0) return nullptr;
     may_have_strays_ = true;
-    Notice notice;
-    MPI_Mrecv(&notice, sizeof notice, MPI_BYTE, &message, MPI_STATUS_IGNORE);
+    auto notice = std::make_unique<Notice>();
+    MPI_Mrecv(notice.get(), sizeof(Notice), MPI_BYTE, &message, MPI_STATUS_IGNORE);
     return notice;
   }
 

@@ -86,10 +86,10 @@ class ThreadTransport final : public Transport {
     hub_->mailboxes[peer].notices.push_back(notice);
   }
 
-  std::optional<Notice> poll() override {
+  std::unique_ptr<Notice> poll() override {
     const std::lock_guard lock(hub_->mutex);
-    if (own().notices.empty()) return std::nullopt;
-    const Notice notice = own().notices.front();
+    if (own().notices.empty()) return nullptr;
+    auto notice = std::make_unique<Notice>(own().notices.front());
     own().notices.pop_front();
     return notice;
   }

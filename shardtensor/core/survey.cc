@@ -9,13 +9,22 @@ Survey::Survey(const char* operation, const MeshState& mesh, const Tensor& local
                const char* arguments, uint64_t arguments_hash)
     : mesh_(mesh) {
   ProcessGroup& group = mesh.require_audience(operation);
-  answers_ = gather_values(group, operation,
-                           Answer{local.shape(), arguments_hash, local.dtype(), local.defined()});
-  for (int member = 1; member < group.size(); ++member) {
-    if (answers_[member].arguments_hash != answers_[0].arguments_hash) {
+  struct Record {
+    ShapeRecord shape;
+    uint64_t arguments_hash;
+    DType dtype;
+    bool is_defined;
+  };
+  const std::vector<Record> records = gather_values(
+      group, operation,
+      Record{ShapeRecord(local.shape()), arguments_hash, local.dtype(), local.defined()});
+  answers_.reserve(records.size());
+  for (const Record& record : records) {
+    if (record.arguments_hash != records[0].arguments_hash) {
       fail(ErrorCode::kMismatch, "%s: ranks %d and %d disagree on %s; pass the same on every rank",
-           operation, group.ranks()[0], group.ranks()[member], arguments);
+           operation, group.ranks()[0], group.ranks()[answers_.size()], arguments);
     }
+    answers_.push_back({record.shape.shape(), record.dtype, record.is_defined});
   }
 }
 

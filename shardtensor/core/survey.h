@@ -14,7 +14,6 @@ class Survey {
  public:
   struct Answer {
     Shape shape;
-    uint64_t arguments_hash;
     DType dtype;
     bool is_defined;
   };

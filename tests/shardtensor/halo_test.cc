@@ -40,7 +40,8 @@ struct Trial {
     };
     for (int dim = 0; dim < shape.size(); ++dim) {
       const int widest = random.chance(20) ? 9 : 2;
-      options.width.push_back({random.between(0, widest), random.between(0, widest)});
+      const int before = random.between(0, widest);
+      options.width.emplace_back(before, random.between(0, widest));
       options.boundary.push_back(random.chance(70) ? Sides<Edge>(edge())
                                                    : Sides<Edge>{edge(), edge()});
     }

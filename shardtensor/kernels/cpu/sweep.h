@@ -39,6 +39,11 @@ struct Rows {
     void* data;
     int64_t row_step;
     int64_t step;
+
+    template <typename T>
+    T* row(int64_t index) const {
+      return static_cast<T*>(data) + index * row_step;
+    }
   };
 
   int64_t count;
@@ -73,45 +78,50 @@ void sweep(std::span<const Tensor* const> operands, const Box& box, KernelRef<> 
 template <typename Fn>
 using Held = std::conditional_t<std::is_trivially_copyable_v<Fn> && sizeof(Fn) <= 256, Fn, Fn&>;
 
-/// Sets each output cell to `fn(read(index, cell, is_dense)...)` over the inputs.
+/// Sets each output cell to `fn(read(input, cell, is_dense)...)` over the inputs.
 template <typename T, bool kIsDense, typename Fn, typename Read, size_t... kInputs>
-__attribute__((flatten)) void fill_rows(const Rows& rows, Fn& function, const Read read,
-                                        std::index_sequence<kInputs...> /*inputs*/) {
-  // A fixed trip count lets GCC vectorise at plain -O2, whatever flags the user's file has.
-  constexpr int64_t kBlock = sizeof(T) < 8 ? 64 / sizeof(T) : 8;
+SHARDTENSOR_INLINE void loop_over_rows(const Rows& rows, Fn& function, const Read read,
+                                       std::index_sequence<kInputs...> /*inputs*/) {
+  // GCC vectorises at plain -O2 only a loop that it knows to have no remainder.
+  constexpr int64_t kLanes = 32 / sizeof(T);
   Held<Fn> fn = function;
-  const auto start = [&](size_t operand, int64_t row) {
-    return static_cast<T*>(rows.operands[operand].data) + row * rows.operands[operand].row_step;
-  };
   const int64_t length = rows.length;
+  const int64_t whole_vectors = kIsDense ? length & -kLanes : 0;
   for (int64_t row = 0; row < rows.count; ++row) {
-    T* const out = start(0, row);
+    T* const out = rows.operands[0].row<T>(row);
     [[maybe_unused]] const std::array<const T*, sizeof...(kInputs)> in = {
-        start(kInputs + 1, row)...};
-    int64_t i = 0;
-    if constexpr (kIsDense) {
-      for (; i + kBlock <= length; i += kBlock) {
-        SHARDTENSOR_INDEPENDENT_ITERATIONS
-        for (int64_t lane = 0; lane < kBlock; ++lane) {
-          out[i + lane] = static_cast<T>(fn(read(kInputs, in[kInputs] + i + lane, true)...));
-        }
-      }
+        rows.operands[kInputs + 1].template row<T>(row)...};
+    SHARDTENSOR_INDEPENDENT_ITERATIONS
+    for (int64_t i = 0; i < whole_vectors; ++i) {
+      out[i] = static_cast<T>(fn(read(kInputs, in[kInputs] + i, true)...));
     }
-    for (; i < length; ++i) {
+    for (int64_t i = whole_vectors; i < length; ++i) {
       out[i * rows.operands[0].step] = static_cast<T>(
           fn(read(kInputs, in[kInputs] + i * rows.operands[kInputs + 1].step, kIsDense)...));
     }
   }
 }
 
+// A file built for any x86-64 also gets the dense loop in AVX2. That leaves out fused multiply-add,
+// so the bits are the same.
+#if defined(__x86_64__) && !defined(__AVX2__) && !defined(__CUDACC__)
+#define SHARDTENSOR_AVX2_COPY
+template <typename T, typename Fn, typename Read, typename Inputs>
+__attribute__((flatten, target("avx2"))) void loop_in_avx2(const Rows& rows, Fn& fn,
+                                                           const Read& read, Inputs inputs) {
+  loop_over_rows<T, true>(rows, fn, read, inputs);
+}
+#endif
+
 template <typename T, size_t kInputCount, typename Fn, typename Read>
-void fill_rows(const Rows& rows, Fn& fn, const Read& read) {
+__attribute__((flatten)) void fill_rows(const Rows& rows, Fn& fn, const Read& read) {
   static_assert(kInputCount < kMaxOperands, "too many input fields");
-  if (rows.is_dense) {
-    fill_rows<T, true>(rows, fn, read, std::make_index_sequence<kInputCount>());
-  } else {
-    fill_rows<T, false>(rows, fn, read, std::make_index_sequence<kInputCount>());
-  }
+  constexpr auto kInputs = std::make_index_sequence<kInputCount>();
+  if (!rows.is_dense) return loop_over_rows<T, false>(rows, fn, read, kInputs);
+#ifdef SHARDTENSOR_AVX2_COPY
+  if (__builtin_cpu_supports("avx2")) return loop_in_avx2<T>(rows, fn, read, kInputs);
+#endif
+  loop_over_rows<T, true>(rows, fn, read, kInputs);
 }
 
 }  // namespace shardtensor::internal
