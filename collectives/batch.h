@@ -27,11 +27,6 @@ struct Transfer {
 struct Batch {
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;
-
-  void clear() {
-    sends.clear();
-    receives.clear();
-  }
 };
 
 }  // namespace shardtensor::internal

@@ -32,6 +32,15 @@ struct MeshState {
   /// By axes. A group has a history, so each is made once.
   std::map<std::vector<int>, std::shared_ptr<MeshState>> sub_meshes = {};
 
+  /// Reused by each operation in turn, so that a steady state allocates nothing.
+  mutable Batch scratch = {};
+
+  Batch& empty_batch() const {
+    scratch.sends.clear();
+    scratch.receives.clear();
+    return scratch;
+  }
+
   /// Throws an error that perhaps only this rank has met. Unless every member meets it here, the
   /// others throw in their current or next call that communicates.
   [[noreturn]] void reject(const Error& error) const;

@@ -18,6 +18,9 @@ namespace {
 
 using Fields = absl::InlinedVector<const TensorState*, 8>;
 
+// Each lap of a repeating edge is a box of the plan.
+constexpr int64_t kMostLaps = 1024;
+
 HaloOptions checked_options(HaloOptions options, const Shape& shape, DType dtype) {
   if (options.boundary.empty()) options.boundary.resize(shape.size());
   if (std::ssize(options.width) != shape.size() || std::ssize(options.boundary) != shape.size()) {
@@ -27,16 +30,23 @@ HaloOptions checked_options(HaloOptions options, const Shape& shape, DType dtype
         options.width.size(), options.boundary.size(), to_string(shape));
   }
   Shape padded = shape;
+  const auto add_side = [&](int64_t width, Edge& edge, int dim) {
+    if (width < 0 || __builtin_add_overflow(padded[dim], width, &padded[dim])) {
+      fail_argument("with_halo: width %d on dimension %d %s; use a width of 0 or a few cells",
+                    width, dim, width < 0 ? "is negative" : "overflows 64 bits");
+    }
+    const bool repeats = edge.kind == Edge::Kind::kPeriodic || edge.kind == Edge::Kind::kReflect;
+    if (repeats && shape[dim] > 1 && width / shape[dim] >= kMostLaps) {
+      fail_argument(
+          "with_halo: width %d would repeat the %d cells of dimension %d at least %d "
+          "times; use a smaller width",
+          width, shape[dim], dim, kMostLaps);
+    }
+    edge.value = edge.value.to(dtype, "with_halo");
+  };
   for (int dim = 0; dim < shape.size(); ++dim) {
-    for (const int64_t width : {options.width[dim].before, options.width[dim].after}) {
-      if (width < 0 || __builtin_add_overflow(padded[dim], width, &padded[dim])) {
-        fail_argument("with_halo: width %d on dimension %d %s; use a width of 0 or a few cells",
-                      width, dim, width < 0 ? "is negative" : "overflows 64 bits");
-      }
-    }
-    for (Edge* edge : {&options.boundary[dim].before, &options.boundary[dim].after}) {
-      edge->value = edge->value.to(dtype, "with_halo");
-    }
+    add_side(options.width[dim].before, options.boundary[dim].before, dim);
+    add_side(options.width[dim].after, options.boundary[dim].after, dim);
   }
   check_shape("with_halo", padded, item_size(dtype));
   return options;

@@ -28,10 +28,9 @@ Signature signature_of(const char* operation, std::span<const TensorState* const
           .spec_hash = specs.value()};
 }
 
-// The transfers that fill the ghost cells. The batch is reused, so a time step allocates nothing.
+// The transfers that fill the ghost cells.
 Batch& batch_of(std::span<const TensorState* const> fields) {
-  thread_local Batch batch;
-  batch.clear();
+  Batch& batch = fields[0]->mesh().empty_batch();
   for (const TensorState* field : fields) {
     const Region padded = field->padded.region();
     for (const HaloPlan::Send& send : field->halo->plan.sends) {

@@ -29,9 +29,9 @@ class Part {
   Region region_;
 };
 
-const Batch& to_batch(const Round& round, const Part& from, const Part& to, ReduceOp reduction) {
-  thread_local Batch batch;
-  batch.clear();
+const Batch& to_batch(const MeshState& mesh, const Round& round, const Part& from, const Part& to,
+                      ReduceOp reduction) {
+  Batch& batch = mesh.empty_batch();
   for (const Message& send : round.sends) batch.sends.push_back({send.peer, from.at(send.box)});
   for (const Message& receive : round.receives) {
     batch.receives.push_back({receive.peer, to.at(receive.box),
@@ -72,14 +72,14 @@ void Move::run(Placed source, Placed target) const {
       .is_among_some = !is_among_members};
   const Part from(source, rank);
   const Part to(target, rank);
-  const Batch& fetch = to_batch(bound.fetch, from, to, signature.reduction);
+  const Batch& fetch = to_batch(mesh, bound.fetch, from, to, signature.reduction);
   if (!bound.communicates) {
     copy_locally(fetch);
     return;
   }
   ProcessGroup& group = is_among_members ? *mesh.members : *mesh.everyone;
   group.exchange(signature, fetch);
-  if (bound.has_spread) group.exchange(signature, to_batch(bound.spread, to, to, {}));
+  if (bound.has_spread) group.exchange(signature, to_batch(mesh, bound.spread, to, to, {}));
 }
 
 ShardTensor move_to(const char* operation, const ShardTensor& tensor, const ShardSpec& spec,

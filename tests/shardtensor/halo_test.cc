@@ -203,6 +203,9 @@ TEST_CASE("with_halo resolves Partial, and bad halos throw on every rank", "[ran
     EXPECT_ERROR(with_halo(x, {.width = {-1}}), "-1", "negative");
     EXPECT_ERROR(with_halo(x, {.width = {INT64_MAX}}), "overflows");
     EXPECT_ERROR(with_halo(x, {.width = {1}, .boundary = {Constant(0.5)}}), "int32", "0.5");
+    EXPECT_ERROR(with_halo(zeros(ShardSpec(mesh, {3}, {Shard(0)})),
+                           {.width = {1 << 30}, .boundary = {Periodic()}}),
+                 "1073741824", "smaller width");
     EXPECT_ERROR(exchange_halo(x), "exchange_halo", "no ghost cells", "with_halo");
     EXPECT_ERROR(accumulate_halo(x), "accumulate_halo", "no ghost cells");
     const ShardTensor none = zeros(ShardSpec(mesh, {0}, {Shard(0)}));
