@@ -2,6 +2,8 @@
 
 #include <absl/strings/str_cat.h>
 
+#include <cmath>
+
 #include "shardtensor/base/cast.h"
 #include "shardtensor/base/fail.h"
 
@@ -41,9 +43,12 @@ Scalar Scalar::to(DType dtype, const char* operation) const {
   if (dtype == dtype_) return *this;
   const Scalar result = cast(dtype);
   const Kind kind = internal::kind_of(dtype);
-  if (kind == Kind::kComplex || dtype == internal::widest(dtype_)) return result;
-  const bool is_kept = kind == Kind::kFloat ? exact_value(*this).imag() == 0
-                                            : exact_value(*this) == exact_value(result);
+  if (dtype == DType::kComplex128 || dtype == internal::widest(dtype_)) return result;
+  const std::complex<long double> before = exact_value(*this);
+  const std::complex<long double> after = exact_value(result);
+  const bool overflows = std::isfinite(std::abs(before)) && !std::isfinite(std::abs(after));
+  const bool rounds = kind == Kind::kComplex || (kind == Kind::kFloat && before.imag() == 0);
+  const bool is_kept = rounds ? !overflows : before == after;
   if (!is_kept) {
     internal::fail_argument("%s: %s cannot hold the value %s; use a type that can", operation,
                             to_string(dtype), to_string(*this));

@@ -25,8 +25,8 @@ class Scalar {
   DType dtype() const { return dtype_; }
   const std::byte* data() const { return bytes_.data(); }
 
-  /// Converts to `dtype`. Floating-point values round. Throws in the name of `operation` if an
-  /// integer or bool cannot hold the value, or an imaginary part would be lost.
+  /// Converts to `dtype`, rounding if that is a floating-point type. Throws in the name of
+  /// `operation` if the value is out of range, or would lose a fraction or an imaginary part.
   Scalar to(DType dtype, const char* operation) const;
 
   template <typename T>

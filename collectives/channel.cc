@@ -11,7 +11,7 @@
 namespace shardtensor::internal {
 namespace {
 
-// Transports keep every notice that they send. Past this many, the next header's history still
+// Transports keep every notice that they send. Past this many, the next header still
 // gives a lone rejection away.
 constexpr int kMostRejections = 256;
 constexpr size_t kMostNoticesKept = 64;
@@ -21,10 +21,10 @@ std::atomic<bool> any_timeout = false;
 }  // namespace
 
 Channel::Channel(std::unique_ptr<Transport> transport, int rank, int size,
-                 std::shared_ptr<Traffic> traffic)
+                 std::shared_ptr<Siblings> siblings)
     : transport_(std::move(transport)),
       wire_(*transport_, rank, size),
-      traffic_(std::move(traffic)) {}
+      siblings_(std::move(siblings)) {}
 
 Channel::~Channel() { close(); }
 
@@ -32,11 +32,12 @@ bool Channel::has_lost_a_rank() { return any_timeout; }
 
 uint64_t Channel::start(const Context& context, const Header& header, const Batch& batch) {
   if (failure_) {
-    fail(failure_->code(), "%s: the mesh is unusable after an earlier error: %s", context.operation,
+    fail(failure_->code(), "%s: cannot communicate after an earlier error: %s", context.operation,
          failure_->what());
   }
+  take_turn();
   try {
-    if (fatal_notice(context) != nullptr) throw Error(ErrorCode::kTransport, "");
+    if (fatal_notice() != nullptr) throw Error(ErrorCode::kTransport, "");
     if (spare_.empty()) spare_.push_back(std::make_unique<Pending>(wire_));
     pending_.push_back(std::move(spare_.back()));
     spare_.pop_back();
@@ -48,6 +49,17 @@ uint64_t Channel::start(const Context& context, const Header& header, const Batc
   return finished_ + pending_.size();
 }
 
+// Peers may need this rank to finish a pending exchange before they can join the next operation,
+// and it cannot while it waits on another channel.
+void Channel::take_turn() {
+  Channel* other = std::exchange(siblings_->latest, this);
+  if (other == nullptr || other == this) return;
+  try {
+    other->wait(other->finished_ + other->pending_.size());
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): that exchange's own wait throws it.
+  }
+}
+
 void Channel::wait(uint64_t ticket) {
   while (finished_ < ticket) {
     if (failure_) throw Error(*failure_);
@@ -56,8 +68,8 @@ void Channel::wait(uint64_t ticket) {
       const Traffic moved = pending_.front()->exchange.finish(
           [&](Transport::Request request, int peer) { await(context, request, peer); });
       if (!context.is_metadata) {
-        traffic_->bytes_sent += moved.bytes_sent;
-        traffic_->bytes_received += moved.bytes_received;
+        siblings_->traffic.bytes_sent += moved.bytes_sent;
+        siblings_->traffic.bytes_received += moved.bytes_received;
       }
     } catch (const Error& error) {
       fail_operation(context, error);
@@ -72,7 +84,7 @@ void Channel::await(const Context& context, Transport::Request request, int peer
   if (transport_->wait(request)) return;
   const auto began = std::chrono::steady_clock::now();
   do {
-    if (fatal_notice(context) != nullptr) throw Error(ErrorCode::kTransport, "");
+    if (fatal_notice() != nullptr) throw Error(ErrorCode::kTransport, "");
     if (std::chrono::steady_clock::now() - began >= context.timeout) {
       fail(ErrorCode::kTimeout,
            "rank %d timed out after %g s waiting for rank %d; make sure that every rank makes "
@@ -82,7 +94,7 @@ void Channel::await(const Context& context, Transport::Request request, int peer
   } while (!transport_->wait(request));
 }
 
-const Notice* Channel::fatal_notice(const Context& context) {
+const Notice* Channel::fatal_notice() {
   while (const std::unique_ptr<Notice> notice = transport_->poll()) {
     notice->text.back() = '\0';
     if (notices_.size() == kMostNoticesKept) notices_.erase(notices_.begin());
@@ -90,16 +102,17 @@ const Notice* Channel::fatal_notice(const Context& context) {
     if (notice->kind == Notice::Kind::kFailure) break;
   }
   const auto found = std::ranges::find_if(notices_, [&](const Notice& notice) {
+    // A rejection is fatal once this rank has gone past it without rejecting too.
     return notice.kind == Notice::Kind::kFailure ||
-           (notice.group == context.group && notice.position <= context.position &&
-            notice.position > context.last_rejection);
+           (wire_.rejections[notice.origin] < notice.rejections &&
+            wire_.streams_with(notice.origin) > notice.streams);
   });
   return found == notices_.end() ? nullptr : &*found;
 }
 
 void Channel::fail_operation(const Context& context, const Error& cause) {
   // A peer's notice explains more than the broken connection or odd header that follows from it.
-  const Notice* heard = fatal_notice(context);
+  const Notice* heard = fatal_notice();
   const ErrorCode code = heard != nullptr ? heard->code : cause.code();
   const std::string reason =
       heard != nullptr ? absl::StrFormat("rank %d failed: %s", heard->origin, heard->text.data())
@@ -117,15 +130,15 @@ void Channel::fail_operation(const Context& context, const Error& cause) {
   throw Error(code, message);
 }
 
-void Channel::announce_rejection(const Context& context, const std::vector<int>& members,
-                                 const Error& error) {
-  if (failure_ || rejections_announced_ == kMostRejections) return;
-  ++rejections_announced_;
+void Channel::reject(const std::vector<int>& members, const Error& error) {
+  if (failure_) return;
+  const bool is_announced = rejections_made_++ < kMostRejections;
   Notice notice = make_notice(Notice::Kind::kRejection, error);
-  notice.group = context.group;
-  notice.position = context.position;
   for (const int peer : members) {
-    if (peer != rank()) transport_->notify(peer, notice);
+    if (peer == rank()) continue;
+    notice.streams = wire_.streams_with(peer);
+    notice.rejections = ++wire_.rejections[peer];
+    if (is_announced) transport_->notify(peer, notice);
   }
 }
 
@@ -138,6 +151,7 @@ void Channel::abort(const Error& error) {
 void Channel::close() {
   if (!pending_.empty()) abort({ErrorCode::kTransport, "it left the job amid an exchange"});
   if (!failure_) failure_.emplace(ErrorCode::kUnavailable, "its job has ended");
+  if (siblings_->latest == this) siblings_->latest = nullptr;
   transport_.reset();
 }
 

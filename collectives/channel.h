@@ -19,18 +19,20 @@ using Seconds = std::chrono::duration<double>;
 /// to all ranks, after which it refuses every call.
 class Channel {
  public:
-  /// Where an exchange stands among its group's operations.
   struct Context {
     const char* operation = "";
     Seconds timeout = {};
     bool is_metadata = false;
-    uint64_t group = 0;
-    int64_t position = 0;
-    int64_t last_rejection = -1;  ///< The position at which this rank last rejected a call.
+  };
+
+  /// What the channels of one rank share.
+  struct Siblings {
+    Traffic traffic;
+    Channel* latest = nullptr;  ///< The only one that may have exchanges pending.
   };
 
   Channel(std::unique_ptr<Transport> transport, int rank, int size,
-          std::shared_ptr<Traffic> traffic);
+          std::shared_ptr<Siblings> siblings);
   ~Channel();
 
   int rank() const { return wire_.rank; }
@@ -41,8 +43,7 @@ class Channel {
   void wait(uint64_t ticket);
 
   /// Tells `members` that this rank rejected a call of theirs; see `ProcessGroup::reject`.
-  void announce_rejection(const Context& context, const std::vector<int>& members,
-                          const Error& error);
+  void reject(const std::vector<int>& members, const Error& error);
   void abort(const Error& error);
   /// Delivers what has been sent and disconnects. Later calls throw.
   void close();
@@ -57,21 +58,22 @@ class Channel {
     Exchange exchange;
   };
 
+  void take_turn();
   void await(const Context& context, Transport::Request request, int peer);
-  /// The notice, if any has come, that means this operation cannot succeed.
-  const Notice* fatal_notice(const Context& context);
+  /// The notice, if any has come, that means the exchanges begun cannot all succeed.
+  const Notice* fatal_notice();
   [[noreturn]] void fail_operation(const Context& context, const Error& cause);
   void shut_down(const Notice& reason, bool tell_others);
   Notice make_notice(Notice::Kind kind, const Error& error) const;
 
   std::unique_ptr<Transport> transport_;
   Wire wire_;
-  std::shared_ptr<Traffic> traffic_;
+  std::shared_ptr<Siblings> siblings_;
   std::vector<std::unique_ptr<Pending>> pending_;  // Oldest first.
   std::vector<std::unique_ptr<Pending>> spare_;
   uint64_t finished_ = 0;
   std::vector<Notice> notices_;
-  int rejections_announced_ = 0;
+  int64_t rejections_made_ = 0;
   std::optional<Error> failure_;
 };
 

@@ -46,7 +46,8 @@ Wire::Wire(Transport& carrier, int own_rank, int world_size)
       traits(carrier.traits()),
       inline_bytes(affordable(kLargestInline, world_size)),
       to(world_size),
-      from(world_size) {
+      from(world_size),
+      rejections(world_size) {
   traits.chunk_bytes = affordable(traits.chunk_bytes, world_size);
 }
 
@@ -120,7 +121,7 @@ int64_t Exchange::form_streams(const std::vector<Transfer>& transfers,
     int& slot = lanes[transfer.peer].stream;
     if (slot == kNone) {
       slot = static_cast<int>(streams.size());
-      streams.push_back({.peer = transfer.peer});
+      streams.push_back({.peer = transfer.peer, .rejections = wire_.rejections[transfer.peer]});
     }
     Stream& stream = streams[slot];
     const int piece = static_cast<int>(pieces_.size());
@@ -134,13 +135,13 @@ int64_t Exchange::form_streams(const std::vector<Transfer>& transfers,
   }
   for (Stream& stream : streams) {
     lanes[stream.peer].stream = kNone;
-    cut_into_messages(stream, lanes[stream.peer]);
+    cut_into_messages(stream, lanes[stream.peer].streams++);
   }
   return payload;
 }
 
 // Depends on the stream's size alone, so both ends, and all the terms of a reduction, cut alike.
-void Exchange::cut_into_messages(Stream& stream, Wire::Lane& lane) {
+void Exchange::cut_into_messages(Stream& stream, uint64_t serial) {
   const int64_t eager = wire_.traits.eager_bytes;
   if (stream.bytes + kHeaderBytes > eager &&
       stream.bytes + kHeaderBytes <= kMostEagerMessages * eager) {
@@ -156,7 +157,7 @@ void Exchange::cut_into_messages(Stream& stream, Wire::Lane& lane) {
   stream.chunks = ceil_div(stream.bytes - stream.inlined, stream.chunk_bytes);
   stream.is_direct =
       piece.next == kNone && !piece.transfer.combine && piece.transfer.region.is_compact();
-  const uint64_t serial = lane.chunked_streams++;
+  // The serial number keeps the chunks of overlapping exchanges apart.
   stream.tag = wire_.traits.has_wide_tags
                    ? Hash().add(header_of(stream).hash()).add(serial).value() | uint64_t{1} << 63
                    : kFirstChunkTag + serial % kNarrowTags;
@@ -197,6 +198,7 @@ void Exchange::allocate_staging() {
 Header Exchange::header_of(const Stream& stream) const {
   Header header = header_;
   header.bytes = stream.bytes;
+  header.history += stream.rejections;
   return header;
 }
 

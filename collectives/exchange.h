@@ -23,9 +23,11 @@ struct Wire {
 
   /// One direction of the link to one peer.
   struct Lane {
-    uint32_t chunked_streams = 0;  ///< So far. It keeps the tags of overlapping exchanges apart.
-    int stream = -1;               ///< Scratch space for grouping transfers by peer.
+    uint64_t streams = 0;  ///< So far. The peer's opposite lane counts the same.
+    int stream = -1;       ///< Scratch space for grouping transfers by peer.
   };
+
+  uint64_t streams_with(int peer) const { return to[peer].streams + from[peer].streams; }
 
   Transport& transport;
   int rank;
@@ -33,6 +35,9 @@ struct Wire {
   int64_t inline_bytes;      ///< The most that the first message carries beside its header.
   std::vector<Lane> to;
   std::vector<Lane> from;
+  /// By peer: the calls that this rank rejected and that peer takes part in. Headers carry the
+  /// count, so two ranks go on only if both rejected.
+  std::vector<uint64_t> rejections;
 };
 
 /// One batch on its way through a transport. An object serves many in turn, to save allocations.
@@ -74,6 +79,7 @@ class Exchange {
     int last_piece = kNone;
     int64_t bytes = 0;    // With the padding that aligns each piece.
     int64_t inlined = 0;  // How many of them the first message holds.
+    uint64_t rejections = 0;
     int64_t chunks = 0;
     int64_t chunk_bytes = 0;
     bool is_direct = false;
@@ -92,7 +98,7 @@ class Exchange {
 
   int64_t form_streams(const std::vector<Transfer>& transfers, std::vector<Wire::Lane>& lanes,
                        std::vector<Stream>& streams);
-  void cut_into_messages(Stream& stream, Wire::Lane& lane);
+  void cut_into_messages(Stream& stream, uint64_t serial);
   void allocate_staging();
   bool is_own(const Stream& stream) const { return stream.peer == wire_.rank; }
   Header header_of(const Stream& stream) const;

@@ -52,7 +52,7 @@ class ProcessGroup {
   void exchange(const Signature& signature, const Batch& batch) { wait(start(signature, batch)); }
 
   /// Says that this rank is throwing `error` from a call that others may get through. Unless every
-  /// member does so at the same point, the group fails in its current or next operation.
+  /// member does so at the same point, the group fails when another next deals with this rank.
   virtual void reject(const Error& error) = 0;
   /// Fails the group on every rank.
   virtual void abort(const Error& error) = 0;

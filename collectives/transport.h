@@ -18,8 +18,9 @@ struct Notice {
   Kind kind = Kind::kNone;
   ErrorCode code = ErrorCode::kTransport;
   int32_t origin = 0;
-  uint64_t group = 0;    ///< For a rejection: the group,
-  int64_t position = 0;  ///< and how many operations it had made.
+  /// For a rejection: the origin's counts for its link to the recipient, this rejection included.
+  uint64_t streams = 0;
+  uint64_t rejections = 0;
   std::array<char, 1000> text = {};
 };
 

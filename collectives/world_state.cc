@@ -30,7 +30,8 @@ Seconds overridden(Seconds timeout) {
 }  // namespace
 
 WorldState::WorldState(Seat seat) : open_mpi_(std::move(seat.open_mpi)) {
-  auto channel = std::make_shared<Channel>(std::move(seat.control), seat.rank, seat.size, traffic_);
+  auto channel =
+      std::make_shared<Channel>(std::move(seat.control), seat.rank, seat.size, siblings_);
   channels_.push_back(channel);
   control_ = make_host_group(std::move(channel), groups_made_, overridden(kDefaultTimeout));
 }
@@ -67,7 +68,7 @@ std::shared_ptr<Channel> WorldState::open_channel(const char* operation, Backend
     transport =
         make_gloo_transport(connect_gloo(*control_, operation, overridden(kDefaultTimeout)));
   }
-  return std::make_shared<Channel>(std::move(transport), rank(), size(), traffic_);
+  return std::make_shared<Channel>(std::move(transport), rank(), size(), siblings_);
 }
 
 void WorldState::close() {

@@ -19,7 +19,7 @@ class WorldState {
 
   int rank() const { return control_->rank(); }
   int size() const { return control_->size(); }
-  Traffic traffic() const { return *traffic_; }
+  Traffic traffic() const { return siblings_->traffic; }
 
   /// All ranks, over the launcher's own transport. For metadata only.
   ProcessGroup& control() { return *control_; }
@@ -35,7 +35,7 @@ class WorldState {
  private:
   std::shared_ptr<Channel> open_channel(const char* operation, Backend backend);
 
-  std::shared_ptr<Traffic> traffic_ = std::make_shared<Traffic>();
+  std::shared_ptr<Channel::Siblings> siblings_ = std::make_shared<Channel::Siblings>();
   std::function<std::unique_ptr<Transport>()> open_mpi_;
   std::unique_ptr<ProcessGroup> control_;
   std::array<std::shared_ptr<Channel>, 2> current_;  // By backend.

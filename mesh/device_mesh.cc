@@ -125,13 +125,19 @@ std::shared_ptr<MeshState> make_mesh(const World& world, const Shape& asked,
   } else if (coordinate) {
     members = everyone->subgroup(topology.ranks(), 0);
   }
-  return std::make_shared<MeshState>(MeshState{world, options.backend, topology, options.names,
-                                               coordinate, everyone, members, everyone});
+  return std::make_shared<MeshState>(MeshState{world, options.backend, topology, topology,
+                                               options.names, coordinate, everyone, members,
+                                               everyone});
 }
 
 std::shared_ptr<MeshState> make_sub_mesh(const MeshState& parent, const std::vector<int>& axes) {
   const MeshTopology topology = parent.topology.section(
       axes, parent.coordinate.value_or(Shape::filled(parent.topology.axes(), 0)));
+  std::vector<int> all_axes = axes;
+  for (int axis = 0; axis < parent.family.axes(); ++axis) {
+    if (std::ranges::count(axes, axis) == 0) all_axes.push_back(axis);
+  }
+  const MeshTopology family = parent.family.section(all_axes, parent.family.coordinate_at(0));
   std::vector<std::string> names;
   names.reserve(axes.size());
   for (const int axis : axes) names.push_back(parent.names[axis]);
@@ -140,8 +146,8 @@ std::shared_ptr<MeshState> make_sub_mesh(const MeshState& parent, const std::vec
     members = parent.members->subgroup(topology.ranks(),
                                        Hash().add_all(axes).add(topology.hash()).value());
   }
-  return std::make_shared<MeshState>(MeshState{parent.world, parent.backend, topology, names,
-                                               topology.coordinate_of(parent.world.rank()),
+  return std::make_shared<MeshState>(MeshState{parent.world, parent.backend, topology, family,
+                                               names, topology.coordinate_of(parent.world.rank()),
                                                parent.everyone, members, members});
 }
 
@@ -175,7 +181,8 @@ DeviceMesh DeviceMesh::operator[](std::initializer_list<std::string_view> names)
     axes.push_back(axis);
   }
   if (axes.empty()) internal::fail_argument("DeviceMesh[]: got no axes; name at least one");
-  if (axes.size() == known.size() && std::ranges::is_sorted(axes)) return *this;
+  const bool is_whole = axes.size() == known.size() && std::ranges::is_sorted(axes);
+  if (is_whole && state_->audience == state_->members) return *this;
   std::shared_ptr<internal::MeshState>& sub_mesh = state_->sub_meshes[axes];
   if (sub_mesh == nullptr) sub_mesh = internal::make_sub_mesh(*state_, axes);
   return DeviceMesh(sub_mesh);
@@ -202,7 +209,7 @@ Shape DeviceMesh::coordinate() const { return state_->require_member("coordinate
 bool operator==(const DeviceMesh& a, const DeviceMesh& b) {
   return a.state_ == b.state_ ||
          (&a.world().state() == &b.world().state() && a.backend() == b.backend() &&
-          a.state_->topology == b.state_->topology);
+          a.state_->has_same_ranks(*b.state_));
 }
 
 std::string to_string(const DeviceMesh& mesh) {

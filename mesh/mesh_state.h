@@ -17,6 +17,9 @@ struct MeshState {
   World world;
   Backend backend;
   MeshTopology topology;
+  /// This mesh and those parallel to it: its axes, then the ones that a sub-mesh leaves out. Unlike
+  /// `topology`, it is the same on every rank.
+  MeshTopology family;
   std::vector<std::string> names;
   /// This rank's, if it is a member.
   std::optional<Coordinate> coordinate;
@@ -34,6 +37,11 @@ struct MeshState {
 
   /// Reused by each operation in turn, so that a steady state allocates nothing.
   mutable Batch scratch = {};
+
+  /// Has the same answer on every rank.
+  bool has_same_ranks(const MeshState& other) const {
+    return topology.axes() == other.topology.axes() && family == other.family;
+  }
 
   Batch& empty_batch() const {
     scratch.sends.clear();

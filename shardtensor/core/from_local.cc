@@ -90,6 +90,12 @@ ShardTensor from_local(const Tensor& local, const DeviceMesh& mesh,
 }
 
 ShardTensor from_local(const Tensor& local, const ShardSpec& spec) {
+  if (!spec.mesh().is_member() && !local.defined()) {
+    internal::fail_argument(
+        "from_local: rank %d is outside the mesh and this form does not "
+        "communicate, so it needs the dtype; pass Tensor::empty({0}, dtype)",
+        spec.mesh().world().rank());
+  }
   const Shape expected = spec.local_box().shape;
   if (!local.defined() || (spec.mesh().is_member() && local.shape() != expected)) {
     spec.mesh().state().reject(

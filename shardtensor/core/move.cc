@@ -46,6 +46,16 @@ void copy_locally(const Batch& batch) {
   }
 }
 
+// Each rank sees its own sub-mesh, but all have to plan the same move. So between meshes, parallel
+// sub-meshes count as replicas.
+Layout over_family(const ShardSpec& spec) {
+  const MeshTopology& family = spec.mesh().state().family;
+  std::vector<Placement> placements = spec.placements();
+  if (std::ssize(placements) == family.axes()) return spec.layout();
+  placements.resize(family.axes(), Replicate());
+  return {"redistribute", family, spec.shape(), std::move(placements), spec.cuts()};
+}
+
 }  // namespace
 
 void Move::run(Placed source, Placed target) const {
@@ -94,7 +104,7 @@ ShardTensor move_to(const char* operation, const ShardTensor& tensor, const Shar
     fail_argument("%s: %s and %s belong to different worlds; make both meshes from one World",
                   operation, to_string(tensor.mesh()), to_string(spec.mesh()));
   }
-  const Move move = {operation, mesh, mesh.topology == spec.layout().topology(), tensor.dtype()};
+  const Move move = {operation, mesh, mesh.has_same_ranks(spec.mesh().state()), tensor.dtype()};
   ShardTensor result;
   try {
     result = allocate(operation, spec, move.dtype, std::move(halo));
@@ -103,7 +113,11 @@ ShardTensor move_to(const char* operation, const ShardTensor& tensor, const Shar
     if (&spec.mesh().state() != &mesh) mesh.everyone->abort(error);
     throw;
   }
-  move.run({source.layout(), source.local}, {spec.layout(), result.local()});
+  if (move.is_among_members) {
+    move.run({source.layout(), source.local}, {spec.layout(), result.local()});
+  } else {
+    move.run({over_family(source.spec), source.local}, {over_family(spec), result.local()});
+  }
   return result;
 }
 

@@ -126,6 +126,8 @@ TEST_CASE("scalars convert exactly or throw") {
   CHECK(Scalar(std::complex<float>(2, 0)).to<int>("f") == 2);
   EXPECT_ERROR(Scalar(300).to<int8_t>("f"), "f:", "int8", "300");
   EXPECT_ERROR(Scalar(-1).to<uint64_t>("f"), "uint64", "-1");
+  EXPECT_ERROR(Scalar(1e300).to<float>("f"), "float32", "1e+300");
+  CHECK(std::isinf(Scalar(INFINITY).to<Float16>("f")));
   EXPECT_ERROR(Scalar(2.5).to<int>("f"), "2.5");
   EXPECT_ERROR(Scalar(0x1p63).to<int64_t>("f"), "int64");
   EXPECT_ERROR(Scalar(std::complex<double>(1, 1)).to<double>("f"), "1+1i");

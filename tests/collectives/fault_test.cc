@@ -1,4 +1,5 @@
 #include <chrono>
+#include <thread>
 
 #include "tests/support/ranks.h"
 #include "tests/support/reference.h"
@@ -104,6 +105,30 @@ TEST_CASE("a fault that one rank meets alone reaches the others", "[ranks]") {
     const std::optional<Error> error = error_of([&] { x.gather(0); });
     EXPECT(error && error->code() == ErrorCode::kOutOfMemory);
     world.agree([] {});
+  });
+}
+
+TEST_CASE("a lone fault on a sub-mesh reaches ranks that wait on its parent", "[ranks]") {
+  on_ranks({4}, [](World& world) {
+    const DeviceMesh mesh(world, {2, 2}, {.names = {"y", "x"}, .backend = backend()});
+    if (world.rank() == 1) {
+      EXPECT_ERROR(from_local(arange({7}), mesh["x"], {Shard(0)}, {4}), "from_local");
+    } else {
+      EXPECT_ERROR(sum(zeros(ShardSpec(mesh, {4}, {Shard(0), Shard(0)}))), "rank 1", "from_local");
+    }
+    world.agree([] {});
+  });
+}
+
+TEST_CASE("an error that every rank meets does not reach back into a slow rank's move", "[ranks]") {
+  on_ranks({4}, [](World& world) {
+    const DeviceMesh mesh(world, {4}, on_backend());
+    const DeviceMesh pair(world, {2}, on_backend());
+    const ShardTensor x = full(ShardSpec(mesh, {8}, {Shard(0)}), 1);
+    if (world.rank() == 3) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    x.redistribute(ShardSpec(pair, {8}, {Shard(0)}));
+    EXPECT_ERROR(from_local(arange({9}), x.spec()), "from_local");
+    EXPECT_EQ(sum(x).item<int>(), 8);
   });
 }
 

@@ -45,6 +45,41 @@ TEST_CASE("sub-meshes work side by side", "[ranks]") {
   });
 }
 
+TEST_CASE("between meshes, parallel sub-meshes are replicas", "[ranks]") {
+  on_ranks({4, 6}, [](World& world) {
+    const DeviceMesh mesh(world, {2, -1}, {.names = {"y", "x"}, .backend = backend()});
+    const DeviceMesh first_row(world, {world.size() / 2}, on_backend());
+    EXPECT(mesh["x"] != first_row);
+    const Shape shape = {5, 3};
+    ShardTensor x = scatter_tensor(arange(shape), 0, mesh, {Shard(1), Shard(0)});
+    for (const ShardSpec& spec :
+         {ShardSpec(mesh["x"], shape, {Shard(1)}), ShardSpec(mesh["y"], shape, {Partial()}),
+          ShardSpec(mesh[{"x", "y"}], shape, {Shard(0), Shard(0)}),
+          ShardSpec(mesh[{"x", "y"}]["x"], shape, {Shard(0)}),
+          ShardSpec(mesh["x"], shape, {Shard(1)}), ShardSpec(first_row, shape, {Shard(1)}),
+          ShardSpec(mesh["x"], shape, {Shard(0)}),
+          ShardSpec(mesh, shape, {Replicate(), Shard(0)})}) {
+      set_context(to_string(x) + " to " + to_string(spec));
+      x = x.redistribute(spec);
+      if (spec.mesh().is_member()) {
+        EXPECT_EQ(x.full_tensor().to_vector<float>(), arange(shape).to_vector<float>());
+      }
+    }
+  });
+}
+
+TEST_CASE("a sub-mesh lets members work without the other ranks", "[ranks]") {
+  on_ranks({3, 4}, [](World& world) {
+    const DeviceMesh pair =
+        DeviceMesh::from_ranks(world, {2}, {2, 1}, {.names = {"x"}, .backend = backend()});
+    if (pair.is_member()) {
+      EXPECT_EQ(sum(scatter_tensor(arange({4}), 1, pair["x"], {Shard(0)})).item<int>(), 6);
+    } else {
+      EXPECT_ERROR(scatter_tensor(Tensor(), 1, pair["x"], {Shard(0)}), "outside");
+    }
+  });
+}
+
 TEST_CASE("outside a mesh a tensor is metadata", "[ranks]") {
   on_ranks({3, 4}, [](World& world) {
     const DeviceMesh mesh = DeviceMesh::from_ranks(world, {2}, {2, 1}, on_backend());

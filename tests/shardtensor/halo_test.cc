@@ -193,6 +193,21 @@ TEST_CASE("long halos are in flight together and move only ghost cells", "[ranks
   });
 }
 
+TEST_CASE("other calls may come between a halo's start and its wait", "[ranks]") {
+  on_ranks({4}, [](World& world) {
+    const DeviceMesh mesh(world, {4}, on_backend());
+    const DeviceMesh pair(world, {2}, on_backend());
+    const ShardTensor u = with_halo(zeros(ShardSpec(mesh, {4, 700000}, {Shard(0)})),
+                                    {.width = {1, 0}, .boundary = {Periodic(), Periodic()}});
+    u.local().fill(1);
+    HaloExchange exchange = start_halo_exchange(u);
+    sum(zeros(ShardSpec(pair, {2}, {Shard(0)})));
+    world.agree([] {});
+    exchange.wait();
+    EXPECT_EQ(std::ranges::count(padded_values(u), 1), 3 * 700000);
+  });
+}
+
 TEST_CASE("with_halo resolves Partial, and bad halos throw on every rank", "[ranks]") {
   on_ranks({1, 3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());

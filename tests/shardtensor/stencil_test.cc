@@ -12,6 +12,8 @@ double wave(int64_t z, int64_t y, int64_t x) {
   return std::sin(static_cast<double>(z * 5 + y * 3) + 0.7 * static_cast<double>(x));
 }
 
+float negate(float x) { return -x; }
+
 const HaloOptions kTorus = {.width = {1, 1}, .boundary = {Periodic(), Periodic()}};
 
 TEST_CASE("a stencil over several fields gives a plain loop's bits on any layouts", "[ranks]") {
@@ -66,7 +68,7 @@ TEST_CASE("map takes several inputs under any specs, in place too", "[ranks]") {
     EXPECT_EQ(a.full_tensor().to_vector<float>(), expected);
 
     const ShardTensor scalar = sum(b);
-    map<float>(scalar, scalar, [](float x) { return -x; });
+    map<float>(scalar, scalar, negate);
     EXPECT_EQ(scalar.item<int>(), -149 * 75);
 
     // An input that is the output shifted is read before it is overwritten.

@@ -76,7 +76,8 @@ void sweep(std::span<const Tensor* const> operands, const Box& box, KernelRef<> 
 
 /// A copy of a small function keeps its captures in registers, safe from the loop's stores.
 template <typename Fn>
-using Held = std::conditional_t<std::is_trivially_copyable_v<Fn> && sizeof(Fn) <= 256, Fn, Fn&>;
+using Held = std::conditional_t<std::is_trivially_copyable_v<Fn> && sizeof(std::decay_t<Fn>) <= 256,
+                                Fn, Fn&>;
 
 /// Sets each output cell to `fn(read(input, cell, is_dense)...)` over the inputs.
 template <typename T, bool kIsDense, typename Fn, typename Read, size_t... kInputs>
