@@ -56,27 +56,50 @@ conda_install() {
   return 1
 }
 
-# Downloads Bazel's official release to the given path, unless it is there.
-fetch_bazel() {
-  local target=$1 arch sha256
+# fetch_program PATH URL SHA256: downloads a program, unless it is there.
+fetch_program() {
+  local target=$1 url=$2 sha256=$3
   [[ -x $target ]] && return 0
-  case $(uname -m) in
-    x86_64) arch=x86_64 sha256=115a1b62be95f29e5821d4dddffba1b058905a48019b499919c285e7f708d5e2 ;;
-    aarch64) arch=arm64 sha256=71df04ec724f1b577f1f47ec9a6b81d13f39683f6c3215cacf45fdaf40b2c5c1 ;;
-    *) die "Bazel has no release for $(uname -m); put a Bazel 7 on PATH" ;;
-  esac
-  local url=https://github.com/bazelbuild/bazel/releases/download/$BAZEL_VERSION
-  url+=/bazel-$BAZEL_VERSION-linux-$arch
   install_packages curl ca-certificates
   say "downloading $url"
   curl -fsSL --connect-timeout 30 --max-time 900 -o "$target.part" "$url" ||
-    die "cannot download Bazel; put a Bazel 7, micromamba, mamba or conda on PATH"
+    die "cannot download that; put micromamba, mamba or conda on PATH to use conda-forge instead"
   if [[ $(sha256sum <"$target.part") != "$sha256 "* ]]; then
     rm -f "$target.part"
-    die "the download does not have the SHA-256 of Bazel $BAZEL_VERSION ($sha256)"
+    die "the download does not have the SHA-256 $sha256"
   fi
   chmod +x "$target.part"
   mv "$target.part" "$target"
+}
+
+fetch_bazel() {
+  local url=https://github.com/bazelbuild/bazel/releases/download/$BAZEL_VERSION
+  url+=/bazel-$BAZEL_VERSION-linux
+  case $(uname -m) in
+    x86_64) fetch_program "$1" "$url-x86_64" \
+      115a1b62be95f29e5821d4dddffba1b058905a48019b499919c285e7f708d5e2 ;;
+    aarch64) fetch_program "$1" "$url-arm64" \
+      71df04ec724f1b577f1f47ec9a6b81d13f39683f6c3215cacf45fdaf40b2c5c1 ;;
+    *) die "Bazel has no release for $(uname -m); put a Bazel 7 on PATH" ;;
+  esac
+}
+
+# Installs buildifier, ruff and mypy into PREFIX/bin.
+install_linters() {
+  local prefix=$1 url=https://github.com/bazelbuild/buildtools/releases/download/v8.2.1/buildifier-linux
+  conda_install "$prefix" buildifier=8 ruff=0 mypy=1 && return 0
+  install_packages python3-venv
+  say "installing with pip into $prefix: ruff mypy"
+  /usr/bin/python3 -m venv --clear "$prefix"
+  "$prefix/bin/pip" install -q 'ruff<1' 'mypy<2' >&2
+  case $(uname -m) in
+    x86_64) fetch_program "$prefix/bin/buildifier" "$url-amd64" \
+      6ceb7b0ab7cf66fceccc56a027d21d9cc557a7f34af37d2101edb56b92fcfa1a ;;
+    aarch64) fetch_program "$prefix/bin/buildifier" "$url-arm64" \
+      3baa1cf7eb41d51f462fdd1fff3a6a4d81d757275d05b2dd5f48671284e9a1a5 ;;
+    *) die "buildifier has no release for $(uname -m)" ;;
+  esac
+  touch "$prefix/.complete"
 }
 
 bazel_7_on_path() {
