@@ -25,8 +25,11 @@ bool is_less(T a, T b) {
   if constexpr (kIsComplex<T>) {
     return !is_nan(a) && !is_nan(b) &&
            (a.real() < b.real() || (a.real() == b.real() && a.imag() < b.imag()));
-  } else {
+  } else if constexpr (std::is_integral_v<T>) {
     return a < b;
+  } else {
+    // -0 counts as less than 0, so that the order of a reduction cannot show.
+    return a < b || (a == b && std::signbit(+a) && !std::signbit(+b));
   }
 }
 

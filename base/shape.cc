@@ -8,11 +8,6 @@
 
 namespace shardtensor {
 
-void Shape::assign(std::span<const int64_t> values) {
-  if (values.size() > kMaxDims) fail_too_long(values.size());
-  for (const int64_t value : values) (*this)[size_++] = value;
-}
-
 void Shape::fail_too_long(size_t count) {
   internal::fail_argument("Shape: %d dimensions exceed the limit of %d; merge some of them", count,
                           kMaxDims);

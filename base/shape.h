@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <concepts>
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
 #include <iosfwd>
-#include <span>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 namespace shardtensor {
@@ -17,10 +18,22 @@ inline constexpr int kMaxDims = 16;
 /// Up to `kMaxDims` integers, one per dimension: extents, and also offsets and strides.
 class Shape {
  public:
+  /// An integer of any type, so that `{values.size(), 3}` is a shape.
+  struct Value {
+    template <typename T>
+      requires std::is_integral_v<T> || std::is_enum_v<T>
+    Value(T integer)  // NOLINT(google-explicit-constructor)
+        : value(static_cast<int64_t>(integer)) {}
+    int64_t value;
+  };
+
   Shape() noexcept { std::fill_n(values_.begin(), kUsualDims, 0); }
-  Shape(std::initializer_list<int64_t> values) : Shape() { assign(values); }
+  Shape(std::initializer_list<Value> values) : Shape() { assign(values); }
+  template <std::integral T>
   // NOLINTNEXTLINE(google-explicit-constructor): a vector serves wherever braces do.
-  Shape(const std::vector<int64_t>& values) : Shape() { assign(values); }
+  Shape(const std::vector<T>& values) : Shape() {
+    assign(values);
+  }
 
   // Boxes, regions and tensors are mostly shapes, so copying all 16 slots would be most of the
   // cost of a small operation.
@@ -67,7 +80,11 @@ class Shape {
  private:
   static constexpr int kUsualDims = 4;
 
-  void assign(std::span<const int64_t> values);
+  template <typename Range>
+  void assign(const Range& values) {
+    if (values.size() > kMaxDims) fail_too_long(values.size());
+    for (const Value item : values) (*this)[size_++] = item.value;
+  }
   [[noreturn]] static void fail_too_long(size_t count);
 
   int size_ = 0;

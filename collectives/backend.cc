@@ -1,5 +1,7 @@
 #include "shardtensor/collectives/backend.h"
 
+#include <ostream>
+
 #include "shardtensor/base/fail.h"
 
 namespace shardtensor {
@@ -16,11 +18,13 @@ std::string to_string(Backend backend) {
   return "nccl";
 }
 
+std::ostream& operator<<(std::ostream& out, Backend backend) { return out << to_string(backend); }
+
 Backend parse_backend(std::string_view name) {
   for (const Backend backend : {Backend::kGloo, Backend::kMpi, Backend::kNccl}) {
     if (name == to_string(backend)) return backend;
   }
-  internal::fail_argument("parse_backend: unknown backend \"%s\"; use gloo, mpi or nccl",
+  internal::fail_argument("parse_backend: unknown backend \"%s\"; use gloo or mpi",
                           std::string(name));
 }
 

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <iosfwd>
 #include <string>
 #include <string_view>
 
@@ -16,6 +17,7 @@ inline constexpr std::chrono::minutes kDefaultTimeout{5};
 
 /// "gloo", "mpi" or "nccl".
 std::string to_string(Backend backend);
+std::ostream& operator<<(std::ostream& out, Backend backend);
 
 /// The inverse of `to_string`, for command lines. Throws `Error` on any other name.
 Backend parse_backend(std::string_view name);

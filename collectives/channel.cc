@@ -130,15 +130,14 @@ void Channel::fail_operation(const Context& context, const Error& cause) {
   throw Error(code, message);
 }
 
-void Channel::reject(const std::vector<int>& members, const Error& error) {
-  if (failure_) return;
-  const bool is_announced = rejections_made_++ < kMostRejections;
-  Notice notice = make_notice(Notice::Kind::kRejection, error);
+void Channel::reject(const std::vector<int>& members, const Error* announced) {
+  for (const int peer : members) ++wire_.rejections[peer];
+  if (failure_ || announced == nullptr || ++rejections_announced_ > kMostRejections) return;
+  Notice notice = make_notice(Notice::Kind::kRejection, *announced);
   for (const int peer : members) {
-    if (peer == rank()) continue;
     notice.streams = wire_.streams_with(peer);
-    notice.rejections = ++wire_.rejections[peer];
-    if (is_announced) transport_->notify(peer, notice);
+    notice.rejections = wire_.rejections[peer];
+    if (peer != rank()) transport_->notify(peer, notice);
   }
 }
 

@@ -42,8 +42,9 @@ class Channel {
   uint64_t start(const Context& context, const Header& header, const Batch& batch);
   void wait(uint64_t ticket);
 
-  /// Tells `members` that this rank rejected a call of theirs; see `ProcessGroup::reject`.
-  void reject(const std::vector<int>& members, const Error& error);
+  /// Counts a rejected call that `members` take part in, and tells them of the error if there is
+  /// one; see `ProcessGroup::reject`.
+  void reject(const std::vector<int>& members, const Error* announced);
   void abort(const Error& error);
   /// Delivers what has been sent and disconnects. Later calls throw.
   void close();
@@ -73,7 +74,7 @@ class Channel {
   std::vector<std::unique_ptr<Pending>> spare_;
   uint64_t finished_ = 0;
   std::vector<Notice> notices_;
-  int64_t rejections_made_ = 0;
+  int64_t rejections_announced_ = 0;
   std::optional<Error> failure_;
 };
 

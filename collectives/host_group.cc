@@ -33,7 +33,7 @@ class HostGroup final : public ProcessGroup {
 
   void wait(Ticket ticket) override { channel_->wait(ticket); }
 
-  void reject(const Error& error) override { channel_->reject(ranks(), error); }
+  void reject(const Error& error) override { channel_->reject(ranks(), &error); }
 
   void abort(const Error& error) override { channel_->abort(error); }
 

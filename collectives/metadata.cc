@@ -30,21 +30,6 @@ std::string concatenate(ProcessGroup& group, const char* operation, std::string_
   return {reinterpret_cast<const char*>(storage->data()), static_cast<size_t>(total)};
 }
 
-std::optional<Error> error_from(absl::FunctionRef<void()> fn) {
-  try {
-    fn();
-    return std::nullopt;
-  } catch (const Error& error) {
-    return error;
-  } catch (const std::bad_alloc& error) {
-    return Error(ErrorCode::kOutOfMemory, error.what());
-  } catch (const std::exception& error) {
-    return Error(ErrorCode::kExternal, error.what());
-  } catch (...) {
-    return Error(ErrorCode::kExternal, "an exception that is not a std::exception");
-  }
-}
-
 }  // namespace
 
 std::string gather_records(ProcessGroup& group, const char* operation, std::string_view record) {
@@ -67,10 +52,34 @@ std::vector<std::string> gather_texts(ProcessGroup& group, const char* operation
 }
 
 void agree(ProcessGroup& group, const char* operation, absl::FunctionRef<void()> fn) {
-  const std::optional<Error> error = error_from(fn);
-  const std::string report =
-      error ? static_cast<char>(error->code()) + std::string(error->what()) : std::string();
-  const std::vector<std::string> reports = gather_texts(group, operation, report);
+  throw_first_error(group, operation, error_from(fn));
+}
+
+std::optional<Error> error_from(absl::FunctionRef<void()> fn) {
+  try {
+    fn();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::bad_alloc& error) {
+    return Error(ErrorCode::kOutOfMemory, error.what());
+  } catch (const std::exception& error) {
+    return Error(ErrorCode::kExternal, error.what());
+  } catch (...) {
+    return Error(ErrorCode::kExternal, "an exception that is not a std::exception");
+  }
+}
+
+void throw_first_error(ProcessGroup& group, const char* operation,
+                       const std::optional<Error>& own) {
+  std::vector<std::string> reports;
+  try {
+    reports = gather_texts(group, operation,
+                           own ? static_cast<char>(own->code()) + std::string(own->what()) : "");
+  } catch (const Error& failure) {
+    if (!own) throw;
+    fail(own->code(), "%s (and then %s)", own->what(), failure.what());
+  }
   for (int member = 0; member < group.size(); ++member) {
     if (reports[member].empty()) continue;
     const std::string origin =

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -52,5 +53,9 @@ std::vector<std::string> gather_texts(ProcessGroup& group, const char* operation
 
 /// Runs `fn`. If it throws on any member, all throw the error of the first such member.
 void agree(ProcessGroup& group, const char* operation, absl::FunctionRef<void()> fn);
+
+/// The two halves of `agree`: what `fn` throws, as an `Error`, and the sharing of that.
+std::optional<Error> error_from(absl::FunctionRef<void()> fn);
+void throw_first_error(ProcessGroup& group, const char* operation, const std::optional<Error>& own);
 
 }  // namespace shardtensor::internal

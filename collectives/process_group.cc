@@ -63,7 +63,7 @@ void ProcessGroup::barrier(Signature signature) {
 }
 
 void ProcessGroup::broadcast(Signature signature, int root, const Region& data) {
-  signature.dtype = data.dtype;
+  signature.dtype = signature.dtype.value_or(data.dtype);
   signature.root = root;
   const int first = index_of_root(signature);
   const int64_t place = (index_ - first + size()) % size();
@@ -112,7 +112,7 @@ void ProcessGroup::all_reduce(Signature signature, ReduceOp op, const Region& in
 
 void ProcessGroup::reduce_scatter(Signature signature, ReduceOp op, std::span<const Region> inputs,
                                   const Region& output) {
-  signature.dtype = output.dtype;
+  signature.dtype = signature.dtype.value_or(output.dtype);
   signature.reduction = op;
   Batch batch = {with_each_member(signature, inputs), {{ranks_[0], output}}};
   for (int member = 1; member < size(); ++member) {
@@ -125,7 +125,7 @@ void ProcessGroup::reduce_scatter(Signature signature, ReduceOp op, std::span<co
 // runs that follow from the ranks that begin them.
 void ProcessGroup::all_gather(Signature signature, const Region& input,
                               std::span<const Region> outputs) {
-  signature.dtype = input.dtype;
+  signature.dtype = signature.dtype.value_or(input.dtype);
   const std::vector<Transfer> blocks = with_each_member(signature, outputs);
   const auto block_at = [&](int64_t distance) -> const Transfer& {
     return blocks[(index_ + distance + size()) % size()];
@@ -145,7 +145,7 @@ void ProcessGroup::all_gather(Signature signature, const Region& input,
 
 void ProcessGroup::gather(Signature signature, int root, const Region& input,
                           std::span<const Region> outputs) {
-  signature.dtype = input.dtype;
+  signature.dtype = signature.dtype.value_or(input.dtype);
   signature.root = root;
   Batch batch = {{{root, input}}, {}};
   if (index_of_root(signature) == index_) batch.receives = with_each_member(signature, outputs);
@@ -154,7 +154,7 @@ void ProcessGroup::gather(Signature signature, int root, const Region& input,
 
 void ProcessGroup::scatter(Signature signature, int root, std::span<const Region> inputs,
                            const Region& output) {
-  signature.dtype = output.dtype;
+  signature.dtype = signature.dtype.value_or(output.dtype);
   signature.root = root;
   Batch batch = {{}, {{root, output}}};
   if (index_of_root(signature) == index_) batch.sends = with_each_member(signature, inputs);
@@ -164,7 +164,7 @@ void ProcessGroup::scatter(Signature signature, int root, std::span<const Region
 void ProcessGroup::all_to_all(Signature signature, std::span<const Region> inputs,
                               std::span<const Region> outputs) {
   const Batch batch = {with_each_member(signature, inputs), with_each_member(signature, outputs)};
-  signature.dtype = outputs[index_].dtype;
+  signature.dtype = signature.dtype.value_or(outputs[index_].dtype);
   exchange(signature, batch);
 }
 

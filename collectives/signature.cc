@@ -11,7 +11,7 @@
 namespace shardtensor::internal {
 
 Header::Header(const Signature& signature, uint64_t group_history)
-    : dtype(signature.dtype),
+    : dtype(signature.dtype.value_or(DType::kUInt8)),
       reduction(signature.reduction),
       root(signature.root),
       shape_hash(signature.shape_hash),

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "shardtensor/base/dtype.h"
@@ -12,7 +13,8 @@ namespace shardtensor::internal {
 /// What the ranks of an operation must agree on.
 struct Signature {
   const char* operation = "";  ///< The public call, as a string literal. Errors begin with it.
-  DType dtype = DType::kUInt8;
+  /// Of the call's tensors. Collectives take that of their regions if it is left out.
+  std::optional<DType> dtype = {};
   ReduceOp reduction = ReduceOp::kSum;
   int root = -1;
   uint64_t shape_hash = 0;

@@ -1,6 +1,5 @@
 #include "shardtensor/collectives/world.h"
 
-#include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/mpi/runtime.h"
 #include "shardtensor/collectives/threads/thread_transport.h"
 #include "shardtensor/collectives/world_state.h"
@@ -23,8 +22,6 @@ int World::size() const { return state_->size(); }
 
 Traffic World::traffic() const { return state_->traffic(); }
 
-void World::agree_on(const std::function<void()>& fn) const {
-  internal::agree(state_->control(), "agree", fn);
-}
+void World::agree_on(const std::function<void()>& fn) const { state_->agree(fn); }
 
 }  // namespace shardtensor

@@ -71,6 +71,24 @@ std::shared_ptr<Channel> WorldState::open_channel(const char* operation, Backend
   return std::make_shared<Channel>(std::move(transport), rank(), size(), siblings_);
 }
 
+// A rank that threw may have skipped calls in which others wait for it, so it rejects at once. The
+// others do too when they learn of the error, which leaves the meshes usable if none was waiting.
+void WorldState::agree(const std::function<void()>& fn) {
+  const auto reject = [&](const Error* announced) {
+    for (const std::shared_ptr<Channel>& channel : current_) {
+      if (channel != nullptr) channel->reject(control_->ranks(), announced);
+    }
+  };
+  const std::optional<Error> own = error_from(fn);
+  if (own) reject(&*own);
+  try {
+    throw_first_error(*control_, "agree", own);
+  } catch (const Error&) {
+    if (!own) reject(nullptr);
+    throw;
+  }
+}
+
 void WorldState::close() {
   for (const std::weak_ptr<Channel>& held : channels_) {
     if (const std::shared_ptr<Channel> channel = held.lock()) channel->close();

@@ -29,6 +29,9 @@ class WorldState {
   /// `timeout`.
   std::unique_ptr<ProcessGroup> connect(const char* operation, Backend backend, Seconds timeout);
 
+  /// See `World::agree`.
+  void agree(const std::function<void()>& fn);
+
   /// Disconnects now, although meshes may live on.
   void close();
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <vector>
 
 #include "shardtensor/base/scalar.h"
@@ -35,12 +36,22 @@ struct Sides {
   T after = {};
 };
 
+/// One such setting per dimension, from braces or from a vector.
+template <typename T>
+struct PerDimension : std::vector<Sides<T>> {
+  PerDimension() = default;
+  PerDimension(std::initializer_list<Sides<T>> values) : std::vector<Sides<T>>(values) {}
+  template <typename U>
+  PerDimension(const std::vector<U>& values)  // NOLINT(google-explicit-constructor)
+      : std::vector<Sides<T>>(values.begin(), values.end()) {}
+};
+
 struct HaloOptions {
   /// Ghost cells per dimension. They may reach past the next rank, or all the way round.
-  std::vector<Sides<int64_t>> width = {};
+  PerDimension<int64_t> width = {};
   /// Per dimension; `Constant(0)` throughout if empty. Where constants meet, the later
   /// dimension's wins, as in `numpy.pad`.
-  std::vector<Sides<Edge>> boundary = {};
+  PerDimension<Edge> boundary = {};
   /// Whether to fill cells that are ghosts along several dimensions at once.
   bool corners = true;
 };

@@ -25,6 +25,10 @@ std::ostream& operator<<(std::ostream& out, const Placement& placement) {
   return out << to_string(placement);
 }
 
+std::ostream& operator<<(std::ostream& out, const std::vector<Placement>& placements) {
+  return out << to_string(placements);
+}
+
 namespace internal {
 
 Placement parse_placement(std::string_view text) {

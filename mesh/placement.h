@@ -54,6 +54,7 @@ constexpr Placement Partial() { return Partial(ReduceOp::kSum); }
 std::string to_string(const Placement& placement);
 std::string to_string(const std::vector<Placement>& placements);
 std::ostream& operator<<(std::ostream& out, const Placement& placement);
+std::ostream& operator<<(std::ostream& out, const std::vector<Placement>& placements);
 
 namespace internal {
 

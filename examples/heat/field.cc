@@ -1,5 +1,7 @@
 #include "examples/heat/field.h"
 
+#include <unistd.h>
+
 #include <array>
 #include <cmath>
 #include <numbers>
@@ -55,9 +57,17 @@ st::Tensor load_field(const std::string& path) {
       field.dtype() == st::DType::kComplex128) {
     throw st::Error(st::ErrorCode::kInvalidArgument,
                     "heat: \"" + path + "\" holds " + to_string(field) +
-                        "; pass a 2-D array of real numbers, with at least one");
+                        "; pass a non-empty 2-D array of real numbers");
   }
   return field.astype(st::DType::kFloat64);
+}
+
+void check_output(const std::string& path) {
+  const std::string folder = path.substr(0, path.rfind('/') + 1) + ".";
+  if (path.empty() || path.ends_with(".png") || access(folder.c_str(), W_OK) != 0) {
+    throw st::Error(st::ErrorCode::kIo, "heat: cannot write the field to \"" + path +
+                                            "\"; name a .npy file in a writable folder");
+  }
 }
 
 std::string save_field(const std::string& path, const st::Tensor& field) {

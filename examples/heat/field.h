@@ -17,6 +17,9 @@ shardtensor::Tensor exact_field(int64_t size, int64_t steps);
 /// A 2-D array of real numbers from a .npy file, as float64.
 shardtensor::Tensor load_field(const std::string& path);
 
+/// Throws if `path` is no place for the result, before any time is spent on that.
+void check_output(const std::string& path);
+
 /// Writes `path`, and a PNG beside it, whose path it returns.
 std::string save_field(const std::string& path, const shardtensor::Tensor& field);
 

@@ -25,9 +25,13 @@ namespace {
 
 void simulate(st::World& world) {
   const std::string input = absl::GetFlag(FLAGS_input);
+  const std::string output = absl::GetFlag(FLAGS_output);
   const int64_t size = absl::GetFlag(FLAGS_size);
   const int64_t steps = absl::GetFlag(FLAGS_steps);
   const bool is_root = world.rank() == 0;
+  world.agree([&] {
+    if (is_root) heat::check_output(output);
+  });
 
   int columns = static_cast<int>(std::sqrt(world.size()));
   while (world.size() % columns != 0) --columns;
@@ -64,8 +68,8 @@ void simulate(st::World& world) {
   const st::Tensor result = u.redistribute({st::Shard(0), st::Shard(0)}).gather(/*dst=*/0);
   world.agree([&] {
     if (!is_root) return;
-    const std::string picture = heat::save_field(absl::GetFlag(FLAGS_output), result);
-    std::cout << "wrote " << absl::GetFlag(FLAGS_output) << " and " << picture << '\n';
+    const std::string picture = heat::save_field(output, result);
+    std::cout << "wrote " << output << " and " << picture << '\n';
   });
 
   if (!input.empty()) return;

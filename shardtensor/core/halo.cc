@@ -23,11 +23,13 @@ constexpr int64_t kMostLaps = 1024;
 
 HaloOptions checked_options(HaloOptions options, const Shape& shape, DType dtype) {
   if (options.boundary.empty()) options.boundary.resize(shape.size());
-  if (std::ssize(options.width) != shape.size() || std::ssize(options.boundary) != shape.size()) {
+  const bool has_all_widths = std::ssize(options.width) == shape.size();
+  if (!has_all_widths || std::ssize(options.boundary) != shape.size()) {
     fail_argument(
-        "with_halo: got %d widths and %d boundaries for shape %s; give one of each per "
-        "dimension, with width 0 where there is no halo",
-        options.width.size(), options.boundary.size(), to_string(shape));
+        "with_halo: got %d %s for shape %s; give one per dimension, with width 0 where there is no "
+        "halo",
+        has_all_widths ? options.boundary.size() : options.width.size(),
+        has_all_widths ? "boundaries" : "widths", to_string(shape));
   }
   Shape padded = shape;
   const auto add_side = [&](int64_t width, Edge& edge, int dim) {

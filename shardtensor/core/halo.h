@@ -24,6 +24,8 @@ void exchange_halo(const std::vector<ShardTensor>& fields);
 /// A halo exchange under way. It keeps its fields alive, and completes when destroyed.
 class HaloExchange {
  public:
+  /// One that is already complete.
+  HaloExchange() = default;
   HaloExchange(HaloExchange&& other) noexcept;
   HaloExchange& operator=(HaloExchange&& other) noexcept;
   ~HaloExchange();

@@ -45,8 +45,9 @@ Tensor reduce(const char* operation, ReduceOp op, const ShardTensor& input, DTyp
   const Tensor own = reduce_all(op, is_first_replica ? x.local() : x.local().slice(0, 0, 0), dtype);
   Tensor total = Tensor::empty({}, dtype);
   mesh.members->all_reduce({.operation = operation,
+                            .dtype = x.dtype(),
                             .shape_hash = Hash().add_all(x.shape()).value(),
-                            .spec_hash = Hash().add(x.spec().hash()).add(x.dtype()).value()},
+                            .spec_hash = x.spec().hash()},
                            op, own.region(), total.region());
   return total;
 }

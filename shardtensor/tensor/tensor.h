@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <iosfwd>
 #include <memory>
 #include <string>
@@ -130,6 +131,11 @@ class Tensor {
 template <typename T>
 Tensor from_vector(const std::vector<T>& values, const Shape& shape) {
   return Tensor::from_vector(values, shape);
+}
+
+template <typename T>
+Tensor from_vector(std::initializer_list<T> values, const Shape& shape) {
+  return Tensor::from_vector(std::vector<T>(values), shape);
 }
 
 template <typename T>

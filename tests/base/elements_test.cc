@@ -109,6 +109,8 @@ TEST_CASE("reductions wrap integers and propagate NaN") {
   CHECK(combined<uint16_t>(ReduceOp::kProduct, 65535, 65535) == 1);
   CHECK(combined<uint64_t>(ReduceOp::kMax, 1, UINT64_MAX) == UINT64_MAX);
   for (const ReduceOp op : {ReduceOp::kMin, ReduceOp::kMax}) {
+    CHECK(std::signbit(combined(op, 0.0, -0.0)) == (op == ReduceOp::kMin));
+    CHECK(std::signbit(combined(op, -0.0, 0.0)) == (op == ReduceOp::kMin));
     CHECK(std::isnan(combined(op, kNan, 1.0)));
     CHECK(std::isnan(combined(op, 1.0, kNan)));
     CHECK(std::isnan(combined(op, BFloat16(1.0), BFloat16(kNan))));

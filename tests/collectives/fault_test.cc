@@ -37,6 +37,11 @@ TEST_CASE("ranks that disagree all throw, naming what differs", "[ranks]") {
                      rows(mesh, {8}, is_odd ? DType::kInt32 : DType::kFloat32).full_tensor();
                    },
                    {"dtype", "int32", "float32"});
+    expect_failure(world,
+                   [](const DeviceMesh& mesh, bool is_odd) {
+                     sum(rows(mesh, {8}, is_odd ? DType::kFloat64 : DType::kFloat32));
+                   },
+                   {"dtype", "float64", "float32"});
     // Megabytes against bytes: neither may overrun the other.
     expect_failure(world,
                    [](const DeviceMesh& mesh, bool is_odd) {
@@ -129,6 +134,16 @@ TEST_CASE("an error that every rank meets does not reach back into a slow rank's
     x.redistribute(ShardSpec(pair, {8}, {Shard(0)}));
     EXPECT_ERROR(from_local(arange({9}), x.spec()), "from_local");
     EXPECT_EQ(sum(x).item<int>(), 8);
+  });
+}
+
+TEST_CASE("an error within agree reaches ranks that wait for the thrower", "[ranks]") {
+  on_ranks({2, 4}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const auto load = [&] { return world.rank() == 1 ? load_npy("absent.npy") : Tensor(); };
+    EXPECT_ERROR(world.agree(load), "absent.npy");
+    EXPECT_EQ(sum(rows(mesh, {4})).item<int>(), 0);
+    EXPECT_ERROR(world.agree([&] { scatter_tensor(load(), 1, mesh, {Shard(0)}); }), "absent.npy");
   });
 }
 

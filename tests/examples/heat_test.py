@@ -63,6 +63,7 @@ class HeatTest(ProgramTest):
             (["--backend", "tcp"], ["tcp", "gloo"]),
             (["--size", "0"], ["--size 0"]),
             (["--steps", "-3"], ["--steps", "-3"]),
+            (["--output", "u.png"], ["u.png", ".npy"]),
             (["--stepz", "3"], ["--stepz", "--help"]),
             (["--size", "8", "--output", "nowhere/u.npy"], ["nowhere/u.npy"]),
         ]:

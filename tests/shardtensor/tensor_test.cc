@@ -23,6 +23,14 @@ TEST_CASE("views share storage and copies do not") {
   EXPECT_EQ(from_vector<bool>({true, false}, {2}).to_vector<bool>(), {true, false});
 }
 
+TEST_CASE("shapes and widths come from integers of any type") {
+  const std::vector<int> extents = {2, 1};
+  EXPECT_EQ(from_vector({1.0, 2.0}, {extents.size(), 1}).shape(), extents);
+  const HaloOptions options = {.width = extents, .boundary = std::vector(2, Periodic())};
+  CHECK(options.width[0].after == 2);
+  CHECK(options.boundary[1].before.kind == Edge::Kind::kPeriodic);
+}
+
 TEST_CASE("borrowed memory is used in place") {
   std::vector<int> host = {0, 1, 2, 3, 4, 5};
   CHECK(borrow(host.data(), {2, 3}).data<int>() == host.data());

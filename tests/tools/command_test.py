@@ -58,6 +58,8 @@ class CommandTest(ProgramTest):
             with self.subTest(option=option, value=value):
                 words = [word for pair in {**good, option: value}.items() for word in pair]
                 self.refuse(COMMAND, "plan", *words, saying=saying)
+        vast = ["--shape=65536x65536", "--mesh=65536", "--from=S0", "--to=S1"]
+        self.refuse(COMMAND, "plan", *vast, saying=["smaller --mesh"])
         self.refuse(COMMAND, "frob", saying=["frob", "usage"])
         self.assertIn("--dtype", self.succeed(COMMAND, "plan", "--help"))
 

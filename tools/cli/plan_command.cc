@@ -32,6 +32,7 @@ constexpr const char* kUsage =
 constexpr int64_t kMostRanks = 1 << 20;
 
 Shape parse_extents(const char* option, const std::string& text, int64_t least) {
+  if (text.empty()) fail_argument("plan: %s is missing; give extents, such as 4x6", option);
   Shape shape;
   for (const absl::string_view word : absl::StrSplit(text, absl::ByAnyChar("xX,"))) {
     int64_t extent = 0;

@@ -10,6 +10,8 @@
 namespace shardtensor::tools {
 namespace {
 
+constexpr int64_t kMostMessages = 20000000;
+
 std::string describe_fetch(const internal::Plan& plan, bool is_shared) {
   const std::optional<ReduceOp> reduction = plan.reduction();
   if (!reduction) return "each rank fetches what it needs and does not hold";
@@ -45,6 +47,12 @@ PlanReport::PlanReport(internal::Layout from, internal::Layout to, DType element
     if (steps.empty()) {
       steps.push_back({describe_fetch(plan, bound.has_spread)});
       if (bound.has_spread) steps.push_back({"replicas exchange their shares"});
+    }
+    const int64_t estimate = std::ssize(bound.fetch.sends) * source.topology().size();
+    if (rank == 0 ? estimate > kMostMessages : messages > kMostMessages) {
+      internal::fail_argument(
+          "plan: this move has more than %d messages, too many to go through; use a smaller --mesh",
+          kMostMessages);
     }
     add_sends(rank, bound.fetch, steps.front());
     add_sends(rank, bound.spread, steps.back());

@@ -22,8 +22,9 @@
 
 #define SHARDTENSOR_INLINE inline __attribute__((always_inline))
 
+// Clang checks for overlap at run time, and its like pragma warns about loops that stay scalar.
 #ifdef __clang__
-#define SHARDTENSOR_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
+#define SHARDTENSOR_INDEPENDENT_ITERATIONS
 #else
 #define SHARDTENSOR_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
 #endif
