@@ -50,7 +50,7 @@ struct MeshState {
   }
 
   /// Throws an error that perhaps only this rank has met. Unless every member meets it here, the
-  /// others throw in their current or next call that communicates.
+  /// others throw when they next deal with this rank.
   [[noreturn]] void reject(const Error& error) const;
 
   /// This rank's coordinate. Throws in the name of `operation` if it has none.

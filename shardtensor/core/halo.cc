@@ -4,11 +4,9 @@
 
 #include <algorithm>
 #include <span>
-#include <string_view>
 #include <utility>
 
 #include "shardtensor/base/fail.h"
-#include "shardtensor/base/hash.h"
 #include "shardtensor/core/halo_round.h"
 #include "shardtensor/core/move.h"
 
@@ -54,17 +52,6 @@ HaloOptions checked_options(HaloOptions options, const Shape& shape, DType dtype
   return options;
 }
 
-uint64_t hash_of(const HaloOptions& options) {
-  Hash hash = Hash().add(options.corners);
-  for (const Sides<int64_t>& width : options.width) hash.add(width.before).add(width.after);
-  for (const Sides<Edge>& edges : options.boundary) {
-    for (const Edge& edge : {edges.before, edges.after}) {
-      hash.add(edge.kind).add_all(std::span(edge.value.data(), item_size(edge.value.dtype())));
-    }
-  }
-  return hash.value();
-}
-
 // The distinct fields, or none on a rank outside their mesh.
 Fields checked_fields(const char* operation, std::span<const ShardTensor> tensors) {
   Fields fields;
@@ -103,14 +90,11 @@ ShardTensor with_halo(const ShardTensor& tensor, const HaloOptions& options) {
   const ShardSpec spec(
       tensor.mesh(), source.layout().with_placements(
                          kOperation, internal::replace_partial(tensor.placements(), Replicate())));
-  auto halo = std::make_shared<internal::Halo>();
-  halo->options = internal::checked_options(options, tensor.shape(), tensor.dtype());
-  halo->hash = internal::hash_of(halo->options);
-  const std::optional<internal::Coordinate>& place = source.mesh().coordinate;
-  if (place) halo->plan = internal::plan_halo(spec.layout(), halo->options, *place);
-
-  ShardTensor field = internal::move_to(kOperation, tensor, spec, std::move(halo));
-  if (place && !options.corners) internal::clear_ghosts(field.state(kOperation));
+  ShardTensor field = internal::move_to(
+      kOperation, tensor, spec,
+      internal::make_halo(spec,
+                          internal::checked_options(options, tensor.shape(), tensor.dtype())));
+  if (spec.mesh().is_member() && !options.corners) internal::clear_ghosts(field.state(kOperation));
   internal::exchange(kOperation, {&field, 1});
   return field;
 }

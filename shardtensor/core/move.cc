@@ -60,7 +60,7 @@ Layout over_family(const ShardSpec& spec) {
 
 void Move::run(Placed source, Placed target) const {
   const int rank = mesh.world.rank();
-  if (!mesh.coordinate && !source.layout.topology().coordinate_of(rank) &&
+  if (!source.layout.topology().coordinate_of(rank) &&
       !target.layout.topology().coordinate_of(rank)) {
     return;
   }

@@ -6,7 +6,6 @@
 #include <cstdlib>
 
 #include "shardtensor/base/fail.h"
-#include "shardtensor/core/halo.h"
 #include "shardtensor/core/halo_round.h"
 #include "shardtensor/core/move.h"
 #include "shardtensor/core/operands.h"
@@ -46,10 +45,10 @@ void check_fields(const ShardTensor& out, std::span<const ShardTensor* const> in
 }
 
 ShardTensor aligned_with(const ShardTensor& out, const ShardTensor& input) {
-  const std::shared_ptr<const Halo>& halo = input.state(kOperation).halo;
   if (input.spec() == out.spec()) return input;
-  const ShardTensor moved = move_to(kOperation, input, out.spec());
-  return halo != nullptr ? with_halo(moved, halo->options) : moved;
+  const std::shared_ptr<const Halo>& halo = input.state(kOperation).halo;
+  return move_to(kOperation, input, out.spec(),
+                 halo != nullptr ? make_halo(out.spec(), halo->options) : nullptr);
 }
 
 Reach reach_of(const TensorState& field) {

@@ -1,10 +1,36 @@
 #include "shardtensor/core/tensor_state.h"
 
+#include <span>
 #include <utility>
 
 #include "shardtensor/base/fail.h"
+#include "shardtensor/base/hash.h"
 
 namespace shardtensor::internal {
+namespace {
+
+uint64_t hash_of(const HaloOptions& options) {
+  Hash hash = Hash().add(options.corners);
+  for (const Sides<int64_t>& width : options.width) hash.add(width.before).add(width.after);
+  for (const Sides<Edge>& edges : options.boundary) {
+    for (const Edge& edge : {edges.before, edges.after}) {
+      hash.add(edge.kind).add_all(std::span(edge.value.data(), item_size(edge.value.dtype())));
+    }
+  }
+  return hash.value();
+}
+
+}  // namespace
+
+std::shared_ptr<const Halo> make_halo(const ShardSpec& spec, HaloOptions options) {
+  auto halo = std::make_shared<Halo>();
+  halo->options = std::move(options);
+  halo->hash = hash_of(halo->options);
+  if (const std::optional<Coordinate>& place = spec.mesh().state().coordinate) {
+    halo->plan = plan_halo(spec.layout(), halo->options, *place);
+  }
+  return halo;
+}
 
 ShardTensor wrap(ShardSpec spec, Tensor local) {
   return ShardTensor(

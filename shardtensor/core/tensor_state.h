@@ -18,6 +18,9 @@ struct Halo {
   uint64_t hash;        ///< Of the options.
 };
 
+/// `options` are already as `Halo` wants them. Does not communicate.
+std::shared_ptr<const Halo> make_halo(const ShardSpec& spec, HaloOptions options);
+
 /// What stands behind a `ShardTensor`.
 struct TensorState {
   ShardSpec spec;
