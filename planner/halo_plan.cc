@@ -1,5 +1,3 @@
-// A ghost box is a product of one-dimensional runs, so each dimension is planned alone.
-
 #include "shardtensor/planner/halo_plan.h"
 
 #include <algorithm>
@@ -7,19 +5,6 @@
 
 namespace shardtensor::internal {
 namespace {
-
-// Consecutive cells of one piece's padded range that come from one piece.
-struct Run {
-  int64_t receiver;  // Pieces.
-  int64_t owner;
-  int64_t position;  // Global, and perhaps beyond the ends.
-  int64_t length;
-  int64_t source;  // The global index that `position` takes its value from.
-  int64_t step;
-  bool is_ghost;
-};
-
-int64_t modulo(int64_t value, int64_t period) { return (value % period + period) % period; }
 
 // One dimension of a layout, with its halo.
 class Line {
@@ -35,18 +20,8 @@ class Line {
   // The runs that make up a piece's padded range, but for edges that repeat no cells.
   std::vector<Run> runs_into(int64_t piece) const {
     std::vector<Run> runs;
-    if (extent_ == 0) return runs;
-    const int64_t start = points_[piece];
-    const int64_t stop = points_[piece + 1];
-    add_runs(piece,
-             repeats_nothing(edges_.before) ? std::max<int64_t>(start - width_.before, 0)
-                                            : start - width_.before,
-             start, true, runs);
-    add_runs(piece, start, stop, false, runs);
-    add_runs(piece, stop,
-             repeats_nothing(edges_.after) ? std::min(stop + width_.after, extent_)
-                                           : stop + width_.after,
-             true, runs);
+    add_runs(layout_, dim_, piece,
+             {points_[piece] - width_.before, points_[piece + 1] + width_.after}, edges_, runs);
     return runs;
   }
 
@@ -72,24 +47,6 @@ class Line {
   }
 
  private:
-  static bool repeats_nothing(const Edge& edge) {
-    return edge.kind == Edge::Kind::kConstant || edge.kind == Edge::Kind::kKeep;
-  }
-
-  void add_runs(int64_t piece, int64_t position, int64_t end, bool is_ghost,
-                std::vector<Run>& runs) const {
-    while (position < end) {
-      const Image image =
-          image_of(position, extent_, (position < 0 ? edges_.before : edges_.after).kind);
-      const int64_t owner = layout_.piece_holding(dim_, image.source);
-      int64_t length = std::min(image.length, end - position);
-      if (image.step > 0) length = std::min(length, points_[owner + 1] - image.source);
-      if (image.step < 0) length = std::min(length, image.source - points_[owner] + 1);
-      runs.push_back({piece, owner, position, length, image.source, image.step, is_ghost});
-      position += length;
-    }
-  }
-
   const Layout& layout_;
   int dim_;
   std::span<const int64_t> points_;
@@ -97,40 +54,6 @@ class Line {
   Sides<int64_t> width_;
   Sides<Edge> edges_;
 };
-
-// One run per dimension, put together.
-struct Block {
-  Coordinate receiver;
-  Coordinate owner;
-  Box ghosts;
-  HaloPlan::Cells owned;
-};
-
-// Calls `fn` on each combination of runs that is a ghost box, with indices counted from `origin`.
-// Both ends of a message see the combinations between them in the same order.
-void for_each_block(const Layout& layout, const std::vector<std::vector<Run>>& runs, bool corners,
-                    const Coordinate& place, const Shape& origin,
-                    absl::FunctionRef<void(const Block&)> fn) {
-  Shape counts;
-  for (const std::vector<Run>& line : runs) counts.push_back(std::ssize(line));
-  if (counts.numel() == 0) return;
-  Shape choice = Shape::filled(layout.ndim(), 0);
-  Block block = {place, place, whole(choice), {whole(choice), choice}};
-  do {
-    int ghost_dims = 0;
-    for (int dim = 0; dim < layout.ndim(); ++dim) {
-      const Run& run = runs[dim][choice[dim]];
-      ghost_dims += run.is_ghost ? 1 : 0;
-      layout.move_to_piece(dim, run.receiver, block.receiver);
-      layout.move_to_piece(dim, run.owner, block.owner);
-      block.ghosts.offset[dim] = run.position - origin[dim];
-      block.owned.box.offset[dim] = run.source - origin[dim];
-      block.ghosts.shape[dim] = block.owned.box.shape[dim] = run.length;
-      block.owned.steps[dim] = run.step;
-    }
-    if (ghost_dims == 1 || (corners && ghost_dims > 1)) fn(block);
-  } while (advance(choice, counts));
-}
 
 void add_fills(const Layout& layout, const HaloOptions& options, const Shape& origin,
                HaloPlan& plan) {
@@ -168,19 +91,6 @@ void exclude_dependent_cells(const std::vector<Run>& runs, int dim, int64_t owne
 
 }  // namespace
 
-Image image_of(int64_t position, int64_t extent, Edge::Kind edge) {
-  if (position >= 0 && position < extent) return {position, 1, extent - position};
-  const int64_t outside = position < 0 ? -position : INT64_MAX;
-  if (edge == Edge::Kind::kReplicate || extent == 1) {
-    return {position < 0 ? 0 : extent - 1, 0, outside};
-  }
-  if (edge == Edge::Kind::kPeriodic) return {modulo(position, extent), 1, outside};
-  const int64_t period = 2 * (extent - 1);
-  const int64_t phase = modulo(position, period);
-  if (phase < extent - 1) return {phase, 1, std::min(extent - 1 - phase, outside)};
-  return {period - phase, -1, std::min(period - phase, outside)};
-}
-
 HaloPlan plan_halo(const Layout& layout, const HaloOptions& options, const Coordinate& place) {
   const Box box = layout.box_at(place);
   HaloPlan plan;
@@ -212,16 +122,24 @@ HaloPlan plan_halo(const Layout& layout, const HaloOptions& options, const Coord
   }
 
   const MeshTopology& topology = layout.topology();
-  for_each_block(layout, incoming, options.corners, place, origin, [&](const Block& block) {
+  const auto is_filled = [&](const RunBlock& block) {
+    return block.foreign_dims == 1 || (options.corners && block.foreign_dims > 1);
+  };
+  const auto owned = [&](const RunBlock& block) {
+    return SourceCells{relative_to(block.cells.box, origin), block.cells.steps};
+  };
+  for_each_block(layout, incoming, place, [&](const RunBlock& block) {
+    if (!is_filled(block)) return;
+    const Box ghosts = relative_to(block.positions, origin);
     if (block.owner == place) {
-      plan.copies.push_back({block.owned, block.ghosts});
+      plan.copies.push_back({owned(block), ghosts});
     } else {
-      plan.receives.push_back({topology.rank_at(block.owner), block.ghosts});
+      plan.receives.push_back({topology.rank_at(block.owner), ghosts});
     }
   });
-  for_each_block(layout, outgoing, options.corners, place, origin, [&](const Block& block) {
-    if (block.receiver != place)
-      plan.sends.push_back({topology.rank_at(block.receiver), block.owned});
+  for_each_block(layout, outgoing, place, [&](const RunBlock& block) {
+    if (is_filled(block) && block.receiver != place)
+      plan.sends.push_back({topology.rank_at(block.receiver), owned(block)});
   });
   add_fills(layout, options, origin, plan);
   return plan;

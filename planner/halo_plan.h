@@ -2,23 +2,16 @@
 
 #include <vector>
 
-#include "shardtensor/mesh/halo_options.h"
-#include "shardtensor/mesh/layout.h"
+#include "shardtensor/planner/runs.h"
 
 namespace shardtensor::internal {
 
 /// How one rank fills its ghost cells. Indices count within its *padded* array: the owned box with
 /// the ghost cells around it. Ranks exchange only with those at their own place on unsharded axes.
 struct HaloPlan {
-  /// Cells from `box.offset` on, moving by `steps`: 1, -1 at a reflecting edge, 0 at a replicating.
-  struct Cells {
-    Box box;
-    Shape steps;
-  };
-
   struct Send {
     int peer;
-    Cells owned;
+    SourceCells owned;
   };
 
   struct Receive {
@@ -27,7 +20,7 @@ struct HaloPlan {
   };
 
   struct Copy {
-    Cells owned;
+    SourceCells owned;
     Box ghosts;
   };
 
@@ -48,16 +41,6 @@ struct HaloPlan {
   std::vector<Copy> copies;
   std::vector<Fill> fills;  ///< In order; they may overlap each other.
 };
-
-/// Where positions from one on take their values, for `length` cells at most.
-struct Image {
-  int64_t source;
-  int64_t step;
-  int64_t length;
-};
-
-/// Of a position within or beyond a dimension whose edge repeats cells, of which it has some.
-Image image_of(int64_t position, int64_t extent, Edge::Kind edge);
 
 /// `options` has a width and a boundary for every dimension. Takes time in proportion to the
 /// rank's peers.

@@ -19,6 +19,8 @@ struct ncclComm;    // NOLINT(readability-identifier-naming)
 
 namespace shardtensor::internal {
 class Algebra;
+struct Convolution;
+struct Jobs;
 struct Transforms;
 }  // namespace shardtensor::internal
 
@@ -101,12 +103,14 @@ class Driver {
   /// Between the stream's device and itself or pinned memory.
   virtual void copy(std::byte* to, const std::byte* from, int64_t bytes, Stream stream) = 0;
   virtual void launch(Kernel kernel, const Table& table, uint32_t blocks, Stream stream) = 0;
-
   virtual void launch(const Work& work, uint32_t blocks, Stream stream) = 0;
+  virtual void launch(const Jobs& jobs, uint32_t blocks, Stream stream) = 0;
 
-  /// cuBLAS, cuSOLVER and cuFFT, which are loaded when first used.
+  /// cuBLAS, cuSOLVER, cuFFT and cuDNN, which are loaded when first used.
   virtual Algebra& algebra() = 0;
   virtual void transform(const Transforms& transforms, Stream stream) = 0;
+  /// False, with nothing done, if there is no cuDNN or it has no algorithm for this.
+  virtual bool convolve(const Convolution& convolution, Stream stream) = 0;
 
   virtual Nccl& nccl() = 0;
 

@@ -74,6 +74,10 @@ class Recomputation final : public Tape, public std::enable_shared_from_this<Rec
                                                  : RandomState{generator.seed, generator.calls++});
   }
 
+  bool is_repeating() const override {
+    return is_second_ || (outer_ != nullptr && outer_->is_repeating());
+  }
+
  private:
   struct Input {
     std::shared_ptr<Saved> saved;

@@ -2,6 +2,7 @@
 
 #include <absl/functional/function_ref.h>
 
+#include "shardtensor/base/setting.h"
 #include "shardtensor/core/graph.h"
 
 namespace shardtensor::internal {
@@ -12,19 +13,5 @@ void run_backward(const Origin& origin, const ShardTensor& gradient, bool retain
 /// Runs a function of the program's on a member of `mesh`. If it throws, perhaps on this rank
 /// alone, the others learn of that.
 void run_programs_code(const DeviceMesh& mesh, absl::FunctionRef<void()> fn);
-
-/// Sets a variable for as long as it lives.
-template <typename T>
-class Setting {
- public:
-  Setting(T& variable, T value) : variable_(variable), before_(variable) { variable = value; }
-  Setting(const Setting&) = delete;
-  Setting& operator=(const Setting&) = delete;
-  ~Setting() { variable_ = before_; }
-
- private:
-  T& variable_;
-  T before_;
-};
 
 }  // namespace shardtensor::internal

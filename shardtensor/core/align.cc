@@ -75,18 +75,22 @@ ShardTensor aligned(const ShardTensor& x, const ShardSpec& spec) {
                         : x.local());
 }
 
-Tensor local_for(const ShardTensor& x, const ShardSpec& result) {
-  if (x.shape() == result.shape()) return aligned(x, result).local();
-  if (is_replicated_scalar(x)) return x.local();
+ShardSpec spec_for(const Shape& shape, const ShardSpec& result) {
+  if (shape == result.shape()) return result;
   Draft draft(result);
-  const int missing = result.shape().size() - x.ndim();
+  const int missing = result.shape().size() - shape.size();
   std::vector<int> kept;
   for (int dim = 0; dim < result.shape().size(); ++dim) {
-    if (dim < missing || x.shape()[dim - missing] != draft.shape[dim])
+    if (dim < missing || shape[dim - missing] != draft.shape[dim])
       draft.release(dim, Replicate()).resize(dim, 1);
     if (dim >= missing) kept.push_back(dim);
   }
-  return aligned(x, draft.rearrange(kept).spec()).local();
+  return draft.rearrange(kept).spec();
+}
+
+Tensor local_for(const ShardTensor& x, const ShardSpec& result) {
+  if (x.shape() != result.shape() && is_replicated_scalar(x)) return x.local();
+  return aligned(x, spec_for(x.shape(), result)).local();
 }
 
 ShardTensor spread_over(const ShardTensor& x, const ShardSpec& spec) {
@@ -106,11 +110,20 @@ ShardSpec common_spec(std::span<const ShardTensor> operands, bool is_linear) {
 
 ShardSpec resolved_spec(const ShardTensor& x) { return common_spec({&x, 1}); }
 
-Arranged arrange(const ShardingRule& rule, std::span<const ShardTensor> inputs) {
+std::vector<ShardSpec> solved_specs(const ShardingRule& rule, std::span<const ShardTensor> inputs) {
   const Solved solved(rule, inputs);
-  Arranged arranged = {{}, solved.output()};
-  for (int index = 0; index < std::ssize(inputs); ++index)
-    arranged.inputs.push_back(aligned(inputs[index], solved.input(index)).local());
+  std::vector<ShardSpec> specs;
+  specs.reserve(inputs.size() + 1);
+  for (int index = 0; index < std::ssize(inputs); ++index) specs.push_back(solved.input(index));
+  specs.push_back(solved.output());
+  return specs;
+}
+
+Arranged arrange(const ShardingRule& rule, std::span<const ShardTensor> inputs) {
+  const std::vector<ShardSpec> specs = solved_specs(rule, inputs);
+  Arranged arranged = {{}, specs.back()};
+  for (size_t index = 0; index < inputs.size(); ++index)
+    arranged.inputs.push_back(aligned(inputs[index], specs[index]).local());
   return arranged;
 }
 

@@ -16,6 +16,10 @@ namespace shardtensor::internal {
 /// else a copy.
 ShardTensor aligned(const ShardTensor& x, const ShardSpec& spec);
 
+/// The spec under which each rank has, of a tensor of `shape`, what broadcasts to its part of
+/// `result`.
+ShardSpec spec_for(const Shape& shape, const ShardSpec& result);
+
 /// This rank's part of `x` that broadcasts to its part of `result`.
 Tensor local_for(const ShardTensor& x, const ShardSpec& result);
 
@@ -30,7 +34,10 @@ ShardSpec common_spec(std::span<const ShardTensor> operands, bool is_linear = fa
 ShardSpec resolved_spec(const ShardTensor& x);
 inline ShardTensor resolved(const ShardTensor& x) { return aligned(x, resolved_spec(x)); }
 
-/// This rank's parts of the inputs under the layout that a rule's solver picks.
+/// The specs that a rule's solver picks for the inputs and, last, for the output.
+std::vector<ShardSpec> solved_specs(const ShardingRule& rule, std::span<const ShardTensor> inputs);
+
+/// This rank's parts of the inputs under those specs.
 struct Arranged {
   std::vector<Tensor> inputs;
   ShardSpec output;

@@ -94,6 +94,15 @@ ShardSpec settled(const ShardSpec& spec) {
                    spec.cuts());
 }
 
+ShardSpec summed_over(const ShardSpec& spec, const ShardSpec& work) {
+  Draft draft(spec);
+  for (size_t axis = 0; axis < draft.placements.size(); ++axis) {
+    if (draft.placements[axis].is_replicate() && work.placements()[axis].is_shard())
+      draft.placements[axis] = Partial();
+  }
+  return draft.placements == spec.placements() ? spec : draft.spec();
+}
+
 ShardSpec replicated_spec(const DeviceMesh& mesh, const Shape& shape) {
   return ShardSpec(mesh, shape, std::vector<Placement>(mesh.shape().size(), Replicate()));
 }

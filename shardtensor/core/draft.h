@@ -44,6 +44,10 @@ bool has_partial(const ShardSpec& spec);
 /// `spec` with `Replicate` for every `Partial`.
 ShardSpec settled(const ShardSpec& spec);
 
+/// `spec`, with `Partial` for each axis that replicates it but shards `work`: the spec of a sum to
+/// which each part of that work adds.
+ShardSpec summed_over(const ShardSpec& spec, const ShardSpec& work);
+
 ShardSpec replicated_spec(const DeviceMesh& mesh, const Shape& shape);
 
 }  // namespace shardtensor::internal

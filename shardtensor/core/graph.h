@@ -84,6 +84,8 @@ class Tape {
   virtual std::shared_ptr<Saved> save(const ShardTensor& tensor) = 0;
   /// The state for one draw from a generator, which it advances.
   virtual RandomState draw(RandomState& generator) = 0;
+  /// Whether these operators have run before, so that their side effects are not wanted again.
+  virtual bool is_repeating() const = 0;
 
  protected:
   ~Tape() = default;

@@ -8,12 +8,6 @@
 namespace shardtensor::internal {
 namespace {
 
-Region cells_of(const Region& padded, const HaloPlan::Cells& cells) {
-  Region region = padded.subregion(cells.box);
-  for (int dim = 0; dim < cells.steps.size(); ++dim) region.strides[dim] *= cells.steps[dim];
-  return region;
-}
-
 Signature signature_of(const char* operation, std::span<const TensorState* const> fields) {
   Fingerprint specs;
   for (const TensorState* field : fields) {
@@ -40,6 +34,17 @@ Batch& batch_of(std::span<const TensorState* const> fields) {
 
 }  // namespace
 
+Region cells_of(const Region& array, const SourceCells& cells) {
+  Region region = array.subregion(cells.box);
+  for (int dim = 0; dim < cells.steps.size(); ++dim) region.strides[dim] *= cells.steps[dim];
+  return region;
+}
+
+void reverse_into_sums(Batch& batch) {
+  std::swap(batch.sends, batch.receives);
+  for (Transfer& receive : batch.receives) receive.combine = ReduceOp::kSum;
+}
+
 ProcessGroup::Ticket start_filling_ghosts(const char* operation,
                                           std::span<const TensorState* const> fields) {
   const ProcessGroup::Ticket ticket =
@@ -60,8 +65,7 @@ ProcessGroup::Ticket start_filling_ghosts(const char* operation,
 
 void add_ghosts_to_owners(const char* operation, std::span<const TensorState* const> fields) {
   Batch& batch = batch_of(fields);
-  std::swap(batch.sends, batch.receives);
-  for (Transfer& receive : batch.receives) receive.combine = ReduceOp::kSum;
+  reverse_into_sums(batch);
   fields[0]->mesh().members->exchange(signature_of(operation, fields), batch);
   Assignments local;
   for (const TensorState* field : fields) {

@@ -7,6 +7,11 @@
 
 namespace shardtensor::internal {
 
+Region cells_of(const Region& array, const SourceCells& cells);
+
+/// Turns a batch into its adjoint.
+void reverse_into_sums(Batch& batch);
+
 /// Starts filling the ghost cells of `fields`, and has filled those that need no other rank by the
 /// time it returns. The fields have halos and share a mesh, which this rank is a member of.
 ProcessGroup::Ticket start_filling_ghosts(const char* operation,

@@ -8,6 +8,7 @@
 #include "shardtensor/base/fail.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/elementwise.h"
+#include "shardtensor/kernels/portable/loops.h"
 #include "shardtensor/kernels/reduce.h"
 
 namespace shardtensor::internal {
@@ -17,22 +18,29 @@ Algebra& algebra_on(Device device) {
   return device.is_cpu() ? cpu::algebra() : cuda::driver().algebra();
 }
 
-// The transposes of a batch, which is how a column-major library sees row-major memory.
+// The transpose of the first matrix, which is how a column-major library sees row-major memory.
 std::optional<Algebra::Matrices> transposes_of(const Tensor& tensor) {
   const Shape& shape = tensor.shape();
   const Shape& strides = tensor.strides();
   const Region region = tensor.region();
   // cuBLAS loads a complex number at once.
-  if (reinterpret_cast<intptr_t>(region.data) % item_size(region.dtype) != 0 || strides[0] < 0)
+  if (reinterpret_cast<intptr_t>(region.data) % item_size(region.dtype) != 0 ||
+      std::ranges::min(strides) < 0)
     return std::nullopt;
-  for (const int dense : {2, 1}) {
-    const int other = 3 - dense;
+  const int last = tensor.ndim() - 1;
+  for (const auto& [dense, other] : {std::pair(last, last - 1), {last - 1, last}}) {
     const int64_t step = shape[other] == 1 ? shape[dense] : strides[other];
-    if ((strides[dense] == 1 || shape[dense] == 1) && step >= shape[dense] && step <= INT_MAX) {
-      return Algebra::Matrices{region.data, static_cast<int>(step), strides[0], dense == 1};
-    }
+    if ((strides[dense] == 1 || shape[dense] == 1) && step >= shape[dense] && step <= INT_MAX)
+      return Algebra::Matrices{region.data, static_cast<int>(step), 0, dense != last};
   }
   return std::nullopt;
+}
+
+// The first element of each matrix.
+Region corners_of(const Tensor& tensor) {
+  Region region = tensor.region();
+  region.shape[tensor.ndim() - 1] = region.shape[tensor.ndim() - 2] = 1;
+  return region;
 }
 
 // For integers, and for sizes beyond BLAS's.
@@ -97,21 +105,38 @@ Tensor matrix_product(const Tensor& a, const Tensor& b) {
   if (a.numel() == 0 || b.numel() == 0) return Tensor::zeros(shape, dtype, a.device());
   if (!is_inexact(dtype) || std::max({shape[0], shape[1], shape[2], a.shape()[2]}) > INT_MAX)
     return product_by_reduction(a, b, shape);
+  Tensor out = Tensor::empty(shape, dtype, a.device());
+  multiply_into(out, a, b);
+  return out;
+}
+
+// The library takes the innermost loop over the batch.
+void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, Scaling scaling) {
+  if (a.numel() == 0 && !scaling.accumulates) out.fill(0);
+  if (a.numel() == 0 || out.numel() == 0) return;
   const Tensor left = transposes_of(a) ? a : a.clone();
   const Tensor right = transposes_of(b) ? b : b.clone();
-  Tensor out = Tensor::empty(shape, dtype, a.device());
-  const auto columns = static_cast<int>(shape[2]);
-  algebra_on(out.device())
-      .multiply({current_stream(out.device()),
-                 dtype,
-                 shape[0],
-                 columns,
-                 static_cast<int>(shape[1]),
-                 static_cast<int>(a.shape()[2]),
-                 *transposes_of(right),
-                 *transposes_of(left),
-                 {out.region().data, columns, out.strides()[0]}});
-  return out;
+  const JointLoops nest =
+      joint_loops(std::array{corners_of(right), corners_of(left), corners_of(out)}, 2);
+  const JointLoop batch = nest.count > 0 ? nest.loops[0] : JointLoop{1, {}};
+  Shape extents;
+  for (int loop = 1; loop < nest.count; ++loop) extents.push_back(nest.loops[loop].extent);
+  const int last = out.ndim() - 1;
+  Shape index = Shape::filled(extents.size(), 0);
+  const auto side = [&](int which, const Tensor& tensor) {
+    Algebra::Matrices matrices = *transposes_of(tensor);
+    matrices.batch_step = batch.steps[which] / item_size(out.dtype());
+    for (int loop = 0; loop < index.size(); ++loop)
+      matrices.data += index[loop] * nest.loops[loop + 1].steps[which];
+    return matrices;
+  };
+  do {
+    algebra_on(out.device())
+        .multiply({current_stream(out.device()), out.dtype(), batch.extent,
+                   static_cast<int>(out.shape()[last]), static_cast<int>(out.shape()[last - 1]),
+                   static_cast<int>(a.shape()[last]), side(0, right), side(1, left), side(2, out),
+                   scaling});
+  } while (advance(index, extents));
 }
 
 Solution cholesky_factor(const Tensor& a) {

@@ -2,12 +2,17 @@
 
 // Dense linear algebra on the last two dimensions of local tensors.
 
+#include "shardtensor/kernels/portable/libraries.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::internal {
 
 /// [batch, m, k] times [batch, k, n], both of one dtype that is not a half, as a new tensor.
 Tensor matrix_product(const Tensor& a, const Tensor& b);
+
+/// Likewise into the contiguous rows of `out`, for any one batch, in a dtype of BLAS's and within
+/// its sizes.
+void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, Scaling scaling = {});
 
 // The rest take float32, float64 or complex tensors. The batch of `a` broadcasts to that of `b`.
 

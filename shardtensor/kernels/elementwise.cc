@@ -5,6 +5,7 @@
 
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/gpu/kernels.h"
+#include "shardtensor/kernels/tiles.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -92,20 +93,7 @@ void for_each_slab(const Tensor& tensor, absl::FunctionRef<void(const Box&)> fn)
   const Shape& shape = tensor.shape();
   if (tensor.numel() == 0) return;
   if (tensor.numel() <= most) return fn(whole(shape));
-  const Shape strides = compact_strides(shape);
-  int cut = 0;
-  while (strides[cut] > most) ++cut;
-  const int64_t length = most / strides[cut];
-  Shape counts = Shape::filled(shape.size(), 1);
-  std::copy_n(shape.begin(), cut, counts.begin());
-  counts[cut] = ceil_div(shape[cut], length);
-  Shape index = Shape::filled(shape.size(), 0);
-  do {
-    Box slab = {with_extent(index, cut, index[cut] * length), shape};
-    std::fill_n(slab.shape.begin(), cut, 1);
-    slab.shape[cut] = std::min(length, shape[cut] - slab.offset[cut]);
-    fn(slab);
-  } while (advance(index, counts));
+  for_each_tile_of(whole(shape), run_within(shape, most), fn);
 }
 
 }  // namespace shardtensor::internal

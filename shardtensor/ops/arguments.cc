@@ -79,6 +79,18 @@ std::vector<ShardTensor> on_one_mesh(const char* name, std::span<const Operand> 
   return tensors;
 }
 
+SomeOperands::SomeOperands(const char* name, std::vector<Operand> required,
+                           const std::vector<std::optional<Operand>>& optional) {
+  std::vector<bool> is_given(required.size(), true);
+  for (const std::optional<Operand>& operand : optional) {
+    is_given.push_back(operand && (operand->sharded() == nullptr || operand->sharded()->defined()));
+    if (is_given.back()) required.push_back(*operand);
+  }
+  given = on_one_mesh(name, required);
+  auto next = given.begin();
+  for (const bool is_next : is_given) all.push_back(is_next ? *next++ : ShardTensor());
+}
+
 DType result_type(std::span<const Operand* const> operands) {
   std::optional<DType> strong;
   std::optional<DType> weak;
@@ -101,6 +113,12 @@ DType result_type(std::span<const Operand* const> operands) {
 DType result_type(std::span<const ShardTensor> tensors) {
   DType dtype = DType::kBool;
   for (const ShardTensor& tensor : tensors) dtype = promote_types(dtype, tensor.dtype());
+  return dtype;
+}
+
+DType real_result_type(std::span<const ShardTensor> tensors) {
+  const DType dtype = inexact_dtype(result_type(tensors));
+  if (is_complex(dtype)) reject("it is not defined for %s", to_string(dtype));
   return dtype;
 }
 

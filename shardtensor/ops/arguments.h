@@ -2,6 +2,7 @@
 
 // Checks and conversions that operators share.
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -17,6 +18,18 @@ const DeviceMesh& mesh_among(const char* name, std::span<const Operand* const> o
 /// A `Tensor` or a number as a replicated tensor.
 ShardTensor on_mesh(const char* name, const Operand& operand, const DeviceMesh& mesh);
 std::vector<ShardTensor> on_one_mesh(const char* name, std::span<const Operand> operands);
+
+/// Operands on one mesh, of which the last may be left out, or be undefined `ShardTensor`s.
+struct SomeOperands {
+  SomeOperands(const char* name, std::vector<Operand> required,
+               const std::vector<std::optional<Operand>>& optional);
+
+  /// Undefined for one that is left out.
+  const ShardTensor& operator[](int index) const { return all[index]; }
+
+  std::vector<ShardTensor> given;
+  std::vector<ShardTensor> all;
+};
 
 /// The promotion of all their dtypes, with numbers as weak.
 DType result_type(std::span<const Operand* const> operands);
@@ -41,6 +54,9 @@ template <typename... Args>
 inline int checked_dim(int dim, int ndim) { return normalize_dim(operation(), dim, ndim); }
 /// In their order. Throws if one is repeated.
 std::vector<int> checked_dims(const Dims& dims, int ndim);
+
+/// The inexact dtype of their promotion. Throws if that is complex.
+DType real_result_type(std::span<const ShardTensor> tensors);
 
 bool broadcasts_to(const Shape& shape, const Shape& target);
 

@@ -44,12 +44,7 @@ struct Selection {
   // Replicas of the source that have different rows to add hold terms of the outcome.
   ShardTensor put(const ShardTensor& rows) const {
     const Tensor part = aligned(rows, result).local();
-    Draft draft(source);
-    for (size_t axis = 0; axis < draft.placements.size(); ++axis) {
-      if (draft.placements[axis].is_replicate() && result.placements()[axis].is_shard())
-        draft.placements[axis] = Partial();
-    }
-    const ShardTensor total = zeros(draft.spec(), rows.dtype());
+    const ShardTensor total = zeros(summed_over(source, result), rows.dtype());
     if (rows.mesh().is_member()) routes->add(rows_of(total.local()), part, dim.value_or(0));
     return record(total, {rows}, {},
                   [self = *this](const Backward& from, int) { return self.take(from.gradient()); });
@@ -131,23 +126,13 @@ Selection select_by_index(const ShardTensor& x, int dim, const ShardTensor& inde
 // Where this rank's part of a one-dimensional mask is true, and how often every piece is.
 struct Hits {
   explicit Hits(const ShardTensor& mask) {
-    const MeshState& mesh = mask.mesh().state();
-    const Layout& layout = mask.spec().layout();
     const Tensor values =
         mask.device().is_cpu() ? contiguous(mask.local()) : mask.local().to(Device::cpu());
     const auto* is_true = values.data<bool>();
     for (int64_t row = 0, count = values.numel(); row < count; ++row) {
       if (is_true[row]) rows.push_back({0, row});
     }
-    lengths.assign(layout.pieces(0), std::ssize(rows));
-    if (ProcessGroup& audience = mesh.require_audience(operation());
-        layout.pieces(0) > 1 || audience.size() > mesh.topology.size()) {
-      const std::vector<int64_t> counts = gather_values(audience, operation(), lengths[0]);
-      for (int member = 0; member < audience.size(); ++member) {
-        if (const auto place = mesh.topology.coordinate_of(audience.ranks()[member]))
-          lengths[layout.piece_at(0, *place)] = counts[member];
-      }
-    }
+    lengths = gather_by_piece<int64_t>(mask.spec(), 0, std::ssize(rows));
     for (const int64_t length : lengths) total += length;
   }
 

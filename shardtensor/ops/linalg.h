@@ -12,6 +12,10 @@ namespace shardtensor {
 /// result may be `Partial`. One of a single element is replicated.
 ShardTensor matmul(const Operand& a, const Operand& b);
 
+/// `matmul(x, transpose(weight)) + bias`, for a `weight` of [outputs, inputs]. An undefined `bias`
+/// is none.
+ShardTensor linear(const Operand& x, const Operand& weight, const Operand& bias = ShardTensor());
+
 /// NumPy's subscripts, as in `einsum("bij,bjk->bik", {a, b})`, with "...", repeated letters and an
 /// implicit output. Operands are multiplied in pairs, the one with the smallest product first.
 ShardTensor einsum(std::string_view subscripts, const Operands& operands);

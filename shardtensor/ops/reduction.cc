@@ -35,19 +35,22 @@ int64_t Reduction::count() const {
   return product;
 }
 
+Tensor Reduction::no_totals(ReduceOp op, DType dtype) const {
+  Shape shape = spec_.local_box().shape;
+  for (int dim = 0; spec_.mesh().is_member() && dim < shape.size(); ++dim) {
+    if (is_single_ || std::ranges::count(dims_, dim) != 0) shape[dim] = 1;
+  }
+  return fresh_totals(op, shape, dtype, spec_.mesh().device());
+}
+
 Tensor Reduction::own(ReduceOp op, const Tensor& part) const {
-  Tensor totals = own(op, part.dtype(), part.restrided(part.dtype(), {0}, {1}, 0),
-                      [](const Box&) { return Tensor(); });
+  Tensor totals = no_totals(op, part.dtype());
   reduce_into(op, totals, part);
   return totals;
 }
 
 Tensor Reduction::own(ReduceOp op, DType dtype, const Tensor& part, Terms terms) const {
-  Shape shape = spec_.local_box().shape;
-  for (int dim = 0; spec_.mesh().is_member() && dim < shape.size(); ++dim) {
-    if (is_single_ || std::ranges::count(dims_, dim) != 0) shape[dim] = 1;
-  }
-  Tensor totals = fresh_totals(op, shape, dtype, part.device());
+  Tensor totals = no_totals(op, dtype);
   for_each_slab(
       part, [&](const Box& slab) { reduce_into(op, slice_broadcast(totals, slab), terms(slab)); });
   return totals;

@@ -22,6 +22,8 @@ class Reduction {
   /// The terms of each result.
   int64_t count() const;
 
+  /// This rank's totals before they have taken in any terms of `dtype`.
+  Tensor no_totals(ReduceOp op, DType dtype) const;
   /// This rank's totals, of its part or of terms of `dtype` computed from it.
   Tensor own(ReduceOp op, const Tensor& part) const;
   Tensor own(ReduceOp op, DType dtype, const Tensor& part, Terms terms) const;

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
-#include "shardtensor/base/fingerprint.h"
-#include "shardtensor/core/shard_tensor.h"
+#include "shardtensor/ops/peers.h"
 
 namespace shardtensor::internal {
 
@@ -30,15 +30,10 @@ class RowRoutes {
   /// Rows in order of their ranks: those of holder h are from `starts[h]` on.
   struct Listing {
     std::vector<int64_t> rows;
-    std::vector<int64_t> starts;
+    Starts starts;
   };
 
-  void exchange(bool is_metadata, const Tensor& outgoing, const std::vector<int64_t>& sent,
-                const Tensor& incoming, const std::vector<int64_t>& received, int dim) const;
-
-  DeviceMesh mesh_;
-  Fingerprint specs_;
-  std::vector<int> holders_;
+  std::optional<Peers> holders_;  // Unless this rank is the only one.
   Listing asked_;
   Listing served_;
   /// For each wanted row, its place in `asked_` or, if this rank is the only holder, in its part.

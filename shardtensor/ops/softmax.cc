@@ -18,9 +18,8 @@ struct Exponentials {
   // With `keeps`, they are left in `values`.
   Exponentials(const ShardTensor& x, const Dims& dims, bool keepdims, bool keeps)
       : reduction(resolved_spec(x), dims, keepdims),
-        dtype(inexact_dtype(x.dtype())),
+        dtype(real_result_type({&x, 1})),
         working(at_least_single(dtype)) {
-    if (is_complex(dtype)) reject("it is not defined for %s", to_string(dtype));
     part = aligned(x, reduction.spec()).local();
     shift = reduction.across(ReduceOp::kMax, reduction.own(ReduceOp::kMax, part), x.dtype())
                 .astype(working);

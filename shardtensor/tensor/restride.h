@@ -32,6 +32,11 @@ Tensor parts_of(const Tensor& tensor);
 /// One of those parts.
 Tensor part_of(const Tensor& tensor, bool is_imaginary);
 
+/// Null if it has no elements, or is undefined.
+inline void* address_of(const Tensor& tensor) {
+  return tensor.numel() != 0 ? tensor.raw_data() : nullptr;
+}
+
 // Each of these is a copy only if it has to be.
 
 Tensor reshaped(const Tensor& tensor, const Shape& shape);

@@ -10,17 +10,13 @@
 #include <numbers>
 
 #include "shardtensor/kernels/cuda/vendor.h"
+#include "tests/cuda_double/handle.h"
 #include "tests/cuda_double/machine.h"
 
 namespace shardtensor::test {
 namespace {
 
 using Number = std::complex<double>;
-
-struct Handle {
-  int device = chosen_device().value_or(0);
-  cudaStream_t stream = nullptr;
-};
 
 struct Plan : Handle {
   int64_t n = 0;
@@ -65,21 +61,6 @@ struct Matrix {
   int64_t step = 0;
   int64_t start = 0;
 };
-
-// Puts `work`, which touches `memory`, on the handle's stream.
-void enqueue(const void* opaque, std::vector<const void*> memory, std::function<void()> work) {
-  const Call call;
-  const Handle handle = *static_cast<const Handle*>(opaque);
-  call->require(handle.device == chosen_device(), "a library's handle is of another GPU");
-  Machine::enqueue(call->queue_of(handle.stream, "a library"),
-                   [handle, memory = std::move(memory), work = std::move(work)] {
-                     const auto is_usable = [&](const void* data) {
-                       return machine().may_touch(data, 1, handle.device, "a library");
-                     };
-                     if (std::ranges::all_of(memory, is_usable)) work();
-                     return true;
-                   });
-}
 
 void substitute(const Matrix& a, const Matrix& b, int64_t n, int64_t columns, bool is_upper,
                 bool is_unit) {
@@ -151,23 +132,24 @@ cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
                       long long c_step, int count) {                                               \
     const bool a_turns = a_form == CUBLAS_OP_T;                                                    \
     const bool b_turns = b_form == CUBLAS_OP_T;                                                    \
-    if (lda < (a_turns ? k : m) || ldb < (b_turns ? n : k) || ldc < m ||                           \
-        Matrix{beta, type}.get(0, 0) != 0.0) {                                                     \
+    if (lda < (a_turns ? k : m) || ldb < (b_turns ? n : k) || ldc < m) {                           \
       return CUBLAS_STATUS_INVALID_VALUE;                                                          \
     }                                                                                              \
-    enqueue(handle, {a, b, c}, [=, factor = Matrix{alpha, type}.get(0, 0)] {                       \
-      for (int64_t at = 0; at < int64_t{count} * m * n; ++at) {                                    \
-        const int64_t i = at % m, j = at / m % n, index = at / m / n;                              \
-        const Matrix left = {a, type, lda, index * a_step},                                        \
-                     right = {b, type, ldb, index * b_step};                                       \
-        Number total = 0;                                                                          \
-        for (int l = 0; l < k; ++l) {                                                              \
-          total += (a_turns ? left.get(l, i) : left.get(i, l)) *                                   \
-                   (b_turns ? right.get(j, l) : right.get(l, j));                                  \
-        }                                                                                          \
-        Matrix{c, type, ldc, index * c_step}.set(i, j, factor* total);                             \
-      }                                                                                            \
-    });                                                                                            \
+    enqueue(handle, {a, b, c},                                                                     \
+            [=, factor = Matrix{alpha, type}.get(0, 0), kept = Matrix{beta, type}.get(0, 0)] {     \
+              for (int64_t at = 0; at < int64_t{count} * m * n; ++at) {                            \
+                const int64_t i = at % m, j = at / m % n, index = at / m / n;                      \
+                const Matrix left = {a, type, lda, index * a_step},                                \
+                             right = {b, type, ldb, index * b_step};                               \
+                Number total = 0;                                                                  \
+                for (int l = 0; l < k; ++l) {                                                      \
+                  total += (a_turns ? left.get(l, i) : left.get(i, l)) *                           \
+                           (b_turns ? right.get(j, l) : right.get(l, j));                          \
+                }                                                                                  \
+                const Matrix out = {c, type, ldc, index * c_step};                                 \
+                out.set(i, j, (kept == 0.0 ? 0 : kept * out.get(i, j)) + factor * total);          \
+              }                                                                                    \
+            });                                                                                    \
     return CUBLAS_STATUS_SUCCESS;                                                                  \
   }                                                                                                \
   cublasStatus_t trsm(cublasHandle_t handle, cublasSideMode_t side, cublasFillMode_t part,         \

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "shardtensor/kernels/cuda/kernels.h"
+#include "shardtensor/kernels/portable/job_threads.h"
 #include "shardtensor/kernels/portable/work_threads.h"
 #include "tests/cuda_double/machine.h"
 
@@ -57,8 +58,10 @@ bool may_run(const Table& table, int device) {
   });
 }
 
-bool may_run(const Work& work, int device) {
-  return std::ranges::all_of(work.data, [&](const std::byte* data) {
+// For `Work` and `Jobs`.
+template <typename Parameter>
+bool may_run(const Parameter& parameter, int device) {
+  return std::ranges::all_of(parameter.data, [&](const void* data) {
     return data == nullptr || machine().may_touch(data, 1, device, "a kernel");
   });
 }
@@ -77,9 +80,10 @@ std::function<bool()> step_of(const void* entry, const void* parameter, uint32_t
   };
 }
 
-bool takes_table(const void* entry) {
-  for (int kernel = 0; kernel <= static_cast<int>(kLastKernel); ++kernel) {
-    if (entry == entry_of(static_cast<Kernel>(kernel))) return true;
+template <typename Kind>
+bool is_among(const void* entry, Kind last) {
+  for (int kernel = 0; kernel <= static_cast<int>(last); ++kernel) {
+    if (entry == entry_of(static_cast<Kind>(kernel))) return true;
   }
   return false;
 }
@@ -94,6 +98,12 @@ int get_current_context(void** context) {
 const void* entry_of(Kernel kernel) {
   return dispatch_kernel(kernel, [](auto chosen) {
     return reinterpret_cast<const void*>(&run_thread<decltype(chosen)::value>);
+  });
+}
+
+const void* entry_of(JobKernel kernel) {
+  return dispatch_jobs(kernel, [](auto chosen) {
+    return reinterpret_cast<const void*>(&run_job_thread<decltype(chosen)::value>);
   });
 }
 
@@ -292,8 +302,10 @@ cudaError_t cudaLaunchKernel(const void* entry, dim3 grid, dim3 block, void** ar
   call->require(grid.x > 0 && block.x > 0 && block.x <= 1024, "an invalid launch geometry");
   ++call->counts.launches;
   const std::shared_ptr<Queue>& queue = call->queue_of(stream, "cudaLaunchKernel");
-  const auto step_of =
-      cuda::takes_table(entry) ? cuda::step_of<cuda::Table> : cuda::step_of<cuda::Work>;
+  const auto step_of = cuda::is_among(entry, cuda::kLastKernel) ? cuda::step_of<cuda::Table>
+                       : cuda::is_among(entry, shardtensor::internal::JobKernel::kSearch)
+                           ? cuda::step_of<shardtensor::internal::Jobs>
+                           : cuda::step_of<cuda::Work>;
   Machine::enqueue(queue, step_of(entry, arguments[0], grid.x, block.x, queue->device));
   return cudaSuccess;
 }

@@ -10,6 +10,7 @@ from pathlib import Path
 HEAT = os.path.abspath("examples/heat/heat")
 INVERSE_HEAT = os.path.abspath("examples/inverse_heat/inverse_heat")
 NPB_FT = os.path.abspath("examples/npb_ft/npb_ft")
+PARTICLES = os.path.abspath("examples/particles/particles")
 EMBED = os.path.abspath("examples/embed/embed")
 COMMAND = os.path.abspath("tools/cli/shardtensor")
 HOST = os.path.abspath("tests/support/host_program")

@@ -64,12 +64,15 @@ class CommandTest(ProgramTest):
         self.assertIn("--dtype", self.succeed(COMMAND, "plan", "--help"))
 
     def test_bench_checks_and_times_every_contender(self):
-        words = ["bench", "--size", 512, "--rounds", 1, "--only", "512", "--report", "times.json"]
+        words = ["bench", "--size", 512, "--rounds", 1, "--only", "512x", "--report", "times.json"]
         self.assertEqual(self.succeed(COMMAND, *words, ranks=2).count("ratio"), 11)
         times = json.loads((self.folder / "times.json").read_text())
         contenders = {"ours on MPI", "ours on Gloo", "plain MPI", "plain Gloo", "floor"}
         self.assertEqual(set(times["P to R, 512x512 float32"]), contenders)
         for only, comparisons in (("heat", 2), ("matmul", 1), ("fftn", 2), ("8x8", 1)):
             words = ["bench", "--size", 600, "--rounds", 1, "--only", only]
+            self.assertEqual(self.succeed(COMMAND, *words, ranks=3).count("ratio"), comparisons)
+        for only, comparisons in (("conv", 3), ("attention", 4), ("knn", 1)):
+            words = ["bench", "--size", 200, "--rounds", 1, "--only", only]
             self.assertEqual(self.succeed(COMMAND, *words, ranks=3).count("ratio"), comparisons)
         self.refuse(COMMAND, "bench", saying=["mpirun -n 2"])

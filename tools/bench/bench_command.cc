@@ -20,15 +20,16 @@
 ABSL_FLAG(int32_t, rounds, 21, "the number of samples of each contender");
 ABSL_FLAG(int64_t, size, 4096, "the large matrices' side, which the other sizes follow");
 ABSL_FLAG(std::string, only, "", "a part of the names of the cases to run");
-ABSL_FLAG(std::string, report, "", "a file to write the times to, as JSON and in seconds");
+ABSL_FLAG(std::string, report, "",
+          "a file to write the times to, as JSON and in seconds, or bytes");
 
 namespace shardtensor::tools {
 namespace {
 
 constexpr const char* kUsage =
     "usage: mpirun -n 2 shardtensor bench [OPTIONS]\n"
-    "Times shardtensor beside hand-written code. Targets are for 2 ranks and the default "
-    "size.";
+    "Times shardtensor beside hand-written code. Targets are for the default size on 2 ranks, or "
+    "on 4 with --only memory.";
 
 constexpr int64_t kTargetSize = 4096;
 constexpr int64_t kLargestSize = 32768;  // The baselines count elements in an int.
@@ -41,13 +42,44 @@ struct Comparison {
   // The most that our time may be over the baseline's, or in seconds.
   std::optional<double> ratio_target = {};
   std::optional<double> time_target = {};
+  int target_ranks = 2;
 };
 
 struct Case {
   std::string name;
   std::function<Times(const Arena&)> race;
   std::vector<Comparison> comparisons;
+  // Whether its figures are bytes instead.
+  bool is_memory = false;
 };
+
+std::vector<Case> domain_cases(int64_t size) {
+  constexpr double kLeastSpeedUp = 1.7;
+  const int64_t side = internal::ceil_div(size, 4);
+  const int64_t tokens = 2 * size;
+  const int64_t points = std::max<int64_t>(size * size / 16, 64);
+  const std::string image = absl::StrFormat("1x32x%dx%d float32", side, side);
+  const std::string sequence = absl::StrFormat("1x8x%dx64 float32", tokens);
+  const auto of_size = [](Times (*run)(const Arena&, int64_t), int64_t its_size) {
+    return [=](const Arena& arena) { return run(arena, its_size); };
+  };
+  const std::vector<Comparison> speed_up = {{kOursMpi, kOneRank, 1 / kLeastSpeedUp},
+                                            {kOursGloo, kOneRank, 1 / kLeastSpeedUp}};
+  const Comparison share = {kOursGloo, kOneRank, 0.3, {}, /*target_ranks=*/4};
+  return {{"conv and backward, " + image, of_size(race_convolution, side), speed_up},
+          {"attention, " + sequence, of_size(race_attention, tokens), speed_up},
+          {absl::StrFormat("knn, 8 of %d points", points),
+           of_size(race_knn, points),
+           {{kOursMpi, kNLogN, 1.25}}},
+          {"memory of conv and backward, " + image,
+           of_size(weigh_convolution, side),
+           {share},
+           /*is_memory=*/true},
+          {"memory of attention, " + sequence,
+           of_size(weigh_attention, tokens),
+           {share, {kOneRank, kLinear, 1.0}},
+           /*is_memory=*/true}};
+}
 
 std::vector<Case> all_cases(int64_t size, int ranks) {
   const auto even = [=](int64_t side) { return internal::ceil_div(side, ranks) * ranks; };
@@ -83,6 +115,7 @@ std::vector<Case> all_cases(int64_t size, int ranks) {
                    [=](const Arena& arena) { return race_fft(arena, {side, side, side / 2}); },
                    {{kOursMpi, kFftwMpi, 0.9}, {kOursGloo, kFftwMpi}}});
 #endif
+  std::ranges::copy(domain_cases(size), std::back_inserter(cases));
   return cases;
 }
 
@@ -91,10 +124,15 @@ std::string duration_text(double seconds) {
                         : absl::StrFormat("%.2f ms", seconds * 1e3);
 }
 
-void print_case(const Case& test, const Times& times, bool has_targets) {
+void print_case(const Case& test, const Times& times, int ranks, int64_t size) {
+  const auto text_of = [&](const char* who) {
+    return test.is_memory ? absl::StrFormat("%.1f MiB", times.at(who) / (1 << 20))
+                          : duration_text(times.at(who));
+  };
   absl::PrintF("%s%s\n", test.name,
                times.contains(kFloor) ? " (floor " + duration_text(times.at(kFloor)) + ")" : "");
-  for (const auto& [ours, baseline, ratio_target, time_target] : test.comparisons) {
+  for (const auto& [ours, baseline, ratio_target, time_target, target_ranks] : test.comparisons) {
+    const bool has_targets = ranks == target_ranks && size == kTargetSize;
     const double ratio = times.at(ours) / times.at(baseline);
     std::string verdict;
     if (has_targets && ratio_target)
@@ -103,8 +141,8 @@ void print_case(const Case& test, const Times& times, bool has_targets) {
     if (has_targets && time_target)
       verdict = absl::StrFormat("   target %s %s", duration_text(*time_target),
                                 times.at(ours) < *time_target ? "met" : "MISSED");
-    absl::PrintF("  %-12s %10s   %-10s %10s   ratio %.2f%s\n", ours, duration_text(times.at(ours)),
-                 baseline, duration_text(times.at(baseline)), ratio, verdict);
+    absl::PrintF("  %-12s %10s   %-10s %10s   ratio %.2f%s\n", ours, text_of(ours), baseline,
+                 text_of(baseline), ratio, verdict);
   }
   std::fflush(stdout);
 }
@@ -140,7 +178,7 @@ void bench(World& world) {
   for (const Case& test : all_cases(size, world.size())) {
     if (test.name.find(only) == std::string::npos) continue;
     const Times times = test.race(arena);
-    if (is_root) print_case(test, times, world.size() == 2 && size == kTargetSize);
+    if (is_root) print_case(test, times, world.size(), size);
     members.push_back(json_member(test.name, times));
   }
   if (const std::string name = "halo planning, 65,536 ranks";

@@ -37,6 +37,16 @@ Times race_matmul(const Arena& arena, int64_t side);
 /// A 3-D complex128 transform. Only builds with FFTW have it.
 Times race_fft(const Arena& arena, const Shape& shape);
 
+// On all ranks and on one: a 3x3 convolution with its gradients, and attention.
+Times race_convolution(const Arena& arena, int64_t side);
+Times race_attention(const Arena& arena, int64_t tokens);
+// Their peak tensor memory per rank, in bytes.
+Times weigh_convolution(const Arena& arena, int64_t side);
+Times weigh_attention(const Arena& arena, int64_t tokens);
+
+/// The neighbours of all points, and of an eighth as many.
+Times race_knn(const Arena& arena, int64_t count);
+
 /// The slowest of a few ranks' median times to plan a halo, on meshes of 65,536 ranks.
 double time_halo_planning();
 

@@ -17,6 +17,10 @@ inline constexpr const char* kPlainLoop = "plain loop";
 inline constexpr const char* kPlainBlas = "plain BLAS";
 inline constexpr const char* kFftwMpi = "FFTW-MPI";
 inline constexpr const char* kFloor = "floor";
+inline constexpr const char* kOneRank = "one rank";
+/// What a smaller run of ours predicts.
+inline constexpr const char* kNLogN = "n log n";
+inline constexpr const char* kLinear = "linear";
 
 /// One way to do a case's work. Every rank of MPI_COMM_WORLD calls both functions.
 struct Contender {

@@ -73,13 +73,14 @@ class OpenBlas final : public Algebra {
     };
     with_routine(p.dtype, cblas_sgemm, cblas_dgemm, cblas_cgemm, cblas_zgemm,
                  [&]<typename T>(T one, auto gemm) {
-                   const T zero = 0;
+                   const T scale = one * static_cast<decltype(std::real(one))>(p.scaling.scale);
+                   const T kept = p.scaling.accumulates ? one : T();
                    for (int64_t index = 0; index < p.batch; ++index) {
                      const auto at = [&](const Matrices& side) {
                        return matrix_at<T>(side.data, index, side.batch_step);
                      };
-                     gemm(CblasColMajor, form(p.a), form(p.b), p.m, p.n, p.k, factor(one), at(p.a),
-                          p.a.column_step, at(p.b), p.b.column_step, factor(zero), at(p.c),
+                     gemm(CblasColMajor, form(p.a), form(p.b), p.m, p.n, p.k, factor(scale),
+                          at(p.a), p.a.column_step, at(p.b), p.b.column_step, factor(kept), at(p.c),
                           p.c.column_step);
                    }
                  });

@@ -5,6 +5,8 @@
 #include <span>
 
 #include "shardtensor/base/reduce_op.h"
+#include "shardtensor/kernels/cpu/filter.h"
+#include "shardtensor/kernels/portable/found.h"
 #include "shardtensor/kernels/portable/function.h"
 #include "shardtensor/kernels/portable/libraries.h"
 #include "shardtensor/tensor/restride.h"
@@ -30,6 +32,15 @@ void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const
 void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
 Algebra& algebra();
 void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim, double scale);
+/// In float32 only.
+Convolve convolution(ConvolutionPass pass, const Filter& filter);
+void resample(const Jobs& jobs);
+void attend_to_neighbors(const Jobs& jobs);
+/// All have the same rows, each of them contiguous.
+void take_in_scores(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
+                    const Tensor& sums);
+/// Of compact float64 points.
+PointSearch tree_of(const Tensor& points, int64_t first_index);
 
 /// Whether this build has FFTW.
 bool can_transform();

@@ -20,6 +20,12 @@ int kernel_threads() {
   return is_chosen ? omp_get_max_threads() : std::min(kernel_cores, omp_get_max_threads());
 }
 
+OpenMpThreads::OpenMpThreads() : hosts_count_(omp_get_max_threads()) {
+  omp_set_num_threads(kernel_threads());
+}
+
+OpenMpThreads::~OpenMpThreads() { omp_set_num_threads(hosts_count_); }
+
 void run_in_parallel(int64_t count, int64_t most_threads,
                      absl::FunctionRef<void(int64_t, int64_t)> fn) {
   const auto threads = static_cast<int>(std::min<int64_t>(most_threads, kernel_threads()));

@@ -11,6 +11,18 @@ namespace shardtensor::internal {
 void set_kernel_cores(int cores);
 int kernel_threads();
 
+/// While it lives, a library that uses OpenMP on this thread gets `kernel_threads()`.
+class OpenMpThreads {
+ public:
+  OpenMpThreads();
+  OpenMpThreads(const OpenMpThreads&) = delete;
+  OpenMpThreads& operator=(const OpenMpThreads&) = delete;
+  ~OpenMpThreads();
+
+ private:
+  int hosts_count_;
+};
+
 void run_in_parallel(int64_t count, int64_t most_threads,
                      absl::FunctionRef<void(int64_t, int64_t)> fn);
 

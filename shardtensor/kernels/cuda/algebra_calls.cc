@@ -23,6 +23,15 @@ void with_routine(DType dtype, auto s, auto d, auto c, auto z, Fn fn) {
   if (dtype == DType::kComplex128) fn(cuDoubleComplex{1, 0}, z);
 }
 
+template <typename T>
+T real_as(double value) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return static_cast<T>(value);
+  } else {
+    return {static_cast<decltype(T::x)>(value), 0};
+  }
+}
+
 // The matrices of a batch, for cuSOLVER's untyped calls.
 struct Batch {
   explicit Batch(const Algebra::Systems& given) : systems(given) {
@@ -54,10 +63,11 @@ class AlgebraCalls final : public Algebra {
         p.dtype, CUBLAS(cublasSgemmStridedBatched), CUBLAS(cublasDgemmStridedBatched),
         CUBLAS(cublasCgemmStridedBatched), CUBLAS(cublasZgemmStridedBatched),
         [&]<typename T>(T one, auto gemm) {
-          const T zero = {};
+          const T scale = real_as<T>(p.scaling.scale);
+          const T kept = p.scaling.accumulates ? one : T();
           const auto data = [](const Matrices& side) { return reinterpret_cast<T*>(side.data); };
-          gemm(turn.blas(), form(p.a), form(p.b), p.m, p.n, p.k, &one, data(p.a), p.a.column_step,
-               p.a.batch_step, data(p.b), p.b.column_step, p.b.batch_step, &zero, data(p.c),
+          gemm(turn.blas(), form(p.a), form(p.b), p.m, p.n, p.k, &scale, data(p.a), p.a.column_step,
+               p.a.batch_step, data(p.b), p.b.column_step, p.b.batch_step, &kept, data(p.c),
                p.c.column_step, p.c.batch_step, static_cast<int>(p.batch));
         });
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "shardtensor/base/cuda/table.h"
+#include "shardtensor/kernels/portable/jobs.h"
 #include "shardtensor/kernels/portable/work.h"
 
 namespace shardtensor::internal::cuda {
@@ -9,5 +10,7 @@ namespace shardtensor::internal::cuda {
 const void* entry_of(Kernel kernel);
 /// Likewise, with a `Work`.
 const void* entry_of(WorkKernel kernel);
+/// Likewise, with `Jobs`.
+const void* entry_of(JobKernel kernel);
 
 }  // namespace shardtensor::internal::cuda

@@ -180,10 +180,18 @@ class RuntimeCalls final : public Driver {
     launch_entry(entry_of(work.kernel), &work, blocks, stream);
   }
 
+  void launch(const Jobs& jobs, uint32_t blocks, Stream stream) override {
+    launch_entry(entry_of(jobs.kernel), &jobs, blocks, stream);
+  }
+
   Algebra& algebra() override { return algebra_calls(*this); }
 
   void transform(const Transforms& transforms, Stream stream) override {
     run_transforms(*this, transforms, stream);
+  }
+
+  bool convolve(const Convolution& convolution, Stream stream) override {
+    return run_convolution(*this, convolution, stream);
   }
 
   Nccl& nccl() override { return nccl_calls(); }

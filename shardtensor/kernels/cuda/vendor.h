@@ -1,6 +1,6 @@
 #pragma once
 
-// cuBLAS, cuSOLVER and cuFFT take up a gigabyte, so each is loaded when it is first called.
+// cuBLAS, cuSOLVER, cuFFT and cuDNN take up gigabytes, so each is loaded when it is first called.
 
 #include <string>
 
@@ -20,12 +20,16 @@ struct VendorCall;
 template <typename Status, typename... Parameters>
 struct VendorCall<Status(Parameters...)> {
   void operator()(Parameters... arguments) const {
-    const Status status =
-        reinterpret_cast<Status (*)(Parameters...)>(vendor_function(library, name))(arguments...);
-    if (status != Status()) {
+    if (const Status outcome = status(arguments...); outcome != Status()) {
       throw Error(ErrorCode::kDevice,
-                  std::string(name) + " failed with status " + std::to_string(status));
+                  std::string(name) + " failed with status " + std::to_string(outcome));
     }
+  }
+
+  /// For a call that may fail.
+  Status status(Parameters... arguments) const {
+    return reinterpret_cast<Status (*)(Parameters...)>(vendor_function(library, name))(
+        arguments...);
   }
 
   const char* library;
@@ -70,5 +74,6 @@ class Workspace {
 
 Algebra& algebra_calls(Driver& driver);
 void run_transforms(Driver& driver, const Transforms& transforms, Stream stream);
+bool run_convolution(Driver& driver, const Convolution& call, Stream stream);
 
 }  // namespace shardtensor::internal::cuda

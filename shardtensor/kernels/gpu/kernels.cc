@@ -204,6 +204,12 @@ void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const 
   launch(work, out.device());
 }
 
+void launch(const Jobs& jobs, Device device) {
+  if (jobs.count == 0) return;
+  cuda::driver().launch(jobs, static_cast<uint32_t>(ceil_div(jobs.count, cuda::kThreadsPerBlock)),
+                        current_stream(device));
+}
+
 // cuFFT gets compact lines, and the copies that make them also convert and scale.
 void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim, double scale) {
   const DType real = real_dtype(out.dtype());

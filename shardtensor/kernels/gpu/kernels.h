@@ -6,6 +6,7 @@
 
 #include "shardtensor/base/reduce_op.h"
 #include "shardtensor/kernels/portable/function.h"
+#include "shardtensor/kernels/portable/jobs.h"
 #include "shardtensor/kernels/portable/libraries.h"
 #include "shardtensor/tensor/restride.h"
 
@@ -19,5 +20,6 @@ void scan(const Tensor& out, const Tensor& terms, int dim, const Tensor& start);
 void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
 void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
 void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim, double scale);
+void launch(const Jobs& jobs, Device device);
 
 }  // namespace shardtensor::internal::gpu

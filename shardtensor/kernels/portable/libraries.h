@@ -2,6 +2,7 @@
 
 // The calls that go to a device's numerical libraries.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -9,6 +10,12 @@
 #include "shardtensor/base/stream.h"
 
 namespace shardtensor::internal {
+
+struct Scaling {
+  double scale = 1;
+  /// Whether a product is added to its target.
+  bool accumulates = false;
+};
 
 /// BLAS and LAPACK over batches, in float32, float64, complex64 or complex128. No size is 0 or
 /// beyond an `int`. On a GPU the work goes on the problem's stream.
@@ -22,7 +29,7 @@ class Algebra {
     bool is_transposed = false;
   };
 
-  /// c = a b, where a is m by k and b is k by n once they are transposed.
+  /// c = scale a b, where a is m by k and b is k by n once they are transposed.
   struct Product {
     Stream stream;
     DType dtype;
@@ -33,6 +40,7 @@ class Algebra {
     Matrices a;
     Matrices b;
     Matrices c;
+    Scaling scaling = {};
   };
 
   /// Compact column-major matrices: `a` is n by n, and `b` is n by `columns`.
@@ -71,6 +79,40 @@ struct Transforms {
   int64_t lines;
   std::byte* input;  ///< May be spoilt.
   std::byte* output;
+};
+
+enum class ConvolutionPass : uint8_t {
+  kForward,   ///< Sets the output.
+  kToInput,   ///< Sets the input to the adjoint of that.
+  kToWeight,  ///< Adds the adjoint to the weight.
+};
+
+/// With no padding, in 1 to 3 `dims`.
+struct ConvolutionShape {
+  int64_t output(int dim) const {
+    return (input[dim] - (taps[dim] - 1) * dilation[dim] - 1) / stride[dim] + 1;
+  }
+
+  friend bool operator==(const ConvolutionShape&, const ConvolutionShape&) = default;
+
+  int dims;
+  int64_t batch;
+  int64_t input_channels;
+  int64_t output_channels;
+  int64_t groups;
+  std::array<int64_t, 3> input = {};
+  std::array<int64_t, 3> taps = {};
+  std::array<int64_t, 3> stride = {};
+  std::array<int64_t, 3> dilation = {};
+};
+
+/// For a GPU, on compact tensors whose sizes fit an `int`.
+struct Convolution {
+  ConvolutionPass pass;
+  ConvolutionShape shape;
+  float* input;
+  float* weight;
+  float* output;
 };
 
 }  // namespace shardtensor::internal

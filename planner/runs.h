@@ -1,0 +1,76 @@
+#pragma once
+
+// What halos and windows share. A box of positions that a rank wants is a product of
+// one-dimensional runs, so each dimension is planned alone.
+
+#include <vector>
+
+#include "shardtensor/mesh/halo_options.h"
+#include "shardtensor/mesh/layout.h"
+
+namespace shardtensor::internal {
+
+/// Positions along one dimension, perhaps beyond its ends.
+struct Range {
+  int64_t length() const { return end - begin; }
+
+  friend bool operator==(const Range&, const Range&) = default;
+
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+inline Range range_of(const Box& box, int dim) {
+  return {box.offset[dim], box.offset[dim] + box.shape[dim]};
+}
+
+/// Where positions from one on take their values, for `length` cells at most.
+struct Image {
+  int64_t source;
+  int64_t step;
+  int64_t length;
+};
+
+/// Of a position within or beyond a dimension whose edge repeats cells, of which it has some.
+Image image_of(int64_t position, int64_t extent, Edge::Kind edge);
+
+/// Cells from `box.offset` on, moving by `steps`: 1, -1 at a reflecting edge, 0 at a replicating.
+struct SourceCells {
+  Box box;
+  Shape steps;
+};
+
+/// Consecutive positions that one piece wants from one piece.
+struct Run {
+  int64_t receiver;
+  int64_t owner;
+  int64_t position;
+  int64_t length;
+  int64_t source;  ///< The global index that `position` takes its value from.
+  int64_t step;
+
+  /// Whether the positions are just cells of the receiver's own.
+  bool is_in_place() const { return receiver == owner && position == source; }
+};
+
+/// Appends the runs that make up `range` for `piece`, but for those beyond edges that repeat no
+/// cells.
+void add_runs(const Layout& layout, int dim, int64_t piece, Range range, const Sides<Edge>& edges,
+              std::vector<Run>& runs);
+
+/// One run per dimension, put together. Indices are global.
+struct RunBlock {
+  Coordinate receiver;
+  Coordinate owner;
+  Box positions;
+  SourceCells cells;
+  /// How many of its runs are not in place.
+  int foreign_dims;
+};
+
+/// Calls `fn` on each combination of runs, for ranks at `place` on the axes that shard nothing.
+/// Both ends of a message see the combinations between them in the same order.
+void for_each_block(const Layout& layout, const std::vector<std::vector<Run>>& runs,
+                    const Coordinate& place, absl::FunctionRef<void(const RunBlock&)> fn);
+
+}  // namespace shardtensor::internal

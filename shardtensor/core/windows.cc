@@ -1,0 +1,190 @@
+#include "shardtensor/core/windows.h"
+
+#include <algorithm>
+
+#include "shardtensor/base/assignments.h"
+#include "shardtensor/base/fail.h"
+#include "shardtensor/core/halo_round.h"
+#include "shardtensor/core/mismatch.h"
+#include "shardtensor/core/operator_call.h"
+#include "shardtensor/core/tensor_state.h"
+#include "shardtensor/kernels/cpu/threads.h"
+#include "shardtensor/kernels/tiles.h"
+
+namespace shardtensor::internal {
+namespace {
+
+constexpr int64_t kCpuTileBytes = 1 << 20;
+constexpr int64_t kGpuTileBytes = 1 << 28;
+// How much longer than the others a tile's last dimension should be, since its rows are contiguous.
+constexpr int64_t kRowPreference = 16;
+
+bool contains(const Box& outer, const Box& inner) { return intersect(outer, inner) == inner; }
+
+}  // namespace
+
+Windows::Patchwork::Patchwork(const Windows& windows, const Tensor& part)
+    : windows_(windows), part_(part) {
+  const int rank = windows.input_.mesh().world().rank();
+  for (const WindowPlan::Patch& patch : windows.plan_.wanted) {
+    patches_.push_back(patch.peer == rank
+                           ? Tensor()
+                           : Tensor::empty(patch.positions.shape, part.dtype(), part.device()));
+  }
+}
+
+// Calls `fn(ours, others)` on the two regions of each patch's share in `positions`.
+template <typename Fn>
+void Windows::Patchwork::for_each_overlap(const Box& positions, const Tensor& other, Fn fn) const {
+  for (size_t index = 0; index < patches_.size(); ++index) {
+    const WindowPlan::Patch& patch = windows_.plan_.wanted[index];
+    const Box overlap = intersect(patch.positions, positions);
+    if (overlap.empty()) continue;
+    const Region cells = patches_[index].defined() ? patches_[index].region()
+                                                   : cells_of(part_.region(), patch.cells);
+    fn(cells.subregion(relative_to(overlap, patch.positions.offset)),
+       other.region().subregion(relative_to(overlap, positions.offset)));
+  }
+}
+
+Tensor Windows::Patchwork::read(const Box& positions) const {
+  if (contains(windows_.own_, positions))
+    return part_.slice(relative_to(positions, windows_.own_.offset));
+  Tensor tile = Tensor::empty(positions.shape, part_.dtype(), part_.device());
+  Assignments writes;
+  if (windows_.edge_.kind == Edge::Kind::kConstant) {
+    const Scalar value = windows_.edge_.value.to(tile.dtype(), operation());
+    const Box inside = intersect(positions, whole(windows_.input_.shape()));
+    const auto fill = [&](const Box& beyond) {
+      writes.fill(tile.region().subregion(relative_to(beyond, positions.offset)), value);
+    };
+    inside.empty() ? fill(positions) : for_each_shell(positions, inside, fill);
+  }
+  for_each_overlap(positions, tile,
+                   [&](const Region& ours, const Region& others) { writes.assign(others, ours); });
+  writes.finish();
+  return tile;
+}
+
+void Windows::Patchwork::add(const Box& positions, const Tensor& terms) const {
+  Assignments sums;
+  for_each_overlap(positions, terms, [&](const Region& ours, const Region& others) {
+    sums.assign(ours, others, ReduceOp::kSum);
+  });
+  sums.finish();
+}
+
+void Windows::Patchwork::exchange(bool is_adjoint) const {
+  const WindowPlan& plan = windows_.plan_;
+  const MeshState& mesh = windows_.input_.mesh().state();
+  if (!plan.communicates || !mesh.coordinate) return;
+  Batch& batch = mesh.empty_batch();
+  for (const WindowPlan::Patch& patch : plan.served)
+    batch.sends.push_back({patch.peer, cells_of(part_.region(), patch.cells)});
+  for (size_t index = 0; index < patches_.size(); ++index) {
+    if (patches_[index].defined())
+      batch.receives.push_back({plan.wanted[index].peer, patches_[index].region()});
+  }
+  if (is_adjoint) reverse_into_sums(batch);
+  const Signature signature = {.operation = operation(),
+                               .dtype = part_.dtype(),
+                               .specs = Fingerprint(windows_.input_.layout().fingerprint())
+                                            .add(windows_.result_.layout().fingerprint())};
+  explaining_mismatch(
+      mesh.world, [&] { mesh.members->exchange(signature, batch); },
+      [&] {
+        return absl::StrFormat("windows of %s for a result of shape %s", to_string(windows_.input_),
+                               to_string(windows_.result_.shape()));
+      });
+}
+
+Windows::Windows(ShardSpec input, ShardSpec result, std::vector<Footprint> footprints, Edge edge)
+    : input_(std::move(input)),
+      result_(std::move(result)),
+      footprints_(std::move(footprints)),
+      edge_(edge),
+      own_(input_.local_box()) {
+  if (result_.shape().numel() == 0) return;
+  std::vector<std::vector<Range>> ranges(footprints_.size());
+  for (int dim = 0; dim < std::ssize(footprints_); ++dim) {
+    if (!footprints_[dim].positions_for) continue;
+    const std::span<const int64_t> points = result_.layout().cut_points(dim);
+    for (size_t piece = 0; piece + 1 < points.size(); ++piece) {
+      const Range results = {points[piece], points[piece + 1]};
+      ranges[dim].push_back(results.length() > 0 ? footprints_[dim].positions_for(results)
+                                                 : Range());
+    }
+  }
+  plan_ = plan_windows(input_.layout(), ranges, edge_, input_.mesh().state().coordinate);
+  if (plan_.communicates) permit_communication([] { return "exchange halos"; });
+}
+
+Windows::Patchwork Windows::fetch(const Tensor& part) const {
+  Patchwork cells(*this, part);
+  cells.exchange(/*is_adjoint=*/false);
+  return cells;
+}
+
+Tensor Windows::sum(DType dtype, absl::FunctionRef<void(const Patchwork&)> fn) const {
+  Tensor part = allocate(operation(), input_, dtype).local();
+  part.fill(0);
+  const Patchwork sums(*this, part);
+  for (const Tensor& patch : sums.patches_) {
+    if (patch.defined()) patch.fill(0);
+  }
+  fn(sums);
+  sums.exchange(/*is_adjoint=*/true);
+  return part;
+}
+
+Box Windows::positions_for(const Box& results) const {
+  Box positions = results;
+  for (int dim = 0; dim < std::ssize(footprints_); ++dim) {
+    const Footprint& footprint = footprints_[dim];
+    Range range = range_of(footprint.is_whole_piece ? own_ : results, dim);
+    if (footprint.positions_for) range = footprint.positions_for(range);
+    positions.offset[dim] = range.begin;
+    positions.shape[dim] = range.length();
+  }
+  return positions;
+}
+
+// Leading dimensions, such as the batch, are cut first. Of the others, it is the one along which
+// the overlap between tiles matters least.
+Shape Windows::tile_shape(int64_t most) const {
+  const Box results = result_.local_box();
+  const Shape overlaps = positions_for({results.offset, Shape::filled(own_.shape.size(), 1)}).shape;
+  Shape tile = results.shape;
+  while (true) {
+    int64_t indices = 1;
+    int best = -1;
+    double best_room = 0;
+    bool is_leading = true;
+    for (int dim = 0; dim < tile.size(); ++dim) {
+      is_leading = is_leading && !footprints_[dim].positions_for;
+      if (footprints_[dim].is_whole_piece || tile[dim] == 1) continue;
+      indices *= tile[dim];
+      const int64_t cost =
+          std::max<int64_t>(overlaps[dim], 1) * (dim + 1 == tile.size() ? kRowPreference : 1);
+      const double room =
+          is_leading ? INFINITY : static_cast<double>(tile[dim]) / static_cast<double>(cost);
+      if (room > best_room) std::tie(best, best_room) = std::pair(dim, room);
+    }
+    if (indices <= most) return tile;
+    tile[best] = ceil_div(tile[best], 2);
+  }
+}
+
+void Windows::for_each_tile(int64_t bytes, int64_t least,
+                            absl::FunctionRef<void(const Tile&)> fn) const {
+  const Box results = result_.local_box();
+  if (results.empty()) return;
+  const int64_t budget =
+      result_.mesh().device().is_cpu() ? kCpuTileBytes * kernel_threads() : kGpuTileBytes;
+  const int64_t most = std::max<int64_t>({budget / std::max<int64_t>(bytes, 1), least, 1});
+  for_each_tile_of(results, tile_shape(most), [&](const Box& global) {
+    fn({relative_to(global, results.offset), global, positions_for(global)});
+  });
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,205 @@
+// Convolutions in float32. oneDNN picks the formats, and tiles are reordered while in cache.
+
+#include <omp.h>
+
+#include <dnnl.hpp>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "shardtensor/base/combine.h"
+#include "shardtensor/base/copy.h"
+#include "shardtensor/base/fail.h"
+#include "shardtensor/base/recent.h"
+#include "shardtensor/kernels/cpu/kernels.h"
+#include "shardtensor/kernels/cpu/threads.h"
+
+namespace shardtensor::internal::cpu {
+namespace {
+
+using enum ConvolutionPass;
+using dnnl::memory;
+
+constexpr size_t kMostPrimitives = 128;
+constexpr memory::data_type kSingle = memory::data_type::f32;
+
+const dnnl::engine& engine() {
+  static const auto& instance = *new dnnl::engine(dnnl::engine::kind::cpu, 0);
+  return instance;
+}
+
+// The tensors of a pass, in this order.
+enum Side : uint8_t { kInput, kWeight, kOutput };
+
+Side result_of(ConvolutionPass pass) {
+  return pass == kForward ? kOutput : pass == kToInput ? kInput : kWeight;
+}
+
+std::array<memory::dims, 3> extents_of(const ConvolutionShape& shape) {
+  std::array<memory::dims, 3> extents = {
+      memory::dims{shape.batch, shape.input_channels},
+      memory::dims{shape.output_channels / shape.groups, shape.input_channels / shape.groups},
+      memory::dims{shape.batch, shape.output_channels}};
+  if (shape.groups > 1) extents[kWeight].insert(extents[kWeight].begin(), shape.groups);
+  for (int dim = 0; dim < shape.dims; ++dim) {
+    extents[kInput].push_back(shape.input[dim]);
+    extents[kWeight].push_back(shape.taps[dim]);
+    extents[kOutput].push_back(shape.output(dim));
+  }
+  return extents;
+}
+
+// A convolution, and the reorders between its formats and compact ones.
+struct Primitive {
+  Primitive(ConvolutionPass pass, const ConvolutionShape& shape) {
+    const std::array<memory::dims, 3> extents = extents_of(shape);
+    for (const Side side : {kInput, kWeight, kOutput}) {
+      const Shape strides = compact_strides(extents[side]);
+      plain[side] = {extents[side], kSingle, memory::dims(strides.begin(), strides.end())};
+      chosen[side] = {extents[side], kSingle, memory::format_tag::any};
+    }
+    const dnnl::primitive_desc description = describe(pass, shape);
+    chosen = {pass == kToInput ? description.diff_src_desc(0) : description.src_desc(0),
+              pass == kToWeight ? description.diff_weights_desc(0) : description.weights_desc(0),
+              pass == kForward ? description.dst_desc(0) : description.diff_dst_desc(0)};
+    scratch = description.scratchpad_desc();
+    convolution = dnnl::primitive(description);
+    for (const Side side : {kInput, kWeight, kOutput}) {
+      const bool is_result = side == result_of(pass);
+      reorders[side] = dnnl::reorder(
+          dnnl::reorder::primitive_desc(engine(), (is_result ? chosen : plain)[side], engine(),
+                                        (is_result ? plain : chosen)[side]));
+    }
+  }
+
+  dnnl::primitive_desc describe(ConvolutionPass pass, const ConvolutionShape& shape) const {
+    const memory::dims stride(shape.stride.begin(), shape.stride.begin() + shape.dims);
+    memory::dims gaps(shape.dilation.begin(), shape.dilation.begin() + shape.dims);
+    for (int64_t& gap : gaps) --gap;
+    const memory::dims padding(shape.dims, 0);
+    // With scratch memory from the caller, threads can share a primitive.
+    dnnl::primitive_attr options;
+    options.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+    const auto make = [&]<typename Kind>(std::type_identity<Kind>, const auto& hint,
+                                         auto... first) {
+#if DNNL_VERSION_MAJOR >= 3
+      return std::apply(
+          [&](const auto&... forward) {
+            return
+                typename Kind::primitive_desc(engine(), first..., chosen[0], chosen[1], chosen[2],
+                                              stride, gaps, padding, padding, forward..., options);
+          },
+          hint);
+#else
+      const typename Kind::desc operation(first..., chosen[0], chosen[1], chosen[2], stride, gaps,
+                                          padding, padding);
+      return std::apply(
+          [&](const auto&... forward) {
+            return typename Kind::primitive_desc(operation, options, engine(), forward...);
+          },
+          hint);
+#endif
+    };
+    constexpr dnnl::algorithm kDirect = dnnl::algorithm::convolution_direct;
+    const std::tuple forward = {make(std::type_identity<dnnl::convolution_forward>(), std::tuple(),
+                                     dnnl::prop_kind::forward_training, kDirect)};
+    if (pass == kToInput)
+      return make(std::type_identity<dnnl::convolution_backward_data>(), forward, kDirect);
+    if (pass == kToWeight)
+      return make(std::type_identity<dnnl::convolution_backward_weights>(), forward, kDirect);
+    return std::get<0>(forward);
+  }
+
+  std::array<memory::desc, 3> plain;
+  std::array<memory::desc, 3> chosen;
+  memory::desc scratch;
+  dnnl::primitive convolution;
+  std::array<dnnl::reorder, 3> reorders;
+};
+
+std::shared_ptr<const Primitive> primitive_for(ConvolutionPass pass,
+                                               const ConvolutionShape& shape) {
+  // A primitive is made for a number of threads.
+  using Key = std::tuple<ConvolutionPass, ConvolutionShape, int>;
+  static std::mutex mutex;
+  static auto& recent = *new Recent<Key, std::shared_ptr<const Primitive>>(kMostPrimitives);
+  const std::lock_guard lock(mutex);
+  return recent.get({pass, shape, omp_get_max_threads()},
+                    [&] { return std::make_shared<const Primitive>(pass, shape); });
+}
+
+Tensor room_for(const memory::desc& format) {
+  return Tensor::empty({format.get_size()}, DType::kUInt8);
+}
+
+class Convolver {
+ public:
+  Convolver(ConvolutionPass pass, Filter filter) : pass_(pass), filter_(std::move(filter)) {}
+
+  void operator()(const Tensor& input, const Tensor& output) {
+    const OpenMpThreads threads;
+    try {
+      run(*primitive_for(pass_, filter_.shape_for(input)), input, output);
+    } catch (const dnnl::error& error) {
+      fail(error.status == dnnl_out_of_memory ? ErrorCode::kOutOfMemory : ErrorCode::kExternal,
+           "oneDNN cannot convolve a tile of shape %s with a weight of shape %s: %s",
+           to_string(input.shape()), to_string(filter_.weight.shape()), error.what());
+    }
+  }
+
+ private:
+  void run(const Primitive& primitive, const Tensor& input, const Tensor& output) {
+    dnnl::stream stream(engine());
+    const auto over = [](const memory::desc& format, const Tensor& tensor) {
+      return memory(format, engine(), tensor.raw_data());
+    };
+    const Side result = result_of(pass_);
+    const std::array given = {input, filter_.weight, output};
+    std::array<Tensor, 3> blocked;
+    const auto reorder = [&](Side side, const Tensor& plain) {
+      memory from = over(primitive.plain[side], plain);
+      memory to = over(primitive.chosen[side], blocked[side]);
+      if (side == result) std::swap(from, to);
+      primitive.reorders[side].execute(stream, from, to);
+    };
+    if (weight_.defined() && weight_format_ == primitive.chosen[kWeight])
+      blocked[kWeight] = weight_;
+    for (const Side side : {kInput, kWeight, kOutput}) {
+      if (blocked[side].defined()) continue;
+      blocked[side] = room_for(primitive.chosen[side]);
+      if (side != result) reorder(side, contiguous(given[side]));
+    }
+    weight_ = blocked[kWeight];
+    weight_format_ = primitive.chosen[kWeight];
+
+    const Tensor scratch = room_for(primitive.scratch);
+    const auto argument = [&](Side side, int name) {
+      return std::pair(name, over(primitive.chosen[side], blocked[side]));
+    };
+    primitive.convolution.execute(
+        stream, {argument(kInput, result == kInput ? DNNL_ARG_DIFF_SRC : DNNL_ARG_SRC),
+                 argument(kWeight, result == kWeight ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_WEIGHTS),
+                 argument(kOutput, result == kOutput ? DNNL_ARG_DST : DNNL_ARG_DIFF_DST),
+                 {DNNL_ARG_SCRATCHPAD, over(primitive.scratch, scratch)}});
+
+    const Tensor& target = given[result];
+    const bool is_direct = result != kWeight && target.is_contiguous();
+    const Tensor plain = is_direct ? target : Tensor::empty(target.shape(), target.dtype());
+    reorder(result, plain);
+    stream.wait();
+    if (result == kWeight) combine(ReduceOp::kSum, target.region(), plain.region());
+    if (result != kWeight && !is_direct) copy(target.region(), plain.region());
+  }
+
+  ConvolutionPass pass_;
+  Filter filter_;
+  // As the last tile's primitive wanted it.
+  Tensor weight_;
+  memory::desc weight_format_;
+};
+
+}  // namespace
+
+Convolve convolution(ConvolutionPass pass, const Filter& filter) { return Convolver(pass, filter); }
+
+}  // namespace shardtensor::internal::cpu

@@ -1,0 +1,98 @@
+// Attention's step of an online softmax. Highway compiles this file once for each instruction set.
+
+#include <cmath>
+
+#include "shardtensor/kernels/cpu/kernels.h"
+#include "shardtensor/kernels/cpu/threads.h"
+
+#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4)
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "shardtensor/kernels/cpu/softmax_rows.cc"
+#include <hwy/foreach_target.h>
+// These have to follow it.
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace shardtensor::internal::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// Of a number up to 0. Results that would be subnormal, which slows a product down, are 0.
+template <typename D, typename V>
+HWY_INLINE V exponential(D d, V x) {
+  const V least = hn::Set(d, sizeof(hn::TFromD<D>) == 4 ? -80 : -690);
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::IfThenElseZero(hn::Ge(x, least), hn::Exp(d, x)));
+}
+
+template <typename T>
+HWY_INLINE void take_in_row(T* HWY_RESTRICT scores, int64_t count, T& peak, T& total,
+                            T* HWY_RESTRICT sums, int64_t width) {
+  const hn::ScalableTag<T> d;
+  const hn::CappedTag<T, 1> single;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  const int64_t bulk = count - count % lanes;
+  auto peaks = hn::Set(d, peak);
+  for (int64_t i = 0; i < bulk; i += lanes) peaks = hn::Max(hn::LoadU(d, scores + i), peaks);
+  T highest = hn::GetLane(hn::MaxOfLanes(d, peaks));
+  for (int64_t i = bulk; i < count; ++i) highest = std::max(highest, scores[i]);
+
+  peaks = hn::Set(d, highest);
+  auto totals = hn::Zero(d);
+  for (int64_t i = 0; i < bulk; i += lanes) {
+    const auto powers = exponential(d, hn::Sub(hn::LoadU(d, scores + i), peaks));
+    hn::StoreU(powers, d, scores + i);
+    totals = hn::Add(totals, powers);
+  }
+  T added = hn::GetLane(hn::SumOfLanes(d, totals));
+  for (int64_t i = bulk; i < count; ++i)
+    added += scores[i] = hn::GetLane(exponential(single, hn::Set(single, scores[i] - highest)));
+  if (highest != peak) {
+    const T factor = std::exp(peak - highest);
+    for (int64_t i = 0; i < width; ++i) sums[i] *= factor;
+    total *= factor;
+    peak = highest;
+  }
+  total += added;
+}
+
+template <typename T>
+void take_in_rows(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
+                  const Tensor& sums, int64_t begin, int64_t end) {
+  const int last = scores.ndim() - 1;
+  const Shape& rows = peaks.shape();
+  const std::array data = {scores.data<T>(), peaks.data<T>(), totals.data<T>(), sums.data<T>()};
+  Shape index = rows;
+  int64_t rest = begin;
+  for (int dim = last; dim >= 0; rest /= rows[dim--]) index[dim] = rest % rows[dim];
+  for (int64_t row = begin; row < end; ++row, advance(index, rows)) {
+    take_in_row(data[0] + dot(index, scores.strides()), scores.shape()[last],
+                data[1][dot(index, peaks.strides())], data[2][dot(index, totals.strides())],
+                data[3] + dot(index, sums.strides()), sums.shape()[last]);
+  }
+}
+
+void take_in_range(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
+                   const Tensor& sums, int64_t begin, int64_t end) {
+  (scores.dtype() == DType::kFloat32 ? take_in_rows<float> : take_in_rows<double>)(scores, peaks,
+                                                                                   totals, sums,
+                                                                                   begin, end);
+}
+
+}  // namespace shardtensor::internal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shardtensor::internal::cpu {
+
+HWY_EXPORT(take_in_range);
+
+void take_in_scores(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
+                    const Tensor& sums) {
+  parallel_for(peaks.numel(), scores.numel(), [&](int64_t begin, int64_t end) {
+    HWY_DYNAMIC_DISPATCH(take_in_range)(scores, peaks, totals, sums, begin, end);
+  });
+}
+
+}  // namespace shardtensor::internal::cpu
+#endif

@@ -1,0 +1,192 @@
+// Neighbour search through nanoflann's k-d tree.
+
+#include <algorithm>
+#include <bit>
+#include <exception>
+#include <limits>
+#include <memory>
+#include <mutex>
+#include <nanoflann.hpp>
+#include <numeric>
+
+#include "shardtensor/kernels/cpu/kernels.h"
+#include "shardtensor/kernels/cpu/threads.h"
+#include "shardtensor/kernels/portable/search_job.h"
+
+namespace shardtensor::internal::cpu {
+namespace {
+
+constexpr size_t kPointsPerLeaf = 16;
+constexpr int64_t kQueriesPerTask = 1024;
+// Of a query, in elements of an elementwise kernel.
+constexpr int64_t kSearchCost = 1024;
+
+// The rows in the order of a Z-curve through their first three coordinates, about eight to a cell.
+// Building and searching in that order keeps a million points in cache.
+std::vector<int64_t> spatial_order(const double* rows, int64_t count, int64_t width, int64_t dims) {
+  dims = std::min<int64_t>(dims, 3);
+  const int64_t bits =
+      std::min<int64_t>(std::bit_width(static_cast<uint64_t>(count / 8)), 21) / dims;
+  std::vector<uint32_t> cells(count);
+  for (int64_t dim = 0; dim < dims && bits > 0; ++dim) {
+    double low = rows[dim];
+    double high = low;
+    for (int64_t row = 0; row < count; ++row) {
+      low = std::min(low, rows[row * width + dim]);
+      high = std::max(high, rows[row * width + dim]);
+    }
+    for (int64_t row = 0; row < count && low < high; ++row) {
+      const auto place =
+          static_cast<uint32_t>((rows[row * width + dim] - low) / (high - low) * ((1 << bits) - 1));
+      for (int64_t bit = 0; bit < bits; ++bit)
+        cells[row] |= (place >> bit & 1) << (bit * dims + dim);
+    }
+  }
+  std::vector<int64_t> next((1 << (bits * dims)) + 1);
+  for (const uint32_t cell : cells) ++next[cell + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  std::vector<int64_t> order(count);
+  for (int64_t row = 0; row < count; ++row) order[next[cells[row]]++] = row;
+  return order;
+}
+
+// As nanoflann wants it.
+struct Cloud {
+  Cloud(const Tensor& points, int64_t first_index)
+      : dims(points.shape()[1]),
+        indices(spatial_order(points.data<double>(), points.shape()[0], dims, dims)) {
+    const double* given = points.data<double>();
+    coordinates.reserve(points.numel());
+    for (int64_t& index : indices) {
+      coordinates.insert(coordinates.end(), given + index * dims, given + (index + 1) * dims);
+      index += first_index;
+    }
+  }
+
+  size_t kdtree_get_point_count() const { return indices.size(); }
+  double kdtree_get_pt(size_t point, size_t dim) const { return coordinates[point * dims + dim]; }
+  template <typename Bounds>
+  bool kdtree_get_bbox(Bounds& /*bounds*/) const {
+    return false;
+  }
+
+  int64_t dims;
+  std::vector<int64_t> indices;
+  std::vector<double> coordinates;
+};
+
+// One query's neighbours so far: a heap, once there are `most`.
+class Nearest {
+ public:
+  using DistanceType = double;
+
+  Nearest(const Cloud& cloud, const double* query, int64_t most, std::vector<Neighbor>& heap)
+      : cloud_(cloud), query_(query), most_(most), heap_(heap) {
+    heap_.clear();
+    set_bound(query[cloud.dims]);
+  }
+
+  // NOLINTBEGIN(readability-identifier-naming): nanoflann's names.
+  bool addPoint(double /*squared*/, size_t point) {
+    const Neighbor next = {
+        squared_distance(query_, &cloud_.coordinates[point * cloud_.dims], cloud_.dims),
+        cloud_.indices[point]};
+    if (next.squared > query_[cloud_.dims] || (full() && !(next < heap_.front()))) return true;
+    if (full()) {
+      std::pop_heap(heap_.begin(), heap_.end());
+      heap_.back() = next;
+      std::push_heap(heap_.begin(), heap_.end());
+    } else {
+      heap_.push_back(next);
+      if (full()) std::make_heap(heap_.begin(), heap_.end());
+    }
+    if (full()) set_bound(heap_.front().squared);
+    return true;
+  }
+  double worstDist() const { return bound_; }
+  // NOLINTEND(readability-identifier-naming)
+  bool full() const { return std::ssize(heap_) == most_; }
+  void sort() { std::sort(heap_.begin(), heap_.end()); }
+
+ private:
+  // The tree leaves out points at the bound itself, and rounds its own bounds either way.
+  void set_bound(double squared) {
+    bound_ = squared * (1 + 1e-9) + std::numeric_limits<double>::min();
+  }
+
+  const Cloud& cloud_;
+  const double* query_;
+  int64_t most_;
+  std::vector<Neighbor>& heap_;
+  double bound_ = 0;
+};
+
+// With `kDims` of -1, for any number of dimensions.
+template <int kDims>
+class Tree {
+ public:
+  Tree(const Tensor& points, int64_t first_index)
+      : cloud_(points, first_index),
+        index_(static_cast<int>(cloud_.dims), cloud_, {kPointsPerLeaf}) {}
+
+  Found search(std::span<const double> queries, int64_t most) const {
+    const int64_t width = cloud_.dims + 1;
+    const int64_t count = std::ssize(queries) / width;
+    const std::vector<int64_t> order = spatial_order(queries.data(), count, width, cloud_.dims);
+    std::vector<Found> tasks(ceil_div(count, kQueriesPerTask));
+    std::exception_ptr failure;
+    std::mutex mutex;
+    parallel_for(std::ssize(tasks), count * kSearchCost, [&](int64_t begin, int64_t end) {
+      try {
+        std::vector<Neighbor> heap;
+        for (int64_t at = begin * kQueriesPerTask; at < std::min(end * kQueriesPerTask, count);
+             ++at)
+          search_one(&queries[order[at] * width], most, heap, tasks[at / kQueriesPerTask]);
+      } catch (const std::exception&) {
+        const std::lock_guard lock(mutex);
+        failure = std::current_exception();
+      }
+    });
+    if (failure) std::rethrow_exception(failure);
+
+    const auto found_at = [&](int64_t at) {
+      return tasks[at / kQueriesPerTask].of(at % kQueriesPerTask);
+    };
+    Found all = {std::vector<int64_t>(count + 1), {}};
+    for (int64_t at = 0; at < count; ++at) all.starts[order[at] + 1] = std::ssize(found_at(at));
+    std::partial_sum(all.starts.begin(), all.starts.end(), all.starts.begin());
+    all.neighbors.resize(all.starts.back());
+    for (int64_t at = 0; at < count; ++at)
+      std::ranges::copy(found_at(at), all.neighbors.begin() + all.starts[order[at]]);
+    return all;
+  }
+
+ private:
+  void search_one(const double* query, int64_t most, std::vector<Neighbor>& heap,
+                  Found& found) const {
+    Nearest nearest(cloud_, query, most, heap);
+    index_.findNeighbors(nearest, query, {});
+    nearest.sort();
+    found.neighbors.insert(found.neighbors.end(), heap.begin(), heap.end());
+    found.starts.push_back(std::ssize(found.neighbors));
+  }
+
+  using Metric = nanoflann::L2_Simple_Adaptor<double, Cloud, double, size_t>;
+
+  Cloud cloud_;
+  nanoflann::KDTreeSingleIndexAdaptor<Metric, Cloud, kDims, size_t> index_;
+};
+
+template <int kDims>
+PointSearch search_through(const Tensor& points, int64_t first_index) {
+  return [tree = std::make_shared<const Tree<kDims>>(points, first_index)](
+             std::span<const double> queries, int64_t most) { return tree->search(queries, most); };
+}
+
+}  // namespace
+
+PointSearch tree_of(const Tensor& points, int64_t first_index) {
+  return (points.shape()[1] == 3 ? search_through<3> : search_through<-1>)(points, first_index);
+}
+
+}  // namespace shardtensor::internal::cpu

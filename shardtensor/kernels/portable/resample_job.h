@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cmath>
+
+#include "shardtensor/base/host_device.h"
+#include "shardtensor/kernels/portable/jobs.h"
+
+namespace shardtensor::internal {
+
+/// Result `index` of `kWidth` neighbouring lines, from `inner` on.
+template <typename T, Resampling::Mode kMode, int kWidth>
+SHARDTENSOR_FN SHARDTENSOR_INLINE void resample_lines(const Jobs& jobs, int64_t outer,
+                                                      int64_t index, int64_t inner) {
+  using Mode = Resampling::Mode;
+  const Resampling& lines = jobs.resampling;
+  const int64_t* starts = jobs.array<int64_t>(Resampling::kStarts);
+  const int64_t* sources = jobs.array<int64_t>(Resampling::kSources);
+  auto* choices = jobs.array<int64_t>(Resampling::kChoices);
+  T results[kWidth];
+  int64_t chosen[kWidth];
+  for (int lane = 0; lane < kWidth; ++lane) {
+    results[lane] = 0;
+    chosen[lane] = -1;
+    if constexpr (kMode == Mode::kPick)
+      results[lane] = static_cast<T>(std::is_integral_v<T> ? -0x1p63 : -HUGE_VAL);
+  }
+  for (int64_t tap = starts[index]; tap < starts[index + 1]; ++tap) {
+    const int64_t offset = (outer * lines.length + sources[tap]) * lines.inner + inner;
+    const T* in = jobs.array<T>(Resampling::kIn) + offset;
+    for (int lane = 0; lane < kWidth; ++lane) {
+      if constexpr (kMode == Mode::kWeigh) {
+        results[lane] += jobs.array<T>(Resampling::kWeights)[tap] * in[lane];
+      } else if constexpr (kMode == Mode::kRoute) {
+        results[lane] += choices[offset + lane] == index ? in[lane] : T();
+      } else {
+        // NOLINTNEXTLINE(misc-redundant-expression): NaN differs from itself.
+        const bool wins = (in[lane] > results[lane]) | (in[lane] != in[lane]) | (chosen[lane] < 0);
+        results[lane] = wins ? in[lane] : results[lane];
+        chosen[lane] = wins ? sources[tap] : chosen[lane];
+      }
+    }
+  }
+  const int64_t offset = (outer * lines.results + index) * lines.inner + inner;
+  for (int lane = 0; lane < kWidth; ++lane)
+    jobs.array<T>(Resampling::kOut)[offset + lane] = results[lane];
+  if constexpr (kMode == Mode::kPick) {
+    for (int lane = 0; choices != nullptr && lane < kWidth; ++lane)
+      choices[offset + lane] = chosen[lane];
+  }
+}
+
+/// Calls `fn(zero, mode)` with the element type and the mode as types.
+template <typename Fn>
+SHARDTENSOR_FN void dispatch_resampling(const Jobs& jobs, const Fn& fn) {
+  using Mode = Resampling::Mode;
+  const auto with_mode = [&](auto zero) {
+    const Mode mode = jobs.resampling.mode;
+    if (mode == Mode::kWeigh) fn(zero, std::integral_constant<Mode, Mode::kWeigh>());
+    if (mode == Mode::kPick) fn(zero, std::integral_constant<Mode, Mode::kPick>());
+    if (mode == Mode::kRoute) fn(zero, std::integral_constant<Mode, Mode::kRoute>());
+  };
+  if (jobs.dtype == DType::kFloat32) with_mode(float());
+  if (jobs.dtype == DType::kFloat64) with_mode(double());
+  if (jobs.dtype == DType::kInt64) with_mode(int64_t());
+}
+
+SHARDTENSOR_FN inline void resample_job(const Jobs& jobs, int64_t job) {
+  const int64_t row = job / jobs.resampling.inner;
+  dispatch_resampling(jobs, [&](auto zero, auto mode) {
+    resample_lines<decltype(zero), decltype(mode)::value, 1>(jobs, row / jobs.resampling.results,
+                                                             row % jobs.resampling.results,
+                                                             job % jobs.resampling.inner);
+  });
+}
+
+}  // namespace shardtensor::internal

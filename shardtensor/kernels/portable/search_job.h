@@ -1,0 +1,39 @@
+#pragma once
+
+#include "shardtensor/base/host_device.h"
+#include "shardtensor/kernels/portable/jobs.h"
+
+namespace shardtensor::internal {
+
+/// Every search adds in this order, so that ties do not depend on who finds them.
+SHARDTENSOR_FN inline double squared_distance(const double* a, const double* b, int64_t dims) {
+  double sum = 0;
+  for (int64_t dim = 0; dim < dims; ++dim) sum += (a[dim] - b[dim]) * (a[dim] - b[dim]);
+  return sum;
+}
+
+SHARDTENSOR_FN inline void search_job(const Jobs& jobs, int64_t job) {
+  const Search& search = jobs.search;
+  const double* query = jobs.array<double>(Search::kQueries) + job * (search.dims + 1);
+  auto* starts = jobs.array<int64_t>(Search::kStarts);
+  const bool only_counts = jobs.data[Search::kFound] == nullptr;
+  Neighbor* found = only_counts ? nullptr : jobs.array<Neighbor>(Search::kFound) + starts[job];
+  int64_t count = 0;
+  for (int64_t point = 0; point < search.points; ++point) {
+    const Neighbor next = {
+        squared_distance(query, jobs.array<double>(Search::kPoints) + point * search.dims,
+                         search.dims),
+        search.first_index + point};
+    if (next.squared > query[search.dims]) continue;
+    if (only_counts) {
+      if (++count == search.most) break;
+    } else if (count < search.most || next < found[count - 1]) {
+      int64_t place = count < search.most ? count++ : count - 1;
+      for (; place > 0 && next < found[place - 1]; --place) found[place] = found[place - 1];
+      found[place] = next;
+    }
+  }
+  if (only_counts) starts[job] = count;
+}
+
+}  // namespace shardtensor::internal

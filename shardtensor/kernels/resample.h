@@ -1,0 +1,48 @@
+#pragma once
+
+#include <vector>
+
+#include "shardtensor/kernels/portable/jobs.h"
+#include "shardtensor/tensor/tensor.h"
+
+namespace shardtensor::internal {
+
+/// For each result along a dimension, the indices of an input that it is made of.
+struct Taps {
+  void add(int64_t source, double weight) {
+    sources.push_back(source);
+    weights.push_back(weight);
+  }
+  void end_result() { starts.push_back(std::ssize(sources)); }
+
+  /// For each of the input's `length` indices, the results that it goes into.
+  Taps transposed(int64_t length) const;
+
+  std::vector<int64_t> starts = {0};
+  std::vector<int64_t> sources;
+  std::vector<double> weights;
+};
+
+/// Applies taps along one dimension of tensors of float32, float64 or int64.
+class Resampler {
+ public:
+  Resampler(const Taps& taps, int dim, DType dtype, Device device);
+
+  /// Sets `out` to the weighted sums.
+  void weigh(const Tensor& out, const Tensor& in) const;
+  /// Sets `out` to the largest taps, and compact int64 `choices`, if given, to their indices. The
+  /// first wins a tie, and the last NaN wins over all.
+  void pick(const Tensor& out, const Tensor& in, const Tensor& choices = {}) const;
+  /// With transposed taps, the adjoint of `pick`.
+  void route(const Tensor& out, const Tensor& in, const Tensor& choices) const;
+
+ private:
+  void run(Resampling::Mode mode, const Tensor& out, const Tensor& in, const Tensor& choices) const;
+
+  int dim_;
+  Tensor starts_;
+  Tensor sources_;
+  Tensor weights_;
+};
+
+}  // namespace shardtensor::internal

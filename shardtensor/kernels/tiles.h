@@ -1,0 +1,17 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include "shardtensor/base/box.h"
+
+namespace shardtensor::internal {
+
+/// The largest tile of `shape` with at most `most` elements, and at least one, that is a row-major
+/// run.
+Shape run_within(const Shape& shape, int64_t most);
+
+/// Calls `fn`, in row-major order, on the boxes of shape `tile` that make up `box`. The last along
+/// each dimension may be shorter.
+void for_each_tile_of(const Box& box, const Shape& tile, absl::FunctionRef<void(const Box&)> fn);
+
+}  // namespace shardtensor::internal

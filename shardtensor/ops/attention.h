@@ -1,0 +1,45 @@
+#pragma once
+
+// Both of these are collective, and compute softmax(scale * query . key) . value.
+
+#include <optional>
+
+#include "shardtensor/ops/operand.h"
+
+namespace shardtensor {
+
+struct AttentionOptions {
+  /// Broadcasts to [batch..., heads, queries, keys]. Bools say which keys a query sees, and other
+  /// values are added to the scores. A query that sees none gets zeros.
+  std::optional<Operand> mask = {};
+  /// Whether query i sees only the keys up to i, as well.
+  bool is_causal = false;
+  /// By default 1 / sqrt(width).
+  std::optional<double> scale = {};
+};
+
+/// `query` is [batch..., heads, queries, width], `key` is [batch..., key heads, keys, width], and
+/// `value` is like `key`, with any width. The batch broadcasts, and the heads may be left out. With
+/// fewer key heads, consecutive heads share one.
+///
+/// The queries stay where they are, and the result is cut as they are. Keys and values go round the
+/// ranks in blocks, so no rank has all of them, nor more than a block of scores.
+ShardTensor scaled_dot_product_attention(const Operand& query, const Operand& key,
+                                         const Operand& value,
+                                         const AttentionOptions& options = {});
+
+struct NeighborhoodOptions {
+  /// One entry for each dimension of space, or one for all. By default 1.
+  Shape dilation = {};
+  /// By default 1 / sqrt(width).
+  std::optional<double> scale = {};
+};
+
+/// As in NATTEN, all three are [batch, 1 to 3 dimensions of space, heads, width], and each query
+/// sees `kernel` keys around it along each dimension, or along all if it has one entry. Windows
+/// shift at the ends so as to stay whole, and an even one has more keys before its query than
+/// after. Ranks exchange only halos.
+ShardTensor neighborhood_attention(const Operand& query, const Operand& key, const Operand& value,
+                                   const Shape& kernel, const NeighborhoodOptions& options = {});
+
+}  // namespace shardtensor

@@ -1,0 +1,269 @@
+#include "shardtensor/ops/convolution.h"
+
+#include "shardtensor/core/align.h"
+#include "shardtensor/core/graph.h"
+#include "shardtensor/core/tensor_state.h"
+#include "shardtensor/core/windows.h"
+#include "shardtensor/kernels/convolution.h"
+#include "shardtensor/kernels/elementwise.h"
+#include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/reductions.h"
+#include "shardtensor/ops/shapes.h"
+#include "shardtensor/ops/sliding.h"
+
+namespace shardtensor {
+
+using namespace internal;
+using enum ConvolutionPass;
+
+namespace {
+
+// So that reading the weights is a small part of a tile's work.
+constexpr int64_t kLeastPositionsPerTile = 1024;
+
+// A convolution from `input` to `output`, with its two adjoints. A transposed one runs from
+// `output` to `input`. The specs are not Partial, but results are where they have to be.
+struct Convolver {
+  ShardTensor forward(const ShardTensor& x, const ShardTensor& w,
+                      const ShardTensor& bias = {}) const {
+    const ShardTensor y = allocate(operation(), summed_over(output, input), x.dtype());
+    const Tensor offsets = bias.defined() ? offsets_for(bias, y) : Tensor();
+    const Windows windows = windows_with(edge);
+    const Convolve convolve = pass(kForward, aligned(w, weight).local());
+    const Windows::Patchwork cells = windows.fetch(aligned(x, input).local());
+    for_each_tile(windows, x.dtype(), [&](const Windows::Tile& tile) {
+      const Tensor out = y.local().slice(tile.local);
+      convolve(cells.read(tile.positions), out);
+      if (bias.defined()) apply(Function::kAdd, out.dtype(), out, {out, offsets});
+    });
+    return y;
+  }
+
+  ShardTensor to_input(const ShardTensor& y, const ShardTensor& w,
+                       const ShardTensor& bias = {}) const {
+    const Windows windows = windows_with(edge);
+    const Convolve convolve = pass(kToInput, aligned(w, weight).local());
+    const Tensor part = aligned(y, output).local();
+    const Tensor sums = windows.sum(y.dtype(), [&](const Windows::Patchwork& cells) {
+      for_each_tile(windows, y.dtype(), [&](const Windows::Tile& tile) {
+        const Tensor terms = Tensor::empty(tile.positions.shape, y.dtype(), y.device());
+        convolve(terms, part.slice(tile.local));
+        cells.add(tile.positions, terms);
+      });
+    });
+    ShardTensor x = wrap(summed_over(input, output), sums);
+    if (bias.defined()) apply(Function::kAdd, x.dtype(), sums, {sums, offsets_for(bias, x)});
+    return x;
+  }
+
+  // `x` is conjugated already, so a constant edge has to be too.
+  ShardTensor to_weight(const ShardTensor& x, const ShardTensor& y) const {
+    ShardTensor w = allocate(operation(), summed_over(weight, output), x.dtype());
+    w.local().fill(0);
+    Edge conjugate = edge;
+    if (is_complex(edge.value.dtype()))
+      conjugate.value = std::conj(edge.value.to<std::complex<double>>(operation()));
+    const Windows windows = windows_with(conjugate);
+    const Convolve convolve = pass(kToWeight, w.local());
+    const Tensor part = aligned(y, output).local();
+    const Windows::Patchwork cells = windows.fetch(aligned(x, input).local());
+    for_each_tile(windows, x.dtype(), [&](const Windows::Tile& tile) {
+      convolve(cells.read(tile.positions), part.slice(tile.local));
+    });
+    return w;
+  }
+
+  Windows windows_with(const Edge& beyond) const {
+    std::vector footprints = {Footprint::alike(), Footprint::whole_piece()};
+    for (const Slide& slide : slides)
+      footprints.push_back({[slide](Range windows) { return slide.positions_for(windows); }});
+    return {input, output, std::move(footprints), beyond};
+  }
+
+  Convolve pass(ConvolutionPass which, const Tensor& weights) const {
+    Filter filter = {contiguous(weights), {}, {}, groups};
+    for (const Slide& slide : slides) {
+      filter.stride.push_back(slide.stride);
+      filter.dilation.push_back(slide.dilation);
+    }
+    return convolution(which, filter);
+  }
+
+  void for_each_tile(const Windows& windows, DType dtype,
+                     absl::FunctionRef<void(const Windows::Tile&)> fn) const {
+    // Other dtypes than float32 copy the input once for each tap.
+    auto cells = static_cast<double>(input.local_box().shape[1]);
+    for (const Slide& slide : slides) {
+      cells *= static_cast<double>(dtype == DType::kFloat32 ? slide.stride
+                                                            : std::max(slide.stride, slide.taps));
+    }
+    const int64_t elements =
+        static_cast<int64_t>(std::min(cells, 1e12)) + output.local_box().shape[1];
+    windows.for_each_tile(elements * item_size(dtype), kLeastPositionsPerTile, fn);
+  }
+
+  // This rank's share of the bias, to add to its part of `result`.
+  static Tensor offsets_for(const ShardTensor& bias, const ShardTensor& result) {
+    Draft draft(result.spec());
+    for (const int dim : draft.dims_but(1)) draft.release(dim, Replicate());
+    Tensor offsets = aligned(bias, draft.rearrange({1}).spec()).local();
+    while (offsets.ndim() < result.ndim() - 1) offsets = unsqueezed(offsets, 1);
+    return offsets;
+  }
+
+  ShardSpec input;
+  ShardSpec weight;
+  ShardSpec output;
+  std::vector<Slide> slides;
+  int64_t groups;
+  Edge edge;
+};
+
+// Returns the result's number of channels.
+int64_t checked_channels(const Shape& x, const Shape& weight, int64_t groups, bool is_transposed) {
+  if (groups < 1) reject("there are %d groups, and there has to be at least one", groups);
+  if (x[1] % groups != 0)
+    reject("the input's %d channels are not divisible by %d groups", x[1], groups);
+  if (!is_transposed && weight[0] % groups != 0)
+    reject("the weight's %d output channels are not divisible by %d groups", weight[0], groups);
+  const int dim = is_transposed ? 0 : 1;
+  if (const int64_t wanted = is_transposed ? x[1] : x[1] / groups; weight[dim] != wanted) {
+    reject("for %d input channels in %d groups, dimension %d of the weight has to be %d, not %d",
+           x[1], groups, dim, wanted, weight[dim]);
+  }
+  return is_transposed ? weight[1] * groups : weight[0];
+}
+
+// As if the result had the input's extents in space. Groups keep their channels together.
+ShardingRule rule_for(int dims, int64_t groups, int64_t channels, bool is_transposed) {
+  const std::string space = std::string("xyz").substr(0, dims);
+  const std::string weight = groups > 1 ? "pq" : is_transposed ? "co" : "oc";
+  ShardingRule rule({"nc" + space, weight + std::string("ijk").substr(0, dims)}, "no" + space);
+  return groups > 1 ? rule.with_extent('o', channels).keeps_whole('o') : rule.reduces('c');
+}
+
+int64_t transposed_extent(const Slide& slide, int64_t extent, int64_t added, int dim) {
+  if (added >= std::max(slide.stride, slide.dilation)) {
+    reject("the output padding %d is not less than the stride %d or the dilation %d", added,
+           slide.stride, slide.dilation);
+  }
+  if (extent == 0 || extent > kEnd / 4 / slide.stride)
+    reject("dimension %d cannot be %d with a stride of %d", dim, extent, slide.stride);
+  const int64_t result = slide.positions_for({0, extent}).end - slide.padding.after + added;
+  if (result < 1) {
+    reject("the padding of %d and %d leaves %d cells in dimension %d", slide.padding.before,
+           slide.padding.after, result, dim);
+  }
+  return result;
+}
+
+void check_edge(const Edge& edge, const ShardTensor& x, bool is_transposed) {
+  if (edge.kind == Edge::Kind::kKeep) reject("Keep() is an edge for halos only");
+  edge.value.to(x.dtype(), operation());
+  if (is_transposed && edge.value.to<std::complex<double>>(operation()) != 0.0)
+    reject("a constant edge has to be 0, not %s", to_string(edge.value));
+  for (int dim = 2; dim < x.ndim() && edge.kind != Edge::Kind::kConstant; ++dim) {
+    if (x.shape()[dim] == 0) reject("dimension %d has nothing to repeat", dim);
+  }
+}
+
+Convolver convolver_for(const ShardTensor& x, const ShardTensor& weight, const ShardTensor& bias,
+                        const ConvTransposeOptions& options, bool is_transposed) {
+  const int dims = x.ndim() - 2;
+  const int64_t channels =
+      checked_channels(x.shape(), weight.shape(), options.groups, is_transposed);
+  if (bias.defined() && bias.shape() != Shape{channels})
+    reject("the bias has to have the shape [%d]", channels);
+  check_edge(options.edge, x, is_transposed);
+  const std::vector<Slide> slides =
+      checked_slides(without_dim(without_dim(weight.shape(), 0), 0), options.stride,
+                     options.padding, options.dilation);
+  const Shape added = per_dimension("output padding", options.output_padding, dims, 0);
+  const std::vector<ShardSpec> specs =
+      solved_specs(rule_for(dims, options.groups, channels, is_transposed), std::array{x, weight});
+  Draft result(specs[2]);
+  for (int dim = 2; dim < x.ndim(); ++dim) {
+    const Slide& slide = slides[dim - 2];
+    move_cuts(
+        result, dim,
+        is_transposed ? transposed_extent(slide, x.shape()[dim], added[dim - 2], dim)
+                      : slide.count(x.shape(), dim),
+        [&](int64_t cut) { return is_transposed ? slide.centre_of(cut) : slide.first_from(cut); });
+  }
+  Convolver convolver = {specs[0], specs[1],       result.settle().spec(),
+                         slides,   options.groups, options.edge};
+  if (is_transposed) std::swap(convolver.input, convolver.output);
+  return convolver;
+}
+
+ShardTensor convolve_batch(ShardTensor x, ShardTensor weight, const ShardTensor& bias,
+                           const ConvTransposeOptions& options, bool is_transposed) {
+  const Convolver convolver = convolver_for(x, weight, bias, options, is_transposed);
+  x = placed_as(x, is_transposed ? convolver.output : convolver.input);
+  weight = placed_as(weight, convolver.weight);
+  const ShardTensor result =
+      is_transposed ? convolver.to_input(x, weight, bias) : convolver.forward(x, weight, bias);
+  // Each operand is needed only for the other's gradient.
+  const auto saved_for = [](const ShardTensor& other, const ShardTensor& operand) {
+    return needs_gradient(other) ? operand : ShardTensor();
+  };
+  return record(result, {x, weight, bias}, {saved_for(x, weight), saved_for(weight, x)},
+                [=](const Backward& from, int operand) {
+                  const ShardTensor& gradient = from.gradient();
+                  if (operand == 2) return sum(gradient, Draft(gradient.spec()).dims_but(1));
+                  const ShardTensor other = conjugated(from.saved[operand]);
+                  if (operand == 0)
+                    return is_transposed ? convolver.forward(gradient, other)
+                                         : convolver.to_input(gradient, other);
+                  return is_transposed ? convolver.to_weight(gradient, other)
+                                       : convolver.to_weight(other, gradient);
+                });
+}
+
+ShardTensor convolve(const char* name, const Operand& x, const Operand& weight, const Operand& bias,
+                     const ConvTransposeOptions& options, bool is_transposed) {
+  const SomeOperands operands(name, {x, weight}, {bias});
+  const OperatorCall call(name, operands.given);
+  const int ndim = operands[1].ndim();
+  const bool lacks_batch = operands[0].ndim() == ndim - 1;
+  if (ndim < 3 || ndim > 5 || (operands[0].ndim() != ndim && !lacks_batch))
+    reject(
+        "the weight has to have 3 to 5 dimensions, and the input as many, or one fewer with no "
+        "batch");
+  const DType dtype = result_type(operands.given);
+  if (dtype == DType::kBool) reject("it is not defined for bools");
+  const auto working = [&](int index) {
+    return operands[index].defined() ? converted_to(operands[index], at_least_single(dtype))
+                                     : ShardTensor();
+  };
+  const ShardTensor input = lacks_batch ? unsqueeze(working(0), 0) : working(0);
+  const ShardTensor weights = working(1);
+  const ShardTensor result =
+      converted_to(convolve_batch(input, weights, working(2), options, is_transposed), dtype);
+  return lacks_batch ? squeeze(result, 0) : result;
+}
+
+}  // namespace
+
+ShardTensor conv(const Operand& x, const Operand& weight, const ConvOptions& options) {
+  return conv(x, weight, ShardTensor(), options);
+}
+
+ShardTensor conv(const Operand& x, const Operand& weight, const Operand& bias,
+                 const ConvOptions& options) {
+  return convolve("conv", x, weight, bias,
+                  {options.stride, options.padding, options.dilation, options.groups, options.edge},
+                  /*is_transposed=*/false);
+}
+
+ShardTensor conv_transpose(const Operand& x, const Operand& weight,
+                           const ConvTransposeOptions& options) {
+  return conv_transpose(x, weight, ShardTensor(), options);
+}
+
+ShardTensor conv_transpose(const Operand& x, const Operand& weight, const Operand& bias,
+                           const ConvTransposeOptions& options) {
+  return convolve("conv_transpose", x, weight, bias, options, /*is_transposed=*/true);
+}
+
+}  // namespace shardtensor

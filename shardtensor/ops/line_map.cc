@@ -1,0 +1,141 @@
+#include "shardtensor/ops/line_map.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "shardtensor/core/align.h"
+#include "shardtensor/core/graph.h"
+#include "shardtensor/core/tensor_state.h"
+#include "shardtensor/core/windows.h"
+#include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/sliding.h"
+
+namespace shardtensor::internal {
+namespace {
+
+// The taps of one tile after another. Neighbouring tiles mostly have the same.
+class TileTaps {
+ public:
+  TileTaps(const LineMap& map, const ShardTensor& like, bool are_transposed)
+      : map_(map), like_(like), are_transposed_(are_transposed) {}
+
+  const Resampler& of(const Windows::Tile& tile) {
+    const Range results = range_of(tile.global, map_.dim);
+    if (resampler_ && results == results_) return *resampler_;
+    results_ = results;
+    const Range positions = range_of(tile.positions, map_.dim);
+    Taps taps;
+    for (int64_t result = results.begin; result < results.end; ++result) {
+      map_.add_taps(result, taps);
+      taps.end_result();
+    }
+    for (int64_t& source : taps.sources) source -= positions.begin;
+    if (are_transposed_) taps = taps.transposed(positions.length());
+    return resampler_.emplace(taps, map_.dim, like_.dtype(), like_.device());
+  }
+
+ private:
+  const LineMap& map_;
+  const ShardTensor& like_;
+  bool are_transposed_;
+  Range results_;
+  std::optional<Resampler> resampler_;
+};
+
+// One map, between two specs.
+struct Stage {
+  ShardTensor forward(const ShardTensor& x) const {
+    ShardTensor y = allocate(operation(), result, x.dtype());
+    const Windows windows = make_windows();
+    const Windows::Patchwork cells = windows.fetch(x.local());
+    TileTaps taps(map, x, /*are_transposed=*/false);
+    for_each_tile(windows, x.dtype(), [&](const Windows::Tile& tile) {
+      const Tensor out = y.local().slice(tile.local);
+      const Tensor in = cells.read(tile.positions);
+      merging == Merging::kLargest ? taps.of(tile).pick(out, in) : taps.of(tile).weigh(out, in);
+    });
+    return y;
+  }
+
+  // The largest taps are found again, which takes less memory than their indices would.
+  ShardTensor backward(const ShardTensor& gradient, const ShardTensor& x) const {
+    const Tensor part = aligned(gradient, result).local();
+    const Windows windows = make_windows();
+    const auto cells =
+        merging == Merging::kLargest ? std::optional(windows.fetch(x.local())) : std::nullopt;
+    TileTaps taps(map, gradient, /*are_transposed=*/false);
+    TileTaps reversed(map, gradient, /*are_transposed=*/true);
+    const auto room = [&](const Box& box, DType dtype) {
+      return Tensor::empty(box.shape, dtype, part.device());
+    };
+    return wrap(input, windows.sum(part.dtype(), [&](const Windows::Patchwork& sums) {
+      for_each_tile(windows, part.dtype(), [&](const Windows::Tile& tile) {
+        const Tensor terms = room(tile.positions, part.dtype());
+        if (cells) {
+          const Tensor choices = room(tile.local, DType::kInt64);
+          taps.of(tile).pick(room(tile.local, part.dtype()), cells->read(tile.positions), choices);
+          reversed.of(tile).route(terms, part.slice(tile.local), choices);
+        } else {
+          reversed.of(tile).weigh(terms, part.slice(tile.local));
+        }
+        sums.add(tile.positions, terms);
+      });
+    }));
+  }
+
+  Windows make_windows() const {
+    std::vector<Footprint> footprints(input.shape().size());
+    footprints[map.dim].positions_for = [this](Range results) {
+      const Range positions = map.positions_for(results);
+      const int64_t extent = input.shape()[map.dim];
+      return Range{std::clamp<int64_t>(positions.begin, 0, extent),
+                   std::clamp<int64_t>(positions.end, 0, extent)};
+    };
+    return {input, result, std::move(footprints)};
+  }
+
+  void for_each_tile(const Windows& windows, DType dtype,
+                     absl::FunctionRef<void(const Windows::Tile&)> fn) const {
+    windows.for_each_tile((2 + ceil_div(input.shape()[map.dim], map.extent)) * item_size(dtype), 1,
+                          fn);
+  }
+
+  LineMap map;
+  Merging merging;
+  ShardSpec input;
+  ShardSpec result;
+};
+
+ShardTensor mapped(const ShardTensor& x, const LineMap& map, Merging merging) {
+  Draft draft(x.spec());
+  move_cuts(draft, map.dim, map.extent, map.cut_for);
+  const Stage stage = {map, merging, x.spec(), draft.spec()};
+  return record(stage.forward(x), {x}, {merging == Merging::kLargest ? x : ShardTensor()},
+                [stage](const Backward& from, int) {
+                  return stage.backward(from.gradient(), from.saved[0]);
+                });
+}
+
+}  // namespace
+
+ShardTensor mapped_by(std::vector<LineMap> maps, const ShardTensor& x, Merging merging,
+                      bool keeps_integers) {
+  const DType dtype = keeps_integers ? x.dtype() : inexact_dtype(x.dtype());
+  if (is_complex(dtype) || (dtype == DType::kUInt64 && merging == Merging::kLargest))
+    reject("it is not defined for %s", to_string(dtype));
+  if (maps.empty()) return astype(x, dtype);
+  // The last dimension is the slowest to map, so it goes where the tensor is smallest. But the
+  // first maximum in row-major order is that of the first row that has one.
+  const auto turn_of = [&](const LineMap& map) {
+    const bool shrinks = merging != Merging::kLargest && map.extent < x.shape()[map.dim];
+    return shrinks ? map.dim - kMaxDims : kMaxDims - map.dim;
+  };
+  std::ranges::sort(maps, {}, turn_of);
+  ShardTensor y = converted_to(placed_as(x, resolved_spec(x)),
+                               is_inexact(dtype) ? at_least_single(dtype) : DType::kInt64);
+  for (const LineMap& map : maps) y = mapped(y, map, merging);
+  return converted_to(y, dtype);
+}
+
+}  // namespace shardtensor::internal

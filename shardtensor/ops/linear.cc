@@ -1,0 +1,23 @@
+#include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/linalg.h"
+#include "shardtensor/ops/shapes.h"
+
+namespace shardtensor {
+
+using namespace internal;
+
+ShardTensor linear(const Operand& x, const Operand& weight, const Operand& bias) {
+  const SomeOperands operands("linear", {x, weight}, {bias});
+  const OperatorCall call("linear", operands.given);
+  const Shape& shape = operands[1].shape();
+  if (shape.size() != 2 || operands[0].ndim() == 0 ||
+      operands[0].shape()[operands[0].ndim() - 1] != shape[1])
+    reject("the input has to be [..., inputs], and the weight [outputs, inputs]");
+  if (operands[2].defined() && operands[2].shape() != Shape{shape[0]})
+    reject("the bias has to have the shape [%d]", shape[0]);
+  const ShardTensor product = matmul(operands[0], transpose(operands[1]));
+  return operands[2].defined() ? product + operands[2] : product;
+}
+
+}  // namespace shardtensor

@@ -1,0 +1,345 @@
+#include "shardtensor/ops/normalization.h"
+
+#include "shardtensor/base/setting.h"
+#include "shardtensor/core/align.h"
+#include "shardtensor/core/draft.h"
+#include "shardtensor/core/graph.h"
+#include "shardtensor/core/guards.h"
+#include "shardtensor/core/tensor_state.h"
+#include "shardtensor/kernels/elementwise.h"
+#include "shardtensor/kernels/reduce.h"
+#include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/reduction.h"
+#include "shardtensor/ops/reductions.h"
+#include "shardtensor/ops/shapes.h"
+
+namespace shardtensor {
+
+using namespace internal;
+using enum Function;
+
+namespace {
+
+constexpr DType kWide = DType::kFloat64;
+
+// Of float64, and broadcasting to the input.
+struct Moments {
+  ShardTensor mean;
+  ShardTensor variance;
+};
+
+// Takes the mean from slabs in a narrower dtype: first its rounded value, exactly where it matters,
+// and the rest once scaled.
+class Standardiser {
+ public:
+  Standardiser(const ShardTensor& x, const Moments& moments, double eps, DType dtype)
+      : part_(x.local()), dtype_(dtype) {
+    const Tensor mean = local_for(moments.mean, x.spec());
+    const Tensor variance = applied(kAdd, kWide, {local_for(moments.variance, x.spec()), eps});
+    const Tensor scale = applied(kDivide, kWide, {1, applied(kSqrt, kWide, {variance})});
+    centre_ = as_dtype(mean, dtype);
+    scale_ = as_dtype(scale, dtype);
+    rest_ = applied(kMultiply, kWide, {applied(kSubtract, kWide, {mean, centre_}), scale})
+                .astype(dtype);
+  }
+
+  Tensor of(const Box& slab) const {
+    Tensor values = applied(kSubtract, dtype_, {part_.slice(slab), slice_broadcast(centre_, slab)});
+    apply(kMultiply, dtype_, values, {values, scale(slab)});
+    if (dtype_ != kWide) apply(kSubtract, dtype_, values, {values, slice_broadcast(rest_, slab)});
+    return values;
+  }
+  Tensor scale(const Box& slab) const { return slice_broadcast(scale_, slab); }
+
+ private:
+  Tensor part_;
+  DType dtype_;
+  Tensor centre_;
+  Tensor scale_;
+  Tensor rest_;
+};
+
+// What is normalised together: the reduced dimensions of `group` channels.
+struct Population {
+  // From this rank's totals.
+  ShardTensor average(const Tensor& own) const {
+    const Tensor totals = reduction.across(ReduceOp::kSum, own, working);
+    ShardTensor means =
+        reduction.result(applied(kDivide, kWide, {totals, reduction.count()}), kWide);
+    if (group <= 1) return means;
+    const Shape shape = means.shape();
+    const Shape grouped = {shape[0], shape[1] / group, group};
+    return reshape(broadcast_to(mean(reshape(means, grouped), 2, {.keepdims = true}), grouped),
+                   shape);
+  }
+
+  // Two passes, since a sum of squares about 0 would cancel.
+  Moments moments_of(const ShardTensor& x) const {
+    const no_grad guard;
+    const Tensor& part = x.local();
+    const ShardTensor mean = average(as_dtype(
+        is_inexact(x.dtype())
+            ? reduction.own(ReduceOp::kSum, part)
+            : reduction.own(ReduceOp::kSum, kWide, part,
+                            [&](const Box& slab) { return part.slice(slab).astype(kWide); }),
+        kWide));
+    const Tensor centre = local_for(mean, x.spec()).astype(working);
+    const ShardTensor spread =
+        average(reduction.own(ReduceOp::kSum, kWide, part, [&](const Box& slab) {
+          Tensor terms =
+              applied(kSubtract, working, {part.slice(slab), slice_broadcast(centre, slab)});
+          apply(kMultiply, working, terms, {terms, terms});
+          return terms;
+        }));
+    if (working == kWide) return {mean, spread};
+    const ShardTensor rounding = mean - astype(mean, working);
+    return {mean, maximum(spread - rounding * rounding, 0)};
+  }
+
+  Reduction reduction;
+  DType working;
+  int64_t group = 1;
+};
+
+// The totals of a parameter's gradient, to which each slab adds.
+class ParameterGradient {
+ public:
+  ParameterGradient(const Backward& from, int input, const ShardSpec& of_input) {
+    if (!from.wants(input)) return;
+    const ShardSpec own = spec_for(from.spec_of(input).shape(), of_input);
+    total_ = allocate(operation(), summed_over(own, of_input), kWide);
+    part_ = total_.local();
+    part_.fill(0);
+    while (part_.ndim() < of_input.shape().size()) part_ = unsqueezed(part_, 0);
+  }
+
+  bool is_wanted() const { return total_.defined(); }
+  void add(const Box& slab, const Tensor& terms) const {
+    if (is_wanted()) reduce_into(ReduceOp::kSum, slice_broadcast(part_, slab), terms);
+  }
+  // Summed before it is rounded.
+  ShardTensor total() const { return total_; }
+
+ private:
+  ShardTensor total_;
+  Tensor part_;
+};
+
+struct Normaliser {
+  // The parameters broadcast to `x`.
+  ShardTensor run(const ShardTensor& x, const ShardTensor& weight, const ShardTensor& bias,
+                  const Moments& moments, DType dtype) const {
+    const DType working = population.working;
+    const ShardTensor y = allocate(operation(), x.spec(), dtype);
+    const Standardiser standard(x, moments, eps, working);
+    const Tensor factors = part_or(weight, 1, x);
+    const Tensor offsets = part_or(bias, 0, x);
+    for_each_slab(x.local(), [&](const Box& slab) {
+      const Tensor values = standard.of(slab);
+      if (weight.defined())
+        apply(kMultiply, working, values, {values, slice_broadcast(factors, slab)});
+      apply(kAdd, working, y.local().slice(slab), {values, slice_broadcast(offsets, slab)});
+    });
+    record_all(operation(), {&y, 1}, std::array{x, weight, bias},
+               std::array{x, weight, moments.mean, moments.variance},
+               [self = *this](const Backward& from) { return self.gradients(from); });
+    return y;
+  }
+
+  // With g the gradient of the standardised z, that of x is scale (g - mean(g) - z mean(g z)).
+  std::vector<ShardTensor> gradients(const Backward& from) const {
+    const ShardTensor& x = from.saved[0];
+    const DType working = population.working;
+    const Standardiser standard(x, {from.saved[2], from.saved[3]}, eps, working);
+    const Tensor gradient = aligned(from.gradient(), x.spec()).local();
+    const Tensor factors = part_or(from.saved[1], 1, x);
+    const auto weighted = [&](const Tensor& terms, const Box& slab) {
+      return applied(kMultiply, working, {terms, slice_broadcast(factors, slab)});
+    };
+    const ParameterGradient of_weight(from, 1, x.spec());
+    const ParameterGradient of_bias(from, 2, x.spec());
+    const Tensor pulls = population.reduction.no_totals(ReduceOp::kSum, kWide);
+    const Tensor moments = population.reduction.no_totals(ReduceOp::kSum, kWide);
+    const bool needs_means = from.wants(0) && !are_moments_given;
+    for_each_slab(gradient, [&](const Box& slab) {
+      const Tensor terms = gradient.slice(slab);
+      const Tensor products = standard.of(slab);
+      apply(kMultiply, working, products, {products, terms});
+      of_weight.add(slab, products);
+      of_bias.add(slab, terms);
+      if (!needs_means) return;
+      reduce_into(ReduceOp::kSum, slice_broadcast(pulls, slab), weighted(terms, slab));
+      reduce_into(ReduceOp::kSum, slice_broadcast(moments, slab), weighted(products, slab));
+    });
+    if (!from.wants(0)) return {{}, of_weight.total(), of_bias.total()};
+
+    const auto mean_of = [&](const Tensor& totals) {
+      return needs_means ? local_for(population.average(totals), x.spec()).astype(working)
+                         : Tensor();
+    };
+    const Tensor mean_pull = mean_of(pulls);
+    const Tensor mean_moment = mean_of(moments);
+    const ShardTensor of_x = allocate(operation(), x.spec(), x.dtype());
+    for_each_slab(gradient, [&](const Box& slab) {
+      const Tensor values = weighted(gradient.slice(slab), slab);
+      if (needs_means) {
+        const Tensor along = standard.of(slab);
+        apply(kMultiply, working, along, {along, slice_broadcast(mean_moment, slab)});
+        apply(kSubtract, working, values, {values, slice_broadcast(mean_pull, slab)});
+        apply(kSubtract, working, values, {values, along});
+      }
+      apply(kMultiply, working, of_x.local().slice(slab), {values, standard.scale(slab)});
+    });
+    return {of_x, of_weight.total(), of_bias.total()};
+  }
+
+  Tensor part_or(const ShardTensor& parameter, double otherwise, const ShardTensor& x) const {
+    if (parameter.defined()) return as_dtype(local_for(parameter, x.spec()), population.working);
+    Tensor value = Tensor::empty({}, population.working, x.device());
+    value.fill(otherwise);
+    return value;
+  }
+
+  Population population;
+  double eps;
+  bool are_moments_given = false;
+};
+
+// One public call.
+class Normalisation {
+ public:
+  Normalisation(const char* name, const ShardTensor& x, const NormalizeOptions& options)
+      : operands_(name, {x}, {options.weight, options.bias}),
+        call_(name, operands_.given),
+        dtype_(real_result_type(operands_.given)),
+        eps_(options.eps),
+        x_(placed_as(x, resolved_spec(x))) {
+    if (!(eps_ >= 0)) reject("eps is %g, and has to be 0 or more", eps_);
+  }
+
+  const ShardTensor& x() const { return x_; }
+
+  int64_t channels() const {
+    if (x_.ndim() < 2) reject("the input has to be [batch, channels, ...]");
+    return x_.shape()[1];
+  }
+
+  std::vector<int> dims_from(int first) const {
+    std::vector<int> dims = checked_dims({}, x_.ndim());
+    dims.erase(dims.begin(), dims.begin() + first);
+    return dims;
+  }
+
+  Population population(const std::vector<int>& dims, int64_t group = 1) const {
+    return {Reduction(x_.spec(), dims, /*keepdims=*/true), at_least_single(dtype_), group};
+  }
+
+  // So that it broadcasts to the input, from dimension `first` on.
+  ShardTensor spread(const char* what, ShardTensor parameter, int first, int count) const {
+    if (!parameter.defined()) return parameter;
+    const Shape shape = std::vector(x_.shape().begin() + first, x_.shape().begin() + first + count);
+    if (parameter.shape() != shape)
+      reject("the %s has the shape %s, and has to have %s", what, to_string(parameter.shape()),
+             to_string(shape));
+    while (parameter.ndim() < x_.ndim() - first) parameter = unsqueeze(parameter, -1);
+    return parameter;
+  }
+
+  // The parameters are for `count` dimensions from `first` on.
+  ShardTensor result(const Population& population, const Moments& moments, int first, int count,
+                     bool are_moments_given = false) const {
+    const ShardTensor weight = spread("weight", operands_[1], first, count);
+    const ShardTensor bias = spread("bias", operands_[2], first, count);
+    return Normaliser{population, eps_, are_moments_given}.run(x_, weight, bias, moments, dtype_);
+  }
+
+ private:
+  SomeOperands operands_;
+  OperatorCall call_;
+  DType dtype_;
+  double eps_;
+  ShardTensor x_;
+};
+
+// Out of a checkpoint's sight, since its function reads nothing that this changes.
+void move_running_moments(const BatchNormOptions& options, const Moments& batch, int64_t count) {
+  if (count == 0 || (Tape::current() != nullptr && Tape::current()->is_repeating())) return;
+  const Setting<Tape*> untaped(Tape::current(), nullptr);
+  const no_grad guard;
+  const auto move = [&](const ShardTensor& running, const ShardTensor& value, double factor) {
+    const ShardTensor target = reshape(value, running.shape()) * (factor * options.momentum);
+    assign(running, astype(running, kWide) * (1 - options.momentum) + target);
+  };
+  move(options.running_mean, batch.mean, 1);
+  move(options.running_var, batch.variance,
+       static_cast<double>(count) / static_cast<double>(count - 1));
+}
+
+void check_running_moments(const BatchNormOptions& options, const ShardTensor& x) {
+  if (options.running_mean.defined() != options.running_var.defined())
+    reject("give both the running mean and the running variance, or neither");
+  if (!(options.momentum >= 0 && options.momentum <= 1))
+    reject("the momentum %g is not from 0 to 1", options.momentum);
+  for (const ShardTensor& running : {options.running_mean, options.running_var}) {
+    if (running.defined() &&
+        (running.mesh() != x.mesh() || running.shape() != Shape{x.shape()[1]} ||
+         kind_of(running.dtype()) != Kind::kFloat)) {
+      reject(
+          "a running statistic is %s, and has to be floating-point, of shape [%d] and on the "
+          "input's mesh",
+          to_string(running), x.shape()[1]);
+    }
+  }
+}
+
+}  // namespace
+
+ShardTensor layer_norm(const ShardTensor& x, const Shape& shape, const NormalizeOptions& options) {
+  const Normalisation call("layer_norm", x, options);
+  const int first = x.ndim() - shape.size();
+  if (shape.empty() || first < 0 ||
+      !std::equal(shape.begin(), shape.end(), x.shape().begin() + first))
+    reject("the shape %s is not that of the input's last dimensions", to_string(shape));
+  const Population population = call.population(call.dims_from(first));
+  return call.result(population, population.moments_of(call.x()), first, shape.size());
+}
+
+ShardTensor group_norm(const ShardTensor& x, int64_t groups, const NormalizeOptions& options) {
+  const Normalisation call("group_norm", x, options);
+  const int64_t channels = call.channels();
+  if (groups < 1 || channels % groups != 0)
+    reject("the input's %d channels are not divisible by %d groups", channels, groups);
+  const Population population = call.population(call.dims_from(2), channels / groups);
+  return call.result(population, population.moments_of(call.x()), 1, 1);
+}
+
+ShardTensor instance_norm(const ShardTensor& x, const NormalizeOptions& options) {
+  const Normalisation call("instance_norm", x, options);
+  if (x.ndim() < 3) reject("the input has to be [batch, channels, space...]");
+  const Population population = call.population(call.dims_from(2));
+  if (population.reduction.count() == 1)
+    reject("it needs more than one value per channel of a sample");
+  return call.result(population, population.moments_of(call.x()), 1, 1);
+}
+
+ShardTensor batch_norm(const ShardTensor& x, const BatchNormOptions& options) {
+  const Normalisation call("batch_norm", x, {options.weight, options.bias, options.eps});
+  call.channels();
+  check_running_moments(options, x);
+  const Population population = call.population(Draft(x.spec()).dims_but(1));
+  const bool has_running = options.running_mean.defined();
+  if (has_running && !options.training) {
+    const auto given = [&](const ShardTensor& running) {
+      return call.spread("running statistic", astype(running.detach(), kWide), 1, 1);
+    };
+    const Moments moments = {given(options.running_mean), given(options.running_var)};
+    return call.result(population, moments, 1, 1, /*are_moments_given=*/true);
+  }
+  if (population.reduction.count() == 1) reject("it needs more than one value per channel");
+  const Moments moments = population.moments_of(call.x());
+  ShardTensor result = call.result(population, moments, 1, 1);
+  if (has_running) move_running_moments(options, moments, population.reduction.count());
+  return result;
+}
+
+}  // namespace shardtensor

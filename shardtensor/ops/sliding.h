@@ -1,0 +1,45 @@
+#pragma once
+
+// The geometry of sliding windows. All of it runs inside an `OperatorCall`.
+
+#include <absl/functional/function_ref.h>
+
+#include <vector>
+
+#include "shardtensor/core/draft.h"
+#include "shardtensor/planner/runs.h"
+
+namespace shardtensor::internal {
+
+/// Windows along one dimension.
+struct Slide {
+  int64_t span() const { return (taps - 1) * dilation + 1; }
+  int64_t start_of(int64_t window) const { return window * stride - padding.before; }
+  int64_t centre_of(int64_t window) const { return start_of(window) + (span() - 1) / 2; }
+  Range positions_for(Range windows) const {
+    return {start_of(windows.begin), start_of(windows.end - 1) + span()};
+  }
+  /// The first window whose centre is not before `position`.
+  int64_t first_from(int64_t position) const;
+  /// How many fit in dimension `dim` of `shape`. Throws if none does. With `rounds_up`, the last
+  /// may overhang the padding, but not start in it.
+  int64_t count(const Shape& shape, int dim, bool rounds_up = false) const;
+
+  int64_t taps;
+  int64_t stride;
+  int64_t dilation;
+  Sides<int64_t> padding;
+};
+
+/// `given` as one value per dimension, from `least` to 2^31. It has that many, or one for all, or
+/// none for `least`.
+Shape per_dimension(const char* what, const Shape& given, int dims, int64_t least);
+
+/// One per entry of `taps`.
+std::vector<Slide> checked_slides(const Shape& taps, const Shape& stride,
+                                  const PerDimension<int64_t>& padding, const Shape& dilation);
+
+/// Gives `dim` a new extent, with each cut within it moved to `fn` of where it was.
+void move_cuts(Draft& draft, int dim, int64_t extent, absl::FunctionRef<int64_t(int64_t)> fn);
+
+}  // namespace shardtensor::internal
