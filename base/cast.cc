@@ -16,11 +16,19 @@ void convert_tile(const Tile& tile) {
   for_each_pair<To, From>(tile, [](To& to, const From& from) { to = converted<To>(from); });
 }
 
+// A value that is broadcast along a row is stored in vectors too.
+template <typename T>
+void repeat_tile(const Tile& tile) {
+  if (tile.from.step != 0 || tile.to.step != sizeof(T)) return convert_tile<T, T>(tile);
+  for (int64_t row = 0; row < tile.rows; ++row)
+    std::fill_n(tile.to.at<T>(row), tile.columns, T(*tile.from.at<T>(row)));
+}
+
 }  // namespace
 
 Converter::Converter(DType to, DType from) : wide_bytes_(item_size(widest(from))) {
   if (to == from) {
-    first_ = dispatch_element(to, []<typename T>(T) { return &convert_tile<T, T>; });
+    first_ = dispatch_element(to, []<typename T>(T) { return &repeat_tile<T>; });
     return;
   }
   first_ = dispatch_element(from, []<typename T>(T) { return &convert_tile<Widest<T>, T>; });

@@ -136,8 +136,17 @@ class Pool {
     Block* oldest = nullptr;
   };
 
+  // A tensor that grows or shrinks from step to step would otherwise leave a block in every class.
   Block* obtain(int64_t capacity) {
-    if (Block* cached = lists_[size_class(capacity)].newest) return unlink(cached);
+    const int own = size_class(capacity);
+    for (int larger = own; larger < own + (1 << kClassBits); ++larger) {
+      if (Block* cached = lists_[larger].newest) return unlink(cached);
+    }
+    for (int smaller = own - 1; smaller > own - (1 << kClassBits); --smaller) {
+      if (lists_[smaller].oldest == nullptr) continue;
+      return_to_system(unlink(lists_[smaller].oldest));
+      break;
+    }
     ++stats_.system_allocations;
     if (Block* fresh = ask_system(capacity, stats_.system_allocations)) return fresh;
     trim(0);

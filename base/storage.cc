@@ -27,6 +27,10 @@ Storage::Storage(std::byte* borrowed, int64_t bytes, Device device,
 
 Storage::~Storage() = default;
 
+bool Storage::is_private() const {
+  return (pooled_.data() != nullptr || of_cuda_ != nullptr) && weak_from_this().use_count() == 1;
+}
+
 bool Storage::is_pinned() const { return of_cuda_ != nullptr && of_cuda_->is_pinned(); }
 
 void Storage::record_use(Stream stream) const {

@@ -32,6 +32,8 @@ class Storage : public std::enable_shared_from_this<Storage> {
   int64_t bytes() const { return bytes_; }
   Device device() const { return device_; }
   bool is_pinned() const;
+  /// Whether it is from a pool, and just one tensor uses it.
+  bool is_private() const;
   /// Counts the library's writes, so that a gradient can tell that a saved tensor has changed.
   uint64_t version() const { return version_.load(std::memory_order_relaxed); }
   void note_write() const { version_.fetch_add(1, std::memory_order_relaxed); }

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/draft.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/guards.h"
+#include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reductions.h"
@@ -42,10 +44,21 @@ ShardTensor placed_like(const ShardTensor& gradient, const ShardSpec& value) {
   return aligned(gradient, draft.spec());
 }
 
+// Whether nothing else can reach its elements, which lie as those of a new tensor do.
+bool is_spare(const ShardTensor& x) {
+  const TensorState& state = x.state(operation());
+  const Tensor& part = state.local;
+  return x.is_only_handle() && state.halo == nullptr && state.shared == nullptr &&
+         state.holders.empty() && part.storage().is_private() && part.is_contiguous() &&
+         part.storage_bytes() == part.numel() * item_size(part.dtype());
+}
+
 void accumulate_in_leaf(Node& leaf, const ShardTensor& gradient) {
   const auto& [spec, dtype] = leaf.outputs[0];
   if (leaf.gradient.defined()) {
     leaf.gradient += gradient;
+  } else if (gradient.spec() == spec && gradient.dtype() == dtype && is_spare(gradient)) {
+    leaf.gradient = wrap(spec, gradient.local());
   } else {
     leaf.gradient = copy_under(gradient, spec, dtype);
   }
@@ -88,6 +101,7 @@ class Frontier {
           add(latest.node->name, origin, gradients[input]);
       }
     }
+    part_from_totals(leaves);
     for (Waiting& leaf : leaves) {
       const ShardTensor gradient = std::move(leaf.gradients[0]);
       const OperatorCall call("backward", gradient);
@@ -100,6 +114,20 @@ class Frontier {
     std::shared_ptr<Node> node;
     std::vector<ShardTensor> gradients;
   };
+
+  // What was passed to `backward` may be a leaf's own gradient, which is about to be added to.
+  static void part_from_totals(std::vector<Waiting>& leaves) {
+    const auto storage_of = [](const ShardTensor& x) { return &x.local().storage(); };
+    std::set<const Storage*> totals;
+    for (const Waiting& leaf : leaves) {
+      if (leaf.node->gradient.defined()) totals.insert(storage_of(leaf.node->gradient));
+    }
+    for (Waiting& leaf : leaves) {
+      ShardTensor& gradient = leaf.gradients[0];
+      if (totals.contains(storage_of(gradient)))
+        gradient = wrap(gradient.spec(), gradient.local().clone());
+    }
+  }
 
   // NOLINTNEXTLINE(performance-unnecessary-value-param): they are freed on return.
   std::vector<ShardTensor> pass_through(Node& node, std::vector<ShardTensor> gradients) const {
@@ -168,17 +196,14 @@ void ShardTensor::backward(const BackwardOptions& options) const {
 }
 
 void ShardTensor::backward(const ShardTensor& gradient, const BackwardOptions& options) const {
-  ShardTensor seed;
   {
     const std::array operands = {*this, gradient};
     const internal::OperatorCall call("backward", operands);
     internal::require_origin(*this);
     if (gradient.shape() != shape())
       internal::reject("the gradient has another shape than the tensor");
-    // It may be a leaf's own, which is about to be added to.
-    seed = clone(gradient.detach());
   }
-  internal::run_backward(internal::origin_of(*this), seed, options.retain_graph);
+  internal::run_backward(internal::origin_of(*this), gradient.detach(), options.retain_graph);
 }
 
 }  // namespace shardtensor

@@ -105,6 +105,7 @@ class ShardTensor {
       : state_(std::move(state)) {}
   /// Throws in the name of `operation` if the tensor is undefined.
   const internal::TensorState& state(const char* operation) const;
+  bool is_only_handle() const { return state_.use_count() == 1; }
 
  private:
   const Tensor& replicated_local() const;

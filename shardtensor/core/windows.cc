@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardtensor/base/assignments.h"
+#include "shardtensor/base/combine.h"
 #include "shardtensor/base/fail.h"
 #include "shardtensor/core/halo_round.h"
 #include "shardtensor/core/mismatch.h"
@@ -14,36 +15,45 @@
 namespace shardtensor::internal {
 namespace {
 
-constexpr int64_t kCpuTileBytes = 1 << 20;
+constexpr int64_t kCpuTileBytes = 1 << 21;
 constexpr int64_t kGpuTileBytes = 1 << 28;
-// How much longer than the others a tile's last dimension should be, since its rows are contiguous.
-constexpr int64_t kRowPreference = 16;
+// How much longer than the others a tile's last dimension should be. Whole rows come from memory
+// twice as fast as pieces of them.
+constexpr int64_t kRowPreference = 256;
 
 bool contains(const Box& outer, const Box& inner) { return intersect(outer, inner) == inner; }
+
+// Some `cells` of a tensor that holds `all`.
+Region within(const Tensor& tensor, const Box& all, const Box& cells) {
+  return tensor.region().subregion(relative_to(cells, all.offset));
+}
+
+void for_each_box_around(const Box& outer, const Box& inner,
+                         absl::FunctionRef<void(const Box&)> fn) {
+  if (outer.empty()) return;
+  inner.empty() ? fn(outer) : for_each_shell(outer, inner, fn);
+}
 
 }  // namespace
 
 Windows::Patchwork::Patchwork(const Windows& windows, const Tensor& part)
     : windows_(windows), part_(part) {
-  const int rank = windows.input_.mesh().world().rank();
   for (const WindowPlan::Patch& patch : windows.plan_.wanted) {
-    patches_.push_back(patch.peer == rank
+    patches_.push_back(contains(windows.own_, patch.positions)
                            ? Tensor()
                            : Tensor::empty(patch.positions.shape, part.dtype(), part.device()));
   }
 }
 
-// Calls `fn(ours, others)` on the two regions of each patch's share in `positions`.
+// Calls `fn(ours, others)` on the two regions of each defined patch's share in `positions`.
 template <typename Fn>
 void Windows::Patchwork::for_each_overlap(const Box& positions, const Tensor& other, Fn fn) const {
   for (size_t index = 0; index < patches_.size(); ++index) {
-    const WindowPlan::Patch& patch = windows_.plan_.wanted[index];
-    const Box overlap = intersect(patch.positions, positions);
-    if (overlap.empty()) continue;
-    const Region cells = patches_[index].defined() ? patches_[index].region()
-                                                   : cells_of(part_.region(), patch.cells);
-    fn(cells.subregion(relative_to(overlap, patch.positions.offset)),
-       other.region().subregion(relative_to(overlap, positions.offset)));
+    if (!patches_[index].defined()) continue;
+    const Box& patch = windows_.plan_.wanted[index].positions;
+    const Box overlap = intersect(patch, positions);
+    if (!overlap.empty())
+      fn(within(patches_[index], patch, overlap), within(other, positions, overlap));
   }
 }
 
@@ -54,22 +64,34 @@ Tensor Windows::Patchwork::read(const Box& positions) const {
   Assignments writes;
   if (windows_.edge_.kind == Edge::Kind::kConstant) {
     const Scalar value = windows_.edge_.value.to(tile.dtype(), operation());
-    const Box inside = intersect(positions, whole(windows_.input_.shape()));
-    const auto fill = [&](const Box& beyond) {
-      writes.fill(tile.region().subregion(relative_to(beyond, positions.offset)), value);
-    };
-    inside.empty() ? fill(positions) : for_each_shell(positions, inside, fill);
+    for_each_box_around(
+        positions, intersect(positions, whole(windows_.input_.shape())),
+        [&](const Box& beyond) { writes.fill(within(tile, positions, beyond), value); });
   }
+  if (const Box own = intersect(positions, windows_.own_); !own.empty())
+    writes.assign(within(tile, positions, own), within(part_, windows_.own_, own));
   for_each_overlap(positions, tile,
                    [&](const Region& ours, const Region& others) { writes.assign(others, ours); });
   writes.finish();
   return tile;
 }
 
-void Windows::Patchwork::add(const Box& positions, const Tensor& terms) const {
+// The part starts unset, which saves two passes over memory.
+void Windows::Patchwork::add(const Tile& tile, const Tensor& terms) const {
+  const Box positions = windows_.positions_for(tile.global);
+  const auto ours = [&](const Box& cells) { return within(part_, windows_.own_, cells); };
+  const auto theirs = [&](const Box& cells) { return within(terms, positions, cells); };
+  const Box home = windows_.home_of(tile.global);
+  const Box fresh = intersect(home, positions);
+  const Scalar zero = identity(ReduceOp::kSum, part_.dtype());
   Assignments sums;
-  for_each_overlap(positions, terms, [&](const Region& ours, const Region& others) {
-    sums.assign(ours, others, ReduceOp::kSum);
+  for_each_box_around(home, fresh, [&](const Box& unused) { sums.fill(ours(unused), zero); });
+  if (!fresh.empty()) sums.assign(ours(fresh), theirs(fresh));
+  for_each_box_around(intersect(windows_.own_, positions), fresh, [&](const Box& earlier) {
+    sums.assign(ours(earlier), theirs(earlier), ReduceOp::kSum);
+  });
+  for_each_overlap(positions, terms, [&](const Region& patch, const Region& others) {
+    sums.assign(patch, others, ReduceOp::kSum);
   });
   sums.finish();
 }
@@ -77,14 +99,25 @@ void Windows::Patchwork::add(const Box& positions, const Tensor& terms) const {
 void Windows::Patchwork::exchange(bool is_adjoint) const {
   const WindowPlan& plan = windows_.plan_;
   const MeshState& mesh = windows_.input_.mesh().state();
-  if (!plan.communicates || !mesh.coordinate) return;
+  if (!mesh.coordinate) return;
   Batch& batch = mesh.empty_batch();
   for (const WindowPlan::Patch& patch : plan.served)
     batch.sends.push_back({patch.peer, cells_of(part_.region(), patch.cells)});
+  Assignments repeated;
   for (size_t index = 0; index < patches_.size(); ++index) {
-    if (patches_[index].defined())
-      batch.receives.push_back({plan.wanted[index].peer, patches_[index].region()});
+    if (!patches_[index].defined()) continue;
+    const WindowPlan::Patch& patch = plan.wanted[index];
+    const Region room = patches_[index].region();
+    if (patch.peer != windows_.input_.mesh().world().rank()) {
+      batch.receives.push_back({patch.peer, room});
+    } else if (is_adjoint) {
+      repeated.assign(cells_of(part_.region(), patch.cells), room, ReduceOp::kSum);
+    } else {
+      repeated.assign(room, cells_of(part_.region(), patch.cells));
+    }
   }
+  repeated.finish();
+  if (!plan.communicates) return;
   if (is_adjoint) reverse_into_sums(batch);
   const Signature signature = {.operation = operation(),
                                .dtype = part_.dtype(),
@@ -127,7 +160,7 @@ Windows::Patchwork Windows::fetch(const Tensor& part) const {
 
 Tensor Windows::sum(DType dtype, absl::FunctionRef<void(const Patchwork&)> fn) const {
   Tensor part = allocate(operation(), input_, dtype).local();
-  part.fill(0);
+  if (result_.local_box().empty()) part.fill(0);
   const Patchwork sums(*this, part);
   for (const Tensor& patch : sums.patches_) {
     if (patch.defined()) patch.fill(0);
@@ -147,6 +180,26 @@ Box Windows::positions_for(const Box& results) const {
     positions.shape[dim] = range.length();
   }
   return positions;
+}
+
+// The tiles' homes make up the rank's part, and no tile reaches into that of a later one.
+Box Windows::home_of(const Box& results) const {
+  const Box all = result_.local_box();
+  Box home = own_;
+  for (int dim = 0; dim < std::ssize(footprints_); ++dim) {
+    const Footprint& footprint = footprints_[dim];
+    if (footprint.is_whole_piece) continue;
+    const Range cells = range_of(own_, dim);
+    const auto [first, last] = range_of(all, dim);
+    const auto border_at = [&](int64_t result) {
+      if (result == first || result == last) return result == first ? cells.begin : cells.end;
+      if (!footprint.positions_for) return result;
+      return std::clamp(footprint.positions_for({first, result}).end, cells.begin, cells.end);
+    };
+    home.offset[dim] = border_at(results.offset[dim]);
+    home.shape[dim] = border_at(range_of(results, dim).end) - home.offset[dim];
+  }
+  return home;
 }
 
 // Leading dimensions, such as the batch, are cut first. Of the others, it is the one along which

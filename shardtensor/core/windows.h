@@ -40,8 +40,8 @@ class Windows {
    public:
     /// A view of the rank's part where that has all the positions, and else a compact copy.
     Tensor read(const Box& positions) const;
-    /// The adjoint of `read`.
-    void add(const Box& positions, const Tensor& terms) const;
+    /// The adjoint of `read`. It is called once for each tile, in their order.
+    void add(const Tile& tile, const Tensor& terms) const;
 
    private:
     friend class Windows;
@@ -53,7 +53,7 @@ class Windows {
 
     const Windows& windows_;
     Tensor part_;
-    std::vector<Tensor> patches_;  // By wanted patch, and undefined for those of `part_`.
+    std::vector<Tensor> patches_;  // By wanted patch, and undefined for what is just `part_`.
   };
 
   /// Neither spec is `Partial`. Unless its footprint is a whole piece, a dimension is sharded by
@@ -71,6 +71,7 @@ class Windows {
 
  private:
   Box positions_for(const Box& results) const;
+  Box home_of(const Box& results) const;
   Shape tile_shape(int64_t most) const;
 
   ShardSpec input_;

@@ -33,8 +33,10 @@ struct Convolver {
     const Windows::Patchwork cells = windows.fetch(aligned(x, input).local());
     for_each_tile(windows, x.dtype(), [&](const Windows::Tile& tile) {
       const Tensor out = y.local().slice(tile.local);
-      convolve(cells.read(tile.positions), out);
-      if (bias.defined()) apply(Function::kAdd, out.dtype(), out, {out, offsets});
+      const Tensor sums =
+          bias.defined() ? Tensor::empty(out.shape(), out.dtype(), out.device()) : out;
+      convolve(cells.read(tile.positions), sums);
+      if (bias.defined()) apply(Function::kAdd, out.dtype(), out, {sums, offsets});
     });
     return y;
   }
@@ -48,7 +50,7 @@ struct Convolver {
       for_each_tile(windows, y.dtype(), [&](const Windows::Tile& tile) {
         const Tensor terms = Tensor::empty(tile.positions.shape, y.dtype(), y.device());
         convolve(terms, part.slice(tile.local));
-        cells.add(tile.positions, terms);
+        cells.add(tile, terms);
       });
     });
     ShardTensor x = wrap(summed_over(input, output), sums);

@@ -79,7 +79,7 @@ struct Stage {
         } else {
           reversed.of(tile).weigh(terms, part.slice(tile.local));
         }
-        sums.add(tile.positions, terms);
+        sums.add(tile, terms);
       });
     }));
   }

@@ -61,8 +61,8 @@ class Neighborhood {
         for_each_tile([&](const Windows::Tile& tile, const NeighborhoodTile& cells) {
           const std::array terms = cells.gradients(of_result.local().slice(of_values(tile.local)));
           of_queries.local().slice(tile.local).copy_from(terms[0]);
-          keys.add(tile.positions, terms[1]);
-          values.add(of_values(tile.positions), terms[2]);
+          keys.add(tile, terms[1]);
+          values.add(tile, terms[2]);
         });
       });
     });

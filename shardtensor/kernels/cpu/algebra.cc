@@ -68,6 +68,7 @@ T* matrix_at(std::byte* data, int64_t index, int64_t step) {
 class OpenBlas final : public Algebra {
  public:
   void multiply(const Product& p) override {
+    if (multiply_by_onednn(p)) return;
     const auto form = [](const Matrices& side) {
       return side.is_transposed ? CblasTrans : CblasNoTrans;
     };

@@ -3,21 +3,33 @@
 #include "shardtensor/kernels/portable/neighborhood_job.h"
 #include "shardtensor/kernels/portable/resample_job.h"
 
+// AVX2 alone has no fused multiply-add, so both forms give the same bits.
+#if defined(__x86_64__) && !defined(__clang__)
+#define SHARDTENSOR_ALSO_IN_AVX2 __attribute__((flatten, target_clones("avx2", "default")))
+#else
+#define SHARDTENSOR_ALSO_IN_AVX2
+#endif
+
 namespace shardtensor::internal::cpu {
 namespace {
 
-// `jobs` is a copy, which the compiler knows that no store changes.
+constexpr int kWidth = 16;
+
+// `jobs` is a copy, which the compiler knows that no store changes. A row is one result of all the
+// lines that have the same outer index.
 template <typename T, Resampling::Mode kMode>
 void resample_rows(const Jobs jobs, int64_t begin, int64_t end) {
-  constexpr int kWidth = 16;
   const int64_t results = jobs.resampling.results;
   const int64_t width = jobs.resampling.inner;
-  for (int64_t outer = begin / results; outer * results < end; ++outer) {
-    const int64_t first = std::max<int64_t>(begin - outer * results, 0);
-    const int64_t last = std::min(end - outer * results, results);
-    for (int64_t index = first; width == 1 && index < last; ++index)
-      resample_lines<T, kMode, 1>(jobs, outer, index, 0);
-    for (int64_t index = first; width > 1 && index < last; ++index) {
+  for (int64_t row = begin; row < end;) {
+    const int64_t outer = row / results;
+    if (width == 1 && row == outer * results && row + kWidth * results <= end) {
+      for (int64_t index = 0; index < results; ++index)
+        resample_lines<T, kMode, kWidth, /*kIsLast=*/true>(jobs, outer, index, 0);
+      row += kWidth * results;
+      continue;
+    }
+    for (int64_t index = row - outer * results; index < results && row < end; ++index, ++row) {
       int64_t inner = 0;
       for (; inner + kWidth <= width; inner += kWidth)
         resample_lines<T, kMode, kWidth>(jobs, outer, index, inner);
@@ -26,22 +38,28 @@ void resample_rows(const Jobs jobs, int64_t begin, int64_t end) {
   }
 }
 
+SHARDTENSOR_ALSO_IN_AVX2 void resample_range(const Jobs& jobs, int64_t begin, int64_t end) {
+  dispatch_resampling(jobs, [&](auto zero, auto mode) {
+    resample_rows<decltype(zero), decltype(mode)::value>(jobs, begin, end);
+  });
+}
+
+SHARDTENSOR_ALSO_IN_AVX2 void attend_in_range(const Jobs& jobs, int64_t begin, int64_t end) {
+  for (int64_t job = begin; job < end; ++job) neighborhood_job(jobs, job);
+}
+
 }  // namespace
 
 void resample(const Jobs& jobs) {
-  parallel_for(jobs.count / jobs.resampling.inner, jobs.count, [&](int64_t begin, int64_t end) {
-    dispatch_resampling(jobs, [&](auto zero, auto mode) {
-      resample_rows<decltype(zero), decltype(mode)::value>(jobs, begin, end);
-    });
-  });
+  parallel_for(jobs.count / jobs.resampling.inner, jobs.count,
+               [&](int64_t begin, int64_t end) { resample_range(jobs, begin, end); });
 }
 
 void attend_to_neighbors(const Jobs& jobs) {
   const Neighborhoods& all = jobs.neighborhoods;
   const int64_t neighbors = all.lines[0].kernel * all.lines[1].kernel * all.lines[2].kernel;
-  parallel_for(jobs.count, jobs.count * neighbors * all.width, [&](int64_t begin, int64_t end) {
-    for (int64_t job = begin; job < end; ++job) neighborhood_job(jobs, job);
-  });
+  parallel_for(jobs.count, jobs.count * neighbors * all.width,
+               [&](int64_t begin, int64_t end) { attend_in_range(jobs, begin, end); });
 }
 
 }  // namespace shardtensor::internal::cpu

@@ -31,6 +31,8 @@ void scan(const Tensor& out, const Tensor& terms, const Tensor& start);
 void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
 void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
 Algebra& algebra();
+/// False, with nothing done, for a product that OpenBLAS does as fast.
+bool multiply_by_onednn(const Algebra::Product& product);
 void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim, double scale);
 /// In float32 only.
 Convolve convolution(ConvolutionPass pass, const Filter& filter);

@@ -5,47 +5,60 @@
 #include "shardtensor/base/host_device.h"
 #include "shardtensor/kernels/portable/jobs.h"
 
+#if defined(_OPENMP) && !defined(__CUDACC__)
+#define SHARDTENSOR_SIMD _Pragma("omp simd")
+#else
+#define SHARDTENSOR_SIMD
+#endif
+
 namespace shardtensor::internal {
 
-/// Result `index` of `kWidth` neighbouring lines, from `inner` on.
-template <typename T, Resampling::Mode kMode, int kWidth>
+/// Result `index` of `kWidth` neighbouring lines, from (`outer`, `inner`) on. They follow each
+/// other in memory, or with `kIsLast`, where a line does, lie one after another.
+template <typename T, Resampling::Mode kMode, int kWidth, bool kIsLast = false>
 SHARDTENSOR_FN SHARDTENSOR_INLINE void resample_lines(const Jobs& jobs, int64_t outer,
                                                       int64_t index, int64_t inner) {
   using Mode = Resampling::Mode;
   const Resampling& lines = jobs.resampling;
-  const int64_t* starts = jobs.array<int64_t>(Resampling::kStarts);
-  const int64_t* sources = jobs.array<int64_t>(Resampling::kSources);
+  const int64_t first = jobs.array<int64_t>(Resampling::kStarts)[index];
+  const int64_t taps = jobs.array<int64_t>(Resampling::kStarts)[index + 1] - first;
+  const int64_t* sources = jobs.array<int64_t>(Resampling::kSources) + first;
   auto* choices = jobs.array<int64_t>(Resampling::kChoices);
+  const int64_t in_step = kIsLast ? lines.length : 1;
+  const int64_t out_step = kIsLast ? lines.results : 1;
   T results[kWidth];
   int64_t chosen[kWidth];
   for (int lane = 0; lane < kWidth; ++lane) {
     results[lane] = 0;
-    chosen[lane] = -1;
+    chosen[lane] = taps > 0 ? sources[0] : -1;
     if constexpr (kMode == Mode::kPick)
       results[lane] = static_cast<T>(std::is_integral_v<T> ? -0x1p63 : -HUGE_VAL);
   }
-  for (int64_t tap = starts[index]; tap < starts[index + 1]; ++tap) {
-    const int64_t offset = (outer * lines.length + sources[tap]) * lines.inner + inner;
+  for (int64_t tap = 0; tap < taps; ++tap) {
+    const int64_t source = sources[tap];
+    const int64_t offset = (outer * lines.length + source) * lines.inner + inner;
     const T* in = jobs.array<T>(Resampling::kIn) + offset;
+    SHARDTENSOR_SIMD
     for (int lane = 0; lane < kWidth; ++lane) {
+      const T value = in[lane * in_step];
       if constexpr (kMode == Mode::kWeigh) {
-        results[lane] += jobs.array<T>(Resampling::kWeights)[tap] * in[lane];
+        results[lane] += jobs.array<T>(Resampling::kWeights)[first + tap] * value;
       } else if constexpr (kMode == Mode::kRoute) {
-        results[lane] += choices[offset + lane] == index ? in[lane] : T();
+        results[lane] += choices[offset + lane * in_step] == index ? value : T();
       } else {
         // NOLINTNEXTLINE(misc-redundant-expression): NaN differs from itself.
-        const bool wins = (in[lane] > results[lane]) | (in[lane] != in[lane]) | (chosen[lane] < 0);
-        results[lane] = wins ? in[lane] : results[lane];
-        chosen[lane] = wins ? sources[tap] : chosen[lane];
+        const bool wins = (value > results[lane]) | (value != value);
+        results[lane] = wins ? value : results[lane];
+        chosen[lane] = wins ? source : chosen[lane];
       }
     }
   }
   const int64_t offset = (outer * lines.results + index) * lines.inner + inner;
   for (int lane = 0; lane < kWidth; ++lane)
-    jobs.array<T>(Resampling::kOut)[offset + lane] = results[lane];
+    jobs.array<T>(Resampling::kOut)[offset + lane * out_step] = results[lane];
   if constexpr (kMode == Mode::kPick) {
     for (int lane = 0; choices != nullptr && lane < kWidth; ++lane)
-      choices[offset + lane] = chosen[lane];
+      choices[offset + lane * out_step] = chosen[lane];
   }
 }
 
