@@ -142,7 +142,8 @@ class Pool {
     for (int larger = own; larger < own + (1 << kClassBits); ++larger) {
       if (Block* cached = lists_[larger].newest) return unlink(cached);
     }
-    for (int smaller = own - 1; smaller > own - (1 << kClassBits); --smaller) {
+    for (int smaller = own - 1; smaller > own - (1 << kClassBits) && capacity <= limit_;
+         --smaller) {
       if (lists_[smaller].oldest == nullptr) continue;
       return_to_system(unlink(lists_[smaller].oldest));
       break;

@@ -4,6 +4,7 @@
 
 #include "shardtensor/base/assignments.h"
 #include "shardtensor/base/combine.h"
+#include "shardtensor/base/copy.h"
 #include "shardtensor/base/fail.h"
 #include "shardtensor/core/halo_round.h"
 #include "shardtensor/core/mismatch.h"
@@ -17,6 +18,7 @@ namespace {
 
 constexpr int64_t kCpuTileBytes = 1 << 21;
 constexpr int64_t kGpuTileBytes = 1 << 28;
+constexpr int64_t kLeastStreamedBytes = 1 << 25;
 // How much longer than the others a tile's last dimension should be. Whole rows come from memory
 // twice as fast as pieces of them.
 constexpr int64_t kRowPreference = 256;
@@ -86,7 +88,9 @@ void Windows::Patchwork::add(const Tile& tile, const Tensor& terms) const {
   const Scalar zero = identity(ReduceOp::kSum, part_.dtype());
   Assignments sums;
   for_each_box_around(home, fresh, [&](const Box& unused) { sums.fill(ours(unused), zero); });
-  if (!fresh.empty()) sums.assign(ours(fresh), theirs(fresh));
+  if (!fresh.empty())
+    store_tile(part_, relative_to(fresh, windows_.own_.offset),
+               terms.slice(relative_to(fresh, positions.offset)));
   for_each_box_around(intersect(windows_.own_, positions), fresh, [&](const Box& earlier) {
     sums.assign(ours(earlier), theirs(earlier), ReduceOp::kSum);
   });
@@ -235,9 +239,20 @@ void Windows::for_each_tile(int64_t bytes, int64_t least,
   const int64_t budget =
       result_.mesh().device().is_cpu() ? kCpuTileBytes * kernel_threads() : kGpuTileBytes;
   const int64_t most = std::max<int64_t>({budget / std::max<int64_t>(bytes, 1), least, 1});
-  for_each_tile_of(results, tile_shape(most), [&](const Box& global) {
+  for_each_tile_of(results, tile_shape(std::min(most, tile_limit())), [&](const Box& global) {
     fn({relative_to(global, results.offset), global, positions_for(global)});
   });
+}
+
+int64_t& Windows::tile_limit() {
+  thread_local int64_t limit = INT64_MAX;
+  return limit;
+}
+
+void store_tile(const Tensor& part, const Box& box, const Tensor& values) {
+  const bool is_large = part.numel() * item_size(part.dtype()) >= kLeastStreamedBytes;
+  copy(part.region().subregion(box), values.region(),
+       is_large ? Stores::kStreaming : Stores::kCached);
 }
 
 }  // namespace shardtensor::internal

@@ -69,6 +69,9 @@ class Windows {
   /// They have `least` indices if they can.
   void for_each_tile(int64_t bytes, int64_t least, absl::FunctionRef<void(const Tile&)> fn) const;
 
+  /// This thread's bound on the indices of a tile, by which tests cut small tensors into many.
+  static int64_t& tile_limit();
+
  private:
   Box positions_for(const Box& results) const;
   Box home_of(const Box& results) const;
@@ -81,5 +84,8 @@ class Windows {
   Box own_;  // Of the input.
   WindowPlan plan_;
 };
+
+/// Copies a tile into a box of a rank's part, past the cache if the part would not stay there.
+void store_tile(const Tensor& part, const Box& box, const Tensor& values);
 
 }  // namespace shardtensor::internal

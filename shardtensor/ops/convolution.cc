@@ -34,9 +34,10 @@ struct Convolver {
     for_each_tile(windows, x.dtype(), [&](const Windows::Tile& tile) {
       const Tensor out = y.local().slice(tile.local);
       const Tensor sums =
-          bias.defined() ? Tensor::empty(out.shape(), out.dtype(), out.device()) : out;
+          out.is_contiguous() ? out : Tensor::empty(out.shape(), out.dtype(), out.device());
       convolve(cells.read(tile.positions), sums);
-      if (bias.defined()) apply(Function::kAdd, out.dtype(), out, {sums, offsets});
+      if (bias.defined()) apply(Function::kAdd, out.dtype(), sums, {sums, offsets});
+      if (!out.is_contiguous()) store_tile(y.local(), tile.local, sums);
     });
     return y;
   }

@@ -31,6 +31,15 @@ TEST_CASE("the cache is bounded, keeps the newest blocks and can be released") {
   set_memory_cache_limit(1024 * kMiB);
 }
 
+TEST_CASE("a tensor that grows and shrinks leaves few blocks in the cache") {
+  release_cached_memory();
+  const int64_t asked = memory_stats().system_allocations;
+  for (int64_t step = 0; step < 256; ++step)
+    Tensor::empty({(64 - std::abs(step % 128 - 64)) * kMiB / 4 + kMiB}, DType::kUInt8);
+  CHECK(memory_stats().bytes_cached < 2 * 18 * kMiB);
+  CHECK(memory_stats().system_allocations - asked < 64);
+}
+
 TEST_CASE("a size that cannot be had is an error") {
   EXPECT_ERROR(Tensor::empty({int64_t{1} << 55}, DType::kUInt8), "cannot allocate");
   EXPECT_ERROR(Tensor::empty({int64_t{1} << 31, int64_t{1} << 31}, DType::kFloat32), "overflows");

@@ -26,7 +26,7 @@ class ParticlesTest(ProgramTest):
         self.assertEqual(len(set(least)), 10)
         self.assertEqual((len(set(plans)), len(set(in_use))), (1, 1))
         # The pool has met every size once the cloud has swung to and fro, after 126 steps.
-        self.assertLess(cached[-1], 1.05 * cached[6])
+        self.assertLess(max(cached[7:]), 1.1 * max(cached[:7]))
 
     def test_positions_have_numpys_bits_with_empty_ranks_too(self):
         for count, ranks in ((1000, 4), (2, 3), (0, 2)):

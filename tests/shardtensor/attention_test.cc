@@ -164,12 +164,6 @@ TEST_CASE("attention and its gradients match plain loops", "[ranks][devices]") {
   });
 }
 
-TEST_CASE("neighbourhood attention in many tiles matches plain loops") {
-  const ShardSpec spec(DeviceMesh(World::alone(), {1}), {1, 130, 70, 1, 2}, {Shard(1)});
-  Random random(10);
-  expect_match(neighborhood_trial({3, 2}, {{2, 1}}), {spec, spec, spec}, DType::kFloat64, random);
-}
-
 TEST_CASE("a ring of many blocks gives the softmax of the whole scores",
           "[ranks][devices][large]") {
   if (doubles() != nullptr) return skip("the doubles' products are slow");

@@ -167,6 +167,19 @@ TEST_CASE("gradients survive large counts in halves, and seeds that are gradient
   });
 }
 
+TEST_CASE("a leaf takes over a gradient only if nothing else can reach it") {
+  const ShardSpec spec(DeviceMesh(World::alone(), {1}), {1000}, {Shard(0)});
+  const ShardTensor seed = full(spec, 1.0);
+  const ShardTensor a = zeros(spec).set_requires_grad(true);
+  const ShardTensor b = zeros(spec).set_requires_grad(true);
+  const ShardTensor c = zeros(spec).set_requires_grad(true);
+  ((a + b) * 2 + c).backward(seed);
+  const no_grad guard;
+  for (const ShardTensor& leaf : {a, b, c}) leaf.grad() += 10;
+  CHECK(values_in(stack({mean(a.grad()), mean(b.grad()), mean(c.grad()), mean(seed)})) ==
+        Values{12, 12, 11, 1});
+}
+
 TEST_CASE("the other ranks learn that one has overwritten its part", "[ranks]") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {2}, on_backend());

@@ -52,6 +52,22 @@ TEST_CASE("large elementwise operators, reductions and scans match plain loops",
   });
 }
 
+TEST_CASE("large float32 products of views equal those of integers") {
+  const DeviceMesh mesh(World::alone(), {1});
+  const auto drawn = [&](int64_t rows, int64_t columns, bool is_turned) {
+    if (is_turned) std::swap(rows, columns);
+    const ShardTensor whole = randint(ShardSpec(mesh, {2, rows, columns + 3}, {Shard(0)}), -9, 9);
+    const ShardTensor view = slice(astype(whole, DType::kFloat32), 2, 1, columns + 1);
+    return is_turned ? permute(view, {0, 2, 1}) : view;
+  };
+  for (int turned = 0; turned < 4; ++turned) {
+    const ShardTensor a = drawn(61, 70, turned % 2 == 1);
+    const ShardTensor b = drawn(70, 83, turned > 1);
+    const ShardTensor exact = matmul(astype(a, DType::kInt32), astype(b, DType::kInt32));
+    CHECK(all(matmul(a, b) == exact).item<bool>());
+  }
+}
+
 TEST_CASE("vector functions are within a few ulps, wherever an element stands") {
   const DeviceMesh mesh(World::alone(), {1});
   const std::vector<std::pair<ShardTensor (*)(const ShardTensor&, const ShardTensor&),

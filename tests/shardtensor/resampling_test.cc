@@ -182,13 +182,13 @@ TEST_CASE("windows that are misaligned on the second mesh axis, and aligned corn
   });
 }
 
-TEST_CASE("resampling in many tiles matches plain loops") {
-  const ShardSpec spec(DeviceMesh(World::alone(), {1}), {1, 1, 45, 1000}, {Replicate()});
+TEST_CASE("resampling many lines at once matches plain loops") {
+  const ShardSpec spec(DeviceMesh(World::alone(), {1}), {1, 2, 45, 70}, {Replicate()});
   Random random(5);
-  expect_match(pool_trial({3, 2}, {{1, 1}, {1, 1}, {1, 1}}, Pool::kMax), {spec}, DType::kFloat64,
-               random);
-  expect_match(interpolate_trial({{61, 900}, {}, Interpolation::kLinear}), {spec}, DType::kFloat64,
-               random);
+  for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+    expect_match(pool_trial({3, 2}, {{1, 1}, {1, 1}, {1, 1}}, Pool::kMax), {spec}, dtype, random);
+    expect_match(interpolate_trial({{61, 50}, {}, Interpolation::kLinear}), {spec}, dtype, random);
+  }
 }
 
 TEST_CASE("pooling and interpolation of special values", "[ranks][devices]") {

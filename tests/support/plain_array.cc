@@ -1,5 +1,8 @@
 #include "tests/support/plain_array.h"
 
+#include "shardtensor/base/setting.h"
+#include "shardtensor/core/windows.h"
+
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
@@ -146,6 +149,8 @@ void Sweep::expect_match(const Trial& trial, const std::vector<Shape>& shapes) {
   // Parameters mostly are.
   for (size_t input = random.chance(50) ? 1 : specs.size(); input < specs.size(); ++input)
     specs[input] = ShardSpec(*mesh_, shapes[input], std::vector(side_.grid.size(), Replicate()));
+  const internal::Setting<int64_t> tiles(internal::Windows::tile_limit(),
+                                         random.pick<int64_t>({3, 20, INT64_MAX}));
   test::expect_match(trial, specs, random.chance(50) ? DType::kFloat32 : DType::kFloat64, random);
 }
 

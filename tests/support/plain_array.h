@@ -68,7 +68,7 @@ class Sweep {
   const DeviceMesh& mesh() const { return *mesh_; }
   /// With uneven and empty pieces.
   ShardSpec spec(const Shape& shape);
-  /// Under random specs and either dtype.
+  /// Under random specs, in either dtype, and in tiles of a random size.
   void expect_match(const Trial& trial, const std::vector<Shape>& shapes);
 
   Random random;
