@@ -23,7 +23,7 @@ namespace {
 constexpr int64_t kAlignment = 64;
 constexpr int64_t kHugePage = int64_t{2} << 20;
 constexpr int64_t kLargestRequest = int64_t{1} << 56;
-constexpr int kClassBits = 3;  // Eight size classes per doubling waste an eighth at most.
+constexpr int kClassBits = 3;  // Eight size classes per doubling.
 
 // Stands just before the memory that it describes.
 struct alignas(kAlignment) Block {

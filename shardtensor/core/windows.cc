@@ -212,6 +212,8 @@ Shape Windows::tile_shape(int64_t most) const {
   const Box results = result_.local_box();
   const Shape overlaps = positions_for({results.offset, Shape::filled(own_.shape.size(), 1)}).shape;
   Shape tile = results.shape;
+  for (int dim = 0; dim < tile.size(); ++dim)
+    tile[dim] = std::min(tile[dim], footprints_[dim].longest);
   while (true) {
     int64_t indices = 1;
     int best = -1;

@@ -22,6 +22,8 @@ struct Footprint {
   /// The positions that some results, at least one, need. It covers those of any fewer.
   std::function<Range(Range results)> positions_for = nullptr;
   bool is_whole_piece = false;
+  /// The most results that a tile has along the dimension.
+  int64_t longest = INT64_MAX;
 };
 
 /// Runs inside an `OperatorCall`, and heeds `no_communication`.

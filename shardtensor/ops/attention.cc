@@ -176,22 +176,21 @@ int64_t match_shapes(RingAttention::Inputs& in) {
     reject("there are %d keys and %d values", key[count], value[count]);
   if (count == 0) return 1;
   const int heads = count - 1;
-  if (key[heads] != value[heads] ||
-      (key[heads] != query[heads] &&
-       (key[heads] == 0 || query[heads] == 0 || query[heads] % key[heads] != 0))) {
-    reject(
-        "%d query heads are not a multiple of %d key heads and as many value heads, of which there "
-        "are %d",
-        query[heads], key[heads], value[heads]);
-  }
+  const int64_t key_heads = key[heads] != 1 ? key[heads] : value[heads];
+  const int64_t query_heads = query[heads] != 1 ? query[heads] : key_heads;
+  if (value[heads] != key_heads && value[heads] != 1)
+    reject("there are %d key heads and %d value heads", key_heads, value[heads]);
+  if (key_heads != query_heads &&
+      (key_heads == 0 || query_heads == 0 || query_heads % key_heads != 0))
+    reject("%d query heads are not a multiple of %d key heads", query_heads, key_heads);
   for (int input = 0; input < 3; ++input) {
-    Shape shape = in[input].shape();
+    Shape shape = with_extent(in[input].shape(), heads, input == 0 ? query_heads : key_heads);
     for (int dim = 0; dim < heads; ++dim)
       shape[dim] = query[dim] != 1 ? query[dim] : key[dim] != 1 ? key[dim] : value[dim];
     if (!broadcasts_to(in[input].shape(), shape)) reject("the batches do not broadcast");
     if (shape != in[input].shape()) in[input] = broadcast_to(in[input], shape);
   }
-  return key[heads] == 0 ? 1 : query[heads] / key[heads];
+  return key_heads == 0 ? 1 : query_heads / key_heads;
 }
 
 // A rank needs the rows of its queries, for all the keys.

@@ -19,8 +19,8 @@ struct AttentionOptions {
 };
 
 /// `query` is [batch..., heads, queries, width], `key` is [batch..., key heads, keys, width], and
-/// `value` is like `key`, with any width. The batch broadcasts, and the heads may be left out. With
-/// fewer key heads, consecutive heads share one.
+/// `value` is like `key`, with any width. The batch and the heads broadcast, and may be left out.
+/// With fewer key heads, consecutive heads share one.
 ///
 /// The queries stay where they are, and the result is cut as they are. Keys and values go round the
 /// ranks in blocks, so no rank has all of them, nor more than a block of scores.

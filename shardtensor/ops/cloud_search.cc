@@ -40,6 +40,14 @@ void check_bounds(const char* what, int rank, const double* bounds, int64_t dims
   }
 }
 
+// A point whose distance rounds to the radius is within it.
+double largest_square_within(double radius) {
+  double square = radius * radius;
+  while (square < HUGE_VAL && std::sqrt(std::nextafter(square, HUGE_VAL)) <= radius)
+    square = std::nextafter(square, HUGE_VAL);
+  return square;
+}
+
 Starts picked(const std::vector<int64_t>& values, const Starts& places) {
   Starts some;
   for (const int64_t place : places) some.push_back(values[place]);
@@ -86,7 +94,7 @@ CloudSearch::CloudSearch(const ShardTensor& points, const ShardTensor& queries, 
       queries_(queries),
       dims_(points.shape()[1]),
       most_(most),
-      squared_radius_(radius * radius) {
+      squared_radius_(largest_square_within(radius)) {
   const MeshState& mesh = points.mesh().state();
   const Layout& layout = points.spec().layout();
   if (layout.pieces(0) > 1)

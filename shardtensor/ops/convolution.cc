@@ -14,7 +14,6 @@
 namespace shardtensor {
 
 using namespace internal;
-using enum ConvolutionPass;
 
 namespace {
 
@@ -24,6 +23,8 @@ constexpr int64_t kLeastPositionsPerTile = 1024;
 // A convolution from `input` to `output`, with its two adjoints. A transposed one runs from
 // `output` to `input`. The specs are not Partial, but results are where they have to be.
 struct Convolver {
+  using enum ConvolutionPass;
+
   ShardTensor forward(const ShardTensor& x, const ShardTensor& w,
                       const ShardTensor& bias = {}) const {
     const ShardTensor y = allocate(operation(), summed_over(output, input), x.dtype());

@@ -108,9 +108,9 @@ ShardTensor interpolate(const ShardTensor& x, const InterpolateOptions& options)
   std::vector<LineMap> maps;
   for (int dim = 2; dim < x.ndim(); ++dim) {
     const Stretch stretch = stretch_of(options, x.shape(), dim);
-    // As in PyTorch, only the cubic heeds a factor that leaves the extent as it is.
+    // As in PyTorch, only the linear ignores a factor that leaves the extent as it is.
     if (stretch.results == stretch.cells &&
-        (options.mode != kBicubic || stretch.factor.value_or(1) == 1))
+        (options.mode == kLinear || stretch.factor.value_or(1) == 1))
       continue;
     maps.push_back({dim, stretch.results,
                     [=](int64_t cut) {

@@ -9,10 +9,13 @@
 #include "shardtensor/core/windows.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/sliding.h"
 
 namespace shardtensor::internal {
 namespace {
+
+constexpr int64_t kMostTapsPerTile = 1 << 18;
 
 // The taps of one tile after another. Neighbouring tiles mostly have the same.
 class TileTaps {
@@ -92,6 +95,7 @@ struct Stage {
       return Range{std::clamp<int64_t>(positions.begin, 0, extent),
                    std::clamp<int64_t>(positions.end, 0, extent)};
     };
+    footprints[map.dim].longest = ceil_div(kMostTapsPerTile, map.positions_for({0, 1}).length());
     return {input, result, std::move(footprints)};
   }
 
@@ -125,16 +129,21 @@ ShardTensor mapped_by(std::vector<LineMap> maps, const ShardTensor& x, Merging m
   if (is_complex(dtype) || (dtype == DType::kUInt64 && merging == Merging::kLargest))
     reject("it is not defined for %s", to_string(dtype));
   if (maps.empty()) return astype(x, dtype);
-  // The last dimension is the slowest to map, so it goes where the tensor is smallest. But the
-  // first maximum in row-major order is that of the first row that has one.
-  const auto turn_of = [&](const LineMap& map) {
-    const bool shrinks = merging != Merging::kLargest && map.extent < x.shape()[map.dim];
-    return shrinks ? map.dim - kMaxDims : kMaxDims - map.dim;
-  };
-  std::ranges::sort(maps, {}, turn_of);
   ShardTensor y = converted_to(placed_as(x, resolved_spec(x)),
                                is_inexact(dtype) ? at_least_single(dtype) : DType::kInt64);
-  for (const LineMap& map : maps) y = mapped(y, map, merging);
+  // What shrinks with no exchange does so first. Otherwise the last dimension, which is the slowest
+  // to map, goes where the tensor is smallest. But the first maximum in row-major order is that of
+  // the first row that has one.
+  const auto turn_of = [&](const LineMap& map) {
+    if (merging == Merging::kLargest || map.extent >= x.shape()[map.dim]) return kMaxDims - map.dim;
+    return map.dim - (y.spec().layout().pieces(map.dim) == 1 ? 2 : 1) * kMaxDims;
+  };
+  std::ranges::sort(maps, {}, turn_of);
+  for (const LineMap& map : maps) {
+    y = map.is_mean ? mean(y, map.dim, {.keepdims = true})
+                    : mapped(placed_as(y, resolved_spec(y)), map, merging);
+  }
+  y = placed_as(y, resolved_spec(y));
   return converted_to(y, dtype);
 }
 

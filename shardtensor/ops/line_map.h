@@ -19,6 +19,8 @@ struct LineMap {
   /// Covers the taps of some results, and of any fewer. It may reach beyond the ends.
   std::function<Range(Range results)> positions_for;
   std::function<void(int64_t result, Taps& taps)> add_taps;
+  /// Whether its one result is the mean of the line, which then need not come to one rank.
+  bool is_mean = false;
 };
 
 enum class Merging : uint8_t { kWeightedSum, kLargest };

@@ -146,7 +146,7 @@ NeighborPairs radius_search(const Operand& points, const Operand& queries, doubl
   };
   NeighborPairs result = {list_of(query_indices, DType::kInt64),
                           list_of(point_indices, DType::kInt64), list_of(distances, clouds.dtype)};
-  record_distances(result.distances, among, from, result.points, result.queries);
+  record_distances(result.distances, among, from, result.point_indices, result.query_indices);
   return result;
 }
 

@@ -1,10 +1,10 @@
 #pragma once
 
-// `points` and `queries` are [count, coordinates], finite, and cut in any way. Queries stay where
-// they are, and each goes only to the ranks whose points' bounding box could hold a neighbour.
-// Indices are global and int64. Distances are Euclidean, are compared in float64, and have
-// gradients. Neighbours come from the nearest on, and of two that are equally near, the lower index
-// is first.
+// `points` and `queries` are [count, coordinates], within 1e150 of 0, and cut in any way. Queries
+// stay where they are, and each goes only to the ranks whose points' bounding box could hold a
+// neighbour. Indices are global and int64. Distances are Euclidean, are compared in float64, and
+// have gradients. Neighbours come from the nearest on, and of two that are equally near, the lower
+// index is first.
 //
 // Both calls are collective, and on a GPU wait for the stream.
 
@@ -31,8 +31,8 @@ Neighbors knn(const Operand& points, const Operand& queries, int64_t k,
 
 /// One entry for each pair of a query and a point, in order of the queries, and on their ranks.
 struct NeighborPairs {
-  ShardTensor queries;
-  ShardTensor points;
+  ShardTensor query_indices;
+  ShardTensor point_indices;
   ShardTensor distances;
 };
 

@@ -83,17 +83,15 @@ struct Population {
             : reduction.own(ReduceOp::kSum, kWide, part,
                             [&](const Box& slab) { return part.slice(slab).astype(kWide); }),
         kWide));
-    const Tensor centre = local_for(mean, x.spec()).astype(working);
+    const Tensor centre = local_for(mean, x.spec());
     const ShardTensor spread =
         average(reduction.own(ReduceOp::kSum, kWide, part, [&](const Box& slab) {
           Tensor terms =
-              applied(kSubtract, working, {part.slice(slab), slice_broadcast(centre, slab)});
-          apply(kMultiply, working, terms, {terms, terms});
+              applied(kSubtract, kWide, {part.slice(slab), slice_broadcast(centre, slab)});
+          apply(kMultiply, kWide, terms, {terms, terms});
           return terms;
         }));
-    if (working == kWide) return {mean, spread};
-    const ShardTensor rounding = mean - astype(mean, working);
-    return {mean, maximum(spread - rounding * rounding, 0)};
+    return {mean, spread};
   }
 
   Reduction reduction;

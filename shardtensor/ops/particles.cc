@@ -153,7 +153,7 @@ std::vector<int64_t> pieces_by_weight(const ShardSpec& rows, const std::vector<d
     if (mesh.coordinate && piece == mesh.topology.index_at(*mesh.coordinate)) start = total;
     total += totals[piece];
     if (!(totals[piece] >= 0) || std::isinf(total))
-      reject("weights have to be finite and not negative, but rank %d has %g",
+      reject("weights and their sum have to be finite and not negative, but rank %d comes to %g",
              mesh.topology.rank_at(piece), totals[piece]);
   }
   if (total == 0) return pieces_by_count(rows);

@@ -30,9 +30,15 @@ LineMap map_of(const Slide& slide, const Shape& shape, int dim, bool rounds_up, 
     for (int64_t cell = first; cell < std::min(stop, extent); cell += slide.dilation)
       taps.add(cell, 1 / static_cast<double>(count));
   };
-  return {dim, slide.count(shape, dim, rounds_up),
+  const int64_t results = slide.count(shape, dim, rounds_up);
+  const bool is_mean =
+      divisor != Divisor::kOne && results == 1 && slide.taps == extent && slide.padding.before == 0;
+  return {dim,
+          results,
           [=](int64_t cut) { return slide.first_from(cut); },
-          [=](Range windows) { return slide.positions_for(windows); }, add_taps};
+          [=](Range windows) { return slide.positions_for(windows); },
+          add_taps,
+          is_mean};
 }
 
 std::vector<LineMap> maps_for(const ShardTensor& x, const Shape& kernel,
@@ -41,7 +47,7 @@ std::vector<LineMap> maps_for(const ShardTensor& x, const Shape& kernel,
   if (kernel.empty() || kernel.size() > 3 || leading < 1 || leading > 2) {
     reject(
         "the kernel %s has to have an extent for each of 1 to 3 dimensions, after those of the "
-        "batch and the channels",
+        "batch and the channels, as {2, 2} for images",
         to_string(kernel));
   }
   std::vector<LineMap> maps;

@@ -7,9 +7,14 @@
 namespace shardtensor::internal {
 namespace {
 
-constexpr int64_t kLargestOption = int64_t{1} << 31;
+constexpr int64_t kLargestOption = int64_t{1} << 30;
 
 }  // namespace
+
+int64_t Slide::centre_of(int64_t window) const {
+  const int64_t middle = (span() - 1 + padding.before - padding.after) / 2;
+  return start_of(window) + std::clamp<int64_t>(middle, 0, span() - 1);
+}
 
 int64_t Slide::first_from(int64_t position) const {
   return ceil_div(std::max<int64_t>(position - centre_of(0), 0), stride);
@@ -34,7 +39,7 @@ Shape per_dimension(const char* what, const Shape& given, int dims, int64_t leas
            to_string(given), dims);
   for (const int64_t value : given) {
     if (value < least || value > kLargestOption)
-      reject("the %s %s has to be from %d to 2^31", what, to_string(given), least);
+      reject("the %s %s has to be from %d to 2^30", what, to_string(given), least);
   }
   return given.size() == dims ? given : Shape::filled(dims, given.empty() ? least : given[0]);
 }

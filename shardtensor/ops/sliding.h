@@ -15,7 +15,8 @@ namespace shardtensor::internal {
 struct Slide {
   int64_t span() const { return (taps - 1) * dilation + 1; }
   int64_t start_of(int64_t window) const { return window * stride - padding.before; }
-  int64_t centre_of(int64_t window) const { return start_of(window) + (span() - 1) / 2; }
+  /// Uneven padding shifts it within the window, so that the same size keeps the same cuts.
+  int64_t centre_of(int64_t window) const;
   Range positions_for(Range windows) const {
     return {start_of(windows.begin), start_of(windows.end - 1) + span()};
   }
@@ -31,7 +32,7 @@ struct Slide {
   Sides<int64_t> padding;
 };
 
-/// `given` as one value per dimension, from `least` to 2^31. It has that many, or one for all, or
+/// `given` as one value per dimension, from `least` to 2^30. It has that many, or one for all, or
 /// none for `least`.
 Shape per_dimension(const char* what, const Shape& given, int dims, int64_t least);
 

@@ -44,7 +44,7 @@ void attend_plainly(const Arrays& in, const Index& query,
 Array plain_attention(const Arrays& in, const AttentionOptions& options, const Array* seen) {
   const int count = in[0].shape.size() - 2;
   Shape shape = in[0].shape;
-  if (count > 1) shape[0] = std::max(shape[0], in[1].shape[0]);
+  for (int dim = 0; dim < count; ++dim) shape[dim] = std::max(shape[dim], in[1].shape[dim]);
   shape[count + 1] = in[2].shape[count + 1];
   Array y(shape);
   shape[count + 1] = 1;
@@ -77,6 +77,10 @@ void try_random_attention(Sweep& sweep) {
     *shape = Index(shape->begin() + dropped, shape->end());
   Shape value = key;
   value[value.size() - 1] = random.between(1, 4);
+  if (value.size() > 2 && random.chance(25))
+    (random.chance(50) ? value : query)[value.size() - 3] = 1;
+  if (query.size() > 2)
+    scores[query.size() - 3] = std::max(query[query.size() - 3], key[key.size() - 3]);
   Shape mask = Index(scores.begin() + random.between(0, scores.size() - 1), scores.end());
   for (int64_t& extent : mask) extent = random.chance(30) ? 1 : extent;
 

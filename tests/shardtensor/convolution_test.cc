@@ -159,6 +159,8 @@ TEST_CASE("a convolution moves only its halos, and keeps the cuts", "[ranks][dev
     EXPECT_EQ(y.spec(), spec);
     EXPECT_EQ(received_in(world, [&] { y.backward(y.detach()); }), halo);
 
+    EXPECT_EQ(conv(x, w, {.padding = {{2, 0}, {0, 2}}}).spec(), spec);
+
     const no_communication guard;
     EXPECT_ERROR(conv(x, w), "conv", "no_communication", "halos");
     EXPECT_EQ(conv(x, slice(slice(w, 2, 0, 1), 3, 0, 1)).spec(), spec);

@@ -30,8 +30,8 @@ struct Origin {
   int64_t position = 0;
 };
 
-struct Trial {
-  Trial(uint64_t seed, int world_size)
+struct HaloTrial {
+  HaloTrial(uint64_t seed, int world_size)
       : random(seed), side(Arrangement::random_mesh(random, world_size)) {
     Shape shape;
     for (int dims = random.between(1, 3); dims > 0; --dims) shape.push_back(random.between(1, 7));
@@ -118,7 +118,7 @@ std::vector<double> padded_values(const ShardTensor& field) {
 }
 
 void try_halo(World& world, uint64_t seed) {
-  const Trial trial(seed, world.size());
+  const HaloTrial trial(seed, world.size());
   const Arrangement& side = trial.side;
   const ShardSpec spec = side.spec(side.mesh(world, backend()));
   set_context("seed " + std::to_string(seed) + ": " + to_string(spec));

@@ -135,6 +135,8 @@ TEST_CASE("pitfall 10: the statistics of a large mean on uneven shards", "[ranks
     // The mean, 2^23 + 0.2, is not a float32.
     const Values z = values_in(instance_norm(sharded({0, 0, 0, 0, 1}, spec) + 0x1p23, {.eps = 0}));
     EXPECT(std::abs(z[0] + 0.5) < 1e-6 && std::abs(z[4] - 2) < 1e-6);
+    // Nor are these squares.
+    EXPECT(std::abs(values_in(instance_norm(sharded({0, 0, 0, 0, 1e25}, spec)))[4] - 2) < 1e-6);
   });
 }
 

@@ -45,7 +45,7 @@ void try_random_search(Sweep& sweep) {
   if (random.chance(50)) std::ranges::sort(points);
   const Values queries = lattice_points(random, asked * dims, extent + 2);
   const int64_t k = random.between(1, std::min(count, 12));
-  const double radius = random.pick<double>({0, 1, 2.5, 5, HUGE_VAL});
+  const double radius = random.pick<double>({0, 1, std::sqrt(3), 2.5, 5, HUGE_VAL});
   const std::optional<int64_t> most = random.chance(50) ? std::optional(k) : std::nullopt;
 
   std::array<Values, 5> expected;
@@ -67,9 +67,9 @@ void try_random_search(Sweep& sweep) {
   const Neighbors nearest = knn(among, from, k, {radius});
   const NeighborPairs pairs = radius_search(among, from, radius, {most});
   EXPECT(nearest.indices.shape() == Shape{asked, k} &&
-         pairs.points.shape() == Shape{expected[3].size()});
-  const std::array results = {nearest.indices, nearest.distances, pairs.queries, pairs.points,
-                              pairs.distances};
+         pairs.point_indices.shape() == Shape{expected[3].size()});
+  const std::array results = {nearest.indices, nearest.distances, pairs.query_indices,
+                              pairs.point_indices, pairs.distances};
   for (size_t result = 0; result < results.size() && sweep.mesh().is_member(); ++result)
     EXPECT_EQ(values_in(results[result]), expected[result]);
 }
@@ -119,6 +119,12 @@ TEST_CASE("a search in several rounds finds the neighbours on a line", "[ranks]"
     const ShardTensor below = shardtensor::arange(lopsided) % 1000;
     EXPECT(all(knn(points, below + 0.5, 1).indices == below).item<bool>());
   });
+}
+
+TEST_CASE("among many points that coincide, the first are the nearest") {
+  const ShardTensor points =
+      zeros(ShardSpec(DeviceMesh(World::alone(), {1}), {50000, 3}, {Shard(0)}));
+  CHECK(values_in(max(knn(points, points, 3).indices, 0)) == Values{0, 1, 2});
 }
 
 TEST_CASE("queries skip the ranks whose bounding box cannot matter", "[ranks][devices]") {

@@ -60,7 +60,7 @@ std::vector<std::pair<int64_t, double>> plain_taps(int64_t result, int64_t cells
                                                    double factor,
                                                    const InterpolateOptions& options) {
   const auto at = static_cast<double>(result);
-  if (cells == results && options.mode != Interpolation::kBicubic) return {{result, 1}};
+  if (cells == results && options.mode == Interpolation::kLinear) return {{result, 1}};
   if (options.mode == Interpolation::kNearest)
     return {{static_cast<int64_t>(at / factor + 1e-9), 1}};
   double place = (at + 0.5) / factor - 0.5;
@@ -179,6 +179,8 @@ TEST_CASE("windows that are misaligned on the second mesh axis, and aligned corn
     // Only the column that completes a window travels.
     EXPECT_EQ(received_in(world, [&] { max_pool(zeros(spec), {2, 2}); }),
               mesh.coordinate()[1] == 0 ? 2 * 4 * 8 : 0);
+    // A global average moves only sums.
+    EXPECT(received_in(world, [&] { avg_pool(zeros(spec), {8, 38}); }) <= 3 * 2 * 8);
   });
 }
 
@@ -189,6 +191,16 @@ TEST_CASE("resampling many lines at once matches plain loops") {
     expect_match(pool_trial({3, 2}, {{1, 1}, {1, 1}, {1, 1}}, Pool::kMax), {spec}, dtype, random);
     expect_match(interpolate_trial({{61, 50}, {}, Interpolation::kLinear}), {spec}, dtype, random);
   }
+}
+
+TEST_CASE("a long moving average takes little memory") {
+  const ShardSpec spec(DeviceMesh(World::alone(), {1}), {1, 40000}, {Replicate()});
+  const ShardTensor x = shardtensor::arange(spec);
+  const int64_t before = memory_stats().bytes_in_use;
+  reset_peak_memory();
+  const ShardTensor y = avg_pool(x, {201}, {.stride = {1}});
+  CHECK(memory_stats().peak_bytes_in_use - before < 16 << 20);
+  CHECK(max(abs(y - slice(x, 1, 100, -100))).item<double>() < 1e-9);
 }
 
 TEST_CASE("pooling and interpolation of special values", "[ranks][devices]") {

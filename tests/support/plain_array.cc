@@ -51,8 +51,8 @@ Values draw(int64_t count, Random& random, bool is_coarse) {
 ShardTensor placed(const Values& values, const ShardSpec& spec, DType dtype, Random& random) {
   const Shape strides = internal::compact_strides(spec.shape());
   const auto value_at = [&](const Shape& i) { return values[internal::dot(i, strides)]; };
-  const ShardTensor x = dtype == DType::kFloat32 ? from_function<float>(spec, value_at)
-                                                 : from_function<double>(spec, value_at);
+  ShardTensor x = dtype == DType::kFloat32 ? from_function<float>(spec, value_at)
+                                           : from_function<double>(spec, value_at);
   if (!random.chance(20)) return x;
   return from_local(x.local().transpose(0, -1).clone().transpose(0, -1), spec);
 }

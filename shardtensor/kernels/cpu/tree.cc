@@ -22,8 +22,10 @@ constexpr int64_t kQueriesPerTask = 1024;
 constexpr int64_t kSearchCost = 1024;
 
 // The rows in the order of a Z-curve through their first three coordinates, about eight to a cell.
-// Building and searching in that order keeps a million points in cache.
-std::vector<int64_t> spatial_order(const double* rows, int64_t count, int64_t width, int64_t dims) {
+// Building and searching in that order keeps a million points in cache. With `joins_equals`,
+// equal rows follow each other, in their own order.
+std::vector<int64_t> spatial_order(const double* rows, int64_t count, int64_t width, int64_t dims,
+                                   bool joins_equals = false) {
   dims = std::min<int64_t>(dims, 3);
   const int64_t bits =
       std::min<int64_t>(std::bit_width(static_cast<uint64_t>(count / 8)), 21) / dims;
@@ -47,23 +49,37 @@ std::vector<int64_t> spatial_order(const double* rows, int64_t count, int64_t wi
   std::partial_sum(next.begin(), next.end(), next.begin());
   std::vector<int64_t> order(count);
   for (int64_t row = 0; row < count; ++row) order[next[cells[row]]++] = row;
+  const auto is_before = [&](int64_t a, int64_t b) {
+    const auto [ours, theirs] =
+        std::mismatch(rows + a * width, rows + (a + 1) * width, rows + b * width);
+    return ours == rows + (a + 1) * width ? a < b : *ours < *theirs;
+  };
+  for (size_t cell = 0; joins_equals && cell + 1 < next.size(); ++cell)
+    std::sort(order.begin() + (cell == 0 ? 0 : next[cell - 1]), order.begin() + next[cell],
+              is_before);
   return order;
 }
 
-// As nanoflann wants it.
+// As nanoflann wants it. Points that coincide, as padding does, are one, or a search would visit
+// them all.
 struct Cloud {
   Cloud(const Tensor& points, int64_t first_index)
       : dims(points.shape()[1]),
-        indices(spatial_order(points.data<double>(), points.shape()[0], dims, dims)) {
+        indices(spatial_order(points.data<double>(), points.shape()[0], dims, dims,
+                              /*joins_equals=*/true)) {
     const double* given = points.data<double>();
     coordinates.reserve(points.numel());
-    for (int64_t& index : indices) {
-      coordinates.insert(coordinates.end(), given + index * dims, given + (index + 1) * dims);
-      index += first_index;
+    for (int64_t at = 0; at < std::ssize(indices); ++at) {
+      const double* row = given + indices[at] * dims;
+      indices[at] += first_index;
+      if (at > 0 && std::equal(row, row + dims, coordinates.end() - dims)) continue;
+      coordinates.insert(coordinates.end(), row, row + dims);
+      starts.push_back(at);
     }
+    starts.push_back(std::ssize(indices));
   }
 
-  size_t kdtree_get_point_count() const { return indices.size(); }
+  size_t kdtree_get_point_count() const { return starts.size() - 1; }
   double kdtree_get_pt(size_t point, size_t dim) const { return coordinates[point * dims + dim]; }
   template <typename Bounds>
   bool kdtree_get_bbox(Bounds& /*bounds*/) const {
@@ -72,6 +88,7 @@ struct Cloud {
 
   int64_t dims;
   std::vector<int64_t> indices;
+  std::vector<int64_t> starts;  // Of each point, in `indices`.
   std::vector<double> coordinates;
 };
 
@@ -88,10 +105,21 @@ class Nearest {
 
   // NOLINTBEGIN(readability-identifier-naming): nanoflann's names.
   bool addPoint(double /*squared*/, size_t point) {
-    const Neighbor next = {
-        squared_distance(query_, &cloud_.coordinates[point * cloud_.dims], cloud_.dims),
-        cloud_.indices[point]};
-    if (next.squared > query_[cloud_.dims] || (full() && !(next < heap_.front()))) return true;
+    const double squared =
+        squared_distance(query_, &cloud_.coordinates[point * cloud_.dims], cloud_.dims);
+    if (squared > query_[cloud_.dims] || (full() && squared > heap_.front().squared)) return true;
+    int64_t at = cloud_.starts[point];
+    while (at < cloud_.starts[point + 1] && admit({squared, cloud_.indices[at]})) ++at;
+    return true;
+  }
+  double worstDist() const { return bound_; }
+  // NOLINTEND(readability-identifier-naming)
+  bool full() const { return std::ssize(heap_) == most_; }
+  void sort() { std::sort(heap_.begin(), heap_.end()); }
+
+ private:
+  bool admit(const Neighbor& next) {
+    if (full() && !(next < heap_.front())) return false;
     if (full()) {
       std::pop_heap(heap_.begin(), heap_.end());
       heap_.back() = next;
@@ -103,12 +131,7 @@ class Nearest {
     if (full()) set_bound(heap_.front().squared);
     return true;
   }
-  double worstDist() const { return bound_; }
-  // NOLINTEND(readability-identifier-naming)
-  bool full() const { return std::ssize(heap_) == most_; }
-  void sort() { std::sort(heap_.begin(), heap_.end()); }
 
- private:
   // The tree leaves out points at the bound itself, and rounds its own bounds either way.
   void set_bound(double squared) {
     bound_ = squared * (1 + 1e-9) + std::numeric_limits<double>::min();

@@ -153,6 +153,20 @@ class Plan {
   size_t workspace_bytes_ = 0;
 };
 
+// Each GPU has its own, since a call may wait for work that another rank's thread is yet to start.
+struct Session {
+  std::mutex mutex;
+  cudnnHandle_t handle = nullptr;
+  Recent<std::pair<ConvolutionPass, ConvolutionShape>, Plan> plans{kMostPlans};
+};
+
+Session& session_of(Device device) {
+  static std::mutex mutex;
+  static auto& sessions = *new std::map<int, Session>;
+  const std::lock_guard lock(mutex);
+  return sessions[device.index];
+}
+
 bool has_cudnn() {
   try {
     const auto create = CUDNN(cudnnCreate);
@@ -167,17 +181,14 @@ bool has_cudnn() {
 bool run_convolution(Driver& driver, const Convolution& call, Stream stream) {
   static const bool is_installed = has_cudnn();
   if (!is_installed) return false;
-  using Key = std::tuple<int, ConvolutionPass, ConvolutionShape>;
-  static std::mutex mutex;
-  static auto& handles = *new std::map<int, cudnnHandle_t>;
-  static auto& plans = *new Recent<Key, Plan>(kMostPlans);
-  const std::lock_guard lock(mutex);
+  Session& session = session_of(stream.device);
+  const std::lock_guard lock(session.mutex);
   const CurrentDevice current(stream.device);
-  cudnnHandle_t& handle = handles[stream.device.index];
+  cudnnHandle_t& handle = session.handle;
   if (handle == nullptr) CUDNN(cudnnCreate)(&handle);
   CUDNN(cudnnSetStream)(handle, stream.handle);
-  const Plan& plan = plans.get({stream.device.index, call.pass, call.shape},
-                               [&] { return Plan(handle, call.pass, call.shape); });
+  const Plan& plan = session.plans.get({call.pass, call.shape},
+                                       [&] { return Plan(handle, call.pass, call.shape); });
   return plan.run(driver, handle, call, stream);
 }
 
