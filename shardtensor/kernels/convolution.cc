@@ -14,9 +14,9 @@ using enum ConvolutionPass;
 // A convolution as one product of matrices per group, whose columns are the output's positions.
 class Unfolded {
  public:
-  Unfolded(const Filter& filter, const Tensor& input, const Tensor& output)
-      : filter_(filter), input_(input), output_(output.transpose(0, 1)) {
-    const Shape& weight = filter.weight.shape();
+  Unfolded(const Filter& filter, const Tensor& input, const Tensor& weights, const Tensor& output)
+      : groups_(filter.groups), input_(input), weight_(weights), output_(output.transpose(0, 1)) {
+    const Shape& weight = weights.shape();
     Shape shape = {input.shape()[1]};
     Shape strides = {input.strides()[1]};
     for (int dim = 2; dim < weight.size(); ++dim) {
@@ -33,11 +33,11 @@ class Unfolded {
   }
 
   void run(ConvolutionPass pass) const {
-    const int64_t groups = filter_.groups;
+    const int64_t groups = groups_;
     const int64_t rows = output_.shape()[0] / groups;
-    const int64_t depth = filter_.weight.numel() / output_.shape()[0];
+    const int64_t depth = weight_.numel() / output_.shape()[0];
     const int64_t columns = output_.numel() / output_.shape()[0];
-    const Tensor weight = reshaped(filter_.weight, {groups, rows, depth});
+    const Tensor weight = reshaped(weight_, {groups, rows, depth});
     const auto taps = [&] { return reshaped(taps_, {groups, depth, columns}); };
     const auto output = [&] { return reshaped(output_, {groups, rows, columns}); };
     if (pass == kForward) {
@@ -61,44 +61,39 @@ class Unfolded {
     });
   }
 
-  const Filter& filter_;
+  int64_t groups_;
   const Tensor& input_;
+  const Tensor& weight_;
   Tensor output_;  // [channels, batch, space...]
   Tensor taps_;    // The input as [channels, taps..., batch, output space...].
 };
 
 // False if there is no cuDNN, or it has no algorithm for this.
 bool run_cudnn(ConvolutionPass pass, const Filter& filter, const Tensor& input,
-               const Tensor& output) {
-  if (std::max({input.numel(), output.numel(), filter.weight.numel()}) > INT32_MAX) return false;
-  const auto packed = [](const Tensor& tensor, bool is_result) {
-    if (tensor.is_contiguous()) return tensor;
-    return is_result ? Tensor::empty(tensor.shape(), tensor.dtype(), tensor.device())
-                     : tensor.clone();
-  };
-  const Tensor from = packed(input, pass == kToInput);
-  const Tensor to = packed(output, pass == kForward);
-  const Convolution call = {pass, filter.shape_for(input), from.data<float>(),
-                            filter.weight.data<float>(), to.data<float>()};
-  if (!cuda::driver().convolve(call, current_stream(input.device()))) return false;
-  if (pass == kForward && !output.is_contiguous()) output.copy_from(to);
-  return true;
+               const Tensor& weight, const Tensor& output) {
+  if (std::max({input.numel(), output.numel(), weight.numel()}) > INT32_MAX) return false;
+  const Tensor from = contiguous(input);
+  const Tensor to = contiguous(output);
+  return cuda::driver().convolve({pass, filter.shape_for(input, weight), from.data<float>(),
+                                  weight.data<float>(), to.data<float>()},
+                                 current_stream(input.device()));
 }
 
 }  // namespace
 
-Convolve convolution(ConvolutionPass pass, const Filter& filter) {
-  if (filter.weight.numel() == 0) {
-    return [pass](const Tensor& input, const Tensor& output) {
-      if (pass != kToWeight) (pass == kForward ? output : input).fill(0);
-    };
-  }
-  const bool is_single = filter.weight.dtype() == DType::kFloat32;
-  if (is_single && filter.weight.device().is_cpu()) return cpu::convolution(pass, filter);
-  return [=](const Tensor& input, const Tensor& output) {
-    if (!is_single || !run_cudnn(pass, filter, input, output))
-      Unfolded(filter, input, output).run(pass);
-  };
+Convolve convolution(const Filter& filter) {
+  return
+      [filter, by_onednn = cpu::convolution(filter)](ConvolutionPass pass, const Tensor& input,
+                                                     const Tensor& weight, const Tensor& output) {
+        const bool is_single = weight.dtype() == DType::kFloat32;
+        if (weight.numel() == 0) {
+          if (pass != kToWeight) (pass == kForward ? output : input).fill(0);
+        } else if (is_single && weight.device().is_cpu()) {
+          by_onednn(pass, input, weight, output);
+        } else if (!is_single || !run_cudnn(pass, filter, input, weight, output)) {
+          Unfolded(filter, input, weight, output).run(pass);
+        }
+      };
 }
 
 }  // namespace shardtensor::internal

@@ -4,8 +4,8 @@
 
 namespace shardtensor::internal {
 
-/// One pass, for any number of tiles of the weight's dtype, which is not a half. Nothing is
-/// conjugated. An input that the pass sets is compact.
-Convolve convolution(ConvolutionPass pass, const Filter& filter);
+/// For any number of tiles of one dtype, which is not a half. Nothing is conjugated. What a pass
+/// sets is compact.
+Convolve convolution(const Filter& filter);
 
 }  // namespace shardtensor::internal

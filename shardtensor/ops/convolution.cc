@@ -25,56 +25,73 @@ constexpr int64_t kLeastPositionsPerTile = 1024;
 struct Convolver {
   using enum ConvolutionPass;
 
-  ShardTensor forward(const ShardTensor& x, const ShardTensor& w,
-                      const ShardTensor& bias = {}) const {
-    const ShardTensor y = allocate(operation(), summed_over(output, input), x.dtype());
-    const Tensor offsets = bias.defined() ? offsets_for(bias, y) : Tensor();
-    const Windows windows = windows_with(edge);
-    const Convolve convolve = pass(kForward, aligned(w, weight).local());
-    const Windows::Patchwork cells = windows.fetch(aligned(x, input).local());
-    for_each_tile(windows, x.dtype(), [&](const Windows::Tile& tile) {
-      const Tensor out = y.local().slice(tile.local);
-      const Tensor sums =
-          out.is_contiguous() ? out : Tensor::empty(out.shape(), out.dtype(), out.device());
-      convolve(cells.read(tile.positions), sums);
-      if (bias.defined()) apply(Function::kAdd, out.dtype(), sums, {sums, offsets});
-      if (!out.is_contiguous()) store_tile(y.local(), tile.local, sums);
-    });
-    return y;
-  }
+  struct Tensors {
+    ShardTensor input;
+    ShardTensor weight;
+    ShardTensor output;
+  };
 
-  ShardTensor to_input(const ShardTensor& y, const ShardTensor& w,
-                       const ShardTensor& bias = {}) const {
-    const Windows windows = windows_with(edge);
-    const Convolve convolve = pass(kToInput, aligned(w, weight).local());
-    const Tensor part = aligned(y, output).local();
-    const Tensor sums = windows.sum(y.dtype(), [&](const Windows::Patchwork& cells) {
-      for_each_tile(windows, y.dtype(), [&](const Windows::Tile& tile) {
-        const Tensor terms = Tensor::empty(tile.positions.shape, y.dtype(), y.device());
-        convolve(terms, part.slice(tile.local));
-        cells.add(tile, terms);
+  // Given the weight, it makes the side that `pass` sets. Given both sides, it makes the weight,
+  // from the same tiles; one of them is then conjugated already, so a constant edge has to be too.
+  Tensors run(ConvolutionPass pass, const Tensors& given, const ShardTensor& bias = {}) const {
+    const DType dtype = (pass == kForward ? given.input : given.output).dtype();
+    const auto part_of = [](const ShardTensor& x, const ShardSpec& spec) {
+      return x.defined() ? aligned(x, spec).local() : Tensor();
+    };
+    const Tensor inputs = part_of(given.input, input);
+    const Tensor weights =
+        given.weight.defined() ? contiguous(part_of(given.weight, weight)) : Tensor();
+    const Tensor outputs = part_of(given.output, output);
+    Tensors made;
+    Edge beyond = edge;
+    if (inputs.defined() && outputs.defined()) {
+      made.weight = allocate(operation(), summed_over(weight, output), dtype);
+      made.weight.local().fill(0);
+      if (is_complex(edge.value.dtype()))
+        beyond.value = std::conj(edge.value.to<std::complex<double>>(operation()));
+    }
+    if (weights.defined() && pass == kForward)
+      made.output = allocate(operation(), summed_over(output, input), dtype);
+    const Tensor offsets = offsets_for(
+        bias, pass == kForward ? summed_over(output, input) : summed_over(input, output));
+    const Windows windows = windows_with(beyond);
+    const auto cells = inputs.defined() ? std::optional(windows.fetch(inputs)) : std::nullopt;
+    const Convolve convolve = convolution(filter());
+    const auto run_tiles = [&](const Windows::Patchwork* sums) {
+      for_each_tile(windows, dtype, [&](const Windows::Tile& tile) {
+        const Tensor in = cells ? cells->read(tile.positions) : Tensor();
+        const Tensor out = outputs.defined() ? outputs.slice(tile.local) : Tensor();
+        if (made.weight.defined()) convolve(kToWeight, in, made.weight.local(), out);
+        if (made.output.defined())
+          set_tile(made.output.local(), tile.local, [&](const Tensor& values) {
+            convolve(kForward, in, weights, values);
+            if (bias.defined()) apply(Function::kAdd, dtype, values, {values, offsets});
+          });
+        if (sums == nullptr) return;
+        const Tensor terms = Tensor::empty(tile.positions.shape, dtype, out.device());
+        convolve(kToInput, terms, weights, out);
+        sums->add(tile, terms);
       });
-    });
-    ShardTensor x = wrap(summed_over(input, output), sums);
-    if (bias.defined()) apply(Function::kAdd, x.dtype(), sums, {sums, offsets_for(bias, x)});
-    return x;
+    };
+    if (!weights.defined() || pass == kForward) {
+      run_tiles(nullptr);
+      return made;
+    }
+    const Tensor sums =
+        windows.sum(dtype, [&](const Windows::Patchwork& into) { run_tiles(&into); });
+    if (bias.defined()) apply(Function::kAdd, dtype, sums, {sums, offsets});
+    made.input = wrap(summed_over(input, output), sums);
+    return made;
   }
 
-  // `x` is conjugated already, so a constant edge has to be too.
-  ShardTensor to_weight(const ShardTensor& x, const ShardTensor& y) const {
-    ShardTensor w = allocate(operation(), summed_over(weight, output), x.dtype());
-    w.local().fill(0);
-    Edge conjugate = edge;
-    if (is_complex(edge.value.dtype()))
-      conjugate.value = std::conj(edge.value.to<std::complex<double>>(operation()));
-    const Windows windows = windows_with(conjugate);
-    const Convolve convolve = pass(kToWeight, w.local());
-    const Tensor part = aligned(y, output).local();
-    const Windows::Patchwork cells = windows.fetch(aligned(x, input).local());
-    for_each_tile(windows, x.dtype(), [&](const Windows::Tile& tile) {
-      convolve(cells.read(tile.positions), part.slice(tile.local));
-    });
-    return w;
+  // `fn` gets a compact tensor.
+  static void set_tile(const Tensor& part, const Box& box,
+                       absl::FunctionRef<void(const Tensor&)> fn) {
+    const Tensor view = part.slice(box);
+    if (view.is_contiguous()) return fn(view);
+    const Tensor values = Tensor::empty(box.shape, part.dtype(), part.device());
+    fn(values);
+    store_tile(part, box, values);
   }
 
   Windows windows_with(const Edge& beyond) const {
@@ -84,13 +101,13 @@ struct Convolver {
     return {input, output, std::move(footprints), beyond};
   }
 
-  Convolve pass(ConvolutionPass which, const Tensor& weights) const {
-    Filter filter = {contiguous(weights), {}, {}, groups};
+  Filter filter() const {
+    Filter filter = {{}, {}, groups};
     for (const Slide& slide : slides) {
       filter.stride.push_back(slide.stride);
       filter.dilation.push_back(slide.dilation);
     }
-    return convolution(which, filter);
+    return filter;
   }
 
   void for_each_tile(const Windows& windows, DType dtype,
@@ -107,11 +124,12 @@ struct Convolver {
   }
 
   // This rank's share of the bias, to add to its part of `result`.
-  static Tensor offsets_for(const ShardTensor& bias, const ShardTensor& result) {
-    Draft draft(result.spec());
+  static Tensor offsets_for(const ShardTensor& bias, const ShardSpec& result) {
+    if (!bias.defined()) return {};
+    Draft draft(result);
     for (const int dim : draft.dims_but(1)) draft.release(dim, Replicate());
     Tensor offsets = aligned(bias, draft.rearrange({1}).spec()).local();
-    while (offsets.ndim() < result.ndim() - 1) offsets = unsqueezed(offsets, 1);
+    while (offsets.ndim() < result.shape().size() - 1) offsets = unsqueezed(offsets, 1);
     return offsets;
   }
 
@@ -206,22 +224,29 @@ ShardTensor convolve_batch(ShardTensor x, ShardTensor weight, const ShardTensor&
   x = placed_as(x, is_transposed ? convolver.output : convolver.input);
   weight = placed_as(weight, convolver.weight);
   const ShardTensor result =
-      is_transposed ? convolver.to_input(x, weight, bias) : convolver.forward(x, weight, bias);
+      is_transposed ? convolver.run(ConvolutionPass::kToInput, {{}, weight, x}, bias).input
+                    : convolver.run(ConvolutionPass::kForward, {x, weight, {}}, bias).output;
   // Each operand is needed only for the other's gradient.
   const auto saved_for = [](const ShardTensor& other, const ShardTensor& operand) {
     return needs_gradient(other) ? operand : ShardTensor();
   };
-  return record(result, {x, weight, bias}, {saved_for(x, weight), saved_for(weight, x)},
-                [=](const Backward& from, int operand) {
-                  const ShardTensor& gradient = from.gradient();
-                  if (operand == 2) return sum(gradient, Draft(gradient.spec()).dims_but(1));
-                  const ShardTensor other = conjugated(from.saved[operand]);
-                  if (operand == 0)
-                    return is_transposed ? convolver.forward(gradient, other)
-                                         : convolver.to_input(gradient, other);
-                  return is_transposed ? convolver.to_weight(gradient, other)
-                                       : convolver.to_weight(other, gradient);
-                });
+  const auto adjoint = [=](const Backward& from) {
+    const ShardTensor& gradient = from.gradient();
+    std::vector<ShardTensor> gradients(3);
+    if (from.wants(2)) gradients[2] = sum(gradient, Draft(gradient.spec()).dims_but(1));
+    if (!from.wants(0) && !from.wants(1)) return gradients;
+    const ShardTensor its_weight = from.wants(0) ? conjugated(from.saved[0]) : ShardTensor();
+    const ShardTensor its_x = from.wants(1) ? conjugated(from.saved[1]) : ShardTensor();
+    const Convolver::Tensors made =
+        is_transposed ? convolver.run(ConvolutionPass::kForward, {gradient, its_weight, its_x})
+                      : convolver.run(ConvolutionPass::kToInput, {its_x, its_weight, gradient});
+    gradients[0] = is_transposed ? made.output : made.input;
+    gradients[1] = made.weight;
+    return gradients;
+  };
+  record_all(operation(), {&result, 1}, std::array{x, weight, bias},
+             std::array{saved_for(x, weight), saved_for(weight, x)}, adjoint);
+  return result;
 }
 
 ShardTensor convolve(const char* name, const Operand& x, const Operand& weight, const Operand& bias,

@@ -141,6 +141,9 @@ TEST_CASE("pitfall 23: an even kernel with a stride and padding", "[ranks][devic
     EXPECT_EQ(values_in(conv(astype(x, DType::kInt32), kernel.astype(DType::kInt32),
                              {.stride = {2}, .padding = {1}})),
               {20, 40, 60});
+    const ShardTensor leaf = from_local(kernel.clone(), mesh, {Replicate()}).set_requires_grad();
+    sum(conv(x, leaf, {.stride = {2}, .padding = {1}})).backward();
+    EXPECT_EQ(values_in(leaf.grad()), {6, 9, 12, 15});
     const ShardTensor halves = conv(astype(x, DType::kBFloat16), kernel.astype(DType::kBFloat16));
     EXPECT(halves.dtype() == DType::kBFloat16 && values_in(halves) == Values{30, 40, 50, 60});
   });

@@ -10,13 +10,11 @@ namespace shardtensor::internal {
 /// A convolution with no padding, from [batch, channels, space...] to the like, where the input is
 /// just as large as the output needs.
 struct Filter {
-  /// Compact: [output channels, input channels / groups, taps...].
-  Tensor weight;
   Shape stride;
   Shape dilation;
   int64_t groups;
 
-  ConvolutionShape shape_for(const Tensor& input) const {
+  ConvolutionShape shape_for(const Tensor& input, const Tensor& weight) const {
     ConvolutionShape shape = {input.ndim() - 2, input.shape()[0], input.shape()[1],
                               weight.shape()[0], groups};
     for (int dim = 0; dim < shape.dims; ++dim) {
@@ -29,6 +27,9 @@ struct Filter {
   }
 };
 
-using Convolve = std::function<void(const Tensor& input, const Tensor& output)>;
+/// Sets a tile's input or output, or adds to the weight, which is compact: [output channels, input
+/// channels / groups, taps...]. What it has read must not change while it lives.
+using Convolve = std::function<void(ConvolutionPass pass, const Tensor& input, const Tensor& weight,
+                                    const Tensor& output)>;
 
 }  // namespace shardtensor::internal

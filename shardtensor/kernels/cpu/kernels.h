@@ -35,7 +35,7 @@ Algebra& algebra();
 bool multiply_by_onednn(const Algebra::Product& product);
 void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim, double scale);
 /// In float32 only.
-Convolve convolution(ConvolutionPass pass, const Filter& filter);
+Convolve convolution(const Filter& filter);
 void resample(const Jobs& jobs);
 void attend_to_neighbors(const Jobs& jobs);
 /// All have the same rows, each of them contiguous.

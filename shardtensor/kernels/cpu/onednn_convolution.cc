@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "shardtensor/base/combine.h"
-#include "shardtensor/base/copy.h"
+
 #include "shardtensor/base/fail.h"
 #include "shardtensor/base/recent.h"
 #include "shardtensor/kernels/cpu/kernels.h"
@@ -132,46 +132,57 @@ Tensor room_for(const memory::desc& format) {
   return Tensor::empty({format.get_size()}, DType::kUInt8);
 }
 
+memory over(const memory::desc& format, const Tensor& tensor) {
+  return {format, engine(), tensor.raw_data()};
+}
+
 class Convolver {
  public:
-  Convolver(ConvolutionPass pass, Filter filter) : pass_(pass), filter_(std::move(filter)) {}
+  explicit Convolver(const Filter& filter) : filter_(filter) {}
 
-  void operator()(const Tensor& input, const Tensor& output) {
+  void operator()(ConvolutionPass pass, const Tensor& input, const Tensor& weight,
+                  const Tensor& output) {
     const OpenMpThreads threads;
     try {
-      run(*primitive_for(pass_, filter_.shape_for(input)), input, output);
+      run(*primitive_for(pass, filter_.shape_for(input, weight)), result_of(pass),
+          {input, weight, output});
     } catch (const dnnl::error& error) {
       fail(error.status == dnnl_out_of_memory ? ErrorCode::kOutOfMemory : ErrorCode::kExternal,
            "oneDNN cannot convolve a tile of shape %s with a weight of shape %s: %s",
-           to_string(input.shape()), to_string(filter_.weight.shape()), error.what());
+           to_string(input.shape()), to_string(weight.shape()), error.what());
     }
   }
 
  private:
-  void run(const Primitive& primitive, const Tensor& input, const Tensor& output) {
-    dnnl::stream stream(engine());
-    const auto over = [](const memory::desc& format, const Tensor& tensor) {
-      return memory(format, engine(), tensor.raw_data());
-    };
-    const Side result = result_of(pass_);
-    const std::array given = {input, filter_.weight, output};
-    std::array<Tensor, 3> blocked;
-    const auto reorder = [&](Side side, const Tensor& plain) {
-      memory from = over(primitive.plain[side], plain);
-      memory to = over(primitive.chosen[side], blocked[side]);
-      if (side == result) std::swap(from, to);
-      primitive.reorders[side].execute(stream, from, to);
-    };
-    if (weight_.defined() && weight_format_ == primitive.chosen[kWeight])
-      blocked[kWeight] = weight_;
-    for (const Side side : {kInput, kWeight, kOutput}) {
-      if (blocked[side].defined()) continue;
-      blocked[side] = room_for(primitive.chosen[side]);
-      if (side != result) reorder(side, contiguous(given[side]));
-    }
-    weight_ = blocked[kWeight];
-    weight_format_ = primitive.chosen[kWeight];
+  struct Reordered {
+    Tensor given;
+    memory::desc format;
+    Tensor blocked;
+  };
 
+  // Tiles share the weight, and the two passes of a gradient share a tile.
+  Tensor reordered(const Primitive& primitive, Side side, const Tensor& given,
+                   const dnnl::stream& stream) {
+    Reordered& last = last_[side];
+    if (!last.given.defined() || last.given.raw_data() != given.raw_data() ||
+        last.given.strides() != given.strides() || last.format != primitive.chosen[side]) {
+      last = {};  // Its memory is the most likely to be in cache.
+      last = {given, primitive.chosen[side], room_for(primitive.chosen[side])};
+      const Tensor plain = contiguous(given);
+      memory from = over(primitive.plain[side], plain);
+      memory to = over(last.format, last.blocked);
+      primitive.reorders[side].execute(stream, from, to);
+    }
+    return last.blocked;
+  }
+
+  void run(const Primitive& primitive, Side result, const std::array<Tensor, 3>& given) {
+    dnnl::stream stream(engine());
+    std::array<Tensor, 3> blocked;
+    for (const Side side : {kInput, kWeight, kOutput}) {
+      if (side != result) blocked[side] = reordered(primitive, side, given[side], stream);
+    }
+    blocked[result] = room_for(primitive.chosen[result]);
     const Tensor scratch = room_for(primitive.scratch);
     const auto argument = [&](Side side, int name) {
       return std::pair(name, over(primitive.chosen[side], blocked[side]));
@@ -183,23 +194,20 @@ class Convolver {
                  {DNNL_ARG_SCRATCHPAD, over(primitive.scratch, scratch)}});
 
     const Tensor& target = given[result];
-    const bool is_direct = result != kWeight && target.is_contiguous();
-    const Tensor plain = is_direct ? target : Tensor::empty(target.shape(), target.dtype());
-    reorder(result, plain);
+    const Tensor plain = result == kWeight ? Tensor::empty(target.shape(), target.dtype()) : target;
+    memory from = over(primitive.chosen[result], blocked[result]);
+    memory to = over(primitive.plain[result], plain);
+    primitive.reorders[result].execute(stream, from, to);
     stream.wait();
     if (result == kWeight) combine(ReduceOp::kSum, target.region(), plain.region());
-    if (result != kWeight && !is_direct) copy(target.region(), plain.region());
   }
 
-  ConvolutionPass pass_;
   Filter filter_;
-  // As the last tile's primitive wanted it.
-  Tensor weight_;
-  memory::desc weight_format_;
+  std::array<Reordered, 3> last_;
 };
 
 }  // namespace
 
-Convolve convolution(ConvolutionPass pass, const Filter& filter) { return Convolver(pass, filter); }
+Convolve convolution(const Filter& filter) { return Convolver(filter); }
 
 }  // namespace shardtensor::internal::cpu
