@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "shardtensor/base/cuda/launch.h"
+#include "shardtensor/base/transpose.h"
 #include "shardtensor/base/walk.h"
 
 #ifdef __SSE2__
@@ -63,7 +64,9 @@ void stream_rows(const Tile& tile, int64_t row_bytes) {
 void copy_tile(const Tile& tile, int64_t item_bytes, Stores stores) {
   const int64_t row_bytes = tile.columns * item_bytes;
   const bool is_dense = tile.to.step == item_bytes && tile.from.step == item_bytes;
-  if (!is_dense) {
+  if (!is_dense && item_bytes == 4 && can_transpose(tile)) {
+    transpose_words(tile, stores);
+  } else if (!is_dense) {
     with_item_type(item_bytes, [tile]<typename T>(T) {
       for (int64_t row = 0; row < tile.rows; ++row) {
         for (int64_t i = 0; i < tile.columns; ++i)
@@ -88,7 +91,9 @@ void copy(const Region& to, const Region& from, Stores stores) {
     return launch.run();
   }
   const int64_t item_bytes = item_size(to.dtype);
-  walk(to, from, [&](const Tile& tile) { copy_tile(tile, item_bytes, stores); });
+  walk(
+      to, from, [&](const Tile& tile) { copy_tile(tile, item_bytes, stores); },
+      item_bytes == 4 ? can_transpose : nullptr);
 }
 
 void fill(const Region& to, const Scalar& value) {

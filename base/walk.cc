@@ -61,7 +61,8 @@ Nest nest_of(const Region& to, const Region& from) {
   return nest;
 }
 
-void walk(const Region& to, const Region& from, absl::FunctionRef<void(const Tile&)> fn) {
+void walk(const Region& to, const Region& from, absl::FunctionRef<void(const Tile&)> fn,
+          bool (*takes_whole)(const Tile&)) {
   if (to.shape.numel() == 0) return;
   Nest nest = nest_of(to, from);
   while (nest.count < 2) nest.loops[nest.count++] = {1, 0, 0};
@@ -72,9 +73,11 @@ void walk(const Region& to, const Region& from, absl::FunctionRef<void(const Til
                {to.data, loops[1].to_step, loops[0].to_step},
                {from.data, loops[1].from_step, loops[0].from_step}};
 
+  const bool cuts = is_transposed && (takes_whole == nullptr || !takes_whole(tile));
+
   std::array<int64_t, kMaxDims> index = {};
   while (true) {
-    is_transposed ? cut_into_squares(tile, fn) : fn(tile);
+    cuts ? cut_into_squares(tile, fn) : fn(tile);
     int i = 2;
     for (; i < nest.count && index[i] + 1 == loops[i].extent; ++i) {
       tile.to.data -= index[i] * loops[i].to_step;

@@ -41,8 +41,10 @@ struct Tile {
 };
 
 /// Covers two regions of one shape with tiles, in the order that suits the memory of `to`.
-/// Dimensions merge where both sides allow it, and a transposition is cut into cache-sized tiles.
-void walk(const Region& to, const Region& from, absl::FunctionRef<void(const Tile&)> fn);
+/// Dimensions merge where both sides allow it, and a transposition is cut into cache-sized tiles
+/// unless `takes_whole` is given, and says so.
+void walk(const Region& to, const Region& from, absl::FunctionRef<void(const Tile&)> fn,
+          bool (*takes_whole)(const Tile&) = nullptr);
 
 /// Calls `fn(to_element, from_element)` throughout a tile, vectorised where rows are dense.
 template <typename To, typename From, typename Fn>

@@ -104,6 +104,27 @@ TEST_CASE("streaming copies are whole at every alignment") {
   }
 }
 
+TEST_CASE("transposing copies are whole at every size, and write nothing beyond") {
+  Random random(2);
+  for (int trial = 0; trial < 200; ++trial) {
+    const int rows = random.between(1, 50);
+    const int columns = random.between(1, 50);
+    const int shift = random.pick<int>({0, 0, 3, 16});
+    const int width = random.pick<int>({70, 80, 1024});
+    const Tensor canvas = Tensor::zeros({rows + 1, width}, DType::kFloat32);
+    const Tensor from = arange({columns, 128}).slice(1, 1, rows + 1).transpose(0, 1);
+    internal::copy(canvas.slice({{0, shift}, {rows, columns}}).region(), from.region(),
+                   static_cast<internal::Stores>(trial % 2));
+    std::vector<float> expected(canvas.numel());
+    for (int row = 0; row < rows; ++row) {
+      for (int column = 0; column < columns; ++column)
+        expected[row * width + shift + column] = static_cast<float>(128 * column + row + 1);
+    }
+    CAPTURE(rows, columns, shift, width);
+    EXPECT_EQ(canvas.to_vector<float>(), expected);
+  }
+}
+
 TEST_CASE("reductions wrap integers and propagate NaN") {
   CHECK(combined<int8_t>(ReduceOp::kSum, 100, 100) == -56);
   CHECK(combined<uint16_t>(ReduceOp::kProduct, 65535, 65535) == 1);
