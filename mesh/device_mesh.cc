@@ -147,7 +147,7 @@ std::shared_ptr<MeshState> make_mesh(const World& world, const Shape& asked,
       fabric != nullptr ? join_gpus(world, options, fabric, on_host) : on_host;
   return std::make_shared<MeshState>(MeshState{
       world, options.backend, fabric != nullptr ? fabric->device() : Device::cpu(), topology,
-      topology, options.names, coordinate, fabric, everyone, members, everyone});
+      topology, options.names, coordinate, fabric, everyone, members, everyone, options});
 }
 
 std::shared_ptr<MeshState> make_sub_mesh(const MeshState& parent, const std::vector<int>& axes) {
@@ -168,10 +168,10 @@ std::shared_ptr<MeshState> make_sub_mesh(const MeshState& parent, const std::vec
                                        Hash().add_all(axes).add(topology.hash()).value());
     audience = {members, &members->on_host()};
   }
-  return std::make_shared<MeshState>(MeshState{parent.world, parent.backend, parent.device,
-                                               topology, family, names,
-                                               topology.coordinate_of(parent.world.rank()),
-                                               parent.fabric, parent.everyone, members, audience});
+  return std::make_shared<MeshState>(
+      MeshState{parent.world, parent.backend, parent.device, topology, family, names,
+                topology.coordinate_of(parent.world.rank()), parent.fabric, parent.everyone,
+                members, audience, parent.options});
 }
 
 }  // namespace

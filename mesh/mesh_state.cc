@@ -37,23 +37,31 @@ void MeshState::check_root(const char* operation, const char* argument, int rank
   }
 }
 
-std::shared_ptr<MeshState> own_mesh(MeshState& parent) {
-  std::shared_ptr<MeshState>& own = parent.sub_meshes[{}];
-  if (own != nullptr) return own;
-  const MeshTopology topology({1}, {parent.world.rank()});
-  const std::shared_ptr<ProcessGroup> members =
-      parent.members->subgroup(topology.ranks(), topology.hash());
-  return own = std::make_shared<MeshState>(MeshState{parent.world,
-                                                     parent.backend,
-                                                     parent.device,
-                                                     topology,
-                                                     topology,
-                                                     {},
-                                                     Coordinate{0},
-                                                     parent.fabric,
-                                                     parent.everyone,
-                                                     members,
-                                                     {members, &members->on_host()}});
+DeviceMesh mesh_of_some(const DeviceMesh& parent, const std::vector<int>& ranks) {
+  MeshState& all = parent.state();
+  std::shared_ptr<MeshState>& some = all.selections[ranks];
+  if (some != nullptr) return DeviceMesh(some);
+  const MeshTopology topology({ranks.size()}, ranks);
+  const std::optional<Coordinate> place = topology.coordinate_of(all.world.rank());
+  std::shared_ptr<ProcessGroup> members;
+  std::shared_ptr<ProcessGroup> audience;
+  if (place) {
+    members = all.members->subgroup(ranks, topology.hash());
+    audience = {members, &members->on_host()};
+  }
+  some = std::make_shared<MeshState>(MeshState{all.world,
+                                               all.backend,
+                                               all.device,
+                                               topology,
+                                               topology,
+                                               {},
+                                               place,
+                                               all.fabric,
+                                               all.everyone,
+                                               members,
+                                               audience,
+                                               all.options});
+  return DeviceMesh(some);
 }
 
 }  // namespace shardtensor::internal

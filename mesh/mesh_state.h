@@ -37,9 +37,12 @@ struct MeshState {
   /// The ranks that hold this mesh, and so learn its tensors' shapes: the world, or for a sub-mesh
   /// its members. On the CPU, and null outside a sub-mesh.
   std::shared_ptr<ProcessGroup> audience;
+  /// What it was made with, for making others like it.
+  MeshOptions options;
 
-  /// By axes. A group has a history, so each is made once.
+  /// By axes, and by ranks. A group has a history, so each is made once.
   std::map<std::vector<int>, std::shared_ptr<MeshState>> sub_meshes = {};
+  std::map<std::vector<int>, std::shared_ptr<MeshState>> selections = {};
 
   /// Reused by each operation in turn, so that a steady state allocates nothing.
   mutable Batch scratch = {};
@@ -69,8 +72,12 @@ struct MeshState {
   void check_root(const char* operation, const char* argument, int rank) const;
 };
 
-/// A mesh of just this rank, which is a member of `parent`, on the same device. Does not
-/// communicate.
-std::shared_ptr<MeshState> own_mesh(MeshState& parent);
+/// A mesh of some members of `parent` along one axis, on the same devices. Does not communicate.
+DeviceMesh mesh_of_some(const DeviceMesh& parent, const std::vector<int>& ranks);
+
+/// That of just this rank.
+inline DeviceMesh own_mesh(const DeviceMesh& parent) {
+  return mesh_of_some(parent, {parent.world().rank()});
+}
 
 }  // namespace shardtensor::internal

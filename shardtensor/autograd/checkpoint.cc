@@ -3,6 +3,7 @@
 #include <map>
 
 #include "shardtensor/autograd/engine.h"
+#include "shardtensor/autograd/surroundings.h"
 #include "shardtensor/base/fail.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/tensor_state.h"
@@ -114,11 +115,12 @@ class Recomputation final : public Tape, public std::enable_shared_from_this<Rec
           input.saved->get(kOperation).detach().set_requires_grad(input.needs_gradient));
     is_second_ = true;
     filled_ = drawn_ = 0;
-    run(inputs);
+    run_within(surroundings_, [&] { run(inputs); });
     if (filled_ != blanks_.size()) fail_to_repeat();
   }
 
   TensorFunction fn_;
+  std::vector<Surrounding> surroundings_ = surroundings();
   Tape* outer_;  // That of a checkpoint around this one, during the first run.
   std::vector<Input> inputs_;
   std::vector<Blank> blanks_;

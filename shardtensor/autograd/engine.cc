@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
+#include <unordered_map>
 
+#include "shardtensor/autograd/leaf_gradients.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/draft.h"
 #include "shardtensor/core/factories.h"
@@ -44,30 +45,64 @@ ShardTensor placed_like(const ShardTensor& gradient, const ShardSpec& value) {
   return aligned(gradient, draft.spec());
 }
 
-// Whether nothing else can reach its elements, which lie as those of a new tensor do.
-bool is_spare(const ShardTensor& x) {
-  const TensorState& state = x.state(operation());
-  const Tensor& part = state.local;
-  return x.is_only_handle() && state.halo == nullptr && state.shared == nullptr &&
-         state.holders.empty() && part.storage().is_private() && part.is_contiguous() &&
-         part.storage_bytes() == part.numel() * item_size(part.dtype());
-}
-
-void accumulate_in_leaf(Node& leaf, const ShardTensor& gradient) {
-  const auto& [spec, dtype] = leaf.outputs[0];
-  if (leaf.gradient.defined()) {
-    leaf.gradient += gradient;
-  } else if (gradient.spec() == spec && gradient.dtype() == dtype && is_spare(gradient)) {
-    leaf.gradient = wrap(spec, gradient.local());
-  } else {
-    leaf.gradient = copy_under(gradient, spec, dtype);
+// How many edges lead to each node on the way back.
+std::unordered_map<const Node*, int> count_uses(const std::vector<Seed>& seeds) {
+  std::unordered_map<const Node*, int> uses;
+  std::vector<const Node*> unseen;
+  for (const Seed& seed : seeds) {
+    if (uses.try_emplace(seed.origin.node.get()).second) unseen.push_back(seed.origin.node.get());
   }
+  while (!unseen.empty()) {
+    const Node* node = unseen.back();
+    unseen.pop_back();
+    for (const Origin& input : node->inputs) {
+      if (input.node == nullptr) continue;
+      const auto [entry, is_new] = uses.try_emplace(input.node.get());
+      ++entry->second;
+      if (is_new) unseen.push_back(input.node.get());
+    }
+  }
+  return uses;
 }
 
 // The nodes that have got a gradient, and are yet to pass it on.
 class Frontier {
  public:
-  explicit Frontier(bool retains_graph) : retains_graph_(retains_graph) {}
+  Frontier(const std::vector<Seed>& seeds, const BackwardOptions& options)
+      : retains_graph_(options.retain_graph),
+        uses_(count_uses(seeds)),
+        leaves_(options.bucket_bytes) {
+    for (const Seed& seed : seeds) add("backward", seed.origin, seed.gradient);
+  }
+
+  // The latest node has all its gradient, since only later ones use its results.
+  void run() {
+    while (!waiting_.empty()) {
+      Waiting latest = std::move(waiting_.extract(std::prev(waiting_.end())).mapped());
+      if (latest.node->is_leaf()) {
+        leaves_.add(latest.node, std::move(latest.gradients[0]));
+        continue;
+      }
+      const std::vector<ShardTensor> gradients =
+          pass_through(*latest.node, std::move(latest.gradients));
+      for (size_t input = 0; input < gradients.size(); ++input) {
+        const Origin& origin = latest.node->inputs[input];
+        if (origin.node == nullptr) continue;
+        if (gradients[input].defined()) add(latest.node->name, origin, gradients[input]);
+        // A leaf's sum need not wait for its turn.
+        if (!origin.node->is_leaf() || --uses_[origin.node.get()] > 0) continue;
+        if (const auto leaf = waiting_.extract(origin.node->serial))
+          leaves_.add(origin.node, std::move(leaf.mapped().gradients[0]));
+      }
+    }
+    leaves_.finish();
+  }
+
+ private:
+  struct Waiting {
+    std::shared_ptr<Node> node;
+    std::vector<ShardTensor> gradients;
+  };
 
   void add(const char* name, const Origin& origin, const ShardTensor& gradient) {
     const OperatorCall call(name, gradient);
@@ -81,52 +116,6 @@ class Frontier {
     waiting.gradients.resize(origin.node->outputs.size());
     ShardTensor& total = waiting.gradients[origin.output];
     total = total.defined() ? placed_like(total + term, spec) : term;
-  }
-
-  // The latest node has all its gradient, since only later ones use its results. Leaves come last,
-  // so that an error on the way leaves theirs as they were.
-  void run() {
-    std::vector<Waiting> leaves;
-    while (!waiting_.empty()) {
-      Waiting latest = std::move(waiting_.extract(std::prev(waiting_.end())).mapped());
-      if (latest.node->is_leaf()) {
-        leaves.push_back(std::move(latest));
-        continue;
-      }
-      const std::vector<ShardTensor> gradients =
-          pass_through(*latest.node, std::move(latest.gradients));
-      for (size_t input = 0; input < gradients.size(); ++input) {
-        const Origin& origin = latest.node->inputs[input];
-        if (origin.node != nullptr && gradients[input].defined())
-          add(latest.node->name, origin, gradients[input]);
-      }
-    }
-    part_from_totals(leaves);
-    for (Waiting& leaf : leaves) {
-      const ShardTensor gradient = std::move(leaf.gradients[0]);
-      const OperatorCall call("backward", gradient);
-      accumulate_in_leaf(*leaf.node, gradient);
-    }
-  }
-
- private:
-  struct Waiting {
-    std::shared_ptr<Node> node;
-    std::vector<ShardTensor> gradients;
-  };
-
-  // What was passed to `backward` may be a leaf's own gradient, which is about to be added to.
-  static void part_from_totals(std::vector<Waiting>& leaves) {
-    const auto storage_of = [](const ShardTensor& x) { return &x.local().storage(); };
-    std::set<const Storage*> totals;
-    for (const Waiting& leaf : leaves) {
-      if (leaf.node->gradient.defined()) totals.insert(storage_of(leaf.node->gradient));
-    }
-    for (Waiting& leaf : leaves) {
-      ShardTensor& gradient = leaf.gradients[0];
-      if (totals.contains(storage_of(gradient)))
-        gradient = wrap(gradient.spec(), gradient.local().clone());
-    }
   }
 
   // NOLINTNEXTLINE(performance-unnecessary-value-param): they are freed on return.
@@ -151,6 +140,8 @@ class Frontier {
 
   bool retains_graph_;
   std::map<uint64_t, Waiting> waiting_;
+  std::unordered_map<const Node*, int> uses_;
+  LeafGradients leaves_;
 };
 
 void require_origin(const ShardTensor& x) {
@@ -174,13 +165,11 @@ void run_programs_code(const DeviceMesh& mesh, absl::FunctionRef<void()> fn) {
   }
 }
 
-void run_backward(const Origin& origin, const ShardTensor& gradient, bool retains_graph) {
+void run_backward(const std::vector<Seed>& seeds, const BackwardOptions& options) {
   const OperatorCall::Pause pause;
   const no_grad guard;
   const Setting<Tape*> untaped(Tape::current(), nullptr);
-  Frontier frontier(retains_graph);
-  frontier.add("backward", origin, gradient);
-  frontier.run();
+  Frontier(seeds, options).run();
 }
 
 }  // namespace internal
@@ -203,7 +192,7 @@ void ShardTensor::backward(const ShardTensor& gradient, const BackwardOptions& o
     if (gradient.shape() != shape())
       internal::reject("the gradient has another shape than the tensor");
   }
-  internal::run_backward(internal::origin_of(*this), gradient.detach(), options.retain_graph);
+  internal::run_backward({{internal::origin_of(*this), gradient.detach()}}, options);
 }
 
 }  // namespace shardtensor

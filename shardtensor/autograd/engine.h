@@ -7,8 +7,14 @@
 
 namespace shardtensor::internal {
 
-/// Goes back from `origin`, whose gradient is given, and adds to that of each leaf.
-void run_backward(const Origin& origin, const ShardTensor& gradient, bool retains_graph);
+/// Where `backward` starts.
+struct Seed {
+  Origin origin;
+  ShardTensor gradient;
+};
+
+/// Goes back from the seeds, and adds to the gradient of each leaf.
+void run_backward(const std::vector<Seed>& seeds, const BackwardOptions& options);
 
 /// Runs a function of the program's on a member of `mesh`. If it throws, perhaps on this rank
 /// alone, the others learn of that.

@@ -41,7 +41,7 @@ struct Piece {
 };
 
 ShardTensor on_own_mesh(const DeviceMesh& mesh, const Tensor& part) {
-  return wrap(replicated_spec(DeviceMesh(own_mesh(mesh.state())), part.shape()), part);
+  return wrap(replicated_spec(own_mesh(mesh), part.shape()), part);
 }
 
 void check_result_spec(const ShardSpec& spec, std::span<const ShardTensor> inputs) {
@@ -110,7 +110,7 @@ ShardTensor local_map(const TensorFunction& fn, const Operands& inputs,
     const Tensor part = aligned(from.gradient(), settled(spec)).local();
     if (inner.node != nullptr) {
       run_programs_code(spec.mesh(), [&] {
-        run_backward(inner, on_own_mesh(spec.mesh(), part), from.retains_graph);
+        run_backward({{inner, on_own_mesh(spec.mesh(), part)}}, {from.retains_graph});
       });
     }
     std::vector<ShardTensor> gradients(pieces.size());

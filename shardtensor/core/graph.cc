@@ -163,7 +163,7 @@ ShardTensor detached(const ShardTensor& tensor) {
   state.origin = {};
   state.view_of = nullptr;
   state.is_view_under_no_grad = false;
-  return ShardTensor(std::make_shared<const TensorState>(std::move(state)));
+  return ShardTensor(std::make_shared<TensorState>(std::move(state)));
 }
 
 void require_writable(const char* name, const ShardTensor& target) {

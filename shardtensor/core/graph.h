@@ -73,6 +73,8 @@ struct Node {
   Adjoint adjoint;
   /// Of a leaf.
   ShardTensor gradient;
+  /// Of a leaf that is a gathered copy of another, which gets the gradient in its place.
+  std::shared_ptr<Node> original;
 };
 
 /// Lets a checkpoint follow the operators that run on this thread.

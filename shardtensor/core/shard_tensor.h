@@ -18,6 +18,9 @@ struct TensorState;
 struct BackwardOptions {
   /// Keeps the saved tensors, for another `backward` through the same operators.
   bool retain_graph = false;
+  /// Leaves' gradients are summed over the ranks in buckets of about this size. Each sets out once
+  /// it is full, while `backward` goes on.
+  int64_t bucket_bytes = 1 << 20;
 };
 
 /// One tensor spread over a mesh. It is a cheap handle: copies share the elements, and `const`

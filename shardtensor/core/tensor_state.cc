@@ -45,13 +45,18 @@ std::shared_ptr<const Halo> make_halo(const ShardSpec& spec, HaloOptions options
 
 ShardTensor wrap(ShardSpec spec, Tensor padded, std::shared_ptr<const Halo> halo) {
   if (halo == nullptr) {
-    return ShardTensor(std::make_shared<const TensorState>(std::move(spec), std::move(padded)));
+    return ShardTensor(std::make_shared<TensorState>(std::move(spec), std::move(padded)));
   }
   Tensor local = spec.mesh().is_member() ? padded.slice(halo->plan.owned) : padded;
   auto state = std::make_shared<TensorState>(std::move(spec), std::move(local));
   state->padded = std::move(padded);
   state->halo = std::move(halo);
   return ShardTensor(std::move(state));
+}
+
+// No state is made const.
+void rebind(const ShardTensor& handle, TensorState state) {
+  const_cast<TensorState&>(handle.state("rebind")) = std::move(state);
 }
 
 void fill_with_identity(const Tensor& term, const ShardSpec& spec) {

@@ -57,6 +57,9 @@ struct TensorState {
 /// A tensor around this rank's `padded` part, which fits `spec` and `halo`, if there is one.
 ShardTensor wrap(ShardSpec spec, Tensor padded, std::shared_ptr<const Halo> halo = nullptr);
 
+/// Makes every copy of `handle` stand for another tensor.
+void rebind(const ShardTensor& handle, TensorState state);
+
 /// Sets a term of a `Partial` spec to what leaves the others' bits as they are.
 void fill_with_identity(const Tensor& term, const ShardSpec& spec);
 

@@ -111,7 +111,7 @@ ShardTensor apply_view(const ShardTensor& x, const View& view) {
     fill_with_identity(state.local, state.spec);
   }
   state.shared = source.storage().shared_from_this();
-  return ShardTensor(std::make_shared<const TensorState>(std::move(state)));
+  return ShardTensor(std::make_shared<TensorState>(std::move(state)));
 }
 
 ShardTensor view_with_gradient(const ShardTensor& x, const View& view) {

@@ -189,7 +189,7 @@ ShardTensor run_if_plain(const Pointwise& op, std::span<const Operand* const> op
     number != nullptr ? arguments.emplace_back(number_as(*number, dtype))
                       : arguments.emplace_back(operand->sharded()->local());
   }
-  auto result = std::make_shared<const TensorState>(
+  auto result = std::make_shared<TensorState>(
       model->spec, allocate_local(op.name, mesh.members.get(), model->local.shape(),
                                   is_predicate(op.function) ? DType::kBool : dtype, mesh.device));
   set_kernel_cores(world.cores());

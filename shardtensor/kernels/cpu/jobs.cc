@@ -2,6 +2,7 @@
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/portable/neighborhood_job.h"
 #include "shardtensor/kernels/portable/resample_job.h"
+#include "shardtensor/kernels/portable/update_job.h"
 
 // AVX2 alone has no fused multiply-add, so both forms give the same bits.
 #if defined(__x86_64__) && !defined(__clang__)
@@ -48,7 +49,16 @@ SHARDTENSOR_ALSO_IN_AVX2 void attend_in_range(const Jobs& jobs, int64_t begin, i
   for (int64_t job = begin; job < end; ++job) neighborhood_job(jobs, job);
 }
 
+SHARDTENSOR_ALSO_IN_AVX2 void update_range(const Jobs& jobs, int64_t begin, int64_t end) {
+  update_jobs(jobs, begin, end);
+}
+
 }  // namespace
+
+void update(const Jobs& jobs) {
+  parallel_for(jobs.count, jobs.count,
+               [&](int64_t begin, int64_t end) { update_range(jobs, begin, end); });
+}
 
 void resample(const Jobs& jobs) {
   parallel_for(jobs.count / jobs.resampling.inner, jobs.count,

@@ -38,6 +38,7 @@ void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim,
 Convolve convolution(const Filter& filter);
 void resample(const Jobs& jobs);
 void attend_to_neighbors(const Jobs& jobs);
+void update(const Jobs& jobs);
 /// All have the same rows, each of them contiguous.
 void take_in_scores(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
                     const Tensor& sums);

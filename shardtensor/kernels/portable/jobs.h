@@ -100,7 +100,30 @@ struct Search {
   int64_t most;
 };
 
-enum class JobKernel : uint8_t { kResample, kNeighborhoods, kSearch };
+/// An optimiser's step, with a job for each real number of a parameter.
+struct Update {
+  enum class Rule : uint8_t { kPlain, kMomentum, kNesterov, kAdam };
+  enum Array : uint8_t { kValues, kGradient, kFirstMoment, kSecondMoment };
+  /// A moment becomes `kept` times itself plus `taken` times the gradient, or its square.
+  struct Blend {
+    double kept;
+    double taken;
+  };
+
+  Rule rule;
+  double rate;
+  /// This times the value is added to the gradient.
+  double penalty;
+  /// The value is multiplied by this before the step.
+  double shrinkage;
+  Blend first;
+  Blend second;
+  /// Adam divides by the second moment's root times this, plus `eps`.
+  double correction;
+  double eps;
+};
+
+enum class JobKernel : uint8_t { kResample, kNeighborhoods, kUpdate, kSearch };
 
 /// Returns `fn(kernel)`, with `kernel` as a type.
 template <typename Fn>
@@ -108,6 +131,7 @@ auto dispatch_jobs(JobKernel kernel, Fn fn) {
   using enum JobKernel;
   if (kernel == kResample) return fn(std::integral_constant<JobKernel, kResample>());
   if (kernel == kNeighborhoods) return fn(std::integral_constant<JobKernel, kNeighborhoods>());
+  if (kernel == kUpdate) return fn(std::integral_constant<JobKernel, kUpdate>());
   return fn(std::integral_constant<JobKernel, kSearch>());
 }
 
@@ -127,6 +151,7 @@ struct Jobs {
     Resampling resampling;
     Neighborhoods neighborhoods;
     Search search;
+    Update update;
   };
 };
 

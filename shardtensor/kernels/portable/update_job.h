@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cmath>
+
+#include "shardtensor/base/host_device.h"
+#include "shardtensor/kernels/portable/jobs.h"
+
+namespace shardtensor::internal {
+
+template <typename T, Update::Rule kRule>
+SHARDTENSOR_FN void update_by_rule(const Jobs& jobs, int64_t begin, int64_t end) {
+  const Update update = jobs.update;
+  T* __restrict values = jobs.array<T>(Update::kValues);
+  const T* __restrict gradients = jobs.array<T>(Update::kGradient);
+  T* __restrict first = jobs.array<T>(Update::kFirstMoment);
+  T* __restrict second = jobs.array<T>(Update::kSecondMoment);
+  for (int64_t i = begin; i < end; ++i) {
+    const T gradient =
+        update.penalty != 0 ? gradients[i] + T(update.penalty) * values[i] : gradients[i];
+    T step = gradient;
+    if constexpr (kRule != Update::Rule::kPlain)
+      step = first[i] = T(update.first.kept) * first[i] + T(update.first.taken) * gradient;
+    if constexpr (kRule == Update::Rule::kNesterov) step = gradient + T(update.first.kept) * step;
+    if constexpr (kRule == Update::Rule::kAdam) {
+      second[i] = T(update.second.kept) * second[i] + T(update.second.taken) * gradient * gradient;
+      step /= std::sqrt(second[i]) * T(update.correction) + T(update.eps);
+    }
+    values[i] = T(update.shrinkage) * values[i] - T(update.rate) * step;
+  }
+}
+
+template <typename T>
+SHARDTENSOR_FN void update_as(const Jobs& jobs, int64_t begin, int64_t end) {
+  using Rule = Update::Rule;
+  if (jobs.update.rule == Rule::kPlain) update_by_rule<T, Rule::kPlain>(jobs, begin, end);
+  if (jobs.update.rule == Rule::kMomentum) update_by_rule<T, Rule::kMomentum>(jobs, begin, end);
+  if (jobs.update.rule == Rule::kNesterov) update_by_rule<T, Rule::kNesterov>(jobs, begin, end);
+  if (jobs.update.rule == Rule::kAdam) update_by_rule<T, Rule::kAdam>(jobs, begin, end);
+}
+
+SHARDTENSOR_FN inline void update_jobs(const Jobs& jobs, int64_t begin, int64_t end) {
+  jobs.dtype == DType::kFloat32 ? update_as<float>(jobs, begin, end)
+                                : update_as<double>(jobs, begin, end);
+}
+
+}  // namespace shardtensor::internal

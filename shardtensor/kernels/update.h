@@ -1,0 +1,13 @@
+#pragma once
+
+#include "shardtensor/kernels/portable/jobs.h"
+#include "shardtensor/tensor/tensor.h"
+
+namespace shardtensor::internal {
+
+/// Takes an optimiser's step in one pass. A complex number counts as two real ones. The moments
+/// that the rule has are compact, and of the values' dtype or, for a half, of float32.
+void apply_update(const Update& update, const Tensor& values, const Tensor& gradient,
+                  const Tensor& first_moment, const Tensor& second_moment);
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,67 @@
+#include "shardtensor/nn/crew.h"
+
+#include <algorithm>
+
+#include "shardtensor/collectives/metadata.h"
+#include "shardtensor/core/align.h"
+#include "shardtensor/core/draft.h"
+#include "shardtensor/ops/arguments.h"
+#include "shardtensor/tensor/restride.h"
+
+namespace shardtensor::internal {
+namespace {
+
+// The local part of `x` under `spec`. Its gradient is the local part of one under `of_gradient`.
+ShardTensor relabelled(const ShardTensor& x, const ShardSpec& spec, const ShardSpec& of_gradient) {
+  const OperatorCall call("DataParallel", x);
+  return record(wrap(spec, x.local()), {x}, {}, [=](const Backward& from, int) {
+    return wrap(from.spec_of(0), aligned(from.gradient(), of_gradient).local());
+  });
+}
+
+const DeviceMesh& counterpart(const DeviceMesh& mesh, const std::vector<DeviceMesh>& among,
+                              const std::vector<DeviceMesh>& others) {
+  return others[std::ranges::find(among, mesh) - among.begin()];
+}
+
+}  // namespace
+
+const Crew*& Crew::current() {
+  thread_local const Crew* crew = nullptr;
+  return crew;
+}
+
+const Crew* Crew::around(const ShardTensor& x) {
+  const Crew* crew = current();
+  return crew != nullptr && std::ranges::count(crew->own, x.mesh()) != 0 ? crew : nullptr;
+}
+
+ShardTensor Crew::joined(const char* name, const ShardTensor& x) const {
+  const DeviceMesh& mesh = counterpart(x.mesh(), own, together);
+  // Outside the mesh only this replica's length matters.
+  std::vector<int64_t> lengths(mesh.size(), 2);
+  lengths[replica] = x.shape()[0];
+  if (mesh.is_member()) lengths = gather_values(*mesh.state().host_members(), name, x.shape()[0]);
+  int64_t total = 0;
+  for (const int64_t length : lengths) total += length;
+  std::vector<std::vector<int64_t>> cuts(x.ndim());
+  cuts[0] = lengths;
+  const ShardSpec spec(mesh, with_extent(x.shape(), 0, total), {Shard(0)}, cuts);
+  return relabelled(x, spec, spec);
+}
+
+ShardTensor Crew::own_rows(const ShardTensor& all, const ShardSpec& spec) const {
+  const OperatorCall call("DataParallel", all);
+  const ShardSpec part =
+      replicated_spec(counterpart(all.mesh(), together, own),
+                      with_extent(all.shape(), 0, spec.layout().piece_lengths(0)[replica]));
+  return relabelled(placed_as(all, spec), part, part);
+}
+
+ShardTensor Crew::shared(const ShardTensor& x) const {
+  if (!x.defined()) return x;
+  const DeviceMesh& mesh = counterpart(x.mesh(), own, together);
+  return relabelled(x, replicated_spec(mesh, x.shape()), ShardSpec(mesh, x.shape(), {Partial()}));
+}
+
+}  // namespace shardtensor::internal

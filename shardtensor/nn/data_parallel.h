@@ -1,0 +1,75 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "shardtensor/nn/collate.h"
+#include "shardtensor/nn/devices.h"
+#include "shardtensor/nn/module.h"
+
+namespace shardtensor::nn {
+
+struct DataParallelOptions {
+  /// The device to gather the outputs on. By default they stay sharded.
+  std::optional<int> output_device = {};
+  /// On a mesh of several axes, how inputs lie along those besides the data axis. By default, and
+  /// for an input that lacks the dimension, they are replicated.
+  std::vector<Placement> domain = {};
+  /// Shards the parameters along the data axis, and with them their gradients and an optimiser's
+  /// state. A call gathers copies, which last until `backward` has used them.
+  bool shard_parameters = false;
+  /// The world rank whose `Tensor` inputs count, while others may pass `Tensor()`. By default all
+  /// ranks pass the same whole batch, and nothing is sent.
+  std::optional<int> src = {};
+};
+
+/// Runs a module on a batch that is cut along dimension 0, with piece i on replica i. Losses and
+/// gradients are those of the whole batch on one rank. Every rank of the world makes every call.
+class DataParallel : public Module {
+ public:
+  /// Moves the module's parameters and buffers: every handle on one now stands for a replicated
+  /// tensor, with the first replica's values and no gradient yet. The module has to outlive this,
+  /// which has its names.
+  DataParallel(Module& module, const Devices& devices, DataParallelOptions options = {});
+
+  /// One for each column of the devices. Inputs go to the first.
+  const std::vector<DeviceMesh>& meshes() const;
+  int replicas() const;
+  /// That of a scattered input, for a program that makes only each rank's part.
+  ShardSpec input_spec(const Shape& shape) const;
+
+  /// What a call does to its inputs. Tensors become `ShardTensor`s, and those of no dimensions are
+  /// replicated. One that is sharded along the data axis already keeps its cuts.
+  Value scatter(const Value& value) const;
+
+  using Module::operator();
+  ShardTensor operator()(const Tensor& x) { return call({.positional = {x}}).tensor(); }
+
+  /// The tensors of all batches, one after another along dimension 0. Those of no dimensions make a
+  /// vector.
+  struct Joined {
+    Value outputs;
+    Value targets;
+  };
+
+  /// Runs the module on batch i alone, on replica i, which alone reads it. A replica without one
+  /// adds nothing to the gradients. `BatchNorm` and `Dropout` treat the batches as one, so all have
+  /// to reach those alike; otherwise they may take different paths. It needs meshes of one axis.
+  Joined operator()(const std::vector<Batch>& batches);
+
+ protected:
+  Value call(const Arguments& arguments) override;
+
+ private:
+  ShardTensor scattered(const Value& tensor) const;
+  std::vector<Placement> placements_for(int ndim, bool is_split) const;
+  Value gathered(const Value& outputs) const;
+
+  Module* module_;
+  std::shared_ptr<const internal::ReplicaGrid> grid_;
+  DataParallelOptions options_;
+  std::optional<DeviceMesh> output_mesh_;
+};
+
+}  // namespace shardtensor::nn

@@ -1,0 +1,119 @@
+#include "shardtensor/nn/layers.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/core/draft.h"
+#include "shardtensor/nn/crew.h"
+#include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/linalg.h"
+#include "shardtensor/ops/random.h"
+#include "shardtensor/ops/shapes.h"
+
+namespace shardtensor::nn {
+
+using namespace internal;
+
+namespace {
+
+// [first, second / groups, kernel...].
+Shape filter_shape(const char* name, int64_t first, int64_t second, const Shape& kernel,
+                   int64_t groups) {
+  if (kernel.empty() || kernel.size() > 3)
+    fail_argument("%s: the kernel %s has to have 1 to 3 extents", name, to_string(kernel));
+  if (groups < 1 || first % groups != 0 || second % groups != 0)
+    fail_argument("%s: %d and %d channels are not both divisible by %d groups", name, first, second,
+                  groups);
+  Shape shape = {first, second / groups};
+  for (const int64_t extent : kernel) shape.push_back(extent);
+  return shape;
+}
+
+}  // namespace
+
+void Affine::register_affine(const ShardTensor& weight, const ShardTensor& bias) {
+  if (weight.defined()) weight_ = register_parameter("weight", weight);
+  if (bias.defined()) bias_ = register_parameter("bias", bias);
+}
+
+void Affine::draw_affine(const char* name, const DeviceMesh& mesh, const Shape& shape,
+                         int64_t outputs, const LayerOptions& options) {
+  if (std::ranges::min(shape) < 1 || !is_inexact(options.dtype)) {
+    fail_argument(
+        "%s: its weight would be %s of shape %s; give sizes of at least 1, and a floating-point or "
+        "complex dtype",
+        name, to_string(options.dtype), to_string(shape));
+  }
+  check_shape(name, shape);
+  const double bound = 1 / std::sqrt(shape.numel() / shape[0]);
+  const auto drawn = [&](const Shape& extents) {
+    const auto part = [&] {
+      return uniform(replicated_spec(mesh, extents), {-bound, bound, real_dtype(options.dtype)});
+    };
+    const ShardTensor real_part = part();
+    return is_complex(options.dtype) ? complex(real_part, part()) : real_part;
+  };
+  const ShardTensor weight = drawn(shape);
+  register_affine(weight, options.bias ? drawn({outputs}) : ShardTensor());
+}
+
+Linear::Linear(const DeviceMesh& mesh, int64_t inputs, int64_t outputs,
+               const LayerOptions& options) {
+  draw_affine("Linear", mesh, {outputs, inputs}, outputs, options);
+}
+
+ShardTensor Linear::forward(const ShardTensor& x) {
+  return linear(brought_here(x), weight(), bias());
+}
+
+Conv::Conv(const DeviceMesh& mesh, int64_t inputs, int64_t outputs, const Shape& kernel,
+           ConvOptions geometry, const LayerOptions& options)
+    : geometry_(std::move(geometry)) {
+  draw_affine("Conv", mesh, filter_shape("Conv", outputs, inputs, kernel, geometry_.groups),
+              outputs, options);
+}
+
+ShardTensor Conv::forward(const ShardTensor& x) {
+  return conv(brought_here(x), weight(), bias(), geometry_);
+}
+
+ConvTranspose::ConvTranspose(const DeviceMesh& mesh, int64_t inputs, int64_t outputs,
+                             const Shape& kernel, ConvTransposeOptions geometry,
+                             const LayerOptions& options)
+    : geometry_(std::move(geometry)) {
+  draw_affine("ConvTranspose", mesh,
+              filter_shape("ConvTranspose", inputs, outputs, kernel, geometry_.groups), outputs,
+              options);
+}
+
+ShardTensor ConvTranspose::forward(const ShardTensor& x) {
+  return conv_transpose(brought_here(x), weight(), bias(), geometry_);
+}
+
+Dropout::Dropout(double p) : p_(p) {
+  if (!(p >= 0 && p <= 1))
+    fail_argument("Dropout: the probability is %g, and has to be from 0 to 1", p);
+}
+
+ShardTensor Dropout::forward(const ShardTensor& x) {
+  if (!is_training() || p_ == 0) return x;
+  const Crew* crew = Crew::around(x);
+  if (crew == nullptr) return dropout(x, p_);
+  const ShardTensor all = crew->joined("Dropout", flatten(unsqueeze(x, 0)));
+  return reshape(crew->own_rows(dropout(all, p_, {.generator = crew->generator}), all.spec()),
+                 x.shape());
+}
+
+Lambda::Lambda(std::function<ShardTensor(const ShardTensor&)> fn) : fn_(std::move(fn)) {
+  if (!fn_) fail_argument("Lambda: the function is empty; pass one");
+}
+
+Value Sequential::call(const Arguments& arguments) {
+  if (children().empty()) return arguments[0];
+  Arguments next = arguments;
+  for (const auto& [name, child] : children()) next = {.positional = {(*child)(next)}};
+  return next[0];
+}
+
+}  // namespace shardtensor::nn

@@ -1,0 +1,121 @@
+#pragma once
+
+// These have PyTorch's meanings and initial values, which they draw from the world's generator.
+// Parameters are replicated on `mesh`, and an input from another mesh is brought there by
+// `to_mesh`.
+
+#include <functional>
+
+#include "shardtensor/nn/module.h"
+#include "shardtensor/ops/convolution.h"
+
+namespace shardtensor::nn {
+
+struct LayerOptions {
+  bool bias = true;
+  /// Floating-point or complex.
+  DType dtype = DType::kFloat32;
+};
+
+/// A layer with a "weight" and perhaps a "bias".
+class Affine : public Module {
+ public:
+  /// Undefined if it has none.
+  const ShardTensor& weight() const { return weight_; }
+  const ShardTensor& bias() const { return bias_; }
+
+ protected:
+  /// Either may be undefined.
+  void register_affine(const ShardTensor& weight, const ShardTensor& bias);
+  ShardTensor brought_here(const ShardTensor& x) const {
+    return weight_.defined() ? to_mesh(x, weight_.mesh()) : x;
+  }
+  /// Draws both, with each part of a number within 1 / sqrt(the inputs of one output).
+  void draw_affine(const char* name, const DeviceMesh& mesh, const Shape& shape, int64_t outputs,
+                   const LayerOptions& options);
+
+ private:
+  ShardTensor weight_;
+  ShardTensor bias_;
+};
+
+/// From [..., inputs] to [..., outputs]. A complex weight is not conjugated.
+class Linear : public Affine {
+ public:
+  Linear(const DeviceMesh& mesh, int64_t inputs, int64_t outputs, const LayerOptions& options = {});
+
+ protected:
+  ShardTensor forward(const ShardTensor& x) override;
+};
+
+/// `kernel` has an extent for each of the 1 to 3 dimensions of space.
+class Conv : public Affine {
+ public:
+  Conv(const DeviceMesh& mesh, int64_t inputs, int64_t outputs, const Shape& kernel,
+       ConvOptions geometry = {}, const LayerOptions& options = {});
+
+ protected:
+  ShardTensor forward(const ShardTensor& x) override;
+
+ private:
+  ConvOptions geometry_;
+};
+
+class ConvTranspose : public Affine {
+ public:
+  ConvTranspose(const DeviceMesh& mesh, int64_t inputs, int64_t outputs, const Shape& kernel,
+                ConvTransposeOptions geometry = {}, const LayerOptions& options = {});
+
+ protected:
+  ShardTensor forward(const ShardTensor& x) override;
+
+ private:
+  ConvTransposeOptions geometry_;
+};
+
+/// Outside training mode it returns its input.
+class Dropout : public Module {
+ public:
+  explicit Dropout(double p = 0.5);
+
+ protected:
+  ShardTensor forward(const ShardTensor& x) override;
+
+ private:
+  double p_;
+};
+
+/// A function with no parameters of its own: `Lambda(relu)`.
+class Lambda : public Module {
+ public:
+  explicit Lambda(std::function<ShardTensor(const ShardTensor&)> fn);
+  explicit Lambda(ShardTensor (*elementwise)(const ShardTensor&, const ShardTensor& out))
+      : Lambda([elementwise](const ShardTensor& x) { return elementwise(x, {}); }) {}
+
+ protected:
+  ShardTensor forward(const ShardTensor& x) override { return fn_(x); }
+
+ private:
+  std::function<ShardTensor(const ShardTensor&)> fn_;
+};
+
+/// Gives its arguments to the first module, and what each returns to the next. They are named "0",
+/// "1" and so on, and passed by value or as `std::shared_ptr`s.
+class Sequential : public Module {
+ public:
+  template <typename... Modules>
+  explicit Sequential(Modules... modules) {
+    (append(std::move(modules)), ...);
+  }
+
+  /// Returns the module where it now lives.
+  template <typename T>
+  auto& append(T module) {
+    return register_module(std::to_string(children().size()), std::move(module));
+  }
+
+ protected:
+  Value call(const Arguments& arguments) override;
+};
+
+}  // namespace shardtensor::nn

@@ -1,0 +1,149 @@
+#include "shardtensor/nn/losses.h"
+
+#include "shardtensor/core/align.h"
+#include "shardtensor/core/draft.h"
+#include "shardtensor/core/factories.h"
+#include "shardtensor/nn/module.h"
+#include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/ranges.h"
+#include "shardtensor/ops/reductions.h"
+#include "shardtensor/ops/shapes.h"
+#include "shardtensor/tensor/restride.h"
+
+namespace shardtensor::nn {
+
+using namespace internal;
+
+namespace {
+
+// Undefined for none.
+ShardTensor beside(const char* name, const ShardTensor& x, const std::optional<Operand>& operand) {
+  if (!operand || (operand->sharded() != nullptr && !operand->sharded()->defined())) return {};
+  const DeviceMesh& mesh = x.state(name).spec.mesh();
+  const Tensor* plain = operand->plain();
+  if (plain != nullptr && plain->defined() && mesh.is_member() && plain->device() != mesh.device())
+    return on_mesh(name, plain->to(mesh.device()), mesh);
+  return to_mesh(on_mesh(name, *operand, mesh), mesh);
+}
+
+void check_mask(const ShardTensor& mask, const Shape& shape) {
+  if (mask.defined() && (!broadcasts_to(mask.shape(), shape) || is_complex(mask.dtype())))
+    reject("the mask is %s, and has to be real and broadcast to %s", to_string(mask),
+           to_string(shape));
+}
+
+// The count stays in float64, which a half or a float32 would round.
+ShardTensor over_count(const ShardTensor& total, const ShardTensor& weights, int64_t repeats = 1) {
+  const ShardTensor count =
+      converted_to(
+          sum(is_inexact(weights.dtype()) ? converted_to(weights, DType::kFloat64) : weights),
+          DType::kFloat64) *
+      repeats;
+  return converted_to(total / where(count == 0, 1, count), total.dtype());
+}
+
+ShardTensor distance_loss(const char* name, bool is_squared, const ShardTensor& prediction,
+                          const Operand& target, const LossOptions& options) {
+  const ShardTensor mask = beside(name, prediction, options.mask);
+  const ShardTensor wanted =
+      target.number() != nullptr ? ShardTensor() : beside(name, prediction, target);
+  const OperatorCall call(name, prediction);
+  if (target.number() == nullptr && (!wanted.defined() || wanted.shape() != prediction.shape()))
+    reject("the target is %s, and has to have the prediction's shape", to_string(wanted));
+  check_mask(mask, prediction.shape());
+  const ShardTensor values = converted_to(prediction, inexact_dtype(prediction.dtype()));
+  ShardTensor gap = wanted.defined() ? values - wanted : values - target;
+  const DType dtype = real_dtype(gap.dtype());
+  gap = converted_to(gap, at_least_single(gap.dtype()));
+  if (mask.defined()) gap = where(mask != 0, gap, 0);
+  if (!is_squared || is_complex(gap.dtype())) gap = abs(gap);
+  ShardTensor losses = is_squared ? pow(gap, 2) : gap;
+  if (mask.defined() && mask.dtype() != DType::kBool)
+    losses = losses * converted_to(mask, losses.dtype());
+  const int64_t count = prediction.shape().numel();
+  if (options.reduce != Reduce::kNone) losses = sum(losses);
+  if (options.reduce == Reduce::kMean && count > 0)
+    losses =
+        mask.defined() ? over_count(losses, mask, count / mask.shape().numel()) : losses / count;
+  return converted_to(losses, dtype);
+}
+
+// Of the shape [classes, 1...], which broadcasts to the logits.
+ShardTensor along_classes(ShardTensor per_class, const ShardTensor& logits) {
+  while (per_class.ndim() < logits.ndim() - 1) per_class = unsqueeze(per_class, -1);
+  return per_class;
+}
+
+void check_labels(const ShardTensor& labels, const ShardTensor& counts, int64_t classes) {
+  const ShardTensor is_stray = counts & ((labels < 0) | (labels >= classes));
+  const ShardTensor found = any(is_stray);
+  if (!labels.mesh().is_member() || !found.item<bool>()) return;
+  reject("the label %d is not among the %d classes; use 0 to %d, or ignore_index",
+         max(where(is_stray, labels, INT64_MIN)).item<int64_t>(), classes, classes - 1);
+}
+
+}  // namespace
+
+ShardTensor mse_loss(const ShardTensor& prediction, const Operand& target,
+                     const LossOptions& options) {
+  return distance_loss("mse_loss", /*is_squared=*/true, prediction, target, options);
+}
+
+ShardTensor mae_loss(const ShardTensor& prediction, const Operand& target,
+                     const LossOptions& options) {
+  return distance_loss("mae_loss", /*is_squared=*/false, prediction, target, options);
+}
+
+ShardTensor cross_entropy(const ShardTensor& logits, const Operand& target,
+                          const CrossEntropyOptions& options) {
+  constexpr const char* kName = "cross_entropy";
+  const std::array operands = {logits, beside(kName, logits, target)};
+  const ShardTensor mask = beside(kName, logits, options.mask);
+  ShardTensor weight = beside(kName, logits, options.weight);
+  const OperatorCall call(kName, operands);
+  if (logits.ndim() < 2 || logits.shape()[1] == 0 || kind_of(logits.dtype()) != Kind::kFloat)
+    reject("the logits have to be floating-point, and [batch, classes, ...]");
+  const int64_t classes = logits.shape()[1];
+  const Shape shape = without_dim(logits.shape(), 1);
+  const bool has_labels = !is_inexact(operands[1].dtype());
+  if (operands[1].shape() != (has_labels ? shape : logits.shape()) ||
+      is_complex(operands[1].dtype()))
+    reject("the target has to be integer labels of shape %s, or probabilities like the logits",
+           to_string(shape));
+  if (weight.defined() && weight.shape() != Shape{classes})
+    reject("the weight is %s, and has to have the shape [%d]", to_string(weight), classes);
+  const double smoothing = options.label_smoothing;
+  if (!(smoothing >= 0 && smoothing <= 1))
+    reject("label_smoothing is %g, and has to be from 0 to 1", smoothing);
+  check_mask(mask, shape);
+
+  const DType dtype = at_least_single(logits.dtype());
+  const ShardSpec per_label = Draft(resolved_spec(logits)).release(1, Replicate()).remove(1).spec();
+  ShardTensor stakes = full(per_label, 1, dtype);
+  if (mask.defined()) stakes = stakes * converted_to(mask, dtype);
+  ShardTensor shares = operands[1];
+  if (has_labels) {
+    const ShardTensor labels = converted_to(placed_as(operands[1], per_label), DType::kInt64);
+    stakes = where(labels == options.ignore_index, 0, stakes);
+    check_labels(labels, stakes != 0, classes);
+    shares = unsqueeze(labels, 1) ==
+             along_classes(arange(replicated_spec(logits.mesh(), {classes})), logits);
+  }
+  const ShardTensor counts = unsqueeze(stakes != 0, 1);
+  shares = where(counts, converted_to(shares, dtype), 0);
+  if (weight.defined()) weight = along_classes(converted_to(weight, dtype), logits);
+  const ShardTensor counted =
+      has_labels && weight.defined() ? stakes * sum(shares * weight, 1) : stakes;
+  if (smoothing != 0) shares = shares * (1 - smoothing) + smoothing / static_cast<double>(classes);
+  if (weight.defined()) shares = shares * weight;
+
+  // A class that has no share may have a logit of minus infinity.
+  const ShardTensor logs = log_softmax(where(counts, converted_to(logits, dtype), 0), 1);
+  ShardTensor losses = -sum(shares * where((shares != 0) | isfinite(logs), logs, 0), 1) * stakes;
+  if (options.reduce != Reduce::kNone) losses = sum(losses);
+  if (options.reduce == Reduce::kMean) losses = over_count(losses, counted);
+  return converted_to(losses, logits.dtype());
+}
+
+}  // namespace shardtensor::nn

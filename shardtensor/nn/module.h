@@ -1,0 +1,108 @@
+#pragma once
+
+#include <concepts>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shardtensor/nn/value.h"
+
+namespace shardtensor::nn {
+
+struct NamedTensor {
+  /// With its modules' names before it, as in "encoder.0.weight".
+  std::string name;
+  ShardTensor tensor;
+};
+using NamedTensors = std::vector<NamedTensor>;
+
+/// Shares storage with what it describes.
+using StateDict = std::map<std::string, ShardTensor>;
+
+struct LoadOptions {
+  /// Whether a name that only one side has is an error.
+  bool strict = true;
+};
+
+/// A function with parameters, buffers and child modules. Every rank of the world builds the same
+/// one and makes the same calls, even where its tensors are on other ranks.
+///
+/// A subclass registers its parts in its constructor, and overrides `forward` or `call`. It may
+/// write to its tensors in place, but does not assign others to their handles.
+class Module {
+ public:
+  Module() = default;
+  Module(Module&&) = default;
+  Module& operator=(Module&&) = default;
+  virtual ~Module();
+
+  ShardTensor operator()(const ShardTensor& x) { return call({.positional = {x}}).tensor(); }
+  Value operator()(const Arguments& arguments) { return call(arguments); }
+
+  // Of this module and those below it, in the order registered. A shared tensor is listed once.
+  NamedTensors parameters() const;
+  NamedTensors buffers() const;
+
+  /// The modules directly below it.
+  const std::vector<std::pair<std::string, std::shared_ptr<Module>>>& children() const {
+    return children_;
+  }
+
+  /// Sets the mode of this module and those below it. They start in training mode.
+  void train(bool is_training = true);
+  void eval() { train(false); }
+  bool is_training() const { return is_training_; }
+
+  /// Makes the parameters' gradients undefined.
+  void zero_grad() const;
+
+  /// Parameters and buffers, under every name that they have.
+  StateDict state_dict() const;
+  /// Copies values in from any mesh and layout. Collective. If a name, shape or dtype does not fit,
+  /// it throws before it changes anything.
+  void load_state_dict(const StateDict& state, const LoadOptions& options = {}) const;
+
+ protected:
+  /// For a module from one tensor to another.
+  virtual ShardTensor forward(const ShardTensor& x);
+  /// For any other. By default it passes its one positional argument to `forward`.
+  virtual Value call(const Arguments& arguments);
+
+  // Each returns what it has registered. A name is new to this module, and has no dot.
+
+  /// The result is a leaf that shares the storage of `value`, or is `value` if that is one.
+  ShardTensor register_parameter(const std::string& name, const ShardTensor& value);
+  /// State that gets no gradient.
+  ShardTensor register_buffer(const std::string& name, const ShardTensor& value);
+  template <std::derived_from<Module> T>
+  T& register_module(const std::string& name, std::shared_ptr<T> child) {
+    add_child(name, child);
+    return *child;
+  }
+  template <std::derived_from<Module> T>
+  T& register_module(const std::string& name, T child) {
+    return register_module(name, std::make_shared<T>(std::move(child)));
+  }
+
+ private:
+  friend class DataParallel;
+
+  void add_child(const std::string& name, std::shared_ptr<Module> child);
+  void check_new_name(const char* operation, const std::string& name) const;
+  void collect(NamedTensors Module::* kind, const std::string& prefix, NamedTensors& found) const;
+  NamedTensors distinct(NamedTensors Module::* kind) const;
+
+  NamedTensors parameters_;
+  NamedTensors buffers_;
+  /// That of a wrapper has no name.
+  std::vector<std::pair<std::string, std::shared_ptr<Module>>> children_;
+  bool is_training_ = true;
+};
+
+/// `x` on another mesh: placed and cut alike if both have one shape, and else replicated. It is `x`
+/// itself on its own mesh. Collective over both, and gradients flow back.
+ShardTensor to_mesh(const ShardTensor& x, const DeviceMesh& mesh);
+
+}  // namespace shardtensor::nn

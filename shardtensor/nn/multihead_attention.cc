@@ -1,0 +1,60 @@
+#include "shardtensor/nn/multihead_attention.h"
+
+#include <algorithm>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/ops/attention.h"
+#include "shardtensor/ops/shapes.h"
+#include "shardtensor/tensor/restride.h"
+
+namespace shardtensor::nn {
+
+using namespace internal;
+
+MultiheadAttention::MultiheadAttention(const DeviceMesh& mesh, int64_t width, int64_t heads,
+                                       const MultiheadAttentionOptions& options)
+    : head_width_(heads > 0 ? width / heads : 0), is_causal_(options.is_causal) {
+  const int64_t key_heads = options.key_heads.value_or(heads);
+  if (std::min({width, heads, key_heads}) < 1 || width % heads != 0 || heads % key_heads != 0) {
+    fail_argument(
+        "MultiheadAttention: got a width of %d, %d heads and %d key heads; each has to be a "
+        "positive multiple of the next",
+        width, heads, key_heads);
+  }
+  const LayerOptions layer = {options.bias, options.dtype};
+  register_module("query", Linear(mesh, width, width, layer));
+  for (const char* name : {"key", "value"})
+    register_module(
+        name, Linear(mesh, options.key_width.value_or(width), key_heads * head_width_, layer));
+  register_module("output", Linear(mesh, width, width, layer));
+}
+
+Value MultiheadAttention::call(const Arguments& arguments) {
+  const int64_t count = std::ssize(arguments.positional);
+  if (count < 1 || count > 3 || arguments.named.size() != arguments.named.count("mask")) {
+    fail_argument(
+        "MultiheadAttention: got %d positional and %d named arguments; pass 1 to 3 tensors, and "
+        "perhaps a \"mask\"",
+        count, arguments.named.size());
+  }
+  std::vector<ShardTensor> by_head;
+  for (int64_t input = 0; input < 3; ++input) {
+    const ShardTensor& tokens = arguments[std::min(input, count - 1)].tensor();
+    const int last = tokens.ndim() - 1;
+    if (last < 1)
+      fail_argument("MultiheadAttention: got %s; pass [batch..., tokens, width]",
+                    to_string(tokens));
+    const ShardTensor made = (*children()[input].second)(tokens);
+    const Shape shape = with_dim(with_extent(made.shape(), last, head_width_), last,
+                                 made.shape()[last] / head_width_);
+    by_head.push_back(transpose(reshape(made, shape), -2, -3));
+  }
+  AttentionOptions options = {.is_causal = is_causal_};
+  if (!arguments.named.empty() && arguments["mask"].kind() != Value::Kind::kNone)
+    options.mask = to_mesh(arguments["mask"].tensor(), by_head[0].mesh());
+  const ShardTensor mixed =
+      scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], options);
+  return (*children()[3].second)(flatten(transpose(mixed, -2, -3), -2));
+}
+
+}  // namespace shardtensor::nn

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+
+#include "shardtensor/nn/layers.h"
+
+namespace shardtensor::nn {
+
+struct MultiheadAttentionOptions {
+  bool bias = true;
+  DType dtype = DType::kFloat32;
+  bool is_causal = false;
+  /// Fewer make consecutive heads share their keys and values. By default, as many as the heads.
+  std::optional<int64_t> key_heads = {};
+  /// Of the tokens that keys and values are made from. By default, the queries'.
+  std::optional<int64_t> key_width = {};
+};
+
+/// `scaled_dot_product_attention` between the `Linear` children "query", "key", "value" and
+/// "output".
+///
+/// Its positional arguments are the query, the key and the value, each [batch..., tokens, width].
+/// One that is left out is the one before it. The named argument "mask" is that operator's, so a
+/// true entry is a key that may be seen.
+class MultiheadAttention : public Module {
+ public:
+  MultiheadAttention(const DeviceMesh& mesh, int64_t width, int64_t heads,
+                     const MultiheadAttentionOptions& options = {});
+
+ protected:
+  Value call(const Arguments& arguments) override;
+
+ private:
+  int64_t head_width_;
+  bool is_causal_;
+};
+
+}  // namespace shardtensor::nn

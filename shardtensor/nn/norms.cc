@@ -1,0 +1,93 @@
+#include "shardtensor/nn/norms.h"
+
+#include <algorithm>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/base/setting.h"
+#include "shardtensor/core/draft.h"
+#include "shardtensor/core/factories.h"
+#include "shardtensor/core/graph.h"
+#include "shardtensor/nn/crew.h"
+#include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/normalization.h"
+#include "shardtensor/ops/shapes.h"
+
+namespace shardtensor::nn {
+
+using namespace internal;
+
+namespace {
+
+// Out of a checkpoint's sight, like the running statistics.
+void count_batch(const ShardTensor& counter) {
+  if (Tape::current() != nullptr && Tape::current()->is_repeating()) return;
+  const Setting<Tape*> untaped(Tape::current(), nullptr);
+  counter += 1;
+}
+
+}  // namespace
+
+Norm::Norm(const char* name, const DeviceMesh& mesh, const Shape& shape,
+           const NormLayerOptions& options)
+    : eps_(options.eps) {
+  if (shape.empty() || std::ranges::min(shape) < 1 || kind_of(options.dtype) != Kind::kFloat ||
+      !(eps_ >= 0)) {
+    fail_argument(
+        "%s: got the shape %s, the dtype %s and eps %g; give sizes of at least 1, a floating-point "
+        "dtype, and 0 or more",
+        name, to_string(shape), to_string(options.dtype), eps_);
+  }
+  const ShardSpec spec = replicated_spec(mesh, shape);
+  if (options.affine) register_affine(full(spec, 1, options.dtype), zeros(spec, options.dtype));
+}
+
+ShardTensor LayerNorm::forward(const ShardTensor& x) {
+  return layer_norm(brought_here(x), shape_, {weight(), bias(), eps()});
+}
+
+GroupNorm::GroupNorm(const DeviceMesh& mesh, int64_t groups, int64_t channels,
+                     const NormLayerOptions& options)
+    : Norm("GroupNorm", mesh, {channels}, options), groups_(groups) {
+  if (groups < 1 || channels % groups != 0)
+    fail_argument("GroupNorm: %d channels are not divisible by %d groups", channels, groups);
+}
+
+ShardTensor GroupNorm::forward(const ShardTensor& x) {
+  return group_norm(brought_here(x), groups_, {weight(), bias(), eps()});
+}
+
+ShardTensor InstanceNorm::forward(const ShardTensor& x) {
+  return instance_norm(brought_here(x), {weight(), bias(), eps()});
+}
+
+BatchNorm::BatchNorm(const DeviceMesh& mesh, int64_t channels, const BatchNormLayerOptions& options)
+    : Norm("BatchNorm", mesh, {channels}, {options.affine, options.eps, options.dtype}),
+      momentum_(options.momentum) {
+  const ShardSpec spec = replicated_spec(mesh, {channels});
+  running_mean_ = register_buffer("running_mean", zeros(spec, options.dtype));
+  running_var_ = register_buffer("running_var", full(spec, 1, options.dtype));
+  batches_ =
+      register_buffer("num_batches_tracked", zeros(replicated_spec(mesh, {}), DType::kInt64));
+}
+
+ShardTensor BatchNorm::forward(const ShardTensor& x) {
+  const ShardTensor input = to_mesh(x, running_mean_.mesh());
+  const Crew* crew = is_training() && x.ndim() >= 2 ? Crew::around(input) : nullptr;
+  const auto normalised = [&](const ShardTensor& values) {
+    const auto own = [&](const ShardTensor& state) {
+      return crew != nullptr ? crew->shared(state) : state;
+    };
+    const ShardTensor result =
+        batch_norm(values, {own(weight()), own(bias()), eps(), own(running_mean_),
+                            own(running_var_), is_training(), momentum_});
+    if (is_training()) count_batch(batches_);
+    return result;
+  };
+  if (crew == nullptr) return normalised(input);
+  // Replicas may differ in every extent but the channels'.
+  const ShardTensor turned = transpose(input, 1, -1);
+  const ShardTensor all = crew->joined("BatchNorm", flatten(turned, 0, -2));
+  return transpose(reshape(crew->own_rows(normalised(all), all.spec()), turned.shape()), 1, -1);
+}
+
+}  // namespace shardtensor::nn

@@ -1,0 +1,63 @@
+#pragma once
+
+// All of these are collective over the world. For training, see `DataParallel`.
+
+#include <vector>
+
+#include "shardtensor/nn/devices.h"
+#include "shardtensor/nn/module.h"
+
+namespace shardtensor::nn {
+
+struct ReplicateOptions {
+  /// Whether the copies need no gradients. Otherwise an original gets the sum of theirs.
+  bool detach = false;
+  /// Whether to end with `verify_replicas`.
+  bool verify = false;
+  /// Tensors of one source and dtype travel together, up to this size.
+  int64_t bucket_bytes = 16 << 20;
+};
+
+/// Copies of tensors that are on the devices of the first replica, in their order. One on
+/// `devices[0][j]` becomes a replicated tensor on the mesh of all the `devices[i][j]`.
+std::vector<ShardTensor> broadcast_coalesced(const std::vector<ShardTensor>& tensors,
+                                             const Devices& devices,
+                                             const ReplicateOptions& options = {});
+
+/// Throws `kMismatch` on every rank, with a name and two ranks, unless all that hold one part of a
+/// tensor have the same bits. Only hashes travel.
+void verify_replicas(const StateDict& state);
+
+/// A module's copies of its parameters and buffers, which it can compute with. The module has to
+/// outlive it, and decides the mode.
+class Replicas {
+ public:
+  /// One for each column of the devices.
+  const std::vector<DeviceMesh>& meshes() const { return meshes_; }
+  const NamedTensors& parameters() const { return parameters_; }
+  const NamedTensors& buffers() const { return buffers_; }
+
+  /// Calls the module with the copies in place of its own tensors. Replica i works on piece i of
+  /// an input that is sharded over one of the meshes.
+  Value operator()(const Arguments& arguments) const;
+  ShardTensor operator()(const ShardTensor& x) const {
+    return (*this)({.positional = {x}}).tensor();
+  }
+
+ private:
+  friend Replicas replicate(Module& module, const Devices& devices,
+                            const ReplicateOptions& options);
+
+  Replicas() = default;
+
+  Module* module_ = nullptr;
+  std::vector<DeviceMesh> meshes_;
+  NamedTensors originals_;
+  NamedTensors parameters_;
+  NamedTensors buffers_;
+};
+
+/// Broadcasts the parameters and buffers, as `broadcast_coalesced` does. The module stays as it is.
+Replicas replicate(Module& module, const Devices& devices, const ReplicateOptions& options = {});
+
+}  // namespace shardtensor::nn
