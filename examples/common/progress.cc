@@ -26,13 +26,16 @@ bool is_on_terminal() {
 
 }  // namespace
 
-Progress::Progress(const shardtensor::World& world, int64_t total)
-    : total_(total), is_shown_(world.rank() == 0 && total > 0 && is_on_terminal()) {}
+Progress::Progress(const shardtensor::World& world, int64_t total, std::chrono::milliseconds delay)
+    : total_(total),
+      is_shown_(world.rank() == 0 && total > 0 && is_on_terminal()),
+      next_draw_(std::chrono::steady_clock::now() + delay) {}
 
 void Progress::update(int64_t done) {
   if (!is_shown_) return;
   const auto now = std::chrono::steady_clock::now();
-  if (now < next_draw_ && done < total_) return;
+  if (now < next_draw_ && (done < total_ || !has_drawn_)) return;
+  has_drawn_ = true;
   next_draw_ = now + std::chrono::milliseconds(100);
   absl::FPrintF(stderr, "\r[%-*s] step %d of %d%s", kBarWidth,
                 std::string(done * kBarWidth / total_, '#'), done, total_,

@@ -10,13 +10,15 @@ namespace examples {
 /// A progress bar on rank 0's standard error, if that ends on a terminal.
 class Progress {
  public:
-  Progress(const shardtensor::World& world, int64_t total);
+  /// Work that ends within `delay` shows none.
+  Progress(const shardtensor::World& world, int64_t total, std::chrono::milliseconds delay = {});
 
   void update(int64_t done);
 
  private:
   int64_t total_;
   bool is_shown_;
+  bool has_drawn_ = false;
   std::chrono::steady_clock::time_point next_draw_;
 };
 

@@ -19,12 +19,14 @@ namespace {
 using Flags = std::map<std::string, absl::CommandLineFlag*>;
 
 // Abseil's own parser would take the flags of every subcommand, and exit on every rank.
-Flags flags_of(const std::string& file) {
+Flags flags_of(const std::vector<const char*>& files) {
   Flags flags;
   for (const auto& [name, flag] : absl::GetAllFlags()) {
     std::string spelling = "--" + std::string(name);
     std::ranges::replace(spelling, '_', '-');
-    if (file.ends_with(flag->Filename())) flags[spelling] = flag;
+    for (const std::string_view file : files) {
+      if (file.ends_with(flag->Filename())) flags[spelling] = flag;
+    }
   }
   return flags;
 }
@@ -61,9 +63,10 @@ void set_flags(const std::vector<std::string>& words, const Flags& flags) {
 }  // namespace
 
 int run_program(Job job, int argc, char** argv, const char* usage,
-                const std::function<void(World&)>& body, const char* caller_file) {
+                const std::function<void(World&)>& body,
+                const std::vector<const char*>& flag_files) {
   const std::vector<std::string> words(argv + 1, argv + argc);
-  const Flags flags = flags_of(caller_file);
+  const Flags flags = flags_of(flag_files);
   bool repeats_rank_0 = false;  // In one terminal, under mpirun.
   try {
     World world = job == Job::kAlone ? World::alone() : World::init(argc, argv);

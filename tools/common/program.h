@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 #include "shardtensor/collectives/world.h"
 
@@ -12,12 +13,12 @@ enum class Job : uint8_t {
   kAlone,
 };
 
-/// The frame of a command or example. Sets the Abseil flags that the caller's file defines from the
+/// The frame of a command or example. Sets the Abseil flags that `flag_files` define from the
 /// command line and runs `body`, or prints `usage` and the flags for --help. Returns the exit
 /// status. Errors of arguments and files, which `body` has to throw on every rank, are printed
 /// once under mpirun.
 int run_program(Job job, int argc, char** argv, const char* usage,
                 const std::function<void(World&)>& body,
-                const char* caller_file = __builtin_FILE());
+                const std::vector<const char*>& flag_files = {__builtin_FILE()});
 
 }  // namespace shardtensor::tools

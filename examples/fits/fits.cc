@@ -1,0 +1,76 @@
+// Trains FITS to forecast a series, or to fill its gaps.
+
+#include <absl/flags/flag.h>
+
+#include <optional>
+
+#include "examples/fits/forecasting.h"
+#include "examples/fits/model.h"
+#include "examples/series/imputation.h"
+#include "shardtensor/base/fail.h"
+#include "shardtensor/nn/layers.h"
+#include "shardtensor/ops/shapes.h"
+
+ABSL_FLAG(uint32_t, look_back, 360, "the rows that a forecast is made from");
+ABSL_FLAG(uint32_t, horizon, 96, "the rows to forecast");
+ABSL_FLAG(bool, impute, false, "fills gaps instead of forecasting");
+ABSL_FLAG(uint32_t, window, 48, "the rows that it imputes at once");
+ABSL_FLAG(std::optional<int64_t>, cut_off, {}, "the number of frequencies to keep");
+
+namespace examples {
+namespace {
+
+namespace st = shardtensor;
+
+class FitsImputer : public Imputer {
+ public:
+  FitsImputer(const Job& job, const FitsOptions& options) {
+    const int64_t channels = job.series.channels();
+    const auto turned = [](const st::ShardTensor& x) { return st::transpose(x, 1, 2); };
+    st::nn::Sequential layers(
+        st::nn::Linear(job.mesh, 2 * channels, channels, {.dtype = job.dtype}));
+    layers.append(st::nn::Lambda(turned));
+    layers.append(Fits(job.mesh, options));
+    layers.append(st::nn::Lambda(turned));
+    layers.append(st::nn::Linear(job.mesh, channels, channels, {.dtype = job.dtype}));
+    layers_ = &register_module("layers", std::move(layers));
+  }
+
+ protected:
+  st::nn::Value call(const st::nn::Arguments& arguments) override {
+    return (*layers_)(with_mask(arguments));
+  }
+
+ private:
+  Module* layers_;
+};
+
+void run(const Job& job) {
+  const bool imputes = absl::GetFlag(FLAGS_impute);
+  const int64_t length = absl::GetFlag(imputes ? FLAGS_window : FLAGS_look_back);
+  const int64_t horizon = imputes ? 0 : positive("--horizon", absl::GetFlag(FLAGS_horizon));
+  const int64_t cut_off = absl::GetFlag(FLAGS_cut_off).value_or(default_cut_off(length));
+  if (length < 2)
+    st::internal::fail_argument("%s has to be 2 or more", imputes ? "--window" : "--look-back");
+  window_starts("training", job.series.training, length + horizon);
+  if (cut_off < 1 || cut_off > length / 2 + 1)
+    st::internal::fail_argument("--cut-off is %d, and %d rows have 1 to %d frequencies", cut_off,
+                                length, length / 2 + 1);
+  const FitsOptions options = {length, horizon, cut_off, /*normalises=*/!imputes, job.dtype};
+  if (imputes) {
+    FitsImputer imputer(job, options);
+    impute(job, imputer, length);
+  } else {
+    Fits fits(job.mesh, options);
+    forecast(job, fits, length, horizon);
+  }
+}
+
+}  // namespace
+}  // namespace examples
+
+int main(int argc, char** argv) {
+  return examples::run_series_program(
+      argc, argv, "usage: fits [OPTIONS]\nTrains FITS to forecast a series, or to fill its gaps.",
+      examples::run);
+}

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+
+#include "examples/series/imputation.h"
+#include "shardtensor/nn/multivariate_normal.h"
+
+namespace examples {
+
+struct GpVaeOptions {
+  int64_t window;
+  int64_t latents;
+  /// The prior's covariance between two steps of one latent series.
+  std::function<double(int64_t latent, double distance)> kernel;
+  /// The weight of the KL term.
+  double beta;
+  int64_t draws;
+  /// With more than 1, the loss is the importance-weighted one.
+  int64_t importance_samples;
+};
+
+/// GP-VAE (Fortuin et al., AISTATS 2020): a variational autoencoder whose latent series have a
+/// Gaussian process as their prior. In training mode it returns each window's loss.
+class GpVae : public Imputer {
+ public:
+  GpVae(const Job& job, GpVaeOptions options);
+
+  shardtensor::ShardTensor loss(const shardtensor::ShardTensor& output,
+                                const Masked& batch) const override;
+
+ protected:
+  shardtensor::nn::Value call(const shardtensor::nn::Arguments& arguments) override;
+
+ private:
+  GpVaeOptions options_;
+  Module* encoder_;
+  Module* mean_head_;
+  Module* precision_head_;
+  Module* decoder_;
+  const shardtensor::nn::MultivariateNormal* prior_;
+};
+
+}  // namespace examples

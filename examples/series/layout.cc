@@ -1,0 +1,160 @@
+#include "examples/series/layout.h"
+
+#include <absl/strings/ascii.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "examples/series/numbers.h"
+
+namespace examples {
+namespace {
+
+// Of the numeric columns' cells in one record.
+struct Tally {
+  size_t numbers = 0;
+  size_t texts = 0;
+  size_t columns = 0;
+};
+
+Tally tally_of(const Record& record, const std::vector<bool>& is_numeric) {
+  Tally tally;
+  for (size_t column = 0; column < is_numeric.size(); ++column) {
+    if (!is_numeric[column]) continue;
+    ++tally.columns;
+    if (column >= record.cells.size() || is_missing(record.cells[column])) continue;
+    ++(is_number(record.cells[column]) ? tally.numbers : tally.texts);
+  }
+  return tally;
+}
+
+// The commonest among the records that have a number.
+size_t width_of(const std::vector<Record>& records) {
+  std::map<size_t, int64_t> counts = {{0, 0}};
+  for (const Record& record : records)
+    counts[record.cells.size()] += std::ranges::any_of(record.cells, is_number) ? 1 : 0;
+  return std::ranges::max_element(counts, {}, &decltype(counts)::value_type::second)->first;
+}
+
+std::vector<bool> numeric_columns(const std::vector<Record>& records, size_t width) {
+  std::vector<bool> is_numeric(width);
+  for (size_t column = 0; column < width; ++column) {
+    int64_t numbers = 0;
+    int64_t texts = 0;
+    for (const Record& record : records) {
+      if (record.cells.size() != width || is_missing(record.cells[column])) continue;
+      // Text above the first number is a header.
+      if (is_number(record.cells[column])) {
+        ++numbers;
+      } else if (numbers > 0) {
+        ++texts;
+      }
+    }
+    is_numeric[column] = numbers > texts;
+  }
+  return is_numeric;
+}
+
+// Columns may be numbered, as pandas does it, or named by numbers under a name for the dates.
+bool is_numbered_header(const Record& record, const Record& next) {
+  const std::vector<std::string>& cells = record.cells;
+  const bool has_label = !is_number(cells[0]);
+  const auto has_digit = [](const std::string& cell) {
+    return std::ranges::any_of(cell, absl::ascii_isdigit);
+  };
+  if (has_label && !is_missing(cells[0]) && !has_digit(cells[0]) && has_digit(next.cells[0]))
+    return std::all_of(cells.begin() + 1, cells.end(), is_number) && cells.size() > 2;
+  for (size_t column = has_label ? 1 : 0; column < cells.size(); ++column) {
+    if (cells[column] != std::to_string(column - (has_label ? 1 : 0))) return false;
+  }
+  return cells.size() > 2;
+}
+
+bool is_summary(const Record& record) {
+  constexpr std::array<std::string_view, 9> kLabels = {
+      "total", "totals", "grand total", "subtotal", "sum", "mean", "average", "min", "max"};
+  std::string label = absl::AsciiStrToLower(record.cells[0]);
+  if (label.ends_with(':')) label.pop_back();
+  return std::ranges::count(kLabels, label) != 0;
+}
+
+Layout layout_with(const std::string& text, char separator) {
+  std::vector<Record> records = split_records(text, separator);
+  const size_t width = width_of(records);
+  Layout layout = {separator, {}, numeric_columns(records, width)};
+  const auto tally = [&](const Record& record) { return tally_of(record, layout.is_numeric); };
+  const auto has_data = [&](const Record& record) { return tally(record).numbers > 0; };
+  const auto is_header = [&](const Record& record) {
+    const Tally cells = tally(record);
+    return record.cells.size() + 1 >= width && cells.texts > 0 && 2 * cells.texts >= cells.columns;
+  };
+  const auto is_full = [&](const Record& record) {
+    return record.cells.size() == width && tally(record).numbers == tally(record).columns;
+  };
+  const auto filled = [](const Record& record) {
+    return record.cells.size() - std::ranges::count(record.cells, "");
+  };
+  if (std::ranges::count(layout.is_numeric, true) == 0) return layout;
+
+  // Of the text rows above the numbers, the first of the fullest has the names.
+  auto first = std::ranges::find_if(records, is_full);
+  auto header = records.end();
+  for (auto next = records.begin(); next != first; ++next) {
+    if (is_header(*next) && (header == records.end() || filled(*next) >= filled(*header) + 2 ||
+                             (filled(*header) == 1 && next->cells.size() >= header->cells.size() &&
+                              (filled(*next) > 1 || width == 1))))
+      header = next;
+  }
+  if (header == records.end() && records.end() - first > 1 &&
+      is_numbered_header(first[0], first[1]))
+    header = first;
+  const bool has_header = header != records.end();
+  if (has_header) layout.names = header->cells;
+  const std::vector<std::string> header_cells = layout.names;
+  // R names all columns but the first, and some programs end only the rows with a separator.
+  if (layout.names.size() + 1 == width &&
+      std::ranges::any_of(first, records.end(),
+                          [](const Record& row) { return !row.cells.back().empty(); }))
+    layout.names.insert(layout.names.begin(), "");
+  layout.names.resize(width);
+
+  first = std::find_if(has_header ? header + 1 : records.begin(), records.end(),
+                       [&](const Record& record) {
+                         return has_header ? tally(record).texts == 0 || has_data(record)
+                                           : record.cells.size() == width && has_data(record);
+                       });
+  const auto is_footnote = [&](const Record& record) {
+    return is_summary(record) ||
+           (!has_data(record) && (record.cells.size() != width || filled(record) <= 1));
+  };
+  auto last = records.end();
+  while (last != first && is_footnote(last[-1])) --last;
+  // Where every column has numbers, a row of empty cells is a step that was missed.
+  const bool has_labels = std::ranges::count(layout.is_numeric, false) != 0;
+  for (; first != last; ++first) {
+    if (first->cells == header_cells || (filled(*first) == 0 && has_labels)) continue;
+    layout.rows.push_back(std::move(*first));
+  }
+  return layout;
+}
+
+}  // namespace
+
+Layout find_layout(std::string text, std::optional<char> separator) {
+  // Excel's hint.
+  if (text.starts_with("sep=") && text.size() > 5 && text[5] == '\n') {
+    separator = separator.value_or(text[4]);
+    text.erase(0, 5);
+  }
+  if (separator) return layout_with(text, *separator);
+  // Commas and spaces come last, since numbers and dates have them too.
+  for (const char candidate : {'\t', ';', '|', ',', ' '}) {
+    if (text.find(candidate) == std::string::npos) continue;
+    Layout layout = layout_with(text, candidate);
+    if (layout.names.size() > 1 && !layout.rows.empty()) return layout;
+  }
+  return layout_with(text, ',');
+}
+
+}  // namespace examples

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace examples {
+
+struct Curve {
+  std::string label;
+  /// One for each row of the plot, and NaN where it has none.
+  std::vector<double> values;
+  bool is_dotted = false;
+};
+
+/// All panels have curves with the same labels.
+struct Panel {
+  std::string title;
+  std::vector<Curve> curves;
+};
+
+/// Writes an SVG file with one panel under another, over the rows from `first_row`.
+void save_plot(const std::string& path, const std::vector<Panel>& panels, int64_t first_row);
+
+}  // namespace examples

@@ -1,0 +1,163 @@
+#include "examples/series/training.h"
+
+#include <absl/flags/flag.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <optional>
+#include <random>
+
+#include "examples/common/progress.h"
+#include "shardtensor/base/fail.h"
+#include "shardtensor/core/guards.h"
+#include "shardtensor/nn/optimizers.h"
+#include "shardtensor/nn/schedules.h"
+#include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/random.h"
+#include "shardtensor/tensor/npy.h"
+#include "tools/common/program.h"
+
+ABSL_FLAG(std::optional<int64_t>, epochs, {}, "the most passes over the training windows");
+ABSL_FLAG(std::optional<int64_t>, steps, {}, "a number of steps to stop after");
+ABSL_FLAG(std::optional<int64_t>, batch, {}, "the windows of one step, over all ranks");
+ABSL_FLAG(std::optional<double>, rate, {},
+          "the learning rate, which falls by 5% an epoch after the second");
+ABSL_FLAG(uint64_t, seed, 0, "the seed of the weights, the order and the noise");
+ABSL_FLAG(std::string, dtype, "float32", "float32 or float64");
+ABSL_FLAG(std::string, backend, "gloo", "gloo, mpi or nccl");
+ABSL_FLAG(std::string, output, "", "a .npy file for the result, with a column for each channel");
+ABSL_FLAG(std::string, plot, "", "an SVG file to draw the result in");
+ABSL_FLAG(std::string, weights, "", "a folder to write the model's tensors to, as .npy files");
+
+namespace examples {
+
+namespace st = shardtensor;
+using st::internal::fail_argument;
+
+namespace {
+
+constexpr int64_t kPatience = 20;
+constexpr size_t kEvaluationBatch = 256;
+constexpr int64_t kMostPanels = 12;
+
+st::nn::StateDict copy_of(st::nn::StateDict state) {
+  for (auto& [name, tensor] : state) tensor = st::clone(tensor);
+  return state;
+}
+
+void save_weights(const st::World& world, const st::nn::Module& model) {
+  const std::string folder = absl::GetFlag(FLAGS_weights);
+  world.agree([&] {
+    if (world.rank() != 0 || folder.empty()) return;
+    mkdir(folder.c_str(), 0777);  // If that fails, writing says why.
+    for (const auto& [name, tensor] : model.state_dict())
+      st::save_npy(absl::StrFormat("%s/%s.npy", folder, name),
+                   tensor.local().to(st::Device::cpu()));
+    absl::PrintF("wrote %s\n", folder);
+  });
+}
+
+}  // namespace
+
+int run_series_program(int argc, char** argv, const char* usage,
+                       const std::function<void(const Job&)>& body, const char* caller_file) {
+  const auto run = [&](st::World& world) {
+    const std::string name = absl::GetFlag(FLAGS_dtype);
+    if (name != "float32" && name != "float64")
+      fail_argument("--dtype is \"%s\"; give float32 or float64", name);
+    const st::DType dtype = name == "float32" ? st::DType::kFloat32 : st::DType::kFloat64;
+    const st::DeviceMesh mesh(world, {-1},
+                              {.backend = st::parse_backend(absl::GetFlag(FLAGS_backend))});
+    st::manual_seed(world, absl::GetFlag(FLAGS_seed));
+    body({mesh, dtype, Series::from_flags(mesh, dtype)});
+  };
+  return st::tools::run_program(st::tools::Job::kLaunched, argc, argv, usage, run,
+                                {caller_file, __FILE__, Series::flags_file()});
+}
+
+int64_t positive(const char* flag, int64_t value) {
+  if (value < 1) fail_argument("%s is %d, and has to be 1 or more", flag, value);
+  return value;
+}
+
+void train(const Job& job, st::nn::DataParallel& model, Training training) {
+  const st::World& world = job.mesh.world();
+  std::vector<int64_t>& starts = training.starts;
+  const int64_t epochs =
+      positive("--epochs", absl::GetFlag(FLAGS_epochs).value_or(training.epochs));
+  const int64_t batch = std::min<int64_t>(
+      positive("--batch", absl::GetFlag(FLAGS_batch).value_or(training.batch)), std::ssize(starts));
+  int64_t steps_left = positive("--steps", absl::GetFlag(FLAGS_steps).value_or(INT64_MAX));
+  st::nn::Adam adam(model.parameters(),
+                    {.learning_rate = absl::GetFlag(FLAGS_rate).value_or(training.rate)});
+  const st::nn::Schedule schedule = st::nn::exponential_schedule(adam.learning_rate(), 0.95);
+  std::mt19937_64 order(absl::GetFlag(FLAGS_seed));
+  st::nn::StateDict best;
+  double best_score = HUGE_VAL;
+  int64_t best_epoch = 0;
+  for (int64_t epoch = 1; epoch <= std::min(epochs, best_epoch + kPatience) && steps_left > 0;
+       ++epoch) {
+    adam.set_learning_rate(schedule(std::max<int64_t>(epoch - 2, 0)));
+    std::shuffle(starts.begin(), starts.end(), order);
+    const int64_t steps = std::min(std::ssize(starts) / batch, steps_left);
+    steps_left -= steps;
+    Progress progress(world, steps, /*delay=*/std::chrono::seconds(1));
+    double total = 0;
+    model.train();
+    for (int64_t step = 0; step < steps; ++step) {
+      const st::ShardTensor loss = training.loss(std::span(starts).subspan(step * batch, batch));
+      adam.zero_grad();
+      loss.backward();
+      adam.step();
+      total += loss.item<double>();
+      progress.update(step + 1);
+    }
+    model.eval();
+    const st::no_grad guard;
+    const double score = training.validate();
+    if (!std::isfinite(total + score))
+      fail_argument(
+          "the loss is not finite in epoch %d; lower --rate, or look for extreme values in the "
+          "data",
+          epoch);
+    if (world.rank() == 0) {
+      absl::PrintF("epoch %d of %d: loss %.6f, validation %.6f\n", epoch, epochs,
+                   total / static_cast<double>(steps), score);
+      std::fflush(stdout);
+    }
+    if (score >= best_score) continue;
+    best = copy_of(model.state_dict());
+    best_score = score;
+    best_epoch = epoch;
+  }
+  model.load_state_dict(best);
+  save_weights(world, model);
+}
+
+void in_batches(std::span<const int64_t> starts,
+                const std::function<void(std::span<const int64_t>)>& fn) {
+  for (size_t done = 0; done < starts.size(); done += kEvaluationBatch)
+    fn(starts.subspan(done, std::min(kEvaluationBatch, starts.size() - done)));
+}
+
+void save_results(const Job& job, const st::Tensor& result, int64_t first_plotted_row,
+                  const std::function<std::vector<Curve>(int64_t channel)>& curves_of) {
+  job.mesh.world().agree([&] {
+    if (job.mesh.world().rank() != 0) return;
+    if (const std::string path = absl::GetFlag(FLAGS_output); !path.empty()) {
+      st::save_npy(path, result.transpose(0, 1).clone());
+      absl::PrintF("wrote %s\n", path);
+    }
+    if (const std::string path = absl::GetFlag(FLAGS_plot); !path.empty()) {
+      std::vector<Panel> panels;
+      for (int64_t channel = 0; channel < std::min(job.series.channels(), kMostPanels); ++channel)
+        panels.push_back({job.series.names[channel], curves_of(channel)});
+      save_plot(path, panels, first_plotted_row);
+      absl::PrintF("wrote %s\n", path);
+    }
+  });
+}
+
+}  // namespace examples
