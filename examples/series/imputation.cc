@@ -1,5 +1,7 @@
 #include "examples/series/imputation.h"
 
+#include <absl/flags/flag.h>
+
 #include <cmath>
 
 #include "shardtensor/base/fail.h"
@@ -10,12 +12,15 @@
 #include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
 
+ABSL_FLAG(double, hide, 0.2, "the share of known values that an imputer is trained to guess");
+
 namespace examples {
 
 namespace st = shardtensor;
 
 namespace {
 
+// For validation and the test, whatever --hide says.
 constexpr double kHiddenShare = 0.2;
 constexpr int64_t kPlottedWindows = 4;
 
@@ -117,9 +122,14 @@ st::ShardTensor Imputer::with_mask(const st::nn::Arguments& arguments) {
   return st::concatenate({input, st::astype(arguments[1].tensor(), input.dtype())}, -1);
 }
 
+const char* imputation_flags_file() { return __FILE__; }
+
 void impute(const Job& job, Imputer& imputer, int64_t window) {
   const Series& series = job.series;
   const st::World& world = job.mesh.world();
+  const double hidden_share = absl::GetFlag(FLAGS_hide);
+  if (!(hidden_share >= 0 && hidden_share < 1))
+    st::internal::fail_argument("--hide is %g, and has to be 0 or more, and below 1", hidden_share);
   st::nn::DataParallel model(imputer, job.mesh);
   const Imputation imputation = {series, model, window};
   const std::vector<int64_t> training = window_starts("training", series.training, window);
@@ -127,7 +137,7 @@ void impute(const Job& job, Imputer& imputer, int64_t window) {
       window_starts("validation", series.validation, window, window);
   const std::vector<int64_t> test = window_starts("test", series.test, window, window);
   const auto loss = [&](std::span<const int64_t> starts) {
-    const Masked batch = imputation.masked(starts, kHiddenShare, st::Generator::of(world));
+    const Masked batch = imputation.masked(starts, hidden_share, st::Generator::of(world));
     return imputer.loss(imputation.run(batch), batch);
   };
   train(

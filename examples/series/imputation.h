@@ -28,6 +28,8 @@ class Imputer : public shardtensor::nn::Module {
   static shardtensor::ShardTensor with_mask(const shardtensor::nn::Arguments& arguments);
 };
 
+const char* imputation_flags_file();
+
 /// Trains, fills the gaps of the whole series, and prints the error on values hidden in its test
 /// part.
 void impute(const Job& job, Imputer& imputer, int64_t window);

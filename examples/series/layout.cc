@@ -79,6 +79,21 @@ bool is_summary(const Record& record) {
   return std::ranges::count(kLabels, label) != 0;
 }
 
+// Of those that have a digit.
+int64_t lines_with(std::string_view text, char letter) {
+  int64_t count = 0;
+  bool has_digit = false;
+  bool has_letter = false;
+  for (const char next : text) {
+    has_digit |= absl::ascii_isdigit(next);
+    has_letter |= next == letter;
+    if (next != '\n') continue;
+    count += has_digit && has_letter ? 1 : 0;
+    has_digit = has_letter = false;
+  }
+  return count;
+}
+
 Layout layout_with(const std::string& text, char separator) {
   std::vector<Record> records = split_records(text, separator);
   const size_t width = width_of(records);
@@ -106,9 +121,11 @@ Layout layout_with(const std::string& text, char separator) {
                               (filled(*next) > 1 || width == 1))))
       header = next;
   }
-  if (header == records.end() && records.end() - first > 1 &&
-      is_numbered_header(first[0], first[1]))
-    header = first;
+  const auto top = std::ranges::find_if(records, [&](const Record& record) {
+    return record.cells.size() == width && has_data(record);
+  });
+  if (header == records.end() && records.end() - top > 1 && is_numbered_header(top[0], top[1]))
+    header = top;
   const bool has_header = header != records.end();
   if (has_header) layout.names = header->cells;
   const std::vector<std::string> header_cells = layout.names;
@@ -119,11 +136,9 @@ Layout layout_with(const std::string& text, char separator) {
     layout.names.insert(layout.names.begin(), "");
   layout.names.resize(width);
 
-  first = std::find_if(has_header ? header + 1 : records.begin(), records.end(),
-                       [&](const Record& record) {
-                         return has_header ? tally(record).texts == 0 || has_data(record)
-                                           : record.cells.size() == width && has_data(record);
-                       });
+  first = !has_header ? top : std::find_if(header + 1, records.end(), [&](const Record& record) {
+    return tally(record).texts == 0 || has_data(record);
+  });
   const auto is_footnote = [&](const Record& record) {
     return is_summary(record) ||
            (!has_data(record) && (record.cells.size() != width || filled(record) <= 1));
@@ -142,6 +157,7 @@ Layout layout_with(const std::string& text, char separator) {
 }  // namespace
 
 Layout find_layout(std::string text, std::optional<char> separator) {
+  text += '\n';
   // Excel's hint.
   if (text.starts_with("sep=") && text.size() > 5 && text[5] == '\n') {
     separator = separator.value_or(text[4]);
@@ -150,7 +166,7 @@ Layout find_layout(std::string text, std::optional<char> separator) {
   if (separator) return layout_with(text, *separator);
   // Commas and spaces come last, since numbers and dates have them too.
   for (const char candidate : {'\t', ';', '|', ',', ' '}) {
-    if (text.find(candidate) == std::string::npos) continue;
+    if (lines_with(text, candidate) <= lines_with(text, '\n') / 2) continue;
     Layout layout = layout_with(text, candidate);
     if (layout.names.size() > 1 && !layout.rows.empty()) return layout;
   }

@@ -10,6 +10,7 @@
 #include <random>
 
 #include "examples/common/progress.h"
+#include "examples/series/imputation.h"
 #include "shardtensor/base/fail.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/nn/optimizers.h"
@@ -73,8 +74,9 @@ int run_series_program(int argc, char** argv, const char* usage,
     st::manual_seed(world, absl::GetFlag(FLAGS_seed));
     body({mesh, dtype, Series::from_flags(mesh, dtype)});
   };
-  return st::tools::run_program(st::tools::Job::kLaunched, argc, argv, usage, run,
-                                {caller_file, __FILE__, Series::flags_file()});
+  return st::tools::run_program(
+      st::tools::Job::kLaunched, argc, argv, usage, run,
+      {caller_file, __FILE__, Series::flags_file(), imputation_flags_file()});
 }
 
 int64_t positive(const char* flag, int64_t value) {

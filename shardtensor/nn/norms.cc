@@ -77,9 +77,13 @@ ShardTensor BatchNorm::forward(const ShardTensor& x) {
     const auto own = [&](const ShardTensor& state) {
       return crew != nullptr ? crew->shared(state) : state;
     };
+    const auto running = [&](const ShardTensor& state) {
+      const Setting<Tape*> untaped(Tape::current(), nullptr);
+      return own(state);
+    };
     const ShardTensor result =
-        batch_norm(values, {own(weight()), own(bias()), eps(), own(running_mean_),
-                            own(running_var_), is_training(), momentum_});
+        batch_norm(values, {own(weight()), own(bias()), eps(), running(running_mean_),
+                            running(running_var_), is_training(), momentum_});
     if (is_training()) count_batch(batches_);
     return result;
   };

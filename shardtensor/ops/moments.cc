@@ -4,6 +4,7 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/kernels/deviations.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reduction.h"
@@ -32,17 +33,21 @@ ShardTensor spread_of(const ShardTensor& x, const Dims& dims, const VarianceOpti
   const DType dtype = inexact_dtype(x.dtype());
   const DType wide = widest(dtype);
   const Tensor part = aligned(x, reduction.spec()).local();
-  const auto total = [&](DType of, Reduction::Terms terms) {
-    return reduction.across(ReduceOp::kSum, reduction.own(ReduceOp::kSum, of, part, terms),
-                            x.dtype());
-  };
+  const Tensor sums = is_inexact(x.dtype())
+                          ? reduction.own(ReduceOp::kSum, part)
+                          : reduction.own(ReduceOp::kSum, wide, part,
+                                          [&](const Box& slab) { return part.slice(slab); });
   const auto count = static_cast<double>(reduction.count());
-  const Tensor centre = applied(
-      kDivide, wide, {total(wide, [&](const Box& slab) { return part.slice(slab); }), count});
-  const Tensor squares = total(kReal, [&](const Box& slab) {
-    return squared_magnitudes(
-        applied(kSubtract, wide, {part.slice(slab), slice_broadcast(centre, slab)}));
-  });
+  const Tensor centre =
+      applied(kDivide, wide, {reduction.across(ReduceOp::kSum, sums, x.dtype()), count});
+  const Tensor own = reduction.no_totals(ReduceOp::kSum, kReal);
+  if (is_complex(dtype)) {
+    for (const bool is_imaginary : {false, true})
+      sum_deviations(own, part_of(part, is_imaginary), part_of(centre, is_imaginary));
+  } else {
+    sum_deviations(own, part, centre);
+  }
+  const Tensor squares = reduction.across(ReduceOp::kSum, own, x.dtype());
   const double divisor = std::max(count - options.ddof, 0.0);
   const Tensor variance = applied(kDivide, kReal, {squares, divisor});
   const ShardTensor result =

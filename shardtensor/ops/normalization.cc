@@ -1,11 +1,13 @@
 #include "shardtensor/ops/normalization.h"
 
+#include "shardtensor/base/cast.h"
 #include "shardtensor/base/setting.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/draft.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/tensor_state.h"
+#include "shardtensor/kernels/deviations.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/reduce.h"
 #include "shardtensor/ops/elementwise.h"
@@ -28,35 +30,59 @@ struct Moments {
   ShardTensor variance;
 };
 
-// Takes the mean from slabs in a narrower dtype: first its rounded value, exactly where it matters,
-// and the rest once scaled.
+// Takes the mean in a narrower dtype: first its rounded value, exactly where it matters, and the
+// rest once scaled.
 class Standardiser {
  public:
   Standardiser(const ShardTensor& x, const Moments& moments, double eps, DType dtype)
-      : part_(x.local()), dtype_(dtype) {
-    const Tensor mean = local_for(moments.mean, x.spec());
+      : part_(x.local()), mean_(local_for(moments.mean, x.spec())) {
     const Tensor variance = applied(kAdd, kWide, {local_for(moments.variance, x.spec()), eps});
-    const Tensor scale = applied(kDivide, kWide, {1, applied(kSqrt, kWide, {variance})});
-    centre_ = as_dtype(mean, dtype);
-    scale_ = as_dtype(scale, dtype);
-    rest_ = applied(kMultiply, kWide, {applied(kSubtract, kWide, {mean, centre_}), scale})
-                .astype(dtype);
+    scale_ = applied(kDivide, kWide, {1, applied(kSqrt, kWide, {variance})});
+    plain_ = Tensor::zeros(with_dim(mean_.shape(), 0, kCoefficients), dtype, part_.device());
+    const Tensor centre = plain_.select(0, kCentre);
+    cast(centre.region(), mean_.region());
+    cast(plain_.select(0, kScale).region(), scale_.region());
+    apply(kMultiply, kWide, plain_.select(0, kRest),
+          {applied(kSubtract, kWide, {mean_, centre}), scale_});
+    plain_.select(0, kSlope).fill(1);
   }
 
+  const Tensor& scale() const { return scale_; }
+
   Tensor of(const Box& slab) const {
-    Tensor values = applied(kSubtract, dtype_, {part_.slice(slab), slice_broadcast(centre_, slab)});
-    apply(kMultiply, dtype_, values, {values, scale(slab)});
-    if (dtype_ != kWide) apply(kSubtract, dtype_, values, {values, slice_broadcast(rest_, slab)});
+    Box all = slab;
+    all.offset = with_dim(slab.offset, 0, 0);
+    all.shape = with_dim(slab.shape, 0, kCoefficients);
+    Tensor values = Tensor::empty(slab.shape, plain_.dtype(), part_.device());
+    map_deviations(values, part_.slice(slab), slice_broadcast(plain_, all));
     return values;
   }
-  Tensor scale(const Box& slab) const { return slice_broadcast(scale_, slab); }
+
+  // Adds the standardised values times `weights` to totals that are 0 so far.
+  void sum_into(const Tensor& totals, const Tensor& weights) const {
+    sum_deviations(totals, part_, mean_, weights);
+    apply(kMultiply, kWide, totals, {totals, scale_});
+  }
+
+  // Sets `out` to the standardised values times `slope`, plus `offset`, plus `extra` times
+  // `factor`. Those three broadcast to the moments.
+  void map(const Tensor& out, const Tensor& slope, const Tensor& offset, const Tensor& extra = {},
+           const Tensor& factor = {}) const {
+    const Tensor all = plain_.clone();
+    const auto set = [&](Coefficient which, const Tensor& values) {
+      cast(all.select(0, which).region(), expanded(values.region(), mean_.shape()));
+    };
+    set(kSlope, slope);
+    set(kOffset, offset);
+    if (extra.defined()) set(kExtraFactor, factor);
+    map_deviations(out, part_, all, extra);
+  }
 
  private:
   Tensor part_;
-  DType dtype_;
-  Tensor centre_;
+  Tensor mean_;
   Tensor scale_;
-  Tensor rest_;
+  Tensor plain_;
 };
 
 // What is normalised together: the reduced dimensions of `group` channels.
@@ -83,15 +109,9 @@ struct Population {
             : reduction.own(ReduceOp::kSum, kWide, part,
                             [&](const Box& slab) { return part.slice(slab).astype(kWide); }),
         kWide));
-    const Tensor centre = local_for(mean, x.spec());
-    const ShardTensor spread =
-        average(reduction.own(ReduceOp::kSum, kWide, part, [&](const Box& slab) {
-          Tensor terms =
-              applied(kSubtract, kWide, {part.slice(slab), slice_broadcast(centre, slab)});
-          apply(kMultiply, kWide, terms, {terms, terms});
-          return terms;
-        }));
-    return {mean, spread};
+    const Tensor squares = reduction.no_totals(ReduceOp::kSum, kWide);
+    sum_deviations(squares, part, local_for(mean, x.spec()));
+    return {mean, average(squares)};
   }
 
   Reduction reduction;
@@ -132,12 +152,16 @@ struct Normaliser {
     const Standardiser standard(x, moments, eps, working);
     const Tensor factors = part_or(weight, 1, x);
     const Tensor offsets = part_or(bias, 0, x);
-    for_each_slab(x.local(), [&](const Box& slab) {
-      const Tensor values = standard.of(slab);
-      if (weight.defined())
-        apply(kMultiply, working, values, {values, slice_broadcast(factors, slab)});
-      apply(kAdd, working, y.local().slice(slab), {values, slice_broadcast(offsets, slab)});
-    });
+    if (is_by_channel) {
+      standard.map(y.local(), factors, offsets);
+    } else {
+      for_each_slab(x.local(), [&](const Box& slab) {
+        const Tensor values = standard.of(slab);
+        if (weight.defined())
+          apply(kMultiply, working, values, {values, slice_broadcast(factors, slab)});
+        apply(kAdd, working, y.local().slice(slab), {values, slice_broadcast(offsets, slab)});
+      });
+    }
     record_all(operation(), {&y, 1}, std::array{x, weight, bias},
                std::array{x, weight, moments.mean, moments.variance},
                [self = *this](const Backward& from) { return self.gradients(from); });
@@ -158,36 +182,46 @@ struct Normaliser {
     const ParameterGradient of_bias(from, 2, x.spec());
     const Tensor pulls = population.reduction.no_totals(ReduceOp::kSum, kWide);
     const Tensor moments = population.reduction.no_totals(ReduceOp::kSum, kWide);
-    const bool needs_means = from.wants(0) && !are_moments_given;
-    for_each_slab(gradient, [&](const Box& slab) {
-      const Tensor terms = gradient.slice(slab);
-      const Tensor products = standard.of(slab);
-      apply(kMultiply, working, products, {products, terms});
-      of_weight.add(slab, products);
-      of_bias.add(slab, terms);
-      if (!needs_means) return;
-      reduce_into(ReduceOp::kSum, slice_broadcast(pulls, slab), weighted(terms, slab));
-      reduce_into(ReduceOp::kSum, slice_broadcast(moments, slab), weighted(products, slab));
-    });
+    if (is_by_channel) {
+      reduce_into(ReduceOp::kSum, pulls, gradient);
+      standard.sum_into(moments, gradient);
+      of_weight.add(whole(moments.shape()), moments);
+      of_bias.add(whole(pulls.shape()), pulls);
+      for (const Tensor& totals : {pulls, moments})
+        apply(kMultiply, kWide, totals, {totals, factors});
+    } else {
+      for_each_slab(gradient, [&](const Box& slab) {
+        const Tensor terms = gradient.slice(slab);
+        const Tensor values = weighted(terms, slab);
+        const Tensor products = standard.of(slab);
+        apply(kMultiply, working, products, {products, terms});
+        of_weight.add(slab, products);
+        of_bias.add(slab, terms);
+        reduce_into(ReduceOp::kSum, slice_broadcast(pulls, slab), values);
+        reduce_into(ReduceOp::kSum, slice_broadcast(moments, slab), weighted(products, slab));
+      });
+    }
     if (!from.wants(0)) return {{}, of_weight.total(), of_bias.total()};
 
-    const auto mean_of = [&](const Tensor& totals) {
-      return needs_means ? local_for(population.average(totals), x.spec()).astype(working)
-                         : Tensor();
-    };
-    const Tensor mean_pull = mean_of(pulls);
-    const Tensor mean_moment = mean_of(moments);
     const ShardTensor of_x = allocate(operation(), x.spec(), x.dtype());
-    for_each_slab(gradient, [&](const Box& slab) {
-      const Tensor values = weighted(gradient.slice(slab), slab);
-      if (needs_means) {
-        const Tensor along = standard.of(slab);
-        apply(kMultiply, working, along, {along, slice_broadcast(mean_moment, slab)});
-        apply(kSubtract, working, values, {values, slice_broadcast(mean_pull, slab)});
-        apply(kSubtract, working, values, {values, along});
+    const Tensor factor =
+        is_by_channel ? applied(kMultiply, kWide, {standard.scale(), factors}) : standard.scale();
+    if (are_moments_given) {
+      apply(kMultiply, working, of_x.local(), {gradient, as_dtype(factor, working)});
+    } else {
+      const auto against = [&](const Tensor& totals) {
+        const Tensor mean = local_for(population.average(totals), x.spec());
+        return applied(kNegative, kWide, {applied(kMultiply, kWide, {mean, standard.scale()})});
+      };
+      const Tensor offset = against(pulls);
+      Tensor pull = gradient;
+      if (!is_by_channel && from.saved[1].defined()) {
+        pull = x.dtype() == working ? of_x.local()
+                                    : Tensor::empty(gradient.shape(), working, gradient.device());
+        apply(kMultiply, working, pull, {gradient, factors});
       }
-      apply(kMultiply, working, of_x.local().slice(slab), {values, standard.scale(slab)});
-    });
+      standard.map(of_x.local(), against(moments), offset, pull, factor);
+    }
     return {of_x, of_weight.total(), of_bias.total()};
   }
 
@@ -200,6 +234,8 @@ struct Normaliser {
 
   Population population;
   double eps;
+  // Whether each of the moments has one weight and one bias.
+  bool is_by_channel;
   bool are_moments_given = false;
 };
 
@@ -248,7 +284,9 @@ class Normalisation {
                      bool are_moments_given = false) const {
     const ShardTensor weight = spread("weight", operands_[1], first, count);
     const ShardTensor bias = spread("bias", operands_[2], first, count);
-    return Normaliser{population, eps_, are_moments_given}.run(x_, weight, bias, moments, dtype_);
+    const bool is_by_channel = std::ranges::count(population.reduction.dims(), first) == 0;
+    return Normaliser{population, eps_, is_by_channel, are_moments_given}.run(x_, weight, bias,
+                                                                              moments, dtype_);
   }
 
  private:

@@ -150,5 +150,40 @@ TEST_CASE("a large transform has NumPy's sign, on slabs and pencils", "[ranks]")
   });
 }
 
+TEST_CASE("real transforms whose lengths have a large prime factor match the plain sum") {
+  const DeviceMesh mesh(World::alone(), {1});
+  for (const int64_t n : {68, 85, 456, 19 * 17, 61 * 9, 816}) {
+    for (const int dim : {0, 1}) {
+      CAPTURE(n, dim);
+      const auto sample = [](int64_t line, int64_t i) {
+        return std::sin(0.37 * static_cast<double>(i * i + line));
+      };
+      const auto spec = [&](int64_t length) {
+        return ShardSpec(mesh, dim == 0 ? Shape{length, 3} : Shape{3, length}, {Replicate()});
+      };
+      const ShardTensor x = from_function<double>(
+          spec(n), [&](const Shape& i) { return sample(i[1 - dim], i[dim]); });
+      const ShardTensor spectrum =
+          from_function<std::complex<double>>(spec(n / 2 + 1), [&](const Shape& k) {
+            std::complex<double> total;
+            for (int64_t i = 0; i < n; ++i)
+              total += sample(k[1 - dim], i) *
+                       std::polar(1.0, -2 * std::numbers::pi * static_cast<double>(i * k[dim] % n) /
+                                           static_cast<double>(n));
+            return total;
+          });
+      CHECK(max(abs(rfft(x, {.dim = dim}) - spectrum)).item<double>() < 1e-11);
+      CHECK(max(abs(rfft(astype(x, DType::kFloat32), {.dim = dim}) - spectrum)).item<double>() <
+            1e-4);
+      // The imaginary parts of the first and the middle frequency do not count.
+      for (const int64_t bin : {int64_t{0}, n % 2 == 0 ? n / 2 : 0})
+        slice(spectrum, dim, bin, bin + 1) += std::complex(0.0, 1.0);
+      CHECK(max(abs(irfft(spectrum, {n, dim}) - x)).item<double>() < 1e-13);
+      CHECK(max(abs(irfft(astype(spectrum, DType::kComplex64), {n, dim}) - x)).item<double>() <
+            1e-5);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace shardtensor::test

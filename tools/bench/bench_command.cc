@@ -81,6 +81,24 @@ std::vector<Case> domain_cases(int64_t size) {
            /*is_memory=*/true}};
 }
 
+std::vector<Case> training_cases(int64_t size) {
+  const int64_t side = internal::ceil_div(size, 128) * 4;
+  const std::vector<Comparison> speed_up = {{kOursMpi, kOneRank}, {kOursGloo, kOneRank}};
+  std::vector<Case> cases;
+#ifdef SHARDTENSOR_WITH_FFTW
+  const int64_t rows = std::max<int64_t>(8640 * size / kTargetSize, 1000);
+  cases.push_back({absl::StrFormat("FITS epoch, 7x%d float32", rows),
+                   [=](const Arena& arena) { return race_fits(arena, rows); }, speed_up});
+#endif
+  cases.push_back({absl::StrFormat("U-Net step, 8x1x%dx%d float32", side, side),
+                   [=](const Arena& arena) { return race_unet(arena, side); }, speed_up});
+  cases.push_back({"memory of Adam's sharded state, U-Net",
+                   weigh_optimizer,
+                   {{kOursGloo, kReplicated, 0.3, {}, /*target_ranks=*/4}},
+                   /*is_memory=*/true});
+  return cases;
+}
+
 std::vector<Case> all_cases(int64_t size, int ranks) {
   const auto even = [=](int64_t side) { return internal::ceil_div(side, ranks) * ranks; };
   const auto square = [](const char* name, const char* dtype, int64_t side,
@@ -116,6 +134,7 @@ std::vector<Case> all_cases(int64_t size, int ranks) {
                    {{kOursMpi, kFftwMpi, 0.9}, {kOursGloo, kFftwMpi}}});
 #endif
   std::ranges::copy(domain_cases(size), std::back_inserter(cases));
+  std::ranges::copy(training_cases(size), std::back_inserter(cases));
   return cases;
 }
 
@@ -126,7 +145,7 @@ std::string duration_text(double seconds) {
 
 void print_case(const Case& test, const Times& times, int ranks, int64_t size) {
   const auto text_of = [&](const char* who) {
-    return test.is_memory ? absl::StrFormat("%.1f MiB", times.at(who) / (1 << 20))
+    return test.is_memory ? absl::StrFormat("%.2f MiB", times.at(who) / (1 << 20))
                           : duration_text(times.at(who));
   };
   absl::PrintF("%s%s\n", test.name,

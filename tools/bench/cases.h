@@ -47,6 +47,12 @@ Times weigh_attention(const Arena& arena, int64_t tokens);
 /// The neighbours of all points, and of an eighth as many.
 Times race_knn(const Arena& arena, int64_t count);
 
+// Training, on all ranks and on one: an epoch of FITS over a series, and a step of a U-Net.
+Times race_fits(const Arena& arena, int64_t rows);
+Times race_unet(const Arena& arena, int64_t side);
+/// The bytes of that U-Net's Adam state on the fullest rank, sharded and replicated.
+Times weigh_optimizer(const Arena& arena);
+
 /// The slowest of a few ranks' median times to plan a halo, on meshes of 65,536 ranks.
 double time_halo_planning();
 

@@ -18,9 +18,12 @@ inline constexpr const char* kPlainBlas = "plain BLAS";
 inline constexpr const char* kFftwMpi = "FFTW-MPI";
 inline constexpr const char* kFloor = "floor";
 inline constexpr const char* kOneRank = "one rank";
+inline constexpr const char* kReplicated = "replicated";
 /// What a smaller run of ours predicts.
 inline constexpr const char* kNLogN = "n log n";
 inline constexpr const char* kLinear = "linear";
+/// No time, but what PyTorch has to get too if it does the same training.
+inline constexpr const char* kThirdLoss = "third loss";
 
 /// One way to do a case's work. Every rank of MPI_COMM_WORLD calls both functions.
 struct Contender {

@@ -9,11 +9,13 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "shardtensor/base/buffer.h"
 #include "shardtensor/base/cast.h"
 #include "shardtensor/base/fail.h"
 #include "shardtensor/kernels/cpu/kernels.h"
+#include "shardtensor/kernels/cpu/prime_split.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/portable/loops.h"
 
@@ -80,7 +82,15 @@ class Plan {
     const std::unique_ptr<char, void (*)(void*)> wisdom(Library::kExportWisdom(), std::free);
     Library::kForgetWisdom();
     const unsigned flags = FFTW_ESTIMATE;
-    if (block.kind == TransformKind::kFromReal) {
+    const bool is_real = block.length(false) != block.length(true);
+    if (is_real && PrimeSplit<Real>::prime_of(block.n) != 0) {
+      const int64_t columns = split_.emplace(block.n).columns();
+      const fftw_iodim64 row = {columns, 1, 1};
+      const fftw_iodim64 rows = {split_->rows(), columns, columns};
+      handle_ = Library::kPlanComplex(
+          1, &row, 1, &rows, as<Number>(in), as<Number>(out),
+          block.kind == TransformKind::kFromReal ? FFTW_FORWARD : FFTW_BACKWARD, flags);
+    } else if (block.kind == TransformKind::kFromReal) {
       handle_ = Library::kPlanFromReal(1, &line, 1, &batch, as<Real>(in), as<Number>(out), flags);
     } else if (block.kind == TransformKind::kToReal) {
       handle_ = Library::kPlanToReal(1, &line, 1, &batch, as<Number>(in), as<Real>(out), flags);
@@ -114,7 +124,13 @@ class Plan {
     return recent.front();
   }
 
-  void run(std::byte* in, std::byte* out) const {
+  // What `run` needs, as zeros at first.
+  int64_t scratch_bytes() const {
+    return split_ ? 2 * matrix_bytes() + whole_lines(split_->scratch_length()) : 0;
+  }
+
+  void run(std::byte* in, std::byte* out, std::byte* scratch) const {
+    if (split_) return run_split(in, out, scratch);
     if (block_.kind == TransformKind::kFromReal)
       return Library::kRunFromReal(handle_, as<Real>(in), as<Number>(out));
     if (block_.kind == TransformKind::kToReal)
@@ -128,7 +144,29 @@ class Plan {
     return reinterpret_cast<T*>(data);
   }
 
+  static int64_t whole_lines(int64_t reals) {
+    return ceil_div(reals * int64_t{sizeof(Real)}, 64) * 64;
+  }
+  int64_t matrix_bytes() const { return whole_lines(2 * split_->rows() * split_->columns()); }
+
+  void run_split(std::byte* in, std::byte* out, std::byte* scratch) const {
+    using Complex = std::complex<Real>;
+    std::byte* done = scratch + matrix_bytes();
+    Real* work = as<Real>(done + matrix_bytes());
+    const bool is_forward = block_.kind == TransformKind::kFromReal;
+    for (int64_t index = 0; index < block_.lines; ++index) {
+      Real* line = as<Real>(is_forward ? in : out) + index * block_.line_step(!is_forward);
+      Complex* spectrum = as<Complex>(is_forward ? out : in) + index * block_.line_step(is_forward);
+      is_forward ? split_->split(line, as<Complex>(scratch), work)
+                 : split_->spread(spectrum, as<Complex>(scratch));
+      Library::kRunComplex(handle_, as<Number>(scratch), as<Number>(done));
+      is_forward ? split_->collect(as<Complex>(done), spectrum)
+                 : split_->merge(as<Complex>(done), line, work);
+    }
+  }
+
   Block block_;
+  std::optional<PrimeSplit<Real>> split_;
   typename Library::Handle handle_;
 };
 
@@ -213,6 +251,7 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
       ceil_div(block.lines * (n + block.gap) * 2 * int64_t{sizeof(Real)}, 64) * 64;
   const Buffer buffers(2 * parts * bytes);
   const auto plan = Plan<Real>::cached(block, buffers.data(), buffers.data() + bytes);
+  const Buffer scratches(parts * plan->scratch_bytes());
 
   parallel_for(parts, out.numel(), [&](int64_t first_part, int64_t last_part) {
     const auto end_at = [&](bool is_output, DType working, DType stored) {
@@ -223,6 +262,8 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
                  working == stored,
                  {working, stored}};
     };
+    std::byte* scratch = scratches.data() + first_part * plan->scratch_bytes();
+    std::memset(scratch, 0, plan->scratch_bytes());
     const End input = end_at(false, read, in.dtype());
     const End output = end_at(true, out.dtype(), out.dtype());
     for (int64_t index = blocks * first_part / parts; index < blocks * last_part / parts; ++index) {
@@ -239,7 +280,7 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
       if (!reads_directly)
         input.copy({count, block.length(false), input.buffer, from}, /*is_reading=*/true);
       const Tile::Side& result = writes_directly ? to : output.buffer;
-      plan->run(reads_directly ? from.data : input.buffer.data, result.data);
+      plan->run(reads_directly ? from.data : input.buffer.data, result.data, scratch);
       for (int64_t line = 0; scale != 1 && line < count; ++line) {
         for (Real& part :
              std::span(result.at<Real>(line), block.length(true) * result.step / sizeof(Real)))

@@ -1,15 +1,9 @@
+#include "shardtensor/kernels/cpu/avx2.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/portable/neighborhood_job.h"
 #include "shardtensor/kernels/portable/resample_job.h"
 #include "shardtensor/kernels/portable/update_job.h"
-
-// AVX2 alone has no fused multiply-add, so both forms give the same bits.
-#if defined(__x86_64__) && !defined(__clang__)
-#define SHARDTENSOR_ALSO_IN_AVX2 __attribute__((flatten, target_clones("avx2", "default")))
-#else
-#define SHARDTENSOR_ALSO_IN_AVX2
-#endif
 
 namespace shardtensor::internal::cpu {
 namespace {

@@ -27,6 +27,11 @@ void apply_densely(Function function, DType working, int64_t count, std::byte* o
 
 void fill_indices(const Tensor& out, int64_t first, const Shape& steps);
 void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms);
+// These two are false, with nothing done, unless a centre serves dense runs of one float dtype.
+bool sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& centre,
+                    const Tensor& weights);
+bool map_deviations(const Tensor& out, const Tensor& values, const Tensor& coefficients,
+                    const Tensor& extra);
 void scan(const Tensor& out, const Tensor& terms, const Tensor& start);
 void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
 void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);

@@ -1,0 +1,146 @@
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "shardtensor/kernels/cpu/avx2.h"
+#include "shardtensor/kernels/cpu/kernels.h"
+#include "shardtensor/kernels/cpu/threads.h"
+#include "shardtensor/kernels/portable/coefficient.h"
+#include "shardtensor/kernels/portable/loops.h"
+
+namespace shardtensor::internal::cpu {
+namespace {
+
+constexpr int64_t kLanes = 16;
+// Bounds the rounding error of a sum, and lets threads share a long run.
+constexpr int64_t kLongestRun = 1 << 15;
+
+struct Run {
+  template <typename T>
+  T* side(int which) const {
+    return reinterpret_cast<T*>(sides[which]);
+  }
+
+  int64_t length;
+  std::array<std::byte*, kMostSides> sides;
+};
+
+// The pieces of the innermost loop, in which the first `dense` sides move on and the others stay.
+class Runs {
+ public:
+  Runs(const std::array<Tensor, kMostSides>& tensors, int dense) {
+    std::array<Region, kMostSides> sides;
+    const DType dtype = tensors[0].dtype();
+    for (int side = 0; side < kMostSides; ++side) {
+      sides[side] = expanded(tensors[side].region(), tensors[0].shape());
+      origins_[side] = sides[side].data;
+    }
+    nest_ = joint_loops(sides, 0);
+    if (nest_.count == 0 || nest_.loops[0].extent < kLanes ||
+        (dtype != DType::kFloat32 && dtype != DType::kFloat64))
+      return;
+    for (int side = 0; side < kMostSides; ++side) {
+      if (nest_.loops[0].steps[side] != (side < dense ? item_size(dtype) : 0) ||
+          (side < dense && tensors[side].dtype() != dtype))
+        return;
+    }
+    pieces_ = ceil_div(nest_.loops[0].extent, kLongestRun);
+    count_ = tensors[0].numel() / nest_.loops[0].extent * pieces_;
+  }
+
+  // 0 if the tensors are not like that.
+  int64_t count() const { return count_; }
+
+  Run at(int64_t index) const {
+    int64_t position = index % pieces_ * kLongestRun;
+    Run run = {std::min(kLongestRun, nest_.loops[0].extent - position), origins_};
+    index /= pieces_;
+    for (int depth = 0; depth < nest_.count; ++depth) {
+      const JointLoop& loop = nest_.loops[depth];
+      if (depth > 0) position = std::exchange(index, index / loop.extent) % loop.extent;
+      for (int side = 0; side < kMostSides; ++side) run.sides[side] += position * loop.steps[side];
+    }
+    return run;
+  }
+
+ private:
+  JointLoops nest_;
+  std::array<std::byte*, kMostSides> origins_ = {};
+  int64_t pieces_ = 1;
+  int64_t count_ = 0;
+};
+
+template <typename T, bool kIsWeighted>
+double sum_as(const Run& run) {
+  const T* values = run.side<T>(0);
+  const T* weights = run.side<T>(1);
+  const double centre = *run.side<double>(2);
+  const auto term = [=](int64_t i) {
+    return (values[i] - centre) * (kIsWeighted ? weights[i] : values[i] - centre);
+  };
+  double totals[kLanes] = {};
+  int64_t done = 0;
+  for (; done + kLanes <= run.length; done += kLanes) {
+#pragma omp simd
+    for (int64_t lane = 0; lane < kLanes; ++lane) totals[lane] += term(done + lane);
+  }
+  double total = 0;
+  for (const double part : totals) total += part;
+  for (; done < run.length; ++done) total += term(done);
+  return total;
+}
+
+SHARDTENSOR_ALSO_IN_AVX2 double sum_of(const Run& run, DType dtype, bool is_weighted) {
+  if (dtype == DType::kFloat32)
+    return is_weighted ? sum_as<float, true>(run) : sum_as<float, false>(run);
+  return is_weighted ? sum_as<double, true>(run) : sum_as<double, false>(run);
+}
+
+template <typename T, bool kHasExtra>
+void map_as(const Run& run, int64_t coefficient_step) {
+  std::array<T, kCoefficients> of;
+  for (int which = 0; which < kCoefficients; ++which)
+    of[which] = run.side<T>(3)[which * coefficient_step];
+  const T* values = run.side<T>(0);
+  const T* extra = run.side<T>(1);
+  T* out = run.side<T>(2);
+#pragma omp simd
+  for (int64_t i = 0; i < run.length; ++i) {
+    const T term = ((values[i] - of[kCentre]) * of[kScale] - of[kRest]) * of[kSlope];
+    out[i] = (kHasExtra ? term + extra[i] * of[kExtraFactor] : term) + of[kOffset];
+  }
+}
+
+SHARDTENSOR_ALSO_IN_AVX2 void map_run(const Run& run, DType dtype, bool has_extra, int64_t step) {
+  if (dtype == DType::kFloat32)
+    return has_extra ? map_as<float, true>(run, step) : map_as<float, false>(run, step);
+  has_extra ? map_as<double, true>(run, step) : map_as<double, false>(run, step);
+}
+
+}  // namespace
+
+bool sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& centre,
+                    const Tensor& weights) {
+  const Runs runs({values, weights.defined() ? weights : values, centre, totals}, 2);
+  std::vector<double> sums(runs.count());
+  parallel_for(runs.count(), values.numel(), [&](int64_t begin, int64_t end) {
+    for (; begin < end; ++begin)
+      sums[begin] = sum_of(runs.at(begin), values.dtype(), weights.defined());
+  });
+  for (int64_t index = 0; index < runs.count(); ++index)
+    *runs.at(index).side<double>(3) += sums[index];
+  return runs.count() != 0;
+}
+
+bool map_deviations(const Tensor& out, const Tensor& values, const Tensor& coefficients,
+                    const Tensor& extra) {
+  if (coefficients.dtype() != values.dtype()) return false;
+  const Runs runs({values, extra.defined() ? extra : values, out, coefficients.select(0, 0)}, 3);
+  parallel_for(runs.count(), values.numel(), [&](int64_t begin, int64_t end) {
+    for (; begin < end; ++begin)
+      map_run(runs.at(begin), values.dtype(), extra.defined(), coefficients.strides()[0]);
+  });
+  return runs.count() != 0;
+}
+
+}  // namespace shardtensor::internal::cpu

@@ -1,0 +1,44 @@
+#include "shardtensor/kernels/deviations.h"
+
+#include "shardtensor/kernels/cpu/kernels.h"
+#include "shardtensor/kernels/elementwise.h"
+#include "shardtensor/kernels/reduce.h"
+
+namespace shardtensor::internal {
+
+using enum Function;
+
+void sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& centre,
+                    const Tensor& weights) {
+  if (values.numel() == 0) return;
+  if (values.device().is_cpu() && cpu::sum_deviations(totals, values, centre, weights)) return;
+  for_each_slab(values, [&](const Box& slab) {
+    const Tensor terms =
+        applied(kSubtract, DType::kFloat64, {values.slice(slab), slice_broadcast(centre, slab)});
+    apply(kMultiply, DType::kFloat64, terms,
+          {terms, weights.defined() ? weights.slice(slab) : terms});
+    reduce_into(ReduceOp::kSum, slice_broadcast(totals, slab), terms);
+  });
+}
+
+void map_deviations(const Tensor& out, const Tensor& values, const Tensor& coefficients,
+                    const Tensor& extra) {
+  if (values.numel() == 0) return;
+  if (values.device().is_cpu() && cpu::map_deviations(out, values, coefficients, extra)) return;
+  const DType dtype = coefficients.dtype();
+  for_each_slab(values, [&](const Box& slab) {
+    const auto of = [&](Coefficient which) {
+      return slice_broadcast(coefficients.select(0, which), slab);
+    };
+    const Tensor terms = applied(kSubtract, dtype, {values.slice(slab), of(kCentre)});
+    apply(kMultiply, dtype, terms, {terms, of(kScale)});
+    apply(kSubtract, dtype, terms, {terms, of(kRest)});
+    apply(kMultiply, dtype, terms, {terms, of(kSlope)});
+    if (extra.defined())
+      apply(kAdd, dtype, terms,
+            {terms, applied(kMultiply, dtype, {extra.slice(slab), of(kExtraFactor)})});
+    apply(kAdd, dtype, out.slice(slab), {terms, of(kOffset)});
+  });
+}
+
+}  // namespace shardtensor::internal

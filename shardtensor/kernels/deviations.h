@@ -1,0 +1,21 @@
+#pragma once
+
+// Kernels on the deviations of real values from a centre, which broadcasts to them. On the CPU,
+// each is one pass where a centre serves a dense run of values.
+
+#include "shardtensor/kernels/portable/coefficient.h"
+#include "shardtensor/tensor/tensor.h"
+
+namespace shardtensor::internal {
+
+/// Adds to `totals`, as `reduce_into` does, each deviation times its weight, or without `weights`
+/// times itself. `totals` and `centre` are float64, in which it computes.
+void sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& centre,
+                    const Tensor& weights = {});
+
+/// Sets `out` to ((values - centre) scale - rest) slope + offset, plus any `extra` times its
+/// factor, computed in the dtype of `coefficients`. Each row of that broadcasts to the values.
+void map_deviations(const Tensor& out, const Tensor& values, const Tensor& coefficients,
+                    const Tensor& extra = {});
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <cstdint>
+
+namespace shardtensor::internal {
+
+/// The rows of the coefficients of `map_deviations`.
+enum Coefficient : uint8_t { kCentre, kScale, kRest, kSlope, kOffset, kExtraFactor, kCoefficients };
+
+}  // namespace shardtensor::internal
