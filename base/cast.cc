@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <utility>
 
 #include "shardtensor/base/copy.h"
@@ -19,6 +20,11 @@ void convert_tile(const Tile& tile) {
 // A value that is broadcast along a row is stored in vectors too.
 template <typename T>
 void repeat_tile(const Tile& tile) {
+  if (tile.from.step == sizeof(T) && tile.to.step == sizeof(T) && tile.columns * sizeof(T) >= 256) {
+    for (int64_t row = 0; row < tile.rows; ++row)
+      std::memmove(tile.to.at<T>(row), tile.from.at<T>(row), tile.columns * sizeof(T));
+    return;
+  }
   if (tile.from.step != 0 || tile.to.step != sizeof(T)) return convert_tile<T, T>(tile);
   for (int64_t row = 0; row < tile.rows; ++row)
     std::fill_n(tile.to.at<T>(row), tile.columns, T(*tile.from.at<T>(row)));

@@ -104,7 +104,13 @@ void fill(const Region& to, const Scalar& value) {
   }
   with_item_type(item_size(to.dtype), [&]<typename T>(T item) {
     std::memcpy(item.data(), value.data(), sizeof item);
-    walk(to, to, [item](const Tile& tile) {
+    const bool is_zero = item == T();
+    walk(to, to, [item, is_zero](const Tile& tile) {
+      if (is_zero && tile.to.step == sizeof item) {
+        for (int64_t row = 0; row < tile.rows; ++row)
+          std::memset(tile.to.at<T>(row), 0, tile.columns * sizeof item);
+        return;
+      }
       for_each_pair<T, T>(tile, [item](T& element, const T& /*same*/) { element = item; });
     });
   });

@@ -29,35 +29,33 @@ std::vector<Real> wave_table(int64_t rows, int64_t columns, int64_t period) {
 // `scratch` is four matrices. The last two become the cosines times the first, and the sines times
 // the second.
 template <typename Real>
-void mix_as(const Real* waves, int64_t rows, int64_t width, Real* scratch) {
+void mix(const Real* waves, int64_t rows, int64_t width, Real* scratch) {
+  // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from an alias.
+  typedef Real Vector __attribute__((vector_size(32), aligned(alignof(Real)), may_alias));
   const int64_t size = rows * width;
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t first = 0; first < width; first += kLanes) {
-      Real even[kLanes] = {};
-      Real odd[kLanes] = {};
+  const auto at = [&](int64_t offset) { return static_cast<void*>(scratch + offset); };
+  for (int64_t row = 0; row < rows; row += 2) {
+    const int64_t next = std::min(row + 1, rows - 1);
+    for (int64_t first = 0; first < width; first += sizeof(Vector) / sizeof(Real)) {
+      Vector sums[4] = {};
       for (int64_t term = 0; term < rows; ++term) {
-        const Real cosine = waves[row * rows + term];
-        const Real sine = waves[(rows + row) * rows + term];
-        const Real* in = scratch + term * width + first;
-#pragma omp simd
-        for (int64_t lane = 0; lane < kLanes; ++lane) {
-          even[lane] += cosine * in[lane];
-          odd[lane] += sine * in[size + lane];
-        }
+        const Vector even = *static_cast<Vector*>(at(term * width + first));
+        const Vector odd = *static_cast<Vector*>(at(size + term * width + first));
+        sums[0] += waves[row * rows + term] * even;
+        sums[1] += waves[next * rows + term] * even;
+        sums[2] += waves[(rows + row) * rows + term] * odd;
+        sums[3] += waves[(rows + next) * rows + term] * odd;
       }
-      std::copy_n(even, kLanes, scratch + 2 * size + row * width + first);
-      std::copy_n(odd, kLanes, scratch + 3 * size + row * width + first);
+      for (int which = 0; which < 4; ++which)
+        *static_cast<Vector*>(at((2 + which / 2) * size + (which % 2 == 0 ? row : next) * width +
+                                 first)) = sums[which];
     }
   }
 }
 
-SHARDTENSOR_ALSO_IN_AVX2 void mix(const float* waves, int64_t rows, int64_t width, float* scratch) {
-  mix_as(waves, rows, width, scratch);
-}
-
-SHARDTENSOR_ALSO_IN_AVX2 void mix(const double* waves, int64_t rows, int64_t width,
-                                  double* scratch) {
-  mix_as(waves, rows, width, scratch);
+template <typename Fn>
+SHARDTENSOR_ALSO_IN_AVX2 void vectorised(const Fn& fn) {
+  fn();
 }
 
 }  // namespace
@@ -81,30 +79,32 @@ PrimeSplit<Real>::PrimeSplit(int64_t n)
 
 template <typename Real>
 void PrimeSplit<Real>::split(const Real* line, Number* matrix, Real* scratch) const {
-  const int64_t size = rows() * padded_;
-  std::copy_n(line, columns_, scratch);
-  for (int64_t row = 1; row < rows(); ++row) {
-    const Real* own = line + row * columns_;
-    const Real* mirror = line + (prime_ - row) * columns_;
-    Real* out = scratch + row * padded_;
+  vectorised([&] {
+    const int64_t size = rows() * padded_;
+    std::copy_n(line, columns_, scratch);
+    for (int64_t row = 1; row < rows(); ++row) {
+      const Real* own = line + row * columns_;
+      const Real* mirror = line + (prime_ - row) * columns_;
+      Real* out = scratch + row * padded_;
 #pragma omp simd
-    for (int64_t i = 0; i < columns_; ++i) {
-      out[i] = own[i] + mirror[i];
-      out[size + i] = mirror[i] - own[i];
+      for (int64_t i = 0; i < columns_; ++i) {
+        out[i] = own[i] + mirror[i];
+        out[size + i] = mirror[i] - own[i];
+      }
     }
-  }
-  mix(waves_.data(), rows(), padded_, scratch);
-  for (int64_t row = 0; row < rows(); ++row) {
-    const Real* real = scratch + 2 * size + row * padded_;
-    const Real* cosine = twiddles_.data() + row * columns_;
-    const Real* sine = cosine + rows() * columns_;
-    auto* out = reinterpret_cast<Real*>(matrix + row * columns_);
+    mix(waves_.data(), rows(), padded_, scratch);
+    for (int64_t row = 0; row < rows(); ++row) {
+      const Real* real = scratch + 2 * size + row * padded_;
+      const Real* cosine = twiddles_.data() + row * columns_;
+      const Real* sine = cosine + rows() * columns_;
+      auto* out = reinterpret_cast<Real*>(matrix + row * columns_);
 #pragma omp simd
-    for (int64_t i = 0; i < columns_; ++i) {
-      out[2 * i] = real[i] * cosine[i] + real[size + i] * sine[i];
-      out[2 * i + 1] = real[size + i] * cosine[i] - real[i] * sine[i];
+      for (int64_t i = 0; i < columns_; ++i) {
+        out[2 * i] = real[i] * cosine[i] + real[size + i] * sine[i];
+        out[2 * i + 1] = real[size + i] * cosine[i] - real[i] * sine[i];
+      }
     }
-  }
+  });
 }
 
 template <typename Real>
@@ -135,31 +135,33 @@ void PrimeSplit<Real>::spread(const Number* spectrum, Number* matrix) const {
 
 template <typename Real>
 void PrimeSplit<Real>::merge(const Number* matrix, Real* line, Real* scratch) const {
-  const int64_t size = rows() * padded_;
-  for (int64_t row = 0; row < rows(); ++row) {
-    const auto* in = reinterpret_cast<const Real*>(matrix + row * columns_);
-    const Real* cosine = twiddles_.data() + row * columns_;
-    const Real* sine = cosine + rows() * columns_;
-    const Real twins = row == 0 ? 1 : 2;
-    Real* out = scratch + row * padded_;
+  vectorised([&] {
+    const int64_t size = rows() * padded_;
+    for (int64_t row = 0; row < rows(); ++row) {
+      const auto* in = reinterpret_cast<const Real*>(matrix + row * columns_);
+      const Real* cosine = twiddles_.data() + row * columns_;
+      const Real* sine = cosine + rows() * columns_;
+      const Real twins = row == 0 ? 1 : 2;
+      Real* out = scratch + row * padded_;
 #pragma omp simd
-    for (int64_t i = 0; i < columns_; ++i) {
-      out[i] = twins * (in[2 * i] * cosine[i] - in[2 * i + 1] * sine[i]);
-      out[size + i] = twins * (in[2 * i] * sine[i] + in[2 * i + 1] * cosine[i]);
+      for (int64_t i = 0; i < columns_; ++i) {
+        out[i] = twins * (in[2 * i] * cosine[i] - in[2 * i + 1] * sine[i]);
+        out[size + i] = twins * (in[2 * i] * sine[i] + in[2 * i + 1] * cosine[i]);
+      }
     }
-  }
-  mix(waves_.data(), rows(), padded_, scratch);
-  std::copy_n(scratch + 2 * size, columns_, line);
-  for (int64_t row = 1; row < rows(); ++row) {
-    const Real* even = scratch + 2 * size + row * padded_;
-    Real* own = line + row * columns_;
-    Real* mirror = line + (prime_ - row) * columns_;
+    mix(waves_.data(), rows(), padded_, scratch);
+    std::copy_n(scratch + 2 * size, columns_, line);
+    for (int64_t row = 1; row < rows(); ++row) {
+      const Real* even = scratch + 2 * size + row * padded_;
+      Real* own = line + row * columns_;
+      Real* mirror = line + (prime_ - row) * columns_;
 #pragma omp simd
-    for (int64_t i = 0; i < columns_; ++i) {
-      own[i] = even[i] - even[size + i];
-      mirror[i] = even[i] + even[size + i];
+      for (int64_t i = 0; i < columns_; ++i) {
+        own[i] = even[i] - even[size + i];
+        mirror[i] = even[i] + even[size + i];
+      }
     }
-  }
+  });
 }
 
 template class PrimeSplit<float>;
