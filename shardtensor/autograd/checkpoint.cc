@@ -12,7 +12,7 @@ namespace shardtensor {
 namespace internal {
 namespace {
 
-constexpr const char* kOperation = "checkpoint";
+constexpr const char* kCheckpoint = "checkpoint";
 
 // The first run records the graph, with its saved tensors left blank. The second fills those in,
 // and its own graph is dropped.
@@ -21,7 +21,7 @@ class Recomputation final : public Tape, public std::enable_shared_from_this<Rec
   Recomputation(TensorFunction fn, const std::vector<ShardTensor>& inputs)
       : fn_(std::move(fn)), outer_(Tape::current()) {
     for (const ShardTensor& input : inputs) {
-      const bool is_wanted = input.state(kOperation).local.defined() && input.requires_grad();
+      const bool is_wanted = input.state(kCheckpoint).local.defined() && input.requires_grad();
       inputs_.push_back(
           {outer_ != nullptr ? outer_->save(input) : std::make_shared<Saved>(), is_wanted});
       if (outer_ == nullptr) inputs_.back().saved->keep(input);
@@ -37,7 +37,7 @@ class Recomputation final : public Tape, public std::enable_shared_from_this<Rec
   // A tensor that both runs see was captured.
   void see(const ShardTensor& operand) override {
     if (outer_ != nullptr) outer_->see(operand);
-    const Storage& storage = operand.state(kOperation).storage();
+    const Storage& storage = operand.state(kCheckpoint).storage();
     if (!is_second_) {
       Seen& seen = seen_[&storage];
       if (seen.storage.expired()) seen = {storage.weak_from_this(), storage.version()};
@@ -112,7 +112,7 @@ class Recomputation final : public Tape, public std::enable_shared_from_this<Rec
     inputs.reserve(inputs_.size());
     for (const Input& input : inputs_)
       inputs.push_back(
-          input.saved->get(kOperation).detach().set_requires_grad(input.needs_gradient));
+          input.saved->get(kCheckpoint).detach().set_requires_grad(input.needs_gradient));
     is_second_ = true;
     filled_ = drawn_ = 0;
     run_within(surroundings_, [&] { run(inputs); });

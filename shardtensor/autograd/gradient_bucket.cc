@@ -12,7 +12,7 @@
 namespace shardtensor::internal {
 namespace {
 
-constexpr const char* kOperation = "backward";
+constexpr const char* kSumming = "backward";
 
 // Up to this many bytes in all, one round in which each rank sums everything is quicker.
 constexpr int64_t kSmallBucket = 64 << 10;
@@ -66,7 +66,7 @@ Region GradientBucket::share_of(const Tensor& flat, size_t peer) const {
 
 void GradientBucket::begin_round(const Batch& batch) {
   ticket_ = route_.mesh.state().members->start(
-      {.operation = kOperation, .dtype = route_.dtype, .specs = specs_}, batch);
+      {.operation = kSumming, .dtype = route_.dtype, .specs = specs_}, batch);
 }
 
 void GradientBucket::start() {
@@ -76,7 +76,7 @@ void GradientBucket::start() {
   is_in_shares_ = route_.is_replicated && count > 2 && bytes_ > kSmallBucket / count;
   if (!mesh.coordinate) return;
 
-  const MeshCall call(mesh, kOperation, terms_[0].gradient);
+  const MeshCall call(mesh, kSumming, terms_[0].gradient);
   peers_ = mesh.topology.section(route_.axes, *mesh.coordinate).ranks();
   const size_t own = std::ranges::find(peers_, mesh.world.rank()) - peers_.begin();
   for (const int peer : peers_) {
@@ -98,7 +98,7 @@ void GradientBucket::start() {
 bool GradientBucket::advance(std::vector<LeafTerm>& summed) {
   const MeshState& mesh = route_.mesh.state();
   if (ticket_) {
-    const TracedCall call(mesh.world, kOperation, route_.mesh);
+    const TracedCall call(mesh.world, kSumming, route_.mesh);
     mesh.members->wait(*std::exchange(ticket_, std::nullopt));
     outgoing_.clear();
   }
@@ -115,7 +115,7 @@ bool GradientBucket::advance(std::vector<LeafTerm>& summed) {
   }
   std::vector<Tensor> parts;
   for (LeafTerm& term : terms_) {
-    term.gradient = allocate(kOperation, term.spec(), route_.dtype);
+    term.gradient = allocate(kSumming, term.spec(), route_.dtype);
     parts.push_back(term.gradient.local());
     summed.push_back(std::move(term));
   }

@@ -13,7 +13,7 @@ namespace shardtensor {
 namespace internal {
 namespace {
 
-constexpr const char* kOperation = "from_local";
+constexpr const char* kFromLocal = "from_local";
 
 void check_alike(const Survey& survey, const MeshTopology& topology) {
   const int first_rank = topology.rank_at(0);
@@ -26,7 +26,7 @@ void check_alike(const Survey& survey, const MeshTopology& topology) {
           "empty one, with the others' dtype and remaining extents",
           rank);
     }
-    survey.require_mesh_device(kOperation, rank);
+    survey.require_mesh_device(kFromLocal, rank);
     if (answer.dtype != first.dtype || answer.shape.size() != first.shape.size()) {
       fail_argument(
           "from_local: rank %d has %s %s and rank %d has %s %s; pass the same dtype and "
@@ -41,7 +41,7 @@ Layout infer_layout(const Survey& survey, const MeshTopology& topology,
                     std::vector<Placement> placements) {
   const int ndim = survey.of(topology.rank_at(0)).shape.size();
   // The arrangement of pieces does not depend on their lengths.
-  const Layout grid(kOperation, topology, Shape::filled(ndim, 0), std::move(placements));
+  const Layout grid(kFromLocal, topology, Shape::filled(ndim, 0), std::move(placements));
   const auto first_holder = [&](int dim, int64_t piece) {
     Coordinate place = Shape::filled(topology.axes(), 0);
     grid.move_to_piece(dim, piece, place);
@@ -72,7 +72,7 @@ Layout infer_layout(const Survey& survey, const MeshTopology& topology,
           to_string(grid.placements()), dim);
     }
   }
-  return {kOperation, topology, shape, grid.placements(), std::move(lengths)};
+  return {kFromLocal, topology, shape, grid.placements(), std::move(lengths)};
 }
 
 DType stated_dtype(const char* operation, const Tensor& local, const DeviceMesh& mesh) {
@@ -112,23 +112,23 @@ ShardTensor adopt(const char* operation, const Tensor& local, const ShardSpec& s
 
 ShardTensor from_local(const Tensor& local, const DeviceMesh& mesh,
                        std::vector<Placement> placements) {
-  const internal::TracedCall call(mesh.world(), internal::kOperation, local);
+  const internal::TracedCall call(mesh.world(), internal::kFromLocal, local);
   const internal::MeshTopology& topology = mesh.state().topology;
-  const internal::Survey survey(internal::kOperation, mesh.state(), local, placements);
+  const internal::Survey survey(internal::kFromLocal, mesh.state(), local, placements);
   internal::check_alike(survey, topology);
   const ShardSpec spec(mesh, internal::infer_layout(survey, topology, std::move(placements)));
-  return internal::adopt(internal::kOperation, local, spec, survey.of(topology.rank_at(0)).dtype);
+  return internal::adopt(internal::kFromLocal, local, spec, survey.of(topology.rank_at(0)).dtype);
 }
 
 ShardTensor from_local(const Tensor& local, const ShardSpec& spec) {
-  return internal::adopt(internal::kOperation, local, spec,
-                         internal::stated_dtype(internal::kOperation, local, spec.mesh()));
+  return internal::adopt(internal::kFromLocal, local, spec,
+                         internal::stated_dtype(internal::kFromLocal, local, spec.mesh()));
 }
 
 ShardTensor from_local(const Tensor& local, const DeviceMesh& mesh,
                        std::vector<Placement> placements, const Shape& global_shape) {
   return from_local(local,
-                    ShardSpec(mesh, internal::Layout(internal::kOperation, mesh.state().topology,
+                    ShardSpec(mesh, internal::Layout(internal::kFromLocal, mesh.state().topology,
                                                      global_shape, std::move(placements))));
 }
 

@@ -18,17 +18,19 @@ namespace shardtensor {
 namespace internal {
 namespace {
 
-constexpr const char* kOperation = "backward";
+constexpr const char* kBackwardCall = "backward";
 
 std::atomic<uint64_t> nodes_made = 0;
 
 // A view has no node of its own, since its base may get a new one at any write.
 const ShardTensor& root_of(const ShardTensor& tensor) {
-  const std::shared_ptr<const ViewOf>& view_of = tensor.state(kOperation).view_of;
+  const std::shared_ptr<const ViewOf>& view_of = tensor.state(kBackwardCall).view_of;
   return view_of != nullptr ? view_of->base : tensor;
 }
 
-Origin& root_origin(const ShardTensor& tensor) { return root_of(tensor).state(kOperation).origin; }
+Origin& root_origin(const ShardTensor& tensor) {
+  return root_of(tensor).state(kBackwardCall).origin;
+}
 
 std::shared_ptr<Saved> save(const ShardTensor& tensor) {
   if (!tensor.defined()) return nullptr;
@@ -42,13 +44,13 @@ std::shared_ptr<Saved> save(const ShardTensor& tensor) {
 
 void Saved::keep(const ShardTensor& tensor) {
   value = detached(tensor);
-  version = value.state(kOperation).storage().version();
+  version = value.state(kBackwardCall).storage().version();
 }
 
 const ShardTensor& Saved::get(const char* name) {
   // A copy, since running it resets it.
   if (const std::function<void()> run = recompute) run();
-  if (const TensorState& state = value.state(kOperation); state.storage().version() != version) {
+  if (const TensorState& state = value.state(kBackwardCall); state.storage().version() != version) {
     // A write to a local part may have been this rank's alone.
     state.mesh().reject({ErrorCode::kInvalidArgument,
                          absl::StrFormat("backward: the gradient of %s needs %s, which has been "
@@ -114,7 +116,7 @@ void refuse_gradient(const char* name, const ShardTensor& tensor) {
 Origin origin_of(const ShardTensor& tensor) {
   if (!tensor.defined()) return {};
   const Origin& origin = root_origin(tensor);
-  const std::shared_ptr<const ViewOf>& view_of = tensor.state(kOperation).view_of;
+  const std::shared_ptr<const ViewOf>& view_of = tensor.state(kBackwardCall).view_of;
   if (origin.node == nullptr || view_of == nullptr) return origin;
   auto node = std::make_shared<Node>("a view", std::span(&tensor, 1));
   node->inputs = {origin};

@@ -15,13 +15,13 @@
 namespace shardtensor::internal {
 namespace {
 
-constexpr const char* kOperation = "stencil";
+constexpr const char* kStencil = "stencil";
 
 void check_fields(const ShardTensor& out, std::span<const ShardTensor* const> inputs) {
-  const TensorState& target = out.state(kOperation);
+  const TensorState& target = out.state(kStencil);
   bool has_halo = false;
   for (size_t index = 0; index < inputs.size(); ++index) {
-    const TensorState& source = inputs[index]->state(kOperation);
+    const TensorState& source = inputs[index]->state(kStencil);
     has_halo = has_halo || source.halo != nullptr;
     const bool is_same = &source == &target;
     if (!is_same &&
@@ -59,15 +59,15 @@ bool keeps_ghosts(const HaloOptions& options) {
 
 ShardTensor aligned_with(const ShardTensor& out, const ShardTensor& input) {
   if (input.spec() == out.spec()) return input;
-  const std::shared_ptr<const Halo>& halo = input.state(kOperation).halo;
+  const std::shared_ptr<const Halo>& halo = input.state(kStencil).halo;
   if (halo != nullptr && keeps_ghosts(halo->options)) {
     fail_argument(
         "stencil: an input with a Keep() edge is under %s, and moving it to the output's %s would "
         "lose the ghost cells that it keeps; give both the same spec",
         to_string(input.spec()), to_string(out.spec()));
   }
-  permit_move(kOperation, input.spec().layout(), out.spec().layout());
-  return move_to(kOperation, input, out.spec(),
+  permit_move(kStencil, input.spec().layout(), out.spec().layout());
+  return move_to(kStencil, input, out.spec(),
                  halo != nullptr ? make_halo(out.spec(), halo->options) : nullptr);
 }
 
@@ -106,13 +106,13 @@ void check_offsets(const Reach& reach, std::span<const int64_t> offsets) {
 
 void run_stencil(DType dtype, const ShardTensor& out, std::span<const ShardTensor* const> inputs,
                  const Kernels& kernels) {
-  const MeshCall call(out.state(kOperation).mesh(), kOperation, out);
-  check_operands(kOperation, dtype, out, inputs);
+  const MeshCall call(out.state(kStencil).mesh(), kStencil, out);
+  check_operands(kStencil, dtype, out, inputs);
   check_fields(out, inputs);
-  const KernelRef<const Reach*> kernel = kernel_for(kOperation, kernels, out);
+  const KernelRef<const Reach*> kernel = kernel_for(kStencil, kernels, out);
   Inputs aligned;
   for (const ShardTensor* input : inputs) aligned.push_back(aligned_with(out, *input));
-  out.state(kOperation).storage().note_write();
+  out.state(kStencil).storage().note_write();
   if (!out.mesh().is_member()) return;
 
   const Box all = whole(out.local().shape());
@@ -120,7 +120,7 @@ void run_stencil(DType dtype, const ShardTensor& out, std::span<const ShardTenso
   absl::InlinedVector<Reach, 8> reaches;
   absl::InlinedVector<const TensorState*, 8> fields;
   for (const ShardTensor& input : aligned) {
-    const TensorState& field = input.state(kOperation);
+    const TensorState& field = input.state(kStencil);
     reaches.push_back(reach_of(field));
     if (field.halo == nullptr || std::ranges::count(fields, &field) != 0) continue;
     fields.push_back(&field);
@@ -132,7 +132,7 @@ void run_stencil(DType dtype, const ShardTensor& out, std::span<const ShardTenso
   const auto on_rows = [&](const Rows& rows) { kernel(rows, reaches.data()); };
   const auto compute = [&](const Box& box) { sweep(locals, box, KernelRef<>(on_rows)); };
   const MeshState& mesh = fields[0]->mesh();
-  const ProcessGroup::Ticket ticket = start_filling_ghosts(kOperation, fields);
+  const ProcessGroup::Ticket ticket = start_filling_ghosts(kStencil, fields);
   try {
     try {
       compute(interior);

@@ -6,7 +6,7 @@
 namespace shardtensor::internal {
 namespace {
 
-using enum Neighborhoods::Pass;
+using Pass = Neighborhoods::Pass;
 
 Tensor like(const Tensor& other) {
   return Tensor::empty(other.shape(), other.dtype(), other.device());
@@ -45,7 +45,7 @@ Jobs NeighborhoodTile::jobs_for(Neighborhoods::Pass pass, const Tensor& out) con
 
 Tensor NeighborhoodTile::attend() const {
   Tensor out = per_query(geometry_.value_width);
-  run(jobs_for(kForward, out), out.device());
+  run(jobs_for(Pass::kForward, out), out.device());
   return out;
 }
 
@@ -53,8 +53,8 @@ std::array<Tensor, 3> NeighborhoodTile::gradients(const Tensor& of_result) const
   const Tensor gradient = contiguous(of_result);
   const Tensor slopes = like(weights_);
   std::array results = {like(queries_), like(keys_), like(values_)};
-  for (const Neighborhoods::Pass pass : {kToQueries, kToKeys}) {
-    Jobs jobs = jobs_for(pass, results[pass == kToQueries ? 0 : 1]);
+  for (const Neighborhoods::Pass pass : {Pass::kToQueries, Pass::kToKeys}) {
+    Jobs jobs = jobs_for(pass, results[pass == Pass::kToQueries ? 0 : 1]);
     jobs.data[Neighborhoods::kGradient] = address_of(gradient);
     jobs.data[Neighborhoods::kSlopes] = address_of(slopes);
     jobs.data[Neighborhoods::kValueGradient] = address_of(results[2]);

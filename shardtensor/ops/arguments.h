@@ -12,6 +12,9 @@
 
 namespace shardtensor::internal {
 
+/// What totals and positions are computed in.
+inline constexpr DType kWide = DType::kFloat64;
+
 /// The mesh of the first `ShardTensor`. Throws in the name of `name` if there is none.
 const DeviceMesh& mesh_among(const char* name, std::span<const Operand* const> operands);
 

@@ -6,6 +6,7 @@
 #include "shardtensor/core/graph.h"
 #include "shardtensor/kernels/deviations.h"
 #include "shardtensor/kernels/elementwise.h"
+#include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reduction.h"
 #include "shardtensor/ops/reductions.h"
@@ -17,12 +18,10 @@ using enum Function;
 
 namespace {
 
-constexpr DType kReal = DType::kFloat64;
-
 Tensor squared_magnitudes(const Tensor& values) {
-  if (!is_complex(values.dtype())) return applied(kMultiply, kReal, {values, values});
+  if (!is_complex(values.dtype())) return applied(kMultiply, kWide, {values, values});
   const Tensor squares = squared_magnitudes(part_of(values, false));
-  apply(kAdd, kReal, squares, {squares, squared_magnitudes(part_of(values, true))});
+  apply(kAdd, kWide, squares, {squares, squared_magnitudes(part_of(values, true))});
   return squares;
 }
 
@@ -40,7 +39,7 @@ ShardTensor spread_of(const ShardTensor& x, const Dims& dims, const VarianceOpti
   const auto count = static_cast<double>(reduction.count());
   const Tensor centre =
       applied(kDivide, wide, {reduction.across(ReduceOp::kSum, sums, x.dtype()), count});
-  const Tensor own = reduction.no_totals(ReduceOp::kSum, kReal);
+  const Tensor own = reduction.no_totals(ReduceOp::kSum, kWide);
   if (is_complex(dtype)) {
     for (const bool is_imaginary : {false, true})
       sum_deviations(own, part_of(part, is_imaginary), part_of(centre, is_imaginary));
@@ -49,9 +48,9 @@ ShardTensor spread_of(const ShardTensor& x, const Dims& dims, const VarianceOpti
   }
   const Tensor squares = reduction.across(ReduceOp::kSum, own, x.dtype());
   const double divisor = std::max(count - options.ddof, 0.0);
-  const Tensor variance = applied(kDivide, kReal, {squares, divisor});
+  const Tensor variance = applied(kDivide, kWide, {squares, divisor});
   const ShardTensor result =
-      reduction.result(is_root ? applied(kSqrt, kReal, {variance}) : variance, real_dtype(dtype));
+      reduction.result(is_root ? applied(kSqrt, kWide, {variance}) : variance, real_dtype(dtype));
   return record(result, {x}, {x, is_root ? result : ShardTensor()}, [=](const Backward& from, int) {
     const ShardTensor terms = aligned(from.saved[0], reduction.spec());
     const ShardTensor& root = from.saved[1];
@@ -89,18 +88,18 @@ ShardTensor norm(const ShardTensor& x, const Dims& dims, const NormOptions& opti
                                  {.keepdims = options.keepdims});
   }
   const Tensor part = aligned(x, reduction.spec()).local();
-  const Tensor own = reduction.own(ReduceOp::kSum, kReal, part, [&](const Box& slab) {
+  const Tensor own = reduction.own(ReduceOp::kSum, kWide, part, [&](const Box& slab) {
     const Tensor terms = part.slice(slab);
     if (ord == 2) return squared_magnitudes(terms);
     const Tensor sizes = is_complex(x.dtype())
-                             ? applied(kHypot, kReal, {part_of(terms, false), part_of(terms, true)})
-                             : applied(kAbs, kReal, {terms});
-    return ord == 1 ? sizes : applied(kPow, kReal, {sizes, ord});
+                             ? applied(kHypot, kWide, {part_of(terms, false), part_of(terms, true)})
+                             : applied(kAbs, kWide, {terms});
+    return ord == 1 ? sizes : applied(kPow, kWide, {sizes, ord});
   });
   const Tensor total = reduction.across(ReduceOp::kSum, own, x.dtype());
   const ShardTensor result =
-      reduction.result(ord == 2 || std::isinf(ord) ? applied(kSqrt, kReal, {total})
-                                                   : applied(kPow, kReal, {total, 1 / ord}),
+      reduction.result(ord == 2 || std::isinf(ord) ? applied(kSqrt, kWide, {total})
+                                                   : applied(kPow, kWide, {total, 1 / ord}),
                        dtype);
   return record(result, {x}, {x, result}, [=](const Backward& from, int) {
     const ShardTensor terms = aligned(from.saved[0], reduction.spec());

@@ -10,6 +10,7 @@
 #include "shardtensor/kernels/deviations.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/reduce.h"
+#include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reduction.h"
 #include "shardtensor/ops/reductions.h"
@@ -21,8 +22,6 @@ using namespace internal;
 using enum Function;
 
 namespace {
-
-constexpr DType kWide = DType::kFloat64;
 
 // Of float64, and broadcasting to the input.
 struct Moments {

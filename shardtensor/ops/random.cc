@@ -17,7 +17,6 @@ using enum Function;
 
 namespace {
 
-constexpr DType kReal = DType::kFloat64;
 constexpr DType kBits = DType::kUInt64;
 
 // The random bits of one tensor.
@@ -46,7 +45,7 @@ class Draw {
 
   // Multiples of 2^-digits from 0 up to 1, times `scale`.
   Tensor fractions(const Tensor& positions, int digits, double scale, bool second = false) const {
-    return applied(kMultiply, kReal,
+    return applied(kMultiply, kWide,
                    {below(positions, uint64_t{1} << digits, second), std::ldexp(scale, -digits)});
   }
 
@@ -77,7 +76,7 @@ ShardTensor uniform(const ShardSpec& spec, const UniformOptions& options) {
   const Draw draw(spec.mesh(), options.generator);
   return generate(spec, options.dtype, [&](const Tensor& positions) {
     Tensor values = draw.fractions(positions, digits_of(options.dtype), range);
-    if (options.low != 0) apply(kAdd, kReal, values, {values, options.low});
+    if (options.low != 0) apply(kAdd, kWide, values, {values, options.low});
     return values;
   });
 }
@@ -94,18 +93,18 @@ ShardTensor normal(const ShardSpec& spec, const NormalOptions& options) {
   const bool has_two_parts = is_complex(options.dtype);
   return generate(spec, options.dtype, [&](const Tensor& positions) {
     const Tensor radius = draw.fractions(positions, 53, 1);
-    apply(kSubtract, kReal, radius, {1, radius});
-    apply(kLog, kReal, radius, {radius});
-    apply(kMultiply, kReal, radius, {radius, has_two_parts ? -1 : -2});
-    apply(kSqrt, kReal, radius, {radius});
-    apply(kMultiply, kReal, radius, {radius, options.stddev});
+    apply(kSubtract, kWide, radius, {1, radius});
+    apply(kLog, kWide, radius, {radius});
+    apply(kMultiply, kWide, radius, {radius, has_two_parts ? -1 : -2});
+    apply(kSqrt, kWide, radius, {radius});
+    apply(kMultiply, kWide, radius, {radius, options.stddev});
     const Tensor angle = draw.fractions(positions, 53, 2 * std::numbers::pi, /*second=*/true);
     Tensor values = Tensor::empty(angle.shape(), widest(options.dtype), angle.device());
     const Tensor first = has_two_parts ? part_of(values, false) : values;
-    apply(kMultiply, kReal, first, {radius, applied(kCos, kReal, {angle})});
-    apply(kAdd, kReal, first, {first, options.mean});
+    apply(kMultiply, kWide, first, {radius, applied(kCos, kWide, {angle})});
+    apply(kAdd, kWide, first, {first, options.mean});
     if (has_two_parts)
-      apply(kMultiply, kReal, part_of(values, true), {radius, applied(kSin, kReal, {angle})});
+      apply(kMultiply, kWide, part_of(values, true), {radius, applied(kSin, kWide, {angle})});
     return values;
   });
 }
@@ -131,7 +130,7 @@ ShardTensor dropout(const ShardTensor& x, double p, const DropoutOptions& option
   const ShardTensor values = placed_as(x, resolved_spec(x));
   const Draw draw(x.mesh(), options.generator);
   const ShardTensor is_kept = generate(values.spec(), DType::kBool, [&](const Tensor& positions) {
-    return applied(kLessEqual, kReal, {p, draw.fractions(positions, 53, 1)});
+    return applied(kLessEqual, kWide, {p, draw.fractions(positions, 53, 1)});
   });
   return where(is_kept, values * (p < 1 ? 1 / (1 - p) : 0), 0);
 }

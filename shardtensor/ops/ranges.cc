@@ -12,8 +12,6 @@ using enum Function;
 
 namespace {
 
-constexpr DType kReal = DType::kFloat64;
-
 Tensor affine(const Tensor& positions, DType dtype, const Scalar& start, const Scalar& step) {
   Tensor values = applied(kMultiply, dtype, {positions, step});
   apply(kAdd, dtype, values, {values, start});
@@ -29,7 +27,7 @@ ShardTensor frequencies(const ShardSpec& spec, int64_t n, int64_t negative_from,
     const Tensor lowered = applied(kSubtract, DType::kInt64, {positions, n});
     apply(kWhere, DType::kInt64, lowered,
           {applied(kLess, DType::kInt64, {positions, negative_from}), positions, lowered});
-    return applied(kMultiply, kReal, {lowered, 1 / (static_cast<double>(n) * options.spacing)});
+    return applied(kMultiply, kWide, {lowered, 1 / (static_cast<double>(n) * options.spacing)});
   });
 }
 
@@ -65,10 +63,10 @@ ShardTensor linspace(const ShardSpec& spec, double start, double stop,
   const int64_t intervals = std::max<int64_t>(spec.shape().numel() - (options.endpoint ? 1 : 0), 1);
   return generate(spec, options.dtype, [&](const Tensor& positions) {
     Tensor values =
-        affine(positions, kReal, start, (stop - start) / static_cast<double>(intervals));
-    apply(kWhere, kReal, values,
+        affine(positions, kWide, start, (stop - start) / static_cast<double>(intervals));
+    apply(kWhere, kWide, values,
           {applied(kEqual, DType::kInt64, {positions, intervals}), stop, values});
-    if (!is_inexact(options.dtype)) apply(kFloor, kReal, values, {values});
+    if (!is_inexact(options.dtype)) apply(kFloor, kWide, values, {values});
     return values;
   });
 }

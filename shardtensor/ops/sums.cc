@@ -8,6 +8,7 @@
 #include "shardtensor/core/graph.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/reduce.h"
+#include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reduction.h"
 #include "shardtensor/ops/reductions.h"
@@ -25,15 +26,14 @@ constexpr int kReproducedBits = 106;
 // up to the same in any order, and so few bits go into a digit that its sum cannot overflow.
 Tensor reproducible_real_sum(const Reduction& reduction, const Tensor& part, DType dtype,
                              Reduction::Terms terms) {
-  constexpr DType kReal = DType::kFloat64;
   using enum Function;
   const auto extreme = [&](ReduceOp op) {
-    return reduction.across(op, reduction.own(op, kReal, part, terms), dtype);
+    return reduction.across(op, reduction.own(op, kWide, part, terms), dtype);
   };
   const Tensor high = extreme(ReduceOp::kMax);
   const Tensor low = extreme(ReduceOp::kMin);
-  const Tensor largest = applied(kMaximum, kReal, {high, applied(kNegative, kReal, {low})});
-  const Tensor unit = applied(kBinade, kReal, {largest});
+  const Tensor largest = applied(kMaximum, kWide, {high, applied(kNegative, kWide, {low})});
+  const Tensor unit = applied(kBinade, kWide, {largest});
 
   const int width =
       std::min(62 - static_cast<int>(std::bit_width(static_cast<uint64_t>(reduction.count()))), 53);
@@ -41,30 +41,30 @@ Tensor reproducible_real_sum(const Reduction& reduction, const Tensor& part, DTy
   std::vector<Tensor> digits(ceil_div(kReproducedBits, width));
   for (Tensor& digit : digits) digit = Tensor::zeros(unit.shape(), DType::kInt64, unit.device());
   for_each_slab(part, [&](const Box& slab) {
-    const Tensor rest = applied(kDivide, kReal, {terms(slab), slice_broadcast(unit, slab)});
-    const Tensor whole = Tensor::empty(rest.shape(), kReal, rest.device());
+    const Tensor rest = applied(kDivide, kWide, {terms(slab), slice_broadcast(unit, slab)});
+    const Tensor whole = Tensor::empty(rest.shape(), kWide, rest.device());
     for (const Tensor& digit : digits) {
-      apply(kMultiply, kReal, rest, {rest, base});
-      apply(kTrunc, kReal, whole, {rest});
-      apply(kSubtract, kReal, rest, {rest, whole});
+      apply(kMultiply, kWide, rest, {rest, base});
+      apply(kTrunc, kWide, whole, {rest});
+      apply(kSubtract, kWide, rest, {rest, whole});
       reduce_into(ReduceOp::kSum, slice_broadcast(digit, slab), whole);
     }
   });
 
   // From the highest digit down, so that what cancels does so before the lower ones are rounded.
-  Tensor total = Tensor::zeros(unit.shape(), kReal, unit.device());
+  Tensor total = Tensor::zeros(unit.shape(), kWide, unit.device());
   double worth = 1;
   for (const Tensor& digit : digits) {
     worth /= base;
-    apply(kAdd, kReal, total,
+    apply(kAdd, kWide, total,
           {total,
-           applied(kMultiply, kReal, {reduction.across(ReduceOp::kSum, digit, dtype), worth})});
+           applied(kMultiply, kWide, {reduction.across(ReduceOp::kSum, digit, dtype), worth})});
   }
-  apply(kMultiply, kReal, total, {total, unit});
+  apply(kMultiply, kWide, total, {total, unit});
   if (reduction.count() == 0) return total;
-  const Tensor wild = applied(kAdd, kReal, {high, low});
-  apply(kWhere, kReal, wild, {applied(kIsNan, kReal, {wild}), NAN, wild});
-  return applied(kWhere, kReal, {applied(kIsFinite, kReal, {largest}), total, wild});
+  const Tensor wild = applied(kAdd, kWide, {high, low});
+  apply(kWhere, kWide, wild, {applied(kIsNan, kWide, {wild}), NAN, wild});
+  return applied(kWhere, kWide, {applied(kIsFinite, kWide, {largest}), total, wild});
 }
 
 Tensor reproducible_sum(const Reduction& reduction, const Tensor& part, DType dtype,

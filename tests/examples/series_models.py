@@ -84,6 +84,8 @@ def gpvae_losses(weights, x, mask, kernels, beta, samples, draws):
         volumes = np.linalg.slogdet(kernel)[1] + 2 * np.log(np.diag(upper)).sum()
         distance = means[:, d] @ precision @ means[:, d]
         kl += (np.trace(precision @ covariance) + distance - steps + volumes) / 2
-        log_ratio += ((noise[..., d] ** 2 - z[..., d] @ precision * z[..., d]).sum(-1) - volumes) / 2
+        log_ratio += (
+            (noise[..., d] ** 2 - z[..., d] @ precision * z[..., d]).sum(-1) - volumes
+        ) / 2
     nll = (mask * ((x - decode(weights, z)) ** 2 + np.log(2 * np.pi))).sum((-2, -1)) / 2
     return nll[0] + beta * kl if samples == 1 else -np.logaddexp.reduce(log_ratio - nll)

@@ -50,7 +50,9 @@ class SeriesTest(ProgramTest):
             for name, tensor in weights.items():
                 np.testing.assert_allclose(other[1][name], tensor, 1e-9, 1e-9, err_msg=name)
             np.testing.assert_allclose(other[2], result, 1e-9, 1e-9)
-        titles = ["".join(node.itertext()) for node in ElementTree.parse(self.folder / "out.svg").iter()]
+        titles = [
+            "".join(node.itertext()) for node in ElementTree.parse(self.folder / "out.svg").iter()
+        ]
         self.assertLessEqual({'<script>&" ', "ünï"}, set(titles))
         return output, weights, result
 
@@ -62,7 +64,9 @@ class SeriesTest(ProgramTest):
             inputs[row] = np.where(np.isnan(inputs[row]), inputs[row - 1], inputs[row])
 
         def forecast(row):
-            return models.fits(weights["weight"], weights["bias"], inputs[row - 23 : row + 1].T, 7, True).T
+            return models.fits(
+                weights["weight"], weights["bias"], inputs[row - 23 : row + 1].T, 7, True
+            ).T
 
         np.testing.assert_allclose(result, forecast(200) * self.deviation + self.mean, 1e-10)
         misses = [forecast(row) - self.standard[row : row + 7] for row in range(160, 194)]
@@ -75,10 +79,14 @@ class SeriesTest(ProgramTest):
                 estimate = np.empty_like(self.data)
                 for start in [*range(0, 200 - WINDOW, WINDOW), 200 - WINDOW]:
                     x = self.standard[start : start + WINDOW]
-                    estimate[start : start + WINDOW] = reference(weights, np.nan_to_num(x), ~np.isnan(x))
+                    estimate[start : start + WINDOW] = reference(
+                        weights, np.nan_to_num(x), ~np.isnan(x)
+                    )
                 known = ~np.isnan(self.data)
                 np.testing.assert_array_equal(result[known], self.data[known])
-                np.testing.assert_allclose(result[~known], (estimate * self.deviation + self.mean)[~known], 1e-9)
+                np.testing.assert_allclose(
+                    result[~known], (estimate * self.deviation + self.mean)[~known], 1e-9
+                )
 
     def test_imputers_beat_the_mean_on_held_out_values(self):
         for name, (words, _) in IMPUTERS.items():
@@ -89,7 +97,12 @@ class SeriesTest(ProgramTest):
     def test_gpvae_has_the_published_loss_under_each_prior(self):
         distance = abs(np.subtract(*np.indices((WINDOW, WINDOW))))
         priors = [
-            ("cauchy", 7, 1, lambda scale: 1 / (1 + (distance / scale) ** 2) + 0.001 * (distance == 0)),
+            (
+                "cauchy",
+                7,
+                1,
+                lambda scale: 1 / (1 + (distance / scale) ** 2) + 0.001 * (distance == 0),
+            ),
             ("rbf", 1.2, 1, lambda scale: np.exp(-((distance / scale) ** 2))),
             ("matern", 4, 3, lambda scale: np.exp(-distance / np.sqrt(scale))),
             ("diffusion", 0.3, 1, lambda scale: (distance == 0) + scale * (distance == 1)),
@@ -99,20 +112,38 @@ class SeriesTest(ProgramTest):
         x = (x - np.nanmean(x, 0)) / np.nanstd(x, 0)
         for name, length, samples, kernel in priors:
             output, weights, _ = self.train(
-                *(GPVAE, f"--window={WINDOW}", f"--split={WINDOW},90,90", "--epochs=1", "--rate=0", "--hide=0"),
-                *(f"--kernel={name}", f"--length-scale={length}", "--latents=3", "--kernel-scales=2"),
+                *(
+                    GPVAE,
+                    f"--window={WINDOW}",
+                    f"--split={WINDOW},90,90",
+                    "--epochs=1",
+                    "--rate=0",
+                    "--hide=0",
+                ),
+                *(
+                    f"--kernel={name}",
+                    f"--length-scale={length}",
+                    "--latents=3",
+                    "--kernel-scales=2",
+                ),
                 *(f"--draws={draws}", f"--importance-samples={samples}"),
             )
             kernels = [kernel(length), kernel(length), kernel(length / 2)]
-            losses = models.gpvae_losses(weights, np.nan_to_num(x), ~np.isnan(x), kernels, 0.2, samples, draws)
+            losses = models.gpvae_losses(
+                weights, np.nan_to_num(x), ~np.isnan(x), kernels, 0.2, samples, draws
+            )
             loss = float(re.search(r"loss (\S+),", output)[1])
-            self.assertAlmostEqual(loss, losses.mean(), delta=6 * losses.std() / np.sqrt(draws), msg=name)
+            self.assertAlmostEqual(
+                loss, losses.mean(), delta=6 * losses.std() / np.sqrt(draws), msg=name
+            )
 
     def test_fits_reaches_the_published_error_on_etth1(self):
         path = Path(os.environ.get("SHARDTENSOR_TEST_DATA", "")) / "ETTh1.csv"
         if IS_SANITIZED or not path.exists():
             self.skipTest("it needs ETTh1.csv in SHARDTENSOR_TEST_DATA, and an optimised build")
-        output = self.succeed(FITS, "--data", path, "--look-back", 360, "--horizon", 96, "--epochs", 20, ranks=2)
+        output = self.succeed(
+            FITS, "--data", path, "--look-back", 360, "--horizon", 96, "--epochs", 20, ranks=2
+        )
         self.assertRegex(output, r"\ntest_mse=\S+\n$")
         self.assertAlmostEqual(figure(output, "test_mse"), 0.372, delta=0.003)
 

@@ -72,7 +72,13 @@ class CommandTest(ProgramTest):
         for only, comparisons in (("heat", 2), ("matmul", 1), ("fftn", 2), ("8x8", 1)):
             words = ["bench", "--size", 600, "--rounds", 1, "--only", only]
             self.assertEqual(self.succeed(COMMAND, *words, ranks=3).count("ratio"), comparisons)
-        for only, comparisons in (("conv", 3), ("attention", 4), ("knn", 1), ("FITS", 2), ("U-Net", 3)):
+        for only, comparisons in (
+            ("conv", 3),
+            ("attention", 4),
+            ("knn", 1),
+            ("FITS", 2),
+            ("U-Net", 3),
+        ):
             words = ["bench", "--size", 200, "--rounds", 1, "--only", only]
             self.assertEqual(self.succeed(COMMAND, *words, ranks=3).count("ratio"), comparisons)
         self.refuse(COMMAND, "bench", saying=["mpirun -n 2"])

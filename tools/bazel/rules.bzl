@@ -30,6 +30,30 @@ def if_fftw(values, otherwise = []):
         "//conditions:default": values,
     })
 
+def batched(name, srcs, size = 8):
+    """Joins sources into fewer files, since most of the time to compile one goes on its headers.
+
+    Their private names have to differ. Errors still give the original files and lines.
+
+    Args:
+      name: The start of the new files' names.
+      srcs: A plain list of sources.
+      size: The most sources in one file.
+
+    Returns:
+      The new files.
+    """
+    count = (len(srcs) + size - 1) // size
+    for index in range(count):
+        native.genrule(
+            name = "%s_batch_%d" % (name, index),
+            srcs = srcs[len(srcs) * index // count:len(srcs) * (index + 1) // count],
+            outs = ["%s_batch_%d.cc" % (name, index)],
+            cmd = """for file in $(SRCS); do echo "#line 1 \\"$$file\\""; cat "$$file"; done >$@""",
+            visibility = ["//visibility:private"],
+        )
+    return ["%s_batch_%d.cc" % (name, index) for index in range(count)]
+
 def library(name, copts = [], **kwargs):
     """A part of the product: its headers are included as "shardtensor/...".
 
