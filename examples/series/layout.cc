@@ -56,13 +56,12 @@ std::vector<bool> numeric_columns(const std::vector<Record>& records, size_t wid
   return is_numeric;
 }
 
+bool has_digit(const std::string& cell) { return std::ranges::any_of(cell, absl::ascii_isdigit); }
+
 // Columns may be numbered, as pandas does it, or named by numbers under a name for the dates.
 bool is_numbered_header(const Record& record, const Record& next) {
   const std::vector<std::string>& cells = record.cells;
   const bool has_label = !is_number(cells[0]);
-  const auto has_digit = [](const std::string& cell) {
-    return std::ranges::any_of(cell, absl::ascii_isdigit);
-  };
   if (has_label && !is_missing(cells[0]) && !has_digit(cells[0]) && has_digit(next.cells[0]))
     return std::all_of(cells.begin() + 1, cells.end(), is_number) && cells.size() > 2;
   for (size_t column = has_label ? 1 : 0; column < cells.size(); ++column) {
@@ -82,14 +81,14 @@ bool is_summary(const Record& record) {
 // Of those that have a digit.
 int64_t lines_with(std::string_view text, char letter) {
   int64_t count = 0;
-  bool has_digit = false;
+  bool is_counted = false;
   bool has_letter = false;
   for (const char next : text) {
-    has_digit |= absl::ascii_isdigit(next);
+    is_counted |= absl::ascii_isdigit(next);
     has_letter |= next == letter;
     if (next != '\n') continue;
-    count += has_digit && has_letter ? 1 : 0;
-    has_digit = has_letter = false;
+    count += is_counted && has_letter ? 1 : 0;
+    is_counted = has_letter = false;
   }
   return count;
 }
@@ -137,7 +136,9 @@ Layout layout_with(const std::string& text, char separator) {
   layout.names.resize(width);
 
   first = !has_header ? top : std::find_if(header + 1, records.end(), [&](const Record& record) {
-    return tally(record).texts == 0 || has_data(record);
+    const bool has_units = tally(record).texts > 0 || (std::ranges::count(record.cells, "-") > 0 &&
+                                                       !has_digit(record.cells[0]));
+    return has_data(record) || !has_units;
   });
   const auto is_footnote = [&](const Record& record) {
     return is_summary(record) ||

@@ -16,10 +16,14 @@ namespace st = shardtensor;
 
 namespace {
 
-// A first column may be named "#", and a first cell may be a spreadsheet's "#N/A".
+// A first column may be named "#", and a first cell may be a spreadsheet's error.
 bool is_blank_or_comment(std::string_view line, char separator) {
   if (line.find_first_not_of(" \t\x1a") == std::string_view::npos) return true;
-  return line.starts_with('#') && !line.starts_with("#N/A") &&
+  const auto starts = [&](const char* error) { return line.starts_with(error); };
+  return line.starts_with('#') &&
+         std::ranges::none_of(
+             std::array{"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"},
+             starts) &&
          (separator == ' ' || line.find(separator) != 1);
 }
 

@@ -36,6 +36,8 @@ class CsvReader {
     settle_split_decimals();
     check_widths();
     Table table;
+    table.notes.push_back(absl::StrFormat("the values are on lines %d to %d",
+                                          layout_.rows.front().line, layout_.rows.back().line));
     const std::vector<size_t> columns =
         options_.columns.empty() ? default_columns(table.notes) : named_columns();
     const char decimal = options_.decimal ? *options_.decimal : find_decimal(columns);

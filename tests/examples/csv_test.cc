@@ -40,6 +40,7 @@ TEST_CASE("one table reads the same however it was saved") {
       "\xef\xbb\xbf"
       "a,b\r\n1.5,-2\r\nNA,1234.5\r\n3,4\r\n\r\n",
       "a;b;\r1,5;−2;\r#N/A;1.234,5;\r3;4;\r",
+      "a,b\n-,-\n1.5,-2\n#N/A,1234.5\n3,4\n",
       "sep=|\na|b\n1.5|-2\n-|1'234.5\n3|4e0\n",
       "\"when, exactly\",\"a\",b\n\"1 Jan,\n2020\",\"1,5\",-2\n\"\"\"x\"\"\",,\"1 234,5\"\ny,3,4\n",
       "Report of "
@@ -69,6 +70,7 @@ TEST_CASE("a file that is wrong or could be read in two ways names its cause") {
   EXPECT_ERROR(read("a;b\n1.5;5\n2,5;6\n"), "mixes decimal marks", "line 2", "line 3");
   EXPECT_ERROR(read("a,b\n1,2\n3,4\n5,x\x1b\n6,7\n"), "line 4", "\"x\\033\" under \"b\"");
   EXPECT_ERROR(read("a,b\n1,2\n3,4\n5,inf\n"), "line 4", "finite");
+  EXPECT_ERROR(read("a,b\n1,2\n#DIV/0!,4\n5,6\n"), "line 3");
   EXPECT_ERROR(read("a,b,c\n1,2,3\n4,5,6\n7,8"), "line 4 has 2 cells");
   EXPECT_ERROR(read("a,b\n1,2\n", {.columns = {"c"}}), "no column \"c\"");
   EXPECT_ERROR(read("a,b\n"), "no column of numbers");
