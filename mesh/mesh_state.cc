@@ -12,7 +12,7 @@ void MeshState::reject(const Error& error) const {
 const Coordinate& MeshState::require_member(const char* operation) const {
   if (!coordinate) {
     fail_argument(
-        "%s: rank %d is outside the %s mesh and holds none of its values; test "
+        "%s: rank %d is outside the mesh of shape %s and holds none of its values; test "
         "is_member() first",
         operation, world.rank(), grid_text(topology.shape()));
   }

@@ -56,9 +56,9 @@ struct Forecasting {
       const st::ShardTensor truth = targets(some);
       const st::ShardTensor is_known = ~st::isnan(truth);
       total.squared +=
-          st::nn::mse_loss(guess, truth, {is_known, st::nn::Reduce::kSum}).item<double>();
+          st::nn::mse_loss(guess, truth, {is_known, st::nn::LossReduction::kSum}).item<double>();
       total.absolute +=
-          st::nn::mae_loss(guess, truth, {is_known, st::nn::Reduce::kSum}).item<double>();
+          st::nn::mae_loss(guess, truth, {is_known, st::nn::LossReduction::kSum}).item<double>();
       count += st::sum(is_known).item<double>();
     });
     if (count == 0)

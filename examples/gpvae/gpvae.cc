@@ -3,6 +3,7 @@
 #include <absl/flags/flag.h>
 
 #include <cmath>
+#include <optional>
 
 #include "examples/gpvae/model.h"
 #include "shardtensor/base/fail.h"
@@ -10,8 +11,8 @@
 ABSL_FLAG(uint32_t, window, 48, "the rows that it imputes at once");
 ABSL_FLAG(uint32_t, latents, 8, "the number of latent series");
 ABSL_FLAG(std::string, kernel, "cauchy", "the prior's: cauchy, rbf, matern or diffusion");
-ABSL_FLAG(double, length_scale, 7,
-          "the kernel's length, in rows; for diffusion, a covariance below 0.5");
+ABSL_FLAG(std::optional<double>, length_scale, {},
+          "the kernel's length in rows, or for diffusion the covariance of neighbours");
 ABSL_FLAG(uint32_t, kernel_scales, 1,
           "the number of groups of latents, each with half the length of the last");
 ABSL_FLAG(double, beta, 0.2, "the weight of the KL term");
@@ -35,7 +36,10 @@ double covariance(const std::string& kernel, double length, double distance) {
 
 void run(const Job& job) {
   const std::string kernel = absl::GetFlag(FLAGS_kernel);
-  const double length = absl::GetFlag(FLAGS_length_scale);
+  const double length = absl::GetFlag(FLAGS_length_scale)
+                            .value_or(kernel == "diffusion" ? 0.4
+                                      : kernel == "rbf"     ? 1.5
+                                                            : 7);
   const double beta = absl::GetFlag(FLAGS_beta);
   // Beyond these, the covariance is not positive definite in single precision.
   const double longest = kernel == "diffusion" ? 0.5 : kernel == "rbf" ? 2.5 : HUGE_VAL;

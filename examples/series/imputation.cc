@@ -54,7 +54,7 @@ struct Imputation {
     double count = 0;
     in_batches(starts, [&](std::span<const int64_t> some) {
       const Masked batch = masked(some, kHiddenShare, generator);
-      const st::nn::LossOptions hidden = {batch.is_hidden, st::nn::Reduce::kSum};
+      const st::nn::LossOptions hidden = {batch.is_hidden, st::nn::LossReduction::kSum};
       total.of_model += st::nn::mae_loss(run(batch), batch.truth, hidden).item<double>();
       total.of_mean += st::nn::mae_loss(batch.truth, 0, hidden).item<double>();
       count += st::sum(batch.is_hidden).item<double>();

@@ -140,9 +140,15 @@ Layout layout_with(const std::string& text, char separator) {
                                                        !has_digit(record.cells[0]));
     return has_data(record) || !has_units;
   });
+  const auto is_dated = [&](const Record& record) {
+    return record.cells.size() == width && has_digit(record.cells[0]) && !layout.is_numeric[0] &&
+           std::ranges::count_if(record.cells[0], absl::ascii_isalpha) <=
+               std::ranges::count_if(first->cells[0], absl::ascii_isalpha);
+  };
   const auto is_footnote = [&](const Record& record) {
-    return is_summary(record) ||
-           (!has_data(record) && (record.cells.size() != width || filled(record) <= 1));
+    return is_summary(record) || (!has_data(record) && !is_dated(record) &&
+                                  (record.cells.size() != width || filled(record) <= 1) &&
+                                  !(width == 1 && is_missing(record.cells[0])));
   };
   auto last = records.end();
   while (last != first && is_footnote(last[-1])) --last;

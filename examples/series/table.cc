@@ -38,6 +38,9 @@ class CsvReader {
     Table table;
     table.notes.push_back(absl::StrFormat("the values are on lines %d to %d",
                                           layout_.rows.front().line, layout_.rows.back().line));
+    if (std::ranges::all_of(layout_.names, &std::string::empty))
+      table.notes.emplace_back("no header was found");
+    if (layout_.names.size() == 1) keep_blank_lines(table.notes);
     const std::vector<size_t> columns =
         options_.columns.empty() ? default_columns(table.notes) : named_columns();
     const char decimal = options_.decimal ? *options_.decimal : find_decimal(columns);
@@ -93,6 +96,21 @@ class CsvReader {
           "\"%s\": line %d has %d cells, where most have %d; mend it, or check --separator", path_,
           row.line, row.cells.size(), width);
     }
+  }
+
+  // With one column, that is how a missing cell is saved, unless the file is double-spaced.
+  void keep_blank_lines(std::vector<std::string>& notes) {
+    const auto are_adjacent = [](const Record& a, const Record& b) { return b.line == a.line + 1; };
+    if (std::ranges::adjacent_find(layout_.rows, are_adjacent) == layout_.rows.end()) return;
+    std::vector<Record> rows;
+    for (const Record& row : layout_.rows) {
+      while (!rows.empty() && !are_adjacent(rows.back(), row))
+        rows.push_back({rows.back().line + 1, {""}});
+      rows.push_back(row);
+    }
+    if (rows.size() != layout_.rows.size())
+      notes.emplace_back("lines with no value count as missing cells");
+    layout_.rows = std::move(rows);
   }
 
   bool is_clock(size_t column) const {
@@ -155,8 +173,12 @@ class CsvReader {
     for (const Record& row : layout_.rows) {
       for (const size_t column : columns) {
         const std::optional<double> with_point = parse_number(row.cells[column], '.');
-        const std::optional<double> with_comma = parse_number(row.cells[column], ',');
+        std::optional<double> with_comma = parse_number(row.cells[column], ',');
         if (with_point == with_comma) continue;
+        // Between commas, a point is a decimal one.
+        if (with_point && layout_.separator == ',' &&
+            row.cells[column].find(',') == std::string::npos)
+          with_comma.reset();
         std::string& example = examples[!with_comma ? 0 : !with_point ? 1 : 2];
         if (example.empty()) example = cell_text(row, column);
       }
@@ -165,7 +187,7 @@ class CsvReader {
     if (!point.empty() && !comma.empty())
       fail_argument("\"%s\" mixes decimal marks: %s, and %s; use one", path_, point, comma);
     if (!comma.empty()) return ',';
-    if (!point.empty() || either.empty() || layout_.separator == ',') return '.';
+    if (!point.empty() || either.empty()) return '.';
     fail_argument(
         "\"%s\": %s, whose mark sets off either decimals or thousands; pass --decimal . or "
         "--decimal ,",

@@ -89,8 +89,7 @@ void broadcast_into(const char* name, std::span<const ShardTensor> targets, int 
   for (const ShardTensor& target : targets)
     signature.specs.add(target.spec().layout().fingerprint());
   mesh.state().members->broadcast(signature, root, flat.region());
-  if (mesh.world().rank() != root || targets.data() != sources.data())
-    unpack(flat, parts_in(targets));
+  unpack(flat, parts_in(targets));
 }
 
 std::vector<ShardTensor> broadcast(const char* name, const ReplicaGrid& grid,

@@ -38,7 +38,7 @@ Value as_one(const Sample& sample) {
 }
 
 Tensor with_rows(const Value& value) {
-  if (value.kind() == Value::Kind::kTensor)
+  if (value.kind() == Value::Kind::kPlain)
     return value.plain().ndim() > 0 ? value.plain() : unsqueezed(value.plain(), 0);
   Tensor number = Tensor::empty({1}, value.scalar().dtype());
   number.fill(value.scalar());
@@ -58,22 +58,35 @@ std::string outline_of(const Value& value) {
       text += (text.empty() ? "" : ", ") + key + ": " + outline_of(entry);
     return "{" + text + "}";
   }
-  if (value.kind() == kShardTensor || (value.kind() == kTensor && !value.plain().defined()))
+  if (value.kind() == kTensor || (value.kind() == kPlain && !value.plain().defined()))
     fail_argument("%s: a sample has a ShardTensor, or an undefined Tensor; give Tensors",
                   kCollating);
-  if (value.kind() != kTensor)
+  if (value.kind() != kPlain)
     return value.kind() == kNone ? "nothing" : value.kind() == kText ? "text" : "number";
   const Tensor rows = with_rows(value);
   return to_string(rows.dtype()) + " rows of " + to_string(without_dim(rows.shape(), 0));
 }
 
-int64_t rows_of(const Sample& sample) {
-  std::optional<int64_t> rows;
-  map_tensors(sample.inputs, [&](const Value& tensor) {
-    if (!rows) rows = with_rows(tensor).shape()[0];
+int64_t rows_of(const Sample& sample, const CollateOptions& options) {
+  if (!options.rows_from.empty()) return with_rows(sample.inputs[options.rows_from]).shape()[0];
+  std::vector<int64_t> counts;
+  const auto count = [&](const Value& tensor) {
+    if (!tensor.is_unsplit() && tensor.plain().ndim() > 0)
+      counts.push_back(tensor.plain().shape()[0]);
     return tensor;
-  });
-  return rows.value_or(1);
+  };
+  map_tensors(sample.inputs.positional, count);
+  if (!counts.empty()) return counts[0];
+  for (const auto& [name, input] : sample.inputs.named) {
+    if (std::ranges::count(options.row_numbers, name) == 0) map_tensors(input, count);
+  }
+  const bool needs_rows =
+      !sample.size || !options.row_numbers.empty() || !options.sample_of_row.empty();
+  if (needs_rows && std::ranges::adjacent_find(counts, std::not_equal_to()) != counts.end())
+    fail_argument(
+        "%s: a sample's named inputs have from %d to %d rows; say which counts with rows_from",
+        kCollating, std::ranges::min(counts), std::ranges::max(counts));
+  return counts.empty() ? 1 : counts[0];
 }
 
 Tensor joined_rows(const List& values) {
@@ -97,6 +110,7 @@ Tensor joined_rows(const List& values) {
 Value merged(const List& values) {
   using enum Value::Kind;
   const Value& first = values[0];
+  if (first.is_unsplit()) return first;
   const auto merged_at = [&](const auto& place) {
     List entries;
     for (const Value& value : values) entries.push_back(value[place]);
@@ -120,7 +134,7 @@ Value merged(const List& values) {
 // As it stands in a batch that has `index` samples and `offset` rows before it.
 Sample placed_in_batch(Sample sample, int64_t index, int64_t offset,
                        const CollateOptions& options) {
-  const int64_t rows = rows_of(sample);
+  const int64_t rows = rows_of(sample, options);
   for (const std::string& name : options.row_numbers) {
     const Tensor numbers = sample.inputs[name].plain();
     if (is_inexact(numbers.dtype()))
@@ -173,13 +187,13 @@ std::vector<Batch> collate_balanced(const std::vector<Sample>& samples, int64_t 
           "sample 0 are %s; make them alike",
           kCollating, sizes.size(), own, outline);
     }
-    sizes.push_back(sample.size.value_or(rows_of(sample)));
+    sizes.push_back(sample.size.value_or(rows_of(sample, options)));
   }
   std::vector<Batch> batches;
   auto next = samples.begin();
   for (const int64_t count : balanced_counts(sizes, devices)) {
     List members;
-    for (int64_t offset = 0; std::ssize(members) < count; offset += rows_of(*next++))
+    for (int64_t offset = 0; std::ssize(members) < count; offset += rows_of(*next++, options))
       members.push_back(as_one(placed_in_batch(*next, std::ssize(members), offset, options)));
     const Value all = merged(members);
     batches.push_back({{all[0].list(), all[1].map()}, all[2]});

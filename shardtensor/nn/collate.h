@@ -14,7 +14,8 @@ namespace shardtensor::nn {
 struct Sample {
   Arguments inputs = {};
   Value targets = {};
-  /// Its work. By default its *rows*: the first extent of the first tensor among the inputs.
+  /// Its work. By default its *rows*: the first extent of its first positional tensor, or else of
+  /// its named ones.
   std::optional<int64_t> size = {};
 };
 
@@ -34,11 +35,13 @@ struct CollateOptions {
   std::vector<std::string> row_numbers = {};
   /// Unless empty, a named input to add, with each row's sample within the batch, as int64.
   std::string sample_of_row = {};
+  /// Unless empty, the named input whose rows are the sample's.
+  std::string rows_from = {};
 };
 
 /// Cuts by `balanced_counts`, and merges each batch's samples, which have one structure. Tensors
 /// are joined along dimension 0, and numbers, or tensors of no dimensions, make a vector. Texts
-/// make a list.
+/// make a list. Of a value that is `unsplit()`, the first sample's serves.
 std::vector<Batch> collate_balanced(const std::vector<Sample>& samples, int64_t devices,
                                     const CollateOptions& options = {});
 

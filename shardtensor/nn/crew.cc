@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardtensor/base/fail.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/draft.h"
@@ -36,12 +37,25 @@ const Crew* Crew::around(const ShardTensor& x) {
   return crew != nullptr && std::ranges::count(crew->own, x.mesh()) != 0 ? crew : nullptr;
 }
 
-ShardTensor Crew::joined(const char* name, const ShardTensor& x) const {
+ShardTensor Crew::joined(const char* name, const ShardTensor& x, const ShardTensor& mark) const {
   const DeviceMesh& mesh = counterpart(x.mesh(), own, together);
   // Outside the mesh only this replica's length matters.
   std::vector<int64_t> lengths(mesh.size(), 2);
   lengths[replica] = x.shape()[0];
-  if (mesh.is_member()) lengths = gather_values(*mesh.state().host_members(), name, x.shape()[0]);
+  if (mesh.is_member()) {
+    const int64_t layer =
+        mark.defined() ? std::ranges::find(tensors, &mark.local().storage()) - tensors.begin() : -1;
+    const auto all =
+        gather_values(*mesh.state().host_members(), name, std::array{x.shape()[0], layer});
+    for (size_t other = 0; other < all.size(); ++other) {
+      if (all[other][1] != all[0][1])
+        fail_argument(
+            "%s: replicas 0 and %d have reached different layers; let all batches go through the "
+            "same ones",
+            name, other);
+      lengths[other] = all[other][0];
+    }
+  }
   int64_t total = 0;
   for (const int64_t length : lengths) total += length;
   std::vector<std::vector<int64_t>> cuts(x.ndim());

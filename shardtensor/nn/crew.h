@@ -13,8 +13,9 @@ struct Crew {
   /// The current one, if `x` is on a mesh of this rank's replica.
   static const Crew* around(const ShardTensor& x);
 
-  /// The replicas' tensors, one after another along dimension 0. Collective.
-  ShardTensor joined(const char* name, const ShardTensor& x) const;
+  /// The replicas' tensors, one after another along dimension 0. Collective. Throws unless all give
+  /// the same one of the module's tensors as `mark`, or none.
+  ShardTensor joined(const char* name, const ShardTensor& x, const ShardTensor& mark = {}) const;
   /// This replica's rows of a result that has the shape of a joined tensor under `spec`.
   ShardTensor own_rows(const ShardTensor& all, const ShardSpec& spec) const;
   /// A tensor that the replicas have alike, as a replicated one in the same storage.
@@ -26,6 +27,8 @@ struct Crew {
   int replica;
   /// In one state on all of them, unlike the world's.
   Generator generator;
+  /// Of what stands for the module's tensors here.
+  std::vector<const Storage*> tensors = {};
 };
 
 }  // namespace shardtensor::internal

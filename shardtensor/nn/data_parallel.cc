@@ -13,6 +13,7 @@
 #include "shardtensor/nn/ready_batches.h"
 #include "shardtensor/nn/replicate.h"
 #include "shardtensor/nn/value_tree.h"
+#include "shardtensor/ops/elementwise.h"
 
 namespace shardtensor::nn {
 
@@ -94,7 +95,7 @@ ShardTensor DataParallel::scattered(const Value& tensor) const {
   const auto spec_for = [&](const Shape& shape) {
     return ShardSpec(mesh, shape, placements_for(shape.size(), !tensor.is_unsplit()));
   };
-  if (tensor.kind() == Value::Kind::kShardTensor) {
+  if (tensor.kind() == Value::Kind::kTensor) {
     const ShardTensor& x = tensor.tensor();
     const ShardSpec spec = spec_for(x.shape());
     const bool is_ready =
@@ -130,7 +131,7 @@ Value DataParallel::scatter(const Value& value) const {
 Value DataParallel::gathered(const Value& outputs) const {
   if (!output_mesh_) return outputs;
   return map_tensors(outputs, [&](const Value& output) -> Value {
-    if (output.kind() == Value::Kind::kTensor) return output;
+    if (output.kind() == Value::Kind::kPlain) return output;
     return output.tensor().redistribute(replicated_spec(*output_mesh_, output.tensor().shape()));
   });
 }
@@ -139,8 +140,17 @@ Value DataParallel::call(const Arguments& arguments) {
   const Arguments inputs =
       map_tensors(arguments, [&](const Value& tensor) { return scattered(tensor); });
   if (!options_.shard_parameters) return gathered((*module_)(inputs));
-  return gathered(
-      call_with(gathered_along(kDataParallel, parameters(), grid_->axis), *module_, inputs));
+  const std::vector<StandIn> whole = gathered_along(kDataParallel, parameters(), grid_->axis);
+  std::vector<uint64_t> versions;
+  versions.reserve(whole.size());
+  for (const StandIn& copy : whole) versions.push_back(copy.substitute.local().storage().version());
+  const Value outputs = call_with(whole, *module_, inputs);
+  // What the module has written to a copy belongs in the shards.
+  for (size_t index = 0; index < whole.size(); ++index) {
+    const auto& [shard, copy] = whole[index];
+    if (copy.local().storage().version() != versions[index]) assign(shard.detach(), copy.detach());
+  }
+  return gathered(outputs);
 }
 
 DataParallel::Joined DataParallel::operator()(const std::vector<Batch>& batches) {

@@ -3,6 +3,7 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/draft.h"
 #include "shardtensor/core/factories.h"
+#include "shardtensor/mesh/mesh_state.h"
 #include "shardtensor/nn/module.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
@@ -62,8 +63,8 @@ ShardTensor distance_loss(const char* name, bool is_squared, const ShardTensor& 
   if (mask.defined() && mask.dtype() != DType::kBool)
     losses = losses * converted_to(mask, losses.dtype());
   const int64_t count = prediction.shape().numel();
-  if (options.reduce != Reduce::kNone) losses = sum(losses);
-  if (options.reduce == Reduce::kMean && count > 0)
+  if (options.reduce != LossReduction::kNone) losses = sum(losses);
+  if (options.reduce == LossReduction::kMean && count > 0)
     losses =
         mask.defined() ? over_count(losses, mask, count / mask.shape().numel()) : losses / count;
   return converted_to(losses, dtype);
@@ -78,9 +79,17 @@ ShardTensor along_classes(ShardTensor per_class, const ShardTensor& logits) {
 void check_labels(const ShardTensor& labels, const ShardTensor& counts, int64_t classes) {
   const ShardTensor is_stray = counts & ((labels < 0) | (labels >= classes));
   const ShardTensor found = any(is_stray);
-  if (!labels.mesh().is_member() || !found.item<bool>()) return;
-  reject("the label %d is not among the %d classes; use 0 to %d, or ignore_index",
-         max(where(is_stray, labels, INT64_MIN)).item<int64_t>(), classes, classes - 1);
+  const MeshState& mesh = labels.mesh().state();
+  // Whether there is one, and which. Ranks outside the mesh have to throw too.
+  std::array<int64_t, 2> stray = {};
+  if (mesh.coordinate && found.item<bool>())
+    stray = {1, max(where(is_stray, labels, INT64_MIN)).item<int64_t>()};
+  if (mesh.audience != nullptr && mesh.audience->size() > mesh.topology.size())
+    mesh.audience->broadcast({.operation = operation(), .is_metadata = true},
+                             mesh.topology.rank_at(0), borrow(stray.data(), {2}).region());
+  if (stray[0] != 0)
+    reject("the label %d is not among the %d classes; use 0 to %d, or ignore_index", stray[1],
+           classes, classes - 1);
 }
 
 }  // namespace
@@ -141,8 +150,8 @@ ShardTensor cross_entropy(const ShardTensor& logits, const Operand& target,
   // A class that has no share may have a logit of minus infinity.
   const ShardTensor logs = log_softmax(where(counts, converted_to(logits, dtype), 0), 1);
   ShardTensor losses = -sum(shares * where((shares != 0) | isfinite(logs), logs, 0), 1) * stakes;
-  if (options.reduce != Reduce::kNone) losses = sum(losses);
-  if (options.reduce == Reduce::kMean) losses = over_count(losses, counted);
+  if (options.reduce != LossReduction::kNone) losses = sum(losses);
+  if (options.reduce == LossReduction::kMean) losses = over_count(losses, counted);
   return converted_to(losses, logits.dtype());
 }
 

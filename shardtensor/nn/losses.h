@@ -10,7 +10,7 @@
 
 namespace shardtensor::nn {
 
-enum class Reduce : uint8_t {
+enum class LossReduction : uint8_t {
   kMean,
   kSum,
   kNone,  ///< A loss for each element, or for each label.
@@ -20,7 +20,7 @@ struct LossOptions {
   /// Bools, or weights that are not negative, which broadcast to the prediction. An element where
   /// it is 0 counts for nothing, even if it is NaN.
   std::optional<Operand> mask = {};
-  Reduce reduce = Reduce::kMean;
+  LossReduction reduce = LossReduction::kMean;
 };
 
 // `target` is a number or has the shape of `prediction`. Either may be complex.
@@ -35,7 +35,7 @@ ShardTensor mae_loss(const ShardTensor& prediction, const Operand& target,
 struct CrossEntropyOptions {
   /// Likewise, over the labels.
   std::optional<Operand> mask = {};
-  Reduce reduce = Reduce::kMean;
+  LossReduction reduce = LossReduction::kMean;
   /// One for each class.
   std::optional<Operand> weight = {};
   /// A label that counts for nothing.

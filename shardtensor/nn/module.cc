@@ -7,6 +7,7 @@
 #include "shardtensor/core/draft.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/nn/load_state.h"
+#include "shardtensor/ops/elementwise.h"
 
 namespace shardtensor::nn {
 
@@ -48,14 +49,20 @@ ShardTensor Module::register_parameter(const std::string& name, const ShardTenso
                   kOperation, name, to_string(value));
   }
   const bool is_leaf = state.origin.node != nullptr && state.origin.node->is_leaf();
-  parameters_.push_back({name, is_leaf ? value : value.detach().set_requires_grad()});
+  if (!is_leaf && value.requires_grad()) {
+    fail_argument(
+        "%s: \"%s\" is computed from another parameter; to tie them, register that one, and take "
+        "the view in forward",
+        kOperation, name);
+  }
+  parameters_.push_back({name, is_leaf ? value : clone(value).set_requires_grad()});
   return parameters_.back().tensor;
 }
 
 ShardTensor Module::register_buffer(const std::string& name, const ShardTensor& value) {
   check_new_name("register_buffer", name);
   const bool is_a_view = value.state("register_buffer").view_of != nullptr;
-  buffers_.push_back({name, is_a_view || value.requires_grad() ? value.detach() : value});
+  buffers_.push_back({name, is_a_view || value.requires_grad() ? clone(value.detach()) : value});
   return buffers_.back().tensor;
 }
 

@@ -72,7 +72,8 @@ class Module {
 
   // Each returns what it has registered. A name is new to this module, and has no dot.
 
-  /// The result is a leaf that shares the storage of `value`, or is `value` if that is one.
+  /// The result is `value` if that is a leaf, which ties it to other uses, and else a copy that is
+  /// one.
   ShardTensor register_parameter(const std::string& name, const ShardTensor& value);
   /// State that gets no gradient.
   ShardTensor register_buffer(const std::string& name, const ShardTensor& value);

@@ -31,11 +31,12 @@ MultiheadAttention::MultiheadAttention(const DeviceMesh& mesh, int64_t width, in
 
 Value MultiheadAttention::call(const Arguments& arguments) {
   const int64_t count = std::ssize(arguments.positional);
-  if (count < 1 || count > 3 || arguments.named.size() != arguments.named.count("mask")) {
-    fail_argument(
-        "MultiheadAttention: got %d positional and %d named arguments; pass 1 to 3 tensors, and "
-        "perhaps a \"mask\"",
-        count, arguments.named.size());
+  if (count < 1 || count > 3)
+    fail_argument("MultiheadAttention: got %d positional arguments; pass 1 to 3 tensors", count);
+  for (const auto& [name, value] : arguments.named) {
+    if (name != "mask")
+      fail_argument("MultiheadAttention: got the argument \"%s\"; the only named one is \"mask\"",
+                    name);
   }
   std::vector<ShardTensor> by_head;
   for (int64_t input = 0; input < 3; ++input) {
@@ -50,8 +51,16 @@ Value MultiheadAttention::call(const Arguments& arguments) {
     by_head.push_back(transpose(reshape(made, shape), -2, -3));
   }
   AttentionOptions options = {.is_causal = is_causal_};
-  if (!arguments.named.empty() && arguments["mask"].kind() != Value::Kind::kNone)
-    options.mask = to_mesh(arguments["mask"].tensor(), by_head[0].mesh());
+  if (!arguments.named.empty() && arguments["mask"].kind() != Value::Kind::kNone) {
+    const ShardTensor& mask = arguments["mask"].tensor();
+    // Its batch would be taken for the heads.
+    if (mask.ndim() > 2 && mask.ndim() != by_head[0].ndim())
+      fail_argument(
+          "MultiheadAttention: the mask is %s; pass [queries, keys], or [batch..., heads or 1, "
+          "queries, keys]",
+          to_string(mask));
+    options.mask = to_mesh(mask, by_head[0].mesh());
+  }
   const ShardTensor mixed =
       scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], options);
   return (*children()[3].second)(flatten(transpose(mixed, -2, -3), -2));

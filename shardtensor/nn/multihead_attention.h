@@ -21,7 +21,7 @@ struct MultiheadAttentionOptions {
 ///
 /// Its positional arguments are the query, the key and the value, each [batch..., tokens, width].
 /// One that is left out is the one before it. The named argument "mask" is that operator's, so a
-/// true entry is a key that may be seen.
+/// true entry is a key that may be seen. It is [queries, keys] or [batch..., heads, queries, keys].
 class MultiheadAttention : public Module {
  public:
   MultiheadAttention(const DeviceMesh& mesh, int64_t width, int64_t heads,

@@ -72,6 +72,9 @@ BatchNorm::BatchNorm(const DeviceMesh& mesh, int64_t channels, const BatchNormLa
 
 ShardTensor BatchNorm::forward(const ShardTensor& x) {
   const ShardTensor input = to_mesh(x, running_mean_.mesh());
+  if (x.ndim() >= 2 && x.shape()[1] != running_mean_.shape()[0])
+    fail_argument("BatchNorm: got %s; pass %d channels in dimension 1", to_string(x),
+                  running_mean_.shape()[0]);
   const Crew* crew = is_training() && x.ndim() >= 2 ? Crew::around(input) : nullptr;
   const auto normalised = [&](const ShardTensor& values) {
     const auto own = [&](const ShardTensor& state) {
@@ -90,7 +93,7 @@ ShardTensor BatchNorm::forward(const ShardTensor& x) {
   if (crew == nullptr) return normalised(input);
   // Replicas may differ in every extent but the channels'.
   const ShardTensor turned = transpose(input, 1, -1);
-  const ShardTensor all = crew->joined("BatchNorm", flatten(turned, 0, -2));
+  const ShardTensor all = crew->joined("BatchNorm", flatten(turned, 0, -2), running_mean_);
   return transpose(reshape(crew->own_rows(normalised(all), all.spec()), turned.shape()), 1, -1);
 }
 

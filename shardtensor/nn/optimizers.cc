@@ -62,8 +62,10 @@ Optimizer::Optimizer(const char* name, const NamedTensors& parameters, double le
           is_computed ? ", computed from other tensors" : "");
     }
     if (!tensors.insert(&state).second || !names.insert(parameter.name).second)
-      fail_argument("%s: \"%s\" repeats an earlier tensor or name; list each once", name,
-                    parameter.name);
+      fail_argument(
+          "%s: \"%s\" repeats an earlier tensor or name; list each once, and give those of several "
+          "modules different names",
+          name, parameter.name);
     slots_.push_back({parameter});
   }
 }

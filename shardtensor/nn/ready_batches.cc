@@ -84,7 +84,7 @@ ShardSpec joined_spec(const ReplicaGrid& grid, const std::vector<Report>& report
 
 // What the first replica has written, the others get, and all generators move on alike.
 void share_side_effects(const std::vector<StandIn>& whole, const std::vector<Report>& reports,
-                        const World& world) {
+                        const std::vector<ShardTensor>& own, const World& world) {
   std::set<int64_t> written;
   bool has_own_draws = false;
   for (const Report& report : reports) {
@@ -98,13 +98,15 @@ void share_side_effects(const std::vector<StandIn>& whole, const std::vector<Rep
   while (!written.empty()) {
     const ShardTensor first = whole[*written.begin()].substitute;
     std::vector<ShardTensor> alike;
+    std::vector<ShardTensor> sources;
     std::erase_if(written, [&](int64_t index) {
       const ShardTensor& next = whole[index].substitute;
       if (next.mesh() != first.mesh() || next.dtype() != first.dtype()) return false;
       alike.push_back(next);
+      if (!own.empty()) sources.push_back(own[index]);
       return true;
     });
-    broadcast_into(kReady, alike, first.mesh().ranks()[0], alike);
+    broadcast_into(kReady, alike, first.mesh().ranks()[0], sources);
   }
 }
 
@@ -173,7 +175,7 @@ nn::Value run_ready_batches(nn::Module& module, const ReplicaGrid& grid,
         "them the same lists, maps, numbers and texts",
         kReady, index);
   }
-  share_side_effects(whole, reports, mesh.world());
+  share_side_effects(whole, reports, run.own_tensors, mesh.world());
 
   std::vector<ShardTensor> joined;
   std::vector<ShardTensor> differentiable;

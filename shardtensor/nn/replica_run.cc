@@ -16,7 +16,7 @@ namespace {
 
 constexpr const char* kRunning = "DataParallel";
 
-std::shared_ptr<const Crew> crew_for(const ReplicaGrid& grid, int replica, int size) {
+std::shared_ptr<Crew> crew_for(const ReplicaGrid& grid, int replica, int size) {
   auto crew = std::make_shared<Crew>(Crew{{}, {}, replica, Generator()});
   crew->generator.set_state(Generator::of(grid.meshes[0].world()).state());
   for (const DeviceMesh& mesh : grid.meshes) {
@@ -38,7 +38,7 @@ int column_among(const std::vector<DeviceMesh>& meshes, const ShardTensor& x) {
 }
 
 ShardTensor copied_to(const DeviceMesh& mesh, const nn::Value& tensor) {
-  if (tensor.kind() != nn::Value::Kind::kTensor || !tensor.plain().defined())
+  if (tensor.kind() != nn::Value::Kind::kPlain || !tensor.plain().defined())
     fail_argument("%s: a ready batch has a ShardTensor, or an undefined Tensor; give it Tensors",
                   kRunning);
   ShardTensor x =
@@ -82,13 +82,16 @@ ReplicaRun::Report ReplicaRun::Report::decoded(std::string_view bytes) {
 ReplicaRun::ReplicaRun(nn::Module& module, const ReplicaGrid& grid,
                        const std::vector<StandIn>& whole, const nn::Batch& batch, int replica,
                        int crew_size) {
-  const std::shared_ptr<const Crew> crew = crew_for(grid, replica, crew_size);
+  const size_t parameters = module.parameters().size();
+  const std::shared_ptr<Crew> crew = crew_for(grid, replica, crew_size);
   std::vector<StandIn> stand_ins;
   std::vector<uint64_t> versions;
   for (const auto& [original, replicated] : whole) {
     const ShardTensor own =
         wrap(replicated_spec(crew->own[column_among(grid.meshes, replicated)], replicated.shape()),
-             replicated.local());
+             stand_ins.size() < parameters ? replicated.local() : replicated.local().clone());
+    own_tensors.push_back(own);
+    crew->tensors.push_back(&own.local().storage());
     leaves.push_back(origin_of(own.set_requires_grad(needs_gradient(replicated))).node);
     versions.push_back(own.local().storage().version());
     stand_ins.push_back({original, own});
@@ -99,7 +102,7 @@ ReplicaRun::ReplicaRun(nn::Module& module, const ReplicaGrid& grid,
   const RandomState before = random;
   const Setting apart(random, {Hash().add(before.seed).add(before.calls).add(replica).value()});
   const Surrounding in_crew = [crew](absl::FunctionRef<void()> fn) {
-    const Setting current(Crew::current(), crew.get());
+    const Setting<const Crew*> current(Crew::current(), crew.get());
     fn();
   };
   const auto here = [&](const nn::Value& tensor) { return copied_to(crew->own[0], tensor); };
@@ -110,8 +113,7 @@ ReplicaRun::ReplicaRun(nn::Module& module, const ReplicaGrid& grid,
   report.own_draws = random.calls;
 
   const auto taken = [&](const nn::Value& tensor) {
-    const ShardTensor x =
-        tensor.kind() == nn::Value::Kind::kTensor ? here(tensor) : tensor.tensor();
+    const ShardTensor x = tensor.kind() == nn::Value::Kind::kPlain ? here(tensor) : tensor.tensor();
     outputs.push_back(x);
     report.outputs.push_back({column_among(crew->own, x), x.dtype(), needs_gradient(x), x.shape()});
     return x;
@@ -119,8 +121,12 @@ ReplicaRun::ReplicaRun(nn::Module& module, const ReplicaGrid& grid,
   report.structure =
       encode(map_tensors(nn::List{returned, map_tensors(batch.targets, here)}, taken));
   for (int64_t index = 0; index < std::ssize(whole); ++index) {
-    if (whole[index].substitute.local().storage().version() != versions[index])
-      report.written.push_back(index);
+    if (own_tensors[index].local().storage().version() == versions[index]) continue;
+    if (index < static_cast<int64_t>(parameters))
+      fail_argument(
+          "%s: the module wrote to the parameter \"%s\" for a ready batch; do that between calls",
+          kRunning, module.parameters()[index].name);
+    report.written.push_back(index);
   }
 }
 

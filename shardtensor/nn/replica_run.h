@@ -43,6 +43,9 @@ struct ReplicaRun {
 
   Report report;
   std::vector<ShardTensor> outputs;
+  /// By tensor of the module: what stood for it. Buffers are copies, so that a failure leaves no
+  /// trace.
+  std::vector<ShardTensor> own_tensors;
   /// By tensor of the module: what gets its gradient here, if it needs one.
   std::vector<std::shared_ptr<Node>> leaves;
 };

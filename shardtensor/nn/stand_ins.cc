@@ -44,7 +44,7 @@ nn::Value call_with(const std::vector<StandIn>& stand_ins, nn::Module& module,
   };
   // A result that is one of those handles, or a view of one, would change back with it.
   const auto own = [&](const nn::Value& output) -> nn::Value {
-    if (output.kind() != nn::Value::Kind::kShardTensor) return output;
+    if (output.kind() != nn::Value::Kind::kTensor) return output;
     const Storage* storage = &output.tensor().state(kCalling).storage();
     const bool is_shared = std::ranges::any_of(stand_ins, [&](const StandIn& stand_in) {
       return &stand_in.substitute.state(kCalling).storage() == storage;

@@ -66,8 +66,8 @@ Value::Kind Value::kind() const {
   return state_ != nullptr ? static_cast<Kind>(state_->held.index()) : Kind::kNone;
 }
 
-const ShardTensor& Value::tensor() const { return held_by<Kind::kShardTensor>(*this, state_); }
-const Tensor& Value::plain() const { return held_by<Kind::kTensor>(*this, state_); }
+const ShardTensor& Value::tensor() const { return held_by<Kind::kTensor>(*this, state_); }
+const Tensor& Value::plain() const { return held_by<Kind::kPlain>(*this, state_); }
 const Scalar& Value::scalar() const { return held_by<Kind::kNumber>(*this, state_); }
 const std::string& Value::text() const { return held_by<Kind::kText>(*this, state_); }
 const List& Value::list() const { return held_by<Kind::kList>(*this, state_); }

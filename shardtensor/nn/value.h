@@ -23,7 +23,7 @@ using Map = std::map<std::string, Value>;
 /// It is immutable, and copies are cheap.
 class Value {
  public:
-  enum class Kind : uint8_t { kNone, kShardTensor, kTensor, kNumber, kText, kList, kMap };
+  enum class Kind : uint8_t { kNone, kTensor, kPlain, kNumber, kText, kList, kMap };
 
   Value() = default;
   // NOLINTBEGIN(google-explicit-constructor)

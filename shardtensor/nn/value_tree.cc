@@ -79,8 +79,8 @@ Value map_tensors(const Value& value, TensorMapper fn) {
     for (auto& [key, entry] : map) entry = mapped(entry);
     return map;
   }
-  return value.kind() == ValueKind::kTensor || value.kind() == ValueKind::kShardTensor ? fn(value)
-                                                                                       : value;
+  return value.kind() == ValueKind::kPlain || value.kind() == ValueKind::kTensor ? fn(value)
+                                                                                 : value;
 }
 
 nn::Arguments map_tensors(const nn::Arguments& arguments, TensorMapper fn) {

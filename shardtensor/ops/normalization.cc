@@ -67,6 +67,7 @@ class Standardiser {
   // `factor`. Those three broadcast to the moments.
   void map(const Tensor& out, const Tensor& slope, const Tensor& offset, const Tensor& extra = {},
            const Tensor& factor = {}) const {
+    if (out.numel() == 0) return;
     const Tensor all = plain_.clone();
     const auto set = [&](Coefficient which, const Tensor& values) {
       cast(all.select(0, which).region(), expanded(values.region(), mean_.shape()));
@@ -181,7 +182,8 @@ struct Normaliser {
     const ParameterGradient of_bias(from, 2, x.spec());
     const Tensor pulls = population.reduction.no_totals(ReduceOp::kSum, kWide);
     const Tensor moments = population.reduction.no_totals(ReduceOp::kSum, kWide);
-    if (is_by_channel) {
+    // An empty part has no moments where a sharded extent is 1, and those of no values are NaN.
+    if (is_by_channel && gradient.numel() != 0) {
       reduce_into(ReduceOp::kSum, pulls, gradient);
       standard.sum_into(moments, gradient);
       of_weight.add(whole(moments.shape()), moments);

@@ -57,6 +57,23 @@ std::vector<nn::Sample> rings(const Counts& sizes) {
   return samples;
 }
 
+TEST_CASE("a graph's rows are its nodes, even if all its inputs are named") {
+  const nn::Map graph = {{"edges", from_vector<int64_t>({0, 3}, {1, 2})},
+                         {"x", arange({4})},
+                         {"table", nn::Value(arange({7})).unsplit()}};
+  std::vector<nn::Sample> samples(2, {{.named = graph}});
+  const nn::Arguments batch = nn::collate_balanced(samples, 1, {{"edges"}})[0].inputs;
+  EXPECT_EQ(batch["edges"].plain().to_vector<int64_t>(), {0, 3, 4, 7});
+  EXPECT_EQ(batch["table"].plain().numel(), 7);
+  for (nn::Sample& sample : samples) sample.inputs.named["lengths"] = arange({1});
+  EXPECT_ERROR(nn::collate_balanced(samples, 1, {{"edges"}}), "rows_from");
+  EXPECT_EQ(nn::collate_balanced(samples, 1, {{"edges"}, "graph", "x"})[0]
+                .inputs["graph"]
+                .plain()
+                .numel(),
+            8);
+}
+
 TEST_CASE("graphs of unequal size train as on one device", "[ranks][devices]") {
   on_ranks({1, 3, 4}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());

@@ -148,6 +148,51 @@ TEST_CASE("pitfall 21: a complex weight gets the gradient of the mean over all s
   });
 }
 
+TEST_CASE("what a module writes to its own tensors lasts", "[ranks]") {
+  on_ranks({1, 3}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    Custom model;
+    const ShardTensor w = model.register_parameter("w", full(whole(mesh, {4}), 8.0));
+    const ShardTensor scale = model.register_buffer("scale", full(whole(mesh, {}), 1.0));
+    EXPECT_ERROR(model.register_parameter("tied", transpose(w)), "take the view in forward");
+    ShardTensor written = w;
+    model.fn = [&](const nn::Arguments& in) {
+      written.detach() *= 0.5;
+      return sum(in[0].tensor() * w * scale);
+    };
+    nn::DataParallel parallel(model, mesh, {.shard_parameters = true});
+    const Tensor ones = from_vector(Values(4, 1), {1, 4});
+    parallel(ones);
+    EXPECT_EQ(values_in(w), Values(4, 4));
+    const std::vector<nn::Batch> batches(world.size(), {{{ones}}});
+    EXPECT_ERROR(parallel(batches), "wrote to the parameter \"w\"");
+    written = scale;
+    mean(parallel(batches).outputs.tensor()).backward();
+    EXPECT_EQ(values_in(scale), {0.5});
+    EXPECT_NEAR(values_in(w.grad()), Values(4, 0.5));
+  });
+}
+
+TEST_CASE("batch norm takes a batch of one or none, and tells its layers apart", "[ranks]") {
+  on_ranks({2}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    Custom model;
+    const std::array norms = {&model.register_module("a", nn::BatchNorm(mesh, 1)),
+                              &model.register_module("b", nn::BatchNorm(mesh, 1))};
+    model.fn = [&](const nn::Arguments& in) {
+      return (*norms[in[1].number<int>()])(in[0].tensor());
+    };
+    nn::DataParallel parallel(model, mesh);
+    for (const int64_t batch : {0, 1}) {
+      sum(parallel({.positional = {arange({batch, 1, 2}), 0}}).tensor()).backward();
+      EXPECT_EQ(values_in(norms[0]->weight().grad()), {0});
+      EXPECT_EQ(values_in(norms[0]->bias().grad()), {2.0 * static_cast<double>(batch)});
+    }
+    const std::vector<nn::Batch> batches = {{{{arange({2, 1}), 0}}}, {{{arange({2, 1}), 1}}}};
+    EXPECT_ERROR(parallel(batches), "BatchNorm", "different layers");
+  });
+}
+
 TEST_CASE("full buckets of gradients set out while backward goes on", "[ranks]") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());

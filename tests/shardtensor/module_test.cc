@@ -124,7 +124,8 @@ TEST_CASE("losses divide by counts over all ranks", "[ranks][devices]") {
     const ShardTensor x = of({1, 2, 3, 4, 5}).set_requires_grad();
     EXPECT_NEAR(values_in(nn::mse_loss(x, 0)), {11});
     EXPECT_NEAR(values_in(nn::mae_loss(x, of({2, 2, 2, 2, 2}))), {1.4});
-    EXPECT_NEAR(values_in(nn::mse_loss(complex(x, x), 0, {.reduce = nn::Reduce::kSum})), {110});
+    EXPECT_NEAR(values_in(nn::mse_loss(complex(x, x), 0, {.reduce = nn::LossReduction::kSum})),
+                {110});
     EXPECT_NEAR(values_in(nn::mse_loss(x, 0, {.mask = of({0, 3, 0, 0, 1})})), {37.0 / 4});
     EXPECT_NEAR(values_in(nn::mae_loss(x, 0, {.mask = x > 9})), {0});
 
@@ -142,6 +143,8 @@ TEST_CASE("cross-entropy weighs classes, skips ignored labels and smooths", "[ra
     const DeviceMesh mesh(world, {-1}, on_backend());
     const Values scores = wavy({5, 3}, 2).to_vector<double>();
     const Values labels = {2, 0, -100, 1, 2};
+    EXPECT_ERROR(nn::cross_entropy(zeros(whole(device(world, 0), {1, 3})), from_vector({7}, {1})),
+                 "label 7");
     const Values weights = {0.5, 2, 1};
     const double smoothing = 0.1;
     double total = 0;

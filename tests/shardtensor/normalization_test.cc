@@ -53,9 +53,11 @@ void try_random_norm(Sweep& sweep) {
   const int groups = random.between(1, 3);
   const int per_group = random.between(1, 3);
   const int kind = random.between(0, 4);
-  Shape shape = {random.between(kind == 2 ? 2 : 1, 4), groups * per_group};
+  Shape shape = {random.between(1, 4), groups * per_group};
   for (int dims = random.between(kind == 1 ? 1 : 0, 2); dims > 0; --dims)
     shape.push_back(dims == 1 && random.chance(30) ? random.between(16, 40) : random.between(2, 6));
+  if (shape.size() == 4 && random.chance(30)) shape[2] = 1;
+  if (kind == 2 && shape.numel() == shape[1]) shape[0] = 2;
   Shape parameters = {shape[1]};
   Trial trial = group_trial(groups, per_group);
   if (kind == 1) {
