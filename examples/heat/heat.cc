@@ -1,7 +1,7 @@
 // Heat diffusion on a periodic 2-D grid. Any number of ranks gives the same bits.
 
 #include <absl/flags/flag.h>
-#include <shardtensor/shardtensor.h>
+#include <shardtensor/io.h>
 
 #include <cmath>
 #include <iostream>
@@ -9,10 +9,10 @@
 #include <string>
 #include <utility>
 
-#include "examples/common/progress.h"
 #include "examples/heat/field.h"
 #include "examples/heat/step.h"
 #include "tools/common/program.h"
+#include "tools/common/progress.h"
 
 ABSL_FLAG(std::string, input, "", "a 2-D .npy file to start from, instead of the built-in field");
 ABSL_FLAG(int64_t, size, 512, "the built-in field's side, in cells");
@@ -20,6 +20,10 @@ ABSL_FLAG(uint32_t, steps, 1000, "the number of time steps");
 ABSL_FLAG(std::string, backend, "gloo", "gloo, mpi or nccl");
 ABSL_FLAG(std::string, interface, "", "the network interface for Gloo, if not the default");
 ABSL_FLAG(std::string, output, "heat.npy", "the .npy file to write; a PNG goes beside it");
+ABSL_FLAG(std::string, checkpoint, "",
+          "a folder to save the run in, and to resume it from if it exists");
+ABSL_FLAG(uint32_t, save_every, 1000,
+          "the steps between checkpoints, or 0 for one at the end only");
 
 namespace st = shardtensor;
 
@@ -30,6 +34,8 @@ void simulate(st::World& world) {
   const std::string output = absl::GetFlag(FLAGS_output);
   const int64_t size = absl::GetFlag(FLAGS_size);
   const int64_t steps = absl::GetFlag(FLAGS_steps);
+  const std::string checkpoint = absl::GetFlag(FLAGS_checkpoint);
+  const int64_t save_every = absl::GetFlag(FLAGS_save_every);
   const bool is_root = world.rank() == 0;
   world.agree([&] {
     if (is_root) heat::check_output(output);
@@ -47,18 +53,40 @@ void simulate(st::World& world) {
     const st::Tensor field = world.agree([&] { return is_root ? make() : st::Tensor(); });
     return st::scatter_tensor(field, /*src=*/0, mesh, {st::Shard(0), st::Shard(1)});
   };
-  st::ShardTensor u =
-      scatter([&] { return input.empty() ? heat::exact_field(size, 0) : heat::load_field(input); });
+  st::ShardTensor u;
+  int64_t done = 0;
+  bool is_built_in = input.empty();
+  if (!checkpoint.empty() && st::CheckpointReader::exists(world, checkpoint)) {
+    const st::CheckpointReader saved(world, checkpoint);
+    u = saved.tensor("u", mesh, {st::Shard(0), st::Shard(1)});
+    done = saved.scalar<int64_t>("step");
+    is_built_in = saved.scalar<bool>("is_built_in");
+    if (done > steps) {
+      throw st::Error(st::ErrorCode::kInvalidArgument,
+                      "heat: the checkpoint is at step " + std::to_string(done) +
+                          ", beyond --steps; raise that, or remove the checkpoint");
+    }
+    if (is_root)
+      std::cout << "resuming the field of " << checkpoint << " after step " << done << '\n';
+  } else {
+    u = scatter([&] { return is_built_in ? heat::exact_field(size, 0) : heat::load_field(input); });
+  }
   if (is_root) std::cout << steps << " steps of " << u << '\n';
 
   u = st::with_halo(u, {.width = {1, 1}, .boundary = {st::Periodic(), st::Periodic()}});
   st::ShardTensor next = st::empty_like(u);
   const heat::Loops loops = heat::loops_for(mesh.device());
-  examples::Progress progress(world, steps);
-  for (int64_t step = 1; step <= steps; ++step) {
+  st::tools::Progress progress(world, steps);
+  for (int64_t step = done + 1; step <= steps; ++step) {
     loops.step(next, u);
     std::swap(u, next);
     progress.update(step);
+    if (!checkpoint.empty() && (step == steps || (save_every > 0 && step % save_every == 0)))
+      st::CheckpointWriter(world)
+          .add("u", u)
+          .add("step", step)
+          .add("is_built_in", is_built_in)
+          .save(checkpoint);
   }
 
   const auto low = st::min(u).item<double>();
@@ -74,8 +102,8 @@ void simulate(st::World& world) {
     std::cout << "wrote " << output << " and " << picture << '\n';
   });
 
-  if (!input.empty()) return;
-  loops.distance(next, u, scatter([&] { return heat::exact_field(size, steps); }));
+  if (!is_built_in) return;
+  loops.distance(next, u, scatter([&] { return heat::exact_field(u.shape()[0], steps); }));
   const auto error = st::max(next).item<double>();
   if (is_root) std::cout << "largest error against the exact solution: " << error << '\n';
   if (!(error < 1e-9)) throw std::runtime_error("heat: the field is not the exact solution");

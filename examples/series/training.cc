@@ -9,16 +9,18 @@
 #include <optional>
 #include <random>
 
-#include "examples/common/progress.h"
 #include "examples/series/imputation.h"
 #include "shardtensor/base/fail.h"
+#include "shardtensor/base/file.h"
 #include "shardtensor/core/guards.h"
+#include "shardtensor/io/checkpoint.h"
 #include "shardtensor/nn/optimizers.h"
 #include "shardtensor/nn/schedules.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/random.h"
 #include "shardtensor/tensor/npy.h"
 #include "tools/common/program.h"
+#include "tools/common/progress.h"
 
 ABSL_FLAG(std::optional<int64_t>, epochs, {}, "the most passes over the training windows");
 ABSL_FLAG(std::optional<int64_t>, steps, {}, "a number of steps to stop after");
@@ -31,6 +33,8 @@ ABSL_FLAG(std::string, backend, "gloo", "gloo, mpi or nccl");
 ABSL_FLAG(std::string, output, "", "a .npy file for the result, with a column for each channel");
 ABSL_FLAG(std::string, plot, "", "an SVG file to draw the result in");
 ABSL_FLAG(std::string, weights, "", "a folder to write the model's tensors to, as .npy files");
+ABSL_FLAG(std::string, checkpoint, "",
+          "a folder to save the run in after each epoch, and to resume it from if it exists");
 
 namespace examples {
 
@@ -46,6 +50,40 @@ constexpr int64_t kMostPanels = 12;
 st::nn::StateDict copy_of(st::nn::StateDict state) {
   for (auto& [name, tensor] : state) tensor = st::clone(tensor);
   return state;
+}
+
+// How far a run has come, besides its model and optimiser.
+struct Standing {
+  int64_t epochs = 0;
+  int64_t steps = 0;
+  st::nn::StateDict best = {};
+  double best_score = HUGE_VAL;
+  int64_t best_epoch = 0;
+};
+
+void save_run(const st::World& world, const st::nn::Module& model, st::nn::Optimizer& adam,
+              const Standing& standing) {
+  const std::string path = absl::GetFlag(FLAGS_checkpoint);
+  if (path.empty()) return;
+  st::CheckpointWriter saving(world);
+  saving.add("model", model.state_dict())
+      .add("adam", adam.state_dict())
+      .add("random", st::Generator::of(world));
+  saving.add("epochs", standing.epochs).add("steps", standing.steps).add("best", standing.best);
+  saving.add("best_score", standing.best_score).add("best_epoch", standing.best_epoch).save(path);
+}
+
+Standing resumed_run(const st::World& world, const st::nn::Module& model, st::nn::Optimizer& adam) {
+  const std::string path = absl::GetFlag(FLAGS_checkpoint);
+  if (path.empty() || !st::CheckpointReader::exists(world, path)) return {};
+  const st::CheckpointReader saved(world, path);
+  saved.restore("model", model);
+  saved.restore("adam", adam);
+  saved.restore("random", st::Generator::of(world));
+  const auto epochs = saved.scalar<int64_t>("epochs");
+  if (world.rank() == 0) absl::PrintF("resuming %s after epoch %d\n", path, epochs);
+  return {epochs, saved.scalar<int64_t>("steps"), saved.state("best", model.state_dict()),
+          saved.scalar<double>("best_score"), saved.scalar<int64_t>("best_epoch")};
 }
 
 void save_weights(const st::World& world, const st::nn::Module& model) {
@@ -71,6 +109,13 @@ int run_series_program(int argc, char** argv, const char* usage,
     const st::DType dtype = name == "float32" ? st::DType::kFloat32 : st::DType::kFloat64;
     const st::DeviceMesh mesh(world, {-1},
                               {.backend = st::parse_backend(absl::GetFlag(FLAGS_backend))});
+    world.agree([&] {
+      // So that a path that cannot be written does not cost the training.
+      for (const std::string& path : {absl::GetFlag(FLAGS_output), absl::GetFlag(FLAGS_plot)}) {
+        if (world.rank() == 0 && !path.empty())
+          const st::internal::OutputFile trial("--output or --plot", path);
+      }
+    });
     st::manual_seed(world, absl::GetFlag(FLAGS_seed));
     body({mesh, dtype, Series::from_flags(mesh, dtype)});
   };
@@ -84,28 +129,28 @@ int64_t positive(const char* flag, int64_t value) {
   return value;
 }
 
-void train(const Job& job, st::nn::DataParallel& model, Training training) {
+void train(const Job& job, st::nn::DataParallel& model, const Training& training) {
   const st::World& world = job.mesh.world();
-  std::vector<int64_t>& starts = training.starts;
   const int64_t epochs =
       positive("--epochs", absl::GetFlag(FLAGS_epochs).value_or(training.epochs));
-  const int64_t batch = std::min<int64_t>(
-      positive("--batch", absl::GetFlag(FLAGS_batch).value_or(training.batch)), std::ssize(starts));
-  int64_t steps_left = positive("--steps", absl::GetFlag(FLAGS_steps).value_or(INT64_MAX));
+  const int64_t batch =
+      std::min<int64_t>(positive("--batch", absl::GetFlag(FLAGS_batch).value_or(training.batch)),
+                        std::ssize(training.starts));
+  const int64_t most_steps = positive("--steps", absl::GetFlag(FLAGS_steps).value_or(INT64_MAX));
   st::nn::Adam adam(model.parameters(),
                     {.learning_rate = absl::GetFlag(FLAGS_rate).value_or(training.rate)});
   const st::nn::Schedule schedule = st::nn::exponential_schedule(adam.learning_rate(), 0.95);
-  std::mt19937_64 order(absl::GetFlag(FLAGS_seed));
-  st::nn::StateDict best;
-  double best_score = HUGE_VAL;
-  int64_t best_epoch = 0;
-  for (int64_t epoch = 1; epoch <= std::min(epochs, best_epoch + kPatience) && steps_left > 0;
-       ++epoch) {
+  Standing standing = resumed_run(world, model, adam);
+  while (standing.epochs < std::min(epochs, standing.best_epoch + kPatience) &&
+         standing.steps < most_steps) {
+    const int64_t epoch = ++standing.epochs;
     adam.set_learning_rate(schedule(std::max<int64_t>(epoch - 2, 0)));
-    std::shuffle(starts.begin(), starts.end(), order);
-    const int64_t steps = std::min(std::ssize(starts) / batch, steps_left);
-    steps_left -= steps;
-    Progress progress(world, steps, /*delay=*/std::chrono::seconds(1));
+    std::vector<int64_t> starts = training.starts;
+    std::shuffle(starts.begin(), starts.end(),
+                 std::mt19937_64(absl::GetFlag(FLAGS_seed) * 1000003 + epoch));
+    const int64_t steps = std::min(std::ssize(starts) / batch, most_steps - standing.steps);
+    standing.steps += steps;
+    st::tools::Progress progress(world, steps, /*delay=*/std::chrono::seconds(1));
     double total = 0;
     model.train();
     for (int64_t step = 0; step < steps; ++step) {
@@ -129,12 +174,12 @@ void train(const Job& job, st::nn::DataParallel& model, Training training) {
                    total / static_cast<double>(steps), score);
       std::fflush(stdout);
     }
-    if (score >= best_score) continue;
-    best = copy_of(model.state_dict());
-    best_score = score;
-    best_epoch = epoch;
+    if (score < standing.best_score)
+      standing = {epoch, standing.steps, copy_of(model.state_dict()), score, epoch};
+    if (steps == std::ssize(starts) / batch) save_run(world, model, adam, standing);
   }
-  model.load_state_dict(best);
+  model.eval();
+  model.load_state_dict(standing.best);
   save_weights(world, model);
 }
 

@@ -39,7 +39,7 @@ struct Training {
 
 /// Runs Adam over shuffled whole batches. Leaves the model in eval mode, with the weights of its
 /// best epoch, which --weights also gets.
-void train(const Job& job, shardtensor::nn::DataParallel& model, Training training);
+void train(const Job& job, shardtensor::nn::DataParallel& model, const Training& training);
 
 /// Calls `fn` on runs of `starts` that are short enough to evaluate at once.
 void in_batches(std::span<const int64_t> starts,

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -16,10 +19,20 @@ struct NpyHeader {
   bool is_byte_swapped = false;  ///< Against this machine's order.
 };
 
-/// Throws `kIo` with what is wrong, as the rest of a sentence about the file.
-NpyHeader parse_npy_header(std::string_view text);
+// Errors are `kIo`, and say what is wrong as the rest of a sentence about the file.
 
-/// The dictionary for a row-major array in this machine's byte order.
-std::string format_npy_header(DType dtype, const Shape& shape);
+/// Takes all that precedes the elements. `read` gives fewer bytes than asked only at the end.
+NpyHeader read_npy_header(absl::FunctionRef<int64_t(char* data, int64_t bytes)> read);
+
+/// Sets the dtype and the byte order from NumPy's text for them, such as "<f8".
+void parse_npy_type(std::string_view text, NpyHeader& header);
+
+[[noreturn]] void fail_truncated(const std::string& part, int64_t needed, int64_t present);
+
+/// All that precedes a row-major array in this machine's byte order.
+std::string encode_npy_header(DType dtype, const Shape& shape);
+
+/// Turns stored elements into ours: in this machine's byte order, and with bools of 0 or 1.
+void normalise_elements(std::span<std::byte> bytes, DType dtype, bool is_byte_swapped);
 
 }  // namespace shardtensor::internal

@@ -1,8 +1,5 @@
-#include <cmath>
-#include <cstdlib>
-#include <fstream>
-
 #include "examples/series/table.h"
+#include "tests/support/scratch.h"
 #include "tests/support/values.h"
 
 namespace shardtensor::test {
@@ -11,10 +8,9 @@ namespace {
 using examples::CsvOptions;
 
 examples::Table table_in(const std::string& text, const CsvOptions& options = {}) {
-  const char* folder = std::getenv("TEST_TMPDIR");
-  const std::string path = std::string(folder != nullptr ? folder : "/tmp") + "/csv_test.csv";
-  std::ofstream(path, std::ios::binary) << text;
-  return examples::read_csv(path, options);
+  const Scratch scratch(World::alone());
+  scratch.put("table.csv", text);
+  return examples::read_csv(scratch / "table.csv", options);
 }
 
 // As "name: value value; ...".
@@ -58,6 +54,9 @@ TEST_CASE("one table reads the same however it was saved") {
   CHECK(read("1.5,2\n,\n3,4\n") == "column 1: 1.5 nan 3; column 2: 2 nan 4");
   CHECK(read("Readings\nlevel\n1.5\nNA\n3\n") == "level: 1.5 nan 3");
   CHECK(read(",0,1\n0,5,6\n1,7,8\n") == "0: 5 7; 1: 6 8");
+  CHECK(read("level\n1\n2\n\n4\n") == "level: 1 2 nan 4");
+  CHECK(read("day,a\n2020-01,1\n2020-02,2\n2020-03,\n") == "a: 1 2 nan");
+  CHECK(read("a,b\n1.234,5\n") == "a: 1.234; b: 5");
   CHECK(read("T,p\n5,6\n4,8\n") == "T: 5 4; p: 6 8");
   CHECK(read("id,a,b\n7,1,2\n9,3,4\n", {.columns = {"b", "1"}}) == "b: 2 4; id: 7 9");
 }
@@ -71,6 +70,7 @@ TEST_CASE("a file that is wrong or could be read in two ways names its cause") {
   EXPECT_ERROR(read("a,b\n1,2\n3,4\n5,x\x1b\n6,7\n"), "line 4", "\"x\\033\" under \"b\"");
   EXPECT_ERROR(read("a,b\n1,2\n3,4\n5,inf\n"), "line 4", "finite");
   EXPECT_ERROR(read("a,b\n1,2\n#DIV/0!,4\n5,6\n"), "line 3");
+  EXPECT_ERROR(read("a,b\n\"3,327\",5\n"), "3,327", "--decimal");
   EXPECT_ERROR(read("a,b,c\n1,2,3\n4,5,6\n7,8"), "line 4 has 2 cells");
   EXPECT_ERROR(read("a,b\n1,2\n", {.columns = {"c"}}), "no column \"c\"");
   EXPECT_ERROR(read("a,b\n"), "no column of numbers");

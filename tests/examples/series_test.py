@@ -147,6 +147,17 @@ class SeriesTest(ProgramTest):
         self.assertRegex(output, r"\ntest_mse=\S+\n$")
         self.assertAlmostEqual(figure(output, "test_mse"), 0.372, delta=0.003)
 
+    def test_a_resumed_run_ends_as_an_unbroken_one(self):
+        for words in ([FITS, "--look-back=24", "--horizon=7"], [GPVAE, f"--window={WINDOW}"]):
+            _, _, unbroken = self.train(*words, "--epochs=4")
+            words.append(f"--checkpoint={Path(words[0]).name}")
+            self.train(*words, "--epochs=2", ranks=3)
+            output, _, resumed = self.train(*words, "--epochs=4", ranks=2)
+            self.assertRegex(output, "after epoch 2\nepoch 3 of 4")
+            np.testing.assert_allclose(resumed, unbroken, 1e-9, 1e-9)
+        words = [FITS, "--data=in.csv", "--look-back=30", "--horizon=7", "--checkpoint=fits"]
+        self.refuse(*words, saying=["model.bias", "complex64"])
+
     def test_bad_input_is_named_once(self):
         (self.folder / "bad.csv").write_text("a,b\n1,2\n3,4\n5,six\n6,7\n")
         errors = self.refuse(FILM, "--data=bad.csv", saying=["line 4", '"six"'], ranks=3)
@@ -156,5 +167,7 @@ class SeriesTest(ProgramTest):
         self.refuse(FITS, "--split=0.9,0.2,0.1", saying=["--split", "3000 rows"])
         self.refuse(FITS, "--cut-off=182", saying=["--cut-off", "181"])
         self.refuse(FITS, "--batch=0", saying=["--batch"])
-        self.refuse(GPVAE, "--kernel=diffusion", saying=["--length-scale", "0.5"])
+        self.refuse(
+            GPVAE, "--kernel=diffusion", "--length-scale=1", saying=["--length-scale", "0.5"]
+        )
         self.refuse(FITS, "--steps=1", "--plot=no/plot.svg", saying=["no/plot.svg"], ranks=2)

@@ -5,6 +5,7 @@
 #include "shardtensor/base/version.h"
 #include "tools/bench/bench_command.h"
 #include "tools/bench/gpu_bench_command.h"
+#include "tools/cli/file_commands.h"
 #include "tools/cli/plan_command.h"
 #include "tools/doctor/doctor_command.h"
 
@@ -14,6 +15,8 @@ constexpr std::string_view kUsage = R"(usage: shardtensor COMMAND [OPTIONS]
 
   doctor     Describe a job's hosts, and check and time its backends, under mpirun.
   plan       Show what a redistribution would move. Needs no MPI.
+  inspect    List what a Zarr, NumPy or HDF5 file holds.
+  convert    Copy such a file to Zarr or .npy, alone or under mpirun.
   bench      Time shardtensor beside hand-written MPI and Gloo, under mpirun.
   bench-gpu  Time the CUDA kernels and the NCCL backend.
 
@@ -30,6 +33,8 @@ int main(int argc, char** argv) try {
     return 0;
   }
   if (command == "plan") return shardtensor::tools::plan_command(argc - 1, argv + 1);
+  if (command == "inspect") return shardtensor::tools::inspect_command(argc - 1, argv + 1);
+  if (command == "convert") return shardtensor::tools::convert_command(argc - 1, argv + 1);
   if (command == "bench-gpu") return shardtensor::tools::gpu_bench_command(argc - 1, argv + 1);
   if (command == "bench") return shardtensor::tools::bench_command(argc - 1, argv + 1);
   if (command == "--help" || command == "-h" || command == "help") {

@@ -40,9 +40,14 @@ void print_help(const char* usage, const Flags& flags) {
   }
 }
 
-void set_flags(const std::vector<std::string>& words, const Flags& flags) {
+void set_flags(const std::vector<std::string>& words, const Flags& flags,
+               std::vector<std::string>* operands) {
   for (size_t next = 0; next < words.size();) {
     const std::string& word = words[next++];
+    if (operands != nullptr && !word.starts_with('-')) {
+      operands->push_back(word);
+      continue;
+    }
     const size_t equals = word.find('=');
     const auto found = flags.find(word.substr(0, equals));
     if (found == flags.end()) internal::fail_argument("unknown option \"%s\"; see --help", word);
@@ -63,8 +68,8 @@ void set_flags(const std::vector<std::string>& words, const Flags& flags) {
 }  // namespace
 
 int run_program(Job job, int argc, char** argv, const char* usage,
-                const std::function<void(World&)>& body,
-                const std::vector<const char*>& flag_files) {
+                const std::function<void(World&)>& body, const std::vector<const char*>& flag_files,
+                std::vector<std::string>* operands) {
   const std::vector<std::string> words(argv + 1, argv + argc);
   const Flags flags = flags_of(flag_files);
   bool repeats_rank_0 = false;  // In one terminal, under mpirun.
@@ -75,7 +80,7 @@ int run_program(Job job, int argc, char** argv, const char* usage,
       if (world.rank() == 0) print_help(usage, flags);
       return 0;
     }
-    set_flags(words, flags);
+    set_flags(words, flags, operands);
     body(world);
     return 0;
   } catch (const std::exception& error) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "shardtensor/collectives/world.h"
@@ -17,8 +18,10 @@ enum class Job : uint8_t {
 /// command line and runs `body`, or prints `usage` and the flags for --help. Returns the exit
 /// status. Errors of arguments and files, which `body` has to throw on every rank, are printed
 /// once under mpirun.
+/// Words that are not options go to `operands`, if it takes any.
 int run_program(Job job, int argc, char** argv, const char* usage,
                 const std::function<void(World&)>& body,
-                const std::vector<const char*>& flag_files = {__builtin_FILE()});
+                const std::vector<const char*>& flag_files = {__builtin_FILE()},
+                std::vector<std::string>* operands = nullptr);
 
 }  // namespace shardtensor::tools

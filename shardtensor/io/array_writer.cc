@@ -1,0 +1,103 @@
+#include "shardtensor/io/array_writer.h"
+
+#include <filesystem>
+
+#include "shardtensor/base/cast.h"
+#include "shardtensor/io/problems.h"
+#include "shardtensor/io/zarr_metadata.h"
+#include "shardtensor/tensor/npy_header.h"
+
+namespace shardtensor::internal {
+namespace {
+
+constexpr int64_t kChunkBytes = 2 << 20;
+constexpr int kHighestZstdLevel = 22;
+
+std::span<const std::byte> bytes_of(const Tensor& compact) {
+  const Region region = compact.region();
+  return {region.data, region.data + region.bytes()};
+}
+
+}  // namespace
+
+Format format_for(const std::string& path) {
+  const std::filesystem::path name = path.substr(0, path.find_last_not_of('/') + 1);
+  if (name.extension() == ".npy") return Format::kNpy;
+  if (name.extension() == ".zarr" ||
+      (!name.empty() && std::filesystem::exists(name.parent_path() / "zarr.json")))
+    return Format::kZarr;
+  fail_argument("has no ending that can be written; use .zarr or .npy");
+}
+
+void check_replaceable(const std::string& path, Format format) {
+  if (!std::filesystem::exists(path)) return;
+  if (format == Format::kNpy && std::filesystem::is_regular_file(path)) return;
+  if (format == Format::kZarr && std::filesystem::is_directory(path)) {
+    const std::optional<std::string> text = Folder(path).text("zarr.json");
+    if (std::filesystem::is_empty(path) ||
+        (text ? parse_zarr3(*text).entry.is_array : Folder(path).open(".zarray") != nullptr))
+      return;
+  }
+  fail_io("exists, and is not an array of that format; remove it, or choose another name");
+}
+
+ArrayWriter::ArrayWriter(Format format, std::string key, StoredEntry entry,
+                         const WriteOptions& options)
+    : format_(format),
+      key_(std::move(key)),
+      stored_dtype_(entry.dtype == DType::kBFloat16 ? DType::kFloat32 : entry.dtype),
+      zstd_level_(options.zstd_level),
+      grid_{entry.shape, options.chunks} {
+  const int64_t item = item_size(stored_dtype_);
+  if (format == Format::kNpy) {
+    if (entry.dtype != stored_dtype_)
+      fail_argument("would not open, since NumPy has no bfloat16; save float32, or Zarr");
+    if (!options.chunks.empty())
+      fail_argument("has no chunks, since it is a .npy file; leave them out");
+    grid_.chunks = contiguous_chunks(entry.shape, item, kChunkBytes);
+    metadata_ = encode_npy_header(entry.dtype, entry.shape);
+    return;
+  }
+  if (zstd_level_ < 0 || zstd_level_ > kHighestZstdLevel)
+    fail_argument("cannot have the zstd level %d; give 0 to %d", zstd_level_, kHighestZstdLevel);
+  if (options.chunks.empty()) grid_.chunks = even_chunks(entry.shape, item, kChunkBytes);
+  auto bytes = static_cast<double>(item);
+  for (const int64_t extent : grid_.chunks)
+    bytes *= static_cast<double>(std::max<int64_t>(extent, 0));
+  if (grid_.chunks.size() != entry.shape.size() || bytes == 0 || bytes > kLargestChunk) {
+    fail_argument(
+        "cannot have the chunks %s for the shape %s; give a positive extent for each dimension, "
+        "and under 2 GiB in all",
+        to_string(grid_.chunks), to_string(entry.shape));
+  }
+  entry.chunks = grid_.chunks;
+  metadata_ = format_zarr3(entry, zstd_level_);
+}
+
+void ArrayWriter::create(const Folder& folder) const {
+  folder.write(format_ == Format::kNpy ? key_ : joined_key(key_, "zarr.json"), metadata_);
+}
+
+void ArrayWriter::write(const Folder& folder, const std::vector<Chunk>& chunks) const {
+  const int64_t item = item_size(stored_dtype_);
+  if (format_ == Format::kNpy) {
+    const Descriptor file = folder.open_to_write(key_);
+    for (const Chunk& chunk : chunks)
+      file.write(std::ssize(metadata_) +
+                     item * number_of(whole(grid_.shape), grid_.box_at(chunk.place).offset),
+                 bytes_of(chunk.values));
+    return file.sync();
+  }
+  const ZarrMetadata keys = {.entry = {}, .has_key_prefix = true, .separator = '/'};
+  for_each_on_threads(std::ssize(chunks), 2 * item * grid_.chunks.numel(), [&](int64_t number) {
+    const auto& [place, values] = chunks[number];
+    Tensor full = values;
+    if (values.shape() != grid_.chunks || values.dtype() != stored_dtype_) {
+      full = Tensor::zeros(grid_.chunks, stored_dtype_);
+      cast(full.slice(whole(values.shape())).region(), values.region());
+    }
+    folder.write(joined_key(key_, keys.key_of(place)), packed_chunk(bytes_of(full), zstd_level_));
+  });
+}
+
+}  // namespace shardtensor::internal

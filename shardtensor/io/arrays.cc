@@ -1,0 +1,75 @@
+#include "shardtensor/io/arrays.h"
+
+#include "shardtensor/collectives/traced_call.h"
+#include "shardtensor/io/chunk_gathering.h"
+#include "shardtensor/io/problems.h"
+#include "shardtensor/io/together.h"
+#include "shardtensor/mesh/mesh_state.h"
+
+namespace shardtensor {
+
+using namespace internal;
+
+ShardTensor load(const std::string& path, const DeviceMesh& mesh, std::vector<Placement> placements,
+                 const ReadOptions& options) {
+  const TracedCall call(mesh.world(), "load", mesh);
+  Together ranks("load", mesh.state().require_audience("load"),
+                 subject_of("load", path, options.member));
+  std::unique_ptr<Stored> array;
+  std::optional<ShardSpec> spec;
+  Box box;
+  ranks.agree([&] {
+    array = only_array(open_stored(path, options.member));
+    const Shape& shape = array->entry().shape;
+    box = options.box.value_or(whole(shape));
+    bool fits = box.offset.size() == shape.size() && box.shape.size() == shape.size();
+    for (int dim = 0; fits && dim < shape.size(); ++dim)
+      fits = box.offset[dim] >= 0 && box.shape[dim] >= 0 &&
+             box.shape[dim] <= shape[dim] - box.offset[dim];
+    if (!fits) {
+      fail_argument("has the shape %s, which does not hold a box of %s at %s; choose one within it",
+                    to_string(shape), to_string(box.shape), to_string(box.offset));
+    }
+    about("cannot be placed so:",
+          [&] { spec.emplace(mesh, box.shape, std::move(placements), options.cuts); });
+  });
+  ranks.require_same(absl::StrFormat("%s %s of %s, %s", to_string(array->entry().dtype),
+                                     to_string(box), options.member, to_string(spec.value())));
+  ShardTensor tensor;
+  ranks.agree([&] { tensor = read_own_part(*array, box.offset, *spec); });
+  return tensor;
+}
+
+void save(const std::string& path, const ShardTensor& tensor, const WriteOptions& options) {
+  tensor.state("save");
+  const TracedCall call(tensor.mesh().world(), "save", tensor);
+  Together ranks("save", tensor.mesh().state().require_audience("save"), subject_of("save", path));
+  ranks.require_same(absl::StrFormat("%s in chunks of %s at level %d, %s", path,
+                                     to_string(options.chunks), options.zstd_level,
+                                     to_string(tensor)));
+  Format format = {};
+  std::unique_ptr<ArrayWriter> writer;
+  ranks.agree([&] {
+    format = format_for(path);
+    writer = std::make_unique<ArrayWriter>(
+        format, kStagedKey,
+        StoredEntry{.name = "", .is_array = true, .shape = tensor.shape(), .dtype = tensor.dtype()},
+        options);
+  });
+  JointOutput output(
+      ranks, path, [&] { check_replaceable(path, format); },
+      [&](const Folder& folder) { writer->create(folder); });
+  gather_chunks("save", without_partial(tensor), writer->grid(),
+                [&](const std::vector<Chunk>& chunks) {
+                  ranks.attempt([&] { writer->write(output.folder(), chunks); });
+                });
+  output.publish(ranks);
+}
+
+std::vector<StoredEntry> inspect(const std::string& path) {
+  std::vector<StoredEntry> entries;
+  about(subject_of("inspect", path), [&] { entries = entries_of(*open_stored(path)); });
+  return entries;
+}
+
+}  // namespace shardtensor

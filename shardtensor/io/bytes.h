@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shardtensor/base/region.h"
+
+namespace shardtensor::internal {
+
+/// Something to read at any offset.
+class Bytes {
+ public:
+  virtual ~Bytes() = default;
+
+  virtual int64_t size() const = 0;
+  /// The range lies within `size()`.
+  virtual void read(int64_t offset, std::span<std::byte> into) const = 0;
+};
+
+class MemoryBytes final : public Bytes {
+ public:
+  explicit MemoryBytes(std::span<const std::byte> bytes) : bytes_(bytes) {}
+
+  int64_t size() const override { return std::ssize(bytes_); }
+  void read(int64_t offset, std::span<std::byte> into) const override;
+
+ private:
+  std::span<const std::byte> bytes_;
+};
+
+class PartOfBytes final : public Bytes {
+ public:
+  PartOfBytes(const Bytes& whole, int64_t offset, int64_t size)
+      : whole_(whole), offset_(offset), size_(size) {}
+
+  int64_t size() const override { return size_; }
+  void read(int64_t offset, std::span<std::byte> into) const override {
+    whole_.read(offset_ + offset, into);
+  }
+
+ private:
+  const Bytes& whole_;
+  int64_t offset_;
+  int64_t size_;
+};
+
+/// Reads `box` of a row-major array of `shape`, in rising order. Gaps of up to a page are read too.
+void read_dense(const Bytes& bytes, const Shape& shape, bool is_byte_swapped, const Box& box,
+                const Region& to);
+
+/// Entry i of the result is entry `order[i]`.
+Shape permuted(const Shape& shape, const std::vector<int>& order);
+Box permuted(const Box& box, const std::vector<int>& order);
+Region permuted(Region region, const std::vector<int>& order);
+std::vector<int> reversed_order(int ndim);
+
+}  // namespace shardtensor::internal

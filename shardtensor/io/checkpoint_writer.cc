@@ -1,0 +1,168 @@
+#include <filesystem>
+#include <future>
+
+#include "shardtensor/collectives/traced_call.h"
+#include "shardtensor/io/checkpoint.h"
+#include "shardtensor/io/chunk_gathering.h"
+#include "shardtensor/io/manifest.h"
+#include "shardtensor/io/problems.h"
+#include "shardtensor/io/together.h"
+#include "shardtensor/mesh/mesh_state.h"
+
+namespace shardtensor {
+namespace internal {
+
+struct CheckpointWrite {
+  CheckpointWrite(const char* operation, const World& its_world, const std::string& path)
+      : world(its_world), ranks(operation, world.state().control(), subject_of(operation, path)) {}
+
+  void write(const std::string& name, const std::vector<Chunk>& chunks) {
+    ranks.attempt([&] {
+      about("has a tensor " + in_quotes(name) + " that",
+            [&] { writers.at(name).write(output->folder(), chunks); });
+    });
+  }
+
+  void publish() {
+    if (writing.valid()) writing.get();
+    output->publish(ranks);
+  }
+
+  World world;
+  Together ranks;
+  std::map<std::string, ArrayWriter> writers;
+  std::unique_ptr<JointOutput> output;
+  std::vector<std::pair<std::string, std::vector<Chunk>>> snapshot;
+  // Last, so that it ends before the rest.
+  std::future<void> writing;
+};
+
+}  // namespace internal
+
+using namespace internal;
+
+namespace {
+
+constexpr size_t kLongestKey = 255;
+
+void check_is_checkpoint(const std::string& path) {
+  if (!std::filesystem::exists(path)) return;
+  if (std::filesystem::is_directory(path) &&
+      (std::filesystem::is_empty(path) || is_manifest(Folder(path).text("zarr.json").value_or(""))))
+    return;
+  fail_io("exists, and is not a checkpoint; remove it, or choose another name");
+}
+
+// Hands each rank's chunks to `take`.
+std::unique_ptr<CheckpointWrite> begin_write(
+    const char* operation, const World& world, const std::string& path,
+    const std::map<std::string, ShardTensor>& tensors, const std::map<std::string, Scalar>& scalars,
+    absl::FunctionRef<void(CheckpointWrite&, const std::string&, std::vector<Chunk>)> take) {
+  auto write = std::make_unique<CheckpointWrite>(operation, world, path);
+  Manifest manifest;
+  std::string contents = path;
+  const auto list = [&](const std::string& name, const Shape& shape, DType dtype, const Cuts& cuts,
+                        const std::string& layout) {
+    const ArrayWriter writer(Format::kZarr, joined_key(kStagedKey, array_key(name)),
+                             {.name = "", .is_array = true, .shape = shape, .dtype = dtype},
+                             {.zstd_level = 0});
+    write->writers.emplace(name, writer);
+    manifest[name] = {shape, dtype, cuts.lengths(), checksum_of(writer.metadata())};
+    contents += "\n" + name + ": " + layout;
+  };
+  for (const auto& [name, tensor] : tensors)
+    list(name, tensor.shape(), tensor.dtype(), tensor.spec().cuts(), to_string(tensor));
+  for (const auto& [name, value] : scalars)
+    list(name, {}, value.dtype(), {}, to_string(value.dtype()));
+  write->ranks.require_same(contents);
+  write->output = std::make_unique<JointOutput>(
+      write->ranks, path, [&] { check_is_checkpoint(path); },
+      [&](const Folder& folder) {
+        for (const auto& [name, writer] : write->writers) writer.create(folder);
+        folder.write(joined_key(kStagedKey, "zarr.json"), format_manifest(manifest));
+        // What could not be read back must not replace what can.
+        parse_manifest(folder.text(joined_key(kStagedKey, "zarr.json")).value_or(""));
+      });
+  for (const auto& entry : tensors) {
+    gather_chunks(operation, without_partial(entry.second), write->writers.at(entry.first).grid(),
+                  [&](std::vector<Chunk> chunks) { take(*write, entry.first, std::move(chunks)); });
+  }
+  for (const auto& [name, value] : scalars) {
+    const Tensor element = Tensor::empty({}, value.dtype());
+    element.fill(value);
+    if (write->ranks.is_first()) take(*write, name, {{{}, element}});
+  }
+  return write;
+}
+
+}  // namespace
+
+PendingSave::PendingSave() = default;
+PendingSave::PendingSave(PendingSave&&) noexcept = default;
+PendingSave& PendingSave::operator=(PendingSave&&) noexcept = default;
+PendingSave::~PendingSave() = default;
+
+void PendingSave::wait() {
+  if (write_ != nullptr) std::exchange(write_, nullptr)->publish();
+}
+
+void CheckpointWriter::check_new(const std::string& name) const {
+  if (name.empty() || array_key(name).size() > kLongestKey || tensors_.contains(name) ||
+      scalars_.contains(name))
+    fail_argument("CheckpointWriter::add: the name %s is empty, too long or taken; choose another",
+                  in_quotes(name));
+}
+
+CheckpointWriter& CheckpointWriter::add(const std::string& name, const ShardTensor& tensor) {
+  check_new(name);
+  if (!tensor.defined())
+    fail_argument("CheckpointWriter::add: %s is undefined; pass a tensor", in_quotes(name));
+  if (const MeshState& mesh = tensor.mesh().state(); mesh.family.size() != mesh.topology.size()) {
+    fail_argument(
+        "CheckpointWriter::add: %s is on a sub-mesh, and others beside that may hold other values; "
+        "redistribute it to the whole mesh",
+        in_quotes(name));
+  }
+  tensors_[name] = tensor;
+  return *this;
+}
+
+CheckpointWriter& CheckpointWriter::add(const std::string& name, const Scalar& value) {
+  check_new(name);
+  scalars_[name] = value;
+  return *this;
+}
+
+CheckpointWriter& CheckpointWriter::add(const std::string& name, const nn::StateDict& state) {
+  for (const auto& [part, tensor] : state) add(absl::StrFormat("%s.%s", name, part), tensor);
+  return *this;
+}
+
+CheckpointWriter& CheckpointWriter::add(const std::string& name, const Generator& generator) {
+  return add(name + ".seed", generator.state().seed).add(name + ".calls", generator.state().calls);
+}
+
+void CheckpointWriter::save(const std::string& path) const {
+  const TracedCall call(world_, "save");
+  begin_write("save", world_, path, tensors_, scalars_,
+              [](CheckpointWrite& write, const std::string& name,
+                 const std::vector<Chunk>& chunks) { write.write(name, chunks); })
+      ->publish();
+}
+
+PendingSave CheckpointWriter::start_save(const std::string& path) const {
+  const TracedCall call(world_, "start_save");
+  PendingSave pending;
+  pending.write_ =
+      begin_write("start_save", world_, path, tensors_, scalars_,
+                  [](CheckpointWrite& write, const std::string& name, std::vector<Chunk> chunks) {
+                    write.snapshot.emplace_back(name, std::move(chunks));
+                  });
+  CheckpointWrite& write = *pending.write_;
+  write.writing = std::async(std::launch::async, [&write] {
+    for (auto& [name, chunks] : write.snapshot) write.write(name, std::exchange(chunks, {}));
+  });
+  return pending;
+}
+
+}  // namespace shardtensor

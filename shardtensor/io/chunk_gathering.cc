@@ -1,0 +1,123 @@
+#include "shardtensor/io/chunk_gathering.h"
+
+#include <algorithm>
+#include <map>
+
+#include "shardtensor/mesh/layout.h"
+#include "shardtensor/mesh/mesh_state.h"
+
+namespace shardtensor::internal {
+namespace {
+
+constexpr int64_t kRoundBytes = 32 << 20;
+constexpr int64_t kMostChunksPerRound = 4096;
+
+// The places of the chunks whose first elements are in `box`.
+Box places_starting_in(const ChunkGrid& grid, const Box& box) {
+  Box places = box;
+  for (int dim = 0; dim < box.shape.size(); ++dim) {
+    places.offset[dim] = ceil_div(box.offset[dim], grid.chunks[dim]);
+    places.shape[dim] =
+        ceil_div(box.offset[dim] + box.shape[dim], grid.chunks[dim]) - places.offset[dim];
+  }
+  return places;
+}
+
+// On any rank.
+int64_t most_chunks_starting(const ChunkGrid& grid, const Layout& layout) {
+  int64_t most = 1;
+  for (int dim = 0; dim < layout.ndim(); ++dim) {
+    const std::span<const int64_t> points = layout.cut_points(dim);
+    int64_t along = 0;
+    for (size_t piece = 1; piece < points.size(); ++piece)
+      along = std::max(along, ceil_div(points[piece], grid.chunks[dim]) -
+                                  ceil_div(points[piece - 1], grid.chunks[dim]));
+    most *= along;
+  }
+  return most;
+}
+
+}  // namespace
+
+void gather_chunks(const char* operation, const ShardTensor& tensor, const ChunkGrid& grid,
+                   absl::FunctionRef<void(std::vector<Chunk>)> take) {
+  const MeshState& mesh = tensor.mesh().state();
+  if (!mesh.coordinate) return;
+  const Layout& layout = tensor.spec().layout();
+  // The ranks of one replica match `pattern`.
+  Coordinate pattern = *mesh.coordinate;
+  int64_t replica = 0;
+  int64_t replicas = 1;
+  for (int axis = 0; axis < pattern.size(); ++axis) {
+    if (layout.placements()[axis].is_shard()) {
+      pattern[axis] = Layout::kAny;
+    } else {
+      replica = replica * mesh.topology.shape()[axis] + pattern[axis];
+      replicas *= mesh.topology.shape()[axis];
+    }
+  }
+  const Box own = tensor.local_box();
+  const Box starting = places_starting_in(grid, own);
+  const auto own_part = [&](const Box& box) {
+    return tensor.local().slice(relative_to(box, own.offset));
+  };
+
+  // By the chunk's number among those of its writer.
+  std::multimap<int64_t, std::pair<int, Box>> owed;
+  const Box met = grid.places_in(own);
+  for (int64_t number = 0; number < met.shape.numel(); ++number) {
+    const Shape place = index_at(met, number);
+    const Box chunk = grid.box_at(place);
+    if (intersect(chunk, own).offset == chunk.offset) continue;
+    layout.for_each_holder(
+        {chunk.offset, Shape::filled(place.size(), 1)}, pattern,
+        [&](const Coordinate& writer, const Box&) {
+          const int64_t turn = number_of(places_starting_in(grid, layout.box_at(writer)), place);
+          if (turn % replicas == replica)
+            owed.emplace(turn, std::pair(mesh.topology.rank_at(writer), intersect(chunk, own)));
+        });
+  }
+
+  const int64_t per_round =
+      replicas *
+      std::clamp<int64_t>(kRoundBytes / (grid.chunks.numel() * item_size(tensor.dtype())), 1,
+                          kMostChunksPerRound);
+  const int64_t most = most_chunks_starting(grid, layout);
+  Signature signature = {.operation = operation, .dtype = tensor.dtype()};
+  signature.specs.add(layout.fingerprint());
+  for (int64_t first = 0; first < most; first += per_round) {
+    Batch batch;
+    std::vector<Tensor> outgoing;
+    for (auto next = owed.lower_bound(first); next != owed.end() && next->first < first + per_round;
+         ++next) {
+      const Tensor part = own_part(next->second.second);
+      outgoing.push_back(part.device().is_cpu() ? part : part.to(Device::cpu()));
+      batch.sends.push_back({next->second.first, outgoing.back().region()});
+    }
+    std::vector<Chunk> chunks;
+    for (int64_t turn = first + replica; turn < std::min(first + per_round, starting.shape.numel());
+         turn += replicas) {
+      const Shape place = index_at(starting, turn);
+      const Box chunk = grid.box_at(place);
+      chunks.push_back({place, Tensor::empty(chunk.shape, tensor.dtype())});
+      layout.for_each_holder(chunk, pattern, [&](const Coordinate& holder, const Box& part) {
+        const Tensor target = chunks.back().values.slice(relative_to(part, chunk.offset));
+        if (holder == *mesh.coordinate) return target.copy_from(own_part(part));
+        batch.receives.push_back({mesh.topology.rank_at(holder), target.region()});
+      });
+    }
+    mesh.host_members()->exchange(signature, batch);
+    if (!chunks.empty()) take(std::move(chunks));
+  }
+}
+
+ShardTensor without_partial(const ShardTensor& tensor) {
+  std::vector<Placement> placements = tensor.placements();
+  const Shape& shape = tensor.shape();
+  std::ranges::replace_if(
+      placements, &Placement::is_partial,
+      shape.empty() ? Replicate() : Shard(dim_to_split(shape, tensor.mesh().size())));
+  return placements == tensor.placements() ? tensor : tensor.detach().redistribute(placements);
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,141 @@
+#include <algorithm>
+#include <filesystem>
+
+#include "shardtensor/collectives/world_state.h"
+#include "shardtensor/io/array_writer.h"
+#include "shardtensor/io/problems.h"
+#include "shardtensor/io/together.h"
+#include "shardtensor/io/zarr_metadata.h"
+
+namespace shardtensor {
+
+using namespace internal;
+
+namespace {
+
+constexpr int64_t kBlockBytes = 32 << 20;
+constexpr int64_t kMostChunksPerBlock = 4096;
+
+// Whole chunks of the target, and if they fit enough of them to cover one of the source.
+ChunkGrid blocks_for(const StoredEntry& source, const Shape& chunks) {
+  const int64_t item = item_size(source.dtype);
+  const Shape unit =
+      source.chunks.empty() ? contiguous_chunks(source.shape, item, kBlockBytes) : source.chunks;
+  Shape counts = chunks;
+  for (int dim = 0; dim < chunks.size(); ++dim)
+    counts[dim] = ceil_div(std::min(unit[dim], source.shape[dim]), chunks[dim]);
+  Shape block = contiguous_chunks(
+      counts, 1,
+      std::clamp<int64_t>(kBlockBytes / (item * chunks.numel()), 1, kMostChunksPerBlock));
+  for (int dim = 0; dim < chunks.size(); ++dim) block[dim] *= chunks[dim];
+  return {source.shape, block};
+}
+
+struct Copy {
+  int64_t count() const { return blocks.places_in(whole(blocks.shape)).shape.numel(); }
+
+  std::vector<Chunk> chunks_of(const Stored& array, int64_t number) const {
+    const Box box = blocks.box_at(index_at(blocks.places_in(whole(blocks.shape)), number));
+    const Tensor block = Tensor::empty(box.shape, array.entry().dtype);
+    array.read(box, block.region());
+    const Box places = writer.grid().places_in(box);
+    std::vector<Chunk> chunks;
+    for (int64_t index = 0; index < places.shape.numel(); ++index) {
+      const Shape place = index_at(places, index);
+      const Tensor values = block.slice(relative_to(writer.grid().box_at(place), box.offset));
+      chunks.push_back({place, values.is_contiguous() ? values : values.clone()});
+    }
+    return chunks;
+  }
+
+  std::string name;
+  ArrayWriter writer;
+  ChunkGrid blocks;
+};
+
+}  // namespace
+
+void convert(const World& world, const std::string& source, const std::string& target,
+             const ConvertOptions& options) {
+  Together reading("convert", world.state().control(),
+                   subject_of("convert", source, options.member));
+  Together writing("convert", world.state().control(), subject_of("convert", target));
+  Format format = {};
+  writing.agree([&] { format = format_for(target); });
+  std::unique_ptr<Stored> root;
+  std::vector<StoredEntry> entries;
+  reading.agree([&] {
+    root = open_stored(source, options.member);
+    entries = entries_of(*root);
+    if (format == Format::kNpy || (std::ranges::count(entries, true, &StoredEntry::is_array) == 1 &&
+                                   entries.size() == 2 && entries[0].attributes == "{}")) {
+      root = only_array(std::move(root));
+      entries = {root->entry()};
+    }
+    for (const StoredEntry& entry : entries) {
+      if (!entry.problem.empty())
+        fail_io("has a member %s that %s", in_quotes(entry.name), entry.problem);
+    }
+  });
+
+  const auto key_of = [](const StoredEntry& entry) {
+    return entry.name.empty() ? kStagedKey : joined_key(kStagedKey, entry.name);
+  };
+  std::vector<Copy> copies;
+  std::string plan = target;
+  int64_t total = 0;
+  writing.agree([&] {
+    for (const StoredEntry& entry : entries) {
+      if (!entry.is_array) continue;
+      const ArrayWriter writer(format, key_of(entry), entry, {options.chunks, options.zstd_level});
+      copies.push_back({entry.name, writer, blocks_for(entry, writer.grid().chunks)});
+      total += copies.back().count();
+      plan += "\n" + entry.name + writer.metadata();
+    }
+  });
+  writing.require_same(plan);
+  const auto check = [&] {
+    if (!entries[0].is_array && std::filesystem::exists(target))
+      fail_io("exists, and a group replaces nothing; remove it, or choose another name");
+    check_replaceable(target, format);
+  };
+  JointOutput output(writing, target, check, [&](const Folder& folder) {
+    for (const StoredEntry& entry : entries) {
+      if (!entry.is_array)
+        folder.write(joined_key(key_of(entry), "zarr.json"), format_zarr3(entry));
+    }
+    for (const Copy& copy : copies) copy.writer.create(folder);
+  });
+
+  // Ranks meet now and then, so that an error ends all soon, and none waits long enough to time
+  // out.
+  constexpr int64_t kRoundsPerMeeting = 16;
+  int64_t done = 0;
+  for (const Copy& copy : copies) {
+    std::unique_ptr<Stored> member;
+    for (int64_t number = 0; number < copy.count(); ++number, ++done) {
+      if (done % world.size() == world.rank()) {
+        std::vector<Chunk> chunks;
+        reading.attempt([&] {
+          if (copy.name.empty()) {
+            chunks = copy.chunks_of(*root, number);
+            return;
+          }
+          about("has a member " + in_quotes(copy.name) + " that", [&] {
+            if (member == nullptr) member = open_below(*root, copy.name);
+            chunks = copy.chunks_of(*member, number);
+          });
+        });
+        writing.attempt([&] { copy.writer.write(output.folder(), chunks); });
+      }
+      if ((done + 1) % (kRoundsPerMeeting * world.size()) == 0 || done + 1 == total) {
+        reading.agree();
+        writing.agree();
+      }
+      if (options.progress) options.progress(done + 1, total);
+    }
+  }
+  output.publish(writing);
+}
+
+}  // namespace shardtensor

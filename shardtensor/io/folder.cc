@@ -1,0 +1,145 @@
+#include "shardtensor/io/folder.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "shardtensor/io/problems.h"
+
+namespace shardtensor::internal {
+namespace {
+
+constexpr int64_t kLongestText = 16 << 20;
+constexpr int kAsFolder = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
+
+[[noreturn]] void fail_writing() { fail_system("cannot be written, so what was there stays"); }
+
+class FileBytes final : public Bytes {
+ public:
+  FileBytes(Descriptor file, int64_t size) : file_(std::move(file)), size_(size) {}
+
+  int64_t size() const override { return size_; }
+
+  void read(int64_t offset, std::span<std::byte> into) const override {
+    while (!into.empty()) {
+      const ssize_t got = pread(file_.number(), into.data(), into.size(), offset);
+      if (got == 0) fail_io("became shorter while it was read; try again");
+      if (got < 0 && errno != EINTR) fail_system("cannot be read");
+      offset += std::max<ssize_t>(got, 0);
+      into = into.subspan(std::max<ssize_t>(got, 0));
+    }
+  }
+
+ private:
+  Descriptor file_;
+  int64_t size_;
+};
+
+}  // namespace
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+void Descriptor::write(int64_t offset, std::span<const std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t put = pwrite(number_, bytes.data(), bytes.size(), offset);
+    if (put < 0 && errno != EINTR) fail_writing();
+    offset += std::max<ssize_t>(put, 0);
+    bytes = bytes.subspan(std::max<ssize_t>(put, 0));
+  }
+}
+
+void Descriptor::sync() const {
+  // Some file systems cannot sync a folder.
+  if (fsync(number_) != 0 && errno != EINVAL) fail_writing();
+}
+
+Folder::Folder() : descriptor_(AT_FDCWD) {}
+
+Folder::Folder(const std::string& path) : descriptor_(::open(path.c_str(), kAsFolder)) {
+  if (descriptor_.number() < 0) fail_system("cannot be opened, as it has to be by every rank");
+}
+
+bool Folder::has_folder(const std::string& key) const {
+  struct stat status = {};
+  return fstatat(descriptor_.number(), key.c_str(), &status, 0) == 0 && S_ISDIR(status.st_mode);
+}
+
+std::unique_ptr<Bytes> Folder::open(const std::string& key) const {
+  // A pipe would block.
+  Descriptor file(openat(descriptor_.number(), key.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat status = {};
+  if (file.number() < 0 && errno == ENOENT) {
+    if (fstatat(descriptor_.number(), key.c_str(), &status, AT_SYMLINK_NOFOLLOW) != 0)
+      return nullptr;
+    fail_io("has a broken link at %s; restore what it points to", in_quotes(key));
+  }
+  if (file.number() < 0 || fstat(file.number(), &status) != 0)
+    fail_system("cannot be opened at " + in_quotes(key));
+  if (!S_ISREG(status.st_mode))
+    fail_io("needs a regular file at %s, and not a pipe or a folder", in_quotes(key));
+  return std::make_unique<FileBytes>(std::move(file), status.st_size);
+}
+
+std::optional<std::string> Folder::text(const std::string& key) const {
+  const std::unique_ptr<Bytes> file = open(key);
+  if (file == nullptr) return std::nullopt;
+  if (file->size() > kLongestText)
+    fail_io("has %d bytes of metadata in %s, over the limit of %d; move them to an array",
+            file->size(), in_quotes(key), kLongestText);
+  std::string text(file->size(), '\0');
+  file->read(0, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+std::vector<std::string> Folder::folders_in(const std::string& key) const {
+  const std::unique_ptr<DIR, int (*)(DIR*)> listing(
+      fdopendir(openat(descriptor_.number(), joined_key(key, ".").c_str(), kAsFolder)), closedir);
+  if (listing == nullptr) fail_system("cannot be listed at " + in_quotes(key));
+  std::vector<std::string> names;
+  while (const dirent* entry = readdir(listing.get())) {
+    const std::string name = entry->d_name;
+    if (name != "." && name != ".." && has_folder(joined_key(key, name))) names.push_back(name);
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+void Folder::write(const std::string& key, std::span<const std::byte> bytes) const {
+  const int root = descriptor_.number();
+  const auto sync_parent = [&](size_t end) {
+    const size_t slash = key.rfind('/', end - 1);
+    Descriptor(
+        openat(root, slash == std::string::npos ? "." : key.substr(0, slash).c_str(), kAsFolder))
+        .sync();
+  };
+  for (size_t slash = key.find('/'); slash != std::string::npos; slash = key.find('/', slash + 1)) {
+    if (mkdirat(root, key.substr(0, slash).c_str(), 0777) == 0) {
+      sync_parent(slash);
+    } else if (errno != EEXIST) {
+      fail_writing();
+    }
+  }
+  const Descriptor file(openat(root, key.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (file.number() < 0) fail_writing();
+  file.write(0, bytes);
+  file.sync();
+  sync_parent(key.size());
+}
+
+Descriptor Folder::open_to_write(const std::string& key) const {
+  Descriptor file(openat(descriptor_.number(), key.c_str(), O_WRONLY | O_CLOEXEC));
+  if (file.number() < 0) fail_writing();
+  return file;
+}
+
+std::string joined_key(const std::string& parent, const std::string& name) {
+  return parent.empty() ? name : parent + "/" + name;
+}
+
+}  // namespace shardtensor::internal

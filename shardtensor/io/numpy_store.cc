@@ -1,0 +1,178 @@
+// .npy files, and zip archives of them.
+
+#include <zip.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <mutex>
+
+#include "shardtensor/io/problems.h"
+#include "shardtensor/io/store.h"
+#include "shardtensor/tensor/npy_header.h"
+
+namespace shardtensor::internal {
+namespace {
+
+class NpyArray final : public Stored {
+ public:
+  explicit NpyArray(std::unique_ptr<Bytes> bytes) : bytes_(std::move(bytes)) {
+    header_ = read_npy_header([&](char* data, int64_t count) {
+      count = std::min(count, bytes_->size() - start_);
+      bytes_->read(std::exchange(start_, start_ + count),
+                   std::as_writable_bytes(std::span(data, count)));
+      return count;
+    });
+    const int64_t needed = header_.shape.numel() * item_size(header_.dtype);
+    if (bytes_->size() - start_ < needed)
+      fail_truncated(to_string(header_.dtype) + " " + to_string(header_.shape), needed,
+                     bytes_->size() - start_);
+    entry_ = {.name = "",
+              .is_array = true,
+              .format = "NumPy",
+              .shape = header_.shape,
+              .dtype = header_.dtype};
+    if (header_.is_column_major) entry_.format += ", Fortran order";
+    if (header_.is_byte_swapped) entry_.format += ", bytes swapped";
+  }
+
+  void read(const Box& box, const Region& to) const override {
+    const PartOfBytes data(*bytes_, start_, bytes_->size() - start_);
+    std::vector<int> order = reversed_order(box.shape.size());
+    if (!header_.is_column_major) std::ranges::reverse(order);
+    read_dense(data, permuted(header_.shape, order), header_.is_byte_swapped, permuted(box, order),
+               permuted(to, order));
+  }
+
+ private:
+  std::unique_ptr<Bytes> bytes_;
+  int64_t start_ = 0;
+  NpyHeader header_;
+};
+
+// libzip allows one thread at a time in an archive.
+struct Archive {
+  std::unique_ptr<zip_t, void (*)(zip_t*)> zip = {nullptr, zip_discard};
+  std::mutex mutex;
+};
+
+// A deflated member can only be read onwards, so going back starts it again.
+class ZipMember final : public Bytes {
+ public:
+  ZipMember(std::shared_ptr<Archive> archive, zip_uint64_t index) : archive_(std::move(archive)) {
+    constexpr zip_uint64_t kBestDeflation = 1032;
+    const std::lock_guard lock(archive_->mutex);
+    if (zip_stat_index(archive_->zip.get(), index, 0, &status_) != 0)
+      fail_zip(zip_strerror(archive_->zip.get()));
+    if (size() < 0 || (status_.comp_method <= ZIP_CM_DEFLATE &&
+                       status_.size / kBestDeflation > status_.comp_size))
+      fail_io("claims %d bytes from %d in the archive; write it again", status_.size,
+              status_.comp_size);
+  }
+  ZipMember(const ZipMember&) = delete;
+  ZipMember& operator=(const ZipMember&) = delete;
+  ~ZipMember() override {
+    const std::lock_guard lock(archive_->mutex);
+    file_.reset();
+  }
+
+  int64_t size() const override { return static_cast<int64_t>(status_.size); }
+
+  void read(int64_t offset, std::span<std::byte> into) const override {
+    const std::lock_guard lock(archive_->mutex);
+    if (file_ == nullptr || offset < position_) {
+      file_.reset(zip_fopen_index(archive_->zip.get(), status_.index, 0));
+      if (file_ == nullptr) fail_zip(zip_strerror(archive_->zip.get()));
+      position_ = 0;
+    }
+    if (offset > position_ && status_.comp_method == ZIP_CM_STORE &&
+        zip_fseek(file_.get(), offset, SEEK_SET) == 0)
+      position_ = offset;
+    std::array<std::byte, 1 << 15> skipped;
+    while (position_ < offset)
+      take(std::span(skipped).first(std::min<size_t>(skipped.size(), offset - position_)));
+    take(into);
+    // Meeting the end makes libzip compare the checksum.
+    if (position_ == size() && zip_fread(file_.get(), skipped.data(), 1) != 0)
+      fail_zip(zip_file_strerror(file_.get()));
+  }
+
+ private:
+  [[noreturn]] static void fail_zip(const char* reason) {
+    fail_io("cannot be unpacked (%s); write or copy it again", reason);
+  }
+
+  void take(std::span<std::byte> into) const {
+    if (zip_fread(file_.get(), into.data(), into.size()) != std::ssize(into))
+      fail_zip(zip_file_strerror(file_.get()));
+    position_ += std::ssize(into);
+  }
+
+  std::shared_ptr<Archive> archive_;
+  zip_stat_t status_ = {};
+  mutable std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file_ = {nullptr, zip_fclose};
+  mutable int64_t position_ = 0;
+};
+
+// Slashes in the arrays' names make groups.
+class NpzGroup final : public Stored {
+ public:
+  using Indices = std::map<std::string, zip_uint64_t>;
+
+  NpzGroup(std::shared_ptr<Archive> archive, Indices indices)
+      : archive_(std::move(archive)), indices_(std::move(indices)) {
+    entry_.format = "NumPy archive";
+  }
+
+  std::vector<std::string> members() const override {
+    std::vector<std::string> names;
+    for (const auto& [name, index] : indices_) names.push_back(name.substr(0, name.find('/')));
+    std::ranges::sort(names);
+    names.erase(std::unique(names.begin(), names.end()), names.end());
+    return names;
+  }
+
+  std::unique_ptr<Stored> open(const std::string& name) const override {
+    if (indices_.contains(name))
+      return open_npy(std::make_unique<ZipMember>(archive_, indices_.at(name)));
+    Indices below;
+    for (auto next = indices_.lower_bound(name + "/");
+         next != indices_.end() && next->first.starts_with(name + "/"); ++next)
+      below[next->first.substr(name.size() + 1)] = next->second;
+    return below.empty() ? nullptr : std::make_unique<NpzGroup>(archive_, std::move(below));
+  }
+
+ private:
+  std::shared_ptr<Archive> archive_;
+  Indices indices_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stored> open_npy(std::unique_ptr<Bytes> bytes) {
+  return std::make_unique<NpyArray>(std::move(bytes));
+}
+
+std::unique_ptr<Stored> open_npz(const std::string& path) {
+  const auto archive = std::make_shared<Archive>();
+  int code = 0;
+  archive->zip.reset(zip_open(path.c_str(), ZIP_RDONLY, &code));
+  if (archive->zip == nullptr) {
+    zip_error_t error;
+    zip_error_init_with_code(&error, code);
+    const std::string reason = zip_error_strerror(&error);
+    zip_error_fini(&error);
+    fail_io("is a truncated or damaged archive (%s); write or copy it again", reason);
+  }
+  NpzGroup::Indices indices;
+  const int64_t count = zip_get_num_entries(archive->zip.get(), 0);
+  for (int64_t index = 0; index < count; ++index) {
+    const char* found = zip_get_name(archive->zip.get(), index, 0);
+    const std::string name = found != nullptr ? found : "";
+    if (name.ends_with(".npy")) indices[name.substr(0, name.size() - 4)] = index;
+  }
+  if (indices.empty() && count > 0) fail_io("is an archive with no .npy in it; unpack it");
+  return std::make_unique<NpzGroup>(archive, std::move(indices));
+}
+
+}  // namespace shardtensor::internal

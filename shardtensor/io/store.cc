@@ -1,0 +1,118 @@
+#include "shardtensor/io/store.h"
+
+#include <absl/strings/str_split.h>
+
+#include <algorithm>
+
+#include "shardtensor/io/problems.h"
+#include "shardtensor/io/staging.h"
+
+namespace shardtensor::internal {
+namespace {
+
+// Links can make a group its own member.
+constexpr int kDeepestGroup = 32;
+constexpr size_t kMostEntries = 1000000;
+
+std::string some_of(const std::vector<std::string>& names) {
+  constexpr size_t kMostShown = 20;
+  std::string text = names.empty() ? "none" : "";
+  for (size_t index = 0; index < std::min(names.size(), kMostShown); ++index)
+    text += (index > 0 ? ", " : "") + in_quotes(names[index]);
+  return text + (names.size() > kMostShown ? " and more" : "");
+}
+
+std::unique_ptr<Stored> open_file(const std::string& path) {
+  if (Folder().has_folder(path)) {
+    std::unique_ptr<Stored> stored = open_zarr(std::make_shared<Folder>(path), "");
+    if (stored == nullptr)
+      fail_io("is a folder with no zarr.json, .zarray or .zgroup; name a Zarr array or group");
+    return stored;
+  }
+  std::unique_ptr<Bytes> file = Folder().open(path);
+  if (file == nullptr) fail_io("does not exist; check the path");
+  const auto has_at = [&](int64_t offset, std::string_view mark) {
+    std::string found(mark.size(), '\0');
+    if (offset + std::ssize(mark) <= file->size())
+      file->read(offset, std::as_writable_bytes(std::span(found)));
+    return found == mark;
+  };
+  if (has_at(0, "\x93NUM")) return open_npy(std::move(file));
+  if (has_at(0, "PK")) return open_npz(path);
+  // A block of the user's may come first.
+  for (int64_t offset = 0; offset < file->size(); offset = std::max<int64_t>(2 * offset, 512)) {
+    if (has_at(offset, "\x89HDF\r\n\x1a\n")) return open_hdf5(path);
+  }
+  fail_io("%s; name a Zarr folder, or a .npy, .npz or HDF5 file",
+          file->size() == 0 ? "is empty" : "is of no known format");
+}
+
+void list_below(const Stored& group, const std::string& prefix, int depth,
+                std::vector<StoredEntry>& entries) {
+  for (const std::string& name : group.members()) {
+    if (depth == kDeepestGroup || entries.size() == kMostEntries)
+      fail_io("has groups more than %d deep, or over %d members; look for a link that makes a loop",
+              kDeepestGroup, kMostEntries);
+    std::unique_ptr<Stored> member;
+    StoredEntry entry = {joined_key(prefix, name)};
+    try {
+      member = open_below(group, name);
+      entry = member->entry();
+      entry.name = joined_key(prefix, name);
+    } catch (const Error& error) {
+      entry.problem = error.what();
+    }
+    entries.push_back(entry);
+    if (member != nullptr) list_below(*member, entry.name, depth + 1, entries);
+  }
+}
+
+}  // namespace
+
+void Stored::read(const Box& /*box*/, const Region& /*to*/) const {
+  fail_io("is a group; name an array within it");
+}
+
+std::unique_ptr<Stored> Stored::open(const std::string& /*name*/) const { return nullptr; }
+
+std::unique_ptr<Stored> open_below(const Stored& stored, const std::string& member) {
+  std::unique_ptr<Stored> found;
+  const std::vector<std::string> names = absl::StrSplit(member, '/', absl::SkipEmpty());
+  for (const std::string& name : names) {
+    if (name == "." || name == ".." || name.find('\0') != std::string::npos)
+      fail_io("has a name that leaves the store; use one without %s", in_quotes(name));
+    const Stored& group = found != nullptr ? *found : stored;
+    std::unique_ptr<Stored> next = group.open(name);
+    if (next == nullptr)
+      fail_io("is missing: there is no %s among the members, which are %s", in_quotes(name),
+              some_of(group.members()));
+    found = std::move(next);
+  }
+  if (found == nullptr) fail_io("has an empty name; give one that is not");
+  return found;
+}
+
+std::unique_ptr<Stored> open_stored(const std::string& path, const std::string& member) {
+  std::unique_ptr<Stored> stored = open_file(surviving_path(path));
+  return member.find_first_not_of('/') == std::string::npos ? std::move(stored)
+                                                            : open_below(*stored, member);
+}
+
+std::vector<StoredEntry> entries_of(const Stored& stored) {
+  std::vector<StoredEntry> entries = {stored.entry()};
+  list_below(stored, "", 0, entries);
+  return entries;
+}
+
+std::unique_ptr<Stored> only_array(std::unique_ptr<Stored> stored) {
+  if (stored->entry().is_array) return stored;
+  std::vector<std::string> names;
+  for (const StoredEntry& entry : entries_of(*stored)) {
+    if (entry.is_array || !entry.problem.empty()) names.push_back(entry.name);
+  }
+  if (names.size() != 1)
+    fail_io("is a group, whose arrays are %s; name one as the member", some_of(names));
+  return open_below(*stored, names[0]);
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,71 @@
+#include "shardtensor/io/together.h"
+
+#include "shardtensor/base/hash.h"
+#include "shardtensor/collectives/metadata.h"
+#include "shardtensor/core/factories.h"
+#include "shardtensor/core/tensor_state.h"
+#include "shardtensor/io/problems.h"
+
+namespace shardtensor::internal {
+
+void Together::attempt(absl::FunctionRef<void()> fn) {
+  if (!error_) error_ = error_from([&] { about(subject_, fn); });
+}
+
+void Together::agree(absl::FunctionRef<void()> fn) {
+  attempt(fn);
+  if (const std::optional<Error> error = first_error(gather_on(*group_, operation_), error_))
+    throw Error(*error);
+}
+
+void Together::require_same(const std::string& text) const {
+  const std::vector<uint64_t> hashes =
+      gather_values(*group_, operation_, Hash().add_all(text).value());
+  const auto other = std::ranges::find_if(hashes, [&](uint64_t hash) { return hash != hashes[0]; });
+  if (other == hashes.end()) return;
+  const std::vector<std::string> texts = gather_texts(*group_, operation_, text);
+  const std::string& theirs = texts[other - hashes.begin()];
+  // From the line on which they part.
+  const size_t start =
+      texts[0]
+          .substr(0, std::ranges::mismatch(texts[0], theirs).in1 - texts[0].begin())
+          .rfind('\n') +
+      1;
+  fail(ErrorCode::kMismatch,
+       "%s: rank %d has %s, and rank %d has %s; give all ranks the same arguments and files",
+       operation_, group_->ranks()[0], in_quotes(texts[0].substr(start)),
+       group_->ranks()[other - hashes.begin()], in_quotes(theirs.substr(start)));
+}
+
+JointOutput::JointOutput(Together& ranks, const std::string& path, absl::FunctionRef<void()> check,
+                         absl::FunctionRef<void(const Folder&)> create) {
+  ranks.agree([&] {
+    if (!ranks.is_first()) return;
+    check();
+    staging_ = std::make_unique<Staging>(path);
+    create(Folder(staging_path(path)));
+  });
+  ranks.agree([&] { folder_ = Folder(staging_path(path)); });
+}
+
+void JointOutput::publish(Together& ranks) {
+  ranks.agree();
+  ranks.agree([&] {
+    if (staging_ != nullptr) std::exchange(staging_, nullptr)->publish();
+  });
+}
+
+ShardTensor read_own_part(const Stored& array, const Shape& origin, const ShardSpec& spec) {
+  Box box = spec.local_box();
+  const ShardTensor tensor =
+      wrap(spec, Tensor::empty(box.shape, array.entry().dtype, spec.mesh().device()));
+  if (!spec.mesh().is_member() || box.empty() || fill_if_identity(tensor)) return tensor;
+  for (int dim = 0; dim < origin.size(); ++dim) box.offset[dim] += origin[dim];
+  const Tensor host =
+      tensor.device().is_cpu() ? tensor.local() : Tensor::empty(box.shape, tensor.dtype());
+  array.read(box, host.region());
+  if (!tensor.device().is_cpu()) tensor.local().copy_from(host);
+  return tensor;
+}
+
+}  // namespace shardtensor::internal

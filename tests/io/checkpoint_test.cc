@@ -1,0 +1,148 @@
+#include <shardtensor/io.h>
+#include <sys/resource.h>
+
+#include <csignal>
+#include <filesystem>
+
+#include "tests/support/scratch.h"
+#include "tests/support/training.h"
+
+namespace shardtensor::test {
+namespace {
+
+TEST_CASE("pitfall 27: a checkpoint loads on other ranks, and never as another dtype",
+          "[ranks][devices]") {
+  on_ranks({4}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh all(world, {-1}, on_backend());
+    const DeviceMesh two = DeviceMesh::from_ranks(world, {2}, {3, 1}, on_backend());
+    const ShardTensor ragged =
+        sharded({1, 2, 3, 4, 5, 6}, ShardSpec(all, {3, 2}, {Shard(0)}, {{0, 2, 0, 1}, {}}));
+    const std::string odd = "../zarr.json \xff";
+    CheckpointWriter(world)
+        .add("x", along(all, {257, 1, 2}))
+        .add(odd, ragged)
+        .add("sums", sum(ragged, 0))
+        .add("big", UINT64_MAX)
+        .save(scratch / "run");
+
+    const CheckpointReader saved(world, scratch / "run");
+    EXPECT_EQ(saved.names(), {odd, "big", "sums", "x"});
+    const ShardTensor x = zeros(ShardSpec(two, {3}, {Shard(0)}), DType::kFloat32);
+    saved.restore("x", x);
+    EXPECT_EQ(everywhere(x), {257, 1, 2});
+    EXPECT_ERROR(saved.restore("x", astype(x, DType::kBFloat16)), "\"x\"", "float32 [3]",
+                 "bfloat16 [3]");
+    EXPECT_ERROR(saved.restore("sums", x), "\"sums\"", "[2]", "[3]");
+    EXPECT_ERROR(saved.restore("y", x), "\"y\"", "is missing");
+    EXPECT_EQ(everywhere(saved.tensor("sums", two, {Replicate()})), {9, 12});
+    EXPECT_EQ(everywhere(saved.tensor(odd, two, {Shard(1)})), {1, 2, 3, 4, 5, 6});
+    EXPECT(saved.tensor(odd, all, {Shard(0)}, saved.cuts(odd)).spec() == ragged.spec());
+    EXPECT_EQ(saved.scalar<uint64_t>("big"), UINT64_MAX);
+    EXPECT_ERROR(saved.scalar<int>("big"), "scalar");
+    EXPECT_ERROR(CheckpointWriter(world).add("x", 1).add("x", x), "taken");
+    EXPECT_ERROR(CheckpointWriter(world).add(std::to_string(world.rank()), 1).save(scratch / "run"),
+                 "rank 0 has \"0: int32");
+    EXPECT_ERROR(CheckpointWriter(world).save(scratch / ""), "is not a checkpoint");
+  });
+}
+
+TEST_CASE("training goes on from a checkpoint as if unbroken, on another layout",
+          "[ranks][devices]") {
+  on_ranks({3}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const auto run = [&](bool resumes) {
+      nn::Sequential net{nn::Linear(mesh, 3, 5, kDouble),
+                         nn::BatchNorm(mesh, 5, {.dtype = DType::kFloat64}), nn::Dropout(0.3)};
+      nn::DataParallel model(net, mesh, {.shard_parameters = !resumes});
+      nn::Adam adam(model.parameters(), {.learning_rate = 0.1, .eps = 0.01});
+      PendingSave pending;
+      if (resumes) {
+        const CheckpointReader saved(world, scratch / "run");
+        EXPECT_ERROR(saved.restore("model", nn::Sequential()), "model.0.bias", "no place");
+        saved.restore("model", model);
+        saved.restore("adam", adam);
+        saved.restore("random", Generator::of(world));
+      }
+      for (int step = resumes ? 2 : 0; step < 4; ++step) {
+        if (step == 2 && !resumes)
+          pending = CheckpointWriter(world)
+                        .add("model", model.state_dict())
+                        .add("adam", adam.state_dict())
+                        .add("random", Generator::of(world))
+                        .start_save(scratch / "run");
+        adam.zero_grad();
+        nn::mse_loss(model(wavy({4, 3}, step)), 1).backward();
+        adam.step();
+      }
+      pending.wait();
+      return snapshot(model);
+    };
+    const Values unbroken = run(false);
+    EXPECT_NEAR(run(true), unbroken);
+  });
+}
+
+TEST_CASE("no flipped bit or missing file of a checkpoint gives wrong values") {
+  on_ranks({2}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh mesh(world, {-1});
+    CheckpointWriter(world).add("field", along(mesh, {1, 2, 3})).save(scratch / "run");
+    const auto read = [&] {
+      return values_in(CheckpointReader(world, scratch / "run").tensor("field", mesh, {Shard(0)}));
+    };
+    for (const std::string name : {"run/field/c/0", "run/field/zarr.json", "run/zarr.json"}) {
+      const std::string sound = scratch.get(name);
+      const bool is_of_tensor = name != "run/zarr.json";
+      for (size_t at = 0; at < sound.size(); ++at) {
+        std::string flipped = sound;
+        flipped[at] = static_cast<char>(flipped[at] ^ 1 << at % 8);
+        scratch.put(name, flipped);
+        EXPECT_ERROR(read(), is_of_tensor ? "\"field\"" : "run");
+      }
+      scratch.once([&] { std::filesystem::remove(scratch / name); });
+      EXPECT_ERROR(read(), is_of_tensor ? "\"field\"" : "not a checkpoint");
+      scratch.put(name, sound);
+    }
+    EXPECT_EQ(read(), {1, 2, 3});
+  });
+}
+
+TEST_CASE("a save that runs out of room, is dropped or stops between renames leaves the last one") {
+  on_ranks({2}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh mesh(world, {-1});
+    const std::string path = scratch / "run";
+    const auto number = [&] { return CheckpointReader(world, path).scalar<int>("number"); };
+    EXPECT(!CheckpointReader::exists(world, path));
+    CheckpointWriter(world).add("number", 1).save(path);
+    CheckpointWriter next(world);
+    next.add("number", 2).add("field", zeros(ShardSpec(mesh, {1 << 20}, {Shard(0)})));
+    {
+      const PendingSave dropped = next.start_save(path);
+      EXPECT_ERROR(next.save(path), "another save");
+    }
+    scratch.once([&] {
+      std::filesystem::create_directory(scratch / ".run.part");
+      std::filesystem::rename(path, scratch / ".run.part/old");
+    });
+    EXPECT(CheckpointReader::exists(world, path) && number() == 1);
+
+    rlimit before = {};
+    getrlimit(RLIMIT_FSIZE, &before);
+    scratch.once([&] {
+      const rlimit small = {1 << 20, before.rlim_max};
+      EXPECT(std::signal(SIGXFSZ, SIG_IGN) != SIG_ERR && setrlimit(RLIMIT_FSIZE, &small) == 0);
+    });
+    EXPECT_ERROR(next.save(path), "\"field\"", "cannot be written");
+    EXPECT_ERROR(next.start_save(path).wait(), "\"field\"", "cannot be written");
+    scratch.once([&] { setrlimit(RLIMIT_FSIZE, &before); });
+    EXPECT(number() == 1 && !std::filesystem::exists(scratch / ".run.part"));
+    next.save(path);
+    EXPECT_EQ(number(), 2);
+  });
+}
+
+}  // namespace
+}  // namespace shardtensor::test

@@ -1,0 +1,51 @@
+"""Runs under zarr-python and h5py: writes samples with them, or turns Zarr into .npy or JSON."""
+
+import json
+import sys
+
+import h5py
+import numpy as np
+import zarr
+
+
+def write_samples():
+    values = np.arange(5 * 6 * 7).reshape(5, 6, 7) - 100
+    with h5py.File("in.h5", "w", userblock_size=512) as file:
+        file.attrs.update(title="é", grid=np.eye(2), flag=True, fixed=np.bytes_("ab"), n=2**63)
+        for code in ("?", "i1", ">u2", "i8", "f2", ">f4", "f8", "c8", ">c16"):
+            file.create_dataset(
+                f"g/{code}", data=values.astype(code), chunks=(2, 4, 3), compression="gzip"
+            )
+        file["g/scalar"] = 2.5
+        file["g/scalar"].attrs["unit"] = "K"
+    with h5py.File("odd.h5", "w") as file:
+        file["text"] = "words"
+        file["link"] = h5py.ExternalLink("in.h5", "g/f8")
+        file.create_dataset("raw", (4,), "u1", external=[("in.h5", 0, 4)])
+    inner = zarr.codecs.ShardingCodec(chunk_shape=(1, 2, 2), index_location="start")
+    codecs = [
+        zarr.codecs.TransposeCodec(order=(2, 0, 1)),
+        zarr.codecs.ShardingCodec(chunk_shape=(2, 2, 4), codecs=[inner]),
+        zarr.codecs.GzipCodec(),
+    ]
+    zarr.create((5, 6, 7), store="nested.zarr", chunk_shape=(4, 4, 4), dtype="i2", codecs=codecs)[
+        :
+    ] = values
+
+
+def describe(node):
+    if isinstance(node, zarr.Array):
+        np.save(f"{len(found)}.npy", node[...])
+    found.append({"name": node.path, "attributes": dict(node.attrs)})
+    if isinstance(node, zarr.Group):
+        for _, member in sorted(node.members()):
+            describe(member)
+
+
+if len(sys.argv) == 1:
+    write_samples()
+else:
+    found = []
+    for path in sys.argv[1:]:
+        describe(zarr.open(path, mode="r"))
+    print(json.dumps(found))

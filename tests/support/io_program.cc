@@ -1,0 +1,67 @@
+// io_program copy LIST: loads each line's file and member, sharded along its first or last
+// dimension,
+//   and saves that under the line's third word. The words are between tabs.
+// io_program keep_saving PATH: saves checkpoints for ever, and prints each one's number.
+// io_program check PATH: prints the number of the checkpoint, if all its values are right.
+
+#include <absl/strings/str_split.h>
+#include <shardtensor/io.h>
+
+#include <fstream>
+#include <iostream>
+
+namespace st = shardtensor;
+
+namespace {
+
+void copy_listed(const st::World& world, const std::string& list) {
+  const st::DeviceMesh mesh(world, {-1});
+  std::ifstream lines(list);
+  int turn = 0;
+  for (std::string line; std::getline(lines, line);) {
+    const std::vector<std::string> words = absl::StrSplit(line, '\t');
+    const bool is_scalar = st::load(words[0], mesh, {st::Replicate()}, {words[1]}).ndim() == 0;
+    st::save(words[2],
+             st::load(words[0], mesh, {is_scalar ? st::Replicate() : st::Shard(-(++turn % 2))},
+                      {words[1]}));
+  }
+}
+
+st::ShardTensor field_at(const st::DeviceMesh& mesh, int64_t number) {
+  return st::arange(st::ShardSpec(mesh, {700, 900}, {st::Shard(0)}), {.start = number});
+}
+
+void keep_saving(const st::World& world, const std::string& path) {
+  const st::DeviceMesh mesh(world, {-1});
+  int64_t number = st::CheckpointReader::exists(world, path)
+                       ? st::CheckpointReader(world, path).scalar<int64_t>("number")
+                       : 0;
+  while (true) {
+    st::CheckpointWriter saving(world);
+    saving.add("field", field_at(mesh, ++number));
+    saving.add("number", number);
+    number % 2 == 0 ? saving.save(path) : saving.start_save(path).wait();
+    if (world.rank() == 0) std::cout << number << '\n' << std::flush;
+  }
+}
+
+void check(const st::World& world, const std::string& path) {
+  const st::DeviceMesh mesh(world, {-1});
+  const st::CheckpointReader saved(world, path);
+  const auto number = saved.scalar<int64_t>("number");
+  if (st::all(saved.tensor("field", mesh, {st::Shard(1)}) == field_at(mesh, number)).item<bool>())
+    std::cout << number << '\n';
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const std::vector<std::string> words(argv, argv + argc);
+  if (words.at(1) == "copy") copy_listed(st::World::init(argc, argv), words.at(2));
+  if (words[1] == "keep_saving")
+    st::run_ranks(3, [&](st::World& world) { keep_saving(world, words.at(2)); });
+  if (words[1] == "check") check(st::World::alone(), words.at(2));
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

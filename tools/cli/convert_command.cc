@@ -1,0 +1,51 @@
+#include <absl/flags/flag.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/io/arrays.h"
+#include "tools/cli/file_commands.h"
+#include "tools/common/program.h"
+#include "tools/common/progress.h"
+
+ABSL_FLAG(std::string, member, "", "the array or group to take from a file of several");
+ABSL_FLAG(std::string, chunks, "", "the shape of Zarr's chunks, as in 512x512");
+ABSL_FLAG(int32_t, zstd_level, 1, "Zarr's compression, from 1 to 22, or 0 for none");
+
+namespace shardtensor::tools {
+namespace {
+
+Shape chunks_in(const std::string& text) {
+  std::vector<int64_t> extents;
+  if (text.empty()) return {};
+  for (const absl::string_view word : absl::StrSplit(text, absl::ByAnyChar("x,"))) {
+    if (!absl::SimpleAtoi(word, &extents.emplace_back()))
+      internal::fail_argument("--chunks cannot be \"%s\"; give extents as in 512x512", text);
+  }
+  return extents;
+}
+
+}  // namespace
+
+int convert_command(int argc, char** argv) {
+  constexpr const char* kUsage =
+      "usage: [mpirun] shardtensor convert IN OUT [OPTIONS]\nCopies from Zarr, .npy, .npz or HDF5 "
+      "to OUT, which ends in .zarr or .npy.";
+  std::vector<std::string> paths;
+  const auto body = [&](World& world) {
+    if (paths.size() != 2)
+      internal::fail_argument("convert: got %d paths; give IN and OUT", paths.size());
+    std::optional<Progress> progress;
+    const auto show = [&](int64_t done, int64_t total) {
+      if (!progress) progress.emplace(world, total);
+      progress->update(done);
+    };
+    convert(world, paths[0], paths[1],
+            {absl::GetFlag(FLAGS_member), chunks_in(absl::GetFlag(FLAGS_chunks)),
+             absl::GetFlag(FLAGS_zstd_level), show});
+    if (world.rank() == 0) absl::PrintF("wrote %s\n", paths[1]);
+  };
+  return run_program(Job::kLaunched, argc, argv, kUsage, body, {__FILE__}, &paths);
+}
+
+}  // namespace shardtensor::tools

@@ -1,0 +1,45 @@
+#include <absl/strings/escaping.h>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/io/arrays.h"
+#include "tools/cli/file_commands.h"
+#include "tools/common/program.h"
+
+namespace shardtensor::tools {
+namespace {
+
+void print_entry(const std::string& path, const StoredEntry& entry) {
+  constexpr size_t kLongestAttributes = 400;
+  absl::PrintF("%s: ", absl::Utf8SafeCEscape(entry.name.empty() ? path : entry.name));
+  if (!entry.problem.empty()) {
+    absl::PrintF("%s\n", entry.problem);
+    return;
+  }
+  if (entry.is_array) {
+    absl::PrintF("%s %s, %d bytes", to_string(entry.dtype), to_string(entry.shape),
+                 entry.shape.numel() * item_size(entry.dtype));
+    if (!entry.chunks.empty()) absl::PrintF(", in chunks of %s", to_string(entry.chunks));
+  } else {
+    absl::PrintF("group");
+  }
+  absl::PrintF(" (%s)\n", entry.format);
+  if (entry.attributes != "{}")
+    absl::PrintF("  %s%s\n", entry.attributes.substr(0, kLongestAttributes),
+                 entry.attributes.size() > kLongestAttributes ? "..." : "");
+}
+
+}  // namespace
+
+int inspect_command(int argc, char** argv) {
+  constexpr const char* kUsage =
+      "usage: shardtensor inspect PATH\nLists the arrays, groups and attributes of a Zarr, .npy, "
+      ".npz or HDF5 file.";
+  std::vector<std::string> paths;
+  const auto body = [&](World& /*world*/) {
+    if (paths.size() != 1) internal::fail_argument("inspect: got %d paths; give one", paths.size());
+    for (const StoredEntry& entry : inspect(paths[0])) print_entry(paths[0], entry);
+  };
+  return run_program(Job::kAlone, argc, argv, kUsage, body, {}, &paths);
+}
+
+}  // namespace shardtensor::tools
