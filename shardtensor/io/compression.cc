@@ -59,7 +59,12 @@ size_t by_zstd(std::span<const std::byte> packed, std::span<std::byte> room) {
 
 size_t by_blosc(std::span<const std::byte> packed, std::span<std::byte> room) {
   size_t size = 0;
-  if (blosc_cbuffer_validate(packed.data(), packed.size(), &size) != 0)
+  size_t length = 0;
+  size_t block = 0;
+  // Some writers leave bytes after the end.
+  if (packed.size() >= BLOSC_MIN_HEADER_LENGTH)
+    blosc_cbuffer_sizes(packed.data(), &size, &length, &block);
+  if (length > packed.size() || blosc_cbuffer_validate(packed.data(), length, &size) != 0)
     fail_codec("Blosc", "its header does not fit its length");
   if (size > room.size()) fail_expansion(room.size());
   if (blosc_decompress_ctx(packed.data(), room.data(), size, 1) != static_cast<int>(size))

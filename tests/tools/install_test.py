@@ -35,6 +35,19 @@ int main(int, char** argv) try {
   std::cout << error.what();
 }
 """
+IO_HOST = """
+#include <shardtensor/io.h>
+#include <iostream>
+namespace st = shardtensor;
+int main() try {
+  const st::DeviceMesh mesh(st::World::alone(), {1});
+  st::save("a.zarr", st::arange(st::ShardSpec(mesh, {5}, {st::Shard(0)})));
+  std::cout << sum(st::load("a.zarr", mesh, {st::Shard(0)})).item<int>();
+  st::CheckpointReader(mesh.world(), "a.zarr");
+} catch (const st::Error& error) {
+  std::cout << error.what();
+}
+"""
 CMAKE_LISTS = """
 cmake_minimum_required(VERSION 3.16)
 project(host CXX)
@@ -162,6 +175,21 @@ class InstallTest(ProgramTest):
         self.build_with_cmake("source", self.prefix)
         self.check_host(self.folder / "build/host")
 
+    def test_a_host_links_the_io_part(self):
+        (self.folder / "source").mkdir()
+        (self.folder / "source/host.cc").write_text(IO_HOST)
+        (self.folder / "source/CMakeLists.txt").write_text(
+            CMAKE_LISTS.replace("::shardtensor", "::io")
+        )
+        self.build_with_cmake("source", self.prefix)
+        search = str(self.prefix / "lib/pkgconfig")
+        flags = run(
+            "pkg-config", "--cflags", "--libs", "shardtensor-io", cwd="/", PKG_CONFIG_PATH=search
+        )
+        run("g++", "source/host.cc", "-o", "host", *shlex.split(flags), cwd=self.folder)
+        for program in ("build/host", "./host"):
+            self.assertRegex(self.succeed(program), "^10.*not a checkpoint")
+
     def test_a_host_builds_with_nvcc_and_finds_the_cuda_part(self):
         if not DOUBLE.exists():
             self.skipTest("this build has no CUDA part")
@@ -196,13 +224,15 @@ class InstallTest(ProgramTest):
         self.assertRegex(library.resolve().name, r"\.so\.\d+\.\d+\.\d+$")
         dynamic = run("readelf", "-d", library, cwd="/")
         self.assertIn(f"soname: [{os.readlink(library)}]", dynamic)
-        self.assertNotRegex(dynamic, "RPATH|RUNPATH")
+        self.assertNotRegex(dynamic, "RPATH|RUNPATH|hdf5|zstd|blosc|zip")
 
         exported = symbols("-D", library, kinds="A-Za-z")
         ours = r"_Z(N[KRO]*|T[ISV]N)11shardtensor"
         self.assertEqual([name for key, name in exported.items() if not re.match(ours, key)], [])
         helpers = (re.match(r"shardtensor::internal::(\w+)", name) for name in exported.values())
-        self.assertEqual({match[1] for match in helpers if match}, TEMPLATE_HELPERS)
+        needed = run("nm", "-DCu", library.with_name("libshardtensor_io.so"), cwd="/")
+        for_io = set(re.findall(r" U shardtensor::internal::(\w+)", needed))
+        self.assertEqual({match[1] for match in helpers if match}, TEMPLATE_HELPERS | for_io)
         # That one has the whole library in it, with nothing hidden.
         defined = symbols("-D", BRIDGE, kinds="T")
         public = {
