@@ -1,7 +1,8 @@
 #pragma once
 
-// Arrays and checkpoints in files. This is a library of its own, shardtensor_io.
+// Arrays, checkpoints and data sets in files. This is a library of its own, shardtensor_io.
 
 #include "shardtensor/io/arrays.h"
 #include "shardtensor/io/checkpoint.h"
+#include "shardtensor/io/data/loader.h"
 #include "shardtensor/shardtensor.h"

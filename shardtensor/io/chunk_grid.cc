@@ -62,12 +62,14 @@ Shape contiguous_chunks(const Shape& shape, int64_t item_bytes, int64_t bytes) {
   return chunks;
 }
 
-void for_each_on_threads(int64_t count, int64_t bytes, absl::FunctionRef<void(int64_t)> fn) {
+void for_each_on_threads(int64_t count, int64_t bytes, absl::FunctionRef<void(int64_t)> fn,
+                         int least_cores) {
   constexpr int64_t kAllBytes = 64 << 20;
   constexpr int64_t kLeastBytesPerThread = 256 << 10;
   bytes = std::max<int64_t>(bytes, 1);
-  const auto threads = std::min<int64_t>(
-      {kernel_threads(), kAllBytes / bytes, count / ceil_div(kLeastBytesPerThread, bytes)});
+  const auto threads =
+      std::min<int64_t>({std::max(kernel_threads(), least_cores), kAllBytes / bytes,
+                         count / ceil_div(kLeastBytesPerThread, bytes)});
   std::atomic<int64_t> next = 0;
   std::atomic<bool> has_failed = false;
   std::exception_ptr failure;

@@ -27,7 +27,9 @@ Shape even_chunks(const Shape& shape, int64_t item_bytes, int64_t bytes);
 Shape contiguous_chunks(const Shape& shape, int64_t item_bytes, int64_t bytes);
 
 /// Calls `fn` on each number below `count`, on this rank's cores, but on few enough that all calls
-/// together have about 64 MiB if each has `bytes`. Throws the first error.
-void for_each_on_threads(int64_t count, int64_t bytes, absl::FunctionRef<void(int64_t)> fn);
+/// together have about 64 MiB if each has `bytes`. Throws the first error. Calls that mostly wait
+/// can ask for `least_cores`.
+void for_each_on_threads(int64_t count, int64_t bytes, absl::FunctionRef<void(int64_t)> fn,
+                         int least_cores = 1);
 
 }  // namespace shardtensor::internal

@@ -1,5 +1,7 @@
 #include "shardtensor/io/json.h"
 
+#include <algorithm>
+
 #include "shardtensor/io/problems.h"
 
 namespace shardtensor::internal {
@@ -30,6 +32,40 @@ Json parse_object(std::string_view text, const std::string& name) {
   } catch (const Json::exception& error) {
     fail_io("has damaged JSON in %s (%s); write or copy it again", name, in_quotes(error.what()));
   }
+}
+
+void fail_field(const char* field, const Json& value, const char* wanted) {
+  fail_io("has the %s %s, and needs %s", field, in_quotes(text_of(value)), wanted);
+}
+
+const Json& field_of(const Json& object, const char* name) {
+  static const Json kAbsent;
+  return object.is_object() && object.contains(name) ? object[name] : kAbsent;
+}
+
+std::string name_of(const Json& extension) {
+  const Json& name = extension.is_string() ? extension : field_of(extension, "name");
+  return name.is_string() ? name.get<std::string>() : text_of(extension);
+}
+
+Shape extents_in(const char* field, const Json& list) {
+  const auto is_extent = [](const Json& value) {
+    return value.is_number_unsigned() && value.get<uint64_t>() <= INT64_MAX;
+  };
+  if (!list.is_array() || list.size() > kMaxDims ||
+      !std::all_of(list.begin(), list.end(), is_extent))
+    fail_field(field, list, "a list of at most 16 whole numbers that are not negative");
+  const Shape shape = list.get<std::vector<int64_t>>();
+  check_shape("is absurdly large", shape, item_size(DType::kComplex128));
+  return shape;
+}
+
+DType dtype_named(const std::string& name) {
+  for (int index = 0; index < kDTypeCount; ++index) {
+    if (to_string(static_cast<DType>(index)) == name) return static_cast<DType>(index);
+  }
+  fail_io("holds elements that no dtype matches (%s); save booleans, or numbers of up to 64 bits",
+          in_quotes(name));
 }
 
 std::string text_of(const Json& value, int indent) {

@@ -17,7 +17,16 @@ std::string in_quotes(std::string_view text) {
          (text.size() > kLongest ? "...\"" : "\"");
 }
 
+std::string some_of(const std::vector<std::string>& names) {
+  constexpr size_t kMostShown = 20;
+  std::string text = names.empty() ? "none" : "";
+  for (size_t index = 0; index < std::min(names.size(), kMostShown); ++index)
+    text += (index > 0 ? ", " : "") + in_quotes(names[index]);
+  return text + (names.size() > kMostShown ? " and more" : "");
+}
+
 void about(const std::string& subject, absl::FunctionRef<void()> fn) {
+  if (subject.empty()) return fn();
   try {
     fn();
   } catch (const Error& error) {

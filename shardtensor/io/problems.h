@@ -6,6 +6,7 @@
 #include <absl/functional/function_ref.h>
 
 #include <string>
+#include <vector>
 
 #include "shardtensor/base/fail.h"
 
@@ -22,7 +23,10 @@ template <typename... Args>
 /// With what is not printable escaped, and cut short if it is long.
 std::string in_quotes(std::string_view text);
 
-/// Starts the errors of `fn` with `subject`.
+/// The first few, in quotes.
+std::string some_of(const std::vector<std::string>& names);
+
+/// Starts the errors of `fn` with `subject`, unless that is empty.
 void about(const std::string& subject, absl::FunctionRef<void()> fn);
 
 /// As in `load: "a.zarr", member "u",`.

@@ -14,19 +14,15 @@ namespace {
 constexpr int kDeepestGroup = 32;
 constexpr size_t kMostEntries = 1000000;
 
-std::string some_of(const std::vector<std::string>& names) {
-  constexpr size_t kMostShown = 20;
-  std::string text = names.empty() ? "none" : "";
-  for (size_t index = 0; index < std::min(names.size(), kMostShown); ++index)
-    text += (index > 0 ? ", " : "") + in_quotes(names[index]);
-  return text + (names.size() > kMostShown ? " and more" : "");
-}
-
 std::unique_ptr<Stored> open_file(const std::string& path) {
   if (Folder().has_folder(path)) {
-    std::unique_ptr<Stored> stored = open_zarr(std::make_shared<Folder>(path), "");
+    const auto folder = std::make_shared<const Folder>(path);
+    std::unique_ptr<Stored> stored = open_zarr(folder, "");
+    if (stored == nullptr) stored = open_memmaps(folder, "");
     if (stored == nullptr)
-      fail_io("is a folder with no zarr.json, .zarray or .zgroup; name a Zarr array or group");
+      fail_io(
+          "is a folder with no zarr.json, .zarray, .zgroup or meta.json; name a Zarr array or "
+          "group");
     return stored;
   }
   std::unique_ptr<Bytes> file = Folder().open(path);
@@ -75,7 +71,8 @@ void Stored::read(const Box& /*box*/, const Region& /*to*/) const {
 
 std::unique_ptr<Stored> Stored::open(const std::string& /*name*/) const { return nullptr; }
 
-std::unique_ptr<Stored> open_below(const Stored& stored, const std::string& member) {
+std::unique_ptr<Stored> open_below(const Stored& stored, const std::string& member,
+                                   bool may_be_missing) {
   std::unique_ptr<Stored> found;
   const std::vector<std::string> names = absl::StrSplit(member, '/', absl::SkipEmpty());
   for (const std::string& name : names) {
@@ -83,6 +80,7 @@ std::unique_ptr<Stored> open_below(const Stored& stored, const std::string& memb
       fail_io("has a name that leaves the store; use one without %s", in_quotes(name));
     const Stored& group = found != nullptr ? *found : stored;
     std::unique_ptr<Stored> next = group.open(name);
+    if (next == nullptr && may_be_missing) return nullptr;
     if (next == nullptr)
       fail_io("is missing: there is no %s among the members, which are %s", in_quotes(name),
               some_of(group.members()));

@@ -38,12 +38,16 @@ std::vector<StoredEntry> entries_of(const Stored& stored);
 /// `stored` if it is an array, or else the only array below it.
 std::unique_ptr<Stored> only_array(std::unique_ptr<Stored> stored);
 
-std::unique_ptr<Stored> open_below(const Stored& stored, const std::string& member);
+std::unique_ptr<Stored> open_below(const Stored& stored, const std::string& member,
+                                   bool may_be_missing = false);
 
 // The formats.
 std::unique_ptr<Stored> open_npy(std::unique_ptr<Bytes> bytes);
 std::unique_ptr<Stored> open_npz(const std::string& path);
 std::unique_ptr<Stored> open_hdf5(const std::string& path);
+/// TensorDict's memory-mapped folders. Null if `key` has no meta.json.
+std::unique_ptr<Stored> open_memmaps(const std::shared_ptr<const Folder>& folder,
+                                     const std::string& key);
 /// Null if `key` has no Zarr metadata. A missing chunk is an error if `needs_all_chunks`.
 std::unique_ptr<Stored> open_zarr(const std::shared_ptr<const Folder>& folder,
                                   const std::string& key, bool needs_all_chunks = false);

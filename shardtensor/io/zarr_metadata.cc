@@ -17,35 +17,8 @@ namespace {
 constexpr int64_t kLargestShardIndex = 64 << 20;
 constexpr size_t kMostCodecs = 16;
 
-[[noreturn]] void fail_field(const char* field, const Json& value, const char* wanted) {
-  fail_io("has the %s %s, and needs %s", field, in_quotes(text_of(value)), wanted);
-}
-
-const Json& field_of(const Json& object, const char* name) {
-  static const Json kAbsent;
-  return object.is_object() && object.contains(name) ? object[name] : kAbsent;
-}
-
-// An extension is a name, or an object with a name and a configuration.
-std::string name_of(const Json& extension) {
-  const Json& name = extension.is_string() ? extension : field_of(extension, "name");
-  return name.is_string() ? name.get<std::string>() : text_of(extension);
-}
-
 const Json& setting_of(const Json& extension, const char* name) {
   return field_of(field_of(extension, "configuration"), name);
-}
-
-Shape extents_in(const char* field, const Json& list) {
-  const auto is_extent = [](const Json& value) {
-    return value.is_number_unsigned() && value.get<uint64_t>() <= INT64_MAX;
-  };
-  if (!list.is_array() || list.size() > kMaxDims ||
-      !std::all_of(list.begin(), list.end(), is_extent))
-    fail_field(field, list, "a list of at most 16 whole numbers that are not negative");
-  const Shape shape = list.get<std::vector<int64_t>>();
-  check_shape("is absurdly large", shape, item_size(DType::kComplex128));
-  return shape;
 }
 
 Shape chunks_in(const Json& list, const Shape& shape) {
@@ -192,14 +165,6 @@ char separator_in(const Json& value, char otherwise) {
   if (value.is_null()) return otherwise;
   if (value != "." && value != "/") fail_field("separator", value, ". or /");
   return value.get<std::string>()[0];
-}
-
-DType dtype_named(const std::string& name) {
-  for (int index = 0; index < kDTypeCount; ++index) {
-    if (to_string(static_cast<DType>(index)) == name) return static_cast<DType>(index);
-  }
-  fail_io("holds elements that no dtype matches (%s); save booleans, or numbers of up to 64 bits",
-          in_quotes(name));
 }
 
 void check_extensions(const Json& root) {

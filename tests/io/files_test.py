@@ -116,6 +116,18 @@ class FilesTest(ProgramTest):
         os.truncate(self.folder / "in.h5", 3000)
         self.refuse(COMMAND, "inspect", "in.h5", saying=["in.h5", "truncated"])
 
+    def test_every_format_and_layout_gives_the_same_windows(self):
+        self.other_tools()
+        (text,) = {
+            self.succeed(IO, "samples", path, kind)
+            for kind in ("npz", "h5", "zarr")
+            for path in ("each", f"stack.{kind}")
+        }
+        windows = np.array(text.split(), int).reshape(4, 3)
+        np.testing.assert_array_equal(
+            windows, 10 * np.arange(4)[:, None] + (windows[:, :1] + range(3)) % 10
+        )
+
     def test_convert_goes_there_and_back(self):
         array = np.asfortranarray(np.random.default_rng(0).random((3001, 1500)).astype(">f8"))
         np.savez(self.folder / "in.npz", field=array, other=VALUES)

@@ -1,6 +1,7 @@
 """Runs under zarr-python and h5py: writes samples with them, or turns Zarr into .npy or JSON."""
 
 import json
+import os
 import sys
 
 import h5py
@@ -18,6 +19,13 @@ def write_samples():
             )
         file["g/scalar"] = 2.5
         file["g/scalar"].attrs["unit"] = "K"
+    stack = np.arange(40, dtype="i2").reshape(4, 10)
+    os.mkdir("each")
+    for name, x in [("stack", stack), *((f"each/{index}", row) for index, row in enumerate(stack))]:
+        np.savez_compressed(f"{name}.npz", x=x)
+        zarr.save_group(f"{name}.zarr", x=x, zarr_format=2)
+        with h5py.File(f"{name}.h5", "w") as file:
+            file["x"] = x
     with h5py.File("odd.h5", "w") as file:
         file["text"] = "words"
         file["link"] = h5py.ExternalLink("in.h5", "g/f8")

@@ -1,6 +1,7 @@
 // io_program copy LIST: loads each line's file and member, sharded along its first or last
 // dimension,
 //   and saves that under the line's third word. The words are between tabs.
+// io_program samples PATH FORMAT: prints the field "x" of each sample, in a window of 3 rows.
 // io_program keep_saving PATH: saves checkpoints for ever, and prints each one's number.
 // io_program check PATH: prints the number of the checkpoint, if all its values are right.
 
@@ -24,6 +25,17 @@ void copy_listed(const st::World& world, const std::string& list) {
     st::save(words[2],
              st::load(words[0], mesh, {is_scalar ? st::Replicate() : st::Shard(-(++turn % 2))},
                       {words[1]}));
+  }
+}
+
+void print_samples(const std::string& path, const std::string& format) {
+  const auto open = format == "npz"  ? st::data::numpy_reader
+                    : format == "h5" ? st::data::hdf5_reader
+                                     : st::data::zarr_reader;
+  const st::data::Reader reader = open(path, {.subsampling = {3, {"x"}}}, {});
+  for (int64_t index = 0; index < reader.size(); ++index) {
+    for (const int16_t value : reader[index]["x"].plain().to_vector<int16_t>())
+      std::cout << value << ' ';
   }
 }
 
@@ -60,6 +72,7 @@ int main(int argc, char** argv) try {
   if (words.at(1) == "copy") copy_listed(st::World::init(argc, argv), words.at(2));
   if (words[1] == "keep_saving")
     st::run_ranks(3, [&](st::World& world) { keep_saving(world, words.at(2)); });
+  if (words[1] == "samples") print_samples(words.at(2), words.at(3));
   if (words[1] == "check") check(st::World::alone(), words.at(2));
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -1,0 +1,200 @@
+#include <algorithm>
+#include <filesystem>
+#include <mutex>
+
+#include "shardtensor/io/data/reader_state.h"
+#include "shardtensor/io/json.h"
+#include "shardtensor/io/problems.h"
+
+namespace shardtensor {
+
+using namespace internal;
+
+namespace {
+
+void flatten_attribute(const Json& value, const Shape& shape, int depth,
+                       std::vector<const Json*>& leaves) {
+  if (depth == shape.size() && !value.is_array()) return leaves.push_back(&value);
+  if (depth == shape.size() || !value.is_array() ||
+      static_cast<int64_t>(value.size()) != shape[depth])
+    fail_io("has lists of unequal length; store it as arrays");
+  for (const Json& entry : value) flatten_attribute(entry, shape, depth + 1, leaves);
+}
+
+Tensor attribute_tensor(const Json& value) {
+  Shape shape;
+  for (const Json* next = &value; next != nullptr && next->is_array();
+       next = next->empty() ? nullptr : &next->front())
+    shape.push_back(static_cast<int64_t>(next->size()));
+  std::vector<const Json*> leaves;
+  flatten_attribute(value, shape, 0, leaves);
+  std::vector<int64_t> integers;
+  std::vector<float> reals;
+  for (const Json* leaf : leaves) {
+    const bool is_special = *leaf == "NaN" || *leaf == "Infinity" || *leaf == "-Infinity";
+    if (!leaf->is_number() && !leaf->is_boolean() && !is_special)
+      fail_io("has %s, which is not a number; leave it out of the fields",
+              in_quotes(text_of(*leaf)));
+    reals.push_back(is_special ? std::stof(leaf->get<std::string>()) : leaf->get<float>());
+    if (leaf->is_number_unsigned() && leaf->get<uint64_t>() > INT64_MAX)
+      fail_io("is beyond int64; store it as an array");
+    if (leaf->is_boolean()) integers.push_back(leaf->get<bool>() ? 1 : 0);
+    if (leaf->is_number_integer()) integers.push_back(leaf->get<int64_t>());
+  }
+  if (leaves.empty() || integers.size() != leaves.size()) return from_vector(reals, shape);
+  return from_vector(integers, shape)
+      .astype(std::ranges::all_of(leaves, &Json::is_boolean) ? DType::kBool : DType::kInt64);
+}
+
+// Null if there is none such.
+Field array_in(const Stored& group, const std::string& name) {
+  Field found;
+  about("has a field " + in_quotes(name) + " that",
+        [&] { found = open_below(group, name, /*may_be_missing=*/true); });
+  return found != nullptr && found->entry().is_array ? found : nullptr;
+}
+
+class ArraySource final : public SampleSource {
+ public:
+  ArraySource(const std::string& path, const std::string& pattern, data::FieldOptions options)
+      : options_(std::move(options)) {
+    const auto has = [&](const char* file) {
+      return std::filesystem::exists(std::filesystem::path(path) / file);
+    };
+    is_stack_ = !std::filesystem::is_directory(path) || has("zarr.json") || has(".zgroup") ||
+                has(".zarray");
+    paths_ = is_stack_ ? std::vector{path} : paths_matching(path, pattern);
+    size_ = std::ssize(paths_);
+    for (auto& [name, tensor] : options_.defaults) tensor = tensor.to(Device::cpu());
+    about(is_stack_ ? "" : "has a first sample " + in_quotes(paths_[0]) + " that",
+          [&] { look_into(*group_at(0)); });
+  }
+
+  int64_t size() const override { return size_; }
+  std::string path_of(int64_t index) const override { return paths_[is_stack_ ? 0 : index]; }
+
+  SamplePlan plan(int64_t index, Draws& draws) const override {
+    const Field group = group_at(is_stack_ ? 0 : index);
+    const auto array = [&](const std::string& name) {
+      Field found = array_in(*group, name);
+      if (found == nullptr || !is_stack_) return found;
+      if (const Shape& shape = found->entry().shape; shape.empty() || shape[0] != size_)
+        fail_io("has a field %s of shape %s, in a stack of %d samples; leave it out of the fields",
+                in_quotes(name), to_string(shape), size_);
+      return layer_of(found, index);
+    };
+    const std::map<std::string, Field> targets = windowed_targets(array, draws);
+    SamplePlan plan = {{}, file_metadata(path_of(index))};
+    if (is_stack_) plan.metadata["sample_index"] = index;
+    for (const std::string& name : options_.fields) {
+      const Field field = targets.contains(name) ? targets.at(name) : array(name);
+      plan.fields[{name}] = field != nullptr ? field : substitute_for(*group, name);
+    }
+    return plan;
+  }
+
+  void close() override {
+    const std::lock_guard lock(mutex_);
+    groups_.clear();
+  }
+
+ private:
+  void look_into(const Stored& group) {
+    const std::vector<std::string> members = group.members();
+    if (options_.fields.empty()) {
+      std::ranges::copy_if(
+          members, std::back_inserter(options_.fields),
+          [&](const std::string& name) { return array_in(group, name) != nullptr; });
+    }
+    if (options_.fields.empty())
+      fail_io("has no arrays of its own; name the fields, or a folder of samples");
+    if (!is_stack_) return;
+    std::vector<std::string> candidates = options_.fields;
+    candidates.insert(candidates.end(), members.begin(), members.end());
+    for (const std::string& name :
+         options_.index_key.empty() ? candidates : std::vector{options_.index_key}) {
+      const Field first = array_in(group, name);
+      if (first == nullptr || first->entry().shape.empty()) continue;
+      size_ = first->entry().shape[0];
+      if (size_ > 0) return;
+    }
+    fail_io(
+        "has no array with samples along its first dimension; check the fields and the index_key");
+  }
+
+  Field group_at(int64_t index) const {
+    constexpr size_t kMostOpen = 64;
+    std::unique_lock lock(mutex_);
+    if (groups_.contains(index)) return groups_.at(index);
+    lock.unlock();
+    Field group = open_stored(paths_[index]);
+    if (group->entry().is_array)
+      fail_io("is a bare array; put it in a group, or read it with load");
+    lock.lock();
+    if (groups_.size() < kMostOpen) groups_[index] = group;
+    return group;
+  }
+
+  std::map<std::string, Field> windowed_targets(absl::FunctionRef<Field(const std::string&)> array,
+                                                Draws& draws) const {
+    std::map<std::string, Field> targets;
+    std::optional<RowWindow> window;
+    for (const std::string& name : options_.subsampling.target_keys) {
+      const Field target = array(name);
+      if (target == nullptr) continue;
+      const Shape& shape = target->entry().shape;
+      if (shape.empty() || (window && shape[0] != window->length))
+        fail_io("has a target %s of shape %s; all targets need rows, and as many as the first",
+                in_quotes(name), to_string(shape));
+      if (!window) window = draws.window(options_.subsampling.n_points, shape[0]);
+      targets[name] = rows_of(target, *window);
+    }
+    return targets;
+  }
+
+  Field substitute_for(const Stored& group, const std::string& name) const {
+    const Json attributes = Json::parse(group.entry().attributes);
+    Tensor tensor = options_.defaults.contains(name) ? options_.defaults.at(name) : Tensor();
+    if (attributes.contains(name))
+      about("has an attribute " + in_quotes(name) + " that",
+            [&] { tensor = attribute_tensor(attributes[name]); });
+    if (tensor.defined()) return field_of(tensor);
+    std::vector<std::string> available = group.members();
+    for (const auto& [key, value] : attributes.items()) available.push_back(key);
+    fail_io("has no field %s, but %s; give it a default", in_quotes(name), some_of(available));
+  }
+
+  data::FieldOptions options_;
+  bool is_stack_ = false;
+  std::vector<std::string> paths_;
+  int64_t size_ = 0;
+  mutable std::mutex mutex_;
+  mutable std::map<int64_t, Field> groups_;
+};
+
+data::Reader array_reader(const char* name, const char* pattern, const std::string& path,
+                          const data::FieldOptions& fields, const data::ReaderOptions& options) {
+  return make_reader(name, path, options, [&] {
+    return std::make_unique<ArraySource>(path, options.pattern.empty() ? pattern : options.pattern,
+                                         fields);
+  });
+}
+
+}  // namespace
+
+data::Reader data::zarr_reader(const std::string& path, const FieldOptions& fields,
+                               const ReaderOptions& options) {
+  return array_reader("zarr_reader", "*.zarr", path, fields, options);
+}
+
+data::Reader data::numpy_reader(const std::string& path, const FieldOptions& fields,
+                                const ReaderOptions& options) {
+  return array_reader("numpy_reader", "*.npz", path, fields, options);
+}
+
+data::Reader data::hdf5_reader(const std::string& path, const FieldOptions& fields,
+                               const ReaderOptions& options) {
+  return array_reader("hdf5_reader", "*.h5", path, fields, options);
+}
+
+}  // namespace shardtensor

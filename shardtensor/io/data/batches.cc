@@ -1,0 +1,55 @@
+#include "shardtensor/collectives/metadata.h"
+#include "shardtensor/core/from_local.h"
+#include "shardtensor/io/data/loader.h"
+#include "shardtensor/io/problems.h"
+#include "shardtensor/io/together.h"
+#include "shardtensor/mesh/mesh_state.h"
+#include "shardtensor/tensor/restride.h"
+
+namespace shardtensor::data {
+
+using namespace internal;
+
+ShardTensor stack_field(const Batch& batch, const std::string& field, const DeviceMesh& replicas) {
+  struct Piece {
+    int64_t samples;
+    int64_t dtype;
+    ShapeRecord shape;
+  };
+  ProcessGroup& group = replicas.state().require_audience("stack_field");
+  Tensor local;
+  Together("stack_field", group, subject_of("stack_field", field)).agree([&] {
+    for (int64_t index = 0; index < std::ssize(batch); ++index) {
+      const Tensor& tensor = batch[index][field].plain();
+      if (index == 0)
+        local = Tensor::empty(with_dim(tensor.shape(), 0, std::ssize(batch)), tensor.dtype(),
+                              replicas.device());
+      about("differs between samples, which collate_balanced allows:",
+            [&] { local.select(0, index).copy_from(tensor); });
+    }
+  });
+  // A replica with no samples learns their shape from the others.
+  const Piece own = {std::ssize(batch), static_cast<int64_t>(local.dtype()),
+                     ShapeRecord(local.shape())};
+  for (const Piece& piece : gather_values(group, "stack_field", own)) {
+    if (!local.defined() && piece.samples > 0)
+      local = Tensor::empty(with_extent(piece.shape.shape(), 0, 0), static_cast<DType>(piece.dtype),
+                            replicas.device());
+  }
+  if (!local.defined()) fail_argument("stack_field: no replica has a sample; pass a batch");
+  return from_local(local, replicas, {Shard(0)});
+}
+
+void record_stream(const nn::Value& value, Stream stream) {
+  using enum nn::Value::Kind;
+  if (value.kind() == kTensor) value.tensor().record_stream(stream);
+  if (value.kind() == kPlain && value.plain().defined()) value.plain().record_stream(stream);
+  if (value.kind() == kList) {
+    for (const nn::Value& entry : value.list()) record_stream(entry, stream);
+  }
+  if (value.kind() == kMap) {
+    for (const auto& [name, entry] : value.map()) record_stream(entry, stream);
+  }
+}
+
+}  // namespace shardtensor::data

@@ -1,0 +1,207 @@
+#include "shardtensor/io/data/loader.h"
+
+#include <deque>
+#include <future>
+#include <mutex>
+#include <numeric>
+
+#include "shardtensor/base/cuda/events.h"
+#include "shardtensor/collectives/world_state.h"
+#include "shardtensor/io/data/reading_threads.h"
+#include "shardtensor/io/problems.h"
+#include "shardtensor/io/together.h"
+#include "shardtensor/mesh/mesh_state.h"
+
+namespace shardtensor {
+namespace internal {
+namespace {
+
+constexpr int64_t kSideStreams = 4;
+
+// What one seed is for.
+enum class Purpose : uint8_t { kOrder, kWindows, kTransform };
+
+// Tensors that were made on them may outlive any loader, so they last as long as the process.
+Stream side_stream(Device device, int64_t turn) {
+  static std::mutex mutex;
+  static auto& streams = *new std::map<std::pair<std::string, int64_t>, Stream>;
+  const std::lock_guard lock(mutex);
+  const std::pair key(to_string(device), turn % kSideStreams);
+  if (!streams.contains(key)) streams[key] = cuda::driver().create_stream(device);
+  return streams[key];
+}
+
+}  // namespace
+
+class LoaderState {
+ public:
+  LoaderState(data::Reader reader, data::LoaderOptions options)
+      : reader_(std::move(reader)), options_(std::move(options)) {
+    if (options_.batch_size < 1 || options_.workers < 1 || options_.prefetch_factor < 0)
+      fail_argument(
+          "Loader: got a batch size of %d, %d workers and a prefetch factor of %d; give at least "
+          "1, 1 and 0",
+          options_.batch_size, options_.workers, options_.prefetch_factor);
+    if (options_.replicas && options_.replicas->shape().size() != 1)
+      fail_argument("Loader: the replicas are %s; give a mesh of one axis",
+                    to_string(*options_.replicas));
+    const std::optional<DeviceMesh>& mesh = reader_.state().options.mesh;
+    if (mesh && options_.replicas && mesh->size() > 1 && options_.replicas->size() > 1 &&
+        (*mesh == *options_.replicas || mesh->state().family.size() == mesh->size()))
+      fail_argument(
+          "Loader: the reader's mesh would span several replicas; give it and the replicas "
+          "different axes of one mesh");
+    if (mesh) options_.device = mesh->device();
+    if (mesh || options_.replicas) world_ = (mesh ? *mesh : *options_.replicas).world();
+    set_epoch(0, 0);
+  }
+
+  int64_t size() const {
+    return options_.drop_last ? reader_.size() / options_.batch_size
+                              : ceil_div(reader_.size(), options_.batch_size);
+  }
+
+  void set_epoch(int64_t epoch, int64_t first_batch) {
+    stop();
+    if (world_) {
+      Together("Loader", world_->state().control(), "")
+          .require_same(absl::StrFormat(
+              "batch %d of epoch %d, with %d samples in batches of %d and the seed %d", first_batch,
+              epoch, reader_.size(), options_.batch_size, options_.seed));
+    }
+    if (first_batch < 0 || first_batch > size())
+      fail_argument("Loader: there is no batch %d among %d", first_batch, size());
+    epoch_ = epoch;
+    submitted_ = taken_ = first_batch;
+    order_.resize(reader_.size());
+    std::iota(order_.begin(), order_.end(), 0);
+    Draws draws(seed_for(Purpose::kOrder), epoch, 0);
+    for (int64_t left = std::ssize(order_); options_.shuffle && left > 1; --left)
+      std::swap(order_[left - 1], order_[draws.below(left)]);
+  }
+
+  std::optional<data::Batch> next() {
+    if (taken_ == size()) return std::nullopt;
+    if (threads_ == nullptr) start();
+    read_ahead();
+    std::vector<std::future<HostSample>> reads = std::move(ahead_.front());
+    ahead_.pop_front();
+    const std::span<const int64_t> indices = own_indices(taken_++);
+    std::vector<HostSample> samples;
+    together([&] {
+      for (std::future<HostSample>& read : reads) samples.push_back(read.get());
+    });
+    data::Batch batch;
+    const auto finish_all = [&] {
+      for (const HostSample& sample : samples)
+        batch.push_back(finished(sample, indices[batch.size()]));
+    };
+    options_.transform ? together(finish_all) : finish_all();
+    return batch;
+  }
+
+  void close() {
+    stop();
+    taken_ = size();
+    reader_.close();
+  }
+
+ private:
+  uint64_t seed_for(Purpose purpose) const {
+    return Hash().add(options_.seed).add(purpose).value();
+  }
+
+  void together(absl::FunctionRef<void()> fn) const { world_ ? world_->agree(fn) : fn(); }
+
+  // The pieces are those of the default cuts.
+  std::span<const int64_t> own_indices(int64_t batch) const {
+    const int64_t first = batch * options_.batch_size;
+    const int64_t count = std::min(options_.batch_size, reader_.size() - first);
+    const Box own = options_.replicas
+                        ? ShardSpec(*options_.replicas, {count}, {Shard(0)}).local_box()
+                        : whole({count});
+    return std::span(order_).subspan(first + own.offset[0], own.shape[0]);
+  }
+
+  void start() {
+    threads_ = std::make_unique<ReadingThreads>(options_.workers);
+    // A transform may use what the program has made by now.
+    for (int64_t turn = 0; turn < kSideStreams && !options_.device.is_cpu(); ++turn)
+      cuda::Event(current_stream(options_.device)).hold(side_stream(options_.device, turn));
+  }
+
+  void stop() {
+    threads_ = nullptr;
+    ahead_.clear();
+  }
+
+  void read_ahead() {
+    const bool is_for_gpu = !options_.device.is_cpu();
+    const int64_t batches = std::max<int64_t>(
+        options_.prefetch_factor, is_for_gpu ? ceil_div(kSideStreams, options_.batch_size) : 0);
+    const ReaderState& reader = reader_.state();
+    const Device pin_for = is_for_gpu ? options_.device : reader.options.pin_for;
+    for (; submitted_ < std::min(size(), taken_ + 1 + batches); ++submitted_) {
+      std::vector<std::future<HostSample>>& reads = ahead_.emplace_back();
+      for (const int64_t index : own_indices(submitted_)) {
+        const Draws draws(Hash().add(seed_for(Purpose::kWindows)).add(reader.options.seed).value(),
+                          epoch_, index);
+        reads.push_back(
+            threads_->submit([=, &reader] { return reader.read(index, draws, pin_for); }));
+      }
+    }
+  }
+
+  data::Sample finished(const HostSample& host, int64_t index) {
+    const auto prepared = [&] {
+      data::Sample sample = host.finished(options_.device);
+      if (!options_.transform) return sample;
+      return options_.transform(
+          std::move(sample),
+          Generator(Hash().add(seed_for(Purpose::kTransform)).add(epoch_).add(index).value()));
+    };
+    if (options_.device.is_cpu()) return prepared();
+    const Stream compute = current_stream(options_.device);
+    const Stream side = side_stream(options_.device, turn_++);
+    const StreamGuard guard(side);
+    data::Sample sample = prepared();
+    cuda::Event(side).hold(compute);
+    data::record_stream(nn::List{sample.fields, sample.metadata}, compute);
+    return sample;
+  }
+
+  data::Reader reader_;
+  data::LoaderOptions options_;
+  std::optional<World> world_;
+  int64_t epoch_ = 0;
+  std::vector<int64_t> order_;
+  // Of batches.
+  int64_t submitted_ = 0;
+  int64_t taken_ = 0;
+  int64_t turn_ = 0;
+  std::deque<std::vector<std::future<HostSample>>> ahead_;
+  // Last, so that they end first.
+  std::unique_ptr<ReadingThreads> threads_;
+};
+
+}  // namespace internal
+
+namespace data {
+
+using namespace internal;
+
+Loader::Loader(Reader reader, LoaderOptions options)
+    : state_(std::make_unique<LoaderState>(std::move(reader), std::move(options))) {}
+Loader::Loader(Loader&&) noexcept = default;
+Loader& Loader::operator=(Loader&&) noexcept = default;
+Loader::~Loader() = default;
+
+int64_t Loader::size() const { return state_->size(); }
+void Loader::set_epoch(int64_t epoch, int64_t first_batch) {
+  state_->set_epoch(epoch, first_batch);
+}
+std::optional<Batch> Loader::next() { return state_->next(); }
+void Loader::close() { state_->close(); }
+
+}  // namespace data
+}  // namespace shardtensor

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <future>
+#include <mutex>
+#include <thread>
+
+#include "shardtensor/io/data/reader_state.h"
+
+namespace shardtensor::internal {
+
+/// Runs reads in the order given. Those that have not begun when it ends never do.
+class ReadingThreads {
+ public:
+  explicit ReadingThreads(int count) {
+    while (std::ssize(threads_) < count)
+      threads_.emplace_back([this](const std::stop_token& stop) { work(stop); });
+  }
+
+  std::future<HostSample> submit(std::function<HostSample()> read) {
+    const std::lock_guard lock(mutex_);
+    has_work_.notify_one();
+    return reads_.emplace_back(std::move(read)).get_future();
+  }
+
+ private:
+  void work(const std::stop_token& stop) {
+    std::unique_lock lock(mutex_);
+    while (has_work_.wait(lock, stop, [&] { return !reads_.empty(); }) && !stop.stop_requested()) {
+      std::packaged_task<HostSample()> read = std::move(reads_.front());
+      reads_.pop_front();
+      lock.unlock();
+      read();
+      lock.lock();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable_any has_work_;
+  std::deque<std::packaged_task<HostSample()>> reads_;
+  std::vector<std::jthread> threads_;
+};
+
+}  // namespace shardtensor::internal

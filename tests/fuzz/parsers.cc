@@ -1,0 +1,69 @@
+// libFuzzer's entry to the parsers that are our own. SHARDTENSOR_FUZZ names one; see tools/fuzz.
+
+#include <cstdlib>
+#include <fstream>
+#include <map>
+
+#include "examples/series/table.h"
+#include "shardtensor/io/data/stl.h"
+#include "shardtensor/io/manifest.h"
+#include "shardtensor/io/store.h"
+#include "shardtensor/io/zarr_metadata.h"
+
+namespace {
+
+using namespace shardtensor;
+using namespace shardtensor::internal;
+
+// The far corner of an array, which may claim to be huge.
+Box corner_of(const Shape& shape) {
+  Box box = whole(shape);
+  for (int dim = 0; dim < shape.size(); ++dim) {
+    box.shape[dim] = std::min<int64_t>(shape[dim], shape.size() > 4 ? 2 : 9);
+    box.offset[dim] = shape[dim] - box.shape[dim];
+  }
+  return box;
+}
+
+void fuzz_npy(const std::string& input) {
+  const std::unique_ptr<Stored> array =
+      open_npy(std::make_unique<MemoryBytes>(std::as_bytes(std::span(input))));
+  const Box box = corner_of(array->entry().shape);
+  array->read(box, Tensor::empty(box.shape, array->entry().dtype).region());
+}
+
+// Metadata of either version or of a checkpoint, a NUL, and a chunk.
+void fuzz_zarr(const std::string& input) {
+  const std::string text = input.substr(0, input.find('\0'));
+  if (is_manifest(text)) parse_manifest(text);
+  const ZarrMetadata metadata =
+      text.find("node_type") != std::string::npos ? parse_zarr3(text) : parse_zarr2(text, "{}");
+  if (!metadata.entry.is_array || text.size() == input.size() ||
+      metadata.entry.chunks.numel() > 1 << 22)
+    return;
+  const Box box = corner_of(metadata.entry.chunks);
+  metadata.coding.read(MemoryBytes(std::as_bytes(std::span(input).subspan(text.size() + 1))), box,
+                       Tensor::empty(box.shape, metadata.coding.fill.dtype()).region());
+}
+
+void fuzz_csv(const std::string& input) {
+  std::ofstream("input.csv", std::ios::binary) << input;
+  examples::read_csv("input.csv");
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
+  static const std::map<std::string, void (*)(const std::string&)> kParsers = {
+      {"csv", fuzz_csv},
+      {"npy", fuzz_npy},
+      {"stl", [](const std::string& input) { parse_stl(input); }},
+      {"zarr", fuzz_zarr}};
+  static const char* const kName = std::getenv("SHARDTENSOR_FUZZ");
+  try {
+    kParsers.at(kName != nullptr ? kName : "")({data, size});
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): that is how bad input ends.
+  }
+  return 0;
+}

@@ -1,0 +1,35 @@
+"""seeds.py WORK DATA: puts first inputs in each WORK/PARSER/corpus that exists."""
+
+import struct
+import sys
+from pathlib import Path
+
+work, data = map(Path, sys.argv[1:])
+seeds = {
+    "csv": [
+        b'Title;;\ndate;a;b\n2020-01-02;1,5;"2.000,5"\n2020-01-01;NA;3\nTotal;1;2\n',
+        b"sep=,\n,0,1\n0,1e3,-\n",
+    ],
+    "npy": [path.read_bytes() for path in data.rglob("*.npy")],
+    "stl": [
+        b"solid a\nfacet normal 0 0 1\nouter loop\n"
+        + b"vertex 0 1 2\n" * 3
+        + b"endloop\nendfacet\nendsolid",
+        bytes(80) + struct.pack("<I12fH", 1, *range(12), 0),
+    ],
+    "zarr": [],
+}
+for root in (data, Path("tests/io")):
+    for path in [*root.rglob("zarr.json"), *root.rglob(".zarray")]:
+        chunks = [
+            file for file in path.parent.rglob("*") if file.is_file() and file.name[-1].isdigit()
+        ]
+        seeds["zarr"].append(
+            b"".join(path.read_bytes().split())
+            + b"\0"
+            + (chunks[0].read_bytes() if chunks else b"")
+        )
+for name, inputs in seeds.items():
+    if (corpus := work / name / "corpus").exists():
+        for index, content in enumerate(inputs):
+            (corpus / f"seed{index}").write_bytes(content)

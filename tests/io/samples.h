@@ -1,0 +1,47 @@
+#pragma once
+
+// Writes small data sets for the readers' tests, by the formats' descriptions.
+
+#include <shardtensor/io.h>
+
+#include "tests/support/scratch.h"
+#include "tests/support/training.h"
+
+namespace shardtensor::test {
+
+using Stock = std::map<std::string, Tensor>;
+
+inline std::string bytes_in(const Tensor& tensor) {
+  const Tensor compact = tensor.clone();
+  return tensor.numel() == 0 ? ""
+                             : std::string(static_cast<const char*>(compact.raw_data()),
+                                           tensor.numel() * item_size(tensor.dtype()));
+}
+
+/// Names may have slashes. Chunks have three rows.
+inline void put_zarr_group(const Scratch& scratch, const std::string& name, const Stock& arrays,
+                           const std::string& attributes = "{}") {
+  const auto put_group = [&](const std::string& key, const std::string& own) {
+    scratch.put(key + "/zarr.json",
+                R"({"zarr_format": 3, "node_type": "group", "attributes": )" + own + "}");
+  };
+  put_group(name, attributes);
+  for (const auto& [key, tensor] : arrays) {
+    const std::string path = name + "/" + key;
+    for (size_t slash = path.find('/', name.size() + 1); slash != std::string::npos;
+         slash = path.find('/', slash + 1))
+      put_group(path.substr(0, slash), "{}");
+    Shape chunks = tensor.shape();
+    if (!chunks.empty()) chunks[0] = 3;
+    scratch.once([&, &values = tensor] {
+      save(scratch / path, replicated(values, DeviceMesh(World::alone(), {1})), {chunks});
+    });
+  }
+}
+
+inline Values values_at(const nn::Value& field) {
+  if (field.kind() == nn::Value::Kind::kTensor) return values_in(field.tensor());
+  return field.plain().to(Device::cpu()).astype(DType::kFloat64).to_vector<double>();
+}
+
+}  // namespace shardtensor::test
