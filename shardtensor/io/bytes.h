@@ -19,6 +19,8 @@ class Bytes {
   virtual int64_t size() const = 0;
   /// The range lies within `size()`.
   virtual void read(int64_t offset, std::span<std::byte> into) const = 0;
+  /// Compares a checksum that covers all of it, if it has one.
+  virtual void verify() const {}
 };
 
 class MemoryBytes final : public Bytes {

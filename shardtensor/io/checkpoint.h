@@ -39,7 +39,8 @@ class CheckpointWriter {
  public:
   explicit CheckpointWriter(World world) : world_(std::move(world)) {}
 
-  // Each throws if a name is taken. The parts of a state are named "name.part".
+  // Each throws if a name is taken. The parts of a state are named "name.part", and nothing else
+  // may be.
   CheckpointWriter& add(const std::string& name, const ShardTensor& tensor);
   /// That of rank 0 counts.
   CheckpointWriter& add(const std::string& name, const Scalar& value);
@@ -58,13 +59,14 @@ class CheckpointWriter {
   World world_;
   std::map<std::string, ShardTensor> tensors_;
   std::map<std::string, Scalar> scalars_;
+  std::vector<std::string> state_prefixes_;
 };
 
 /// A saved checkpoint, for any number of ranks and any layouts. Whatever is read is checked against
 /// its checksums, and never converted.
 class CheckpointReader {
  public:
-  /// Whether there is anything at `path` to open.
+  /// Whether there is anything at `path` but an empty folder.
   static bool exists(const World& world, const std::string& path);
 
   CheckpointReader(const World& world, const std::string& path);

@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/traced_call.h"
 #include "shardtensor/core/guards.h"
@@ -22,7 +20,7 @@ struct OpenCheckpoint {
   const ManifestEntry& entry(const std::string& name) const {
     const auto found = manifest.find(name);
     if (found == manifest.end())
-      fail_io("%s is missing; see names() for what is there", subject(name));
+      fail_io("%s is missing; check that the checkpoint is this program's", subject(name));
     return found->second;
   }
 
@@ -33,6 +31,8 @@ struct OpenCheckpoint {
     ranks.require_same(name);
     const ManifestEntry& listed = entry(name);
     ranks.agree([&] {
+      if (folder->identity_of("") != identity)
+        fail_io("has been replaced by a later save; open that");
       const std::optional<std::string> text =
           folder->text(joined_key(array_key(name), "zarr.json"));
       if (!text) fail_io("is missing its zarr.json; restore it");
@@ -65,6 +65,7 @@ struct OpenCheckpoint {
   World world;
   std::string path;
   std::shared_ptr<const Folder> folder = {};
+  uint64_t identity = 0;
   Manifest manifest = {};
 };
 
@@ -75,7 +76,7 @@ using namespace internal;
 bool CheckpointReader::exists(const World& world, const std::string& path) {
   bool is_found = false;
   Together(kReader, world.state().control(), subject_of(kReader, path)).agree([&] {
-    is_found = access(surviving_path(path).c_str(), F_OK) == 0;
+    is_found = has_content(surviving_path(path));
   });
   return gather_values(world.state().control(), kReader, static_cast<int>(is_found))[0] != 0;
 }
@@ -86,6 +87,7 @@ CheckpointReader::CheckpointReader(const World& world, const std::string& path) 
   std::string text;
   ranks.agree([&] {
     open.folder = std::make_shared<Folder>(surviving_path(path));
+    open.identity = open.folder->identity_of("");
     text = open.folder->text("zarr.json").value_or("");
     if (text.empty()) fail_io("has no zarr.json, and so is not a checkpoint; check the path");
     open.manifest = parse_manifest(text);

@@ -1,5 +1,6 @@
 #include <filesystem>
 #include <future>
+#include <set>
 
 #include "shardtensor/collectives/traced_call.h"
 #include "shardtensor/io/checkpoint.h"
@@ -12,9 +13,27 @@
 namespace shardtensor {
 namespace internal {
 
+namespace {
+
+void check_is_checkpoint(const std::string& path) {
+  check_surroundings(path);
+  if (!has_content(path)) return;
+  const std::string text =
+      std::filesystem::is_directory(path) ? Folder(path).text("zarr.json").value_or("") : "";
+  if (!is_manifest(text))
+    fail_io("exists, and is not a checkpoint; remove it, or choose another name");
+  std::set<std::string> own = {"zarr.json"};
+  for (const auto& [name, entry] : parse_manifest(text)) own.insert(array_key(name));
+  check_no_strangers(path, [&](const std::string& name) { return own.contains(name); });
+}
+
+}  // namespace
+
 struct CheckpointWrite {
-  CheckpointWrite(const char* operation, const World& its_world, const std::string& path)
-      : world(its_world), ranks(operation, world.state().control(), subject_of(operation, path)) {}
+  CheckpointWrite(const char* operation, const World& its_world, std::string its_path)
+      : world(its_world),
+        path(std::move(its_path)),
+        ranks(operation, world.state().control(), subject_of(operation, path)) {}
 
   void write(const std::string& name, const std::vector<Chunk>& chunks) {
     ranks.attempt([&] {
@@ -25,10 +44,13 @@ struct CheckpointWrite {
 
   void publish() {
     if (writing.valid()) writing.get();
+    // Files may have been put there since.
+    if (ranks.is_first()) ranks.attempt([&] { check_is_checkpoint(path); });
     output->publish(ranks);
   }
 
   World world;
+  std::string path;
   Together ranks;
   std::map<std::string, ArrayWriter> writers;
   std::unique_ptr<JointOutput> output;
@@ -44,14 +66,6 @@ using namespace internal;
 namespace {
 
 constexpr size_t kLongestKey = 255;
-
-void check_is_checkpoint(const std::string& path) {
-  if (!std::filesystem::exists(path)) return;
-  if (std::filesystem::is_directory(path) &&
-      (std::filesystem::is_empty(path) || is_manifest(Folder(path).text("zarr.json").value_or(""))))
-    return;
-  fail_io("exists, and is not a checkpoint; remove it, or choose another name");
-}
 
 // Hands each rank's chunks to `take`.
 std::unique_ptr<CheckpointWrite> begin_write(
@@ -80,8 +94,6 @@ std::unique_ptr<CheckpointWrite> begin_write(
       [&](const Folder& folder) {
         for (const auto& [name, writer] : write->writers) writer.create(folder);
         folder.write(joined_key(kStagedKey, "zarr.json"), format_manifest(manifest));
-        // What could not be read back must not replace what can.
-        parse_manifest(folder.text(joined_key(kStagedKey, "zarr.json")).value_or(""));
       });
   for (const auto& entry : tensors) {
     gather_chunks(operation, without_partial(entry.second), write->writers.at(entry.first).grid(),
@@ -108,7 +120,9 @@ void PendingSave::wait() {
 
 void CheckpointWriter::check_new(const std::string& name) const {
   if (name.empty() || array_key(name).size() > kLongestKey || tensors_.contains(name) ||
-      scalars_.contains(name))
+      scalars_.contains(name) ||
+      std::ranges::any_of(state_prefixes_,
+                          [&](const std::string& prefix) { return name.starts_with(prefix); }))
     fail_argument("CheckpointWriter::add: the name %s is empty, too long or taken; choose another",
                   in_quotes(name));
 }
@@ -134,7 +148,13 @@ CheckpointWriter& CheckpointWriter::add(const std::string& name, const Scalar& v
 }
 
 CheckpointWriter& CheckpointWriter::add(const std::string& name, const nn::StateDict& state) {
-  for (const auto& [part, tensor] : state) add(absl::StrFormat("%s.%s", name, part), tensor);
+  const std::string prefix = name + ".";
+  const auto has_prefix = [&](const auto& entry) { return entry.first.starts_with(prefix); };
+  if (std::ranges::any_of(tensors_, has_prefix) || std::ranges::any_of(scalars_, has_prefix))
+    fail_argument("CheckpointWriter::add: names that start with %s are taken; choose another",
+                  in_quotes(prefix));
+  for (const auto& [part, tensor] : state) add(prefix + part, tensor);
+  state_prefixes_.push_back(prefix);
   return *this;
 }
 

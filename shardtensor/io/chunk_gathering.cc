@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "shardtensor/core/tensor_state.h"
 #include "shardtensor/mesh/layout.h"
 #include "shardtensor/mesh/mesh_state.h"
 
@@ -99,7 +100,8 @@ void gather_chunks(const char* operation, const ShardTensor& tensor, const Chunk
          turn += replicas) {
       const Shape place = index_at(starting, turn);
       const Box chunk = grid.box_at(place);
-      chunks.push_back({place, Tensor::empty(chunk.shape, tensor.dtype())});
+      chunks.push_back({place, allocate_local(operation, mesh.members.get(), chunk.shape,
+                                              tensor.dtype(), Device::cpu())});
       layout.for_each_holder(chunk, pattern, [&](const Coordinate& holder, const Box& part) {
         const Tensor target = chunks.back().values.slice(relative_to(part, chunk.offset));
         if (holder == *mesh.coordinate) return target.copy_from(own_part(part));

@@ -6,6 +6,9 @@
 
 namespace shardtensor::internal {
 
+/// For one rank in one call, so that absurd metadata fails at once instead of after hours.
+inline constexpr int64_t kMostChunksPerRead = 1 << 24;
+
 /// Equal chunks over an array. A *place* is a chunk's index along each dimension.
 struct ChunkGrid {
   /// The places of the chunks that `box` meets.

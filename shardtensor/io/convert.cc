@@ -37,6 +37,7 @@ struct Copy {
   std::vector<Chunk> chunks_of(const Stored& array, int64_t number) const {
     const Box box = blocks.box_at(index_at(blocks.places_in(whole(blocks.shape)), number));
     const Tensor block = Tensor::empty(box.shape, array.entry().dtype);
+    if (number == 0) array.verify();
     array.read(box, block.region());
     const Box places = writer.grid().places_in(box);
     std::vector<Chunk> chunks;
@@ -88,6 +89,14 @@ void convert(const World& world, const std::string& source, const std::string& t
     for (const StoredEntry& entry : entries) {
       if (!entry.is_array) continue;
       const ArrayWriter writer(format, key_of(entry), entry, {options.chunks, options.zstd_level});
+      for (const Shape& chunks :
+           {writer.grid().chunks, entry.chunks.empty() ? writer.grid().chunks : entry.chunks}) {
+        if (ChunkGrid{entry.shape, chunks}.places_in(whole(entry.shape)).shape.numel() /
+                world.size() >
+            kMostChunksPerRead)
+          fail_io("would take over %d chunks for each rank, for the shape %s in %s; check that",
+                  kMostChunksPerRead, to_string(entry.shape), in_quotes(source));
+      }
       copies.push_back({entry.name, writer, blocks_for(entry, writer.grid().chunks)});
       total += copies.back().count();
       plan += "\n" + entry.name + writer.metadata();

@@ -7,13 +7,13 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <filesystem>
 
 #include "shardtensor/io/problems.h"
 
 namespace shardtensor::internal {
 namespace {
 
-constexpr int64_t kLongestText = 16 << 20;
 constexpr int kAsFolder = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
 
 [[noreturn]] void fail_writing() { fail_system("cannot be written, so what was there stays"); }
@@ -63,6 +63,12 @@ Folder::Folder() : descriptor_(AT_FDCWD) {}
 
 Folder::Folder(const std::string& path) : descriptor_(::open(path.c_str(), kAsFolder)) {
   if (descriptor_.number() < 0) fail_system("cannot be opened, as it has to be by every rank");
+  path_ = std::filesystem::absolute(path);
+}
+
+uint64_t Folder::identity_of(const std::string& key) const {
+  struct stat status = {};
+  return stat(joined_key(path_, key).c_str(), &status) == 0 ? status.st_ino : 0;
 }
 
 bool Folder::has_folder(const std::string& key) const {
@@ -97,14 +103,14 @@ std::optional<std::string> Folder::text(const std::string& key) const {
   return text;
 }
 
-std::vector<std::string> Folder::folders_in(const std::string& key) const {
+std::vector<std::string> Folder::names_in(const std::string& key) const {
   const std::unique_ptr<DIR, int (*)(DIR*)> listing(
       fdopendir(openat(descriptor_.number(), joined_key(key, ".").c_str(), kAsFolder)), closedir);
   if (listing == nullptr) fail_system("cannot be listed at " + in_quotes(key));
   std::vector<std::string> names;
   while (const dirent* entry = readdir(listing.get())) {
     const std::string name = entry->d_name;
-    if (name != "." && name != ".." && has_folder(joined_key(key, name))) names.push_back(name);
+    if (name != "." && name != "..") names.push_back(name);
   }
   std::ranges::sort(names);
   return names;

@@ -6,6 +6,9 @@
 
 namespace shardtensor::internal {
 
+/// Of a file of metadata.
+inline constexpr int64_t kLongestText = 16 << 20;
+
 /// Owns an open file, or nothing if negative.
 class Descriptor {
  public:
@@ -38,8 +41,11 @@ class Folder {
   std::unique_ptr<Bytes> open(const std::string& key) const;
   /// Of a file of limited size.
   std::optional<std::string> text(const std::string& key) const;
+  /// Tells what is at `key` now, under the path that this was opened by, from anything that
+  /// replaces it.
+  uint64_t identity_of(const std::string& key) const;
   /// Sorted.
-  std::vector<std::string> folders_in(const std::string& key) const;
+  std::vector<std::string> names_in(const std::string& key) const;
 
   /// Makes the folders on the way to a new file too, and syncs them all.
   void write(const std::string& key, std::span<const std::byte> bytes) const;
@@ -51,6 +57,7 @@ class Folder {
 
  private:
   Descriptor descriptor_;
+  std::string path_ = ".";
 };
 
 /// With a slash between, unless `parent` is empty.

@@ -7,9 +7,11 @@
 
 #include "shardtensor/base/buffer.h"
 #include "shardtensor/base/copy.h"
+#include "shardtensor/io/chunk_grid.h"
 #include "shardtensor/io/json.h"
 #include "shardtensor/io/problems.h"
 #include "shardtensor/io/store.h"
+#include "shardtensor/io/zarr_chunks.h"
 #include "shardtensor/tensor/npy_header.h"
 
 namespace shardtensor::internal {
@@ -130,7 +132,7 @@ Json texts_of(hid_t attribute, hid_t type, size_t count) {
   Json texts = Json::array();
   if (H5Tis_variable_str(type) > 0) {
     std::vector<char*> pointers(count);
-    checked(H5Aread(attribute, type, pointers.data()));
+    checked(H5Aread(attribute, type, static_cast<void*>(pointers.data())));
     for (char* pointer : pointers) {
       texts.push_back(pointer != nullptr ? pointer : "");
       H5free_memory(pointer);
@@ -192,6 +194,28 @@ std::string attributes_of(hid_t object) {
   return text_of(attributes);
 }
 
+// The filters of a dataset whose chunks we decode, since HDF5 takes any length that deflate gives
+// on trust. Empty for others.
+std::vector<H5Z_filter_t> own_filters(hid_t properties) {
+  std::vector<H5Z_filter_t> filters;
+  for (int index = 0; index < H5Pget_nfilters(properties); ++index) {
+    std::array<char, 64> name = {};
+    size_t values = 0;
+    filters.push_back(checked(H5Pget_filter2(properties, index, nullptr, &values, nullptr,
+                                             name.size() - 1, name.data(), nullptr)));
+    if (H5Zfilter_avail(filters.back()) <= 0)
+      fail_io("uses the filter %d, %s, which this HDF5 lacks; write it with gzip", filters.back(),
+              in_quotes(name.data()));
+  }
+  unsigned options = 0;
+  checked(H5Pget_chunk_opts(properties, &options));
+  const auto is_ours = [](H5Z_filter_t filter) {
+    return filter == H5Z_FILTER_DEFLATE || filter == H5Z_FILTER_SHUFFLE;
+  };
+  return options == 0 && std::ranges::all_of(filters, is_ours) ? filters
+                                                               : std::vector<H5Z_filter_t>();
+}
+
 class Hdf5Array final : public Stored {
  public:
   explicit Hdf5Array(Id dataset)
@@ -211,14 +235,73 @@ class Hdf5Array final : public Stored {
     std::vector<hsize_t> chunks(entry_.shape.size());
     checked(H5Pget_chunk(properties, entry_.shape.size(), chunks.data()));
     entry_.chunks = std::vector<int64_t>(chunks.begin(), chunks.end());
+    check_shape("has absurd chunks", entry_.chunks, item_size(entry_.dtype));
+    filters_ = own_filters(properties);
+    if (entry_.chunks.numel() == 0 ||
+        entry_.chunks.numel() * item_size(entry_.dtype) > kLargestChunk)
+      fail_io("has chunks of %s, which are empty or over 2 GiB; write others",
+              to_string(entry_.chunks));
   }
 
   void read(const Box& box, const Region& to) const override {
+    if (filters_.empty()) return read_by_library(box, to);
+    const ChunkGrid grid = {entry_.shape, entry_.chunks};
+    const Box places = grid.places_in(box);
+    if (places.shape.numel() > kMostChunksPerRead)
+      fail_io("has over %d chunks for one rank; write larger ones", kMostChunksPerRead);
+    for_each_on_threads(
+        places.shape.numel(), 2 * entry_.chunks.numel() * item_size(to.dtype), [&](int64_t number) {
+          const Box chunk = grid.box_at(index_at(places, number));
+          const Box part = intersect(chunk, box);
+          about("has a chunk at " + to_string(chunk) + " that", [&] {
+            read_chunk(chunk.offset, part, to.subregion(relative_to(part, box.offset)));
+          });
+        });
+  }
+
+ private:
+  void read_chunk(const Shape& origin, const Box& part, const Region& to) const {
+    const int64_t item = item_size(to.dtype);
+    const int64_t count = entry_.chunks.numel();
+    const std::vector<hsize_t> offset(origin.begin(), origin.end());
+    std::vector<std::byte> bytes;
+    uint32_t skipped = 0;
+    {
+      const Hdf5Turn turn;
+      hsize_t size = 0;
+      // It was never written, or else the library says what is wrong.
+      if (H5Dget_chunk_storage_size(dataset_, offset.data(), &size) < 0 || size == 0)
+        return read_by_library(part, to);
+      if (size > static_cast<hsize_t>(2 * count * item + 1024))
+        fail_io("has %d bytes, for only %d of elements; write it again", size, count * item);
+      bytes.resize(size);
+      checked(H5Dread_chunk(dataset_, H5P_DEFAULT, offset.data(), &skipped, bytes.data()));
+    }
+    for (auto stage = std::ssize(filters_) - 1; stage >= 0; --stage) {
+      if ((skipped >> stage & 1) != 0) continue;
+      std::vector<std::byte> next(count * item);
+      if (filters_[stage] == H5Z_FILTER_DEFLATE) {
+        next.resize(decompress(ByteCodec::kZlib, bytes, next).size());
+      } else if (bytes.size() == next.size()) {
+        copy(compact_region(next.data(), DType::kUInt8, {count, item}),
+             {bytes.data(), DType::kUInt8, {count, item}, {1, count}});
+      } else {
+        break;
+      }
+      bytes = std::move(next);
+    }
+    if (std::ssize(bytes) != count * item)
+      fail_io("has %d bytes where %d belong; write or copy it again", bytes.size(), count * item);
+    read_dense(MemoryBytes(bytes), entry_.chunks, elements_.is_byte_swapped,
+               relative_to(part, origin), to);
+  }
+
+  void read_by_library(const Box& box, const Region& to) const {
     if (box.empty()) return;
     if (!to.is_compact()) {
       const Buffer staging(to.bytes());
       const Region compact = compact_region(staging.data(), to.dtype, to.shape);
-      read(box, compact);
+      read_by_library(box, compact);
       return copy(to, compact);
     }
     const Hdf5Turn turn;
@@ -237,10 +320,10 @@ class Hdf5Array final : public Stored {
     normalise_elements({to.data, to.data + to.bytes()}, to.dtype, elements_.is_byte_swapped);
   }
 
- private:
   Id dataset_;
   Id type_;
   NpyHeader elements_;
+  std::vector<H5Z_filter_t> filters_;
 };
 
 class Hdf5Group final : public Stored {

@@ -44,6 +44,8 @@ class NpyArray final : public Stored {
                permuted(to, order));
   }
 
+  void verify() const override { bytes_->verify(); }
+
  private:
   std::unique_ptr<Bytes> bytes_;
   int64_t start_ = 0;
@@ -95,6 +97,12 @@ class ZipMember final : public Bytes {
     // Meeting the end makes libzip compare the checksum.
     if (position_ == size() && zip_fread(file_.get(), skipped.data(), 1) != 0)
       fail_zip(zip_file_strerror(file_.get()));
+  }
+
+  void verify() const override {
+    std::vector<std::byte> block(1 << 20);
+    for (int64_t done = 0; done < size(); done += std::ssize(block))
+      read(done, std::span(block).first(std::min<size_t>(block.size(), size() - done)));
   }
 
  private:
@@ -170,6 +178,11 @@ std::unique_ptr<Stored> open_npz(const std::string& path) {
     const char* found = zip_get_name(archive->zip.get(), index, 0);
     const std::string name = found != nullptr ? found : "";
     if (name.ends_with(".npy")) indices[name.substr(0, name.size() - 4)] = index;
+  }
+  for (const auto& [name, index] : indices) {
+    const auto below = indices.lower_bound(name + "/");
+    if (below != indices.end() && below->first.starts_with(name + "/"))
+      fail_io("has %s as both an array and a group; rename one", in_quotes(name));
   }
   if (indices.empty() && count > 0) fail_io("is an archive with no .npy in it; unpack it");
   return std::make_unique<NpzGroup>(archive, std::move(indices));

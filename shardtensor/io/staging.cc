@@ -16,13 +16,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// With links followed, so that they stay links.
+// With links followed, even to nothing, so that they stay links.
 fs::path target_of(const std::string& path) {
-  const fs::path target = fs::weakly_canonical(fs::absolute(path));
-  return target.has_filename() ? target : target.parent_path();
+  constexpr int kMostLinks = 40;
+  fs::path target = path;
+  for (int links = 0; links < kMostLinks; ++links) {
+    target = fs::weakly_canonical(fs::absolute(target));
+    if (!target.has_filename()) target = target.parent_path();
+    if (!fs::is_symlink(target)) break;
+    target = target.parent_path() / fs::read_symlink(target);
+  }
+  return target;
 }
-
-bool is_there(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
 }  // namespace
 
@@ -31,16 +36,20 @@ std::string staging_path(const std::string& path) {
   return target.replace_filename("." + target.filename().string() + ".part");
 }
 
+bool has_content(const std::string& path) {
+  return fs::exists(path) && !(fs::is_directory(path) && fs::is_empty(path));
+}
+
 std::string surviving_path(const std::string& path) {
-  if (path.empty() || is_there(path) || errno != ENOENT) return path;
+  if (path.empty() || has_content(path)) return path;
   const std::string old = staging_path(path) + "/old";
-  return is_there(old) ? old : path;
+  return has_content(old) ? old : path;
 }
 
 Staging::Staging(const std::string& path) : target_(target_of(path)), folder_(staging_path(path)) {
   if ((mkdir(folder_.c_str(), 0777) != 0 && errno != EEXIST) ||
-      (is_there(target_) && access(target_.c_str(), W_OK) != 0))
-    fail_system("cannot be written");
+      (fs::exists(target_) && access(target_.c_str(), W_OK) != 0))
+    fail_system("cannot be written in " + in_quotes(fs::path(target_).parent_path().string()));
   lock_ = Descriptor(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
   if (lock_.number() < 0) fail_system("cannot be written through " + in_quotes(folder_));
   if (flock(lock_.number(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
@@ -58,7 +67,7 @@ Staging::~Staging() {
 
 void Staging::clear() const {
   const std::string old = folder_ + "/old";
-  if (!is_there(target_) && is_there(old)) fs::rename(old, target_);
+  if (!has_content(target_) && has_content(old)) fs::rename(old, target_);
   fs::remove_all(old);
   fs::remove_all(joined_key(folder_, kStagedKey));
 }
@@ -75,8 +84,10 @@ void Staging::publish() const {
     lock_.sync();
     fs::rename(staged, target_);
   }
-  Descriptor(open(fs::path(target_).parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC))
-      .sync();
+  const Descriptor parent(
+      open(fs::path(target_).parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (fsync(parent.number()) != 0 && errno != EINVAL)
+    fail_system("has been written, but its folder cannot be synced");
 }
 
 }  // namespace shardtensor::internal

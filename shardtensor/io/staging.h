@@ -31,6 +31,9 @@ inline constexpr const char* kStagedKey = "new";
 /// The folder that `Staging` uses for `path`.
 std::string staging_path(const std::string& path);
 
+/// Whether there is anything but an empty folder. Throws if it cannot tell.
+bool has_content(const std::string& path);
+
 /// `path`, unless a job was killed between two renames, on a file system that cannot swap two
 /// names.
 std::string surviving_path(const std::string& path);

@@ -19,6 +19,8 @@ class Stored {
 
   /// Of an array. `box` lies within it, and `to` is on the CPU.
   virtual void read(const Box& box, const Region& to) const;
+  /// Compares a checksum that no read of a part can.
+  virtual void verify() const {}
 
   /// Of a group, sorted.
   virtual std::vector<std::string> members() const { return {}; }

@@ -6,6 +6,7 @@
 #include <charconv>
 #include <map>
 
+#include "shardtensor/io/folder.h"
 #include "shardtensor/io/json.h"
 #include "shardtensor/io/problems.h"
 #include "shardtensor/tensor/npy_header.h"
@@ -167,6 +168,15 @@ char separator_in(const Json& value, char otherwise) {
   return value.get<std::string>()[0];
 }
 
+std::string readable_text(const Json& root) {
+  std::string text = text_of(root, 2);
+  if (std::ssize(text) > kLongestText) text = text_of(root);
+  if (std::ssize(text) > kLongestText)
+    fail_io("would have %d bytes of metadata, over the limit of %d; leave some out", text.size(),
+            kLongestText);
+  return text;
+}
+
 void check_extensions(const Json& root) {
   constexpr std::array<std::string_view, 12> kKnown = {
       "zarr_format",           "node_type",      "shape",  "data_type",  "chunk_grid",
@@ -255,7 +265,7 @@ std::string format_zarr3(const StoredEntry& entry, int zstd_level) {
   Json root = {{"zarr_format", 3},
                {"node_type", entry.is_array ? "array" : "group"},
                {"attributes", Json::parse(entry.attributes)}};
-  if (!entry.is_array) return text_of(root, 2);
+  if (!entry.is_array) return readable_text(root);
   const auto extension = [](const char* name, const Json& configuration) {
     return Json{{"name", name}, {"configuration", configuration}};
   };
@@ -275,7 +285,7 @@ std::string format_zarr3(const StoredEntry& entry, int zstd_level) {
   if (zstd_level != 0)
     root["codecs"].push_back(extension("zstd", {{"level", zstd_level}, {"checksum", false}}));
   root["codecs"].push_back({{"name", "crc32c"}});
-  return text_of(root, 2);
+  return readable_text(root);
 }
 
 }  // namespace shardtensor::internal

@@ -1,15 +1,13 @@
 #include "shardtensor/base/cast.h"
 #include "shardtensor/base/copy.h"
 #include "shardtensor/io/chunk_grid.h"
+#include "shardtensor/io/manifest.h"
 #include "shardtensor/io/problems.h"
 #include "shardtensor/io/store.h"
 #include "shardtensor/io/zarr_metadata.h"
 
 namespace shardtensor::internal {
 namespace {
-
-// So that absurd metadata fails at once, instead of looking for files for hours.
-constexpr int64_t kMostChunksPerRead = 1 << 24;
 
 class ZarrNode final : public Stored {
  public:
@@ -20,6 +18,7 @@ class ZarrNode final : public Stored {
         metadata_(std::move(metadata)),
         needs_all_chunks_(needs_all_chunks) {
     entry_ = metadata_.entry;
+    needs_all_chunks_ |= is_manifest(entry_.attributes);
   }
 
   void read(const Box& box, const Region& to) const override {
@@ -36,16 +35,20 @@ class ZarrNode final : public Stored {
                           read_chunk(metadata_.key_of(place), relative_to(part, chunk.offset),
                                      to.subregion(relative_to(part, box.offset)));
                         });
+    // Its chunks would have seemed to be absent.
+    if (folder_->identity_of(key_) != identity_)
+      fail_io("was replaced while it was read; read it again");
   }
 
   std::vector<std::string> members() const override {
     if (entry_.is_array) return {};
-    std::vector<std::string> names = folder_->folders_in(key_);
+    std::vector<std::string> names = folder_->names_in(key_);
     std::erase_if(names, [&](const std::string& name) {
       const auto has = [&](const char* file) {
         return folder_->open(joined_key(joined_key(key_, name), file)) != nullptr;
       };
-      return !has("zarr.json") && !has(".zarray") && !has(".zgroup");
+      return !folder_->has_folder(joined_key(key_, name)) ||
+             (!has("zarr.json") && !has(".zarray") && !has(".zgroup"));
     });
     return names;
   }
@@ -75,6 +78,7 @@ class ZarrNode final : public Stored {
   std::string key_;
   ZarrMetadata metadata_;
   bool needs_all_chunks_;
+  uint64_t identity_ = folder_->identity_of(key_);
 };
 
 }  // namespace

@@ -79,8 +79,9 @@ class Module {
   ShardTensor register_buffer(const std::string& name, const ShardTensor& value);
   template <std::derived_from<Module> T>
   T& register_module(const std::string& name, std::shared_ptr<T> child) {
-    add_child(name, child);
-    return *child;
+    T* module = child.get();
+    add_child(name, std::move(child));
+    return *module;
   }
   template <std::derived_from<Module> T>
   T& register_module(const std::string& name, T child) {

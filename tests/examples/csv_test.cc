@@ -31,10 +31,10 @@ std::string in_utf16(const std::string& ascii) {
 }
 
 TEST_CASE("one table reads the same however it was saved") {
+  // NOLINTBEGIN(bugprone-suspicious-missing-comma)
   const std::vector<std::string> texts = {
       "date,a,b\n2020-01-01,1.5,-2\n2020-01-02,,1234.5\n2020-01-03,3,4",
-      "\xef\xbb\xbf"
-      "a,b\r\n1.5,-2\r\nNA,1234.5\r\n3,4\r\n\r\n",
+      "\ufeffa,b\r\n1.5,-2\r\nNA,1234.5\r\n3,4\r\n\r\n",
       "a;b;\r1,5;−2;\r#N/A;1.234,5;\r3;4;\r",
       "a,b\n-,-\n1.5,-2\n#N/A,1234.5\n3,4\n",
       "sep=|\na|b\n1.5|-2\n-|1'234.5\n3|4e0\n",
@@ -47,6 +47,7 @@ TEST_CASE("one table reads the same however it was saved") {
       "\"a\",\"b\"\n\"1\",1.5,-2\n\"2\",NA,1234.5\n\"3\",3,4\n",
       "date, a, b\n2020-01-03, 3, 4\n2020-01-02, , \"1,234.5\"\n2020-01-01, 1.5, -2\n",
       in_utf16("time\ta\tb\r\n10\t1,5\t-2\r\n20\t\t1234,5\r\n30\t3\t4\r\n")};
+  // NOLINTEND(bugprone-suspicious-missing-comma)
   for (const std::string& text : texts) {
     CAPTURE(text);
     CHECK(read(text) == "a: 1.5 nan 3; b: -2 1234.5 4");

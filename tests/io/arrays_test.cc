@@ -162,6 +162,21 @@ TEST_CASE("save replaces nothing but an array, and resolves a pending sum", "[ra
   });
 }
 
+TEST_CASE("an array that is replaced during a read, or a group that would go stale, is an error") {
+  const Scratch scratch(World::alone());
+  const ShardTensor x = along(DeviceMesh(World::alone(), {1}), {1, 2});
+  save(scratch / "a.zarr", x, {.chunks = {1}});
+  const auto replace = [&](int64_t, int64_t) { save(scratch / "a.zarr", x); };
+  EXPECT_ERROR(convert(World::alone(), scratch / "a.zarr", scratch / "b.zarr",
+                       {.chunks = {1}, .progress = replace}),
+               "was replaced");
+  scratch.put("g/zarr.json", R"({"node_type": "group", "consolidated_metadata": {}})");
+  EXPECT_ERROR(save(scratch / "g/x", x), "consolidated metadata");
+  scratch.put("huge/zarr.json", zarr_json(int64_t{1} << 55, 1 << 20, R"("bytes")"));
+  EXPECT_ERROR(convert(World::alone(), scratch / "huge", scratch / "b.npy"), "huge",
+               "chunks for each rank");
+}
+
 TEST_CASE("crc32c has the check value of RFC 3720's polynomial") {
   CHECK(internal::crc32c(std::as_bytes(std::span("123456789", 9))) == 0xe3069283);
 }

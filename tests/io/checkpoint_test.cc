@@ -43,6 +43,15 @@ TEST_CASE("pitfall 27: a checkpoint loads on other ranks, and never as another d
     EXPECT_ERROR(CheckpointWriter(world).add("x", 1).add("x", x), "taken");
     EXPECT_ERROR(CheckpointWriter(world).add(std::to_string(world.rank()), 1).save(scratch / "run"),
                  "rank 0 has \"0: int32");
+    EXPECT_ERROR(CheckpointWriter(world).add("m", nn::StateDict{{"w", x}}).add("m.step", 1),
+                 "taken");
+    EXPECT_ERROR(save(scratch / "run/x", x), "would be within");
+    CheckpointWriter(world).add("x", x).save(scratch / "run");
+    EXPECT_ERROR(saved.restore("x", x), "replaced by a later save");
+    scratch.put("run/notes.txt", "text");
+    EXPECT_ERROR(CheckpointWriter(world).save(scratch / "run"), "\"notes.txt\"", "would delete");
+    scratch.once([&] { std::filesystem::remove(scratch / "run/x/c/0"); });
+    EXPECT_ERROR(load(scratch / "run", all, {Shard(0)}), "missing the chunk");
     EXPECT_ERROR(CheckpointWriter(world).save(scratch / ""), "is not a checkpoint");
   });
 }
@@ -115,6 +124,7 @@ TEST_CASE("a save that runs out of room, is dropped or stops between renames lea
     const DeviceMesh mesh(world, {-1});
     const std::string path = scratch / "run";
     const auto number = [&] { return CheckpointReader(world, path).scalar<int>("number"); };
+    scratch.once([&] { std::filesystem::create_directory(path); });
     EXPECT(!CheckpointReader::exists(world, path));
     CheckpointWriter(world).add("number", 1).save(path);
     CheckpointWriter next(world);
@@ -126,6 +136,7 @@ TEST_CASE("a save that runs out of room, is dropped or stops between renames lea
     scratch.once([&] {
       std::filesystem::create_directory(scratch / ".run.part");
       std::filesystem::rename(path, scratch / ".run.part/old");
+      std::filesystem::create_directory(path);
     });
     EXPECT(CheckpointReader::exists(world, path) && number() == 1);
 

@@ -101,6 +101,9 @@ class FilesTest(ProgramTest):
         )
         for member, cause in [
             ("text", "no dtype"),
+            ("lzf", "filter 32000"),
+            ("short", "16 bytes where 512"),
+            ("bomb", "expands beyond"),
             ("link", "leaves the file"),
             ("raw", "leave the file"),
         ]:
@@ -113,6 +116,8 @@ class FilesTest(ProgramTest):
                 member,
                 saying=["odd.h5", member, cause],
             )
+        self.succeed(COMMAND, "convert", "odd.h5", "o.npy", "--member=sparse")
+        self.assertEqual(list(np.load(self.folder / "o.npy")), [1, 7, 7, 7])
         os.truncate(self.folder / "in.h5", 3000)
         self.refuse(COMMAND, "inspect", "in.h5", saying=["in.h5", "truncated"])
 
@@ -142,6 +147,12 @@ class FilesTest(ProgramTest):
         self.succeed(COMMAND, "convert", "o.zarr", "o.zarr", "--zstd-level=0")
         self.succeed(COMMAND, "convert", "o.zarr", "o.npy", ranks=2)
         self.assert_same(np.load(self.folder / "o.npy"), array)
+        with open(self.folder / "in.npz", "r+b") as archive:
+            archive.seek(5000)
+            archive.write(b"flipped")
+        self.refuse(
+            COMMAND, "convert", "in.npz", "o.npy", "--member=field", saying=["CRC"], ranks=3
+        )
 
     def test_damaged_numpy_files_are_named(self):
         np.save(self.folder / "short.npy", VALUES)

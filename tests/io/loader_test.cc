@@ -78,6 +78,7 @@ TEST_CASE("a loader reads so far ahead and no further, and closes twice") {
   };
   data::Loader loader(data::function_reader(100, counted), {.batch_size = 3});
   CHECK(loader.next().value_or(data::Batch()).size() == 3);
+  EXPECT_ERROR(loader.set_epoch(1, 99), "no batch 99");
   CHECK(is_ahead.get_future().wait_for(std::chrono::minutes(1)) == std::future_status::ready);
   loader.close();
   loader.close();

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import zlib
 
 import h5py
 import numpy as np
@@ -15,7 +16,11 @@ def write_samples():
         file.attrs.update(title="é", grid=np.eye(2), flag=True, fixed=np.bytes_("ab"), n=2**63)
         for code in ("?", "i1", ">u2", "i8", "f2", ">f4", "f8", "c8", ">c16"):
             file.create_dataset(
-                f"g/{code}", data=values.astype(code), chunks=(2, 4, 3), compression="gzip"
+                f"g/{code}",
+                data=values.astype(code),
+                chunks=(2, 4, 3),
+                compression="gzip",
+                shuffle=len(code) > 2,
             )
         file["g/scalar"] = 2.5
         file["g/scalar"].attrs["unit"] = "K"
@@ -28,6 +33,13 @@ def write_samples():
             file["x"] = x
     with h5py.File("odd.h5", "w") as file:
         file["text"] = "words"
+        file.create_dataset("sparse", (4,), "i2", chunks=(2,), compression="gzip", fillvalue=7)[
+            0
+        ] = 1
+        file.create_dataset("lzf", data=np.zeros(999), compression="lzf")
+        for name, length in [("short", 16), ("bomb", 9999)]:
+            made = file.create_dataset(name, (64,), "f8", chunks=(64,), compression="gzip")
+            made.id.write_direct_chunk((0,), zlib.compress(bytes(length)))
         file["link"] = h5py.ExternalLink("in.h5", "g/f8")
         file.create_dataset("raw", (4,), "u1", external=[("in.h5", 0, 4)])
     inner = zarr.codecs.ShardingCodec(chunk_shape=(1, 2, 2), index_location="start")

@@ -27,7 +27,7 @@ inline void put_zarr_group(const Scratch& scratch, const std::string& name, cons
   };
   put_group(name, attributes);
   for (const auto& [key, tensor] : arrays) {
-    const std::string path = name + "/" + key;
+    const std::string path = std::string(name).append("/").append(key);
     for (size_t slash = path.find('/', name.size() + 1); slash != std::string::npos;
          slash = path.find('/', slash + 1))
       put_group(path.substr(0, slash), "{}");

@@ -82,9 +82,9 @@ TEST_CASE("tensors are broadcast together by source, and come back in their orde
   on_ranks({4}, [](World& world) {
     const std::vector<DeviceMesh> homes = {device(world, 0), device(world, 1)};
     const Ranks sources = {0, 0, 1, 0, 1};
-    std::vector<ShardTensor> tensors;
+    std::vector<ShardTensor> tensors(5);
     for (int index = 0; index < 5; ++index)
-      tensors.push_back(full(whole(homes[sources[index]], {1000}), 1.0 * index));
+      tensors[index] = full(whole(homes[sources[index]], {1000}), 1.0 * index);
     // Meshes of one backend draw their tickets from one counter.
     const DeviceMesh all(world, {-1}, on_backend());
     const auto exchanges_so_far = [&] {

@@ -1,4 +1,4 @@
-"""Writes an array with NumPy and zarr-python, and times them and the given command on reading it."""
+"""Writes an array as .npy and Zarr, and times zarr-python and the given command on reading it."""
 
 import json
 import math

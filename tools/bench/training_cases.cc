@@ -47,7 +47,7 @@ class Trainer {
  private:
   static nn::Module& with_fixed_weights(nn::Module& module) {
     for (const auto& [name, tensor] : module.state_dict()) {
-      const auto inputs = static_cast<double>(tensor.shape().numel() / tensor.shape()[0]);
+      const int64_t inputs = tensor.shape().numel() / tensor.shape()[0];
       assign(tensor, wave(tensor.spec(), 1) * (tensor.ndim() == 1 ? 0.5 : 1 / std::sqrt(inputs)));
     }
     return module;

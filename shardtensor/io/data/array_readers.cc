@@ -58,6 +58,9 @@ class ArraySource final : public SampleSource {
  public:
   ArraySource(const std::string& path, const std::string& pattern, data::FieldOptions options)
       : options_(std::move(options)) {
+    if (options_.subsampling.n_points.has_value() == options_.subsampling.target_keys.empty())
+      fail_argument(
+          "cannot be subsampled without both n_points and target_keys; give both, or neither");
     const auto has = [&](const char* file) {
       return std::filesystem::exists(std::filesystem::path(path) / file);
     };
@@ -146,7 +149,7 @@ class ArraySource final : public SampleSource {
       if (shape.empty() || (window && shape[0] != window->length))
         fail_io("has a target %s of shape %s; all targets need rows, and as many as the first",
                 in_quotes(name), to_string(shape));
-      if (!window) window = draws.window(options_.subsampling.n_points, shape[0]);
+      if (!window) window = draws.window(*options_.subsampling.n_points, shape[0]);
       targets[name] = rows_of(target, *window);
     }
     return targets;

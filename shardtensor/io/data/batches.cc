@@ -24,8 +24,13 @@ ShardTensor stack_field(const Batch& batch, const std::string& field, const Devi
       if (index == 0)
         local = Tensor::empty(with_dim(tensor.shape(), 0, std::ssize(batch)), tensor.dtype(),
                               replicas.device());
-      about("differs between samples, which collate_balanced allows:",
-            [&] { local.select(0, index).copy_from(tensor); });
+      if (tensor.shape() != without_dim(local.shape(), 0) || tensor.dtype() != local.dtype()) {
+        fail_argument(
+            "is %s in sample %d of the batch, and %s in the first; subsample it, or use "
+            "collate_balanced",
+            to_string(tensor), index, to_string(batch[0][field].plain()));
+      }
+      local.select(0, index).copy_from(tensor);
     }
   });
   // A replica with no samples learns their shape from the others.

@@ -73,7 +73,7 @@ Field rows_of(const Field& field, const RowWindow& window) {
   });
 }
 
-Field rows_of(const Field& field, std::shared_ptr<const std::vector<int64_t>> rows) {
+Field rows_of(const Field& field, const std::shared_ptr<const std::vector<int64_t>>& rows) {
   constexpr int64_t kRowsPerRead = 4096;
   const int64_t per_read = field->entry().chunks.empty() ? kRowsPerRead : field->entry().chunks[0];
   return with_rows(field, std::ssize(*rows), [=](const Box& box, const Region& to) {

@@ -41,7 +41,7 @@ Field field_of(const Tensor& tensor);
 Field layer_of(const Field& stack, int64_t index);
 Field rows_of(const Field& field, const RowWindow& window);
 /// `rows` rise.
-Field rows_of(const Field& field, std::shared_ptr<const std::vector<int64_t>> rows);
+Field rows_of(const Field& field, const std::shared_ptr<const std::vector<int64_t>>& rows);
 
 Tensor read_whole(const Stored& field);
 

@@ -62,15 +62,16 @@ class LoaderState {
   }
 
   void set_epoch(int64_t epoch, int64_t first_batch) {
-    stop();
     if (world_) {
       Together("Loader", world_->state().control(), "")
-          .require_same(absl::StrFormat(
-              "batch %d of epoch %d, with %d samples in batches of %d and the seed %d", first_batch,
-              epoch, reader_.size(), options_.batch_size, options_.seed));
+          .require_same(absl::StrFormat("batch %d of epoch %d, with %d samples in %d batches of "
+                                        "%d, shuffle %d and the seed %d",
+                                        first_batch, epoch, reader_.size(), size(),
+                                        options_.batch_size, options_.shuffle, options_.seed));
     }
     if (first_batch < 0 || first_batch > size())
       fail_argument("Loader: there is no batch %d among %d", first_batch, size());
+    stop();
     epoch_ = epoch;
     submitted_ = taken_ = first_batch;
     order_.resize(reader_.size());
@@ -96,7 +97,7 @@ class LoaderState {
       for (const HostSample& sample : samples)
         batch.push_back(finished(sample, indices[batch.size()]));
     };
-    options_.transform ? together(finish_all) : finish_all();
+    options_.transform || !options_.device.is_cpu() ? together(finish_all) : finish_all();
     return batch;
   }
 

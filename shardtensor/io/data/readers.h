@@ -66,7 +66,7 @@ class Reader {
 
 /// Keeps one cyclic window of rows, the same for all targets that a sample has as arrays.
 struct Subsampling {
-  int64_t n_points = 0;
+  std::optional<int64_t> n_points = {};
   std::vector<std::string> target_keys = {};
 };
 
