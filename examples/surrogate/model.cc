@@ -38,6 +38,7 @@ UNet::UNet(const st::DeviceMesh& mesh, int64_t width, st::DType dtype) {
 
 st::ShardTensor UNet::forward(const st::ShardTensor& x) {
   std::vector<st::ShardTensor> skips;
+  skips.reserve(down_.size());
   for (Module* block : down_)
     skips.push_back((*block)(skips.empty() ? x : st::max_pool(skips.back(), {2, 2})));
   st::ShardTensor y = skips.back();

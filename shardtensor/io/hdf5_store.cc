@@ -272,7 +272,7 @@ class Hdf5Array final : public Stored {
       // It was never written, or else the library says what is wrong.
       if (H5Dget_chunk_storage_size(dataset_, offset.data(), &size) < 0 || size == 0)
         return read_by_library(part, to);
-      if (size > static_cast<hsize_t>(2 * count * item + 1024))
+      if (std::cmp_greater(size, 2 * count * item + 1024))
         fail_io("has %d bytes, for only %d of elements; write it again", size, count * item);
       bytes.resize(size);
       checked(H5Dread_chunk(dataset_, H5P_DEFAULT, offset.data(), &skipped, bytes.data()));

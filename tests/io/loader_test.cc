@@ -40,7 +40,7 @@ TEST_CASE("replicas share each batch of an epoch as one rank would have it", "[r
   on_ranks({1, 3, 4}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
     Values epoch = epoch_of(mesh, mesh, 2);
-    EXPECT_EQ(epoch, epoch_of(mesh, device(world, 0), 2));
+    EXPECT_EQ(epoch, epoch_of(mesh, mesh_of_rank(world, 0), 2));
     EXPECT_EQ(epoch_of(mesh, mesh, 2, 1), Values(epoch.begin() + 5, epoch.end()));
     EXPECT(epoch != epoch_of(mesh, mesh, 3) && !std::ranges::is_sorted(epoch));
     for (double& value : epoch) value = std::floor(value);

@@ -36,7 +36,7 @@ Values trained(nn::Module& model, int64_t batch,
 }
 
 Values trained_whole(const World& world, int64_t batch) {
-  const DeviceMesh alone = device(world, 0);
+  const DeviceMesh alone = mesh_of_rank(world, 0);
   nn::Sequential model = network(alone);
   return trained(model, batch, [&](const Tensor& x) { return model(replicated(x, alone)); });
 }
@@ -47,12 +47,12 @@ TEST_CASE("training on any number of replicas gives the weights of one", "[ranks
     for (int rank = 0; rank < world.size(); ++rank) devices[rank] = (rank + 1) % world.size();
     const Values expected = trained_whole(world, 5);
     for (const bool is_sharded : {false, true}) {
-      nn::Sequential model = network(device(world, devices[0]));
+      nn::Sequential model = network(mesh_of_rank(world, devices[0]));
       nn::DataParallel parallel(model, devices, {.shard_parameters = is_sharded});
       EXPECT_NEAR(trained(model, 5, [&](const Tensor& x) { return parallel(x); }), expected);
       nn::verify_replicas(model.state_dict());
 
-      nn::Sequential ragged = network(device(world, devices[0]));
+      nn::Sequential ragged = network(mesh_of_rank(world, devices[0]));
       nn::DataParallel ready(ragged, devices, {.shard_parameters = is_sharded});
       const auto in_batches = [&](const Tensor& x) {
         std::vector<nn::Sample> samples(x.shape()[0]);
@@ -88,7 +88,7 @@ TEST_CASE("piece i of every argument goes to the i-th device, and outputs come b
     const Values piece = std::vector<Values>{{0, 1}, {2, 3}, {4}, {}}[replica];
     const Tensor x = arange({5}).astype(DType::kFloat64);
     Custom model;
-    model.register_buffer("b", zeros(whole(device(world, 1), {})));
+    model.register_buffer("b", zeros(whole(mesh_of_rank(world, 1), {})));
     model.fn = [&](const nn::Arguments& in) {
       const nn::Value& nested = in["more"]["list"];
       for (const nn::Value& part : {in[0], in["named"], nested[0]})
@@ -137,7 +137,7 @@ TEST_CASE("pitfall 21: a complex weight gets the gradient of the mean over all s
           "[ranks][devices]") {
   on_ranks({2, 3}, [](World& world) {
     Custom model;
-    const DeviceMesh home = device(world, 0);
+    const DeviceMesh home = mesh_of_rank(world, 0);
     const ShardTensor w =
         model.register_parameter("w", full(whole(home, {}), std::complex(1.0, 2.0)));
     const ShardTensor unused = model.register_parameter("unused", full(whole(home, {}), 1.0));

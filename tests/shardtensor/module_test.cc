@@ -36,7 +36,7 @@ TEST_CASE("a module names its parts, and passes on its mode and its state", "[ra
     EXPECT_EQ(values_in(model(x)), values_in(model(x)));
     EXPECT_EQ(values_in(model.state_dict().at("1.num_batches_tracked")), {1});
 
-    const nn::Sequential other = make(device(world, world.size() - 1));
+    const nn::Sequential other = make(mesh_of_rank(world, world.size() - 1));
     const Values before = snapshot(other);
     nn::StateDict wrong = model.state_dict();
     wrong["3.bias"] = zeros(whole(mesh, {3}), DType::kFloat32);
@@ -143,8 +143,9 @@ TEST_CASE("cross-entropy weighs classes, skips ignored labels and smooths", "[ra
     const DeviceMesh mesh(world, {-1}, on_backend());
     const Values scores = wavy({5, 3}, 2).to_vector<double>();
     const Values labels = {2, 0, -100, 1, 2};
-    EXPECT_ERROR(nn::cross_entropy(zeros(whole(device(world, 0), {1, 3})), from_vector({7}, {1})),
-                 "label 7");
+    EXPECT_ERROR(
+        nn::cross_entropy(zeros(whole(mesh_of_rank(world, 0), {1, 3})), from_vector({7}, {1})),
+        "label 7");
     const Values weights = {0.5, 2, 1};
     const double smoothing = 0.1;
     double total = 0;

@@ -103,7 +103,7 @@ TEST_CASE("clipping counts each element once, wherever it is", "[ranks][devices]
     const std::vector<ShardTensor> gradients = {
         along(mesh, {1, -2}, DType::kFloat64),
         replicated(from_vector({std::complex(2.0, 4.0)}, {1}), mesh),
-        replicated(from_vector({12.0}, {}), device(world, world.size() - 1))};
+        replicated(from_vector({12.0}, {}), mesh_of_rank(world, world.size() - 1))};
     nn::NamedTensors parameters = {{"unused", along(mesh, {7}).set_requires_grad()}};
     for (const ShardTensor& gradient : gradients) {
       parameters.push_back({"", clone(gradient).set_requires_grad()});

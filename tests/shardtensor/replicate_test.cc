@@ -18,7 +18,7 @@ nn::Sequential two_layers(const DeviceMesh& first, const DeviceMesh& second) {
 TEST_CASE("replicate copies parameters and buffers of every dtype, and sums their gradients",
           "[ranks][devices]") {
   on_ranks({3, 4}, [](World& world) {
-    const DeviceMesh home = device(world, 2);
+    const DeviceMesh home = mesh_of_rank(world, 2);
     const int64_t large = (int64_t{1} << 60) + 1;
     Custom model;
     const ShardTensor weight = model.register_parameter("w", full(whole(home, {}), 3.0));
@@ -52,7 +52,7 @@ TEST_CASE("a model that spans devices is replicated column by column", "[ranks][
     std::vector<Grid> grids = {{{0, 1}, {2, 3}}, {{1, 0}, {3, 2}}};
     if (world.size() == 6) grids = {{{1, 4, 0}, {3, 5, 2}}};
     for (const Grid& grid : grids) {
-      nn::Sequential model = two_layers(device(world, 0), device(world, 1));
+      nn::Sequential model = two_layers(mesh_of_rank(world, 0), mesh_of_rank(world, 1));
       const nn::Replicas replicas = nn::replicate(model, grid, {.verify = true});
       EXPECT_EQ(replicas.parameters()[0].tensor.mesh().ranks(), {0, 2});
       EXPECT_EQ(replicas.parameters()[2].tensor.mesh().ranks(), {1, 3});
@@ -72,7 +72,7 @@ TEST_CASE("a model that spans devices is replicated column by column", "[ranks][
       nn::mse_loss(parallel(batches).outputs.tensor(), 1).backward();
       EXPECT_NEAR(snapshot(model), snapshot(reference));
     }
-    nn::Sequential model = two_layers(device(world, 0), device(world, 0));
+    nn::Sequential model = two_layers(mesh_of_rank(world, 0), mesh_of_rank(world, 0));
     nn::mse_loss(nn::DataParallel(model, Grid{{0}, {1}})(x), 1).backward();
     EXPECT_NEAR(snapshot(model), snapshot(reference));
   });
@@ -80,7 +80,7 @@ TEST_CASE("a model that spans devices is replicated column by column", "[ranks][
 
 TEST_CASE("tensors are broadcast together by source, and come back in their order", "[ranks]") {
   on_ranks({4}, [](World& world) {
-    const std::vector<DeviceMesh> homes = {device(world, 0), device(world, 1)};
+    const std::vector<DeviceMesh> homes = {mesh_of_rank(world, 0), mesh_of_rank(world, 1)};
     const Ranks sources = {0, 0, 1, 0, 1};
     std::vector<ShardTensor> tensors(5);
     for (int index = 0; index < 5; ++index)
@@ -112,7 +112,7 @@ TEST_CASE("tensors are broadcast together by source, and come back in their orde
 
 TEST_CASE("each bad list of devices has its own error on all ranks", "[ranks]") {
   on_ranks({4}, [](World& world) {
-    nn::Sequential model = two_layers(device(world, 0), device(world, 1));
+    nn::Sequential model = two_layers(mesh_of_rank(world, 0), mesh_of_rank(world, 1));
     const auto refuse = [&](const nn::Devices& devices, const std::string& words) {
       EXPECT_ERROR(nn::replicate(model, devices), "replicate", words);
       EXPECT_ERROR(nn::DataParallel(model, devices), "DataParallel", words);

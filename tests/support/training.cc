@@ -8,7 +8,7 @@ ShardSpec whole(const DeviceMesh& mesh, const Shape& shape) {
   return ShardSpec(mesh, shape, std::vector<Placement>(mesh.shape().size()));
 }
 
-DeviceMesh device(const World& world, int rank) {
+DeviceMesh mesh_of_rank(const World& world, int rank) {
   return DeviceMesh::from_ranks(world, {1}, {rank}, on_backend());
 }
 

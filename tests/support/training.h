@@ -9,7 +9,7 @@ namespace shardtensor::test {
 inline constexpr nn::LayerOptions kDouble = {.dtype = DType::kFloat64};
 
 ShardSpec whole(const DeviceMesh& mesh, const Shape& shape);
-DeviceMesh device(const World& world, int rank);
+DeviceMesh mesh_of_rank(const World& world, int rank);
 
 /// Values from -1 to 1, the same on every rank.
 Tensor wavy(const Shape& shape, int seed);

@@ -31,7 +31,7 @@ constexpr int kCallsPerSample = 10;
 constexpr double kPackingTarget = 0.8;
 
 // The median seconds per call of each, taken in turns, on this rank.
-std::vector<double> race(Device gpu, const std::vector<Work>& contenders) {
+std::vector<double> time_in_turns(Device gpu, const std::vector<Work>& contenders) {
   const int rounds = absl::GetFlag(FLAGS_samples);
   std::vector<std::vector<double>> samples(contenders.size());
   for (int round = -1; round < rounds; ++round) {
@@ -85,7 +85,7 @@ void time_packing(Device gpu, const Tensor& matrix, const char* name, int peers,
     }
     assignments.finish();
   };
-  const std::vector<double> times = race(gpu, {copy, pack});
+  const std::vector<double> times = time_in_turns(gpu, {copy, pack});
   for (int peer = 0; peer < peers; ++peer) {
     require_right(name, packed.select(0, peer), block_of(matrix, peer));
   }
@@ -109,7 +109,7 @@ void time_calls(const DeviceMesh& mesh, const Tensor& matrix) {
       {"P to R", [&] { return terms.redistribute({Replicate()}); }},
       {"halo exchange", [&] { return exchange_halo(field), field; }}};
   for (const auto& [name, call] : calls) {
-    const double seconds = race(mesh.device(), {call})[0];
+    const double seconds = time_in_turns(mesh.device(), {call})[0];
     require_right(name, call().full_tensor(), matrix);
     if (mesh.world().rank() == 0) absl::PrintF("%-28s %10.1f us\n", name, seconds * 1e6);
   }
