@@ -150,6 +150,8 @@ TEST_CASE("a fault on one rank reaches those that wait for their GPUs", "[gpu]")
       const ShardTensor x = ones(DeviceMesh(world, {-1}, kOnGpus));
       EXPECT_ERROR(x.gather(99), "dst");
       EXPECT_EQ(sum(x).item<int>(), 144);
+      // Or the fault could reach a rank that is still waiting for that sum.
+      world.agree([] {});
       if (world.rank() == 1 && is_loud)
         EXPECT_ERROR(from_local(arange({1}), x.spec()), "from_local");
       if (world.rank() == 1 && !is_loud) EXPECT_ERROR(x.gather(99), "dst");
