@@ -3,8 +3,8 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/draft.h"
 #include "shardtensor/core/factories.h"
-#include "shardtensor/mesh/mesh_state.h"
 #include "shardtensor/nn/module.h"
+#include "shardtensor/nn/outsiders.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/ranges.h"
@@ -84,9 +84,7 @@ void check_labels(const ShardTensor& labels, const ShardTensor& counts, int64_t 
   std::array<int64_t, 2> stray = {};
   if (mesh.coordinate && found.item<bool>())
     stray = {1, max(where(is_stray, labels, INT64_MIN)).item<int64_t>()};
-  if (mesh.audience != nullptr && mesh.audience->size() > mesh.topology.size())
-    mesh.audience->broadcast({.operation = operation(), .is_metadata = true},
-                             mesh.topology.rank_at(0), borrow(stray.data(), {2}).region());
+  tell_outsiders(operation(), mesh, borrow(stray.data(), {2}));
   if (stray[0] != 0)
     reject("the label %d is not among the %d classes; use 0 to %d, or ignore_index", stray[1],
            classes, classes - 1);

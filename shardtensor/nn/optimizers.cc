@@ -8,6 +8,7 @@
 #include "shardtensor/core/move.h"
 #include "shardtensor/kernels/update.h"
 #include "shardtensor/nn/load_state.h"
+#include "shardtensor/nn/outsiders.h"
 #include "shardtensor/ops/arguments.h"
 
 namespace shardtensor::nn {
@@ -125,10 +126,7 @@ void Optimizer::load_state_dict(const StateDict& state, const LoadOptions& optio
   const auto number = [](const ShardTensor& x) {
     const MeshState& mesh = x.mesh().state();
     double value = mesh.coordinate ? x.item<double>() : 0;
-    if (mesh.audience != nullptr && mesh.audience->size() > mesh.topology.size()) {
-      mesh.audience->broadcast({.operation = "load_state_dict", .is_metadata = true},
-                               mesh.topology.rank_at(0), borrow(&value, {}).region());
-    }
+    tell_outsiders("load_state_dict", mesh, borrow(&value, {}));
     return value;
   };
   for (Slot& slot : slots_)
