@@ -15,7 +15,7 @@
 #include "tools/common/progress.h"
 
 ABSL_FLAG(std::string, input, "", "a 2-D .npy file to start from, instead of the built-in field");
-ABSL_FLAG(int64_t, size, 512, "the built-in field's side, in cells");
+ABSL_FLAG(int64_t, size, 512, "the built-in field's side, in cells; a resumed run keeps its own");
 ABSL_FLAG(uint32_t, steps, 1000, "the number of time steps");
 ABSL_FLAG(std::string, backend, "gloo", "gloo, mpi or nccl");
 ABSL_FLAG(std::string, interface, "", "the network interface for Gloo, if not the default");
@@ -23,7 +23,7 @@ ABSL_FLAG(std::string, output, "heat.npy", "the .npy file to write; a PNG goes b
 ABSL_FLAG(std::string, checkpoint, "",
           "a folder to save the run in, and to resume it from if it exists");
 ABSL_FLAG(uint32_t, save_every, 1000,
-          "the steps between checkpoints, or 0 for one at the end only");
+          "the steps between checkpoints, or 0 for none between the first and last");
 
 namespace st = shardtensor;
 
@@ -73,6 +73,17 @@ void simulate(st::World& world) {
   }
   if (is_root) std::cout << steps << " steps of " << u << '\n';
 
+  const auto save = [&](int64_t step) {
+    if (checkpoint.empty()) return;
+    st::CheckpointWriter(world)
+        .add("u", u)
+        .add("step", step)
+        .add("is_built_in", is_built_in)
+        .save(checkpoint);
+  };
+  // So that a bad path shows before the work.
+  if (done == 0) save(0);
+
   u = st::with_halo(u, {.width = {1, 1}, .boundary = {st::Periodic(), st::Periodic()}});
   st::ShardTensor next = st::empty_like(u);
   const heat::Loops loops = heat::loops_for(mesh.device());
@@ -81,12 +92,7 @@ void simulate(st::World& world) {
     loops.step(next, u);
     std::swap(u, next);
     progress.update(step);
-    if (!checkpoint.empty() && (step == steps || (save_every > 0 && step % save_every == 0)))
-      st::CheckpointWriter(world)
-          .add("u", u)
-          .add("step", step)
-          .add("is_built_in", is_built_in)
-          .save(checkpoint);
+    if (step == steps || (save_every > 0 && step % save_every == 0)) save(step);
   }
 
   const auto low = st::min(u).item<double>();

@@ -1,5 +1,6 @@
 #include "shardtensor/io/array_writer.h"
 
+#include <atomic>
 #include <filesystem>
 
 #include "shardtensor/base/cast.h"
@@ -118,7 +119,7 @@ void ArrayWriter::create(const Folder& folder) const {
   folder.write(format_ == Format::kNpy ? key_ : joined_key(key_, "zarr.json"), metadata_);
 }
 
-void ArrayWriter::write(const Folder& folder, const std::vector<Chunk>& chunks) const {
+uint64_t ArrayWriter::write(const Folder& folder, const std::vector<Chunk>& chunks) const {
   const int64_t item = item_size(stored_dtype_);
   if (format_ == Format::kNpy) {
     const Descriptor file = folder.open_to_write(key_);
@@ -126,9 +127,10 @@ void ArrayWriter::write(const Folder& folder, const std::vector<Chunk>& chunks) 
       file.write(std::ssize(metadata_) +
                      item * number_of(whole(grid_.shape), grid_.box_at(chunk.place).offset),
                  bytes_of(chunk.values));
-    return file.sync();
+    file.sync();
+    return 0;
   }
-  const ZarrMetadata keys = {.entry = {}, .has_key_prefix = true, .separator = '/'};
+  std::atomic<uint64_t> digest = 0;
   for_each_on_threads(std::ssize(chunks), 2 * item * grid_.chunks.numel(), [&](int64_t number) {
     const auto& [place, values] = chunks[number];
     Tensor full = values;
@@ -136,8 +138,12 @@ void ArrayWriter::write(const Folder& folder, const std::vector<Chunk>& chunks) 
       full = Tensor::zeros(grid_.chunks, stored_dtype_);
       cast(full.slice(whole(values.shape())).region(), values.region());
     }
-    folder.write(joined_key(key_, keys.key_of(place)), packed_chunk(bytes_of(full), zstd_level_));
+    const auto packed = packed_chunk(bytes_of(full), zstd_level_);
+    folder.write(joined_key(key_, written_chunk_key(place)), packed);
+    digest +=
+        digest_of_chunk(MemoryBytes(packed), number_of(grid_.places_in(whole(grid_.shape)), place));
   });
+  return digest;
 }
 
 }  // namespace shardtensor::internal

@@ -35,8 +35,8 @@ class ArrayWriter {
   const std::string& metadata() const { return metadata_; }
 
   void create(const Folder& folder) const;
-  /// They are on the disk once it returns.
-  void write(const Folder& folder, const std::vector<Chunk>& chunks) const;
+  /// They are on the disk once it returns. For Zarr, the result is their sum of `digest_of_chunk`.
+  uint64_t write(const Folder& folder, const std::vector<Chunk>& chunks) const;
 
  private:
   Format format_;

@@ -54,6 +54,9 @@ struct StoredEntry {
   Shape chunks = {};
   /// Why it cannot be read, if so.
   std::string problem = {};
+  /// Of a Zarr array that has them. A dimension with no name has an empty one.
+  std::optional<Scalar> fill_value = {};
+  std::vector<std::string> dimension_names = {};
 };
 
 /// All that a file holds, each group before its members. Local.
@@ -69,7 +72,8 @@ struct ConvertOptions {
 };
 
 /// Copies an array to what `save` writes, a block at a time on each rank. A group of several arrays
-/// becomes a new Zarr group. Zarr gets the attributes too. Collective.
+/// becomes a new Zarr group. Zarr gets the attributes, fill values and names of dimensions too.
+/// Collective.
 void convert(const World& world, const std::string& source, const std::string& target,
              const ConvertOptions& options = {});
 

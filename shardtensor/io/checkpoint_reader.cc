@@ -2,9 +2,11 @@
 #include "shardtensor/collectives/traced_call.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/io/checkpoint.h"
+#include "shardtensor/io/chunk_grid.h"
 #include "shardtensor/io/manifest.h"
 #include "shardtensor/io/problems.h"
 #include "shardtensor/io/together.h"
+#include "shardtensor/io/zarr_metadata.h"
 #include "shardtensor/ops/elementwise.h"
 
 namespace shardtensor {
@@ -24,12 +26,26 @@ struct OpenCheckpoint {
     return found->second;
   }
 
+  // Of this rank's share of the chunks.
+  uint64_t digest_of(const std::string& name, const StoredEntry& array) const {
+    const Box places = ChunkGrid{array.shape, array.chunks}.places_in(whole(array.shape));
+    uint64_t digest = 0;
+    for (int64_t number = world.rank(); number < places.shape.numel(); number += world.size()) {
+      const std::string key = written_chunk_key(index_at(places, number));
+      const std::unique_ptr<Bytes> file = folder->open(joined_key(array_key(name), key));
+      if (file == nullptr) fail_io("is missing the chunk %s; restore it", key);
+      digest += digest_of_chunk(*file, number);
+    }
+    return digest;
+  }
+
   // Collective.
   void with_array(const std::string& name, absl::FunctionRef<void(const Stored&)> fn) const {
     const TracedCall call(world, kReader);
     Together ranks(kReader, world.state().control(), subject(name));
     ranks.require_same(name);
     const ManifestEntry& listed = entry(name);
+    uint64_t digest = 0;
     ranks.agree([&] {
       if (folder->identity_of("") != identity)
         fail_io("has been replaced by a later save; open that");
@@ -44,7 +60,10 @@ struct OpenCheckpoint {
           array->entry().dtype != listed.dtype)
         fail_io("is not what the checkpoint lists; restore it");
       fn(*array);
+      digest = digest_of(name, array->entry());
     });
+    if (ranks.sums({digest})[0] != listed.digest)
+      fail_io("%s has chunks of another save, tensor or place; restore it", subject(name));
   }
 
   ShardTensor like(const std::string& name, const ShardTensor& model) const {

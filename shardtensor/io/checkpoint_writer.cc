@@ -38,14 +38,22 @@ struct CheckpointWrite {
   void write(const std::string& name, const std::vector<Chunk>& chunks) {
     ranks.attempt([&] {
       about("has a tensor " + in_quotes(name) + " that",
-            [&] { writers.at(name).write(output->folder(), chunks); });
+            [&] { manifest.at(name).digest += writers.at(name).write(output->folder(), chunks); });
     });
   }
 
   void publish() {
     if (writing.valid()) writing.get();
-    // Files may have been put there since.
-    if (ranks.is_first()) ranks.attempt([&] { check_is_checkpoint(path); });
+    std::vector<uint64_t> digests;
+    for (const auto& [name, entry] : manifest) digests.push_back(entry.digest);
+    digests = ranks.sums(digests);
+    for (size_t index = 0; auto& [name, entry] : manifest) entry.digest = digests[index++];
+    ranks.attempt([&] {
+      if (!ranks.is_first()) return;
+      output->folder().write(joined_key(kStagedKey, "zarr.json"), format_manifest(manifest));
+      // Files may have been put there since.
+      check_is_checkpoint(path);
+    });
     output->publish(ranks);
   }
 
@@ -53,6 +61,8 @@ struct CheckpointWrite {
   std::string path;
   Together ranks;
   std::map<std::string, ArrayWriter> writers;
+  // Until `publish`, its digests are of this rank's chunks only.
+  Manifest manifest;
   std::unique_ptr<JointOutput> output;
   std::vector<std::pair<std::string, std::vector<Chunk>>> snapshot;
   // Last, so that it ends before the rest.
@@ -73,7 +83,6 @@ std::unique_ptr<CheckpointWrite> begin_write(
     const std::map<std::string, ShardTensor>& tensors, const std::map<std::string, Scalar>& scalars,
     absl::FunctionRef<void(CheckpointWrite&, const std::string&, std::vector<Chunk>)> take) {
   auto write = std::make_unique<CheckpointWrite>(operation, world, path);
-  Manifest manifest;
   std::string contents = path;
   const auto list = [&](const std::string& name, const Shape& shape, DType dtype, const Cuts& cuts,
                         const std::string& layout) {
@@ -81,7 +90,7 @@ std::unique_ptr<CheckpointWrite> begin_write(
                              {.name = "", .is_array = true, .shape = shape, .dtype = dtype},
                              {.zstd_level = 0});
     write->writers.emplace(name, writer);
-    manifest[name] = {shape, dtype, cuts.lengths(), checksum_of(writer.metadata())};
+    write->manifest[name] = {shape, dtype, cuts.lengths(), checksum_of(writer.metadata())};
     contents += "\n" + name + ": " + layout;
   };
   for (const auto& [name, tensor] : tensors)
@@ -93,7 +102,6 @@ std::unique_ptr<CheckpointWrite> begin_write(
       write->ranks, path, [&] { check_is_checkpoint(path); },
       [&](const Folder& folder) {
         for (const auto& [name, writer] : write->writers) writer.create(folder);
-        folder.write(joined_key(kStagedKey, "zarr.json"), format_manifest(manifest));
       });
   for (const auto& entry : tensors) {
     gather_chunks(operation, without_partial(entry.second), write->writers.at(entry.first).grid(),

@@ -24,6 +24,13 @@ std::string name_from_key(const std::string& key) {
 
 uint32_t checksum_of(const std::string& text) { return crc32c(std::as_bytes(std::span(text))); }
 
+uint64_t digest_of_chunk(const Bytes& file, int64_t number) {
+  uint32_t crc = 0;
+  const int64_t offset = file.size() - int64_t{sizeof crc};
+  if (offset >= 0) file.read(offset, std::as_writable_bytes(std::span(&crc, 1)));
+  return crc * static_cast<uint64_t>(number + 1);
+}
+
 std::string array_key(const std::string& name) {
   const bool is_reserved = name.starts_with('.') || name.starts_with("__") || name == "zarr.json";
   std::string key;
@@ -43,7 +50,8 @@ std::string format_manifest(const Manifest& manifest) {
     arrays[array_key(name)] = {{"shape", std::vector(entry.shape.begin(), entry.shape.end())},
                                {"dtype", to_string(entry.dtype)},
                                {"cuts", entry.cuts},
-                               {"crc32c", entry.checksum}};
+                               {"crc32c", entry.checksum},
+                               {"digest", entry.digest}};
   }
   const Json content = {
       {"version", kManifestVersion}, {"arrays", arrays}, {"crc32c", checksum_of(text_of(arrays))}};
@@ -68,7 +76,8 @@ Manifest parse_manifest(const std::string& text) {
     manifest[name_from_key(key)] = {entry.at("shape").get<std::vector<int64_t>>(),
                                     parse_dtype(entry.at("dtype").get<std::string>()),
                                     entry.at("cuts").get<std::vector<std::vector<int64_t>>>(),
-                                    entry.at("crc32c").get<uint32_t>()};
+                                    entry.at("crc32c").get<uint32_t>(),
+                                    entry.at("digest").get<uint64_t>()};
   }
   return manifest;
 }

@@ -6,6 +6,7 @@
 
 #include "shardtensor/base/dtype.h"
 #include "shardtensor/base/shape.h"
+#include "shardtensor/io/bytes.h"
 
 namespace shardtensor::internal {
 
@@ -16,6 +17,8 @@ struct ManifestEntry {
   std::vector<std::vector<int64_t>> cuts;
   /// Of its zarr.json.
   uint32_t checksum;
+  /// The sum of `digest_of_chunk` over its chunks.
+  uint64_t digest = 0;
 };
 
 /// What a checkpoint holds, by name.
@@ -30,5 +33,8 @@ bool is_manifest(const std::string& text);
 std::string array_key(const std::string& name);
 
 uint32_t checksum_of(const std::string& text);
+
+/// Ties a chunk's content, by the CRC that ends its file, to its number in row-major order.
+uint64_t digest_of_chunk(const Bytes& file, int64_t number);
 
 }  // namespace shardtensor::internal

@@ -37,6 +37,17 @@ void Together::require_same(const std::string& text) const {
        group_->ranks()[other - hashes.begin()], in_quotes(theirs.substr(start)));
 }
 
+std::vector<uint64_t> Together::sums(const std::vector<uint64_t>& terms) const {
+  std::vector<uint64_t> totals(terms.size());
+  const auto region_of = [](const std::vector<uint64_t>& values) {
+    return compact_region(reinterpret_cast<const std::byte*>(values.data()), DType::kUInt64,
+                          {std::ssize(values)});
+  };
+  group_->all_reduce({.operation = operation_, .is_metadata = true}, ReduceOp::kSum,
+                     region_of(terms), region_of(totals));
+  return totals;
+}
+
 JointOutput::JointOutput(Together& ranks, const std::string& path, absl::FunctionRef<void()> check,
                          absl::FunctionRef<void(const Folder&)> create) {
   ranks.agree([&] {

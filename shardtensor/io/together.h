@@ -24,6 +24,8 @@ class Together {
   void agree(absl::FunctionRef<void()> fn = [] {});
   /// Throws unless all ranks have the same `text`.
   void require_same(const std::string& text) const;
+  /// Of all ranks' `terms`, modulo 2^64.
+  std::vector<uint64_t> sums(const std::vector<uint64_t>& terms) const;
 
  private:
   const char* operation_;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <map>
 
 #include "shardtensor/io/folder.h"
@@ -57,6 +58,28 @@ Scalar fill_in(const Json& value, DType dtype) {
   if (text == "Infinity" || text == "-Infinity") number = text[0] == '-' ? -HUGE_VAL : HUGE_VAL;
   if (!number) fail_field("fill value", value, "a number");
   return number->to(dtype, "has a fill value that does not fit");
+}
+
+Json json_of_real(double value) {
+  if (std::isfinite(value)) return value;
+  return std::isnan(value) ? "NaN" : value < 0 ? "-Infinity" : "Infinity";
+}
+
+Json json_of_fill(const Scalar& fill, DType dtype) {
+  if (dtype == DType::kBool) return fill.to<bool>("");
+  if (dtype == DType::kUInt64) return fill.to<uint64_t>("");
+  if (!is_inexact(dtype)) return fill.to<int64_t>("");
+  if (!is_complex(dtype)) return json_of_real(fill.to<double>(""));
+  const auto value = fill.to<std::complex<double>>("");
+  return Json::array({json_of_real(value.real()), json_of_real(value.imag())});
+}
+
+// None unless there is one for each dimension.
+std::vector<std::string> dimension_names_in(const Json& list, const Shape& shape) {
+  std::vector<std::string> names;
+  if (!list.is_array() || static_cast<int>(list.size()) != shape.size()) return names;
+  for (const Json& name : list) names.push_back(name.is_string() ? name.get<std::string>() : "");
+  return names;
 }
 
 ByteCodec byte_codec_named(const std::string& name) {
@@ -197,6 +220,10 @@ std::string ZarrMetadata::key_of(const Shape& place) const {
   return has_key_prefix ? std::string{'c', separator} + numbers : numbers;
 }
 
+std::string written_chunk_key(const Shape& place) {
+  return ZarrMetadata{.entry = {}, .has_key_prefix = true, .separator = '/'}.key_of(place);
+}
+
 ZarrMetadata parse_zarr3(const std::string& text) {
   const Json root = parse_object(text, "zarr.json");
   const Json& type = field_of(root, "node_type");
@@ -221,6 +248,8 @@ ZarrMetadata parse_zarr3(const std::string& text) {
     entry.dtype = dtype_named(name_of(field_of(root, "data_type")));
     metadata.coding = coding_in(field_of(root, "codecs"), entry.chunks,
                                 fill_in(field_of(root, "fill_value"), entry.dtype), entry.format);
+    entry.fill_value = metadata.coding.fill;
+    entry.dimension_names = dimension_names_in(field_of(root, "dimension_names"), entry.shape);
     if (entry.dtype == DType::kFloat32 && field_of(attributes, kNarrowedAttribute) == "bfloat16") {
       entry.dtype = DType::kBFloat16;
       attributes.erase(kNarrowedAttribute);
@@ -231,8 +260,8 @@ ZarrMetadata parse_zarr3(const std::string& text) {
 }
 
 ZarrMetadata parse_zarr2(const std::optional<std::string>& array, const std::string& attributes) {
-  ZarrMetadata metadata = {
-      {"", array.has_value(), "Zarr v2", text_of(parse_object(attributes, ".zattrs"))}};
+  const Json parsed_attributes = parse_object(attributes, ".zattrs");
+  ZarrMetadata metadata = {{"", array.has_value(), "Zarr v2", text_of(parsed_attributes)}};
   if (!array) return metadata;
   const Json root = parse_object(*array, ".zarray");
   const Json& order = field_of(root, "order");
@@ -249,6 +278,10 @@ ZarrMetadata parse_zarr2(const std::optional<std::string>& array, const std::str
   entry.chunks = chunks_in(field_of(root, "chunks"), entry.shape);
   metadata.separator = separator_in(field_of(root, "dimension_separator"), '.');
   metadata.coding = plain_coding(entry.chunks, fill_in(field_of(root, "fill_value"), entry.dtype));
+  if (!field_of(root, "fill_value").is_null()) entry.fill_value = metadata.coding.fill;
+  // Where xarray keeps them.
+  entry.dimension_names =
+      dimension_names_in(field_of(parsed_attributes, "_ARRAY_DIMENSIONS"), entry.shape);
   metadata.coding.is_byte_swapped = elements.is_byte_swapped;
   transpose_by(metadata.coding, order);
   if (order == "F") entry.format += ", Fortran order";
@@ -278,9 +311,9 @@ std::string format_zarr3(const StoredEntry& entry, int zstd_level) {
   root["data_type"] = to_string(is_narrowed ? DType::kFloat32 : entry.dtype);
   root["chunk_grid"] = extension("regular", {{"chunk_shape", list(entry.chunks)}});
   root["chunk_key_encoding"] = extension("default", {{"separator", "/"}});
-  root["fill_value"] = entry.dtype == DType::kBool ? Json(false)
-                       : is_complex(entry.dtype)   ? Json::array({0, 0})
-                                                   : Json(0);
+  root["fill_value"] = json_of_fill(entry.fill_value.value_or(0), entry.dtype);
+  for (const std::string& name : entry.dimension_names)
+    root["dimension_names"].push_back(name.empty() ? Json() : Json(name));
   root["codecs"].push_back(extension("bytes", {{"endian", "little"}}));
   if (zstd_level != 0)
     root["codecs"].push_back(extension("zstd", {{"level", zstd_level}, {"checksum", false}}));

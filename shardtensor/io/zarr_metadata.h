@@ -27,5 +27,7 @@ ZarrMetadata parse_zarr2(const std::optional<std::string>& array, const std::str
 
 /// The zarr.json of a group, or of an array whose chunks are from `packed_chunk`.
 std::string format_zarr3(const StoredEntry& entry, int zstd_level = 0);
+/// The key of a chunk of such an array.
+std::string written_chunk_key(const Shape& place);
 
 }  // namespace shardtensor::internal

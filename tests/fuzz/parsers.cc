@@ -5,6 +5,7 @@
 #include <map>
 
 #include "examples/series/table.h"
+#include "shardtensor/io/data/attributes.h"
 #include "shardtensor/io/data/stl.h"
 #include "shardtensor/io/manifest.h"
 #include "shardtensor/io/store.h"
@@ -25,11 +26,27 @@ Box corner_of(const Shape& shape) {
   return box;
 }
 
+void read_corner(const Stored& array) {
+  const Box box = corner_of(array.entry().shape);
+  array.read(box, Tensor::empty(box.shape, array.entry().dtype).region());
+}
+
 void fuzz_npy(const std::string& input) {
-  const std::unique_ptr<Stored> array =
-      open_npy(std::make_unique<MemoryBytes>(std::as_bytes(std::span(input))));
-  const Box box = corner_of(array->entry().shape);
-  array->read(box, Tensor::empty(box.shape, array->entry().dtype).region());
+  read_corner(*open_npy(std::make_unique<MemoryBytes>(std::as_bytes(std::span(input)))));
+}
+
+// TensorDict's meta.json, beside one file of values.
+void fuzz_memmaps(const std::string& input) {
+  std::ofstream("meta.json", std::ios::binary) << input;
+  std::ofstream("x.memmap", std::ios::binary) << std::string(24, 'x');
+  const std::unique_ptr<Stored> group = open_stored(".");
+  for (const StoredEntry& entry : entries_of(*group)) {
+    if (entry.is_array && entry.problem.empty()) read_corner(*open_below(*group, entry.name));
+  }
+}
+
+void fuzz_attribute(const std::string& input) {
+  for (const Json& value : parse_object(input, "")) attribute_tensor(value);
 }
 
 // Metadata of either version or of a checkpoint, a NUL, and a chunk.
@@ -57,6 +74,8 @@ void fuzz_csv(const std::string& input) {
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   static const std::map<std::string, void (*)(const std::string&)> kParsers = {
       {"csv", fuzz_csv},
+      {"attribute", fuzz_attribute},
+      {"memmaps", fuzz_memmaps},
       {"npy", fuzz_npy},
       {"stl", [](const std::string& input) { parse_stl(input); }},
       {"zarr", fuzz_zarr}};

@@ -6,6 +6,8 @@ from pathlib import Path
 
 work, data = map(Path, sys.argv[1:])
 seeds = {
+    "attribute": [b'{"a": [[1, 2.5], [NaN, true]], "b": 18446744073709551615}'],
+    "memmaps": [b'{"x": {"dtype": "torch.float32", "shape": [2, 3]}, "g": {"type": "TensorDict"}}'],
     "csv": [
         b'Title;;\ndate;a;b\n2020-01-02;1,5;"2.000,5"\n2020-01-01;NA;3\nTotal;1;2\n',
         b"sep=,\n,0,1\n0,1e3,-\n",

@@ -118,6 +118,23 @@ TEST_CASE("no flipped bit or missing file of a checkpoint gives wrong values") {
   });
 }
 
+TEST_CASE("a sound chunk of another save, or from another place, is an error") {
+  on_ranks({2}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh mesh(world, {-1});
+    const ShardTensor x = rand(ShardSpec(mesh, {1 << 20}, {Shard(0)}), DType::kFloat32);
+    CheckpointWriter(world).add("x", x).save(scratch / "run");
+    CheckpointWriter(world).add("x", x + 1).save(scratch / "other");
+    const CheckpointReader saved(world, scratch / "run");
+    const std::string first = scratch.get("run/x/c/0");
+    scratch.put("run/x/c/0", scratch.get("other/x/c/0"));
+    EXPECT_ERROR(saved.restore("x", x), "\"x\"", "chunks of another");
+    scratch.put("run/x/c/0", scratch.get("run/x/c/1"));
+    scratch.put("run/x/c/1", first);
+    EXPECT_ERROR(saved.restore("x", x), "\"x\"", "chunks of another");
+  });
+}
+
 TEST_CASE("a save that runs out of room, is dropped or stops between renames leaves the last one") {
   on_ranks({2}, [](World& world) {
     const Scratch scratch(world);

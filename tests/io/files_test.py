@@ -71,6 +71,13 @@ class FilesTest(ProgramTest):
         for node, array in zip(self.read_with_zarr_python(*names), arrays, strict=True):
             self.assert_same(node["values"], array)
 
+    def test_convert_keeps_fill_values_and_names_of_dimensions(self):
+        self.other_tools()
+        for name, kept in [("v2.zarr", ("nan", ["y", "x"])), ("v3.zarr", ("-9", [None, "é"]))]:
+            self.succeed(COMMAND, "convert", name, "out.zarr")
+            (node,) = self.read_with_zarr_python("out.zarr")
+            self.assertEqual((node["fill"], node["dimensions"]), kept)
+
     def test_hdf5_and_nested_shards_are_read(self):
         self.other_tools()
         codes = ["?", "i1", ">u2", "i8", "f2", ">f4", "f8", "c8", ">c16"]

@@ -42,6 +42,13 @@ def write_samples():
             made.id.write_direct_chunk((0,), zlib.compress(bytes(length)))
         file["link"] = h5py.ExternalLink("in.h5", "g/f8")
         file.create_dataset("raw", (4,), "u1", external=[("in.h5", 0, 4)])
+    named = {"_ARRAY_DIMENSIONS": ["y", "x"]}
+    zarr.create_array(
+        "v2.zarr", shape=(2, 3), dtype="f4", fill_value=np.nan, zarr_format=2, attributes=named
+    )
+    zarr.create_array(
+        "v3.zarr", shape=(2, 3), dtype="i2", fill_value=-9, dimension_names=[None, "é"]
+    )
     inner = zarr.codecs.ShardingCodec(chunk_shape=(1, 2, 2), index_location="start")
     codecs = [
         zarr.codecs.TransposeCodec(order=(2, 0, 1)),
@@ -54,9 +61,11 @@ def write_samples():
 
 
 def describe(node):
+    facts = {"name": node.path, "attributes": dict(node.attrs)}
     if isinstance(node, zarr.Array):
         np.save(f"{len(found)}.npy", node[...])
-    found.append({"name": node.path, "attributes": dict(node.attrs)})
+        facts.update(fill=str(node.fill_value), dimensions=node.metadata.dimension_names)
+    found.append(facts)
     if isinstance(node, zarr.Group):
         for _, member in sorted(node.members()):
             describe(member)
