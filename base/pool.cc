@@ -1,6 +1,7 @@
 // The pool behind buffer.h and memory.h. Fresh memory costs a page fault per page, which is more
 // than moving it between ranks, so freed blocks are kept in lists by size class.
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -15,13 +16,15 @@
 #include "shardtensor/base/fail.h"
 #include "shardtensor/base/memory.h"
 #include "shardtensor/base/shape.h"
+#include "shardtensor/base/shared_heap.h"
 
 namespace shardtensor {
 namespace internal {
 namespace {
 
 constexpr int64_t kAlignment = 64;
-constexpr int64_t kHugePage = int64_t{2} << 20;
+// Smaller tensors go between ranks within messages, and so need not be shared.
+constexpr int64_t kSmallestShared = 16 << 10;
 constexpr int64_t kLargestRequest = int64_t{1} << 56;
 constexpr int kClassBits = 3;  // Eight size classes per doubling.
 
@@ -34,12 +37,13 @@ struct alignas(kAlignment) Block {
   uint64_t freed_at;
   Block* older;
   Block* newer;
+  bool predates_sharing;
 };
 
 int64_t capacity_for(int64_t bytes) {
   const auto rounded_down = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes)));
   const int64_t step = std::max(rounded_down >> kClassBits, kAlignment);
-  return std::max(ceil_div(bytes, step) * step, kAlignment);
+  return std::max(round_up(bytes, step), kAlignment);
 }
 
 int size_class(int64_t capacity) {
@@ -48,13 +52,21 @@ int size_class(int64_t capacity) {
   return ((exponent - 1) << kClassBits) + static_cast<int>(leading);
 }
 
-Block* ask_system(int64_t capacity, int64_t serial) {
-  if (capacity < kHugePage) {
-    void* memory = std::aligned_alloc(kAlignment, sizeof(Block) + capacity);
-    return memory == nullptr ? nullptr : new (memory) Block{nullptr, 0, capacity, 0, 0, {}, {}};
-  }
-  // Blocks that all began on a huge page would compete for the same cache sets.
-  const int64_t stagger = serial % 16 * (4096 + 9 * kAlignment);
+// Blocks that all began on a huge page would compete for the same cache sets.
+int64_t stagger_for(int64_t capacity, int64_t serial) {
+  return capacity < kHugePage ? serial % 7 * 9 * kAlignment : serial % 16 * (4096 + 9 * kAlignment);
+}
+
+Block* block_at(void* memory, int64_t stagger, void* mapping, int64_t mapped, int64_t capacity) {
+  if (memory == nullptr) return nullptr;
+  return new (static_cast<std::byte*>(memory) + stagger)
+      Block{mapping, mapped, capacity, 0, 0, {}, {}, false};
+}
+
+Block* private_block(int64_t capacity, int64_t stagger) {
+  if (capacity < kHugePage)
+    return block_at(std::aligned_alloc(kAlignment, sizeof(Block) + capacity), 0, nullptr, 0,
+                    capacity);
   const int64_t used = stagger + int64_t{sizeof(Block)} + capacity;
   const int64_t mapped = used + kHugePage;
   void* mapping = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -63,16 +75,7 @@ Block* ask_system(int64_t capacity, int64_t serial) {
   size_t space = mapped;
   std::align(kHugePage, used, start, space);
   madvise(start, used, MADV_HUGEPAGE);
-  return new (static_cast<std::byte*>(start) + stagger)
-      Block{mapping, mapped, capacity, 0, 0, {}, {}};
-}
-
-void return_to_system(Block* block) {
-  if (block->mapping != nullptr) {
-    munmap(block->mapping, block->mapped_bytes);
-  } else {
-    std::free(block);
-  }
+  return block_at(start, stagger, mapping, mapped, capacity);
 }
 
 class Pool {
@@ -94,8 +97,9 @@ class Pool {
   void release(std::byte* data) {
     Block* block = reinterpret_cast<Block*>(data) - 1;
     const std::lock_guard lock(mutex_);
+    if (is_forked_ && heap_->contains(block)) return;
     stats_.bytes_in_use -= block->requested;
-    if (block->capacity > limit_) {
+    if (block->capacity > limit_ || (block->predates_sharing && heap_ != nullptr)) {
       return_to_system(block);
       return;
     }
@@ -130,6 +134,20 @@ class Pool {
     trim(limit_);
   }
 
+  const SharedHeap* share() {
+    const std::lock_guard lock(mutex_);
+    if (heap_ == nullptr && (heap_ = SharedHeap::make()) != nullptr) trim(0);
+    return is_forked_ ? nullptr : heap_.get();
+  }
+
+  void leave_shared_blocks_to_parent() {
+    if (heap_ == nullptr) return;
+    heap_->forbid_access();
+    is_forked_ = true;
+    lists_ = {};
+    stats_.bytes_cached = 0;
+  }
+
  private:
   struct List {
     Block* newest = nullptr;
@@ -149,9 +167,31 @@ class Pool {
       break;
     }
     ++stats_.system_allocations;
-    if (Block* fresh = ask_system(capacity, stats_.system_allocations)) return fresh;
+    if (Block* fresh = ask_system(capacity)) return fresh;
     trim(0);
-    return ask_system(capacity, stats_.system_allocations);
+    return ask_system(capacity);
+  }
+
+  Block* ask_system(int64_t capacity) {
+    const int64_t stagger = stagger_for(capacity, stats_.system_allocations);
+    if (heap_ != nullptr && capacity >= kSmallestShared) {
+      const int64_t used = stagger + int64_t{sizeof(Block)} + capacity;
+      if (void* memory = heap_->allocate(used))
+        return block_at(memory, stagger, memory, used, capacity);
+    }
+    Block* block = private_block(capacity, stagger);
+    if (block != nullptr) block->predates_sharing = heap_ == nullptr && capacity >= kSmallestShared;
+    return block;
+  }
+
+  void return_to_system(Block* block) {
+    if (block->mapping == nullptr) {
+      std::free(block);
+    } else if (heap_ != nullptr && heap_->contains(block)) {
+      heap_->release(block->mapping, block->mapped_bytes);
+    } else {
+      munmap(block->mapping, block->mapped_bytes);
+    }
   }
 
   Block* unlink(Block* block) {
@@ -176,6 +216,8 @@ class Pool {
   MemoryStats stats_;
   int64_t limit_ = int64_t{1} << 30;
   uint64_t clock_ = 0;
+  std::unique_ptr<SharedHeap> heap_;
+  bool is_forked_ = false;
 };
 
 // Never destroyed: a static tensor may be freed after any destructor of ours.
@@ -185,6 +227,12 @@ Pool& pool() {
 }
 
 }  // namespace
+
+const SharedHeap* share_pool() {
+  static const int kRefusal =
+      pthread_atfork(nullptr, nullptr, [] { pool().leave_shared_blocks_to_parent(); });
+  return kRefusal == 0 ? pool().share() : nullptr;
+}
 
 Buffer::Buffer(int64_t bytes) : data_(pool().allocate(bytes)) {}
 

@@ -7,15 +7,10 @@
 namespace shardtensor::internal {
 namespace {
 
-// The address of a region's lowest byte, and of the one after its highest.
 std::pair<int64_t, int64_t> address_range(const Region& region) {
-  int64_t low = reinterpret_cast<intptr_t>(region.data);
-  int64_t high = low + item_size(region.dtype);
-  for (int dim = 0; dim < region.shape.size(); ++dim) {
-    const int64_t reach = (region.shape[dim] - 1) * region.strides[dim];
-    (reach < 0 ? low : high) += reach;
-  }
-  return {low, high};
+  const int64_t first = reinterpret_cast<intptr_t>(region.data);
+  const auto [low, high] = reach_of(region);
+  return {first + low, first + high};
 }
 
 // The bytes that a region spans within one `period`, or `period` if it does not repeat with it.
@@ -52,6 +47,16 @@ Region Region::subregion(const Box& box) const {
 Region compact_region(const void* data, DType dtype, const Shape& shape, Device device) {
   return {static_cast<std::byte*>(const_cast<void*>(data)), dtype,   shape,
           compact_strides(shape, item_size(dtype)),         nullptr, device};
+}
+
+std::pair<int64_t, int64_t> reach_of(const Region& region) {
+  int64_t low = 0;
+  int64_t high = item_size(region.dtype);
+  for (int dim = 0; dim < region.shape.size(); ++dim) {
+    const int64_t reach = (region.shape[dim] - 1) * region.strides[dim];
+    (reach < 0 ? low : high) += reach;
+  }
+  return {low, high};
 }
 
 bool may_overlap(const Region& a, const Region& b) {

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "shardtensor/base/box.h"
 #include "shardtensor/base/device.h"
@@ -35,6 +36,9 @@ struct Region {
 
 /// A row-major region. Whether it may be written is the caller's affair.
 Region compact_region(const void* data, DType dtype, const Shape& shape, Device device = {});
+
+/// Where a region's lowest byte is, and the one after its highest, counted from its `data`.
+std::pair<int64_t, int64_t> reach_of(const Region& region);
 
 /// Whether `a` and `b` may share an element. It tells apart ranges, and interleaved fields of equal
 /// strides; for stranger pairs within one range it answers yes.

@@ -125,5 +125,7 @@ inline int64_t ceil_div(int64_t total, int64_t parts) {
   return total / parts + (total % parts != 0 ? 1 : 0);
 }
 
+inline int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
+
 }  // namespace internal
 }  // namespace shardtensor

@@ -7,7 +7,9 @@
 #include <utility>
 
 #include "shardtensor/base/fail.h"
+#include "shardtensor/collectives/exchange.h"
 #include "shardtensor/collectives/metadata.h"
+#include "shardtensor/collectives/same_host/neighbourhood.h"
 #include "shardtensor/collectives/watch.h"
 
 namespace shardtensor::internal {
@@ -23,10 +25,17 @@ std::atomic<int> worlds_missing_a_rank = 0;
 
 }  // namespace
 
+struct Channel::Pending {
+  explicit Pending(Wire& wire) : exchange(wire) {}
+  Context context;
+  Exchange exchange;
+};
+
 Channel::Channel(std::unique_ptr<Transport> transport, int rank, int size,
-                 std::shared_ptr<Siblings> siblings)
+                 std::shared_ptr<Siblings> siblings, std::shared_ptr<const Neighbourhood> host)
     : transport_(std::move(transport)),
-      wire_(*transport_, rank, size),
+      host_(std::move(host)),
+      wire_(*transport_, host_.get(), rank, size),
       recent_calls_(rank),
       siblings_(std::move(siblings)),
       is_control_(siblings_->watched.empty()) {
@@ -67,6 +76,7 @@ uint64_t Channel::start(const Context& context, const Header& header, const Batc
   take_turn();
   try {
     recent_calls_.add(header);
+    if (host_ != nullptr) transport_->check_is_running();
     read_notices();
     if (fatal_notice() != nullptr) throw Error(ErrorCode::kTransport, "");
     // A small message would leave all the same.
@@ -81,7 +91,7 @@ uint64_t Channel::start(const Context& context, const Header& header, const Batc
     pending_.push_back(std::move(spare_.back()));
     spare_.pop_back();
     pending_.back()->context = context;
-    pending_.back()->exchange.start(header, batch);
+    pending_.back()->exchange.start(header, batch, context.waits_at_once);
   } catch (const std::exception&) {
     fail_operation(context, current_error());
   }
@@ -104,12 +114,9 @@ void Channel::wait(uint64_t ticket) {
     if (failure_) throw Error(*failure_);
     Pending& pending = *pending_.front();
     try {
-      const Traffic moved =
-          pending.exchange.finish([&](Transport::Request request) { await(pending, request); });
-      if (!pending.context.is_metadata) {
-        siblings_->traffic.bytes_sent += moved.bytes_sent;
-        siblings_->traffic.bytes_received += moved.bytes_received;
-      }
+      const Traffic moved = pending.exchange.finish(
+          [&](absl::FunctionRef<bool()> attempt) { await(pending, attempt); });
+      if (!pending.context.is_metadata) siblings_->traffic += moved;
     } catch (const HeaderMismatch& mismatch) {
       fail_operation(pending.context, explain(mismatch));
     } catch (const std::exception&) {
@@ -122,12 +129,12 @@ void Channel::wait(uint64_t ticket) {
   }
 }
 
-void Channel::await(const Pending& pending, Transport::Request request) {
-  if (transport_->wait(request)) return;
+void Channel::await(const Pending& pending, absl::FunctionRef<bool()> attempt) {
+  if (attempt()) return;
   Watch watch(*this, pending.context, pending.exchange.current_wait());
   do {
     watch.tick();
-  } while (!transport_->wait(request));
+  } while (!attempt());
 }
 
 std::vector<Notice> Channel::read_notices() {
@@ -287,6 +294,8 @@ void Channel::close() {
   if (!failure_) failure_.emplace(ErrorCode::kUnavailable, "its job has ended");
   if (siblings_->latest == this) siblings_->latest = nullptr;
   std::erase(siblings_->watched, this);
+  if (host_ != nullptr) std::exchange(host_, nullptr)->door().close();
+  wire_.host = nullptr;
   transport_.reset();
 }
 
@@ -301,6 +310,8 @@ void Channel::shut_down(const Notice& reason, bool tell_others) {
       std::ignore = pending.release();
     }
   }
+  // Last, so that a neighbour that finds it closed has been told why.
+  if (host_ != nullptr) host_->door().close();
   pending_.clear();
 }
 

@@ -7,10 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "shardtensor/collectives/exchange.h"
+#include "shardtensor/collectives/batch.h"
 #include "shardtensor/collectives/recent_calls.h"
 #include "shardtensor/collectives/trace.h"
-#include "shardtensor/collectives/transport.h"
+#include "shardtensor/collectives/traffic.h"
+#include "shardtensor/collectives/wire.h"
 
 namespace shardtensor::internal {
 
@@ -23,6 +24,7 @@ class Channel {
     const char* operation = "";
     Seconds timeout = {};
     bool is_metadata = false;
+    bool waits_at_once = false;
   };
 
   /// What the channels of one rank share.
@@ -41,9 +43,10 @@ class Channel {
     bool is_missing_a_rank = false;
   };
 
-  /// The first to be made with `siblings` is their control channel.
+  /// The first to be made with `siblings` is their control channel. Data for the ranks of `host` go
+  /// through shared memory.
   Channel(std::unique_ptr<Transport> transport, int rank, int size,
-          std::shared_ptr<Siblings> siblings);
+          std::shared_ptr<Siblings> siblings, std::shared_ptr<const Neighbourhood> host = nullptr);
   ~Channel();
 
   int rank() const { return wire_.rank; }
@@ -96,14 +99,10 @@ class Channel {
   static bool has_lost_a_rank();
 
  private:
-  struct Pending {
-    explicit Pending(Wire& wire) : exchange(wire) {}
-    Context context;
-    Exchange exchange;
-  };
+  struct Pending;
 
   void refuse_after_failure(const char* operation) const;
-  void await(const Pending& pending, Transport::Request request);
+  void await(const Pending& pending, absl::FunctionRef<bool()> attempt);
   Error explain(const HeaderMismatch& mismatch);
   [[noreturn]] void fail_operation(const Context& context, const Error& caught);
   /// A failure on another channel, as the likely reason why a peer has hung up on this one.
@@ -113,6 +112,7 @@ class Channel {
   Notice make_notice(Notice::Kind kind, const Error& error) const;
 
   std::unique_ptr<Transport> transport_;
+  std::shared_ptr<const Neighbourhood> host_;
   Wire wire_;
   RecentCalls recent_calls_;
   std::shared_ptr<Siblings> siblings_;

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "shardtensor/base/hash.h"
-#include "shardtensor/collectives/gloo/host.h"
+#include "shardtensor/collectives/host.h"
 #include "shardtensor/collectives/metadata.h"
 
 namespace shardtensor::internal {

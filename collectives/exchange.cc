@@ -1,12 +1,12 @@
 #include "shardtensor/collectives/exchange.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 
 #include "shardtensor/base/combine.h"
 #include "shardtensor/base/fail.h"
 #include "shardtensor/base/hash.h"
+#include "shardtensor/collectives/same_host/neighbourhood.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -19,51 +19,36 @@ constexpr uint64_t kNarrowTags = 32000;
 constexpr int64_t kPieceAlignment = 16;
 constexpr int64_t kHeaderBytes = sizeof(Header);
 
-// First messages and chunk slots each stay within this, for up to 4,096 peers.
-constexpr int64_t kStagingBudget = 32 << 20;
-constexpr int64_t kSmallestMessage = 2 << 10;
-constexpr int64_t kLargestInline = 64 << 10;
-
 // Up to this many messages that need no handshake beat one that does.
 constexpr int64_t kMostEagerMessages = 3;
 
 // An output beyond this will have left the cache by the time it is read.
 constexpr int64_t kStreamingOutput = 8 << 20;
 
-int64_t round_up(int64_t bytes, int64_t unit) { return ceil_div(bytes, unit) * unit; }
-
-// The largest message size, up to `wanted`, of which two per peer take half the budget.
-int64_t affordable(int64_t wanted, int world_size) {
-  const auto share = static_cast<uint64_t>(kStagingBudget / 4 / world_size);
-  return std::clamp(static_cast<int64_t>(std::bit_floor(share)), kSmallestMessage, wanted);
-}
-
 }  // namespace
 
-Wire::Wire(Transport& carrier, int own_rank, int world_size)
-    : transport(carrier),
-      rank(own_rank),
-      traits(carrier.traits()),
-      inline_bytes(affordable(kLargestInline, world_size)),
-      to(world_size),
-      from(world_size),
-      rejections(world_size) {
-  traits.chunk_bytes = affordable(traits.chunk_bytes, world_size);
-}
-
-void Exchange::start(const Header& header, const Batch& batch) {
+void Exchange::start(const Header& header, const Batch& batch, bool finishes_at_once) {
   header_ = header;
+  finishes_at_once_ = finishes_at_once;
   pieces_.clear();
-  traffic_.bytes_sent = form_streams(batch.sends, wire_.to, outgoing_);
+  traffic_ = {.bytes_sent = form_streams(batch.sends, wire_.to, outgoing_)};
+  // First, since a neighbour may be waiting already.
+  for (Stream& stream : outgoing_) {
+    if (is_own(stream)) continue;
+    ++traffic_.messages_sent;
+    if (stream.neighbour == nullptr) continue;
+    traffic_.bytes_sent_within_host += stream.payload;
+    if (can_open(stream)) open(stream);
+  }
   traffic_.bytes_received = form_streams(batch.receives, wire_.from, incoming_);
   allocate_staging();
 
-  const bool combines = std::ranges::any_of(
+  combines_ = std::ranges::any_of(
       batch.receives, [](const Transfer& transfer) { return transfer.combine.has_value(); });
   int64_t output_bytes = 0;
   for (Stream& stream : incoming_) {
     output_bytes += stream.bytes;
-    if (is_own(stream)) continue;
+    if (!is_carried(stream)) continue;
     stream.first_request = wire_.transport.receive(
         stream.peer, kFirstMessageTag, stream.first_message, kHeaderBytes + wire_.inline_bytes);
     // A wide tag matches only a sender that agrees, so there is no need to see its header first.
@@ -71,10 +56,10 @@ void Exchange::start(const Header& header, const Batch& batch) {
       for (int chunk = 0; chunk < window_; ++chunk) expect_chunk(stream, chunk);
     }
   }
-  stores_ = output_bytes >= kStreamingOutput && !combines ? Stores::kStreaming : Stores::kCached;
+  stores_ = output_bytes >= kStreamingOutput && !combines_ ? Stores::kStreaming : Stores::kCached;
 
   for (Stream& stream : outgoing_) {
-    if (!is_own(stream)) send_first_message(stream);
+    if (is_carried(stream)) send_first_message(stream);
   }
   for (int chunk = 0; chunk < window_; ++chunk) {
     for (Stream& stream : outgoing_) send_chunk(stream, chunk);
@@ -83,24 +68,34 @@ void Exchange::start(const Header& header, const Batch& batch) {
 
 Traffic Exchange::finish(Await await) {
   int64_t chunks = 0;
-  for (Stream& stream : incoming_) {
-    take_first_message(stream, await);
+  for (Stream& stream : outgoing_) {
+    if (stream.neighbour != nullptr) begin_giving(stream, await);
     chunks = std::max(chunks, stream.chunks);
   }
-  for (const Stream& stream : outgoing_) chunks = std::max(chunks, stream.chunks);
+  // Where the order is free, the rank copies its own part while the others' are on their way.
+  for (Stream& stream : incoming_) {
+    if (is_own(stream) && !combines_) take_first_message(stream, await);
+  }
+  for (Stream& stream : incoming_) {
+    if (!is_own(stream) || combines_) take_first_message(stream, await);
+    chunks = std::max(chunks, stream.chunks);
+  }
 
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
     for (Stream& stream : incoming_) take_chunk(stream, chunk, await);
     for (Stream& stream : outgoing_) {
-      if (is_own(stream) || chunk >= stream.chunks) continue;
+      if (stream.neighbour != nullptr) give_chunk(stream, chunk + kChunksAhead, await);
+      if (!is_carried(stream) || chunk >= stream.chunks) continue;
       await_message(stream, chunk, await);
       send_chunk(stream, chunk + window_);
     }
   }
   for (const Stream& stream : outgoing_) {
-    if (!is_own(stream)) await_message(stream, Wait::kFirstMessage, await);
+    if (stream.neighbour != nullptr) end_giving(stream, await);
+    if (is_carried(stream)) await_message(stream, Wait::kFirstMessage, await);
   }
   staging_ = Buffer();
+  scratch_ = Buffer();
   return traffic_;
 }
 
@@ -108,13 +103,15 @@ Wait Exchange::current_wait() const {
   const Stream& stream = *awaited_stream_;
   const bool is_send =
       std::ranges::any_of(outgoing_, [&](const Stream& sent) { return &sent == &stream; });
-  return {wire_.rank, stream.peer, is_send, stream.serial, awaited_chunk_, header_};
+  return {wire_.rank, stream.peer, is_send, awaited_serial_, awaited_chunk_, header_};
 }
 
 bool Exchange::holds_up(const Wait& wait) const {
   return std::ranges::any_of(wait.is_send ? incoming_ : outgoing_, [&](const Stream& stream) {
-    return stream.peer == wait.rank && stream.serial == wait.stream &&
-           (wait.chunk >= stream.chunks_posted || wait.call != header_);
+    if (stream.peer != wait.rank || stream.serial != wait.stream) return false;
+    if (stream.neighbour != nullptr && wait.chunk == Wait::kFirstMessage)
+      return !(wait.is_send ? stream.is_closed : stream.is_opened);
+    return wait.chunk >= stream.chunks_posted || wait.call != header_;
   });
 }
 
@@ -135,7 +132,10 @@ int64_t Exchange::form_streams(const std::vector<Transfer>& transfers,
     int& slot = lanes[transfer.peer].stream;
     if (slot == kNone) {
       slot = static_cast<int>(streams.size());
-      streams.push_back({.peer = transfer.peer, .rejections = wire_.rejections[transfer.peer]});
+      streams.push_back(
+          {.peer = transfer.peer,
+           .neighbour = wire_.host != nullptr ? wire_.host->neighbour(transfer.peer) : nullptr,
+           .rejections = wire_.rejections[transfer.peer]});
     }
     Stream& stream = streams[slot];
     const int piece = static_cast<int>(pieces_.size());
@@ -145,12 +145,13 @@ int64_t Exchange::form_streams(const std::vector<Transfer>& transfers,
     (stream.last_piece == kNone ? stream.first_piece : pieces_[stream.last_piece].next) = piece;
     stream.last_piece = piece;
     stream.bytes = offset + bytes;
-    if (!is_own(stream)) payload += bytes;
+    stream.payload += bytes;
   }
   for (Stream& stream : streams) {
     lanes[stream.peer].stream = kNone;
     stream.serial = lanes[stream.peer].streams++;
     cut_into_messages(stream);
+    if (!is_own(stream)) payload += stream.payload;
   }
   return payload;
 }
@@ -170,6 +171,7 @@ void Exchange::cut_into_messages(Stream& stream) {
   }
   const Piece& piece = pieces_[stream.first_piece];
   stream.chunks = ceil_div(stream.bytes - stream.inlined, stream.chunk_bytes);
+  if (!is_carried(stream)) return;
   stream.is_direct =
       piece.next == kNone && !piece.transfer.combine && piece.transfer.region.is_compact();
   // The serial number keeps the chunks of overlapping exchanges apart.
@@ -180,12 +182,12 @@ void Exchange::cut_into_messages(Stream& stream) {
 }
 
 void Exchange::allocate_staging() {
-  const auto for_each_remote = [this](auto fn) {
+  const auto for_each_carried = [this](auto fn) {
     for (Stream& stream : outgoing_) {
-      if (!is_own(stream)) fn(stream, stream.inlined);
+      if (is_carried(stream)) fn(stream, stream.inlined);
     }
     for (Stream& stream : incoming_) {
-      if (!is_own(stream)) fn(stream, wire_.inline_bytes);
+      if (is_carried(stream)) fn(stream, wire_.inline_bytes);
     }
   };
   const auto slot_bytes = [](const Stream& stream) {
@@ -194,7 +196,7 @@ void Exchange::allocate_staging() {
 
   int64_t first_messages = 0;
   int64_t one_slot_each = 0;
-  for_each_remote([&](const Stream& stream, int64_t inlined) {
+  for_each_carried([&](const Stream& stream, int64_t inlined) {
     first_messages += round_up(kHeaderBytes + inlined, kHeaderBytes);
     one_slot_each += slot_bytes(stream);
   });
@@ -204,7 +206,7 @@ void Exchange::allocate_staging() {
   staging_ = Buffer(first_messages + window_ * one_slot_each);
 
   std::byte* next = staging_.data();
-  for_each_remote([&](Stream& stream, int64_t inlined) {
+  for_each_carried([&](Stream& stream, int64_t inlined) {
     stream.first_message = next;
     stream.slots = next + round_up(kHeaderBytes + inlined, kHeaderBytes);
     next = stream.slots + window_ * slot_bytes(stream);
@@ -216,6 +218,17 @@ Header Exchange::header_of(const Stream& stream) const {
   header.bytes = stream.bytes;
   header.history += stream.rejections;
   return header;
+}
+
+void Exchange::check_header(const Stream& stream, const std::byte* first_message) const {
+  Header header;
+  std::memcpy(&header, first_message, kHeaderBytes);
+  if (header != header_of(stream)) {
+    Header expected = header_of(stream);
+    expected.history -= stream.rejections;
+    header.history -= stream.rejections;
+    throw HeaderMismatch{expected, header, stream.peer};
+  }
 }
 
 Exchange::Span Exchange::span_of(const Stream& stream, int64_t chunk) {
@@ -231,8 +244,11 @@ std::byte* Exchange::memory_of(const Stream& stream, int64_t chunk) const {
 
 void Exchange::await_message(const Stream& stream, int64_t chunk, Await await) {
   awaited_stream_ = &stream;
+  awaited_serial_ = stream.serial;
   awaited_chunk_ = chunk;
-  await(chunk == Wait::kFirstMessage ? stream.first_request : stream.requests[chunk % window_]);
+  const Transport::Request request =
+      chunk == Wait::kFirstMessage ? stream.first_request : stream.requests[chunk % window_];
+  await([&] { return wire_.transport.wait(request); });
 }
 
 void Exchange::send_first_message(Stream& stream) {
@@ -249,15 +265,9 @@ void Exchange::take_first_message(Stream& stream, Await await) {
     copy_own(stream, {0, stream.inlined});
     return;
   }
+  if (stream.neighbour != nullptr) return begin_taking(stream, await);
   await_message(stream, Wait::kFirstMessage, await);
-  Header header;
-  std::memcpy(&header, stream.first_message, kHeaderBytes);
-  if (header != header_of(stream)) {
-    Header expected = header_of(stream);
-    expected.history -= stream.rejections;
-    header.history -= stream.rejections;
-    throw HeaderMismatch{expected, header, stream.peer};
-  }
+  check_header(stream, stream.first_message);
   if (!wire_.traits.has_wide_tags) {
     for (int chunk = 0; chunk < window_; ++chunk) expect_chunk(stream, chunk);
   }
@@ -265,7 +275,7 @@ void Exchange::take_first_message(Stream& stream, Await await) {
 }
 
 void Exchange::send_chunk(Stream& stream, int64_t chunk) {
-  if (is_own(stream) || chunk >= stream.chunks) return;
+  if (!is_carried(stream) || chunk >= stream.chunks) return;
   const Span span = span_of(stream, chunk);
   std::byte* memory = memory_of(stream, chunk);
   if (!stream.is_direct) pack(stream, span, memory);
@@ -287,6 +297,7 @@ void Exchange::take_chunk(Stream& stream, int64_t chunk, Await await) {
     copy_own(stream, span_of(stream, chunk));
     return;
   }
+  if (stream.neighbour != nullptr) return take_shared_chunk(stream, chunk, await);
   await_message(stream, chunk, await);
   if (!stream.is_direct) unpack(stream, span_of(stream, chunk), memory_of(stream, chunk));
   expect_chunk(stream, chunk + window_);

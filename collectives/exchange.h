@@ -13,39 +13,11 @@
 #include "shardtensor/collectives/batch.h"
 #include "shardtensor/collectives/signature.h"
 #include "shardtensor/collectives/traffic.h"
-#include "shardtensor/collectives/transport.h"
+#include "shardtensor/collectives/wire.h"
 
 namespace shardtensor::internal {
 
-/// What the exchanges of one transport share.
-struct Wire {
-  Wire(Transport& carrier, int own_rank, int world_size);
-
-  /// One direction of the link to one peer.
-  struct Lane {
-    uint64_t streams = 0;  ///< So far. The peer's opposite lane counts the same.
-    int stream = -1;       ///< Scratch space for grouping transfers by peer.
-  };
-
-  uint64_t streams_with(int peer) const { return to[peer].streams + from[peer].streams; }
-
-  Transport& transport;
-  int rank;
-  Transport::Traits traits;  ///< With chunks small enough to bound the staging for all peers.
-  int64_t inline_bytes;      ///< The most that the first message carries beside its header.
-  std::vector<Lane> to;
-  std::vector<Lane> from;
-  /// By peer: the calls that this rank rejected and that peer takes part in. Headers carry the
-  /// count, so two ranks go on only if both rejected.
-  std::vector<uint64_t> rejections;
-};
-
-/// What an exchange throws when a peer's header is not the one expected.
-struct HeaderMismatch {
-  Header ours;
-  Header theirs;
-  int peer;
-};
+struct Neighbour;
 
 /// One batch on its way through a transport. An object serves many in turn, to save allocations.
 ///
@@ -54,14 +26,17 @@ struct HeaderMismatch {
 /// go straight from and to the caller's memory where that is compact, and else through a few
 /// staging slots that stay in cache. All ranks work through chunk 0 of every stream, then chunk 1,
 /// and so on: that order cannot deadlock, and it fixes the order of every reduction.
+///
+/// A stream with a neighbour goes through shared memory, and is cut alike. Its sender *lends* the
+/// regions if the receiver can read them where they are, and else packs them into the link's rings.
 class Exchange {
  public:
-  /// Returns once the request is complete.
-  using Await = absl::FunctionRef<void(Transport::Request)>;
+  /// Repeats an attempt, which blocks for a tick at most, until that succeeds.
+  using Await = absl::FunctionRef<void(absl::FunctionRef<bool()> attempt)>;
 
   explicit Exchange(Wire& wire) : wire_(wire) {}
 
-  void start(const Header& header, const Batch& batch);
+  void start(const Header& header, const Batch& batch, bool finishes_at_once);
   /// Checks each peer's header before using its data.
   Traffic finish(Await await);
 
@@ -75,6 +50,7 @@ class Exchange {
 
  private:
   static constexpr int kMaxWindow = 8;
+  static constexpr int kChunksAhead = 2;  // Of those packed for a neighbour.
   static constexpr int kNone = -1;
 
   struct Piece {
@@ -82,21 +58,28 @@ class Exchange {
     int64_t offset;  // In its stream.
     int64_t bytes;
     int next = kNone;
-    int source = kNone;  // The piece that a receive from this rank itself copies.
+    int source = kNone;     // The piece that a receive copies: this rank's own, or a lent one.
+    bool is_mapped = true;  // Whether a lent one can be read as plain memory.
   };
 
   struct Stream {
     int peer = 0;
+    Neighbour* neighbour = nullptr;
     int first_piece = kNone;
     int last_piece = kNone;
     int64_t bytes = 0;    // With the padding that aligns each piece.
-    int64_t inlined = 0;  // How many of them the first message holds.
+    int64_t payload = 0;  // Without it.
+    int64_t inlined = 0;  // How many bytes the first message holds.
     uint64_t serial = 0;
     uint64_t rejections = 0;
     int64_t chunks = 0;
     int64_t chunks_posted = 0;
     int64_t chunk_bytes = 0;
     bool is_direct = false;
+    bool is_lent = false;
+    bool is_opened =
+        false;  // With a neighbour: whether this end has posted or seen its first message.
+    bool is_closed = false;  // Whether a neighbour's first message has been released.
     uint64_t tag = 0;
     std::byte* first_message = nullptr;
     std::byte* slots = nullptr;
@@ -115,7 +98,11 @@ class Exchange {
   void cut_into_messages(Stream& stream);
   void allocate_staging();
   bool is_own(const Stream& stream) const { return stream.peer == wire_.rank; }
+  bool is_carried(const Stream& stream) const {
+    return !is_own(stream) && stream.neighbour == nullptr;
+  }
   Header header_of(const Stream& stream) const;
+  void check_header(const Stream& stream, const std::byte* first_message) const;
   static Span span_of(const Stream& stream, int64_t chunk);
   std::byte* memory_of(const Stream& stream, int64_t chunk) const;
 
@@ -125,6 +112,20 @@ class Exchange {
   void send_chunk(Stream& stream, int64_t chunk);
   void expect_chunk(Stream& stream, int64_t chunk);
   void take_chunk(Stream& stream, int64_t chunk, Await await);
+
+  // With neighbours, in same_host/streams.cc.
+  void await_neighbour(const Stream& stream, uint64_t serial, int64_t chunk, Await await,
+                       absl::FunctionRef<bool()> is_ready);
+  static bool can_open(const Stream& outgoing);
+  void open(Stream& outgoing);
+  void begin_giving(Stream& outgoing, Await await);
+  void give_chunk(Stream& outgoing, int64_t chunk, Await await);
+  void end_giving(const Stream& outgoing, Await await);
+  void begin_taking(Stream& incoming, Await await);
+  void take_shared_chunk(Stream& incoming, int64_t chunk, Await await);
+  void end_taking(Stream& incoming) const;
+  void pair_lent_pieces(const Stream& incoming, const std::byte* loan);
+  void read_lent(const Stream& incoming, Span span);
 
   /// Calls `fn(piece, box, offset within the span)` on the boxes that a span consists of.
   void for_each_box(const Stream& stream, Span span,
@@ -141,10 +142,14 @@ class Exchange {
   std::vector<Stream> outgoing_;
   std::vector<Stream> incoming_;
   Buffer staging_;
+  Buffer scratch_;  // One span of a loan that cannot go straight to its place.
   int window_ = 1;
+  bool combines_ = false;
+  bool finishes_at_once_ = false;
   Stores stores_ = Stores::kCached;
   Traffic traffic_;
   const Stream* awaited_stream_ = nullptr;
+  uint64_t awaited_serial_ = 0;
   int64_t awaited_chunk_ = 0;
   std::vector<std::shared_ptr<const Storage>> kept_alive_;
 };

@@ -44,6 +44,12 @@ ProcessGroup::Ticket HostGroup::start(const Signature& signature, const Batch& b
                          next_header(signature), batch);
 }
 
+void HostGroup::exchange(const Signature& signature, const Batch& batch) {
+  channel_->wait(channel_->start(
+      {signature.operation, timeout_, signature.is_metadata, /*waits_at_once=*/true},
+      next_header(signature), batch));
+}
+
 Header HostGroup::next_header(const Signature& signature) {
   const Header header(signature, signature.is_among_some ? id_ : history_);
   if (!signature.is_among_some) history_ = header.hash();

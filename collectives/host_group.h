@@ -27,6 +27,7 @@ class HostGroup final : public ProcessGroup {
   Device device() const override { return {}; }
   std::unique_ptr<ProcessGroup> subgroup(std::vector<int> ranks, uint64_t id) const override;
   Ticket start(const Signature& signature, const Batch& batch) override;
+  void exchange(const Signature& signature, const Batch& batch) override;
   void wait(Ticket ticket) override { channel_->wait(ticket); }
   void note(const Signature& signature) override { channel_->remember(next_header(signature)); }
   void reject(const Error& error) override { channel_->reject(ranks(), error); }

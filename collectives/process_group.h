@@ -54,7 +54,9 @@ class ProcessGroup {
   /// Completes a batch and all that began before it, so ranks may wait in any order.
   virtual void wait(Ticket ticket) = 0;
 
-  void exchange(const Signature& signature, const Batch& batch) { wait(start(signature, batch)); }
+  virtual void exchange(const Signature& signature, const Batch& batch) {
+    wait(start(signature, batch));
+  }
 
   /// Throws if work that has been waited for has failed since, as it can on a stream.
   virtual void check(const char* /*operation*/) {}

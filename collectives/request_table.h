@@ -22,6 +22,7 @@ class RequestTable {
     return request;
   }
 
+  bool empty() const { return free_.size() == entries_.size(); }
   Entry& operator[](Transport::Request request) { return entries_[request]; }
 
   void remove(Transport::Request request) {

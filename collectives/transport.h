@@ -45,6 +45,14 @@ class Transport {
   /// True if the request is complete, which ends it; false after a tick.
   virtual bool wait(Request request) = 0;
 
+  // For a rank that is waiting on the same-host path instead.
+  /// Moves requests on, if they need that. True if it should be called again soon.
+  virtual bool progress() { return false; }
+  /// Whether the connection is known to be broken.
+  virtual bool has_lost(int /*peer*/) { return false; }
+  /// Throws if what carries the transport has ended.
+  virtual void check_is_running() const {}
+
   /// Sends a notice without waiting for `peer`. Never throws.
   virtual void notify(int peer, const Notice& notice) = 0;
   /// A notice that has arrived, if any. Never throws.
@@ -58,5 +66,7 @@ class Transport {
   /// Has `fn` called if what carries the transport is about to end while the transport lives.
   virtual void before_forced_end(const std::function<void()>& /*fn*/) {}
 };
+
+[[noreturn]] void fail_connection(int rank, int peer);
 
 }  // namespace shardtensor::internal

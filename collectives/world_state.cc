@@ -1,5 +1,4 @@
 #include "shardtensor/collectives/world_state.h"
-#include "shardtensor/collectives/cores.h"
 
 #include <absl/cleanup/cleanup.h>
 
@@ -8,10 +7,12 @@
 
 #include "shardtensor/base/fail.h"
 #include "shardtensor/collectives/audit.h"
+#include "shardtensor/collectives/cores.h"
 #include "shardtensor/collectives/gloo/connect.h"
 #include "shardtensor/collectives/gloo/gloo_transport.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/nccl/fabric.h"
+#include "shardtensor/collectives/same_host/neighbourhood.h"
 #include "shardtensor/collectives/threads/thread_transport.h"
 #include "shardtensor/collectives/watch.h"
 
@@ -75,8 +76,13 @@ WorldState::Connection WorldState::connect(const char* operation, const Route& r
   size_t chosen = suits.find(char{1});
   if (chosen == std::string::npos) {
     chosen = links_.size();
-    auto channel = std::make_shared<Channel>(
-        open_transport(operation, route, set_up_timeout(timeout)), rank(), size(), siblings_);
+    std::unique_ptr<Transport> transport =
+        open_transport(operation, route, set_up_timeout(timeout));
+    std::shared_ptr<const Neighbourhood> host;
+    if (route.backend != Backend::kNccl)
+      host = Neighbourhood::meet(control_, operation, transport->traits());
+    auto channel =
+        std::make_shared<Channel>(std::move(transport), rank(), size(), siblings_, std::move(host));
     std::erase_if(channels_, [](const std::weak_ptr<Channel>& old) { return old.expired(); });
     channels_.push_back(channel);
     auto fabric = route.backend == Backend::kNccl

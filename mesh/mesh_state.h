@@ -13,6 +13,7 @@
 namespace shardtensor::internal {
 
 class Fabric;
+class RecentMoves;
 
 /// What stands behind a `DeviceMesh`.
 struct MeshState {
@@ -46,6 +47,8 @@ struct MeshState {
 
   /// Reused by each operation in turn, so that a steady state allocates nothing.
   mutable Batch scratch = {};
+  /// Null until the first move.
+  mutable std::shared_ptr<RecentMoves> recent_moves = {};
 
   /// Has the same answer on every rank.
   bool has_same_ranks(const MeshState& other) const {

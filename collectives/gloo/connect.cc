@@ -16,8 +16,8 @@
 #include <vector>
 
 #include "shardtensor/base/fail.h"
-#include "shardtensor/collectives/gloo/host.h"
 #include "shardtensor/collectives/gloo/sigpipe.h"
+#include "shardtensor/collectives/host.h"
 
 namespace shardtensor::internal {
 namespace {

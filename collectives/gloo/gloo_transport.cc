@@ -91,15 +91,28 @@ class GlooTransport final : public Transport {
     try {
       is_done = wait_a_tick(*pending.buffer, pending.is_send);
     } catch (const std::exception&) {
-      fail_connection(pending.peer);
+      fail_connection(context_->rank, pending.peer);
     }
     if (is_done) {
       requests_.remove(request);
-    } else if (has_hung_up(pending.peer) && ++pending.ticks_since_hang_up > 2) {
+    } else if (has_lost(pending.peer) && ++pending.ticks_since_hang_up > 2) {
       // Not at once: a tick can also interrupt the wait for a request that is complete.
-      fail_connection(pending.peer);
+      fail_connection(context_->rank, pending.peer);
     }
     return is_done;
+  }
+
+  // Gloo tells waiting requests of a broken connection, but not one that is under way. An inbox is
+  // always waiting, and a wait that is aborted in advance only looks at it.
+  bool has_lost(int peer) override {
+    const Letter& inbox = *std::ranges::find(inboxes_, peer, &Letter::peer);
+    try {
+      inbox.buffer->abortWaitRecv();
+      inbox.buffer->waitRecv(milliseconds(kNever));
+      return false;
+    } catch (const std::exception&) {
+      return true;
+    }
   }
 
   void notify(int peer, const Notice& notice) override {
@@ -151,13 +164,6 @@ class GlooTransport final : public Transport {
     std::unique_ptr<UnboundBuffer> buffer = {};
   };
 
-  [[noreturn]] void fail_connection(int peer) const {
-    fail(ErrorCode::kTransport,
-         "rank %d lost its connection to rank %d, which has failed or left the job; make sure that "
-         "every rank makes this call",
-         context_->rank, peer);
-  }
-
   Request post(Pending entry, uint64_t tag) {
     const SigpipeBlock block;
     const Request request = requests_.add(std::move(entry));
@@ -166,7 +172,7 @@ class GlooTransport final : public Transport {
       pending.is_send ? pending.buffer->send(pending.peer, tag)
                       : pending.buffer->recv(pending.peer, tag);
     } catch (const std::exception&) {
-      fail_connection(pending.peer);
+      fail_connection(context_->rank, pending.peer);
     }
     return request;
   }
@@ -190,19 +196,6 @@ class GlooTransport final : public Transport {
     const SigpipeBlock block;
     inbox.notice.kind = Notice::Kind::kNone;
     attempt([&] { inbox.buffer->recv(inbox.peer, inbox.slot); });
-  }
-
-  // Gloo tells waiting requests of a broken connection, but not one that is under way. An inbox is
-  // always waiting, and a wait that is aborted in advance only looks at it.
-  bool has_hung_up(int peer) {
-    const Letter& inbox = *std::ranges::find(inboxes_, peer, &Letter::peer);
-    try {
-      inbox.buffer->abortWaitRecv();
-      inbox.buffer->waitRecv(milliseconds(kNever));
-      return false;
-    } catch (const std::exception&) {
-      return true;
-    }
   }
 
   bool wait_a_tick(UnboundBuffer& buffer, bool is_send) {

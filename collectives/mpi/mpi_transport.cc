@@ -14,6 +14,9 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+// A probe that finds a message need not move the others.
+constexpr int kUnusedTag = Transport::kFirstTag - 1;
+
 constexpr int kSpinsPerClockRead = 64;
 constexpr std::chrono::microseconds kSpinAlone{200};
 constexpr std::chrono::microseconds kNap{100};
@@ -29,7 +32,7 @@ class MpiTransport final : public Transport {
   }
 
   Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) override {
-    require_mpi();
+    check_is_running();
     MPI_Request request = MPI_REQUEST_NULL;
     check_mpi(MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, peer, static_cast<int>(tag), comm_,
                         &request),
@@ -39,7 +42,7 @@ class MpiTransport final : public Transport {
   }
 
   Request receive(int peer, uint64_t tag, std::byte* data, int64_t bytes) override {
-    require_mpi();
+    check_is_running();
     MPI_Request request = MPI_REQUEST_NULL;
     check_mpi(MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, peer, static_cast<int>(tag), comm_,
                         &request),
@@ -50,7 +53,7 @@ class MpiTransport final : public Transport {
 
   // Spins, then yields, and once a whole tick has passed with no news, naps.
   bool wait(Request request) override {
-    require_mpi();
+    check_is_running();
     if (spin(request, kSpinsPerClockRead)) return true;
     const Clock::time_point began = Clock::now();
     for (Clock::duration waited = {}; waited < kTick; waited = Clock::now() - began) {
@@ -63,6 +66,19 @@ class MpiTransport final : public Transport {
     }
     is_idle_ = true;
     return false;
+  }
+
+  bool progress() override {
+    if (requests_.empty() || has_mpi_ended()) return false;
+    int has_come = 0;
+    MPI_Iprobe(MPI_ANY_SOURCE, kUnusedTag, comm_, &has_come, MPI_STATUS_IGNORE);
+    return true;
+  }
+
+  void check_is_running() const override {
+    if (has_mpi_ended()) {
+      fail(ErrorCode::kUnavailable, "MPI has been finalised; communicate before MPI_Finalize");
+    }
   }
 
   void notify(int peer, const Notice& notice) override { communicator_->notify(peer, notice); }
@@ -98,12 +114,6 @@ class MpiTransport final : public Transport {
     MPI_Request request = MPI_REQUEST_NULL;
     bool is_receive = false;
   };
-
-  static void require_mpi() {
-    if (has_mpi_ended()) {
-      fail(ErrorCode::kUnavailable, "MPI has been finalised; communicate before MPI_Finalize");
-    }
-  }
 
   bool spin(Request request, int times) {
     int is_done = 0;

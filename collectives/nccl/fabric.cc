@@ -10,7 +10,7 @@
 #include "shardtensor/base/hash.h"
 #include "shardtensor/base/storage.h"
 #include "shardtensor/collectives/close_at_exit.h"
-#include "shardtensor/collectives/gloo/host.h"
+#include "shardtensor/collectives/host.h"
 #include "shardtensor/collectives/metadata.h"
 
 namespace shardtensor::internal {

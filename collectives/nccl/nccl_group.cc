@@ -197,11 +197,7 @@ class NcclGroup final : public ProcessGroup {
     return static_cast<int>(std::ranges::find(ranks(), peer) - ranks().begin());
   }
 
-  void count(Traffic moved) {
-    Traffic& total = host_->channel().siblings().traffic;
-    total.bytes_sent += moved.bytes_sent;
-    total.bytes_received += moved.bytes_received;
-  }
+  void count(Traffic moved) { host_->channel().siblings().traffic += moved; }
 
   // NCCL cannot tell that calls differ. After an error that may have struck this rank alone, the
   // round trip that would is worth its cost once.

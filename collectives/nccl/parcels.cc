@@ -13,8 +13,6 @@ namespace {
 constexpr int64_t kPieceAlignment = 16;
 constexpr int64_t kParcelAlignment = 256;
 
-int64_t round_up(int64_t bytes, int64_t unit) { return ceil_div(bytes, unit) * unit; }
-
 // The transfers in one direction, sorted by peer. Empty ones are left out, on both sides alike.
 class Sorting {
  public:

@@ -69,7 +69,9 @@ class CommandTest(ProgramTest):
         times = json.loads((self.folder / "times.json").read_text())
         contenders = {"ours on MPI", "ours on Gloo", "plain MPI", "plain Gloo", "floor"}
         self.assertEqual(set(times["P to R, 512x512 float32"]), contenders)
-        for only, comparisons in (("heat", 2), ("matmul", 1), ("fftn", 2), ("8x8", 1)):
+        words = ["bench", "--sweep", "--size", 8, "--rounds", 1]
+        self.assertEqual(self.succeed(COMMAND, *words, ranks=2).count("ratio"), 4 * 3 * 2)
+        for only, comparisons in (("heat", 4), ("matmul", 1), ("fftn", 2), ("8x8", 1)):
             words = ["bench", "--size", 600, "--rounds", 1, "--only", only]
             self.assertEqual(self.succeed(COMMAND, *words, ranks=3).count("ratio"), comparisons)
         for only, comparisons in (

@@ -21,6 +21,10 @@ float term(int64_t row, int64_t column, int rank) {
   return static_cast<float>((row * 31 + column * 7 + rank) % 1009);
 }
 
+int calls_for(int64_t side) {
+  return static_cast<int>(std::clamp<int64_t>((1 << 22) / (side * side), 1, 200));
+}
+
 // The baselines get what an expert would give them: buffers made once, on huge pages like ours.
 class MoveCase {
  public:
@@ -60,6 +64,11 @@ class MoveCase {
     const Tensor output = Tensor::zeros(target_.shape, DType::kFloat32);
     return {name, [this, move, output] { (this->*move)(output.data<float>()); },
             [this, output] { return is_right(output); }};
+  }
+
+  std::vector<Contender> against_mpi() const {
+    return {ours(kOursMpi, arena_.mpi_mesh), plain(kPlainMpi, &MoveCase::with_mpi),
+            ours(kOursGloo, arena_.gloo_mesh)};
   }
 
   Contender floor() const {
@@ -163,13 +172,16 @@ class MoveCase {
 
 Times race_move(const Arena& arena, Pattern pattern, int64_t side) {
   const MoveCase move(arena, pattern, side);
-  std::vector<Contender> contenders = {move.ours(kOursMpi, arena.mpi_mesh),
-                                       move.plain(kPlainMpi, &MoveCase::with_mpi),
-                                       move.ours(kOursGloo, arena.gloo_mesh), move.floor()};
+  std::vector<Contender> contenders = move.against_mpi();
+  contenders.push_back(move.floor());
   if (pattern != Pattern::kPToS0)
     contenders.push_back(move.plain(kPlainGloo, &MoveCase::with_gloo));
-  const auto calls = static_cast<int>(std::clamp<int64_t>((1 << 22) / (side * side), 1, 200));
-  return race(contenders, arena.rounds, calls);
+  return race(contenders, arena.rounds, calls_for(side));
+}
+
+Times race_move_against_mpi(const Arena& arena, Pattern pattern, int64_t side) {
+  const int rounds = side > 4096 ? (arena.rounds + 2) / 3 : arena.rounds;
+  return race(MoveCase(arena, pattern, side).against_mpi(), rounds, calls_for(side));
 }
 
 }  // namespace shardtensor::tools

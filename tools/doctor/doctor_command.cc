@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "shardtensor/base/fail.h"
-#include "shardtensor/collectives/gloo/host.h"
+#include "shardtensor/collectives/host.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/mesh/mesh_state.h"

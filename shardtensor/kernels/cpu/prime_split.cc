@@ -73,7 +73,7 @@ template <typename Real>
 PrimeSplit<Real>::PrimeSplit(int64_t n)
     : prime_(prime_of(n)),
       columns_(n / prime_),
-      padded_(ceil_div(columns_, kLanes) * kLanes),
+      padded_(round_up(columns_, kLanes)),
       waves_(wave_table<Real>(rows(), rows(), prime_)),
       twiddles_(wave_table<Real>(rows(), columns_, n)) {}
 

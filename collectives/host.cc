@@ -1,4 +1,4 @@
-#include "shardtensor/collectives/gloo/host.h"
+#include "shardtensor/collectives/host.h"
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>

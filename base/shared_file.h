@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+namespace shardtensor::internal {
+
+struct Unmap {
+  void operator()(std::byte* data) const;
+  int64_t bytes = 0;
+};
+
+using Mapping = std::unique_ptr<std::byte, Unmap>;
+
+/// Memory that a user's processes on one host can share. No folder lists it, so it ends with the
+/// last of them, however they end. Where the system refuses, it is not open.
+class SharedFile {
+ public:
+  /// Valid while the file's maker has it open.
+  struct Name {
+    int32_t process = 0;
+    int32_t descriptor = -1;
+    uint64_t device = 0;
+    uint64_t inode = 0;
+  };
+
+  /// The most bytes that this process may give one.
+  static int64_t size_limit();
+
+  SharedFile() = default;
+  /// A new one of zeros, which take no memory until they are touched.
+  explicit SharedFile(int64_t bytes);
+  explicit SharedFile(const Name& name);
+  SharedFile(SharedFile&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
+  SharedFile& operator=(SharedFile&& other) noexcept {
+    std::swap(descriptor_, other.descriptor_);
+    return *this;
+  }
+  ~SharedFile();
+
+  bool is_open() const { return descriptor_ >= 0; }
+  int descriptor() const { return descriptor_; }
+  Name name() const;
+
+  /// Its first `bytes`, which core dumps leave out. Null if the system refuses.
+  Mapping map(int64_t bytes, bool is_writable) const;
+
+ private:
+  int descriptor_ = -1;
+};
+
+inline constexpr int64_t kHugePage = int64_t{2} << 20;
+
+/// Addresses that start on a huge page, with no memory behind them. Null if the system refuses.
+Mapping reserve_addresses(int64_t bytes);
+
+}  // namespace shardtensor::internal

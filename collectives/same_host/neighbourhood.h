@@ -1,0 +1,67 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "shardtensor/base/shared_heap.h"
+#include "shardtensor/collectives/process_group.h"
+#include "shardtensor/collectives/same_host/door.h"
+#include "shardtensor/collectives/same_host/ring.h"
+
+namespace shardtensor::internal {
+
+/// Another rank of this host.
+struct Neighbour {
+  /// One direction of the link.
+  struct Way {
+    Ring firsts;  ///< Each stream's first message.
+    Ring chunks;
+    /// Rises as the receiver reads what is lent to it.
+    SharedCount* progress = nullptr;
+  };
+
+  Way out;
+  Way in;
+  Door* door = nullptr;
+  int process = 0;
+  Mapping mailbox;
+  SharedFile heap;
+  /// The part of its heap that has been needed so far.
+  Mapping heap_view;
+};
+
+/// One rank's end of the same-host path: shared memory with each other rank of its host.
+class Neighbourhood {
+ public:
+  /// The room in a first message beside its inline data.
+  static constexpr int64_t kEnvelopeBytes = 128;
+
+  /// Collective. Null where the rank is alone on its host, has SHARDTENSOR_SAME_HOST=0, or any
+  /// rank of the host cannot share memory with the rest.
+  static std::unique_ptr<Neighbourhood> meet(ProcessGroup& everyone, const char* operation,
+                                             const Transport::Traits& backend);
+
+  /// Null unless `rank` is one.
+  Neighbour* neighbour(int rank) const { return by_rank_[rank]; }
+  Door& door() const { return *reinterpret_cast<Door*>(mailbox_.get()); }
+  /// The backend's, unless no message needs it.
+  const Transport::Traits& traits() const { return traits_; }
+
+  /// This process's, if all neighbours have opened it.
+  const SharedHeap* heap() const { return heap_; }
+  /// Whether all may read each other's private memory.
+  bool can_read_processes() const { return can_read_processes_; }
+
+ private:
+  Mapping mailbox_;
+  std::vector<Neighbour> neighbours_;
+  std::vector<Neighbour*> by_rank_;
+  Transport::Traits traits_ = {};
+  const SharedHeap* heap_ = nullptr;
+  bool can_read_processes_ = false;
+};
+
+/// Throws unless SHARDTENSOR_SAME_HOST is 0, 1 or unset.
+bool is_same_host_path_wanted();
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+namespace shardtensor::internal {
+
+/// A number in shared memory, which one process writes. It is alone in the two cache lines that
+/// processors fetch together.
+struct alignas(128) SharedCount {
+  std::atomic<uint64_t> value;
+};
+
+/// One end of a queue from one process to another, in shared memory that starts as zeros. Messages
+/// are numbered from 0, and stay in their slots until the reader releases them.
+class Ring {
+ public:
+  static constexpr int kSlots = 4;
+
+  /// A slot's size is a multiple of 128.
+  static int64_t bytes_for(int64_t slot_bytes) { return kCount + kSlots * (kCount + slot_bytes); }
+
+  Ring() = default;
+  Ring(std::byte* memory, int64_t slot_bytes) : memory_(memory), pitch_(kCount + slot_bytes) {}
+
+  /// The number of the message that this end writes or reads next, and its memory.
+  uint64_t next() const { return next_; }
+  std::byte* slot() const { return stamped_slot() + kStamp; }
+
+  // For the writer.
+  bool is_released(uint64_t message) {
+    if (released_ <= message) released_ = count_at(memory_).load(std::memory_order_acquire);
+    return released_ > message;
+  }
+  bool has_room() { return next_ < kSlots || is_released(next_ - kSlots); }
+  void publish() {
+    count_at(stamped_slot()).store(next_ + 1, std::memory_order_release);
+    ++next_;
+  }
+
+  // For the reader.
+  bool has_message() const {
+    return count_at(stamped_slot()).load(std::memory_order_acquire) > next_;
+  }
+  void release() { count_at(memory_).store(++next_, std::memory_order_release); }
+
+ private:
+  static constexpr int64_t kCount = sizeof(SharedCount);
+  static constexpr int64_t kStamp = kCount;
+
+  static std::atomic<uint64_t>& count_at(std::byte* memory) {
+    return reinterpret_cast<SharedCount*>(memory)->value;
+  }
+  std::byte* stamped_slot() const { return memory_ + kCount + next_ % kSlots * pitch_; }
+
+  std::byte* memory_ = nullptr;
+  int64_t pitch_ = 0;
+  uint64_t next_ = 0;
+  uint64_t released_ = 0;  // As last seen.
+};
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,205 @@
+// The part of `Exchange` that deals with neighbours.
+
+#include <cerrno>
+#include <cstring>
+#include <system_error>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/collectives/exchange.h"
+#include "shardtensor/collectives/same_host/loan.h"
+
+namespace shardtensor::internal {
+namespace {
+
+// Below this, a second copy costs less than waiting for the receiver.
+constexpr int64_t kSmallestLoan = 16 << 10;
+
+// Starts a first message, before the inline data or the loan.
+struct Envelope {
+  Header header;
+  bool is_lent;
+};
+static_assert(sizeof(Envelope) <= Neighbourhood::kEnvelopeBytes);
+
+std::byte* content_of(const Ring& firsts) { return firsts.slot() + Neighbourhood::kEnvelopeBytes; }
+
+bool has_dense_rows(const Region& region) {
+  return region.shape.empty() || region.strides[region.shape.size() - 1] == item_size(region.dtype);
+}
+
+}  // namespace
+
+void Exchange::await_neighbour(const Stream& stream, uint64_t serial, int64_t chunk, Await await,
+                               absl::FunctionRef<bool()> is_ready) {
+  if (is_ready()) return;
+  awaited_stream_ = &stream;
+  awaited_serial_ = serial;
+  awaited_chunk_ = chunk;
+  await([&] {
+    if (wire_.host->door().wait(is_ready, wire_.transport)) return true;
+    // It may have done its part just before it left.
+    if (wire_.transport.has_lost(stream.peer) && !is_ready())
+      fail_connection(wire_.rank, stream.peer);
+    return false;
+  });
+}
+
+// An earlier exchange may have found no room.
+bool Exchange::can_open(const Stream& outgoing) {
+  Ring& firsts = outgoing.neighbour->out.firsts;
+  return firsts.next() == outgoing.serial && firsts.has_room() &&
+         !outgoing.neighbour->door->is_closed();
+}
+
+void Exchange::open(Stream& outgoing) {
+  Ring& firsts = outgoing.neighbour->out.firsts;
+  // A loan would have ranks with other work in hand wait for each other's.
+  if (outgoing.chunks > 0 || (finishes_at_once_ && outgoing.bytes >= kSmallestLoan)) {
+    LoanWriter loan(*wire_.host, {content_of(firsts), static_cast<size_t>(wire_.inline_bytes)});
+    outgoing.is_lent = true;
+    for (int index = outgoing.first_piece; index != kNone && outgoing.is_lent;
+         index = pieces_[index].next)
+      outgoing.is_lent = loan.add(pieces_[index].transfer.region);
+  }
+  if (outgoing.is_lent) {
+    outgoing.chunks_posted = outgoing.chunks;
+  } else {
+    pack(outgoing, {0, outgoing.inlined}, content_of(firsts));
+  }
+  new (firsts.slot()) Envelope{header_of(outgoing), outgoing.is_lent};
+  firsts.publish();
+  outgoing.neighbour->door->knock();
+  outgoing.is_opened = true;
+}
+
+void Exchange::begin_giving(Stream& outgoing, Await await) {
+  if (!outgoing.is_opened) {
+    const uint64_t in_the_way =
+        outgoing.serial - (outgoing.neighbour->out.firsts.has_room() ? 0 : Ring::kSlots);
+    await_neighbour(outgoing, in_the_way, Wait::kFirstMessage, await,
+                    [&] { return can_open(outgoing); });
+    open(outgoing);
+  }
+  for (int chunk = 0; chunk < kChunksAhead; ++chunk) give_chunk(outgoing, chunk, await);
+}
+
+// The ring is empty when a stream begins, since the one before was taken to its end.
+void Exchange::give_chunk(Stream& outgoing, int64_t chunk, Await await) {
+  if (outgoing.is_lent || chunk >= outgoing.chunks) return;
+  Ring& chunks = outgoing.neighbour->out.chunks;
+  await_neighbour(outgoing, outgoing.serial, chunk - Ring::kSlots, await,
+                  [&] { return chunks.has_room(); });
+  pack(outgoing, span_of(outgoing, chunk), chunks.slot());
+  chunks.publish();
+  outgoing.neighbour->door->knock();
+  ++outgoing.chunks_posted;
+}
+
+void Exchange::end_giving(const Stream& outgoing, Await await) {
+  if (!outgoing.is_lent && outgoing.chunks == 0) return;
+  Neighbour::Way& way = outgoing.neighbour->out;
+  // A reader that keeps moving gets a new deadline.
+  while (!way.firsts.is_released(outgoing.serial)) {
+    const uint64_t progress = way.progress->value.load(std::memory_order_relaxed);
+    await_neighbour(outgoing, outgoing.serial, Wait::kFirstMessage, await, [&] {
+      return way.firsts.is_released(outgoing.serial) ||
+             way.progress->value.load(std::memory_order_relaxed) != progress;
+    });
+  }
+}
+
+void Exchange::begin_taking(Stream& incoming, Await await) {
+  const Ring& firsts = incoming.neighbour->in.firsts;
+  await_neighbour(incoming, incoming.serial, Wait::kFirstMessage, await,
+                  [&] { return firsts.has_message(); });
+  check_header(incoming, firsts.slot());
+  incoming.is_lent = reinterpret_cast<const Envelope*>(firsts.slot())->is_lent;
+  if (incoming.is_lent) {
+    pair_lent_pieces(incoming, content_of(firsts));
+    read_lent(incoming, {0, incoming.inlined});
+  } else {
+    unpack(incoming, {0, incoming.inlined}, content_of(firsts));
+  }
+  if (incoming.chunks == 0) end_taking(incoming);
+}
+
+void Exchange::take_shared_chunk(Stream& incoming, int64_t chunk, Await await) {
+  constexpr int64_t kChunksPerProgress = 64;
+  Neighbour::Way& way = incoming.neighbour->in;
+  if (incoming.is_lent) {
+    read_lent(incoming, span_of(incoming, chunk));
+    if ((chunk + 1) % kChunksPerProgress == 0) ++way.progress->value;
+  } else {
+    await_neighbour(incoming, incoming.serial, chunk, await,
+                    [&] { return way.chunks.has_message(); });
+    unpack(incoming, span_of(incoming, chunk), way.chunks.slot());
+    way.chunks.release();
+    incoming.neighbour->door->knock();
+  }
+  if (++incoming.chunks_posted == incoming.chunks) end_taking(incoming);
+}
+
+void Exchange::end_taking(Stream& incoming) const {
+  Neighbour& sender = *incoming.neighbour;
+  if (incoming.is_lent && sender.door->is_closed()) fail_connection(wire_.rank, incoming.peer);
+  sender.in.firsts.release();
+  sender.door->knock();
+  incoming.is_closed = true;
+}
+
+void Exchange::pair_lent_pieces(const Stream& incoming, const std::byte* loan) {
+  int index = incoming.first_piece;
+  bool fits = true;
+  for_each_lent(*incoming.neighbour, loan, [&](const Lent& lent) {
+    fits = fits && index != kNone && pieces_[index].transfer.region.dtype == lent.region.dtype &&
+           pieces_[index].bytes == lent.region.bytes();
+    if (!fits) return;
+    pieces_[index].source = static_cast<int>(pieces_.size());
+    pieces_.push_back({.transfer = {incoming.peer, lent.region},
+                       .offset = 0,
+                       .bytes = 0,
+                       .is_mapped = lent.is_mapped});
+    Region& source = pieces_.back().transfer.region;
+    const Shape& shape = pieces_[index].transfer.region.shape;
+    if (source.shape != shape && source.is_compact())
+      source = compact_region(source.data, source.dtype, shape);
+    index = pieces_[index].next;
+  });
+  if (!fits || index != kNone)
+    fail(ErrorCode::kMismatch, "rank %d does not send the pieces that rank %d expects",
+         incoming.peer, wire_.rank);
+}
+
+void Exchange::read_lent(const Stream& incoming, Span span) {
+  for_each_box(incoming, span, [&](const Piece& piece, const Box& box, int64_t offset) {
+    const Piece& lent = pieces_[piece.source];
+    const Region& source = lent.transfer.region;
+    const Region& target = piece.transfer.region;
+    const auto fetch = [&](const Region& to, const Box& part) {
+      if (lent.is_mapped) return copy(to, source.subregion(part));
+      if (read_process(incoming.neighbour->process, to, source.subregion(part))) return;
+      if (errno == ESRCH || incoming.neighbour->door->is_closed())
+        fail_connection(wire_.rank, incoming.peer);
+      fail(ErrorCode::kTransport,
+           "rank %d cannot read the memory of rank %d (%s); set SHARDTENSOR_SAME_HOST=0",
+           wire_.rank, incoming.peer, std::generic_category().message(errno));
+    };
+    if (source.shape == target.shape) {
+      if (lent.is_mapped) return deliver(piece, box, source.subregion(box));
+      if (!piece.transfer.combine && has_dense_rows(target))
+        return fetch(target.subregion(box), box);
+    }
+    if (scratch_.data() == nullptr)
+      scratch_ = Buffer(std::max(wire_.inline_bytes, wire_.traits.chunk_bytes));
+    std::byte* next = scratch_.data();
+    const int64_t first = (span.offset + offset - piece.offset) / item_size(source.dtype);
+    for_each_box_in_range(source.shape, first, box.shape.numel(), [&](const Box& part) {
+      const Region packed = compact_region(next, source.dtype, part.shape);
+      fetch(packed, part);
+      next += packed.bytes();
+    });
+    deliver(piece, box, compact_region(scratch_.data(), source.dtype, box.shape));
+  });
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,136 @@
+#include "tools/bench/case_table.h"
+
+#include <absl/strings/str_format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+namespace shardtensor::tools {
+namespace {
+
+constexpr int64_t kSmallSize = 64;
+
+const char* name_of(Pattern pattern) {
+  return std::array{"S0 to S1", "S0 to R", "P to R", "P to S0"}[static_cast<size_t>(pattern)];
+}
+
+std::vector<Comparison> on_both(const char* baseline, std::optional<double> target) {
+  return {{kOursMpi, baseline, target}, {kOursGloo, baseline, target}};
+}
+
+std::vector<Case> domain_cases(int64_t size) {
+  constexpr double kLeastSpeedUp = 1.7;
+  const int64_t side = internal::ceil_div(size, 4);
+  const int64_t tokens = 2 * size;
+  const int64_t points = std::max<int64_t>(size * size / 16, 64);
+  const std::string image = absl::StrFormat("1x32x%dx%d float32", side, side);
+  const std::string sequence = absl::StrFormat("1x8x%dx64 float32", tokens);
+  const auto of_size = [](Times (*run)(const Arena&, int64_t), int64_t its_size) {
+    return [=](const Arena& arena) { return run(arena, its_size); };
+  };
+  const std::vector<Comparison> speed_up = {{kOursMpi, kOneRank, 1 / kLeastSpeedUp},
+                                            {kOursGloo, kOneRank, 1 / kLeastSpeedUp}};
+  const Comparison share = {kOursGloo, kOneRank, 0.3, {}, /*target_ranks=*/4};
+  return {{"conv and backward, " + image, of_size(race_convolution, side), speed_up},
+          {"attention, " + sequence, of_size(race_attention, tokens), speed_up},
+          {absl::StrFormat("knn, 8 of %d points", points),
+           of_size(race_knn, points),
+           {{kOursMpi, kNLogN, 1.25}}},
+          {"memory of conv and backward, " + image,
+           of_size(weigh_convolution, side),
+           {share},
+           /*is_memory=*/true},
+          {"memory of attention, " + sequence,
+           of_size(weigh_attention, tokens),
+           {share, {kOneRank, kLinear, 1.0}},
+           /*is_memory=*/true}};
+}
+
+std::vector<Case> training_cases(int64_t size) {
+  const int64_t side = internal::ceil_div(size, 128) * 4;
+  const std::vector<Comparison> speed_up = {{kOursMpi, kOneRank}, {kOursGloo, kOneRank}};
+  std::vector<Case> cases;
+#ifdef SHARDTENSOR_WITH_FFTW
+  const int64_t rows = std::max<int64_t>(8640 * size / kTargetSize, 1000);
+  cases.push_back({absl::StrFormat("FITS epoch, 7x%d float32", rows),
+                   [=](const Arena& arena) { return race_fits(arena, rows); }, speed_up});
+#endif
+  cases.push_back({absl::StrFormat("U-Net step, 8x1x%dx%d float32", side, side),
+                   [=](const Arena& arena) { return race_unet(arena, side); }, speed_up});
+  cases.push_back({"memory of Adam's sharded state, U-Net",
+                   weigh_optimizer,
+                   {{kOursGloo, kReplicated, 0.3, {}, /*target_ranks=*/4}},
+                   /*is_memory=*/true});
+  return cases;
+}
+
+}  // namespace
+
+std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
+  const auto even = [=](int64_t side) { return internal::round_up(side, ranks); };
+  const auto square = [](const char* name, const char* dtype, int64_t side,
+                         const std::function<Times(const Arena&, int64_t)>& race,
+                         std::vector<Comparison> comparisons) {
+    return Case{absl::StrFormat("%s, %dx%d %s", name, side, side, dtype),
+                [=](const Arena& arena) { return race(arena, side); }, std::move(comparisons)};
+  };
+  // Without the same-host path, each backend is held to its own plain form.
+  const auto move = [&](Pattern pattern, int64_t side, const std::vector<Comparison>& within_host,
+                        double mpi_target, std::optional<double> gloo_target) {
+    return square(
+        name_of(pattern), "float32", side,
+        [=](const Arena& arena, int64_t n) { return race_move(arena, pattern, n); },
+        is_within_host ? within_host
+                       : std::vector<Comparison>{
+                             {kOursMpi, kPlainMpi, mpi_target},
+                             {kOursGloo, gloo_target ? kPlainGloo : kPlainMpi, gloo_target}});
+  };
+  const auto against = [&](const char* baseline, double within_host,
+                           std::optional<double> mpi_target) {
+    return is_within_host
+               ? on_both(baseline, within_host)
+               : std::vector<Comparison>{{kOursMpi, baseline, mpi_target}, {kOursGloo, baseline}};
+  };
+  std::vector<Case> cases = {
+      move(Pattern::kS0ToS1, even(size), on_both(kFloor, 1.25), 0.8, 1.1),
+      move(Pattern::kS0ToR, even(size), on_both(kPlainMpi, 0.95), 1.05, 1.1),
+      move(Pattern::kPToR, even(size), on_both(kPlainMpi, 0.45), 0.6, 1.0),
+      move(Pattern::kPToS0, even(size), on_both(kPlainMpi, 0.2), 0.4, std::nullopt),
+      move(Pattern::kS0ToS1, even(kSmallSize), on_both(kPlainMpi, 0.75), 1.5, 1.25),
+      square("heat step", "float64", even(std::max<int64_t>(size / 16, 2 * ranks)), race_heat,
+             against(kPlainMpi, 1.05, std::nullopt)),
+      square("heat step", "float64", even(size / 2), race_heat, against(kPlainMpi, 1.0, 1.05)),
+      square("a + b", "float32", 8, race_add, {{kOurs, kPlainLoop, {}, 1e-6}}),
+      square("a + b", "float32", even(size), race_add, {{kOurs, kPlainLoop, 1.1}}),
+      square("a * 0.5", "float32", even(size), race_scale, {{kOurs, kPlainLoop, 1.1}}),
+      square("sum", "float32", even(size), race_sum, {{kOursMpi, kPlainLoop, 1.1}}),
+      square("matmul", "float32", even(size / 2), race_matmul, {{kOurs, kPlainBlas, 1.15}})};
+#ifdef SHARDTENSOR_WITH_FFTW
+  const int64_t side = even(std::max<int64_t>(size / 16, 2));
+  cases.push_back({absl::StrFormat("fftn, %dx%dx%d complex128", side, side, side / 2),
+                   [=](const Arena& arena) { return race_fft(arena, {side, side, side / 2}); },
+                   against(kFftwMpi, 0.8, 0.9)});
+#endif
+  std::ranges::copy(domain_cases(size), std::back_inserter(cases));
+  std::ranges::copy(training_cases(size), std::back_inserter(cases));
+  return cases;
+}
+
+std::vector<Case> sweep_cases(int64_t size, int ranks, bool is_within_host) {
+  constexpr double kNoise = 1.1;
+  std::vector<Case> cases;
+  for (const Pattern pattern :
+       {Pattern::kS0ToS1, Pattern::kS0ToR, Pattern::kPToR, Pattern::kPToS0}) {
+    for (int64_t elements = 256; elements <= 16 * size * size; elements *= 2) {
+      const int64_t side = internal::round_up(std::llround(std::sqrt(elements)), ranks);
+      cases.push_back(
+          {absl::StrFormat("%s, %dx%d float32", name_of(pattern), side, side),
+           [=](const Arena& arena) { return race_move_against_mpi(arena, pattern, side); },
+           on_both(kPlainMpi, is_within_host ? std::optional(kNoise) : std::nullopt)});
+    }
+  }
+  return cases;
+}
+
+}  // namespace shardtensor::tools
