@@ -24,7 +24,7 @@ namespace {
 
 constexpr int64_t kAlignment = 64;
 // Smaller tensors go between ranks within messages, and so need not be shared.
-constexpr int64_t kSmallestShared = 16 << 10;
+constexpr int64_t kSmallestShared = 8 << 10;
 constexpr int64_t kLargestRequest = int64_t{1} << 56;
 constexpr int kClassBits = 3;  // Eight size classes per doubling.
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <optional>
 #include <utility>
 
 namespace shardtensor::internal {
@@ -19,6 +20,25 @@ bool pair_transposed_loops(Nest& nest) {
   }
   if (densest != 0) std::swap(nest.loops[1], nest.loops[densest]);
   return densest != 0;
+}
+
+// The commonest case, for which sorting loops would cost more than a small copy.
+std::optional<Tile> dense_rows(const Region& to, const Region& from) {
+  const int dims = to.shape.size();
+  if (dims == 0 || dims > 2) return std::nullopt;
+  const int64_t columns = to.shape[dims - 1];
+  const int64_t to_step = to.strides[dims - 1];
+  const int64_t from_step = from.strides[dims - 1];
+  if (columns == 1 || to_step != item_size(to.dtype) || from_step != item_size(from.dtype))
+    return std::nullopt;
+  if (dims == 1 || (to.strides[0] == columns * to_step && from.strides[0] == columns * from_step))
+    return Tile{1, to.shape.numel(), {to.data, 0, to_step}, {from.data, 0, from_step}};
+  if (std::abs(to.strides[0]) < to_step || std::abs(from.strides[0]) < from_step)
+    return std::nullopt;
+  return Tile{to.shape[0],
+              columns,
+              {to.data, to.strides[0], to_step},
+              {from.data, from.strides[0], from_step}};
 }
 
 void cut_into_squares(const Tile& tile, absl::FunctionRef<void(const Tile&)> fn) {
@@ -64,6 +84,7 @@ Nest nest_of(const Region& to, const Region& from) {
 void walk(const Region& to, const Region& from, absl::FunctionRef<void(const Tile&)> fn,
           bool (*takes_whole)(const Tile&)) {
   if (to.shape.numel() == 0) return;
+  if (const std::optional<Tile> rows = dense_rows(to, from)) return fn(*rows);
   Nest nest = nest_of(to, from);
   while (nest.count < 2) nest.loops[nest.count++] = {1, 0, 0};
   const bool is_transposed = pair_transposed_loops(nest);

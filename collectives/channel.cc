@@ -77,7 +77,8 @@ uint64_t Channel::start(const Context& context, const Header& header, const Batc
   try {
     recent_calls_.add(header);
     if (host_ != nullptr) transport_->check_is_running();
-    read_notices();
+    if (host_ == nullptr || !host_->is_whole_world() || host_->door().notices() != notices_read_)
+      read_notices();
     if (fatal_notice() != nullptr) throw Error(ErrorCode::kTransport, "");
     // A small message would leave all the same.
     for (size_t send = 0; !siblings_->departed.empty() && send < batch.sends.size(); ++send) {
@@ -145,6 +146,7 @@ std::vector<Notice> Channel::read_notices() {
   while (!is_over()) {
     const std::unique_ptr<Notice> notice = transport_->poll();
     if (notice == nullptr) break;
+    ++notices_read_;
     notice->text.back() = '\0';
     if (notice->kind == Notice::Kind::kFarewell) {
       siblings_->departed.insert(notice->origin);
@@ -316,7 +318,10 @@ void Channel::shut_down(const Notice& reason, bool tell_others) {
 }
 
 void Channel::notify(int peer, const Notice& notice) {
-  if (peer != rank()) transport_->notify(peer, notice);
+  if (peer == rank()) return;
+  if (host_ != nullptr && host_->neighbour(peer) != nullptr)
+    host_->neighbour(peer)->door->count_notice();
+  transport_->notify(peer, notice);
 }
 
 void Channel::notify_all(const Notice& notice) {

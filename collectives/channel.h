@@ -121,6 +121,7 @@ class Channel {
   std::vector<std::unique_ptr<Pending>> pending_;  // Oldest first.
   std::vector<std::unique_ptr<Pending>> spare_;
   uint64_t finished_ = 0;
+  uint64_t notices_read_ = 0;
   std::vector<Notice> faults_;  // Rejections, and last a failure if one has come.
   int64_t rejections_announced_ = 0;
   uint64_t times_forgiven_ = 0;

@@ -11,8 +11,7 @@
 namespace shardtensor::internal {
 
 int share_of_cores(ProcessGroup& everyone, const char* operation) {
-  cpu_set_t allowed = {};
-  sched_getaffinity(0, sizeof allowed, &allowed);
+  const cpu_set_t allowed = allowed_cores();
   const uint64_t own =
       Hash().add_all(host_name()).add_all(std::as_bytes(std::span(&allowed, 1))).value();
   const auto sharers = std::ranges::count(gather_values(everyone, operation, own), own);

@@ -27,7 +27,9 @@ constexpr int64_t kStreamingOutput = 8 << 20;
 
 }  // namespace
 
-void Exchange::start(const Header& header, const Batch& batch, bool finishes_at_once) {
+void Exchange::start(const Header& header, const Batch& given, bool finishes_at_once) {
+  const Batch& batch = finishes_at_once ? given : kept_batch_ = given;
+  lent_.clear();
   header_ = header;
   finishes_at_once_ = finishes_at_once;
   pieces_.clear();
@@ -117,7 +119,7 @@ bool Exchange::holds_up(const Wait& wait) const {
 
 void Exchange::keep_memory_alive() {
   for (const Piece& piece : pieces_) {
-    if (const Storage* storage = piece.transfer.region.storage) {
+    if (const Storage* storage = piece.transfer->region.storage) {
       kept_alive_.push_back(storage->shared_from_this());
     }
   }
@@ -132,16 +134,16 @@ int64_t Exchange::form_streams(const std::vector<Transfer>& transfers,
     int& slot = lanes[transfer.peer].stream;
     if (slot == kNone) {
       slot = static_cast<int>(streams.size());
-      streams.push_back(
-          {.peer = transfer.peer,
-           .neighbour = wire_.host != nullptr ? wire_.host->neighbour(transfer.peer) : nullptr,
-           .rejections = wire_.rejections[transfer.peer]});
+      streams
+          .emplace_back(transfer.peer,
+                        wire_.host != nullptr ? wire_.host->neighbour(transfer.peer) : nullptr)
+          .rejections = wire_.rejections[transfer.peer];
     }
     Stream& stream = streams[slot];
     const int piece = static_cast<int>(pieces_.size());
     const int64_t offset = round_up(stream.bytes, kPieceAlignment);
     const int64_t bytes = transfer.region.bytes();
-    pieces_.push_back({transfer, offset, bytes});
+    pieces_.push_back({&transfer, offset, bytes});
     (stream.last_piece == kNone ? stream.first_piece : pieces_[stream.last_piece].next) = piece;
     stream.last_piece = piece;
     stream.bytes = offset + bytes;
@@ -173,7 +175,7 @@ void Exchange::cut_into_messages(Stream& stream) {
   stream.chunks = ceil_div(stream.bytes - stream.inlined, stream.chunk_bytes);
   if (!is_carried(stream)) return;
   stream.is_direct =
-      piece.next == kNone && !piece.transfer.combine && piece.transfer.region.is_compact();
+      piece.next == kNone && !piece.transfer->combine && piece.transfer->region.is_compact();
   // The serial number keeps the chunks of overlapping exchanges apart.
   stream.tag = wire_.traits.has_wide_tags
                    ? Hash().add(header_of(stream).hash()).add(stream.serial).value() | uint64_t{1}
@@ -238,7 +240,7 @@ Exchange::Span Exchange::span_of(const Stream& stream, int64_t chunk) {
 
 std::byte* Exchange::memory_of(const Stream& stream, int64_t chunk) const {
   return stream.is_direct
-             ? pieces_[stream.first_piece].transfer.region.data + span_of(stream, chunk).offset
+             ? pieces_[stream.first_piece].transfer->region.data + span_of(stream, chunk).offset
              : stream.slots + chunk % window_ * stream.chunk_bytes;
 }
 
@@ -310,7 +312,7 @@ void Exchange::for_each_box(const Stream& stream, Span span,
     int64_t position = std::max(span.offset, piece.offset);
     const int64_t end = std::min(span.offset + span.bytes, piece.offset + piece.bytes);
     if (position >= end) continue;
-    const Region& region = piece.transfer.region;
+    const Region& region = piece.transfer->region;
     const int64_t item = item_size(region.dtype);
     for_each_box_in_range(region.shape, (position - piece.offset) / item, (end - position) / item,
                           [&](const Box& box) {
@@ -321,15 +323,25 @@ void Exchange::for_each_box(const Stream& stream, Span span,
 }
 
 void Exchange::pack(const Stream& stream, Span span, std::byte* packed) const {
+  const auto pack_whole = [&](const Piece& piece) {
+    const Region& region = piece.transfer->region;
+    copy(compact_region(packed + piece.offset, region.dtype, region.shape), region);
+  };
+  if (for_each_whole_piece(stream, span, pack_whole)) return;
   for_each_box(stream, span, [&](const Piece& piece, const Box& box, int64_t offset) {
-    const Region& region = piece.transfer.region;
+    const Region& region = piece.transfer->region;
     copy(compact_region(packed + offset, region.dtype, box.shape), region.subregion(box));
   });
 }
 
 void Exchange::unpack(const Stream& stream, Span span, const std::byte* packed) const {
+  const auto unpack_whole = [&](const Piece& piece) {
+    const Region& region = piece.transfer->region;
+    deliver(piece, region, compact_region(packed + piece.offset, region.dtype, region.shape));
+  };
+  if (for_each_whole_piece(stream, span, unpack_whole)) return;
   for_each_box(stream, span, [&](const Piece& piece, const Box& box, int64_t offset) {
-    deliver(piece, box, compact_region(packed + offset, piece.transfer.region.dtype, box.shape));
+    deliver(piece, box, compact_region(packed + offset, piece.transfer->region.dtype, box.shape));
   });
 }
 
@@ -337,9 +349,9 @@ void Exchange::pair_own_pieces(const Stream& incoming) {
   const auto outgoing = std::ranges::find(outgoing_, wire_.rank, &Stream::peer);
   int source = outgoing == outgoing_.end() ? kNone : outgoing->first_piece;
   for (int index = incoming.first_piece; index != kNone; index = pieces_[index].next) {
-    const Region& region = pieces_[index].transfer.region;
-    if (source == kNone || pieces_[source].transfer.region.shape != region.shape ||
-        pieces_[source].transfer.region.dtype != region.dtype) {
+    const Region& region = pieces_[index].transfer->region;
+    if (source == kNone || pieces_[source].transfer->region.shape != region.shape ||
+        pieces_[source].transfer->region.dtype != region.dtype) {
       fail(ErrorCode::kMismatch, "rank %d does not send itself the %s %s that it expects",
            wire_.rank, to_string(region.dtype), to_string(region.shape));
     }
@@ -349,15 +361,22 @@ void Exchange::pair_own_pieces(const Stream& incoming) {
 }
 
 void Exchange::copy_own(const Stream& stream, Span span) const {
+  const auto copy_whole = [&](const Piece& piece) {
+    deliver(piece, piece.transfer->region, pieces_[piece.source].transfer->region);
+  };
+  if (for_each_whole_piece(stream, span, copy_whole)) return;
   for_each_box(stream, span, [&](const Piece& piece, const Box& box, int64_t /*offset*/) {
-    deliver(piece, box, pieces_[piece.source].transfer.region.subregion(box));
+    deliver(piece, box, pieces_[piece.source].transfer->region.subregion(box));
   });
 }
 
 void Exchange::deliver(const Piece& piece, const Box& box, const Region& values) const {
-  const Region target = piece.transfer.region.subregion(box);
-  if (piece.transfer.combine) {
-    combine(*piece.transfer.combine, target, values);
+  deliver(piece, piece.transfer->region.subregion(box), values);
+}
+
+void Exchange::deliver(const Piece& piece, const Region& target, const Region& values) const {
+  if (piece.transfer->combine) {
+    combine(*piece.transfer->combine, target, values);
   } else {
     copy(target, values, stores_);
   }

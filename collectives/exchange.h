@@ -11,13 +11,12 @@
 #include "shardtensor/base/copy.h"
 #include "shardtensor/base/storage.h"
 #include "shardtensor/collectives/batch.h"
+#include "shardtensor/collectives/same_host/loan.h"
 #include "shardtensor/collectives/signature.h"
 #include "shardtensor/collectives/traffic.h"
 #include "shardtensor/collectives/wire.h"
 
 namespace shardtensor::internal {
-
-struct Neighbour;
 
 /// One batch on its way through a transport. An object serves many in turn, to save allocations.
 ///
@@ -36,7 +35,8 @@ class Exchange {
 
   explicit Exchange(Wire& wire) : wire_(wire) {}
 
-  void start(const Header& header, const Batch& batch, bool finishes_at_once);
+  /// If it `finishes_at_once`, the batch has to last until then.
+  void start(const Header& header, const Batch& given, bool finishes_at_once);
   /// Checks each peer's header before using its data.
   Traffic finish(Await await);
 
@@ -49,22 +49,23 @@ class Exchange {
   void keep_memory_alive();
 
  private:
-  static constexpr int kMaxWindow = 8;
+  static constexpr int kMaxWindow = 4;
   static constexpr int kChunksAhead = 2;  // Of those packed for a neighbour.
   static constexpr int kNone = -1;
 
   struct Piece {
-    Transfer transfer;
+    const Transfer* transfer;
     int64_t offset;  // In its stream.
     int64_t bytes;
     int next = kNone;
-    int source = kNone;     // The piece that a receive copies: this rank's own, or a lent one.
-    bool is_mapped = true;  // Whether a lent one can be read as plain memory.
+    int source = kNone;  // What a receive copies: this rank's own piece, or one of `lent_`.
   };
 
   struct Stream {
-    int peer = 0;
-    Neighbour* neighbour = nullptr;
+    Stream(int its_peer, Neighbour* its_neighbour) : peer(its_peer), neighbour(its_neighbour) {}
+
+    int peer;
+    Neighbour* neighbour;
     int first_piece = kNone;
     int last_piece = kNone;
     int64_t bytes = 0;    // With the padding that aligns each piece.
@@ -75,7 +76,7 @@ class Exchange {
     int64_t chunks = 0;
     int64_t chunks_posted = 0;
     int64_t chunk_bytes = 0;
-    bool is_direct = false;
+    bool is_direct = false;  // Whether its chunks need no staging at this end.
     bool is_lent = false;
     bool is_opened =
         false;  // With a neighbour: whether this end has posted or seen its first message.
@@ -124,7 +125,7 @@ class Exchange {
   void begin_taking(Stream& incoming, Await await);
   void take_shared_chunk(Stream& incoming, int64_t chunk, Await await);
   void end_taking(Stream& incoming) const;
-  void pair_lent_pieces(const Stream& incoming, const std::byte* loan);
+  void pair_lent_pieces(Stream& incoming, const std::byte* loan);
   void read_lent(const Stream& incoming, Span span);
 
   /// Calls `fn(piece, box, offset within the span)` on the boxes that a span consists of.
@@ -135,9 +136,20 @@ class Exchange {
   void pair_own_pieces(const Stream& incoming);
   void copy_own(const Stream& stream, Span span) const;
   void deliver(const Piece& piece, const Box& box, const Region& values) const;
+  void deliver(const Piece& piece, const Region& target, const Region& values) const;
+  /// Calls `fn(piece)` if the span is all of the stream, as it is for a short one.
+  template <typename Fn>
+  bool for_each_whole_piece(const Stream& stream, Span span, Fn fn) const {
+    if (span.bytes != stream.bytes) return false;
+    for (int index = stream.first_piece; index != kNone; index = pieces_[index].next)
+      fn(pieces_[index]);
+    return true;
+  }
 
   Wire& wire_;
   Header header_;
+  Batch kept_batch_;  // Unless the caller's lasts.
+  std::vector<Lent> lent_;
   std::vector<Piece> pieces_;
   std::vector<Stream> outgoing_;
   std::vector<Stream> incoming_;

@@ -74,6 +74,12 @@ std::string to_string(const std::vector<Interface>& list) {
   });
 }
 
+cpu_set_t allowed_cores() {
+  cpu_set_t allowed = {};
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  return allowed;
+}
+
 std::string host_identity() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sched.h>
+
 #include <string>
 #include <vector>
 
@@ -12,6 +14,9 @@ struct Interface {
 };
 
 std::string host_name();
+
+/// Those that this thread may run on.
+cpu_set_t allowed_cores();
 
 /// The addresses of interfaces that are up, IPv4 first.
 std::vector<Interface> interfaces();

@@ -30,6 +30,13 @@ ShardSpec::ShardSpec(DeviceMesh mesh, internal::Layout layout) {
   core_ = {owner, &owner->core};
 }
 
+ShardSpec::ShardSpec(DeviceMesh mesh, std::shared_ptr<const internal::Layout> layout) {
+  struct Sharer : Core {
+    std::shared_ptr<const internal::Layout> shared;
+  };
+  core_ = std::make_shared<Sharer>(Sharer{{std::move(mesh), layout.get()}, std::move(layout)});
+}
+
 ShardSpec ShardSpec::from_boxes(const World& world, const Box& own, const MeshOptions& options) {
   constexpr const char* kOperation = "from_boxes";
   using internal::ShapeRecord;

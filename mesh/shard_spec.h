@@ -52,6 +52,7 @@ class ShardSpec {
 
   // For the library's own use.
   explicit ShardSpec(DeviceMesh mesh, internal::Layout layout);
+  explicit ShardSpec(DeviceMesh mesh, std::shared_ptr<const internal::Layout> layout);
   const internal::Layout& layout() const { return *core_->layout; }
 
  private:

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <list>
 #include <memory>
@@ -21,6 +22,8 @@ class PlanCache {
   static PlanCache& global();
 
   std::shared_ptr<const Plan> get(const PlanKey& key, bool* was_cached = nullptr);
+  /// For a caller that has kept what it made of a plan.
+  void count_hit() { hits_.fetch_add(1, std::memory_order_relaxed); }
   PlanCacheStats stats() const;
 
  private:
@@ -37,7 +40,7 @@ class PlanCache {
   mutable std::mutex mutex_;
   std::unordered_map<PlanKey, Entry, KeyHash> entries_;
   std::list<const PlanKey*> uses_;  // Most recent first.
-  int64_t hits_ = 0;
+  std::atomic<int64_t> hits_ = 0;
   int64_t misses_ = 0;
 };
 

@@ -14,8 +14,8 @@ namespace {
 using std::chrono::microseconds;
 using std::chrono::nanoseconds;
 
-// About 2 us. The peer may need this very core.
-constexpr int kSpinsAlone = 100;
+// About 10 us, unless the peer is likely to need this very core.
+constexpr int kSpinsAlone = 500;
 // Waking a core takes some 50 us, which is little beside a longer wait than this.
 constexpr microseconds kYielding{1000};
 constexpr microseconds kShortNap{100};
@@ -28,8 +28,8 @@ void relax() {
 
 }  // namespace
 
-bool Door::wait(absl::FunctionRef<bool()> is_ready, Transport& transport) {
-  for (int spin = 0; spin < kSpinsAlone; ++spin) {
+bool Door::wait(absl::FunctionRef<bool()> is_ready, Transport& transport, bool is_crowded) {
+  for (int spin = 0; spin < kSpinsAlone && !is_crowded; ++spin) {
     if (is_ready()) return true;
     relax();
   }

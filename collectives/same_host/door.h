@@ -14,7 +14,7 @@ class alignas(128) Door {
  public:
   /// For its owner: spins, then yields, then sleeps, until `is_ready` or for a tick. Meanwhile it
   /// keeps the messages of `transport` moving.
-  bool wait(absl::FunctionRef<bool()> is_ready, Transport& transport);
+  bool wait(absl::FunctionRef<bool()> is_ready, Transport& transport, bool is_crowded);
   /// For whoever has changed something that the owner may be waiting for.
   void knock() {
     if (is_asleep_.load(std::memory_order_relaxed) != 0) wake();
@@ -28,11 +28,16 @@ class alignas(128) Door {
     return is_closed_.load(std::memory_order_relaxed);
   }
 
+  /// The notices sent to the owner, which so need not ask its transport in every call.
+  void count_notice() { ++notices_; }
+  uint64_t notices() const { return notices_.load(std::memory_order_relaxed); }
+
  private:
   void wake();
 
   std::atomic<uint32_t> is_asleep_;
   std::atomic<bool> is_closed_;
+  std::atomic<uint64_t> notices_;
 };
 
 }  // namespace shardtensor::internal

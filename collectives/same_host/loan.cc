@@ -19,8 +19,8 @@ enum LoanWord : uint8_t { kRegionCount, kHeapEnd, kLoanWords };
 enum RegionWord : uint8_t { kIsInHeap, kPlace, kDType, kDims, kRegionWords };
 
 // A cross-memory read pins the pages of each run in turn.
-constexpr int64_t kShortestRunToRead = 64 << 10;
-constexpr size_t kRunsPerRead = 64;
+constexpr int64_t kShortestRunToRead = 2 << 10;
+constexpr size_t kRunsPerRead = 256;
 
 // The bytes that follow each other at the end of a region's row-major order.
 int64_t run_bytes(const Region& region) {

@@ -46,6 +46,7 @@ struct Address {
   SharedFile::Name heap;
   // Something to try a cross-memory read on.
   std::byte* readable;
+  cpu_set_t cores;
 };
 
 // The ranks of this host that want the path, or none if this one does not.
@@ -93,7 +94,10 @@ std::unique_ptr<Neighbourhood> Neighbourhood::meet(ProcessGroup& everyone, const
   const std::vector<Address> addresses = gather_values(
       everyone, operation,
       Address{file.name(), own->heap_ != nullptr ? own->heap_->name() : SharedFile::Name(),
-              own->mailbox_.get()});
+              own->mailbox_.get(), allowed_cores()});
+  cpu_set_t cores = {};
+  for (const int rank : ranks) CPU_OR(&cores, &cores, &addresses[rank].cores);
+  own->is_crowded_ = std::ssize(ranks) > CPU_COUNT(&cores);
 
   own->by_rank_.resize(everyone.size());
   own->neighbours_.reserve(ranks.size());

@@ -44,6 +44,9 @@ class Neighbourhood {
   /// Null unless `rank` is one.
   Neighbour* neighbour(int rank) const { return by_rank_[rank]; }
   Door& door() const { return *reinterpret_cast<Door*>(mailbox_.get()); }
+  bool is_whole_world() const { return neighbours_.size() + 1 == by_rank_.size(); }
+  /// Whether ranks have to share cores.
+  bool is_crowded() const { return is_crowded_; }
   /// The backend's, unless no message needs it.
   const Transport::Traits& traits() const { return traits_; }
 
@@ -59,6 +62,7 @@ class Neighbourhood {
   Transport::Traits traits_ = {};
   const SharedHeap* heap_ = nullptr;
   bool can_read_processes_ = false;
+  bool is_crowded_ = false;
 };
 
 /// Throws unless SHARDTENSOR_SAME_HOST is 0, 1 or unset.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -26,7 +27,7 @@ class Ring {
 
   /// The number of the message that this end writes or reads next, and its memory.
   uint64_t next() const { return next_; }
-  std::byte* slot() const { return stamped_slot() + kStamp; }
+  std::byte* slot() const { return stamped_slot() + kCount; }
 
   // For the writer.
   bool is_released(uint64_t message) {
@@ -38,17 +39,35 @@ class Ring {
     count_at(stamped_slot()).store(next_ + 1, std::memory_order_release);
     ++next_;
   }
+  /// Takes the next slot's first `bytes` from the reader's cache now, while there is time.
+  void warm_up(int64_t bytes) {
+    if (!has_room()) return;
+    for (int64_t at = 0; at < std::min(bytes, kMostPrefetched); at += kLine) take_line(slot() + at);
+  }
 
   // For the reader.
   bool has_message() const {
     return count_at(stamped_slot()).load(std::memory_order_acquire) > next_;
   }
+  void prefetch(int64_t bytes) const {
+    take_line(memory_);
+    for (int64_t at = 0; at < std::min(bytes, kMostPrefetched); at += kLine)
+      __builtin_prefetch(slot() + at);
+  }
   void release() { count_at(memory_).store(++next_, std::memory_order_release); }
 
  private:
   static constexpr int64_t kCount = sizeof(SharedCount);
-  static constexpr int64_t kStamp = kCount;
+  static constexpr int64_t kLine = 64;
+  static constexpr int64_t kMostPrefetched = 4 << 10;
 
+  static void take_line(const std::byte* line) {
+#ifdef __x86_64__
+    asm volatile("prefetchw %0" : : "m"(*line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+  }
   static std::atomic<uint64_t>& count_at(std::byte* memory) {
     return reinterpret_cast<SharedCount*>(memory)->value;
   }

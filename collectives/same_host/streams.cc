@@ -12,7 +12,9 @@ namespace shardtensor::internal {
 namespace {
 
 // Below this, a second copy costs less than waiting for the receiver.
-constexpr int64_t kSmallestLoan = 16 << 10;
+constexpr int64_t kSmallestLoan = 8 << 10;
+// A loan that goes straight to its place is read so many chunks at a time.
+constexpr int64_t kChunksPerStride = 32;
 
 // Starts a first message, before the inline data or the loan.
 struct Envelope {
@@ -36,7 +38,7 @@ void Exchange::await_neighbour(const Stream& stream, uint64_t serial, int64_t ch
   awaited_serial_ = serial;
   awaited_chunk_ = chunk;
   await([&] {
-    if (wire_.host->door().wait(is_ready, wire_.transport)) return true;
+    if (wire_.host->door().wait(is_ready, wire_.transport, wire_.host->is_crowded())) return true;
     // It may have done its part just before it left.
     if (wire_.transport.has_lost(stream.peer) && !is_ready())
       fail_connection(wire_.rank, stream.peer);
@@ -59,7 +61,7 @@ void Exchange::open(Stream& outgoing) {
     outgoing.is_lent = true;
     for (int index = outgoing.first_piece; index != kNone && outgoing.is_lent;
          index = pieces_[index].next)
-      outgoing.is_lent = loan.add(pieces_[index].transfer.region);
+      outgoing.is_lent = loan.add(pieces_[index].transfer->region);
   }
   if (outgoing.is_lent) {
     outgoing.chunks_posted = outgoing.chunks;
@@ -70,6 +72,7 @@ void Exchange::open(Stream& outgoing) {
   firsts.publish();
   outgoing.neighbour->door->knock();
   outgoing.is_opened = true;
+  firsts.warm_up(Neighbourhood::kEnvelopeBytes + (outgoing.is_lent ? 0 : outgoing.inlined));
 }
 
 void Exchange::begin_giving(Stream& outgoing, Await await) {
@@ -112,6 +115,7 @@ void Exchange::begin_taking(Stream& incoming, Await await) {
   const Ring& firsts = incoming.neighbour->in.firsts;
   await_neighbour(incoming, incoming.serial, Wait::kFirstMessage, await,
                   [&] { return firsts.has_message(); });
+  firsts.prefetch(Neighbourhood::kEnvelopeBytes + (incoming.chunks == 0 ? incoming.bytes : 0));
   check_header(incoming, firsts.slot());
   incoming.is_lent = reinterpret_cast<const Envelope*>(firsts.slot())->is_lent;
   if (incoming.is_lent) {
@@ -124,11 +128,13 @@ void Exchange::begin_taking(Stream& incoming, Await await) {
 }
 
 void Exchange::take_shared_chunk(Stream& incoming, int64_t chunk, Await await) {
-  constexpr int64_t kChunksPerProgress = 64;
   Neighbour::Way& way = incoming.neighbour->in;
   if (incoming.is_lent) {
-    read_lent(incoming, span_of(incoming, chunk));
-    if ((chunk + 1) % kChunksPerProgress == 0) ++way.progress->value;
+    Span span = span_of(incoming, chunk);
+    if (incoming.is_direct)
+      span.bytes = std::min(kChunksPerStride * incoming.chunk_bytes, incoming.bytes - span.offset);
+    if (!incoming.is_direct || chunk % kChunksPerStride == 0) read_lent(incoming, span);
+    if ((chunk + 1) % kChunksPerStride == 0) ++way.progress->value;
   } else {
     await_neighbour(incoming, incoming.serial, chunk, await,
                     [&] { return way.chunks.has_message(); });
@@ -147,22 +153,20 @@ void Exchange::end_taking(Stream& incoming) const {
   incoming.is_closed = true;
 }
 
-void Exchange::pair_lent_pieces(const Stream& incoming, const std::byte* loan) {
+void Exchange::pair_lent_pieces(Stream& incoming, const std::byte* loan) {
   int index = incoming.first_piece;
   bool fits = true;
+  incoming.is_direct = !combines_;
   for_each_lent(*incoming.neighbour, loan, [&](const Lent& lent) {
-    fits = fits && index != kNone && pieces_[index].transfer.region.dtype == lent.region.dtype &&
+    fits = fits && index != kNone && pieces_[index].transfer->region.dtype == lent.region.dtype &&
            pieces_[index].bytes == lent.region.bytes();
     if (!fits) return;
-    pieces_[index].source = static_cast<int>(pieces_.size());
-    pieces_.push_back({.transfer = {incoming.peer, lent.region},
-                       .offset = 0,
-                       .bytes = 0,
-                       .is_mapped = lent.is_mapped});
-    Region& source = pieces_.back().transfer.region;
-    const Shape& shape = pieces_[index].transfer.region.shape;
+    pieces_[index].source = static_cast<int>(lent_.size());
+    Region& source = lent_.emplace_back(lent).region;
+    const Shape& shape = pieces_[index].transfer->region.shape;
     if (source.shape != shape && source.is_compact())
       source = compact_region(source.data, source.dtype, shape);
+    incoming.is_direct &= source.shape == shape && has_dense_rows(pieces_[index].transfer->region);
     index = pieces_[index].next;
   });
   if (!fits || index != kNone)
@@ -172,9 +176,9 @@ void Exchange::pair_lent_pieces(const Stream& incoming, const std::byte* loan) {
 
 void Exchange::read_lent(const Stream& incoming, Span span) {
   for_each_box(incoming, span, [&](const Piece& piece, const Box& box, int64_t offset) {
-    const Piece& lent = pieces_[piece.source];
-    const Region& source = lent.transfer.region;
-    const Region& target = piece.transfer.region;
+    const Lent& lent = lent_[piece.source];
+    const Region& source = lent.region;
+    const Region& target = piece.transfer->region;
     const auto fetch = [&](const Region& to, const Box& part) {
       if (lent.is_mapped) return copy(to, source.subregion(part));
       if (read_process(incoming.neighbour->process, to, source.subregion(part))) return;
@@ -186,7 +190,7 @@ void Exchange::read_lent(const Stream& incoming, Span span) {
     };
     if (source.shape == target.shape) {
       if (lent.is_mapped) return deliver(piece, box, source.subregion(box));
-      if (!piece.transfer.combine && has_dense_rows(target))
+      if (!piece.transfer->combine && has_dense_rows(target))
         return fetch(target.subregion(box), box);
     }
     if (scratch_.data() == nullptr)

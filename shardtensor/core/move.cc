@@ -1,6 +1,4 @@
 #include "shardtensor/core/move.h"
-#include "shardtensor/core/draft.h"
-#include "shardtensor/core/operator_call.h"
 
 #include <algorithm>
 #include <utility>
@@ -11,40 +9,14 @@
 #include "shardtensor/base/fail.h"
 #include "shardtensor/collectives/nccl/nccl_group.h"
 #include "shardtensor/collectives/world_state.h"
+#include "shardtensor/core/bound_move.h"
+#include "shardtensor/core/draft.h"
 #include "shardtensor/core/mismatch.h"
 #include "shardtensor/core/native_move.h"
-#include "shardtensor/planner/plan_cache.h"
+#include "shardtensor/core/operator_call.h"
 
 namespace shardtensor::internal {
 namespace {
-
-// This rank's part of a tensor, addressed by global boxes.
-class Part {
- public:
-  Part(Placed placed, int rank) {
-    if (const auto place = placed.layout.topology().coordinate_of(rank)) {
-      origin_ = placed.layout.box_at(*place).offset;
-      region_ = placed.local.region();
-    }
-  }
-
-  Region at(const Box& box) const { return region_.subregion(relative_to(box, origin_)); }
-
- private:
-  Shape origin_;
-  Region region_;
-};
-
-const Batch& to_batch(const MeshState& mesh, const Round& round, const Part& from, const Part& to,
-                      ReduceOp reduction) {
-  Batch& batch = mesh.empty_batch();
-  for (const Message& send : round.sends) batch.sends.push_back({send.peer, from.at(send.box)});
-  for (const Message& receive : round.receives) {
-    batch.receives.push_back({receive.peer, to.at(receive.box),
-                              receive.combines ? std::optional(reduction) : std::nullopt});
-  }
-  return batch;
-}
 
 void copy_locally(const Batch& batch) {
   Assignments assignments;
@@ -52,12 +24,6 @@ void copy_locally(const Batch& batch) {
     assignments.assign(batch.receives[i].region, batch.sends[i].region);
   }
   assignments.finish();
-}
-
-int64_t count_remote(const std::vector<Message>& first, const std::vector<Message>& second,
-                     int rank) {
-  const auto is_remote = [&](const Message& message) { return message.peer != rank; };
-  return std::ranges::count_if(first, is_remote) + std::ranges::count_if(second, is_remote);
 }
 
 // Each rank sees its own sub-mesh, but all have to plan the same move. So between meshes, parallel
@@ -68,27 +34,6 @@ Layout over_family(const ShardSpec& spec) {
   if (std::ssize(placements) == family.axes()) return spec.layout();
   placements.resize(family.axes(), Replicate());
   return {"redistribute", family, spec.shape(), std::move(placements), spec.cuts()};
-}
-
-// The rank's messages, and the reduction that they are for.
-std::pair<BoundPlan, ReduceOp> plan_for(const MeshState& mesh, const Layout& source,
-                                        const Layout& target) {
-  const int rank = mesh.world.rank();
-  Trace* trace = mesh.world.state().trace();
-  const auto began = trace != nullptr ? Trace::Clock::now() : Trace::Clock::time_point();
-  bool was_cached = false;
-  const std::shared_ptr<const Plan> plan =
-      PlanCache::global().get(PlanKey(source, target), &was_cached);
-  BoundPlan bound = plan->bind(source, target, rank);
-  if (trace != nullptr) {
-    trace->span("plan", "plan", began,
-                {{"from", to_string(source)},
-                 {"to", to_string(target)},
-                 {"cache", was_cached ? "hit" : "miss"},
-                 {"sends", count_remote(bound.fetch.sends, bound.spread.sends, rank)},
-                 {"receives", count_remote(bound.fetch.receives, bound.spread.receives, rank)}});
-  }
-  return {std::move(bound), plan->reduction().value_or(ReduceOp::kSum)};
 }
 
 // NCCL has no group of the whole world, some of which may have no GPU.
@@ -104,20 +49,17 @@ std::unique_ptr<ProcessGroup> gpus_of_both(const MeshState& mesh, const Layout& 
 // Both ends are on the device of the group that carries it.
 void carry(const Move& move, Placed source, Placed target) {
   const MeshState& mesh = move.mesh;
-  const auto [bound, reduction] = plan_for(mesh, source.layout, target.layout);
+  const BoundMove& bound = RecentMoves::of(mesh).bind(mesh, source, target);
   if (bound.starts_as_identity) {
     const auto partial = std::ranges::find_if(target.layout.placements(), &Placement::is_partial);
     fill(target.local.region(), identity(partial->op(), move.dtype));
   }
-  const Part from(source, mesh.world.rank());
-  const Part to(target, mesh.world.rank());
-  const Batch& fetch = to_batch(mesh, bound.fetch, from, to, reduction);
-  if (!bound.communicates) return copy_locally(fetch);
+  if (!bound.communicates) return copy_locally(bound.fetch);
 
   Signature signature = {
       .operation = move.operation,
       .dtype = move.dtype,
-      .reduction = reduction,
+      .reduction = bound.reduction,
       .root = move.root,
       .specs = Fingerprint(source.layout.fingerprint()).add(target.layout.fingerprint())};
   std::unique_ptr<ProcessGroup> of_both;
@@ -134,8 +76,8 @@ void carry(const Move& move, Placed source, Placed target) {
   } else if (run_as_native_collective(*group, signature, source, target)) {
     return;
   }
-  group->exchange(signature, fetch);
-  if (bound.has_spread) group->exchange(signature, to_batch(mesh, bound.spread, to, to, {}));
+  group->exchange(signature, bound.fetch);
+  if (bound.has_spread) group->exchange(signature, bound.spread);
 }
 
 void carry_through_host(const Move& move, Placed source, Placed target) {
@@ -156,7 +98,8 @@ void carry_through_host(const Move& move, Placed source, Placed target) {
 
 void Move::run(Placed source, Placed target) const {
   const int rank = mesh.world.rank();
-  if (!source.layout.topology().coordinate_of(rank) &&
+  const bool is_member = is_among_members && mesh.coordinate.has_value();
+  if (!is_member && !source.layout.topology().coordinate_of(rank) &&
       !target.layout.topology().coordinate_of(rank)) {
     return;
   }

@@ -2,17 +2,19 @@
 
 #include <utility>
 
+#include "shardtensor/core/bound_move.h"
 #include "shardtensor/core/move.h"
 #include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/mesh/mesh_call.h"
 
 namespace shardtensor {
 
-ShardTensor ShardTensor::redistribute(std::vector<Placement> placements) const {
+ShardTensor ShardTensor::redistribute(const std::vector<Placement>& placements) const {
   constexpr const char* kOperation = "redistribute";
   const internal::TensorState& self = state(kOperation);
   const internal::MeshCall call(self.mesh(), kOperation, *this);
-  const ShardSpec spec(mesh(), self.layout().with_placements(kOperation, std::move(placements)));
+  const ShardSpec spec(mesh(), internal::RecentMoves::of(self.mesh())
+                                   .with_placements(kOperation, self.layout(), placements));
   return internal::with_gradient_of(kOperation, *this, internal::move_to(kOperation, *this, spec));
 }
 
@@ -28,7 +30,8 @@ Tensor ShardTensor::full_tensor() const {
   const internal::MeshCall call(self.mesh(), kOperation, *this);
   self.mesh().require_member(kOperation);
   const std::vector<Placement> replicated(placements().size(), Replicate());
-  const ShardSpec whole(mesh(), self.layout().with_placements(kOperation, replicated));
+  const ShardSpec whole(mesh(), internal::RecentMoves::of(self.mesh())
+                                    .with_placements(kOperation, self.layout(), replicated));
   return internal::move_to(kOperation, *this, whole).local();
 }
 

@@ -62,7 +62,7 @@ class ShardTensor {
 
   /// The same value under other placements, in new storage and with no halo. A dimension that the
   /// same axes go on sharding keeps its cuts; others get the default. Collective.
-  ShardTensor redistribute(std::vector<Placement> placements) const;
+  ShardTensor redistribute(const std::vector<Placement>& placements) const;
   /// Likewise under any spec of the same shape. Collective over the members of both meshes. To or
   /// from another mesh, a sub-mesh stands for all those parallel to it, as replicas.
   ShardTensor redistribute(const ShardSpec& spec) const;

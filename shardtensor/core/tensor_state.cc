@@ -69,8 +69,9 @@ void fill_with_identity(const Tensor& term, const ShardSpec& spec) {
 }
 
 Shape padded_shape(const ShardSpec& spec, const Halo* halo) {
-  return halo != nullptr && spec.mesh().is_member() ? halo->plan.padded_shape
-                                                    : spec.local_box().shape;
+  const std::optional<Coordinate>& place = spec.mesh().state().coordinate;
+  if (!place) return spec.local_box().shape;
+  return halo != nullptr ? halo->plan.padded_shape : spec.layout().box_at(*place).shape;
 }
 
 Tensor allocate_local(const char* operation, ProcessGroup* partners, const Shape& shape,

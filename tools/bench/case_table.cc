@@ -124,10 +124,14 @@ std::vector<Case> sweep_cases(int64_t size, int ranks, bool is_within_host) {
        {Pattern::kS0ToS1, Pattern::kS0ToR, Pattern::kPToR, Pattern::kPToS0}) {
     for (int64_t elements = 256; elements <= 16 * size * size; elements *= 2) {
       const int64_t side = internal::round_up(std::llround(std::sqrt(elements)), ranks);
-      cases.push_back(
-          {absl::StrFormat("%s, %dx%d float32", name_of(pattern), side, side),
-           [=](const Arena& arena) { return race_move_against_mpi(arena, pattern, side); },
-           on_both(kPlainMpi, is_within_host ? std::optional(kNoise) : std::nullopt)});
+      for (const Input input : {Input::kPooled, Input::kBorrowed}) {
+        cases.push_back(
+            {absl::StrFormat("%s, %s, %dx%d float32",
+                             input == Input::kPooled ? "pooled" : "borrowed", name_of(pattern),
+                             side, side),
+             [=](const Arena& arena) { return race_move_against_mpi(arena, pattern, side, input); },
+             on_both(kPlainMpi, is_within_host ? std::optional(kNoise) : std::nullopt)});
+      }
     }
   }
   return cases;

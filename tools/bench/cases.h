@@ -21,11 +21,13 @@ struct Arena {
 };
 
 enum class Pattern : uint8_t { kS0ToS1, kS0ToR, kPToR, kPToS0 };
+/// Whose memory the input is in.
+enum class Input : uint8_t { kPooled, kBorrowed };
 
 /// Redistributes a float32 matrix, whose side the number of ranks divides.
 Times race_move(const Arena& arena, Pattern pattern, int64_t side);
 /// The same with plain MPI as the only baseline.
-Times race_move_against_mpi(const Arena& arena, Pattern pattern, int64_t side);
+Times race_move_against_mpi(const Arena& arena, Pattern pattern, int64_t side, Input input);
 
 /// Takes heat steps on a periodic float64 grid, whose side the number of ranks divides.
 Times race_heat(const Arena& arena, int64_t side);

@@ -6,11 +6,13 @@
 #include <gloo/math.h>
 #include <mpi.h>
 #include <shardtensor/shardtensor.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstring>
 #include <memory>
 
+#include "shardtensor/base/shared_file.h"
 #include "tools/bench/cases.h"
 
 namespace shardtensor::tools {
@@ -25,10 +27,18 @@ int calls_for(int64_t side) {
   return static_cast<int>(std::clamp<int64_t>((1 << 22) / (side * side), 1, 200));
 }
 
+internal::Mapping private_memory(int64_t bytes) {
+  internal::Mapping memory = internal::reserve_addresses(bytes);
+  if (memory == nullptr || mprotect(memory.get(), bytes, PROT_READ | PROT_WRITE) != 0)
+    throw std::bad_alloc();
+  madvise(memory.get(), bytes, MADV_HUGEPAGE);
+  return memory;
+}
+
 // The baselines get what an expert would give them: buffers made once, on huge pages like ours.
 class MoveCase {
  public:
-  MoveCase(const Arena& arena, Pattern pattern, int64_t side)
+  MoveCase(const Arena& arena, Pattern pattern, int64_t side, Input input)
       : arena_(arena),
         pattern_(pattern),
         side_(side),
@@ -41,7 +51,10 @@ class MoveCase {
         target_(ShardSpec(arena.mpi_mesh, {side, side}, {to_}).local_box()) {
     const Box source = ShardSpec(arena.mpi_mesh, {side, side}, {from_}).local_box();
     const int rank = from_.is_partial() ? arena.mpi_mesh.world().rank() : 0;
-    input_ = Tensor::empty(source.shape, DType::kFloat32);
+    if (input == Input::kBorrowed)
+      private_ = private_memory(source.shape.numel() * int64_t{sizeof(float)});
+    input_ = private_ != nullptr ? borrow(reinterpret_cast<float*>(private_.get()), source.shape)
+                                 : Tensor::empty(source.shape, DType::kFloat32);
     for (int64_t row = 0; row < source.shape[0]; ++row) {
       float* values = input_.data<float>() + row * side;
       for (int64_t x = 0; x < side; ++x) values[x] = term(source.offset[0] + row, x, rank);
@@ -164,6 +177,7 @@ class MoveCase {
   Placement from_;
   Placement to_;
   Box target_;
+  internal::Mapping private_;
   Tensor input_;
   Tensor packed_;
 };
@@ -171,7 +185,7 @@ class MoveCase {
 }  // namespace
 
 Times race_move(const Arena& arena, Pattern pattern, int64_t side) {
-  const MoveCase move(arena, pattern, side);
+  const MoveCase move(arena, pattern, side, Input::kPooled);
   std::vector<Contender> contenders = move.against_mpi();
   contenders.push_back(move.floor());
   if (pattern != Pattern::kPToS0)
@@ -179,9 +193,9 @@ Times race_move(const Arena& arena, Pattern pattern, int64_t side) {
   return race(contenders, arena.rounds, calls_for(side));
 }
 
-Times race_move_against_mpi(const Arena& arena, Pattern pattern, int64_t side) {
+Times race_move_against_mpi(const Arena& arena, Pattern pattern, int64_t side, Input input) {
   const int rounds = side > 4096 ? (arena.rounds + 2) / 3 : arena.rounds;
-  return race(MoveCase(arena, pattern, side).against_mpi(), rounds, calls_for(side));
+  return race(MoveCase(arena, pattern, side, input).against_mpi(), rounds, calls_for(side));
 }
 
 }  // namespace shardtensor::tools

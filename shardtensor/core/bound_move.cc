@@ -1,0 +1,149 @@
+#include "shardtensor/core/bound_move.h"
+
+#include <algorithm>
+
+#include "shardtensor/collectives/world_state.h"
+#include "shardtensor/planner/plan_cache.h"
+
+namespace shardtensor::internal {
+namespace {
+
+constexpr size_t kMostTransfersKept = 256;
+
+// Moves the first entry that `suits`, if any, to the front.
+template <typename Entry, size_t kCount, typename Suits>
+Entry* find_recent(std::array<std::unique_ptr<Entry>, kCount>& entries, Suits suits) {
+  for (auto entry = entries.begin(); entry != entries.end() && *entry != nullptr; ++entry) {
+    if (!suits(**entry)) continue;
+    std::rotate(entries.begin(), entry, entry + 1);
+    return entries.front().get();
+  }
+  return nullptr;
+}
+
+template <typename Entry, size_t kCount>
+Entry* add_recent(std::array<std::unique_ptr<Entry>, kCount>& entries,
+                  std::unique_ptr<Entry> entry) {
+  std::shift_right(entries.begin(), entries.end(), 1);
+  entries.front() = std::move(entry);
+  return entries.front().get();
+}
+
+void rebase(std::vector<Transfer>& transfers, const Region& from, const Region& to) {
+  for (Transfer& transfer : transfers) {
+    transfer.region.data = to.data + (transfer.region.data - from.data);
+    transfer.region.storage = to.storage;
+  }
+}
+
+int64_t count_remote(const std::vector<Message>& first, const std::vector<Message>& second,
+                     int rank) {
+  const auto is_remote = [&](const Message& message) { return message.peer != rank; };
+  return std::ranges::count_if(first, is_remote) + std::ranges::count_if(second, is_remote);
+}
+
+}  // namespace
+
+BoundMove::End::End(Placed placed, int rank) : layout(placed.layout) {
+  if (const auto place = layout.topology().coordinate_of(rank)) {
+    is_held = true;
+    origin = layout.box_at(*place).offset;
+    region = placed.local.region();
+  }
+}
+
+bool BoundMove::End::suits(Placed placed) const {
+  if (placed.layout != layout) return false;
+  if (!is_held) return true;
+  const Tensor& local = placed.local;
+  const auto is_in_bytes = [&](int64_t elements, int64_t bytes) {
+    return elements * item_size(region.dtype) == bytes;
+  };
+  return local.dtype() == region.dtype && local.device() == region.device &&
+         std::ranges::equal(local.strides(), region.strides, is_in_bytes);
+}
+
+BoundMove::BoundMove(const MeshState& mesh, Placed source, Placed target)
+    : source_(source, mesh.world.rank()), target_(target, mesh.world.rank()) {
+  const int rank = mesh.world.rank();
+  Trace* trace = mesh.world.state().trace();
+  const auto began = trace != nullptr ? Trace::Clock::now() : Trace::Clock::time_point();
+  bool was_cached = false;
+  const std::shared_ptr<const Plan> plan =
+      PlanCache::global().get(PlanKey(source.layout, target.layout), &was_cached);
+  const BoundPlan bound = plan->bind(source.layout, target.layout, rank);
+  has_spread = bound.has_spread;
+  communicates = bound.communicates;
+  starts_as_identity = bound.starts_as_identity;
+  reduction = plan->reduction().value_or(ReduceOp::kSum);
+  const auto fill_in = [&](Batch& batch, const Round& round, const End& from) {
+    batch.sends.reserve(round.sends.size());
+    batch.receives.reserve(round.receives.size());
+    for (const Message& send : round.sends) batch.sends.push_back({send.peer, from.at(send.box)});
+    for (const Message& receive : round.receives) {
+      batch.receives.push_back({receive.peer, target_.at(receive.box),
+                                receive.combines ? std::optional(reduction) : std::nullopt});
+    }
+  };
+  fill_in(fetch, bound.fetch, source_);
+  fill_in(spread, bound.spread, target_);
+  if (trace == nullptr) return;
+  trace->span("plan", "plan", began,
+              {{"from", to_string(source.layout)},
+               {"to", to_string(target.layout)},
+               {"cache", was_cached ? "hit" : "miss"},
+               {"sends", count_remote(bound.fetch.sends, bound.spread.sends, rank)},
+               {"receives", count_remote(bound.fetch.receives, bound.spread.receives, rank)}});
+}
+
+bool BoundMove::suits(Placed source, Placed target) const {
+  return source_.suits(source) && target_.suits(target);
+}
+
+void BoundMove::aim_at(Placed source, Placed target) {
+  const auto aim = [](End& end, const Tensor& local,
+                      std::initializer_list<std::vector<Transfer>*> lists) {
+    if (!end.is_held) return;
+    const Region region = local.region();
+    for (std::vector<Transfer>* list : lists) rebase(*list, end.region, region);
+    end.region.data = region.data;
+  };
+  aim(source_, source.local, {&fetch.sends});
+  aim(target_, target.local, {&fetch.receives, &spread.sends, &spread.receives});
+}
+
+RecentMoves& RecentMoves::of(const MeshState& mesh) {
+  if (mesh.recent_moves == nullptr) mesh.recent_moves = std::make_shared<RecentMoves>();
+  return *mesh.recent_moves;
+}
+
+const std::shared_ptr<const Layout>& RecentMoves::with_placements(
+    const char* operation, const Layout& source, const std::vector<Placement>& placements) {
+  const Replacement* found = find_recent(replacements_, [&](const Replacement& kept) {
+    return kept.source == source && kept.placements == placements;
+  });
+  if (found != nullptr) return found->target;
+  auto target = std::make_shared<const Layout>(source.with_placements(operation, placements));
+  return add_recent(replacements_, std::make_unique<Replacement>(
+                                       Replacement{source, placements, std::move(target)}))
+      ->target;
+}
+
+const BoundMove& RecentMoves::bind(const MeshState& mesh, Placed source, Placed target) {
+  // A trace shows each move's plan.
+  const bool is_traced = mesh.world.state().trace() != nullptr;
+  if (BoundMove* found = find_recent(moves_, [&](const BoundMove& kept) {
+        return !is_traced && kept.suits(source, target);
+      })) {
+    PlanCache::global().count_hit();
+    found->aim_at(source, target);
+    return *found;
+  }
+  auto move = std::make_unique<BoundMove>(mesh, source, target);
+  const size_t transfers =
+      move->fetch.sends.size() + move->fetch.receives.size() + 2 * move->spread.sends.size();
+  return transfers <= kMostTransfersKept ? *add_recent(moves_, std::move(move))
+                                         : wide_move_.emplace(std::move(*move));
+}
+
+}  // namespace shardtensor::internal
