@@ -28,6 +28,13 @@ int64_t affordable(int64_t wanted, int world_size) {
 
 int64_t inline_bytes_for(int world_size) { return affordable(kLargestInline, world_size); }
 
+int64_t staging_bound(const Transport::Traits& traits, int world_size, int64_t streams,
+                      int64_t long_streams) {
+  const int64_t one_slot_each = long_streams * affordable(traits.chunk_bytes, world_size);
+  return streams * (int64_t{sizeof(Header)} + inline_bytes_for(world_size)) +
+         std::min(traits.window * one_slot_each, std::max(kStagingBudget, one_slot_each));
+}
+
 Wire::Wire(Transport& carrier, const Neighbourhood* its_host, int own_rank, int world_size)
     : transport(carrier),
       host(its_host),

@@ -17,6 +17,10 @@ inline constexpr int64_t kStagingBudget = 32 << 20;
 int64_t affordable(int64_t wanted, int world_size);
 /// The most that a first message carries beside its header.
 int64_t inline_bytes_for(int world_size);
+/// The most that an exchange takes from the pool for `streams` through a transport, of which
+/// `long_streams` are beyond a first message.
+int64_t staging_bound(const Transport::Traits& traits, int world_size, int64_t streams,
+                      int64_t long_streams);
 
 /// What the exchanges of one transport share.
 struct Wire {

@@ -119,24 +119,26 @@ Layout::Layout(const char* operation, MeshTopology topology, const Shape& shape,
         "lengths per dimension, empty for the default",
         operation, lengths.size(), to_string(shape), ndim());
   }
+  points_.reserve(2 * ndim() + (topology_.axes() == 1 ? topology_.size() : 0));
+  Hash of_rules;
   for (int dim = 0; dim < ndim(); ++dim) {
-    first_point_[dim + 1] = first_point_[dim] + count_pieces(dim) + 1;
-  }
-  points_.resize(first_point_[ndim()]);
-  for (int dim = 0; dim < ndim(); ++dim) {
-    const std::span<int64_t> points(&points_[first_point_[dim]], pieces(dim) + 1);
-    if (earlier != nullptr && has_same_axes(dim, *earlier)) {
-      std::ranges::copy(earlier->cut_points(dim), points.begin());
+    pieces_.push_back(axis_lengths(dim).numel());
+    first_point_.push_back(std::ssize(points_));
+    const bool inherits = earlier != nullptr && has_same_axes(dim, *earlier);
+    if (inherits && earlier->rules_[dim] != Rule::kListed) {
+      rules_[dim] = earlier->rules_[dim];
+    } else if (inherits) {
+      const auto first = earlier->points_.begin() + earlier->first_point_[dim];
+      points_.insert(points_.end(), first, first + pieces(dim) + 1);
     } else if (!lengths.empty() && !lengths[dim].empty()) {
-      cut_as_given(operation, dim, lengths[dim], points);
-    } else if (cuts.is_balanced()) {
-      cut_balanced(dim, points);
+      add_cuts_as_given(operation, dim, lengths[dim]);
     } else {
-      cut_by_default(dim, points);
+      add_cuts(dim, cuts.is_balanced() ? Rule::kBalanced : Rule::kDefault);
     }
+    if (rules_[dim] != Rule::kListed) of_rules.add(dim).add(rules_[dim]).add(shape_[dim]);
   }
   const uint64_t of_placements = hash_placements(placements_);
-  const uint64_t of_cuts = Hash().add_all(points_).value();
+  const uint64_t of_cuts = of_rules.add_all(points_).value();
   fingerprint_ = {static_cast<uint32_t>(Hash().add_all(shape_).value()),
                   static_cast<uint16_t>(of_placements), static_cast<uint16_t>(of_cuts),
                   Hash().add(topology_.hash()).add(of_placements).add(of_cuts).value()};
@@ -157,57 +159,62 @@ bool Layout::has_same_axes(int dim, const Layout& other) const {
   return true;
 }
 
-int64_t Layout::count_pieces(int dim) const {
-  int64_t count = 1;
+// Of the axes that cut it.
+Shape Layout::axis_lengths(int dim) const {
+  Shape lengths;
   for (int axis = 0; axis < topology_.axes(); ++axis) {
-    if (shards(axis, dim)) count *= topology_.shape()[axis];
+    if (shards(axis, dim) && topology_.shape()[axis] > 1)
+      lengths.push_back(topology_.shape()[axis]);
   }
-  return count;
+  return lengths;
 }
 
-void Layout::cut_by_default(int dim, std::span<int64_t> points) const {
-  points.back() = shape_[dim];
-  int64_t span = pieces(dim);
-  for (int axis = 0; axis < topology_.axes(); ++axis) {
-    if (!shards(axis, dim)) continue;
-    const int64_t parts = topology_.shape()[axis];
-    const int64_t step = span / parts;
-    for (int64_t base = 0; base < pieces(dim); base += span) {
-      const int64_t length = ceil_div(points[base + span] - points[base], parts);
-      for (int64_t piece = base + step; piece < base + span; piece += step) {
-        const int64_t start = points[piece - step];
-        points[piece] = start + std::min(length, points[base + span] - start);
-      }
-    }
-    span = step;
-  }
+CutPoints Layout::cut_by(Rule rule, int dim) const {
+  return rule == Rule::kBalanced ? CutPoints::balanced(shape_[dim], pieces(dim))
+                                 : CutPoints::by_default(shape_[dim], axis_lengths(dim));
 }
 
-void Layout::cut_balanced(int dim, std::span<int64_t> points) const {
-  const int64_t count = pieces(dim);
-  for (int64_t piece = 0; piece <= count; ++piece) {
-    points[piece] = shape_[dim] / count * piece + std::min(piece, shape_[dim] % count);
+// Equal cuts are stored alike, however they were asked for.
+void Layout::add_cuts(int dim, Rule rule) {
+  if (pieces(dim) == 1) {
+    points_.insert(points_.end(), {0, shape_[dim]});
+    return;
   }
+  const CutPoints points = cut_by(rule, dim);
+  if (axis_lengths(dim).size() == 1) {
+    for (int64_t index = 0; index <= pieces(dim); ++index) points_.push_back(points[index]);
+    return;
+  }
+  const bool is_default = rule == Rule::kDefault || shape_[dim] % pieces(dim) == 0 ||
+                          points == cut_by(Rule::kDefault, dim);
+  rules_[dim] = is_default ? Rule::kDefault : rule;
 }
 
-void Layout::cut_as_given(const char* operation, int dim, const std::vector<int64_t>& lengths,
-                          std::span<int64_t> points) const {
+void Layout::add_cuts_as_given(const char* operation, int dim,
+                               const std::vector<int64_t>& lengths) {
   bool fits = std::ssize(lengths) == pieces(dim);
+  points_.push_back(0);
   for (size_t piece = 0; fits && piece < lengths.size(); ++piece) {
-    fits = lengths[piece] >= 0 && lengths[piece] <= shape_[dim] - points[piece];
-    if (fits) points[piece + 1] = points[piece] + lengths[piece];
+    fits = lengths[piece] >= 0 && lengths[piece] <= shape_[dim] - points_.back();
+    if (fits) points_.push_back(points_.back() + lengths[piece]);
   }
-  if (!fits || points.back() != shape_[dim]) {
+  if (!fits || points_.back() != shape_[dim]) {
     fail_argument(
         "%s: cuts [%s] do not fit dimension %d of shape %s under %s; give %d piece "
         "lengths, each 0 or more, that add up to %d",
         operation, absl::StrJoin(lengths, ", "), dim, to_string(shape_), to_string(placements_),
         pieces(dim), shape_[dim]);
   }
+  if (axis_lengths(dim).size() < 2) return;
+  for (const Rule rule : {Rule::kDefault, Rule::kBalanced}) {
+    if (cut_points(dim) != cut_by(rule, dim)) continue;
+    rules_[dim] = rule;
+    return points_.resize(first_point_[dim]);
+  }
 }
 
 std::vector<int64_t> Layout::piece_lengths(int dim) const {
-  const std::span<const int64_t> points = cut_points(dim);
+  const CutPoints points = cut_points(dim);
   std::vector<int64_t> lengths(pieces(dim));
   for (size_t piece = 0; piece < lengths.size(); ++piece) {
     lengths[piece] = points[piece + 1] - points[piece];
@@ -216,8 +223,7 @@ std::vector<int64_t> Layout::piece_lengths(int dim) const {
 }
 
 int64_t Layout::piece_holding(int dim, int64_t index) const {
-  const std::span<const int64_t> points = cut_points(dim);
-  return std::ranges::upper_bound(points, index) - points.begin() - 1;
+  return cut_points(dim).piece_ending_after(index);
 }
 
 int64_t Layout::piece_at(int dim, const Coordinate& coordinate) const {
@@ -239,9 +245,10 @@ void Layout::move_to_piece(int dim, int64_t piece, Coordinate& coordinate) const
 Box Layout::box_at(const Coordinate& coordinate) const {
   Box box = {shape_, shape_};
   for (int dim = 0; dim < ndim(); ++dim) {
-    const int64_t* point = &cut_points(dim)[piece_at(dim, coordinate)];
-    box.offset[dim] = point[0];
-    box.shape[dim] = point[1] - point[0];
+    const CutPoints points = cut_points(dim);
+    const int64_t piece = piece_at(dim, coordinate);
+    box.offset[dim] = points[piece];
+    box.shape[dim] = points[piece + 1] - box.offset[dim];
   }
   return box;
 }

@@ -10,6 +10,7 @@
 
 #include "shardtensor/base/box.h"
 #include "shardtensor/base/fingerprint.h"
+#include "shardtensor/mesh/cut_points.h"
 #include "shardtensor/mesh/cuts.h"
 #include "shardtensor/mesh/placement.h"
 #include "shardtensor/mesh/topology.h"
@@ -43,11 +44,11 @@ class Layout {
   const Fingerprint& fingerprint() const { return fingerprint_; }
   uint64_t hash() const { return fingerprint_.whole; }
 
-  /// Piece i is [points[i], points[i + 1]).
-  std::span<const int64_t> cut_points(int dim) const {
-    return {points_.data() + first_point_[dim], points_.data() + first_point_[dim + 1]};
+  CutPoints cut_points(int dim) const {
+    return rules_[dim] == Rule::kListed ? CutPoints(&points_[first_point_[dim]], pieces_[dim])
+                                        : cut_by(rules_[dim], dim);
   }
-  int64_t pieces(int dim) const { return first_point_[dim + 1] - first_point_[dim] - 1; }
+  int64_t pieces(int dim) const { return pieces_[dim]; }
   std::vector<int64_t> piece_lengths(int dim) const;
   /// The piece that holds `index`, which is within the dimension.
   int64_t piece_holding(int dim, int64_t index) const;
@@ -64,26 +65,31 @@ class Layout {
 
   friend bool operator==(const Layout& a, const Layout& b) {
     return a.hash() == b.hash() && a.topology_ == b.topology_ && a.shape_ == b.shape_ &&
-           a.placements_ == b.placements_ && a.points_ == b.points_;
+           a.placements_ == b.placements_ && a.points_ == b.points_ && a.rules_ == b.rules_;
   }
 
  private:
+  /// A dimension that several axes shard has a list only if no rule gives its cuts, so that a
+  /// layout's size follows the axes' lengths rather than their product.
+  enum class Rule : uint8_t { kListed, kDefault, kBalanced };
+
   Layout(const char* operation, MeshTopology topology, const Shape& shape,
          std::vector<Placement> placements, const Cuts& cuts, const Layout* earlier);
 
   bool shards(int axis, int dim) const { return placements_[axis] == Shard(dim); }
   bool has_same_axes(int dim, const Layout& other) const;
-  int64_t count_pieces(int dim) const;
-  void cut_by_default(int dim, std::span<int64_t> points) const;
-  void cut_balanced(int dim, std::span<int64_t> points) const;
-  void cut_as_given(const char* operation, int dim, const std::vector<int64_t>& lengths,
-                    std::span<int64_t> points) const;
+  Shape axis_lengths(int dim) const;
+  CutPoints cut_by(Rule rule, int dim) const;
+  void add_cuts(int dim, Rule rule);
+  void add_cuts_as_given(const char* operation, int dim, const std::vector<int64_t>& lengths);
 
   MeshTopology topology_;
   Shape shape_;
   std::vector<Placement> placements_;
-  std::vector<int64_t> points_;  // Of all dimensions in turn.
-  std::array<int64_t, kMaxDims + 1> first_point_ = {};
+  Shape pieces_;
+  std::array<Rule, kMaxDims> rules_ = {};
+  std::vector<int64_t> points_;  // Of the listed dimensions in turn.
+  Shape first_point_;
   Fingerprint fingerprint_;
 };
 

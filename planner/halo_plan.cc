@@ -1,7 +1,6 @@
 #include "shardtensor/planner/halo_plan.h"
 
 #include <algorithm>
-#include <span>
 
 namespace shardtensor::internal {
 namespace {
@@ -35,9 +34,8 @@ class Line {
     for (const int64_t shift : {-extent_, int64_t{0}, extent_}) {
       const int64_t low = points_[piece] + shift - reach;
       const int64_t high = points_[piece + 1] + shift + reach;
-      const std::span<const int64_t> ends = points_.subspan(1);
-      next = std::max(next, std::ranges::lower_bound(ends, low) - ends.begin());
-      for (; next < std::ssize(ends) && points_[next] <= high; ++next) {
+      next = std::max(next, points_.piece_ending_after(low - 1));
+      for (; next < points_.pieces() && points_[next] <= high; ++next) {
         for (const Run& run : runs_into(next)) {
           if (run.owner == piece) runs.push_back(run);
         }
@@ -49,7 +47,7 @@ class Line {
  private:
   const Layout& layout_;
   int dim_;
-  std::span<const int64_t> points_;
+  CutPoints points_;
   int64_t extent_;
   Sides<int64_t> width_;
   Sides<Edge> edges_;

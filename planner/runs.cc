@@ -31,7 +31,7 @@ void add_runs(const Layout& layout, int dim, int64_t piece, Range range, const S
               std::vector<Run>& runs) {
   const int64_t extent = layout.shape()[dim];
   if (extent == 0) return;
-  const std::span<const int64_t> points = layout.cut_points(dim);
+  const CutPoints points = layout.cut_points(dim);
   if (repeats_nothing(edges.before)) range.begin = std::max<int64_t>(range.begin, 0);
   if (repeats_nothing(edges.after)) range.end = std::min(range.end, extent);
   for (int64_t position = range.begin; position < range.end;) {

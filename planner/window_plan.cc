@@ -10,7 +10,7 @@ WindowPlan plan_windows(const Layout& layout, const std::vector<std::vector<Rang
   std::vector<std::vector<Run>> outgoing(layout.ndim());
   for (int dim = 0; dim < layout.ndim(); ++dim) {
     const int64_t own = place ? layout.piece_at(dim, *place) : 0;
-    const std::span<const int64_t> points = layout.cut_points(dim);
+    const CutPoints points = layout.cut_points(dim);
     std::vector<Run> runs;
     if (ranges[dim].empty()) add_runs(layout, dim, own, {points[own], points[own + 1]}, edge, runs);
     for (int64_t piece = 0; piece < std::ssize(ranges[dim]); ++piece)

@@ -72,9 +72,7 @@ class GlooTransport final : public Transport {
 
   ~GlooTransport() override { hang_up(kPatienceAtClose); }
 
-  Traits traits() const override {
-    return {.chunk_bytes = 1 << 20, .window = 4, .has_wide_tags = true};
-  }
+  Traits traits() const override { return kGlooTraits; }
 
   Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) override {
     return post({context_->createUnboundBuffer(const_cast<std::byte*>(data), bytes), peer, true},

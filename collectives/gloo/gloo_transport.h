@@ -10,6 +10,9 @@ class Context;
 
 namespace shardtensor::internal {
 
+inline constexpr Transport::Traits kGlooTraits = {
+    .chunk_bytes = 1 << 20, .window = 4, .has_wide_tags = true};
+
 /// A transport over a connected context, which nothing else may use.
 std::unique_ptr<Transport> make_gloo_transport(std::shared_ptr<gloo::Context> context);
 

@@ -18,8 +18,9 @@ namespace {
 enum LoanWord : uint8_t { kRegionCount, kHeapEnd, kLoanWords };
 enum RegionWord : uint8_t { kIsInHeap, kPlace, kDType, kDims, kRegionWords };
 
-// A cross-memory read pins the pages of each run in turn.
-constexpr int64_t kShortestRunToRead = 2 << 10;
+// A cross-memory read pins the pages of each run in turn, so for shorter runs two copies are
+// quicker.
+constexpr int64_t kShortestRunToRead = 2560;
 constexpr size_t kRunsPerRead = 256;
 
 // The bytes that follow each other at the end of a region's row-major order.

@@ -90,7 +90,7 @@ ShardTensor apply_view(const ShardTensor& x, const View& view) {
       source.holders.empty() ? Shape::filled(layout.topology().axes(), 0) : Shape(source.holders);
   for (int dim = 0; dim < x.ndim(); ++dim) {
     draft.shape[dim] = view.counts[dim];
-    const std::span<const int64_t> points = layout.cut_points(dim);
+    const CutPoints points = layout.cut_points(dim);
     for (size_t piece = 0; piece < draft.lengths[dim].size(); ++piece) {
       draft.lengths[dim][piece] =
           count_before(view, dim, points[piece + 1]) - count_before(view, dim, points[piece]);

@@ -145,8 +145,8 @@ Windows::Windows(ShardSpec input, ShardSpec result, std::vector<Footprint> footp
   std::vector<std::vector<Range>> ranges(footprints_.size());
   for (int dim = 0; dim < std::ssize(footprints_); ++dim) {
     if (!footprints_[dim].positions_for) continue;
-    const std::span<const int64_t> points = result_.layout().cut_points(dim);
-    for (size_t piece = 0; piece + 1 < points.size(); ++piece) {
+    const CutPoints points = result_.layout().cut_points(dim);
+    for (int64_t piece = 0; piece < points.pieces(); ++piece) {
       const Range results = {points[piece], points[piece + 1]};
       ranges[dim].push_back(results.length() > 0 ? footprints_[dim].positions_for(results)
                                                  : Range());

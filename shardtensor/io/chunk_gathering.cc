@@ -28,9 +28,9 @@ Box places_starting_in(const ChunkGrid& grid, const Box& box) {
 int64_t most_chunks_starting(const ChunkGrid& grid, const Layout& layout) {
   int64_t most = 1;
   for (int dim = 0; dim < layout.ndim(); ++dim) {
-    const std::span<const int64_t> points = layout.cut_points(dim);
+    const CutPoints points = layout.cut_points(dim);
     int64_t along = 0;
-    for (size_t piece = 1; piece < points.size(); ++piece)
+    for (int64_t piece = 1; piece <= points.pieces(); ++piece)
       along = std::max(along, ceil_div(points[piece], grid.chunks[dim]) -
                                   ceil_div(points[piece - 1], grid.chunks[dim]));
     most *= along;

@@ -137,8 +137,8 @@ ShardSpec query_spec(const ShardTensor& query, const ShardSpec& keys, int64_t gr
       draft.lengths[draft.placements[axis].dim()].clear();
   }
   ShardSpec spec = draft.release(count + 1, Shard(count)).spec();
-  const auto splits_a_group = [&](int64_t cut) { return cut % group != 0; };
-  if (group <= 1 || std::ranges::none_of(spec.layout().cut_points(count - 1), splits_a_group))
+  const auto splits_a_group = [&](int64_t length) { return length % group != 0; };
+  if (group <= 1 || std::ranges::none_of(spec.layout().piece_lengths(count - 1), splits_a_group))
     return spec;
   return draft.release(count - 1, Shard(count)).spec();
 }

@@ -154,7 +154,7 @@ RowRoutes::Address address_of(const Layout& layout, const std::vector<int>& axes
   for (int dim = layout.ndim() - 1; dim >= 0; position /= layout.shape()[dim--]) {
     const int64_t index = position % layout.shape()[dim];
     const int64_t piece = layout.piece_holding(dim, index);
-    const std::span<const int64_t> points = layout.cut_points(dim);
+    const CutPoints points = layout.cut_points(dim);
     layout.move_to_piece(dim, piece, place);
     address.row += (index - points[piece]) * stride;
     stride *= points[piece + 1] - points[piece];

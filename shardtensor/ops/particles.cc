@@ -132,10 +132,10 @@ Fields moved(const Fields& fields, const ShardSpec& rows, const std::vector<int6
 
 std::vector<int64_t> pieces_by_count(const ShardSpec& rows) {
   const ShardSpec even(rows.mesh(), rows.shape(), rows.placements(), Cuts::balanced());
-  const std::span<const int64_t> points = even.layout().cut_points(0);
+  const CutPoints points = even.layout().cut_points(0);
   const auto [begin, end] = range_of(rows.local_box(), 0);
   std::vector<int64_t> pieces;
-  for (int64_t piece = 0; piece + 1 < std::ssize(points); ++piece)
+  for (int64_t piece = 0; piece < points.pieces(); ++piece)
     pieces.resize(std::clamp(points[piece + 1], begin, end) - begin, piece);
   return pieces;
 }

@@ -30,7 +30,7 @@ class Diagonal {
     Draft draft(matrices);
     const int side = draft.pieces(dims_[1]) > draft.pieces(dims_[0]) ? 1 : 0;
     const int dim = dims_[side];
-    const std::span<const int64_t> points = matrices.layout().cut_points(dim);
+    const CutPoints points = matrices.layout().cut_points(dim);
     for (size_t piece = 0; piece < draft.lengths[dim].size(); ++piece) {
       draft.lengths[dim][piece] = index_at(side, points[piece + 1]) - index_at(side, points[piece]);
     }

@@ -1,7 +1,9 @@
 """Faults among real processes; see tests/support/fault_program.cc."""
 
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 from tests.support.programs import BACKENDS, FAULTY, IS_SANITIZED, ProgramTest, finish, wait_until
 
@@ -139,6 +141,12 @@ class FaultTest(ProgramTest):
     def test_a_rank_that_leaves_is_named_long_before_the_deadline(self):
         faults = ["return", "amid-return", "exit", "amid-exit", "throw", "amid-throw"]
         self.check_all(faults, UNDER_MPIRUN + WITHOUT_MPI, self.check_departure, has_departure=True)
+
+    def test_faults_are_named_across_two_hosts(self):
+        with patch.dict(os.environ, self.hosts_of(2)):
+            faults = ["none-is-root-large", "shape", "agree"]
+            self.check_all(faults, UNDER_MPIRUN, self.check_disagreement, ranks=4)
+            self.check_all(["amid-exit"], UNDER_MPIRUN, self.check_departure, 4, has_departure=True)
 
     def test_ranks_that_only_send_learn_that_the_receiver_has_left(self):
         self.check_all(["sink"], UNDER_MPIRUN, self.check_departure, has_departure=True)

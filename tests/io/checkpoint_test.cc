@@ -122,7 +122,8 @@ TEST_CASE("a sound chunk of another save, or from another place, is an error") {
   on_ranks({2}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1});
-    const ShardTensor x = rand(ShardSpec(mesh, {1 << 20}, {Shard(0)}), DType::kFloat32);
+    const ShardTensor x = from_function<float>(ShardSpec(mesh, {1 << 20}, {Shard(0)}),
+                                               [](const Shape& i) { return i[0]; });
     CheckpointWriter(world).add("x", x).save(scratch / "run");
     CheckpointWriter(world).add("x", x + 1).save(scratch / "other");
     const CheckpointReader saved(world, scratch / "run");

@@ -102,6 +102,23 @@ TEST_CASE("on 65,536 ranks a plan has only the rank's own peers") {
   EXPECT_EQ(halo.independent, {{2, 2}, {8, 8}});
 }
 
+TEST_CASE("a dimension that several axes shard needs no list of its pieces") {
+  // Such a list would take 8 GiB.
+  const int64_t side = 1 << 15;
+  const Layout nested = layout({side, side}, {3 * side * side}, {Shard(0), Shard(0)});
+  EXPECT_EQ(nested.box_at({5, 7}), {{3 * (5 * side + 7)}, {3}});
+  CHECK(
+      internal::plan_halo(nested, {.width = {1}, .boundary = {Periodic()}}, {5, 7}).sends.size() ==
+      2);
+
+  const auto cut = [](const Cuts& cuts) {
+    return Layout("test", MeshTopology({2, 3}), {8}, {Shard(0), Shard(0)}, cuts);
+  };
+  CHECK(cut({}) == cut({{2, 2, 0, 2, 2, 0}}));
+  CHECK(cut(Cuts::balanced()) == cut({{2, 2, 1, 1, 1, 1}}));
+  CHECK(cut(Cuts::balanced()).hash() != cut({}).hash());
+}
+
 TEST_CASE("keys leave out sizes and keep all else") {
   const auto key = [](const Shape& shape, const std::vector<int>& ranks, Placement second) {
     const MeshTopology topology({2, 1}, ranks);

@@ -3,9 +3,14 @@
 //   copy IN OUT            loads a .npy file and saves it again
 //   tour BACKEND NAME      makes a few calls on a mesh whose axis has that name
 //   send BACKEND           rank 0 scatters a long tensor and calls exit at once
+//   move BACKEND SIDE COLUMNS PLACEMENTS...
+//                          moves a matrix on a mesh of so many columns, and prints each rank's
+//                          messages, bytes, bytes within the host, and peak memory
+//   idle BACKEND           each rank prints a line, and then all wait for rank 0 to read one
 //   soak BACKEND WHAT N    repeats "operations", "meshes" or "worlds" N times, and prints
 //                          the heap, resident bytes, descriptors and threads at each tenth
 
+#include <absl/strings/str_format.h>
 #include <malloc.h>
 #include <shardtensor/shardtensor.h>
 #include <unistd.h>
@@ -55,6 +60,33 @@ void tour(st::Backend backend, const std::string& name) {
   const st::ShardTensor x = st::scatter_tensor(sevens, 0, mesh, {st::Replicate()});
   require(world.rank() == 0 || x.local().to_vector<int>() == sevens.to_vector<int>(), "lost data");
   std::exit(0);
+}
+
+void move(const std::vector<std::string>& words) {
+  const st::World world = st::World::init();
+  const st::DeviceMesh mesh(world, {-1, std::stoi(words.at(3))},
+                            {.backend = st::parse_backend(words.at(1))});
+  const int64_t side = std::stoi(words.at(2));
+  const auto placements = [&](size_t first) {
+    return std::vector{st::internal::parse_placement(words.at(first)),
+                       st::internal::parse_placement(words.at(first + 1))};
+  };
+  const st::ShardTensor x = st::full(st::ShardSpec(mesh, {side, side}, placements(4)), 1.0F);
+  const st::ShardTensor moved = x.redistribute(placements(6));
+  const st::Traffic traffic = world.traffic();
+  std::cout << absl::StrFormat("%d %d %d %d\n", traffic.messages_sent, traffic.bytes_sent,
+                               traffic.bytes_sent_within_host,
+                               st::memory_stats().peak_bytes_in_use);
+  require(st::min(moved).item<int>() == 1 && st::max(moved).item<int>() == 1, "a value is wrong");
+}
+
+void idle(st::Backend backend) {
+  const st::World world = st::World::init();
+  const st::ShardTensor x = ramp(st::DeviceMesh(world, {-1}, {.backend = backend}), 1000, 1000);
+  require_ramp(x.redistribute({st::Shard(1)}));
+  std::cout << "ready\n" << std::flush;
+  if (std::string line; world.rank() == 0) std::getline(std::cin, line);
+  require_ramp(x);
 }
 
 void one_of_many_operations(const st::DeviceMesh& mesh, std::mt19937& random) {
@@ -126,6 +158,10 @@ int main(int argc, char** argv) try {
     st::save_npy(words.at(2), st::load_npy(words.at(1)));
   } else if (words.at(0) == "tour") {
     tour(st::parse_backend(words.at(1)), words.at(2));
+  } else if (words.at(0) == "move") {
+    move(words);
+  } else if (words.at(0) == "idle") {
+    idle(st::parse_backend(words.at(1)));
   } else if (words.at(0) == "send") {
     send(st::parse_backend(words.at(1)));
   } else {

@@ -19,6 +19,8 @@ EMBED = os.path.abspath("examples/embed/embed")
 COMMAND = os.path.abspath("tools/cli/shardtensor")
 HOST = os.path.abspath("tests/support/host_program")
 IO = os.path.abspath("tests/support/io_program")
+CASES = os.path.abspath("tests/cases")
+DENY = os.path.abspath("tests/support/deny.py")
 FAULTY = os.path.abspath("tests/support/fault_program")
 BRIDGE = os.path.abspath("tests/support/libdlpack_bridge.so")
 LAUNCH = os.path.abspath("tests/support/launch.sh")
@@ -65,6 +67,12 @@ class ProgramTest(unittest.TestCase):
         """Starts one process of a job that has no MPI."""
         place = {"RANK": str(rank), "WORLD_SIZE": str(size), "SHARDTENSOR_RENDEZVOUS": "meeting"}
         return self.start(*words, env={**place, **(env or {})}, folder=folder)
+
+    def hosts_of(self, ranks):
+        """The variables that give each so many ranks under mpirun a host of their own."""
+        if self.launch("unshare", "--map-root-user", "--uts", "hostname", "a").returncode:
+            self.skipTest("namespaces are not allowed here")
+        return {"SHARDTENSOR_TEST_RANKS_PER_HOST": str(ranks)}
 
     def launch(self, *words, **options):
         return finish(self.start(*words, **options))

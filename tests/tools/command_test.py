@@ -54,6 +54,7 @@ class CommandTest(ProgramTest):
             ("--to", "Q", ["--to", "Q", "S0"]),
             ("--dtype", "real", ["real", "float32"]),
             ("--rounds", "3", ["unknown option"]),
+            ("--ranks-per-host", "0", ["--ranks-per-host", "1 or more"]),
         ]:
             with self.subTest(option=option, value=value):
                 words = [word for pair in {**good, option: value}.items() for word in pair]

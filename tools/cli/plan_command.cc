@@ -18,6 +18,7 @@ ABSL_FLAG(std::string, mesh, "", "the mesh's shape, such as 2x2");
 ABSL_FLAG(std::string, from, "", "one placement per mesh axis: S0, S1, ..., R, P or P(max)");
 ABSL_FLAG(std::string, to, "", "the placements to move to");
 ABSL_FLAG(std::string, dtype, "float32", "the element type");
+ABSL_FLAG(int32_t, ranks_per_host, 1, "how many consecutive ranks share a host");
 ABSL_FLAG(bool, json, false, "print JSON instead of text");
 
 namespace shardtensor::tools {
@@ -27,7 +28,8 @@ using internal::fail_argument;
 
 constexpr const char* kUsage =
     "usage: shardtensor plan --shape 48x48 --mesh 2x2 --from S0,S1 --to S1,S0 [OPTIONS]\n"
-    "Shows who holds what before and after a redistribution, and its steps, messages and bytes.";
+    "Shows who holds what before and after a redistribution, and its steps, messages, bytes and "
+    "memory.";
 
 constexpr int64_t kMostRanks = 1 << 20;
 
@@ -68,10 +70,14 @@ void plan(World& /*alone*/) {
   if (grid.numel() > kMostRanks) {
     fail_argument("plan: --mesh has %d ranks; use at most %d", grid.numel(), kMostRanks);
   }
+  const int ranks_per_host = absl::GetFlag(FLAGS_ranks_per_host);
+  if (ranks_per_host < 1)
+    fail_argument("plan: --ranks-per-host is %d; give 1 or more", ranks_per_host);
   const internal::MeshTopology topology(grid);
   const PlanReport report(
       {"plan --from", topology, shape, parse_placements("--from", absl::GetFlag(FLAGS_from))},
-      {"plan --to", topology, shape, parse_placements("--to", absl::GetFlag(FLAGS_to))}, dtype);
+      {"plan --to", topology, shape, parse_placements("--to", absl::GetFlag(FLAGS_to))}, dtype,
+      ranks_per_host);
   std::cout << (absl::GetFlag(FLAGS_json) ? to_json(report) : to_text(report));
 }
 

@@ -53,13 +53,20 @@ std::string to_json(const PlanReport& report) {
   "target_boxes": %s,
   "steps": %s,
   "message_count": %d,
-  "bytes_moved": %d
+  "bytes_moved": %d,
+  "ranks_per_host": %d,
+  "within_hosts": {"message_count": %d, "bytes": %d},
+  "between_hosts": {"message_count": %d, "bytes": %d},
+  "most_per_rank": {"messages_sent": %d, "tensor_bytes": %d, "peak_bytes": %d}
 }
 )",
                          to_string(report.source.shape()),
                          to_string(report.source.topology().shape()), to_string(report.dtype),
                          boxes_of(report.source), boxes_of(report.target), array_of(steps, "  "),
-                         report.messages, report.bytes_moved);
+                         report.total().messages, report.total().bytes, report.ranks_per_host,
+                         report.within_hosts.messages, report.within_hosts.bytes,
+                         report.between_hosts.messages, report.between_hosts.bytes,
+                         report.most_messages_sent, report.tensor_bytes, report.peak_bytes);
 }
 
 }  // namespace shardtensor::tools

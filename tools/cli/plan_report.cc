@@ -2,15 +2,18 @@
 
 #include <absl/strings/str_join.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "shardtensor/base/fail.h"
+#include "shardtensor/collectives/gloo/gloo_transport.h"
+#include "shardtensor/collectives/wire.h"
 #include "shardtensor/planner/plan.h"
 
 namespace shardtensor::tools {
 namespace {
 
-constexpr int64_t kMostMessages = 20000000;
+constexpr int64_t kMostMessages = 50000000;
 
 std::string describe_fetch(const internal::Plan& plan, bool is_shared) {
   const std::optional<ReduceOp> reduction = plan.reduction();
@@ -22,40 +25,75 @@ std::string describe_fetch(const internal::Plan& plan, bool is_shared) {
                          to_string(*reduction));
 }
 
+int64_t checked_sum(int64_t a, int64_t b) {
+  if (a > INT64_MAX - b)
+    internal::fail_argument("plan: the bytes overflow 64 bits; use a smaller shape");
+  return a + b;
+}
+
 }  // namespace
 
-PlanReport::PlanReport(internal::Layout from, internal::Layout to, DType element_type)
-    : source(std::move(from)), target(std::move(to)), dtype(element_type) {
+PlanReport::PlanReport(internal::Layout from, internal::Layout to, DType element_type,
+                       int its_ranks_per_host)
+    : source(std::move(from)),
+      target(std::move(to)),
+      dtype(element_type),
+      ranks_per_host(its_ranks_per_host) {
+  const int ranks = source.topology().size();
+  const auto bytes_of = [&](const Box& box) { return box.shape.numel() * item_size(dtype); };
+  const auto share_a_host = [&](int a, int b) { return a / ranks_per_host == b / ranks_per_host; };
   const auto add_sends = [&](int rank, const internal::Round& round, Step& step) {
     for (const internal::Message& send : round.sends) {
       if (send.peer == rank) continue;
-      const int64_t bytes = send.box.shape.numel() * item_size(dtype);
-      if (__builtin_add_overflow(bytes_moved, bytes, &bytes_moved)) {
-        internal::fail_argument("plan: the bytes moved overflow 64 bits; use a smaller shape");
-      }
+      const int64_t bytes = bytes_of(send.box);
+      checked_sum(total().bytes, bytes);
       if (step.listed.size() < kMostListed)
         step.listed.push_back({rank, send.peer, send.box, bytes});
       step.bytes += bytes;
       ++step.messages;
-      ++messages;
+      Count& count = share_a_host(rank, send.peer) ? within_hosts : between_hosts;
+      count.bytes += bytes;
+      ++count.messages;
     }
+  };
+  // Gloo's chunks are the larger ones.
+  const auto staging_for = [&](int rank, const internal::Round& round) {
+    int64_t streams = 0;
+    int64_t long_streams = 0;
+    for (const std::vector<internal::Message>* list : {&round.sends, &round.receives}) {
+      for (const internal::Message& message : *list) {
+        if (share_a_host(rank, message.peer)) continue;
+        ++streams;
+        if (bytes_of(message.box) > internal::inline_bytes_for(ranks)) ++long_streams;
+      }
+    }
+    return internal::staging_bound(internal::kGlooTraits, ranks, streams, long_streams);
   };
 
   const internal::Plan plan(internal::PlanKey(source, target));
-  for (int rank = 0; rank < source.topology().size(); ++rank) {
+  for (int rank = 0; rank < ranks; ++rank) {
     const internal::BoundPlan bound = plan.bind(source, target, rank);
     if (steps.empty()) {
       steps.push_back({describe_fetch(plan, bound.has_spread)});
       if (bound.has_spread) steps.push_back({"replicas exchange their shares"});
     }
-    const int64_t estimate = std::ssize(bound.fetch.sends) * source.topology().size();
-    if (rank == 0 ? estimate > kMostMessages : messages > kMostMessages) {
+    const int64_t estimate = std::ssize(bound.fetch.sends) * ranks;
+    const int64_t messages_before = total().messages;
+    if (rank == 0 ? estimate > kMostMessages : messages_before > kMostMessages) {
       internal::fail_argument(
           "plan: this move has more than %d messages, too many to go through; use a smaller --mesh",
           kMostMessages);
     }
     add_sends(rank, bound.fetch, steps.front());
     add_sends(rank, bound.spread, steps.back());
+    most_messages_sent = std::max(most_messages_sent, total().messages - messages_before);
+    const internal::Coordinate place = source.topology().coordinate_at(rank);
+    const int64_t parts =
+        checked_sum(bytes_of(source.box_at(place)), bytes_of(target.box_at(place)));
+    tensor_bytes = std::max(tensor_bytes, parts);
+    peak_bytes =
+        std::max(peak_bytes, checked_sum(parts, std::max(staging_for(rank, bound.fetch),
+                                                         staging_for(rank, bound.spread))));
   }
 }
 

@@ -28,14 +28,31 @@ struct PlanReport {
     int64_t bytes = 0;
   };
 
-  PlanReport(internal::Layout from, internal::Layout to, DType element_type);
+  struct Count {
+    int64_t messages = 0;
+    int64_t bytes = 0;
+  };
+
+  /// Hosts have consecutive ranks.
+  PlanReport(internal::Layout from, internal::Layout to, DType element_type,
+             int its_ranks_per_host);
 
   internal::Layout source;
   internal::Layout target;
   DType dtype;
   std::vector<Step> steps;
-  int64_t messages = 0;
-  int64_t bytes_moved = 0;  ///< Between ranks.
+  int ranks_per_host;
+  Count within_hosts;
+  Count between_hosts;
+  // The most of any rank.
+  int64_t most_messages_sent = 0;
+  int64_t tensor_bytes = 0;  ///< Its parts before and after.
+  int64_t peak_bytes = 0;    ///< Those, and at most what it stages for other hosts.
+
+  Count total() const {
+    return {within_hosts.messages + between_hosts.messages,
+            within_hosts.bytes + between_hosts.bytes};
+  }
 };
 
 std::string to_text(const PlanReport& report);

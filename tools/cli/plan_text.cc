@@ -123,7 +123,21 @@ std::string to_text(const PlanReport& report) {
       absl::StrAppendFormat(&text, "  and %s more\n", with_commas(step.messages - kMostLines));
     }
   }
-  return absl::StrCat(text, "\nTotal: ", count_of(report.messages, report.bytes_moved), "\n");
+  const auto text_of = [](const PlanReport::Count& count) {
+    return count_of(count.messages, count.bytes);
+  };
+  absl::StrAppendFormat(&text, "\nTotal: %s\n", text_of(report.total()));
+  if (report.ranks_per_host > 1) {
+    absl::StrAppendFormat(&text, "  within hosts of %s ranks: %s\n  between hosts: %s\n",
+                          with_commas(report.ranks_per_host), text_of(report.within_hosts),
+                          text_of(report.between_hosts));
+  }
+  absl::StrAppendFormat(&text,
+                        "Most messages from one rank: %s\nPeak memory of a rank: at most %s bytes, "
+                        "with %s for its parts before and after\n",
+                        with_commas(report.most_messages_sent), with_commas(report.peak_bytes),
+                        with_commas(report.tensor_bytes));
+  return text;
 }
 
 }  // namespace shardtensor::tools

@@ -12,6 +12,7 @@
 #include "shardtensor/base/fail.h"
 #include "shardtensor/collectives/host.h"
 #include "shardtensor/collectives/metadata.h"
+#include "shardtensor/collectives/same_host/neighbourhood.h"
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/mesh/mesh_state.h"
 #include "shardtensor/tensor/tensor.h"
@@ -97,6 +98,20 @@ void measure_links(const World& world, ProcessGroup& group, const Site& site) {
   }
 }
 
+std::string describe_same_host_path(const World& world, const DeviceMesh& mesh) {
+  const internal::Neighbourhood* host = mesh.state().everyone->channel().wire().host;
+  const auto on_how_many = [&](bool holds) {
+    const auto all =
+        internal::gather_values(world.state().control(), "doctor", static_cast<int>(holds));
+    return std::ranges::count(all, 1);
+  };
+  const auto on_path = on_how_many(host != nullptr);
+  const auto with_heap = on_how_many(host != nullptr && host->heap() != nullptr);
+  const auto with_reads = on_how_many(host != nullptr && host->can_read_processes());
+  return absl::StrFormat("%d of %d ranks; shared tensors on %d, cross-memory reads on %d", on_path,
+                         world.size(), with_heap, with_reads);
+}
+
 void examine(const World& world, Backend backend, const Site& site) {
   print(world, absl::StrFormat("\nbackend %s\n", to_string(backend)));
   const DeviceMesh mesh(world, {-1}, {.backend = backend});
@@ -111,6 +126,9 @@ void examine(const World& world, Backend backend, const Site& site) {
     print(world,
           absl::StrFormat("  %-15s %s\n", "listens on", absl::StrJoin(site.hosts, ", ", of_host)));
   }
+  if (backend != Backend::kNccl)
+    print(world,
+          absl::StrFormat("  %-15s %s\n", "same-host path", describe_same_host_path(world, mesh)));
   if (!check_collectives(world, *mesh.state().members)) {
     internal::fail(ErrorCode::kUnavailable, "doctor: a collective gave wrong values; see above");
   }

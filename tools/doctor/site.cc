@@ -58,8 +58,9 @@ std::string versions() {
 
 std::string settings() {
   std::vector<std::string> set;
-  for (const char* name : {"SHARDTENSOR_TIMEOUT", "SHARDTENSOR_TRACE", "SHARDTENSOR_CHECK",
-                           "SHARDTENSOR_RENDEZVOUS", "GLOO_SOCKET_IFNAME"}) {
+  for (const char* name :
+       {"SHARDTENSOR_TIMEOUT", "SHARDTENSOR_TRACE", "SHARDTENSOR_CHECK", "SHARDTENSOR_RENDEZVOUS",
+        "SHARDTENSOR_SAME_HOST", "GLOO_SOCKET_IFNAME"}) {
     if (const char* value = std::getenv(name)) set.push_back(absl::StrCat(name, "=", value));
   }
   return set.empty() ? "the defaults" : absl::StrJoin(set, " ");
