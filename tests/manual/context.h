@@ -1,0 +1,36 @@
+#pragma once
+
+// What the manual's samples take for granted. They are compiled, but never linked.
+
+#include <mpi.h>
+#include <shardtensor/io.h>
+#include <shardtensor/shardtensor.h>
+
+#include <numeric>
+#include <optional>
+#include <utility>
+#include <vector>
+
+namespace manual {
+
+namespace st = shardtensor;
+namespace nn = st::nn;
+
+extern MPI_Comm comm;
+extern st::World world;
+extern st::DeviceMesh mesh;
+extern st::ShardTensor a, b, c, k, u, x, y, next;
+extern st::ShardTensor id, position, velocity, destination;
+extern int64_t step, row, column, x0, y0, nx, ny;
+extern double alpha, dt, weight;
+extern float gain;
+extern double* pointer;
+
+extern nn::DataParallel model;
+extern nn::Adam adam;
+extern std::vector<std::pair<st::Tensor, st::Tensor>> batches;
+extern std::vector<nn::Sample> graphs;
+
+st::ShardTensor ten_steps(const st::ShardTensor& field, const st::ShardTensor& conductivity);
+
+}  // namespace manual
