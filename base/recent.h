@@ -7,28 +7,47 @@
 
 namespace shardtensor::internal {
 
-/// The few values last asked for, such as a library's plans. Not thread-safe.
-template <typename Key, typename Value>
-class Recent {
+/// The few entries last used. Not thread-safe. An entry stays valid until the next `add`.
+template <typename Entry>
+class RecentList {
  public:
-  explicit Recent(size_t capacity) : capacity_(capacity) {}
+  explicit RecentList(size_t capacity) : capacity_(capacity) {}
 
-  /// Calls `make` if there is none for `key`. The result stays valid until the next call.
-  template <typename Make>
-  Value& get(const Key& key, Make make) {
-    const auto found = std::ranges::find(entries_, key, &std::pair<Key, Value>::first);
-    if (found != entries_.end()) {
-      entries_.splice(entries_.begin(), entries_, found);
-    } else {
-      entries_.emplace_front(key, make());
-      if (entries_.size() > capacity_) entries_.pop_back();
-    }
-    return entries_.front().second;
+  /// Null if none `suits`.
+  template <typename Suits>
+  Entry* find(Suits suits) {
+    const auto found = std::ranges::find_if(entries_, suits);
+    if (found == entries_.end()) return nullptr;
+    if (found != entries_.begin()) entries_.splice(entries_.begin(), entries_, found);
+    return &*found;
+  }
+
+  Entry& add(Entry&& entry) {
+    entries_.push_front(std::move(entry));
+    if (entries_.size() > capacity_) entries_.pop_back();
+    return entries_.front();
   }
 
  private:
   size_t capacity_;
-  std::list<std::pair<Key, Value>> entries_;  // Latest first.
+  std::list<Entry> entries_;  // Latest first.
+};
+
+/// The few values last asked for, such as a library's plans. Not thread-safe.
+template <typename Key, typename Value>
+class Recent {
+ public:
+  explicit Recent(size_t capacity) : entries_(capacity) {}
+
+  /// Calls `make` if there is none for `key`. The result stays valid until the next call.
+  template <typename Make>
+  Value& get(const Key& key, Make make) {
+    auto* found = entries_.find([&](const auto& entry) { return entry.first == key; });
+    return (found != nullptr ? *found : entries_.add({key, make()})).second;
+  }
+
+ private:
+  RecentList<std::pair<Key, Value>> entries_;
 };
 
 }  // namespace shardtensor::internal

@@ -9,6 +9,7 @@
 #include <optional>
 #include <random>
 
+#include "examples/common/precision.h"
 #include "examples/series/imputation.h"
 #include "shardtensor/base/fail.h"
 #include "shardtensor/base/file.h"
@@ -103,10 +104,7 @@ void save_weights(const st::World& world, const st::nn::Module& model) {
 int run_series_program(int argc, char** argv, const char* usage,
                        const std::function<void(const Job&)>& body, const char* caller_file) {
   const auto run = [&](st::World& world) {
-    const std::string name = absl::GetFlag(FLAGS_dtype);
-    if (name != "float32" && name != "float64")
-      fail_argument("--dtype is \"%s\"; give float32 or float64", name);
-    const st::DType dtype = name == "float32" ? st::DType::kFloat32 : st::DType::kFloat64;
+    const st::DType dtype = examples::parse_precision(absl::GetFlag(FLAGS_dtype));
     const st::DeviceMesh mesh(world, {-1},
                               {.backend = st::parse_backend(absl::GetFlag(FLAGS_backend))});
     world.agree([&] {

@@ -7,6 +7,7 @@
 #include <cstdio>
 
 #include "examples/common/picture.h"
+#include "examples/common/precision.h"
 #include "examples/surrogate/model.h"
 #include "shardtensor/base/fail.h"
 #include "tools/common/program.h"
@@ -84,14 +85,11 @@ void train(st::World& world) {
   const int64_t width = absl::GetFlag(FLAGS_width);
   const int64_t batch = absl::GetFlag(FLAGS_batch);
   const int64_t steps = absl::GetFlag(FLAGS_steps);
-  const std::string dtype_name = absl::GetFlag(FLAGS_dtype);
   if (std::min({size, width, batch, steps}) == 0 || size % 4 != 0 || width % 4 != 0)
     fail_argument(
         "--size, --width, --batch and --steps have to be positive, and the first two multiples of "
         "4");
-  if (dtype_name != "float32" && dtype_name != "float64")
-    fail_argument("--dtype is \"%s\"; give float32 or float64", dtype_name);
-  const st::DType dtype = dtype_name == "float32" ? st::DType::kFloat32 : st::DType::kFloat64;
+  const st::DType dtype = examples::parse_precision(absl::GetFlag(FLAGS_dtype));
 
   const st::DeviceMesh mesh = mesh_from_flags(world);
   examples::UNet unet(mesh, width, dtype);

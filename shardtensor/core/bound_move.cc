@@ -10,25 +10,6 @@ namespace {
 
 constexpr size_t kMostTransfersKept = 256;
 
-// Moves the first entry that `suits`, if any, to the front.
-template <typename Entry, size_t kCount, typename Suits>
-Entry* find_recent(std::array<std::unique_ptr<Entry>, kCount>& entries, Suits suits) {
-  for (auto entry = entries.begin(); entry != entries.end() && *entry != nullptr; ++entry) {
-    if (!suits(**entry)) continue;
-    std::rotate(entries.begin(), entry, entry + 1);
-    return entries.front().get();
-  }
-  return nullptr;
-}
-
-template <typename Entry, size_t kCount>
-Entry* add_recent(std::array<std::unique_ptr<Entry>, kCount>& entries,
-                  std::unique_ptr<Entry> entry) {
-  std::shift_right(entries.begin(), entries.end(), 1);
-  entries.front() = std::move(entry);
-  return entries.front().get();
-}
-
 void rebase(std::vector<Transfer>& transfers, const Region& from, const Region& to) {
   for (Transfer& transfer : transfers) {
     transfer.region.data = to.data + (transfer.region.data - from.data);
@@ -119,31 +100,28 @@ RecentMoves& RecentMoves::of(const MeshState& mesh) {
 
 const std::shared_ptr<const Layout>& RecentMoves::with_placements(
     const char* operation, const Layout& source, const std::vector<Placement>& placements) {
-  const Replacement* found = find_recent(replacements_, [&](const Replacement& kept) {
+  const Replacement* found = replacements_.find([&](const Replacement& kept) {
     return kept.source == source && kept.placements == placements;
   });
   if (found != nullptr) return found->target;
   auto target = std::make_shared<const Layout>(source.with_placements(operation, placements));
-  return add_recent(replacements_, std::make_unique<Replacement>(
-                                       Replacement{source, placements, std::move(target)}))
-      ->target;
+  return replacements_.add({source, placements, std::move(target)}).target;
 }
 
 const BoundMove& RecentMoves::bind(const MeshState& mesh, Placed source, Placed target) {
   // A trace shows each move's plan.
   const bool is_traced = mesh.world.state().trace() != nullptr;
-  if (BoundMove* found = find_recent(moves_, [&](const BoundMove& kept) {
-        return !is_traced && kept.suits(source, target);
-      })) {
+  if (BoundMove* found = moves_.find(
+          [&](const BoundMove& kept) { return !is_traced && kept.suits(source, target); })) {
     PlanCache::global().count_hit();
     found->aim_at(source, target);
     return *found;
   }
-  auto move = std::make_unique<BoundMove>(mesh, source, target);
+  BoundMove move(mesh, source, target);
   const size_t transfers =
-      move->fetch.sends.size() + move->fetch.receives.size() + 2 * move->spread.sends.size();
-  return transfers <= kMostTransfersKept ? *add_recent(moves_, std::move(move))
-                                         : wide_move_.emplace(std::move(*move));
+      move.fetch.sends.size() + move.fetch.receives.size() + 2 * move.spread.sends.size();
+  return transfers <= kMostTransfersKept ? moves_.add(std::move(move))
+                                         : wide_move_.emplace(std::move(move));
 }
 
 }  // namespace shardtensor::internal

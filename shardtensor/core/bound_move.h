@@ -1,9 +1,9 @@
 #pragma once
 
-#include <array>
 #include <memory>
 #include <optional>
 
+#include "shardtensor/base/recent.h"
 #include "shardtensor/collectives/batch.h"
 #include "shardtensor/core/move.h"
 #include "shardtensor/planner/plan.h"
@@ -65,8 +65,8 @@ class RecentMoves {
 
   static constexpr size_t kKept = 16;
 
-  std::array<std::unique_ptr<Replacement>, kKept> replacements_;
-  std::array<std::unique_ptr<BoundMove>, kKept> moves_;
+  RecentList<Replacement> replacements_{kKept};
+  RecentList<BoundMove> moves_{kKept};
   // One with too many transfers to keep several of.
   std::optional<BoundMove> wide_move_;
 };

@@ -61,11 +61,12 @@ Shape extents_in(const char* field, const Json& list) {
 }
 
 DType dtype_named(const std::string& name) {
-  for (int index = 0; index < kDTypeCount; ++index) {
-    if (to_string(static_cast<DType>(index)) == name) return static_cast<DType>(index);
+  try {
+    return parse_dtype(name);
+  } catch (const Error&) {
+    fail_io("holds elements that no dtype matches (%s); save booleans, or numbers of up to 64 bits",
+            in_quotes(name));
   }
-  fail_io("holds elements that no dtype matches (%s); save booleans, or numbers of up to 64 bits",
-          in_quotes(name));
 }
 
 std::string text_of(const Json& value, int indent) {

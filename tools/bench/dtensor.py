@@ -1,6 +1,7 @@
 """Times DTensor on cases in a report of `shardtensor bench`: 2 ranks, Gloo, one thread each."""
 
 import json
+import os
 import re
 import statistics
 import sys
@@ -20,7 +21,7 @@ ROUNDS = 11
 PLACEMENTS = {"S0": Shard(0), "S1": Shard(1), "R": Replicate(), "P": Partial()}
 # How many times faster than DTensor our Gloo backend is to be.
 TARGETS = {
-    "S0 to S1, 4096x4096 float32": 6,
+    "S0 to S1, 4096x4096 float32": 6 if os.environ.get("SHARDTENSOR_SAME_HOST") == "0" else 20,
     "P to S0, 4096x4096 float32": 3,
     "a + b, 8x8 float32": 30,
 }
