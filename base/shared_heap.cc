@@ -28,13 +28,16 @@ bool has_huge_pages(const std::string& setting) {
          choices.find("[deny]") == std::string::npos && prctl(PR_GET_THP_DISABLE, 0, 0, 0, 0) == 0;
 }
 
+bool are_addresses_limited() {
+  rlimit limit = {};
+  return getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY;
+}
+
 }  // namespace
 
 std::unique_ptr<SharedHeap> SharedHeap::make() {
   // Its addresses would count against such a limit.
-  rlimit of_addresses = {};
-  if (getrlimit(RLIMIT_AS, &of_addresses) != 0 || of_addresses.rlim_cur != RLIM_INFINITY)
-    return nullptr;
+  if (are_addresses_limited()) return nullptr;
   const int64_t capacity =
       std::min(sysconf(_SC_PHYS_PAGES) * page_bytes(), SharedFile::size_limit()) / kHugePage *
       kHugePage;
@@ -90,6 +93,8 @@ void SharedHeap::forbid_access() {
 // No further than needed, since mlockall and core dumps would fill all that is mapped.
 bool SharedHeap::map_up_to(int64_t end) {
   if (end <= mapped_) return true;
+  // One set since would not stop this, whose addresses are reserved.
+  if (are_addresses_limited()) return false;
   const int64_t more = round_up(end, kHugePage) - mapped_;
   std::byte* memory = addresses_.get() + mapped_;
   if (mmap(memory, more, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file_.descriptor(),

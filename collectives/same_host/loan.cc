@@ -7,7 +7,6 @@
 #include <bit>
 #include <cerrno>
 
-#include "shardtensor/base/fail.h"
 #include "shardtensor/base/walk.h"
 
 namespace shardtensor::internal {
@@ -15,8 +14,8 @@ namespace {
 
 // A loan's first words. After those, each region has the words of `RegionWord`, its shape and its
 // strides.
-enum LoanWord : uint8_t { kRegionCount, kHeapEnd, kLoanWords };
-enum RegionWord : uint8_t { kIsInHeap, kPlace, kDType, kDims, kRegionWords };
+enum LoanWord : uint8_t { kRegionCount, kHeapStart, kHeapEnd, kLoanWords };
+enum RegionWord : uint8_t { kIsInHeap, kAddress, kDType, kDims, kRegionWords };
 
 // A cross-memory read pins the pages of each run in turn, so for shorter runs two copies are
 // quicker.
@@ -40,6 +39,7 @@ LoanWriter::LoanWriter(const Neighbourhood& host, std::span<std::byte> memory)
       words_(reinterpret_cast<int64_t*>(memory.data()), memory.size() / sizeof(int64_t)),
       used_(kLoanWords) {
   words_[kRegionCount] = words_[kHeapEnd] = 0;
+  words_[kHeapStart] = host.heap() != nullptr ? std::bit_cast<intptr_t>(host.heap()->start()) : 0;
 }
 
 bool LoanWriter::add(const Region& region) {
@@ -51,32 +51,32 @@ bool LoanWriter::add(const Region& region) {
   if (!is_readable || used_ + kRegionWords + 2 * dims > words_.size()) return false;
   int64_t* words = &words_[used_];
   words[kIsInHeap] = is_in_heap ? 1 : 0;
-  words[kPlace] = is_in_heap ? region.data - heap->start() : std::bit_cast<intptr_t>(region.data);
+  words[kAddress] = std::bit_cast<intptr_t>(region.data);
   words[kDType] = static_cast<int64_t>(region.dtype);
   words[kDims] = dims;
   std::ranges::copy(region.strides, std::ranges::copy(region.shape, words + kRegionWords).out);
   used_ += kRegionWords + 2 * dims;
   ++words_[kRegionCount];
   if (is_in_heap)
-    words_[kHeapEnd] = std::max(words_[kHeapEnd], words[kPlace] + reach_of(region).second);
+    words_[kHeapEnd] =
+        std::max(words_[kHeapEnd], region.data - heap->start() + reach_of(region).second);
   return true;
 }
 
 void for_each_lent(Neighbour& lender, const std::byte* loan,
                    absl::FunctionRef<void(const Lent&)> fn) {
   const auto* words = reinterpret_cast<const int64_t*>(loan);
-  if (const int64_t end = words[kHeapEnd]; end > lender.heap_view.get_deleter().bytes) {
+  if (const int64_t end = words[kHeapEnd]; end > lender.heap_view.get_deleter().bytes)
     lender.heap_view = lender.heap.map(round_up(2 * end, kHugePage), /*is_writable=*/false);
-    if (lender.heap_view == nullptr)
-      fail(ErrorCode::kTransport,
-           "cannot map %d bytes of another rank's tensors; set SHARDTENSOR_SAME_HOST=0", end);
-  }
+  // With no addresses to spare, the heap is read like any other memory.
+  const bool sees_heap = lender.heap_view != nullptr;
+  const int64_t heap_start = words[kHeapStart];
   const int64_t count = words[kRegionCount];
   words += kLoanWords;
   for (int64_t index = 0; index < count; ++index) {
-    Lent lent = {{.dtype = static_cast<DType>(words[kDType])}, words[kIsInHeap] != 0};
-    lent.region.data = lent.is_mapped ? lender.heap_view.get() + words[kPlace]
-                                      : std::bit_cast<std::byte*>(words[kPlace]);
+    Lent lent = {{.dtype = static_cast<DType>(words[kDType])}, sees_heap && words[kIsInHeap] != 0};
+    lent.region.data = lent.is_mapped ? lender.heap_view.get() + (words[kAddress] - heap_start)
+                                      : std::bit_cast<std::byte*>(words[kAddress]);
     const int64_t dims = words[kDims];
     words += kRegionWords;
     for (int64_t dim = 0; dim < dims; ++dim) {

@@ -7,7 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support.programs import BACKENDS, CASES, COMMAND, DENY, HOST, ProgramTest, finish
+from tests.support.programs import (
+    BACKENDS,
+    CASES,
+    COMMAND,
+    DENY,
+    HOST,
+    IS_SANITIZED,
+    ProgramTest,
+    finish,
+)
 
 CONFORMANCE = ("-#", "[#conformance_test]~*2 GiB*,[#same_host_test]")
 SIDE = 1003
@@ -32,6 +41,11 @@ class SameHostTest(ProgramTest):
             with self.subTest(wrapper=wrapper):
                 results = self.launch_without_mpi(*wrapper, COMMAND, "doctor", ranks=2)
                 self.assertIn(expected, [self.check_success(result) for result in results][0])
+
+    def test_a_rank_that_cannot_map_its_neighbours_tensors_still_reads_them(self):
+        if IS_SANITIZED or "cross-memory reads on 2" not in self.doctor():
+            self.skipTest("it needs cross-memory reads, and a limit on addresses")
+        self.succeed(HOST, "cramped", "gloo", ranks=2)
 
     def test_the_variable_turns_it_off(self):
         self.assertIn("0 of 2 ranks", self.doctor(env={"SHARDTENSOR_SAME_HOST": "0"}))

@@ -7,12 +7,14 @@
 //                          moves a matrix on a mesh of so many columns, and prints each rank's
 //                          messages, bytes, bytes within the host, and peak memory
 //   idle BACKEND           each rank prints a line, and then all wait for rank 0 to read one
+//   cramped BACKEND        moves a matrix with no addresses left to map another rank's tensors
 //   soak BACKEND WHAT N    repeats "operations", "meshes" or "worlds" N times, and prints
 //                          the heap, resident bytes, descriptors and threads at each tenth
 
 #include <absl/strings/str_format.h>
 #include <malloc.h>
 #include <shardtensor/shardtensor.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -89,6 +91,21 @@ void idle(st::Backend backend) {
   require_ramp(x);
 }
 
+void cramped(st::Backend backend) {
+  const st::World world = st::World::init();
+  const st::ShardTensor x = ramp(st::DeviceMesh(world, {-1}, {.backend = backend}), 2000, 2000);
+  st::empty_like(x);  // Leaves the result's block in the pool.
+  rlimit limit = {};
+  getrlimit(RLIMIT_AS, &limit);
+  const rlimit before = limit;
+  std::ifstream("/proc/self/statm") >> limit.rlim_cur;
+  limit.rlim_cur = limit.rlim_cur * getpagesize() + (2 << 20);
+  setrlimit(RLIMIT_AS, &limit);
+  const st::ShardTensor moved = x.redistribute({st::Shard(1)});
+  setrlimit(RLIMIT_AS, &before);
+  require_ramp(moved);
+}
+
 void one_of_many_operations(const st::DeviceMesh& mesh, std::mt19937& random) {
   const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
   // Now and then, one that goes in chunks.
@@ -162,6 +179,8 @@ int main(int argc, char** argv) try {
     move(words);
   } else if (words.at(0) == "idle") {
     idle(st::parse_backend(words.at(1)));
+  } else if (words.at(0) == "cramped") {
+    cramped(st::parse_backend(words.at(1)));
   } else if (words.at(0) == "send") {
     send(st::parse_backend(words.at(1)));
   } else {
