@@ -32,12 +32,19 @@ enum class DType : uint8_t {
   kComplex128,
 };
 
+namespace internal {
+
+[[noreturn, gnu::noinline]] inline void fail_not_a_dtype(size_t index) {
+  throw Error(ErrorCode::kInvalidArgument, std::to_string(index) + " is not a DType");
+}
+
+}  // namespace internal
+
 /// Bytes per element.
 inline int64_t item_size(DType dtype) {
   static constexpr std::array<int8_t, 15> kSizes = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16};
   const auto index = static_cast<size_t>(dtype);
-  if (index >= kSizes.size())
-    throw Error(ErrorCode::kInvalidArgument, std::to_string(index) + " is not a DType");
+  if (index >= kSizes.size()) internal::fail_not_a_dtype(index);
   return kSizes[index];
 }
 

@@ -28,7 +28,13 @@ Header::Header(const Signature& signature, uint64_t group_history)
 }
 
 uint64_t Header::hash() const {
-  return Hash().add_all(std::bit_cast<std::array<uint64_t, sizeof(Header) / 8>>(*this)).value();
+  // A sum, whose terms need not wait for each other.
+  static constexpr uint64_t kSalt = 0xd1342543de82ef95;
+  uint64_t sum = 0;
+  uint64_t salt = 0;
+  for (const uint64_t word : std::bit_cast<std::array<uint64_t, sizeof(Header) / 8>>(*this))
+    sum += Hash().add(word + (salt += kSalt)).value();
+  return sum;
 }
 
 std::string describe_call(const Header& call) {

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <string>
 #include <vector>
@@ -65,7 +66,8 @@ class Layout {
 
   friend bool operator==(const Layout& a, const Layout& b) {
     return a.hash() == b.hash() && a.topology_ == b.topology_ && a.shape_ == b.shape_ &&
-           a.placements_ == b.placements_ && a.points_ == b.points_ && a.rules_ == b.rules_;
+           a.placements_ == b.placements_ && a.points_ == b.points_ &&
+           std::memcmp(&a.rules_, &b.rules_, sizeof a.rules_) == 0;
   }
 
  private:

@@ -34,6 +34,8 @@ class Ring {
     if (released_ <= message) released_ = count_at(memory_).load(std::memory_order_acquire);
     return released_ > message;
   }
+  /// Takes the reader's `next` from a message of its own, which saves fetching the count.
+  void hear_of(uint64_t released) { released_ = std::max(released_, released); }
   bool has_room() { return next_ < kSlots || is_released(next_ - kSlots); }
   void publish() {
     count_at(stamped_slot()).store(next_ + 1, std::memory_order_release);
@@ -42,6 +44,7 @@ class Ring {
   /// Takes the next slot's first `bytes` from the reader's cache now, while there is time.
   void warm_up(int64_t bytes) {
     if (!has_room()) return;
+    take_line(stamped_slot());
     for (int64_t at = 0; at < std::min(bytes, kMostPrefetched); at += kLine) take_line(slot() + at);
   }
 

@@ -19,6 +19,7 @@ constexpr int64_t kChunksPerStride = 32;
 // Starts a first message, before the inline data or the loan.
 struct Envelope {
   Header header;
+  uint64_t released;  // Of the first messages that went the other way.
   bool is_lent;
 };
 static_assert(sizeof(Envelope) <= Neighbourhood::kEnvelopeBytes);
@@ -68,7 +69,8 @@ void Exchange::open(Stream& outgoing) {
   } else {
     pack(outgoing, {0, outgoing.inlined}, content_of(firsts));
   }
-  new (firsts.slot()) Envelope{header_of(outgoing), outgoing.is_lent};
+  new (firsts.slot())
+      Envelope{header_of(outgoing), outgoing.neighbour->in.firsts.next(), outgoing.is_lent};
   firsts.publish();
   outgoing.neighbour->door->knock();
   outgoing.is_opened = true;
@@ -117,7 +119,9 @@ void Exchange::begin_taking(Stream& incoming, Await await) {
                   [&] { return firsts.has_message(); });
   firsts.prefetch(Neighbourhood::kEnvelopeBytes + (incoming.chunks == 0 ? incoming.bytes : 0));
   check_header(incoming, firsts.slot());
-  incoming.is_lent = reinterpret_cast<const Envelope*>(firsts.slot())->is_lent;
+  const auto& envelope = *reinterpret_cast<const Envelope*>(firsts.slot());
+  incoming.neighbour->out.firsts.hear_of(envelope.released);
+  incoming.is_lent = envelope.is_lent;
   if (incoming.is_lent) {
     pair_lent_pieces(incoming, content_of(firsts));
     read_lent(incoming, {0, incoming.inlined});
