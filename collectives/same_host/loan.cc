@@ -19,7 +19,7 @@ enum RegionWord : uint8_t { kIsInHeap, kAddress, kDType, kDims, kRegionWords };
 
 // A cross-memory read pins the pages of each run in turn, so for shorter runs two copies are
 // quicker.
-constexpr int64_t kShortestRunToRead = 2560;
+constexpr int64_t kShortestRunToRead = 8192;
 constexpr size_t kRunsPerRead = 256;
 
 // The bytes that follow each other at the end of a region's row-major order.
