@@ -55,7 +55,7 @@ TEST_CASE("any memory, strides and shapes arrive in row-major order, with many b
         internal::Batch batch;
         for (size_t pieces = 1 + common() % 2; pieces > 0; --pieces) {
           const int64_t rows = std::array{0, 3, 40, 150}[common() % 4];
-          const int64_t columns = std::array{1, 70, 1100}[common() % 3];
+          const int64_t columns = std::array{1, 70, 2100}[common() % 3];
           const bool adds = common() % 3 == 0;
           batch.sends.push_back(
               {next, sent.emplace_back(own, rows, columns, world.rank()).tensor.region()});
