@@ -49,13 +49,15 @@ SharedFile::Name SharedFile::name() const {
   return {getpid(), descriptor_, status.st_dev, status.st_ino};
 }
 
-Mapping SharedFile::map(int64_t bytes, bool is_writable) const {
-  Mapping mapping = is_open() ? reserve_addresses(bytes) : nullptr;
-  if (mapping == nullptr || mmap(mapping.get(), bytes, PROT_READ | (is_writable ? PROT_WRITE : 0),
-                                 MAP_SHARED | MAP_FIXED, descriptor_, 0) == MAP_FAILED)
-    return nullptr;
-  madvise(mapping.get(), bytes, MADV_DONTDUMP);
-  return mapping;
+Mapping SharedFile::map(int64_t offset, int64_t bytes, bool is_writable) const {
+  if (!is_open()) return nullptr;
+  // Only aligned addresses can have the file's huge pages.
+  Mapping place = bytes >= kHugePage ? reserve_addresses(bytes) : nullptr;
+  void* data = mmap(place.get(), bytes, PROT_READ | (is_writable ? PROT_WRITE : 0),
+                    MAP_SHARED | (place != nullptr ? MAP_FIXED : 0), descriptor_, offset);
+  if (data == MAP_FAILED) return nullptr;
+  madvise(data, bytes, MADV_DONTDUMP);
+  return place != nullptr ? std::move(place) : Mapping(static_cast<std::byte*>(data), Unmap{bytes});
 }
 
 Mapping reserve_addresses(int64_t bytes) {

@@ -44,8 +44,8 @@ class SharedFile {
   int descriptor() const { return descriptor_; }
   Name name() const;
 
-  /// Its first `bytes`, which core dumps leave out. Null if the system refuses.
-  Mapping map(int64_t bytes, bool is_writable) const;
+  /// The `bytes` from a page's `offset`, which core dumps leave out. Null if the system refuses.
+  Mapping map(int64_t offset, int64_t bytes, bool is_writable) const;
 
  private:
   int descriptor_ = -1;

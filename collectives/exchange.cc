@@ -19,9 +19,6 @@ constexpr uint64_t kNarrowTags = 32000;
 constexpr int64_t kPieceAlignment = 16;
 constexpr int64_t kHeaderBytes = sizeof(Header);
 
-// Up to this many messages that need no handshake beat one that does.
-constexpr int64_t kMostEagerMessages = 3;
-
 // An output beyond this will have left the cache by the time it is read.
 constexpr int64_t kStreamingOutput = 8 << 20;
 
@@ -51,10 +48,11 @@ void Exchange::start(const Header& header, const Batch& given, bool finishes_at_
   for (Stream& stream : incoming_) {
     output_bytes += stream.bytes;
     if (!is_carried(stream)) continue;
-    stream.first_request = wire_.transport.receive(
-        stream.peer, kFirstMessageTag, stream.first_message, kHeaderBytes + wire_.inline_bytes);
+    stream.first_request =
+        wire_.transport.receive(stream.peer, kFirstMessageTag, stream.first_message,
+                                kHeaderBytes + wire_.sizes.inline_bytes);
     // A wide tag matches only a sender that agrees, so there is no need to see its header first.
-    if (wire_.traits.has_wide_tags) {
+    if (wire_.has_wide_tags) {
       for (int chunk = 0; chunk < window_; ++chunk) expect_chunk(stream, chunk);
     }
   }
@@ -158,26 +156,18 @@ int64_t Exchange::form_streams(const std::vector<Transfer>& transfers,
   return payload;
 }
 
-// Depends on the stream's size alone, so both ends, and all the terms of a reduction, cut alike.
 void Exchange::cut_into_messages(Stream& stream) {
-  const int64_t eager = wire_.traits.eager_bytes;
-  if (stream.bytes + kHeaderBytes > eager &&
-      stream.bytes + kHeaderBytes <= kMostEagerMessages * eager) {
-    stream.inlined = std::min(eager - kHeaderBytes, wire_.inline_bytes);
-    stream.chunk_bytes = eager;
-  } else if (stream.bytes > wire_.inline_bytes) {
-    stream.chunk_bytes = wire_.traits.chunk_bytes;
-  } else {
-    stream.inlined = stream.bytes;
-    return;
-  }
+  const MessageSizes::Cut cut = wire_.sizes.cut(stream.bytes);
+  stream.inlined = cut.inlined;
+  stream.chunk_bytes = cut.chunk_bytes;
+  if (cut.chunk_bytes == 0) return;
   const Piece& piece = pieces_[stream.first_piece];
   stream.chunks = ceil_div(stream.bytes - stream.inlined, stream.chunk_bytes);
   if (!is_carried(stream)) return;
   stream.is_direct =
       piece.next == kNone && !piece.transfer->combine && piece.transfer->region.is_compact();
   // The serial number keeps the chunks of overlapping exchanges apart.
-  stream.tag = wire_.traits.has_wide_tags
+  stream.tag = wire_.has_wide_tags
                    ? Hash().add(header_of(stream).hash()).add(stream.serial).value() | uint64_t{1}
                                                                                            << 63
                    : kFirstChunkTag + stream.serial % kNarrowTags;
@@ -189,7 +179,7 @@ void Exchange::allocate_staging() {
       if (is_carried(stream)) fn(stream, stream.inlined);
     }
     for (Stream& stream : incoming_) {
-      if (is_carried(stream)) fn(stream, wire_.inline_bytes);
+      if (is_carried(stream)) fn(stream, wire_.sizes.inline_bytes);
     }
   };
   const auto slot_bytes = [](const Stream& stream) {
@@ -204,7 +194,7 @@ void Exchange::allocate_staging() {
   });
   if (first_messages == 0) return;
   window_ = static_cast<int>(std::clamp<int64_t>(kStagingBudget / (one_slot_each + 1), 1,
-                                                 std::min(wire_.traits.window, kMaxWindow)));
+                                                 std::min(wire_.sizes.window, kMaxWindow)));
   staging_ = Buffer(first_messages + window_ * one_slot_each);
 
   std::byte* next = staging_.data();
@@ -270,7 +260,7 @@ void Exchange::take_first_message(Stream& stream, Await await) {
   if (stream.neighbour != nullptr) return begin_taking(stream, await);
   await_message(stream, Wait::kFirstMessage, await);
   check_header(stream, stream.first_message);
-  if (!wire_.traits.has_wide_tags) {
+  if (!wire_.has_wide_tags) {
     for (int chunk = 0; chunk < window_; ++chunk) expect_chunk(stream, chunk);
   }
   unpack(stream, {0, stream.inlined}, stream.first_message + kHeaderBytes);

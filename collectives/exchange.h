@@ -76,10 +76,9 @@ class Exchange {
     int64_t chunks = 0;
     int64_t chunks_posted = 0;
     int64_t chunk_bytes = 0;
-    bool is_direct = false;  // Whether its chunks need no staging at this end.
+    bool is_direct = false;  // Whether its chunks need no staging or scratch at this end.
     bool is_lent = false;
-    bool is_opened =
-        false;  // With a neighbour: whether this end has posted or seen its first message.
+    bool is_opened = false;  // Whether the first message to a neighbour has been posted.
     bool is_closed = false;  // Whether a neighbour's first message has been released.
     uint64_t tag = 0;
     std::byte* first_message = nullptr;
@@ -117,6 +116,10 @@ class Exchange {
   // With neighbours, in same_host/streams.cc.
   void await_neighbour(const Stream& stream, uint64_t serial, int64_t chunk, Await await,
                        absl::FunctionRef<bool()> is_ready);
+  /// If so it goes whole, even where it is cut for the backend's sake.
+  bool fits_first_slot(const Stream& stream) const {
+    return stream.bytes <= wire_.sizes.inline_bytes;
+  }
   static bool can_open(const Stream& outgoing);
   void open(Stream& outgoing);
   void begin_giving(Stream& outgoing, Await await);

@@ -18,6 +18,7 @@
 #include "shardtensor/base/fail.h"
 #include "shardtensor/collectives/gloo/sigpipe.h"
 #include "shardtensor/collectives/host.h"
+#include "shardtensor/collectives/interfaces.h"
 
 namespace shardtensor::internal {
 namespace {

@@ -21,7 +21,10 @@ class alignas(128) Door {
   }
 
   /// The owner takes no more messages, and takes back the memory that it has lent.
-  void close() { is_closed_.store(true); }
+  void close() {
+    is_closed_.store(true);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+  }
   /// If it is not, then all that was read before this call was still on loan.
   bool is_closed() const {
     std::atomic_thread_fence(std::memory_order_acquire);

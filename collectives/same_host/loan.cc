@@ -67,7 +67,7 @@ void for_each_lent(Neighbour& lender, const std::byte* loan,
                    absl::FunctionRef<void(const Lent&)> fn) {
   const auto* words = reinterpret_cast<const int64_t*>(loan);
   if (const int64_t end = words[kHeapEnd]; end > lender.heap_view.get_deleter().bytes)
-    lender.heap_view = lender.heap.map(round_up(2 * end, kHugePage), /*is_writable=*/false);
+    lender.heap_view = lender.heap.map(0, round_up(2 * end, kHugePage), /*is_writable=*/false);
   // With no addresses to spare, the heap is read like any other memory.
   const bool sees_heap = lender.heap_view != nullptr;
   const int64_t heap_start = words[kHeapStart];

@@ -7,9 +7,9 @@
 #include "shardtensor/base/fail.h"
 #include "shardtensor/base/hash.h"
 #include "shardtensor/collectives/host.h"
+#include "shardtensor/collectives/message_sizes.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/same_host/loan.h"
-#include "shardtensor/collectives/wire.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -17,20 +17,21 @@ namespace {
 constexpr Transport::Traits kWithinHost = {
     .chunk_bytes = 128 << 10, .window = Ring::kSlots, .has_wide_tags = false};
 
-// A mailbox is its owner's door, and then a way out to each rank of the host.
+// A mailbox is its owner's door, and then a way out to each rank of the host. Each has pages of its
+// own, so that a neighbour maps only the two that it uses.
 struct MailboxLayout {
-  MailboxLayout(const Transport::Traits& traits, int world_size)
-      : first_bytes(Neighbourhood::kEnvelopeBytes + inline_bytes_for(world_size)),
-        chunk_bytes(affordable(traits.chunk_bytes, world_size)) {}
+  static constexpr int64_t kLargestPage = 64 << 10;
 
-  int64_t offset_of(int64_t place) const {
-    return int64_t{sizeof(Door)} +
-           place * (int64_t{sizeof(SharedCount)} + Ring::bytes_for(first_bytes) +
-                    Ring::bytes_for(chunk_bytes));
-  }
+  explicit MailboxLayout(const MessageSizes& sizes)
+      : first_bytes(Neighbourhood::kEnvelopeBytes + sizes.inline_bytes),
+        chunk_bytes(sizes.chunk_bytes),
+        way_bytes(round_up(int64_t{sizeof(SharedCount)} + Ring::bytes_for(first_bytes) +
+                               Ring::bytes_for(chunk_bytes),
+                           kLargestPage)) {}
 
-  Neighbour::Way way(const Mapping& mailbox, int64_t place) const {
-    std::byte* start = mailbox.get() + offset_of(place);
+  int64_t offset_of(int64_t place) const { return kLargestPage + place * way_bytes; }
+
+  Neighbour::Way way_at(std::byte* start) const {
     std::byte* firsts = start + sizeof(SharedCount);
     return {{firsts, first_bytes},
             {firsts + Ring::bytes_for(first_bytes), chunk_bytes},
@@ -39,11 +40,11 @@ struct MailboxLayout {
 
   int64_t first_bytes;
   int64_t chunk_bytes;
+  int64_t way_bytes;
 };
 
 struct Address {
   SharedFile::Name mailbox;
-  SharedFile::Name heap;
   // Something to try a cross-memory read on.
   std::byte* readable;
   cpu_set_t cores;
@@ -66,9 +67,30 @@ std::vector<int> ranks_of_host(ProcessGroup& everyone, const char* operation) {
 // What a rank can do with all its neighbours.
 struct Reach {
   bool mailboxes = false;
-  bool heaps = true;
   bool processes = true;
 };
+
+// Collective, also for the ranks with no `host`, whose pools stay private. Returns this rank's heap
+// if all `ranks` could open each other's.
+const SharedHeap* open_heaps(ProcessGroup& everyone, const char* operation,
+                             const std::vector<int>& ranks, const Neighbourhood* host) {
+  const SharedHeap* own = host != nullptr ? share_pool() : nullptr;
+  const std::vector<SharedFile::Name> names =
+      gather_values(everyone, operation, own != nullptr ? own->name() : SharedFile::Name());
+  std::vector<SharedFile> files;
+  files.reserve(ranks.size());
+  for (const int rank : ranks)
+    files.emplace_back(own != nullptr ? names[rank] : SharedFile::Name());
+  const std::vector<uint8_t> opened = gather_values<uint8_t>(
+      everyone, operation, std::ranges::all_of(files, &SharedFile::is_open) ? 1 : 0);
+  if (own == nullptr || std::ranges::any_of(ranks, [&](int rank) { return opened[rank] == 0; }))
+    return nullptr;
+  for (size_t place = 0; place < ranks.size(); ++place) {
+    if (Neighbour* neighbour = host->neighbour(ranks[place]))
+      neighbour->heap = std::move(files[place]);
+  }
+  return own;
+}
 
 }  // namespace
 
@@ -85,16 +107,13 @@ std::unique_ptr<Neighbourhood> Neighbourhood::meet(ProcessGroup& everyone, const
   const std::vector<int> ranks = ranks_of_host(everyone, operation);
   auto own = std::make_unique<Neighbourhood>();
   own->traits_ = std::ssize(ranks) == everyone.size() ? kWithinHost : backend;
-  const MailboxLayout layout(own->traits_, everyone.size());
+  const MailboxLayout layout(MessageSizes(own->traits_, everyone.size()));
   const int64_t bytes = layout.offset_of(std::ssize(ranks));
   const SharedFile file = ranks.size() > 1 ? SharedFile(bytes) : SharedFile();
-  own->mailbox_ = file.map(bytes, /*is_writable=*/true);
+  own->mailbox_ = file.map(0, bytes, /*is_writable=*/true);
   Reach reach = {.mailboxes = own->mailbox_ != nullptr};
-  if (reach.mailboxes) own->heap_ = share_pool();
   const std::vector<Address> addresses = gather_values(
-      everyone, operation,
-      Address{file.name(), own->heap_ != nullptr ? own->heap_->name() : SharedFile::Name(),
-              own->mailbox_.get(), allowed_cores()});
+      everyone, operation, Address{file.name(), own->mailbox_.get(), allowed_cores()});
   cpu_set_t cores = {};
   for (const int rank : ranks) CPU_OR(&cores, &cores, &addresses[rank].cores);
   own->is_crowded_ = std::ssize(ranks) > CPU_COUNT(&cores);
@@ -107,15 +126,16 @@ std::unique_ptr<Neighbourhood> Neighbourhood::meet(ProcessGroup& everyone, const
     const Address& address = addresses[ranks[place]];
     Neighbour& neighbour = own->neighbours_.emplace_back();
     own->by_rank_[ranks[place]] = &neighbour;
-    neighbour.mailbox = SharedFile(address.mailbox).map(bytes, /*is_writable=*/true);
-    reach.mailboxes = neighbour.mailbox != nullptr;
+    const SharedFile mailbox(address.mailbox);
+    neighbour.door_view = mailbox.map(0, sizeof(Door), /*is_writable=*/true);
+    neighbour.way_view =
+        mailbox.map(layout.offset_of(own_place), layout.way_bytes, /*is_writable=*/true);
+    reach.mailboxes = neighbour.door_view != nullptr && neighbour.way_view != nullptr;
     if (!reach.mailboxes) break;
-    neighbour.out = layout.way(own->mailbox_, place);
-    neighbour.in = layout.way(neighbour.mailbox, own_place);
-    neighbour.door = reinterpret_cast<Door*>(neighbour.mailbox.get());
+    neighbour.out = layout.way_at(own->mailbox_.get() + layout.offset_of(place));
+    neighbour.in = layout.way_at(neighbour.way_view.get());
+    neighbour.door = reinterpret_cast<Door*>(neighbour.door_view.get());
     neighbour.process = address.mailbox.process;
-    neighbour.heap = SharedFile(address.heap);
-    reach.heaps &= neighbour.heap.is_open() && own->heap_ != nullptr;
     std::byte tried = {};
     reach.processes &= read_process(neighbour.process, compact_region(&tried, DType::kUInt8, {}),
                                     compact_region(address.readable, DType::kUInt8, {}));
@@ -125,9 +145,10 @@ std::unique_ptr<Neighbourhood> Neighbourhood::meet(ProcessGroup& everyone, const
   const auto all = [&](bool Reach::* can) {
     return std::ranges::all_of(ranks, [&](int rank) { return reaches[rank].*can; });
   };
-  if (!reach.mailboxes || !all(&Reach::mailboxes)) return nullptr;
-  if (!all(&Reach::heaps)) own->heap_ = nullptr;
   own->can_read_processes_ = all(&Reach::processes);
+  if (!reach.mailboxes || !all(&Reach::mailboxes)) own = nullptr;
+  const SharedHeap* heap = open_heaps(everyone, operation, ranks, own.get());
+  if (own != nullptr) own->heap_ = heap;
   return own;
 }
 

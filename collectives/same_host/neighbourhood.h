@@ -24,7 +24,9 @@ struct Neighbour {
   Way in;
   Door* door = nullptr;
   int process = 0;
-  Mapping mailbox;
+  /// The two parts of its mailbox that concern this rank.
+  Mapping door_view;
+  Mapping way_view;
   SharedFile heap;
   /// The part of its heap that has been needed so far.
   Mapping heap_view;

@@ -57,24 +57,24 @@ bool Exchange::can_open(const Stream& outgoing) {
 void Exchange::open(Stream& outgoing) {
   Ring& firsts = outgoing.neighbour->out.firsts;
   // A loan would have ranks with other work in hand wait for each other's.
-  if (outgoing.chunks > 0 || (finishes_at_once_ && outgoing.bytes >= kSmallestLoan)) {
-    LoanWriter loan(*wire_.host, {content_of(firsts), static_cast<size_t>(wire_.inline_bytes)});
+  const bool fits = fits_first_slot(outgoing);
+  if (!fits || (finishes_at_once_ && outgoing.bytes >= kSmallestLoan)) {
+    LoanWriter loan(*wire_.host,
+                    {content_of(firsts), static_cast<size_t>(wire_.sizes.inline_bytes)});
     outgoing.is_lent = true;
     for (int index = outgoing.first_piece; index != kNone && outgoing.is_lent;
          index = pieces_[index].next)
       outgoing.is_lent = loan.add(pieces_[index].transfer->region);
   }
-  if (outgoing.is_lent) {
-    outgoing.chunks_posted = outgoing.chunks;
-  } else {
-    pack(outgoing, {0, outgoing.inlined}, content_of(firsts));
-  }
+  const int64_t packed = fits ? outgoing.bytes : outgoing.inlined;
+  if (!outgoing.is_lent) pack(outgoing, {0, packed}, content_of(firsts));
+  if (outgoing.is_lent || fits) outgoing.chunks_posted = outgoing.chunks;
   new (firsts.slot())
       Envelope{header_of(outgoing), outgoing.neighbour->in.firsts.next(), outgoing.is_lent};
   firsts.publish();
   outgoing.neighbour->door->knock();
   outgoing.is_opened = true;
-  firsts.warm_up(Neighbourhood::kEnvelopeBytes + (outgoing.is_lent ? 0 : outgoing.inlined));
+  firsts.warm_up(Neighbourhood::kEnvelopeBytes + (outgoing.is_lent ? 0 : packed));
 }
 
 void Exchange::begin_giving(Stream& outgoing, Await await) {
@@ -90,7 +90,7 @@ void Exchange::begin_giving(Stream& outgoing, Await await) {
 
 // The ring is empty when a stream begins, since the one before was taken to its end.
 void Exchange::give_chunk(Stream& outgoing, int64_t chunk, Await await) {
-  if (outgoing.is_lent || chunk >= outgoing.chunks) return;
+  if (chunk >= outgoing.chunks || outgoing.is_lent || fits_first_slot(outgoing)) return;
   Ring& chunks = outgoing.neighbour->out.chunks;
   await_neighbour(outgoing, outgoing.serial, chunk - Ring::kSlots, await,
                   [&] { return chunks.has_room(); });
@@ -101,7 +101,7 @@ void Exchange::give_chunk(Stream& outgoing, int64_t chunk, Await await) {
 }
 
 void Exchange::end_giving(const Stream& outgoing, Await await) {
-  if (!outgoing.is_lent && outgoing.chunks == 0) return;
+  if (!outgoing.is_lent && fits_first_slot(outgoing)) return;
   Neighbour::Way& way = outgoing.neighbour->out;
   // A reader that keeps moving gets a new deadline.
   while (!way.firsts.is_released(outgoing.serial)) {
@@ -117,7 +117,7 @@ void Exchange::begin_taking(Stream& incoming, Await await) {
   const Ring& firsts = incoming.neighbour->in.firsts;
   await_neighbour(incoming, incoming.serial, Wait::kFirstMessage, await,
                   [&] { return firsts.has_message(); });
-  firsts.prefetch(Neighbourhood::kEnvelopeBytes + (incoming.chunks == 0 ? incoming.bytes : 0));
+  firsts.prefetch(Neighbourhood::kEnvelopeBytes + (fits_first_slot(incoming) ? incoming.bytes : 0));
   check_header(incoming, firsts.slot());
   const auto& envelope = *reinterpret_cast<const Envelope*>(firsts.slot());
   incoming.neighbour->out.firsts.hear_of(envelope.released);
@@ -139,6 +139,9 @@ void Exchange::take_shared_chunk(Stream& incoming, int64_t chunk, Await await) {
       span.bytes = std::min(kChunksPerStride * incoming.chunk_bytes, incoming.bytes - span.offset);
     if (!incoming.is_direct || chunk % kChunksPerStride == 0) read_lent(incoming, span);
     if ((chunk + 1) % kChunksPerStride == 0) ++way.progress->value;
+  } else if (fits_first_slot(incoming)) {
+    const Span span = span_of(incoming, chunk);
+    unpack(incoming, span, content_of(way.firsts) + span.offset);
   } else {
     await_neighbour(incoming, incoming.serial, chunk, await,
                     [&] { return way.chunks.has_message(); });
@@ -198,7 +201,7 @@ void Exchange::read_lent(const Stream& incoming, Span span) {
         return fetch(target.subregion(box), box);
     }
     if (scratch_.data() == nullptr)
-      scratch_ = Buffer(std::max(wire_.inline_bytes, wire_.traits.chunk_bytes));
+      scratch_ = Buffer(std::max(wire_.sizes.inline_bytes, wire_.sizes.chunk_bytes));
     std::byte* next = scratch_.data();
     const int64_t first = (span.offset + offset - piece.offset) / item_size(source.dtype);
     for_each_box_in_range(source.shape, first, box.shape.numel(), [&](const Box& part) {

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "shardtensor/base/shared_heap.h"
+#include "shardtensor/collectives/message_sizes.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/mesh/mesh_state.h"
 #include "tests/support/ranks.h"
@@ -112,6 +113,19 @@ TEST_CASE("a move that is repeated follows its tensors' memory, strides and dtyp
       EXPECT_EQ(kept.back().full_tensor().astype(DType::kInt32).to_vector<int>(), expected);
     }
   });
+}
+
+TEST_CASE("every message fits its slot, in a job of any size") {
+  for (int ranks = 2; ranks <= 65536; ranks *= 2) {
+    const internal::MessageSizes sizes(
+        {.chunk_bytes = 256 << 10, .window = 2, .has_wide_tags = false, .eager_bytes = 4032},
+        ranks);
+    for (int64_t bytes = 0; bytes < 1 << 20; bytes += 16 + bytes / 8) {
+      const auto [inlined, chunk_bytes] = sizes.cut(bytes);
+      EXPECT(inlined <= sizes.inline_bytes && chunk_bytes <= sizes.chunk_bytes);
+      EXPECT(chunk_bytes == 0 ? inlined == bytes : inlined < bytes);
+    }
+  }
 }
 
 TEST_CASE("the shared heap keeps blocks apart, and joins the gaps that they leave") {

@@ -7,7 +7,7 @@
 
 #include "shardtensor/base/fail.h"
 #include "shardtensor/collectives/gloo/gloo_transport.h"
-#include "shardtensor/collectives/wire.h"
+#include "shardtensor/collectives/message_sizes.h"
 #include "shardtensor/planner/plan.h"
 
 namespace shardtensor::tools {
@@ -57,6 +57,7 @@ PlanReport::PlanReport(internal::Layout from, internal::Layout to, DType element
     }
   };
   // Gloo's chunks are the larger ones.
+  const internal::MessageSizes sizes(internal::kGlooTraits, ranks);
   const auto staging_for = [&](int rank, const internal::Round& round) {
     int64_t streams = 0;
     int64_t long_streams = 0;
@@ -64,10 +65,10 @@ PlanReport::PlanReport(internal::Layout from, internal::Layout to, DType element
       for (const internal::Message& message : *list) {
         if (share_a_host(rank, message.peer)) continue;
         ++streams;
-        if (bytes_of(message.box) > internal::inline_bytes_for(ranks)) ++long_streams;
+        if (bytes_of(message.box) > sizes.inline_bytes) ++long_streams;
       }
     }
-    return internal::staging_bound(internal::kGlooTraits, ranks, streams, long_streams);
+    return sizes.staging_bound(streams, long_streams);
   };
 
   const internal::Plan plan(internal::PlanKey(source, target));

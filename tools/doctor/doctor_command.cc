@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "shardtensor/base/fail.h"
-#include "shardtensor/collectives/host.h"
+#include "shardtensor/collectives/interfaces.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/same_host/neighbourhood.h"
 #include "shardtensor/collectives/world_state.h"

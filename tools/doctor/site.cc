@@ -17,6 +17,7 @@
 #include "shardtensor/base/cuda/driver.h"
 #include "shardtensor/base/version.h"
 #include "shardtensor/collectives/host.h"
+#include "shardtensor/collectives/interfaces.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/world_state.h"
 
