@@ -33,16 +33,16 @@ st::ShardTensor initial_field(const st::ShardSpec& spec, const npb::Problem& pro
 
 // What one time step multiplies each mode by.
 st::ShardTensor decay(const st::ShardSpec& modes) {
-  const st::ShardTensor squared_frequency =
+  const st::ShardTensor exponent =
       st::from_function<double>(modes, [shape = modes.shape()](const st::Shape& i) {
         int64_t total = 0;
         for (int dim = 0; dim < 3; ++dim) {
           const int64_t k = std::min(i[dim], shape[dim] - i[dim]);
           total += k * k;
         }
-        return total;
+        return -4 * npb::kAlpha * std::numbers::pi * std::numbers::pi * static_cast<double>(total);
       });
-  return st::exp(-4 * npb::kAlpha * std::numbers::pi * std::numbers::pi * squared_frequency);
+  return st::exp(exponent, /*out=*/exponent);
 }
 
 // How often the checksum counts each point.

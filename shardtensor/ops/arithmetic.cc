@@ -182,9 +182,12 @@ ShardTensor relu(const ShardTensor& x, const ShardTensor& out) {
   if (is_complex(x.dtype())) reject("it is not defined for %s", to_string(x.dtype()));
   const Operand input = x;
   const Operand zero = false;
-  return Pointwise{"relu", Function::kMaximum, {}, {kKeepY}, [](const Point& p) {
-                     return where(p.y <= 0, 0, p.g);
-                   }}({&input, &zero}, out);
+  const auto derivative = [](const Point& p) {
+    const Operand result = p.y;
+    const Operand gradient = p.g;
+    return Pointwise{"relu", Function::kGate}({&result, &gradient});
+  };
+  return Pointwise{"relu", Function::kMaximum, {}, {kKeepY}, derivative}({&input, &zero}, out);
 }
 
 // At a bound, the gradient goes to `x`.

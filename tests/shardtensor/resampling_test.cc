@@ -203,6 +203,28 @@ TEST_CASE("a long moving average takes little memory") {
   CHECK(max(abs(y - slice(x, 1, 100, -100))).item<double>() < 1e-9);
 }
 
+TEST_CASE("the maximum of a pair is its first of equals, or its last NaN", "[ranks][devices]") {
+  on_ranks({1, 2}, [](World& world) {
+    const Values pairs = {1, 2, 2, 1, 3, 3, NAN, 4, 4, NAN, NAN, NAN, -HUGE_VAL, -HUGE_VAL};
+    const Values shares = {0, 1, 1, 0, 1, 0, 1, 0, 0, 1, 0, 1, 1, 0};
+    Values cells;
+    Values expected;
+    for (int copy = 0; copy < 12; ++copy) {
+      cells.insert(cells.end(), pairs.begin(), pairs.end());
+      expected.insert(expected.end(), shares.begin(), shares.end());
+    }
+    const ShardSpec spec(DeviceMesh(world, {-1}, on_backend()), {1, 2, 84}, {Shard(2)});
+    for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+      const ShardTensor x = astype(sharded(cells, spec), dtype).set_requires_grad();
+      const ShardTensor y = max_pool(x, {2});
+      const Values maxima = values_in(where(isnan(y), 9, y));
+      EXPECT_EQ(Values(maxima.end() - 7, maxima.end()), {2, 2, 3, 9, 9, 9, -HUGE_VAL});
+      y.backward(full_like(y, 1));
+      EXPECT_EQ(values_in(x.grad()), expected);
+    }
+  });
+}
+
 TEST_CASE("pooling and interpolation of special values", "[ranks][devices]") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {2}, on_backend());

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "shardtensor/kernels/cpu/avx2.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
@@ -39,6 +41,60 @@ SHARDTENSOR_ALSO_IN_AVX2 void resample_range(const Jobs& jobs, int64_t begin, in
   });
 }
 
+// Whether a pick takes each result from its own two cells of the last dimension, as most pooling
+// does, or a route goes back that way. The vectors can then run along the lines.
+bool is_of_pairs(const Jobs& jobs) {
+  const auto [mode, results, length, inner] = jobs.resampling;
+  const bool picks = mode == Resampling::Mode::kPick;
+  if (mode == Resampling::Mode::kWeigh || inner != 1 ||
+      (picks ? length != 2 * results : results != 2 * length))
+    return false;
+  const int64_t* starts = jobs.array<int64_t>(Resampling::kStarts);
+  const int64_t* sources = jobs.array<int64_t>(Resampling::kSources);
+  for (int64_t index = 0; index <= results; ++index) {
+    if (starts[index] != (picks ? 2 * index : index)) return false;
+  }
+  for (int64_t tap = 0; tap < starts[results]; ++tap) {
+    if (sources[tap] != (picks ? tap : tap / 2)) return false;
+  }
+  return true;
+}
+
+template <typename T, Resampling::Mode kMode>
+void resample_pairs(const Jobs& jobs, int64_t line) {
+  const int64_t pairs = std::min(jobs.resampling.results, jobs.resampling.length);
+  const T* in = jobs.array<T>(Resampling::kIn) + line * jobs.resampling.length;
+  T* out = jobs.array<T>(Resampling::kOut) + line * jobs.resampling.results;
+  auto* choices = jobs.array<int64_t>(Resampling::kChoices);
+  if constexpr (kMode == Resampling::Mode::kRoute) {
+#pragma omp simd
+    for (int64_t i = 0; i < pairs; ++i) {
+      const T value = T() + in[i];
+      const int64_t chosen = choices[line * pairs + i];
+      out[2 * i] = chosen == 2 * i ? value : T();
+      out[2 * i + 1] = chosen == 2 * i + 1 ? value : T();
+    }
+  } else if constexpr (kMode == Resampling::Mode::kPick) {
+#pragma omp simd
+    for (int64_t i = 0; i < pairs; ++i) {
+      const T first = in[2 * i];
+      const T second = in[2 * i + 1];
+      out[i] = displaces(second, first) ? second : first;
+    }
+    if (choices == nullptr) return;
+#pragma omp simd
+    for (int64_t i = 0; i < pairs; ++i)
+      choices[line * pairs + i] = 2 * i + int64_t{displaces(in[2 * i + 1], in[2 * i])};
+  }
+}
+
+SHARDTENSOR_ALSO_IN_AVX2 void resample_pairs_in(const Jobs& jobs, int64_t begin, int64_t end) {
+  dispatch_resampling(jobs, [&](auto zero, auto mode) {
+    for (int64_t line = begin; line < end; ++line)
+      resample_pairs<decltype(zero), decltype(mode)::value>(jobs, line);
+  });
+}
+
 SHARDTENSOR_ALSO_IN_AVX2 void attend_in_range(const Jobs& jobs, int64_t begin, int64_t end) {
   for (int64_t job = begin; job < end; ++job) neighborhood_job(jobs, job);
 }
@@ -55,6 +111,10 @@ void update(const Jobs& jobs) {
 }
 
 void resample(const Jobs& jobs) {
+  if (is_of_pairs(jobs)) {
+    return parallel_for(jobs.count / jobs.resampling.results, jobs.count,
+                        [&](int64_t begin, int64_t end) { resample_pairs_in(jobs, begin, end); });
+  }
   parallel_for(jobs.count / jobs.resampling.inner, jobs.count,
                [&](int64_t begin, int64_t end) { resample_range(jobs, begin, end); });
 }

@@ -93,6 +93,7 @@ HWY_INLINE V compute(D d, V a, V b) {
   if constexpr (kFunction == kDivide) result = hn::Div(a, b);
   if constexpr (kFunction == kMinimum) result = extreme<false>(a, b);
   if constexpr (kFunction == kMaximum) result = extreme<true>(a, b);
+  if constexpr (kFunction == kGate) result = hn::IfThenZeroElse(hn::Le(a, hn::Zero(d)), b);
   return result;
 }
 
@@ -194,9 +195,9 @@ DenseLoop loop_for(Function function) {
   DenseLoop loop = nullptr;
   dispatch_function<Kind::kFloat>(function, [&]<Function kFunction>(FunctionConstant<kFunction>) {
     constexpr std::array kByHighway = {
-        kNegative, kAbs,      kTrunc, kSqrt,     kExp,      kExpm1,  kLog,     kLog1p,
-        kSin,      kCos,      kTan,   kAsin,     kAcos,     kAtan,   kTanh,    kSigmoid,
-        kSilu,     kSoftplus, kAdd,   kSubtract, kMultiply, kDivide, kMinimum, kMaximum};
+        kNegative, kAbs,      kTrunc,    kSqrt,   kExp,     kExpm1,   kLog,     kLog1p, kSin,
+        kCos,      kTan,      kAsin,     kAcos,   kAtan,    kTanh,    kSigmoid, kSilu,  kSoftplus,
+        kAdd,      kSubtract, kMultiply, kDivide, kMinimum, kMaximum, kGate};
     constexpr bool kIsSingleGelu =
         (kFunction == kGelu || kFunction == kGeluSlope) && sizeof(T) == 4;
     if constexpr (std::ranges::count(kByHighway, kFunction) != 0 || kIsSingleGelu)

@@ -66,6 +66,7 @@ enum class Function : uint8_t {
   kMaximum,
   kAtan2,
   kHypot,
+  kGate,  ///< 0 where the first operand is at most 0, and else the second.
   kAnd,
   kOr,
   kXor,
@@ -129,6 +130,7 @@ constexpr bool is_defined_for(Function function, Kind kind) {
     case kBinade:
     case kAtan2:
     case kHypot:
+    case kGate:
       return kind == Kind::kFloat;
     case kConj:
       return kind == Kind::kComplex;

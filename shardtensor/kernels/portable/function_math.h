@@ -142,6 +142,7 @@ SHARDTENSOR_FN T of_real(T a, T b) {
   if constexpr (kFunction == kPow) result = std::pow(a, b);
   if constexpr (kFunction == kAtan2) result = std::atan2(a, b);
   if constexpr (kFunction == kHypot) result = std::hypot(a, b);
+  if constexpr (kFunction == kGate) result = a <= 0 ? 0 : b;
   return result;
 }
 

@@ -13,6 +13,13 @@
 
 namespace shardtensor::internal {
 
+/// Whether a pick prefers `value` to the `best` of the taps before it.
+template <typename T>
+SHARDTENSOR_FN SHARDTENSOR_INLINE bool displaces(T value, T best) {
+  // NOLINTNEXTLINE(misc-redundant-expression): NaN differs from itself.
+  return (value > best) | (value != value);
+}
+
 /// Result `index` of `kWidth` neighbouring lines, from (`outer`, `inner`) on. They follow each
 /// other in memory, or with `kIsLast`, where a line does, lie one after another.
 template <typename T, Resampling::Mode kMode, int kWidth, bool kIsLast = false>
@@ -46,8 +53,7 @@ SHARDTENSOR_FN SHARDTENSOR_INLINE void resample_lines(const Jobs& jobs, int64_t 
       } else if constexpr (kMode == Mode::kRoute) {
         results[lane] += choices[offset + lane * in_step] == index ? value : T();
       } else {
-        // NOLINTNEXTLINE(misc-redundant-expression): NaN differs from itself.
-        const bool wins = (value > results[lane]) | (value != value);
+        const bool wins = displaces(value, results[lane]);
         results[lane] = wins ? value : results[lane];
         chosen[lane] = wins ? source : chosen[lane];
       }
