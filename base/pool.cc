@@ -140,6 +140,11 @@ class Pool {
     return is_forked_ ? nullptr : heap_.get();
   }
 
+  const SharedHeap* heap() {
+    const std::lock_guard lock(mutex_);
+    return is_forked_ ? nullptr : heap_.get();
+  }
+
   void leave_shared_blocks_to_parent() {
     if (heap_ == nullptr) return;
     heap_->forbid_access();
@@ -233,6 +238,8 @@ const SharedHeap* share_pool() {
       pthread_atfork(nullptr, nullptr, [] { pool().leave_shared_blocks_to_parent(); });
   return kRefusal == 0 ? pool().share() : nullptr;
 }
+
+const SharedHeap* pool_heap() { return pool().heap(); }
 
 Buffer::Buffer(int64_t bytes) : data_(pool().allocate(bytes)) {}
 

@@ -43,5 +43,7 @@ class SharedHeap {
 
 /// Has the pool take its larger blocks from a shared heap from now on, and returns that, or null.
 const SharedHeap* share_pool();
+/// The heap of an earlier `share_pool`, or null.
+const SharedHeap* pool_heap();
 
 }  // namespace shardtensor::internal

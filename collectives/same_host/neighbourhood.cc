@@ -1,5 +1,7 @@
 #include "shardtensor/collectives/same_host/neighbourhood.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <string_view>
@@ -70,11 +72,20 @@ struct Reach {
   bool processes = true;
 };
 
+// Ranks that are threads do not start a heap, which would keep a test from forking.
+const SharedHeap* heap_for(const std::vector<int>& ranks, const Neighbourhood& host) {
+  const bool has_other_process = std::ranges::any_of(ranks, [&](int rank) {
+    const Neighbour* neighbour = host.neighbour(rank);
+    return neighbour != nullptr && neighbour->process != getpid();
+  });
+  return has_other_process ? share_pool() : pool_heap();
+}
+
 // Collective, also for the ranks with no `host`, whose pools stay private. Returns this rank's heap
 // if all `ranks` could open each other's.
 const SharedHeap* open_heaps(ProcessGroup& everyone, const char* operation,
                              const std::vector<int>& ranks, const Neighbourhood* host) {
-  const SharedHeap* own = host != nullptr ? share_pool() : nullptr;
+  const SharedHeap* own = host != nullptr ? heap_for(ranks, *host) : nullptr;
   const std::vector<SharedFile::Name> names =
       gather_values(everyone, operation, own != nullptr ? own->name() : SharedFile::Name());
   std::vector<SharedFile> files;

@@ -67,11 +67,18 @@ Origin origin_after_accumulating(const char* operation, const ShardTensor& tenso
   return origin_of(result);
 }
 
+std::string describe_field(const TensorState& field) {
+  std::string text = to_string(field.spec) + " with halo widths";
+  for (const Sides<int64_t>& width : field.halo->options.width)
+    absl::StrAppendFormat(&text, " {%d, %d}", width.before, width.after);
+  return text;
+}
+
 void fill_ghosts(const char* operation, std::span<const TensorState* const> fields) {
   const MeshState& mesh = fields[0]->mesh();
   explaining_mismatch(
       mesh.world, [&] { mesh.members->wait(start_filling_ghosts(operation, fields)); },
-      [&] { return to_string(fields[0]->spec); });
+      [&] { return describe_field(*fields[0]); });
 }
 
 void exchange(std::span<const ShardTensor> tensors) {

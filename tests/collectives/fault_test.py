@@ -29,7 +29,7 @@ DISAGREEMENTS = {
     "placements": ["the placements in redistribute"],
     "nothing-to-move": ["the operation", "redistribute"],
     "cuts": ["the cuts in full_tensor"],
-    "halo": ["the halo in with_halo"],
+    "halo": ["the halo in with_halo", "with halo widths {"],
     "skipped-call": ["the operation", "max", "sum"],
     "skipped-move": ["the operation", "redistribute"],
     # Ranks that only send run ahead, so which pair of calls meets first varies.

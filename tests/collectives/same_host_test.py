@@ -47,8 +47,13 @@ class SameHostTest(ProgramTest):
             self.skipTest("it needs cross-memory reads, and a limit on addresses")
         self.succeed(HOST, "cramped", "gloo", ranks=2)
 
+    def test_ranks_that_were_threads_leave_a_process_free_to_fork(self):
+        self.succeed(HOST, "fork")
+
     def test_the_variable_turns_it_off(self):
-        self.assertIn("0 of 2 ranks", self.doctor(env={"SHARDTENSOR_SAME_HOST": "0"}))
+        report = self.doctor(env={"SHARDTENSOR_SAME_HOST": "0"})
+        self.assertIn("0 of 2 ranks", report)
+        self.assertIn("it needs another rank on the host", report)
         env = {"SHARDTENSOR_SAME_HOST": "no"}
         self.refuse(HOST, "tour", "mpi", "x", ranks=2, env=env, saying=[*env, "0 or 1"])
         started = [

@@ -8,6 +8,7 @@
 //                          messages, bytes, bytes within the host, and peak memory
 //   idle BACKEND           each rank prints a line, and then all wait for rank 0 to read one
 //   cramped BACKEND        moves a matrix with no addresses left to map another rank's tensors
+//   fork                   moves a matrix among threads, and then forks a child that uses a tensor
 //   soak BACKEND WHAT N    repeats "operations", "meshes" or "worlds" N times, and prints
 //                          the heap, resident bytes, descriptors and threads at each tenth
 
@@ -15,6 +16,7 @@
 #include <malloc.h>
 #include <shardtensor/shardtensor.h>
 #include <sys/resource.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -106,6 +108,18 @@ void cramped(st::Backend backend) {
   require_ramp(moved);
 }
 
+void fork_after_threads() {
+  st::run_ranks(3, [](st::World& world) {
+    require_ramp(ramp(st::DeviceMesh(world, {-1}), 30, 9000).redistribute({st::Shard(1)}));
+  });
+  const st::Tensor zeros = st::Tensor::zeros({1 << 16}, st::DType::kInt32);
+  const pid_t child = fork();
+  if (child == 0) _exit(zeros.data<int32_t>()[5]);
+  int status = -1;
+  waitpid(child, &status, 0);
+  require(status == 0, "the child could not read its tensor");
+}
+
 void one_of_many_operations(const st::DeviceMesh& mesh, std::mt19937& random) {
   const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
   // Now and then, one that goes in chunks.
@@ -181,6 +195,8 @@ int main(int argc, char** argv) try {
     idle(st::parse_backend(words.at(1)));
   } else if (words.at(0) == "cramped") {
     cramped(st::parse_backend(words.at(1)));
+  } else if (words.at(0) == "fork") {
+    fork_after_threads();
   } else if (words.at(0) == "send") {
     send(st::parse_backend(words.at(1)));
   } else {

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <utility>
 
+#include "shardtensor/base/shared_heap.h"
 #include "tests/support/gpus.h"
 
 namespace shardtensor::test {
@@ -39,6 +40,7 @@ void run_and_report(int count, const std::function<void(World&)>& fn) {
     rank_body(job());
     job().agree([] {});
   } else {
+    internal::share_pool();  // So that threads take every way that processes do.
     run_ranks(count, rank_body);
   }
   CAPTURE(count, job().rank());

@@ -6,6 +6,13 @@
 #include "shardtensor/mesh/device_mesh.h"
 #include "tools/bench/race.h"
 
+// Hand-written loops get the widest vectors that the CPU has, as ours do.
+#ifdef __x86_64__
+#define SHARDTENSOR_ANY_VECTORS __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define SHARDTENSOR_ANY_VECTORS
+#endif
+
 namespace gloo {
 class Context;
 }  // namespace gloo

@@ -14,6 +14,14 @@ constexpr double kAlpha = 0.2;
 
 double initial(int64_t y, int64_t x) { return static_cast<double>((y * 31 + x * 7) % 101); }
 
+SHARDTENSOR_ANY_VECTORS void update_row(double* __restrict out, const double* __restrict in,
+                                        int64_t pitch, int64_t count) {
+#pragma omp simd
+  for (int64_t x = 0; x < count; ++x) {
+    out[x] = in[x] + kAlpha * (in[x - pitch] + in[x + pitch] + in[x - 1] + in[x + 1] - 4 * in[x]);
+  }
+}
+
 // The loop that an expert writes: slabs of rows, ghost cells in place, messages hidden behind the
 // interior, and vector code. Its arrays are on huge pages, like ours.
 class HandWritten {
@@ -59,14 +67,6 @@ class HandWritten {
   Tensor owned() const { return u_.slice({{1, 1}, {rows_, side_}}); }
 
  private:
-  static void update_row(double* __restrict out, const double* __restrict in, int64_t pitch,
-                         int64_t count) {
-#pragma omp simd
-    for (int64_t x = 0; x < count; ++x) {
-      out[x] = in[x] + kAlpha * (in[x - pitch] + in[x + pitch] + in[x - 1] + in[x + 1] - 4 * in[x]);
-    }
-  }
-
   int64_t side_;
   int64_t rows_;
   int64_t pitch_;

@@ -7,13 +7,6 @@
 #include "shardtensor/shardtensor.h"
 #include "tools/bench/cases.h"
 
-// The plain loops get the widest vectors that the CPU has, as ours do.
-#ifdef __x86_64__
-#define SHARDTENSOR_ANY_VECTORS __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define SHARDTENSOR_ANY_VECTORS
-#endif
-
 namespace shardtensor::tools {
 namespace {
 

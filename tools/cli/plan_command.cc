@@ -74,10 +74,11 @@ void plan(World& /*alone*/) {
   if (ranks_per_host < 1)
     fail_argument("plan: --ranks-per-host is %d; give 1 or more", ranks_per_host);
   const internal::MeshTopology topology(grid);
-  const PlanReport report(
-      {"plan --from", topology, shape, parse_placements("--from", absl::GetFlag(FLAGS_from))},
-      {"plan --to", topology, shape, parse_placements("--to", absl::GetFlag(FLAGS_to))}, dtype,
-      ranks_per_host);
+  const internal::Layout from("plan --from", topology, shape,
+                              parse_placements("--from", absl::GetFlag(FLAGS_from)));
+  const internal::Layout to("plan --to", topology, shape,
+                            parse_placements("--to", absl::GetFlag(FLAGS_to)));
+  const PlanReport report(from, to, dtype, ranks_per_host);
   std::cout << (absl::GetFlag(FLAGS_json) ? to_json(report) : to_text(report));
 }
 

@@ -33,9 +33,11 @@ Flags flags_of(const std::vector<const char*>& files) {
 
 void print_help(const char* usage, const Flags& flags) {
   absl::PrintF("%s\n\n", usage);
+  int width = 0;
+  for (const auto& [name, flag] : flags) width = std::max(width, static_cast<int>(name.size()));
   for (const auto& [name, flag] : flags) {
     const bool has_default = !flag->IsOfType<bool>() && !flag->DefaultValue().empty();
-    absl::PrintF("  %-12s %s%s\n", name, flag->Help(),
+    absl::PrintF("  %-*s  %s%s\n", width, name, flag->Help(),
                  has_default ? " (default " + flag->DefaultValue() + ")" : "");
   }
 }

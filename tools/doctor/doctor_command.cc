@@ -99,6 +99,7 @@ void measure_links(const World& world, ProcessGroup& group, const Site& site) {
 }
 
 std::string describe_same_host_path(const World& world, const DeviceMesh& mesh) {
+  if (world.size() == 1) return "not needed on 1 rank";
   const internal::Neighbourhood* host = mesh.state().everyone->channel().wire().host;
   const auto on_how_many = [&](bool holds) {
     const auto all =
@@ -108,8 +109,19 @@ std::string describe_same_host_path(const World& world, const DeviceMesh& mesh) 
   const auto on_path = on_how_many(host != nullptr);
   const auto with_heap = on_how_many(host != nullptr && host->heap() != nullptr);
   const auto with_reads = on_how_many(host != nullptr && host->can_read_processes());
-  return absl::StrFormat("%d of %d ranks; shared tensors on %d, cross-memory reads on %d", on_path,
-                         world.size(), with_heap, with_reads);
+  std::string text =
+      absl::StrFormat("%d of %d ranks; shared tensors on %d, cross-memory reads on %d", on_path,
+                      world.size(), with_heap, with_reads);
+  const auto hint = [&](bool applies, const char* words) {
+    if (applies) absl::StrAppendFormat(&text, "\n  %-15s %s", "", words);
+  };
+  hint(on_path < world.size(),
+       "it needs another rank on the host, memfd_create, /proc, and no SHARDTENSOR_SAME_HOST=0");
+  hint(with_heap < on_path, "shared tensors need no ulimit -v, and room under ulimit -f and -n");
+  hint(
+      with_reads < on_path,
+      "cross-memory reads need process_vm_readv, which seccomp or kernel.yama.ptrace_scope denies");
+  return text;
 }
 
 void examine(const World& world, Backend backend, const Site& site) {
