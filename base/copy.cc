@@ -1,5 +1,6 @@
 #include "shardtensor/base/copy.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -39,28 +40,6 @@ void with_item_type(int64_t bytes, Fn fn) {
   // NOLINTEND(bugprone-branch-clone)
 }
 
-void stream_rows(const Tile& tile, int64_t row_bytes) {
-  for (int64_t row = 0; row < tile.rows; ++row) {
-    auto* to = tile.to.at<std::byte>(row);
-    const auto* from = tile.from.at<std::byte>(row);
-    int64_t done = 0;
-#ifdef __SSE2__
-    done = -reinterpret_cast<intptr_t>(to) & (kCacheLine - 1);
-    std::memcpy(to, from, done);
-    for (; done + kCacheLine <= row_bytes; done += kCacheLine) {
-      for (int lane = 0; lane < 4; ++lane) {
-        _mm_stream_si128(reinterpret_cast<__m128i*>(to + done) + lane,
-                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done) + lane));
-      }
-    }
-#endif
-    std::memcpy(to + done, from + done, row_bytes - done);
-  }
-#ifdef __SSE2__
-  _mm_sfence();
-#endif
-}
-
 void copy_tile(const Tile& tile, int64_t item_bytes, Stores stores) {
   const int64_t row_bytes = tile.columns * item_bytes;
   const bool is_dense = tile.to.step == item_bytes && tile.from.step == item_bytes;
@@ -74,7 +53,9 @@ void copy_tile(const Tile& tile, int64_t item_bytes, Stores stores) {
       }
     });
   } else if (stores == Stores::kStreaming && row_bytes >= kShortestStreamedRow) {
-    stream_rows(tile, row_bytes);
+    for (int64_t row = 0; row < tile.rows; ++row)
+      stream_bytes(tile.to.at<std::byte>(row), tile.from.at<std::byte>(row), row_bytes);
+    finish_streaming();
   } else {
     for (int64_t row = 0; row < tile.rows; ++row) {
       std::memcpy(tile.to.at<std::byte>(row), tile.from.at<std::byte>(row), row_bytes);
@@ -83,6 +64,27 @@ void copy_tile(const Tile& tile, int64_t item_bytes, Stores stores) {
 }
 
 }  // namespace
+
+void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes) {
+  int64_t done = 0;
+#ifdef __SSE2__
+  done = std::min<int64_t>(-reinterpret_cast<intptr_t>(to) & (kCacheLine - 1), bytes);
+  if (done > 0) std::memcpy(to, from, done);
+  for (; done + kCacheLine <= bytes; done += kCacheLine) {
+    for (int lane = 0; lane < 4; ++lane) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + done) + lane,
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done) + lane));
+    }
+  }
+#endif
+  if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
+}
+
+void finish_streaming() {
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
+}
 
 void copy(const Region& to, const Region& from, Stores stores) {
   if (!to.device.is_cpu()) {

@@ -1,6 +1,8 @@
 #include <cmath>
+#include <numeric>
 #include <utility>
 
+#include "shardtensor/kernels/cpu/streamed_rows.h"
 #include "tests/support/allocations.h"
 #include "tests/support/functions.h"
 #include "tests/support/gpus.h"
@@ -98,6 +100,50 @@ TEST_CASE("misuse of map and stencil throws on every rank", "[ranks]") {
     EXPECT_ERROR(map<double>(zeros(ShardSpec(mesh, {2, 2}, {Partial()})), u, same), "Partial");
     EXPECT_EQ(sum(u).item<int>(), 0);
   });
+}
+
+TEST_CASE("rows written past the cache get every cell and no other, at any alignment") {
+  constexpr int64_t kPitch = 1003;
+  std::vector<int32_t> in(3 * kPitch);
+  std::iota(in.begin(), in.end(), 1);
+  const auto doubling = [](const internal::Rows& rows) {
+    for (int64_t i = 0; i < rows.length; ++i)
+      rows.operands[0].row<int32_t>(0)[i] = 2 * rows.operands[1].row<int32_t>(0)[i];
+  };
+  for (int64_t start = 0; start < 17; ++start) {
+    for (const int64_t length : {1, 255, 256, 257, 900}) {
+      std::vector<int32_t> out(in.size());
+      internal::Rows rows = {3, length, 1, nullptr, true, true, {}};
+      rows.operands[0] = {&out[start], kPitch, 1, 0};
+      rows.operands[1] = {&in[2 * kPitch], -kPitch, 1, 0};
+      internal::stream_rows_of(rows, 2, sizeof(int32_t), internal::KernelRef<>(doubling));
+      std::vector<int32_t> expected(in.size());
+      for (int64_t row = 0; row < 3; ++row) {
+        for (int64_t i = 0; i < length; ++i)
+          expected[row * kPitch + start + i] = 2 * in[(2 - row) * kPitch + i];
+      }
+      EXPECT_EQ(out, expected);
+    }
+  }
+}
+
+TEST_CASE("a stencil on a field larger than most caches gives a plain loop's values") {
+  constexpr int64_t kSide = 2101;
+  const auto value = [](int64_t y, int64_t x) {
+    return static_cast<double>((y + kSide) % kSide * kSide + (x + kSide) % kSide);
+  };
+  const ShardSpec spec(DeviceMesh(World::alone(), {1}), {kSide, kSide}, {Shard(0)});
+  const ShardTensor u = with_halo(
+      from_function<double>(spec, [&](const Shape& i) { return value(i[0], i[1]); }), kTorus);
+  const ShardTensor next = empty_like(u);
+  stencil<double>(next, u, [](At<double> at) { return at(-1, 0) + 3 * at(0, 1); });
+  const std::vector<double> cells = next.local().to_vector<double>();
+  int64_t wrong = 0;
+  for (int64_t y = 0; y < kSide; ++y) {
+    for (int64_t x = 0; x < kSide; ++x)
+      wrong += cells[y * kSide + x] == value(y - 1, x) + 3 * value(y, x + 1) ? 0 : 1;
+  }
+  CHECK(wrong == 0);
 }
 
 TEST_CASE("a steady time step allocates nothing", "[ranks]") {

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import statistics
 import sys
@@ -149,6 +150,7 @@ def run_rank(rank: int, store: str, report: dict[str, dict[str, float]]) -> None
             print(f"{name}\n  DDP {seconds * 1e3:.1f} ms{line}", flush=True)
     dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # The interpreter's own exit can wait for ever on one of Gloo's threads.
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "shardtensor/base/cuda/driver.h"
+#include "shardtensor/kernels/cpu/streamed_rows.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -68,6 +69,7 @@ void sweep(std::span<const Tensor* const> operands, const Box& box, KernelRef<> 
     outer.push_back(loops.extents[loop]);
   Shape index = Shape::filled(outer.size(), 0);
   const int64_t item = item_size(operands[0]->dtype());
+  const bool streams = device.is_cpu() && is_worth_streaming(operands, rows);
   do {
     for (size_t i = 0; i < operands.size(); ++i) {
       const Tensor& operand = *operands[i];
@@ -78,7 +80,13 @@ void sweep(std::span<const Tensor* const> operands, const Box& box, KernelRef<> 
       rows.operands[i] = {static_cast<std::byte*>(operand.raw_data()) + offset * item,
                           step(operand, 1), step(operand, 0), step(operand, 2)};
     }
-    device.is_cpu() ? kernel(rows) : cuda::driver().on_device(device, [&] { kernel(rows); });
+    if (streams) {
+      stream_rows_of(rows, operands.size(), item, kernel);
+    } else if (device.is_cpu()) {
+      kernel(rows);
+    } else {
+      cuda::driver().on_device(device, [&] { kernel(rows); });
+    }
   } while (advance(index, outer));
 }
 

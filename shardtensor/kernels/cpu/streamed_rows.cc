@@ -1,0 +1,59 @@
+#include "shardtensor/kernels/cpu/streamed_rows.h"
+
+#include <algorithm>
+#include <fstream>
+
+#include "shardtensor/base/copy.h"
+
+namespace shardtensor::internal {
+namespace {
+
+constexpr int64_t kLeastStreamedOutput = 8 << 20;
+// Small, so that reading the next piece overlaps the writes of this one.
+constexpr int64_t kStreamedPiece = 1024;
+
+// Of the cache that one core can use. The C library gives that of the whole socket.
+int64_t last_cache_bytes() {
+  int64_t kibibytes = 0;
+  std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kibibytes;
+  return kibibytes << 10;
+}
+
+}  // namespace
+
+bool is_worth_streaming(std::span<const Tensor* const> operands, const Rows& rows) {
+  static const int64_t kLeastBytes = std::max(kLeastStreamedOutput, last_cache_bytes());
+  const Tensor& out = *operands[0];
+  const int64_t item = item_size(out.dtype());
+  return rows.is_dense && rows.length * item >= kStreamedPiece &&
+         out.numel() * item >= kLeastBytes &&
+         std::ranges::count(operands, out.raw_data(), &Tensor::raw_data) == 1;
+}
+
+void stream_rows_of(const Rows& rows, size_t operands, int64_t item_bytes, KernelRef<> kernel) {
+  alignas(64) std::array<std::byte, kStreamedPiece> buffer;
+  const auto start_of = [&](size_t operand, int64_t row) {
+    return rows.operands[operand].row<std::byte>(row * item_bytes);
+  };
+  const int64_t row_bytes = rows.length * item_bytes;
+  Rows piece = rows;
+  piece.count = 1;
+  piece.operands[0].data = buffer.data();
+  for (int64_t row = 0; row < rows.count; ++row) {
+    for (int64_t done = 0; done < row_bytes;) {
+      std::byte* const to = start_of(0, row) + done;
+      // Pieces end where cache lines do.
+      const int64_t skew = reinterpret_cast<intptr_t>(to) % 64 / item_bytes * item_bytes;
+      const int64_t bytes = std::min(kStreamedPiece - skew, row_bytes - done);
+      piece.length = bytes / item_bytes;
+      for (size_t input = 1; input < operands; ++input)
+        piece.operands[input].data = start_of(input, row) + done;
+      kernel(piece);
+      stream_bytes(to, buffer.data(), bytes);
+      done += bytes;
+    }
+  }
+  finish_streaming();
+}
+
+}  // namespace shardtensor::internal
