@@ -29,7 +29,7 @@ DISAGREEMENTS = {
     "placements": ["the placements in redistribute"],
     "nothing-to-move": ["the operation", "redistribute"],
     "cuts": ["the cuts in full_tensor"],
-    "halo": ["the halo in with_halo", "with halo widths {"],
+    "halo": ["the halo in with_halo"],
     "skipped-call": ["the operation", "max", "sum"],
     "skipped-move": ["the operation", "redistribute"],
     # Ranks that only send run ahead, so which pair of calls meets first varies.
@@ -107,6 +107,8 @@ class FaultTest(ProgramTest):
     def check_disagreement(self, fault, errors):
         first, second = errors
         self.check_error(first, [MISMATCH], DISAGREEMENTS[fault])
+        if fault == "halo":
+            self.assertIn("with halo widths {", first[1])
         if fault == "src":  # Every rank saw it before anything moved.
             self.assertEqual(second[0], -1)
         else:
