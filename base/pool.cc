@@ -136,7 +136,10 @@ class Pool {
 
   const SharedHeap* share() {
     const std::lock_guard lock(mutex_);
-    if (heap_ == nullptr && (heap_ = SharedHeap::make()) != nullptr) trim(0);
+    if (heap_ == nullptr) {
+      heap_ = SharedHeap::make();
+      if (heap_ != nullptr) trim(0);
+    }
     return is_forked_ ? nullptr : heap_.get();
   }
 
