@@ -22,11 +22,13 @@ int64_t last_cache_bytes() {
 }  // namespace
 
 bool is_worth_streaming(std::span<const Tensor* const> operands, const Rows& rows) {
-  static const int64_t kLeastBytes = std::max(kLeastStreamedOutput, last_cache_bytes());
   const Tensor& out = *operands[0];
   const int64_t item = item_size(out.dtype());
-  return rows.is_dense && rows.length * item >= kStreamedPiece &&
-         out.numel() * item >= kLeastBytes &&
+  const int64_t bytes = out.numel() * item;
+  if (!rows.is_dense || rows.length * item < kStreamedPiece || bytes < kLeastStreamedOutput)
+    return false;
+  static const int64_t kCacheBytes = last_cache_bytes();
+  return bytes >= kCacheBytes &&
          std::ranges::count(operands, out.raw_data(), &Tensor::raw_data) == 1;
 }
 
