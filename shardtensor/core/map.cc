@@ -10,7 +10,7 @@ void run_map(DType dtype, const ShardTensor& out, std::span<const ShardTensor* c
              const Kernels& kernels) {
   check_operands("map", dtype, out, inputs);
   const TracedCall call(out.mesh().world(), "map", out);
-  const KernelRef<const Reach*> kernel = kernel_for("map", kernels, out);
+  const RowKernel kernel = kernel_for("map", kernels, out);
   const Tensor& target = out.local();
   Inputs aligned;
   for (const ShardTensor* input : inputs) {
@@ -22,9 +22,10 @@ void run_map(DType dtype, const ShardTensor& out, std::span<const ShardTensor* c
       aligned.back() = move_to("map", aligned.back(), aligned.back().spec());
     }
   }
-  const auto on_rows = [&](const Rows& rows) { kernel(rows, nullptr); };
+  Neighbors none;
+  const auto on_rows = [&](const Rows& rows) { kernel(rows, none); };
   out.state("map").storage().note_write();
-  sweep(locals_of(out, aligned), whole(target.shape()), KernelRef<>(on_rows));
+  sweep(locals_of(out, aligned), whole(target.shape()), /*may_stream=*/true, KernelRef<>(on_rows));
 }
 
 }  // namespace shardtensor::internal

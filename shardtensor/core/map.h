@@ -17,11 +17,9 @@ void run_map(DType dtype, const ShardTensor& out, std::span<const ShardTensor* c
 
 template <typename T>
 struct ReadValue {
-  static constexpr bool kReadsNeighbours = false;
+  static constexpr bool kReadsNeighbors = false;
 
-  SHARDTENSOR_FN static T at(const T* cell, const Reach* /*reach*/, bool /*is_row_major*/) {
-    return *cell;
-  }
+  SHARDTENSOR_FN static T at(const NeighborReader<T>& reader) { return *reader.cell; }
 };
 
 /// Splits `fields..., fn` and calls `body(pointers to the fields, fn)`.
@@ -50,8 +48,8 @@ template <typename T, typename... Args>
 void map(const ShardTensor& out, Args&&... inputs_then_fn) {
   internal::with_fields_and_function(
       [&](const auto& inputs, auto& fn) {
-        internal::with_kernels<T, internal::ReadValue<T>, sizeof...(Args) - 1>(
-            fn, [&](const internal::Kernels& kernels) {
+        internal::with_kernels<T, internal::ReadValue<T>>(
+            fn, std::make_index_sequence<sizeof...(Args) - 1>(), [&](const internal::Kernels& kernels) {
               internal::run_map(dtype_of<T>(), out, inputs, kernels);
             });
       },

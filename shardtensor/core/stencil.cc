@@ -1,15 +1,14 @@
 #include "shardtensor/core/stencil.h"
-#include "shardtensor/core/operator_call.h"
-
-#include <absl/strings/str_join.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "shardtensor/base/fail.h"
+#include "shardtensor/core/checked_sweep.h"
 #include "shardtensor/core/halo_round.h"
 #include "shardtensor/core/move.h"
 #include "shardtensor/core/operands.h"
+#include "shardtensor/core/operator_call.h"
+#include "shardtensor/core/stray_reads.h"
 #include "shardtensor/mesh/mesh_call.h"
 
 namespace shardtensor::internal {
@@ -39,10 +38,9 @@ void check_fields(const ShardTensor& out, std::span<const ShardTensor* const> in
     target.mesh().reject(error);
   }
   if (!has_halo) {
-    fail_argument(
-        "stencil: none of its %d inputs has ghost cells; make the field with with_halo, "
-        "or use map",
-        inputs.size());
+    fail_argument("stencil: %s has no ghost cells%s; %s. For offset 0 alone, use map",
+                  inputs.empty() ? "a call without inputs" : "input 0",
+                  inputs.size() > 1 ? ", and nor has any other" : "", kHowToKeepGhosts);
   }
 }
 
@@ -71,45 +69,14 @@ ShardTensor aligned_with(const ShardTensor& out, const ShardTensor& input) {
                  halo != nullptr ? make_halo(out.spec(), halo->options) : nullptr);
 }
 
-Reach reach_of(const TensorState& field) {
-  Reach reach = {{}, field.local.ndim(), field.halo != nullptr ? &field.halo->options : nullptr};
-  std::ranges::copy_backward(field.local.strides(), std::end(reach.strides));
-  return reach;
-}
-
 }  // namespace
-
-void check_offsets(const Reach& reach, std::span<const int64_t> offsets) {
-  if (std::ssize(offsets) != reach.ndim) {
-    fail_argument("stencil: at(%s) has %d offsets, but the field has %d dimensions; pass one each",
-                  absl::StrJoin(offsets, ", "), offsets.size(), reach.ndim);
-  }
-  int moves = 0;
-  for (int dim = 0; dim < reach.ndim; ++dim) {
-    const Sides<int64_t> sides = reach.halo != nullptr ? reach.halo->width[dim] : 0;
-    const int64_t width = offsets[dim] < 0 ? sides.before : sides.after;
-    if (std::abs(offsets[dim]) > width) {
-      fail_argument(
-          "stencil: at(%s) exceeds ghost width %d on dimension %d; create the field with "
-          "a ghost width of at least %d",
-          absl::StrJoin(offsets, ", "), width, dim, std::abs(offsets[dim]));
-    }
-    moves += offsets[dim] != 0 ? 1 : 0;
-  }
-  if (moves > 1 && reach.halo != nullptr && !reach.halo->corners) {
-    fail_argument(
-        "stencil: at(%s) reads a corner, which this halo leaves out; create the field "
-        "with .corners = true",
-        absl::StrJoin(offsets, ", "));
-  }
-}
 
 void run_stencil(DType dtype, const ShardTensor& out, std::span<const ShardTensor* const> inputs,
                  const Kernels& kernels) {
   const MeshCall call(out.state(kStencil).mesh(), kStencil, out);
   check_operands(kStencil, dtype, out, inputs);
   check_fields(out, inputs);
-  const KernelRef<const Reach*> kernel = kernel_for(kStencil, kernels, out);
+  const RowKernel kernel = kernel_for(kStencil, kernels, out);
   Inputs aligned;
   for (const ShardTensor* input : inputs) aligned.push_back(aligned_with(out, *input));
   out.state(kStencil).storage().note_write();
@@ -117,20 +84,17 @@ void run_stencil(DType dtype, const ShardTensor& out, std::span<const ShardTenso
 
   const Box all = whole(out.local().shape());
   Box interior = all;
-  absl::InlinedVector<Reach, 8> reaches;
   absl::InlinedVector<const TensorState*, 8> fields;
   for (const ShardTensor& input : aligned) {
     const TensorState& field = input.state(kStencil);
-    reaches.push_back(reach_of(field));
     if (field.halo == nullptr || std::ranges::count(fields, &field) != 0) continue;
     fields.push_back(&field);
     const HaloPlan& plan = field.halo->plan;
     interior = intersect(interior, relative_to(plan.independent, plan.owned.offset));
   }
 
-  const Locals locals = locals_of(out, aligned);
-  const auto on_rows = [&](const Rows& rows) { kernel(rows, reaches.data()); };
-  const auto compute = [&](const Box& box) { sweep(locals, box, KernelRef<>(on_rows)); };
+  CheckedSweep checked(out, aligned, kernel);
+  const auto compute = [&](const Box& box) { checked.compute(box); };
   const MeshState& mesh = fields[0]->mesh();
   const ProcessGroup::Ticket ticket = start_filling_ghosts(kStencil, fields);
   try {

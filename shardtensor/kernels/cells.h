@@ -4,27 +4,16 @@
 // is in <shardtensor/cuda.h>.
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <type_traits>
 #include <utility>
 
-#include "shardtensor/kernels/cpu/sweep.h"
+#include "shardtensor/kernels/row_loops.h"
 
-namespace shardtensor {
-
-struct HaloOptions;
-
-namespace internal {
-
-/// How to get from a cell of one input to its neighbours.
-struct Reach {
-  /// Right-aligned, so that where an offset's stride stands is known at compile time.
-  int64_t strides[kMaxDims];
-  int ndim;
-  const HaloOptions* halo;  ///< Null if the input has none.
-};
+namespace shardtensor::internal {
 
 /// The threads along a row, across rows and across planes. Those of the last two may take several.
 struct Geometry {
@@ -45,7 +34,7 @@ struct Geometry {
   unsigned grid_z;
 };
 
-/// What each thread does. `Read::at(cell, reach, is_row_major)` makes an argument of `fn`.
+/// What each thread does. `Read::at(reader)` makes an argument of `fn`.
 template <typename T, typename Read, typename Fn, size_t... kInputs>
 struct Cells {
   SHARDTENSOR_FN void operator()(int64_t x, int64_t first_y, int64_t first_z, int64_t threads_y,
@@ -53,8 +42,12 @@ struct Cells {
     if (x >= length) return;
     for (int64_t z = first_z; z < planes; z += threads_z) {
       for (int64_t y = first_y; y < count; y += threads_y) {
-        *cell(0, x, y, z) =
-            static_cast<T>(fn(Read::at(cell(kInputs + 1, x, y, z), &reaches[kInputs], false)...));
+        StrayRead stray;
+        *cell(0, x, y, z) = static_cast<T>(fn(Read::at(reader(kInputs, x, y, z, stray))...));
+        if (stray.reads == 0) continue;
+        *report = stray.input + 1;
+        // Other ranks may get this cell before they hear of the error.
+        if constexpr (std::is_floating_point_v<T>) *cell(0, x, y, z) = static_cast<T>(NAN);
       }
     }
   }
@@ -65,12 +58,19 @@ struct Cells {
            x * operand.step;
   }
 
+  SHARDTENSOR_FN NeighborReader<T> reader(size_t input, int64_t x, int64_t y, int64_t z,
+                                          StrayRead& stray) const {
+    const Reach& reach = reaches[Read::kReadsNeighbors ? input : 0];
+    return {cell(input + 1, x, y, z), &reach, reach.strides[kMaxDims - 1], nullptr, &stray};
+  }
+
   Fn fn;
   int64_t length;
   int64_t count;
   int64_t planes;
   Rows::Operand operands[sizeof...(kInputs) + 1];
-  Reach reaches[sizeof...(kInputs) + 1];
+  Reach reaches[Read::kReadsNeighbors && sizeof...(kInputs) != 0 ? sizeof...(kInputs) : 1];
+  volatile int* report;
 };
 
 /// Specialised, with `launch(geometry, cells, stream)`, for the functions that a GPU can run.
@@ -78,43 +78,38 @@ template <typename Fn, typename = void>
 struct GpuLauncher : std::false_type {};
 
 template <typename T, typename Read, typename Fn, size_t... kInputs>
-void launch_cells(const Rows& rows, const Reach* reaches, const Fn& fn,
-                  std::index_sequence<kInputs...> /*inputs*/) {
-  const Cells<T, Read, Fn, kInputs...> cells = {
-      fn,
-      rows.length,
-      rows.count,
-      rows.planes,
-      {rows.operands[0], rows.operands[kInputs + 1]...},
-      {(reaches != nullptr ? reaches[kInputs] : Reach())...}};
+void launch_cells(const Rows& rows, const Neighbors& neighbors, const Fn& fn) {
+  Cells<T, Read, Fn, kInputs...> cells = {
+      fn, rows.length, rows.count, rows.planes, {rows.operands[0], rows.operands[kInputs + 1]...},
+      {}, neighbors.gpu_report};
+  if constexpr (Read::kReadsNeighbors)
+    std::copy_n(neighbors.reaches, sizeof...(kInputs), cells.reaches);
   GpuLauncher<Fn>::launch(Geometry(rows), cells, rows.stream);
 }
 
-/// The loops around one function. `reaches` is null for `map`.
+using RowKernel = KernelRef<Neighbors&>;
+
+/// The loops around one function.
 struct Kernels {
-  KernelRef<const Reach*> on_cpu;
-  std::optional<KernelRef<const Reach*>> on_gpu = {};
+  RowKernel on_cpu;
+  std::optional<RowKernel> on_gpu = {};
 };
 
 /// Calls `run` with the loops that set each cell to `fn` of what `Read` makes of the inputs' cells.
-template <typename T, typename Read, size_t kInputCount, typename Fn, typename Run>
-void with_kernels(Fn& fn, Run run) {
-  const auto on_cpu = [&fn](const Rows& rows, const Reach* reaches) {
-    fill_rows<T, kInputCount, Read::kReadsNeighbours>(
-        rows, fn, [reaches](size_t input, const T* cell, bool is_row_major) {
-          return Read::at(cell, Read::kReadsNeighbours ? reaches + input : nullptr, is_row_major);
-        });
+template <typename T, typename Read, typename Fn, typename Run, size_t... kInputs>
+void with_kernels(Fn& fn, std::index_sequence<kInputs...> /*inputs*/, Run run) {
+  const auto on_cpu = [&fn](const Rows& rows, Neighbors& neighbors) {
+    RowLoops<T, Read, Fn, kInputs...>::run(rows, fn, neighbors);
   };
   using Plain = std::remove_cvref_t<Fn>;
   if constexpr (GpuLauncher<Plain>::value) {
-    const auto on_gpu = [&fn](const Rows& rows, const Reach* reaches) {
-      launch_cells<T, Read, Plain>(rows, reaches, fn, std::make_index_sequence<kInputCount>());
+    const auto on_gpu = [&fn](const Rows& rows, Neighbors& neighbors) {
+      launch_cells<T, Read, Plain, kInputs...>(rows, neighbors, fn);
     };
-    run(Kernels{KernelRef<const Reach*>(on_cpu), KernelRef<const Reach*>(on_gpu)});
+    run(Kernels{RowKernel(on_cpu), RowKernel(on_gpu)});
   } else {
-    run(Kernels{KernelRef<const Reach*>(on_cpu)});
+    run(Kernels{RowKernel(on_cpu)});
   }
 }
 
-}  // namespace internal
-}  // namespace shardtensor
+}  // namespace shardtensor::internal

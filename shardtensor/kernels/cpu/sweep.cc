@@ -43,7 +43,7 @@ Loops order_loops(std::span<const Tensor* const> operands, const Shape& shape) {
 
 }  // namespace
 
-void sweep(std::span<const Tensor* const> operands, const Box& box, KernelRef<> kernel) {
+void sweep(std::span<const Tensor* const> operands, const Box& box, bool may_stream, KernelRef<> kernel) {
   if (box.empty()) return;
   const Loops loops = order_loops(operands, box.shape);
   const auto extent = [&](int loop) { return loop < loops.dims.size() ? loops.extents[loop] : 1; };
@@ -69,7 +69,7 @@ void sweep(std::span<const Tensor* const> operands, const Box& box, KernelRef<> 
     outer.push_back(loops.extents[loop]);
   Shape index = Shape::filled(outer.size(), 0);
   const int64_t item = item_size(operands[0]->dtype());
-  const bool streams = device.is_cpu() && is_worth_streaming(operands, rows);
+  const bool streams = may_stream && device.is_cpu() && is_worth_streaming(operands, rows);
   do {
     for (size_t i = 0; i < operands.size(); ++i) {
       const Tensor& operand = *operands[i];

@@ -1,0 +1,148 @@
+#pragma once
+
+// How a stencil reads its neighbours. A *stray* read is one beyond the halo, or into a corner that
+// the halo leaves out.
+//
+// Testing every read would keep the loops from being vectorised. So the user's function is compiled
+// three times. A *probe* tries to prove that no cell can make a stray read. If it does, the
+// *unchecked* loops run. Otherwise the *checked* loop runs, which tests each read before making it.
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "shardtensor/base/host_device.h"
+#include "shardtensor/base/shape.h"
+
+namespace shardtensor::internal {
+
+/// Which neighbours one input has, and how to get to them from a cell. The last dimension is in the
+/// last slot of each array, so that an offset's slot is known at compile time.
+struct Reach {
+  int64_t strides[kMaxDims];
+  uint64_t before[kMaxDims];  ///< The ghost width before the owned cells.
+  uint64_t span[kMaxDims];    ///< The sum of the ghost widths on both sides.
+  int ndim;
+  int input;  ///< The input's position among those of the stencil.
+  bool has_corners;
+};
+
+/// The first stray read that the checked loop has met.
+struct StrayRead {
+  /// A function that has made this many for one cell is in a loop that only a real value would end.
+  static constexpr int kMostReads = 1 << 16;
+
+  int reads = 0;
+  int input;
+  int offset_count;
+  int64_t offsets[kMaxDims];
+};
+
+/// Throws through the user's function, to the library.
+[[noreturn]] void leave_stencil_function();
+
+/// Upper bounds on the reads that a function makes of one input.
+struct OffsetBounds {
+  /// No bounds are kept for a field with more dimensions.
+  static constexpr int kDims = 5;
+
+  /// How far the reads go towards lower and higher indices, by dimension.
+  int64_t before[kDims] = {};
+  int64_t after[kDims] = {};
+  /// How many offsets a read has, and by how many those fall short of `kDims`.
+  int64_t offsets = 0;
+  int64_t spare_dims = 0;
+  /// How many offsets of a read are not 0. A corner has 2 or more.
+  int64_t moves = 0;
+};
+
+/// Returns `cell`, and tells the library that the probe has needed a value. Since it is declared to
+/// have no effect, the compiler drops the calls whose values cannot influence any offset. If none
+/// is left, then every cell is read at the offsets of the one that was probed.
+__attribute__((const)) const void* probed_cell(const void* cell) noexcept;
+
+/// One input, seen from one cell. It reads unchecked unless `probe` or `stray` is set. Once a loop
+/// is inlined around it, the compiler knows which, and keeps only that form.
+template <typename T>
+struct NeighborReader {
+  const T* cell;
+  const Reach* reach;
+  int64_t last_stride;  ///< This is a constant 1 in a row-major loop.
+  OffsetBounds* probe = nullptr;
+  StrayRead* stray = nullptr;
+
+  template <typename... Offsets>
+  SHARDTENSOR_FN SHARDTENSOR_INLINE T read(Offsets... offsets) const {
+#if defined(__clang__) && !defined(__CUDACC__)
+    // Clang inlines the user's helpers only if they look small. This way it counts one call per read.
+    if (!__builtin_constant_p(probe == nullptr)) return NeighborReader(*this).read_by_call(offsets...);
+#endif
+    return read_inline(std::index_sequence_for<Offsets...>(), offsets...);
+  }
+
+ private:
+  template <typename... Offsets>
+  __attribute__((noinline)) T read_by_call(Offsets... offsets) const {
+    return read_inline(std::index_sequence_for<Offsets...>(), offsets...);
+  }
+
+  template <size_t... kDims, typename... Offsets>
+  SHARDTENSOR_FN SHARDTENSOR_INLINE T read_inline(std::index_sequence<kDims...> /*dims*/,
+                                           Offsets... offsets) const {
+    constexpr int kCount = sizeof...(kDims);
+    [[maybe_unused]] constexpr size_t kFirst = kMaxDims - kCount;
+    const int moves = (0 + ... + (offsets != 0 ? 1 : 0));
+    if (stray != nullptr) {
+      const bool is_covered =
+          reach->ndim == kCount && (moves <= 1 || reach->has_corners) &&
+          (true && ... && covers(kFirst + kDims, offsets));
+      if (__builtin_expect(!is_covered, 0)) return read_stray(offsets...);
+    }
+    const T* const neighbor =
+        cell + (int64_t{0} + ... +
+                (offsets * (kDims + 1 == kCount ? last_stride : reach->strides[kFirst + kDims])));
+#ifndef __CUDA_ARCH__
+    if (probe != nullptr) {
+      if constexpr (kCount <= OffsetBounds::kDims) {
+        (raise(probe->before[kDims], -offsets), ...);
+        (raise(probe->after[kDims], offsets), ...);
+      }
+      raise(probe->spare_dims, OffsetBounds::kDims - kCount);
+      raise(probe->offsets, kCount);
+      raise(probe->moves, moves);
+      return *static_cast<const T*>(probed_cell(neighbor));
+    }
+#endif
+    return *neighbor;
+  }
+
+  SHARDTENSOR_INLINE static void raise(int64_t& bound, int64_t value) {
+    bound = value > bound ? value : bound;
+  }
+
+  SHARDTENSOR_FN SHARDTENSOR_INLINE bool covers(size_t slot, int64_t offset) const {
+    return (__builtin_constant_p(offset) && offset == 0) ||
+           static_cast<uint64_t>(offset) + reach->before[slot] <= reach->span[slot];
+  }
+
+  // Throwing here would end the process if the user's function is noexcept. So the function goes on
+  // with the cell's own value, and its result is dropped.
+  template <typename... Offsets>
+  SHARDTENSOR_FN SHARDTENSOR_INLINE T read_stray(Offsets... offsets) const {
+    if (stray->reads++ == 0) {
+      stray->input = reach->input;
+      stray->offset_count = 0;
+      ((stray->offsets[stray->offset_count++] = offsets), ...);
+    }
+    if (stray->reads == StrayRead::kMostReads) {
+#ifdef __CUDA_ARCH__
+      __trap();
+#else
+      leave_stencil_function();
+#endif
+    }
+    return *cell;
+  }
+};
+
+}  // namespace shardtensor::internal
