@@ -4,6 +4,7 @@
 
 #include "shardtensor/autograd/engine.h"
 #include "shardtensor/autograd/surroundings.h"
+#include "shardtensor/base/checksum.h"
 #include "shardtensor/base/fail.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/tensor_state.h"
@@ -13,6 +14,10 @@ namespace internal {
 namespace {
 
 constexpr const char* kCheckpoint = "checkpoint";
+constexpr const char* kNotRepeated =
+    "backward: a checkpoint's function did not do the same when it ran again; make it depend on "
+    "its "
+    "inputs and on constants only, and capture variables such as the time by value";
 
 // The first run records the graph, with its saved tensors left blank. The second fills those in,
 // and its own graph is dropped.
@@ -31,6 +36,7 @@ class Recomputation final : public Tape, public std::enable_shared_from_this<Rec
   ShardTensor run_first(const std::vector<ShardTensor>& inputs) {
     ShardTensor result = run(inputs);
     outer_ = nullptr;
+    if (!blanks_.empty()) result_checksum_ = checksum_on_cpu(result);
     return result;
   }
 
@@ -40,21 +46,26 @@ class Recomputation final : public Tape, public std::enable_shared_from_this<Rec
     const Storage& storage = operand.state(kCheckpoint).storage();
     if (!is_second_) {
       Seen& seen = seen_[&storage];
-      if (seen.storage.expired()) seen = {storage.weak_from_this(), storage.version()};
+      if (!seen.storage.expired()) return;
+      seen = {storage.weak_from_this(), storage.version(), operand.local().region()};
+      if (storage.is_exposed() && storage.device().is_cpu() &&
+          &operand.local().storage() == &storage)
+        seen.checksum = checksum(kCheckpoint, seen.cells);
     } else if (const auto found = seen_.find(&storage);
-               found != seen_.end() && !found->second.storage.expired() &&
-               found->second.version != storage.version()) {
-      fail_argument(
-          "backward: a checkpoint's function uses %s, which has been overwritten since; write to a "
-          "clone() of it instead",
-          to_string(operand));
+               found != seen_.end() && found->second.has_changed()) {
+      // A write to a local part may have been this rank's alone.
+      operand.mesh().state().reject({ErrorCode::kInvalidArgument,
+                                     absl::StrFormat("backward: a checkpoint's function uses %s, "
+                                                     "which has been overwritten since; write to a "
+                                                     "clone() of it instead",
+                                                     to_string(operand))});
     }
   }
 
   std::shared_ptr<Saved> save(const ShardTensor& tensor) override {
     auto saved = std::make_shared<Saved>();
     if (!is_second_) {
-      saved->recompute = [self = shared_from_this()] { self->run_second(); };
+      saved->keep_later([self = shared_from_this()] { self->run_second(); });
       blanks_.push_back({saved, tensor.spec(), tensor.dtype()});
       return saved;
     }
@@ -62,7 +73,7 @@ class Recomputation final : public Tape, public std::enable_shared_from_this<Rec
         blanks_[filled_].dtype != tensor.dtype())
       fail_to_repeat();
     saved->keep(tensor);
-    if (const std::shared_ptr<Saved> blank = blanks_[filled_++].saved.lock()) *blank = *saved;
+    if (const std::shared_ptr<Saved> blank = blanks_[filled_++].saved.lock()) blank->keep(tensor);
     return saved;
   }
 
@@ -90,14 +101,26 @@ class Recomputation final : public Tape, public std::enable_shared_from_this<Rec
     DType dtype;
   };
   struct Seen {
+    bool has_changed() const {
+      const std::shared_ptr<const Storage> held = storage.lock();
+      return held != nullptr && (held->version() != version ||
+                                 (checksum && internal::checksum(kCheckpoint, cells) != *checksum));
+    }
+
     std::weak_ptr<const Storage> storage;
     uint64_t version = 0;
+    Region cells = {};
+    // It is set if the program has a pointer to the cells, through which it may write.
+    std::optional<uint64_t> checksum = {};
   };
 
-  [[noreturn]] static void fail_to_repeat() {
-    fail_argument(
-        "backward: a checkpoint's function did not do the same when it ran again; make it depend "
-        "on its inputs and on constants only");
+  [[noreturn]] static void fail_to_repeat() { fail_argument("%s", kNotRepeated); }
+
+  // On a GPU, a checksum would make the host wait.
+  static uint64_t checksum_on_cpu(const ShardTensor& result) {
+    return result.defined() && result.device().is_cpu()
+               ? checksum(kCheckpoint, result.local().region())
+               : 0;
   }
 
   ShardTensor run(const std::vector<ShardTensor>& inputs) {
@@ -115,8 +138,17 @@ class Recomputation final : public Tape, public std::enable_shared_from_this<Rec
           input.saved->get(kCheckpoint).detach().set_requires_grad(input.needs_gradient));
     is_second_ = true;
     filled_ = drawn_ = 0;
-    run_within(surroundings_, [&] { run(inputs); });
+    ShardTensor result;
+    run_within(surroundings_, [&] { result = run(inputs); });
     if (filled_ != blanks_.size()) fail_to_repeat();
+    if (checksum_on_cpu(result) == result_checksum_) return;
+    // The gradient must not use what this run has saved, even in a later backward.
+    for (const Blank& blank : blanks_) {
+      if (const std::shared_ptr<Saved> saved = blank.saved.lock())
+        saved->keep_later(fail_to_repeat);
+    }
+    // The values may differ on this rank alone.
+    result.mesh().state().reject({ErrorCode::kInvalidArgument, kNotRepeated});
   }
 
   TensorFunction fn_;
@@ -126,6 +158,7 @@ class Recomputation final : public Tape, public std::enable_shared_from_this<Rec
   std::vector<Blank> blanks_;
   std::vector<RandomState> draws_;
   std::map<const Storage*, Seen> seen_;
+  uint64_t result_checksum_ = 0;
   bool is_second_ = false;
   size_t filled_ = 0;
   size_t drawn_ = 0;

@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "shardtensor/autograd/engine.h"
+#include "shardtensor/base/setting.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/draft.h"
 #include "shardtensor/core/halo.h"
+#include "shardtensor/core/local_scope.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/arguments.h"
 
@@ -90,6 +92,7 @@ ShardTensor local_map(const TensorFunction& fn, const Operands& inputs,
   Origin inner;
   const ShardTensor result = from_part(spec, dtype, [&] {
     ShardTensor returned;
+    const Setting is_inside(is_in_local_map(), true);
     run_programs_code(spec.mesh(), [&] { returned = fn(parts); });
     if (!returned.defined() || returned.mesh() != parts[0].mesh() ||
         returned.shape() != spec.local_box().shape || returned.dtype() != dtype) {

@@ -139,7 +139,7 @@ void write(const ShardTensor& target, const ShardTensor& value) {
   }
   const TensorState& state = target.state(operation());
   const Tensor part = local_for(value, settled(state.spec));
-  state.storage().note_write();
+  state.storage().begin_write(operation());
   if (!state.mesh().coordinate) return;
   holds_value(state) ? write_part(state, part) : fill_with_identity(state.local, state.spec);
 }
@@ -147,7 +147,7 @@ void write(const ShardTensor& target, const ShardTensor& value) {
 void write(const ShardTensor& target, Placed value) {
   const TensorState& state = target.state(operation());
   permit_move(operation(), value.layout, state.layout());
-  state.storage().note_write();
+  state.storage().begin_write(operation());
   if (!state.mesh().coordinate || target.shape().numel() == 0) return;
   if (lies_within(value.layout, state.layout())) {
     const Shape origin = value.layout.box_at(*state.mesh().coordinate).offset;

@@ -99,8 +99,9 @@ bool CheckedSweep::is_proved_safe(const Rows& rows) const {
   probe_needed_value = false;
   kernel_(first_cell, neighbors);
   const bool is_same_for_all_cells = neighbors.is_pure && !probe_needed_value;
-  return std::ranges::equal(reaches_, probed, covers, {},
-                            is_same_for_all_cells ? &ProbedOffsets::seen : &ProbedOffsets::possible);
+  return std::ranges::equal(
+      reaches_, probed, covers, {},
+      is_same_for_all_cells ? &ProbedOffsets::seen : &ProbedOffsets::possible);
 }
 
 }  // namespace shardtensor::internal

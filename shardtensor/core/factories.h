@@ -38,7 +38,7 @@ ShardTensor from_function(const ShardSpec& spec, Fn&& fn) {
   if (box.empty() || internal::fill_if_identity(tensor)) return tensor;
   const bool is_on_cpu = tensor.device().is_cpu();
   const Tensor values = is_on_cpu ? tensor.local() : Tensor::empty(box.shape, dtype_of<T>());
-  T* element = values.data<T>();
+  T* element = values.elements<T>();
   Shape index = box.offset;
   int dim = 0;
   do {

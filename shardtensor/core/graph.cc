@@ -42,24 +42,6 @@ std::shared_ptr<Saved> save(const ShardTensor& tensor) {
 
 }  // namespace
 
-void Saved::keep(const ShardTensor& tensor) {
-  value = detached(tensor);
-  version = value.state(kBackwardCall).storage().version();
-}
-
-const ShardTensor& Saved::get(const char* name) {
-  // A copy, since running it resets it.
-  if (const std::function<void()> run = recompute) run();
-  if (const TensorState& state = value.state(kBackwardCall); state.storage().version() != version) {
-    // A write to a local part may have been this rank's alone.
-    state.mesh().reject({ErrorCode::kInvalidArgument,
-                         absl::StrFormat("backward: the gradient of %s needs %s, which has been "
-                                         "overwritten since; write to a clone() of it instead",
-                                         name, to_string(value))});
-  }
-  return value;
-}
-
 bool Backward::wants(int input) const { return node.inputs[input].node != nullptr; }
 
 const ShardSpec& Backward::spec_of(int input) const {
@@ -165,6 +147,7 @@ ShardTensor detached(const ShardTensor& tensor) {
   state.origin = {};
   state.view_of = nullptr;
   state.is_view_under_no_grad = false;
+  state.ungrouped_events = nullptr;
   return ShardTensor(std::make_shared<TensorState>(std::move(state)));
 }
 

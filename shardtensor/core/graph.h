@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "shardtensor/base/random_state.h"
+#include "shardtensor/core/saved.h"
 #include "shardtensor/core/shard_tensor.h"
 
 namespace shardtensor::internal {
@@ -18,18 +19,6 @@ struct Node;
 struct Origin {
   std::shared_ptr<Node> node;
   int output = 0;
-};
-
-/// A tensor that a gradient will need.
-struct Saved {
-  /// Shares the storage only. Undefined until `recompute` has run, if that is set.
-  ShardTensor value;
-  uint64_t version = 0;
-  std::function<void()> recompute = {};
-
-  void keep(const ShardTensor& tensor);
-  /// Throws in the name of `name` if it has been overwritten.
-  const ShardTensor& get(const char* name);
 };
 
 /// What a node's gradient is computed from.

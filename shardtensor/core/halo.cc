@@ -3,6 +3,7 @@
 #include <absl/container/inlined_vector.h>
 
 #include <algorithm>
+#include <set>
 #include <span>
 #include <utility>
 
@@ -98,10 +99,11 @@ void accumulate(std::span<const ShardTensor> tensors) {
   absl::InlinedVector<Origin, 8> origins;
   for (const ShardTensor& tensor : tensors)
     origins.push_back(origin_after_accumulating(kOperation, tensor));
+  for (const ShardTensor& tensor : tensors)
+    tensor.state(kOperation).storage().begin_write(kOperation);
   if (!fields.empty()) add_ghosts_to_owners(kOperation, fields);
   for (const TensorState* field : fields) clear_ghosts(*field);
   for (size_t index = 0; index < tensors.size(); ++index) {
-    tensors[index].state(kOperation).storage().note_write();
     if (origins[index].node != nullptr) record_write(kOperation, tensors[index], origins[index]);
   }
 }
@@ -155,17 +157,28 @@ HaloExchange::HaloExchange(std::vector<ShardTensor> fields) {
   const internal::Fields own = internal::checked_fields(kOperation, fields);
   internal::note_ghosts_filled(fields);
   if (own.empty()) return;
+  // Fields may share a storage, and an earlier exchange may still be using it.
+  std::set<const internal::Storage*> storages;
+  for (const internal::TensorState* field : own) storages.insert(&field->storage());
+  for (const internal::Storage* storage : storages) storage->finish_before_writing(nullptr);
   // Under the name of the blocking form, which other ranks may be using.
-  ticket_ = internal::start_filling_ghosts("exchange_halo", own);
+  ticket_ = internal::start_filling_ghosts("exchange_halo", own, &sent_cells_);
+  const auto finish = [group = std::weak_ptr(own[0]->mesh().members), ticket = ticket_] {
+    if (const std::shared_ptr<internal::ProcessGroup> members = group.lock()) members->wait(ticket);
+  };
+  for (const internal::Storage* storage : storages) storage->finish_before_writing(finish);
   fields_ = std::move(fields);
 }
 
 HaloExchange::HaloExchange(HaloExchange&& other) noexcept
-    : fields_(std::exchange(other.fields_, {})), ticket_(other.ticket_) {}
+    : fields_(std::exchange(other.fields_, {})),
+      sent_cells_(std::move(other.sent_cells_)),
+      ticket_(other.ticket_) {}
 
 HaloExchange& HaloExchange::operator=(HaloExchange&& other) noexcept {
   wait_quietly();
   fields_ = std::exchange(other.fields_, {});
+  sent_cells_ = std::move(other.sent_cells_);
   ticket_ = other.ticket_;
   return *this;
 }
@@ -174,6 +187,7 @@ HaloExchange::~HaloExchange() { wait_quietly(); }
 
 void HaloExchange::wait() {
   const std::vector<ShardTensor> fields = std::exchange(fields_, {});
+  const std::vector<Tensor> sent_cells = std::exchange(sent_cells_, {});
   if (fields.empty()) return;
   const internal::TracedCall call(fields[0].mesh().world(), "HaloExchange::wait", fields[0]);
   fields[0].mesh().state().members->wait(ticket_);

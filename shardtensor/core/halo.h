@@ -39,11 +39,13 @@ class HaloExchange {
   void wait_quietly() noexcept;
 
   std::vector<ShardTensor> fields_;
+  std::vector<Tensor> sent_cells_;
   uint64_t ticket_ = 0;
 };
 
-/// Starts `exchange_halo`. Until `wait()` returns, owned cells are read-only and ghost cells must
-/// not be touched.
+/// Starts `exchange_halo`. The ghost cells get the values that the owned cells have now, and can
+/// be read once `wait()` has returned. An operator, `fill` or `copy_from` that writes to the field
+/// before then completes the exchange first.
 ///
 ///     HaloExchange exchange = start_halo_exchange(u);
 ///     update_interior(u, next);

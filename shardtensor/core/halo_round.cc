@@ -32,6 +32,18 @@ Batch& batch_of(std::span<const TensorState* const> fields) {
   return batch;
 }
 
+void send_copies(const char* operation, const MeshState& mesh, Batch& batch,
+                 std::vector<Tensor>& copies) {
+  Assignments packing;
+  for (Transfer& send : batch.sends) {
+    copies.push_back(allocate_local(operation, mesh.members.get(), send.region.shape,
+                                    send.region.dtype, mesh.device));
+    packing.assign(copies.back().region(), send.region);
+    send.region = copies.back().region();
+  }
+  packing.finish();
+}
+
 }  // namespace
 
 Region cells_of(const Region& array, const SourceCells& cells) {
@@ -46,9 +58,12 @@ void reverse_into_sums(Batch& batch) {
 }
 
 ProcessGroup::Ticket start_filling_ghosts(const char* operation,
-                                          std::span<const TensorState* const> fields) {
-  const ProcessGroup::Ticket ticket =
-      fields[0]->mesh().members->start(signature_of(operation, fields), batch_of(fields));
+                                          std::span<const TensorState* const> fields,
+                                          std::vector<Tensor>* snapshots) {
+  const MeshState& mesh = fields[0]->mesh();
+  Batch& batch = batch_of(fields);
+  if (snapshots != nullptr) send_copies(operation, mesh, batch, *snapshots);
+  const ProcessGroup::Ticket ticket = mesh.members->start(signature_of(operation, fields), batch);
   Assignments local;
   for (const TensorState* field : fields) {
     const Region padded = field->padded.region();

@@ -24,7 +24,7 @@ void run_map(DType dtype, const ShardTensor& out, std::span<const ShardTensor* c
   }
   Neighbors none;
   const auto on_rows = [&](const Rows& rows) { kernel(rows, none); };
-  out.state("map").storage().note_write();
+  out.state("map").storage().begin_write("map");
   sweep(locals_of(out, aligned), whole(target.shape()), /*may_stream=*/true, KernelRef<>(on_rows));
 }
 

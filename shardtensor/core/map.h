@@ -49,7 +49,8 @@ void map(const ShardTensor& out, Args&&... inputs_then_fn) {
   internal::with_fields_and_function(
       [&](const auto& inputs, auto& fn) {
         internal::with_kernels<T, internal::ReadValue<T>>(
-            fn, std::make_index_sequence<sizeof...(Args) - 1>(), [&](const internal::Kernels& kernels) {
+            fn, std::make_index_sequence<sizeof...(Args) - 1>(),
+            [&](const internal::Kernels& kernels) {
               internal::run_map(dtype_of<T>(), out, inputs, kernels);
             });
       },

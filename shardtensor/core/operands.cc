@@ -37,8 +37,7 @@ void check_operands(const char* operation, DType dtype, const ShardTensor& out,
   }
 }
 
-RowKernel kernel_for(const char* operation, const Kernels& kernels,
-                                   const ShardTensor& out) {
+RowKernel kernel_for(const char* operation, const Kernels& kernels, const ShardTensor& out) {
   if (out.device().is_cpu()) return kernels.on_cpu;
   if (!kernels.on_gpu) {
     fail_argument(

@@ -17,8 +17,7 @@ void check_operands(const char* operation, DType dtype, const ShardTensor& out,
                     std::span<const ShardTensor* const> inputs);
 
 /// The one for the device of `out`. Throws if there is none.
-RowKernel kernel_for(const char* operation, const Kernels& kernels,
-                                   const ShardTensor& out);
+RowKernel kernel_for(const char* operation, const Kernels& kernels, const ShardTensor& out);
 
 /// The local parts, that of `out` first.
 Locals locals_of(const ShardTensor& out, const Inputs& inputs);

@@ -6,6 +6,7 @@
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/tensor_state.h"
+#include "shardtensor/core/view.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/planner/solver.h"
 
@@ -22,6 +23,17 @@ thread_local bool is_communication_forbidden = false;
       purpose, outermost != nullptr ? outermost->operands_text() : "");
 }
 
+void refuse_stale_view(const char* name, const ShardTensor& operand) {
+  const TensorState& view = operand.state(name);
+  if (view.view_of == nullptr || &view.view_of->base.state(name).storage() == &view.storage())
+    return;
+  fail_argument(
+      "%s: %s is a view of a module's tensor from before that was replicated, and still has the "
+      "old "
+      "values; take the view inside forward",
+      name, to_string(operand));
+}
+
 }  // namespace
 
 OperatorCall::OperatorCall(const char* name, std::span<const ShardTensor> operands)
@@ -35,6 +47,7 @@ OperatorCall::OperatorCall(const char* name, std::span<const ShardTensor> operan
     fail_argument("%s: the operands are on different meshes%s; redistribute them to one", name_,
                   operands_text());
   }
+  for (const ShardTensor& operand : operands) refuse_stale_view(name_, operand);
   if (Tape* tape = Tape::current()) {
     for (const ShardTensor& operand : operands) tape->see(operand);
   }
@@ -55,6 +68,12 @@ void OperatorCall::begin(const DeviceMesh& mesh) {
 
 OperatorCall::~OperatorCall() {
   if (outermost == this) outermost = nullptr;
+}
+
+ShardTensor OperatorCall::in_place_of_view(ShardTensor copy) const {
+  if (outermost == this)
+    copy.state(name_).storage().mark_as_copy(name_, operands_[0].state(name_).storage());
+  return copy;
 }
 
 std::string OperatorCall::operands_text() const {

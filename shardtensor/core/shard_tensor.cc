@@ -4,9 +4,30 @@
 #include <ostream>
 
 #include "shardtensor/base/fail.h"
+#include "shardtensor/core/handle_group.h"
 #include "shardtensor/core/tensor_state.h"
 
 namespace shardtensor {
+
+ShardTensor& ShardTensor::operator=(const ShardTensor& other) & {
+  if (this == &other) return *this;
+  note_assignment(other);
+  state_ = other.state_;
+  return *this;
+}
+
+ShardTensor& ShardTensor::operator=(ShardTensor&& other) & noexcept {
+  note_assignment(other);
+  if (internal::HandleEvents* events = internal::events_of(other.state_))
+    events->moves += other.state_.use_count() == 1 ? 1 : 0;
+  state_ = std::move(other.state_);
+  return *this;
+}
+
+void ShardTensor::note_assignment(const ShardTensor& other) const {
+  if (internal::HandleEvents* events = internal::events_of(state_))
+    events->was_assigned = events->was_assigned || state_ != other.state_;
+}
 
 const internal::TensorState& ShardTensor::state(const char* operation) const {
   if (!defined()) {

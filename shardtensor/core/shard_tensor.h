@@ -37,8 +37,8 @@ class ShardTensor {
   /// Assignment rebinds a handle, so it does not compile for a temporary. See `assign`.
   ShardTensor(const ShardTensor&) = default;
   ShardTensor(ShardTensor&&) noexcept = default;
-  ShardTensor& operator=(const ShardTensor&) & = default;
-  ShardTensor& operator=(ShardTensor&&) & noexcept = default;
+  ShardTensor& operator=(const ShardTensor& other) &;
+  ShardTensor& operator=(ShardTensor&& other) & noexcept;
   ~ShardTensor() = default;
 
   bool defined() const { return state_ != nullptr; }
@@ -108,10 +108,11 @@ class ShardTensor {
       : state_(std::move(state)) {}
   /// Throws in the name of `operation` if the tensor is undefined.
   const internal::TensorState& state(const char* operation) const;
-  bool is_only_handle() const { return state_.use_count() == 1; }
+  const std::shared_ptr<const internal::TensorState>& shared_state() const { return state_; }
 
  private:
   const Tensor& replicated_local() const;
+  void note_assignment(const ShardTensor& other) const;
 
   std::shared_ptr<const internal::TensorState> state_;
 };

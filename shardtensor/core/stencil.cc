@@ -79,7 +79,7 @@ void run_stencil(DType dtype, const ShardTensor& out, std::span<const ShardTenso
   const RowKernel kernel = kernel_for(kStencil, kernels, out);
   Inputs aligned;
   for (const ShardTensor* input : inputs) aligned.push_back(aligned_with(out, *input));
-  out.state(kStencil).storage().note_write();
+  out.state(kStencil).storage().begin_write(kStencil);
   if (!out.mesh().is_member()) return;
 
   const Box all = whole(out.local().shape());

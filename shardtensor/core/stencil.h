@@ -63,7 +63,8 @@ void stencil(const ShardTensor& out, Args&&... inputs_then_fn) {
   internal::with_fields_and_function(
       [&](const auto& inputs, auto& fn) {
         internal::with_kernels<T, internal::ReadAround<T>>(
-            fn, std::make_index_sequence<sizeof...(Args) - 1>(), [&](const internal::Kernels& kernels) {
+            fn, std::make_index_sequence<sizeof...(Args) - 1>(),
+            [&](const internal::Kernels& kernels) {
               internal::run_stencil(dtype_of<T>(), out, inputs, kernels);
             });
       },

@@ -32,7 +32,7 @@ class GpuReport {
   GpuReport& operator=(const GpuReport&) = delete;
   ~GpuReport() = default;
 
-  volatile int* word() const { return memory_.data<int32_t>(); }
+  volatile int* word() const { return memory_.elements<int32_t>(); }
 
  private:
   Tensor memory_;
@@ -46,8 +46,8 @@ void throw_stray_read(const StrayRead& read, const TensorState& field) {
   const std::string call =
       absl::StrFormat("at(%s) on input %d", absl::StrJoin(offsets, ", "), read.input);
   if (read.offset_count != field.local.ndim()) {
-    fail_argument("stencil: %s has %d offsets, but the field has %d dimensions; pass one each", call,
-                  read.offset_count, field.local.ndim());
+    fail_argument("stencil: %s has %d offsets, but the field has %d dimensions; pass one each",
+                  call, read.offset_count, field.local.ndim());
   }
   if (field.halo == nullptr) {
     fail_argument("stencil: %s exceeds ghost width 0, as input %d has no ghost cells; %s", call,

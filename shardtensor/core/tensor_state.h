@@ -23,6 +23,7 @@ struct Halo {
 /// `options` are already as `Halo` wants them. Does not communicate.
 std::shared_ptr<const Halo> make_halo(const ShardSpec& spec, HaloOptions options);
 
+struct HandleEvents;
 struct ViewOf;
 
 /// What stands behind a `ShardTensor`.
@@ -46,6 +47,8 @@ struct TensorState {
   mutable bool is_view_under_no_grad = false;
   /// The storage's version when the ghost cells were last filled.
   mutable std::optional<uint64_t> ghosts_filled_at;
+  /// Those of its handles that are in no group. It is null unless the tensor has a group.
+  mutable std::shared_ptr<HandleEvents> ungrouped_events;
 
   /// Tensors that alias have the same one, on every rank.
   const Storage& storage() const { return shared != nullptr ? *shared : local.storage(); }

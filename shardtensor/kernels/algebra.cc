@@ -81,7 +81,7 @@ class Problem {
     if (b_.numel() == 0) return;
     fn(algebra_on(b_.device()),
        {current_stream(b_.device()), b_.dtype(), failures_.numel(), static_cast<int>(n_),
-        static_cast<int>(columns_), a_.region().data, b_.region().data, failures_.data<int>()});
+        static_cast<int>(columns_), a_.region().data, b_.region().data, failures_.elements<int>()});
   }
 
   Tensor values() const { return contiguous(b_.transpose(-1, -2)); }

@@ -79,9 +79,13 @@ struct GpuLauncher : std::false_type {};
 
 template <typename T, typename Read, typename Fn, size_t... kInputs>
 void launch_cells(const Rows& rows, const Neighbors& neighbors, const Fn& fn) {
-  Cells<T, Read, Fn, kInputs...> cells = {
-      fn, rows.length, rows.count, rows.planes, {rows.operands[0], rows.operands[kInputs + 1]...},
-      {}, neighbors.gpu_report};
+  Cells<T, Read, Fn, kInputs...> cells = {fn,
+                                          rows.length,
+                                          rows.count,
+                                          rows.planes,
+                                          {rows.operands[0], rows.operands[kInputs + 1]...},
+                                          {},
+                                          neighbors.gpu_report};
   if constexpr (Read::kReadsNeighbors)
     std::copy_n(neighbors.reaches, sizeof...(kInputs), cells.reaches);
   GpuLauncher<Fn>::launch(Geometry(rows), cells, rows.stream);

@@ -74,8 +74,8 @@ bool run_cudnn(ConvolutionPass pass, const Filter& filter, const Tensor& input,
   if (std::max({input.numel(), output.numel(), weight.numel()}) > INT32_MAX) return false;
   const Tensor from = contiguous(input);
   const Tensor to = contiguous(output);
-  return cuda::driver().convolve({pass, filter.shape_for(input, weight), from.data<float>(),
-                                  weight.data<float>(), to.data<float>()},
+  return cuda::driver().convolve({pass, filter.shape_for(input, weight), from.elements<float>(),
+                                  weight.elements<float>(), to.elements<float>()},
                                  current_stream(input.device()));
 }
 

@@ -74,8 +74,10 @@ struct NeighborReader {
   template <typename... Offsets>
   SHARDTENSOR_FN SHARDTENSOR_INLINE T read(Offsets... offsets) const {
 #if defined(__clang__) && !defined(__CUDACC__)
-    // Clang inlines the user's helpers only if they look small. This way it counts one call per read.
-    if (!__builtin_constant_p(probe == nullptr)) return NeighborReader(*this).read_by_call(offsets...);
+    // Clang inlines the user's helpers only if they look small. This way it counts one call per
+    // read.
+    if (!__builtin_constant_p(probe == nullptr))
+      return NeighborReader(*this).read_by_call(offsets...);
 #endif
     return read_inline(std::index_sequence_for<Offsets...>(), offsets...);
   }
@@ -88,14 +90,13 @@ struct NeighborReader {
 
   template <size_t... kDims, typename... Offsets>
   SHARDTENSOR_FN SHARDTENSOR_INLINE T read_inline(std::index_sequence<kDims...> /*dims*/,
-                                           Offsets... offsets) const {
+                                                  Offsets... offsets) const {
     constexpr int kCount = sizeof...(kDims);
     [[maybe_unused]] constexpr size_t kFirst = kMaxDims - kCount;
     const int moves = (0 + ... + (offsets != 0 ? 1 : 0));
     if (stray != nullptr) {
-      const bool is_covered =
-          reach->ndim == kCount && (moves <= 1 || reach->has_corners) &&
-          (true && ... && covers(kFirst + kDims, offsets));
+      const bool is_covered = reach->ndim == kCount && (moves <= 1 || reach->has_corners) &&
+                              (true && ... && covers(kFirst + kDims, offsets));
       if (__builtin_expect(!is_covered, 0)) return read_stray(offsets...);
     }
     const T* const neighbor =

@@ -14,10 +14,11 @@
 namespace shardtensor::internal {
 
 /// The least number up to 8 that the compiler knows `value` never to exceed, or else a huge one.
-/// It has no branch, since a compiler that copied this code into the branches of the user's function
-/// would know too much.
+/// It has no branch, since a compiler that copied this code into the branches of the user's
+/// function would know too much.
 template <int64_t... kBounds>
-SHARDTENSOR_INLINE int64_t known_bound(int64_t value, std::integer_sequence<int64_t, kBounds...> /*bounds*/) {
+SHARDTENSOR_INLINE int64_t known_bound(int64_t value,
+                                       std::integer_sequence<int64_t, kBounds...> /*bounds*/) {
   const int64_t proved = (0 + ... + (__builtin_constant_p(value <= kBounds) & (value <= kBounds)));
   return int64_t{sizeof...(kBounds)} - proved + (int64_t{proved == 0} << 62);
 }
@@ -46,7 +47,7 @@ struct ProbedOffsets {
 /// whether the compiler knows that the function writes no memory, as a counter or `rand` would.
 template <typename RunCell, size_t... kInputs>
 __attribute__((flatten)) bool probe_offsets(ProbedOffsets* results, const RunCell& run_cell,
-                                      std::index_sequence<kInputs...> /*inputs*/) {
+                                            std::index_sequence<kInputs...> /*inputs*/) {
   std::array<OffsetBounds, sizeof...(kInputs)> seen = {};
   // For all that the compiler knows, any write can change this byte.
   const auto* anywhere = reinterpret_cast<const unsigned char*>(results);
@@ -56,7 +57,10 @@ __attribute__((flatten)) bool probe_offsets(ProbedOffsets* results, const RunCel
   const bool is_unchanged = *anywhere == before;
   // A const variable would be initialised before the optimiser has run, and so always to false.
   bool is_pure = __builtin_constant_p(is_unchanged);
-  ((results[kInputs] = {known_bounds(seen[kInputs], std::make_index_sequence<OffsetBounds::kDims>()), seen[kInputs]}), ...);
+  ((results[kInputs] = {known_bounds(seen[kInputs],
+                                     std::make_index_sequence<OffsetBounds::kDims>()),
+                        seen[kInputs]}),
+   ...);
   return is_pure;
 }
 

@@ -137,14 +137,16 @@ class RowLoops {
 
   SHARDTENSOR_ROW_LOOP static void probe(const Rows& rows, Fn& fn, Neighbors& neighbors) {
     const Reach* const reaches = neighbors.reaches;
-    const auto run_cell = [&](std::array<OffsetBounds, sizeof...(kInputs)>& bounds) __attribute__((flatten)) {
-          static_cast<void>(fn(Read::at(NeighborReader<T>{
-              rows.operands[kInputs + 1].template row<T>(0), reaches + kInputs,
-              reaches[kInputs].strides[kMaxDims - 1], &bounds[kInputs]})...));
+    const auto run_cell =
+        [&](std::array<OffsetBounds, sizeof...(kInputs)>& bounds) __attribute__((flatten)) {
+          static_cast<void>(fn(Read::at(
+              NeighborReader<T>{rows.operands[kInputs + 1].template row<T>(0), reaches + kInputs,
+                                reaches[kInputs].strides[kMaxDims - 1], &bounds[kInputs]})...));
         };
     // This runs once. GCC unrolls the user's loops in time for the proof only inside another loop.
     for (int64_t cell = 0; cell < rows.length; ++cell)
-      neighbors.is_pure = probe_offsets(neighbors.probed, run_cell, std::index_sequence<kInputs...>());
+      neighbors.is_pure =
+          probe_offsets(neighbors.probed, run_cell, std::index_sequence<kInputs...>());
   }
 
   // The compiler may read a local copy ahead of the user's branches, and drops what is not used.
@@ -153,14 +155,18 @@ class RowLoops {
                                           std::index_sequence<kSlots...> /*slots*/) {
     if constexpr (!Read::kReadsNeighbors) return {};
     const Reach& reach = reaches[input];
-    return {{reach.strides[kSlots]...}, {reach.before[kSlots]...}, {reach.span[kSlots]...},
-            reach.ndim, reach.input, reach.has_corners};
+    return {{reach.strides[kSlots]...},
+            {reach.before[kSlots]...},
+            {reach.span[kSlots]...},
+            reach.ndim,
+            reach.input,
+            reach.has_corners};
   }
 
   // GCC's `flatten` would stop at this function if it were `always_inline`.
   template <bool kIsDense, bool kIsRowMajor>
   __attribute__((flatten)) static void loop(const Rows& rows, Fn& function,
-                                      [[maybe_unused]] const Reach* given, StrayRead* stray) {
+                                            [[maybe_unused]] const Reach* given, StrayRead* stray) {
     Held<Fn> fn = function;
     [[maybe_unused]] const std::array<Reach, sizeof...(kInputs)> reaches = {
         copy_of(given, kInputs, std::make_index_sequence<kMaxDims>())...};

@@ -5,9 +5,11 @@
 #include "shardtensor/base/fail.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/draft.h"
+#include "shardtensor/core/from_local.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/move.h"
 #include "shardtensor/core/scatter.h"
+#include "shardtensor/nn/batch_checks.h"
 #include "shardtensor/nn/broadcast.h"
 #include "shardtensor/nn/parameter_shards.h"
 #include "shardtensor/nn/ready_batches.h"
@@ -45,7 +47,7 @@ void check_options(const ReplicaGrid& grid, const DataParallelOptions& options) 
 }  // namespace
 
 DataParallel::DataParallel(Module& module, const Devices& devices, DataParallelOptions options)
-    : module_(&module), options_(std::move(options)) {
+    : options_(std::move(options)) {
   const NamedTensors tensors = tensors_of(module);
   grid_ = std::make_shared<const ReplicaGrid>(kDataParallel, devices, tensors);
   check_options(*grid_, options_);
@@ -67,7 +69,8 @@ DataParallel::DataParallel(Module& module, const Devices& devices, DataParallelO
     const ShardTensor& handle = tensors[index].tensor;
     rebind(handle, copy.set_requires_grad(handle.requires_grad()).state(kDataParallel));
   }
-  children_.emplace_back("", std::shared_ptr<Module>(std::shared_ptr<Module>(), &module));
+  wrapped_ = ModuleRef(module);
+  children_.emplace_back("", nullptr);
   is_training_ = module.is_training();
 }
 
@@ -125,7 +128,37 @@ ShardTensor DataParallel::scattered(const Value& tensor) const {
 }
 
 Value DataParallel::scatter(const Value& value) const {
-  return map_tensors(value, [&](const Value& tensor) { return scattered(tensor); });
+  Value inputs = map_tensors(value, [&](const Value& tensor) { return scattered(tensor); });
+  if (!options_.src) require_same_batch(*grid_, plain_tensors_in(value));
+  return inputs;
+}
+
+ShardTensor DataParallel::joined(const Tensor& rows) const {
+  const DeviceMesh& mesh = meshes()[0];
+  std::vector<Placement> by_replica(mesh.shape().size());
+  by_replica[grid_->axis] = Shard(0);
+  const bool is_used = mesh.is_member() && rows.defined();
+  const ShardTensor x =
+      shardtensor::from_local(is_used ? rows.to(mesh.device()) : Tensor(), mesh, by_replica);
+  const std::vector<Placement> placements = placements_for(x.ndim(), /*is_split=*/true);
+  return placements == by_replica ? x : x.redistribute(placements);
+}
+
+Value DataParallel::from_local(const Value& batch) const {
+  const auto is_own = [](const Value& tensor) {
+    return tensor.kind() == Value::Kind::kPlain && !tensor.is_unsplit() &&
+           (!tensor.plain().defined() || tensor.plain().ndim() != 0);
+  };
+  std::vector<Tensor> own;
+  map_tensors(batch, [&](const Value& tensor) {
+    if (is_own(tensor)) own.push_back(tensor.plain());
+    return tensor;
+  });
+  require_batch_per_replica(*grid_, own);
+  return map_tensors(batch, [&](const Value& tensor) -> Value {
+    if (is_own(tensor)) return joined(tensor.plain());
+    return tensor.is_unsplit() ? scatter(tensor).unsplit() : scatter(tensor);
+  });
 }
 
 Value DataParallel::gathered(const Value& outputs) const {
@@ -137,14 +170,14 @@ Value DataParallel::gathered(const Value& outputs) const {
 }
 
 Value DataParallel::call(const Arguments& arguments) {
-  const Arguments inputs =
-      map_tensors(arguments, [&](const Value& tensor) { return scattered(tensor); });
-  if (!options_.shard_parameters) return gathered((*module_)(inputs));
+  const Value both = scatter(List{arguments.positional, arguments.named});
+  const Arguments inputs = {both[0].list(), both[1].map()};
+  if (!options_.shard_parameters) return gathered(module()(inputs));
   const std::vector<StandIn> whole = gathered_along(kDataParallel, parameters(), grid_->axis);
   std::vector<uint64_t> versions;
   versions.reserve(whole.size());
   for (const StandIn& copy : whole) versions.push_back(copy.substitute.local().storage().version());
-  const Value outputs = call_with(whole, *module_, inputs);
+  const Value outputs = call_with(whole, module(), inputs);
   // What the module has written to a copy belongs in the shards.
   for (size_t index = 0; index < whole.size(); ++index) {
     const auto& [shard, copy] = whole[index];
@@ -154,7 +187,7 @@ Value DataParallel::call(const Arguments& arguments) {
 }
 
 DataParallel::Joined DataParallel::operator()(const std::vector<Batch>& batches) {
-  const Value both = gathered(run_ready_batches(*module_, *grid_, batches));
+  const Value both = gathered(run_ready_batches(module(), *grid_, batches));
   return {both[0], both[1]};
 }
 

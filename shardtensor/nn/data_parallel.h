@@ -20,7 +20,7 @@ struct DataParallelOptions {
   /// state. A call gathers copies, which last until `backward` has used them.
   bool shard_parameters = false;
   /// The world rank whose `Tensor` inputs count, while others may pass `Tensor()`. By default all
-  /// ranks pass the same whole batch, and nothing is sent.
+  /// ranks pass the same whole batch, and a call throws if their checksums differ.
   std::optional<int> src = {};
 };
 
@@ -29,8 +29,8 @@ struct DataParallelOptions {
 class DataParallel : public Module {
  public:
   /// Moves the module's parameters and buffers: every handle on one now stands for a replicated
-  /// tensor, with the first replica's values and no gradient yet. The module has to outlive this,
-  /// which has its names.
+  /// tensor, with the first replica's values and no gradient yet. This has the module's names, and
+  /// follows the module if that is moved. Once the module has been destroyed, calls throw.
   DataParallel(Module& module, const Devices& devices, DataParallelOptions options = {});
 
   /// One for each column of the devices. Inputs go to the first.
@@ -43,8 +43,16 @@ class DataParallel : public Module {
   /// replicated. One that is sharded along the data axis already keeps its cuts.
   Value scatter(const Value& value) const;
 
+  /// Joins the replicas' own batches, which may have any numbers of rows, into one input or target.
+  /// This is for a program in which each rank reads its own data, as under PyTorch's DDP. The rows
+  /// are copied, and none is sent. All ranks of a replica pass that replica's whole batch; a rank
+  /// that is not on the first of the `meshes()` may pass `Tensor()`. Tensors of no dimensions, and
+  /// those marked `unsplit()`, are the same on all ranks.
+  Value from_local(const Value& batch) const;
+  ShardTensor from_local(const Tensor& batch) const { return from_local(Value(batch)).tensor(); }
+
   using Module::operator();
-  ShardTensor operator()(const Tensor& x) { return call({.positional = {x}}).tensor(); }
+  ShardTensor operator()(const Tensor& x) { return (*this)({.positional = {x}}).tensor(); }
 
   /// The tensors of all batches, one after another along dimension 0. Those of no dimensions make a
   /// vector.
@@ -53,7 +61,8 @@ class DataParallel : public Module {
     Value targets;
   };
 
-  /// Runs the module on batch i alone, on replica i, which alone reads it. A replica without one
+  /// Runs the module on batch i alone, on replica i, which alone needs it: others may pass an
+  /// empty `Batch` there. It throws if a rank holds a batch that none runs. A replica without one
   /// adds nothing to the gradients. `BatchNorm` and `Dropout` treat the batches as one, so all have
   /// to reach those alike; otherwise they may take different paths. It needs meshes of one axis.
   Joined operator()(const std::vector<Batch>& batches);
@@ -62,11 +71,12 @@ class DataParallel : public Module {
   Value call(const Arguments& arguments) override;
 
  private:
+  Module& module() const { return wrapped_.get("DataParallel"); }
   ShardTensor scattered(const Value& tensor) const;
+  ShardTensor joined(const Tensor& rows) const;
   std::vector<Placement> placements_for(int ndim, bool is_split) const;
   Value gathered(const Value& outputs) const;
 
-  Module* module_;
   std::shared_ptr<const internal::ReplicaGrid> grid_;
   DataParallelOptions options_;
   std::optional<DeviceMesh> output_mesh_;

@@ -7,13 +7,71 @@
 #include "shardtensor/core/draft.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/nn/load_state.h"
+#include "shardtensor/nn/registration.h"
 #include "shardtensor/ops/elementwise.h"
 
 namespace shardtensor::nn {
 
 using namespace internal;
 
-Module::~Module() = default;
+ModuleRef::ModuleRef(Module& module) {
+  if (module.place_ == nullptr) module.place_ = std::make_shared<Module*>(&module);
+  place_ = module.place_;
+}
+
+Module& ModuleRef::get(const char* operation) const {
+  if (!defined() || *place_ == nullptr) {
+    fail_argument(
+        "%s: its module has been destroyed or replaced; keep the module for as long as you use "
+        "this, which does not own it",
+        operation);
+  }
+  return **place_;
+}
+
+Module::Module() = default;
+
+Module::Module(Module&& other) noexcept { *this = std::move(other); }
+
+Module& Module::operator=(Module&& other) noexcept {
+  if (this == &other) return *this;
+  if (place_ != nullptr) *place_ = nullptr;
+  parameters_ = std::move(other.parameters_);
+  buffers_ = std::move(other.buffers_);
+  wrapped_ = std::move(other.wrapped_);
+  place_ = std::move(other.place_);
+  children_ = std::move(other.children_);
+  is_training_ = other.is_training_;
+  if (place_ != nullptr) *place_ = this;
+  return *this;
+}
+
+Module::~Module() {
+  if (place_ != nullptr) *place_ = nullptr;
+}
+
+Value Module::operator()(const Arguments& arguments) {
+  const auto for_each_tensor = [&](auto fn) {
+    std::ranges::for_each(parameters_, fn);
+    std::ranges::for_each(buffers_, fn);
+  };
+  for_each_tensor([](Registration& tensor) {
+    tensor.check("Module", "");
+    tensor.begin_call();
+  });
+  Value outputs = call(arguments);
+  for_each_tensor([](Registration& tensor) {
+    tensor.end_call();
+    tensor.check("Module", "");
+  });
+  return outputs;
+}
+
+const std::vector<std::pair<std::string, std::shared_ptr<Module>>>& Module::children() const {
+  if (wrapped_.defined())
+    children_[0].second = {std::shared_ptr<Module>(), &wrapped_.get("DataParallel")};
+  return children_;
+}
 
 ShardTensor Module::forward(const ShardTensor& /*x*/) {
   fail_argument("Module: this one has no function; override forward or call");
@@ -32,8 +90,8 @@ Value Module::call(const Arguments& arguments) {
 void Module::check_new_name(const char* operation, const std::string& name) const {
   if (name.empty() || name.find('.') != std::string::npos)
     fail_argument("%s: the name \"%s\" is empty or has a dot; choose another", operation, name);
-  const auto is_taken = [&](const NamedTensors& tensors) {
-    return std::ranges::count(tensors, name, &NamedTensor::name) != 0;
+  const auto is_taken = [&](const Registrations& tensors) {
+    return std::ranges::count(tensors, name, &Registration::name) != 0;
   };
   if (is_taken(parameters_) || is_taken(buffers_) ||
       std::ranges::any_of(children_, [&](const auto& child) { return child.first == name; }))
@@ -55,15 +113,16 @@ ShardTensor Module::register_parameter(const std::string& name, const ShardTenso
         "the view in forward",
         kOperation, name);
   }
-  parameters_.push_back({name, is_leaf ? value : clone(value).set_requires_grad()});
-  return parameters_.back().tensor;
+  return parameters_.emplace_back(name, is_leaf ? value : clone(value).set_requires_grad())
+      .hand_out();
 }
 
 ShardTensor Module::register_buffer(const std::string& name, const ShardTensor& value) {
   check_new_name("register_buffer", name);
-  const bool is_a_view = value.state("register_buffer").view_of != nullptr;
-  buffers_.push_back({name, is_a_view || value.requires_grad() ? clone(value.detach()) : value});
-  return buffers_.back().tensor;
+  const TensorState& state = value.state("register_buffer");
+  const bool needs_copy =
+      state.view_of != nullptr || value.requires_grad() || state.storage().is_marked_as_copy();
+  return buffers_.emplace_back(name, needs_copy ? clone(value.detach()) : value).hand_out();
 }
 
 void Module::add_child(const std::string& name, std::shared_ptr<Module> child) {
@@ -72,14 +131,17 @@ void Module::add_child(const std::string& name, std::shared_ptr<Module> child) {
   children_.emplace_back(name, std::move(child));
 }
 
-void Module::collect(NamedTensors Module::* kind, const std::string& prefix,
+void Module::collect(Registrations Module::* kind, const std::string& prefix,
                      NamedTensors& found) const {
-  for (const auto& [name, tensor] : this->*kind) found.push_back({prefix + name, tensor});
-  for (const auto& [name, child] : children_)
+  for (const Registration& registered : this->*kind) {
+    registered.check("Module", prefix);
+    found.push_back({prefix + registered.name(), registered.tensor()});
+  }
+  for (const auto& [name, child] : children())
     child->collect(kind, name.empty() ? prefix : prefix + name + ".", found);
 }
 
-NamedTensors Module::distinct(NamedTensors Module::* kind) const {
+NamedTensors Module::distinct(Registrations Module::* kind) const {
   NamedTensors found;
   collect(kind, "", found);
   std::set<const TensorState*> seen;
@@ -95,7 +157,7 @@ NamedTensors Module::buffers() const { return distinct(&Module::buffers_); }
 
 void Module::train(bool is_training) {
   is_training_ = is_training;
-  for (const auto& [name, child] : children_) child->train(is_training);
+  for (const auto& [name, child] : children()) child->train(is_training);
 }
 
 void Module::zero_grad() const {

@@ -9,7 +9,13 @@
 
 #include "shardtensor/nn/value.h"
 
+namespace shardtensor::internal {
+class Registration;
+}  // namespace shardtensor::internal
+
 namespace shardtensor::nn {
+
+class Module;
 
 struct NamedTensor {
   /// With its modules' names before it, as in "encoder.0.weight".
@@ -26,29 +32,42 @@ struct LoadOptions {
   bool strict = true;
 };
 
+/// Refers to a module that it does not own, wherever that is moved to.
+class ModuleRef {
+ public:
+  ModuleRef() = default;
+  explicit ModuleRef(Module& module);
+
+  bool defined() const { return place_ != nullptr; }
+  /// Throws in the name of `operation` if the module has been destroyed.
+  Module& get(const char* operation) const;
+
+ private:
+  std::shared_ptr<Module*> place_;
+};
+
 /// A function with parameters, buffers and child modules. Every rank of the world builds the same
 /// one and makes the same calls, even where its tensors are on other ranks.
 ///
-/// A subclass registers its parts in its constructor, and overrides `forward` or `call`. It may
-/// write to its tensors in place, but does not assign others to their handles.
+/// A subclass registers its parts in its constructor, and overrides `forward` or `call`. It
+/// updates its tensors in place. If it assigns another tensor to the handle of one, then calling it
+/// or asking for its state throws.
 class Module {
  public:
-  Module() = default;
-  Module(Module&&) = default;
-  Module& operator=(Module&&) = default;
+  Module();
+  Module(Module&& other) noexcept;
+  Module& operator=(Module&& other) noexcept;
   virtual ~Module();
 
-  ShardTensor operator()(const ShardTensor& x) { return call({.positional = {x}}).tensor(); }
-  Value operator()(const Arguments& arguments) { return call(arguments); }
+  ShardTensor operator()(const ShardTensor& x) { return (*this)({.positional = {x}}).tensor(); }
+  Value operator()(const Arguments& arguments);
 
   // Of this module and those below it, in the order registered. A shared tensor is listed once.
   NamedTensors parameters() const;
   NamedTensors buffers() const;
 
   /// The modules directly below it.
-  const std::vector<std::pair<std::string, std::shared_ptr<Module>>>& children() const {
-    return children_;
-  }
+  const std::vector<std::pair<std::string, std::shared_ptr<Module>>>& children() const;
 
   /// Sets the mode of this module and those below it. They start in training mode.
   void train(bool is_training = true);
@@ -90,16 +109,22 @@ class Module {
 
  private:
   friend class DataParallel;
+  friend class ModuleRef;
+
+  using Registrations = std::vector<internal::Registration>;
 
   void add_child(const std::string& name, std::shared_ptr<Module> child);
   void check_new_name(const char* operation, const std::string& name) const;
-  void collect(NamedTensors Module::* kind, const std::string& prefix, NamedTensors& found) const;
-  NamedTensors distinct(NamedTensors Module::* kind) const;
+  void collect(Registrations Module::* kind, const std::string& prefix, NamedTensors& found) const;
+  NamedTensors distinct(Registrations Module::* kind) const;
 
-  NamedTensors parameters_;
-  NamedTensors buffers_;
-  /// That of a wrapper has no name.
-  std::vector<std::pair<std::string, std::shared_ptr<Module>>> children_;
+  Registrations parameters_;
+  Registrations buffers_;
+  /// The module that this one wraps, if any. It is the first child, with no name.
+  ModuleRef wrapped_;
+  /// Where this module is, for every `ModuleRef` to it. It is null until there is one.
+  std::shared_ptr<Module*> place_;
+  mutable std::vector<std::pair<std::string, std::shared_ptr<Module>>> children_;
   bool is_training_ = true;
 };
 

@@ -95,7 +95,7 @@ void Optimizer::step() {
     if (!gradient.defined()) continue;
     const OperatorCall call(name_, parameter);
     prepare(slot);
-    parameter.state(name_).storage().note_write();
+    parameter.state(name_).storage().begin_write(name_);
     apply_update(update_at(++slot.steps), parameter.local(), gradient.local(),
                  part_of(slot.moments[0]), part_of(slot.moments[1]));
   }

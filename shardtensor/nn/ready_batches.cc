@@ -11,6 +11,7 @@
 #include "shardtensor/core/draft.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/operator_call.h"
+#include "shardtensor/nn/batch_checks.h"
 #include "shardtensor/nn/broadcast.h"
 #include "shardtensor/nn/parameter_shards.h"
 #include "shardtensor/nn/replica_run.h"
@@ -159,6 +160,7 @@ nn::Value run_ready_batches(nn::Module& module, const ReplicaGrid& grid,
   if (count < 1 || count > grid.replicas())
     fail_argument("%s: got %d batches for %d replicas; give at least one, and at most one each",
                   kReady, count, grid.replicas());
+  require_all_batches_run(grid, batches);
   const std::vector<StandIn> whole = replicated_forms(module, grid);
   const int replica = grid.replica_of(mesh.world().rank()).value_or(count);
   ReplicaRun run;

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "shardtensor/base/checksum.h"
 #include "shardtensor/base/fail.h"
 #include "shardtensor/base/hash.h"
 #include "shardtensor/base/setting.h"
@@ -33,19 +34,11 @@ using Digest = std::array<uint64_t, 2>;
 
 Digest digest_of(const ShardTensor& x) {
   if (!x.mesh().is_member() || has_partial(x.spec())) return {};
-  const Tensor part = x.local().to(Device::cpu());
-  const int64_t bytes = part.numel() * item_size(part.dtype());
-  Hash hash;
-  for (int64_t done = 0; done < bytes; done += sizeof(uint64_t)) {
-    uint64_t word = 0;
-    std::memcpy(&word, part.region().data + done, std::min<size_t>(sizeof word, bytes - done));
-    hash.add(word);
-  }
   const Box box = x.local_box();
   return {
       Hash().add(x.mesh().state().topology.hash()).add_all(box.offset).add_all(box.shape).value() |
           1,
-      hash.value()};
+      checksum("verify_replicas", x.local().region())};
 }
 
 }  // namespace
@@ -100,12 +93,12 @@ Value Replicas::operator()(const Arguments& arguments) const {
     for (const NamedTensor& copy : *copies)
       stand_ins.push_back({originals_[stand_ins.size()].tensor, copy.tensor});
   }
-  return call_with(stand_ins, *module_, arguments);
+  return call_with(stand_ins, module_.get("Replicas"), arguments);
 }
 
 Replicas replicate(Module& module, const Devices& devices, const ReplicateOptions& options) {
   Replicas replicas;
-  replicas.module_ = &module;
+  replicas.module_ = ModuleRef(module);
   replicas.originals_ = tensors_of(module);
   const ReplicaGrid grid("replicate", devices, replicas.originals_);
   replicas.meshes_ = grid.meshes;

@@ -28,8 +28,8 @@ std::vector<ShardTensor> broadcast_coalesced(const std::vector<ShardTensor>& ten
 /// tensor have the same bits. Only hashes travel.
 void verify_replicas(const StateDict& state);
 
-/// A module's copies of its parameters and buffers, which it can compute with. The module has to
-/// outlive it, and decides the mode.
+/// A module's copies of its parameters and buffers, which it can compute with. The module decides
+/// the mode, and a call throws once the module has been destroyed.
 class Replicas {
  public:
   /// One for each column of the devices.
@@ -50,7 +50,7 @@ class Replicas {
 
   Replicas() = default;
 
-  Module* module_ = nullptr;
+  ModuleRef module_;
   std::vector<DeviceMesh> meshes_;
   NamedTensors originals_;
   NamedTensors parameters_;

@@ -88,6 +88,15 @@ nn::Arguments map_tensors(const nn::Arguments& arguments, TensorMapper fn) {
           map_tensors(Value(arguments.named), fn).map()};
 }
 
+std::vector<Tensor> plain_tensors_in(const Value& value) {
+  std::vector<Tensor> tensors;
+  map_tensors(value, [&](const Value& tensor) {
+    if (tensor.kind() == ValueKind::kPlain) tensors.push_back(tensor.plain());
+    return tensor;
+  });
+  return tensors;
+}
+
 std::string encode(const Value& value) {
   std::string bytes;
   append_count(bytes, static_cast<size_t>(value.kind()));

@@ -39,12 +39,12 @@ ShardTensor astype(const ShardTensor& x, DType dtype) {
 
 ShardTensor real(const ShardTensor& x, const ShardTensor& out) {
   const OperatorCall call("real", x);
-  return stored(clone(is_complex(x.dtype()) ? component(x, false) : x), out);
+  return stored(call.in_place_of_view(clone(is_complex(x.dtype()) ? component(x, false) : x)), out);
 }
 
 ShardTensor imag(const ShardTensor& x, const ShardTensor& out) {
   const OperatorCall call("imag", x);
-  return is_complex(x.dtype()) ? stored(clone(component(x, true)), out)
+  return is_complex(x.dtype()) ? stored(call.in_place_of_view(clone(component(x, true))), out)
                                : where(false, x, false, out);
 }
 

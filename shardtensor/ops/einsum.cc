@@ -115,6 +115,8 @@ class Einsum {
     if (dots_ > 0 && !has(out_, kFirstDotLetter)) fail_subscripts("the output needs \"...\" too");
   }
 
+  bool only_rearranges() const { return terms_.size() == 1 && extents_.size() == out_.size(); }
+
   ShardTensor run() && {
     DType dtype = DType::kBool;
     for (const Term& term : terms_) dtype = promote_types(dtype, term.tensor.dtype());
@@ -237,7 +239,9 @@ class Einsum {
 ShardTensor einsum(std::string_view subscripts, const Operands& operands) {
   const std::vector<ShardTensor> tensors = on_one_mesh("einsum", operands);
   const OperatorCall call("einsum", tensors);
-  return Einsum(subscripts, tensors).run();
+  Einsum sum(subscripts, tensors);
+  if (sum.only_rearranges()) return call.in_place_of_view(std::move(sum).run());
+  return std::move(sum).run();
 }
 
 ShardTensor matmul(const Operand& a, const Operand& b) {

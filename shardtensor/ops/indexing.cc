@@ -128,7 +128,7 @@ struct Hits {
   explicit Hits(const ShardTensor& mask) {
     const Tensor values =
         mask.device().is_cpu() ? contiguous(mask.local()) : mask.local().to(Device::cpu());
-    const auto* is_true = values.data<bool>();
+    const auto* is_true = values.elements<bool>();
     for (int64_t row = 0, count = values.numel(); row < count; ++row) {
       if (is_true[row]) rows.push_back({0, row});
     }

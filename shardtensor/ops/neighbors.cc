@@ -96,8 +96,8 @@ Neighbors knn(const Operand& points, const Operand& queries, int64_t k, const Kn
   const ShardSpec spec = Draft(from.spec()).resize(1, k).spec();
   const Tensor indices = Tensor::empty(spec.local_box().shape, DType::kInt64);
   const Tensor distances = Tensor::empty(indices.shape(), DType::kFloat64);
-  auto* index = indices.data<int64_t>();
-  auto* distance = distances.data<double>();
+  auto* index = indices.elements<int64_t>();
+  auto* distance = distances.elements<double>();
   search.run([&](int64_t /*first*/, const Found& found) {
     for (int64_t query = 0; query + 1 < std::ssize(found.starts); ++query) {
       const std::span<const Neighbor> nearest = found.of(query);

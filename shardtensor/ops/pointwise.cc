@@ -221,8 +221,8 @@ ShardTensor Pointwise::operator()(std::initializer_list<const Operand*> operands
     check_target(out, spec.shape(), application.result_dtype());
     if (out.dtype() == application.result_dtype() && !has_partial(out.spec()) &&
         !needs_gradient(tensors)) {
+      out.state(name).storage().begin_write(call.name());
       application.run_into(out, /*may_alias=*/true);
-      out.state(name).storage().note_write();
       return out;
     }
   }

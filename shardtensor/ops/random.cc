@@ -6,6 +6,7 @@
 #include "shardtensor/base/hash.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/local_scope.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/generate.h"
@@ -23,6 +24,11 @@ constexpr DType kBits = DType::kUInt64;
 class Draw {
  public:
   Draw(const DeviceMesh& mesh, const std::optional<Generator>& chosen) {
+    if (!chosen && is_in_local_map()) {
+      reject(
+          "inside local_map, every rank's part would get the same random values; draw them outside "
+          "and pass them in, or pass a generator of the rank's own");
+    }
     const Generator generator = chosen ? *chosen : Generator::of(mesh.world());
     RandomState next = generator.state();
     state_ = Tape::current() != nullptr ? Tape::current()->draw(next)

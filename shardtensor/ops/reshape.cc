@@ -240,9 +240,9 @@ ShardTensor reshape(const ShardTensor& x, const Shape& shape) {
       (unknown != full.end() && *unknown != 0 && full.numel() == 0)) {
     reject("%d elements cannot take the shape %s", x.shape().numel(), to_string(shape));
   }
-  return record(reshaped_values(x, full), {x}, {}, [](const Backward& from, int) {
-    return reshape(from.gradient(), from.spec_of(0).shape());
-  });
+  return record(
+      call.in_place_of_view(reshaped_values(x, full)), {x}, {},
+      [](const Backward& from, int) { return reshape(from.gradient(), from.spec_of(0).shape()); });
 }
 
 ShardTensor flatten(const ShardTensor& x, int first, int last) {
@@ -255,7 +255,7 @@ ShardTensor flatten(const ShardTensor& x, int first, int last) {
   for (int dim = 0; dim < old.size(); ++dim) {
     dim > first&& dim <= last ? void(shape[first] *= old[dim]) : shape.push_back(old[dim]);
   }
-  return reshape(x, shape);
+  return call.in_place_of_view(reshape(x, shape));
 }
 
 }  // namespace shardtensor

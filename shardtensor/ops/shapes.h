@@ -26,7 +26,8 @@ ShardTensor permute(const ShardTensor& x, const Dims& dims);
 ShardTensor squeeze(const ShardTensor& x, const Dims& dims = {});
 ShardTensor unsqueeze(const ShardTensor& x, int dim);
 
-// These always give new storage, and are collective.
+// These always give new storage, and are collective. Where NumPy would make a view, a write to the
+// result throws while `x` is in use, since it would not reach `x`; write to a `clone` of it.
 
 /// One extent may be -1.
 ShardTensor reshape(const ShardTensor& x, const Shape& shape);

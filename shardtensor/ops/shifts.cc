@@ -158,7 +158,7 @@ ShardTensor flip(const ShardTensor& x, const Dims& dims) {
   const ShardTensor source = resolved(x);
   const ShardTensor result = allocate(call.name(), source.spec(), x.dtype());
   write_flipped(result, source, reversed);
-  return record(result, {x}, {},
+  return record(call.in_place_of_view(result), {x}, {},
                 [=](const Backward& from, int) { return flip(from.gradient(), reversed); });
 }
 

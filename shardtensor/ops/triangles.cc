@@ -104,15 +104,17 @@ ShardTensor diagonal(const ShardTensor& x, int64_t offset, int dim0, int dim1) {
     const auto [held, run] = line.parts_of(source, result);
     run.copy_from(held);
   }
-  return record(result, {x}, {}, [line, spec = source.spec()](const Backward& from, int) {
-    const ShardTensor gradient = aligned(from.gradient(), line.spec_in(spec, Replicate()));
-    ShardTensor total = zeros(spec, gradient.dtype());
-    if (spec.mesh().is_member()) {
-      const auto [held, run] = line.parts_of(total, gradient);
-      held.copy_from(run);
-    }
-    return total;
-  });
+  return record(call.in_place_of_view(result), {x}, {},
+                [line, spec = source.spec()](const Backward& from, int) {
+                  const ShardTensor gradient =
+                      aligned(from.gradient(), line.spec_in(spec, Replicate()));
+                  ShardTensor total = zeros(spec, gradient.dtype());
+                  if (spec.mesh().is_member()) {
+                    const auto [held, run] = line.parts_of(total, gradient);
+                    held.copy_from(run);
+                  }
+                  return total;
+                });
 }
 
 ShardTensor tril(const ShardTensor& x, int64_t offset) {

@@ -41,8 +41,8 @@ View inserting(const Shape& shape, int dim) {
 }
 
 // Copies of some slices of `x`, which may overlap; with `drops`, without `dim`.
-std::vector<ShardTensor> copies_of(const ShardTensor& x, int dim, const std::vector<View>& slices,
-                                   bool drops) {
+std::vector<ShardTensor> copies_of(const OperatorCall& call, const ShardTensor& x, int dim,
+                                   const std::vector<View>& slices, bool drops) {
   std::vector<ShardTensor> results;
   for (const View& view : slices) {
     const ShardTensor part = apply_view(x, view);
@@ -59,6 +59,7 @@ std::vector<ShardTensor> copies_of(const ShardTensor& x, int dim, const std::vec
                  x.dtype()));
     write(apply_view(results.back(), inserting(draft.shape, dim)), part);
   }
+  for (const ShardTensor& result : results) call.in_place_of_view(result);
   record_all(operation(), results, {&x, 1}, {}, [=, dtype = x.dtype()](const Backward& from) {
     const ShardTensor total = zeros(settled(from.spec_of(0)), dtype);
     for (size_t index = 0; index < slices.size(); ++index) {
@@ -69,6 +70,17 @@ std::vector<ShardTensor> copies_of(const ShardTensor& x, int dim, const std::vec
     return std::vector{total};
   });
   return results;
+}
+
+std::vector<ShardTensor> split_before(const OperatorCall& call, const ShardTensor& x,
+                                      const std::vector<int64_t>& indices, int dim) {
+  dim = checked_dim(dim, x.ndim());
+  std::vector<View> slices;
+  for (size_t part = 0; part <= indices.size(); ++part) {
+    slices.push_back(slice_of(x.shape(), dim, part == 0 ? 0 : indices[part - 1],
+                              part == indices.size() ? kEnd : indices[part]));
+  }
+  return copies_of(call, x, dim, slices, /*drops=*/false);
 }
 
 }  // namespace
@@ -126,7 +138,8 @@ ShardTensor select(const ShardTensor& x, int dim, int64_t index) {
   const int64_t extent = x.shape()[dim];
   if (index < -extent || index >= extent)
     reject("index %d is out of range for dimension %d, of extent %d", index, dim, extent);
-  return copies_of(x, dim, {View(x.shape()).narrow(dim, index < 0 ? index + extent : index, 1)},
+  return copies_of(call, x, dim,
+                   {View(x.shape()).narrow(dim, index < 0 ? index + extent : index, 1)},
                    /*drops=*/true)[0];
 }
 
@@ -137,7 +150,7 @@ std::vector<ShardTensor> unbind(const ShardTensor& x, int dim) {
   slices.reserve(x.shape()[dim]);
   for (int64_t index = 0; index < x.shape()[dim]; ++index)
     slices.push_back(View(x.shape()).narrow(dim, index, 1));
-  return copies_of(x, dim, slices, /*drops=*/true);
+  return copies_of(call, x, dim, slices, /*drops=*/true);
 }
 
 std::vector<ShardTensor> split(const ShardTensor& x, int64_t sections, int dim) {
@@ -149,18 +162,12 @@ std::vector<ShardTensor> split(const ShardTensor& x, int64_t sections, int dim) 
   std::vector<int64_t> indices;
   for (int64_t section = 1; section < sections; ++section)
     indices.push_back(section * (extent / sections));
-  return split(x, indices, dim);
+  return split_before(call, x, indices, dim);
 }
 
 std::vector<ShardTensor> split(const ShardTensor& x, const std::vector<int64_t>& indices, int dim) {
   const OperatorCall call("split", x);
-  dim = checked_dim(dim, x.ndim());
-  std::vector<View> slices;
-  for (size_t part = 0; part <= indices.size(); ++part) {
-    slices.push_back(slice_of(x.shape(), dim, part == 0 ? 0 : indices[part - 1],
-                              part == indices.size() ? kEnd : indices[part]));
-  }
-  return copies_of(x, dim, slices, /*drops=*/false);
+  return split_before(call, x, indices, dim);
 }
 
 ShardTensor broadcast_to(const ShardTensor& x, const Shape& shape) {
@@ -174,7 +181,7 @@ ShardTensor broadcast_to(const ShardTensor& x, const Shape& shape) {
   for (int dim = 0; dim < shape.size(); ++dim) {
     if (draft.shape[dim] != shape[dim]) draft.resize(dim, shape[dim]);
   }
-  return record(copy_under(x, draft.spec(), x.dtype()), {x}, {},
+  return record(call.in_place_of_view(copy_under(x, draft.spec(), x.dtype())), {x}, {},
                 [](const Backward& from, int) { return from.gradient(); });
 }
 

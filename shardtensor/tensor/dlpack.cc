@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shardtensor/base/fail.h"
+#include "shardtensor/base/storage.h"
 
 namespace shardtensor {
 namespace {
@@ -67,6 +68,7 @@ struct Import {
 DLManagedTensor* to_dlpack(const Tensor& tensor) {
   if (!tensor.defined())
     fail_argument("to_dlpack: the tensor is undefined; assign one to it first");
+  tensor.storage().expose();
   auto* held = new Export{tensor};
   const auto bits = static_cast<uint8_t>(8 * item_size(tensor.dtype()));
   held->managed = {

@@ -11,7 +11,7 @@ void copy_parts(const Tensor& flat, std::span<const Tensor> parts, bool is_packi
   Assignments copies;
   int64_t offset = flat.storage_offset();
   for (const Tensor& part : parts) {
-    if (!is_packing) part.storage().note_write();
+    if (!is_packing) part.storage().begin_write("broadcast");
     if (part.numel() == 0) continue;
     const Region place =
         flat.restrided(flat.dtype(), part.shape(), compact_strides(part.shape()), offset).region();

@@ -113,8 +113,9 @@ Tensor Tensor::over(const char* operation, void* pointer, DType dtype, const Sha
     }
   }
   std::byte* lowest = static_cast<std::byte*>(pointer) - offset * item;
-  return {std::make_shared<internal::Storage>(lowest, bytes, device, std::move(lender)), dtype,
-          shape, steps, offset};
+  auto storage = std::make_shared<internal::Storage>(lowest, bytes, device, std::move(lender));
+  storage->expose();
+  return {std::move(storage), dtype, shape, steps, offset};
 }
 
 void Tensor::require_defined(const char* operation) const {
@@ -136,6 +137,12 @@ void* Tensor::typed_data(const char* operation, DType wanted) const {
                   operation, to_string(wanted), to_string(dtype_));
   }
   return raw_data();
+}
+
+void* Tensor::exposed_data(DType wanted) const {
+  void* const first = typed_data("data", wanted);
+  storage_->expose();
+  return first;
 }
 
 Scalar Tensor::only_element() const {
@@ -172,8 +179,9 @@ Tensor Tensor::astype(DType dtype) const {
 
 void Tensor::fill(const Scalar& value) const {
   require_defined("fill");
-  internal::fill(region(), value.to(dtype_, "fill"));
-  storage_->note_write();
+  const Scalar element = value.to(dtype_, "fill");
+  storage_->begin_write("fill");
+  internal::fill(region(), element);
 }
 
 void Tensor::copy_from(const Tensor& source) const {
@@ -182,7 +190,7 @@ void Tensor::copy_from(const Tensor& source) const {
     fail_argument("copy_from: cannot copy %s into %s; make their shapes and dtypes equal",
                   to_string(source), to_string(*this));
   }
-  storage_->note_write();
+  storage_->begin_write("copy_from");
   if (source.device_ != device_) return copy_across("copy_from", source);
   const Tensor apart = internal::may_overlap(region(), source.region()) ? source.clone() : source;
   internal::copy(region(), apart.region());

@@ -43,6 +43,13 @@ class Tensor {
   /// No tensor at all, as passed by ranks that have no data to give.
   Tensor() noexcept {}  // Not defaulted, or `{}` would clear every slot of both shapes.
 
+  /// Assignment rebinds a handle, so it does not compile for a temporary. See `copy_from`.
+  Tensor(const Tensor&) = default;
+  Tensor(Tensor&&) noexcept = default;
+  Tensor& operator=(const Tensor&) & = default;
+  Tensor& operator=(Tensor&&) & noexcept = default;
+  ~Tensor() = default;
+
   /// Row-major, and aligned to 64 bytes. `empty` leaves the elements unset.
   static Tensor empty(const Shape& shape, DType dtype, Device device = {});
   static Tensor zeros(const Shape& shape, DType dtype, Device device = {});
@@ -54,7 +61,7 @@ class Tensor {
   template <typename T>
   static Tensor from_vector(const std::vector<T>& values, const Shape& shape) {
     const Tensor tensor = to_hold(values.size(), shape, dtype_of<T>());
-    std::copy(values.begin(), values.end(), tensor.data<T>());
+    std::copy(values.begin(), values.end(), tensor.elements<T>());
     return tensor;
   }
 
@@ -88,16 +95,15 @@ class Tensor {
   /// The first element, in the device's memory. Throws unless `T` is the dtype.
   template <typename T>
   T* data() const {
-    return static_cast<T*>(typed_data("data", dtype_of<T>()));
+    return static_cast<T*>(exposed_data(dtype_of<T>()));
   }
-  void* raw_data() const;
 
   /// The elements in row-major order. Throws unless `T` is the dtype.
   template <typename T>
   std::vector<T> to_vector() const {
     typed_data("to_vector", dtype_of<T>());
     const Tensor packed = device_.is_cpu() && is_contiguous() ? *this : to(Device::cpu());
-    return std::vector<T>(packed.data<T>(), packed.data<T>() + numel());
+    return std::vector<T>(packed.elements<T>(), packed.elements<T>() + numel());
   }
 
   /// The only element, as a `T`. Throws if `T` cannot hold it.
@@ -139,6 +145,12 @@ class Tensor {
 
   // For the library's own use.
   internal::Region region() const;
+  /// Unlike `data`, these do not tell `backward` to look out for writes through the pointer.
+  template <typename T>
+  T* elements() const {
+    return static_cast<T*>(typed_data("data", dtype_of<T>()));
+  }
+  void* raw_data() const;
   const internal::Storage& storage() const { return *storage_; }
   /// Another view of the storage, in elements of `dtype`. Nothing is checked.
   Tensor restrided(DType dtype, const Shape& shape, const Shape& strides, int64_t offset) const {
@@ -157,6 +169,7 @@ class Tensor {
   static Tensor to_hold(size_t count, const Shape& shape, DType dtype);
   void require_defined(const char* operation) const;
   void* typed_data(const char* operation, DType wanted) const;
+  void* exposed_data(DType wanted) const;
   Scalar only_element() const;
   /// From a tensor of this shape and dtype on another device.
   void copy_across(const char* operation, const Tensor& source, bool is_in_place = false) const;

@@ -28,6 +28,7 @@ extern double* pointer;
 
 extern nn::DataParallel model;
 extern nn::Adam adam;
+extern st::Tensor own_x, own_y;
 extern std::vector<std::pair<st::Tensor, st::Tensor>> batches;
 extern std::vector<nn::Sample> graphs;
 

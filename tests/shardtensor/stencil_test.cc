@@ -60,6 +60,21 @@ TEST_CASE("a stencil over several fields gives a plain loop's bits on any layout
   });
 }
 
+TEST_CASE("a stray read throws, on a GPU from the next call that waits", "[ranks][devices]") {
+  on_ranks({1, 2}, [](World& world) {
+    const ShardSpec spec(DeviceMesh(world, {-1}, on_backend()), {4, 4, 4}, {Shard(0)});
+    const ShardTensor wide = with_halo(full(spec, 1.0), {.width = {1, 1, 2}});
+    const ShardTensor out = empty(spec);
+    const auto run = [&](const ShardTensor& second) {
+      functions().skewed(out, wide, second, wide);
+      return out.local().to_vector<double>();
+    };
+    const std::vector<double> right = run(wide);
+    EXPECT_ERROR(run(full(spec, 1.0)), "stencil", "input 1");
+    EXPECT_EQ(run(wide), right);
+  });
+}
+
 TEST_CASE("map takes several inputs under any specs, in place too", "[ranks][devices]") {
   on_any_ranks([](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());

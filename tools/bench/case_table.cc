@@ -92,6 +92,12 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
                ? on_both(baseline, within_host)
                : std::vector<Comparison>{{kOursMpi, baseline, mpi_target}, {kOursGloo, baseline}};
   };
+  const auto wave = [&](int64_t wanted) {
+    const int64_t side = even(std::max<int64_t>(wanted, 8 * ranks));
+    return Case{absl::StrFormat("wave step, %dx%dx%d float32", side, side, side),
+                [=](const Arena& arena) { return race_wave(arena, side); },
+                against(kPlainMpi, 1.1, 1.1)};
+  };
   std::vector<Case> cases = {
       move(Pattern::kS0ToS1, even(size), on_both(kFloor, 1.25), 0.8, 1.1),
       move(Pattern::kS0ToR, even(size), on_both(kPlainMpi, 0.95), 1.05, 1.1),
@@ -101,6 +107,8 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
       square("heat step", "float64", even(std::max<int64_t>(size / 16, 2 * ranks)), race_heat,
              against(kPlainMpi, 1.05, std::nullopt)),
       square("heat step", "float64", even(size / 2), race_heat, against(kPlainMpi, 1.0, 1.05)),
+      wave(size / 41),
+      wave(size / 16),
       square("a + b", "float32", 8, race_add, {{kOurs, kPlainLoop, {}, 1e-6}}),
       square("a + b", "float32", even(size), race_add, {{kOurs, kPlainLoop, 1.1}}),
       square("a * 0.5", "float32", even(size), race_scale, {{kOurs, kPlainLoop, 1.1}}),

@@ -39,6 +39,10 @@ Times race_move_against_mpi(const Arena& arena, Pattern pattern, int64_t side, I
 /// Takes heat steps on a periodic float64 grid, whose side the number of ranks divides.
 Times race_heat(const Arena& arena, int64_t side);
 
+/// Takes wave steps on a float32 cube. The number of ranks divides its side, and leaves each 8
+/// planes.
+Times race_wave(const Arena& arena, int64_t side);
+
 // Operators on float32 matrices that are sharded by rows. The product's second one is replicated.
 Times race_add(const Arena& arena, int64_t side);
 Times race_scale(const Arena& arena, int64_t side);

@@ -77,7 +77,7 @@ void apply_densely(Function function, DType working, int64_t count, std::byte* o
 }
 
 void fill_indices(const Tensor& out, int64_t first, const Shape& steps) {
-  auto* next = out.data<int64_t>();
+  auto* next = out.elements<int64_t>();
   const int last = out.ndim() - 1;
   if (last < 0) {
     *next = first;

@@ -43,7 +43,8 @@ Loops order_loops(std::span<const Tensor* const> operands, const Shape& shape) {
 
 }  // namespace
 
-void sweep(std::span<const Tensor* const> operands, const Box& box, bool may_stream, KernelRef<> kernel) {
+void sweep(std::span<const Tensor* const> operands, const Box& box, bool may_stream,
+           KernelRef<> kernel) {
   if (box.empty()) return;
   const Loops loops = order_loops(operands, box.shape);
   const auto extent = [&](int loop) { return loop < loops.dims.size() ? loops.extents[loop] : 1; };

@@ -65,9 +65,9 @@ std::vector<int64_t> spatial_order(const double* rows, int64_t count, int64_t wi
 struct Cloud {
   Cloud(const Tensor& points, int64_t first_index)
       : dims(points.shape()[1]),
-        indices(spatial_order(points.data<double>(), points.shape()[0], dims, dims,
+        indices(spatial_order(points.elements<double>(), points.shape()[0], dims, dims,
                               /*joins_equals=*/true)) {
-    const double* given = points.data<double>();
+    const double* given = points.elements<double>();
     coordinates.reserve(points.numel());
     for (int64_t at = 0; at < std::ssize(indices); ++at) {
       const double* row = given + indices[at] * dims;

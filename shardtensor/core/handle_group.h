@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "shardtensor/core/shard_tensor.h"
+
+namespace shardtensor::internal {
+
+/// What has been done to the handles of one group.
+struct HandleEvents {
+  /// Whether one of them was pointed at another tensor.
+  bool was_assigned = false;
+  /// How often the group's only handle was moved into another variable, as `std::swap` does.
+  int64_t moves = 0;
+};
+
+/// Another handle on `tensor`. It and its copies make a group, which has a reference count of its
+/// own and records its `events`. The whole group counts as one copy of `tensor`.
+ShardTensor new_handle_group(const ShardTensor& tensor, std::shared_ptr<HandleEvents> events);
+
+/// Those of the group that `handle` is in, or null if the tensor has no groups.
+HandleEvents* events_of(const std::shared_ptr<const TensorState>& handle);
+
+}  // namespace shardtensor::internal

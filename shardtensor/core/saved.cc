@@ -1,0 +1,57 @@
+#include "shardtensor/core/saved.h"
+
+#include "shardtensor/base/checksum.h"
+#include "shardtensor/base/fail.h"
+#include "shardtensor/core/tensor_state.h"
+
+namespace shardtensor::internal {
+
+void Saved::keep(const ShardTensor& tensor) {
+  watch(nullptr, 0);
+  value_ = detached(tensor);
+  checksum_ = std::nullopt;
+  recompute_ = nullptr;
+  const TensorState& state = value_.state("backward");
+  const Storage& storage = state.storage();
+  version_ = storage.version();
+  const auto uses = [&](const Tensor& part) {
+    return part.defined() && &part.storage() == &storage;
+  };
+  watch(&storage, int{uses(state.local)} + int{uses(state.padded)} + int{state.shared != nullptr});
+  if (storage.is_exposed()) on_exposure();
+}
+
+void Saved::on_exposure() {
+  const TensorState& state = value_.state("backward");
+  if (state.local.device().is_cpu()) {
+    checksum_ = checksum("backward", state.local.region());
+  } else if (state.storage().version() == version_) {
+    // Comparing checksums would wait for the GPU, and copying does not.
+    TensorState copy(state.spec, state.local.clone());
+    copy.holders = state.holders;
+    watch(nullptr, 0);
+    value_ = ShardTensor(std::make_shared<TensorState>(std::move(copy)));
+    version_ = value_.local().storage().version();
+  }
+}
+
+const ShardTensor& Saved::get(const char* name) {
+  // Running the function resets it, so a copy runs.
+  if (const std::function<void()> run = recompute_) run();
+  const TensorState& state = value_.state("backward");
+  const bool was_written = state.storage().version() != version_;
+  if (was_written || (checksum_ && checksum("backward", state.local.region()) != *checksum_)) {
+    // A write to a local part may have been this rank's alone.
+    state.mesh().reject(
+        {ErrorCode::kInvalidArgument,
+         absl::StrFormat(
+             "backward: the gradient of %s needs %s, which has been overwritten since%s", name,
+             to_string(value_),
+             was_written ? "; write to a clone() of it instead"
+                         : " through a pointer; pass a clone() of memory that is "
+                           "refilled before backward")});
+  }
+  return value_;
+}
+
+}  // namespace shardtensor::internal
