@@ -122,8 +122,10 @@ struct NeighborReader {
   }
 
   SHARDTENSOR_FN SHARDTENSOR_INLINE bool covers(size_t slot, int64_t offset) const {
-    return (__builtin_constant_p(offset) && offset == 0) ||
-           static_cast<uint64_t>(offset) + reach->before[slot] <= reach->span[slot];
+#ifndef __CUDACC__
+    if (__builtin_constant_p(offset) && offset == 0) return true;
+#endif
+    return static_cast<uint64_t>(offset) + reach->before[slot] <= reach->span[slot];
   }
 
   // Throwing here would end the process if the user's function is noexcept. So the function goes on
