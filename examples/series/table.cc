@@ -10,6 +10,7 @@
 
 #include "examples/series/layout.h"
 #include "examples/series/numbers.h"
+#include "examples/series/row_order.h"
 #include "shardtensor/base/fail.h"
 
 namespace examples {
@@ -44,7 +45,7 @@ class CsvReader {
     const std::vector<size_t> columns =
         options_.columns.empty() ? default_columns(table.notes) : named_columns();
     const char decimal = options_.decimal ? *options_.decimal : find_decimal(columns);
-    if (is_newest_first()) {
+    if (is_newest_first(layout_, path_)) {
       std::ranges::reverse(layout_.rows);
       table.notes.emplace_back("the dates fall, so the rows are taken from the last to the first");
     }
@@ -192,18 +193,6 @@ class CsvReader {
         "\"%s\": %s, whose mark sets off either decimals or thousands; pass --decimal . or "
         "--decimal ,",
         path_, either);
-  }
-
-  // Only dates that start with the year sort as text.
-  bool is_newest_first() const {
-    const auto is_dated = [](const Record& row) {
-      const std::string& date = row.cells[0];
-      return date.find_first_not_of("0123456789") == 4 && (date[4] == '-' || date[4] == '/');
-    };
-    const auto date_of = [](const Record& row) -> const std::string& { return row.cells[0]; };
-    return std::ranges::all_of(layout_.rows, is_dated) &&
-           date_of(layout_.rows[0]) > date_of(layout_.rows.back()) &&
-           std::ranges::is_sorted(layout_.rows, std::greater(), date_of);
   }
 
   double value_at(const Record& row, size_t column, char decimal) const {

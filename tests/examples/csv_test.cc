@@ -1,3 +1,5 @@
+#include <absl/strings/str_cat.h>
+
 #include "examples/series/table.h"
 #include "tests/support/scratch.h"
 #include "tests/support/values.h"
@@ -60,6 +62,49 @@ TEST_CASE("one table reads the same however it was saved") {
   CHECK(read("a,b\n1.234,5\n") == "a: 1.234; b: 5");
   CHECK(read("T,p\n5,6\n4,8\n") == "T: 5 4; p: 6 8");
   CHECK(read("id,a,b\n7,1,2\n9,3,4\n", {.columns = {"b", "1"}}) == "b: 2 4; id: 7 9");
+}
+
+TEST_CASE("rows are taken from the oldest, however their dates are written") {
+  const std::vector<std::array<std::string, 3>> clocks = {
+      {"12/30/2024", "12/31/2024", "1/1/2025"},
+      {"30.12.2024", "31.12.2024", "01.01.2025"},
+      {"01/02/2024", "01/03/2024", "01/04/2024"},
+      {"12/30/99", "12/31/99", "01/01/00"},
+      {"2024-9-9", "2024-9-10", "2024-10-1"},
+      {"30-Nov-24", "1-Dec-24", "2-Dec-24"},
+      {"\"Dec 31, 2024\"", "\"Wednesday, January 1st, 2025\"", "\"Feb 1, 2025\""},
+      {"Nov 2024", "Dec 2024", "Jan 2025"},
+      {"Q3 2024", "Q4 2024", "Q1 2025"},
+      {"12/31/2024 12:30 AM", "12/31/2024 11:00 AM", "12/31/2024 1:00 PM"},
+      {"2024-12-31T09:00:00.25+01:00", "2024-12-31T09:00:00.5+01:00", "2024-12-31T10:00:00Z"},
+      {"Tue Dec 31 23:00:00 2024", "Wed Jan  1 00:00:00 2025", "Wed Jan  1 01:00:00 2025"},
+      {"12/29/2024", "", "12/31/2024"},
+      {"9:59", "10:00", "10:01"},
+      {"20241230", "20241231", "20250101"},
+      {"1735603200", "1735689600", "1735776000"}};
+  for (const auto& [old, middle, young] : clocks) {
+    CAPTURE(old);
+    CHECK(read(absl::StrCat("date,a\n", old, ",1\n", middle, ",2\n", young, ",3\n")) == "a: 1 2 3");
+    CHECK(read(absl::StrCat("date,a\n", young, ",3\n", middle, ",2\n", old, ",1\n")) == "a: 1 2 3");
+    CHECK(read(absl::StrCat("a,Date\n3,", young, "\n2,", middle, "\n1,", old)) == "a: 1 2 3");
+  }
+  CHECK(read("day,time,a\n12/31/2024,11:00,2\n12/31/2024,10:00,1\n") == "a: 1 2");
+  CHECK(read("year,month,a\n2025,1,3\n2024,12,2\n2024,11,1\n") == "a: 1 2 3");
+  CHECK(read("run,a\nrun 3-1,1\nrun 2-1,2\n") == "a: 1 2");
+
+  // The clocks are put back by an hour.
+  std::string text = "when,a\n";
+  for (int row = 11; row >= 0; --row) {
+    const int minutes = 20 * row - (row >= 6 ? 60 : 0);
+    absl::StrAppend(&text, "11/03/2024 ", minutes / 60, ":", minutes % 60, ",", row, "\n");
+  }
+  CHECK(read(text) == "a: 0 1 2 3 4 5 6 7 8 9 10 11");
+}
+
+TEST_CASE("dates that are ambiguous or in no order are an error") {
+  EXPECT_ERROR(read("date,a\n02/01/2024,1\n01/02/2024,2\n"), "line 2", "02/01/2024", "ambiguous");
+  EXPECT_ERROR(read("date,a\n01/15/2023,1\n01/15/2024,3\n07/15/2023,2\n07/15/2024,4\n"), "line 4",
+               "sort the rows");
 }
 
 TEST_CASE("a file that is wrong or could be read in two ways names its cause") {

@@ -6,11 +6,16 @@ from pathlib import Path
 
 work, data = map(Path, sys.argv[1:])
 seeds = {
-    "attribute": [b'{"a": [[1, 2.5], [NaN, true]], "b": 18446744073709551615}'],
+    "attribute": [
+        b'{"a": [[1, 2.5], [NaN, true]], "b": 18446744073709551615}',
+        b'{"scale_factor": [0.5], "add_offset": 1, "_Unsigned": "true", "missing_value": [1, NaN]}',
+        b'{"_FillValue": "AAAAAAAA+H8="}',
+    ],
     "memmaps": [b'{"x": {"dtype": "torch.float32", "shape": [2, 3]}, "g": {"type": "TensorDict"}}'],
     "csv": [
         b'Title;;\ndate;a;b\n2020-01-02;1,5;"2.000,5"\n2020-01-01;NA;3\nTotal;1;2\n',
         b"sep=,\n,0,1\n0,1e3,-\n",
+        b"day,time,a\n12/31/2024,1:00 PM,1\n30 Dec 24,10:00:01.5,2\n",
     ],
     "npy": [path.read_bytes() for path in data.rglob("*.npy")],
     "stl": [

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace examples {
+
+/// A year, month, day and second of the day. Those that a cell lacks are 0.
+using Moment = std::array<double, 4>;
+
+/// A cell that may be a date, a time of day or both, before it is known which number is which.
+class DateCell {
+ public:
+  explicit DateCell(const std::string& cell);
+
+  /// Takes the numbers in `order`, which has the letters y, m and d, as in "mdy". It is empty for a
+  /// time alone. The result is nothing if that gives no date.
+  std::optional<Moment> read_as(std::string_view order) const;
+
+ private:
+  struct Field {
+    double value;
+    /// It is 0 for a month's name.
+    size_t digits;
+  };
+
+  void take_time(std::string& text);
+
+  std::vector<Field> fields_;
+  std::optional<double> second_;
+  bool has_other_words_ = false;
+};
+
+}  // namespace examples
