@@ -49,6 +49,37 @@ TEST_CASE("replicas share each batch of an epoch as one rank would have it", "[r
   });
 }
 
+TEST_CASE("a loader runs one epoch after another with no set_epoch", "[ranks]") {
+  on_ranks({1, 3, 4}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const data::LoaderOptions options = {.batch_size = 5, .shuffle = true, .replicas = mesh};
+    const auto run_epoch = [&](data::Loader& loader) {
+      Values all;
+      while (const std::optional<data::Batch> batch = loader.next()) {
+        const Values numbers = everywhere(data::stack_field(*batch, "x", mesh));
+        for (size_t index = 0; index < numbers.size(); index += 2) all.push_back(numbers[index]);
+      }
+      return all;
+    };
+    data::Loader untold(data::function_reader(11, numbered), options);
+    data::Loader told(data::function_reader(11, numbered), options);
+    for (int epoch = 0; epoch < 3; ++epoch) {
+      told.set_epoch(epoch);
+      Values order = run_epoch(untold);
+      EXPECT_EQ(order, run_epoch(told));
+      std::ranges::sort(order);
+      EXPECT_EQ(order, values_at(arange({11})));
+      if (epoch == 1) untold.close();
+    }
+  });
+}
+
+TEST_CASE("a loader that would drop every sample is an error") {
+  EXPECT_ERROR(
+      data::Loader(data::function_reader(3, numbered), {.batch_size = 4, .drop_last = true}),
+      "all 3 samples", "batch_size");
+}
+
 TEST_CASE("a loader over data and domain axes reports one rank's failure on all, and goes on",
           "[ranks][devices]") {
   on_ranks({4}, [](World& world) {

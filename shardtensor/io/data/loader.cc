@@ -42,6 +42,11 @@ class LoaderState {
           "Loader: got a batch size of %d, %d workers and a prefetch factor of %d; give at least "
           "1, 1 and 0",
           options_.batch_size, options_.workers, options_.prefetch_factor);
+    if (size() == 0 && reader_.size() > 0)
+      fail_argument(
+          "Loader: drop_last would drop all %d samples, since a batch has %d; give a smaller "
+          "batch_size, or keep the last batch",
+          reader_.size(), options_.batch_size);
     if (options_.replicas && options_.replicas->shape().size() != 1)
       fail_argument("Loader: the replicas are %s; give a mesh of one axis",
                     to_string(*options_.replicas));
@@ -73,6 +78,7 @@ class LoaderState {
       fail_argument("Loader: there is no batch %d among %d", first_batch, size());
     stop();
     epoch_ = epoch;
+    has_reported_end_ = false;
     submitted_ = taken_ = first_batch;
     order_.resize(reader_.size());
     std::iota(order_.begin(), order_.end(), 0);
@@ -82,7 +88,9 @@ class LoaderState {
   }
 
   std::optional<data::Batch> next() {
-    if (taken_ == size()) return std::nullopt;
+    if (has_reported_end_) set_epoch(epoch_ + 1, 0);
+    has_reported_end_ = taken_ == size();
+    if (has_reported_end_) return std::nullopt;
     if (threads_ == nullptr) start();
     read_ahead();
     std::vector<std::future<HostSample>> reads = std::move(ahead_.front());
@@ -175,6 +183,7 @@ class LoaderState {
   data::LoaderOptions options_;
   std::optional<World> world_;
   int64_t epoch_ = 0;
+  bool has_reported_end_ = false;
   std::vector<int64_t> order_;
   // Of batches.
   int64_t submitted_ = 0;

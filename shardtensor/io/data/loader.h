@@ -47,8 +47,8 @@ class Loader {
   int64_t size() const;
   /// Starts that epoch, from its batch `first_batch`. A new loader is at the start of epoch 0.
   void set_epoch(int64_t epoch, int64_t first_batch = 0);
-  /// Nothing once the epoch is over. If a sample cannot be read, it throws, and the next call goes
-  /// on after that batch.
+  /// Gives nothing at the end of an epoch, and the call after that starts the next epoch. If a
+  /// sample cannot be read, it throws, and the next call goes on after that batch.
   std::optional<Batch> next();
   /// Ends the epoch, waits for the threads, and closes the reader.
   void close();
