@@ -18,12 +18,36 @@ namespace {
 
 std::string last_error() { return std::generic_category().message(errno); }
 
+void open_each_folder(const std::filesystem::path& path) {
+  std::filesystem::path folder;
+  for (const std::filesystem::path& name : path) {
+    folder /= name;
+    const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor >= 0) close(descriptor);
+  }
+}
+
 }  // namespace
 
+void refresh_path(const std::string& path) {
+  // A path that cannot be resolved is reported by whatever uses it next.
+  std::error_code ignored;
+  const std::filesystem::path given = std::filesystem::absolute(path, ignored);
+  open_each_folder(given);
+  const std::filesystem::path resolved = std::filesystem::weakly_canonical(given, ignored);
+  if (resolved != given) open_each_folder(resolved);
+}
+
+bool is_mount_point(const std::string& path) {
+  struct statx status = {};
+  return statx(AT_FDCWD, path.c_str(), 0, 0, &status) == 0 &&
+         (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
+}
+
 InputFile::InputFile(const char* operation, std::string path)
-    : operation_(operation),
-      path_(std::move(path)),
-      descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC)) {
+    : operation_(operation), path_(std::move(path)) {
+  refresh_path(path_);
+  descriptor_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor_ < 0) {
     fail(ErrorCode::kIo, "%s: cannot open \"%s\": %s; check the path", operation_, path_,
          last_error());
@@ -54,10 +78,15 @@ std::optional<int64_t> InputFile::bytes_left() const {
 
 OutputFile::OutputFile(const char* operation, std::string path)
     : operation_(operation), path_(std::move(path)) {
+  refresh_path(path_);
   struct stat old = {};
   const bool exists = stat(path_.c_str(), &old) == 0;
   if (exists && !S_ISREG(old.st_mode)) {
     descriptor_ = open(path_.c_str(), O_WRONLY | O_CLOEXEC);
+  } else if (is_mount_point(path_)) {
+    fail(ErrorCode::kIo,
+         "%s: \"%s\" is a mount point, which cannot be replaced; mount its folder instead",
+         operation_, path_);
   } else if (!exists || access(path_.c_str(), W_OK) == 0) {
     std::error_code error;
     std::filesystem::path target = std::filesystem::canonical(path_, error);

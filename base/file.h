@@ -6,6 +6,15 @@
 
 namespace shardtensor::internal {
 
+/// Makes this host see what other hosts have created, renamed or removed on the way to `path`.
+///
+/// An NFS client remembers each lookup, even a failed one, for up to a minute. It checks those of a
+/// folder again when that folder is opened, so this opens every folder of the path in turn.
+void refresh_path(const std::string& path);
+
+/// Whether something is mounted at `path`, so that no rename can replace it.
+bool is_mount_point(const std::string& path);
+
 /// A file or pipe to read. Failures throw `kIo` in the name of `operation`.
 class InputFile {
  public:
@@ -22,7 +31,7 @@ class InputFile {
  private:
   const char* operation_;
   std::string path_;
-  int descriptor_;
+  int descriptor_ = -1;
 };
 
 /// A file that appears whole or not at all: until `commit`, whatever was at the path stays.

@@ -4,10 +4,9 @@
 #include <filesystem>
 
 #include "shardtensor/base/cast.h"
-#include "shardtensor/io/json.h"
+#include "shardtensor/base/file.h"
 #include "shardtensor/io/manifest.h"
 #include "shardtensor/io/problems.h"
-#include "shardtensor/io/staging.h"
 #include "shardtensor/io/zarr_metadata.h"
 #include "shardtensor/tensor/npy_header.h"
 
@@ -27,59 +26,11 @@ std::span<const std::byte> bytes_of(const Tensor& compact) {
 Format format_for(const std::string& path) {
   const std::filesystem::path name = path.substr(0, path.find_last_not_of('/') + 1);
   if (name.extension() == ".npy") return Format::kNpy;
-  if (name.extension() == ".zarr" ||
-      (!name.empty() && std::filesystem::exists(name.parent_path() / "zarr.json")))
+  if (name.extension() == ".zarr") return Format::kZarr;
+  refresh_path(path);
+  if (!name.empty() && std::filesystem::exists(name.parent_path() / "zarr.json"))
     return Format::kZarr;
   fail_argument("has no ending that can be written; use .zarr or .npy");
-}
-
-void check_surroundings(const std::string& path) {
-  std::filesystem::path parent = std::filesystem::path(staging_path(path)).parent_path();
-  for (; parent.has_relative_path(); parent = parent.parent_path()) {
-    const char* what = nullptr;
-    if (const std::optional<std::string> text = Folder().text(parent / "zarr.json")) {
-      const Json root = parse_object(*text, in_quotes((parent / "zarr.json").string()));
-      if (!field_of(root, "consolidated_metadata").is_null())
-        what = "a group whose consolidated metadata would no longer be true";
-      if (field_of(root, "node_type") != "group" || is_manifest(*text))
-        what = "an array or a checkpoint";
-    } else if (std::filesystem::exists(parent / ".zgroup") ||
-               std::filesystem::exists(parent / ".zarray")) {
-      what = "of Zarr v2";
-    } else {
-      return;
-    }
-    if (what != nullptr)
-      fail_io("would be within %s, which is %s; write it elsewhere", in_quotes(parent.string()),
-              what);
-  }
-}
-
-void check_no_strangers(const std::string& path,
-                        absl::FunctionRef<bool(const std::string&)> is_own) {
-  std::vector<std::string> strangers = Folder(path).names_in("");
-  std::erase_if(strangers, is_own);
-  if (!strangers.empty())
-    fail_io("also holds %s, which replacing it would delete; move those out of it",
-            some_of(strangers));
-}
-
-void check_replaceable(const std::string& path, Format format) {
-  if (format == Format::kZarr) check_surroundings(path);
-  if (format == Format::kNpy
-          ? !std::filesystem::exists(path) || std::filesystem::is_regular_file(path)
-          : !has_content(path))
-    return;
-  if (format == Format::kZarr && std::filesystem::is_directory(path)) {
-    const std::optional<std::string> text = Folder(path).text("zarr.json");
-    if (text ? parse_zarr3(*text).entry.is_array : Folder(path).open(".zarray") != nullptr) {
-      return check_no_strangers(path, [](const std::string& name) {
-        return name == "zarr.json" || name.starts_with(".z") ||
-               name.find_first_not_of("c.0123456789") == std::string::npos;
-      });
-    }
-  }
-  fail_io("exists, and is not an array of that format; remove it, or choose another name");
 }
 
 ArrayWriter::ArrayWriter(Format format, std::string key, StoredEntry entry,
@@ -116,7 +67,10 @@ ArrayWriter::ArrayWriter(Format format, std::string key, StoredEntry entry,
 }
 
 void ArrayWriter::create(const Folder& folder) const {
-  folder.write(format_ == Format::kNpy ? key_ : joined_key(key_, "zarr.json"), metadata_);
+  if (format_ == Format::kZarr) return folder.write(joined_key(key_, "zarr.json"), metadata_);
+  // An NFS client takes a page beyond the file's end to be zeros, and writes all of that page over
+  // what another host has put there. So the file has its full size before other ranks open it.
+  folder.write(key_, metadata_, grid_.shape.numel() * item_size(stored_dtype_));
 }
 
 uint64_t ArrayWriter::write(const Folder& folder, const std::vector<Chunk>& chunks) const {

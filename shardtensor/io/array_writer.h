@@ -10,14 +10,6 @@ enum class Format : uint8_t { kNpy, kZarr };
 
 /// From its name.
 Format format_for(const std::string& path);
-/// Throws unless `path` is free, or has an array of that format.
-void check_replaceable(const std::string& path, Format format);
-
-/// Throws if `path` is within a Zarr store that a new member would damage, or would be hidden in.
-void check_surroundings(const std::string& path);
-/// Throws if the folder has an entry that is not `is_own`, which replacing it would delete.
-void check_no_strangers(const std::string& path,
-                        absl::FunctionRef<bool(const std::string&)> is_own);
 
 /// A chunk's elements, compact and on the CPU, and cut off at the array's ends.
 struct Chunk {

@@ -1,8 +1,11 @@
 #include "shardtensor/io/arrays.h"
 
+#include "shardtensor/base/file.h"
 #include "shardtensor/collectives/traced_call.h"
 #include "shardtensor/io/chunk_gathering.h"
+#include "shardtensor/io/decoded_store.h"
 #include "shardtensor/io/problems.h"
+#include "shardtensor/io/replacement.h"
 #include "shardtensor/io/together.h"
 #include "shardtensor/mesh/mesh_state.h"
 
@@ -19,7 +22,8 @@ ShardTensor load(const std::string& path, const DeviceMesh& mesh, std::vector<Pl
   std::optional<ShardSpec> spec;
   Box box;
   ranks.agree([&] {
-    array = only_array(open_stored(path, options.member));
+    refresh_path(joined_key(path, options.member));
+    array = decoded_unless(options.raw, only_array(open_stored(path, options.member)));
     const Shape& shape = array->entry().shape;
     box = options.box.value_or(whole(shape));
     bool fits = box.offset.size() == shape.size() && box.shape.size() == shape.size();
@@ -33,10 +37,12 @@ ShardTensor load(const std::string& path, const DeviceMesh& mesh, std::vector<Pl
     about("cannot be placed so:",
           [&] { spec.emplace(mesh, box.shape, std::move(placements), options.cuts); });
   });
-  ranks.require_same(absl::StrFormat("%s %s of %s, %s", to_string(array->entry().dtype),
-                                     to_string(box), options.member, to_string(spec.value())));
+  ranks.require_same(absl::StrFormat("%s%s %s of %s, %s", options.raw ? "raw " : "",
+                                     to_string(array->entry().dtype), to_string(box),
+                                     options.member, to_string(spec.value())));
   ShardTensor tensor;
   ranks.agree([&] { tensor = read_own_part(*array, box.offset, *spec); });
+  ranks.verify(*array);
   return tensor;
 }
 
@@ -57,7 +63,7 @@ void save(const std::string& path, const ShardTensor& tensor, const WriteOptions
         options);
   });
   JointOutput output(
-      ranks, path, [&] { check_replaceable(path, format); },
+      ranks, path, [&](const std::string& target) { check_array_replaceable(target, format); },
       [&](const Folder& folder) { writer->create(folder); });
   gather_chunks("save", without_partial(tensor), writer->grid(),
                 [&](const std::vector<Chunk>& chunks) {
@@ -68,6 +74,7 @@ void save(const std::string& path, const ShardTensor& tensor, const WriteOptions
 
 std::vector<StoredEntry> inspect(const std::string& path) {
   std::vector<StoredEntry> entries;
+  refresh_path(path);
   about(subject_of("inspect", path), [&] { entries = entries_of(*open_stored(path)); });
   return entries;
 }

@@ -19,9 +19,13 @@ struct ReadOptions {
   Cuts cuts = {};
   /// The part to read, instead of all.
   std::optional<Box> box = {};
+  /// Whether to give the elements as they are stored, and not decoded.
+  bool raw = false;
 };
 
 /// Each rank reads the bytes or chunks of its own part. The format is found from the content.
+/// The attributes scale_factor, add_offset, _Unsigned, _FillValue and missing_value are applied as
+/// xarray applies them, so packed integers become floating-point values, and missing values NaN.
 /// Collective over the world, or for a sub-mesh over its members.
 ShardTensor load(const std::string& path, const DeviceMesh& mesh, std::vector<Placement> placements,
                  const ReadOptions& options = {});
@@ -49,6 +53,7 @@ struct StoredEntry {
   /// A JSON object.
   std::string attributes = "{}";
   Shape shape = {};
+  /// This is the stored dtype. `load` may decode it to another.
   DType dtype = DType::kFloat64;
   /// Empty unless it has such.
   Shape chunks = {};
@@ -69,11 +74,13 @@ struct ConvertOptions {
   int zstd_level = 1;
   /// Called as this rank gets through its blocks.
   std::function<void(int64_t done, int64_t total)> progress = {};
+  /// Whether a ".npy" file gets the elements as they are stored. Zarr always does.
+  bool raw = false;
 };
 
 /// Copies an array to what `save` writes, a block at a time on each rank. A group of several arrays
-/// becomes a new Zarr group. Zarr gets the attributes, fill values and names of dimensions too.
-/// Collective.
+/// becomes a new Zarr group. Zarr gets the stored elements with their attributes, fill values and
+/// names of dimensions, and a ".npy" file the values that `load` gives. Collective.
 void convert(const World& world, const std::string& source, const std::string& target,
              const ConvertOptions& options = {});
 

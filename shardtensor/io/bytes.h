@@ -19,8 +19,9 @@ class Bytes {
   virtual int64_t size() const = 0;
   /// The range lies within `size()`.
   virtual void read(int64_t offset, std::span<std::byte> into) const = 0;
-  /// Compares a checksum that covers all of it, if it has one.
-  virtual void verify() const {}
+  /// These are as those of `Stored`.
+  virtual bool has_overall_checksum() const { return false; }
+  virtual uint32_t checksum_term(int /*part*/, int /*parts*/) const { return 0; }
 };
 
 class MemoryBytes final : public Bytes {

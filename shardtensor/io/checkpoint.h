@@ -13,25 +13,30 @@
 
 namespace shardtensor {
 namespace internal {
-struct CheckpointWrite;
+class BackgroundSave;
 struct OpenCheckpoint;
 }  // namespace internal
 
-/// A save that is under way. Dropping it without `wait` abandons it.
+/// A save that is under way. It is published by `wait`, by assigning another to it, or by its
+/// destructor, and each of those is collective and throws if the save failed. It is abandoned only
+/// by `abandon`, or by an exception that destroys it.
 class [[nodiscard]] PendingSave {
  public:
   PendingSave();
   PendingSave(PendingSave&&) noexcept;
-  PendingSave& operator=(PendingSave&&) noexcept;
-  ~PendingSave();
+  // NOLINTNEXTLINE(performance-noexcept-move-constructor): it reports the save that it replaces.
+  PendingSave& operator=(PendingSave&& other) noexcept(false);
+  ~PendingSave() noexcept(false);
 
   /// Publishes the checkpoint once all ranks have written. Does nothing if none is under way.
   void wait();
+  /// Discards the save, and leaves what was at its path. Does nothing if none is under way.
+  void abandon();
 
  private:
   friend class CheckpointWriter;
 
-  std::unique_ptr<internal::CheckpointWrite> write_;
+  std::unique_ptr<internal::BackgroundSave> save_;
 };
 
 /// What to save, by name. It keeps handles on tensors, and the values of everything else.
@@ -50,7 +55,8 @@ class CheckpointWriter {
   /// Writes a Zarr v3 group, which replaces only another checkpoint. Whenever the job is killed or
   /// the disk fills, either that one or this is there, whole.
   void save(const std::string& path) const;
-  /// Likewise, but returns once it has copied the values, and writes them on a thread.
+  /// Likewise, but returns once it has copied the values, and writes them on a thread. It first
+  /// publishes an earlier `start_save` to the same path.
   PendingSave start_save(const std::string& path) const;
 
  private:
@@ -66,7 +72,7 @@ class CheckpointWriter {
 /// its checksums, and never converted.
 class CheckpointReader {
  public:
-  /// Whether there is anything at `path` but an empty folder.
+  /// Whether there is anything at `path` but an empty folder. Files such as .DS_Store do not count.
   static bool exists(const World& world, const std::string& path);
 
   CheckpointReader(const World& world, const std::string& path);

@@ -1,3 +1,4 @@
+#include "shardtensor/base/file.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/traced_call.h"
 #include "shardtensor/core/guards.h"
@@ -95,6 +96,8 @@ using namespace internal;
 bool CheckpointReader::exists(const World& world, const std::string& path) {
   bool is_found = false;
   Together(kReader, world.state().control(), subject_of(kReader, path)).agree([&] {
+    if (world.rank() != 0) return;
+    refresh_path(path);
     is_found = has_content(surviving_path(path));
   });
   return gather_values(world.state().control(), kReader, static_cast<int>(is_found))[0] != 0;
@@ -105,6 +108,7 @@ CheckpointReader::CheckpointReader(const World& world, const std::string& path) 
   Together ranks(kReader, world.state().control(), subject_of(kReader, path));
   std::string text;
   ranks.agree([&] {
+    refresh_path(path);
     open.folder = std::make_shared<Folder>(surviving_path(path));
     open.identity = open.folder->identity_of("");
     text = open.folder->text("zarr.json").value_or("");

@@ -1,75 +1,12 @@
-#include <filesystem>
-#include <future>
-#include <set>
-
 #include "shardtensor/collectives/traced_call.h"
+#include "shardtensor/io/background_save.h"
 #include "shardtensor/io/checkpoint.h"
 #include "shardtensor/io/chunk_gathering.h"
-#include "shardtensor/io/manifest.h"
 #include "shardtensor/io/problems.h"
-#include "shardtensor/io/together.h"
+#include "shardtensor/io/replacement.h"
 #include "shardtensor/mesh/mesh_state.h"
 
 namespace shardtensor {
-namespace internal {
-
-namespace {
-
-void check_is_checkpoint(const std::string& path) {
-  check_surroundings(path);
-  if (!has_content(path)) return;
-  const std::string text =
-      std::filesystem::is_directory(path) ? Folder(path).text("zarr.json").value_or("") : "";
-  if (!is_manifest(text))
-    fail_io("exists, and is not a checkpoint; remove it, or choose another name");
-  std::set<std::string> own = {"zarr.json"};
-  for (const auto& [name, entry] : parse_manifest(text)) own.insert(array_key(name));
-  check_no_strangers(path, [&](const std::string& name) { return own.contains(name); });
-}
-
-}  // namespace
-
-struct CheckpointWrite {
-  CheckpointWrite(const char* operation, const World& its_world, std::string its_path)
-      : world(its_world),
-        path(std::move(its_path)),
-        ranks(operation, world.state().control(), subject_of(operation, path)) {}
-
-  void write(const std::string& name, const std::vector<Chunk>& chunks) {
-    ranks.attempt([&] {
-      about("has a tensor " + in_quotes(name) + " that",
-            [&] { manifest.at(name).digest += writers.at(name).write(output->folder(), chunks); });
-    });
-  }
-
-  void publish() {
-    if (writing.valid()) writing.get();
-    std::vector<uint64_t> digests;
-    for (const auto& [name, entry] : manifest) digests.push_back(entry.digest);
-    digests = ranks.sums(digests);
-    for (size_t index = 0; auto& [name, entry] : manifest) entry.digest = digests[index++];
-    ranks.attempt([&] {
-      if (!ranks.is_first()) return;
-      output->folder().write(joined_key(kStagedKey, "zarr.json"), format_manifest(manifest));
-      // Files may have been put there since.
-      check_is_checkpoint(path);
-    });
-    output->publish(ranks);
-  }
-
-  World world;
-  std::string path;
-  Together ranks;
-  std::map<std::string, ArrayWriter> writers;
-  // Until `publish`, its digests are of this rank's chunks only.
-  Manifest manifest;
-  std::unique_ptr<JointOutput> output;
-  std::vector<std::pair<std::string, std::vector<Chunk>>> snapshot;
-  // Last, so that it ends before the rest.
-  std::future<void> writing;
-};
-
-}  // namespace internal
 
 using namespace internal;
 
@@ -98,11 +35,11 @@ std::unique_ptr<CheckpointWrite> begin_write(
   for (const auto& [name, value] : scalars)
     list(name, {}, value.dtype(), {}, to_string(value.dtype()));
   write->ranks.require_same(contents);
-  write->output = std::make_unique<JointOutput>(
-      write->ranks, path, [&] { check_is_checkpoint(path); },
-      [&](const Folder& folder) {
-        for (const auto& [name, writer] : write->writers) writer.create(folder);
-      });
+  write->output = std::make_unique<JointOutput>(write->ranks, path, check_checkpoint_replaceable,
+                                                [&](const Folder& folder) {
+                                                  for (const auto& [name, writer] : write->writers)
+                                                    writer.create(folder);
+                                                });
   for (const auto& entry : tensors) {
     gather_chunks(operation, without_partial(entry.second), write->writers.at(entry.first).grid(),
                   [&](std::vector<Chunk> chunks) { take(*write, entry.first, std::move(chunks)); });
@@ -116,15 +53,6 @@ std::unique_ptr<CheckpointWrite> begin_write(
 }
 
 }  // namespace
-
-PendingSave::PendingSave() = default;
-PendingSave::PendingSave(PendingSave&&) noexcept = default;
-PendingSave& PendingSave::operator=(PendingSave&&) noexcept = default;
-PendingSave::~PendingSave() = default;
-
-void PendingSave::wait() {
-  if (write_ != nullptr) std::exchange(write_, nullptr)->publish();
-}
 
 void CheckpointWriter::check_new(const std::string& name) const {
   if (name.empty() || array_key(name).size() > kLongestKey || tensors_.contains(name) ||
@@ -180,16 +108,15 @@ void CheckpointWriter::save(const std::string& path) const {
 
 PendingSave CheckpointWriter::start_save(const std::string& path) const {
   const TracedCall call(world_, "start_save");
-  PendingSave pending;
-  pending.write_ =
+  BackgroundSave::publish_earlier(world_, path);
+  BackgroundSave::Snapshot snapshot;
+  std::unique_ptr<CheckpointWrite> write =
       begin_write("start_save", world_, path, tensors_, scalars_,
-                  [](CheckpointWrite& write, const std::string& name, std::vector<Chunk> chunks) {
-                    write.snapshot.emplace_back(name, std::move(chunks));
+                  [&](CheckpointWrite&, const std::string& name, std::vector<Chunk> chunks) {
+                    snapshot.emplace_back(name, std::move(chunks));
                   });
-  CheckpointWrite& write = *pending.write_;
-  write.writing = std::async(std::launch::async, [&write] {
-    for (auto& [name, chunks] : write.snapshot) write.write(name, std::exchange(chunks, {}));
-  });
+  PendingSave pending;
+  pending.save_ = std::make_unique<BackgroundSave>(std::move(write), std::move(snapshot));
   return pending;
 }
 

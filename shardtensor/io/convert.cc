@@ -1,9 +1,12 @@
 #include <algorithm>
-#include <filesystem>
 
+#include "shardtensor/base/file.h"
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/io/array_writer.h"
+#include "shardtensor/io/cf_encoding.h"
+#include "shardtensor/io/decoded_store.h"
 #include "shardtensor/io/problems.h"
+#include "shardtensor/io/replacement.h"
 #include "shardtensor/io/together.h"
 #include "shardtensor/io/zarr_metadata.h"
 
@@ -29,6 +32,12 @@ ChunkGrid blocks_for(const StoredEntry& source, const Shape& chunks) {
       std::clamp<int64_t>(kBlockBytes / (item * chunks.numel()), 1, kMostChunksPerBlock));
   for (int dim = 0; dim < chunks.size(); ++dim) block[dim] *= chunks[dim];
   return {source.shape, block};
+}
+
+// An array with named dimensions stays in its group, since xarray opens only groups.
+bool is_just_one_array(const std::vector<StoredEntry>& entries) {
+  return entries.size() == 2 && entries[0].attributes == "{}" && entries[1].is_array &&
+         entries[1].dimension_names.empty();
 }
 
 struct Copy {
@@ -66,16 +75,17 @@ void convert(const World& world, const std::string& source, const std::string& t
   std::unique_ptr<Stored> root;
   std::vector<StoredEntry> entries;
   reading.agree([&] {
+    refresh_path(joined_key(source, options.member));
     root = open_stored(source, options.member);
     entries = entries_of(*root);
-    if (format == Format::kNpy || (std::ranges::count(entries, true, &StoredEntry::is_array) == 1 &&
-                                   entries.size() == 2 && entries[0].attributes == "{}")) {
-      root = only_array(std::move(root));
+    if (format == Format::kNpy || is_just_one_array(entries)) {
+      root = decoded_unless(options.raw || format == Format::kZarr, only_array(std::move(root)));
       entries = {root->entry()};
     }
-    for (const StoredEntry& entry : entries) {
+    for (StoredEntry& entry : entries) {
       if (!entry.problem.empty())
         fail_io("has a member %s that %s", in_quotes(entry.name), entry.problem);
+      if (entry.is_array && format == Format::kZarr) entry.attributes = attributes_for_zarr3(entry);
     }
   });
 
@@ -83,7 +93,7 @@ void convert(const World& world, const std::string& source, const std::string& t
     return entry.name.empty() ? kStagedKey : joined_key(kStagedKey, entry.name);
   };
   std::vector<Copy> copies;
-  std::string plan = target;
+  std::string plan = (options.raw ? "raw " : "") + target;
   int64_t total = 0;
   writing.agree([&] {
     for (const StoredEntry& entry : entries) {
@@ -103,10 +113,10 @@ void convert(const World& world, const std::string& source, const std::string& t
     }
   });
   writing.require_same(plan);
-  const auto check = [&] {
-    if (!entries[0].is_array && std::filesystem::exists(target))
+  const auto check = [&](const std::string& path) {
+    if (!entries[0].is_array && has_content(path))
       fail_io("exists, and a group replaces nothing; remove it, or choose another name");
-    check_replaceable(target, format);
+    check_array_replaceable(path, format);
   };
   JointOutput output(writing, target, check, [&](const Folder& folder) {
     for (const StoredEntry& entry : entries) {

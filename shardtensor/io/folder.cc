@@ -116,7 +116,7 @@ std::vector<std::string> Folder::names_in(const std::string& key) const {
   return names;
 }
 
-void Folder::write(const std::string& key, std::span<const std::byte> bytes) const {
+void Folder::write(const std::string& key, std::span<const std::byte> bytes, int64_t room) const {
   const int root = descriptor_.number();
   const auto sync_parent = [&](size_t end) {
     const size_t slash = key.rfind('/', end - 1);
@@ -133,6 +133,7 @@ void Folder::write(const std::string& key, std::span<const std::byte> bytes) con
   }
   const Descriptor file(openat(root, key.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (file.number() < 0) fail_writing();
+  if (room > 0 && ftruncate(file.number(), std::ssize(bytes) + room) != 0) fail_writing();
   file.write(0, bytes);
   file.sync();
   sync_parent(key.size());

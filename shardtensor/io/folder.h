@@ -47,10 +47,11 @@ class Folder {
   /// Sorted.
   std::vector<std::string> names_in(const std::string& key) const;
 
-  /// Makes the folders on the way to a new file too, and syncs them all.
-  void write(const std::string& key, std::span<const std::byte> bytes) const;
-  void write(const std::string& key, const std::string& text) const {
-    write(key, std::as_bytes(std::span(text)));
+  /// Makes the folders on the way to a new file too, and syncs them all. The file is first given
+  /// `room` more bytes, for later writes.
+  void write(const std::string& key, std::span<const std::byte> bytes, int64_t room = 0) const;
+  void write(const std::string& key, const std::string& text, int64_t room = 0) const {
+    write(key, std::as_bytes(std::span(text)), room);
   }
   /// An existing file.
   Descriptor open_to_write(const std::string& key) const;

@@ -1,5 +1,6 @@
 // The only file that uses HDF5.
 
+#include <absl/strings/ascii.h>
 #include <hdf5/serial/hdf5.h>
 
 #include <algorithm>
@@ -79,6 +80,13 @@ Shape shape_in(hid_t space) {
              : Shape(std::vector<int64_t>(extents.begin(), extents.end()));
 }
 
+// These are the names that h5py, MATLAB, Octave and others give to a complex number's parts.
+bool are_complex_parts(const std::vector<std::string>& fields) {
+  if (fields.size() != 2) return false;
+  const std::string both = absl::AsciiStrToLower(fields[0] + " " + fields[1]);
+  return both == "r i" || both == "re im" || both == "real imag" || both == "real imaginary";
+}
+
 // h5py keeps bools as an enumeration, and complex numbers as pairs. Elements are read as they are
 // stored.
 NpyHeader elements_of(hid_t type) {
@@ -106,13 +114,19 @@ NpyHeader elements_of(hid_t type) {
              (is_one_of({H5T_IEEE_F32LE, H5T_IEEE_F32BE, H5T_IEEE_F64LE, H5T_IEEE_F64BE}) ||
               (size == 2 && H5Tget_ebias(type) == 15))) {
     code = order + "f" + std::to_string(size);
-  } else if (kind == H5T_COMPOUND && H5Tget_nmembers(type) == 2 &&
-             member_name(0).starts_with('r') && member_name(1).starts_with('i')) {
+  } else if (kind == H5T_COMPOUND) {
+    std::vector<std::string> fields(checked(H5Tget_nmembers(type)));
+    for (unsigned index = 0; index < fields.size(); ++index) fields[index] = member_name(index);
     const Id part(H5Tget_member_type(type, 0));
-    if (H5Tget_class(part) == H5T_FLOAT && H5Tequal(part, Id(H5Tget_member_type(type, 1))) > 0 &&
-        2 * H5Tget_size(part) == size && H5Tget_member_offset(type, 0) == 0 &&
-        elements_of(part).dtype != DType::kFloat16)
-      code = order + "c" + std::to_string(size);
+    if (!are_complex_parts(fields) || H5Tget_class(part) != H5T_FLOAT ||
+        H5Tequal(part, Id(H5Tget_member_type(type, 1))) <= 0 || 2 * H5Tget_size(part) != size ||
+        H5Tget_member_offset(type, 0) != 0 || elements_of(part).dtype == DType::kFloat16) {
+      fail_io(
+          "holds a compound type with the fields %s, which no dtype matches; save each field as an "
+          "array of its own",
+          some_of(fields));
+    }
+    code = order + "c" + std::to_string(size);
   } else if (kind == H5T_STRING) {
     code = "text";
   }
@@ -257,6 +271,11 @@ class Hdf5Array final : public Stored {
             read_chunk(chunk.offset, part, to.subregion(relative_to(part, box.offset)));
           });
         });
+  }
+
+  DType attribute_dtype(const std::string& name) const override {
+    const Hdf5Turn turn;
+    return elements_of(Id(H5Aget_type(Id(H5Aopen(dataset_, name.c_str(), H5P_DEFAULT))))).dtype;
   }
 
  private:

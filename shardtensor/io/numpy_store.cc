@@ -1,6 +1,7 @@
 // .npy files, and zip archives of them.
 
 #include <zip.h>
+#include <zlib.h>
 
 #include <algorithm>
 #include <array>
@@ -44,7 +45,10 @@ class NpyArray final : public Stored {
                permuted(to, order));
   }
 
-  void verify() const override { bytes_->verify(); }
+  bool has_overall_checksum() const override { return bytes_->has_overall_checksum(); }
+  uint32_t checksum_term(int part, int parts) const override {
+    return bytes_->checksum_term(part, parts);
+  }
 
  private:
   std::unique_ptr<Bytes> bytes_;
@@ -86,26 +90,57 @@ class ZipMember final : public Bytes {
       file_.reset(zip_fopen_index(archive_->zip.get(), status_.index, 0));
       if (file_ == nullptr) fail_zip(zip_strerror(archive_->zip.get()));
       position_ = 0;
+      has_skipped_ = false;
     }
     if (offset > position_ && status_.comp_method == ZIP_CM_STORE &&
-        zip_fseek(file_.get(), offset, SEEK_SET) == 0)
+        zip_fseek(file_.get(), offset, SEEK_SET) == 0) {
       position_ = offset;
+      has_skipped_ = true;
+    }
     std::array<std::byte, 1 << 15> skipped;
     while (position_ < offset)
       take(std::span(skipped).first(std::min<size_t>(skipped.size(), offset - position_)));
     take(into);
-    // Meeting the end makes libzip compare the checksum.
+    // Meeting the end makes libzip compare the checksum, if it has seen every byte.
     if (position_ == size() && zip_fread(file_.get(), skipped.data(), 1) != 0)
       fail_zip(zip_file_strerror(file_.get()));
   }
 
-  void verify() const override {
-    std::vector<std::byte> block(1 << 20);
-    for (int64_t done = 0; done < size(); done += std::ssize(block))
-      read(done, std::span(block).first(std::min<size_t>(block.size(), size() - done)));
+  bool has_overall_checksum() const override { return true; }
+
+  uint32_t checksum_term(int part, int parts) const override {
+    // The last rank of a sharded read has inflated the most already.
+    if (status_.comp_method != ZIP_CM_STORE || parts == 1) {
+      if (part == parts - 1) read_through();
+      return 0;
+    }
+    const Box share = part_of(whole({size()}), 0, parts, part);
+    const int64_t end = share.offset[0] + share.shape[0];
+    // A CRC is linear: that of the whole is the sum of its shares', each moved to its place.
+    const uLong term = crc32_combine(crc_of(share.offset[0], end), 0, size() - end);
+    return static_cast<uint32_t>(term) ^ (part == 0 ? status_.crc : 0);
   }
 
  private:
+  // Has libzip compare the checksum, going on from an earlier read where that has skipped nothing.
+  void read_through() const {
+    std::unique_lock lock(archive_->mutex);
+    const int64_t start = has_skipped_ ? 0 : position_;
+    lock.unlock();
+    crc_of(start, size());
+  }
+
+  uLong crc_of(int64_t start, int64_t end) const {
+    std::vector<std::byte> block(std::min<int64_t>(end - start, 1 << 20));
+    uLong crc = 0;
+    for (; start < end; start += std::ssize(block)) {
+      block.resize(std::min<size_t>(block.size(), end - start));
+      read(start, block);
+      crc = crc32_z(crc, reinterpret_cast<const Bytef*>(block.data()), block.size());
+    }
+    return crc;
+  }
+
   [[noreturn]] static void fail_zip(const char* reason) {
     fail_io("cannot be unpacked (%s); write or copy it again", reason);
   }
@@ -120,6 +155,7 @@ class ZipMember final : public Bytes {
   zip_stat_t status_ = {};
   mutable std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file_ = {nullptr, zip_fclose};
   mutable int64_t position_ = 0;
+  mutable bool has_skipped_ = false;
 };
 
 // Slashes in the arrays' names make groups.

@@ -69,6 +69,12 @@ void Stored::read(const Box& /*box*/, const Region& /*to*/) const {
   fail_io("is a group; name an array within it");
 }
 
+void Stored::verify() const {
+  if (checksum_term(0, 1) != 0) fail_overall_checksum();
+}
+
+void fail_overall_checksum() { fail_io("fails its CRC-32 checksum; write or copy it again"); }
+
 std::unique_ptr<Stored> Stored::open(const std::string& /*name*/) const { return nullptr; }
 
 std::unique_ptr<Stored> open_below(const Stored& stored, const std::string& member,

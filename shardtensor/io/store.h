@@ -19,8 +19,17 @@ class Stored {
 
   /// Of an array. `box` lies within it, and `to` is on the CPU.
   virtual void read(const Box& box, const Region& to) const;
-  /// Compares a checksum that no read of a part can.
-  virtual void verify() const {}
+
+  /// Whether one checksum covers all of the array, so that reading a part does not compare it.
+  virtual bool has_overall_checksum() const { return false; }
+  /// Does one of `parts` shares of the work of comparing that checksum. The exclusive or of all
+  /// shares' terms is 0 if the array is sound. It may also throw if the array is not.
+  virtual uint32_t checksum_term(int /*part*/, int /*parts*/) const { return 0; }
+  /// Compares that checksum with no help from other ranks.
+  void verify() const;
+
+  /// The dtype that a numeric attribute has in the file. JSON's numbers count as float64.
+  virtual DType attribute_dtype(const std::string& /*name*/) const { return DType::kFloat64; }
 
   /// Of a group, sorted.
   virtual std::vector<std::string> members() const { return {}; }
@@ -30,6 +39,8 @@ class Stored {
  protected:
   StoredEntry entry_;
 };
+
+[[noreturn]] void fail_overall_checksum();
 
 /// A file, or the `member` within it, which may have slashes.
 std::unique_ptr<Stored> open_stored(const std::string& path, const std::string& member = {});
@@ -50,7 +61,8 @@ std::unique_ptr<Stored> open_hdf5(const std::string& path);
 /// TensorDict's memory-mapped folders. Null if `key` has no meta.json.
 std::unique_ptr<Stored> open_memmaps(const std::shared_ptr<const Folder>& folder,
                                      const std::string& key);
-/// Null if `key` has no Zarr metadata. A missing chunk is an error if `needs_all_chunks`.
+/// Null if `key` has no Zarr metadata. A missing chunk is an error if `needs_all_chunks`, or if
+/// this library wrote the array.
 std::unique_ptr<Stored> open_zarr(const std::shared_ptr<const Folder>& folder,
                                   const std::string& key, bool needs_all_chunks = false);
 

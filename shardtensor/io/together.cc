@@ -1,5 +1,8 @@
 #include "shardtensor/io/together.h"
 
+#include <filesystem>
+
+#include "shardtensor/base/file.h"
 #include "shardtensor/base/hash.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/factories.h"
@@ -48,21 +51,44 @@ std::vector<uint64_t> Together::sums(const std::vector<uint64_t>& terms) const {
   return totals;
 }
 
-JointOutput::JointOutput(Together& ranks, const std::string& path, absl::FunctionRef<void()> check,
-                         absl::FunctionRef<void(const Folder&)> create) {
+void Together::verify(const Stored& array) {
+  if (!array.has_overall_checksum()) return;
+  uint32_t own = 0;
+  attempt([&] { own = array.checksum_term(group_->index(), group_->size()); });
+  uint32_t difference = 0;
+  for (const uint32_t term : gather_values(*group_, operation_, own)) difference ^= term;
+  agree();
+  if (difference != 0) about(subject_, fail_overall_checksum);
+}
+
+JointOutput::JointOutput(Together& ranks, const std::string& path, Check check,
+                         absl::FunctionRef<void(const Folder&)> create)
+    : check_(std::move(check)) {
   ranks.agree([&] {
     if (!ranks.is_first()) return;
-    check();
-    staging_ = std::make_unique<Staging>(path);
-    create(Folder(staging_path(path)));
+    path_ = std::filesystem::absolute(path);
+    refresh_path(path_);
+    check_not_mounted(path_);
+    check_(path_);
+    staging_ = std::make_unique<Staging>(path_);
+    create(Folder(staging_path(path_)));
   });
-  ranks.agree([&] { folder_ = Folder(staging_path(path)); });
+  ranks.agree([&] {
+    const std::string folder = staging_path(path);
+    refresh_path(folder);
+    folder_ = Folder(folder);
+  });
 }
 
 void JointOutput::publish(Together& ranks) {
   ranks.agree();
   ranks.agree([&] {
-    if (staging_ != nullptr) std::exchange(staging_, nullptr)->publish();
+    const std::unique_ptr<Staging> staging = std::move(staging_);
+    if (staging == nullptr) return;
+    // Files may have been put there since the save began.
+    refresh_path(path_);
+    check_(path_);
+    staging->publish();
   });
 }
 

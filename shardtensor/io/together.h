@@ -2,6 +2,7 @@
 
 // What the ranks of one call do in step.
 
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -26,6 +27,8 @@ class Together {
   void require_same(const std::string& text) const;
   /// Of all ranks' `terms`, modulo 2^64.
   std::vector<uint64_t> sums(const std::vector<uint64_t>& terms) const;
+  /// Compares the overall checksum of `array`, if it has one. The ranks share the work.
+  void verify(const Stored& array);
 
  private:
   const char* operation_;
@@ -37,14 +40,21 @@ class Together {
 /// A file or folder that the ranks build under `kStagedKey` of `folder()`, and then publish.
 class JointOutput {
  public:
-  /// The first rank runs `check` before it touches anything, and `create` before others go on.
-  JointOutput(Together& ranks, const std::string& path, absl::FunctionRef<void()> check,
+  /// Throws if what is at the path that it is given must not be replaced.
+  using Check = std::function<void(const std::string& path)>;
+
+  /// The first rank runs `check` before it touches anything and again before it publishes, and
+  /// `create` before others go on.
+  JointOutput(Together& ranks, const std::string& path, Check check,
               absl::FunctionRef<void(const Folder&)> create);
 
   const Folder& folder() const { return folder_; }
   void publish(Together& ranks);
 
  private:
+  Check check_;
+  // It is absolute, since the program may change its folder while a save is under way.
+  std::string path_;
   std::unique_ptr<Staging> staging_;
   Folder folder_;
 };

@@ -212,6 +212,15 @@ void check_extensions(const Json& root) {
   }
 }
 
+// An attribute would be a poor mark of our arrays: xarray would show it, and other writers would
+// copy it to arrays that leave out empty chunks. The text's own layout goes when they rewrite it.
+bool is_written_here(const std::string& text, const Json& root, const StoredEntry& entry) {
+  const Json& codecs = root["codecs"];
+  if (codecs.size() < 2 || name_of(codecs.back()) != "crc32c") return false;
+  const Json& level = setting_of(codecs[1], "level");
+  return text == format_zarr3(entry, level.is_number_integer() ? level.get<int>() : 0);
+}
+
 }  // namespace
 
 std::string ZarrMetadata::key_of(const Shape& place) const {
@@ -256,6 +265,7 @@ ZarrMetadata parse_zarr3(const std::string& text) {
     }
   }
   entry.attributes = text_of(attributes);
+  metadata.is_ours = entry.is_array && is_written_here(text, root, entry);
   return metadata;
 }
 

@@ -18,6 +18,8 @@ struct ZarrMetadata {
   ChunkCoding coding = {};
   bool has_key_prefix = false;
   char separator = '.';
+  /// Whether the text is exactly that of `format_zarr3`, whose arrays have every chunk.
+  bool is_ours = false;
 };
 
 /// From zarr.json.

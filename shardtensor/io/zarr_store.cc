@@ -18,7 +18,7 @@ class ZarrNode final : public Stored {
         metadata_(std::move(metadata)),
         needs_all_chunks_(needs_all_chunks) {
     entry_ = metadata_.entry;
-    needs_all_chunks_ |= is_manifest(entry_.attributes);
+    needs_all_chunks_ |= metadata_.is_ours || is_manifest(entry_.attributes);
   }
 
   void read(const Box& box, const Region& to) const override {
@@ -35,9 +35,7 @@ class ZarrNode final : public Stored {
                           read_chunk(metadata_.key_of(place), relative_to(part, chunk.offset),
                                      to.subregion(relative_to(part, box.offset)));
                         });
-    // Its chunks would have seemed to be absent.
-    if (folder_->identity_of(key_) != identity_)
-      fail_io("was replaced while it was read; read it again");
+    check_not_replaced();
   }
 
   std::vector<std::string> members() const override {
@@ -61,6 +59,12 @@ class ZarrNode final : public Stored {
   }
 
  private:
+  // The chunks of an array that a save has replaced seem to be absent.
+  void check_not_replaced() const {
+    if (folder_->identity_of(key_) != identity_)
+      fail_io("was replaced while it was read; read it again");
+  }
+
   void read_chunk(const std::string& name, const Box& part, const Region& to) const {
     const ChunkCoding& coding = metadata_.coding;
     if (to.dtype != coding.fill.dtype()) {
@@ -69,7 +73,10 @@ class ZarrNode final : public Stored {
       return cast(to, wide.region());
     }
     const std::unique_ptr<Bytes> file = folder_->open(joined_key(key_, name));
-    if (file == nullptr && needs_all_chunks_) fail_io("is missing the chunk %s; restore it", name);
+    if (file == nullptr && needs_all_chunks_) {
+      check_not_replaced();
+      fail_io("is missing the chunk %s, which was saved with it; restore it", name);
+    }
     if (file == nullptr) return fill(to, coding.fill);
     about("has a chunk " + name + " that", [&] { coding.read(*file, part, to); });
   }

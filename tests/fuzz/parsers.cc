@@ -5,8 +5,10 @@
 #include <map>
 
 #include "examples/series/table.h"
+#include "shardtensor/io/cf_encoding.h"
 #include "shardtensor/io/data/attributes.h"
 #include "shardtensor/io/data/stl.h"
+#include "shardtensor/io/decoded_store.h"
 #include "shardtensor/io/manifest.h"
 #include "shardtensor/io/store.h"
 #include "shardtensor/io/zarr_metadata.h"
@@ -45,7 +47,22 @@ void fuzz_memmaps(const std::string& input) {
   }
 }
 
+// This is an array of zeros with any attributes.
+class Attributed final : public Stored {
+ public:
+  Attributed(const Json& attributes, DType dtype) {
+    entry_ = {"", true, "HDF5", text_of(attributes), {3}, dtype};
+  }
+  void read(const Box& /*box*/, const Region& to) const override {
+    std::fill_n(to.data, to.bytes(), std::byte());
+  }
+};
+
 void fuzz_attribute(const std::string& input) {
+  auto array = std::make_unique<Attributed>(parse_object(input, ""),
+                                            static_cast<DType>(input.size() % kDTypeCount));
+  attributes_for_zarr3(array->entry());
+  read_corner(*decoded_unless(/*raw=*/false, std::move(array)));
   for (const Json& value : parse_object(input, "")) attribute_tensor(value);
 }
 

@@ -136,7 +136,36 @@ TEST_CASE("a sound chunk of another save, or from another place, is an error") {
   });
 }
 
-TEST_CASE("a save that runs out of room, is dropped or stops between renames leaves the last one") {
+TEST_CASE("a save deletes no stray file at any depth, and is not blocked by .DS_Store", "[ranks]") {
+  on_ranks({1, 3}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const ShardTensor x = arange(ShardSpec(mesh, {2, 2}, {Shard(0)}));
+    const auto save_both = [&](int offset) {
+      CheckpointWriter(world).add("u", x + offset).save(scratch / "run");
+      save(scratch / "a.zarr", x + offset);
+    };
+    for (const char* name : {"run/.DS_Store", "a.zarr/Thumbs.db"}) scratch.put(name, "");
+    EXPECT(!CheckpointReader::exists(world, scratch / "run"));
+    save_both(0);
+    for (const std::string name :
+         {"run/u/notes.txt", "run/u/c/0/0.bak", "run/u/c/.notes", "run/u/7", "a.zarr/c/0/notes",
+          "a.zarr/.zshrc", "a.zarr/2024.1"}) {
+      scratch.put(name, "text");
+      EXPECT_ERROR(save_both(0), name.substr(name.find('/') + 1), "would delete");
+      EXPECT_EQ(scratch.get(name), "text");
+      scratch.once([&] { std::filesystem::remove(scratch / name); });
+    }
+    for (const char* name : {"run/.DS_Store", "run/u/._zarr.json", "run/u/c/0/.nfs00000000012a4f01",
+                             "a.zarr/.DS_Store", "a.zarr/c/desktop.ini"})
+      scratch.put(name, "");
+    save_both(1);
+    for (const char* name : {"run", "a.zarr"})
+      EXPECT_EQ(values_in(load(scratch / name, mesh, {Shard(0)})), {1, 2, 3, 4});
+  });
+}
+
+TEST_CASE("a save that runs out of room, is abandoned or stops midway leaves the last one") {
   on_ranks({2}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1});
@@ -148,8 +177,9 @@ TEST_CASE("a save that runs out of room, is dropped or stops between renames lea
     CheckpointWriter next(world);
     next.add("number", 2).add("field", zeros(ShardSpec(mesh, {1 << 20}, {Shard(0)})));
     {
-      const PendingSave dropped = next.start_save(path);
+      PendingSave abandoned = next.start_save(path);
       EXPECT_ERROR(next.save(path), "another save");
+      abandoned.abandon();
     }
     scratch.once([&] {
       std::filesystem::create_directory(scratch / ".run.part");

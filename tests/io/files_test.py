@@ -19,9 +19,9 @@ VALUES = np.arange(5 * 6 * 7).reshape(5, 6, 7) - 100
 
 
 class FilesTest(ProgramTest):
-    def copy(self, rows, ranks):
+    def copy(self, rows, ranks, *options):
         (self.folder / "list").write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
-        self.succeed(IO, "copy", "list", ranks=ranks)
+        self.succeed(IO, "copy", "list", *options, ranks=ranks)
 
     def other_tools(self, *paths):
         if not PYTHON.exists():
@@ -50,7 +50,7 @@ class FilesTest(ProgramTest):
                 (PUBLIC / one["path"], one.get("member", ""), f"{ranks}-{index}.npy")
                 for index, one in enumerate(records)
             ]
-            self.copy(rows, ranks)
+            self.copy(rows, ranks, "raw")
             for record, (path, _, name) in zip(records, rows, strict=True):
                 array = np.load(self.folder / name)
                 found = [
@@ -128,6 +128,26 @@ class FilesTest(ProgramTest):
         os.truncate(self.folder / "in.h5", 3000)
         self.refuse(COMMAND, "inspect", "in.h5", saying=["in.h5", "truncated"])
 
+    def test_only_hdf5_compounds_that_are_complex_numbers_load(self):
+        self.other_tools()
+        self.copy([("pairs.h5", name, f"{name}.npy") for name in ("real imag", "Re Im")], ranks=2)
+        for name in ("real imag", "Re Im"):
+            self.assert_same(np.load(self.folder / f"{name}.npy"), np.arange(6.0).view(complex))
+        for name in ("radius intensity", "rate index", "i r", "r i j"):
+            fields = ", ".join(f'"{field}"' for field in name.split())
+            self.refuse(COMMAND, "convert", "pairs.h5", "o.npy", "--member", name, saying=[fields])
+
+    def flip_bit(self, name, within):
+        content = bytearray((self.folder / name).read_bytes())
+        content[content.index(within.tobytes())] ^= 1
+        (self.folder / name).write_bytes(content)
+
+    def test_a_flipped_bit_fails_an_hdf5_checksum_on_several_ranks(self):
+        self.other_tools()
+        self.flip_bit("summed.h5", np.int64(599))
+        (self.folder / "list").write_text("summed.h5\tx\to.npy\n")
+        self.refuse(IO, "copy", "list", saying=["summed.h5", "checksum"], ranks=3)
+
     def test_every_format_and_layout_gives_the_same_windows(self):
         self.other_tools()
         (text,) = {
@@ -198,8 +218,36 @@ class FilesTest(ProgramTest):
     def test_a_version_1_checkpoint_opens(self):
         """It is of `heat --size 8 --steps 3`, which checks its result against the exact one."""
         shutil.copytree(FIXTURE, self.folder / "run")
+        self.succeed(COMMAND, "convert", "run/u", "u.npy", ranks=2)
+        stored = (self.folder / "run/u/c/0/0").read_bytes()[:-4]
+        self.assertEqual(np.load(self.folder / "u.npy").tobytes(), stored)
+        shutil.copytree(self.folder / "run/u", self.folder / "u.zarr")
+        (self.folder / "u.zarr/c/0/0").unlink()
+        self.refuse(COMMAND, "convert", "u.zarr", "u.npy", saying=["missing the chunk c/0/0"])
         self.assertIn("after step 3", self.succeed(HEAT, "--steps=9", "--checkpoint=run", ranks=2))
         self.assertEqual(np.load(self.folder / "heat.npy").shape, (8, 8))
+
+    def test_a_save_that_nobody_waits_for_is_published_when_the_program_ends(self):
+        for how, ranks in [("return", 2), ("exit", 2), ("static", 3), ("fork", 0)]:
+            self.succeed(IO, "leave_pending", how, how, ranks=ranks)
+            self.assertEqual(self.succeed(IO, "check", how), "1\n")
+        self.refuse(IO, "leave_pending", "blocked", "run", saying=["run", "not a checkpoint"])
+
+    def test_a_mount_point_is_refused_before_anything_is_written(self):
+        if self.launch("unshare", "--map-root-user", "--mount", "true").returncode:
+            self.skipTest("namespaces are not allowed here")
+        np.save(self.folder / "in.npy", VALUES)
+        (self.folder / "out.npy").touch()
+        (self.folder / "run").mkdir()
+        for source, target, words in [
+            ("in.npy", "out.npy", [COMMAND, "convert", "in.npy", "out.npy"]),
+            ("in.npy", "out.npy", [HEAT, "--size=8", "--steps=1", "--output=out.npy"]),
+            ("run", "run", [IO, "leave_pending", "return", "run"]),
+        ]:
+            script = f'mount --bind {source} {target} && exec "$@"'
+            mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+            self.refuse(*mounted, *words, saying=[target, "is a mount point"])
+        self.assertEqual(sorted(os.listdir(self.folder)), ["in.npy", "out.npy", "run"])
 
     def test_fifty_kills_lose_nothing(self):
         moments = random.Random(0)

@@ -24,6 +24,12 @@ def write_samples():
             )
         file["g/scalar"] = 2.5
         file["g/scalar"].attrs["unit"] = "K"
+    with h5py.File("pairs.h5", "w") as file:
+        for fields in ("radius intensity", "rate index", "real imag", "Re Im", "i r", "r i j"):
+            names = fields.split()
+            file[fields] = np.arange(3.0 * len(names)).view([(name, "f8") for name in names])
+    with h5py.File("summed.h5", "w") as file:
+        file.create_dataset("x", data=np.arange(500, 600), chunks=(100,), fletcher32=True)
     stack = np.arange(40, dtype="i2").reshape(4, 10)
     os.mkdir("each")
     for name, x in [("stack", stack), *((f"each/{index}", row) for index, row in enumerate(stack))]:

@@ -1,12 +1,15 @@
-// io_program copy LIST: loads each line's file and member, sharded along its first or last
-// dimension,
-//   and saves that under the line's third word. The words are between tabs.
+// io_program copy LIST [raw]: loads each line's file and member, sharded along its first or last
+//   dimension, and saves that under the line's third word. The words are between tabs.
 // io_program samples PATH FORMAT: prints the field "x" of each sample, in a window of 3 rows.
 // io_program keep_saving PATH: saves checkpoints for ever, and prints each one's number.
 // io_program check PATH: prints the number of the checkpoint, if all its values are right.
+// io_program save_and_read: saves and reads files in "out", and marks each step for strace.
+// io_program leave_pending HOW PATH: starts to save checkpoint 1, and does not wait for it.
 
 #include <absl/strings/str_split.h>
 #include <shardtensor/io.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <fstream>
 #include <iostream>
@@ -15,16 +18,16 @@ namespace st = shardtensor;
 
 namespace {
 
-void copy_listed(const st::World& world, const std::string& list) {
+void copy_listed(const st::World& world, const std::string& list, bool raw) {
   const st::DeviceMesh mesh(world, {-1});
   std::ifstream lines(list);
   int turn = 0;
   for (std::string line; std::getline(lines, line);) {
     const std::vector<std::string> words = absl::StrSplit(line, '\t');
-    const bool is_scalar = st::load(words[0], mesh, {st::Replicate()}, {words[1]}).ndim() == 0;
-    st::save(words[2],
-             st::load(words[0], mesh, {is_scalar ? st::Replicate() : st::Shard(-(++turn % 2))},
-                      {words[1]}));
+    const st::ReadOptions options = {.member = words[1], .raw = raw};
+    const bool is_scalar = st::load(words[0], mesh, {st::Replicate()}, options).ndim() == 0;
+    st::save(words[2], st::load(words[0], mesh,
+                                {is_scalar ? st::Replicate() : st::Shard(-(++turn % 2))}, options));
   }
 }
 
@@ -65,11 +68,49 @@ void check(const st::World& world, const std::string& path) {
     std::cout << number << '\n';
 }
 
+void save_and_read(const st::World& world) {
+  const st::DeviceMesh mesh(world, {-1});
+  const st::ShardTensor field = field_at(mesh, 1);
+  const auto mark = [](const std::string& step) { std::ifstream("step:" + step).close(); };
+  mark("exists");
+  st::CheckpointReader::exists(world, "out/run");
+  mark("save checkpoint");
+  st::CheckpointWriter(world).add("field", field).add("number", 1).save("out/run");
+  mark("read checkpoint");
+  check(world, "out/run");
+  mark("save npy");
+  st::save("out/x.npy", field);
+  mark("load");
+  st::load("out/x.npy", mesh, {st::Shard(0)});
+  mark("load_npy");
+  st::load_npy("out/x.npy");
+  mark("end");
+}
+
+// This is made before the world, and so is destroyed after MPI is finalised.
+st::PendingSave static_save;
+
+void leave_pending(const st::World& world, const std::string& how, const std::string& path) {
+  st::PendingSave local_save;
+  (how == "static" ? static_save : local_save) =
+      st::CheckpointWriter(world)
+          .add("field", field_at(st::DeviceMesh(world, {-1}), 1))
+          .add("number", 1)
+          .start_save(path);
+  if (how == "blocked") std::ofstream(path) << "in the way";
+  if (how == "exit" || how == "blocked") std::exit(0);
+  if (how == "fork" && fork() != 0) wait(nullptr);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv, argv + argc);
-  if (words.at(1) == "copy") copy_listed(st::World::init(argc, argv), words.at(2));
+  if (words.at(1) == "copy")
+    copy_listed(st::World::init(argc, argv), words.at(2), words.back() == "raw");
+  if (words[1] == "save_and_read") save_and_read(st::World::init(argc, argv));
+  if (words[1] == "leave_pending")
+    leave_pending(st::World::init(argc, argv), words.at(2), words.at(3));
   if (words[1] == "keep_saving")
     st::run_ranks(3, [&](st::World& world) { keep_saving(world, words.at(2)); });
   if (words[1] == "samples") print_samples(words.at(2), words.at(3));

@@ -11,6 +11,7 @@
 ABSL_FLAG(std::string, member, "", "the array or group to take from a file of several");
 ABSL_FLAG(std::string, chunks, "", "the shape of Zarr's chunks, as in 512x512");
 ABSL_FLAG(int32_t, zstd_level, 1, "Zarr's compression, from 1 to 22, or 0 for none");
+ABSL_FLAG(bool, raw, false, "give a .npy file the stored values, with no scale, offset or NaN");
 
 namespace shardtensor::tools {
 namespace {
@@ -42,7 +43,7 @@ int convert_command(int argc, char** argv) {
     };
     convert(world, paths[0], paths[1],
             {absl::GetFlag(FLAGS_member), chunks_in(absl::GetFlag(FLAGS_chunks)),
-             absl::GetFlag(FLAGS_zstd_level), show});
+             absl::GetFlag(FLAGS_zstd_level), show, absl::GetFlag(FLAGS_raw)});
     if (world.rank() == 0) absl::PrintF("wrote %s\n", paths[1]);
   };
   return run_program(Job::kLaunched, argc, argv, kUsage, body, {__FILE__}, &paths);

@@ -1,9 +1,12 @@
 #include <algorithm>
 #include <filesystem>
 #include <mutex>
+#include <set>
 
+#include "shardtensor/base/file.h"
 #include "shardtensor/io/data/attributes.h"
 #include "shardtensor/io/data/reader_state.h"
+#include "shardtensor/io/decoded_store.h"
 #include "shardtensor/io/json.h"
 #include "shardtensor/io/problems.h"
 
@@ -23,11 +26,13 @@ Field array_in(const Stored& group, const std::string& name) {
 
 class ArraySource final : public SampleSource {
  public:
-  ArraySource(const std::string& path, const std::string& pattern, data::FieldOptions options)
-      : options_(std::move(options)) {
+  ArraySource(const std::string& path, const std::string& pattern, data::FieldOptions options,
+              bool raw)
+      : options_(std::move(options)), raw_(raw) {
     if (options_.subsampling.n_points.has_value() == options_.subsampling.target_keys.empty())
       fail_argument(
           "cannot be subsampled without both n_points and target_keys; give both, or neither");
+    refresh_path(path);
     const auto has = [&](const char* file) {
       return std::filesystem::exists(std::filesystem::path(path) / file);
     };
@@ -47,6 +52,8 @@ class ArraySource final : public SampleSource {
     const Field group = group_at(is_stack_ ? 0 : index);
     const auto array = [&](const std::string& name) {
       Field found = array_in(*group, name);
+      if (found != nullptr && found->has_overall_checksum())
+        found = verified_once(found, {is_stack_ ? 0 : index, name});
       if (found == nullptr || !is_stack_) return found;
       if (const Shape& shape = found->entry().shape; shape.empty() || shape[0] != size_)
         fail_io("has a field %s of shape %s, in a stack of %d samples; leave it out of the fields",
@@ -66,9 +73,26 @@ class ArraySource final : public SampleSource {
   void close() override {
     const std::lock_guard lock(mutex_);
     groups_.clear();
+    verified_.clear();
   }
 
  private:
+  // This is the index of a file, and the name of an array in it.
+  using ArrayKey = std::pair<int64_t, std::string>;
+
+  // The checksum is compared after the read, which so counts towards it, and costs nothing more if
+  // that was of the whole array.
+  Field verified_once(const Field& array, const ArrayKey& key) const {
+    return followed_by(array, [this, array, key] {
+      std::unique_lock lock(mutex_);
+      if (verified_.contains(key)) return;
+      lock.unlock();
+      array->verify();
+      lock.lock();
+      verified_.insert(key);
+    });
+  }
+
   void look_into(const Stored& group) {
     const std::vector<std::string> members = group.members();
     if (options_.fields.empty()) {
@@ -97,7 +121,7 @@ class ArraySource final : public SampleSource {
     std::unique_lock lock(mutex_);
     if (groups_.contains(index)) return groups_.at(index);
     lock.unlock();
-    Field group = open_stored(paths_[index]);
+    Field group = decoded_unless(raw_, open_stored(paths_[index]));
     if (group->entry().is_array)
       fail_io("is a bare array; put it in a group, or read it with load");
     lock.lock();
@@ -135,18 +159,20 @@ class ArraySource final : public SampleSource {
   }
 
   data::FieldOptions options_;
+  bool raw_;
   bool is_stack_ = false;
   std::vector<std::string> paths_;
   int64_t size_ = 0;
   mutable std::mutex mutex_;
   mutable std::map<int64_t, Field> groups_;
+  mutable std::set<ArrayKey> verified_;
 };
 
 data::Reader array_reader(const char* name, const char* pattern, const std::string& path,
                           const data::FieldOptions& fields, const data::ReaderOptions& options) {
   return make_reader(name, path, options, [&] {
     return std::make_unique<ArraySource>(path, options.pattern.empty() ? pattern : options.pattern,
-                                         fields);
+                                         fields, options.raw);
   });
 }
 

@@ -92,6 +92,16 @@ Field rows_of(const Field& field, const std::shared_ptr<const std::vector<int64_
   });
 }
 
+Field followed_by(const Field& field, std::function<void()> after) {
+  const StoredEntry& entry = field->entry();
+  return std::make_shared<ComputedField>(
+      entry.shape, entry.dtype, entry.chunks,
+      [field, after = std::move(after)](const Box& box, const Region& to) {
+        field->read(box, to);
+        after();
+      });
+}
+
 Tensor read_whole(const Stored& field) {
   Tensor tensor = Tensor::empty(field.entry().shape, field.entry().dtype);
   field.read(whole(tensor.shape()), tensor.region());

@@ -2,6 +2,7 @@
 
 // Arrays that are read only once it is known which part a rank needs.
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -42,6 +43,9 @@ Field layer_of(const Field& stack, int64_t index);
 Field rows_of(const Field& field, const RowWindow& window);
 /// `rows` rise.
 Field rows_of(const Field& field, const std::shared_ptr<const std::vector<int64_t>>& rows);
+
+/// Calls `after` once any part of `field` has been read.
+Field followed_by(const Field& field, std::function<void()> after);
 
 Tensor read_whole(const Stored& field);
 

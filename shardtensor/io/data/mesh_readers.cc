@@ -4,7 +4,9 @@
 #include <cstdio>
 #include <filesystem>
 
+#include "shardtensor/base/file.h"
 #include "shardtensor/io/data/reader_state.h"
+#include "shardtensor/io/decoded_store.h"
 #include "shardtensor/io/problems.h"
 #include "shardtensor/kernels/elementwise.h"
 
@@ -161,10 +163,11 @@ class MeshPlan {
 class MeshSource final : public SampleSource {
  public:
   MeshSource(const std::string& path, const std::string& pattern, bool is_domain,
-             data::DomainOptions options)
-      : is_domain_(is_domain), options_(std::move(options)) {
+             data::DomainOptions options, bool raw)
+      : is_domain_(is_domain), options_(std::move(options)), raw_(raw) {
     if (std::min(options_.limits.cells.value_or(0), options_.limits.points.value_or(0)) < 0)
       fail_argument("cannot have a negative limit; give 0 or more");
+    refresh_path(path);
     const bool is_one =
         fs::exists(fs::path(path) / "_tensordict") ||
         fs::exists(fs::path(path) / (is_domain ? "interior" : "points") / "zarr.json");
@@ -177,7 +180,7 @@ class MeshSource final : public SampleSource {
 
   SamplePlan plan(int64_t index, Draws& draws) const override {
     SamplePlan plan = {{}, {{"source_path", paths_[index]}}};
-    const std::unique_ptr<Stored> root = open_stored(paths_[index]);
+    const std::unique_ptr<Stored> root = open_mesh(paths_[index]);
     const std::unique_ptr<Stored> inner = is_domain_ ? root->open("interior") : nullptr;
     if (is_domain_ && inner == nullptr) fail_io("has no \"interior\", and so is not a DomainMesh");
     MeshPlan interior(is_domain_ ? *inner : *root);
@@ -201,6 +204,10 @@ class MeshSource final : public SampleSource {
   }
 
  private:
+  std::unique_ptr<Stored> open_mesh(const std::string& path) const {
+    return decoded_unless(raw_, open_stored(path));
+  }
+
   std::map<std::string, MeshPlan> boundaries_of(const Stored& root, const fs::path& path,
                                                 Draws& draws) const {
     std::map<std::string, MeshPlan> boundaries;
@@ -226,13 +233,14 @@ class MeshSource final : public SampleSource {
             in_quotes(matches[0]));
       }
       about("has a boundary " + in_quotes(matches[0]) + " that",
-            [&] { boundaries.insert_or_assign(extra.first, MeshPlan(*open_stored(matches[0]))); });
+            [&] { boundaries.insert_or_assign(extra.first, MeshPlan(*open_mesh(matches[0]))); });
     }
     return boundaries;
   }
 
   bool is_domain_;
   data::DomainOptions options_;
+  bool raw_;
   std::vector<std::string> paths_;
 };
 
@@ -243,15 +251,16 @@ data::Reader data::mesh_reader(const std::string& path, const MeshLimits& limits
   return make_reader("mesh_reader", path, options, [&] {
     return std::make_unique<MeshSource>(path,
                                         options.pattern.empty() ? "**/*.pmsh" : options.pattern,
-                                        /*is_domain=*/false, DomainOptions{limits});
+                                        /*is_domain=*/false, DomainOptions{limits}, options.raw);
   });
 }
 
 data::Reader data::domain_mesh_reader(const std::string& path, const DomainOptions& domain,
                                       const ReaderOptions& options) {
   return make_reader("domain_mesh_reader", path, options, [&] {
-    return std::make_unique<MeshSource>(
-        path, options.pattern.empty() ? "**/*.pdmsh" : options.pattern, /*is_domain=*/true, domain);
+    return std::make_unique<MeshSource>(path,
+                                        options.pattern.empty() ? "**/*.pdmsh" : options.pattern,
+                                        /*is_domain=*/true, domain, options.raw);
   });
 }
 

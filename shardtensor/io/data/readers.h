@@ -42,6 +42,8 @@ struct ReaderOptions {
   std::optional<DeviceMesh> mesh = {};
   /// By field, or by map of fields as in "interior/point_data". Others are replicated.
   std::map<std::string, std::vector<Placement>> placements = {};
+  /// Whether to give arrays as they are stored, and not decoded as `load` decodes them.
+  bool raw = false;
 };
 
 /// A handle on a data set. Several threads may read from it, unless it has a mesh.
@@ -51,7 +53,7 @@ class Reader {
   /// Counts from the end if negative. With a mesh it is collective, as `load` is.
   Sample operator[](int64_t index) const;
 
-  /// It starts at 0.
+  /// Chooses the windows of `operator[]`. It starts at 0. A `Loader` has an epoch of its own.
   void set_epoch(int64_t epoch) const;
   /// Closes the files that it keeps open. A later read opens them again.
   void close() const;

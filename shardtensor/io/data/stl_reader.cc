@@ -6,6 +6,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "shardtensor/base/file.h"
 #include "shardtensor/io/data/reader_state.h"
 #include "shardtensor/io/data/stl.h"
 #include "shardtensor/io/problems.h"
@@ -67,6 +68,7 @@ class StlSource final : public SampleSource {
       if (!surface_of({}).contains(name))
         fail_argument("has no field %s, which STL files lack; see StlOptions", in_quotes(name));
     }
+    refresh_path(path);
     for (const std::string& folder : paths_matching(path, pattern)) {
       if (!std::filesystem::is_directory(folder)) continue;
       // An STL file goes before those of VTK, which make a sample that cannot be read.
