@@ -1,4 +1,5 @@
 #include "shardtensor/base/element_math.h"
+#include "shardtensor/base/walk.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/portable/loops.h"
@@ -15,17 +16,19 @@ struct Pairing {
 };
 
 template <typename T>
-void pair_rows(const Pairing& pairing, int64_t begin, int64_t end, std::byte* to,
-               const std::byte* from) {
+void pair_rows(const Pairing& pairing, int64_t begin, int64_t end, std::byte* to, std::byte* from) {
   const JointLoop within = pairing.within;
   for (int64_t index = begin; index < end; ++index) {
     const int64_t row = pairing.rows[index];
     std::byte* target = to + (pairing.adds ? row : index) * pairing.across.steps[0];
-    const std::byte* source = from + (pairing.adds ? index : row) * pairing.across.steps[1];
-    for (int64_t i = 0; i < within.extent; ++i) {
-      T& element = *reinterpret_cast<T*>(target + i * within.steps[0]);
-      const T value = *reinterpret_cast<const T*>(source + i * within.steps[1]);
-      element = pairing.adds ? combined<ReduceOp::kSum>(element, value) : value;
+    std::byte* source = from + (pairing.adds ? index : row) * pairing.across.steps[1];
+    const Tile pair = {
+        1, within.extent, {target, 0, within.steps[0]}, {source, 0, within.steps[1]}};
+    if (pairing.adds) {
+      for_each_pair<T, T>(pair,
+                          [](T& sum, const T& term) { sum = combined<ReduceOp::kSum>(sum, term); });
+    } else {
+      for_each_pair<T, T>(pair, [](T& element, const T& value) { element = value; });
     }
   }
 }
