@@ -122,7 +122,14 @@ ShardTensor pow(const Operand& base, const Operand& exponent, const ShardTensor&
     if (is_inexact(x->dtype())) {
       if (power == 1) return stored(clone(*x), out);
       if (power == 2) return multiply(base, base, out);
-      if (power == 0.5) return sqrt(*x, out);
+      if (power == 0.5 && is_complex(x->dtype())) return sqrt(*x, out);
+      if (power == 0.5) {
+        const auto derivative = [](const Point& p) { return p.over(2 * p.y); };
+        return Pointwise{.name = "pow",
+                         .function = Function::kPowHalf,
+                         .keeps = {kKeepY},
+                         .derivative = derivative}(*x, out);
+      }
       if (power == -1) return divide(1, base, out);
     }
   }

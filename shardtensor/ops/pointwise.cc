@@ -69,6 +69,16 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
          a.strides() == b.strides();
 }
 
+// Whether a derivative rounds no intermediate, so that for halves it needs no wider dtype. The
+// gradient of an operand that was broadcast is an intermediate of its sum.
+bool is_rounded_once(Function function, bool is_broadcast) {
+  using enum Function;
+  constexpr std::array kChoices = {kAbs, kSign, kMinimum, kMaximum, kClip, kWhere};
+  constexpr std::array kSingleSteps = {kMultiply, kExp, kLog};
+  return std::ranges::count(kChoices, function) != 0 ||
+         (!is_broadcast && std::ranges::count(kSingleSteps, function) != 0);
+}
+
 // One call of an operator.
 class Application {
  public:
@@ -135,16 +145,23 @@ class Application {
     }
     record(result, {inputs[0], inputs[1], inputs[2]}, {saved[0], saved[1], saved[2], saved[3]},
            [op = op_, dtype = dtype_, numbers, keeps](const Backward& from, int input) {
+             const bool is_broadcast = from.spec_of(input).shape() != from.gradient().shape();
+             const DType working =
+                 is_rounded_once(op.function, is_broadcast) ? dtype : at_least_single(dtype);
              const auto operand = [&](int index) {
-               if ((keeps >> index & 1) != 0 && numbers[index])
-                 return on_mesh(op.name, *numbers[index], from.gradient().mesh());
+               if (index < kMostOperands && (keeps >> index & 1) != 0 && numbers[index])
+                 return on_mesh(op.name,
+                                op.function == Function::kWhere
+                                    ? *numbers[index]
+                                    : number_as(*numbers[index], working),
+                                from.gradient().mesh());
                const ShardTensor& value = from.saved[index];
                return !value.defined() || op.function == Function::kWhere
                           ? value
-                          : converted_to(value, dtype);
+                          : converted_to(value, working);
              };
              return op.derivative(
-                 {operand(0), operand(1), operand(2), from.saved[3], from.gradient(), input});
+                 {operand(0), operand(1), operand(2), operand(3), from.gradient(), input});
            });
   }
 

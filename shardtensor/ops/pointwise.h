@@ -11,6 +11,7 @@
 namespace shardtensor::internal {
 
 /// What a derivative is computed from. Of the tensors, only `g` and those that it keeps are set.
+/// Halves come as float32, but for `g`, unless the derivative has no intermediate to round.
 struct Point {
   ShardTensor a;
   ShardTensor b;

@@ -1,5 +1,6 @@
 #include "shardtensor/ops/random.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -58,6 +59,18 @@ int digits_of(DType dtype) {
   return dtype == DType::kFloat32 ? 24 : 53;
 }
 
+// The greatest value of `dtype` that is below what `bound` rounds to.
+double greatest_below(double bound, DType dtype) {
+  if (dtype == DType::kFloat64) return std::nextafter(bound, -HUGE_VAL);
+  if (dtype == DType::kFloat32) return std::nextafter(static_cast<float>(bound), -HUGE_VALF);
+  const auto step_down = [](auto half) {
+    // The bits are a sign and a magnitude.
+    half.bits = static_cast<uint16_t>(half > 0 ? half.bits - 1 : (half.bits | 0x8000) + 1);
+    return static_cast<float>(half);
+  };
+  return dtype == DType::kFloat16 ? step_down(Float16(bound)) : step_down(BFloat16(bound));
+}
+
 }  // namespace
 
 Generator Generator::of(const World& world) {
@@ -74,9 +87,12 @@ ShardTensor uniform(const ShardSpec& spec, const UniformOptions& options) {
   if (!std::isfinite(range) || range < 0)
     reject("there is no finite range from %g up to %g", options.low, options.high);
   const Draw draw(spec.mesh(), options.generator);
+  const double greatest = std::max(greatest_below(options.high, options.dtype), options.low);
   return generate(spec, options.dtype, [&](const Tensor& positions) {
     Tensor values = draw.fractions(positions, digits_of(options.dtype), range);
     if (options.low != 0) apply(kAdd, kWide, values, {values, options.low});
+    // Scaling to another range than the default may round up to its end.
+    if (options.low != 0 || range != 1) apply(kMinimum, kWide, values, {values, greatest});
     return values;
   });
 }
@@ -132,7 +148,10 @@ ShardTensor dropout(const ShardTensor& x, double p, const DropoutOptions& option
   const ShardTensor is_kept = generate(values.spec(), DType::kBool, [&](const Tensor& positions) {
     return applied(kLessEqual, kWide, {p, draw.fractions(positions, 53, 1)});
   });
-  return where(is_kept, values * (p < 1 ? 1 / (1 - p) : 0), 0);
+  // Rounded to a half, the factor would bias every element.
+  const ShardTensor scaled =
+      converted_to(values, at_least_single(x.dtype())) * (p < 1 ? 1 / (1 - p) : 0);
+  return converted_to(where(is_kept, scaled, 0), x.dtype());
 }
 
 }  // namespace shardtensor

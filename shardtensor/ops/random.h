@@ -40,7 +40,7 @@ struct UniformOptions {
   std::optional<Generator> generator = {};
 };
 
-/// Below `high`, unless scaling to another range than the default rounds up to it.
+/// From `low` up to, but not including, `high`, with both rounded to the dtype.
 ShardTensor uniform(const ShardSpec& spec, const UniformOptions& options = {});
 
 struct NormalOptions {

@@ -15,6 +15,11 @@ Pointwise smooth(const char* name, Function function, int keeps,
   return {name, function, Exact::kNarrowestFloat, {keeps, keeps}, derivative};
 }
 
+// For a real `x`, nothing cancels near 1.
+ShardTensor one_minus_square(const ShardTensor& x) {
+  return Pointwise{.name = operation(), .function = Function::kOneMinusSquare}(x, {});
+}
+
 }  // namespace
 
 ShardTensor sqrt(const ShardTensor& x, const ShardTensor& out) {
@@ -67,12 +72,12 @@ ShardTensor tan(const ShardTensor& x, const ShardTensor& out) {
 
 ShardTensor asin(const ShardTensor& x, const ShardTensor& out) {
   return smooth("asin", Function::kAsin, kKeepA,
-                [](const Point& p) { return p.over(sqrt(1 - p.a * p.a)); })(x, out);
+                [](const Point& p) { return p.over(sqrt(one_minus_square(p.a))); })(x, out);
 }
 
 ShardTensor acos(const ShardTensor& x, const ShardTensor& out) {
   return smooth("acos", Function::kAcos, kKeepA,
-                [](const Point& p) { return -p.over(sqrt(1 - p.a * p.a)); })(x, out);
+                [](const Point& p) { return -p.over(sqrt(one_minus_square(p.a))); })(x, out);
 }
 
 ShardTensor atan(const ShardTensor& x, const ShardTensor& out) {
@@ -92,22 +97,28 @@ ShardTensor cosh(const ShardTensor& x, const ShardTensor& out) {
 
 ShardTensor tanh(const ShardTensor& x, const ShardTensor& out) {
   return smooth("tanh", Function::kTanh, kKeepY,
-                [](const Point& p) { return p.times(1 - p.y * p.y); })(x, out);
+                [](const Point& p) { return p.times(one_minus_square(p.y)); })(x, out);
 }
 
 ShardTensor asinh(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("asinh", Function::kAsinh, kKeepY,
-                [](const Point& p) { return p.over(cosh(p.y)); })(x, out);
+  // The cosh of a large result magnifies its rounding, but follows the complex branch cuts.
+  const auto derivative = [](const Point& p) {
+    if (p.y.defined()) return p.over(cosh(p.y));
+    const ShardTensor size = abs(p.a);
+    return p.over(where(size > 0x1p30, size, sqrt(size * size + 1)));
+  };
+  const int keeps = x.defined() && is_complex(x.dtype()) ? kKeepY : kKeepA;
+  return smooth("asinh", Function::kAsinh, keeps, derivative)(x, out);
 }
 
 ShardTensor acosh(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("acosh", Function::kAcosh, kKeepY,
-                [](const Point& p) { return p.over(sinh(p.y)); })(x, out);
+  return smooth("acosh", Function::kAcosh, kKeepA,
+                [](const Point& p) { return p.over(sqrt(p.a - 1) * sqrt(p.a + 1)); })(x, out);
 }
 
 ShardTensor atanh(const ShardTensor& x, const ShardTensor& out) {
   return smooth("atanh", Function::kAtanh, kKeepA,
-                [](const Point& p) { return p.over(1 - p.a * p.a); })(x, out);
+                [](const Point& p) { return p.over(one_minus_square(p.a)); })(x, out);
 }
 
 ShardTensor sigmoid(const ShardTensor& x, const ShardTensor& out) {
@@ -148,8 +159,7 @@ ShardTensor gelu(const ShardTensor& x, const ShardTensor& out) {
 
 ShardTensor silu(const ShardTensor& x, const ShardTensor& out) {
   const auto derivative = [](const Point& p) {
-    const ShardTensor gate = sigmoid(p.a);
-    return p.times(gate * (1 + p.a * (1 - gate)));
+    return p.times(Pointwise{.name = "silu", .function = Function::kSiluSlope}(p.a, {}));
   };
   return smooth("silu", Function::kSilu, kKeepA, derivative)(x, out);
 }

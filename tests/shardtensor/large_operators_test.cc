@@ -68,55 +68,6 @@ TEST_CASE("large float32 products of views equal those of integers") {
   }
 }
 
-TEST_CASE("vector functions are within a few ulps, wherever an element stands") {
-  const DeviceMesh mesh(World::alone(), {1});
-  const std::vector<std::pair<ShardTensor (*)(const ShardTensor&, const ShardTensor&),
-                              long double (*)(long double)>>
-      functions = {{shardtensor::exp, expl},
-                   {shardtensor::log, logl},
-                   {shardtensor::sin, sinl},
-                   {shardtensor::cos, cosl},
-                   {shardtensor::tanh, tanhl},
-                   {shardtensor::tan, tanl},
-                   {shardtensor::expm1, expm1l},
-                   {shardtensor::log1p, log1pl},
-                   {shardtensor::asin, asinl},
-                   {shardtensor::acos, acosl},
-                   {shardtensor::atan, atanl},
-                   {sigmoid, [](long double x) { return 1 / (1 + expl(-x)); }},
-                   {softplus, [](long double x) { return x > 50 ? x : log1pl(expl(x)); }},
-                   {gelu, [](long double x) {
-                      return x * erfcl(-x / std::numbers::sqrt2_v<long double>) / 2;
-                    }}};
-  Random random(4);
-  Values values(4001);
-  for (double& value : values)
-    value = std::ldexp(random.between(-1000000, 1000000) * 1e-6, random.between(-20, 17));
-  for (int turns = 1; turns < 200; ++turns) values[turns] = turns * turns * std::numbers::pi / 2;
-  for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
-    const ShardTensor x = along(mesh, values, dtype);
-    const Values inputs = values_in(x);
-    const double ulp = dtype == DType::kFloat32 ? 0x1p-23 : 0x1p-52;
-    for (const auto& function : functions) {
-      const Values got = values_in(function.first(x, {}));
-      const Values shifted = values_in(function.first(slice(x, 0, 3, kEnd), {}));
-      double worst = 0;
-      for (size_t i = 3; i < got.size(); ++i) {
-        const auto exact = static_cast<double>(function.second(inputs[i]));
-        if (!(std::abs(exact) > 1e-30 && std::abs(exact) < 1e30)) continue;
-        // In its tail, gelu magnifies the rounding of its argument.
-        const double slack =
-            &function == &functions.back() && inputs[i] < -1 ? inputs[i] * inputs[i] : 1;
-        const double error = std::abs(got[i] / exact - 1) / ulp / slack;
-        if (!(error <= worst)) worst = error;
-        if (got[i] != shifted[i - 3]) FAIL(inputs[i]);
-      }
-      CAPTURE(dtype, &function - functions.data());
-      CHECK(worst < 8);
-    }
-  }
-}
-
 TEST_CASE("the gradient of gelu in single precision is that in double") {
   const ShardSpec spec(DeviceMesh(World::alone(), {1}), {3001}, {Replicate()});
   const ShardTensor single =

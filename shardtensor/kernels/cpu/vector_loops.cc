@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <complex>
 #include <limits>
 #include <numbers>
 
@@ -15,10 +17,11 @@
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
+#include "shardtensor/kernels/cpu/vector_math.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace shardtensor::internal::HWY_NAMESPACE {
 
-namespace hn = hwy::HWY_NAMESPACE;
 using enum Function;
 
 // The CPU's own prefetcher stops at each page. The address need not be valid.
@@ -35,54 +38,45 @@ HWY_INLINE V extreme(V a, V b) {
   return hn::IfThenElse(hn::Or(hn::IsNaN(a), hn::IsNaN(b)), hn::Add(a, b), ordered);
 }
 
+// Highway's is an ulp off at 1, where programs take pi from it.
 template <typename D, typename V>
-HWY_INLINE V bell(D d, V x) {
-  return hn::Exp(d, hn::Mul(hn::Mul(x, x), hn::Set(d, -0.5F)));
-}
-
-// The tail over t exp(-x^2 / 2), for t = 1 / (1 + |x| / 3), is smooth in t. These are the terms of
-// a least-squares fit to it in 2 t - 1, whose relative error is under 1e-7 for |x| up to 13.
-template <typename D, typename V>
-HWY_INLINE V single_normal_cdf(D d, V x) {
-  constexpr std::array kTerms = {
-      -1.98568145e-05F, -6.72119539e-05F, 0.000320602504F, 0.000337371519F, -0.00231513749F,
-      -0.00348679167F,  0.0157532243F,    0.0766724974F,   0.169777363F,    0.243027898F};
-  const V one = hn::Set(d, 1);
-  const V three = hn::Set(d, 3);
-  const V t = hn::Div(three, hn::Add(three, hn::Abs(x)));
-  const V u = hn::Sub(hn::Add(t, t), one);
-  V fit = hn::Zero(d);
-  for (const float term : kTerms) fit = hn::MulAdd(fit, u, hn::Set(d, term));
-  const V tail = hn::Mul(hn::Mul(fit, t), bell(d, x));
-  return hn::IfThenElse(hn::Lt(x, hn::Zero(d)), tail, hn::Sub(one, tail));
+HWY_INLINE V arctangent(D d, V x) {
+  const V eighth_turn = hn::Set(d, std::numbers::pi_v<hn::TFromD<D>> / 4);
+  return hn::IfThenElse(hn::Eq(hn::Abs(x), hn::Set(d, 1)), hn::Mul(x, eighth_turn), hn::Atan(d, x));
 }
 
 template <Function kFunction, typename D, typename V>
 HWY_INLINE V compute(D d, V a, V b) {
   const V one = hn::Set(d, 1);
+  const V minus_infinity = hn::Set(d, -std::numeric_limits<hn::TFromD<D>>::infinity());
   V result = a;
   if constexpr (kFunction == kNegative) result = hn::Neg(a);
   if constexpr (kFunction == kAbs) result = hn::Abs(a);
   if constexpr (kFunction == kTrunc) result = hn::Trunc(a);
   if constexpr (kFunction == kSqrt) result = hn::Sqrt(a);
+  if constexpr (kFunction == kPowHalf)
+    result = hn::Abs(hn::IfThenElse(hn::Eq(a, minus_infinity), a, hn::Sqrt(a)));
+  if constexpr (kFunction == kOneMinusSquare) result = hn::Mul(hn::Sub(one, a), hn::Add(one, a));
   if constexpr (kFunction == kExp) result = hn::Exp(d, a);
   if constexpr (kFunction == kLog) result = hn::Log(d, a);
-  if constexpr (kFunction == kExpm1) result = hn::Expm1(d, a);
+  if constexpr (kFunction == kExpm1) result = hn::CopySign(hn::Expm1(d, a), a);
   if constexpr (kFunction == kLog1p) result = hn::Log1p(d, a);
-  if constexpr (kFunction == kTan) result = hn::Div(hn::Sin(d, a), hn::Cos(d, a));
+  if constexpr (kFunction == kTan) result = tangent(d, a);
   if constexpr (kFunction == kAsin) result = hn::Asin(d, a);
   if constexpr (kFunction == kAcos) result = hn::Acos(d, a);
-  if constexpr (kFunction == kAtan) result = hn::Atan(d, a);
-  if constexpr (kFunction == kGelu) result = hn::Mul(a, single_normal_cdf(d, a));
-  if constexpr (kFunction == kGeluSlope) {
-    const V peak = hn::Set(d, static_cast<float>(std::numbers::inv_sqrtpi / std::numbers::sqrt2));
-    result = hn::MulAdd(hn::Mul(a, peak), bell(d, a), single_normal_cdf(d, a));
-  }
-  if constexpr (kFunction == kSin) result = hn::Sin(d, a);
-  if constexpr (kFunction == kCos) result = hn::Cos(d, a);
+  if constexpr (kFunction == kAtan) result = arctangent(d, a);
+  if constexpr (kFunction == kGelu) result = vector_gelu(d, a);
+  if constexpr (kFunction == kGeluSlope) result = vector_gelu_slope(d, a);
+  if constexpr (kFunction == kSin) result = sine_or_cosine<false>(d, a);
+  if constexpr (kFunction == kCos) result = sine_or_cosine<true>(d, a);
   if constexpr (kFunction == kTanh) result = hn::Tanh(d, a);
   if constexpr (kFunction == kSigmoid || kFunction == kSilu) {
     result = hn::Div(kFunction == kSilu ? a : one, hn::Add(one, hn::Exp(d, hn::Neg(a))));
+  }
+  if constexpr (kFunction == kSiluSlope) {
+    const V odds = hn::Exp(d, hn::Neg(a));
+    const V gate = hn::Div(one, hn::Add(one, odds));
+    result = hn::Mul(gate, hn::MulAdd(a, hn::Mul(odds, gate), one));
   }
   if constexpr (kFunction == kSoftplus) {
     result = hn::Add(hn::Max(a, hn::Zero(d)), hn::Log1p(d, hn::Exp(d, hn::Neg(hn::Abs(a)))));
@@ -94,36 +88,47 @@ HWY_INLINE V compute(D d, V a, V b) {
   if constexpr (kFunction == kMinimum) result = extreme<false>(a, b);
   if constexpr (kFunction == kMaximum) result = extreme<true>(a, b);
   if constexpr (kFunction == kGate) result = hn::IfThenZeroElse(hn::Le(a, hn::Zero(d)), b);
+  if constexpr (kFunction == kAddMask)
+    result = hn::IfThenElse(hn::Eq(b, minus_infinity), b, hn::Add(a, b));
+  if constexpr (kFunction == kWeigh)
+    result = hn::IfThenZeroElse(hn::Eq(b, hn::Zero(d)), hn::Mul(a, b));
   return result;
 }
 
-// Highway's approximations hold for operands from the first of these to the second.
-template <Function kFunction, typename T>
-constexpr std::array<T, 2> valid_range() {
+// Whether a function's approximation holds for each operand. It never does for NaN.
+template <Function kFunction, typename D, typename V>
+HWY_INLINE auto is_in_range(D d, V x) {
+  using T = hn::TFromD<D>;
   using Limits = std::numeric_limits<T>;
-  constexpr T kLargestExponent = sizeof(T) == 4 ? 87 : 706;
-  if (kFunction == kExp) return {-Limits::infinity(), kLargestExponent};
-  if (kFunction == kLog) return {Limits::min(), Limits::max()};
-  if (kFunction == kLog1p) return {0, Limits::max()};
-  if (kFunction == kSin || kFunction == kCos || kFunction == kTan) return {-39000, 39000};
-  if (kFunction == kAsin || kFunction == kAcos) return {-1, 1};
-  if (kFunction == kGelu || kFunction == kGeluSlope) return {-13, 13};
-  return {-kLargestExponent, kLargestExponent};
+  T largest = sizeof(T) == 4 ? 87 : 706;
+  if (kFunction == kExp) return hn::Le(x, hn::Set(d, largest));
+  if (kFunction == kLog || kFunction == kLog1p) {
+    return hn::And(hn::Ge(x, hn::Set(d, kFunction == kLog ? Limits::min() : 0)),
+                   hn::Le(x, hn::Set(d, Limits::max())));
+  }
+  if (kFunction == kSin || kFunction == kCos || kFunction == kTan) largest = 39000;
+  if (kFunction == kAsin || kFunction == kAcos) largest = 1;
+  if (kFunction == kGelu || kFunction == kGeluSlope) largest = NormalConstants<T>::kReach;
+  return hn::Le(hn::Abs(x), hn::Set(d, largest));
+}
+
+constexpr bool is_approximated(Function function) {
+  return function >= kExp && function <= kSoftplus;
 }
 
 template <Function kFunction, typename D, typename T>
 HWY_INLINE void compute_vector(D d, T* out, const T* a, const T* b) {
   const auto first = hn::LoadU(d, a);
   const auto result = compute<kFunction>(d, first, hn::LoadU(d, b));
-  if constexpr (kFunction >= kExp && kFunction <= kSoftplus) {
-    constexpr std::array<T, 2> kRange = valid_range<kFunction, T>();
-    if (!hn::AllTrue(d, hn::And(hn::Ge(first, hn::Set(d, kRange[0])),
-                                hn::Le(first, hn::Set(d, kRange[1]))))) {
+  if constexpr (is_approximated(kFunction)) {
+    if (const auto is_valid = is_in_range<kFunction>(d, first); !hn::AllTrue(d, is_valid)) {
       std::array<T, hn::MaxLanes(D())> lanes;
+      std::array<T, hn::MaxLanes(D())> validity;
       hn::StoreU(first, d, lanes.data());
+      hn::StoreU(hn::IfThenElseZero(is_valid, hn::Set(d, 1)), d, validity.data());
       hn::StoreU(result, d, out);
       for (size_t lane = 0; lane < hn::Lanes(d); ++lane) {
-        if (lanes[lane] >= kRange[0] && lanes[lane] <= kRange[1]) continue;
+        if (validity[lane] != 0) continue;
         const void* operand = &lanes[lane];
         scalar_loop(kFunction, dtype_of<T>())(1, out + lane, &operand);
       }
@@ -169,10 +174,14 @@ template <Function kFunction, typename T>
 void compare(int64_t count, void* results, const void* const* operands) {
   auto* out = static_cast<bool*>(results);
   const auto* a = static_cast<const T*>(operands[0]);
-  const auto* b = static_cast<const T*>(operands[1]);
+  [[maybe_unused]] const auto* b = static_cast<const T*>(operands[arity_of(kFunction) - 1]);
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) {
-    out[i] = kFunction == kEqual ? a[i] == b[i] : kFunction == kLess ? a[i] < b[i] : a[i] <= b[i];
+    if constexpr (kFunction == kIsFinite) out[i] = std::abs(a[i]) <= std::numeric_limits<T>::max();
+    if constexpr (kFunction == kEqual) out[i] = a[i] == b[i];
+    if constexpr (kFunction == kNotEqual) out[i] = a[i] != b[i];
+    if constexpr (kFunction == kLess) out[i] = a[i] < b[i];
+    if constexpr (kFunction == kLessEqual) out[i] = a[i] <= b[i];
   }
 }
 
@@ -190,27 +199,69 @@ void choose(int64_t count, void* results, const void* const* operands) {
   }
 }
 
+// Takes the steps of `quotient`, and so gives its bits. That itself gets the vectors in which
+// something is not finite, and the tail.
+template <typename T>
+void divide_complex(int64_t count, void* results, const void* const* operands) {
+  const hn::ScalableTag<T> d;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  auto* out = static_cast<T*>(results);
+  const auto* a = static_cast<const T*>(operands[0]);
+  const auto* b = static_cast<const T*>(operands[1]);
+  const auto one_by_one = [&](int64_t first, int64_t length) {
+    const std::array<const void*, 2> rest = {a + 2 * first, b + 2 * first};
+    scalar_loop(kDivide, dtype_of<std::complex<T>>())(length, out + 2 * first, rest.data());
+  };
+  int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) {
+    hn::Vec<decltype(d)> a_real;
+    hn::Vec<decltype(d)> a_imag;
+    hn::Vec<decltype(d)> b_real;
+    hn::Vec<decltype(d)> b_imag;
+    hn::LoadInterleaved2(d, a + 2 * i, a_real, a_imag);
+    hn::LoadInterleaved2(d, b + 2 * i, b_real, b_imag);
+    const auto is_turned = hn::Lt(hn::Abs(b_real), hn::Abs(b_imag));
+    const auto first = hn::IfThenElse(is_turned, a_imag, a_real);
+    const auto second = hn::IfThenElse(is_turned, hn::Neg(a_real), a_imag);
+    const auto larger = hn::IfThenElse(is_turned, b_imag, b_real);
+    const auto smaller = hn::IfThenElse(is_turned, hn::Neg(b_real), b_imag);
+    const auto ratio = hn::Div(smaller, larger);
+    const auto scale = hn::Add(larger, hn::Mul(smaller, ratio));
+    const auto real = hn::Add(first, hn::Mul(second, ratio));
+    const auto imag = hn::Sub(second, hn::Mul(first, ratio));
+    if (hn::AllTrue(d, hn::IsFinite(hn::Add(hn::Add(real, imag), scale)))) {
+      hn::StoreInterleaved2(hn::Div(real, scale), hn::Div(imag, scale), d, out + 2 * i);
+    } else {
+      one_by_one(i, lanes);
+    }
+  }
+  if (i < count) one_by_one(i, count - i);
+}
+
 template <typename T>
 DenseLoop loop_for(Function function) {
   DenseLoop loop = nullptr;
   dispatch_function<Kind::kFloat>(function, [&]<Function kFunction>(FunctionConstant<kFunction>) {
     constexpr std::array kByHighway = {
-        kNegative, kAbs,      kTrunc,    kSqrt,   kExp,     kExpm1,   kLog,     kLog1p, kSin,
-        kCos,      kTan,      kAsin,     kAcos,   kAtan,    kTanh,    kSigmoid, kSilu,  kSoftplus,
-        kAdd,      kSubtract, kMultiply, kDivide, kMinimum, kMaximum, kGate};
-    constexpr bool kIsSingleGelu =
-        (kFunction == kGelu || kFunction == kGeluSlope) && sizeof(T) == 4;
-    if constexpr (std::ranges::count(kByHighway, kFunction) != 0 || kIsSingleGelu)
+        kNegative, kAbs,      kTrunc,  kSqrt,      kPowHalf, kOneMinusSquare, kExp,      kExpm1,
+        kLog,      kLog1p,    kSin,    kCos,       kTan,     kAsin,           kAcos,     kAtan,
+        kTanh,     kSigmoid,  kSilu,   kSiluSlope, kGelu,    kGeluSlope,      kSoftplus, kAdd,
+        kSubtract, kMultiply, kDivide, kMinimum,   kMaximum, kGate,           kAddMask,  kWeigh};
+    // Without a fused multiply-add, the approximations would miss their bounds.
+    constexpr bool kIsAccurate = HWY_NATIVE_FMA != 0 || !is_approximated(kFunction);
+    if constexpr (kIsAccurate && std::ranges::count(kByHighway, kFunction) != 0)
       loop = &run<kFunction, T>;
-    if constexpr (kFunction == kEqual || kFunction == kLess || kFunction == kLessEqual)
-      loop = &compare<kFunction, T>;
+    if constexpr (is_predicate(kFunction) && kFunction != kIsNan) loop = &compare<kFunction, T>;
     if constexpr (kFunction == kWhere) loop = &choose<T>;
   });
   return loop;
 }
 
-DenseLoop find_loop(Function function, bool is_double) {
-  return is_double ? loop_for<double>(function) : loop_for<float>(function);
+DenseLoop find_loop(Function function, DType dtype) {
+  if (dtype == DType::kFloat32) return loop_for<float>(function);
+  if (dtype == DType::kFloat64) return loop_for<double>(function);
+  if (function != kDivide || !is_complex(dtype)) return nullptr;
+  return dtype == DType::kComplex64 ? &divide_complex<float> : &divide_complex<double>;
 }
 
 template <typename T>
@@ -296,8 +347,7 @@ HWY_EXPORT(find_loop);
 HWY_EXPORT(find_reduce_loops);
 
 DenseLoop vector_loop(Function function, DType dtype) {
-  if (dtype != DType::kFloat32 && dtype != DType::kFloat64) return nullptr;
-  return HWY_DYNAMIC_DISPATCH(find_loop)(function, dtype == DType::kFloat64);
+  return HWY_DYNAMIC_DISPATCH(find_loop)(function, dtype);
 }
 
 ReduceLoops vector_reduce_loops(ReduceOp op, DType terms) {

@@ -23,14 +23,18 @@ namespace complex_library = std;
 /// Smith's method, which does not overflow on the way.
 template <typename T>
 SHARDTENSOR_FN Complex<T> quotient(Complex<T> a, Complex<T> b) {
-  if (b.real == 0 && b.imag == 0) return {a.real / std::abs(b.real), a.imag / std::abs(b.real)};
   if (std::abs(b.real) < std::abs(b.imag)) {
     a = {a.imag, -a.real};
     b = {b.imag, -b.real};
   }
   const T ratio = b.imag / b.real;
   const T scale = b.real + b.imag * ratio;
-  return {(a.real + a.imag * ratio) / scale, (a.imag - a.real * ratio) / scale};
+  const Complex<T> top = {a.real + a.imag * ratio, a.imag - a.real * ratio};
+  if (std::isfinite(top.real + top.imag + scale)) return {top.real / scale, top.imag / scale};
+  if (b.real == 0 && b.imag == 0) return {a.real / std::abs(b.real), a.imag / std::abs(b.real)};
+  // Each of the sums above may be twice as large as its terms.
+  const T half = b.real / 2 + b.imag / 2 * ratio;
+  return {(a.real / 2 + a.imag / 2 * ratio) / half, (a.imag / 2 - a.real / 2 * ratio) / half};
 }
 
 /// By repeated squaring.
@@ -79,21 +83,33 @@ SHARDTENSOR_FN Complex<T> of_complex(Complex<T> a, Complex<T> b) {
     return {-a.real, -a.imag};
   } else if constexpr (kFunction == kConj) {
     return {a.real, -a.imag};
+  } else if constexpr (kFunction == kOneMinusSquare) {
+    return of_complex<kSubtract>(one, combined<ReduceOp::kProduct>(a, a));
   } else if constexpr (kFunction == kSign) {
-    const T size = std::hypot(a.real, a.imag);
-    return size == 0 ? a : Complex<T>{a.real / size, a.imag / size};
+    T size = std::hypot(a.real, a.imag);
+    if (!(size > T(0x1p-120) && size < HUGE_VALF)) {
+      if (size == 0) return a;
+      // The size of a huge or tiny number may overflow, or lose digits.
+      const T factor = size > 1 ? T(0.5) : T(0x1p60);
+      a = {a.real * factor, a.imag * factor};
+      size = std::hypot(a.real, a.imag);
+    }
+    return {a.real / size, a.imag / size};
   } else if constexpr (kFunction == kSubtract) {
     return {a.real - b.real, a.imag - b.imag};
   } else if constexpr (kFunction == kDivide) {
     return quotient(a, b);
   } else if constexpr (kFunction == kExpm1) {
+    // Far from the imaginary axis nothing cancels, and the library knows the special cases.
+    if (!(std::abs(a.real) < 40)) return of_complex<kSubtract>(by_complex_library<kExp>(a, b), one);
     const T sine = std::sin(a.imag / 2);
     return {std::expm1(a.real) * std::cos(a.imag) - 2 * sine * sine,
             std::exp(a.real) * std::sin(a.imag)};
   } else if constexpr (kFunction == kLog1p) {
     const bool is_small = std::hypot(a.real, a.imag) < T(0.5);
-    return {is_small ? std::log1p(a.real * (a.real + 2) + a.imag * a.imag) / 2
-                     : std::log(std::hypot(a.real + 1, a.imag)),
+    const T size = is_small ? 1 : std::hypot(a.real + 1, a.imag);
+    if (std::isinf(size)) return by_complex_library<kLog>(a, b);
+    return {is_small ? std::log1p(a.real * (a.real + 2) + a.imag * a.imag) / 2 : std::log(size),
             std::atan2(a.imag, a.real + 1)};
   } else if constexpr (kFunction == kSigmoid) {
     const Complex<T> small =
@@ -101,8 +117,12 @@ SHARDTENSOR_FN Complex<T> of_complex(Complex<T> a, Complex<T> b) {
     return quotient(a.real < 0 ? small : one, Complex<T>{1 + small.real, small.imag});
   } else if constexpr (kFunction == kPow) {
     if (b.imag == 0 && std::abs(b.real) < 100 && b.real == std::trunc(b.real)) {
-      const Complex<T> power = whole_power(a, static_cast<uint64_t>(std::abs(b.real)), one);
-      return b.real < 0 ? quotient(one, power) : power;
+      const auto exponent = static_cast<uint64_t>(std::abs(b.real));
+      const Complex<T> power = whole_power(a, exponent, one);
+      if (b.real >= 0) return power;
+      return std::isfinite(power.real) && std::isfinite(power.imag)
+                 ? quotient(one, power)
+                 : whole_power(quotient(one, a), exponent, one);
     }
     if (a.real == 0 && a.imag == 0 && b.real > 0) return {0, 0};
     return by_complex_library<kPow>(a, b);

@@ -23,6 +23,8 @@ enum class Function : uint8_t {
   kTrunc,
   kRound,
   kSqrt,
+  kPowHalf,  ///< The square root, but 0 for -0 and infinity for minus infinity, as `kPow` gives.
+  kOneMinusSquare,
   kExp,
   kExpm1,
   kLog,
@@ -46,6 +48,7 @@ enum class Function : uint8_t {
   kGelu,
   kGeluSlope,
   kSilu,
+  kSiluSlope,
   kSoftplus,
   kBinade,    ///< The greatest power of two up to the magnitude; 1 for 0, infinity and NaN.
   kIsFinite,  ///< From here to `kLessEqual`, the result is a bool.
@@ -66,7 +69,9 @@ enum class Function : uint8_t {
   kMaximum,
   kAtan2,
   kHypot,
-  kGate,  ///< 0 where the first operand is at most 0, and else the second.
+  kGate,     ///< 0 where the first operand is at most 0, and else the second.
+  kAddMask,  ///< The sum, or minus infinity if the second operand is that, whatever the first.
+  kWeigh,    ///< The product, or 0 if the second operand is that, whatever the first.
   kAnd,
   kOr,
   kXor,
@@ -122,15 +127,19 @@ constexpr bool is_defined_for(Function function, Kind kind) {
     case kCeil:
     case kTrunc:
     case kRound:
+    case kPowHalf:
     case kErf:
     case kGelu:
     case kGeluSlope:
     case kSilu:
+    case kSiluSlope:
     case kSoftplus:
     case kBinade:
     case kAtan2:
     case kHypot:
     case kGate:
+    case kAddMask:
+    case kWeigh:
       return kind == Kind::kFloat;
     case kConj:
       return kind == Kind::kComplex;

@@ -10,9 +10,8 @@
 #include <Random123/philox.h>
 
 #include <cmath>
-#include <limits>
-#include <numbers>
 
+#include "shardtensor/kernels/portable/activation_math.h"
 #include "shardtensor/kernels/portable/complex_math.h"
 
 namespace shardtensor::internal {
@@ -82,21 +81,9 @@ SHARDTENSOR_FN T floored_quotient(T a, T b) {
   return whole == 0 ? std::copysign(T(0), a / b) : whole;
 }
 
-template <typename T>
-SHARDTENSOR_FN T logistic(T x) {
-  const T small = std::exp(-std::abs(x));
-  return (x < 0 ? small : 1) / (1 + small);
-}
-
-template <typename T>
-SHARDTENSOR_FN T normal_cdf(T x) {
-  return std::erfc(-x * static_cast<T>(1 / std::numbers::sqrt2)) / 2;
-}
-
 template <Function kFunction, typename T>
 SHARDTENSOR_FN T of_real(T a, T b) {
   using enum Function;
-  constexpr auto kNormalPeak = static_cast<T>(std::numbers::inv_sqrtpi / std::numbers::sqrt2);
   T result = a;
   if constexpr (kFunction == kNegative) result = -a;
   if constexpr (kFunction == kAbs) result = std::abs(a);
@@ -107,6 +94,8 @@ SHARDTENSOR_FN T of_real(T a, T b) {
   if constexpr (kFunction == kTrunc) result = std::trunc(a);
   if constexpr (kFunction == kRound) result = std::rint(a);
   if constexpr (kFunction == kSqrt) result = std::sqrt(a);
+  if constexpr (kFunction == kPowHalf) result = std::abs(std::isinf(a) ? a : std::sqrt(a));
+  if constexpr (kFunction == kOneMinusSquare) result = (1 - a) * (1 + a);
   if constexpr (kFunction == kExp) result = std::exp(a);
   if constexpr (kFunction == kExpm1) result = std::expm1(a);
   if constexpr (kFunction == kLog) result = std::log(a);
@@ -127,10 +116,10 @@ SHARDTENSOR_FN T of_real(T a, T b) {
   if constexpr (kFunction == kAtanh) result = std::atanh(a);
   if constexpr (kFunction == kSigmoid) result = logistic(a);
   if constexpr (kFunction == kErf) result = std::erf(a);
-  if constexpr (kFunction == kGelu) result = a * normal_cdf(a);
-  if constexpr (kFunction == kGeluSlope)
-    result = normal_cdf(a) + a * kNormalPeak * std::exp(-a * a / 2);
-  if constexpr (kFunction == kSilu) result = a * logistic(a);
+  if constexpr (kFunction == kGelu) result = gelu_of(a);
+  if constexpr (kFunction == kGeluSlope) result = gelu_slope(a);
+  if constexpr (kFunction == kSilu) result = silu_of(a);
+  if constexpr (kFunction == kSiluSlope) result = silu_slope(a);
   if constexpr (kFunction == kSoftplus)
     result = (a > 0 ? a : 0) + std::log1p(std::exp(-std::abs(a)));
   if constexpr (kFunction == kBinade)
@@ -143,6 +132,8 @@ SHARDTENSOR_FN T of_real(T a, T b) {
   if constexpr (kFunction == kAtan2) result = std::atan2(a, b);
   if constexpr (kFunction == kHypot) result = std::hypot(a, b);
   if constexpr (kFunction == kGate) result = a <= 0 ? 0 : b;
+  if constexpr (kFunction == kAddMask) result = b < 0 && std::isinf(b) ? b : a + b;
+  if constexpr (kFunction == kWeigh) result = b == 0 ? 0 : a * b;
   return result;
 }
 

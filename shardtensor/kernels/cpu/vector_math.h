@@ -1,0 +1,222 @@
+// Approximations on Highway's vectors, for the functions that its own get wrong at the edges. They
+// need a fused multiply-add. This guard lets the file be read once for each instruction set.
+#if defined(SHARDTENSOR_VECTOR_MATH_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARDTENSOR_VECTOR_MATH_H
+#undef SHARDTENSOR_VECTOR_MATH_H
+#else
+#define SHARDTENSOR_VECTOR_MATH_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <numbers>
+
+HWY_BEFORE_NAMESPACE();
+namespace shardtensor::internal::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+/// The coefficient of the highest power comes first. Horner's rule runs on the higher powers in two
+/// chains, odd and even, since one would wait for each step.
+template <typename D, typename V, typename T, size_t kCount>
+HWY_INLINE V polynomial(D d, V x, const std::array<T, kCount>& coefficients) {
+  constexpr size_t kPaired = kCount < 6 ? 0 : (kCount - 1) / 2 * 2;
+  V result = hn::Set(d, coefficients[0]);
+  if constexpr (kPaired > 0) {
+    const V square = hn::Mul(x, x);
+    V lower = hn::Set(d, coefficients[1]);
+#pragma GCC unroll 16
+    for (size_t i = 2; i < kPaired; i += 2) {
+      result = hn::MulAdd(result, square, hn::Set(d, coefficients[i]));
+      lower = hn::MulAdd(lower, square, hn::Set(d, coefficients[i + 1]));
+    }
+    result = hn::MulAdd(result, x, lower);
+  }
+#pragma GCC unroll 8
+  for (size_t i = std::max<size_t>(kPaired, 1); i < kCount; ++i)
+    result = hn::MulAdd(result, x, hn::Set(d, coefficients[i]));
+  return result;
+}
+
+/// Adding this to a small number rounds it to an integer, which the sum's lowest bits then hold.
+template <typename T>
+inline constexpr T kRounder = static_cast<T>(sizeof(T) == 4 ? 0x1.8p23 : 0x1.8p52);
+
+template <int kBits, typename D, typename V>
+HWY_INLINE V bits_shifted_left(D d, V x) {
+  return hn::BitCast(d, hn::ShiftLeft<kBits>(hn::BitCast(hn::RebindToUnsigned<D>(), x)));
+}
+
+/// Pi / 2 as a sum, and Chebyshev fits in r^2 to (sin(r) / r - 1) / r^2 and (cos(r) - 1) / r^2, for
+/// |r| up to pi / 4.
+template <typename T>
+struct CircularConstants;
+
+template <>
+struct CircularConstants<float> {
+  static constexpr std::array kQuarterTurn = {0x1.921fb6p+0F, -0x1.777a5cp-25F, -0x1.ee59dap-50F};
+  static constexpr std::array kSine = {-0.00019586377F, 0.008332741F, -0.16666664F};
+  static constexpr std::array kCosine = {2.4461771e-05F, -0.0013887574F, 0.04166665F, -0.5F};
+};
+
+template <>
+struct CircularConstants<double> {
+  static constexpr std::array kQuarterTurn = {0x1.921fb54442d18p+0, 0x1.1a62633145c07p-54,
+                                              -0x1.f1976b7ed8fbcp-110};
+  static constexpr std::array kSine = {1.5917286157176492e-10, -2.5051120107084363e-08,
+                                       2.7557316046063308e-06, -0.00019841269836649343,
+                                       0.008333333333330877,   -0.16666666666666666};
+  static constexpr std::array kCosine = {-1.1367383905173718e-11,
+                                         2.0875876278014774e-09,
+                                         -2.755731550015062e-07,
+                                         2.480158729350233e-05,
+                                         -0.0013888888888880528,
+                                         0.04166666666666664,
+                                         -0.5};
+};
+
+/// Writes |x|, up to 39,000, as a number of right angles and a rest of at most pi / 4, and gives
+/// the sine and cosine of the rest. The result's lowest bits are that number plus `kMoreTurns`.
+/// The cosine is 1 less something small, so it reaches 1 and never exceeds it.
+template <int kMoreTurns, typename D, typename V>
+HWY_INLINE V reduce_angle(D d, V x, V& sine, V& cosine) {
+  using T = hn::TFromD<D>;
+  using Constants = CircularConstants<T>;
+  V rest = hn::Abs(x);
+  const V rounder = hn::Set(d, kRounder<T> + kMoreTurns);
+  const V quadrant = hn::MulAdd(rest, hn::Set(d, 2 * std::numbers::inv_pi_v<T>), rounder);
+  const V turns = hn::Sub(quadrant, rounder);
+  for (const T part : Constants::kQuarterTurn) rest = hn::NegMulAdd(turns, hn::Set(d, part), rest);
+  const V square = hn::Mul(rest, rest);
+  sine = hn::MulAdd(polynomial(d, square, Constants::kSine), hn::Mul(square, rest), rest);
+  cosine = hn::MulAdd(polynomial(d, square, Constants::kCosine), square, hn::Set(d, 1));
+  return quadrant;
+}
+
+template <typename D, typename V>
+HWY_INLINE auto is_odd(D d, V quadrant) {
+  const hn::RebindToUnsigned<D> bits;
+  return hn::RebindMask(d, hn::TestBit(hn::BitCast(bits, quadrant), hn::Set(bits, 1)));
+}
+
+template <bool kIsCosine, typename D, typename V>
+HWY_INLINE V sine_or_cosine(D d, V x) {
+  V sine;
+  V cosine;
+  const V quadrant = reduce_angle<kIsCosine ? 1 : 0>(d, x, sine, cosine);
+  const V half_turns = bits_shifted_left<8 * sizeof(hn::TFromD<D>) - 2>(d, quadrant);
+  const V sign = hn::And(kIsCosine ? half_turns : hn::Xor(half_turns, x), hn::SignBit(d));
+  return hn::Xor(hn::IfThenElse(is_odd(d, quadrant), cosine, sine), sign);
+}
+
+template <typename D, typename V>
+HWY_INLINE V tangent(D d, V x) {
+  V sine;
+  V cosine;
+  const auto is_inverted = is_odd(d, reduce_angle<0>(d, x, sine, cosine));
+  return hn::Xor(hn::Div(hn::IfThenElse(is_inverted, hn::Neg(cosine), sine),
+                         hn::IfThenElse(is_inverted, sine, cosine)),
+                 hn::And(x, hn::SignBit(d)));
+}
+
+/// `kReach` is the greatest |x| at which exp(-x^2 / 2) is a normal number, for which the functions
+/// below hold. `kLn2` is a sum, whose first part is so short that its multiples are exact.
+/// `kExponential` is a fit to exp(r), for |r| up to ln(2) / 2. `kTail` is one to `tail_over_bell`
+/// over t = 1 / (1 + |x| / 3), in 2 t - 1, in which that is smooth.
+template <typename T>
+struct NormalConstants;
+
+template <>
+struct NormalConstants<float> {
+  static constexpr float kReach = 13;
+  static constexpr std::array kLn2 = {0.693359375F, -0.00021219444F};
+  static constexpr std::array kExponential = {
+      0.0013926204F, 0.008363195F, 0.041666556F, 0.16666576F, 0.5F, 1.0F, 1.0F};
+  static constexpr std::array kTail = {
+      -1.98568145e-05F, -6.72119539e-05F, 0.000320602504F, 0.000337371519F, -0.00231513749F,
+      -0.00348679167F,  0.0157532243F,    0.0766724974F,   0.169777363F,    0.243027898F};
+};
+
+template <>
+struct NormalConstants<double> {
+  static constexpr double kReach = 37;
+  static constexpr std::array kLn2 = {0x1.62e42fee00000p-1, 1.9082149292705877e-10};
+  static constexpr std::array kExponential = {2.51004110820149e-08,
+                                              2.7620121717381933e-07,
+                                              2.7557268406190795e-06,
+                                              2.4801521225986432e-05,
+                                              0.00019841269863088255,
+                                              0.0013888888917258759,
+                                              0.008333333333330055,
+                                              0.04166666666662404,
+                                              0.16666666666666669,
+                                              0.5000000000000001,
+                                              1.0,
+                                              1.0};
+  static constexpr std::array kTail = {
+      -3.864189877345343e-10, 2.2216704253335374e-09, -2.862812584443733e-09,
+      -8.24310949328691e-09,  2.9087924156226354e-08, -1.37849307639433e-08,
+      -8.874331827058095e-08, 1.9687201147553523e-07, 1.5011701400905714e-09,
+      -7.513901891086628e-07, 1.2136624160520527e-06, 1.1721298048216343e-06,
+      -6.896414518988778e-06, 4.415498337255878e-06,  2.6270887298812672e-05,
+      -5.146485368139329e-05, -8.552511395912898e-05, 0.0003486095447885379,
+      0.00034253075286498744, -0.002324207080405444,  -0.0034876223410955027,
+      0.015754341714331144,   0.07667257332486777,    0.16977732730582976,
+      0.24302789671112432};
+};
+
+/// exp(-x^2 / 2). The square is never rounded, since the result would magnify that by x^2 / 2.
+template <typename D, typename V>
+HWY_INLINE V bell(D d, V x) {
+  using T = hn::TFromD<D>;
+  using Constants = NormalConstants<T>;
+  const V half = hn::Mul(x, hn::Set(d, -0.5F));
+  const V rounder = hn::Set(d, kRounder<T>);
+  const V rounded = hn::MulAdd(hn::Mul(half, x), hn::Set(d, std::numbers::log2e_v<T>), rounder);
+  const V exponent = hn::Sub(rounded, rounder);
+  const V rest =
+      hn::NegMulAdd(exponent, hn::Set(d, Constants::kLn2[1]),
+                    hn::MulSub(half, x, hn::Mul(exponent, hn::Set(d, Constants::kLn2[0]))));
+  const hn::RebindToUnsigned<D> bits;
+  return hn::BitCast(
+      d, hn::Add(
+             hn::BitCast(bits, polynomial(d, rest, Constants::kExponential)),
+             hn::BitCast(bits, bits_shifted_left<std::numeric_limits<T>::digits - 1>(d, rounded))));
+}
+
+/// The normal distribution's probability beyond |x|, divided by `bell(x)`.
+template <typename D, typename V>
+HWY_INLINE V tail_over_bell(D d, V x) {
+  const V three = hn::Set(d, 3);
+  const V t = hn::Div(three, hn::Add(three, hn::Abs(x)));
+  return hn::Mul(
+      polynomial(d, hn::Sub(hn::Add(t, t), hn::Set(d, 1)), NormalConstants<hn::TFromD<D>>::kTail),
+      t);
+}
+
+template <typename D, typename V>
+HWY_INLINE V vector_gelu(D d, V x) {
+  // The bell comes last, since the tail alone may be subnormal.
+  const V factor = hn::Mul(hn::Abs(x), tail_over_bell(d, x));
+  return hn::CopySign(hn::NegMulAdd(factor, bell(d, x), hn::Max(x, hn::Zero(d))), x);
+}
+
+template <typename D, typename V>
+HWY_INLINE V vector_gelu_slope(D d, V x) {
+  const V peak =
+      hn::Set(d, static_cast<hn::TFromD<D>>(std::numbers::inv_sqrtpi / std::numbers::sqrt2));
+  const V on_left = hn::Mul(hn::NegMulAdd(hn::Abs(x), peak, tail_over_bell(d, x)), bell(d, x));
+  // The fit may be an ulp off at 0, where the slope is exactly a half.
+  const V half = hn::Set(d, 0.5F);
+  return hn::IfThenElse(
+      hn::Lt(x, hn::Zero(d)), on_left,
+      hn::IfThenElse(hn::Eq(x, hn::Zero(d)), half, hn::Sub(hn::Set(d, 1), on_left)));
+}
+
+}  // namespace shardtensor::internal::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

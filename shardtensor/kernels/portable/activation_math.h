@@ -1,0 +1,81 @@
+#pragma once
+
+// The activations of single real elements, on the CPU and in CUDA kernels alike.
+
+#include <cmath>
+#include <numbers>
+
+#include "shardtensor/base/host_device.h"
+
+namespace shardtensor::internal {
+
+template <typename T>
+SHARDTENSOR_FN T logistic(T x) {
+  const T small = std::exp(-std::abs(x));
+  return (x < 0 ? small : 1) / (1 + small);
+}
+
+template <typename T>
+SHARDTENSOR_FN T silu_of(T x) {
+  if (!(x < -80)) return x * logistic(x);
+  // The whole exponential is subnormal sooner than the result is.
+  const T root = std::exp(x / 2);
+  return root == 0 ? -root : x * root * root;
+}
+
+template <typename T>
+SHARDTENSOR_FN T silu_slope(T x) {
+  return std::isinf(x) ? logistic(x) : logistic(x) * (1 + x * logistic(-x));
+}
+
+/// Beyond this, the normal distribution's density and tail are 0 in every dtype.
+inline constexpr int kNormalReach = 40;
+
+/// `a * b` less the nearby `rounded`, to many more bits than they have. The operands are split into
+/// floats, whose products are exact doubles, since a call of `fma` takes longer.
+SHARDTENSOR_FN inline double error_of_product(double a, double b, double rounded) {
+  const double a_high = static_cast<float>(a);
+  const double b_high = static_cast<float>(b);
+  return (a_high * b_high - rounded) + (a_high * (b - b_high) + (a - a_high) * b);
+}
+
+/// The result magnifies an error in x^2 by x^2 / 2, so the rounding of that is made up for.
+template <typename T>
+SHARDTENSOR_FN T normal_density(T x) {
+  constexpr auto kPeak = static_cast<T>(std::numbers::inv_sqrtpi / std::numbers::sqrt2);
+  if (std::abs(x) > kNormalReach) return 0;
+  const T square = x * x;
+  const T factor = kPeak - kPeak / 2 * static_cast<T>(error_of_product(x, x, square));
+  return factor * std::exp(-square / 2);
+}
+
+/// In the tail, erfc(t) magnifies an error in t by 2 t^2, so the rounding of that is made up for.
+template <typename T>
+SHARDTENSOR_FN T normal_cdf(T x) {
+  // These add up to 1 / sqrt(2).
+  constexpr double kHigh = 0x1.6a09e667f3bcdp-1;
+  constexpr double kLow = -4.833646656726457e-17;
+  if (std::abs(x) > kNormalReach) return x < 0 ? 0 : 1;
+  const auto t = static_cast<T>(-x * kHigh);
+  const auto error = static_cast<T>(error_of_product(-x, kHigh, t) - x * kLow);
+  const T relative_change = (t + std::abs(t)) * error;
+  const T cdf = std::erfc(t) / 2;
+  return cdf - cdf * relative_change;
+}
+
+template <typename T>
+SHARDTENSOR_FN T gelu_of(T x) {
+  constexpr T kFarTail = sizeof(T) == 4 ? -12 : -37;
+  if (!(x < kFarTail)) return x * normal_cdf(x);
+  // The probability is subnormal sooner than the result is, so this is its asymptotic series.
+  T series = 1;
+  for (int odd = 13; odd > 0; odd -= 2) series = 1 - static_cast<T>(odd) / (x * x) * series;
+  return -normal_density(x) * series;
+}
+
+template <typename T>
+SHARDTENSOR_FN T gelu_slope(T x) {
+  return std::isinf(x) ? normal_cdf(x) : normal_cdf(x) + x * normal_density(x);
+}
+
+}  // namespace shardtensor::internal
