@@ -12,8 +12,8 @@
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
-#include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
+#include "shardtensor/ops/wide_reductions.h"
 
 namespace shardtensor {
 namespace internal {
@@ -27,7 +27,8 @@ ShardTensor summed_to(const ShardTensor& gradient, const Shape& shape) {
   for (int dim = 0; dim < gradient.ndim(); ++dim) {
     if (dim < added || gradient.shape()[dim] != shape[dim - added]) dims.push_back(dim);
   }
-  const ShardTensor total = sum(gradient, dims, {.keepdims = true});
+  const ShardTensor total =
+      sum_as(gradient, at_least_single(gradient.dtype()), dims, {.keepdims = true});
   dims.resize(added);
   return squeeze(total, dims);
 }
@@ -109,13 +110,15 @@ class Frontier {
     const auto& [spec, dtype] = origin.node->outputs[origin.output];
     if (gradient.mesh() != spec.mesh() || !broadcasts_to(spec.shape(), gradient.shape()))
       reject("a gradient does not suit %s", to_string(spec));
-    const ShardTensor term =
-        placed_like(converted_to(summed_to(gradient, spec.shape()), dtype), spec);
+    // The gradient of a half is rounded only once it has all its terms.
+    const DType working = at_least_single(dtype);
+    ShardTensor term = summed_to(gradient, spec.shape());
+    term = placed_like(term.dtype() == dtype ? term : converted_to(term, working), spec);
     Waiting& waiting = waiting_[origin.node->serial];
     waiting.node = origin.node;
     waiting.gradients.resize(origin.node->outputs.size());
     ShardTensor& total = waiting.gradients[origin.output];
-    total = total.defined() ? placed_like(total + term, spec) : term;
+    total = total.defined() ? placed_like(converted_to(total, working) + term, spec) : term;
   }
 
   // NOLINTNEXTLINE(performance-unnecessary-value-param): they are freed on return.
@@ -126,6 +129,12 @@ class Frontier {
           "backward: an earlier backward has freed what the gradient of %s needs; give that one "
           "{.retain_graph = true}",
           node.name);
+    }
+    for (size_t output = 0; output < gradients.size(); ++output) {
+      const auto& [spec, dtype] = node.outputs[output];
+      ShardTensor& gradient = gradients[output];
+      if (gradient.defined() && gradient.dtype() != dtype)
+        gradient = placed_like(astype(gradient, dtype), spec);
     }
     std::vector<ShardTensor> saved;
     saved.reserve(node.saved.size());

@@ -44,10 +44,20 @@ void part_from_totals(std::vector<LeafTerm>& terms) {
   }
 }
 
+// A half's gradient is float32 for as long as it would otherwise be rounded more than once.
+ShardTensor in_dtype_to_wait_in(const Node& leaf, ShardTensor gradient) {
+  const DType dtype = leaf.outputs[0].dtype;
+  if (!is_half(dtype)) return gradient;
+  const int64_t terms = pending_terms(gradient.spec().layout());
+  if (gradient.dtype() != dtype) return terms > 1 ? gradient : astype(gradient, dtype);
+  return terms > 2 ? wrap(gradient.spec(), gradient.local().astype(DType::kFloat32)) : gradient;
+}
+
 }  // namespace
 
 void LeafGradients::add(const std::shared_ptr<Node>& leaf, ShardTensor gradient) {
-  LeafTerm term = {leaf->original != nullptr ? leaf->original : leaf, std::move(gradient)};
+  LeafTerm term = {leaf->original != nullptr ? leaf->original : leaf,
+                   in_dtype_to_wait_in(*leaf, std::move(gradient))};
   const std::optional<GradientBucket::Route> route = GradientBucket::route_for(term);
   if (!route) return summed_.push_back(std::move(term));
   permit_move("backward", term.gradient.spec().layout(), term.spec().layout());

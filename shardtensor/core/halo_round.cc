@@ -1,8 +1,11 @@
 #include "shardtensor/core/halo_round.h"
 
+#include <absl/container/inlined_vector.h>
+
 #include <utility>
 
 #include "shardtensor/base/assignments.h"
+#include "shardtensor/base/cast.h"
 #include "shardtensor/base/hash.h"
 
 namespace shardtensor::internal {
@@ -17,11 +20,12 @@ Signature signature_of(const char* operation, std::span<const TensorState* const
   return {.operation = operation, .dtype = fields[0]->local.dtype(), .specs = specs};
 }
 
-// The transfers that fill the ghost cells.
-Batch& batch_of(std::span<const TensorState* const> fields) {
+// The transfers that fill the ghost cells, of the fields' own padded arrays or else of `arrays`.
+Batch& batch_of(std::span<const TensorState* const> fields, std::span<const Tensor> arrays = {}) {
   Batch& batch = fields[0]->mesh().empty_batch();
-  for (const TensorState* field : fields) {
-    const Region padded = field->padded.region();
+  for (size_t index = 0; index < fields.size(); ++index) {
+    const TensorState* field = fields[index];
+    const Region padded = (arrays.empty() ? field->padded : arrays[index]).region();
     for (const HaloPlan::Send& send : field->halo->plan.sends) {
       batch.sends.push_back({send.peer, cells_of(padded, send.owned)});
     }
@@ -30,6 +34,31 @@ Batch& batch_of(std::span<const TensorState* const> fields) {
     }
   }
   return batch;
+}
+
+// Converts the owned cells that ghost cells are images of, between two padded arrays.
+void cast_sources(const HaloPlan& plan, const Region& to, const Region& from) {
+  for (const HaloPlan::Send& send : plan.sends)
+    cast(cells_of(to, send.owned), cells_of(from, send.owned));
+  for (const HaloPlan::Copy& own : plan.copies)
+    cast(cells_of(to, own.owned), cells_of(from, own.owned));
+}
+
+// The array to add ghost cells in. A cell may get many, so for halves that is one of float32, of
+// which only the cells that take part are set.
+Tensor array_for_sums(const char* operation, const TensorState& field) {
+  if (!is_half(field.padded.dtype())) return field.padded;
+  Tensor sums = allocate_local(operation, field.mesh().members.get(), field.padded.shape(),
+                               DType::kFloat32, field.padded.device());
+  const HaloPlan& plan = field.halo->plan;
+  const Region to = sums.region();
+  const Region from = field.padded.region();
+  cast_sources(plan, to, from);
+  for (const HaloPlan::Receive& receive : plan.receives)
+    cast(to.subregion(receive.ghosts), from.subregion(receive.ghosts));
+  for (const HaloPlan::Copy& own : plan.copies)
+    cast(to.subregion(own.ghosts), from.subregion(own.ghosts));
+  return sums;
 }
 
 }  // namespace
@@ -64,17 +93,24 @@ ProcessGroup::Ticket start_filling_ghosts(const char* operation,
 }
 
 void add_ghosts_to_owners(const char* operation, std::span<const TensorState* const> fields) {
-  Batch& batch = batch_of(fields);
+  absl::InlinedVector<Tensor, 8> arrays;
+  for (const TensorState* field : fields) arrays.push_back(array_for_sums(operation, *field));
+  Batch& batch = batch_of(fields, arrays);
   reverse_into_sums(batch);
   fields[0]->mesh().members->exchange(signature_of(operation, fields), batch);
   Assignments local;
-  for (const TensorState* field : fields) {
-    const Region padded = field->padded.region();
-    for (const HaloPlan::Copy& own : field->halo->plan.copies) {
+  for (size_t index = 0; index < fields.size(); ++index) {
+    const Region padded = arrays[index].region();
+    for (const HaloPlan::Copy& own : fields[index]->halo->plan.copies) {
       local.assign(cells_of(padded, own.owned), padded.subregion(own.ghosts), ReduceOp::kSum);
     }
   }
   local.finish();
+  for (size_t index = 0; index < fields.size(); ++index) {
+    const TensorState& field = *fields[index];
+    if (is_half(field.padded.dtype()))
+      cast_sources(field.halo->plan, field.padded.region(), arrays[index].region());
+  }
 }
 
 void clear_ghosts(const TensorState& field) {

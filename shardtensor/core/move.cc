@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "shardtensor/base/assignments.h"
+#include "shardtensor/base/cast.h"
 #include "shardtensor/base/combine.h"
 #include "shardtensor/base/copy.h"
 #include "shardtensor/base/fail.h"
@@ -52,7 +53,7 @@ void carry(const Move& move, Placed source, Placed target) {
   const BoundMove& bound = RecentMoves::of(mesh).bind(mesh, source, target);
   if (bound.starts_as_identity) {
     const auto partial = std::ranges::find_if(target.layout.placements(), &Placement::is_partial);
-    fill(target.local.region(), identity(partial->op(), move.dtype));
+    fill(target.local.region(), identity(partial->op(), target.local.dtype()));
   }
   if (!bound.communicates) return copy_locally(bound.fetch);
 
@@ -88,13 +89,46 @@ void carry_through_host(const Move& move, Placed source, Placed target) {
   const Tensor from = is_on_gpu(source) ? source.local.to(Device::cpu()) : source.local;
   const Tensor to = is_on_gpu(target)
                         ? allocate_local(move.operation, move.partners(), target.local.shape(),
-                                         move.dtype, Device::cpu())
+                                         target.local.dtype(), Device::cpu())
                         : target.local;
   carry(move, {source.layout, from}, {target.layout, to});
   if (is_on_gpu(target)) target.local.copy_from(to);
 }
 
+void carry_by_its_route(const Move& move, Placed source, Placed target) {
+  (move.is_through_host ? carry_through_host : carry)(move, source, target);
+}
+
+// Two terms are rounded only once in any dtype.
+bool would_round_repeatedly(DType dtype, const Layout& source, const Layout& target) {
+  if (!is_half(dtype) || pending_terms(source) <= std::max<int64_t>(pending_terms(target), 2))
+    return false;
+  const ReduceOp op = std::ranges::find_if(source.placements(), &Placement::is_partial)->op();
+  return op == ReduceOp::kSum || op == ReduceOp::kProduct;
+}
+
+void carry_as_floats(const Move& move, Placed source, Placed target) {
+  const auto room_for = [&](Placed end) {
+    if (!end.layout.topology().coordinate_of(move.mesh.world.rank())) return Tensor();
+    return allocate_local(move.operation, move.partners(), end.local.shape(), DType::kFloat32,
+                          end.local.device());
+  };
+  const Tensor from = room_for(source);
+  const Tensor to = room_for(target);
+  if (from.defined()) cast(from.region(), source.local.region());
+  carry_by_its_route(move, {source.layout, from}, {target.layout, to});
+  if (to.defined()) cast(target.local.region(), to.region());
+}
+
 }  // namespace
+
+int64_t pending_terms(const Layout& layout) {
+  int64_t terms = 1;
+  for (int axis = 0; axis < layout.topology().axes(); ++axis) {
+    if (layout.placements()[axis].is_partial()) terms *= layout.topology().shape()[axis];
+  }
+  return terms;
+}
 
 void Move::run(Placed source, Placed target) const {
   const int rank = mesh.world.rank();
@@ -103,8 +137,9 @@ void Move::run(Placed source, Placed target) const {
       !target.layout.topology().coordinate_of(rank)) {
     return;
   }
+  const bool widens = would_round_repeatedly(dtype, source.layout, target.layout);
   explaining_mismatch(
-      mesh.world, [&] { (is_through_host ? carry_through_host : carry)(*this, source, target); },
+      mesh.world, [&] { (widens ? carry_as_floats : carry_by_its_route)(*this, source, target); },
       [&] {
         return absl::StrFormat("%s %s going from %s to %s", to_string(dtype),
                                to_string(source.layout.shape()), to_string(source.layout),

@@ -11,6 +11,9 @@ struct Placed {
   const Tensor& local;
 };
 
+/// How many terms make up each element under `layout`: 1 unless it is `Partial`.
+int64_t pending_terms(const Layout& layout);
+
 /// A move from or to a mesh.
 struct Move {
   const char* operation;
@@ -31,6 +34,7 @@ struct Move {
   }
 
   /// Fills `target` with the value of `source`, by their cached plan. Collective over both ends.
+  /// A sum or product of halves is rounded once.
   void run(Placed source, Placed target) const;
 };
 

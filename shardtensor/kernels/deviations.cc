@@ -13,10 +13,12 @@ void sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& ce
   if (values.numel() == 0) return;
   if (values.device().is_cpu() && cpu::sum_deviations(totals, values, centre, weights)) return;
   for_each_slab(values, [&](const Box& slab) {
-    const Tensor terms =
-        applied(kSubtract, DType::kFloat64, {values.slice(slab), slice_broadcast(centre, slab)});
+    const Tensor terms = Tensor::empty(slab.shape, DType::kFloat64, values.device());
+    if (centre.defined())
+      apply(kSubtract, DType::kFloat64, terms, {values.slice(slab), slice_broadcast(centre, slab)});
+    const Tensor deviations = centre.defined() ? terms : values.slice(slab);
     apply(kMultiply, DType::kFloat64, terms,
-          {terms, weights.defined() ? weights.slice(slab) : terms});
+          {deviations, weights.defined() ? weights.slice(slab) : deviations});
     reduce_into(ReduceOp::kSum, slice_broadcast(totals, slab), terms);
   });
 }

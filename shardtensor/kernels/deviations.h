@@ -9,7 +9,7 @@
 namespace shardtensor::internal {
 
 /// Adds to `totals`, as `reduce_into` does, each deviation times its weight, or without `weights`
-/// times itself. `totals` and `centre` are float64, in which it computes.
+/// times itself. `totals` and `centre` are float64, in which it computes. An undefined centre is 0.
 void sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& centre,
                     const Tensor& weights = {});
 

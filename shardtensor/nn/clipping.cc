@@ -2,15 +2,17 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/draft.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/tensor_state.h"
+#include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/arguments.h"
-#include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
+#include "shardtensor/ops/wide_reductions.h"
 
 namespace shardtensor::nn {
 
@@ -37,8 +39,8 @@ double norm_of_parts(const std::vector<ShardTensor>& gradients, double ord) {
     const Tensor& part = gradient.local();
     if (part.numel() == 0) continue;
     const ShardTensor own = wrap(replicated_spec(own_mesh(gradient.mesh()), part.shape()), part);
-    const ShardTensor length = astype(
-        norm(converted_to(own, at_least_single(own.dtype())), {}, {.ord = ord}), DType::kFloat64);
+    const OperatorCall call(kClipping, own);
+    const ShardTensor length = wide_norm(own, ord);
     norms.push_back(norms.empty() ? length : to_mesh(length, norms[0].mesh()));
   }
   return norms.empty() ? 0 : norm(stack(norms), {}, {.ord = ord}).item<double>();
@@ -51,6 +53,16 @@ double norm_of_numbers(const std::vector<double>& numbers, double ord) {
   double total = 0;
   for (const double number : numbers) total += std::pow(number / largest, ord);
   return largest * std::pow(total, 1 / ord);
+}
+
+// A number would be rounded to the gradient's dtype, where it may be coarse or even 0.
+void scale_gradient(const ShardTensor& gradient, double factor) {
+  const bool is_tiny = factor < std::numeric_limits<float>::min();
+  const DType working = is_tiny ? widest(gradient.dtype()) : at_least_single(gradient.dtype());
+  const OperatorCall call(kClipping, gradient);
+  gradient.state(kClipping).storage().note_write();
+  apply(Function::kMultiply, working, gradient.local(),
+        {gradient.local(), Scalar(factor).to(working, kClipping)});
 }
 
 }  // namespace
@@ -84,7 +96,7 @@ double clip_grad_norm(const NamedTensors& parameters, double max_norm, const Cli
 
   const double factor = max_norm / (total + 1e-6);
   if (!std::isfinite(total) || factor >= 1) return total;
-  for (const ShardTensor& gradient : gradients) gradient *= factor;
+  for (const ShardTensor& gradient : gradients) scale_gradient(gradient, factor);
   return total;
 }
 

@@ -1,8 +1,13 @@
 #include "shardtensor/nn/losses.h"
 
+#include <algorithm>
+
+#include "shardtensor/base/element_math.h"
+#include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/draft.h"
 #include "shardtensor/core/factories.h"
+#include "shardtensor/kernels/reduce.h"
 #include "shardtensor/nn/module.h"
 #include "shardtensor/nn/outsiders.h"
 #include "shardtensor/ops/arguments.h"
@@ -10,6 +15,7 @@
 #include "shardtensor/ops/ranges.h"
 #include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
+#include "shardtensor/ops/wide_reductions.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::nn {
@@ -34,14 +40,35 @@ void check_mask(const ShardTensor& mask, const Shape& shape) {
            to_string(shape));
 }
 
-// The count stays in float64, which a half or a float32 would round.
-ShardTensor over_count(const ShardTensor& total, const ShardTensor& weights, int64_t repeats = 1) {
-  const ShardTensor count =
-      converted_to(
-          sum(is_inexact(weights.dtype()) ? converted_to(weights, DType::kFloat64) : weights),
-          DType::kFloat64) *
+// The least weight of all is passed as metadata, so `no_communication` allows this.
+void check_weights(const char* what, const ShardTensor& weights) {
+  if (!weights.defined()) return;
+  if (const Kind kind = kind_of(weights.dtype()); kind != Kind::kSigned && kind != Kind::kFloat)
+    return;
+  const ShardTensor values = resolved(weights);
+  const MeshState& mesh = values.mesh().state();
+  double least = 0;
+  if (mesh.coordinate) {
+    const Tensor own =
+        fresh_totals(ReduceOp::kMin, Shape::filled(values.ndim(), 1), values.dtype(), mesh.device);
+    reduce_into(ReduceOp::kMin, own, values.local());
+    least = as_dtype(own, kWide).item<double>();
+    if (std::ranges::any_of(values.placements(), &Placement::is_shard)) {
+      for (const double other : gather_values(*mesh.host_members(), operation(), least))
+        least = combined<ReduceOp::kMin>(least, other);
+    }
+  }
+  // Ranks outside the mesh have to throw too.
+  tell_outsiders(operation(), mesh, borrow(&least, {}));
+  if (!(least >= 0)) reject("%s include %g; give weights of 0 or more", what, least);
+}
+
+// What a weighted mean divides by. It stays in float64, which a half or a float32 would round.
+ShardTensor total_weight(const ShardTensor& weights, int64_t repeats = 1) {
+  const ShardTensor total =
+      (is_inexact(weights.dtype()) ? sum_as(weights, kWide) : astype(sum(weights), kWide)) *
       repeats;
-  return converted_to(total / where(count == 0, 1, count), total.dtype());
+  return where(total == 0, 1, total);
 }
 
 ShardTensor distance_loss(const char* name, bool is_squared, const ShardTensor& prediction,
@@ -53,21 +80,25 @@ ShardTensor distance_loss(const char* name, bool is_squared, const ShardTensor& 
   if (target.number() == nullptr && (!wanted.defined() || wanted.shape() != prediction.shape()))
     reject("the target is %s, and has to have the prediction's shape", to_string(wanted));
   check_mask(mask, prediction.shape());
+  check_weights("the mask's weights", mask);
   const ShardTensor values = converted_to(prediction, inexact_dtype(prediction.dtype()));
-  ShardTensor gap = wanted.defined() ? values - wanted : values - target;
-  const DType dtype = real_dtype(gap.dtype());
-  gap = converted_to(gap, at_least_single(gap.dtype()));
+  const Operand minuend = values;
+  const Operand subtrahend = wanted.defined() ? Operand(wanted) : target;
+  const DType dtype = result_type(std::array{&minuend, &subtrahend});
+  ShardTensor gap = subtract(is_half(dtype) ? astype(values, DType::kFloat32) : values, subtrahend);
   if (mask.defined()) gap = where(mask != 0, gap, 0);
   if (!is_squared || is_complex(gap.dtype())) gap = abs(gap);
-  ShardTensor losses = is_squared ? pow(gap, 2) : gap;
-  if (mask.defined() && mask.dtype() != DType::kBool)
-    losses = losses * converted_to(mask, losses.dtype());
+  const bool has_weights = mask.defined() && mask.dtype() != DType::kBool;
+  const ShardTensor weighted = has_weights ? gap * converted_to(mask, gap.dtype()) : gap;
+  if (options.reduce == LossReduction::kNone)
+    return converted_to(is_squared ? weighted * gap : weighted, real_dtype(dtype));
   const int64_t count = prediction.shape().numel();
-  if (options.reduce != LossReduction::kNone) losses = sum(losses);
-  if (options.reduce == LossReduction::kMean && count > 0)
-    losses =
-        mask.defined() ? over_count(losses, mask, count / mask.shape().numel()) : losses / count;
-  return converted_to(losses, dtype);
+  const bool is_mean = options.reduce == LossReduction::kMean && count > 0;
+  const Operand divisor = is_mean && mask.defined()
+                              ? Operand(total_weight(mask, count / mask.shape().numel()))
+                              : Operand(is_mean ? static_cast<double>(count) : 1.0);
+  return converted_to(wide_weighted_sum(weighted, is_squared ? gap : ShardTensor(), divisor),
+                      real_dtype(dtype));
 }
 
 // Of the shape [classes, 1...], which broadcasts to the logits.
@@ -124,6 +155,8 @@ ShardTensor cross_entropy(const ShardTensor& logits, const Operand& target,
   if (!(smoothing >= 0 && smoothing <= 1))
     reject("label_smoothing is %g, and has to be from 0 to 1", smoothing);
   check_mask(mask, shape);
+  check_weights("the mask's weights", mask);
+  check_weights("the classes' weights", weight);
 
   const DType dtype = at_least_single(logits.dtype());
   const ShardSpec per_label = Draft(resolved_spec(logits)).release(1, Replicate()).remove(1).spec();
@@ -148,8 +181,9 @@ ShardTensor cross_entropy(const ShardTensor& logits, const Operand& target,
   // A class that has no share may have a logit of minus infinity.
   const ShardTensor logs = log_softmax(where(counts, converted_to(logits, dtype), 0), 1);
   ShardTensor losses = -sum(shares * where((shares != 0) | isfinite(logs), logs, 0), 1) * stakes;
-  if (options.reduce != LossReduction::kNone) losses = sum(losses);
-  if (options.reduce == LossReduction::kMean) losses = over_count(losses, counted);
+  if (options.reduce == LossReduction::kSum) losses = sum(losses);
+  if (options.reduce == LossReduction::kMean)
+    losses = wide_weighted_sum(losses, {}, total_weight(counted));
   return converted_to(losses, logits.dtype());
 }
 

@@ -2,7 +2,8 @@
 
 // These are collective. A mean divides by a count over all ranks, so it is the same however the
 // batch is cut, and is 0 if nothing counts. Targets, masks and weights from another mesh are
-// brought to that of the first argument.
+// brought to that of the first argument. A weight that is negative or NaN throws on every rank, so
+// with weights, the ranks outside the mesh make the call too.
 
 #include <optional>
 
@@ -17,7 +18,7 @@ enum class LossReduction : uint8_t {
 };
 
 struct LossOptions {
-  /// Bools, or weights that are not negative, which broadcast to the prediction. An element where
+  /// Bools, or weights, which broadcast to the prediction. An element where
   /// it is 0 counts for nothing, even if it is NaN.
   std::optional<Operand> mask = {};
   LossReduction reduce = LossReduction::kMean;

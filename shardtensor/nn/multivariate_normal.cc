@@ -26,7 +26,8 @@ bool has_square_matrices(const ShardTensor& x, int64_t n) {
 }
 
 ShardTensor log_determinant(const ShardTensor& triangular) {
-  return sum(log(abs(diagonal(triangular, 0, -2, -1))), -1);
+  const ShardTensor entries = diagonal(triangular, 0, -2, -1);
+  return sum(log(abs(converted_to(entries, at_least_single(entries.dtype())))), -1);
 }
 
 ShardTensor times_vectors(const ShardTensor& matrices, const ShardTensor& vectors) {

@@ -1,7 +1,10 @@
 // Products, extremes and their positions.
 
 #include "shardtensor/core/align.h"
+#include "shardtensor/core/draft.h"
+#include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reduction.h"
@@ -94,11 +97,18 @@ ShardTensor prod(const ShardTensor& x, const Dims& dims, const ReduceOptions& op
     };
     const ShardTensor is_zero = terms == 0;
     const ShardTensor rest = where(is_zero, 1, terms);
+    const ShardTensor flags =
+        where(is_zero, 1, zeros(replicated_spec(terms.mesh(), {}), DType::kFloat32));
     const ShardTensor other_zeros =
-        spread(sum(is_zero, reduction.dims(), {.keepdims = true})) > is_zero;
-    const ShardTensor others =
-        where(other_zeros, 0, spread(prod(rest, reduction.dims(), {.keepdims = true})) / rest);
-    return spread(reduction.unreduced(from.gradient())) * conjugated(others);
+        spread(sum(flags, reduction.dims(), {.keepdims = true})) > flags;
+    // The whole product stays in 64 bits, as it may not fit where that of the others does.
+    const Tensor total = reduction.across(
+        ReduceOp::kProduct, reduction.own(ReduceOp::kProduct, rest.local()), terms.dtype());
+    const ShardTensor quotients =
+        allocate(operation(), terms.spec(), at_least_single(terms.dtype()));
+    apply(Function::kDivide, total.dtype(), quotients.local(), {total, rest.local()});
+    where(other_zeros, 0, quotients, quotients);
+    return multiply(spread(reduction.unreduced(from.gradient())), conjugated(quotients), quotients);
   });
 }
 

@@ -30,6 +30,7 @@ struct Selection {
   // None where the rows are the source's elements, in row-major order.
   std::optional<int> dim;
   std::shared_ptr<const RowRoutes> routes;
+  bool may_repeat_rows = false;
 
   Tensor rows_of(const Tensor& part) const { return dim ? part : reshaped(part, {part.numel()}); }
 
@@ -41,11 +42,15 @@ struct Selection {
                   [self = *this](const Backward& from, int) { return self.put(from.gradient()); });
   }
 
-  // Replicas of the source that have different rows to add hold terms of the outcome.
+  // Replicas of the source that have different rows to add hold terms of the outcome. Sums of
+  // halves run in float32, and stay so while they are pending.
   ShardTensor put(const ShardTensor& rows) const {
-    const Tensor part = aligned(rows, result).local();
-    const ShardTensor total = zeros(summed_over(source, result), rows.dtype());
-    if (rows.mesh().is_member()) routes->add(rows_of(total.local()), part, dim.value_or(0));
+    const DType working = may_repeat_rows ? at_least_single(rows.dtype()) : rows.dtype();
+    const Tensor part = as_dtype(aligned(rows, result).local(), working);
+    const ShardSpec spec = summed_over(source, result);
+    const ShardTensor total =
+        zeros(spec, pending_terms(spec.layout()) > 1 ? working : rows.dtype());
+    if (rows.mesh().is_member()) routes->sum_into(rows_of(total.local()), part, dim.value_or(0));
     return record(total, {rows}, {},
                   [self = *this](const Backward& from, int) { return self.take(from.gradient()); });
   }
@@ -120,7 +125,8 @@ Selection select_by_index(const ShardTensor& x, int dim, const ShardTensor& inde
   return {source, result, dim,
           std::make_shared<RowRoutes>(
               x.mesh(), cutting_axes(layout, dim), wanted,
-              Fingerprint(layout.fingerprint()).add(result.layout().fingerprint()))};
+              Fingerprint(layout.fingerprint()).add(result.layout().fingerprint())),
+          /*may_repeat_rows=*/true};
 }
 
 // Where this rank's part of a one-dimensional mask is true, and how often every piece is.
@@ -180,10 +186,11 @@ ShardTensor index_add(const Operand& x, int dim, const Operand& index, const Ope
   const ShardTensor& base = operands[0];
   const Selection selection =
       select_by_index(base, checked_dim(dim, base.ndim()), operands[1], operands[2]);
-  const ShardTensor updates =
-      converted_to(operands[2], promote_types(base.dtype(), operands[2].dtype()));
-  return add(placed_as(base, selection.source), placed_as(selection.put(updates), selection.source),
-             out);
+  const DType dtype = promote_types(base.dtype(), operands[2].dtype());
+  const ShardTensor sums = selection.put(converted_to(operands[2], at_least_single(dtype)));
+  const ShardTensor total =
+      add(placed_as(base, selection.source), placed_as(sums, selection.source), out);
+  return out.defined() ? total : converted_to(total, dtype);
 }
 
 ShardTensor compress(const Operand& mask, const Operand& x, int dim) {

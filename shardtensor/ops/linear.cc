@@ -16,8 +16,13 @@ ShardTensor linear(const Operand& x, const Operand& weight, const Operand& bias)
     reject("the input has to be [..., inputs], and the weight [outputs, inputs]");
   if (operands[2].defined() && operands[2].shape() != Shape{shape[0]})
     reject("the bias has to have the shape [%d]", shape[0]);
-  const ShardTensor product = matmul(operands[0], transpose(operands[1]));
-  return operands[2].defined() ? product + operands[2] : product;
+  if (!operands[2].defined()) return matmul(operands[0], transpose(operands[1]));
+  // A product of halves is rounded only once it has its bias.
+  const DType dtype = promote_types(operands[0].dtype(), operands[1].dtype());
+  const ShardTensor input =
+      is_half(dtype) ? converted_to(operands[0], DType::kFloat32) : operands[0];
+  return converted_to(matmul(input, transpose(operands[1])) + operands[2],
+                      promote_types(dtype, operands[2].dtype()));
 }
 
 }  // namespace shardtensor

@@ -68,9 +68,10 @@ void record_distances(const ShardTensor& distances, const ShardTensor& points,
         const ShardTensor to_queries =
             saved[3].defined() ? saved[3]
                                : floor_divide(arange(to_points.spec()), saved[2].shape()[1]);
-        const ShardTensor factors =
-            where((saved[4] == 0) | (saved[2] < 0), 0, from.gradient() / saved[4]);
-        const ShardTensor near = index_select(saved[0], 0, to_points);
+        const DType working = at_least_single(saved[4].dtype());
+        const ShardTensor factors = where((saved[4] == 0) | (saved[2] < 0), 0,
+                                          from.gradient() / converted_to(saved[4], working));
+        const ShardTensor near = converted_to(index_select(saved[0], 0, to_points), working);
         const ShardTensor pulls =
             (index_select(saved[1], 0, to_queries) - near) * unsqueeze(flatten(factors), 1);
         std::vector<ShardTensor> gradients(2);

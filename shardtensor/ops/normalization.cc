@@ -1,5 +1,7 @@
 #include "shardtensor/ops/normalization.h"
 
+#include <cmath>
+
 #include "shardtensor/base/cast.h"
 #include "shardtensor/base/setting.h"
 #include "shardtensor/core/align.h"
@@ -14,6 +16,7 @@
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reduction.h"
 #include "shardtensor/ops/reductions.h"
+#include "shardtensor/ops/rescaling.h"
 #include "shardtensor/ops/shapes.h"
 
 namespace shardtensor {
@@ -27,16 +30,24 @@ namespace {
 struct Moments {
   ShardTensor mean;
   ShardTensor variance;
+  // 1 / sqrt(variance + eps), which may fit where the variance does not.
+  ShardTensor scale = {};
 };
+
+Moments with_scale(Moments moments, double eps) {
+  const Tensor scale = applied(kAdd, kWide, {moments.variance.local(), eps});
+  apply(kSqrt, kWide, scale, {scale});
+  apply(kDivide, kWide, scale, {1, scale});
+  moments.scale = wrap(moments.variance.spec(), scale);
+  return moments;
+}
 
 // Takes the mean in a narrower dtype: first its rounded value, exactly where it matters, and the
 // rest once scaled.
 class Standardiser {
  public:
-  Standardiser(const ShardTensor& x, const Moments& moments, double eps, DType dtype)
-      : part_(x.local()), mean_(local_for(moments.mean, x.spec())) {
-    const Tensor variance = applied(kAdd, kWide, {local_for(moments.variance, x.spec()), eps});
-    scale_ = applied(kDivide, kWide, {1, applied(kSqrt, kWide, {variance})});
+  Standardiser(const ShardTensor& x, const ShardTensor& mean, const ShardTensor& scale, DType dtype)
+      : part_(x.local()), mean_(local_for(mean, x.spec())), scale_(local_for(scale, x.spec())) {
     plain_ = Tensor::zeros(with_dim(mean_.shape(), 0, kCoefficients), dtype, part_.device());
     const Tensor centre = plain_.select(0, kCentre);
     cast(centre.region(), mean_.region());
@@ -99,9 +110,25 @@ struct Population {
                    shape);
   }
 
-  // Two passes, since a sum of squares about 0 would cancel.
-  Moments moments_of(const ShardTensor& x) const {
+  Moments moments_of(const ShardTensor& x, double eps) const {
     const no_grad guard;
+    Moments moments = with_scale(plain_moments_of(x), eps);
+    if (!has_range_of_double(x.dtype())) return moments;
+    const bool overflows = !are_in_range(moments.variance.local());
+    const bool are_groups_cut = group > 1 && x.spec().layout().pieces(1) > 1;
+    if (!(are_groups_cut ? holds_on_any_member(x.mesh(), overflows)
+                         : reduction.holds_anywhere(overflows)))
+      return moments;
+    const ShardTensor factors =
+        wrap(moments.variance.spec(), rescaling_factors(moments.variance.local()));
+    const Moments small =
+        plain_moments_of(wrap(x.spec(), rescaled(x.local(), local_for(factors, x.spec()))));
+    return {small.mean / factors, small.variance / factors / factors,
+            1 / hypot(sqrt(small.variance) / factors, std::sqrt(eps))};
+  }
+
+  // Two passes, since a sum of squares about 0 would cancel.
+  Moments plain_moments_of(const ShardTensor& x) const {
     const Tensor& part = x.local();
     const ShardTensor mean = average(as_dtype(
         is_inexact(x.dtype())
@@ -149,7 +176,7 @@ struct Normaliser {
                   const Moments& moments, DType dtype) const {
     const DType working = population.working;
     const ShardTensor y = allocate(operation(), x.spec(), dtype);
-    const Standardiser standard(x, moments, eps, working);
+    const Standardiser standard(x, moments.mean, moments.scale, working);
     const Tensor factors = part_or(weight, 1, x);
     const Tensor offsets = part_or(bias, 0, x);
     if (is_by_channel) {
@@ -163,7 +190,7 @@ struct Normaliser {
       });
     }
     record_all(operation(), {&y, 1}, std::array{x, weight, bias},
-               std::array{x, weight, moments.mean, moments.variance},
+               std::array{x, weight, moments.mean, moments.scale},
                [self = *this](const Backward& from) { return self.gradients(from); });
     return y;
   }
@@ -172,7 +199,7 @@ struct Normaliser {
   std::vector<ShardTensor> gradients(const Backward& from) const {
     const ShardTensor& x = from.saved[0];
     const DType working = population.working;
-    const Standardiser standard(x, {from.saved[2], from.saved[3]}, eps, working);
+    const Standardiser standard(x, from.saved[2], from.saved[3], working);
     const Tensor gradient = aligned(from.gradient(), x.spec()).local();
     const Tensor factors = part_or(from.saved[1], 1, x);
     const auto weighted = [&](const Tensor& terms, const Box& slab) {
@@ -234,7 +261,6 @@ struct Normaliser {
   }
 
   Population population;
-  double eps;
   // Whether each of the moments has one weight and one bias.
   bool is_by_channel;
   bool are_moments_given = false;
@@ -247,9 +273,8 @@ class Normalisation {
       : operands_(name, {x}, {options.weight, options.bias}),
         call_(name, operands_.given),
         dtype_(real_result_type(operands_.given)),
-        eps_(options.eps),
         x_(placed_as(x, resolved_spec(x))) {
-    if (!(eps_ >= 0)) reject("eps is %g, and has to be 0 or more", eps_);
+    if (!(options.eps >= 0)) reject("eps is %g, and has to be 0 or more", options.eps);
   }
 
   const ShardTensor& x() const { return x_; }
@@ -286,15 +311,14 @@ class Normalisation {
     const ShardTensor weight = spread("weight", operands_[1], first, count);
     const ShardTensor bias = spread("bias", operands_[2], first, count);
     const bool is_by_channel = std::ranges::count(population.reduction.dims(), first) == 0;
-    return Normaliser{population, eps_, is_by_channel, are_moments_given}.run(x_, weight, bias,
-                                                                              moments, dtype_);
+    return Normaliser{population, is_by_channel, are_moments_given}.run(x_, weight, bias, moments,
+                                                                        dtype_);
   }
 
  private:
   SomeOperands operands_;
   OperatorCall call_;
   DType dtype_;
-  double eps_;
   ShardTensor x_;
 };
 
@@ -338,7 +362,7 @@ ShardTensor layer_norm(const ShardTensor& x, const Shape& shape, const Normalize
       !std::equal(shape.begin(), shape.end(), x.shape().begin() + first))
     reject("the shape %s is not that of the input's last dimensions", to_string(shape));
   const Population population = call.population(call.dims_from(first));
-  return call.result(population, population.moments_of(call.x()), first, shape.size());
+  return call.result(population, population.moments_of(call.x(), options.eps), first, shape.size());
 }
 
 ShardTensor group_norm(const ShardTensor& x, int64_t groups, const NormalizeOptions& options) {
@@ -347,7 +371,7 @@ ShardTensor group_norm(const ShardTensor& x, int64_t groups, const NormalizeOpti
   if (groups < 1 || channels % groups != 0)
     reject("the input's %d channels are not divisible by %d groups", channels, groups);
   const Population population = call.population(call.dims_from(2), channels / groups);
-  return call.result(population, population.moments_of(call.x()), 1, 1);
+  return call.result(population, population.moments_of(call.x(), options.eps), 1, 1);
 }
 
 ShardTensor instance_norm(const ShardTensor& x, const NormalizeOptions& options) {
@@ -356,7 +380,7 @@ ShardTensor instance_norm(const ShardTensor& x, const NormalizeOptions& options)
   const Population population = call.population(call.dims_from(2));
   if (population.reduction.count() == 1)
     reject("it needs more than one value per channel of a sample");
-  return call.result(population, population.moments_of(call.x()), 1, 1);
+  return call.result(population, population.moments_of(call.x(), options.eps), 1, 1);
 }
 
 ShardTensor batch_norm(const ShardTensor& x, const BatchNormOptions& options) {
@@ -369,11 +393,12 @@ ShardTensor batch_norm(const ShardTensor& x, const BatchNormOptions& options) {
     const auto given = [&](const ShardTensor& running) {
       return call.spread("running statistic", astype(running.detach(), kWide), 1, 1);
     };
-    const Moments moments = {given(options.running_mean), given(options.running_var)};
+    const Moments moments =
+        with_scale({given(options.running_mean), given(options.running_var)}, options.eps);
     return call.result(population, moments, 1, 1, /*are_moments_given=*/true);
   }
   if (population.reduction.count() == 1) reject("it needs more than one value per channel");
-  const Moments moments = population.moments_of(call.x());
+  const Moments moments = population.moments_of(call.x(), options.eps);
   ShardTensor result = call.result(population, moments, 1, 1);
   if (has_running) move_running_moments(options, moments, population.reduction.count());
   return result;

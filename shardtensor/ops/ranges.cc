@@ -1,6 +1,7 @@
 #include "shardtensor/ops/ranges.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/generate.h"
@@ -61,9 +62,12 @@ ShardTensor linspace(const ShardSpec& spec, double start, double stop,
                      const LinspaceOptions& options) {
   const OperatorCall call("linspace", spec);
   const int64_t intervals = std::max<int64_t>(spec.shape().numel() - (options.endpoint ? 1 : 0), 1);
+  // Finite ends may be further apart than a double can say.
+  const double unit = std::isfinite(stop - start) ? 1 : 2;
   return generate(spec, options.dtype, [&](const Tensor& positions) {
-    Tensor values =
-        affine(positions, kWide, start, (stop - start) / static_cast<double>(intervals));
+    Tensor values = affine(positions, kWide, start / unit,
+                           (stop / unit - start / unit) / static_cast<double>(intervals));
+    if (unit != 1) apply(kMultiply, kWide, values, {values, unit});
     apply(kWhere, kWide, values,
           {applied(kEqual, DType::kInt64, {positions, intervals}), stop, values});
     if (!is_inexact(options.dtype)) apply(kFloor, kWide, values, {values});

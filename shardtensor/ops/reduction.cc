@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/draft.h"
 #include "shardtensor/core/mismatch.h"
@@ -11,6 +12,12 @@
 #include "shardtensor/kernels/reduce.h"
 
 namespace shardtensor::internal {
+
+bool holds_on_any_member(const DeviceMesh& mesh, bool holds) {
+  if (!mesh.is_member()) return holds;
+  return std::ranges::count(gather_values(*mesh.state().host_members(), operation(), int{holds}),
+                            1) != 0;
+}
 
 Reduction::Reduction(const ShardSpec& spec, const Dims& dims, bool keepdims)
     : spec_(spec),
@@ -78,6 +85,14 @@ Tensor Reduction::across(ReduceOp op, const Tensor& totals, DType dtype) const {
       [&] { mesh.members->all_reduce(signature, op, share.region(), combined.region()); },
       [&] { return to_string(dtype) + " under " + to_string(spec_); });
   return combined;
+}
+
+bool Reduction::holds_anywhere(bool holds) const {
+  if (!is_spread_ || is_single_) return holds;
+  bool do_totals_differ = false;
+  for (int dim = 0; dim < kept_shape_.size(); ++dim)
+    do_totals_differ |= std::ranges::count(dims_, dim) == 0 && spec_.layout().pieces(dim) > 1;
+  return do_totals_differ ? holds_on_any_member(spec_.mesh(), holds) : holds;
 }
 
 ShardSpec Reduction::totals_spec(Placement on_reduced_axes) const {

@@ -6,6 +6,9 @@
 
 namespace shardtensor::internal {
 
+/// Whether `holds` is true on any member of the mesh. Collective.
+bool holds_on_any_member(const DeviceMesh& mesh, bool holds);
+
 /// The steps of reducing some dimensions of tensors under one spec. *Totals* are local tensors of a
 /// widest dtype, with the extent 1 along those dimensions. Outside the mesh they are empty, and no
 /// step does anything.
@@ -29,6 +32,9 @@ class Reduction {
   Tensor own(ReduceOp op, DType dtype, const Tensor& part, Terms terms) const;
   /// The totals over all ranks, of those that `own` gave for an input of `dtype`. Collective.
   Tensor across(ReduceOp op, const Tensor& totals, DType dtype) const;
+  /// Whether something that `holds` of totals from `across` does so on any rank that would have to
+  /// join in another `across`. Collective, but it sends nothing if all have the same totals.
+  bool holds_anywhere(bool holds) const;
 
   /// The result, from totals that are the same `across` ranks.
   ShardTensor result(const Tensor& totals, DType dtype) const;

@@ -1,11 +1,40 @@
 #include "shardtensor/ops/row_routes.h"
 
 #include <algorithm>
+#include <unordered_map>
 
+#include "shardtensor/base/cast.h"
 #include "shardtensor/kernels/rows.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
+namespace {
+
+// `add_rows` into zeros, in the dtype of the `terms`.
+void sum_rows(const Tensor& zeros, const Tensor& terms, int dim, const std::vector<int64_t>& rows) {
+  if (zeros.dtype() == terms.dtype()) return add_rows(zeros, terms, dim, rows);
+  const auto sums_at = [&](int64_t count, const std::vector<int64_t>& places) {
+    Tensor sums =
+        Tensor::zeros(with_extent(zeros.shape(), dim, count), terms.dtype(), terms.device());
+    add_rows(sums, terms, dim, places);
+    return sums;
+  };
+  const int64_t extent = zeros.shape()[dim];
+  if (extent <= 4 * std::ssize(rows)) return cast(zeros.region(), sums_at(extent, rows).region());
+  // Of a large table, only the rows that get a term are held in the wider dtype.
+  std::unordered_map<int64_t, int64_t> place_of_row;
+  std::vector<int64_t> distinct;
+  std::vector<int64_t> places;
+  places.reserve(rows.size());
+  for (const int64_t row : rows) {
+    const auto [entry, is_new] = place_of_row.try_emplace(row, std::ssize(distinct));
+    if (is_new) distinct.push_back(row);
+    places.push_back(entry->second);
+  }
+  add_rows(zeros, sums_at(std::ssize(distinct), places).astype(zeros.dtype()), dim, distinct);
+}
+
+}  // namespace
 
 RowRoutes::RowRoutes(const DeviceMesh& mesh, const std::vector<int>& axes,
                      const std::vector<Address>& wanted, const Fingerprint& specs)
@@ -53,16 +82,16 @@ void RowRoutes::fetch(const Tensor& out, const Tensor& held, int dim) const {
   take_rows(out, incoming, dim, places_);
 }
 
-void RowRoutes::add(const Tensor& held, const Tensor& updates, int dim) const {
-  if (!holders_) return add_rows(held, updates, dim, places_);
+void RowRoutes::sum_into(const Tensor& held, const Tensor& updates, int dim) const {
+  if (!holders_) return sum_rows(held, updates, dim, places_);
   const Tensor outgoing = Tensor::zeros(with_extent(held.shape(), dim, asked_.starts.back()),
-                                        held.dtype(), held.device());
+                                        updates.dtype(), held.device());
   const Tensor incoming = Tensor::empty(with_extent(held.shape(), dim, served_.starts.back()),
-                                        held.dtype(), held.device());
+                                        updates.dtype(), held.device());
   add_rows(outgoing, updates, dim, places_);
   holders_->exchange(std::array{Peers::Parcel{outgoing, incoming}}, asked_.starts, served_.starts,
                      dim);
-  add_rows(held, incoming, dim, served_.rows);
+  sum_rows(held, incoming, dim, served_.rows);
 }
 
 }  // namespace shardtensor::internal

@@ -23,8 +23,9 @@ class RowRoutes {
 
   /// Sets row i of `out` to the i-th wanted row. `held` is this rank's part.
   void fetch(const Tensor& out, const Tensor& held, int dim) const;
-  /// The adjoint: adds row i of `updates` to the i-th wanted row.
-  void add(const Tensor& held, const Tensor& updates, int dim) const;
+  /// The adjoint: adds row i of `updates` to the i-th wanted row of `held`, which is 0 so far. If
+  /// `held` is of a narrower dtype, each row's sum is rounded once.
+  void sum_into(const Tensor& held, const Tensor& updates, int dim) const;
 
  private:
   /// Rows in order of their ranks: those of holder h are from `starts[h]` on.

@@ -125,6 +125,34 @@ class Padding {
     return all;
   }
 
+  // The adjoint of filling the borders. Halves are summed in float32, in a tensor of which only the
+  // borders and their sources are ever set.
+  void add_borders_to_sources(const ShardTensor& padded) const {
+    const std::vector<Border> all = borders();
+    const bool is_widened = is_half(padded.dtype());
+    const ShardTensor sums =
+        is_widened ? allocate(operation(), padded.spec(), DType::kFloat32) : padded;
+    if (is_widened) {
+      for (const Border& border : all) {
+        const ShardTensor to = upto(sums, border.dim);
+        const ShardTensor from = upto(padded, border.dim);
+        write(border.cells(to), border.cells(from));
+        write(border.sources(to), border.sources(from));
+      }
+    }
+    for (auto border = all.rbegin(); border != all.rend(); ++border) {
+      const ShardTensor filled = upto(sums, border->dim);
+      const ShardTensor cells = border->cells(filled);
+      const int64_t step = border->image.step;
+      border->sources(filled) += step > 0   ? cells
+                                 : step < 0 ? flip(cells, border->dim)
+                                            : sum(cells, border->dim, {.keepdims = true});
+    }
+    if (!is_widened) return;
+    for (const Border& border : all)
+      write(border.sources(upto(padded, border.dim)), border.sources(upto(sums, border.dim)));
+  }
+
  private:
   Shape shape_;
   PerDimension<int64_t> width_;
@@ -212,15 +240,7 @@ ShardTensor pad(const ShardTensor& x, const PerDimension<int64_t>& width, const 
     if (is_constant) return padding.upto(from.gradient(), -1);
     const ShardTensor total =
         copy_under(from.gradient(), resolved_spec(from.gradient()), from.gradient().dtype());
-    const std::vector<Border> borders = padding.borders();
-    for (auto border = borders.rbegin(); border != borders.rend(); ++border) {
-      const ShardTensor filled = padding.upto(total, border->dim);
-      const ShardTensor cells = border->cells(filled);
-      const int64_t step = border->image.step;
-      border->sources(filled) += step > 0   ? cells
-                                 : step < 0 ? flip(cells, border->dim)
-                                            : sum(cells, border->dim, {.keepdims = true});
-    }
+    padding.add_borders_to_sources(total);
     return padding.upto(total, -1);
   });
 }

@@ -57,7 +57,8 @@ ShardTensor logsumexp(const ShardTensor& x, const Dims& dims, const ReduceOption
   const ShardTensor result = powers.reduction.result(
       applied(kAdd, DType::kFloat64, {powers.log_total(), powers.shift}), powers.dtype);
   return record(result, {x}, {x}, [reduction = powers.reduction](const Backward& from, int) {
-    return softmax(from.saved[0], reduction.dims()) *
+    const ShardTensor& terms = from.saved[0];
+    return softmax(converted_to(terms, at_least_single(terms.dtype())), reduction.dims()) *
            spread_over(reduction.unreduced(from.gradient()), reduction.spec());
   });
 }
@@ -67,24 +68,27 @@ ShardTensor softmax(const ShardTensor& x, const Dims& dims) {
   const Exponentials powers(x, dims, /*keepdims=*/true, /*keeps=*/true);
   apply(kDivide, powers.working, powers.values,
         {powers.values, powers.total.astype(powers.working)});
-  const ShardTensor result = wrap(powers.reduction.spec(), as_dtype(powers.values, powers.dtype));
-  return record(result, {x}, {result}, [reduction = powers.reduction](const Backward& from, int) {
+  const ShardTensor result = wrap(powers.reduction.spec(), powers.values);
+  record(result, {x}, {result}, [reduction = powers.reduction](const Backward& from, int) {
     const ShardTensor weighted = from.gradient() * from.saved[0];
     return weighted - from.saved[0] * total_over(reduction, weighted);
   });
+  // A half is rounded only now, since the gradient's difference would magnify that.
+  return converted_to(result, powers.dtype);
 }
 
 ShardTensor log_softmax(const ShardTensor& x, const Dims& dims) {
   const OperatorCall call("log_softmax", x);
   const Exponentials powers(x, dims, /*keepdims=*/true, /*keeps=*/false);
-  const ShardTensor result = from_part(powers.reduction.spec(), powers.dtype, [&] {
+  const ShardTensor result = from_part(powers.reduction.spec(), powers.working, [&] {
     Tensor values = applied(kSubtract, powers.working, {powers.part, powers.shift});
     apply(kSubtract, powers.working, values, {values, powers.log_total().astype(powers.working)});
     return values;
   });
-  return record(result, {x}, {result}, [reduction = powers.reduction](const Backward& from, int) {
+  record(result, {x}, {result}, [reduction = powers.reduction](const Backward& from, int) {
     return from.gradient() - exp(from.saved[0]) * total_over(reduction, from.gradient());
   });
+  return converted_to(result, powers.dtype);
 }
 
 }  // namespace shardtensor

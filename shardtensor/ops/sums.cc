@@ -6,12 +6,15 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/draft.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/kernels/deviations.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/reduce.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reduction.h"
 #include "shardtensor/ops/reductions.h"
+#include "shardtensor/ops/rescaling.h"
+#include "shardtensor/ops/wide_reductions.h"
 
 namespace shardtensor {
 
@@ -25,7 +28,7 @@ constexpr int kReproducedBits = 106;
 // Each term is cut into whole-number digits, in a unit that follows from the largest. Integers add
 // up to the same in any order, and so few bits go into a digit that its sum cannot overflow.
 Tensor reproducible_real_sum(const Reduction& reduction, const Tensor& part, DType dtype,
-                             Reduction::Terms terms) {
+                             double divisor, Reduction::Terms terms) {
   using enum Function;
   const auto extreme = [&](ReduceOp op) {
     return reduction.across(op, reduction.own(op, kWide, part, terms), dtype);
@@ -60,6 +63,7 @@ Tensor reproducible_real_sum(const Reduction& reduction, const Tensor& part, DTy
           {total,
            applied(kMultiply, kWide, {reduction.across(ReduceOp::kSum, digit, dtype), worth})});
   }
+  apply(kDivide, kWide, total, {total, divisor});
   apply(kMultiply, kWide, total, {total, unit});
   if (reduction.count() == 0) return total;
   const Tensor wild = applied(kAdd, kWide, {high, low});
@@ -67,14 +71,14 @@ Tensor reproducible_real_sum(const Reduction& reduction, const Tensor& part, DTy
   return applied(kWhere, kWide, {applied(kIsFinite, kWide, {largest}), total, wild});
 }
 
-Tensor reproducible_sum(const Reduction& reduction, const Tensor& part, DType dtype,
+Tensor reproducible_sum(const Reduction& reduction, const Tensor& part, DType dtype, double divisor,
                         Reduction::Terms terms) {
-  if (!is_complex(dtype)) return reproducible_real_sum(reduction, part, dtype, terms);
+  if (!is_complex(dtype)) return reproducible_real_sum(reduction, part, dtype, divisor, terms);
   Tensor totals;
   for (const bool is_imaginary : {false, true}) {
-    const Tensor sums = reproducible_real_sum(reduction, part, dtype, [&](const Box& slab) {
-      return part_of(terms(slab), is_imaginary);
-    });
+    const Tensor sums =
+        reproducible_real_sum(reduction, part, dtype, divisor,
+                              [&](const Box& slab) { return part_of(terms(slab), is_imaginary); });
     if (!is_imaginary) totals = Tensor::empty(sums.shape(), DType::kComplex128, sums.device());
     part_of(totals, is_imaginary).copy_from(sums);
   }
@@ -88,11 +92,8 @@ Tensor divided(const Tensor& totals, double divisor) {
   return totals;
 }
 
-ShardTensor summed(const ShardTensor& x, const Dims& dims, const SumOptions& options,
+ShardTensor summed(const ShardTensor& x, DType dtype, const Dims& dims, const SumOptions& options,
                    bool is_mean) {
-  const DType dtype = is_mean                 ? inexact_dtype(x.dtype())
-                      : is_inexact(x.dtype()) ? x.dtype()
-                                              : widest(x.dtype());
   const bool is_reproduced = options.reproducible && is_inexact(dtype);
   const bool is_linear = x.dtype() == dtype && !is_half(dtype) && !is_reproduced;
   const ShardTensor terms = aligned(x, common_spec({&x, 1}, is_linear));
@@ -103,36 +104,89 @@ ShardTensor summed(const ShardTensor& x, const Dims& dims, const SumOptions& opt
 
   ShardTensor result;
   if (is_reproduced) {
-    result =
-        reduction.result(divided(reproducible_sum(reduction, part, dtype, slice), divisor), dtype);
+    result = reduction.result(reproducible_sum(reduction, part, dtype, divisor, slice), dtype);
   } else {
-    const Tensor own = widest(dtype) == widest(x.dtype())
-                           ? reduction.own(ReduceOp::kSum, part)
-                           : reduction.own(ReduceOp::kSum, dtype, part, slice);
-    result = reduction.leaves_pending(dtype)
-                 ? reduction.pending_result(ReduceOp::kSum, divided(own, divisor), dtype, x.dtype())
-                 : reduction.result(
-                       divided(reduction.across(ReduceOp::kSum, own, x.dtype()), divisor), dtype);
+    const bool is_pending = reduction.leaves_pending(dtype);
+    const auto finished = [&](const Tensor& own) {
+      return divided(is_pending ? own : reduction.across(ReduceOp::kSum, own, x.dtype()), divisor);
+    };
+    Tensor totals = finished(widest(dtype) == widest(x.dtype())
+                                 ? reduction.own(ReduceOp::kSum, part)
+                                 : reduction.own(ReduceOp::kSum, dtype, part, slice));
+    // These totals are either this rank's own, or one that all ranks have.
+    if (is_mean && has_range_of_double(x.dtype()) && !are_in_range(totals)) {
+      const Tensor factors = rescaling_factors(totals);
+      totals = unscaled(finished(reduction.own(ReduceOp::kSum, rescaled(part, factors))), factors);
+    }
+    result = is_pending ? reduction.pending_result(ReduceOp::kSum, totals, dtype, x.dtype())
+                        : reduction.result(totals, dtype);
   }
-  return record(result, {x}, {}, [=](const Backward& from, int) {
+  return record(result, {x}, {}, [=, of_x = x.dtype()](const Backward& from, int) {
     ShardTensor gradient = from.gradient();
     // A half cannot hold a large count.
-    if (is_mean)
-      gradient = converted_to(converted_to(gradient, at_least_single(dtype)) / divisor, dtype);
+    if (is_mean) gradient = converted_to(gradient, at_least_single(dtype)) / divisor;
+    gradient = converted_to(gradient, of_x);
     return spread_over(reduction.unreduced(gradient), settled(reduction.spec()));
   });
 }
 
 }  // namespace
 
+ShardTensor internal::sum_as(const ShardTensor& x, DType dtype, const Dims& dims,
+                             const SumOptions& options) {
+  return summed(x, dtype, dims, options, /*is_mean=*/false);
+}
+
+ShardTensor internal::wide_weighted_sum(const ShardTensor& terms, const ShardTensor& weights,
+                                        const Operand& divisor) {
+  const std::array operands = {terms, weights};
+  const Reduction reduction(common_spec(std::span(operands).first(weights.defined() ? 2 : 1)), {},
+                            /*keepdims=*/false);
+  const Tensor part = aligned(terms, reduction.spec()).local();
+  const Tensor own_weights =
+      weights.defined() ? aligned(weights, reduction.spec()).local() : Tensor();
+  const ShardTensor variable = divisor.sharded() != nullptr ? *divisor.sharded() : ShardTensor();
+  const double constant = variable.defined() ? 1 : divisor.number()->to<double>(operation());
+  const auto quotient_of = [&](const Tensor& values) {
+    const Tensor own = reduction.no_totals(ReduceOp::kSum, kWide);
+    weights.defined() ? sum_deviations(own, values, {}, own_weights)
+                      : reduce_into(ReduceOp::kSum, own, values);
+    Tensor total = divided(reduction.across(ReduceOp::kSum, own, terms.dtype()), constant);
+    if (variable.defined()) apply(Function::kDivide, kWide, total, {total, variable.local()});
+    return total;
+  };
+  Tensor quotient = quotient_of(part);
+  if (has_range_of_double(terms.dtype()) && !are_in_range(quotient)) {
+    const Tensor factors = rescaling_factors(quotient);
+    quotient = unscaled(quotient_of(rescaled(part, factors)), factors);
+  }
+  ShardTensor result = reduction.result(quotient, kWide);
+  if (!needs_gradient(std::array{terms, weights, variable})) return result;
+  const auto saved_for = [](const ShardTensor& input, const ShardTensor& other) {
+    return needs_gradient(input) ? other : ShardTensor();
+  };
+  return record(
+      result, {terms, weights, variable},
+      {saved_for(weights, terms), saved_for(terms, weights), variable, saved_for(variable, result)},
+      [spec = reduction.spec(), constant, dtype = terms.dtype()](const Backward& from, int input) {
+        const ShardTensor share =
+            from.saved[2].defined() ? from.gradient() / from.saved[2] : from.gradient() / constant;
+        if (input == 2) return -share * from.saved[3];
+        const ShardTensor& other = from.saved[1 - input];
+        return other.defined() ? converted_to(share, dtype) * other
+                               : spread_over(converted_to(share, dtype), spec);
+      });
+}
+
 ShardTensor sum(const ShardTensor& x, const Dims& dims, const SumOptions& options) {
   const OperatorCall call("sum", x);
-  return summed(x, dims, options, /*is_mean=*/false);
+  return summed(x, is_inexact(x.dtype()) ? x.dtype() : widest(x.dtype()), dims, options,
+                /*is_mean=*/false);
 }
 
 ShardTensor mean(const ShardTensor& x, const Dims& dims, const SumOptions& options) {
   const OperatorCall call("mean", x);
-  return summed(x, dims, options, /*is_mean=*/true);
+  return summed(x, inexact_dtype(x.dtype()), dims, options, /*is_mean=*/true);
 }
 
 ShardTensor dot(const Operand& a, const Operand& b, const Dims& dims, const SumOptions& options) {
@@ -151,7 +205,7 @@ ShardTensor dot(const Operand& a, const Operand& b, const Dims& dims, const SumO
   };
   const ShardTensor result =
       options.reproducible && is_inexact(dtype)
-          ? reduction.result(reproducible_sum(reduction, part, dtype, products), dtype)
+          ? reduction.result(reproducible_sum(reduction, part, dtype, 1, products), dtype)
           : reduction.pending_result(
                 ReduceOp::kSum, reduction.own(ReduceOp::kSum, dtype, part, products), dtype, dtype);
   const auto if_wanted = [&](int input) {
@@ -159,7 +213,11 @@ ShardTensor dot(const Operand& a, const Operand& b, const Dims& dims, const SumO
   };
   return record(result, {pair[0], pair[1]}, {if_wanted(0), if_wanted(1)},
                 [=](const Backward& from, int input) {
-                  return spread_over(reduction.unreduced(from.gradient()), reduction.spec()) *
+                  // The products are still to be summed if the input was broadcast.
+                  const bool is_broadcast = from.spec_of(input).shape() != reduction.spec().shape();
+                  const ShardTensor gradient =
+                      converted_to(from.gradient(), is_broadcast ? at_least_single(dtype) : dtype);
+                  return spread_over(reduction.unreduced(gradient), reduction.spec()) *
                          conjugated(from.saved[1 - input]);
                 });
 }

@@ -71,10 +71,9 @@ class Runs {
 };
 
 template <typename T, bool kIsWeighted>
-double sum_as(const Run& run) {
+double sum_as(const Run& run, double centre) {
   const T* values = run.side<T>(0);
   const T* weights = run.side<T>(1);
-  const double centre = *run.side<double>(2);
   const auto term = [=](int64_t i) {
     return (values[i] - centre) * (kIsWeighted ? weights[i] : values[i] - centre);
   };
@@ -90,10 +89,11 @@ double sum_as(const Run& run) {
   return total;
 }
 
-SHARDTENSOR_ALSO_IN_AVX2 double sum_of(const Run& run, DType dtype, bool is_weighted) {
+SHARDTENSOR_ALSO_IN_AVX2 double sum_of(const Run& run, double centre, DType dtype,
+                                       bool is_weighted) {
   if (dtype == DType::kFloat32)
-    return is_weighted ? sum_as<float, true>(run) : sum_as<float, false>(run);
-  return is_weighted ? sum_as<double, true>(run) : sum_as<double, false>(run);
+    return is_weighted ? sum_as<float, true>(run, centre) : sum_as<float, false>(run, centre);
+  return is_weighted ? sum_as<double, true>(run, centre) : sum_as<double, false>(run, centre);
 }
 
 template <typename T, bool kHasExtra>
@@ -121,11 +121,16 @@ SHARDTENSOR_ALSO_IN_AVX2 void map_run(const Run& run, DType dtype, bool has_extr
 
 bool sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& centre,
                     const Tensor& weights) {
-  const Runs runs({values, weights.defined() ? weights : values, centre, totals}, 2);
+  const Runs runs(
+      {values, weights.defined() ? weights : values, centre.defined() ? centre : totals, totals},
+      2);
   std::vector<double> sums(runs.count());
   parallel_for(runs.count(), values.numel(), [&](int64_t begin, int64_t end) {
-    for (; begin < end; ++begin)
-      sums[begin] = sum_of(runs.at(begin), values.dtype(), weights.defined());
+    for (; begin < end; ++begin) {
+      const Run run = runs.at(begin);
+      sums[begin] = sum_of(run, centre.defined() ? *run.side<double>(2) : 0, values.dtype(),
+                           weights.defined());
+    }
   });
   for (int64_t index = 0; index < runs.count(); ++index)
     *runs.at(index).side<double>(3) += sums[index];
