@@ -1,6 +1,7 @@
 #include "shardtensor/kernels/attention.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -48,7 +49,7 @@ class Block {
     if (encounter_.mask.defined()) {
       const Tensor mask = slice_broadcast(encounter_.mask, box_);
       mask.dtype() == DType::kBool ? apply(kWhere, dtype, scores, {mask, scores, -HUGE_VAL})
-                                   : apply(kAdd, dtype, scores, {scores, mask});
+                                   : apply(kAddMask, dtype, scores, {scores, mask});
     }
     if (!encounter_.diagonal) return scores;
     const int64_t diagonal = *encounter_.diagonal + box_.offset[last_ - 1] - box_.offset[last_];
@@ -121,6 +122,64 @@ void take_in(const Tensor& scores, const RunningSoftmax& softmax) {
   apply(kAdd, dtype, softmax.totals, {softmax.totals, row_totals(ReduceOp::kSum, scores)});
 }
 
+// A hidden key has the weight 0, which a matrix product turns into NaN if it meets NaN or an
+// infinity. Those are rare, so only an encounter that has some takes the slower way round them.
+
+bool hides_keys(const Encounter& encounter) {
+  return encounter.mask.defined() ||
+         (encounter.diagonal &&
+          *encounter.diagonal < encounter.keys.shape()[encounter.keys.ndim() - 2] - 1);
+}
+
+// It may also be false for doubles whose sum overflows. It waits for a GPU.
+bool are_finite(std::initializer_list<Tensor> tensors) {
+  const Tensor& first = *tensors.begin();
+  const Tensor total =
+      fresh_totals(ReduceOp::kSum, Shape::filled(first.ndim(), 1), first.dtype(), first.device());
+  for (const Tensor& tensor : tensors) reduce_into(ReduceOp::kSum, total, tensor);
+  return std::isfinite(total.to_vector<double>()[0]);
+}
+
+// With 0 for each element that is not finite.
+Tensor finite_part(const Tensor& values) {
+  return applied(kWhere, values.dtype(), {applied(kIsFinite, values.dtype(), {values}), values, 0});
+}
+
+// True where a query sees a key.
+Tensor visibility_of(const Tensor& scores) {
+  return applied(kNotEqual, scores.dtype(), {scores, -HUGE_VAL});
+}
+
+// Adds `weights` times `rows` to `out`. A row that is not finite reaches only those that see it.
+void add_visible_product(const Tensor& out, const Tensor& weights, const Tensor& is_visible,
+                         const Tensor& rows) {
+  const DType dtype = out.dtype();
+  multiply_into(out, weights, finite_part(rows), {.accumulates = true});
+  const Tensor links = is_visible.astype(dtype);
+  const Tensor counts = Tensor::empty(out.shape(), dtype, out.device());
+  // NaN counts as both infinities, whose sum it is.
+  for (const double infinity : {HUGE_VAL, -HUGE_VAL}) {
+    const Tensor is_infinite =
+        applied(kOr, DType::kBool,
+                {applied(kEqual, dtype, {rows, infinity}), applied(kIsNan, dtype, {rows})});
+    multiply_into(counts, links, is_infinite.astype(dtype));
+    apply(kAdd, dtype, out, {out, applied(kGate, dtype, {counts, infinity})});
+  }
+}
+
+void attend_by_blocks(const Encounter& encounter, const RunningSoftmax& softmax,
+                      bool guards_hidden) {
+  for_each_block(encounter, [&](const Block& block) {
+    const Tensor scores = block.scores();
+    const Tensor is_visible = guards_hidden ? visibility_of(scores) : Tensor();
+    const Tensor sums = block.by_query(softmax.sums);
+    const Tensor values = block.by_key(encounter.values);
+    take_in(scores, {block.by_query(softmax.peaks), block.by_query(softmax.totals), sums});
+    guards_hidden ? add_visible_product(sums, scores, is_visible, values)
+                  : multiply_into(sums, scores, values, {.accumulates = true});
+  });
+}
+
 }  // namespace
 
 RunningSoftmax RunningSoftmax::into(const Tensor& sums) {
@@ -141,12 +200,17 @@ void RunningSoftmax::finish() const {
 }
 
 void attend(const Encounter& encounter, const RunningSoftmax& softmax) {
-  for_each_block(encounter, [&](const Block& block) {
-    const Tensor scores = block.scores();
-    const Tensor sums = block.by_query(softmax.sums);
-    take_in(scores, {block.by_query(softmax.peaks), block.by_query(softmax.totals), sums});
-    multiply_into(sums, scores, block.by_key(encounter.values), {.accumulates = true});
-  });
+  if (!hides_keys(encounter)) return attend_by_blocks(encounter, softmax, /*guards_hidden=*/false);
+  if (encounter.values.numel() <= 4 * softmax.sums.numel())
+    return attend_by_blocks(encounter, softmax, !are_finite({encounter.values}));
+  // With few queries, it is quicker to look at the outcome than at the values.
+  const std::array before = {softmax.peaks.clone(), softmax.totals.clone(), softmax.sums.clone()};
+  attend_by_blocks(encounter, softmax, /*guards_hidden=*/false);
+  if (are_finite({softmax.sums})) return;
+  softmax.peaks.copy_from(before[0]);
+  softmax.totals.copy_from(before[1]);
+  softmax.sums.copy_from(before[2]);
+  attend_by_blocks(encounter, softmax, /*guards_hidden=*/true);
 }
 
 // The weights are left without their totals, which go into the gradient instead: the logarithm of a
@@ -159,21 +223,31 @@ void attend_backward(const Encounter& encounter, const RunningSoftmax& softmax,
   const Tensor means =
       row_totals(ReduceOp::kSum, applied(kMultiply, dtype, {pulls, softmax.sums})).astype(dtype);
   const Scaling scaled = {.scale = encounter.scale, .accumulates = true};
+  const bool guards_hidden =
+      hides_keys(encounter) && !are_finite({means, encounter.queries, encounter.keys});
+  // A query or key that is not finite has made the scores that it is seen in so already.
+  const auto guarded = [&](const Tensor& rows) { return guards_hidden ? finite_part(rows) : rows; };
   for_each_block(encounter, [&](const Block& block) {
     const Tensor weights = block.scores();
+    const Tensor is_visible = guards_hidden ? visibility_of(weights) : Tensor();
     const Tensor pull = block.by_query(pulls);
     exponentiate(weights, block.by_query(softmax.peaks));
-    if (into.values.defined())
-      multiply_into(block.by_key(into.values), turned(weights), pull, {.accumulates = true});
+    if (guards_hidden) apply(kWhere, dtype, weights, {is_visible, weights, 0});
+    if (into.values.defined()) {
+      const Tensor sums = block.by_key(into.values);
+      guards_hidden ? add_visible_product(sums, turned(weights), turned(is_visible), pull)
+                    : multiply_into(sums, turned(weights), pull, {.accumulates = true});
+    }
     const Tensor slopes = block.room();
     multiply_into(slopes, pull, turned(block.by_key(encounter.values)));
     apply(kSubtract, dtype, slopes, {slopes, block.by_query(means)});
-    apply(kMultiply, dtype, slopes, {slopes, weights});
+    apply(kWeigh, dtype, slopes, {slopes, weights});
     if (into.queries.defined())
-      multiply_into(block.by_query(into.queries), slopes, block.by_key(encounter.keys), scaled);
-    if (into.keys.defined())
-      multiply_into(block.by_key(into.keys), turned(slopes), block.by_query(encounter.queries),
+      multiply_into(block.by_query(into.queries), slopes, guarded(block.by_key(encounter.keys)),
                     scaled);
+    if (into.keys.defined())
+      multiply_into(block.by_key(into.keys), turned(slopes),
+                    guarded(block.by_query(encounter.queries)), scaled);
     if (into.mask.defined())
       reduce_into(ReduceOp::kSum, slice_broadcast(into.mask, block.box()), slopes);
   });

@@ -14,6 +14,7 @@ struct Encounter {
   Tensor keys;
   Tensor values;
   /// If defined, it broadcasts to the scores, and is added to them or, if of bools, keeps them.
+  /// Nothing passes between a query and a key that false or minus infinity hides, not even NaN.
   Tensor mask;
   double scale;
   /// Query i sees key j only if j <= i + diagonal.

@@ -1,15 +1,38 @@
 #include "shardtensor/nn/multihead_attention.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "shardtensor/base/fail.h"
+#include "shardtensor/core/graph.h"
+#include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/attention.h"
+#include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::nn {
 
 using namespace internal;
+
+namespace {
+
+// Checks the tokens and, for the sake of a gradient, sets to 0 the queries that see no key or the
+// keys that no query sees. Attention ignores those, but a NaN among them would reach the gradient
+// of their projection's weight. A mask that does not fit is left for attention to refuse.
+ShardTensor tokens_for(const ShardTensor& tokens, const ShardTensor& mask, bool are_queries) {
+  if (tokens.ndim() < 2)
+    fail_argument("MultiheadAttention: got %s; pass [batch..., tokens, width]", to_string(tokens));
+  if (!mask.defined() || !is_recording()) return tokens;
+  ShardTensor sees = to_mesh(mask.detach(), tokens.mesh());
+  if (sees.dtype() != DType::kBool) sees = sees != -HUGE_VAL;
+  while (sees.ndim() <= tokens.ndim()) sees = unsqueeze(sees, 0);
+  const ShardTensor counts = unsqueeze(any(sees, {-3, are_queries ? -1 : -2}), -1);
+  return broadcasts_to(counts.shape(), tokens.shape()) ? where(counts, tokens, 0) : tokens;
+}
+
+}  // namespace
 
 MultiheadAttention::MultiheadAttention(const DeviceMesh& mesh, int64_t width, int64_t heads,
                                        const MultiheadAttentionOptions& options)
@@ -38,21 +61,23 @@ Value MultiheadAttention::call(const Arguments& arguments) {
       fail_argument("MultiheadAttention: got the argument \"%s\"; the only named one is \"mask\"",
                     name);
   }
+  ShardTensor mask;
+  if (!arguments.named.empty() && arguments["mask"].kind() != Value::Kind::kNone)
+    mask = arguments["mask"].tensor();
   std::vector<ShardTensor> by_head;
+  ShardTensor tokens;
   for (int64_t input = 0; input < 3; ++input) {
-    const ShardTensor& tokens = arguments[std::min(input, count - 1)].tensor();
+    // Unless they are given, the values are the keys.
+    if (input < 2 || count == 3)
+      tokens = tokens_for(arguments[std::min(input, count - 1)].tensor(), mask, input == 0);
     const int last = tokens.ndim() - 1;
-    if (last < 1)
-      fail_argument("MultiheadAttention: got %s; pass [batch..., tokens, width]",
-                    to_string(tokens));
     const ShardTensor made = (*children()[input].second)(tokens);
     const Shape shape = with_dim(with_extent(made.shape(), last, head_width_), last,
                                  made.shape()[last] / head_width_);
     by_head.push_back(transpose(reshape(made, shape), -2, -3));
   }
   AttentionOptions options = {.is_causal = is_causal_};
-  if (!arguments.named.empty() && arguments["mask"].kind() != Value::Kind::kNone) {
-    const ShardTensor& mask = arguments["mask"].tensor();
+  if (mask.defined()) {
     // Its batch would be taken for the heads.
     if (mask.ndim() > 2 && mask.ndim() != by_head[0].ndim())
       fail_argument(

@@ -10,7 +10,8 @@ namespace shardtensor {
 
 struct AttentionOptions {
   /// Broadcasts to [batch..., heads, queries, keys]. Bools say which keys a query sees, and other
-  /// values are added to the scores. A query that sees none gets zeros.
+  /// values are added to the scores. A query that sees none gets zeros. What false or minus
+  /// infinity hides has no effect on the result or the gradients, even if it is NaN.
   std::optional<Operand> mask = {};
   /// Whether query i sees only the keys up to i, as well.
   bool is_causal = false;
