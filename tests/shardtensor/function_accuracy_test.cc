@@ -14,11 +14,11 @@
 namespace shardtensor::test {
 namespace {
 
-using Unary = ShardTensor (*)(const ShardTensor&, const ShardTensor&);
+using RealFunction = ShardTensor (*)(const ShardTensor&, const ShardTensor&);
 
 struct Analytic {
   const char* name;
-  Unary function;
+  RealFunction function;
   long double (*exact)(long double);
 };
 
@@ -136,7 +136,7 @@ TEST_CASE("functions reach the ends of their ranges, and never pass them", "[ran
     const DeviceMesh mesh(world, {-1}, on_backend());
     for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
       set_context(to_string(dtype));
-      const auto at = [&](Unary function, const Values& operands) {
+      const auto at = [&](RealFunction function, const Values& operands) {
         return values_in(function(along(mesh, operands, dtype), {}));
       };
       EXPECT_SAME(at(cos, {0, 1e-9, kPi, -kPi, 2 * kPi}), {1, 1, -1, -1, 1});
@@ -148,7 +148,8 @@ TEST_CASE("functions reach the ends of their ranges, and never pass them", "[ran
       EXPECT_SAME(at(atan, {1, -1}), rounded_to(dtype, {kPi / 4, -kPi / 4}));
       EXPECT_SAME(at(tanh, {20, -20}), {1, -1});
       EXPECT_SAME(at(expm1, {-50}), {-1});
-      for (const Unary function : {gelu, silu, softplus}) EXPECT_SAME(at(function, {40}), {40});
+      for (const RealFunction function : {gelu, silu, softplus})
+        EXPECT_SAME(at(function, {40}), {40});
 
       // Around the peaks of the circular functions, and on to where the others level off.
       Values operands;
@@ -156,7 +157,7 @@ TEST_CASE("functions reach the ends of their ranges, and never pass them", "[ran
         for (int step = 0; step < 12; ++step)
           operands.push_back(turns * kPi / 2 + 3.16e-3 * std::pow(-0.3, step));
       }
-      const auto is_within = [&](Unary function, double low, double high) {
+      const auto is_within = [&](RealFunction function, double low, double high) {
         return std::ranges::all_of(at(function, operands),
                                    [&](double y) { return y >= low && y <= high; });
       };
@@ -172,8 +173,8 @@ TEST_CASE("derivatives keep their digits where a plain formula would lose them",
           "[ranks][devices]") {
   on_ranks({1, 3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
-    const auto check = [&](Unary function, long double (*slope)(long double), const Values& at,
-                           DType dtype, double ulps) {
+    const auto check = [&](RealFunction function, long double (*slope)(long double),
+                           const Values& at, DType dtype, double ulps) {
       const ShardTensor x = along(mesh, at, dtype).set_requires_grad(true);
       function(x, {}).backward(full(x.spec(), 1, dtype));
       Values expected = values_in(x);
@@ -208,7 +209,7 @@ TEST_CASE("derivatives keep their digits where a plain formula would lose them",
           },
           {-7.7, -4.3, -12.1, 2}, dtype, ulps);
     }
-    for (const Unary function : {gelu, silu, softplus}) {
+    for (const RealFunction function : {gelu, silu, softplus}) {
       const ShardTensor x = along(mesh, {HUGE_VAL, -HUGE_VAL}).set_requires_grad(true);
       function(x, {}).backward(full(x.spec(), 1.0F));
       EXPECT_EQ(values_in(x.grad()), {1, 0});

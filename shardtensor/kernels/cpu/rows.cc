@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "shardtensor/base/element_math.h"
 #include "shardtensor/base/walk.h"
 #include "shardtensor/kernels/cpu/kernels.h"
@@ -6,6 +8,9 @@
 
 namespace shardtensor::internal::cpu {
 namespace {
+
+// A shorter row is not worth a call of memcpy.
+constexpr int64_t kLeastRun = 16;
 
 // Pairs row i of one tensor with row `rows[i]` of the other.
 struct Pairing {
@@ -18,6 +23,8 @@ struct Pairing {
 template <typename T>
 void pair_rows(const Pairing& pairing, int64_t begin, int64_t end, std::byte* to, std::byte* from) {
   const JointLoop within = pairing.within;
+  const bool is_one_run =
+      within.extent >= kLeastRun && within.steps[0] == sizeof(T) && within.steps[1] == sizeof(T);
   for (int64_t index = begin; index < end; ++index) {
     const int64_t row = pairing.rows[index];
     std::byte* target = to + (pairing.adds ? row : index) * pairing.across.steps[0];
@@ -27,6 +34,8 @@ void pair_rows(const Pairing& pairing, int64_t begin, int64_t end, std::byte* to
     if (pairing.adds) {
       for_each_pair<T, T>(pair,
                           [](T& sum, const T& term) { sum = combined<ReduceOp::kSum>(sum, term); });
+    } else if (is_one_run) {
+      std::memcpy(target, source, within.extent * sizeof(T));
     } else {
       for_each_pair<T, T>(pair, [](T& element, const T& value) { element = value; });
     }
