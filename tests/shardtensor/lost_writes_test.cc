@@ -2,6 +2,7 @@
 #include <numeric>
 #include <utility>
 
+#include "tests/support/gpus.h"
 #include "tests/support/training.h"
 
 namespace shardtensor::test {
@@ -247,10 +248,10 @@ TEST_CASE("local_map refuses to give every part the same random values", "[ranks
   });
 }
 
-TEST_CASE("on a GPU, backward uses the values that borrowed memory had", "[devices]") {
+TEST_CASE("on a GPU, backward uses the values that borrowed memory had", "[gpu]") {
+  if (!has_gpu()) return;
   on_ranks({1}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
-    if (mesh.device().is_cpu()) return;
     const ShardTensor w = full(ShardSpec(mesh, {2}, {Shard(0)}), 1.0).set_requires_grad();
     const Tensor owner = from_vector({2.0, 3.0}, {2}).to(mesh.device());
     const ShardTensor loss = sum(w * borrow(owner.data<double>(), {2}, {}, mesh.device()));

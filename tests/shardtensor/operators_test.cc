@@ -123,14 +123,23 @@ TEST_CASE("which operators alias does not depend on the layout", "[ranks][device
                     [](auto& x) { return squeeze(slice(slice(x, 0, 4, 5), 1, 2, 3)); }),
                 105 - 14);
       for (const Unary copy : std::initializer_list<Unary>{
-               [](auto& x) { return reshape(x, x.shape()); }, [](auto& x) { return flatten(x); },
-               [](auto& x) { return select(x, 0, 1); }, [](auto& x) { return split(x, 1)[0]; },
-               [](auto& x) { return real(x); }, [](auto& x) { return astype(x, x.dtype()); },
-               [](auto& x) { return broadcast_to(x, x.shape()); },
-               [](auto& x) { return roll(x, 0); }, [](auto& x) { return diagonal(x); },
-               [](auto& x) { return einsum("ij", {x}); }, [](auto& x) { return pow(x, 1); },
+               [](auto& x) { return astype(x, x.dtype()); }, [](auto& x) { return roll(x, 0); },
+               [](auto& x) { return pow(x, 1); },
                [](auto& x) { return sum(x, std::vector<int>()); }}) {
         EXPECT_EQ(total_after_writing_to(copy), 105);
+      }
+      // These cannot be written to while their source is in use, so the source is written to.
+      for (const Unary copy : std::initializer_list<Unary>{
+               [](auto& x) { return reshape(x, x.shape()); }, [](auto& x) { return flatten(x); },
+               [](auto& x) { return select(x, 0, 1); }, [](auto& x) { return split(x, 1)[0]; },
+               [](auto& x) { return real(x); }, [](auto& x) { return broadcast_to(x, x.shape()); },
+               [](auto& x) { return diagonal(x); }, [](auto& x) { return einsum("ij", {x}); }}) {
+        const ShardTensor source = count_up(mesh, {5, 3}, {placement});
+        const ShardTensor copied = copy(source);
+        EXPECT_ERROR(assign(copied, 0), "copy");
+        const int before = sum(copied).item<int>();
+        assign(source, 0);
+        EXPECT(before > 0 && sum(copied).item<int>() == before);
       }
       // A view follows later writes to its base, too.
       const ShardTensor x = count_up(mesh, {5, 3}, {placement});

@@ -27,6 +27,7 @@ void apply_densely(Function function, DType working, int64_t count, std::byte* o
 
 void fill_indices(const Tensor& out, int64_t first, const Shape& steps);
 void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms);
+bool has_values_below(std::span<const double> values, double bound);
 // These two are false, with nothing done, unless a centre serves dense runs of one float dtype.
 bool sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& centre,
                     const Tensor& weights);

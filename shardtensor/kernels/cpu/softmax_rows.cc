@@ -61,7 +61,8 @@ void take_in_rows(const Tensor& scores, const Tensor& peaks, const Tensor& total
                   const Tensor& sums, int64_t begin, int64_t end) {
   const int last = scores.ndim() - 1;
   const Shape& rows = peaks.shape();
-  const std::array data = {scores.data<T>(), peaks.data<T>(), totals.data<T>(), sums.data<T>()};
+  const std::array data = {scores.elements<T>(), peaks.elements<T>(), totals.elements<T>(),
+                           sums.elements<T>()};
   Shape index = rows;
   int64_t rest = begin;
   for (int dim = last; dim >= 0; rest /= rows[dim--]) index[dim] = rest % rows[dim];
