@@ -141,6 +141,8 @@ ShardTensor from_local_with_halo(const Tensor& padded, const ShardSpec& spec, Ha
         kOperation, to_string(spec.placements()));
   }
   const DType dtype = internal::stated_dtype(kOperation, padded, spec.mesh());
+  // Another field may have the same ghost cells, and fill them with other values.
+  if (padded.defined()) padded.storage().expose();
   if (options.boundary.empty()) options.boundary.resize(spec.shape().size(), Keep());
   return internal::adopt(
       kOperation, padded, spec, dtype,

@@ -99,6 +99,11 @@ ProcessGroup::Ticket start_filling_ghosts(const char* operation,
     for (const HaloPlan::Copy& own : field->halo->plan.copies) {
       local.assign(padded.subregion(own.ghosts), cells_of(padded, own.owned));
     }
+    // Refilling the ends of every row would cost a 3-D stencil a tenth of its time.
+    const Storage& storage = field->storage();
+    const bool is_unwritten =
+        std::exchange(field->constant_ghosts_at, storage.version()) == storage.version();
+    if (is_unwritten && !storage.is_exposed()) continue;
     for (const HaloPlan::Fill& edge : field->halo->plan.fills) {
       local.fill(padded.subregion(edge.ghosts), edge.value);
     }

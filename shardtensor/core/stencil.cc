@@ -55,6 +55,12 @@ bool keeps_ghosts(const HaloOptions& options) {
   return false;
 }
 
+void begin_writing_owned_cells(const TensorState& field) {
+  const bool has_constant_ghosts = field.constant_ghosts_at == field.storage().version();
+  field.storage().begin_write(kStencil);
+  if (has_constant_ghosts) field.constant_ghosts_at = field.storage().version();
+}
+
 ShardTensor aligned_with(const ShardTensor& out, const ShardTensor& input) {
   if (input.spec() == out.spec()) return input;
   const std::shared_ptr<const Halo>& halo = input.state(kStencil).halo;
@@ -79,7 +85,7 @@ void run_stencil(DType dtype, const ShardTensor& out, std::span<const ShardTenso
   const RowKernel kernel = kernel_for(kStencil, kernels, out);
   Inputs aligned;
   for (const ShardTensor* input : inputs) aligned.push_back(aligned_with(out, *input));
-  out.state(kStencil).storage().begin_write(kStencil);
+  begin_writing_owned_cells(out.state(kStencil));
   if (!out.mesh().is_member()) return;
 
   const Box all = whole(out.local().shape());

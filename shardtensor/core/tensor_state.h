@@ -47,6 +47,8 @@ struct TensorState {
   mutable bool is_view_under_no_grad = false;
   /// The storage's version when the ghost cells were last filled.
   mutable std::optional<uint64_t> ghosts_filled_at;
+  /// A version of the storage at which the ghost cells beyond constant edges had their values.
+  mutable std::optional<uint64_t> constant_ghosts_at;
   /// Those of its handles that are in no group. It is null unless the tensor has a group.
   mutable std::shared_ptr<HandleEvents> ungrouped_events;
 

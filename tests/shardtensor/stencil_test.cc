@@ -101,6 +101,31 @@ TEST_CASE("map takes several inputs under any specs, in place too", "[ranks][dev
   });
 }
 
+TEST_CASE("constant edges are restored however their ghost cells were overwritten", "[ranks]") {
+  on_ranks({1, 2}, [](World& world) {
+    const ShardSpec spec(DeviceMesh(world, {-1}, on_backend()), {4, 1}, {Shard(0)});
+    const HaloOptions walls = {.width = {0, 1}, .boundary = {Constant(0), Constant(5)}};
+    const auto left_of = [](At<double> at) { return at(0, -1); };
+    const auto restores_after = [&](const std::function<void(const ShardTensor&)>& overwrite) {
+      const ShardTensor u = with_halo(zeros(spec), walls);
+      const ShardTensor next = empty_like(u);
+      for (int round = 0; round < 2; ++round) {
+        overwrite(u);
+        stencil<double>(u, with_halo(zeros(spec), walls), left_of);
+        stencil<double>(next, u, left_of);
+        EXPECT_EQ(next.full_tensor().to_vector<double>(), std::vector<double>(4, 5));
+      }
+    };
+    restores_after([](const ShardTensor& u) { u.local_with_halo().fill(1); });
+    restores_after([](const ShardTensor& u) { u.local_with_halo().data<double>()[0] = 1; });
+    restores_after([](const ShardTensor& u) { accumulate_halo(u); });
+    restores_after([&](const ShardTensor& u) {
+      exchange_halo(from_local_with_halo(
+          u.local_with_halo(), spec, {.width = {0, 1}, .boundary = {Constant(0), Constant(7)}}));
+    });
+  });
+}
+
 TEST_CASE("misuse of map and stencil throws on every rank", "[ranks]") {
   on_ranks({1, 3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
