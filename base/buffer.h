@@ -10,7 +10,7 @@ namespace shardtensor::internal {
 class Buffer {
  public:
   Buffer() = default;
-  /// Throws `kOutOfMemory` if the system refuses, even with the cache released.
+  /// Throws `kOutOfMemory` if the memory cannot be had, even with the cache released.
   explicit Buffer(int64_t bytes);
 
   std::byte* data() const { return data_.get(); }

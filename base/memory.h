@@ -19,7 +19,8 @@ void reset_peak_memory();
 /// Hands every cached block back to the system, those of GPUs and pinned memory too.
 void release_cached_memory();
 
-/// Bounds the cache, which starts at 1 GiB. The blocks unused for longest go first.
+/// Bounds the cache, in place of the default: 1 GiB, or an eighth of this process's share of a
+/// limit on memory if that is less. The blocks unused for longest go first.
 void set_memory_cache_limit(int64_t bytes);
 
 }  // namespace shardtensor

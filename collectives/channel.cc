@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "shardtensor/base/fail.h"
+#include "shardtensor/base/fork.h"
 #include "shardtensor/collectives/exchange.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/same_host/neighbourhood.h"
@@ -38,7 +39,8 @@ Channel::Channel(std::unique_ptr<Transport> transport, int rank, int size,
       wire_(*transport_, host_.get(), rank, size),
       recent_calls_(rank),
       siblings_(std::move(siblings)),
-      is_control_(siblings_->watched.empty()) {
+      is_control_(siblings_->watched.empty()),
+      fork_depth_(fork_depth()) {
   siblings_->watched.push_back(this);
 }
 
@@ -52,7 +54,25 @@ void Channel::Siblings::set_missing_a_rank(bool is_missing) {
 
 bool Channel::has_lost_a_rank() { return worlds_missing_a_rank > 0; }
 
-void Channel::refuse_after_failure(const char* operation) const {
+bool Channel::is_inherited() const { return fork_depth_ != fork_depth(); }
+
+// A forked child has its parent's sockets and shared memory, so any use of them, even hanging up,
+// would be taken for the parent's. It has none of the threads that a transport would join.
+void Channel::disown() {
+  if (transport_ == nullptr) return;
+  keep_forever(std::tuple(std::move(transport_), std::move(host_), std::exchange(pending_, {})));
+  failure_.emplace(ErrorCode::kUnavailable,
+                   "this process is the child of a fork, and so no rank of the job; communicate "
+                   "in the parent");
+}
+
+// A job of one rank sends nothing, so a child may go on with it.
+void Channel::disown_if_inherited() {
+  if (is_inherited() && size() > 1) disown();
+}
+
+void Channel::refuse_after_failure(const char* operation) {
+  disown_if_inherited();
   if (!failure_) return;
   fail(failure_->code(), "%s: cannot communicate after an earlier error: %s", operation,
        failure_->what());
@@ -112,6 +132,7 @@ void Channel::take_turn() {
 
 void Channel::wait(uint64_t ticket) {
   while (finished_ < ticket) {
+    disown_if_inherited();
     if (failure_) throw Error(*failure_);
     Pending& pending = *pending_.front();
     try {
@@ -139,6 +160,7 @@ void Channel::await(const Pending& pending, absl::FunctionRef<bool()> attempt) {
 }
 
 std::vector<Notice> Channel::read_notices() {
+  disown_if_inherited();
   std::vector<Notice> probes;
   const auto is_over = [&] {
     return failure_ || (!faults_.empty() && faults_.back().kind == Notice::Kind::kFailure);
@@ -271,6 +293,7 @@ void Channel::forgive() {
 }
 
 void Channel::abort(const Error& error) {
+  disown_if_inherited();
   if (failure_) return;
   failure_ = error;
   shut_down(make_notice(Notice::Kind::kFailure, error), /*tell_others=*/true);
@@ -292,6 +315,7 @@ const Notice* Channel::failure_nearby() {
 }
 
 void Channel::close() {
+  if (is_inherited()) disown();
   if (!pending_.empty()) abort({ErrorCode::kTransport, "it left the job amid an exchange"});
   if (!failure_) failure_.emplace(ErrorCode::kUnavailable, "its job has ended");
   if (siblings_->latest == this) siblings_->latest = nullptr;
@@ -318,10 +342,14 @@ void Channel::shut_down(const Notice& reason, bool tell_others) {
 }
 
 void Channel::notify(int peer, const Notice& notice) {
-  if (peer == rank()) return;
+  if (peer == rank() || is_inherited()) return;
   if (host_ != nullptr && host_->neighbour(peer) != nullptr)
     host_->neighbour(peer)->door->count_notice();
-  transport_->notify(peer, notice);
+  try {
+    transport_->notify(peer, notice);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // No memory is left for the notice. The peer finds out from the next header, or its deadline.
+  }
 }
 
 void Channel::notify_all(const Notice& notice) {

@@ -53,6 +53,8 @@ class Channel {
   int size() const { return static_cast<int>(wire_.to.size()); }
   bool is_control() const { return is_control_; }
   bool has_failed() const { return failure_.has_value(); }
+  /// Whether this process is a forked child of the one that connected.
+  bool is_inherited() const;
   const std::optional<Error>& failure() const { return failure_; }
   Siblings& siblings() const { return *siblings_; }
   const Wire& wire() const { return wire_; }
@@ -101,7 +103,9 @@ class Channel {
  private:
   struct Pending;
 
-  void refuse_after_failure(const char* operation) const;
+  void disown();
+  void disown_if_inherited();
+  void refuse_after_failure(const char* operation);
   void await(const Pending& pending, absl::FunctionRef<bool()> attempt);
   Error explain(const HeaderMismatch& mismatch);
   [[noreturn]] void fail_operation(const Context& context, const Error& caught);
@@ -117,6 +121,7 @@ class Channel {
   RecentCalls recent_calls_;
   std::shared_ptr<Siblings> siblings_;
   bool is_control_;
+  int fork_depth_;
   bool is_for_gpus_ = false;
   std::vector<std::unique_ptr<Pending>> pending_;  // Oldest first.
   std::vector<std::unique_ptr<Pending>> spare_;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "shardtensor/base/fail.h"
+#include "shardtensor/base/memory_limits.h"
 #include "shardtensor/collectives/threads/thread_transport.h"
 #include "shardtensor/collectives/world.h"
 #include "shardtensor/collectives/world_state.h"
@@ -42,7 +43,8 @@ void run_ranks(int count, const std::function<void(World&)>& fn) {
       threads.emplace_back(run_rank, state);
     } catch (const std::system_error& error) {
       record(std::make_exception_ptr(
-          Error(ErrorCode::kUnavailable,
+          Error(internal::can_map(internal::thread_stack_bytes()) ? ErrorCode::kUnavailable
+                                                                  : ErrorCode::kOutOfMemory,
                 absl::StrFormat("run_ranks: cannot start %d threads (%s); use fewer ranks", count,
                                 error.what()))));
       state->close();

@@ -19,7 +19,7 @@ namespace {
 constexpr std::string_view kOpening = "{\"traceEvents\": [\n";
 constexpr std::string_view kClosing = "\n]}\n";
 
-double microseconds(Trace::Clock::duration time) {
+double in_microseconds(Trace::Clock::duration time) {
   return std::chrono::duration<double, std::micro>(time).count();
 }
 
@@ -66,11 +66,13 @@ void Trace::count(const Traffic& total) {
 
 void Trace::write(const char* phase, const char* category, const char* name,
                   Clock::time_point began, const Arguments& arguments) {
+  // A forked child would write over its parent's events.
+  if (getpid() != process_) return;
   const Clock::time_point now = Clock::now();
   nlohmann::json event = {{"ph", phase},  {"cat", category},
-                          {"name", name}, {"ts", microseconds(began.time_since_epoch())},
+                          {"name", name}, {"ts", in_microseconds(began.time_since_epoch())},
                           {"pid", rank_}, {"tid", gettid()}};
-  if (*phase == 'X') event["dur"] = microseconds(now - began);
+  if (*phase == 'X') event["dur"] = in_microseconds(now - began);
   for (const auto& argument : arguments) {
     std::visit([&](const auto& value) { event["args"][argument.first] = value; }, argument.second);
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -40,6 +42,7 @@ class Trace {
              const Arguments& arguments);
 
   int rank_;
+  pid_t process_ = getpid();
   int descriptor_ = -1;
   std::mutex mutex_;
   int64_t end_of_events_ = 0;

@@ -6,10 +6,12 @@
 #include <utility>
 
 #include "shardtensor/base/fail.h"
+#include "shardtensor/base/fork.h"
 #include "shardtensor/collectives/audit.h"
-#include "shardtensor/collectives/cores.h"
 #include "shardtensor/collectives/gloo/connect.h"
 #include "shardtensor/collectives/gloo/gloo_transport.h"
+#include "shardtensor/collectives/host_shares.h"
+#include "shardtensor/collectives/interfaces.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/nccl/fabric.h"
 #include "shardtensor/collectives/same_host/neighbourhood.h"
@@ -65,7 +67,10 @@ WorldState::Connection WorldState::connect(const char* operation, const Route& r
   control(timeout);
   if (const std::optional<Error> error = review_links(operation)) throw Error(*error);
 
-  if (cores_ == 0) cores_ = share_of_cores(control_, operation);
+  if (cores_ == 0) {
+    share_memory_limits(control_, operation);
+    cores_ = share_of_cores(control_, operation);
+  }
   // Ranks may name different interfaces, so one may have a link that suits it and another not.
   std::string suits;
   for (const Link& link : links_) suits.push_back(link.route == route ? 1 : 0);
@@ -97,11 +102,16 @@ WorldState::Connection WorldState::connect(const char* operation, const Route& r
 
 std::unique_ptr<Transport> WorldState::open_transport(const char* operation, const Route& route,
                                                       Seconds timeout) {
-  if (!is_over_mpi(route) && (size() > 1 || !route.network_interface.empty())) {
+  if (size() == 1) {
+    // A lone rank connects to nothing, but is told of a wrong name as several would be.
+    if (!is_over_mpi(route) && !route.network_interface.empty())
+      listening_address(operation, /*is_one_host=*/true, route.network_interface);
+    return std::move(make_thread_job(1).front().control);
+  }
+  if (!is_over_mpi(route)) {
     return make_gloo_transport(
         connect_gloo(meeting_of(control_, operation), timeout, route.network_interface));
   }
-  if (size() == 1) return std::move(make_thread_job(1).front().control);
   try {
     return open_mpi_(operation, timeout);
   } catch (const Error& error) {
@@ -194,6 +204,7 @@ void WorldState::say_farewell() {
 }
 
 void WorldState::close() {
+  if (control_.channel().is_inherited()) return keep_forever(std::exchange(links_, {}));
   // Hanging up waits for each peer, which is pointless once one is known not to answer.
   for (const Link& link : links_) {
     const std::optional<Error>& failure = link.channel->failure();

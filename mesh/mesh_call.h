@@ -2,6 +2,8 @@
 
 #include <exception>
 
+#include "shardtensor/base/out_of_memory.h"
+#include "shardtensor/base/setting.h"
 #include "shardtensor/collectives/traced_call.h"
 #include "shardtensor/mesh/mesh_state.h"
 
@@ -18,7 +20,10 @@ class MeshCall {
   MeshCall& operator=(const MeshCall&) = delete;
   ~MeshCall() {
     if (std::uncaught_exceptions() > exceptions_before_ && mesh_.members != nullptr) {
-      mesh_.members->skip(operation_);
+      current_call = nullptr;
+      // Other errors are mostly met by all members, and need no message.
+      const std::optional<Error> own = out_of_memory_in_flight();
+      own ? mesh_.members->reject(*own) : mesh_.members->skip(operation_);
     }
   }
 
@@ -26,6 +31,7 @@ class MeshCall {
   TracedCall traced_;
   const MeshState& mesh_;
   const char* operation_;
+  Setting<const char*> name_{current_call, operation_};
   int exceptions_before_ = std::uncaught_exceptions();
 };
 

@@ -10,12 +10,17 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <cerrno>
+#include <cstring>
 #include <future>
 #include <map>
 #include <string>
 #include <vector>
 
 #include "shardtensor/base/fail.h"
+#include "shardtensor/base/memory_limits.h"
+#include "shardtensor/base/out_of_memory.h"
+#include "shardtensor/base/setting.h"
 #include "shardtensor/collectives/gloo/sigpipe.h"
 #include "shardtensor/collectives/host.h"
 #include "shardtensor/collectives/interfaces.h"
@@ -24,6 +29,9 @@ namespace shardtensor::internal {
 namespace {
 
 constexpr Seconds kLongestConnect{60};
+// One thread makes the device, one is Gloo's own, and one ticks for the transport.
+constexpr int kThreads = 3;
+constexpr int64_t kBytesForConnections = 4 << 20;
 
 // Gloo reads the host names under "rank_<i>", sets the key "<own rank>" once, and then reads the
 // other ranks' keys. So that one `set` can be an all-gather.
@@ -113,6 +121,15 @@ std::shared_ptr<gloo::Context> connect_all(const Meeting& meeting,
   return context;
 }
 
+// Gloo gives the system's errors as text. A thread with no room for its stack fails with EAGAIN.
+bool is_lack_of_memory(const std::exception& error) {
+  const auto mentions = [&](int code) {
+    return std::strstr(error.what(), std::strerror(code)) != nullptr;
+  };
+  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr || mentions(ENOMEM) ||
+         (mentions(EAGAIN) && address_limit() != kNoLimit);
+}
+
 }  // namespace
 
 Meeting meeting_of(ProcessGroup& control, const char* operation) {
@@ -125,8 +142,11 @@ std::shared_ptr<gloo::Context> connect_gloo(const Meeting& meeting, Seconds time
   const std::vector<std::string> hosts = meeting.gather(host_identity());
   const bool is_one_host = std::ranges::count(hosts, hosts.front()) == meeting.size;
   std::string address;
-  agree(meeting.gather,
-        [&] { address = listening_address(meeting.operation, is_one_host, network_interface); });
+  agree(meeting.gather, [&] {
+    address = listening_address(meeting.operation, is_one_host, network_interface);
+    const Setting call(current_call, meeting.operation);
+    require_addresses(kThreads * thread_stack_bytes() + kBytesForConnections, "Gloo's threads");
+  });
 
   // Agreeing also keeps a quick rank from hanging up on one that is still connecting.
   std::shared_ptr<gloo::Context> context;
@@ -140,11 +160,19 @@ std::shared_ptr<gloo::Context> connect_gloo(const Meeting& meeting, Seconds time
     throw;  // The meeting itself has failed.
   } catch (const std::exception& error) {
     store->withdraw();
-    failure.emplace(ErrorCode::kTransport,
-                    absl::StrFormat("%s: Gloo cannot connect %d ranks from %s (%s); check "
-                                    "GLOO_SOCKET_IFNAME, and that `ulimit -n` allows a socket per "
-                                    "pair of ranks",
-                                    meeting.operation, meeting.size, address, error.what()));
+    if (is_lack_of_memory(error)) {
+      failure.emplace(ErrorCode::kOutOfMemory,
+                      absl::StrFormat("%s: Gloo has no memory to connect %d ranks (%s); raise the "
+                                      "limit on addresses (ulimit)",
+                                      meeting.operation, meeting.size, error.what()));
+    } else {
+      failure.emplace(
+          ErrorCode::kTransport,
+          absl::StrFormat("%s: Gloo cannot connect %d ranks from %s (%s); check "
+                          "GLOO_SOCKET_IFNAME, and that `ulimit -n` allows a socket per "
+                          "pair of ranks",
+                          meeting.operation, meeting.size, address, error.what()));
+    }
   }
   if (const auto first = first_error(meeting.gather, failure)) throw Error(*first);
   return context;

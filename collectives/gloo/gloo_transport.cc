@@ -12,11 +12,13 @@
 #include <deque>
 #include <list>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "shardtensor/base/fail.h"
+#include "shardtensor/base/memory_limits.h"
 #include "shardtensor/collectives/gloo/sigpipe.h"
 #include "shardtensor/collectives/request_table.h"
 #include "shardtensor/collectives/ticker.h"
@@ -266,7 +268,13 @@ class GlooTransport final : public Transport {
 
 std::unique_ptr<Transport> make_gloo_transport(std::shared_ptr<gloo::Context> context) {
   const SigpipeBlock block;
-  return std::make_unique<GlooTransport>(std::move(context));
+  try {
+    return std::make_unique<GlooTransport>(std::move(context));
+  } catch (const std::system_error& error) {
+    fail(address_limit() != kNoLimit ? ErrorCode::kOutOfMemory : ErrorCode::kUnavailable,
+         "cannot start a thread for Gloo (%s); raise the limit on addresses or on threads (ulimit)",
+         error.what());
+  }
 }
 
 }  // namespace shardtensor::internal

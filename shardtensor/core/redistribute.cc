@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "shardtensor/base/pool.h"
 #include "shardtensor/core/bound_move.h"
 #include "shardtensor/core/move.h"
 #include "shardtensor/core/shard_tensor.h"
@@ -32,6 +33,8 @@ Tensor ShardTensor::full_tensor() const {
   const std::vector<Placement> replicated(placements().size(), Replicate());
   const ShardSpec whole(mesh(), internal::RecentMoves::of(self.mesh())
                                     .with_placements(kOperation, self.layout(), replicated));
+  // As in `gather`, the result is one that a forked child can read.
+  const internal::Setting is_private(internal::wants_private_memory, true);
   return internal::move_to(kOperation, *this, whole).local();
 }
 
@@ -51,6 +54,8 @@ Tensor ShardTensor::gather(int dst) const {
                                .is_through_host = !is_member};
   Tensor whole;
   if (home.world.rank() == dst) {
+    // No other rank reads the result, and a forked child may want to.
+    const internal::Setting is_private(internal::wants_private_memory, true);
     whole = internal::allocate_local(kOperation, move.partners(), shape(), dtype(),
                                      is_member ? home.device : Device::cpu());
   }

@@ -80,7 +80,9 @@ Tensor allocate_local(const char* operation, ProcessGroup* partners, const Shape
     return Tensor::empty(shape, dtype, device);
   } catch (const std::exception&) {
     const Error cause = current_error();
-    const Error error(cause.code(), absl::StrFormat("%s: %s", operation, cause.what()));
+    const std::string name = std::string(operation) + ": ";
+    const bool is_named = std::string_view(cause.what()).starts_with(name);
+    const Error error(cause.code(), is_named ? cause.what() : name + cause.what());
     if (partners != nullptr) partners->reject(error);
     throw Error(error);
   }

@@ -183,6 +183,7 @@ ShardTensor run_if_plain(const Pointwise& op, std::span<const Operand* const> op
       has_partial(model->spec) || world.trace() != nullptr || Tape::current() != nullptr)
     return {};
 
+  const Setting call(current_call, current_call != nullptr ? current_call : op.name);
   absl::InlinedVector<Argument, kMostOperands> arguments;
   for (const Operand* operand : operands) {
     const Scalar* number = operand->number();

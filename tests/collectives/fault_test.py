@@ -181,6 +181,15 @@ class FaultTest(ProgramTest):
 
         self.check_all(["allocate", "allocate-on-other-mesh"], UNDER_MPIRUN + WITHOUT_MPI, check)
 
+    def test_one_rank_runs_out_of_memory_within_a_call(self):
+        if IS_SANITIZED:
+            self.skipTest("AddressSanitizer cannot run with a limit on the address space")
+
+        def check(fault, errors):
+            self.check_error(errors[0], [OUT_OF_MEMORY], [f"{fault}: cannot allocate"])
+
+        self.check_all(["index_select", "fft", "DeviceMesh"], UNDER_MPIRUN + WITHOUT_MPI, check)
+
     def test_a_failed_read_within_agree_leaves_the_mesh_working(self):
         def check(_, errors):
             self.check_error(errors[0], [IO], ["load_npy", "absent.npy", f"rank {CULPRIT}"])

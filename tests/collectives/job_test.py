@@ -13,6 +13,10 @@ class JobTest(ProgramTest):
                 self.check_refusal(result, [name, value])
         self.refuse(HEAT, "--interface=absent0", ranks=2, saying=["network_interface", "lo (127."])
 
+    def test_a_lone_rank_may_name_an_interface(self):
+        self.succeed(HEAT, "--size=4", "--interface=lo")
+        self.refuse(HEAT, "--size=4", "--interface=absent0", saying=["absent0"])
+
     def test_the_first_interface_of_a_list_that_exists_is_taken(self):
         self.succeed(*TOUR, ranks=2, env={"GLOO_SOCKET_IFNAME": "absent0,lo"})
 

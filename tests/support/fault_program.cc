@@ -143,10 +143,10 @@ std::map<std::string, Fault> disagreements() {
 
 std::map<std::string, Fault> lone_failures() {
   // Leaves the culprit room for small things only.
-  const auto restrict_memory = [](const Job& job) {
+  const auto restrict_memory = [](const Job& job, int mebibytes = 16) {
     int64_t pages = 0;
     std::ifstream("/proc/self/statm") >> pages;
-    const auto bytes = static_cast<rlim_t>(pages * getpagesize() + (16 << 20));
+    const auto bytes = static_cast<rlim_t>(pages * getpagesize() + (mebibytes << 20));
     const rlimit limit = {bytes, bytes};
     if (job.is_odd) setrlimit(RLIMIT_AS, &limit);
   };
@@ -163,6 +163,27 @@ std::map<std::string, Fault> lone_failures() {
          const auto lone = st::DeviceMesh::from_ranks(job.world, {1}, {kCulprit});
          restrict_memory(job);
          x.redistribute(st::ShardSpec(lone, x.shape(), {st::Replicate()}));
+       }},
+      // These two fail within the operator, and not where it makes its result.
+      {"index_select",
+       [=](const Job& job) {
+         const st::ShardTensor x = job.rows(1);
+         const st::ShardTensor index = st::zeros(
+             st::ShardSpec(job.mesh, {job.mesh.size() << 20}, {st::Shard(0)}), st::DType::kInt64);
+         restrict_memory(job);
+         index_select(x, 0, index);
+       }},
+      {"fft",
+       [=](const Job& job) {
+         constexpr int64_t kPrime = 262147;
+         const st::ShardTensor x = job.rows(kPrime, st::DType::kComplex64);
+         restrict_memory(job);
+         fft(x);
+       }},
+      {"DeviceMesh",
+       [=](const Job& job) {
+         restrict_memory(job, 2);
+         st::DeviceMesh(job.world, {-1}, {.network_interface = "lo"});
        }},
       {"read",
        [](const Job& job) {

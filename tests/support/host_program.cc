@@ -9,20 +9,27 @@
 //   idle BACKEND           each rank prints a line, and then all wait for rank 0 to read one
 //   cramped BACKEND        moves a matrix with no addresses left to map another rank's tensors
 //   fork                   moves a matrix among threads, and then forks a child that uses a tensor
+//   child BACKEND TASK     forks a child that does its task and returns from main, and goes on
+//   place START            prints the rank and size of a world from World::init ("init"), or after
+//                          MPI_Init from that ("hosted") or a communicator ("world", "self",
+//                          "split")
 //   soak BACKEND WHAT N    repeats "operations", "meshes" or "worlds" N times, and prints
 //                          the heap, resident bytes, descriptors and threads at each tenth
 
 #include <absl/strings/str_format.h>
 #include <malloc.h>
+#include <shardtensor/mpi.h>
 #include <shardtensor/shardtensor.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <optional>
 #include <random>
 #include <stdexcept>
 #include <string>
@@ -120,6 +127,70 @@ void fork_after_threads() {
   require(status == 0, "the child could not read its tensor");
 }
 
+void do_childs_task(const std::string& task, const st::ShardTensor& x,
+                    const std::vector<st::Tensor>& gathered) {
+  if (task == "read") {
+    for (const st::Tensor& whole : gathered) {
+      const std::vector<double> values = whole.clone().to_vector<double>();
+      for (int64_t at = 0; at < whole.numel(); ++at)
+        require(values[at] == static_cast<double>(at), "the child read a wrong value");
+    }
+  } else if (task == "compute") {
+    require(st::max(x + 1).item<int64_t>() == x.shape().numel(), "the child's result is wrong");
+  } else if (task == "communicate") {
+    std::string message;
+    try {
+      st::sum(ramp(x.mesh(), 4, 4));
+    } catch (const st::Error& error) {
+      message = error.what();
+    }
+    require(message.find("child of a fork") != std::string::npos, "the child was not refused");
+  }
+}
+
+void fork_child(st::Backend backend, const std::string& task) {
+  const st::World world = st::World::init();
+  const st::ShardTensor x = ramp(st::DeviceMesh(world, {-1}, {.backend = backend}), 600, 600);
+  require_ramp(x + 0);
+  std::vector<st::Tensor> gathered = {x.full_tensor()};
+  if (const st::Tensor whole = x.gather(0); whole.defined()) gathered.push_back(whole);
+  const st::ShardTensor field = st::with_halo(x, {.width = {4, 0}});
+  std::optional<st::HaloExchange> exchange;
+  if (task == "amid") exchange.emplace(st::start_halo_exchange(field));
+
+  std::array<int, 2> signal = {};
+  require(pipe(signal.data()) == 0, "there is no pipe");
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(100);
+    close(signal[1]);
+    char none = 0;
+    require(read(signal[0], &none, 1) == 0, "the pipe was not closed");
+    return do_childs_task(task, x, gathered);
+  }
+  for (const st::Tensor& whole : gathered) whole.fill(-1);
+  close(signal[1]);
+  int status = -1;
+  waitpid(child, &status, 0);
+  require(status == 0, "the child failed");
+  if (exchange) exchange->wait();
+  require_ramp(x.redistribute({st::Shard(1)}));
+  world.agree([] {});
+}
+
+void print_place(const std::string& start) {
+  const auto print = [](const st::World& world) {
+    require_ramp(ramp(st::DeviceMesh(world, {-1}), 5, 3));
+    std::cout << absl::StrFormat("rank %d of %d\n", world.rank(), world.size());
+  };
+  if (start == "init") return print(st::World::init());
+  MPI_Init(nullptr, nullptr);
+  MPI_Comm comm = start == "self" ? MPI_COMM_SELF : MPI_COMM_WORLD;
+  if (start == "split") MPI_Comm_split(MPI_COMM_WORLD, getpid(), 0, &comm);
+  print(start == "hosted" ? st::World::init() : st::world_from_mpi(comm));
+  MPI_Finalize();
+}
+
 void one_of_many_operations(const st::DeviceMesh& mesh, std::mt19937& random) {
   const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
   // Now and then, one that goes in chunks.
@@ -197,6 +268,10 @@ int main(int argc, char** argv) try {
     cramped(st::parse_backend(words.at(1)));
   } else if (words.at(0) == "fork") {
     fork_after_threads();
+  } else if (words.at(0) == "child") {
+    fork_child(st::parse_backend(words.at(1)), words.at(2));
+  } else if (words.at(0) == "place") {
+    print_place(words.at(1));
   } else if (words.at(0) == "send") {
     send(st::parse_backend(words.at(1)));
   } else {

@@ -2,7 +2,6 @@
 
 #include <absl/flags/flag.h>
 #include <absl/strings/str_join.h>
-#include <cblas.h>
 #include <omp.h>
 
 #include <cstdio>
@@ -14,6 +13,7 @@
 #include "shardtensor/base/file.h"
 #include "shardtensor/collectives/gloo/connect.h"
 #include "shardtensor/collectives/world_state.h"
+#include "shardtensor/kernels/cpu/openblas.h"
 #include "shardtensor/mesh/mesh_state.h"
 #include "tools/bench/case_table.h"
 #include "tools/common/program.h"
@@ -90,7 +90,7 @@ void bench(World& world) {
   }
   // Both sides of every case get one thread.
   omp_set_num_threads(1);
-  openblas_set_num_threads(1);
+  internal::cpu::openblas_function<void(int)>("openblas_set_num_threads")(1);
   const Arena arena = {
       DeviceMesh(world, {-1}, {.backend = Backend::kMpi}), DeviceMesh(world, {-1}),
       internal::connect_gloo(internal::meeting_of(world.state().control(), "bench"),

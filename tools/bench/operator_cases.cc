@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "shardtensor/kernels/cpu/openblas.h"
 #include "shardtensor/shardtensor.h"
 #include "tools/bench/cases.h"
 
@@ -94,12 +95,12 @@ Times race_matmul(const Arena& arena, int64_t side) {
   const ShardTensor a = matrix(arena.gloo_mesh, side, Shard(0), 1);
   const ShardTensor b = matrix(arena.gloo_mesh, side, Replicate(), 2);
   const auto n = static_cast<int>(side);
+  const auto sgemm = internal::cpu::openblas_function<decltype(cblas_sgemm)>("cblas_sgemm");
   return race_parts(
       arena, a, kPlainBlas, 1, [&] { return matmul(a, b); },
       [&](float* out) {
-        cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans,
-                    static_cast<int>(a.local().shape()[0]), n, n, 1, a.local().data<float>(), n,
-                    b.local().data<float>(), n, 0, out, n);
+        sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, static_cast<int>(a.local().shape()[0]), n,
+              n, 1, a.local().data<float>(), n, b.local().data<float>(), n, 0, out, n);
       });
 }
 

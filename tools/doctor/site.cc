@@ -15,6 +15,7 @@
 #include <map>
 
 #include "shardtensor/base/cuda/driver.h"
+#include "shardtensor/base/memory_limits.h"
 #include "shardtensor/base/version.h"
 #include "shardtensor/collectives/host.h"
 #include "shardtensor/collectives/interfaces.h"
@@ -77,14 +78,29 @@ std::string processor() {
   return "";
 }
 
+// A line for the limits on this rank, if it has any.
+std::string limits() {
+  std::vector<std::string> found;
+  const auto add_bytes = [&](const char* what, int64_t bytes) {
+    if (bytes != internal::kNoLimit) found.push_back(absl::StrCat(bytes >> 20, " MiB of ", what));
+  };
+  add_bytes("addresses", internal::address_limit());
+  add_bytes("memory in its control group", internal::MemoryGroups().share_of_limit());
+  for (const internal::ControlGroup& group : internal::ControlGroup::of_process("cpu")) {
+    if (const std::optional<double> cores = group.cpu_quota())
+      found.push_back(absl::StrFormat("a CPU quota of %g cores", *cores));
+  }
+  return found.empty() ? "" : absl::StrCat("  limits      ", absl::StrJoin(found, ", "), "\n");
+}
+
 std::string hardware() {
   cpu_set_t allowed = {};
   sched_getaffinity(0, sizeof allowed, &allowed);
   const double bytes = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   return absl::StrFormat(
-      "  interfaces  %s\n  devices     cpu (%s%d cores, of which its first rank may use %d, %.1f "
+      "  interfaces  %s\n%s  devices     cpu (%s%d cores, of which its first rank may use %d, %.1f "
       "GiB)\n",
-      to_string(internal::interfaces()), processor(), sysconf(_SC_NPROCESSORS_ONLN),
+      to_string(internal::interfaces()), limits(), processor(), sysconf(_SC_NPROCESSORS_ONLN),
       CPU_COUNT(&allowed), bytes / (1 << 30));
 }
 

@@ -10,7 +10,11 @@ top=$scratch/shardtensor-bundle
 install -D "$script" "$top/run"
 install -D -s -t "$top/bin" "$@"
 install -D -s "$cuda_library" "$top/lib/libshardtensor_cuda.so.$version"
+# The programs load OpenBLAS themselves, so ldd does not list it.
+openblas=$(PATH=$PATH:/sbin ldconfig -p | awk '$1 == "libopenblas.so.0" && !found++ { print $NF }')
+install -m 644 "$openblas" "$top/lib/libopenblas.so.0"
 # The C and C++ libraries have to be the node's own, which its driver and NCCL are built against.
-ldd "$@" | awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so/ { print $1, $3 }' |
+ldd "$@" "$openblas" |
+  awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so/ { print $1, $3 }' |
   sort -u | while read -r name path; do install -m 644 "$path" "$top/lib/$name"; done
 tar -C "$scratch" --sort=name --owner=0 --group=0 -czf "$archive" shardtensor-bundle

@@ -1,54 +1,48 @@
 #include <cblas.h>
 
 #include <complex>
-#include <mutex>
+#include <string>
 #include <vector>
 
-// NOLINTBEGIN(readability-identifier-naming): LAPACKE's names.
-#define lapack_complex_float std::complex<float>
-#define lapack_complex_double std::complex<double>
-// NOLINTEND(readability-identifier-naming)
-#include <lapacke.h>
-
 #include "shardtensor/kernels/cpu/kernels.h"
-#include "shardtensor/kernels/cpu/threads.h"
+#include "shardtensor/kernels/cpu/openblas.h"
 
 namespace shardtensor::internal::cpu {
 namespace {
 
-// OpenBLAS has one thread count for the process. It is ours while any of our calls is running, and
-// then the host's again.
-class BlasThreads {
+// LAPACK's Fortran interface, which passes the length of a text last.
+using Potrf = void(const char* triangle, const int* n, void* a, const int* a_step, int* failure,
+                   size_t triangle_length);
+using Gesv = void(const int* n, const int* columns, void* a, const int* a_step, int* pivots,
+                  void* b, const int* b_step, int* failure);
+
+// A routine for each of float32, float64, complex64 and complex128.
+template <typename S, typename D = S, typename C = S, typename Z = S>
+class Routines {
  public:
-  BlasThreads() {
-    const std::lock_guard lock(mutex);
-    if (users++ > 0) return;
-    hosts_count = openblas_get_num_threads();
-    if (hosts_count != kernel_threads()) openblas_set_num_threads(kernel_threads());
-  }
-  BlasThreads(const BlasThreads&) = delete;
-  BlasThreads& operator=(const BlasThreads&) = delete;
-  ~BlasThreads() {
-    const std::lock_guard lock(mutex);
-    if (--users == 0 && hosts_count != openblas_get_num_threads())
-      openblas_set_num_threads(hosts_count);
+  // The letter for the dtype goes between the two parts of the name.
+  Routines(const std::string& prefix, const char* suffix)
+      : s_(openblas_function<S>((prefix + 's' + suffix).c_str())),
+        d_(openblas_function<D>((prefix + 'd' + suffix).c_str())),
+        c_(openblas_function<C>((prefix + 'c' + suffix).c_str())),
+        z_(openblas_function<Z>((prefix + 'z' + suffix).c_str())) {}
+
+  // Calls `fn(one, routine)` with the routine for `dtype`.
+  template <typename Fn>
+  void with(DType dtype, Fn fn) const {
+    const BlasCall call;
+    if (dtype == DType::kFloat32) fn(1.0F, s_);
+    if (dtype == DType::kFloat64) fn(1.0, d_);
+    if (dtype == DType::kComplex64) fn(std::complex(1.0F), c_);
+    if (dtype == DType::kComplex128) fn(std::complex(1.0), z_);
   }
 
  private:
-  static inline std::mutex mutex;
-  static inline int users = 0;
-  static inline int hosts_count = 0;
+  S* s_;
+  D* d_;
+  C* c_;
+  Z* z_;
 };
-
-// Calls `fn(one, routine)` with the one of the four routines that is for `dtype`.
-template <typename Fn>
-void with_routine(DType dtype, auto s, auto d, auto c, auto z, Fn fn) {
-  const BlasThreads threads;
-  if (dtype == DType::kFloat32) fn(1.0F, s);
-  if (dtype == DType::kFloat64) fn(1.0, d);
-  if (dtype == DType::kComplex64) fn(std::complex(1.0F), c);
-  if (dtype == DType::kComplex128) fn(std::complex(1.0), z);
-}
 
 // CBLAS takes complex factors by address.
 template <typename T>
@@ -72,53 +66,53 @@ class OpenBlas final : public Algebra {
     const auto form = [](const Matrices& side) {
       return side.is_transposed ? CblasTrans : CblasNoTrans;
     };
-    with_routine(p.dtype, cblas_sgemm, cblas_dgemm, cblas_cgemm, cblas_zgemm,
-                 [&]<typename T>(T one, auto gemm) {
-                   const T scale = one * static_cast<decltype(std::real(one))>(p.scaling.scale);
-                   const T kept = p.scaling.accumulates ? one : T();
-                   for (int64_t index = 0; index < p.batch; ++index) {
-                     const auto at = [&](const Matrices& side) {
-                       return matrix_at<T>(side.data, index, side.batch_step);
-                     };
-                     gemm(CblasColMajor, form(p.a), form(p.b), p.m, p.n, p.k, factor(scale),
-                          at(p.a), p.a.column_step, at(p.b), p.b.column_step, factor(kept), at(p.c),
-                          p.c.column_step);
-                   }
-                 });
+    static const Routines<decltype(cblas_sgemm), decltype(cblas_dgemm), decltype(cblas_cgemm),
+                          decltype(cblas_zgemm)>
+        kGemm("cblas_", "gemm");
+    kGemm.with(p.dtype, [&]<typename T>(T one, auto gemm) {
+      const T scale = one * static_cast<decltype(std::real(one))>(p.scaling.scale);
+      const T kept = p.scaling.accumulates ? one : T();
+      for (int64_t index = 0; index < p.batch; ++index) {
+        const auto at = [&](const Matrices& side) {
+          return matrix_at<T>(side.data, index, side.batch_step);
+        };
+        gemm(CblasColMajor, form(p.a), form(p.b), p.m, p.n, p.k, factor(scale), at(p.a),
+             p.a.column_step, at(p.b), p.b.column_step, factor(kept), at(p.c), p.c.column_step);
+      }
+    });
   }
 
   void cholesky(const Systems& s) override {
-    with_routine(s.dtype, LAPACKE_spotrf_work, LAPACKE_dpotrf_work, LAPACKE_cpotrf_work,
-                 LAPACKE_zpotrf_work, [&]<typename T>(T, auto potrf) {
-                   for (int64_t index = 0; index < s.batch; ++index) {
-                     s.failures[index] = potrf(LAPACK_COL_MAJOR, 'L', s.n,
-                                               matrix_at<T>(s.a, index * s.n, s.n), s.n);
-                   }
-                 });
+    static const Routines<Potrf> kPotrf("", "potrf_");
+    kPotrf.with(s.dtype, [&]<typename T>(T, Potrf* potrf) {
+      for (int64_t index = 0; index < s.batch; ++index)
+        potrf("L", &s.n, matrix_at<T>(s.a, index * s.n, s.n), &s.n, &s.failures[index], 1);
+    });
   }
 
   void solve(const Systems& s) override {
-    std::vector<lapack_int> pivots(s.n);
-    with_routine(s.dtype, LAPACKE_sgesv_work, LAPACKE_dgesv_work, LAPACKE_cgesv_work,
-                 LAPACKE_zgesv_work, [&]<typename T>(T, auto gesv) {
-                   for (int64_t index = 0; index < s.batch; ++index) {
-                     s.failures[index] =
-                         gesv(LAPACK_COL_MAJOR, s.n, s.columns, matrix_at<T>(s.a, index * s.n, s.n),
-                              s.n, pivots.data(), matrix_at<T>(s.b, index * s.n, s.columns), s.n);
-                   }
-                 });
+    static const Routines<Gesv> kGesv("", "gesv_");
+    std::vector<int> pivots(s.n);
+    kGesv.with(s.dtype, [&]<typename T>(T, Gesv* gesv) {
+      for (int64_t index = 0; index < s.batch; ++index) {
+        gesv(&s.n, &s.columns, matrix_at<T>(s.a, index * s.n, s.n), &s.n, pivots.data(),
+             matrix_at<T>(s.b, index * s.n, s.columns), &s.n, &s.failures[index]);
+      }
+    });
   }
 
   void solve_triangular(const Systems& s, bool is_upper, bool has_unit_diagonal) override {
-    with_routine(s.dtype, cblas_strsm, cblas_dtrsm, cblas_ctrsm, cblas_ztrsm,
-                 [&]<typename T>(T one, auto trsm) {
-                   for (int64_t index = 0; index < s.batch; ++index) {
-                     trsm(CblasColMajor, CblasLeft, is_upper ? CblasUpper : CblasLower,
-                          CblasNoTrans, has_unit_diagonal ? CblasUnit : CblasNonUnit, s.n,
-                          s.columns, factor(one), matrix_at<T>(s.a, index * s.n, s.n), s.n,
-                          matrix_at<T>(s.b, index * s.n, s.columns), s.n);
-                   }
-                 });
+    static const Routines<decltype(cblas_strsm), decltype(cblas_dtrsm), decltype(cblas_ctrsm),
+                          decltype(cblas_ztrsm)>
+        kTrsm("cblas_", "trsm");
+    kTrsm.with(s.dtype, [&]<typename T>(T one, auto trsm) {
+      for (int64_t index = 0; index < s.batch; ++index) {
+        trsm(CblasColMajor, CblasLeft, is_upper ? CblasUpper : CblasLower, CblasNoTrans,
+             has_unit_diagonal ? CblasUnit : CblasNonUnit, s.n, s.columns, factor(one),
+             matrix_at<T>(s.a, index * s.n, s.n), s.n, matrix_at<T>(s.b, index * s.n, s.columns),
+             s.n);
+      }
+    });
   }
 };
 

@@ -14,6 +14,7 @@
 #include "shardtensor/base/buffer.h"
 #include "shardtensor/base/cast.h"
 #include "shardtensor/base/fail.h"
+#include "shardtensor/base/out_of_memory.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/prime_split.h"
 #include "shardtensor/kernels/cpu/threads.h"
@@ -27,6 +28,8 @@ constexpr int64_t kBlockElements = 4096;
 constexpr int64_t kMostLines = 16;
 // Keeps lines whose length is a power of two out of each other's cache sets.
 constexpr int64_t kGap = 4;
+// The pool leaves more than this free under any limit.
+constexpr int64_t kSmallNeed = 256 << 10;
 
 template <typename Real>
 struct Fftw;
@@ -49,6 +52,25 @@ struct Fftw;
   }
 SHARDTENSOR_FFTW(float, fftwf_);
 SHARDTENSOR_FFTW(double, fftw_);
+
+// FFTW aborts if it cannot allocate, so room is found beforehand. Its needs grow with the length,
+// and with the largest prime factor, for which it convolves. Version 3.3.10 takes up to 1 and 5
+// complex numbers for each of those to plan, and up to 0.5 and 2.2 to run.
+struct Needs {
+  Needs(int64_t n, int64_t complex_bytes) {
+    int64_t prime = n;
+    for (int64_t factor = 2; factor * factor <= prime; ++factor) {
+      while (prime % factor == 0 && prime > factor) prime /= factor;
+    }
+    at_least = prime * complex_bytes;
+    to_plan = (n + n / 4 + 6 * prime) * complex_bytes + (2 << 20);
+    to_run = (n + 4 * prime) * complex_bytes;
+  }
+
+  int64_t at_least;
+  int64_t to_plan;
+  int64_t to_run;
+};
 
 // FFTW's planner is not thread-safe.
 std::recursive_mutex planner_mutex;
@@ -76,15 +98,19 @@ class Plan {
 
   // Timing would find nothing better for such blocks. It is left out, and the host's wisdom is set
   // aside: replicas have to get the same bits.
-  Plan(const Block& block, std::byte* in, std::byte* out) : block_(block) {
+  Plan(const Block& block, std::byte* in, std::byte* out)
+      : block_(block), needs_(block.n, sizeof(Number)) {
+    const bool is_real = block.length(false) != block.length(true);
+    if (is_real && PrimeSplit<Real>::prime_of(block.n) != 0) split_.emplace(block.n);
+    if (needs_.at_least > kSmallNeed) require_group_memory(needs_.at_least, "FFTW's plan");
+    require_addresses(needs_.to_plan, "FFTW's plan");
     const fftw_iodim64 line = {block.n, 1, 1};
     const fftw_iodim64 batch = {block.lines, block.line_step(false), block.line_step(true)};
     const std::unique_ptr<char, void (*)(void*)> wisdom(Library::kExportWisdom(), std::free);
     Library::kForgetWisdom();
     const unsigned flags = FFTW_ESTIMATE;
-    const bool is_real = block.length(false) != block.length(true);
-    if (is_real && PrimeSplit<Real>::prime_of(block.n) != 0) {
-      const int64_t columns = split_.emplace(block.n).columns();
+    if (split_) {
+      const int64_t columns = split_->columns();
       const fftw_iodim64 row = {columns, 1, 1};
       const fftw_iodim64 rows = {split_->rows(), columns, columns};
       handle_ = Library::kPlanComplex(
@@ -123,6 +149,9 @@ class Plan {
     }
     return recent.front();
   }
+
+  // The most that FFTW allocates within `run`.
+  int64_t bytes_to_run() const { return needs_.to_run; }
 
   // What `run` needs, as zeros at first.
   int64_t scratch_bytes() const {
@@ -166,6 +195,7 @@ class Plan {
   }
 
   Block block_;
+  Needs needs_;
   std::optional<PrimeSplit<Real>> split_;
   typename Library::Handle handle_;
 };
@@ -252,44 +282,50 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
   const Buffer buffers(2 * parts * bytes);
   const auto plan = Plan<Real>::cached(block, buffers.data(), buffers.data() + bytes);
   const Buffer scratches(parts * plan->scratch_bytes());
+  if (plan->bytes_to_run() > kSmallNeed)
+    require_addresses(plan->bytes_to_run() + (1 << 20), "FFTW's buffers");
+  const bool has_room_for_all =
+      affordable_threads(static_cast<int>(parts), plan->bytes_to_run()) == parts;
 
-  parallel_for(parts, out.numel(), [&](int64_t first_part, int64_t last_part) {
-    const auto end_at = [&](bool is_output, DType working, DType stored) {
-      const int64_t item = item_size(working);
-      std::byte* buffer = buffers.data() + (2 * first_part + (is_output ? 1 : 0)) * bytes;
-      return End{block,
-                 {buffer, block.line_step(is_output) * item, item},
-                 working == stored,
-                 {working, stored}};
-    };
-    std::byte* scratch = scratches.data() + first_part * plan->scratch_bytes();
-    std::memset(scratch, 0, plan->scratch_bytes());
-    const End input = end_at(false, read, in.dtype());
-    const End output = end_at(true, out.dtype(), out.dtype());
-    for (int64_t index = blocks * first_part / parts; index < blocks * last_part / parts; ++index) {
-      const int64_t within = index % blocks_per_run * block.lines;
-      const int64_t count = std::min(block.lines, run - within);
-      const Tile::Side to = lines.at(0, index / blocks_per_run * run + within);
-      const Tile::Side from = lines.at(1, index / blocks_per_run * run + within);
-      const bool is_whole = count == block.lines && block.gap == 0;
-      // FFTW spoils the input of a transform to real numbers.
-      const bool reads_directly = is_whole && input.is_direct(from) &&
-                                  kind != TransformKind::kToReal && from.data != to.data;
-      const bool writes_directly = is_whole && output.is_direct(to);
-      if (count < block.lines) std::memset(input.buffer.data, 0, bytes);
-      if (!reads_directly)
-        input.copy({count, block.length(false), input.buffer, from}, /*is_reading=*/true);
-      const Tile::Side& result = writes_directly ? to : output.buffer;
-      plan->run(reads_directly ? from.data : input.buffer.data, result.data, scratch);
-      for (int64_t line = 0; scale != 1 && line < count; ++line) {
-        for (Real& part :
-             std::span(result.at<Real>(line), block.length(true) * result.step / sizeof(Real)))
-          part *= scale;
-      }
-      if (!writes_directly)
-        output.copy({count, block.length(true), to, result}, /*is_reading=*/false);
-    }
-  });
+  parallel_for(
+      parts, has_room_for_all ? out.numel() : 0, [&](int64_t first_part, int64_t last_part) {
+        const auto end_at = [&](bool is_output, DType working, DType stored) {
+          const int64_t item = item_size(working);
+          std::byte* buffer = buffers.data() + (2 * first_part + (is_output ? 1 : 0)) * bytes;
+          return End{block,
+                     {buffer, block.line_step(is_output) * item, item},
+                     working == stored,
+                     {working, stored}};
+        };
+        std::byte* scratch = scratches.data() + first_part * plan->scratch_bytes();
+        std::memset(scratch, 0, plan->scratch_bytes());
+        const End input = end_at(false, read, in.dtype());
+        const End output = end_at(true, out.dtype(), out.dtype());
+        for (int64_t index = blocks * first_part / parts; index < blocks * last_part / parts;
+             ++index) {
+          const int64_t within = index % blocks_per_run * block.lines;
+          const int64_t count = std::min(block.lines, run - within);
+          const Tile::Side to = lines.at(0, index / blocks_per_run * run + within);
+          const Tile::Side from = lines.at(1, index / blocks_per_run * run + within);
+          const bool is_whole = count == block.lines && block.gap == 0;
+          // FFTW spoils the input of a transform to real numbers.
+          const bool reads_directly = is_whole && input.is_direct(from) &&
+                                      kind != TransformKind::kToReal && from.data != to.data;
+          const bool writes_directly = is_whole && output.is_direct(to);
+          if (count < block.lines) std::memset(input.buffer.data, 0, bytes);
+          if (!reads_directly)
+            input.copy({count, block.length(false), input.buffer, from}, /*is_reading=*/true);
+          const Tile::Side& result = writes_directly ? to : output.buffer;
+          plan->run(reads_directly ? from.data : input.buffer.data, result.data, scratch);
+          for (int64_t line = 0; scale != 1 && line < count; ++line) {
+            for (Real& part :
+                 std::span(result.at<Real>(line), block.length(true) * result.step / sizeof(Real)))
+              part *= scale;
+          }
+          if (!writes_directly)
+            output.copy({count, block.length(true), to, result}, /*is_reading=*/false);
+        }
+      });
 }
 
 }  // namespace

@@ -1,14 +1,54 @@
 #include "shardtensor/kernels/cpu/threads.h"
 
+#include <absl/strings/ascii.h>
 #include <omp.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
+#include <exception>
+#include <new>
+#include <string_view>
+
+#include "shardtensor/base/fork.h"
+#include "shardtensor/base/memory_limits.h"
+#include "shardtensor/base/out_of_memory.h"
 
 namespace shardtensor::internal {
 namespace {
 
+// The C library reserves this much for the heap of each thread that allocates.
+constexpr int64_t kThreadHeapBytes = 64 << 20;
+// oneDNN does not survive every failure to get memory for the code that it generates.
+constexpr int64_t kOneDnnBytes = 32 << 20;
+
 thread_local int kernel_cores = 1;
+
+// The `fork_depth` at which kernels first ran on threads. A forked child would wait forever for the
+// threads that OpenMP kept in its parent.
+constexpr int kNoThreadsYet = -1;
+std::atomic<int> depth_of_threads = kNoThreadsYet;
+
+void note_threads() { depth_of_threads.store(fork_depth(), std::memory_order_relaxed); }
+
+// OpenMP's variables give a number of KiB, or a number and one of the units B, K, M and G.
+int64_t openmp_stack_bytes() {
+  for (const char* name : {"OMP_STACKSIZE", "GOMP_STACKSIZE"}) {
+    const char* text = std::getenv(name);
+    char* unit = nullptr;
+    const int64_t number = text != nullptr ? std::strtoll(text, &unit, 10) : 0;
+    if (number <= 0 || number > INT32_MAX) continue;
+    while (*unit == ' ') ++unit;
+    const size_t power = std::string_view("bkmg").find(absl::ascii_tolower(*unit));
+    return number << (10 * (power == std::string_view::npos ? 1 : power));
+  }
+  return thread_stack_bytes();
+}
+
+int64_t bytes_per_thread() {
+  static const int64_t kBytes = openmp_stack_bytes() + kThreadHeapBytes;
+  return kBytes;
+}
 
 }  // namespace
 
@@ -16,23 +56,49 @@ void set_kernel_cores(int cores) { kernel_cores = cores; }
 
 int kernel_threads() {
   static const bool is_chosen = std::getenv("OMP_NUM_THREADS") != nullptr;
-  if (omp_in_parallel() != 0) return 1;
+  const int depth = depth_of_threads.load(std::memory_order_relaxed);
+  if (omp_in_parallel() != 0 || (depth != kNoThreadsYet && depth != fork_depth())) return 1;
   return is_chosen ? omp_get_max_threads() : std::min(kernel_cores, omp_get_max_threads());
 }
 
+int affordable_threads(int threads, int64_t bytes_each) {
+  if (threads == 1 || address_limit() == kNoLimit) return threads;
+  threads = threads_within_address_limit(threads, bytes_per_thread());
+  while (threads > 1 && !can_map(threads * (bytes_per_thread() + bytes_each))) threads /= 2;
+  return threads;
+}
+
+// oneDNN's rounding depends on the count, which therefore must not depend on what is free.
 OpenMpThreads::OpenMpThreads() : hosts_count_(omp_get_max_threads()) {
-  omp_set_num_threads(kernel_threads());
+  const int threads = threads_within_address_limit(kernel_threads(), bytes_per_thread());
+  require_addresses(kOneDnnBytes + (threads - 1) * bytes_per_thread(), "oneDNN");
+  if (threads > 1) note_threads();
+  omp_set_num_threads(threads);
 }
 
 OpenMpThreads::~OpenMpThreads() { omp_set_num_threads(hosts_count_); }
 
 void run_in_parallel(int64_t count, int64_t most_threads,
                      absl::FunctionRef<void(int64_t, int64_t)> fn) {
-  const auto threads = static_cast<int>(std::min<int64_t>(most_threads, kernel_threads()));
+  const int threads =
+      affordable_threads(static_cast<int>(std::min<int64_t>(most_threads, kernel_threads())));
   if (threads == 1) return fn(0, count);
+  note_threads();
+  std::atomic<bool> has_failed = false;
+  std::exception_ptr failure;
 #pragma omp parallel for num_threads(threads) schedule(static)
-  for (int part = 0; part < threads; ++part)
-    fn(count * part / threads, count * (part + 1) / threads);
+  for (int part = 0; part < threads; ++part) {
+    try {
+      fn(count * part / threads, count * (part + 1) / threads);
+    } catch (...) {
+      if (!has_failed.exchange(true)) failure = std::current_exception();
+    }
+  }
+  try {
+    if (failure) std::rethrow_exception(failure);
+  } catch (const std::bad_alloc&) {
+    fail_out_of_memory(0, "a thread's working arrays");
+  }
 }
 
 }  // namespace shardtensor::internal

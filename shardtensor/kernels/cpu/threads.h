@@ -11,7 +11,12 @@ namespace shardtensor::internal {
 void set_kernel_cores(int cores);
 int kernel_threads();
 
-/// While it lives, a library that uses OpenMP on this thread gets `kernel_threads()`.
+/// Lowers a count of threads, each of which allocates `bytes_each`, to what a limit on addresses
+/// has room for just now. OpenMP ends the process if it cannot start a thread.
+int affordable_threads(int threads, int64_t bytes_each = 0);
+
+/// While it lives, oneDNN gets `kernel_threads()` on this thread, or fewer under a low limit on
+/// addresses. Throws `kOutOfMemory` if there is no room for them and for oneDNN's own memory.
 class OpenMpThreads {
  public:
   OpenMpThreads();
@@ -27,7 +32,8 @@ void run_in_parallel(int64_t count, int64_t most_threads,
                      absl::FunctionRef<void(int64_t, int64_t)> fn);
 
 /// Calls `fn(begin, end)` on ranges that cover [0, count), on several threads if that is worth it
-/// for so many `elements` in all. `fn` does not throw, and its results do not depend on the ranges.
+/// for so many `elements` in all. The results of `fn` do not depend on the ranges. What it throws
+/// is passed on.
 template <typename Fn>
 void parallel_for(int64_t count, int64_t elements, const Fn& fn) {
   constexpr int64_t kLeastElementsPerThread = 1 << 15;

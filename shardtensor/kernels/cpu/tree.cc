@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <bit>
-#include <exception>
 #include <limits>
 #include <memory>
-#include <mutex>
 #include <nanoflann.hpp>
 #include <numeric>
 
+#include "shardtensor/base/out_of_memory.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/portable/search_job.h"
@@ -17,6 +16,7 @@ namespace shardtensor::internal::cpu {
 namespace {
 
 constexpr size_t kPointsPerLeaf = 16;
+constexpr int64_t kTreeBytesPerPoint = 32;
 constexpr int64_t kQueriesPerTask = 1024;
 // Of a query, in elements of an elementwise kernel.
 constexpr int64_t kSearchCost = 1024;
@@ -77,6 +77,8 @@ struct Cloud {
       starts.push_back(at);
     }
     starts.push_back(std::ssize(indices));
+    // nanoflann prints a message if it cannot get the memory for its nodes.
+    require_addresses(std::ssize(starts) * kTreeBytesPerPoint + (1 << 20), "a k-d tree");
   }
 
   size_t kdtree_get_point_count() const { return starts.size() - 1; }
@@ -157,20 +159,11 @@ class Tree {
     const int64_t count = std::ssize(queries) / width;
     const std::vector<int64_t> order = spatial_order(queries.data(), count, width, cloud_.dims);
     std::vector<Found> tasks(ceil_div(count, kQueriesPerTask));
-    std::exception_ptr failure;
-    std::mutex mutex;
     parallel_for(std::ssize(tasks), count * kSearchCost, [&](int64_t begin, int64_t end) {
-      try {
-        std::vector<Neighbor> heap;
-        for (int64_t at = begin * kQueriesPerTask; at < std::min(end * kQueriesPerTask, count);
-             ++at)
-          search_one(&queries[order[at] * width], most, heap, tasks[at / kQueriesPerTask]);
-      } catch (const std::exception&) {
-        const std::lock_guard lock(mutex);
-        failure = std::current_exception();
-      }
+      std::vector<Neighbor> heap;
+      for (int64_t at = begin * kQueriesPerTask; at < std::min(end * kQueriesPerTask, count); ++at)
+        search_one(&queries[order[at] * width], most, heap, tasks[at / kQueriesPerTask]);
     });
-    if (failure) std::rethrow_exception(failure);
 
     const auto found_at = [&](int64_t at) {
       return tasks[at / kQueriesPerTask].of(at % kQueriesPerTask);

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "shardtensor/base/error.h"
+
+namespace shardtensor::internal {
+
+/// The name of the public call that this thread is in, or null. While it is set, errors for lack of
+/// memory name it, and the library's `new` throws them in place of `std::bad_alloc`.
+extern constinit thread_local const char* current_call;
+
+/// Throws `kOutOfMemory` for want of `bytes` for `purpose`, as in "a tensor".
+[[noreturn]] void fail_out_of_memory(int64_t bytes, const char* purpose);
+
+/// The error of this thread's last `fail_out_of_memory`, if that exception is still on its way. A
+/// destructor has no other means to learn which exception it runs for.
+std::optional<Error> out_of_memory_in_flight();
+
+/// Throws `kOutOfMemory` unless `bytes` more can be mapped, once the pool has given up its cache.
+/// Call it before a library that aborts or hangs when an allocation fails.
+void require_addresses(int64_t bytes, const char* purpose);
+
+/// Throws `kOutOfMemory` unless `bytes` more fit in the process's control groups, once the pool has
+/// given up its cache. Call it before filling much memory that is not from the pool.
+void require_group_memory(int64_t bytes, const char* purpose);
+
+}  // namespace shardtensor::internal

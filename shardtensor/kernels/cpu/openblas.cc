@@ -1,0 +1,146 @@
+// OpenBLAS maps a large buffer for each thread, and tries forever if that fails. It also starts a
+// thread per core as soon as it is loaded, and joins them at exit. Under a limit on addresses, a
+// program that merely linked it could therefore hang. So it is loaded at its first use, and under
+// such a limit it gets only the threads and buffers for which there is room.
+
+#include "shardtensor/kernels/cpu/openblas.h"
+
+#include <dlfcn.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "shardtensor/base/fail.h"
+#include "shardtensor/base/memory_limits.h"
+#include "shardtensor/base/out_of_memory.h"
+#include "shardtensor/kernels/cpu/threads.h"
+
+namespace shardtensor::internal::cpu {
+namespace {
+
+constexpr const char* kLibraryName = "libopenblas.so.0";
+// This covers the library with its kernels for all processors, and the Fortran runtime.
+constexpr int64_t kLibraryBytes = 64 << 20;
+// BUFFER_SIZE is 128 MiB on x86-64, and less on Arm.
+constexpr int64_t kBufferBytes = 129 << 20;
+// Threaded routines allocate tables of jobs, and call `exit` if they cannot.
+constexpr int64_t kTableBytes = 3 << 20;
+
+void* load() {
+  if (void* loaded = dlopen(kLibraryName, RTLD_LAZY | RTLD_NOLOAD)) return loaded;
+  require_addresses(kLibraryBytes, "OpenBLAS");
+  // OpenBLAS counts the cores that the loading thread may run on.
+  cpu_set_t allowed = {};
+  const bool is_narrowed =
+      address_limit() != kNoLimit && sched_getaffinity(0, sizeof allowed, &allowed) == 0;
+  if (is_narrowed) {
+    cpu_set_t current = {};
+    CPU_SET(sched_getcpu(), &current);
+    sched_setaffinity(0, sizeof current, &current);
+  }
+  void* library = dlopen(kLibraryName, RTLD_LAZY);
+  if (is_narrowed) sched_setaffinity(0, sizeof allowed, &allowed);
+  if (library == nullptr) {
+    fail(ErrorCode::kUnavailable,
+         "cannot load OpenBLAS (%s); install it, or add its folder to LD_LIBRARY_PATH", dlerror());
+  }
+  return library;
+}
+
+void* library() {
+  static void* const kHandle = load();
+  return kHandle;
+}
+
+class BlasState {
+ public:
+  static BlasState& instance() {
+    static BlasState state;
+    return state;
+  }
+
+  // Asking for the limit costs as much as a small product, so the last answer stands until a call
+  // may need another thread or buffer.
+  bool is_limited_for(int threads) {
+    const std::lock_guard lock(mutex_);
+    if (is_limited_ || !has_callers_buffer_ || threads > started_ || users_ > 0)
+      is_limited_ = address_limit() != kNoLimit;
+    return is_limited_;
+  }
+
+  void enter(int threads, bool is_limited) {
+    const std::lock_guard lock(mutex_);
+    if (users_ == 0) {
+      hosts_threads_ = get_threads_();
+      started_ = std::max(started_, hosts_threads_);
+      if (is_limited)
+        threads = threads_within_address_limit(threads, kBufferBytes + thread_stack_bytes());
+      if (is_limited || !has_callers_buffer_) reserve_for(threads);
+      if (threads != hosts_threads_) set_threads_(threads);
+      started_ = std::max(started_, threads);
+    }
+    ++users_;
+  }
+
+  void leave() {
+    const std::lock_guard lock(mutex_);
+    if (--users_ == 0 && hosts_threads_ != get_threads_()) set_threads_(hosts_threads_);
+  }
+
+  // Calls that overlap need a buffer each, so under a limit they take turns.
+  std::mutex turns;
+
+ private:
+  // A buffer stays mapped once it is freed. So those of the caller and of new threads are mapped
+  // here, before anything else can take the room that was found for them.
+  void reserve_for(int threads) {
+    const int added = std::max(threads - started_, 0);
+    const int missing = added + (has_callers_buffer_ ? 0 : 1);
+    require_addresses(missing * kBufferBytes + added * thread_stack_bytes() + kTableBytes,
+                      "OpenBLAS's buffers");
+    if (missing == 0 || take_buffer_ == nullptr || free_buffer_ == nullptr) return;
+    std::vector<void*> buffers(added + 1);
+    for (void*& buffer : buffers) buffer = take_buffer_(0);
+    for (void* buffer : buffers) free_buffer_(buffer);
+    has_callers_buffer_ = true;
+  }
+
+  int (*get_threads_)() = openblas_function<int()>("openblas_get_num_threads");
+  void (*set_threads_)(int) = openblas_function<void(int)>("openblas_set_num_threads");
+  // These two are not in OpenBLAS's public interface. Without them, every call looks for room.
+  void* (*take_buffer_)(int) = reinterpret_cast<void* (*)(int)>(dlsym(library(),
+                                                                      "blas_memory_alloc"));
+  void (*free_buffer_)(void*) = reinterpret_cast<void (*)(void*)>(dlsym(library(),
+                                                                        "blas_memory_free"));
+
+  std::mutex mutex_;
+  int users_ = 0;
+  int hosts_threads_ = 0;
+  int started_ = 1;  // The most threads that OpenBLAS has had, with the caller.
+  bool has_callers_buffer_ = false;
+  bool is_limited_ = false;
+};
+
+}  // namespace
+
+void* openblas_symbol(const char* name) {
+  void* address = dlsym(library(), name);
+  if (address == nullptr) {
+    fail(ErrorCode::kUnavailable, "%s has no %s; install an OpenBLAS with CBLAS and LAPACK",
+         kLibraryName, name);
+  }
+  return address;
+}
+
+BlasCall::BlasCall() {
+  BlasState& state = BlasState::instance();
+  const int threads = kernel_threads();
+  const bool is_limited = state.is_limited_for(threads);
+  if (is_limited) turn_ = std::unique_lock(state.turns);
+  state.enter(threads, is_limited);
+}
+
+BlasCall::~BlasCall() { BlasState::instance().leave(); }
+
+}  // namespace shardtensor::internal::cpu
