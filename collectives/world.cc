@@ -3,6 +3,7 @@
 #include "shardtensor/base/fail.h"
 #include "shardtensor/collectives/close_at_exit.h"
 #include "shardtensor/collectives/gloo/directory.h"
+#include "shardtensor/collectives/launcher.h"
 #include "shardtensor/collectives/mpi/runtime.h"
 #include "shardtensor/collectives/threads/thread_transport.h"
 #include "shardtensor/collectives/world_state.h"
@@ -10,12 +11,17 @@
 namespace shardtensor {
 
 World World::init(int /*argc*/, char** /*argv*/) {
-  const bool has_mpi = internal::is_mpi_job();
-  if (const auto invitation = internal::invitation_from_environment(has_mpi)) {
+  const std::optional<internal::Launch> launch = internal::launch_from_environment();
+  const bool has_mpi = internal::is_mpi_job(launch);
+  if (const auto invitation = internal::invitation_from_environment(launch, has_mpi)) {
     return from_directory(invitation->directory, invitation->rank, invitation->size);
   }
+  if (has_mpi) internal::ensure_mpi();
+  if (!has_mpi || internal::is_mpi_alone()) {
+    internal::require_no_other_ranks();
+    if (launch) internal::require_only_task("World", *launch);
+  }
   if (!has_mpi) return alone();
-  internal::ensure_mpi();
   return World(std::make_shared<internal::WorldState>(internal::join_mpi_job(MPI_COMM_WORLD)));
 }
 

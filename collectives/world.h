@@ -19,10 +19,11 @@ class WorldState;
 /// at a time may communicate through a world and all that is made from it.
 class World {
  public:
-  /// Joins the job that `mpirun` started; collective over all its processes. Initialises MPI, and
+  /// Joins the job that a launcher started; collective over all its processes. Initialises MPI, and
   /// finalises it at exit, unless the program already has initialised it. Without a launcher, and
-  /// with MPI uninitialised, this is `alone()`. With SHARDTENSOR_RENDEZVOUS, RANK and WORLD_SIZE
-  /// set, it is `from_directory` of those three.
+  /// with MPI uninitialised, this is `alone()`. With SHARDTENSOR_RENDEZVOUS set, it is
+  /// `from_directory`, with RANK and WORLD_SIZE or the launcher's own numbers. Throws
+  /// `kUnavailable` in one task of several that cannot reach the others.
   static World init(int argc = 0, char** argv = nullptr);
 
   /// Joins a job without MPI, whose `size` processes find each other through files in `directory`,

@@ -15,7 +15,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <numeric>
@@ -40,17 +39,13 @@ constexpr const char* kDirectoryVariable = "SHARDTENSOR_RENDEZVOUS";
 constexpr size_t kWordLength = 16;
 constexpr size_t kMostRanksNamed = 16;
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 int number_in(const char* name) {
   int number = 0;
-  if (!absl::SimpleAtoi(variable(name), &number)) {
-    fail_argument("World: %s is %s; with %s set, it has to be a whole number", name,
-                  variable(name).empty() ? "not set" : '"' + variable(name) + '"',
-                  kDirectoryVariable);
+  if (!absl::SimpleAtoi(environment_variable(name), &number)) {
+    fail_argument(
+        "World: %s is %s; with %s set, it has to be a whole number", name,
+        environment_variable(name).empty() ? "not set" : '"' + environment_variable(name) + '"',
+        kDirectoryVariable);
   }
   return number;
 }
@@ -79,8 +74,8 @@ class Rendezvous {
       : invitation_(invitation),
         // The steps of Slurm jobs can share a directory.
         signpost_(fs::path(invitation.directory) /
-                  absl::StrCat("shardtensor.", variable("SLURM_JOB_ID"), ".",
-                               variable("SLURM_STEP_ID"), ".job")) {
+                  absl::StrCat("shardtensor.", environment_variable("SLURM_JOB_ID"), ".",
+                               environment_variable("SLURM_STEP_ID"), ".job")) {
     std::error_code error;
     fs::create_directories(invitation.directory, error);
     if (error || access(invitation.directory.c_str(), W_OK) != 0) {
@@ -236,26 +231,26 @@ class Rendezvous {
 
 }  // namespace
 
-std::optional<Invitation> invitation_from_environment(bool has_other_launcher) {
-  const std::string directory = variable(kDirectoryVariable);
-  if (directory.empty()) {
-    // Going on alone would quietly run the whole job once per rank.
-    const std::string size = variable("WORLD_SIZE");
-    if (has_other_launcher || variable("RANK").empty() || size.empty() || size == "1") return {};
-    fail_argument(
-        "World: RANK and WORLD_SIZE are set, but %s is not; set it to a directory that all %s "
-        "ranks share",
-        kDirectoryVariable, size);
-  }
-  if (variable("RANK").empty() && variable("WORLD_SIZE").empty()) {
-    // mpirun's ranks inherit Slurm's variables from its daemons, whose numbers they are.
-    if (!variable("OMPI_COMM_WORLD_RANK").empty()) return {};
-    if (!variable("SLURM_STEP_NUM_TASKS").empty()) {
-      return Invitation{directory, number_in("SLURM_PROCID"), number_in("SLURM_STEP_NUM_TASKS")};
-    }
-    if (has_other_launcher) return {};
+std::optional<Invitation> invitation_from_environment(const std::optional<Launch>& launch,
+                                                      bool has_mpi) {
+  const std::string directory = environment_variable(kDirectoryVariable);
+  if (directory.empty()) return {};
+  if (environment_variable("RANK").empty() && environment_variable("WORLD_SIZE").empty()) {
+    const bool is_own_mpirun = launch && launch->protocol == Launch::Protocol::kOpenMpi;
+    if (launch && launch->count && !is_own_mpirun)
+      return Invitation{directory, launch->task, *launch->count};
+    if (has_mpi) return {};
   }
   return Invitation{directory, number_in("RANK"), number_in("WORLD_SIZE")};
+}
+
+void require_no_other_ranks() {
+  const std::string size = environment_variable("WORLD_SIZE");
+  if (environment_variable("RANK").empty() || size.empty() || size == "1") return;
+  fail_argument(
+      "World: RANK and WORLD_SIZE are set, but %s is not; set it to a directory that all %s ranks "
+      "share",
+      kDirectoryVariable, size);
 }
 
 Seat meet_in_directory(const Invitation& invitation) {

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "shardtensor/collectives/launcher.h"
 #include "shardtensor/collectives/seat.h"
 
 namespace shardtensor::internal {
@@ -14,9 +15,14 @@ struct Invitation {
   int size = 1;
 };
 
-/// The one in SHARDTENSOR_RENDEZVOUS, RANK and WORLD_SIZE, or in Slurm's variables. Throws if they
-/// are malformed or, where `has_other_launcher` is false, incomplete.
-std::optional<Invitation> invitation_from_environment(bool has_other_launcher);
+/// The invitation in SHARDTENSOR_RENDEZVOUS, with RANK and WORLD_SIZE or else the numbers of the
+/// `launch`. Throws if they are malformed or, where `has_mpi` is false, incomplete.
+std::optional<Invitation> invitation_from_environment(const std::optional<Launch>& launch,
+                                                      bool has_mpi);
+
+/// Throws if RANK and WORLD_SIZE say that there are other ranks. Call it before running as a job of
+/// one rank.
+void require_no_other_ranks();
 
 /// Connects the ranks over Gloo. Collective. It ignores what earlier jobs left in the directory,
 /// and removes its own files once all have met.

@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -58,11 +56,20 @@ bool is_mpi_running() {
   return was_initialized() && was_finalized == 0;
 }
 
-bool is_mpi_job() {
-  constexpr std::array kRankVariables = {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"};
-  return was_initialized() || std::ranges::any_of(kRankVariables, [](const char* name) {
-           return std::getenv(name) != nullptr;
-         });
+bool is_mpi_job(const std::optional<Launch>& launch) {
+  if (was_initialized()) return true;
+  if (!launch) return false;
+#ifdef OPEN_MPI
+  // Under these, Open MPI would start alone or, within a Slurm job, abort.
+  if (launch->protocol == Launch::Protocol::kOther) return false;
+#endif
+  return launch->protocol != Launch::Protocol::kNone;
+}
+
+bool is_mpi_alone() {
+  int size = 0;
+  if (is_mpi_running()) MPI_Comm_size(MPI_COMM_WORLD, &size);
+  return size == 1;
 }
 
 std::string_view timeout_advice() {

@@ -2,8 +2,10 @@
 
 #include <mpi.h>
 
+#include <optional>
 #include <string_view>
 
+#include "shardtensor/collectives/launcher.h"
 #include "shardtensor/collectives/seat.h"
 
 namespace shardtensor::internal {
@@ -14,8 +16,11 @@ bool is_mpi_running();
 /// What a host that started MPI has to do after a timeout, to follow the error's own text.
 std::string_view timeout_advice();
 
-/// Whether the program has initialised MPI, or an MPI launcher started it.
-bool is_mpi_job();
+/// Whether the program has initialised MPI, or has a launcher that this MPI may be able to join.
+bool is_mpi_job(const std::optional<Launch>& launch);
+
+/// Whether MPI is running, and knows of no process but this one.
+bool is_mpi_alone();
 
 /// Starts MPI if the program has not, and then ends it at exit.
 void ensure_mpi();
