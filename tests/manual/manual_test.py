@@ -10,7 +10,7 @@ from tests.support.programs import ProgramTest
 
 README = os.path.abspath("tests/manual/readme")
 TUTORIAL = os.path.abspath("tests/manual/tutorial")
-PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
+PAGES = [Path("README.md"), Path("CHANGELOG.md"), *sorted(Path("docs").glob("*.md"))]
 
 
 def anchors_of(page):
