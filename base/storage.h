@@ -75,7 +75,9 @@ class Storage : public std::enable_shared_from_this<Storage> {
   /// Says that `operation` made this from `source`, where NumPy would have made a view. Writes then
   /// throw for as long as the program uses `source`, or what that was itself such a copy of.
   void mark_as_copy(const char* operation, const Storage& source) const;
-  bool is_marked_as_copy() const { return copy_mark_ != nullptr; }
+  void clear_copy_mark() const { copy_mark_ = nullptr; }
+  /// Whether a write would throw now, for that reason.
+  bool refuses_writes() const;
   /// Has the next write call `finish` first. One that was set earlier is called now.
   void finish_before_writing(std::function<void()> finish) const;
 

@@ -55,22 +55,25 @@ void Storage::mark_as_copy(const char* operation, const Storage& source) const {
   copy_mark_ = std::move(mark);
 }
 
+bool Storage::refuses_writes() const {
+  return copy_mark_ != nullptr &&
+         (is_in_use(copy_mark_->source) || is_in_use(copy_mark_->first_source));
+}
+
 void Storage::finish_before_writing(std::function<void()> finish) const {
   if (const std::function<void()> earlier = std::exchange(finish_transfer_, std::move(finish)))
     earlier();
 }
 
 void Storage::prepare_write(const char* operation) const {
-  if (copy_mark_ != nullptr) {
-    if (is_in_use(copy_mark_->source) || is_in_use(copy_mark_->first_source)) {
-      fail_argument(
-          "%s: the target is a copy that %s made, and not a view as in NumPy, so this write would "
-          "not reach its source, which is still in use; to change the source, write to a slice of "
-          "it, and to change only the copy, write to its clone()",
-          operation, copy_mark_->operation);
-    }
-    copy_mark_ = nullptr;
+  if (refuses_writes()) {
+    fail_argument(
+        "%s: the target is a copy that %s made, and not a view as in NumPy, so this write would "
+        "not reach its source, which is still in use; to change the source, write to a slice of "
+        "it, and to change only the copy, write to its clone()",
+        operation, copy_mark_->operation);
   }
+  clear_copy_mark();
   finish_before_writing(nullptr);
 }
 

@@ -55,7 +55,7 @@ std::string RecentCalls::explain(const Header& ours, const Header& theirs, int p
                                                              describe_call(earlier.front()));
   return absl::StrFormat(
       "ranks %d and %d disagree on the mesh, or on the calls that they made on it before this "
-      "one%s%s",
+      "one%s%s, and seed their generators alike",
       rank_, peer, last, kRemedy);
 }
 

@@ -17,8 +17,8 @@ bool is_spare(const ShardTensor& x) {
   const Tensor& part = state.local;
   return x.shared_state().use_count() == 1 && state.ungrouped_events == nullptr &&
          state.halo == nullptr && state.shared == nullptr && state.holders.empty() &&
-         part.storage().is_private() && !part.storage().is_marked_as_copy() &&
-         part.is_contiguous() && part.storage_bytes() == part.numel() * item_size(part.dtype());
+         part.storage().is_private() && !part.storage().refuses_writes() && part.is_contiguous() &&
+         part.storage_bytes() == part.numel() * item_size(part.dtype());
 }
 
 void accumulate_in_leaf(Node& leaf, const ShardTensor& gradient) {

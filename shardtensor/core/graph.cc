@@ -148,6 +148,7 @@ ShardTensor detached(const ShardTensor& tensor) {
   state.view_of = nullptr;
   state.is_view_under_no_grad = false;
   state.ungrouped_events = nullptr;
+  state.gathered_by = nullptr;
   return ShardTensor(std::make_shared<TensorState>(std::move(state)));
 }
 
@@ -209,6 +210,8 @@ ShardTensor ShardTensor::set_requires_grad(bool wanted) const {
         "set_requires_grad: %s was computed from tensors that need gradients; use detach()",
         to_string(*this));
   }
+  // A leaf is a variable of its own, whatever it was copied from.
+  if (wanted) self.storage().clear_copy_mark();
   self.view_of = nullptr;
   self.origin = {wanted ? std::make_shared<internal::Node>("backward", std::span(this, 1))
                         : nullptr};

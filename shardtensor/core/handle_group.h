@@ -11,8 +11,9 @@ namespace shardtensor::internal {
 struct HandleEvents {
   /// Whether one of them was pointed at another tensor.
   bool was_assigned = false;
-  /// How often the group's only handle was moved into another variable, as `std::swap` does.
-  int64_t moves = 0;
+  /// How often one that is marked as registered was pointed at another tensor, or was moved into
+  /// another variable as by `std::swap`.
+  int64_t replacements = 0;
 };
 
 /// Another handle on `tensor`. It and its copies make a group, which has a reference count of its

@@ -24,9 +24,8 @@ thread_local bool is_communication_forbidden = false;
 }
 
 void refuse_stale_view(const char* name, const ShardTensor& operand) {
-  const TensorState& view = operand.state(name);
-  if (view.view_of == nullptr || &view.view_of->base.state(name).storage() == &view.storage())
-    return;
+  const ViewOf* view_of = operand.state(name).view_of.get();
+  if (view_of == nullptr || view_of->replications == view_of->base.state(name).replications) return;
   fail_argument(
       "%s: %s is a view of a module's tensor from before that was replicated, and still has the "
       "old "
@@ -73,6 +72,11 @@ OperatorCall::~OperatorCall() {
 ShardTensor OperatorCall::in_place_of_view(ShardTensor copy) const {
   if (outermost == this)
     copy.state(name_).storage().mark_as_copy(name_, operands_[0].state(name_).storage());
+  return copy;
+}
+
+ShardTensor OperatorCall::in_place_of_subscript(ShardTensor copy) const {
+  if (outermost == this) copy.state(name_).gathered_by = name_;
   return copy;
 }
 

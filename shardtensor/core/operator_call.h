@@ -40,6 +40,9 @@ class OperatorCall {
   /// Returns `copy`, which is the call's result, and which NumPy would have made a view of the
   /// first operand. If the program made this call, a write to the copy throws while that is in use.
   ShardTensor in_place_of_view(ShardTensor copy) const;
+  /// Returns `copy`, which is the call's result, and which NumPy writes as `x[index]`. A write to
+  /// it throws while it is a temporary.
+  ShardTensor in_place_of_subscript(ShardTensor copy) const;
   /// As in "; got A and B", or nothing.
   std::string operands_text() const;
 

@@ -17,16 +17,21 @@ ShardTensor& ShardTensor::operator=(const ShardTensor& other) & {
 }
 
 ShardTensor& ShardTensor::operator=(ShardTensor&& other) & noexcept {
+  if (this == &other) return *this;
   note_assignment(other);
-  if (internal::HandleEvents* events = internal::events_of(other.state_))
-    events->moves += other.state_.use_count() == 1 ? 1 : 0;
+  if (std::exchange(other.is_registered_, false)) {
+    if (internal::HandleEvents* events = internal::events_of(other.state_)) ++events->replacements;
+    is_registered_ = true;
+  }
   state_ = std::move(other.state_);
   return *this;
 }
 
-void ShardTensor::note_assignment(const ShardTensor& other) const {
-  if (internal::HandleEvents* events = internal::events_of(state_))
-    events->was_assigned = events->was_assigned || state_ != other.state_;
+void ShardTensor::note_assignment(const ShardTensor& other) {
+  internal::HandleEvents* events = internal::events_of(state_);
+  if (events == nullptr || state_ == other.state_) return;
+  events->was_assigned = true;
+  if (std::exchange(is_registered_, false)) ++events->replacements;
 }
 
 const internal::TensorState& ShardTensor::state(const char* operation) const {

@@ -35,8 +35,10 @@ class ShardTensor {
   ShardTensor() = default;
 
   /// Assignment rebinds a handle, so it does not compile for a temporary. See `assign`.
-  ShardTensor(const ShardTensor&) = default;
-  ShardTensor(ShardTensor&&) noexcept = default;
+  ShardTensor(const ShardTensor& other) : state_(other.state_) {}
+  ShardTensor(ShardTensor&& other) noexcept
+      : state_(std::move(other.state_)),
+        is_registered_(std::exchange(other.is_registered_, false)) {}
   ShardTensor& operator=(const ShardTensor& other) &;
   ShardTensor& operator=(ShardTensor&& other) & noexcept;
   ~ShardTensor() = default;
@@ -109,12 +111,15 @@ class ShardTensor {
   /// Throws in the name of `operation` if the tensor is undefined.
   const internal::TensorState& state(const char* operation) const;
   const std::shared_ptr<const internal::TensorState>& shared_state() const { return state_; }
+  /// Says that this very handle, and not its copies, is the one that a module keeps.
+  void mark_as_registered() const { is_registered_ = true; }
 
  private:
   const Tensor& replicated_local() const;
-  void note_assignment(const ShardTensor& other) const;
+  void note_assignment(const ShardTensor& other);
 
   std::shared_ptr<const internal::TensorState> state_;
+  mutable bool is_registered_ = false;
 };
 
 inline ShardTensor detach(const ShardTensor& tensor) { return tensor.detach(); }

@@ -57,6 +57,7 @@ ShardTensor wrap(ShardSpec spec, Tensor padded, std::shared_ptr<const Halo> halo
 // No state is made const.
 void rebind(const ShardTensor& handle, TensorState state) {
   state.ungrouped_events = handle.state("rebind").ungrouped_events;
+  state.replications = handle.state("rebind").replications;
   const_cast<TensorState&>(handle.state("rebind")) = std::move(state);
 }
 

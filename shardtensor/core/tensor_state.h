@@ -51,6 +51,10 @@ struct TensorState {
   mutable std::optional<uint64_t> constant_ghosts_at;
   /// Those of its handles that are in no group. It is null unless the tensor has a group.
   mutable std::shared_ptr<HandleEvents> ungrouped_events;
+  /// The operator that gathered it by indices or a mask, if one did.
+  mutable const char* gathered_by = nullptr;
+  /// How often a `DataParallel` has given it new storage for good.
+  mutable int replications = 0;
 
   /// Tensors that alias have the same one, on every rank.
   const Storage& storage() const { return shared != nullptr ? *shared : local.storage(); }

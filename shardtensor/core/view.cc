@@ -121,7 +121,8 @@ ShardTensor view_with_gradient(const ShardTensor& x, const View& view) {
   if (!is_recording() || !is_inexact(x.dtype())) return result;
   const std::shared_ptr<const ViewOf>& inner = x.state(operation()).view_of;
   result.state(operation()).view_of = std::make_shared<const ViewOf>(
-      inner != nullptr ? ViewOf{inner->base, inner->view.then(view)} : ViewOf{x, view});
+      inner != nullptr ? ViewOf{inner->base, inner->view.then(view), inner->replications}
+                       : ViewOf{x, view, x.state(operation()).replications});
   return result;
 }
 

@@ -31,6 +31,8 @@ struct View {
 struct ViewOf {
   ShardTensor base;
   View view;
+  /// Those of the base when the view was made.
+  int replications;
 };
 
 /// Shares the storage of `x`, but not its gradient. Where it drops a sharded dimension, the ranks

@@ -37,7 +37,7 @@ ShardTensor load(const std::string& path, const DeviceMesh& mesh, std::vector<Pl
     about("cannot be placed so:",
           [&] { spec.emplace(mesh, box.shape, std::move(placements), options.cuts); });
   });
-  ranks.require_same(absl::StrFormat("%s%s %s of %s, %s", options.raw ? "raw " : "",
+  ranks.require_same(absl::StrFormat("%s: %s%s %s of %s, %s", path, options.raw ? "raw " : "",
                                      to_string(array->entry().dtype), to_string(box),
                                      options.member, to_string(spec.value())));
   ShardTensor tensor;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <mutex>
 
 #include "shardtensor/collectives/metadata.h"
@@ -25,6 +26,12 @@ SavesUnderWay& saves_under_way() {
   return instance;
 }
 
+// It is the same for all ways to write a path without links.
+std::string place_of(const std::string& path) {
+  std::error_code ignored;
+  return (std::filesystem::absolute(path, ignored) / "").lexically_normal();
+}
+
 BackgroundSave* first_save_that(absl::FunctionRef<bool(const BackgroundSave*)> matches) {
   SavesUnderWay& list = saves_under_way();
   const std::lock_guard lock(list.mutex);
@@ -35,7 +42,7 @@ BackgroundSave* first_save_that(absl::FunctionRef<bool(const BackgroundSave*)> m
 }  // namespace
 
 BackgroundSave::BackgroundSave(std::unique_ptr<CheckpointWrite> write, Snapshot snapshot)
-    : write_(std::move(write)) {
+    : place_(place_of(write->path)), write_(std::move(write)) {
   writing_ =
       std::async(std::launch::async, [to = write_.get(), all = std::move(snapshot)]() mutable {
         for (auto& [name, chunks] : all) to->write(name, std::exchange(chunks, {}));
@@ -71,7 +78,7 @@ void BackgroundSave::abandon() {
 
 void BackgroundSave::publish_earlier(const World& world, const std::string& path) {
   BackgroundSave* earlier = first_save_that([&](const BackgroundSave* save) {
-    return &save->write_->world.state() == &world.state() && save->write_->path == path;
+    return &save->write_->world.state() == &world.state() && save->place_ == place_of(path);
   });
   if (earlier != nullptr) earlier->publish();
 }

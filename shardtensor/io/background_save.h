@@ -43,6 +43,7 @@ class BackgroundSave {
   int exceptions_before_ = std::uncaught_exceptions();
   pid_t process_ = getpid();
   std::thread::id thread_ = std::this_thread::get_id();
+  std::string place_;
   std::unique_ptr<CheckpointWrite> write_;
   // This comes last, so that the thread ends before the rest.
   std::future<void> writing_;

@@ -2,6 +2,7 @@
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/traced_call.h"
 #include "shardtensor/core/guards.h"
+#include "shardtensor/io/background_save.h"
 #include "shardtensor/io/checkpoint.h"
 #include "shardtensor/io/chunk_grid.h"
 #include "shardtensor/io/manifest.h"
@@ -94,6 +95,7 @@ struct OpenCheckpoint {
 using namespace internal;
 
 bool CheckpointReader::exists(const World& world, const std::string& path) {
+  BackgroundSave::publish_earlier(world, path);
   bool is_found = false;
   Together(kReader, world.state().control(), subject_of(kReader, path)).agree([&] {
     if (world.rank() != 0) return;
@@ -104,6 +106,7 @@ bool CheckpointReader::exists(const World& world, const std::string& path) {
 }
 
 CheckpointReader::CheckpointReader(const World& world, const std::string& path) {
+  BackgroundSave::publish_earlier(world, path);
   OpenCheckpoint open = {world, path};
   Together ranks(kReader, world.state().control(), subject_of(kReader, path));
   std::string text;

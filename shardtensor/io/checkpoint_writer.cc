@@ -19,6 +19,7 @@ std::unique_ptr<CheckpointWrite> begin_write(
     const char* operation, const World& world, const std::string& path,
     const std::map<std::string, ShardTensor>& tensors, const std::map<std::string, Scalar>& scalars,
     absl::FunctionRef<void(CheckpointWrite&, const std::string&, std::vector<Chunk>)> take) {
+  BackgroundSave::publish_earlier(world, path);
   auto write = std::make_unique<CheckpointWrite>(operation, world, path);
   std::string contents = path;
   const auto list = [&](const std::string& name, const Shape& shape, DType dtype, const Cuts& cuts,
@@ -108,7 +109,6 @@ void CheckpointWriter::save(const std::string& path) const {
 
 PendingSave CheckpointWriter::start_save(const std::string& path) const {
   const TracedCall call(world_, "start_save");
-  BackgroundSave::publish_earlier(world_, path);
   BackgroundSave::Snapshot snapshot;
   std::unique_ptr<CheckpointWrite> write =
       begin_write("start_save", world_, path, tensors_, scalars_,

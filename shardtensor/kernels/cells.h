@@ -4,7 +4,7 @@
 // is in <shardtensor/cuda.h>.
 
 #include <algorithm>
-#include <cmath>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -34,6 +34,9 @@ struct Geometry {
   unsigned grid_z;
 };
 
+/// This is NaN, written so that no compiler objects to it under -ffast-math.
+inline constexpr float kUnsetCell = std::bit_cast<float>(0x7fc00000U);
+
 /// What each thread does. `Read::at(reader)` makes an argument of `fn`.
 template <typename T, typename Read, typename Fn, size_t... kInputs>
 struct Cells {
@@ -47,7 +50,7 @@ struct Cells {
         if (stray.reads == 0) continue;
         *report = stray.input + 1;
         // Other ranks may get this cell before they hear of the error.
-        if constexpr (std::is_floating_point_v<T>) *cell(0, x, y, z) = static_cast<T>(NAN);
+        if constexpr (std::is_floating_point_v<T>) *cell(0, x, y, z) = static_cast<T>(kUnsetCell);
       }
     }
   }

@@ -43,24 +43,42 @@ struct ProbedOffsets {
   OffsetBounds seen;
 };
 
+/// A number that depends on every offset. It is a function of its own so that the compiler works
+/// out whether calling it has an effect.
+template <size_t kInputCount, typename RunCell>
+__attribute__((flatten, noinline)) int64_t sum_of_bounds(const RunCell& run_cell) {
+  std::array<OffsetBounds, kInputCount> seen = {};
+  run_cell(seen);
+  int64_t sum = 0;
+  for (const OffsetBounds& bounds : seen) {
+    for (int dim = 0; dim < OffsetBounds::kDims; ++dim)
+      sum += bounds.before[dim] + bounds.after[dim];
+    sum += bounds.offsets + bounds.spare_dims + bounds.moves;
+  }
+  return sum;
+}
+
 /// Calls `run_cell(bounds)`, which runs the function for one cell and drops its result. Returns
-/// whether the compiler knows that the function writes no memory, as a counter or `rand` would.
+/// whether the compiler knows that a second call would do the same, which rules out a counter or
+/// `rand`.
 template <typename RunCell, size_t... kInputs>
 __attribute__((flatten)) bool probe_offsets(ProbedOffsets* results, const RunCell& run_cell,
                                             std::index_sequence<kInputs...> /*inputs*/) {
-  std::array<OffsetBounds, sizeof...(kInputs)> seen = {};
-  // For all that the compiler knows, any write can change this byte.
-  const auto* anywhere = reinterpret_cast<const unsigned char*>(results);
-  asm("" : "+r"(anywhere));
-  const unsigned char before = *anywhere;
-  run_cell(seen);
-  const bool is_unchanged = *anywhere == before;
+  constexpr size_t kCount = sizeof...(kInputs);
+  const int64_t first_sum = sum_of_bounds<kCount>(run_cell);
+  const int64_t second_sum = sum_of_bounds<kCount>(run_cell);
   // A const variable would be initialised before the optimiser has run, and so always to false.
-  bool is_pure = __builtin_constant_p(is_unchanged);
-  ((results[kInputs] = {known_bounds(seen[kInputs],
-                                     std::make_index_sequence<OffsetBounds::kDims>()),
-                        seen[kInputs]}),
-   ...);
+  bool is_pure = __builtin_constant_p(first_sum == second_sum);
+
+  std::array<OffsetBounds, kCount> seen = {};
+  try {
+    run_cell(seen);
+  } catch (...) {
+    // The bounds have to cover the reads on paths that end in an exception too.
+    is_pure = false;
+  }
+  constexpr auto kDims = std::make_index_sequence<OffsetBounds::kDims>();
+  ((results[kInputs] = {known_bounds(seen[kInputs], kDims), seen[kInputs]}), ...);
   return is_pure;
 }
 

@@ -56,7 +56,7 @@ struct Neighbors {
   StrayRead* stray = nullptr;
   /// The probe runs the function for the first cell, and stores one result per input here.
   ProbedOffsets* probed = nullptr;
-  /// The probe sets this if the function writes no memory.
+  /// The probe sets this if the function has no side effects.
   bool is_pure = false;
   /// A GPU that meets a stray read stores 1 more than the input's position here.
   volatile int* gpu_report = nullptr;
@@ -99,7 +99,11 @@ class RowLoops {
 #ifdef SHARDTENSOR_AVX2_COPY
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
       return dense<false>(rows, fn, reaches);
-    dense_avx2<kIsRowMajor>(rows, fn, reaches);
+    if constexpr (std::is_arithmetic_v<T>) {
+      dense_avx2_fma<kIsRowMajor>(rows, fn, reaches);
+    } else {
+      dense_avx2<kIsRowMajor>(rows, fn, reaches);
+    }
 #else
     dense<kIsRowMajor>(rows, fn, reaches);
 #endif
@@ -115,8 +119,16 @@ class RowLoops {
   }
 
 #ifdef SHARDTENSOR_AVX2_COPY
+  // This makes `std::fma` one instruction. GCC 12 would also fuse the products of complex numbers,
+  // whatever it is told, so those get the next form.
   template <bool kIsRowMajor>
-  SHARDTENSOR_ROW_LOOP __attribute__((target(SHARDTENSOR_AVX2))) static void dense_avx2(
+  SHARDTENSOR_ROW_LOOP __attribute__((target(SHARDTENSOR_AVX2))) static void dense_avx2_fma(
+      const Rows& rows, Fn& fn, const Reach* reaches) {
+    loop<true, kIsRowMajor>(rows, fn, reaches, nullptr);
+  }
+
+  template <bool kIsRowMajor>
+  SHARDTENSOR_ROW_LOOP __attribute__((target("avx2"))) static void dense_avx2(
       const Rows& rows, Fn& fn, const Reach* reaches) {
     loop<true, kIsRowMajor>(rows, fn, reaches, nullptr);
   }

@@ -44,6 +44,21 @@ void check_options(const ReplicaGrid& grid, const DataParallelOptions& options) 
   }
 }
 
+// What was made from the tensor earlier keeps the old values, so using that has to throw.
+void replace_for_good(const NamedTensor& registered, const ShardTensor& replica) {
+  const TensorState& state = registered.tensor.state(kDataParallel);
+  if (const std::shared_ptr<Node>& old = state.origin.node; old != nullptr && old->is_leaf()) {
+    old->adjoint = [name = registered.name](const Backward& /*from*/) -> std::vector<ShardTensor> {
+      fail_argument(
+          "backward: it has reached a tensor that was computed from \"%s\" before DataParallel "
+          "replicated that, so the gradient would be lost; compute it inside forward",
+          name);
+    };
+  }
+  rebind(registered.tensor, replica.state(kDataParallel));
+  ++state.replications;
+}
+
 }  // namespace
 
 DataParallel::DataParallel(Module& module, const Devices& devices, DataParallelOptions options)
@@ -67,7 +82,7 @@ DataParallel::DataParallel(Module& module, const Devices& devices, DataParallelO
         std::ranges::all_of(copy.placements(), &Placement::is_replicate))
       copy = move_to(kDataParallel, copy, sharded_along(copy.spec(), grid_->axis));
     const ShardTensor& handle = tensors[index].tensor;
-    rebind(handle, copy.set_requires_grad(handle.requires_grad()).state(kDataParallel));
+    replace_for_good(tensors[index], copy.set_requires_grad(handle.requires_grad()));
   }
   wrapped_ = ModuleRef(module);
   children_.emplace_back("", nullptr);

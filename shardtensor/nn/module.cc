@@ -43,6 +43,7 @@ Module& Module::operator=(Module&& other) noexcept {
   children_ = std::move(other.children_);
   is_training_ = other.is_training_;
   if (place_ != nullptr) *place_ = this;
+  for_each_registration(&Registration::note_move);
   return *this;
 }
 
@@ -51,20 +52,16 @@ Module::~Module() {
 }
 
 Value Module::operator()(const Arguments& arguments) {
-  const auto for_each_tensor = [&](auto fn) {
-    std::ranges::for_each(parameters_, fn);
-    std::ranges::for_each(buffers_, fn);
-  };
-  for_each_tensor([](Registration& tensor) {
-    tensor.check("Module", "");
-    tensor.begin_call();
-  });
+  for_each_registration(&Registration::begin_call);
   Value outputs = call(arguments);
-  for_each_tensor([](Registration& tensor) {
-    tensor.end_call();
-    tensor.check("Module", "");
-  });
+  for_each_registration(&Registration::end_call);
   return outputs;
+}
+
+void Module::for_each_registration(void (Registration::*method)()) {
+  for (Registrations* kind : {&parameters_, &buffers_}) {
+    for (Registration& registered : *kind) (registered.*method)();
+  }
 }
 
 const std::vector<std::pair<std::string, std::shared_ptr<Module>>>& Module::children() const {
@@ -113,7 +110,7 @@ ShardTensor Module::register_parameter(const std::string& name, const ShardTenso
         "the view in forward",
         kOperation, name);
   }
-  return parameters_.emplace_back(name, is_leaf ? value : clone(value).set_requires_grad())
+  return parameters_.emplace_back(name, is_leaf ? value : clone(value).set_requires_grad(), value)
       .hand_out();
 }
 
@@ -121,8 +118,8 @@ ShardTensor Module::register_buffer(const std::string& name, const ShardTensor& 
   check_new_name("register_buffer", name);
   const TensorState& state = value.state("register_buffer");
   const bool needs_copy =
-      state.view_of != nullptr || value.requires_grad() || state.storage().is_marked_as_copy();
-  return buffers_.emplace_back(name, needs_copy ? clone(value.detach()) : value).hand_out();
+      state.view_of != nullptr || value.requires_grad() || state.storage().refuses_writes();
+  return buffers_.emplace_back(name, needs_copy ? clone(value.detach()) : value, value).hand_out();
 }
 
 void Module::add_child(const std::string& name, std::shared_ptr<Module> child) {
@@ -134,7 +131,7 @@ void Module::add_child(const std::string& name, std::shared_ptr<Module> child) {
 void Module::collect(Registrations Module::* kind, const std::string& prefix,
                      NamedTensors& found) const {
   for (const Registration& registered : this->*kind) {
-    registered.check("Module", prefix);
+    registered.check(prefix);
     found.push_back({prefix + registered.name(), registered.tensor()});
   }
   for (const auto& [name, child] : children())

@@ -89,7 +89,8 @@ class Module {
   /// For any other. By default it passes its one positional argument to `forward`.
   virtual Value call(const Arguments& arguments);
 
-  // Each returns what it has registered. A name is new to this module, and has no dot.
+  // Each returns what it has registered, for the subclass to keep. A name is new to this module,
+  // and has no dot.
 
   /// The result is `value` if that is a leaf, which ties it to other uses, and else a copy that is
   /// one.
@@ -113,6 +114,7 @@ class Module {
 
   using Registrations = std::vector<internal::Registration>;
 
+  void for_each_registration(void (internal::Registration::*method)());
   void add_child(const std::string& name, std::shared_ptr<Module> child);
   void check_new_name(const char* operation, const std::string& name) const;
   void collect(Registrations Module::* kind, const std::string& prefix, NamedTensors& found) const;

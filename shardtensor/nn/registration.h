@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "shardtensor/core/handle_group.h"
@@ -13,28 +14,38 @@ namespace shardtensor::internal {
 /// another tensor, which the module's state would then lack.
 class Registration {
  public:
-  Registration(std::string name, const ShardTensor& value);
+  /// `value` is what is registered: the subclass's `argument`, or a copy of that.
+  Registration(std::string name, const ShardTensor& value, const ShardTensor& argument);
 
   const std::string& name() const { return name_; }
   const ShardTensor& tensor() const { return tensor_; }
   /// The handle for the subclass to keep. It is called once.
   ShardTensor hand_out();
 
-  // These come before and after each call of the module.
-  void begin_call() { moves_before_call_ = events_->moves; }
-  void end_call() { was_swapped_ = was_swapped_ || events_->moves != moves_before_call_; }
+  // These come before and after each call of the module, and throw as `check` does.
+  void begin_call();
+  void end_call();
+  /// Says that the module has been moved, and its members with it.
+  void note_move() { replacements_at_first_call_ = std::nullopt; }
 
-  /// Throws in the name of `operation` if the member has been pointed at another tensor.
-  void check(const char* operation, const std::string& prefix) const;
+  /// Throws if the member has been pointed at another tensor. `prefix` goes before the name.
+  void check(const std::string& prefix) const;
 
  private:
+  bool is_replaced() const;
+  int64_t replacements_of_argument() const;
+
   std::string name_;
   ShardTensor tensor_;
   std::weak_ptr<const TensorState> registered_;
   std::weak_ptr<const TensorState> handed_out_;
+  /// The argument, if a copy of it was registered. It is reset once the result is seen to be kept.
+  std::weak_ptr<const TensorState> copied_argument_;
   std::shared_ptr<HandleEvents> events_ = std::make_shared<HandleEvents>();
-  int64_t moves_before_call_ = 0;
-  bool was_swapped_ = false;
+  // A constructor may move handles about, so the count starts later.
+  std::optional<int64_t> replacements_at_first_call_;
+  int64_t replacements_of_argument_before_call_ = 0;
+  bool was_argument_replaced_ = false;
 };
 
 }  // namespace shardtensor::internal

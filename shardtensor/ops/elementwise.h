@@ -109,8 +109,14 @@ ShardTensor clone(const ShardTensor& x);
 ///
 ///     assign(slice(x, 0, 1, 4), 0);
 ShardTensor assign(const ShardTensor& target, const Operand& value);
+/// Likewise, but throws for a temporary from `index_select`, `masked_select` or `compress`, since
+/// the write would not reach their source.
+ShardTensor assign(ShardTensor&& target, const Operand& value);
 
 namespace internal {
+
+/// Returns `target`, or throws in the name of `operation` if it is such a temporary.
+const ShardTensor& checked_temporary(const char* operation, const ShardTensor& target);
 
 template <typename A, typename B>
 concept SomeSharded = (std::same_as<A, ShardTensor> || std::same_as<B, ShardTensor>) &&
@@ -129,6 +135,9 @@ concept SomeSharded = (std::same_as<A, ShardTensor> || std::same_as<B, ShardTens
   SHARDTENSOR_INFIX(symbol, function)                                             \
   inline ShardTensor operator symbol##=(const ShardTensor& a, const Operand& b) { \
     return function(a, b, a);                                                     \
+  }                                                                               \
+  inline ShardTensor operator symbol##=(ShardTensor&& a, const Operand& b) {      \
+    return function(a, b, internal::checked_temporary(#function, a));             \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 

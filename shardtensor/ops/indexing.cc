@@ -175,8 +175,9 @@ RowRoutes::Address address_of(const Layout& layout, const std::vector<int>& axes
 ShardTensor index_select(const Operand& x, int dim, const Operand& index) {
   const std::vector<ShardTensor> operands = on_one_mesh("index_select", Operands{x, index});
   const OperatorCall call("index_select", operands);
-  return select_by_index(operands[0], checked_dim(dim, operands[0].ndim()), operands[1])
-      .take(operands[0]);
+  return call.in_place_of_subscript(
+      select_by_index(operands[0], checked_dim(dim, operands[0].ndim()), operands[1])
+          .take(operands[0]));
 }
 
 ShardTensor index_add(const Operand& x, int dim, const Operand& index, const Operand& source,
@@ -205,8 +206,9 @@ ShardTensor compress(const Operand& mask, const Operand& x, int dim) {
   const Hits hits(aligned(operands[0], list_spec(source, dim)));
   const auto routes =
       std::make_shared<RowRoutes>(values.mesh(), std::vector<int>(), hits.rows, Fingerprint());
-  return Selection{source, Draft(source).resize(dim, hits.total, hits.lengths).spec(), dim, routes}
-      .take(values);
+  return call.in_place_of_subscript(
+      Selection{source, Draft(source).resize(dim, hits.total, hits.lengths).spec(), dim, routes}
+          .take(values));
 }
 
 ShardTensor masked_select(const Operand& x, const Operand& mask) {
@@ -234,9 +236,9 @@ ShardTensor masked_select(const Operand& x, const Operand& mask) {
   }
   const auto routes =
       std::make_shared<RowRoutes>(values.mesh(), axes, hits.rows, layout.fingerprint());
-  return Selection{source, Draft(flat.spec()).resize(0, hits.total, hits.lengths).spec(),
-                   std::nullopt, routes}
-      .take(values);
+  return call.in_place_of_subscript(Selection{
+      source, Draft(flat.spec()).resize(0, hits.total, hits.lengths).spec(), std::nullopt, routes}
+                                        .take(values));
 }
 
 }  // namespace shardtensor

@@ -115,9 +115,9 @@ struct Population {
     Moments moments = with_scale(plain_moments_of(x), eps);
     if (!has_range_of_double(x.dtype())) return moments;
     const bool overflows = !are_in_range(moments.variance.local());
-    const bool are_groups_cut = group > 1 && x.spec().layout().pieces(1) > 1;
-    if (!(are_groups_cut ? holds_on_any_member(x.mesh(), overflows)
-                         : reduction.holds_anywhere(overflows)))
+    // Averaging over groups may communicate on any layout, so then all ranks try again together.
+    if (!(group > 1 ? holds_on_any_member(x.mesh(), overflows)
+                    : reduction.holds_anywhere(overflows)))
       return moments;
     const ShardTensor factors =
         wrap(moments.variance.spec(), rescaling_factors(moments.variance.local()));

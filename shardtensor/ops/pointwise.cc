@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "shardtensor/base/cast.h"
+#include "shardtensor/base/fail.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/draft.h"
 #include "shardtensor/core/graph.h"
@@ -250,7 +251,21 @@ ShardTensor Pointwise::operator()(std::initializer_list<const Operand*> operands
   return out.defined() ? assign(out, result) : result;
 }
 
+const ShardTensor& checked_temporary(const char* operation, const ShardTensor& target) {
+  const char* const maker = target.state(operation).gathered_by;
+  if (maker == nullptr || target.shared_state().use_count() > 1) return target;
+  fail_argument(
+      "%s: the target is a temporary copy that %s made, so this write would not reach its source; "
+      "for x[mask] = value use where(mask, value, x, x), and for x[index] += value use index_add "
+      "with x as out",
+      operation, maker);
+}
+
 }  // namespace internal
+
+ShardTensor assign(ShardTensor&& target, const Operand& value) {
+  return assign(internal::checked_temporary("assign", target), value);
+}
 
 ShardTensor assign(const ShardTensor& target, const Operand& value) {
   using namespace internal;

@@ -177,6 +177,25 @@ TEST_CASE("an array that is replaced during a read, or a group that would go sta
                "chunks for each rank");
 }
 
+TEST_CASE("reading other files on each rank is refused", "[ranks]") {
+  on_ranks({2}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    for (const int rank : {0, 1}) {
+      save(scratch / (std::to_string(rank) + ".npy"), along(mesh, {1.0 * rank, 5}));
+      scratch.put(std::to_string(rank) + ".zarr/zarr.json",
+                  R"({"zarr_format": 3, "node_type": "group"})");
+      save(scratch / (std::to_string(rank) + ".zarr/x"), along(mesh, {1.0 * rank, 5}));
+    }
+    const std::string own = scratch / std::to_string(world.rank());
+    EXPECT_ERROR(load(own + ".npy", mesh, {Shard(0)}), "0.npy", "1.npy");
+    EXPECT_ERROR(data::zarr_reader(own + ".zarr", {}, {.mesh = mesh}), "0.zarr", "1.zarr");
+    EXPECT_ERROR(
+        data::Loader(data::zarr_reader(own + ".zarr"), {.batch_size = 2, .replicas = mesh}),
+        "0.zarr", "1.zarr");
+  });
+}
+
 TEST_CASE("crc32c has the check value of RFC 3720's polynomial") {
   CHECK(internal::crc32c(std::as_bytes(std::span("123456789", 9))) == 0xe3069283);
 }

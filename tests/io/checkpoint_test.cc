@@ -178,7 +178,8 @@ TEST_CASE("a save that runs out of room, is abandoned or stops midway leaves the
     next.add("number", 2).add("field", zeros(ShardSpec(mesh, {1 << 20}, {Shard(0)})));
     {
       PendingSave abandoned = next.start_save(path);
-      EXPECT_ERROR(next.save(path), "another save");
+      // A world of one rank stands for another job.
+      EXPECT_ERROR(CheckpointWriter(World::alone()).add("number", 9).save(path), "another save");
       abandoned.abandon();
     }
     scratch.once([&] {

@@ -35,9 +35,11 @@ TEST_CASE("a pending save is published when it is replaced or goes out of scope"
       EXPECT_EQ(saved_step(mesh, scratch / std::to_string(step)), {1.0 * step, -1.0 * step});
 
     for (const int step : {1, 2, 3}) pending = start_step(mesh, scratch / "same", step);
-    EXPECT_EQ(saved_step(mesh, scratch / "same"), {2, -2});
-    pending = {};
-    EXPECT_EQ(saved_step(mesh, scratch / "same"), {3, -3});
+    EXPECT_EQ(saved_step(mesh, scratch / "./same/"), {3, -3});
+    pending = start_step(mesh, scratch / "last", 1);
+    CheckpointWriter(world).add("u", along(mesh, {2, -2})).save(scratch / "last");
+    pending.wait();
+    EXPECT_EQ(saved_step(mesh, scratch / "last"), {2, -2});
   });
 }
 

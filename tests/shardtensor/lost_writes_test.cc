@@ -51,7 +51,8 @@ TEST_CASE("a write to a copy that NumPy would make a view throws while its sourc
   });
 }
 
-TEST_CASE("map, stencil and an optimiser do not write to such a copy either", "[ranks]") {
+TEST_CASE("map and stencil do not write to such a copy either, but a leaf is its own variable",
+          "[ranks]") {
   on_ranks({1, 2}, [](World& world) {
     const ShardTensor x = counting_matrix(DeviceMesh(world, {-1}, on_backend()));
     const ShardTensor copy = flip(x);
@@ -60,7 +61,24 @@ TEST_CASE("map, stencil and an optimiser do not write to such a copy either", "[
                                  [](At<double> at) { return at(0, 1); }),
                  "stencil", "flip");
     sum(copy.set_requires_grad()).backward();
-    EXPECT_ERROR(nn::Sgd({{"copy", copy}}, {.learning_rate = 1}).step(), "flip");
+    nn::Sgd({{"copy", copy}}, {.learning_rate = 1}).step();
+    EXPECT_EQ(values_in(copy)[0], 7.0);
+  });
+}
+
+TEST_CASE("a write to a temporary of selected elements throws", "[ranks][devices]") {
+  on_ranks({1, 2}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const ShardTensor x = along(mesh, {1, -2, 3});
+    const ShardTensor index = along(mesh, {2, 0}, DType::kInt64);
+    EXPECT_ERROR(assign(masked_select(x, x > 0), 0), "assign", "masked_select", "where(");
+    EXPECT_ERROR(compress(x > 0, x, 0) *= 2, "multiply", "compress");
+    EXPECT_ERROR(index_select(x, 0, index) += 1, "index_select", "index_add");
+    const ShardTensor rows = index_select(x, 0, index);
+    EXPECT_EQ(values_in(rows += 1), (Values{4, 2}));
+    index_add(x, 0, index, rows, x);
+    where(x < 0, 0, x, x);
+    EXPECT_EQ(values_in(x), (Values{3, 0, 7}));
   });
 }
 
@@ -156,6 +174,18 @@ TEST_CASE("assigning another tensor to a module's registered handle throws", "[r
     fails("spare", [](Stateful& self) { self.spare = self.spare + 1; });
     fails("gain", [](Stateful& self) { self.gain = self.gain * 2; });
 
+    // Other handles on the old tensors do not hide it.
+    for (const auto member : {&Stateful::mean, &Stateful::spare}) {
+      Stateful module(one, [=](Stateful& self) { self.*member = self.*member + 1; });
+      const ShardTensor earlier = module.*member;
+      EXPECT_ERROR(module(one), "assign(");
+      EXPECT(earlier.defined());
+    }
+    Stateful swapped(one, [](Stateful&) {});
+    swapped(one);
+    std::swap(swapped.mean, swapped.gain);
+    EXPECT_ERROR(swapped.state_dict(), "assign(");
+
     Stateful outside(one, [](Stateful&) {});
     nn::DataParallel parallel(outside, mesh);
     outside.mean = outside.mean * 2;
@@ -174,6 +204,19 @@ TEST_CASE("a module may reassign copies of its handles, and write to its tensors
   for (int step = 0; step < 2; ++step) moved(zeros(whole(mesh, {2})));
   EXPECT_EQ(values_in(moved.state_dict().at("mean")), Values(2, 1.75));
   EXPECT_EQ(values_in(moved.state_dict().at("spare")), Values(2, 2.0));
+}
+
+TEST_CASE("a module that keeps the original of a registered copy throws") {
+  const DeviceMesh mesh(World::alone(), {1});
+  const ShardTensor weight = full(whole(mesh, {2}), 0.5);
+  const ShardTensor buffer = reshape(zeros(whole(mesh, {1, 2})), {2});
+  Custom module;
+  module.fn = [&](const nn::Arguments& x) { return x[0].tensor() * (buffer += weight); };
+  module.register_buffer("buffer", buffer);
+  module(weight);
+  EXPECT_EQ(values_in(module.state_dict().at("buffer")), Values(2, 0.5));
+  module.register_parameter("weight", weight);
+  EXPECT_ERROR(module(weight), "weight", "keep the result");
 }
 
 TEST_CASE("backward notices that saved memory was refilled through a pointer", "[ranks]") {
@@ -221,14 +264,31 @@ TEST_CASE("a checkpoint whose captured variable has moved on throws in backward"
   });
 }
 
-TEST_CASE("a view of a parameter from before replication throws", "[ranks]") {
+TEST_CASE("a view of a parameter, or a result of one, from before replication throws", "[ranks]") {
   on_ranks({1, 2}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
     nn::Linear net(mesh, 2, 2);
     const ShardTensor early = transpose(net.weight());
+    const ShardTensor doubled = net.weight() * 2;
     const nn::DataParallel model(net, mesh);
+    EXPECT_ERROR(sum(doubled).backward(), "weight", "inside forward");
     EXPECT_ERROR(early * 2, "multiply", "inside forward");
     EXPECT_EQ((transpose(net.weight()) * 2).shape(), (Shape{2, 2}));
+  });
+}
+
+TEST_CASE("a view that forward took of gathered parameters can be used after the call", "[ranks]") {
+  on_ranks({2}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    Custom module;
+    const ShardTensor weight = module.register_parameter("weight", full(whole(mesh, {2, 2}), 3.0));
+    ShardTensor last;
+    module.fn = [&](const nn::Arguments& x) {
+      return matmul(x[0].tensor(), last = transpose(weight));
+    };
+    nn::DataParallel model(module, mesh, {.shard_parameters = true});
+    model(wavy({2, 2}, 0));
+    EXPECT_EQ(sum(last).item<double>(), 12.0);
   });
 }
 

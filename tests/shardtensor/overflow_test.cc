@@ -143,5 +143,23 @@ TEST_CASE("gradients are clipped although their norm is beyond their dtype", "[r
   });
 }
 
+TEST_CASE("group_norm tries again on all ranks, also on one that has no sample", "[ranks]") {
+  on_ranks({2}, [](World& world) {
+    const ShardSpec spec(DeviceMesh(world, {-1}, on_backend()), {1, 4, 1}, {Shard(0)});
+    EXPECT_ULPS(
+        group_norm(sharded({1e300, -1e300, 3, 5}, spec, DType::kFloat64), 2, {.eps = 1e-300}),
+        {1.0, -1.0, -1.0, 1.0}, 4);
+  });
+}
+
+TEST_CASE("zeros beside tiny values do not hide that those underflow", "[ranks][devices]") {
+  on_ranks({1, 3}, [](World& world) {
+    const ShardSpec spec(DeviceMesh(world, {-1}, on_backend()), {2, 3}, {Shard(1)});
+    EXPECT_ULPS(norm(sharded({0, 0, 0, 0, 3e-200, 4e-200}, spec, DType::kFloat64), 1),
+                {0.0, 5e-200}, 2);
+    EXPECT_ULPS(norm(sharded({0, 0, 0, 0, 3, 4}, spec, DType::kFloat64), 1), {0.0, 5.0}, 0);
+  });
+}
+
 }  // namespace
 }  // namespace shardtensor::test

@@ -3,8 +3,10 @@
 
 #include <array>
 #include <cmath>
+#include <complex>
 #include <limits>
 #include <optional>
+#include <stdexcept>
 
 #include "tests/support/values.h"
 
@@ -89,6 +91,17 @@ TEST_CASE("a stray read throws when only a branch or the data lead to it", "[ran
       while (m(0, 0) > 0 && a(0, k) != 0) ++k;
       return static_cast<double>(k + 1);
     });
+    throws_if_marked(1e15, "ghost width 1", [](At<double> a, At<double> m) {
+      const auto shift = static_cast<int64_t>(m(0, 0));
+      const double value = a(0, shift);
+      if (shift < -1 || shift > 1) throw std::runtime_error(std::to_string(value));
+      return value;
+    });
+    static thread_local int earlier_calls = 0;
+    earlier_calls = 0;
+    EXPECT_ERROR(
+        stencil<double>(out, u, [](At<double> a) { return a(0, ++earlier_calls < 100 ? 0 : 5); }),
+        "at(0, 5)");
     int calls = 0;
     EXPECT_ERROR(stencil<double>(out, u, [&](At<double> a) { return a(0, ++calls < 100 ? 0 : 5); }),
                  "at(0, 5)");
@@ -249,6 +262,19 @@ TEST_CASE("a stencil with a helper and loops gives a plain loop's bits on short 
     });
     EXPECT_EQ(values_in(out), expected);
   }
+}
+
+TEST_CASE("map does not fuse the multiplications and additions of complex products") {
+  using Complex = std::complex<double>;
+  const auto value = [](int64_t i) { return std::polar(1.1, static_cast<double>(i)); };
+  const ShardTensor x =
+      from_function<Complex>(ShardSpec(DeviceMesh(World::alone(), {1}), {101}, {Shard(0)}),
+                             [&](const Shape& i) { return value(i[0]); });
+  const ShardTensor out = empty_like(x);
+  map<Complex>(out, x, flip(x), [](Complex a, Complex b) { return a * b; });
+  std::vector<Complex> expected(101);
+  for (int i = 0; i <= 100; ++i) expected[i] = value(i) * value(100 - i);
+  EXPECT_EQ(out.local().to_vector<Complex>(), expected);
 }
 
 }  // namespace

@@ -58,6 +58,12 @@ class LoaderState {
           "different axes of one mesh");
     if (mesh) options_.device = mesh->device();
     if (mesh || options_.replicas) world_ = (mesh ? *mesh : *options_.replicas).world();
+    // Each replica reads only its piece of a batch, so the rest of a rank's own files would be
+    // lost.
+    if (world_) {
+      Together("Loader", world_->state().control(), "")
+          .require_same(reader_.size() > 0 ? reader_.state().source->path_of(0) : "no samples");
+    }
     set_epoch(0, 0);
   }
 

@@ -183,8 +183,9 @@ data::Reader make_reader(const char* name, const std::string& path,
   if (options.mesh) {
     Together ranks(name, options.mesh->state().require_audience(name), subject_of(name, path));
     ranks.agree(set_source);
-    ranks.require_same(absl::StrFormat("%d%s samples and the seed %d", state->source->size(),
-                                       options.raw ? " raw" : "", options.seed));
+    ranks.require_same(absl::StrFormat("%s: %d%s samples and the seed %d", path,
+                                       state->source->size(), options.raw ? " raw" : "",
+                                       options.seed));
   } else {
     about(subject_of(name, path), set_source);
   }
