@@ -3,7 +3,7 @@
 #include <array>
 #include <ostream>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor {
 namespace {

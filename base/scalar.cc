@@ -4,8 +4,8 @@
 
 #include <cmath>
 
-#include "shardtensor/base/cast.h"
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/strided/cast.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <ostream>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor {
 

@@ -1,7 +1,7 @@
 #include "shardtensor/base/stream.h"
 
-#include "shardtensor/base/cuda/events.h"
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/gpu/events.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <ostream>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor {
 

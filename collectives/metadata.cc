@@ -7,8 +7,8 @@
 #include <numeric>
 #include <optional>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/storage.h"
+#include "shardtensor/base/memory/storage.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor::internal {
 namespace {

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "shardtensor/base/combine.h"
-#include "shardtensor/base/copy.h"
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/hash.h"
-#include "shardtensor/base/storage.h"
+#include "shardtensor/base/memory/storage.h"
+#include "shardtensor/base/strided/combine.h"
+#include "shardtensor/base/strided/copy.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/hash.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -53,12 +53,12 @@ std::vector<Transfer> ProcessGroup::with_each_member(const Signature& signature,
 void ProcessGroup::barrier(Signature signature) {
   const Region nothing = compact_region(nullptr, DType::kUInt8, {0});
   for (int64_t reach = 1; reach < size(); reach *= kRadix) {
-    Batch batch;
+    P2POps ops;
     for (int64_t hop = reach; hop < reach * kRadix && hop < size(); hop += reach) {
-      batch.sends.push_back({ranks_[(index_ + hop) % size()], nothing});
-      batch.receives.push_back({ranks_[(index_ - hop + size()) % size()], nothing});
+      ops.sends.push_back({ranks_[(index_ + hop) % size()], nothing});
+      ops.receives.push_back({ranks_[(index_ - hop + size()) % size()], nothing});
     }
-    exchange(signature, batch);
+    exchange(signature, ops);
   }
 }
 
@@ -70,15 +70,15 @@ void ProcessGroup::broadcast(Signature signature, int root, const Region& data) 
   const auto rank_at = [&](int64_t other) { return ranks_[(first + other) % size()]; };
   for (int64_t holders = 1; holders < size(); holders *= kRadix) {
     const int64_t reached = std::min<int64_t>(holders * kRadix, size());
-    Batch batch;
+    P2POps ops;
     if (place < holders) {
       for (int64_t other = place + holders; other < reached; other += holders) {
-        batch.sends.push_back({rank_at(other), data});
+        ops.sends.push_back({rank_at(other), data});
       }
     } else if (place < reached) {
-      batch.receives.push_back({rank_at(place % holders), data});
+      ops.receives.push_back({rank_at(place % holders), data});
     }
-    exchange(signature, batch);
+    exchange(signature, ops);
   }
 }
 
@@ -114,11 +114,11 @@ void ProcessGroup::reduce_scatter(Signature signature, ReduceOp op, std::span<co
                                   const Region& output) {
   signature.dtype = signature.dtype.value_or(output.dtype);
   signature.reduction = op;
-  Batch batch = {with_each_member(signature, inputs), {{ranks_[0], output}}};
+  P2POps ops = {with_each_member(signature, inputs), {{ranks_[0], output}}};
   for (int member = 1; member < size(); ++member) {
-    batch.receives.push_back({ranks_[member], output, op});
+    ops.receives.push_back({ranks_[member], output, op});
   }
-  exchange(signature, batch);
+  exchange(signature, ops);
 }
 
 // Bruck's algorithm: a rank holds the blocks of the `held` members from itself on, and collects the
@@ -132,14 +132,14 @@ void ProcessGroup::all_gather(Signature signature, const Region& input,
   };
   if (input.data != outputs[index_].data) copy(outputs[index_], input);
   for (int64_t held = 1; held < size(); held *= kRadix) {
-    Batch batch;
+    P2POps ops;
     for (int64_t hop = held; hop < held * kRadix && hop < size(); hop += held) {
       for (int64_t block = 0; block < std::min(held, size() - hop); ++block) {
-        batch.sends.push_back({block_at(-hop).peer, block_at(block).region});
-        batch.receives.push_back({block_at(hop).peer, block_at(hop + block).region});
+        ops.sends.push_back({block_at(-hop).peer, block_at(block).region});
+        ops.receives.push_back({block_at(hop).peer, block_at(hop + block).region});
       }
     }
-    exchange(signature, batch);
+    exchange(signature, ops);
   }
 }
 
@@ -147,25 +147,25 @@ void ProcessGroup::gather(Signature signature, int root, const Region& input,
                           std::span<const Region> outputs) {
   signature.dtype = signature.dtype.value_or(input.dtype);
   signature.root = root;
-  Batch batch = {{{root, input}}, {}};
-  if (index_of_root(signature) == index_) batch.receives = with_each_member(signature, outputs);
-  exchange(signature, batch);
+  P2POps ops = {{{root, input}}, {}};
+  if (index_of_root(signature) == index_) ops.receives = with_each_member(signature, outputs);
+  exchange(signature, ops);
 }
 
 void ProcessGroup::scatter(Signature signature, int root, std::span<const Region> inputs,
                            const Region& output) {
   signature.dtype = signature.dtype.value_or(output.dtype);
   signature.root = root;
-  Batch batch = {{}, {{root, output}}};
-  if (index_of_root(signature) == index_) batch.sends = with_each_member(signature, inputs);
-  exchange(signature, batch);
+  P2POps ops = {{}, {{root, output}}};
+  if (index_of_root(signature) == index_) ops.sends = with_each_member(signature, inputs);
+  exchange(signature, ops);
 }
 
 void ProcessGroup::all_to_all(Signature signature, std::span<const Region> inputs,
                               std::span<const Region> outputs) {
-  const Batch batch = {with_each_member(signature, inputs), with_each_member(signature, outputs)};
+  const P2POps ops = {with_each_member(signature, inputs), with_each_member(signature, outputs)};
   signature.dtype = signature.dtype.value_or(outputs[index_].dtype);
-  exchange(signature, batch);
+  exchange(signature, ops);
 }
 
 }  // namespace shardtensor::internal

@@ -7,8 +7,8 @@
 
 #include "shardtensor/base/device.h"
 #include "shardtensor/base/error.h"
-#include "shardtensor/collectives/batch.h"
-#include "shardtensor/collectives/signature.h"
+#include "shardtensor/collectives/p2p/p2p_ops.h"
+#include "shardtensor/collectives/p2p/signature.h"
 
 namespace shardtensor::internal {
 
@@ -26,7 +26,7 @@ namespace shardtensor::internal {
 /// Any `Error` but `kInvalidArgument` means that the group has failed for good.
 class ProcessGroup {
  public:
-  using Ticket = uint64_t;
+  using Request = uint64_t;
 
   ProcessGroup(const ProcessGroup&) = delete;
   ProcessGroup& operator=(const ProcessGroup&) = delete;
@@ -50,12 +50,12 @@ class ProcessGroup {
   virtual std::unique_ptr<ProcessGroup> subgroup(std::vector<int> ranks, uint64_t id) const = 0;
 
   /// Begins a batch without waiting for any peer. Its memory is in use until `wait` returns.
-  virtual Ticket start(const Signature& signature, const Batch& batch) = 0;
+  virtual Request start(const Signature& signature, const P2POps& ops) = 0;
   /// Completes a batch and all that began before it, so ranks may wait in any order.
-  virtual void wait(Ticket ticket) = 0;
+  virtual void wait(Request request) = 0;
 
-  virtual void exchange(const Signature& signature, const Batch& batch) {
-    wait(start(signature, batch));
+  virtual void exchange(const Signature& signature, const P2POps& ops) {
+    wait(start(signature, ops));
   }
 
   /// Throws if work that has been waited for has failed since, as it can on a stream.

@@ -1,11 +1,11 @@
 #include "shardtensor/collectives/world.h"
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/collectives/close_at_exit.h"
-#include "shardtensor/collectives/gloo/directory.h"
-#include "shardtensor/collectives/launcher.h"
-#include "shardtensor/collectives/mpi/runtime.h"
-#include "shardtensor/collectives/threads/thread_transport.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/collectives/bootstrap/close_at_exit.h"
+#include "shardtensor/collectives/bootstrap/launcher.h"
+#include "shardtensor/collectives/transports/gloo/directory.h"
+#include "shardtensor/collectives/transports/mpi/runtime.h"
+#include "shardtensor/collectives/transports/threads/thread_transport.h"
 #include "shardtensor/collectives/world_state.h"
 
 namespace shardtensor {

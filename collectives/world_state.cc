@@ -5,18 +5,18 @@
 #include <algorithm>
 #include <utility>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/fork.h"
-#include "shardtensor/collectives/audit.h"
-#include "shardtensor/collectives/gloo/connect.h"
-#include "shardtensor/collectives/gloo/gloo_transport.h"
-#include "shardtensor/collectives/host_shares.h"
-#include "shardtensor/collectives/interfaces.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/fork.h"
+#include "shardtensor/collectives/bootstrap/host_shares.h"
+#include "shardtensor/collectives/bootstrap/interfaces.h"
+#include "shardtensor/collectives/fault/consistency_check.h"
+#include "shardtensor/collectives/fault/deadlock_detector.h"
 #include "shardtensor/collectives/metadata.h"
-#include "shardtensor/collectives/nccl/fabric.h"
-#include "shardtensor/collectives/same_host/neighbourhood.h"
-#include "shardtensor/collectives/threads/thread_transport.h"
-#include "shardtensor/collectives/watch.h"
+#include "shardtensor/collectives/nccl/nccl_context.h"
+#include "shardtensor/collectives/transports/gloo/connect.h"
+#include "shardtensor/collectives/transports/gloo/gloo_transport.h"
+#include "shardtensor/collectives/transports/shm/shm_context.h"
+#include "shardtensor/collectives/transports/threads/thread_transport.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -31,13 +31,13 @@ Seconds set_up_timeout(Seconds timeout) { return overridden(std::max(kShortestSe
 
 }  // namespace
 
-WorldState::WorldState(Seat seat)
-    : open_mpi_(std::move(seat.open_mpi)),
+WorldState::WorldState(Bootstrap bootstrap)
+    : open_mpi_(std::move(bootstrap.open_mpi)),
       control_(
           [&] {
-            seat.control->before_forced_end([this] { say_farewell(); });
-            return std::make_shared<Channel>(std::move(seat.control), seat.rank, seat.size,
-                                             siblings_);
+            bootstrap.control->before_forced_end([this] { say_farewell(); });
+            return std::make_shared<Channel>(std::move(bootstrap.control), bootstrap.rank,
+                                             bootstrap.size, siblings_);
           }(),
           /*id=*/0, kDefaultTimeout) {
   try {
@@ -83,21 +83,21 @@ WorldState::Connection WorldState::connect(const char* operation, const Route& r
     chosen = links_.size();
     std::unique_ptr<Transport> transport =
         open_transport(operation, route, set_up_timeout(timeout));
-    std::shared_ptr<const Neighbourhood> host;
+    std::shared_ptr<const ShmContext> host;
     if (route.backend != Backend::kNccl)
-      host = Neighbourhood::meet(control_, operation, transport->traits());
+      host = ShmContext::meet(control_, operation, transport->traits());
     auto channel =
         std::make_shared<Channel>(std::move(transport), rank(), size(), siblings_, std::move(host));
     std::erase_if(channels_, [](const std::weak_ptr<Channel>& old) { return old.expired(); });
     channels_.push_back(channel);
-    auto fabric = route.backend == Backend::kNccl
-                      ? std::make_shared<Fabric>(control_, operation, channel, route.gpu)
-                      : nullptr;
-    links_.push_back({route, std::move(channel), std::move(fabric)});
+    auto nccl_context = route.backend == Backend::kNccl
+                            ? std::make_shared<NcclContext>(control_, operation, channel, route.gpu)
+                            : nullptr;
+    links_.push_back({route, std::move(channel), std::move(nccl_context)});
   }
   longest_timeout_ = std::max(longest_timeout_, timeout);
   return {std::make_shared<HostGroup>(links_[chosen].channel, ++groups_made_, overridden(timeout)),
-          links_[chosen].fabric};
+          links_[chosen].nccl_context};
 }
 
 std::unique_ptr<Transport> WorldState::open_transport(const char* operation, const Route& route,
@@ -125,20 +125,20 @@ std::optional<Error> WorldState::review_links(const char* operation) {
   std::vector<Channel*> channels;
   channels.reserve(links_.size());
   for (const Link& link : links_) channels.push_back(link.channel.get());
-  siblings_->is_auditing = true;
-  const absl::Cleanup end_audit = [this] { siblings_->is_auditing = false; };
-  const Audit found = audit(control_, operation, channels);
+  siblings_->is_checking_consistency = true;
+  const absl::Cleanup end_audit = [this] { siblings_->is_checking_consistency = false; };
+  const ConsistencyCheck found = check_consistency(control_, operation, channels);
   // Every rank knows of these failures now, so none has to be stopped on their account.
   const auto is_spoilt = [&](const Channel* channel) {
-    return std::ranges::count(found.spoilt, channel) != 0;
+    return std::ranges::count(found.failed, channel) != 0;
   };
   std::erase_if(siblings_->watched, is_spoilt);
   for (const Link& link : links_) {
-    if (link.fabric != nullptr && is_spoilt(link.channel.get()))
-      link.fabric->close(/*has_failed=*/true);
+    if (link.nccl_context != nullptr && is_spoilt(link.channel.get()))
+      link.nccl_context->close(/*has_failed=*/true);
   }
   std::erase_if(links_, [&](const Link& link) { return is_spoilt(link.channel.get()); });
-  for (const Link& link : links_) link.channel->forgive();
+  for (const Link& link : links_) link.channel->reset_error_counts();
   siblings_->set_missing_a_rank(false);
   return found.error;
 }
@@ -150,7 +150,7 @@ void WorldState::agree(const std::function<void()>& fn) {
   const std::optional<Error> own = error_from([&] {
     fn();
     for (const Link& link : links_) {
-      if (link.fabric != nullptr) link.fabric->check_unreported(kOperation);
+      if (link.nccl_context != nullptr) link.nccl_context->check_unreported(kOperation);
     }
   });
   for (const Link& link : links_) {
@@ -159,8 +159,8 @@ void WorldState::agree(const std::function<void()>& fn) {
   // Of another rank's error, which is the better one to report.
   const bool is_echo = std::ranges::any_of(links_, &Channel::has_failed, &Link::channel);
   const bool misses_a_rank = own && own->code() == ErrorCode::kTimeout;
-  control_.set_timeout(
-      std::min(overridden(longest_timeout_), misses_a_rank ? Watch::kGrace : Seconds::max()));
+  control_.set_timeout(std::min(overridden(longest_timeout_),
+                                misses_a_rank ? DeadlockDetector::kGrace : Seconds::max()));
 
   const Trace::Clock::time_point began = Trace::Clock::now();
   std::optional<Error> unheard;
@@ -191,14 +191,14 @@ void WorldState::say_farewell() {
   std::erase_if(over_mpi, std::mem_fn(&Channel::has_failed));
   for (int peer = 0; peer < size(); ++peer) {
     const auto has_dealt = [&](const Link& link) {
-      return link.channel->wire().streams_with(peer) != 0;
+      return link.channel->link_state().streams_with(peer) != 0;
     };
-    if (size() > kMostFarewells && control_.channel().wire().streams_with(peer) == 0 &&
+    if (size() > kMostFarewells && control_.channel().link_state().streams_with(peer) == 0 &&
         std::ranges::none_of(links_, has_dealt)) {
       continue;
     }
     for (Channel* channel : over_mpi) {
-      channel->notify(peer, {.kind = Notice::Kind::kFarewell, .origin = rank()});
+      channel->notify(peer, {.kind = ControlMessage::Kind::kFarewell, .origin = rank()});
     }
   }
 }
@@ -213,7 +213,7 @@ void WorldState::close() {
   }
   // NCCL and Gloo first, so that their data have arrived before the farewell.
   for (const Link& link : links_) {
-    if (link.fabric != nullptr) link.fabric->close();
+    if (link.nccl_context != nullptr) link.nccl_context->close();
     if (!is_over_mpi(link.route)) link.channel->close();
   }
   say_farewell();

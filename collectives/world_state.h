@@ -8,13 +8,13 @@
 
 #include "shardtensor/base/random_state.h"
 #include "shardtensor/collectives/backend.h"
-#include "shardtensor/collectives/channel.h"
-#include "shardtensor/collectives/host_group.h"
-#include "shardtensor/collectives/seat.h"
+#include "shardtensor/collectives/bootstrap/bootstrap.h"
+#include "shardtensor/collectives/p2p/channel.h"
+#include "shardtensor/collectives/p2p/host_group.h"
 
 namespace shardtensor::internal {
 
-class Fabric;
+class NcclContext;
 
 /// What stands behind a `World`: the control group, and one channel per route in use.
 class WorldState {
@@ -33,11 +33,12 @@ class WorldState {
   };
 
   struct Connection {
-    std::shared_ptr<HostGroup> everyone;
-    std::shared_ptr<Fabric> fabric;  ///< Null but for NCCL, whose CPU channel `everyone` is on.
+    std::shared_ptr<HostGroup> world_group;
+    std::shared_ptr<NcclContext>
+        nccl_context;  ///< Null but for NCCL, whose CPU channel `world_group` is on.
   };
 
-  explicit WorldState(Seat seat);
+  explicit WorldState(Bootstrap bootstrap);
   WorldState(const WorldState&) = delete;
   WorldState& operator=(const WorldState&) = delete;
   ~WorldState();
@@ -72,7 +73,7 @@ class WorldState {
   struct Link {
     Route route;
     std::shared_ptr<Channel> channel;
-    std::shared_ptr<Fabric> fabric;
+    std::shared_ptr<NcclContext> nccl_context;
   };
 
   bool is_over_mpi(const Route& route) const {
@@ -86,7 +87,7 @@ class WorldState {
   void say_farewell();
 
   std::shared_ptr<Channel::Siblings> siblings_ = std::make_shared<Channel::Siblings>();
-  decltype(Seat::open_mpi) open_mpi_;
+  decltype(Bootstrap::open_mpi) open_mpi_;
   HostGroup control_;
   std::vector<Link> links_;  // In the same order on every rank.
   std::vector<std::weak_ptr<Channel>> channels_;

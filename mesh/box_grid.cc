@@ -5,7 +5,7 @@
 #include <optional>
 #include <utility>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor::internal {
 namespace {

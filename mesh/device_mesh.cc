@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <ostream>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/hash.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/hash.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/nccl/nccl_group.h"
-#include "shardtensor/collectives/traced_call.h"
+#include "shardtensor/collectives/trace/traced_call.h"
 #include "shardtensor/mesh/mesh_state.h"
 
 namespace shardtensor {
@@ -105,18 +105,18 @@ void check_options(const MeshOptions& options, const Shape& shape) {
 
 // Collective over the world, so that ranks outside the mesh throw too. They make no CUDA call.
 std::shared_ptr<ProcessGroup> join_gpus(const World& world, const MeshOptions& options,
-                                        const std::shared_ptr<Fabric>& fabric,
+                                        const std::shared_ptr<NcclContext>& nccl_context,
                                         const std::shared_ptr<HostGroup>& members) {
   // Starting CUDA on a large node takes longer than a step of the program may.
   const Gather gather = gather_on(
       world.state().control(std::max<Seconds>(options.timeout, kDefaultTimeout)), kOperation);
   agree(gather, [&] {
-    if (members != nullptr) fabric->open(kOperation);
+    if (members != nullptr) nccl_context->open(kOperation);
   });
   agree(gather, [&] {
-    if (members != nullptr) fabric->communicator(kOperation, *members);
+    if (members != nullptr) nccl_context->communicator(kOperation, *members);
   });
-  return members != nullptr ? make_nccl_group(fabric, members) : nullptr;
+  return members != nullptr ? make_nccl_group(nccl_context, members) : nullptr;
 }
 
 std::shared_ptr<MeshState> make_mesh(const World& world, const Shape& asked,
@@ -135,43 +135,45 @@ std::shared_ptr<MeshState> make_mesh(const World& world, const Shape& asked,
 
   const MeshTopology topology(shape, ranks != nullptr ? *ranks : std::vector<int>());
   const std::optional<Coordinate> coordinate = topology.coordinate_of(world.rank());
-  const auto [everyone, fabric] = world.state().connect(
+  const auto [world_group, nccl_context] = world.state().connect(
       kOperation, {options.backend, options.network_interface, options.gpu}, options.timeout);
   std::shared_ptr<HostGroup> on_host;
   if (topology.size() == world.size()) {
-    on_host = everyone;
+    on_host = world_group;
   } else if (coordinate) {
-    on_host = everyone->host_subgroup(topology.ranks(), 0);
+    on_host = world_group->host_subgroup(topology.ranks(), 0);
   }
   const std::shared_ptr<ProcessGroup> members =
-      fabric != nullptr ? join_gpus(world, options, fabric, on_host) : on_host;
+      nccl_context != nullptr ? join_gpus(world, options, nccl_context, on_host) : on_host;
   return std::make_shared<MeshState>(MeshState{
-      world, options.backend, fabric != nullptr ? fabric->device() : Device::cpu(), topology,
-      topology, options.names, coordinate, fabric, everyone, members, everyone, options});
+      world, options.backend, nccl_context != nullptr ? nccl_context->device() : Device::cpu(),
+      topology, topology, options.names, coordinate, nccl_context, world_group, members,
+      world_group, options});
 }
 
 std::shared_ptr<MeshState> make_sub_mesh(const MeshState& parent, const std::vector<int>& axes) {
   const MeshTopology topology = parent.topology.section(
       axes, parent.coordinate.value_or(Shape::filled(parent.topology.axes(), 0)));
   std::vector<int> all_axes = axes;
-  for (int axis = 0; axis < parent.family.axes(); ++axis) {
+  for (int axis = 0; axis < parent.parent_topology.axes(); ++axis) {
     if (std::ranges::count(axes, axis) == 0) all_axes.push_back(axis);
   }
-  const MeshTopology family = parent.family.section(all_axes, parent.family.coordinate_at(0));
+  const MeshTopology parent_topology =
+      parent.parent_topology.section(all_axes, parent.parent_topology.coordinate_at(0));
   std::vector<std::string> names;
   names.reserve(axes.size());
   for (const int axis : axes) names.push_back(parent.names[axis]);
   std::shared_ptr<ProcessGroup> members;
-  std::shared_ptr<ProcessGroup> audience;
+  std::shared_ptr<ProcessGroup> metadata_group;
   if (parent.members != nullptr) {
     members = parent.members->subgroup(topology.ranks(),
                                        Hash().add_all(axes).add(topology.hash()).value());
-    audience = {members, &members->on_host()};
+    metadata_group = {members, &members->on_host()};
   }
   return std::make_shared<MeshState>(
-      MeshState{parent.world, parent.backend, parent.device, topology, family, names,
-                topology.coordinate_of(parent.world.rank()), parent.fabric, parent.everyone,
-                members, audience, parent.options});
+      MeshState{parent.world, parent.backend, parent.device, topology, parent_topology, names,
+                topology.coordinate_of(parent.world.rank()), parent.nccl_context,
+                parent.world_group, members, metadata_group, parent.options});
 }
 
 }  // namespace
@@ -205,7 +207,7 @@ DeviceMesh DeviceMesh::operator[](std::initializer_list<std::string_view> names)
   }
   if (axes.empty()) internal::fail_argument("DeviceMesh[]: got no axes; name at least one");
   const bool is_whole = axes.size() == known.size() && std::ranges::is_sorted(axes);
-  if (is_whole && state_->audience.get() == state_->host_members()) return *this;
+  if (is_whole && state_->metadata_group.get() == state_->host_members()) return *this;
   std::shared_ptr<internal::MeshState>& sub_mesh = state_->sub_meshes[axes];
   if (sub_mesh == nullptr) sub_mesh = internal::make_sub_mesh(*state_, axes);
   return DeviceMesh(sub_mesh);
@@ -232,7 +234,7 @@ Shape DeviceMesh::coordinate() const { return state_->require_member("coordinate
 bool operator==(const DeviceMesh& a, const DeviceMesh& b) {
   return a.state_ == b.state_ ||
          (&a.world().state() == &b.world().state() && a.backend() == b.backend() &&
-          a.state_->fabric == b.state_->fabric && a.state_->has_same_ranks(*b.state_));
+          a.state_->nccl_context == b.state_->nccl_context && a.state_->has_same_ranks(*b.state_));
 }
 
 std::string to_string(const DeviceMesh& mesh) {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "shardtensor/base/box.h"
-#include "shardtensor/base/fingerprint.h"
+#include "shardtensor/base/util/fingerprint.h"
 #include "shardtensor/mesh/cut_points.h"
 #include "shardtensor/mesh/cuts.h"
 #include "shardtensor/mesh/placement.h"

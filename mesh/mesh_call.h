@@ -2,9 +2,9 @@
 
 #include <exception>
 
-#include "shardtensor/base/out_of_memory.h"
-#include "shardtensor/base/setting.h"
-#include "shardtensor/collectives/traced_call.h"
+#include "shardtensor/base/memory/out_of_memory.h"
+#include "shardtensor/base/util/scoped_value.h"
+#include "shardtensor/collectives/trace/traced_call.h"
 #include "shardtensor/mesh/mesh_state.h"
 
 namespace shardtensor::internal {
@@ -31,7 +31,7 @@ class MeshCall {
   TracedCall traced_;
   const MeshState& mesh_;
   const char* operation_;
-  Setting<const char*> name_{current_call, operation_};
+  ScopedValue<const char*> name_{current_call, operation_};
   int exceptions_before_ = std::uncaught_exceptions();
 };
 

@@ -1,6 +1,6 @@
 #include "shardtensor/mesh/mesh_state.h"
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor::internal {
 
@@ -19,9 +19,9 @@ const Coordinate& MeshState::require_member(const char* operation) const {
   return *coordinate;
 }
 
-ProcessGroup& MeshState::require_audience(const char* operation) const {
-  if (audience == nullptr) require_member(operation);
-  return *audience;
+ProcessGroup& MeshState::require_metadata_group(const char* operation) const {
+  if (metadata_group == nullptr) require_member(operation);
+  return *metadata_group;
 }
 
 void MeshState::check_root(const char* operation, const char* argument, int rank) const {
@@ -29,7 +29,7 @@ void MeshState::check_root(const char* operation, const char* argument, int rank
     fail_argument("%s: %s is %d, but the job has %d ranks; pass a world rank from 0 to %d",
                   operation, argument, rank, world.size(), world.size() - 1);
   }
-  if (audience != everyone && !topology.coordinate_of(rank)) {
+  if (metadata_group != world_group && !topology.coordinate_of(rank)) {
     fail_argument(
         "%s: %s is world rank %d, which is outside this sub-mesh; pass one of its "
         "ranks(), such as %d",
@@ -44,10 +44,10 @@ DeviceMesh mesh_of_some(const DeviceMesh& parent, const std::vector<int>& ranks)
   const MeshTopology topology({ranks.size()}, ranks);
   const std::optional<Coordinate> place = topology.coordinate_of(all.world.rank());
   std::shared_ptr<ProcessGroup> members;
-  std::shared_ptr<ProcessGroup> audience;
+  std::shared_ptr<ProcessGroup> metadata_group;
   if (place) {
     members = all.members->subgroup(ranks, topology.hash());
-    audience = {members, &members->on_host()};
+    metadata_group = {members, &members->on_host()};
   }
   some = std::make_shared<MeshState>(MeshState{all.world,
                                                all.backend,
@@ -56,10 +56,10 @@ DeviceMesh mesh_of_some(const DeviceMesh& parent, const std::vector<int>& ranks)
                                                topology,
                                                {},
                                                place,
-                                               all.fabric,
-                                               all.everyone,
+                                               all.nccl_context,
+                                               all.world_group,
                                                members,
-                                               audience,
+                                               metadata_group,
                                                all.options});
   return DeviceMesh(some);
 }

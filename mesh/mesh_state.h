@@ -6,14 +6,14 @@
 #include <string>
 #include <vector>
 
-#include "shardtensor/collectives/host_group.h"
+#include "shardtensor/collectives/p2p/host_group.h"
 #include "shardtensor/mesh/device_mesh.h"
 #include "shardtensor/mesh/topology.h"
 
 namespace shardtensor::internal {
 
-class Fabric;
-class RecentMoves;
+class NcclContext;
+class RedistributionCache;
 
 /// What stands behind a `DeviceMesh`.
 struct MeshState {
@@ -23,21 +23,21 @@ struct MeshState {
   MeshTopology topology;
   /// This mesh and those parallel to it: its axes, then the ones that a sub-mesh leaves out. Unlike
   /// `topology`, it is the same on every rank.
-  MeshTopology family;
+  MeshTopology parent_topology;
   std::vector<std::string> names;
   /// This rank's, if it is a member.
   std::optional<Coordinate> coordinate;
 
   /// Null but on NCCL.
-  std::shared_ptr<Fabric> fabric;
+  std::shared_ptr<NcclContext> nccl_context;
   /// All ranks of the world, on the CPU. Moves to and from other meshes go through it, unless both
   /// are on one fabric.
-  std::shared_ptr<HostGroup> everyone;
+  std::shared_ptr<HostGroup> world_group;
   /// On the device. Null outside the mesh.
   std::shared_ptr<ProcessGroup> members;
   /// The ranks that hold this mesh, and so learn its tensors' shapes: the world, or for a sub-mesh
   /// its members. On the CPU, and null outside a sub-mesh.
-  std::shared_ptr<ProcessGroup> audience;
+  std::shared_ptr<ProcessGroup> metadata_group;
   /// What it was made with, for making others like it.
   MeshOptions options;
 
@@ -46,16 +46,16 @@ struct MeshState {
   std::map<std::vector<int>, std::shared_ptr<MeshState>> selections = {};
 
   /// Reused by each operation in turn, so that a steady state allocates nothing.
-  mutable Batch scratch = {};
+  mutable P2POps scratch = {};
   /// Null until the first move.
-  mutable std::shared_ptr<RecentMoves> recent_moves = {};
+  mutable std::shared_ptr<RedistributionCache> redistribution_cache = {};
 
   /// Has the same answer on every rank.
   bool has_same_ranks(const MeshState& other) const {
-    return topology.axes() == other.topology.axes() && family == other.family;
+    return topology.axes() == other.topology.axes() && parent_topology == other.parent_topology;
   }
 
-  Batch& empty_batch() const {
+  P2POps& empty_p2p_ops() const {
     scratch.sends.clear();
     scratch.receives.clear();
     return scratch;
@@ -70,7 +70,7 @@ struct MeshState {
   /// This rank's coordinate. Throws in the name of `operation` if it has none.
   const Coordinate& require_member(const char* operation) const;
   /// Throws in the name of `operation` if there is none.
-  ProcessGroup& require_audience(const char* operation) const;
+  ProcessGroup& require_metadata_group(const char* operation) const;
   /// Throws in the name of `operation` unless `rank`, passed as `argument`, is in the audience.
   void check_root(const char* operation, const char* argument, int rank) const;
 };

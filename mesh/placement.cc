@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <ostream>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/hash.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/hash.h"
 
 namespace shardtensor {
 

@@ -6,9 +6,9 @@
 #include <ostream>
 #include <utility>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/collectives/metadata.h"
-#include "shardtensor/collectives/traced_call.h"
+#include "shardtensor/collectives/trace/traced_call.h"
 #include "shardtensor/mesh/box_grid.h"
 #include "shardtensor/mesh/layout.h"
 #include "shardtensor/mesh/mesh_state.h"

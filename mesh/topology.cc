@@ -6,7 +6,7 @@
 #include <numeric>
 #include <utility>
 
-#include "shardtensor/base/hash.h"
+#include "shardtensor/base/util/hash.h"
 
 namespace shardtensor::internal {
 

@@ -1,6 +1,6 @@
 #include "shardtensor/mpi.h"
 
-#include "shardtensor/collectives/mpi/runtime.h"
+#include "shardtensor/collectives/transports/mpi/runtime.h"
 #include "shardtensor/collectives/world_state.h"
 
 namespace shardtensor {

@@ -7,7 +7,7 @@
 #include <thread>
 #include <utility>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/collectives/metadata.h"
 
 namespace shardtensor::internal {
@@ -90,7 +90,7 @@ cuda::Event Communicators::enqueue(Call call, ncclComm* communicator,
   });
   wait_until_ready(call, communicator, check);
   cuda::Event done(stream_);
-  auto work = std::make_shared<Work>(std::move(call), ready, done);
+  auto work = std::make_shared<EnqueuedCall>(std::move(call), ready, done);
   const std::lock_guard lock(mutex_);
   in_flight_.push_back(std::move(work));
   return done;
@@ -115,7 +115,7 @@ void Communicators::keep_deadline() {
   guarded(kEarlierCall, [this] {
     const bool is_cuda_stuck = ++ticks_since_followed_ > kTicksUntilStuck;
     if (!in_flight_.empty() && (in_flight_.front()->is_ready || is_cuda_stuck)) {
-      Work& oldest = *in_flight_.front();
+      EnqueuedCall& oldest = *in_flight_.front();
       oldest.waited += kTick;
       if (oldest.waited > oldest.call.timeout) abort_locked(overdue(oldest.call));
     }
@@ -125,9 +125,10 @@ void Communicators::keep_deadline() {
 }
 
 size_t Communicators::follow_work() try {
-  std::shared_ptr<Work> oldest;
+  std::shared_ptr<EnqueuedCall> oldest;
   while (true) {
-    const std::shared_ptr<Work> finished = std::move(oldest);  // Its events go after the lock.
+    const std::shared_ptr<EnqueuedCall> finished =
+        std::move(oldest);  // Its events go after the lock.
     size_t left = 0;
     {
       const std::lock_guard lock(mutex_);

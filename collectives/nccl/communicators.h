@@ -10,10 +10,10 @@
 #include <optional>
 #include <vector>
 
-#include "shardtensor/base/cuda/events.h"
 #include "shardtensor/base/error.h"
-#include "shardtensor/collectives/ticker.h"
-#include "shardtensor/collectives/timeout.h"
+#include "shardtensor/base/gpu/events.h"
+#include "shardtensor/base/util/periodic_timer.h"
+#include "shardtensor/collectives/fault/timeout.h"
 
 namespace shardtensor::internal {
 
@@ -52,8 +52,8 @@ class Communicators {
   void close(Check check);
 
  private:
-  struct Work {
-    Work(Call made, cuda::Event start, cuda::Event end)
+  struct EnqueuedCall {
+    EnqueuedCall(Call made, cuda::Event start, cuda::Event end)
         : call(std::move(made)), ready(std::move(start)), done(std::move(end)) {}
 
     Call call;
@@ -76,14 +76,14 @@ class Communicators {
   Stream stream_;
   mutable std::mutex mutex_;
   std::map<std::vector<int>, ncclComm*> by_ranks_;
-  std::deque<std::shared_ptr<Work>> in_flight_;
+  std::deque<std::shared_ptr<EnqueuedCall>> in_flight_;
   std::optional<Error> failure_;
   std::shared_ptr<std::atomic<int>> aborts_running_ = std::make_shared<std::atomic<int>>(0);
   // A CUDA call can block behind one that waits for the GPU, such as the loading of a kernel. So
   // the thread that keeps deadlines makes none, and none is made under the lock but NCCL's own.
   std::atomic<int> ticks_since_followed_ = 0;
-  std::optional<Ticker> follower_;
-  std::optional<Ticker> watchdog_;
+  std::optional<PeriodicTimer> follower_;
+  std::optional<PeriodicTimer> watchdog_;
 };
 
 }  // namespace shardtensor::internal

@@ -4,9 +4,9 @@
 #include <deque>
 #include <utility>
 
-#include "shardtensor/base/assignments.h"
-#include "shardtensor/base/hash.h"
-#include "shardtensor/collectives/nccl/parcels.h"
+#include "shardtensor/base/strided/assignments.h"
+#include "shardtensor/base/util/hash.h"
+#include "shardtensor/collectives/nccl/packed_messages.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -71,73 +71,73 @@ class Run {
 // caller enqueues between `start` and `wait` runs beside the transfer.
 class NcclGroup final : public ProcessGroup {
  public:
-  NcclGroup(std::shared_ptr<Fabric> fabric, std::shared_ptr<HostGroup> host)
+  NcclGroup(std::shared_ptr<NcclContext> nccl_context, std::shared_ptr<HostGroup> host)
       : ProcessGroup(host->ranks(), host->rank()),
-        fabric_(std::move(fabric)),
+        nccl_context_(std::move(nccl_context)),
         host_(std::move(host)) {}
 
-  Device device() const override { return fabric_->device(); }
+  Device device() const override { return nccl_context_->device(); }
   ProcessGroup& on_host() override { return *host_; }
   bool is_native(DType dtype, std::optional<ReduceOp> op) const override {
     return !op || native_form(dtype, *op);
   }
 
   std::unique_ptr<ProcessGroup> subgroup(std::vector<int> ranks, uint64_t id) const override {
-    return make_nccl_group(fabric_, host_->host_subgroup(std::move(ranks), id));
+    return make_nccl_group(nccl_context_, host_->host_subgroup(std::move(ranks), id));
   }
 
-  Ticket start(const Signature& signature, const Batch& batch) override {
+  Request start(const Signature& signature, const P2POps& ops) override {
     ncclComm* communicator = begin(signature);
     try {
-      Pending pending = {signature.operation, Parcels(batch, rank(), device())};
+      Pending pending = {signature.operation, PackedMessages(ops, rank(), device())};
       std::vector<cuda::Nccl::Message> messages;
       std::vector<int> peers;
       for (const bool is_send : {true, false}) {
         for (const auto& [peer, data, bytes] :
-             is_send ? pending.parcels.outgoing() : pending.parcels.incoming()) {
+             is_send ? pending.messages.outgoing() : pending.messages.incoming()) {
           messages.push_back({place_of(peer), is_send, data, bytes});
           peers.push_back(peer);
         }
       }
       if (!messages.empty()) {
-        pending.done = fabric_->enqueue(
+        pending.done = nccl_context_->enqueue(
             {signature.operation, host_->timeout(), std::move(peers)}, communicator,
             [&](Stream stream) { cuda::driver().nccl().exchange(communicator, messages, stream); });
       }
       pending_.push_back(std::move(pending));
-      pending_.back().parcels.copy_own();
+      pending_.back().messages.copy_own();
     } catch (const std::exception&) {
-      fabric_->fail_with_current_error(signature.operation);
+      nccl_context_->fail_with_current_error(signature.operation);
     }
     return finished_ + pending_.size();
   }
 
-  void wait(Ticket ticket) override {
-    while (finished_ < ticket) {
+  void wait(Request request) override {
+    while (finished_ < request) {
       Pending pending = std::move(pending_.front());
       pending_.pop_front();
       ++finished_;
       try {
         if (pending.done) pending.done->hold(current_stream(device()));
-        pending.parcels.unpack();
+        pending.messages.unpack();
       } catch (const std::exception&) {
-        fabric_->fail_with_current_error(pending.operation);
+        nccl_context_->fail_with_current_error(pending.operation);
       }
-      count(pending.parcels.traffic());
+      count(pending.messages.traffic());
     }
   }
 
-  void check(const char* operation) override { fabric_->check(operation); }
+  void check(const char* operation) override { nccl_context_->check(operation); }
   void note(const Signature& signature) override { host_->note(signature); }
 
   void reject(const Error& error) override {
     host_->reject(error);
-    doubted_at_ = host_->channel().times_forgiven();
+    doubted_at_ = host_->channel().error_count_resets();
   }
 
   void skip(const char* operation) override {
     host_->skip(operation);
-    doubted_at_ = host_->channel().times_forgiven();
+    doubted_at_ = host_->channel().error_count_resets();
   }
 
   void barrier(Signature signature) override {
@@ -188,7 +188,7 @@ class NcclGroup final : public ProcessGroup {
  private:
   struct Pending {
     const char* operation;
-    Parcels parcels;
+    PackedMessages messages;
     std::optional<cuda::Event> done = {};
   };
 
@@ -202,16 +202,17 @@ class NcclGroup final : public ProcessGroup {
   // NCCL cannot tell that calls differ. After an error that may have struck this rank alone, the
   // round trip that would is worth its cost once.
   ncclComm* begin(const Signature& signature) {
-    const bool is_in_doubt = std::exchange(doubted_at_, {}) == host_->channel().times_forgiven();
+    const bool is_in_doubt =
+        std::exchange(doubted_at_, {}) == host_->channel().error_count_resets();
     try {
-      if (is_in_doubt || fabric_->checks_signatures()) host_->barrier(signature);
+      if (is_in_doubt || nccl_context_->checks_signatures()) host_->barrier(signature);
     } catch (const Error&) {
-      fabric_->fail_with_current_error(signature.operation);
+      nccl_context_->fail_with_current_error(signature.operation);
     }
     if (communicator_ == nullptr)
-      communicator_ = fabric_->communicator(signature.operation, *host_);
+      communicator_ = nccl_context_->communicator(signature.operation, *host_);
     host_->note_carried(signature);
-    fabric_->check(signature.operation);
+    nccl_context_->check(signature.operation);
     return communicator_;
   }
 
@@ -233,30 +234,30 @@ class NcclGroup final : public ProcessGroup {
       if (!outputs.empty()) output.emplace(outputs, device());
       collective.input = (input ? input : output)->data();
       collective.output = (output ? output : input)->data();
-      fabric_
+      nccl_context_
           ->enqueue(
               {signature.operation, host_->timeout(), ranks()}, communicator,
               [&](Stream stream) { cuda::driver().nccl().run(communicator, collective, stream); })
           .hold(current_stream(device()));
       if (output) output->unpack();
     } catch (const std::exception&) {
-      fabric_->fail_with_current_error(signature.operation);
+      nccl_context_->fail_with_current_error(signature.operation);
     }
   }
 
-  std::shared_ptr<Fabric> fabric_;
+  std::shared_ptr<NcclContext> nccl_context_;
   std::shared_ptr<HostGroup> host_;
   ncclComm* communicator_ = nullptr;
   std::deque<Pending> pending_;
-  Ticket finished_ = 0;
+  Request finished_ = 0;
   std::optional<uint64_t> doubted_at_;
 };
 
 }  // namespace
 
-std::unique_ptr<ProcessGroup> make_nccl_group(std::shared_ptr<Fabric> fabric,
+std::unique_ptr<ProcessGroup> make_nccl_group(std::shared_ptr<NcclContext> nccl_context,
                                               std::shared_ptr<HostGroup> host) {
-  return std::make_unique<NcclGroup>(std::move(fabric), std::move(host));
+  return std::make_unique<NcclGroup>(std::move(nccl_context), std::move(host));
 }
 
 }  // namespace shardtensor::internal

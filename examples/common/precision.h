@@ -3,7 +3,7 @@
 #include <string>
 
 #include "shardtensor/base/dtype.h"
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace examples {
 

@@ -4,7 +4,7 @@
 #include <absl/strings/numbers.h>
 
 #include "examples/film/model.h"
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 ABSL_FLAG(uint32_t, window, 48, "the rows that it imputes at once");
 ABSL_FLAG(std::vector<std::string>, orders, {"32"},

@@ -7,7 +7,7 @@
 #include "examples/fits/forecasting.h"
 #include "examples/fits/model.h"
 #include "examples/series/imputation.h"
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/nn/layers.h"
 #include "shardtensor/ops/shapes.h"
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/nn/losses.h"
 #include "shardtensor/ops/elementwise.h"

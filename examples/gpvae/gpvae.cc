@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "examples/gpvae/model.h"
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 ABSL_FLAG(uint32_t, window, 48, "the rows that it imputes at once");
 ABSL_FLAG(uint32_t, latents, 8, "the number of latent series");

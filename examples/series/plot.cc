@@ -9,7 +9,7 @@
 #include <cmath>
 
 #include "examples/series/records.h"
-#include "shardtensor/base/file.h"
+#include "shardtensor/base/util/file.h"
 
 namespace examples {
 namespace {

@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <array>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/file.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/file.h"
 
 namespace examples {
 

@@ -8,7 +8,7 @@
 
 #include "examples/series/dates.h"
 #include "examples/series/numbers.h"
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace examples {
 namespace {

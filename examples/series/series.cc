@@ -8,7 +8,7 @@
 #include <random>
 
 #include "examples/series/table.h"
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/scatter.h"
 

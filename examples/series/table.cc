@@ -11,7 +11,7 @@
 #include "examples/series/layout.h"
 #include "examples/series/numbers.h"
 #include "examples/series/row_order.h"
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace examples {
 namespace {

@@ -11,8 +11,8 @@
 
 #include "examples/common/precision.h"
 #include "examples/series/imputation.h"
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/file.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/file.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/io/checkpoint.h"
 #include "shardtensor/nn/optimizers.h"

@@ -9,7 +9,7 @@
 #include "examples/common/picture.h"
 #include "examples/common/precision.h"
 #include "examples/surrogate/model.h"
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "tools/common/program.h"
 
 ABSL_FLAG(uint32_t, size, 64, "the fields' side, a multiple of 4");

@@ -3,9 +3,9 @@
 #include <map>
 
 #include "shardtensor/autograd/engine.h"
-#include "shardtensor/autograd/surroundings.h"
-#include "shardtensor/base/checksum.h"
-#include "shardtensor/base/fail.h"
+#include "shardtensor/autograd/recompute_context.h"
+#include "shardtensor/base/strided/checksum.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/tensor_state.h"
 
@@ -21,10 +21,11 @@ constexpr const char* kNotRepeated =
 
 // The first run records the graph, with its saved tensors left blank. The second fills those in,
 // and its own graph is dropped.
-class Recomputation final : public Tape, public std::enable_shared_from_this<Recomputation> {
+class Recomputation final : public SavedTensorHooks,
+                            public std::enable_shared_from_this<Recomputation> {
  public:
   Recomputation(TensorFunction fn, const std::vector<ShardTensor>& inputs)
-      : fn_(std::move(fn)), outer_(Tape::current()) {
+      : fn_(std::move(fn)), outer_(SavedTensorHooks::current()) {
     for (const ShardTensor& input : inputs) {
       const bool is_wanted = input.state(kCheckpoint).local.defined() && input.requires_grad();
       inputs_.push_back(
@@ -125,8 +126,8 @@ class Recomputation final : public Tape, public std::enable_shared_from_this<Rec
 
   ShardTensor run(const std::vector<ShardTensor>& inputs) {
     const OperatorCall::Pause pause;
-    const Setting<Tape*> taped(Tape::current(), this);
-    const Setting recording(is_recording(), true);
+    const ScopedValue<SavedTensorHooks*> taped(SavedTensorHooks::current(), this);
+    const ScopedValue recording(is_recording(), true);
     return fn_(inputs);
   }
 
@@ -139,7 +140,7 @@ class Recomputation final : public Tape, public std::enable_shared_from_this<Rec
     is_second_ = true;
     filled_ = drawn_ = 0;
     ShardTensor result;
-    run_within(surroundings_, [&] { result = run(inputs); });
+    run_within(recompute_contexts_, [&] { result = run(inputs); });
     if (filled_ != blanks_.size()) fail_to_repeat();
     if (checksum_on_cpu(result) == result_checksum_) return;
     // The gradient must not use what this run has saved, even in a later backward.
@@ -152,8 +153,8 @@ class Recomputation final : public Tape, public std::enable_shared_from_this<Rec
   }
 
   TensorFunction fn_;
-  std::vector<Surrounding> surroundings_ = surroundings();
-  Tape* outer_;  // That of a checkpoint around this one, during the first run.
+  std::vector<RecomputeContext> recompute_contexts_ = recompute_contexts();
+  SavedTensorHooks* outer_;  // That of a checkpoint around this one, during the first run.
   std::vector<Input> inputs_;
   std::vector<Blank> blanks_;
   std::vector<RandomState> draws_;

@@ -6,14 +6,14 @@
 
 #include "shardtensor/autograd/leaf_gradients.h"
 #include "shardtensor/core/align.h"
-#include "shardtensor/core/draft.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/guards.h"
+#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/reduce/wide_reductions.h"
 #include "shardtensor/ops/shapes.h"
-#include "shardtensor/ops/wide_reductions.h"
 
 namespace shardtensor {
 namespace internal {
@@ -38,12 +38,12 @@ ShardTensor summed_to(const ShardTensor& gradient, const Shape& shape) {
 ShardTensor placed_like(const ShardTensor& gradient, const ShardSpec& value) {
   if (gradient.spec() == value && !has_partial(value)) return gradient;
   if (std::ranges::none_of(value.placements(), &Placement::is_shard)) return gradient;
-  Draft draft(value);
-  for (size_t axis = 0; axis < draft.placements.size(); ++axis) {
-    if (!draft.placements[axis].is_shard())
-      draft.placements[axis] = gradient.placements()[axis] == Partial() ? Partial() : Replicate();
+  SpecBuilder builder(value);
+  for (size_t axis = 0; axis < builder.placements.size(); ++axis) {
+    if (!builder.placements[axis].is_shard())
+      builder.placements[axis] = gradient.placements()[axis] == Partial() ? Partial() : Replicate();
   }
-  return aligned(gradient, draft.spec());
+  return aligned(gradient, builder.spec());
 }
 
 // How many edges lead to each node on the way back.
@@ -56,7 +56,7 @@ std::unordered_map<const Node*, int> count_uses(const std::vector<Seed>& seeds) 
   while (!unseen.empty()) {
     const Node* node = unseen.back();
     unseen.pop_back();
-    for (const Origin& input : node->inputs) {
+    for (const GradEdge& input : node->inputs) {
       if (input.node == nullptr) continue;
       const auto [entry, is_new] = uses.try_emplace(input.node.get());
       ++entry->second;
@@ -87,7 +87,7 @@ class Frontier {
       const std::vector<ShardTensor> gradients =
           pass_through(*latest.node, std::move(latest.gradients));
       for (size_t input = 0; input < gradients.size(); ++input) {
-        const Origin& origin = latest.node->inputs[input];
+        const GradEdge& origin = latest.node->inputs[input];
         if (origin.node == nullptr) continue;
         if (gradients[input].defined()) add(latest.node->name, origin, gradients[input]);
         // A leaf's sum need not wait for its turn.
@@ -105,11 +105,11 @@ class Frontier {
     std::vector<ShardTensor> gradients;
   };
 
-  void add(const char* name, const Origin& origin, const ShardTensor& gradient) {
+  void add(const char* name, const GradEdge& origin, const ShardTensor& gradient) {
     const OperatorCall call(name, gradient);
     const auto& [spec, dtype] = origin.node->outputs[origin.output];
     if (gradient.mesh() != spec.mesh() || !broadcasts_to(spec.shape(), gradient.shape()))
-      reject("a gradient does not suit %s", to_string(spec));
+      throw_invalid_argument("a gradient does not suit %s", to_string(spec));
     // The gradient of a half is rounded only once it has all its terms.
     const DType working = at_least_single(dtype);
     ShardTensor term = summed_to(gradient, spec.shape());
@@ -155,7 +155,8 @@ class Frontier {
 
 void require_origin(const ShardTensor& x) {
   if (!x.requires_grad())
-    reject("the tensor was not computed from any that needs a gradient, or that was under no_grad");
+    throw_invalid_argument(
+        "the tensor was not computed from any that needs a gradient, or that was under no_grad");
 }
 
 }  // namespace
@@ -177,7 +178,7 @@ void run_programs_code(const DeviceMesh& mesh, absl::FunctionRef<void()> fn) {
 void run_backward(const std::vector<Seed>& seeds, const BackwardOptions& options) {
   const OperatorCall::Pause pause;
   const no_grad guard;
-  const Setting<Tape*> untaped(Tape::current(), nullptr);
+  const ScopedValue<SavedTensorHooks*> untaped(SavedTensorHooks::current(), nullptr);
   Frontier(seeds, options).run();
 }
 
@@ -188,7 +189,7 @@ void ShardTensor::backward(const BackwardOptions& options) const {
     const internal::OperatorCall call("backward", *this);
     internal::require_origin(*this);
     if (shape().numel() != 1 || internal::is_complex(dtype()))
-      internal::reject("the tensor is not one real number, so pass its gradient");
+      internal::throw_invalid_argument("the tensor is not one real number, so pass its gradient");
   }
   backward(full(internal::replicated_spec(mesh(), shape()), 1, dtype()), options);
 }
@@ -199,9 +200,9 @@ void ShardTensor::backward(const ShardTensor& gradient, const BackwardOptions& o
     const internal::OperatorCall call("backward", operands);
     internal::require_origin(*this);
     if (gradient.shape() != shape())
-      internal::reject("the gradient has another shape than the tensor");
+      internal::throw_invalid_argument("the gradient has another shape than the tensor");
   }
-  internal::run_backward({{internal::origin_of(*this), gradient.detach()}}, options);
+  internal::run_backward({{internal::grad_edge_of(*this), gradient.detach()}}, options);
 }
 
 }  // namespace shardtensor

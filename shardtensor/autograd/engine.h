@@ -2,14 +2,14 @@
 
 #include <absl/functional/function_ref.h>
 
-#include "shardtensor/base/setting.h"
+#include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/graph.h"
 
 namespace shardtensor::internal {
 
 /// Where `backward` starts.
 struct Seed {
-  Origin origin;
+  GradEdge origin;
   ShardTensor gradient;
 };
 

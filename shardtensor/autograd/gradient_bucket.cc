@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "shardtensor/core/draft.h"
+#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/mesh/mesh_call.h"
-#include "shardtensor/planner/solver.h"
+#include "shardtensor/planner/sharding/solver.h"
 #include "shardtensor/tensor/flat.h"
 
 namespace shardtensor::internal {
@@ -30,14 +30,14 @@ std::optional<GradientBucket::Route> GradientBucket::route_for(const LeafTerm& t
     route.axes.push_back(axis);
     route.is_replicated &= term.spec().placements()[axis].is_replicate();
   }
-  if (route.axes.empty() || !lies_within(settled(pending).layout(), term.spec().layout()))
+  if (route.axes.empty() || !lies_within(without_partial(pending).layout(), term.spec().layout()))
     return std::nullopt;
   return route;
 }
 
 GradientBucket::~GradientBucket() {
   try {
-    if (ticket_) route_.mesh.state().members->wait(*ticket_);
+    if (request_) route_.mesh.state().members->wait(*request_);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The mesh has failed, and says so in the next call.
   }
@@ -64,9 +64,9 @@ Region GradientBucket::share_of(const Tensor& flat, size_t peer) const {
       part_of(whole(flat.shape()), 0, std::ssize(peers_), static_cast<int64_t>(peer)));
 }
 
-void GradientBucket::begin_round(const Batch& batch) {
-  ticket_ = route_.mesh.state().members->start(
-      {.operation = kSumming, .dtype = route_.dtype, .specs = specs_}, batch);
+void GradientBucket::begin_round(const P2POps& ops) {
+  request_ = route_.mesh.state().members->start(
+      {.operation = kSumming, .dtype = route_.dtype, .specs = specs_}, ops);
 }
 
 void GradientBucket::start() {
@@ -85,32 +85,32 @@ void GradientBucket::start() {
   }
   for (LeafTerm& term : terms_) term.gradient = {};
   sums_ = Tensor::empty(outgoing_[own].shape(), route_.dtype, mesh.device);
-  Batch batch;
+  P2POps ops;
   for (size_t peer = 0; peer < peers_.size(); ++peer) {
-    batch.sends.push_back(
+    ops.sends.push_back(
         {peers_[peer], is_in_shares_ ? share_of(outgoing_[peer], peer) : outgoing_[peer].region()});
-    batch.receives.push_back({peers_[peer], is_in_shares_ ? share_of(sums_, own) : sums_.region(),
-                              peer > 0 ? std::optional(ReduceOp::kSum) : std::nullopt});
+    ops.receives.push_back({peers_[peer], is_in_shares_ ? share_of(sums_, own) : sums_.region(),
+                            peer > 0 ? std::optional(ReduceOp::kSum) : std::nullopt});
   }
-  begin_round(batch);
+  begin_round(ops);
 }
 
 bool GradientBucket::advance(std::vector<LeafTerm>& summed) {
   const MeshState& mesh = route_.mesh.state();
-  if (ticket_) {
+  if (request_) {
     const TracedCall call(mesh.world, kSumming, route_.mesh);
-    mesh.members->wait(*std::exchange(ticket_, std::nullopt));
+    mesh.members->wait(*std::exchange(request_, std::nullopt));
     outgoing_.clear();
   }
   if (std::exchange(is_in_shares_, false)) {
     const size_t own = std::ranges::find(peers_, mesh.world.rank()) - peers_.begin();
-    Batch batch;
+    P2POps ops;
     for (size_t peer = 0; peer < peers_.size(); ++peer) {
       if (peer == own) continue;
-      batch.sends.push_back({peers_[peer], share_of(sums_, own)});
-      batch.receives.push_back({peers_[peer], share_of(sums_, peer)});
+      ops.sends.push_back({peers_[peer], share_of(sums_, own)});
+      ops.receives.push_back({peers_[peer], share_of(sums_, peer)});
     }
-    if (mesh.coordinate) begin_round(batch);
+    if (mesh.coordinate) begin_round(ops);
     return false;
   }
   std::vector<Tensor> parts;

@@ -52,7 +52,7 @@ class GradientBucket {
  private:
   Tensor packed_for(int rank) const;
   Region share_of(const Tensor& flat, size_t peer) const;
-  void begin_round(const Batch& batch);
+  void begin_round(const P2POps& ops);
 
   Route route_;
   std::vector<LeafTerm> terms_;
@@ -63,7 +63,7 @@ class GradientBucket {
   bool is_in_shares_ = false;
   std::vector<Tensor> outgoing_;
   Tensor sums_;
-  std::optional<ProcessGroup::Ticket> ticket_;
+  std::optional<ProcessGroup::Request> request_;
 };
 
 }  // namespace shardtensor::internal

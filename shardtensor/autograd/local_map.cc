@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "shardtensor/autograd/engine.h"
-#include "shardtensor/base/setting.h"
+#include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/align.h"
-#include "shardtensor/core/draft.h"
 #include "shardtensor/core/halo.h"
 #include "shardtensor/core/local_scope.h"
+#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/arguments.h"
 
@@ -18,7 +18,7 @@ using namespace internal;
 namespace {
 
 // One input, and what `fn` gets of it.
-struct Piece {
+struct LocalInput {
   ShardSpec spec;
   DType dtype;
   std::shared_ptr<const Halo> halo;  // Null unless the ghost cells are passed.
@@ -33,12 +33,12 @@ struct Piece {
                                                                  dtype, spec.mesh().device()),
                                  halo);
     if (halo != nullptr) accumulate_halo(own);
-    Draft draft(spec);
-    for (size_t axis = 0; axis < draft.placements.size(); ++axis) {
-      if (draft.placements[axis].is_replicate() && !result.placements()[axis].is_replicate())
-        draft.placements[axis] = Partial();
+    SpecBuilder builder(spec);
+    for (size_t axis = 0; axis < builder.placements.size(); ++axis) {
+      if (builder.placements[axis].is_replicate() && !result.placements()[axis].is_replicate())
+        builder.placements[axis] = Partial();
     }
-    return wrap(draft.spec(), own.local());
+    return wrap(builder.spec(), own.local());
   }
 };
 
@@ -48,16 +48,16 @@ ShardTensor on_own_mesh(const DeviceMesh& mesh, const Tensor& part) {
 
 void check_result_spec(const ShardSpec& spec, std::span<const ShardTensor> inputs) {
   if (spec.mesh() != inputs[0].mesh())
-    reject("the result's %s is on another mesh", to_string(spec));
+    throw_invalid_argument("the result's %s is on another mesh", to_string(spec));
   for (size_t axis = 0; axis < spec.placements().size(); ++axis) {
     const Placement placement = spec.placements()[axis];
     if (placement.is_partial() && placement != Partial() && needs_gradient(inputs))
-      reject("a result placed %s has no gradient", to_string(placement));
+      throw_invalid_argument("a result placed %s has no gradient", to_string(placement));
     if (placement.is_replicate() && std::ranges::any_of(inputs, [&](const ShardTensor& x) {
           return x.placements()[axis].is_shard();
         })) {
-      reject("axis %d shards an input, so the result cannot be placed %s", axis,
-             to_string(spec.placements()));
+      throw_invalid_argument("axis %d shards an input, so the result cannot be placed %s", axis,
+                             to_string(spec.placements()));
     }
   }
 }
@@ -68,31 +68,31 @@ ShardTensor local_map(const TensorFunction& fn, const Operands& inputs,
                       const LocalMapOptions& options) {
   const std::vector<ShardTensor> tensors = on_one_mesh("local_map", inputs);
   const OperatorCall call("local_map", tensors);
-  if (!fn) reject("the function is empty");
-  const ShardSpec spec = options.spec ? *options.spec : settled(tensors[0].spec());
+  if (!fn) throw_invalid_argument("the function is empty");
+  const ShardSpec spec = options.spec ? *options.spec : without_partial(tensors[0].spec());
   const DType dtype = options.dtype.value_or(tensors[0].dtype());
   check_result_spec(spec, tensors);
 
-  std::vector<Piece> pieces;
+  std::vector<LocalInput> pieces;
   std::vector<ShardTensor> parts;
   std::vector<ShardTensor> fields;
   for (const ShardTensor& tensor : tensors) {
-    const ShardTensor value = aligned(tensor, settled(tensor.spec()));
-    Piece& piece = pieces.emplace_back(Piece{
+    const ShardTensor value = aligned(tensor, without_partial(tensor.spec()));
+    LocalInput& piece = pieces.emplace_back(LocalInput{
         value.spec(), value.dtype(), options.with_halo ? value.state(call.name()).halo : nullptr});
     if (piece.halo != nullptr) fields.push_back(value);
     if (!spec.mesh().is_member()) continue;
     parts.push_back(
         on_own_mesh(spec.mesh(), piece.halo != nullptr ? value.local_with_halo() : value.local()));
-    piece.leaf = origin_of(parts.back().set_requires_grad(needs_gradient(tensor))).node;
+    piece.leaf = grad_edge_of(parts.back().set_requires_grad(needs_gradient(tensor))).node;
   }
-  if (options.with_halo && fields.empty()) reject("no input has a halo");
+  if (options.with_halo && fields.empty()) throw_invalid_argument("no input has a halo");
   exchange_halo(fields);
 
-  Origin inner;
+  GradEdge inner;
   const ShardTensor result = from_part(spec, dtype, [&] {
     ShardTensor returned;
-    const Setting is_inside(is_in_local_map(), true);
+    const ScopedValue is_inside(is_in_local_map(), true);
     run_programs_code(spec.mesh(), [&] { returned = fn(parts); });
     if (!returned.defined() || returned.mesh() != parts[0].mesh() ||
         returned.shape() != spec.local_box().shape || returned.dtype() != dtype) {
@@ -104,13 +104,13 @@ ShardTensor local_map(const TensorFunction& fn, const Operands& inputs,
                spec.mesh().world().rank(), to_string(returned), to_string(spec), to_string(dtype),
                to_string(spec.local_box().shape))});
     }
-    inner = origin_of(returned);
+    inner = grad_edge_of(returned);
     return returned.local().clone();
   });
 
   // Saving an input makes every rank notice together if it is overwritten, or has to be recomputed.
-  record_all(call.name(), {&result, 1}, tensors, tensors, [=](const Backward& from) {
-    const Tensor part = aligned(from.gradient(), settled(spec)).local();
+  record_all(call.name(), {&result, 1}, tensors, tensors, [=](const BackwardContext& from) {
+    const Tensor part = aligned(from.gradient(), without_partial(spec)).local();
     if (inner.node != nullptr) {
       run_programs_code(spec.mesh(), [&] {
         run_backward({{inner, on_own_mesh(spec.mesh(), part)}}, {from.retains_graph});

@@ -30,7 +30,7 @@ ShardTensor Operator::operator()(const Operands& inputs) const {
   const char* label = lasting(name);
   const std::vector<ShardTensor> given = on_one_mesh(label, inputs);
   const OperatorCall call(label, given);
-  if (!compute) reject("the operator has no compute function");
+  if (!compute) throw_invalid_argument("the operator has no compute function");
   std::vector<ShardTensor> tensors;
   for (const ShardTensor& tensor : given) {
     if (!gradient) refuse_gradient(label, tensor);
@@ -42,19 +42,20 @@ ShardTensor Operator::operator()(const Operands& inputs) const {
     for (Tensor& part : arranged.inputs) part = contiguous(part);
     run_programs_code(result.mesh(), [&] { compute(arranged.inputs, result.local()); });
   }
-  record_all(label, {&result, 1}, tensors, tensors, [adjoint = gradient](const Backward& from) {
-    std::vector<ShardTensor> gradients = [&] {
-      // Other nodes may share it, and it may repeat elements in memory.
-      const ShardTensor own =
-          copy_under(from.gradient(), from.gradient().spec(), from.gradient().dtype());
-      const OperatorCall::Pause pause;
-      return adjoint(from.saved, own);
-    }();
-    if (gradients.size() != from.saved.size())
-      reject("its gradient function returned %d tensors for %d inputs", gradients.size(),
-             from.saved.size());
-    return gradients;
-  });
+  record_all(label, {&result, 1}, tensors, tensors,
+             [adjoint = gradient](const BackwardContext& from) {
+               std::vector<ShardTensor> gradients = [&] {
+                 // Other nodes may share it, and it may repeat elements in memory.
+                 const ShardTensor own =
+                     copy_under(from.gradient(), from.gradient().spec(), from.gradient().dtype());
+                 const OperatorCall::Pause pause;
+                 return adjoint(from.saved, own);
+               }();
+               if (gradients.size() != from.saved.size())
+                 throw_invalid_argument("its gradient function returned %d tensors for %d inputs",
+                                        gradients.size(), from.saved.size());
+               return gradients;
+             });
   return result;
 }
 

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "shardtensor/base/cast.h"
-#include "shardtensor/base/combine.h"
-#include "shardtensor/base/storage.h"
-#include "shardtensor/core/draft.h"
+#include "shardtensor/base/memory/storage.h"
+#include "shardtensor/base/strided/cast.h"
+#include "shardtensor/base/strided/combine.h"
 #include "shardtensor/core/operator_call.h"
-#include "shardtensor/planner/solver.h"
+#include "shardtensor/core/spec_builder.h"
+#include "shardtensor/planner/sharding/solver.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
@@ -77,15 +77,15 @@ ShardTensor aligned(const ShardTensor& x, const ShardSpec& spec) {
 
 ShardSpec spec_for(const Shape& shape, const ShardSpec& result) {
   if (shape == result.shape()) return result;
-  Draft draft(result);
+  SpecBuilder builder(result);
   const int missing = result.shape().size() - shape.size();
   std::vector<int> kept;
   for (int dim = 0; dim < result.shape().size(); ++dim) {
-    if (dim < missing || shape[dim - missing] != draft.shape[dim])
-      draft.release(dim, Replicate()).resize(dim, 1);
+    if (dim < missing || shape[dim - missing] != builder.shape[dim])
+      builder.unshard(dim, Replicate()).resize(dim, 1);
     if (dim >= missing) kept.push_back(dim);
   }
-  return draft.rearrange(kept).spec();
+  return builder.rearrange(kept).spec();
 }
 
 Tensor local_for(const ShardTensor& x, const ShardSpec& result) {
@@ -135,16 +135,16 @@ ShardTensor from_part(const ShardSpec& spec, DType dtype, absl::FunctionRef<Tens
 void write(const ShardTensor& target, const ShardTensor& value) {
   if (value.shape() == target.shape() && value.dtype() == target.dtype() &&
       !has_partial(target.spec())) {
-    return write(target, Placed{value.spec().layout(), value.local()});
+    return write(target, ShardView{value.spec().layout(), value.local()});
   }
   const TensorState& state = target.state(operation());
-  const Tensor part = local_for(value, settled(state.spec));
+  const Tensor part = local_for(value, without_partial(state.spec));
   state.storage().begin_write(operation());
   if (!state.mesh().coordinate) return;
   holds_value(state) ? write_part(state, part) : fill_with_identity(state.local, state.spec);
 }
 
-void write(const ShardTensor& target, Placed value) {
+void write(const ShardTensor& target, ShardView value) {
   const TensorState& state = target.state(operation());
   permit_move(operation(), value.layout, state.layout());
   state.storage().begin_write(operation());
@@ -155,17 +155,17 @@ void write(const ShardTensor& target, Placed value) {
   }
   const Tensor source =
       may_overlap(state.local.region(), value.local.region()) ? value.local.clone() : value.local;
-  const Move move = {.operation = operation(),
-                     .mesh = state.mesh(),
-                     .is_among_members = true,
-                     .dtype = target.dtype()};
+  const Redistribution move = {.operation = operation(),
+                               .mesh = state.mesh(),
+                               .is_among_members = true,
+                               .dtype = target.dtype()};
   move.run({value.layout, source}, {state.layout(), state.local});
 }
 
 ShardTensor copy_under(const ShardTensor& x, const ShardSpec& spec, DType dtype) {
   ShardTensor result = allocate(operation(), spec, dtype);
   const bool keeps_terms = x.spec() == spec && x.dtype() == dtype;
-  keeps_terms ? write(result, Placed{spec.layout(), x.local()}) : write(result, x);
+  keeps_terms ? write(result, ShardView{spec.layout(), x.local()}) : write(result, x);
   return result;
 }
 

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "shardtensor/core/move.h"
+#include "shardtensor/core/redistribution.h"
 #include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/planner/sharding_rule.h"
 
@@ -51,7 +51,7 @@ ShardTensor from_part(const ShardSpec& spec, DType dtype, absl::FunctionRef<Tens
 /// Sets `target`, of any layout, to `value`, which broadcasts to it and may overlap it.
 void write(const ShardTensor& target, const ShardTensor& value);
 /// Likewise from one of the same shape and dtype, on the mesh's ranks in any order.
-void write(const ShardTensor& target, Placed value);
+void write(const ShardTensor& target, ShardView value);
 
 ShardTensor copy_under(const ShardTensor& x, const ShardSpec& spec, DType dtype);
 

@@ -1,6 +1,6 @@
 #include "shardtensor/core/factories.h"
 
-#include "shardtensor/base/combine.h"
+#include "shardtensor/base/strided/combine.h"
 #include "shardtensor/core/tensor_state.h"
 
 namespace shardtensor {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/collectives/traced_call.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/collectives/trace/traced_call.h"
+#include "shardtensor/core/gathered_local_info.h"
 #include "shardtensor/core/halo_options_check.h"
-#include "shardtensor/core/survey.h"
 #include "shardtensor/core/tensor_state.h"
 
 namespace shardtensor {
@@ -15,18 +15,18 @@ namespace {
 
 constexpr const char* kFromLocal = "from_local";
 
-void check_alike(const Survey& survey, const MeshTopology& topology) {
+void check_alike(const GatheredLocalInfo& infos, const MeshTopology& topology) {
   const int first_rank = topology.rank_at(0);
-  const Survey::Answer& first = survey.of(first_rank);
+  const GatheredLocalInfo::Answer& first = infos.of(first_rank);
   for (const int rank : topology.ranks()) {
-    const Survey::Answer& answer = survey.of(rank);
+    const GatheredLocalInfo::Answer& answer = infos.of(rank);
     if (!answer.is_defined) {
       fail_argument(
           "from_local: the tensor of rank %d is undefined; a rank with no data passes an "
           "empty one, with the others' dtype and remaining extents",
           rank);
     }
-    survey.require_mesh_device(kFromLocal, rank);
+    infos.require_mesh_device(kFromLocal, rank);
     if (answer.dtype != first.dtype || answer.shape.size() != first.shape.size()) {
       fail_argument(
           "from_local: rank %d has %s %s and rank %d has %s %s; pass the same dtype and "
@@ -37,9 +37,9 @@ void check_alike(const Survey& survey, const MeshTopology& topology) {
   }
 }
 
-Layout infer_layout(const Survey& survey, const MeshTopology& topology,
+Layout infer_layout(const GatheredLocalInfo& infos, const MeshTopology& topology,
                     std::vector<Placement> placements) {
-  const int ndim = survey.of(topology.rank_at(0)).shape.size();
+  const int ndim = infos.of(topology.rank_at(0)).shape.size();
   // The arrangement of pieces does not depend on their lengths.
   const Layout grid(kFromLocal, topology, Shape::filled(ndim, 0), std::move(placements));
   const auto first_holder = [&](int dim, int64_t piece) {
@@ -52,7 +52,7 @@ Layout infer_layout(const Survey& survey, const MeshTopology& topology,
   std::vector<std::vector<int64_t>> lengths(ndim);
   for (int dim = 0; dim < ndim; ++dim) {
     for (int64_t piece = 0; piece < grid.pieces(dim); ++piece) {
-      lengths[dim].push_back(survey.of(first_holder(dim, piece)).shape[dim]);
+      lengths[dim].push_back(infos.of(first_holder(dim, piece)).shape[dim]);
       if (__builtin_add_overflow(shape[dim], lengths[dim].back(), &shape[dim])) {
         fail_argument("from_local: dimension %d overflows 64 bits; use smaller shapes", dim);
       }
@@ -63,12 +63,12 @@ Layout infer_layout(const Survey& survey, const MeshTopology& topology,
     const int rank = topology.rank_at(index);
     for (int dim = 0; dim < ndim; ++dim) {
       const int64_t piece = grid.piece_at(dim, topology.coordinate_at(index));
-      if (survey.of(rank).shape[dim] == lengths[dim][piece]) continue;
+      if (infos.of(rank).shape[dim] == lengths[dim][piece]) continue;
       const int other = first_holder(dim, piece);
       fail_argument(
           "from_local: rank %d has shape %s and rank %d has shape %s, but under %s they "
           "hold the same range of dimension %d; make those extents equal",
-          other, to_string(survey.of(other).shape), rank, to_string(survey.of(rank).shape),
+          other, to_string(infos.of(other).shape), rank, to_string(infos.of(rank).shape),
           to_string(grid.placements()), dim);
     }
   }
@@ -114,10 +114,10 @@ ShardTensor from_local(const Tensor& local, const DeviceMesh& mesh,
                        std::vector<Placement> placements) {
   const internal::TracedCall call(mesh.world(), internal::kFromLocal, local);
   const internal::MeshTopology& topology = mesh.state().topology;
-  const internal::Survey survey(internal::kFromLocal, mesh.state(), local, placements);
-  internal::check_alike(survey, topology);
-  const ShardSpec spec(mesh, internal::infer_layout(survey, topology, std::move(placements)));
-  return internal::adopt(internal::kFromLocal, local, spec, survey.of(topology.rank_at(0)).dtype);
+  const internal::GatheredLocalInfo infos(internal::kFromLocal, mesh.state(), local, placements);
+  internal::check_alike(infos, topology);
+  const ShardSpec spec(mesh, internal::infer_layout(infos, topology, std::move(placements)));
+  return internal::adopt(internal::kFromLocal, local, spec, infos.of(topology.rank_at(0)).dtype);
 }
 
 ShardTensor from_local(const Tensor& local, const ShardSpec& spec) {

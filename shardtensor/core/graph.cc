@@ -5,12 +5,12 @@
 #include <tuple>
 #include <utility>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/align.h"
-#include "shardtensor/core/draft.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/operator_call.h"
+#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
 
@@ -28,13 +28,13 @@ const ShardTensor& root_of(const ShardTensor& tensor) {
   return view_of != nullptr ? view_of->base : tensor;
 }
 
-Origin& root_origin(const ShardTensor& tensor) {
+GradEdge& root_origin(const ShardTensor& tensor) {
   return root_of(tensor).state(kBackwardCall).origin;
 }
 
 std::shared_ptr<Saved> save(const ShardTensor& tensor) {
   if (!tensor.defined()) return nullptr;
-  if (Tape* tape = Tape::current()) return tape->save(tensor);
+  if (SavedTensorHooks* hooks = SavedTensorHooks::current()) return hooks->save(tensor);
   auto saved = std::make_shared<Saved>();
   saved->keep(tensor);
   return saved;
@@ -42,10 +42,10 @@ std::shared_ptr<Saved> save(const ShardTensor& tensor) {
 
 }  // namespace
 
-bool Backward::wants(int input) const { return node.inputs[input].node != nullptr; }
+bool BackwardContext::wants(int input) const { return node.inputs[input].node != nullptr; }
 
-const ShardSpec& Backward::spec_of(int input) const {
-  const Origin& origin = node.inputs[input];
+const ShardSpec& BackwardContext::spec_of(int input) const {
+  const GradEdge& origin = node.inputs[input];
   return origin.node->outputs[origin.output].spec;
 }
 
@@ -56,7 +56,7 @@ Node::Node(const char* operation_name, std::span<const ShardTensor> results)
 
 // Only the outermost destructor frees nodes, so that a long chain does not recurse.
 Node::~Node() {
-  using Links = std::tuple<std::vector<Origin>, std::vector<std::shared_ptr<Saved>>, Adjoint>;
+  using Links = std::tuple<std::vector<GradEdge>, std::vector<std::shared_ptr<Saved>>, BackwardFn>;
   thread_local std::vector<Links>* doomed = nullptr;
   std::vector<Links> own;
   const bool is_outermost = doomed == nullptr;
@@ -70,9 +70,9 @@ Node::~Node() {
   doomed = nullptr;
 }
 
-Tape*& Tape::current() {
-  thread_local Tape* tape = nullptr;
-  return tape;
+SavedTensorHooks*& SavedTensorHooks::current() {
+  thread_local SavedTensorHooks* hooks = nullptr;
+  return hooks;
 }
 
 bool& is_recording() {
@@ -95,14 +95,14 @@ void refuse_gradient(const char* name, const ShardTensor& tensor) {
       name, to_string(tensor));
 }
 
-Origin origin_of(const ShardTensor& tensor) {
+GradEdge grad_edge_of(const ShardTensor& tensor) {
   if (!tensor.defined()) return {};
-  const Origin& origin = root_origin(tensor);
+  const GradEdge& origin = root_origin(tensor);
   const std::shared_ptr<const ViewOf>& view_of = tensor.state(kBackwardCall).view_of;
   if (origin.node == nullptr || view_of == nullptr) return origin;
   auto node = std::make_shared<Node>("a view", std::span(&tensor, 1));
   node->inputs = {origin};
-  node->adjoint = [view = view_of->view](const Backward& from) {
+  node->adjoint = [view = view_of->view](const BackwardContext& from) {
     return std::vector{gradient_of_base(from.spec_of(0), view, from.gradient())};
   };
   return {std::move(node)};
@@ -110,11 +110,11 @@ Origin origin_of(const ShardTensor& tensor) {
 
 void record_all(const char* name, std::span<const ShardTensor> results,
                 std::span<const ShardTensor> inputs, std::span<const ShardTensor> saved,
-                Adjoint adjoint) {
+                BackwardFn adjoint) {
   if (!needs_gradient(inputs)) return;
-  std::vector<Origin> origins;
+  std::vector<GradEdge> origins;
   origins.reserve(inputs.size());
-  for (const ShardTensor& input : inputs) origins.push_back(origin_of(input));
+  for (const ShardTensor& input : inputs) origins.push_back(grad_edge_of(input));
   const auto node = std::make_shared<Node>(name, results);
   node->inputs = std::move(origins);
   node->adjoint = std::move(adjoint);
@@ -129,10 +129,10 @@ void record_all(const char* name, std::span<const ShardTensor> results,
 
 ShardTensor record(ShardTensor result, std::initializer_list<ShardTensor> inputs,
                    std::initializer_list<ShardTensor> saved,
-                   std::function<ShardTensor(const Backward&, int input)> adjoint) {
+                   std::function<ShardTensor(const BackwardContext&, int input)> adjoint) {
   if (!needs_gradient(inputs) || !is_inexact(result.dtype())) return result;
   record_all(operation(), {&result, 1}, inputs, saved,
-             [adjoint = std::move(adjoint)](const Backward& from) {
+             [adjoint = std::move(adjoint)](const BackwardContext& from) {
                std::vector<ShardTensor> gradients(from.node.inputs.size());
                for (int input = 0; input < std::ssize(gradients); ++input) {
                  if (from.wants(input)) gradients[input] = adjoint(from, input);
@@ -160,7 +160,7 @@ void require_writable(const char* name, const ShardTensor& target) {
       name, to_string(target));
 }
 
-void record_write(const char* name, const ShardTensor& target, const Origin& origin) {
+void record_write(const char* name, const ShardTensor& target, const GradEdge& origin) {
   const ShardTensor& root = root_of(target);
   const std::shared_ptr<const ViewOf>& view_of = target.state(name).view_of;
   if (!is_recording() || !is_inexact(target.dtype()) ||
@@ -169,10 +169,10 @@ void record_write(const char* name, const ShardTensor& target, const Origin& ori
   auto node = std::make_shared<Node>(name, std::span(&root, 1));
   node->inputs = {origin};
   if (view_of == nullptr) {
-    node->adjoint = [](const Backward& from) { return from.gradients; };
+    node->adjoint = [](const BackwardContext& from) { return from.gradients; };
   } else {
     node->inputs.push_back(root_origin(root));
-    node->adjoint = [view = view_of->view](const Backward& from) {
+    node->adjoint = [view = view_of->view](const BackwardContext& from) {
       const ShardTensor& gradient = from.gradient();
       std::vector<ShardTensor> gradients = {apply_view(gradient, view), {}};
       if (from.wants(1)) {

@@ -16,13 +16,13 @@ namespace shardtensor::internal {
 struct Node;
 
 /// One result of a node. With no node, the value needs no gradient.
-struct Origin {
+struct GradEdge {
   std::shared_ptr<Node> node;
   int output = 0;
 };
 
 /// What a node's gradient is computed from.
-struct Backward {
+struct BackwardContext {
   /// By output, and undefined for one that the loss does not depend on.
   const std::vector<ShardTensor>& gradients;
   const std::vector<ShardTensor>& saved;
@@ -36,8 +36,9 @@ struct Backward {
 };
 
 /// One gradient per input, of any layout and inexact dtype, and of a shape that the input
-/// broadcasts to. An undefined one is 0. It holds on to no tensor but through `Backward::saved`.
-using Adjoint = std::function<std::vector<ShardTensor>(const Backward&)>;
+/// broadcasts to. An undefined one is 0. It holds on to no tensor but through
+/// `BackwardContext::saved`.
+using BackwardFn = std::function<std::vector<ShardTensor>(const BackwardContext&)>;
 
 struct Node {
   struct Output {
@@ -56,10 +57,10 @@ struct Node {
   /// Rises with time, so that every rank goes back through its nodes in the same order.
   uint64_t serial;
   std::vector<Output> outputs;
-  std::vector<Origin> inputs;
+  std::vector<GradEdge> inputs;
   std::vector<std::shared_ptr<Saved>> saved;
   bool has_freed_saved = false;
-  Adjoint adjoint;
+  BackwardFn adjoint;
   /// Of a leaf.
   ShardTensor gradient;
   /// Of a leaf that is a gathered copy of another, which gets the gradient in its place.
@@ -67,9 +68,9 @@ struct Node {
 };
 
 /// Lets a checkpoint follow the operators that run on this thread.
-class Tape {
+class SavedTensorHooks {
  public:
-  static Tape*& current();
+  static SavedTensorHooks*& current();
 
   virtual void see(const ShardTensor& operand) = 0;
   virtual std::shared_ptr<Saved> save(const ShardTensor& tensor) = 0;
@@ -79,7 +80,7 @@ class Tape {
   virtual bool is_repeating() const = 0;
 
  protected:
-  ~Tape() = default;
+  ~SavedTensorHooks() = default;
 };
 
 /// False under `no_grad`.
@@ -92,19 +93,19 @@ inline bool needs_gradient(const ShardTensor& input) { return needs_gradient({&i
 /// Throws in the name of `name` if `tensor` needs a gradient that it would drop.
 void refuse_gradient(const char* name, const ShardTensor& tensor);
 
-Origin origin_of(const ShardTensor& tensor);
+GradEdge grad_edge_of(const ShardTensor& tensor);
 
 /// Makes the inexact `results` depend on the `inputs`, if those need gradients. Undefined tensors
 /// keep their places among `inputs` and `saved`.
 void record_all(const char* name, std::span<const ShardTensor> results,
                 std::span<const ShardTensor> inputs, std::span<const ShardTensor> saved,
-                Adjoint adjoint);
+                BackwardFn adjoint);
 
 /// Likewise for one result, which it returns, with `adjoint(backward, input)` called for each
 /// input that is wanted.
 ShardTensor record(ShardTensor result, std::initializer_list<ShardTensor> inputs,
                    std::initializer_list<ShardTensor> saved,
-                   std::function<ShardTensor(const Backward&, int input)> adjoint);
+                   std::function<ShardTensor(const BackwardContext&, int input)> adjoint);
 
 /// The same value in the same storage, with its halo but no gradient.
 ShardTensor detached(const ShardTensor& tensor);
@@ -113,6 +114,6 @@ ShardTensor detached(const ShardTensor& tensor);
 void require_writable(const char* name, const ShardTensor& target);
 
 /// Says that `target` now has the value that came from `origin`.
-void record_write(const char* name, const ShardTensor& target, const Origin& origin);
+void record_write(const char* name, const ShardTensor& target, const GradEdge& origin);
 
 }  // namespace shardtensor::internal

@@ -7,12 +7,12 @@
 #include <span>
 #include <utility>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/halo_options_check.h"
 #include "shardtensor/core/halo_round.h"
 #include "shardtensor/core/mismatch.h"
-#include "shardtensor/core/move.h"
+#include "shardtensor/core/redistribution.h"
 #include "shardtensor/mesh/mesh_call.h"
 
 namespace shardtensor {
@@ -47,7 +47,7 @@ void note_ghosts_filled(std::span<const ShardTensor> tensors) {
 }
 
 // Filling the ghost cells and then accumulating them is its own adjoint, but for constants.
-Origin origin_after_accumulating(const char* operation, const ShardTensor& tensor) {
+GradEdge origin_after_accumulating(const char* operation, const ShardTensor& tensor) {
   if (!needs_gradient(tensor)) return {};
   require_writable(operation, tensor);
   const TensorState& field = tensor.state(operation);
@@ -60,12 +60,12 @@ Origin origin_after_accumulating(const char* operation, const ShardTensor& tenso
   HaloOptions options = field.halo->options;
   for (Sides<Edge>& edges : options.boundary) edges.before.value = edges.after.value = 0;
   const ShardTensor result = detached(tensor);
-  record_all(operation, {&result, 1}, {&tensor, 1}, {}, [options](const Backward& from) {
+  record_all(operation, {&result, 1}, {&tensor, 1}, {}, [options](const BackwardContext& from) {
     const ShardTensor gradient = with_halo(aligned(from.gradient(), from.spec_of(0)), options);
     accumulate_halo(gradient);
     return std::vector{gradient};
   });
-  return origin_of(result);
+  return grad_edge_of(result);
 }
 
 std::string describe_field(const TensorState& field) {
@@ -96,7 +96,7 @@ void accumulate(std::span<const ShardTensor> tensors) {
   if (tensors.empty()) return;
   const MeshCall call(tensors[0].state(kOperation).mesh(), kOperation, tensors[0]);
   const Fields fields = checked_fields(kOperation, tensors);
-  absl::InlinedVector<Origin, 8> origins;
+  absl::InlinedVector<GradEdge, 8> origins;
   for (const ShardTensor& tensor : tensors)
     origins.push_back(origin_after_accumulating(kOperation, tensor));
   for (const ShardTensor& tensor : tensors)
@@ -162,9 +162,10 @@ HaloExchange::HaloExchange(std::vector<ShardTensor> fields) {
   for (const internal::TensorState* field : own) storages.insert(&field->storage());
   for (const internal::Storage* storage : storages) storage->finish_before_writing(nullptr);
   // Under the name of the blocking form, which other ranks may be using.
-  ticket_ = internal::start_filling_ghosts("exchange_halo", own, &sent_cells_);
-  const auto finish = [group = std::weak_ptr(own[0]->mesh().members), ticket = ticket_] {
-    if (const std::shared_ptr<internal::ProcessGroup> members = group.lock()) members->wait(ticket);
+  request_ = internal::start_filling_ghosts("exchange_halo", own, &sent_cells_);
+  const auto finish = [group = std::weak_ptr(own[0]->mesh().members), request = request_] {
+    if (const std::shared_ptr<internal::ProcessGroup> members = group.lock())
+      members->wait(request);
   };
   for (const internal::Storage* storage : storages) storage->finish_before_writing(finish);
   fields_ = std::move(fields);
@@ -173,13 +174,13 @@ HaloExchange::HaloExchange(std::vector<ShardTensor> fields) {
 HaloExchange::HaloExchange(HaloExchange&& other) noexcept
     : fields_(std::exchange(other.fields_, {})),
       sent_cells_(std::move(other.sent_cells_)),
-      ticket_(other.ticket_) {}
+      request_(other.request_) {}
 
 HaloExchange& HaloExchange::operator=(HaloExchange&& other) noexcept {
   wait_quietly();
   fields_ = std::exchange(other.fields_, {});
   sent_cells_ = std::move(other.sent_cells_);
-  ticket_ = other.ticket_;
+  request_ = other.request_;
   return *this;
 }
 
@@ -190,7 +191,7 @@ void HaloExchange::wait() {
   const std::vector<Tensor> sent_cells = std::exchange(sent_cells_, {});
   if (fields.empty()) return;
   const internal::TracedCall call(fields[0].mesh().world(), "HaloExchange::wait", fields[0]);
-  fields[0].mesh().state().members->wait(ticket_);
+  fields[0].mesh().state().members->wait(request_);
 }
 
 void HaloExchange::wait_quietly() noexcept {

@@ -40,7 +40,7 @@ class HaloExchange {
 
   std::vector<ShardTensor> fields_;
   std::vector<Tensor> sent_cells_;
-  uint64_t ticket_ = 0;
+  uint64_t request_ = 0;
 };
 
 /// Starts `exchange_halo`. The ghost cells get the values that the owned cells have now, and can

@@ -1,6 +1,6 @@
 #include "shardtensor/core/halo_options_check.h"
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor::internal {
 namespace {

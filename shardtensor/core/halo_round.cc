@@ -4,9 +4,9 @@
 
 #include <utility>
 
-#include "shardtensor/base/assignments.h"
-#include "shardtensor/base/cast.h"
-#include "shardtensor/base/hash.h"
+#include "shardtensor/base/strided/assignments.h"
+#include "shardtensor/base/strided/cast.h"
+#include "shardtensor/base/util/hash.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -21,25 +21,25 @@ Signature signature_of(const char* operation, std::span<const TensorState* const
 }
 
 // The transfers that fill the ghost cells, of the fields' own padded arrays or else of `arrays`.
-Batch& batch_of(std::span<const TensorState* const> fields, std::span<const Tensor> arrays = {}) {
-  Batch& batch = fields[0]->mesh().empty_batch();
+P2POps& batch_of(std::span<const TensorState* const> fields, std::span<const Tensor> arrays = {}) {
+  P2POps& ops = fields[0]->mesh().empty_p2p_ops();
   for (size_t index = 0; index < fields.size(); ++index) {
     const TensorState* field = fields[index];
     const Region padded = (arrays.empty() ? field->padded : arrays[index]).region();
     for (const HaloPlan::Send& send : field->halo->plan.sends) {
-      batch.sends.push_back({send.peer, cells_of(padded, send.owned)});
+      ops.sends.push_back({send.peer, cells_of(padded, send.owned)});
     }
     for (const HaloPlan::Receive& receive : field->halo->plan.receives) {
-      batch.receives.push_back({receive.peer, padded.subregion(receive.ghosts)});
+      ops.receives.push_back({receive.peer, padded.subregion(receive.ghosts)});
     }
   }
-  return batch;
+  return ops;
 }
 
-void send_copies(const char* operation, const MeshState& mesh, Batch& batch,
+void send_copies(const char* operation, const MeshState& mesh, P2POps& ops,
                  std::vector<Tensor>& copies) {
   Assignments packing;
-  for (Transfer& send : batch.sends) {
+  for (Transfer& send : ops.sends) {
     copies.push_back(allocate_local(operation, mesh.members.get(), send.region.shape,
                                     send.region.dtype, mesh.device));
     packing.assign(copies.back().region(), send.region);
@@ -81,18 +81,18 @@ Region cells_of(const Region& array, const SourceCells& cells) {
   return region;
 }
 
-void reverse_into_sums(Batch& batch) {
-  std::swap(batch.sends, batch.receives);
-  for (Transfer& receive : batch.receives) receive.combine = ReduceOp::kSum;
+void reverse_into_sums(P2POps& ops) {
+  std::swap(ops.sends, ops.receives);
+  for (Transfer& receive : ops.receives) receive.combine = ReduceOp::kSum;
 }
 
-ProcessGroup::Ticket start_filling_ghosts(const char* operation,
-                                          std::span<const TensorState* const> fields,
-                                          std::vector<Tensor>* snapshots) {
+ProcessGroup::Request start_filling_ghosts(const char* operation,
+                                           std::span<const TensorState* const> fields,
+                                           std::vector<Tensor>* snapshots) {
   const MeshState& mesh = fields[0]->mesh();
-  Batch& batch = batch_of(fields);
-  if (snapshots != nullptr) send_copies(operation, mesh, batch, *snapshots);
-  const ProcessGroup::Ticket ticket = mesh.members->start(signature_of(operation, fields), batch);
+  P2POps& ops = batch_of(fields);
+  if (snapshots != nullptr) send_copies(operation, mesh, ops, *snapshots);
+  const ProcessGroup::Request request = mesh.members->start(signature_of(operation, fields), ops);
   Assignments local;
   for (const TensorState* field : fields) {
     const Region padded = field->padded.region();
@@ -109,15 +109,15 @@ ProcessGroup::Ticket start_filling_ghosts(const char* operation,
     }
   }
   local.finish();
-  return ticket;
+  return request;
 }
 
 void add_ghosts_to_owners(const char* operation, std::span<const TensorState* const> fields) {
   absl::InlinedVector<Tensor, 8> arrays;
   for (const TensorState* field : fields) arrays.push_back(array_for_sums(operation, *field));
-  Batch& batch = batch_of(fields, arrays);
-  reverse_into_sums(batch);
-  fields[0]->mesh().members->exchange(signature_of(operation, fields), batch);
+  P2POps& ops = batch_of(fields, arrays);
+  reverse_into_sums(ops);
+  fields[0]->mesh().members->exchange(signature_of(operation, fields), ops);
   Assignments local;
   for (size_t index = 0; index < fields.size(); ++index) {
     const Region padded = arrays[index].region();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/collectives/world.h"
 
 namespace shardtensor::internal {

@@ -27,8 +27,8 @@ std::vector<Region> even_blocks(const ProcessGroup& members, const Layout& shard
 
 }  // namespace
 
-bool run_as_native_collective(ProcessGroup& members, const Signature& signature, Placed source,
-                              Placed target) {
+bool run_as_native_collective(ProcessGroup& members, const Signature& signature, ShardView source,
+                              ShardView target) {
   if (!members.is_native(*signature.dtype, {}) || members.size() == 1 ||
       source.layout.topology() != target.layout.topology() || source.layout.shape().numel() == 0) {
     return false;

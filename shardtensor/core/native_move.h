@@ -1,13 +1,13 @@
 #pragma once
 
-#include "shardtensor/core/move.h"
+#include "shardtensor/core/redistribution.h"
 
 namespace shardtensor::internal {
 
 /// Does a move within one mesh as one of the backend's own collectives, if it is an all-reduce, an
 /// even reduce-scatter or an even all-gather and `members` has that. Says whether it did, with the
 /// same answer on every member.
-bool run_as_native_collective(ProcessGroup& members, const Signature& signature, Placed source,
-                              Placed target);
+bool run_as_native_collective(ProcessGroup& members, const Signature& signature, ShardView source,
+                              ShardView target);
 
 }  // namespace shardtensor::internal

@@ -2,13 +2,13 @@
 
 #include <utility>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
 #include "shardtensor/kernels/cpu/threads.h"
-#include "shardtensor/planner/solver.h"
+#include "shardtensor/planner/sharding/solver.h"
 
 namespace shardtensor {
 namespace internal {
@@ -47,8 +47,8 @@ OperatorCall::OperatorCall(const char* name, std::span<const ShardTensor> operan
                   operands_text());
   }
   for (const ShardTensor& operand : operands) refuse_stale_view(name_, operand);
-  if (Tape* tape = Tape::current()) {
-    for (const ShardTensor& operand : operands) tape->see(operand);
+  if (SavedTensorHooks* hooks = SavedTensorHooks::current()) {
+    for (const ShardTensor& operand : operands) hooks->see(operand);
   }
   begin(mesh);
 }

@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "shardtensor/base/pool.h"
-#include "shardtensor/core/bound_move.h"
-#include "shardtensor/core/move.h"
+#include "shardtensor/base/memory/pool.h"
+#include "shardtensor/core/bound_redistribution.h"
+#include "shardtensor/core/redistribution.h"
 #include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/mesh/mesh_call.h"
 
@@ -14,7 +14,7 @@ ShardTensor ShardTensor::redistribute(const std::vector<Placement>& placements) 
   constexpr const char* kOperation = "redistribute";
   const internal::TensorState& self = state(kOperation);
   const internal::MeshCall call(self.mesh(), kOperation, *this);
-  const ShardSpec spec(mesh(), internal::RecentMoves::of(self.mesh())
+  const ShardSpec spec(mesh(), internal::RedistributionCache::of(self.mesh())
                                    .with_placements(kOperation, self.layout(), placements));
   return internal::with_gradient_of(kOperation, *this, internal::move_to(kOperation, *this, spec));
 }
@@ -31,10 +31,10 @@ Tensor ShardTensor::full_tensor() const {
   const internal::MeshCall call(self.mesh(), kOperation, *this);
   self.mesh().require_member(kOperation);
   const std::vector<Placement> replicated(placements().size(), Replicate());
-  const ShardSpec whole(mesh(), internal::RecentMoves::of(self.mesh())
+  const ShardSpec whole(mesh(), internal::RedistributionCache::of(self.mesh())
                                     .with_placements(kOperation, self.layout(), replicated));
   // As in `gather`, the result is one that a forked child can read.
-  const internal::Setting is_private(internal::wants_private_memory, true);
+  const internal::ScopedValue is_private(internal::wants_private_memory, true);
   return internal::move_to(kOperation, *this, whole).local();
 }
 
@@ -46,16 +46,16 @@ Tensor ShardTensor::gather(int dst) const {
   home.check_root(kOperation, "dst", dst);
   // A rank outside the mesh may have no GPU.
   const bool is_member = home.topology.coordinate_of(dst).has_value();
-  const internal::Move move = {.operation = kOperation,
-                               .mesh = home,
-                               .is_among_members = is_member,
-                               .dtype = dtype(),
-                               .root = dst,
-                               .is_through_host = !is_member};
+  const internal::Redistribution move = {.operation = kOperation,
+                                         .mesh = home,
+                                         .is_among_members = is_member,
+                                         .dtype = dtype(),
+                                         .root = dst,
+                                         .is_through_host = !is_member};
   Tensor whole;
   if (home.world.rank() == dst) {
     // No other rank reads the result, and a forked child may want to.
-    const internal::Setting is_private(internal::wants_private_memory, true);
+    const internal::ScopedValue is_private(internal::wants_private_memory, true);
     whole = internal::allocate_local(kOperation, move.partners(), shape(), dtype(),
                                      is_member ? home.device : Device::cpu());
   }

@@ -1,7 +1,7 @@
 #include "shardtensor/core/saved.h"
 
-#include "shardtensor/base/checksum.h"
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/strided/checksum.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/tensor_state.h"
 
 namespace shardtensor::internal {

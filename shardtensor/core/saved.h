@@ -4,7 +4,7 @@
 #include <functional>
 #include <optional>
 
-#include "shardtensor/base/storage.h"
+#include "shardtensor/base/memory/storage.h"
 #include "shardtensor/core/shard_tensor.h"
 
 namespace shardtensor::internal {

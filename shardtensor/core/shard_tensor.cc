@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <ostream>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/handle_group.h"
 #include "shardtensor/core/tensor_state.h"
 

@@ -3,10 +3,10 @@
 #include <span>
 #include <utility>
 
-#include "shardtensor/base/combine.h"
-#include "shardtensor/base/copy.h"
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/hash.h"
+#include "shardtensor/base/strided/combine.h"
+#include "shardtensor/base/strided/copy.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/hash.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/world_state.h"
 

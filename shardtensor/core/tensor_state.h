@@ -3,13 +3,13 @@
 #include <cstdint>
 #include <memory>
 
-#include "shardtensor/base/storage.h"
+#include "shardtensor/base/memory/storage.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/mesh/halo_options.h"
 #include "shardtensor/mesh/layout.h"
 #include "shardtensor/mesh/mesh_state.h"
-#include "shardtensor/planner/halo_plan.h"
+#include "shardtensor/planner/routes/halo_plan.h"
 
 namespace shardtensor::internal {
 
@@ -41,7 +41,7 @@ struct TensorState {
   std::shared_ptr<const Storage> shared;
 
   // Where its gradient goes. At most one is set.
-  mutable Origin origin;
+  mutable GradEdge origin;
   mutable std::shared_ptr<const ViewOf> view_of;
   /// Its base would not learn of a write through it.
   mutable bool is_view_under_no_grad = false;

@@ -4,10 +4,10 @@
 #include <numeric>
 
 #include "shardtensor/core/align.h"
-#include "shardtensor/core/draft.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/operator_call.h"
+#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 
 namespace shardtensor::internal {
@@ -35,7 +35,8 @@ Tensor local_view(const ShardTensor& x, const View& view, const Shape& shape) {
   for (int dim = shape.size() - 1; dim >= 0; --dim) {
     const int source = view.sources[dim];
     const int64_t compact = dim + 1 < shape.size() ? shape[dim + 1] * strides[dim + 1] : 1;
-    strides[dim] = source == Draft::kNew ? compact : local.strides()[source] * view.steps[source];
+    strides[dim] =
+        source == SpecBuilder::kNew ? compact : local.strides()[source] * view.steps[source];
   }
   return local.restrided(x.dtype(), shape, strides, offset);
 }
@@ -53,7 +54,7 @@ View::View(const Shape& base)
 
 View& View::narrow(int dim, int64_t start, int64_t count, int64_t step) {
   shape[dim] = count;
-  if (const int source = sources[dim]; source != Draft::kNew) {
+  if (const int source = sources[dim]; source != SpecBuilder::kNew) {
     if (count > 0) starts[source] += start * steps[source];
     steps[source] = count > 1 ? steps[source] * step : 1;
     counts[source] = count;
@@ -65,8 +66,8 @@ View& View::rearrange(const std::vector<int>& old_dims) {
   std::vector<int> new_sources;
   Shape extents;
   for (const int dim : old_dims) {
-    new_sources.push_back(dim == Draft::kNew ? dim : sources[dim]);
-    extents.push_back(dim == Draft::kNew ? 1 : shape[dim]);
+    new_sources.push_back(dim == SpecBuilder::kNew ? dim : sources[dim]);
+    extents.push_back(dim == SpecBuilder::kNew ? 1 : shape[dim]);
   }
   sources = std::move(new_sources);
   shape = extents;
@@ -85,23 +86,23 @@ ShardTensor apply_view(const ShardTensor& x, const View& view) {
   const TensorState& source = x.state(operation());
   const Layout& layout = source.layout();
   const auto partial = std::ranges::find_if(x.placements(), &Placement::is_partial);
-  Draft draft(x.spec());
+  SpecBuilder builder(x.spec());
   Coordinate holders =
       source.holders.empty() ? Shape::filled(layout.topology().axes(), 0) : Shape(source.holders);
   for (int dim = 0; dim < x.ndim(); ++dim) {
-    draft.shape[dim] = view.counts[dim];
+    builder.shape[dim] = view.counts[dim];
     const CutPoints points = layout.cut_points(dim);
-    for (size_t piece = 0; piece < draft.lengths[dim].size(); ++piece) {
-      draft.lengths[dim][piece] =
+    for (size_t piece = 0; piece < builder.lengths[dim].size(); ++piece) {
+      builder.lengths[dim][piece] =
           count_before(view, dim, points[piece + 1]) - count_before(view, dim, points[piece]);
     }
     if (std::ranges::count(view.sources, dim) != 0) continue;
     layout.move_to_piece(dim, layout.piece_holding(dim, view.starts[dim]), holders);
-    draft.release(dim, partial != x.placements().end() ? *partial : Partial());
+    builder.unshard(dim, partial != x.placements().end() ? *partial : Partial());
   }
-  draft.rearrange(view.sources).shape = view.shape;
+  builder.rearrange(view.sources).shape = view.shape;
 
-  TensorState state(draft.spec(), {});
+  TensorState state(builder.spec(), {});
   if (has_partial(state.spec)) state.holders.assign(holders.begin(), holders.end());
   const Shape shape = state.spec.local_box().shape;
   state.local = local_view(x, view, shape);
@@ -128,13 +129,13 @@ ShardTensor view_with_gradient(const ShardTensor& x, const View& view) {
 
 ShardTensor gradient_of_base(const ShardSpec& spec, const View& view, const ShardTensor& gradient) {
   if (view.counts == spec.shape() && view.shape.numel() != 0) {
-    std::vector<int> inverse(view.counts.size(), Draft::kNew);
+    std::vector<int> inverse(view.counts.size(), SpecBuilder::kNew);
     for (int dim = 0; dim < view.shape.size(); ++dim) {
-      if (view.sources[dim] != Draft::kNew) inverse[view.sources[dim]] = dim;
+      if (view.sources[dim] != SpecBuilder::kNew) inverse[view.sources[dim]] = dim;
     }
     return apply_view(gradient, View(view.shape).rearrange(inverse));
   }
-  ShardTensor result = zeros(settled(spec), gradient.dtype());
+  ShardTensor result = zeros(without_partial(spec), gradient.dtype());
   write(apply_view(result, view), gradient);
   return result;
 }

@@ -12,7 +12,7 @@ struct View {
   explicit View(const Shape& base);
 
   View& narrow(int dim, int64_t start, int64_t count, int64_t step = 1);
-  /// As `Draft::rearrange`. Dimensions that are left out have one index.
+  /// As `SpecBuilder::rearrange`. Dimensions that are left out have one index.
   View& rearrange(const std::vector<int>& old_dims);
 
   /// The view that `outer` is of this one.
@@ -22,7 +22,7 @@ struct View {
   Shape starts;
   Shape steps;
   Shape counts;
-  /// By dimension of the view: that of the base, or `Draft::kNew`.
+  /// By dimension of the view: that of the base, or `SpecBuilder::kNew`.
   std::vector<int> sources;
   Shape shape;
 };

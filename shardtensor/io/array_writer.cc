@@ -3,11 +3,11 @@
 #include <atomic>
 #include <filesystem>
 
-#include "shardtensor/base/cast.h"
-#include "shardtensor/base/file.h"
-#include "shardtensor/io/manifest.h"
+#include "shardtensor/base/strided/cast.h"
+#include "shardtensor/base/util/file.h"
+#include "shardtensor/io/checkpoint/manifest.h"
+#include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/problems.h"
-#include "shardtensor/io/zarr_metadata.h"
 #include "shardtensor/tensor/npy_header.h"
 
 namespace shardtensor::internal {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "shardtensor/io/arrays.h"
-#include "shardtensor/io/chunk_grid.h"
 #include "shardtensor/io/folder.h"
+#include "shardtensor/io/formats/chunk_grid.h"
 
 namespace shardtensor::internal {
 

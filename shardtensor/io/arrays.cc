@@ -1,12 +1,12 @@
 #include "shardtensor/io/arrays.h"
 
-#include "shardtensor/base/file.h"
-#include "shardtensor/collectives/traced_call.h"
+#include "shardtensor/base/util/file.h"
+#include "shardtensor/collectives/trace/traced_call.h"
 #include "shardtensor/io/chunk_gathering.h"
-#include "shardtensor/io/decoded_store.h"
+#include "shardtensor/io/collective_io.h"
+#include "shardtensor/io/formats/decoded_store.h"
 #include "shardtensor/io/problems.h"
 #include "shardtensor/io/replacement.h"
-#include "shardtensor/io/together.h"
 #include "shardtensor/mesh/mesh_state.h"
 
 namespace shardtensor {
@@ -16,8 +16,8 @@ using namespace internal;
 ShardTensor load(const std::string& path, const DeviceMesh& mesh, std::vector<Placement> placements,
                  const ReadOptions& options) {
   const TracedCall call(mesh.world(), "load", mesh);
-  Together ranks("load", mesh.state().require_audience("load"),
-                 subject_of("load", path, options.member));
+  CollectiveIo ranks("load", mesh.state().require_metadata_group("load"),
+                     subject_of("load", path, options.member));
   std::unique_ptr<Stored> array;
   std::optional<ShardSpec> spec;
   Box box;
@@ -49,7 +49,8 @@ ShardTensor load(const std::string& path, const DeviceMesh& mesh, std::vector<Pl
 void save(const std::string& path, const ShardTensor& tensor, const WriteOptions& options) {
   tensor.state("save");
   const TracedCall call(tensor.mesh().world(), "save", tensor);
-  Together ranks("save", tensor.mesh().state().require_audience("save"), subject_of("save", path));
+  CollectiveIo ranks("save", tensor.mesh().state().require_metadata_group("save"),
+                     subject_of("save", path));
   ranks.require_same(absl::StrFormat("%s in chunks of %s at level %d, %s", path,
                                      to_string(options.chunks), options.zstd_level,
                                      to_string(tensor)));

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "shardtensor/base/buffer.h"
-#include "shardtensor/base/copy.h"
+#include "shardtensor/base/memory/buffer.h"
+#include "shardtensor/base/strided/copy.h"
 #include "shardtensor/tensor/npy_header.h"
 
 namespace shardtensor::internal {

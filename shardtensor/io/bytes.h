@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "shardtensor/base/region.h"
+#include "shardtensor/base/strided/region.h"
 
 namespace shardtensor::internal {
 

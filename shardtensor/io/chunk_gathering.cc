@@ -87,13 +87,13 @@ void gather_chunks(const char* operation, const ShardTensor& tensor, const Chunk
   Signature signature = {.operation = operation, .dtype = tensor.dtype()};
   signature.specs.add(layout.fingerprint());
   for (int64_t first = 0; first < most; first += per_round) {
-    Batch batch;
+    P2POps ops;
     std::vector<Tensor> outgoing;
     for (auto next = owed.lower_bound(first); next != owed.end() && next->first < first + per_round;
          ++next) {
       const Tensor part = own_part(next->second.second);
       outgoing.push_back(part.device().is_cpu() ? part : part.to(Device::cpu()));
-      batch.sends.push_back({next->second.first, outgoing.back().region()});
+      ops.sends.push_back({next->second.first, outgoing.back().region()});
     }
     std::vector<Chunk> chunks;
     for (int64_t turn = first + replica; turn < std::min(first + per_round, starting.shape.numel());
@@ -105,10 +105,10 @@ void gather_chunks(const char* operation, const ShardTensor& tensor, const Chunk
       layout.for_each_holder(chunk, pattern, [&](const Coordinate& holder, const Box& part) {
         const Tensor target = chunks.back().values.slice(relative_to(part, chunk.offset));
         if (holder == *mesh.coordinate) return target.copy_from(own_part(part));
-        batch.receives.push_back({mesh.topology.rank_at(holder), target.region()});
+        ops.receives.push_back({mesh.topology.rank_at(holder), target.region()});
       });
     }
-    mesh.host_members()->exchange(signature, batch);
+    mesh.host_members()->exchange(signature, ops);
     if (!chunks.empty()) take(std::move(chunks));
   }
 }

@@ -1,14 +1,14 @@
 #include <algorithm>
 
-#include "shardtensor/base/file.h"
+#include "shardtensor/base/util/file.h"
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/io/array_writer.h"
-#include "shardtensor/io/cf_encoding.h"
-#include "shardtensor/io/decoded_store.h"
+#include "shardtensor/io/collective_io.h"
+#include "shardtensor/io/formats/cf_encoding.h"
+#include "shardtensor/io/formats/decoded_store.h"
+#include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/problems.h"
 #include "shardtensor/io/replacement.h"
-#include "shardtensor/io/together.h"
-#include "shardtensor/io/zarr_metadata.h"
 
 namespace shardtensor {
 
@@ -67,9 +67,9 @@ struct Copy {
 
 void convert(const World& world, const std::string& source, const std::string& target,
              const ConvertOptions& options) {
-  Together reading("convert", world.state().control(),
-                   subject_of("convert", source, options.member));
-  Together writing("convert", world.state().control(), subject_of("convert", target));
+  CollectiveIo reading("convert", world.state().control(),
+                       subject_of("convert", source, options.member));
+  CollectiveIo writing("convert", world.state().control(), subject_of("convert", target));
   Format format = {};
   writing.agree([&] { format = format_for(target); });
   std::unique_ptr<Stored> root;

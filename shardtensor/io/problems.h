@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor::internal {
 

@@ -7,11 +7,11 @@
 #include <filesystem>
 #include <set>
 
-#include "shardtensor/io/json.h"
-#include "shardtensor/io/manifest.h"
+#include "shardtensor/io/checkpoint/manifest.h"
+#include "shardtensor/io/formats/json.h"
+#include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/problems.h"
 #include "shardtensor/io/staging.h"
-#include "shardtensor/io/zarr_metadata.h"
 
 namespace shardtensor::internal {
 namespace {

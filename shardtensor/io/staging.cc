@@ -11,7 +11,7 @@
 #include <cstdio>
 #include <filesystem>
 
-#include "shardtensor/base/file.h"
+#include "shardtensor/base/util/file.h"
 #include "shardtensor/io/problems.h"
 
 namespace shardtensor::internal {

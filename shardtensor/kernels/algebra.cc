@@ -4,8 +4,8 @@
 #include <climits>
 #include <optional>
 
-#include "shardtensor/base/cuda/driver.h"
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/gpu/driver.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/portable/loops.h"

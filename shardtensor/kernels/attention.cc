@@ -26,10 +26,10 @@ constexpr int64_t kGpuColumns = 2048;
 Tensor turned(const Tensor& matrices) { return matrices.transpose(-1, -2); }
 
 // A box of the scores.
-class Block {
+class ScoreTile {
  public:
-  Block(const Encounter& encounter, const Box& box)
-      : encounter_(encounter), box_(box), last_(box.shape.size() - 1) {}
+  ScoreTile(const AttentionBlock& attention_block, const Box& box)
+      : attention_block_(attention_block), box_(box), last_(box.shape.size() - 1) {}
 
   // The rows that it covers, of a tensor with one for each query or for each key.
   Tensor by_query(const Tensor& tensor) const { return rows_of(tensor, last_ - 1); }
@@ -37,22 +37,24 @@ class Block {
   const Box& box() const { return box_; }
 
   Tensor room() const {
-    return Tensor::empty(box_.shape, encounter_.queries.dtype(), encounter_.queries.device());
+    return Tensor::empty(box_.shape, attention_block_.queries.dtype(),
+                         attention_block_.queries.device());
   }
 
   // Minus infinity where a query does not see a key.
   Tensor scores() const {
     Tensor scores = room();
     const DType dtype = scores.dtype();
-    multiply_into(scores, by_query(encounter_.queries), turned(by_key(encounter_.keys)),
-                  {.scale = encounter_.scale});
-    if (encounter_.mask.defined()) {
-      const Tensor mask = slice_broadcast(encounter_.mask, box_);
+    multiply_into(scores, by_query(attention_block_.queries), turned(by_key(attention_block_.keys)),
+                  {.scale = attention_block_.scale});
+    if (attention_block_.mask.defined()) {
+      const Tensor mask = slice_broadcast(attention_block_.mask, box_);
       mask.dtype() == DType::kBool ? apply(kWhere, dtype, scores, {mask, scores, -HUGE_VAL})
                                    : apply(kAddMask, dtype, scores, {scores, mask});
     }
-    if (!encounter_.diagonal) return scores;
-    const int64_t diagonal = *encounter_.diagonal + box_.offset[last_ - 1] - box_.offset[last_];
+    if (!attention_block_.diagonal) return scores;
+    const int64_t diagonal =
+        *attention_block_.diagonal + box_.offset[last_ - 1] - box_.offset[last_];
     const int64_t rows = std::min(box_.shape[last_] - 1 - diagonal, box_.shape[last_ - 1]);
     if (rows <= 0) return scores;
     const Tensor crossed = scores.slice(-2, 0, rows);
@@ -70,28 +72,30 @@ class Block {
                      tensor.shape()[last_])});
   }
 
-  const Encounter& encounter_;
+  const AttentionBlock& attention_block_;
   Box box_;
   int last_;
 };
 
 // Leaves out the queries that see none of a block's keys.
-void for_each_block(const Encounter& encounter, absl::FunctionRef<void(const Block&)> fn) {
-  const int last = encounter.queries.ndim() - 1;
+void for_each_block(const AttentionBlock& attention_block,
+                    absl::FunctionRef<void(const ScoreTile&)> fn) {
+  const int last = attention_block.queries.ndim() - 1;
   const Shape shape =
-      with_extent(encounter.queries.shape(), last, encounter.keys.shape()[last - 1]);
-  const bool is_cpu = encounter.queries.device().is_cpu();
+      with_extent(attention_block.queries.shape(), last, attention_block.keys.shape()[last - 1]);
+  const bool is_cpu = attention_block.queries.device().is_cpu();
   const int64_t columns = is_cpu ? kCpuColumns : kGpuColumns;
   const int64_t rows = is_cpu ? kCpuRowsPerThread * kernel_threads() : kGpuRows;
   const Shape tile =
       run_within(with_extent(shape, last, std::min(shape[last], columns)), rows * columns);
   for_each_tile_of(whole(shape), tile, [&](Box box) {
-    const int64_t blind =
-        encounter.diagonal ? box.offset[last] - *encounter.diagonal - box.offset[last - 1] : 0;
+    const int64_t blind = attention_block.diagonal
+                              ? box.offset[last] - *attention_block.diagonal - box.offset[last - 1]
+                              : 0;
     if (blind >= box.shape[last - 1]) return;
     box.offset[last - 1] += std::max<int64_t>(blind, 0);
     box.shape[last - 1] -= std::max<int64_t>(blind, 0);
-    fn(Block(encounter, box));
+    fn(ScoreTile(attention_block, box));
   });
 }
 
@@ -125,10 +129,11 @@ void take_in(const Tensor& scores, const RunningSoftmax& softmax) {
 // A hidden key has the weight 0, which a matrix product turns into NaN if it meets NaN or an
 // infinity. Those are rare, so only an encounter that has some takes the slower way round them.
 
-bool hides_keys(const Encounter& encounter) {
-  return encounter.mask.defined() ||
-         (encounter.diagonal &&
-          *encounter.diagonal < encounter.keys.shape()[encounter.keys.ndim() - 2] - 1);
+bool hides_keys(const AttentionBlock& attention_block) {
+  return attention_block.mask.defined() ||
+         (attention_block.diagonal &&
+          *attention_block.diagonal <
+              attention_block.keys.shape()[attention_block.keys.ndim() - 2] - 1);
 }
 
 // It may also be false for doubles whose sum overflows. It waits for a GPU.
@@ -167,13 +172,13 @@ void add_visible_product(const Tensor& out, const Tensor& weights, const Tensor&
   }
 }
 
-void attend_by_blocks(const Encounter& encounter, const RunningSoftmax& softmax,
+void attend_by_blocks(const AttentionBlock& attention_block, const RunningSoftmax& softmax,
                       bool guards_hidden) {
-  for_each_block(encounter, [&](const Block& block) {
+  for_each_block(attention_block, [&](const ScoreTile& block) {
     const Tensor scores = block.scores();
     const Tensor is_visible = guards_hidden ? visibility_of(scores) : Tensor();
     const Tensor sums = block.by_query(softmax.sums);
-    const Tensor values = block.by_key(encounter.values);
+    const Tensor values = block.by_key(attention_block.values);
     take_in(scores, {block.by_query(softmax.peaks), block.by_query(softmax.totals), sums});
     guards_hidden ? add_visible_product(sums, scores, is_visible, values)
                   : multiply_into(sums, scores, values, {.accumulates = true});
@@ -199,35 +204,36 @@ void RunningSoftmax::finish() const {
   apply(kMultiply, dtype, sums, {sums, totals});
 }
 
-void attend(const Encounter& encounter, const RunningSoftmax& softmax) {
-  if (!hides_keys(encounter)) return attend_by_blocks(encounter, softmax, /*guards_hidden=*/false);
-  if (encounter.values.numel() <= 4 * softmax.sums.numel())
-    return attend_by_blocks(encounter, softmax, !are_finite({encounter.values}));
+void attend(const AttentionBlock& attention_block, const RunningSoftmax& softmax) {
+  if (!hides_keys(attention_block))
+    return attend_by_blocks(attention_block, softmax, /*guards_hidden=*/false);
+  if (attention_block.values.numel() <= 4 * softmax.sums.numel())
+    return attend_by_blocks(attention_block, softmax, !are_finite({attention_block.values}));
   // With few queries, it is quicker to look at the outcome than at the values.
   const std::array before = {softmax.peaks.clone(), softmax.totals.clone(), softmax.sums.clone()};
-  attend_by_blocks(encounter, softmax, /*guards_hidden=*/false);
+  attend_by_blocks(attention_block, softmax, /*guards_hidden=*/false);
   if (are_finite({softmax.sums})) return;
   softmax.peaks.copy_from(before[0]);
   softmax.totals.copy_from(before[1]);
   softmax.sums.copy_from(before[2]);
-  attend_by_blocks(encounter, softmax, /*guards_hidden=*/true);
+  attend_by_blocks(attention_block, softmax, /*guards_hidden=*/true);
 }
 
 // The weights are left without their totals, which go into the gradient instead: the logarithm of a
 // total would be lost beside the peak of a row that is masked by a large number.
-void attend_backward(const Encounter& encounter, const RunningSoftmax& softmax,
-                     const Tensor& gradient, const EncounterGradients& into) {
+void attend_backward(const AttentionBlock& attention_block, const RunningSoftmax& softmax,
+                     const Tensor& gradient, const AttentionBlockGradients& into) {
   const DType dtype = gradient.dtype();
   const Tensor pulls = Tensor::empty(gradient.shape(), dtype, gradient.device());
   apply(kMultiply, dtype, pulls, {gradient, softmax.totals});
   const Tensor means =
       row_totals(ReduceOp::kSum, applied(kMultiply, dtype, {pulls, softmax.sums})).astype(dtype);
-  const Scaling scaled = {.scale = encounter.scale, .accumulates = true};
-  const bool guards_hidden =
-      hides_keys(encounter) && !are_finite({means, encounter.queries, encounter.keys});
+  const Scaling scaled = {.scale = attention_block.scale, .accumulates = true};
+  const bool guards_hidden = hides_keys(attention_block) &&
+                             !are_finite({means, attention_block.queries, attention_block.keys});
   // A query or key that is not finite has made the scores that it is seen in so already.
   const auto guarded = [&](const Tensor& rows) { return guards_hidden ? finite_part(rows) : rows; };
-  for_each_block(encounter, [&](const Block& block) {
+  for_each_block(attention_block, [&](const ScoreTile& block) {
     const Tensor weights = block.scores();
     const Tensor is_visible = guards_hidden ? visibility_of(weights) : Tensor();
     const Tensor pull = block.by_query(pulls);
@@ -239,15 +245,15 @@ void attend_backward(const Encounter& encounter, const RunningSoftmax& softmax,
                     : multiply_into(sums, turned(weights), pull, {.accumulates = true});
     }
     const Tensor slopes = block.room();
-    multiply_into(slopes, pull, turned(block.by_key(encounter.values)));
+    multiply_into(slopes, pull, turned(block.by_key(attention_block.values)));
     apply(kSubtract, dtype, slopes, {slopes, block.by_query(means)});
     apply(kWeigh, dtype, slopes, {slopes, weights});
     if (into.queries.defined())
-      multiply_into(block.by_query(into.queries), slopes, guarded(block.by_key(encounter.keys)),
-                    scaled);
+      multiply_into(block.by_query(into.queries), slopes,
+                    guarded(block.by_key(attention_block.keys)), scaled);
     if (into.keys.defined())
       multiply_into(block.by_key(into.keys), turned(slopes),
-                    guarded(block.by_query(encounter.queries)), scaled);
+                    guarded(block.by_query(attention_block.queries)), scaled);
     if (into.mask.defined())
       reduce_into(ReduceOp::kSum, slice_broadcast(into.mask, block.box()), slopes);
   });

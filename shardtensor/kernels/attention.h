@@ -9,7 +9,7 @@
 namespace shardtensor::internal {
 
 /// Some queries and some keys, as [batch..., count, width] with one batch.
-struct Encounter {
+struct AttentionBlock {
   Tensor queries;
   Tensor keys;
   Tensor values;
@@ -36,10 +36,10 @@ struct RunningSoftmax {
   Tensor sums;
 };
 
-void attend(const Encounter& encounter, const RunningSoftmax& softmax);
+void attend(const AttentionBlock& attention_block, const RunningSoftmax& softmax);
 
 /// What an encounter adds to. Those that are not wanted are undefined.
-struct EncounterGradients {
+struct AttentionBlockGradients {
   Tensor queries;
   Tensor keys;
   Tensor values;
@@ -48,7 +48,7 @@ struct EncounterGradients {
 };
 
 /// `softmax` is finished, and `gradient` is that of its `sums`.
-void attend_backward(const Encounter& encounter, const RunningSoftmax& softmax,
-                     const Tensor& gradient, const EncounterGradients& into);
+void attend_backward(const AttentionBlock& attention_block, const RunningSoftmax& softmax,
+                     const Tensor& gradient, const AttentionBlockGradients& into);
 
 }  // namespace shardtensor::internal

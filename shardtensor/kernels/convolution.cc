@@ -1,7 +1,7 @@
 #include "shardtensor/kernels/convolution.h"
 
-#include "shardtensor/base/combine.h"
-#include "shardtensor/base/cuda/driver.h"
+#include "shardtensor/base/gpu/driver.h"
+#include "shardtensor/base/strided/combine.h"
 #include "shardtensor/kernels/algebra.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/tiles.h"

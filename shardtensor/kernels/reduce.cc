@@ -1,6 +1,6 @@
 #include "shardtensor/kernels/reduce.h"
 
-#include "shardtensor/base/combine.h"
+#include "shardtensor/base/strided/combine.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/gpu/kernels.h"
 

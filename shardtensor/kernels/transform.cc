@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/gpu/kernels.h"

@@ -1,6 +1,6 @@
 #include "shardtensor/kernels/update.h"
 
-#include "shardtensor/base/cast.h"
+#include "shardtensor/base/strided/cast.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/gpu/kernels.h"
 

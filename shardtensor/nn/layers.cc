@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/core/draft.h"
-#include "shardtensor/nn/crew.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/core/spec_builder.h"
+#include "shardtensor/nn/parallel/replica_group.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/linalg.h"
 #include "shardtensor/ops/random.h"
@@ -98,10 +98,11 @@ Dropout::Dropout(double p) : p_(p) {
 
 ShardTensor Dropout::forward(const ShardTensor& x) {
   if (!is_training() || p_ == 0) return x;
-  const Crew* crew = Crew::around(x);
-  if (crew == nullptr) return dropout(x, p_);
-  const ShardTensor all = crew->joined("Dropout", flatten(unsqueeze(x, 0)));
-  return reshape(crew->own_rows(dropout(all, p_, {.generator = crew->generator}), all.spec()),
+  const ReplicaGroup* replica_group = ReplicaGroup::around(x);
+  if (replica_group == nullptr) return dropout(x, p_);
+  const ShardTensor all = replica_group->joined("Dropout", flatten(unsqueeze(x, 0)));
+  return reshape(replica_group->own_rows(dropout(all, p_, {.generator = replica_group->generator}),
+                                         all.spec()),
                  x.shape());
 }
 

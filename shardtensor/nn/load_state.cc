@@ -4,9 +4,9 @@
 
 #include <set>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/guards.h"
-#include "shardtensor/core/move.h"
+#include "shardtensor/core/redistribution.h"
 #include "shardtensor/ops/elementwise.h"
 
 namespace shardtensor::internal {

@@ -2,20 +2,20 @@
 
 #include <algorithm>
 
-#include "shardtensor/base/element_math.h"
+#include "shardtensor/base/strided/element_math.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
-#include "shardtensor/core/draft.h"
 #include "shardtensor/core/factories.h"
+#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/kernels/reduce.h"
 #include "shardtensor/nn/module.h"
-#include "shardtensor/nn/outsiders.h"
+#include "shardtensor/nn/parallel/non_members.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/ranges.h"
+#include "shardtensor/ops/reduce/wide_reductions.h"
 #include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
-#include "shardtensor/ops/wide_reductions.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::nn {
@@ -36,8 +36,8 @@ ShardTensor beside(const char* name, const ShardTensor& x, const std::optional<O
 
 void check_mask(const ShardTensor& mask, const Shape& shape) {
   if (mask.defined() && (!broadcasts_to(mask.shape(), shape) || is_complex(mask.dtype())))
-    reject("the mask is %s, and has to be real and broadcast to %s", to_string(mask),
-           to_string(shape));
+    throw_invalid_argument("the mask is %s, and has to be real and broadcast to %s",
+                           to_string(mask), to_string(shape));
 }
 
 // The least weight of all is passed as metadata, so `no_communication` allows this.
@@ -59,8 +59,9 @@ void check_weights(const char* what, const ShardTensor& weights) {
     }
   }
   // Ranks outside the mesh have to throw too.
-  tell_outsiders(operation(), mesh, borrow(&least, {}));
-  if (!(least >= 0)) reject("%s include %g; give weights of 0 or more", what, least);
+  broadcast_to_non_members(operation(), mesh, borrow(&least, {}));
+  if (!(least >= 0))
+    throw_invalid_argument("%s include %g; give weights of 0 or more", what, least);
 }
 
 // What a weighted mean divides by. It stays in float64, which a half or a float32 would round.
@@ -78,7 +79,8 @@ ShardTensor distance_loss(const char* name, bool is_squared, const ShardTensor& 
       target.number() != nullptr ? ShardTensor() : beside(name, prediction, target);
   const OperatorCall call(name, prediction);
   if (target.number() == nullptr && (!wanted.defined() || wanted.shape() != prediction.shape()))
-    reject("the target is %s, and has to have the prediction's shape", to_string(wanted));
+    throw_invalid_argument("the target is %s, and has to have the prediction's shape",
+                           to_string(wanted));
   check_mask(mask, prediction.shape());
   check_weights("the mask's weights", mask);
   const ShardTensor values = converted_to(prediction, inexact_dtype(prediction.dtype()));
@@ -115,10 +117,10 @@ void check_labels(const ShardTensor& labels, const ShardTensor& counts, int64_t 
   std::array<int64_t, 2> stray = {};
   if (mesh.coordinate && found.item<bool>())
     stray = {1, max(where(is_stray, labels, INT64_MIN)).item<int64_t>()};
-  tell_outsiders(operation(), mesh, borrow(stray.data(), {2}));
+  broadcast_to_non_members(operation(), mesh, borrow(stray.data(), {2}));
   if (stray[0] != 0)
-    reject("the label %d is not among the %d classes; use 0 to %d, or ignore_index", stray[1],
-           classes, classes - 1);
+    throw_invalid_argument("the label %d is not among the %d classes; use 0 to %d, or ignore_index",
+                           stray[1], classes, classes - 1);
 }
 
 }  // namespace
@@ -141,25 +143,28 @@ ShardTensor cross_entropy(const ShardTensor& logits, const Operand& target,
   ShardTensor weight = beside(kName, logits, options.weight);
   const OperatorCall call(kName, operands);
   if (logits.ndim() < 2 || logits.shape()[1] == 0 || kind_of(logits.dtype()) != Kind::kFloat)
-    reject("the logits have to be floating-point, and [batch, classes, ...]");
+    throw_invalid_argument("the logits have to be floating-point, and [batch, classes, ...]");
   const int64_t classes = logits.shape()[1];
   const Shape shape = without_dim(logits.shape(), 1);
   const bool has_labels = !is_inexact(operands[1].dtype());
   if (operands[1].shape() != (has_labels ? shape : logits.shape()) ||
       is_complex(operands[1].dtype()))
-    reject("the target has to be integer labels of shape %s, or probabilities like the logits",
-           to_string(shape));
+    throw_invalid_argument(
+        "the target has to be integer labels of shape %s, or probabilities like the logits",
+        to_string(shape));
   if (weight.defined() && weight.shape() != Shape{classes})
-    reject("the weight is %s, and has to have the shape [%d]", to_string(weight), classes);
+    throw_invalid_argument("the weight is %s, and has to have the shape [%d]", to_string(weight),
+                           classes);
   const double smoothing = options.label_smoothing;
   if (!(smoothing >= 0 && smoothing <= 1))
-    reject("label_smoothing is %g, and has to be from 0 to 1", smoothing);
+    throw_invalid_argument("label_smoothing is %g, and has to be from 0 to 1", smoothing);
   check_mask(mask, shape);
   check_weights("the mask's weights", mask);
   check_weights("the classes' weights", weight);
 
   const DType dtype = at_least_single(logits.dtype());
-  const ShardSpec per_label = Draft(resolved_spec(logits)).release(1, Replicate()).remove(1).spec();
+  const ShardSpec per_label =
+      SpecBuilder(resolved_spec(logits)).unshard(1, Replicate()).remove(1).spec();
   ShardTensor stakes = full(per_label, 1, dtype);
   if (mask.defined()) stakes = stakes * converted_to(mask, dtype);
   ShardTensor shares = operands[1];

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/core/draft.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/nn/load_state.h"
 #include "shardtensor/nn/registration.h"
@@ -178,7 +178,7 @@ ShardTensor to_mesh(const ShardTensor& x, const DeviceMesh& mesh) {
   if (x.state("to_mesh").spec.mesh() == mesh) return x;
   if (x.mesh().shape() != mesh.shape()) return x.redistribute(replicated_spec(mesh, x.shape()));
   return x.redistribute(
-      ShardSpec(mesh, x.shape(), settled(x.spec()).placements(), x.spec().cuts()));
+      ShardSpec(mesh, x.shape(), without_partial(x.spec()).placements(), x.spec().cuts()));
 }
 
 }  // namespace shardtensor::nn

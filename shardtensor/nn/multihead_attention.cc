@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/attention.h"

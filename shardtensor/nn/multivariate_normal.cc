@@ -3,8 +3,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "shardtensor/core/draft.h"
 #include "shardtensor/core/guards.h"
+#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/linalg.h"
@@ -41,7 +41,7 @@ MultivariateNormal::MultivariateNormal(const ShardTensor& mean, const ShardTenso
   const OperatorCall call("MultivariateNormal", operands);
   const int64_t n = last_extent(mean);
   if (n < 1 || !has_square_matrices(covariance, n))
-    reject("the mean has to be [batch..., n], and the covariance [batch..., n, n]");
+    throw_invalid_argument("the mean has to be [batch..., n], and the covariance [batch..., n, n]");
   const no_grad guard;
   const DType dtype = at_least_single(real_result_type(operands));
   const auto stored = [&](const char* name, const ShardTensor& x) {
@@ -60,9 +60,11 @@ ShardTensor MultivariateNormal::sample(const ShardSpec& spec) const {
   if (spec.mesh() != mean_.mesh() || !broadcasts_to(mean_.shape(), spec.shape()) ||
       !broadcasts_to(std::vector(factors.begin(), factors.end() - 1), spec.shape()) ||
       spec.shape()[spec.shape().size() - 1] != last_extent(mean_))
-    reject("%s has to be on its mesh, and end in its batch and length", to_string(spec));
+    throw_invalid_argument("%s has to be on its mesh, and end in its batch and length",
+                           to_string(spec));
   return placed_as(
-      mean_ + times_vectors(scale_tril_, normal(settled(spec), {.dtype = mean_.dtype()})), spec);
+      mean_ + times_vectors(scale_tril_, normal(without_partial(spec), {.dtype = mean_.dtype()})),
+      spec);
 }
 
 ShardTensor MultivariateNormal::squared_distance(const char* name, const ShardTensor& x) const {

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/setting.h"
-#include "shardtensor/core/draft.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
-#include "shardtensor/nn/crew.h"
+#include "shardtensor/core/spec_builder.h"
+#include "shardtensor/nn/parallel/replica_group.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/normalization.h"
 #include "shardtensor/ops/shapes.h"
@@ -20,8 +20,8 @@ namespace {
 
 // Out of a checkpoint's sight, like the running statistics.
 void count_batch(const ShardTensor& counter) {
-  if (Tape::current() != nullptr && Tape::current()->is_repeating()) return;
-  const Setting<Tape*> untaped(Tape::current(), nullptr);
+  if (SavedTensorHooks::current() != nullptr && SavedTensorHooks::current()->is_repeating()) return;
+  const ScopedValue<SavedTensorHooks*> untaped(SavedTensorHooks::current(), nullptr);
   counter += 1;
 }
 
@@ -75,13 +75,14 @@ ShardTensor BatchNorm::forward(const ShardTensor& x) {
   if (x.ndim() >= 2 && x.shape()[1] != running_mean_.shape()[0])
     fail_argument("BatchNorm: got %s; pass %d channels in dimension 1", to_string(x),
                   running_mean_.shape()[0]);
-  const Crew* crew = is_training() && x.ndim() >= 2 ? Crew::around(input) : nullptr;
+  const ReplicaGroup* replica_group =
+      is_training() && x.ndim() >= 2 ? ReplicaGroup::around(input) : nullptr;
   const auto normalised = [&](const ShardTensor& values) {
     const auto own = [&](const ShardTensor& state) {
-      return crew != nullptr ? crew->shared(state) : state;
+      return replica_group != nullptr ? replica_group->shared(state) : state;
     };
     const auto running = [&](const ShardTensor& state) {
-      const Setting<Tape*> untaped(Tape::current(), nullptr);
+      const ScopedValue<SavedTensorHooks*> untaped(SavedTensorHooks::current(), nullptr);
       return own(state);
     };
     const ShardTensor result =
@@ -90,11 +91,12 @@ ShardTensor BatchNorm::forward(const ShardTensor& x) {
     if (is_training()) count_batch(batches_);
     return result;
   };
-  if (crew == nullptr) return normalised(input);
+  if (replica_group == nullptr) return normalised(input);
   // Replicas may differ in every extent but the channels'.
   const ShardTensor turned = transpose(input, 1, -1);
-  const ShardTensor all = crew->joined("BatchNorm", flatten(turned, 0, -2), running_mean_);
-  return transpose(reshape(crew->own_rows(normalised(all), all.spec()), turned.shape()), 1, -1);
+  const ShardTensor all = replica_group->joined("BatchNorm", flatten(turned, 0, -2), running_mean_);
+  return transpose(reshape(replica_group->own_rows(normalised(all), all.spec()), turned.shape()), 1,
+                   -1);
 }
 
 }  // namespace shardtensor::nn

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor::internal {
 

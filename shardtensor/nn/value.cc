@@ -5,7 +5,7 @@
 #include <array>
 #include <variant>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor {
 

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "shardtensor/core/align.h"
-#include "shardtensor/core/draft.h"
+#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/elementwise.h"
 
@@ -118,7 +118,7 @@ DType result_type(std::span<const ShardTensor> tensors) {
 
 DType real_result_type(std::span<const ShardTensor> tensors) {
   const DType dtype = inexact_dtype(result_type(tensors));
-  if (is_complex(dtype)) reject("it is not defined for %s", to_string(dtype));
+  if (is_complex(dtype)) throw_invalid_argument("it is not defined for %s", to_string(dtype));
   return dtype;
 }
 
@@ -129,7 +129,8 @@ std::vector<int> checked_dims(const Dims& dims, int ndim) {
   std::iota(checked.begin(), checked.end(), 0);
   for (const int given : dims.listed()) {
     const int dim = checked_dim(given, ndim);
-    if (std::ranges::count(checked, dim) != 0) reject("dimension %d is listed twice", dim);
+    if (std::ranges::count(checked, dim) != 0)
+      throw_invalid_argument("dimension %d is listed twice", dim);
     checked.push_back(dim);
   }
   return checked;

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/ops/operand.h"
 
@@ -50,7 +50,8 @@ inline DType at_least_single(DType dtype) { return is_half(dtype) ? DType::kFloa
 // The rest run inside an `OperatorCall`.
 
 template <typename... Args>
-[[noreturn]] void reject(const absl::FormatSpec<Args...>& format, const Args&... args) {
+[[noreturn]] void throw_invalid_argument(const absl::FormatSpec<Args...>& format,
+                                         const Args&... args) {
   fail_operands(absl::StrFormat(format, args...));
 }
 

@@ -1,8 +1,8 @@
 // The methods of Tensor that cross between devices and streams.
 
-#include "shardtensor/base/cuda/memory.h"
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/storage.h"
+#include "shardtensor/base/gpu/memory.h"
+#include "shardtensor/base/memory/storage.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor {

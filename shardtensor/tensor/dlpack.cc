@@ -5,8 +5,8 @@
 #include <memory>
 #include <vector>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/storage.h"
+#include "shardtensor/base/memory/storage.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor {
 namespace {

@@ -1,7 +1,7 @@
 #include "shardtensor/tensor/flat.h"
 
-#include "shardtensor/base/assignments.h"
-#include "shardtensor/base/storage.h"
+#include "shardtensor/base/memory/storage.h"
+#include "shardtensor/base/strided/assignments.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {

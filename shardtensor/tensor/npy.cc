@@ -5,9 +5,9 @@
 #include <span>
 #include <string_view>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/file.h"
-#include "shardtensor/base/region.h"
+#include "shardtensor/base/strided/region.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/file.h"
 #include "shardtensor/tensor/npy_header.h"
 
 namespace shardtensor {

@@ -10,7 +10,7 @@
 #include <numeric>
 #include <set>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor::internal {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "shardtensor/base/region.h"
+#include "shardtensor/base/strided/region.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::internal {

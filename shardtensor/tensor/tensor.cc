@@ -3,12 +3,12 @@
 #include <ostream>
 #include <utility>
 
-#include "shardtensor/base/cast.h"
-#include "shardtensor/base/copy.h"
-#include "shardtensor/base/cuda/driver.h"
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/region.h"
-#include "shardtensor/base/storage.h"
+#include "shardtensor/base/gpu/driver.h"
+#include "shardtensor/base/memory/storage.h"
+#include "shardtensor/base/strided/cast.h"
+#include "shardtensor/base/strided/copy.h"
+#include "shardtensor/base/strided/region.h"
+#include "shardtensor/base/util/fail.h"
 
 namespace shardtensor {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor {

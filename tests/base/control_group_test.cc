@@ -1,12 +1,12 @@
 // Control groups of both versions, as folders that stand for /proc and /sys.
 
-#include "shardtensor/base/control_group.h"
+#include "shardtensor/base/memory/control_group.h"
 
 #include <filesystem>
 
-#include "shardtensor/base/pool.h"
-#include "shardtensor/collectives/host.h"
-#include "shardtensor/collectives/host_shares.h"
+#include "shardtensor/base/memory/pool.h"
+#include "shardtensor/collectives/bootstrap/host.h"
+#include "shardtensor/collectives/bootstrap/host_shares.h"
 #include "shardtensor/collectives/world_state.h"
 #include "tests/support/ranks.h"
 #include "tests/support/scratch.h"

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <numeric>
 
-#include "shardtensor/base/assignments.h"
-#include "shardtensor/base/combine.h"
+#include "shardtensor/base/strided/assignments.h"
+#include "shardtensor/base/strided/combine.h"
 #include "shardtensor/kernels/reduce.h"
 #include "tests/support/gpus.h"
 #include "tests/support/ranks.h"

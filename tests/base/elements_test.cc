@@ -1,8 +1,8 @@
 #include <cmath>
 #include <limits>
 
-#include "shardtensor/base/combine.h"
-#include "shardtensor/base/copy.h"
+#include "shardtensor/base/strided/combine.h"
+#include "shardtensor/base/strided/copy.h"
 #include "tests/support/ranks.h"
 #include "tests/support/reference.h"
 

@@ -36,10 +36,10 @@ std::shared_ptr<ProcessGroup> group_of(const World& world) {
 // Runs on the whole world, with more ranks than one round reaches too, and on a reversed subgroup.
 void on_groups(const std::function<void(ProcessGroup&)>& fn) {
   on_ranks({1, 2, 3, 4, 6, 11}, [&](World& world) {
-    const auto everyone = group_of(world);
-    fn(*everyone);
+    const auto world_group = group_of(world);
+    fn(*world_group);
     if (world.size() != 4 || world.rank() == 1) return;
-    fn(*everyone->subgroup({3, 2, 0}, 1));
+    fn(*world_group->subgroup({3, 2, 0}, 1));
   });
 }
 
@@ -235,19 +235,19 @@ TEST_CASE("batches overlap, mix dtypes and can be awaited in any order", "[ranks
     std::vector<Tensor> sent;
     std::vector<Tensor> letters;
     std::vector<Tensor> received;
-    std::vector<ProcessGroup::Ticket> tickets;
+    std::vector<ProcessGroup::Request> requests;
     const std::vector<int64_t> counts = {1500000, 7, 1500000, 2000};
     for (int turn = 0; turn < std::ssize(counts); ++turn) {
       sent.push_back(holding(message(self, turn, counts[turn]), false));
       letters.push_back(Tensor::zeros({1}, DType::kUInt8, device));
       received.push_back(Tensor::zeros({counts[turn]}, DType::kInt32, device));
       const int peer = group.ranks()[before];
-      tickets.push_back(group.start(
+      requests.push_back(group.start(
           kCall, {{{next, letter.region()}, {next, sent.back().region()}},
                   {{peer, letters.back().region()}, {peer, received.back().region()}}}));
     }
-    if (self % 2 == 0) std::ranges::reverse(tickets);
-    for (const ProcessGroup::Ticket ticket : tickets) group.wait(ticket);
+    if (self % 2 == 0) std::ranges::reverse(requests);
+    for (const ProcessGroup::Request request : requests) group.wait(request);
     for (int turn = 0; turn < std::ssize(counts); ++turn) {
       EXPECT_EQ(letters[turn].item<int>(), before);
       EXPECT_EQ(received[turn].to_vector<int32_t>(), message(before, turn, counts[turn]));

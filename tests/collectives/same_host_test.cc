@@ -6,9 +6,9 @@
 #include <random>
 #include <thread>
 
-#include "shardtensor/base/shared_heap.h"
-#include "shardtensor/collectives/message_sizes.h"
+#include "shardtensor/base/memory/shared_heap.h"
 #include "shardtensor/collectives/metadata.h"
+#include "shardtensor/collectives/p2p/message_sizes.h"
 #include "shardtensor/mesh/mesh_state.h"
 #include "tests/support/ranks.h"
 
@@ -51,21 +51,21 @@ TEST_CASE("any memory, strides and shapes arrive in row-major order, with many b
     for (int round = 0; round < 12; ++round) {
       std::list<AnyMatrix> sent;
       std::list<std::pair<AnyMatrix, bool>> received;
-      internal::ProcessGroup::Ticket last = 0;
+      internal::ProcessGroup::Request last = 0;
       for (int flight = 0; flight <= round % 7; ++flight) {
-        internal::Batch batch;
+        internal::P2POps ops;
         for (size_t pieces = 1 + common() % 2; pieces > 0; --pieces) {
           const int64_t rows = std::array{0, 3, 40, 150}[common() % 4];
           const int64_t columns = std::array{1, 70, 2100}[common() % 3];
           const bool adds = common() % 3 == 0;
-          batch.sends.push_back(
+          ops.sends.push_back(
               {next, sent.emplace_back(own, rows, columns, world.rank()).tensor.region()});
           received.emplace_back(AnyMatrix(own, rows, columns, 100), adds);
-          batch.receives.push_back({before, received.back().first.tensor.region(),
-                                    adds ? std::optional(ReduceOp::kSum) : std::nullopt});
+          ops.receives.push_back({before, received.back().first.tensor.region(),
+                                  adds ? std::optional(ReduceOp::kSum) : std::nullopt});
         }
-        if (round % 2 == 0) last = group->start({.operation = "test"}, batch);
-        if (round % 2 == 1) group->exchange({.operation = "test"}, batch);
+        if (round % 2 == 0) last = group->start({.operation = "test"}, ops);
+        if (round % 2 == 1) group->exchange({.operation = "test"}, ops);
       }
       group->wait(last);
       for (const auto& [matrix, adds] : received)
@@ -82,16 +82,16 @@ TEST_CASE("a late rank never takes what a sender has given up on and overwritten
     const Tensor data = Tensor::zeros({4 << 20}, DType::kInt32);
     const std::vector<internal::Transfer> transfers = {{1 - world.rank(), data.region()}};
     internal::ProcessGroup& group = *mesh.state().members;
-    const auto ticket =
-        group.start({.operation = "test"}, world.rank() == 0 ? internal::Batch{transfers, {}}
-                                                             : internal::Batch{{}, transfers});
+    const auto request =
+        group.start({.operation = "test"}, world.rank() == 0 ? internal::P2POps{transfers, {}}
+                                                             : internal::P2POps{{}, transfers});
     if (world.rank() == 0) {
-      EXPECT_ERROR(group.wait(ticket), "timed out");
+      EXPECT_ERROR(group.wait(request), "timed out");
       data.fill(1);
     }
     // A call on the world would finish the batch first.
     if (world.rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(1500));
-    if (world.rank() == 1 && !error_of([&] { group.wait(ticket); }))
+    if (world.rank() == 1 && !error_of([&] { group.wait(request); }))
       EXPECT_EQ(std::ranges::max(data.to_vector<int32_t>()), 0);
     world.agree([] {});
   });

@@ -2,7 +2,7 @@
 #include <filesystem>
 #include <stdexcept>
 
-#include "shardtensor/collectives/interfaces.h"
+#include "shardtensor/collectives/bootstrap/interfaces.h"
 #include "tests/support/gpus.h"
 #include "tests/support/ranks.h"
 #include "tests/support/reference.h"

@@ -5,13 +5,13 @@
 #include <map>
 
 #include "examples/series/table.h"
-#include "shardtensor/io/cf_encoding.h"
+#include "shardtensor/io/checkpoint/manifest.h"
 #include "shardtensor/io/data/attributes.h"
 #include "shardtensor/io/data/stl.h"
-#include "shardtensor/io/decoded_store.h"
-#include "shardtensor/io/manifest.h"
+#include "shardtensor/io/formats/cf_encoding.h"
+#include "shardtensor/io/formats/decoded_store.h"
+#include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/store.h"
-#include "shardtensor/io/zarr_metadata.h"
 
 namespace {
 

@@ -26,7 +26,7 @@ seeds = {
     ],
     "zarr": [],
 }
-for root in (data, Path("tests/io")):
+for root in (data, Path("tests/shardtensor/io")):
     for path in [*root.rglob("zarr.json"), *root.rglob(".zarray")]:
         chunks = [
             file for file in path.parent.rglob("*") if file.is_file() and file.name[-1].isdigit()

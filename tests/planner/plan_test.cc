@@ -1,4 +1,4 @@
-#include "shardtensor/planner/plan.h"
+#include "shardtensor/planner/routes/plan.h"
 
 #include <absl/strings/str_split.h>
 
@@ -6,8 +6,8 @@
 #include <fstream>
 #include <thread>
 
-#include "shardtensor/planner/halo_plan.h"
-#include "shardtensor/planner/plan_cache.h"
+#include "shardtensor/planner/routes/halo_plan.h"
+#include "shardtensor/planner/routes/plan_cache.h"
 #include "tests/support/ranks.h"
 
 namespace shardtensor::test {
@@ -23,7 +23,7 @@ Layout layout(const Shape& grid, const Shape& shape, const std::vector<Placement
 }
 
 BoundPlan bind_for(const Layout& source, const Layout& target, int rank) {
-  return internal::Plan(PlanKey(source, target)).bind(source, target, rank);
+  return internal::RedistributionRoute(PlanKey(source, target)).bind(source, target, rank);
 }
 
 // Consumes `text` up to the end of the next array of that name, and returns its items.
@@ -76,7 +76,7 @@ TEST_CASE("pitfall 29: counts beyond 32 bits plan without wrapping") {
   for (int rank = 0; rank < 2; ++rank) {
     const BoundPlan plan =
         bind_for(layout({2}, shape, {Shard(0)}), layout({2}, shape, {Shard(1)}), rank);
-    for (const internal::Message& message : plan.fetch.receives) {
+    for (const internal::Message& message : plan.transfer_round.receives) {
       EXPECT_EQ(message.box.offset, {message.peer * int64_t{32768}, rank * int64_t{16385}});
       elements += message.box.shape.numel();
     }
@@ -88,9 +88,9 @@ TEST_CASE("on 65,536 ranks a plan has only the rank's own peers") {
   const Layout grid = layout({256, 256}, {2560, 2560}, {Shard(0), Shard(1)});
   const BoundPlan swap =
       bind_for(grid, layout({256, 256}, {2560, 2560}, {Shard(1), Shard(0)}), 3 * 256 + 7);
-  REQUIRE(swap.fetch.sends.size() == 1);
-  REQUIRE(swap.fetch.receives.size() == 1);
-  CHECK(swap.fetch.sends[0].peer == 7 * 256 + 3);
+  REQUIRE(swap.transfer_round.sends.size() == 1);
+  REQUIRE(swap.transfer_round.receives.size() == 1);
+  CHECK(swap.transfer_round.sends[0].peer == 7 * 256 + 3);
 
   const internal::HaloPlan halo =
       internal::plan_halo(grid, {.width = {1, 1}, .boundary = {Periodic(), Periodic()}}, {0, 0});

@@ -11,8 +11,8 @@ namespace shardtensor::internal {
 // Runs the threads of the real launch in turn, on a stream of the doubles.
 template <typename Fn>
 struct GpuLauncher<Fn, std::enable_if_t<std::is_class_v<Fn> > > : std::true_type {
-  template <typename Work>
-  static void launch(const Geometry& geometry, const Work& work, CUstream_st* stream) {
+  template <typename KernelArgs>
+  static void launch(const Geometry& geometry, const KernelArgs& work, CUstream_st* stream) {
     test::doubles()->enqueue({{}, stream}, [=] {
       const int64_t threads_x = int64_t{geometry.grid_x} * geometry.block_x;
       const int64_t threads_y = int64_t{geometry.grid_y} * geometry.block_y;

@@ -5,7 +5,7 @@
 
 #include <cstdlib>
 
-#include "shardtensor/base/cuda/driver.h"
+#include "shardtensor/base/gpu/driver.h"
 #include "tests/support/ranks.h"
 
 namespace shardtensor::test {

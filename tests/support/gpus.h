@@ -2,7 +2,7 @@
 
 #include <shardtensor/shardtensor.h>
 
-#include "tests/cuda_double/controls.h"
+#include "tests/fake_cuda/controls.h"
 
 namespace shardtensor::test {
 

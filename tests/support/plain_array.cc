@@ -1,7 +1,7 @@
 #include "tests/support/plain_array.h"
 
-#include "shardtensor/base/setting.h"
-#include "shardtensor/core/windows.h"
+#include "shardtensor/base/util/scoped_value.h"
+#include "shardtensor/core/window_fetcher.h"
 
 #include <algorithm>
 #include <cmath>
@@ -149,8 +149,8 @@ void Sweep::expect_match(const Trial& trial, const std::vector<Shape>& shapes) {
   // Parameters mostly are.
   for (size_t input = random.chance(50) ? 1 : specs.size(); input < specs.size(); ++input)
     specs[input] = ShardSpec(*mesh_, shapes[input], std::vector(side_.grid.size(), Replicate()));
-  const internal::Setting<int64_t> tiles(internal::Windows::tile_limit(),
-                                         random.pick<int64_t>({3, 20, INT64_MAX}));
+  const internal::ScopedValue<int64_t> tiles(internal::Windows::tile_limit(),
+                                             random.pick<int64_t>({3, 20, INT64_MAX}));
   test::expect_match(trial, specs, random.chance(50) ? DType::kFloat32 : DType::kFloat64, random);
 }
 

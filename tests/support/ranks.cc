@@ -7,7 +7,7 @@
 #include <mutex>
 #include <utility>
 
-#include "shardtensor/base/shared_heap.h"
+#include "shardtensor/base/memory/shared_heap.h"
 #include "tests/support/gpus.h"
 
 namespace shardtensor::test {

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-#include "shardtensor/base/dispatch.h"
+#include "shardtensor/base/util/dispatch.h"
 
 namespace shardtensor::test {
 namespace {

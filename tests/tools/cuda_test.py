@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.support.programs import COMMAND, HEAT, INVERSE_HEAT, ProgramTest
 
-DOUBLE = os.path.abspath("tests/cuda_double/libcuda_double.so")
+DOUBLE = os.path.abspath("tests/fake_cuda/libfake_cuda.so")
 HAS_CUDA_PART = os.path.exists(DOUBLE)
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 

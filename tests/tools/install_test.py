@@ -16,7 +16,7 @@ BAZEL = Path(os.environ["XDG_CACHE_HOME"], "shardtensor/bin/bazel")
 # Bazel would take itself for part of a test, and use that test's folders.
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("TEST_")}
 NVCC = os.environ.get("SHARDTENSOR_TEST_NVCC")
-DOUBLE = Path("tests/cuda_double/libcuda_double.so")
+DOUBLE = Path("tests/fake_cuda/libfake_cuda.so")
 if DOUBLE.exists():
     ENV["PATH"] += os.pathsep + os.path.dirname(NVCC)
 

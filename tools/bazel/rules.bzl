@@ -30,6 +30,14 @@ def if_fftw(values, otherwise = []):
         "//conditions:default": values,
     })
 
+# Files with a using-directive come last, so that it cannot reach a file that lacks it.
+_JOIN = """
+for file in $$(grep -L '^using namespace' $(SRCS); grep -l '^using namespace' $(SRCS)); do
+  echo "#line 1 \\"$$file\\""
+  cat "$$file"
+done >$@
+"""
+
 def batched(name, srcs, size = 8):
     """Joins sources into fewer files, since most of the time to compile one goes on its headers.
 
@@ -49,7 +57,7 @@ def batched(name, srcs, size = 8):
             name = "%s_batch_%d" % (name, index),
             srcs = srcs[len(srcs) * index // count:len(srcs) * (index + 1) // count],
             outs = ["%s_batch_%d.cc" % (name, index)],
-            cmd = """for file in $(SRCS); do echo "#line 1 \\"$$file\\""; cat "$$file"; done >$@""",
+            cmd = _JOIN,
             visibility = ["//visibility:private"],
         )
     return ["%s_batch_%d.cc" % (name, index) for index in range(count)]

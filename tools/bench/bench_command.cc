@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/file.h"
-#include "shardtensor/collectives/gloo/connect.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/file.h"
+#include "shardtensor/collectives/transports/gloo/connect.h"
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/kernels/cpu/openblas.h"
 #include "shardtensor/mesh/mesh_state.h"
@@ -74,7 +74,7 @@ std::string json_member(const std::string& name, const Times& times) {
 }
 
 bool takes_same_host_path(const DeviceMesh& mesh) {
-  return mesh.state().everyone->channel().wire().host != nullptr;
+  return mesh.state().world_group->channel().wire().host != nullptr;
 }
 
 void bench(World& world) {
@@ -91,19 +91,19 @@ void bench(World& world) {
   // Both sides of every case get one thread.
   omp_set_num_threads(1);
   internal::cpu::openblas_function<void(int)>("openblas_set_num_threads")(1);
-  const Arena arena = {
+  const BenchContext context = {
       DeviceMesh(world, {-1}, {.backend = Backend::kMpi}), DeviceMesh(world, {-1}),
       internal::connect_gloo(internal::meeting_of(world.state().control(), "bench"),
                              kDefaultTimeout, {}, internal::IoThread::kDefault),
       rounds};
   const bool is_root = world.rank() == 0;
   std::vector<std::string> members;
-  const bool is_within_host = takes_same_host_path(arena.gloo_mesh);
+  const bool is_within_host = takes_same_host_path(context.gloo_mesh);
   if (is_root) absl::PrintF("same-host path: %s\n", is_within_host ? "on" : "off");
   const bool sweeps = absl::GetFlag(FLAGS_sweep);
   for (const Case& test : (sweeps ? sweep_cases : all_cases)(size, world.size(), is_within_host)) {
     if (test.name.find(only) == std::string::npos) continue;
-    const Times times = test.race(arena);
+    const Times times = test.run_benchmark(context);
     if (is_root) print_case(test, times, world.size(), size);
     members.push_back(json_member(test.name, times));
   }

@@ -26,8 +26,8 @@ std::vector<Case> domain_cases(int64_t size) {
   const int64_t points = std::max<int64_t>(size * size / 16, 64);
   const std::string image = absl::StrFormat("1x32x%dx%d float32", side, side);
   const std::string sequence = absl::StrFormat("1x8x%dx64 float32", tokens);
-  const auto of_size = [](Times (*run)(const Arena&, int64_t), int64_t its_size) {
-    return [=](const Arena& arena) { return run(arena, its_size); };
+  const auto of_size = [](Times (*run)(const BenchContext&, int64_t), int64_t its_size) {
+    return [=](const BenchContext& context) { return run(context, its_size); };
   };
   const std::vector<Comparison> speed_up = {{kOursMpi, kOneRank, 1 / kLeastSpeedUp},
                                             {kOursGloo, kOneRank, 1 / kLeastSpeedUp}};
@@ -54,10 +54,12 @@ std::vector<Case> training_cases(int64_t size) {
 #ifdef SHARDTENSOR_WITH_FFTW
   const int64_t rows = std::max<int64_t>(8640 * size / kTargetSize, 1000);
   cases.push_back({absl::StrFormat("FITS epoch, 7x%d float32", rows),
-                   [=](const Arena& arena) { return race_fits(arena, rows); }, speed_up});
+                   [=](const BenchContext& context) { return race_fits(context, rows); },
+                   speed_up});
 #endif
   cases.push_back({absl::StrFormat("U-Net step, 8x1x%dx%d float32", side, side),
-                   [=](const Arena& arena) { return race_unet(arena, side); }, speed_up});
+                   [=](const BenchContext& context) { return race_unet(context, side); },
+                   speed_up});
   cases.push_back({"memory of Adam's sharded state, U-Net",
                    weigh_optimizer,
                    {{kOursGloo, kReplicated, 0.3, {}, /*target_ranks=*/4}},
@@ -70,17 +72,18 @@ std::vector<Case> training_cases(int64_t size) {
 std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
   const auto even = [=](int64_t side) { return internal::round_up(side, ranks); };
   const auto square = [](const char* name, const char* dtype, int64_t side,
-                         const std::function<Times(const Arena&, int64_t)>& race,
+                         const std::function<Times(const BenchContext&, int64_t)>& run_benchmark,
                          std::vector<Comparison> comparisons) {
     return Case{absl::StrFormat("%s, %dx%d %s", name, side, side, dtype),
-                [=](const Arena& arena) { return race(arena, side); }, std::move(comparisons)};
+                [=](const BenchContext& context) { return run_benchmark(context, side); },
+                std::move(comparisons)};
   };
   // Without the same-host path, each backend is held to its own plain form.
   const auto move = [&](Pattern pattern, int64_t side, const std::vector<Comparison>& within_host,
                         double mpi_target, std::optional<double> gloo_target) {
     return square(
         name_of(pattern), "float32", side,
-        [=](const Arena& arena, int64_t n) { return race_move(arena, pattern, n); },
+        [=](const BenchContext& context, int64_t n) { return race_move(context, pattern, n); },
         is_within_host ? within_host
                        : std::vector<Comparison>{
                              {kOursMpi, kPlainMpi, mpi_target},
@@ -95,7 +98,7 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
   const auto wave = [&](int64_t wanted) {
     const int64_t side = even(std::max<int64_t>(wanted, 8 * ranks));
     return Case{absl::StrFormat("wave step, %dx%dx%d float32", side, side, side),
-                [=](const Arena& arena) { return race_wave(arena, side); },
+                [=](const BenchContext& context) { return race_wave(context, side); },
                 against(kPlainMpi, 1.1, 1.1)};
   };
   std::vector<Case> cases = {
@@ -116,9 +119,10 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
       square("matmul", "float32", even(size / 2), race_matmul, {{kOurs, kPlainBlas, 1.15}})};
 #ifdef SHARDTENSOR_WITH_FFTW
   const int64_t side = even(std::max<int64_t>(size / 16, 2));
-  cases.push_back({absl::StrFormat("fftn, %dx%dx%d complex128", side, side, side / 2),
-                   [=](const Arena& arena) { return race_fft(arena, {side, side, side / 2}); },
-                   against(kFftwMpi, 0.8, 0.9)});
+  cases.push_back(
+      {absl::StrFormat("fftn, %dx%dx%d complex128", side, side, side / 2),
+       [=](const BenchContext& context) { return race_fft(context, {side, side, side / 2}); },
+       against(kFftwMpi, 0.8, 0.9)});
 #endif
   std::ranges::copy(domain_cases(size), std::back_inserter(cases));
   std::ranges::copy(training_cases(size), std::back_inserter(cases));
@@ -137,7 +141,9 @@ std::vector<Case> sweep_cases(int64_t size, int ranks, bool is_within_host) {
             {absl::StrFormat("%s, %s, %dx%d float32",
                              input == Input::kPooled ? "pooled" : "borrowed", name_of(pattern),
                              side, side),
-             [=](const Arena& arena) { return race_move_against_mpi(arena, pattern, side, input); },
+             [=](const BenchContext& context) {
+               return race_move_against_mpi(context, pattern, side, input);
+             },
              on_both(kPlainMpi, is_within_host ? std::optional(kNoise) : std::nullopt)});
       }
     }

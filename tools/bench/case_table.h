@@ -22,7 +22,7 @@ struct Comparison {
 
 struct Case {
   std::string name;
-  std::function<Times(const Arena&)> race;
+  std::function<Times(const BenchContext&)> run_benchmark;
   std::vector<Comparison> comparisons;
   // Whether its figures are bytes instead.
   bool is_memory = false;

@@ -163,25 +163,25 @@ struct KnnRun {
   Neighbors found;
 };
 
-DeviceMesh first_rank_of(const Arena& arena) {
-  return DeviceMesh::from_ranks(arena.gloo_mesh.world(), {1}, {0});
+DeviceMesh first_rank_of(const BenchContext& context) {
+  return DeviceMesh::from_ranks(context.gloo_mesh.world(), {1}, {0});
 }
 
 template <typename Run>
-Contender contender(const char* name, const DeviceMesh& mesh, int64_t size) {
+Variant variant(const char* name, const DeviceMesh& mesh, int64_t size) {
   const auto state = std::make_shared<Run>(mesh, size);
   return {name, [=] { state->run(); }, [=] { return state->is_right(); }};
 }
 
 // These take about a second each.
-int rounds_of(const Arena& arena) { return (arena.rounds + 2) / 3; }
+int rounds_of(const BenchContext& context) { return (context.rounds + 2) / 3; }
 
 template <typename Run>
-Times race_ranks(const Arena& arena, int64_t size) {
-  return race({contender<Run>(kOneRank, first_rank_of(arena), size),
-               contender<Run>(kOursGloo, arena.gloo_mesh, size),
-               contender<Run>(kOursMpi, arena.mpi_mesh, size)},
-              rounds_of(arena), 1);
+Times race_ranks(const BenchContext& context, int64_t size) {
+  return run_benchmark({variant<Run>(kOneRank, first_rank_of(context), size),
+                        variant<Run>(kOursGloo, context.gloo_mesh, size),
+                        variant<Run>(kOursMpi, context.mpi_mesh, size)},
+                       rounds_of(context), 1);
 }
 
 // The most that any rank has in use, its inputs included.
@@ -197,34 +197,34 @@ double peak_bytes(const DeviceMesh& mesh, int64_t size) {
 
 }  // namespace
 
-Times race_convolution(const Arena& arena, int64_t side) {
-  return race_ranks<ConvolutionRun>(arena, side);
+Times race_convolution(const BenchContext& context, int64_t side) {
+  return race_ranks<ConvolutionRun>(context, side);
 }
 
-Times race_attention(const Arena& arena, int64_t tokens) {
-  return race_ranks<AttentionRun>(arena, tokens);
+Times race_attention(const BenchContext& context, int64_t tokens) {
+  return race_ranks<AttentionRun>(context, tokens);
 }
 
-Times race_knn(const Arena& arena, int64_t count) {
+Times race_knn(const BenchContext& context, int64_t count) {
   const int64_t fewer = count / 8;
   const auto work = [](int64_t points) { return static_cast<double>(points) * std::log(points); };
-  Times times = race({contender<KnnRun>(kOursMpi, arena.mpi_mesh, count),
-                      contender<KnnRun>(kNLogN, arena.mpi_mesh, fewer)},
-                     rounds_of(arena), 1);
+  Times times = run_benchmark({variant<KnnRun>(kOursMpi, context.mpi_mesh, count),
+                               variant<KnnRun>(kNLogN, context.mpi_mesh, fewer)},
+                              rounds_of(context), 1);
   times[kNLogN] *= work(count) / work(fewer);
   return times;
 }
 
-Times weigh_convolution(const Arena& arena, int64_t side) {
-  return {{kOneRank, peak_bytes<ConvolutionRun>(first_rank_of(arena), side)},
-          {kOursGloo, peak_bytes<ConvolutionRun>(arena.gloo_mesh, side)}};
+Times weigh_convolution(const BenchContext& context, int64_t side) {
+  return {{kOneRank, peak_bytes<ConvolutionRun>(first_rank_of(context), side)},
+          {kOursGloo, peak_bytes<ConvolutionRun>(context.gloo_mesh, side)}};
 }
 
-Times weigh_attention(const Arena& arena, int64_t tokens) {
-  const DeviceMesh alone = first_rank_of(arena);
+Times weigh_attention(const BenchContext& context, int64_t tokens) {
+  const DeviceMesh alone = first_rank_of(context);
   return {{kOneRank, peak_bytes<AttentionRun>(alone, tokens)},
           {kLinear, 4 * peak_bytes<AttentionRun>(alone, tokens / 4)},
-          {kOursGloo, peak_bytes<AttentionRun>(arena.gloo_mesh, tokens)}};
+          {kOursGloo, peak_bytes<AttentionRun>(context.gloo_mesh, tokens)}};
 }
 
 }  // namespace shardtensor::tools

@@ -9,14 +9,14 @@
 namespace shardtensor::tools {
 
 // Both go from slabs of the first dimension to slabs of the second, out of place.
-Times race_fft(const Arena& arena, const Shape& shape) {
+Times race_fft(const BenchContext& context, const Shape& shape) {
   using Number = std::complex<double>;
   const auto field_on = [&](const DeviceMesh& mesh) {
     return uniform(ShardSpec(mesh, shape, {Shard(0)}), {.generator = Generator(1)}) *
            Number(1, 0.5);
   };
-  const ShardTensor on_mpi = field_on(arena.mpi_mesh);
-  const ShardTensor on_gloo = field_on(arena.gloo_mesh);
+  const ShardTensor on_mpi = field_on(context.mpi_mesh);
+  const ShardTensor on_gloo = field_on(context.gloo_mesh);
 
   fftw_mpi_init();
   std::array<ptrdiff_t, 4> slabs = {};
@@ -40,17 +40,18 @@ Times race_fft(const Arena& arena, const Shape& shape) {
   };
   ShardTensor from_mpi;
   ShardTensor from_gloo;
-  const auto contender = [&](const char* name, const ShardTensor& field, ShardTensor& result) {
+  const auto variant = [&](const char* name, const ShardTensor& field, ShardTensor& result) {
     const auto run = [&] {
       result = {};
       result = fftn(field);
     };
-    return Contender{name, run, [&] { return is_right(result); }};
+    return Variant{name, run, [&] { return is_right(result); }};
   };
-  return race({contender(kOursMpi, on_mpi, from_mpi),
-               contender(kOursGloo, on_gloo, from_gloo),
-               {kFftwMpi, [&] { fftw_execute(plan.get()); }, [&] { return is_right(from_mpi); }}},
-              arena.rounds, 1);
+  return run_benchmark(
+      {variant(kOursMpi, on_mpi, from_mpi),
+       variant(kOursGloo, on_gloo, from_gloo),
+       {kFftwMpi, [&] { fftw_execute(plan.get()); }, [&] { return is_right(from_mpi); }}},
+      context.rounds, 1);
 }
 
 }  // namespace shardtensor::tools

@@ -10,9 +10,9 @@
 #include <string>
 #include <vector>
 
-#include "shardtensor/base/assignments.h"
-#include "shardtensor/base/cuda/driver.h"
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/gpu/driver.h"
+#include "shardtensor/base/strided/assignments.h"
+#include "shardtensor/base/util/fail.h"
 #include "tools/common/program.h"
 
 ABSL_FLAG(int64_t, side, 8192, "the float32 matrix's side, a multiple of 32");
@@ -21,7 +21,7 @@ ABSL_FLAG(int32_t, samples, 15, "the number of samples of each contender");
 namespace shardtensor::tools {
 namespace {
 
-using Work = std::function<void()>;
+using TimedFunction = std::function<void()>;
 
 constexpr const char* kUsage =
     "usage: shardtensor bench-gpu [OPTIONS]\n"
@@ -31,14 +31,14 @@ constexpr int kCallsPerSample = 10;
 constexpr double kPackingTarget = 0.8;
 
 // The median seconds per call of each, taken in turns, on this rank.
-std::vector<double> time_in_turns(Device gpu, const std::vector<Work>& contenders) {
+std::vector<double> time_in_turns(Device gpu, const std::vector<TimedFunction>& variants) {
   const int rounds = absl::GetFlag(FLAGS_samples);
-  std::vector<std::vector<double>> samples(contenders.size());
+  std::vector<std::vector<double>> samples(variants.size());
   for (int round = -1; round < rounds; ++round) {
-    for (size_t index = 0; index < contenders.size(); ++index) {
+    for (size_t index = 0; index < variants.size(); ++index) {
       synchronize(current_stream(gpu));
       const auto began = std::chrono::steady_clock::now();
-      for (int call = 0; call < kCallsPerSample; ++call) contenders[index]();
+      for (int call = 0; call < kCallsPerSample; ++call) variants[index]();
       synchronize(current_stream(gpu));
       const std::chrono::duration<double> time = std::chrono::steady_clock::now() - began;
       if (round >= 0) samples[index].push_back(time.count() / kCallsPerSample);
@@ -74,11 +74,11 @@ void time_packing(Device gpu, const Tensor& matrix, const char* name, int peers,
   const auto block_of = [&](const Tensor& whole, int peer) {
     return whole.slice({{0, side / peers * peer + skipped}, {side, width}});
   };
-  const Work copy = [&] {
+  const TimedFunction copy = [&] {
     internal::cuda::driver().copy(packed.region().data, source.region().data,
                                   packed.region().bytes(), current_stream(gpu));
   };
-  const Work pack = [&] {
+  const TimedFunction pack = [&] {
     internal::Assignments assignments;
     for (int peer = 0; peer < peers; ++peer) {
       assignments.assign(packed.select(0, peer).region(), block_of(source, peer).region());

@@ -100,19 +100,19 @@ class Ours {
 
 }  // namespace
 
-Times race_heat(const Arena& arena, int64_t side) {
-  HandWritten by_hand(arena.mpi_mesh.world(), side);
-  Ours on_mpi(arena.mpi_mesh, side);
-  Ours on_gloo(arena.gloo_mesh, side);
+Times race_heat(const BenchContext& context, int64_t side) {
+  HandWritten by_hand(context.mpi_mesh.world(), side);
+  Ours on_mpi(context.mpi_mesh, side);
+  Ours on_gloo(context.gloo_mesh, side);
   // All take the same steps, so they end with the same bits.
   const auto matches = [&](const Ours& ours) {
     return ours.owned().to_vector<double>() == by_hand.owned().to_vector<double>();
   };
-  return race({{kOursMpi, [&] { on_mpi.step(); }, [&] { return matches(on_mpi); }},
-               {kOursGloo, [&] { on_gloo.step(); }, [&] { return matches(on_gloo); }},
-               {kPlainMpi, [&] { by_hand.step(); }, [&] { return matches(on_mpi); }}},
-              arena.rounds,
-              static_cast<int>(std::clamp<int64_t>((1 << 25) / (side * side), 1, 200)));
+  return run_benchmark({{kOursMpi, [&] { on_mpi.step(); }, [&] { return matches(on_mpi); }},
+                        {kOursGloo, [&] { on_gloo.step(); }, [&] { return matches(on_gloo); }},
+                        {kPlainMpi, [&] { by_hand.step(); }, [&] { return matches(on_mpi); }}},
+                       context.rounds,
+                       static_cast<int>(std::clamp<int64_t>((1 << 25) / (side * side), 1, 200)));
 }
 
 }  // namespace shardtensor::tools

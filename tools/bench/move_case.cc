@@ -12,7 +12,7 @@
 #include <cstring>
 #include <memory>
 
-#include "shardtensor/base/shared_file.h"
+#include "shardtensor/base/memory/shared_file.h"
 #include "tools/bench/cases.h"
 
 namespace shardtensor::tools {
@@ -38,19 +38,19 @@ internal::Mapping private_memory(int64_t bytes) {
 // The baselines get what an expert would give them: buffers made once, on huge pages like ours.
 class MoveCase {
  public:
-  MoveCase(const Arena& arena, Pattern pattern, int64_t side, Input input)
-      : arena_(arena),
+  MoveCase(const BenchContext& context, Pattern pattern, int64_t side, Input input)
+      : context_(context),
         pattern_(pattern),
         side_(side),
-        ranks_(arena.mpi_mesh.size()),
+        ranks_(context.mpi_mesh.size()),
         part_(side / ranks_),
         from_(pattern == Pattern::kPToR || pattern == Pattern::kPToS0 ? Partial() : Shard(0)),
         to_(pattern == Pattern::kS0ToS1  ? Shard(1)
             : pattern == Pattern::kPToS0 ? Shard(0)
                                          : Replicate()),
-        target_(ShardSpec(arena.mpi_mesh, {side, side}, {to_}).local_box()) {
-    const Box source = ShardSpec(arena.mpi_mesh, {side, side}, {from_}).local_box();
-    const int rank = from_.is_partial() ? arena.mpi_mesh.world().rank() : 0;
+        target_(ShardSpec(context.mpi_mesh, {side, side}, {to_}).local_box()) {
+    const Box source = ShardSpec(context.mpi_mesh, {side, side}, {from_}).local_box();
+    const int rank = from_.is_partial() ? context.mpi_mesh.world().rank() : 0;
     if (input == Input::kBorrowed)
       private_ = private_memory(source.shape.numel() * int64_t{sizeof(float)});
     input_ = private_ != nullptr ? borrow(reinterpret_cast<float*>(private_.get()), source.shape)
@@ -62,7 +62,7 @@ class MoveCase {
     if (pattern == Pattern::kS0ToS1) packed_ = Tensor::zeros(source.shape, DType::kFloat32);
   }
 
-  Contender ours(const char* name, const DeviceMesh& mesh) const {
+  Variant ours(const char* name, const DeviceMesh& mesh) const {
     const ShardTensor x = from_local(input_, mesh, {from_}, {side_, side_});
     const auto result = std::make_shared<ShardTensor>();
     return {name,
@@ -73,18 +73,18 @@ class MoveCase {
             [this, result] { return is_right(result->local()); }};
   }
 
-  Contender plain(const char* name, void (MoveCase::*move)(float*) const) const {
+  Variant plain(const char* name, void (MoveCase::*move)(float*) const) const {
     const Tensor output = Tensor::zeros(target_.shape, DType::kFloat32);
     return {name, [this, move, output] { (this->*move)(output.data<float>()); },
             [this, output] { return is_right(output); }};
   }
 
-  std::vector<Contender> against_mpi() const {
-    return {ours(kOursMpi, arena_.mpi_mesh), plain(kPlainMpi, &MoveCase::with_mpi),
-            ours(kOursGloo, arena_.gloo_mesh)};
+  std::vector<Variant> against_mpi() const {
+    return {ours(kOursMpi, context_.mpi_mesh), plain(kPlainMpi, &MoveCase::with_mpi),
+            ours(kOursGloo, context_.gloo_mesh)};
   }
 
-  Contender floor() const {
+  Variant floor() const {
     const Tensor from = Tensor::zeros(target_.shape, DType::kFloat32);
     const Tensor to = Tensor::zeros(target_.shape, DType::kFloat32);
     from.fill(1);
@@ -119,7 +119,7 @@ class MoveCase {
       options.setOutput(output, target_.shape.numel());
       return options;
     };
-    const std::shared_ptr<gloo::Context>& context = arena_.plain_gloo;
+    const std::shared_ptr<gloo::Context>& context = context_.plain_gloo;
     if (pattern_ == Pattern::kS0ToS1) {
       auto options = with_buffers(gloo::AlltoallOptions(context), pack());
       gloo::alltoall(options);
@@ -169,7 +169,7 @@ class MoveCase {
     return true;
   }
 
-  const Arena& arena_;
+  const BenchContext& context_;
   Pattern pattern_;
   int64_t side_;
   int ranks_;
@@ -184,18 +184,19 @@ class MoveCase {
 
 }  // namespace
 
-Times race_move(const Arena& arena, Pattern pattern, int64_t side) {
-  const MoveCase move(arena, pattern, side, Input::kPooled);
-  std::vector<Contender> contenders = move.against_mpi();
-  contenders.push_back(move.floor());
-  if (pattern != Pattern::kPToS0)
-    contenders.push_back(move.plain(kPlainGloo, &MoveCase::with_gloo));
-  return race(contenders, arena.rounds, calls_for(side));
+Times race_move(const BenchContext& context, Pattern pattern, int64_t side) {
+  const MoveCase move(context, pattern, side, Input::kPooled);
+  std::vector<Variant> variants = move.against_mpi();
+  variants.push_back(move.floor());
+  if (pattern != Pattern::kPToS0) variants.push_back(move.plain(kPlainGloo, &MoveCase::with_gloo));
+  return run_benchmark(variants, context.rounds, calls_for(side));
 }
 
-Times race_move_against_mpi(const Arena& arena, Pattern pattern, int64_t side, Input input) {
-  const int rounds = side > 4096 ? (arena.rounds + 2) / 3 : arena.rounds;
-  return race(MoveCase(arena, pattern, side, input).against_mpi(), rounds, calls_for(side));
+Times race_move_against_mpi(const BenchContext& context, Pattern pattern, int64_t side,
+                            Input input) {
+  const int rounds = side > 4096 ? (context.rounds + 2) / 3 : context.rounds;
+  return run_benchmark(MoveCase(context, pattern, side, input).against_mpi(), rounds,
+                       calls_for(side));
 }
 
 }  // namespace shardtensor::tools

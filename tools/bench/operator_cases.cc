@@ -37,8 +37,8 @@ SHARDTENSOR_ANY_VECTORS float sum_array(const float* a, int64_t count) {
 }
 
 // Both sides give this rank's part of a matrix, and the plain one writes to memory that it keeps.
-Times race_parts(const Arena& arena, const ShardTensor& like, const char* baseline, int calls,
-                 const std::function<ShardTensor()>& ours,
+Times race_parts(const BenchContext& context, const ShardTensor& like, const char* baseline,
+                 int calls, const std::function<ShardTensor()>& ours,
                  const std::function<void(float*)>& plain) {
   const Tensor expected = Tensor::zeros(like.local().shape(), DType::kFloat32);
   ShardTensor result;
@@ -49,9 +49,9 @@ Times race_parts(const Arena& arena, const ShardTensor& like, const char* baseli
     result = {};
     result = ours();
   };
-  return race(
+  return run_benchmark(
       {{kOurs, run_ours, is_right}, {baseline, [&] { plain(expected.data<float>()); }, is_right}},
-      arena.rounds, calls);
+      context.rounds, calls);
 }
 
 int calls_for(int64_t side) {
@@ -60,25 +60,25 @@ int calls_for(int64_t side) {
 
 }  // namespace
 
-Times race_add(const Arena& arena, int64_t side) {
-  const ShardTensor a = matrix(arena.gloo_mesh, side, Shard(0), 1);
-  const ShardTensor b = matrix(arena.gloo_mesh, side, Shard(0), 2);
+Times race_add(const BenchContext& context, int64_t side) {
+  const ShardTensor a = matrix(context.gloo_mesh, side, Shard(0), 1);
+  const ShardTensor b = matrix(context.gloo_mesh, side, Shard(0), 2);
   const float* left = a.local().data<float>();
   const float* right = b.local().data<float>();
   return race_parts(
-      arena, a, kPlainLoop, calls_for(side), [&] { return a + b; },
+      context, a, kPlainLoop, calls_for(side), [&] { return a + b; },
       [=, count = a.local().numel()](float* out) { add_arrays(out, left, right, count); });
 }
 
-Times race_scale(const Arena& arena, int64_t side) {
-  const ShardTensor a = matrix(arena.gloo_mesh, side, Shard(0), 1);
+Times race_scale(const BenchContext& context, int64_t side) {
+  const ShardTensor a = matrix(context.gloo_mesh, side, Shard(0), 1);
   return race_parts(
-      arena, a, kPlainLoop, calls_for(side), [&] { return a * 0.5; },
+      context, a, kPlainLoop, calls_for(side), [&] { return a * 0.5; },
       [&](float* out) { scale_array(out, a.local().data<float>(), 0.5F, a.local().numel()); });
 }
 
-Times race_sum(const Arena& arena, int64_t side) {
-  const ShardTensor a = matrix(arena.mpi_mesh, side, Shard(0), 1);
+Times race_sum(const BenchContext& context, int64_t side) {
+  const ShardTensor a = matrix(context.mpi_mesh, side, Shard(0), 1);
   float ours = NAN;
   float plain = NAN;
   const auto by_hand = [&] {
@@ -86,18 +86,18 @@ Times race_sum(const Arena& arena, int64_t side) {
     MPI_Allreduce(MPI_IN_PLACE, &plain, 1, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
   };
   const auto is_right = [&] { return ours == plain; };
-  return race(
+  return run_benchmark(
       {{kOursMpi, [&] { ours = sum(a).item<float>(); }, is_right}, {kPlainLoop, by_hand, is_right}},
-      arena.rounds, calls_for(side));
+      context.rounds, calls_for(side));
 }
 
-Times race_matmul(const Arena& arena, int64_t side) {
-  const ShardTensor a = matrix(arena.gloo_mesh, side, Shard(0), 1);
-  const ShardTensor b = matrix(arena.gloo_mesh, side, Replicate(), 2);
+Times race_matmul(const BenchContext& context, int64_t side) {
+  const ShardTensor a = matrix(context.gloo_mesh, side, Shard(0), 1);
+  const ShardTensor b = matrix(context.gloo_mesh, side, Replicate(), 2);
   const auto n = static_cast<int>(side);
   const auto sgemm = internal::cpu::openblas_function<decltype(cblas_sgemm)>("cblas_sgemm");
   return race_parts(
-      arena, a, kPlainBlas, 1, [&] { return matmul(a, b); },
+      context, a, kPlainBlas, 1, [&] { return matmul(a, b); },
       [&](float* out) {
         sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, static_cast<int>(a.local().shape()[0]), n,
               n, 1, a.local().data<float>(), n, b.local().data<float>(), n, 0, out, n);

@@ -3,7 +3,7 @@
 #include <chrono>
 #include <stdexcept>
 
-#include "shardtensor/planner/halo_plan.h"
+#include "shardtensor/planner/routes/halo_plan.h"
 #include "tools/bench/cases.h"
 
 namespace shardtensor::tools {

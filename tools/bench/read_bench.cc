@@ -10,7 +10,7 @@
 #include <filesystem>
 
 #include "shardtensor/io.h"
-#include "tools/bench/race.h"
+#include "tools/bench/run_benchmark.h"
 #include "tools/common/program.h"
 
 namespace shardtensor::tools {
@@ -19,7 +19,7 @@ namespace {
 constexpr int kRounds = 7;
 
 // Into memory that it keeps, of the same kind as ours.
-Contender plain_read(const std::string& path, const ShardTensor& loaded) {
+Variant plain_read(const std::string& path, const ShardTensor& loaded) {
   const Tensor part = Tensor::empty(loaded.local().shape(), loaded.dtype());
   const int64_t row = loaded.shape().numel() / loaded.shape()[0] * item_size(loaded.dtype());
   const int64_t start = static_cast<int64_t>(std::filesystem::file_size(path)) -
@@ -50,10 +50,10 @@ void time_reading(const World& world, const std::string& path) {
   MPI_Allreduce(MPI_IN_PLACE, &beyond_shard, 1, MPI_INT64_T, MPI_MAX, MPI_COMM_WORLD);
 
   // The script checks the sum.
-  std::vector<Contender> contenders = {{kOurs, run, [] { return true; }}};
-  if (path.ends_with(".npy")) contenders.push_back(plain_read(path, loaded));
+  std::vector<Variant> variants = {{kOurs, run, [] { return true; }}};
+  if (path.ends_with(".npy")) variants.push_back(plain_read(path, loaded));
   std::string times;
-  for (const auto& [name, seconds] : race(contenders, kRounds, 1))
+  for (const auto& [name, seconds] : run_benchmark(variants, kRounds, 1))
     absl::StrAppendFormat(&times, R"("%s": %g, )", name, seconds);
   const auto total = sum(loaded).item<double>();
   if (world.rank() == 0)

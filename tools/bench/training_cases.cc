@@ -101,33 +101,33 @@ struct UNetRun {
 };
 
 template <typename Run>
-Times race_training(const Arena& arena, int64_t size, int rounds) {
-  Run alone(DeviceMesh::from_ranks(arena.gloo_mesh.world(), {1}, {0}), size);
-  Run on_gloo(arena.gloo_mesh, size);
-  Run on_mpi(arena.mpi_mesh, size);
-  const auto contender = [](const char* name, Run& run) {
-    return Contender{name, [&] { run.run(); }, [&] { return run.trainer.has_learnt(); }};
+Times race_training(const BenchContext& context, int64_t size, int rounds) {
+  Run alone(DeviceMesh::from_ranks(context.gloo_mesh.world(), {1}, {0}), size);
+  Run on_gloo(context.gloo_mesh, size);
+  Run on_mpi(context.mpi_mesh, size);
+  const auto variant = [](const char* name, Run& run) {
+    return Variant{name, [&] { run.run(); }, [&] { return run.trainer.has_learnt(); }};
   };
-  Times times =
-      race({contender(kOneRank, alone), contender(kOursGloo, on_gloo), contender(kOursMpi, on_mpi)},
-           rounds, 1);
+  Times times = run_benchmark(
+      {variant(kOneRank, alone), variant(kOursGloo, on_gloo), variant(kOursMpi, on_mpi)}, rounds,
+      1);
   times[kThirdLoss] = on_gloo.trainer.losses[2];
   return times;
 }
 
 }  // namespace
 
-Times race_fits(const Arena& arena, int64_t rows) {
-  return race_training<FitsRun>(arena, rows, (arena.rounds + 2) / 3);
+Times race_fits(const BenchContext& context, int64_t rows) {
+  return race_training<FitsRun>(context, rows, (context.rounds + 2) / 3);
 }
 
-Times race_unet(const Arena& arena, int64_t side) {
-  return race_training<UNetRun>(arena, side, arena.rounds);
+Times race_unet(const BenchContext& context, int64_t side) {
+  return race_training<UNetRun>(context, side, context.rounds);
 }
 
-Times weigh_optimizer(const Arena& arena) {
+Times weigh_optimizer(const BenchContext& context) {
   const auto most_bytes = [&](bool is_sharded) {
-    UNetRun run(arena.gloo_mesh, 8, is_sharded);
+    UNetRun run(context.gloo_mesh, 8, is_sharded);
     const int64_t before = memory_stats().bytes_in_use;
     run.run();
     run.trainer.adam.zero_grad();

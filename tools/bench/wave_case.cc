@@ -49,20 +49,21 @@ class OurWave {
 
 }  // namespace
 
-Times race_wave(const Arena& arena, int64_t side) {
-  WaveByHand by_hand(arena.mpi_mesh.world(), side);
-  OurWave on_mpi(arena.mpi_mesh, side);
-  OurWave on_gloo(arena.gloo_mesh, side);
+Times race_wave(const BenchContext& context, int64_t side) {
+  WaveByHand by_hand(context.mpi_mesh.world(), side);
+  OurWave on_mpi(context.mpi_mesh, side);
+  OurWave on_gloo(context.gloo_mesh, side);
   // All take the same steps. The hand-written loop fuses multiply-adds, so its rounding differs.
   const auto matches = [&](const OurWave& ours) {
     return std::ranges::equal(ours.owned().to_vector<float>(), by_hand.owned().to_vector<float>(),
                               [](float a, float b) { return std::abs(a - b) < 1e-3F; });
   };
-  return race({{kOursMpi, [&] { on_mpi.step(); }, [&] { return matches(on_mpi); }},
-               {kOursGloo, [&] { on_gloo.step(); }, [&] { return matches(on_gloo); }},
-               {kPlainMpi, [&] { by_hand.step(); }, [&] { return matches(on_mpi); }}},
-              arena.rounds,
-              static_cast<int>(std::clamp<int64_t>((1 << 25) / (side * side * side), 1, 20)));
+  return run_benchmark(
+      {{kOursMpi, [&] { on_mpi.step(); }, [&] { return matches(on_mpi); }},
+       {kOursGloo, [&] { on_gloo.step(); }, [&] { return matches(on_gloo); }},
+       {kPlainMpi, [&] { by_hand.step(); }, [&] { return matches(on_mpi); }}},
+      context.rounds,
+      static_cast<int>(std::clamp<int64_t>((1 << 25) / (side * side * side), 1, 20)));
 }
 
 }  // namespace shardtensor::tools

@@ -2,7 +2,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/io/arrays.h"
 #include "tools/cli/file_commands.h"
 #include "tools/common/program.h"

@@ -1,6 +1,6 @@
 #include <absl/strings/escaping.h>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/io/arrays.h"
 #include "tools/cli/file_commands.h"
 #include "tools/common/program.h"

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "tools/cli/plan_report.h"
 #include "tools/common/program.h"
 

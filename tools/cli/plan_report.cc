@@ -5,17 +5,17 @@
 #include <algorithm>
 #include <utility>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/collectives/gloo/gloo_transport.h"
-#include "shardtensor/collectives/message_sizes.h"
-#include "shardtensor/planner/plan.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/collectives/p2p/message_sizes.h"
+#include "shardtensor/collectives/transports/gloo/gloo_transport.h"
+#include "shardtensor/planner/routes/plan.h"
 
 namespace shardtensor::tools {
 namespace {
 
 constexpr int64_t kMostMessages = 50000000;
 
-std::string describe_fetch(const internal::Plan& plan, bool is_shared) {
+std::string describe_fetch(const internal::RedistributionRoute& plan, bool is_shared) {
   const std::optional<ReduceOp> reduction = plan.reduction();
   if (!reduction) return "each rank fetches what it needs and does not hold";
   const std::vector<int> axes = plan.reduced_axes();
@@ -71,30 +71,30 @@ PlanReport::PlanReport(internal::Layout from, internal::Layout to, DType element
     return sizes.staging_bound(streams, long_streams);
   };
 
-  const internal::Plan plan(internal::PlanKey(source, target));
+  const internal::RedistributionRoute plan(internal::PlanKey(source, target));
   for (int rank = 0; rank < ranks; ++rank) {
     const internal::BoundPlan bound = plan.bind(source, target, rank);
     if (steps.empty()) {
-      steps.push_back({describe_fetch(plan, bound.has_spread)});
-      if (bound.has_spread) steps.push_back({"replicas exchange their shares"});
+      steps.push_back({describe_fetch(plan, bound.has_all_gather_round)});
+      if (bound.has_all_gather_round) steps.push_back({"replicas exchange their shares"});
     }
-    const int64_t estimate = std::ssize(bound.fetch.sends) * ranks;
+    const int64_t estimate = std::ssize(bound.transfer_round.sends) * ranks;
     const int64_t messages_before = total().messages;
     if (rank == 0 ? estimate > kMostMessages : messages_before > kMostMessages) {
       internal::fail_argument(
           "plan: this move has more than %d messages, too many to go through; use a smaller --mesh",
           kMostMessages);
     }
-    add_sends(rank, bound.fetch, steps.front());
-    add_sends(rank, bound.spread, steps.back());
+    add_sends(rank, bound.transfer_round, steps.front());
+    add_sends(rank, bound.all_gather_round, steps.back());
     most_messages_sent = std::max(most_messages_sent, total().messages - messages_before);
     const internal::Coordinate place = source.topology().coordinate_at(rank);
     const int64_t parts =
         checked_sum(bytes_of(source.box_at(place)), bytes_of(target.box_at(place)));
     tensor_bytes = std::max(tensor_bytes, parts);
-    peak_bytes =
-        std::max(peak_bytes, checked_sum(parts, std::max(staging_for(rank, bound.fetch),
-                                                         staging_for(rank, bound.spread))));
+    peak_bytes = std::max(peak_bytes,
+                          checked_sum(parts, std::max(staging_for(rank, bound.transfer_round),
+                                                      staging_for(rank, bound.all_gather_round))));
   }
 }
 

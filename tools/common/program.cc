@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/collectives/world_state.h"
 
 namespace shardtensor::tools {

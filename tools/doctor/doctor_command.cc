@@ -9,10 +9,10 @@
 #include <string>
 #include <vector>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/collectives/interfaces.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/collectives/bootstrap/interfaces.h"
 #include "shardtensor/collectives/metadata.h"
-#include "shardtensor/collectives/same_host/neighbourhood.h"
+#include "shardtensor/collectives/transports/shm/shm_context.h"
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/mesh/mesh_state.h"
 #include "shardtensor/tensor/tensor.h"
@@ -67,8 +67,8 @@ Seconds one_way_time(ProcessGroup& pair, int64_t bytes, int trips) {
   const Tensor message = Tensor::zeros({bytes}, DType::kUInt8, pair.device());
   const std::vector<internal::Transfer> transfer = {
       {pair.ranks()[1 - pair.index()], message.region()}};
-  const internal::Batch send = {transfer, {}};
-  const internal::Batch receive = {{}, transfer};
+  const internal::P2POps send = {transfer, {}};
+  const internal::P2POps receive = {{}, transfer};
   std::vector<Seconds> times(trips);
   for (Seconds& time : times) {
     const auto began = std::chrono::steady_clock::now();
@@ -100,7 +100,7 @@ void measure_links(const World& world, ProcessGroup& group, const Site& site) {
 
 std::string describe_same_host_path(const World& world, const DeviceMesh& mesh) {
   if (world.size() == 1) return "not needed on 1 rank";
-  const internal::Neighbourhood* host = mesh.state().everyone->channel().wire().host;
+  const internal::ShmContext* host = mesh.state().world_group->channel().wire().host;
   const auto on_how_many = [&](bool holds) {
     const auto all =
         internal::gather_values(world.state().control(), "doctor", static_cast<int>(holds));

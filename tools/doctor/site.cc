@@ -14,11 +14,11 @@
 #include <fstream>
 #include <map>
 
-#include "shardtensor/base/cuda/driver.h"
-#include "shardtensor/base/memory_limits.h"
+#include "shardtensor/base/gpu/driver.h"
+#include "shardtensor/base/memory/memory_limits.h"
 #include "shardtensor/base/version.h"
-#include "shardtensor/collectives/host.h"
-#include "shardtensor/collectives/interfaces.h"
+#include "shardtensor/collectives/bootstrap/host.h"
+#include "shardtensor/collectives/bootstrap/interfaces.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/world_state.h"
 

@@ -25,7 +25,7 @@ def family_of(path: str) -> str:
     if "hwy/" in Path(path).read_text():
         return path
     parts = Path(path).parts
-    is_apart = parts[0] == "shardtensor" or parts[1] in ("cuda_double", "support")
+    is_apart = parts[0] == "shardtensor" or parts[1] in ("fake_cuda", "support")
     return "/".join(parts[: 2 if is_apart else 1])
 
 

@@ -3,11 +3,11 @@
 #include <mutex>
 #include <set>
 
-#include "shardtensor/base/file.h"
+#include "shardtensor/base/util/file.h"
 #include "shardtensor/io/data/attributes.h"
 #include "shardtensor/io/data/reader_state.h"
-#include "shardtensor/io/decoded_store.h"
-#include "shardtensor/io/json.h"
+#include "shardtensor/io/formats/decoded_store.h"
+#include "shardtensor/io/formats/json.h"
 #include "shardtensor/io/problems.h"
 
 namespace shardtensor {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardtensor/io/json.h"
+#include "shardtensor/io/formats/json.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::internal {

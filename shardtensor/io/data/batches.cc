@@ -1,8 +1,8 @@
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/from_local.h"
+#include "shardtensor/io/collective_io.h"
 #include "shardtensor/io/data/loader.h"
 #include "shardtensor/io/problems.h"
-#include "shardtensor/io/together.h"
 #include "shardtensor/mesh/mesh_state.h"
 #include "shardtensor/tensor/restride.h"
 
@@ -16,9 +16,9 @@ ShardTensor stack_field(const Batch& batch, const std::string& field, const Devi
     int64_t dtype;
     ShapeRecord shape;
   };
-  ProcessGroup& group = replicas.state().require_audience("stack_field");
+  ProcessGroup& group = replicas.state().require_metadata_group("stack_field");
   Tensor local;
-  Together("stack_field", group, subject_of("stack_field", field)).agree([&] {
+  CollectiveIo("stack_field", group, subject_of("stack_field", field)).agree([&] {
     for (int64_t index = 0; index < std::ssize(batch); ++index) {
       const Tensor& tensor = batch[index][field].plain();
       if (index == 0)

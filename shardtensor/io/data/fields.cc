@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardtensor/base/copy.h"
+#include "shardtensor/base/strided/copy.h"
 #include "shardtensor/io/problems.h"
 #include "shardtensor/tensor/restride.h"
 

@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "shardtensor/base/hash.h"
+#include "shardtensor/base/util/hash.h"
 #include "shardtensor/io/store.h"
 
 namespace shardtensor::internal {

@@ -5,11 +5,11 @@
 #include <mutex>
 #include <numeric>
 
-#include "shardtensor/base/cuda/events.h"
+#include "shardtensor/base/gpu/events.h"
 #include "shardtensor/collectives/world_state.h"
+#include "shardtensor/io/collective_io.h"
 #include "shardtensor/io/data/reading_threads.h"
 #include "shardtensor/io/problems.h"
-#include "shardtensor/io/together.h"
 #include "shardtensor/mesh/mesh_state.h"
 
 namespace shardtensor {
@@ -52,7 +52,7 @@ class LoaderState {
                     to_string(*options_.replicas));
     const std::optional<DeviceMesh>& mesh = reader_.state().options.mesh;
     if (mesh && options_.replicas && mesh->size() > 1 && options_.replicas->size() > 1 &&
-        (*mesh == *options_.replicas || mesh->state().family.size() == mesh->size()))
+        (*mesh == *options_.replicas || mesh->state().parent_topology.size() == mesh->size()))
       fail_argument(
           "Loader: the reader's mesh would span several replicas; give it and the replicas "
           "different axes of one mesh");
@@ -61,7 +61,7 @@ class LoaderState {
     // Each replica reads only its piece of a batch, so the rest of a rank's own files would be
     // lost.
     if (world_) {
-      Together("Loader", world_->state().control(), "")
+      CollectiveIo("Loader", world_->state().control(), "")
           .require_same(reader_.size() > 0 ? reader_.state().source->path_of(0) : "no samples");
     }
     set_epoch(0, 0);
@@ -74,7 +74,7 @@ class LoaderState {
 
   void set_epoch(int64_t epoch, int64_t first_batch) {
     if (world_) {
-      Together("Loader", world_->state().control(), "")
+      CollectiveIo("Loader", world_->state().control(), "")
           .require_same(absl::StrFormat("batch %d of epoch %d, with %d samples in %d batches of "
                                         "%d, shuffle %d and the seed %d",
                                         first_batch, epoch, reader_.size(), size(),

@@ -4,9 +4,9 @@
 #include <cstdio>
 #include <filesystem>
 
-#include "shardtensor/base/file.h"
+#include "shardtensor/base/util/file.h"
 #include "shardtensor/io/data/reader_state.h"
-#include "shardtensor/io/decoded_store.h"
+#include "shardtensor/io/formats/decoded_store.h"
 #include "shardtensor/io/problems.h"
 #include "shardtensor/kernels/elementwise.h"
 

@@ -9,9 +9,9 @@
 #include <set>
 
 #include "shardtensor/core/tensor_state.h"
-#include "shardtensor/io/chunk_grid.h"
+#include "shardtensor/io/collective_io.h"
+#include "shardtensor/io/formats/chunk_grid.h"
 #include "shardtensor/io/problems.h"
-#include "shardtensor/io/together.h"
 #include "shardtensor/mesh/mesh_state.h"
 
 namespace shardtensor {
@@ -181,7 +181,8 @@ data::Reader make_reader(const char* name, const std::string& path,
   state->options = options;
   const auto set_source = [&] { state->source = open(); };
   if (options.mesh) {
-    Together ranks(name, options.mesh->state().require_audience(name), subject_of(name, path));
+    CollectiveIo ranks(name, options.mesh->state().require_metadata_group(name),
+                       subject_of(name, path));
     ranks.agree(set_source);
     ranks.require_same(absl::StrFormat("%s: %d%s samples and the seed %d", path,
                                        state->source->size(), options.raw ? " raw" : "",
@@ -218,7 +219,8 @@ Sample Reader::operator[](int64_t index) const {
     sample = state_->read(own, Draws(options.seed, epoch, own), options.pin_for);
   };
   if (options.mesh) {
-    Together ranks(state_->name, options.mesh->state().require_audience(state_->name), "");
+    CollectiveIo ranks(state_->name, options.mesh->state().require_metadata_group(state_->name),
+                       "");
     ranks.require_same(absl::StrFormat("sample %d of epoch %d", index, epoch));
     ranks.agree(read);
   } else {

@@ -6,7 +6,7 @@
 #include <set>
 #include <unordered_map>
 
-#include "shardtensor/base/file.h"
+#include "shardtensor/base/util/file.h"
 #include "shardtensor/io/data/reader_state.h"
 #include "shardtensor/io/data/stl.h"
 #include "shardtensor/io/problems.h"

@@ -11,10 +11,10 @@
 #include <mutex>
 #include <optional>
 
-#include "shardtensor/base/buffer.h"
-#include "shardtensor/base/cast.h"
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/out_of_memory.h"
+#include "shardtensor/base/memory/buffer.h"
+#include "shardtensor/base/memory/out_of_memory.h"
+#include "shardtensor/base/strided/cast.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/prime_split.h"
 #include "shardtensor/kernels/cpu/threads.h"
@@ -76,7 +76,7 @@ struct Needs {
 std::recursive_mutex planner_mutex;
 
 // Lines that follow each other in memory, each with a `gap` of elements after it.
-struct Block {
+struct LineBlock {
   TransformKind kind;
   int64_t n;
   int64_t lines;
@@ -87,18 +87,18 @@ struct Block {
   }
   int64_t line_step(bool of_output) const { return length(of_output) + gap; }
 
-  friend bool operator==(const Block&, const Block&) = default;
+  friend bool operator==(const LineBlock&, const LineBlock&) = default;
 };
 
 template <typename Real>
-class Plan {
+class FftwPlan {
  public:
   using Library = Fftw<Real>;
   using Number = typename Library::Number;
 
   // Timing would find nothing better for such blocks. It is left out, and the host's wisdom is set
   // aside: replicas have to get the same bits.
-  Plan(const Block& block, std::byte* in, std::byte* out)
+  FftwPlan(const LineBlock& block, std::byte* in, std::byte* out)
       : block_(block), needs_(block.n, sizeof(Number)) {
     const bool is_real = block.length(false) != block.length(true);
     if (is_real && PrimeSplit<Real>::prime_of(block.n) != 0) split_.emplace(block.n);
@@ -130,21 +130,22 @@ class Plan {
     if (handle_ == nullptr)
       fail(ErrorCode::kUnavailable, "FFTW has no plan for the length %d", block.n);
   }
-  Plan(const Plan&) = delete;
-  Plan& operator=(const Plan&) = delete;
-  ~Plan() {
+  FftwPlan(const FftwPlan&) = delete;
+  FftwPlan& operator=(const FftwPlan&) = delete;
+  ~FftwPlan() {
     const std::lock_guard lock(planner_mutex);
     Library::kDestroy(handle_);
   }
 
-  static std::shared_ptr<const Plan> cached(const Block& block, std::byte* in, std::byte* out) {
-    static auto& recent = *new std::list<std::shared_ptr<const Plan>>;
+  static std::shared_ptr<const FftwPlan> cached(const LineBlock& block, std::byte* in,
+                                                std::byte* out) {
+    static auto& recent = *new std::list<std::shared_ptr<const FftwPlan>>;
     const std::lock_guard lock(planner_mutex);
-    const auto found = std::ranges::find(recent, block, &Plan::block_);
+    const auto found = std::ranges::find(recent, block, &FftwPlan::block_);
     if (found != recent.end()) {
       recent.splice(recent.begin(), recent, found);
     } else {
-      recent.push_front(std::make_shared<const Plan>(block, in, out));
+      recent.push_front(std::make_shared<const FftwPlan>(block, in, out));
       if (recent.size() > kMostPlans) recent.pop_back();
     }
     return recent.front();
@@ -194,7 +195,7 @@ class Plan {
     }
   }
 
-  Block block_;
+  LineBlock block_;
   Needs needs_;
   std::optional<PrimeSplit<Real>> split_;
   typename Library::Handle handle_;
@@ -256,7 +257,7 @@ struct End {
                         : copy_across<4>)(tile, is_reading);
   }
 
-  const Block& block;
+  const LineBlock& block;
   Tile::Side buffer;
   bool is_stored_as_such;
   Converter converter;
@@ -270,7 +271,7 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
   const bool are_side_by_side = run > 1 && lines.nest.loops[0].steps[0] < lines.steps[0];
   const int64_t most =
       are_side_by_side ? kMostLines : std::clamp<int64_t>(kBlockElements / n, 1, kMostLines);
-  const Block block = {kind, n, std::min(run, most), are_side_by_side ? kGap : 0};
+  const LineBlock block = {kind, n, std::min(run, most), are_side_by_side ? kGap : 0};
   const DType read =
       kind == TransformKind::kFromReal ? dtype_of<Real>() : dtype_of<std::complex<Real>>();
 
@@ -280,7 +281,7 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
   const int64_t bytes =
       ceil_div(block.lines * (n + block.gap) * 2 * int64_t{sizeof(Real)}, 64) * 64;
   const Buffer buffers(2 * parts * bytes);
-  const auto plan = Plan<Real>::cached(block, buffers.data(), buffers.data() + bytes);
+  const auto plan = FftwPlan<Real>::cached(block, buffers.data(), buffers.data() + bytes);
   const Buffer scratches(parts * plan->scratch_bytes());
   if (plan->bytes_to_run() > kSmallNeed)
     require_addresses(plan->bytes_to_run() + (1 << 20), "FFTW's buffers");

@@ -1,6 +1,6 @@
 // Stands in for fftw.cc under --config=no_fftw.
 
-#include "shardtensor/base/fail.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 
 namespace shardtensor::internal::cpu {

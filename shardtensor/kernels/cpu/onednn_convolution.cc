@@ -7,10 +7,10 @@
 #include <mutex>
 #include <optional>
 
-#include "shardtensor/base/combine.h"
+#include "shardtensor/base/strided/combine.h"
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/recent.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 
@@ -122,7 +122,7 @@ std::shared_ptr<const Primitive> primitive_for(ConvolutionPass pass,
   // A primitive is made for a number of threads.
   using Key = std::tuple<ConvolutionPass, ConvolutionShape, int>;
   static std::mutex mutex;
-  static auto& recent = *new Recent<Key, std::shared_ptr<const Primitive>>(kMostPrimitives);
+  static auto& recent = *new LruCache<Key, std::shared_ptr<const Primitive>>(kMostPrimitives);
   const std::lock_guard lock(mutex);
   return recent.get({pass, shape, omp_get_max_threads()},
                     [&] { return std::make_shared<const Primitive>(pass, shape); });

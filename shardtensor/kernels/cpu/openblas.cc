@@ -11,9 +11,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "shardtensor/base/fail.h"
-#include "shardtensor/base/memory_limits.h"
-#include "shardtensor/base/out_of_memory.h"
+#include "shardtensor/base/memory/memory_limits.h"
+#include "shardtensor/base/memory/out_of_memory.h"
+#include "shardtensor/base/util/fail.h"
 #include "shardtensor/kernels/cpu/threads.h"
 
 namespace shardtensor::internal::cpu {

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "shardtensor/base/combine.h"
-#include "shardtensor/base/copy.h"
-#include "shardtensor/base/element_math.h"
+#include "shardtensor/base/strided/combine.h"
+#include "shardtensor/base/strided/copy.h"
+#include "shardtensor/base/strided/element_math.h"
 #include "shardtensor/kernels/cpu/dense_loops.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"

@@ -1,7 +1,7 @@
 #include <cstring>
 
-#include "shardtensor/base/element_math.h"
-#include "shardtensor/base/walk.h"
+#include "shardtensor/base/strided/element_math.h"
+#include "shardtensor/base/strided/walk.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/portable/loops.h"

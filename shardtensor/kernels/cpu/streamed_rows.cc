@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <fstream>
 
-#include "shardtensor/base/copy.h"
+#include "shardtensor/base/strided/copy.h"
 
 namespace shardtensor::internal {
 namespace {

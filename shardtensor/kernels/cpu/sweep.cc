@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "shardtensor/base/cuda/driver.h"
+#include "shardtensor/base/gpu/driver.h"
 #include "shardtensor/kernels/cpu/streamed_rows.h"
 
 namespace shardtensor::internal {

@@ -10,9 +10,9 @@
 #include <new>
 #include <string_view>
 
-#include "shardtensor/base/fork.h"
-#include "shardtensor/base/memory_limits.h"
-#include "shardtensor/base/out_of_memory.h"
+#include "shardtensor/base/memory/memory_limits.h"
+#include "shardtensor/base/memory/out_of_memory.h"
+#include "shardtensor/base/util/fork.h"
 
 namespace shardtensor::internal {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "shardtensor/base/cast.h"
+#include "shardtensor/base/strided/cast.h"
 #include "shardtensor/kernels/portable/loops.h"
 
 namespace shardtensor::internal {

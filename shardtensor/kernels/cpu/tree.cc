@@ -7,7 +7,7 @@
 #include <nanoflann.hpp>
 #include <numeric>
 
-#include "shardtensor/base/out_of_memory.h"
+#include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/portable/search_job.h"

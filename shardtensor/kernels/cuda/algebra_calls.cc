@@ -33,8 +33,8 @@ T real_as(double value) {
 }
 
 // The matrices of a batch, for cuSOLVER's untyped calls.
-struct Batch {
-  explicit Batch(const Algebra::Systems& given) : systems(given) {
+struct MatrixBatch {
+  explicit MatrixBatch(const Algebra::Systems& given) : systems(given) {
     with_routine(systems.dtype, CUDA_R_32F, CUDA_R_64F, CUDA_C_32F, CUDA_C_64F,
                  [&](auto one, cudaDataType chosen) {
                    type = chosen;
@@ -74,7 +74,7 @@ class AlgebraCalls final : public Algebra {
 
   void cholesky(const Systems& s) override {
     const Turn turn(*this, s.stream);
-    const Batch batch(s);
+    const MatrixBatch batch(s);
     Handles& handles = turn.with_solver();
     size_t bytes = 0;
     size_t host_bytes = 0;
@@ -92,7 +92,7 @@ class AlgebraCalls final : public Algebra {
 
   void solve(const Systems& s) override {
     const Turn turn(*this, s.stream);
-    const Batch batch(s);
+    const MatrixBatch batch(s);
     Handles& handles = turn.with_solver();
     size_t bytes = 0;
     size_t host_bytes = 0;
@@ -114,7 +114,7 @@ class AlgebraCalls final : public Algebra {
 
   void solve_triangular(const Systems& s, bool is_upper, bool has_unit_diagonal) override {
     const Turn turn(*this, s.stream);
-    const Batch batch(s);
+    const MatrixBatch batch(s);
     with_routine(s.dtype, CUBLAS(cublasStrsm), CUBLAS(cublasDtrsm), CUBLAS(cublasCtrsm),
                  CUBLAS(cublasZtrsm), [&]<typename T>(T one, auto trsm) {
                    for (int64_t index = 0; index < s.batch; ++index) {

@@ -11,7 +11,7 @@
 #include <optional>
 #include <vector>
 
-#include "shardtensor/base/recent.h"
+#include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/kernels/cuda/current_device.h"
 
 #define CUDNN(function) SHARDTENSOR_VENDOR("libcudnn", CUDNN_MAJOR, function)
@@ -46,9 +46,9 @@ Owned<cudnnTensorDescriptor_t> compact_tensor(const std::vector<int>& extents) {
   return tensor;
 }
 
-class Plan {
+class CudnnPlan {
  public:
-  Plan(cudnnHandle_t handle, ConvolutionPass pass, const ConvolutionShape& shape) {
+  CudnnPlan(cudnnHandle_t handle, ConvolutionPass pass, const ConvolutionShape& shape) {
     describe(shape);
     if (pass == kForward) {
       choose(CUDNN(cudnnGetConvolutionForwardAlgorithm_v7),
@@ -157,7 +157,7 @@ class Plan {
 struct Session {
   std::mutex mutex;
   cudnnHandle_t handle = nullptr;
-  Recent<std::pair<ConvolutionPass, ConvolutionShape>, Plan> plans{kMostPlans};
+  LruCache<std::pair<ConvolutionPass, ConvolutionShape>, CudnnPlan> plans{kMostPlans};
 };
 
 Session& session_of(Device device) {
@@ -187,8 +187,8 @@ bool run_convolution(Driver& driver, const Convolution& call, Stream stream) {
   cudnnHandle_t& handle = session.handle;
   if (handle == nullptr) CUDNN(cudnnCreate)(&handle);
   CUDNN(cudnnSetStream)(handle, stream.handle);
-  const Plan& plan = session.plans.get({call.pass, call.shape},
-                                       [&] { return Plan(handle, call.pass, call.shape); });
+  const CudnnPlan& plan = session.plans.get(
+      {call.pass, call.shape}, [&] { return CudnnPlan(handle, call.pass, call.shape); });
   return plan.run(driver, handle, call, stream);
 }
 

@@ -15,7 +15,7 @@ namespace {
 
 constexpr size_t kMostPlans = 64;
 
-struct Plan {
+struct CufftPlan {
   // The GPU, the type, the length and the number of lines.
   using Key = std::tuple<int, cufftType, int64_t, int64_t>;
 
@@ -34,8 +34,8 @@ cufftType type_of(const Transforms& transforms) {
 
 // Its workspace comes from our pool at each call, so it holds little memory, and any stream may
 // use it.
-Plan make_plan(const Plan::Key& key) {
-  Plan plan = {key};
+CufftPlan make_plan(const CufftPlan::Key& key) {
+  CufftPlan plan = {key};
   long long n = std::get<2>(key);
   CUFFT(cufftCreate)(&plan.handle);
   try {
@@ -49,14 +49,14 @@ Plan make_plan(const Plan::Key& key) {
   return plan;
 }
 
-const Plan& cached_plan(const Plan::Key& key) {
-  static auto& recent = *new std::list<Plan>;
-  if (const auto found = std::ranges::find(recent, key, &Plan::key); found != recent.end()) {
+const CufftPlan& cached_plan(const CufftPlan::Key& key) {
+  static auto& recent = *new std::list<CufftPlan>;
+  if (const auto found = std::ranges::find(recent, key, &CufftPlan::key); found != recent.end()) {
     recent.splice(recent.begin(), recent, found);
     return recent.front();
   }
   if (recent.size() == kMostPlans) {
-    const Plan oldest = recent.back();
+    const CufftPlan oldest = recent.back();
     recent.pop_back();
     const CurrentDevice current(Device::cuda(std::get<0>(oldest.key)));
     CUFFT(cufftDestroy)(oldest.handle);
@@ -70,7 +70,7 @@ void run_transforms(Driver& driver, const Transforms& transforms, Stream stream)
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   const CurrentDevice current(stream.device);
-  const Plan& plan =
+  const CufftPlan& plan =
       cached_plan({stream.device.index, type_of(transforms), transforms.n, transforms.lines});
   const Workspace workspace(driver, plan.workspace_bytes, stream);
   CUFFT(cufftSetStream)(plan.handle, stream.handle);

@@ -1,4 +1,4 @@
-#include "shardtensor/base/cuda/threads.h"
+#include "shardtensor/base/gpu/threads.h"
 #include "shardtensor/kernels/cuda/kernels.h"
 
 namespace shardtensor::internal::cuda {

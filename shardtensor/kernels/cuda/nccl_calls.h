@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "shardtensor/base/cuda/driver.h"
+#include "shardtensor/base/gpu/driver.h"
 
 namespace shardtensor::internal::cuda {
 

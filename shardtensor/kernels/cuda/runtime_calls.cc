@@ -7,8 +7,8 @@
 #include <mutex>
 #include <string>
 
-#include "shardtensor/base/cuda/driver.h"
 #include "shardtensor/base/error.h"
+#include "shardtensor/base/gpu/driver.h"
 #include "shardtensor/kernels/cuda/current_device.h"
 #include "shardtensor/kernels/cuda/kernels.h"
 #include "shardtensor/kernels/cuda/nccl_calls.h"
@@ -176,7 +176,7 @@ class RuntimeCalls final : public Driver {
     launch_entry(entry_of(kernel), &table, blocks, stream);
   }
 
-  void launch(const Work& work, uint32_t blocks, Stream stream) override {
+  void launch(const KernelArgs& work, uint32_t blocks, Stream stream) override {
     launch_entry(entry_of(work.kernel), &work, blocks, stream);
   }
 

@@ -4,8 +4,8 @@
 
 #include <string>
 
-#include "shardtensor/base/cuda/driver.h"
 #include "shardtensor/base/error.h"
+#include "shardtensor/base/gpu/driver.h"
 #include "shardtensor/kernels/portable/libraries.h"
 
 namespace shardtensor::internal::cuda {

@@ -5,7 +5,8 @@ namespace shardtensor::internal::cuda {
 namespace {
 
 template <WorkKernel kKernel>
-__global__ void __launch_bounds__(kThreadsPerBlock) run_work(const __grid_constant__ Work work) {
+__global__ void __launch_bounds__(kThreadsPerBlock)
+    run_work(const __grid_constant__ KernelArgs work) {
   run_work_thread<kKernel>(work, blockIdx.x, threadIdx.x);
 }
 

@@ -4,15 +4,15 @@
 #include <cstring>
 #include <numeric>
 
-#include "shardtensor/base/cast.h"
-#include "shardtensor/base/combine.h"
-#include "shardtensor/base/cuda/driver.h"
+#include "shardtensor/base/gpu/driver.h"
+#include "shardtensor/base/strided/cast.h"
+#include "shardtensor/base/strided/combine.h"
 #include "shardtensor/kernels/portable/work.h"
 
 namespace shardtensor::internal::gpu {
 namespace {
 
-using cuda::Work;
+using cuda::KernelArgs;
 using cuda::WorkKernel;
 
 // Enough threads to fill a large GPU, and the least that is worth a thread of its own.
@@ -20,8 +20,8 @@ constexpr int64_t kEnoughJobs = 1 << 18;
 constexpr int64_t kTermsPerJob = 64;
 
 // The regions have one shape, each place of which is a job.
-Work work_over(WorkKernel kernel, std::span<const Region> sides, int leader = 0) {
-  Work work = {};
+KernelArgs work_over(WorkKernel kernel, std::span<const Region> sides, int leader = 0) {
+  KernelArgs work = {};
   work.kernel = kernel;
   work.jobs = joint_loops(sides, leader);
   work.job_count = sides[0].shape.numel();
@@ -36,7 +36,7 @@ Work work_over(WorkKernel kernel, std::span<const Region> sides, int leader = 0)
   return work;
 }
 
-void launch(const Work& work, Device device) {
+void launch(const KernelArgs& work, Device device) {
   cuda::driver().launch(work,
                         static_cast<uint32_t>(ceil_div(work.job_count, cuda::kThreadsPerBlock)),
                         current_stream(device));
@@ -70,7 +70,7 @@ Tensor uploaded(std::span<const int64_t> values, Device device) {
   return borrow(const_cast<int64_t*>(values.data()), {values.size()}).to(device);
 }
 
-void set_line(Work& work, const Tensor& out, const Tensor& in, int dim) {
+void set_line(KernelArgs& work, const Tensor& out, const Tensor& in, int dim) {
   work.terms.loops[0] = {out.shape()[dim], {out.region().strides[dim], in.region().strides[dim]}};
 }
 
@@ -96,13 +96,13 @@ void apply(Function function, DType working, std::span<const Region> sides) {
     const Region operand = expanded(compact_region(&no, working, {}), sides[0].shape);
     return apply(Function::kEqual, working, std::array{sides[0], sides[1], operand});
   }
-  Work work = work_over(kernel_for(working), sides);
+  KernelArgs work = work_over(kernel_for(working), sides);
   work.function = working == DType::kBool && function == Function::kAdd ? Function::kOr : function;
   launch(work, sides[0].device);
 }
 
 void fill_indices(const Tensor& out, int64_t first, const Shape& steps) {
-  Work work =
+  KernelArgs work =
       work_over(WorkKernel::kIndices, std::array{out.region(), counter(out.shape(), steps)});
   std::memcpy(work.values[1], &first, sizeof first);
   launch(work, out.device());
@@ -132,7 +132,8 @@ void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms) {
   Region order = kept;
   order.strides[0] = term_loops.count > 0 ? term_loops.loops[0].steps[1] : 0;
   const Region lane = counter(shape, with_extent(Shape::filled(shape.size(), 0), 0, 1));
-  Work work = work_over(WorkKernel::kReduce, std::array{partial.region(), kept, lane, order}, 3);
+  KernelArgs work =
+      work_over(WorkKernel::kReduce, std::array{partial.region(), kept, lane, order}, 3);
   work.op = op;
   work.terms = term_loops;
   work.term_count = count;
@@ -149,7 +150,7 @@ void scan(const Tensor& out, const Tensor& terms, int dim, const Tensor& start) 
   const int64_t length = out.shape()[dim];
   if (start.numel() >= kEnoughJobs || length <= 2 * kTermsPerJob || out.ndim() == kMaxDims) {
     const Shape& lines = start.shape();
-    Work work =
+    KernelArgs work =
         work_over(WorkKernel::kScan, std::array{with_shape(out.region(), lines),
                                                 with_shape(terms.region(), lines), start.region()});
     set_line(work, out, terms, dim);
@@ -174,9 +175,9 @@ void scan(const Tensor& out, const Tensor& terms, int dim, const Tensor& start) 
 
 void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows) {
   const Tensor list = uploaded(rows, out.device());
-  Work work = work_over(WorkKernel::kTake,
-                        std::array{out.region(), held_along(source.region(), dim, out.shape()),
-                                   list_along(list, dim, out.shape(), 1)});
+  KernelArgs work = work_over(
+      WorkKernel::kTake, std::array{out.region(), held_along(source.region(), dim, out.shape()),
+                                    list_along(list, dim, out.shape(), 1)});
   set_line(work, out, source, dim);
   launch(work, out.device());
 }
@@ -196,7 +197,7 @@ void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const 
   const Tensor group_list = uploaded(groups, out.device());
   const Tensor order_list = uploaded(order, out.device());
   const Shape shape = with_extent(out.shape(), dim, std::ssize(groups) / 3);
-  Work work = work_over(
+  KernelArgs work = work_over(
       WorkKernel::kAddRows,
       std::array{held_along(out.region(), dim, shape), held_along(source.region(), dim, shape),
                  list_along(group_list, dim, shape, 3), list_along(order_list, dim, shape, 0)});

@@ -9,7 +9,7 @@
 #include <cuda/std/complex>
 #endif
 
-#include "shardtensor/base/element_math.h"
+#include "shardtensor/base/strided/element_math.h"
 #include "shardtensor/kernels/portable/function.h"
 
 namespace shardtensor::internal {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardtensor/base/cuda/table.h"
+#include "shardtensor/base/gpu/table.h"
 #include "shardtensor/kernels/portable/neighborhood_job.h"
 #include "shardtensor/kernels/portable/resample_job.h"
 #include "shardtensor/kernels/portable/search_job.h"

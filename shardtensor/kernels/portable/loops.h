@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "shardtensor/base/region.h"
+#include "shardtensor/base/strided/region.h"
 
 namespace shardtensor::internal {
 

@@ -2,7 +2,7 @@
 
 // What an operator's CUDA kernel is launched with.
 
-#include "shardtensor/base/cuda/table.h"
+#include "shardtensor/base/gpu/table.h"
 #include "shardtensor/kernels/portable/function.h"
 #include "shardtensor/kernels/portable/loops.h"
 
@@ -34,7 +34,7 @@ auto dispatch_work(WorkKernel kernel, Fn fn) {
 }
 
 /// Side 0 is written. A *job* is a place in `jobs`, and one thread's own.
-struct Work {
+struct KernelArgs {
   /// A side's one element if its `data` is null, or for side 0 a reduction's identity.
   alignas(16) std::byte values[kMostSides][16];
   std::byte* data[kMostSides];
@@ -51,6 +51,6 @@ struct Work {
   int64_t lanes;
 };
 
-static_assert(sizeof(Work) <= 4096);
+static_assert(sizeof(KernelArgs) <= 4096);
 
 }  // namespace shardtensor::internal::cuda

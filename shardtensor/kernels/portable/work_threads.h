@@ -3,7 +3,7 @@
 // What one thread of each operator's kernel does. Threads share nothing, so a CPU can run them in
 // turn.
 
-#include "shardtensor/base/cuda/threads.h"
+#include "shardtensor/base/gpu/threads.h"
 #include "shardtensor/kernels/portable/function_math.h"
 #include "shardtensor/kernels/portable/work.h"
 
@@ -34,13 +34,13 @@ SHARDTENSOR_FN SHARDTENSOR_INLINE Place place_of(const JointLoops& nest, int64_t
 }
 
 template <typename T>
-SHARDTENSOR_FN T load_side(const Work& work, int side, int64_t offset) {
+SHARDTENSOR_FN T load_side(const KernelArgs& work, int side, int64_t offset) {
   return load_as<T>(work.dtypes[side],
                     work.data[side] != nullptr ? work.data[side] + offset : work.values[side]);
 }
 
 template <typename T>
-SHARDTENSOR_FN void apply_job(const Work& work, const Place& place) {
+SHARDTENSOR_FN void apply_job(const KernelArgs& work, const Place& place) {
   T operands[kMostOperands] = {};
   for (int index = 0; index < kMostOperands; ++index) {
     if (index < arity_of(work.function))
@@ -56,7 +56,7 @@ SHARDTENSOR_FN void apply_job(const Work& work, const Place& place) {
 }
 
 /// Side 0 is of a widest dtype, and takes in the job's terms from side 1.
-SHARDTENSOR_FN inline void reduce_job(const Work& work, const Place& place) {
+SHARDTENSOR_FN inline void reduce_job(const KernelArgs& work, const Place& place) {
   dispatch_widest(work.dtypes[0], [&](auto zero) {
     using Wide = decltype(zero);
     Wide total = element_at<Wide>(work.values[0], 0);
@@ -70,7 +70,7 @@ SHARDTENSOR_FN inline void reduce_job(const Work& work, const Place& place) {
 }
 
 /// Side 0 gets the running sums of side 1, from the start in side 2, which is of a widest dtype.
-SHARDTENSOR_FN inline void scan_job(const Work& work, const Place& place) {
+SHARDTENSOR_FN inline void scan_job(const KernelArgs& work, const Place& place) {
   const JointLoop& line = work.terms.loops[0];
   dispatch_widest(work.dtypes[2], [&](auto zero) {
     using Wide = decltype(zero);
@@ -84,7 +84,7 @@ SHARDTENSOR_FN inline void scan_job(const Work& work, const Place& place) {
 }
 
 /// Side 2 says which row of side 1 to copy.
-SHARDTENSOR_FN inline void take_job(const Work& work, const Place& place) {
+SHARDTENSOR_FN inline void take_job(const KernelArgs& work, const Place& place) {
   const int64_t row = element_at<int64_t>(work.data[2], place.offsets[2]);
   dispatch_element(work.dtypes[0], [&](auto zero) {
     using T = decltype(zero);
@@ -94,7 +94,7 @@ SHARDTENSOR_FN inline void take_job(const Work& work, const Place& place) {
 }
 
 /// Side 2 has a row of side 0 and a range of side 3, which lists the rows of side 1 to add to it.
-SHARDTENSOR_FN inline void add_rows_job(const Work& work, const Place& place) {
+SHARDTENSOR_FN inline void add_rows_job(const KernelArgs& work, const Place& place) {
   const int64_t* group = &element_at<int64_t>(work.data[2], place.offsets[2]);
   const int64_t* rows = &element_at<int64_t>(work.data[3], 0);
   const int64_t* steps = work.terms.loops[0].steps;
@@ -109,7 +109,7 @@ SHARDTENSOR_FN inline void add_rows_job(const Work& work, const Place& place) {
 }
 
 template <WorkKernel kKernel>
-SHARDTENSOR_FN void run_work_thread(const Work& work, uint32_t block, uint32_t thread) {
+SHARDTENSOR_FN void run_work_thread(const KernelArgs& work, uint32_t block, uint32_t thread) {
   const int64_t job = int64_t{block} * kThreadsPerBlock + thread;
   if (job >= work.job_count) return;
   const Place place = place_of(work.jobs, job, work.job_count);

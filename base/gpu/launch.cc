@@ -1,0 +1,124 @@
+#include "shardtensor/base/gpu/launch.h"
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+
+#include "shardtensor/base/gpu/driver.h"
+#include "shardtensor/base/gpu/memory.h"
+
+namespace shardtensor::internal::cuda {
+namespace {
+
+constexpr int64_t kWidestUnit = 16;
+
+Task task_for(const Region& to, const Region& from, const Scalar& value = {}) {
+  Task task = {};
+  std::memcpy(task.value, value.data(), sizeof task.value);
+  task.to = to.data;
+  task.from = from.data;
+  task.jobs = to.shape.numel();
+  task.terms = 1;
+  task.to_dtype = to.dtype;
+  task.from_dtype = from.dtype;
+  return task;
+}
+
+void put_innermost(Nest& nest, Loop loop) {
+  std::shift_right(nest.loops.begin(), nest.loops.begin() + ++nest.count, 1);
+  nest.loops[0] = loop;
+}
+
+}  // namespace
+
+void Launch::copy(const Region& to, const Region& from) {
+  add_copy(to, task_for(to, from), nest_of(to, from), item_size(to.dtype));
+}
+
+// The source is the value, repeated to fill the widest unit.
+void Launch::fill(const Region& to, const Scalar& value) {
+  const int64_t item = item_size(to.dtype);
+  const Region nowhere = {nullptr, to.dtype, to.shape, Shape::filled(to.shape.size(), 0)};
+  Task task = task_for(to, nowhere);
+  for (int64_t at = 0; at < kWidestUnit; at += item)
+    std::memcpy(task.value + at, value.data(), item);
+  const bool is_aligned = reinterpret_cast<intptr_t>(to.data) % item == 0;
+  add_copy(to, task, nest_of(to, nowhere), is_aligned ? 0 : item);
+}
+
+// The innermost loop runs over bytes that are consecutive in `to`, and whose elements are
+// `from_step` apart in the source, in the widest unit that every address allows.
+void Launch::add_copy(const Region& to, Task task, Nest nest, int64_t from_step) {
+  if (task.jobs == 0) return;
+  const int64_t item = item_size(to.dtype);
+  if (nest.count == 0 || nest.loops[0].to_step != item || nest.loops[0].from_step != from_step) {
+    put_innermost(nest, {1, item, from_step});
+  }
+  const int64_t run = nest.loops[0].extent * item;
+  int64_t bits = kWidestUnit | run | reinterpret_cast<intptr_t>(task.to) |
+                 reinterpret_cast<intptr_t>(task.from);
+  for (int loop = 1; loop < nest.count; ++loop) {
+    bits |= nest.loops[loop].to_step | nest.loops[loop].from_step;
+  }
+  const int64_t unit = bits & -bits;
+  nest.loops[0] = {run / unit, unit, from_step == 0 ? 0 : unit};
+  task.unit = static_cast<uint8_t>(unit);
+  task.jobs = to.bytes() / unit;
+  add(Kernel::kCopy, to, task, nest);
+}
+
+// Where `to` repeats an element, one thread takes all its partners. Those loops come first.
+void Launch::combine(ReduceOp op, const Region& to, const Region& from) {
+  if (to.shape.numel() == 0) return;
+  const Nest nest = nest_of(to, from);
+  Task task = task_for(to, from);
+  task.op = op;
+  for (; task.term_loops < nest.count && nest.loops[task.term_loops].to_step == 0;
+       ++task.term_loops) {
+    task.terms *= nest.loops[task.term_loops].extent;
+  }
+  task.jobs /= task.terms;
+  add(Kernel::kCombine, to, task, nest);
+}
+
+void Launch::cast(const Region& to, const Region& from) {
+  add(Kernel::kCast, to, task_for(to, from), nest_of(to, from));
+}
+
+void Launch::add(Kernel kernel, const Region& to, Task task, const Nest& nest) {
+  if (task.jobs == 0) return;
+  kernel_ = kernel;
+  device_ = to.device;
+  task.first_block = blocks_;
+  task.first_loop = static_cast<int32_t>(loops_.size());
+  for (int loop = 0; loop < nest.count; ++loop) {
+    if (nest.loops[loop].extent != 1) loops_.push_back(nest.loops[loop]);
+  }
+  task.job_loops = static_cast<uint8_t>(std::ssize(loops_) - task.first_loop - task.term_loops);
+  tasks_.push_back(task);
+  blocks_ += static_cast<uint32_t>(ceil_div(task.jobs, kThreadsPerBlock * kJobsPerThread));
+}
+
+void Launch::run() const {
+  if (tasks_.empty()) return;
+  Table table = {};
+  table.task_count = static_cast<int32_t>(tasks_.size());
+  std::optional<Memory> overflow;
+  if (tasks_.size() <= Table::kTasks && loops_.size() <= Table::kLoops) {
+    std::ranges::copy(tasks_, table.tasks);
+    std::ranges::copy(loops_, table.loops);
+  } else {
+    std::vector<std::byte> bytes;
+    for (const auto part : {std::as_bytes(std::span(tasks_)), std::as_bytes(std::span(loops_))}) {
+      bytes.insert(bytes.end(), part.begin(), part.end());
+    }
+    const std::byte* data = overflow.emplace(Memory::Kind::kDevice, bytes.size(), device_).data();
+    upload(compact_region(data, DType::kUInt8, {bytes.size()}, device_),
+           compact_region(bytes.data(), DType::kUInt8, {bytes.size()}));
+    table.more_tasks = reinterpret_cast<const Task*>(data);
+    table.more_loops = reinterpret_cast<const Loop*>(table.more_tasks + tasks_.size());
+  }
+  driver().launch(kernel_, table, blocks_, current_stream(device_));
+}
+
+}  // namespace shardtensor::internal::cuda

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "shardtensor/base/strided/region.h"
+#include "shardtensor/base/strided/walk.h"
+
+namespace shardtensor::internal {
+
+/// Converts between regions of one shape that do not overlap. Integers wrap. Floating-point values
+/// round once or, going to integers, truncate and saturate, with NaN as 0. Imaginary parts are
+/// dropped.
+void cast(const Region& to, const Region& from);
+
+/// `cast` on the tiles of the CPU.
+class Converter {
+ public:
+  Converter(DType to, DType from);
+  void operator()(const Tile& tile) const;
+
+ private:
+  void (*first_)(const Tile&) = nullptr;
+  void (*second_)(const Tile&) = nullptr;
+  int64_t wide_bytes_;
+};
+
+}  // namespace shardtensor::internal

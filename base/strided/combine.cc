@@ -1,0 +1,51 @@
+#include "shardtensor/base/strided/combine.h"
+
+#include <limits>
+
+#include "shardtensor/base/gpu/launch.h"
+#include "shardtensor/base/strided/element_math.h"
+#include "shardtensor/base/strided/walk.h"
+
+namespace shardtensor::internal {
+namespace {
+
+template <ReduceOp kOp, typename T>
+void combine_tile(const Tile& tile) {
+  for_each_pair<T, T>(tile, [](T& to, const T& from) { to = combined<kOp>(to, from); });
+}
+
+template <typename T>
+T extreme(bool is_highest) {
+  if constexpr (std::is_integral_v<T>) {
+    return is_highest ? std::numeric_limits<T>::max() : std::numeric_limits<T>::min();
+  } else {
+    const float infinity = std::numeric_limits<float>::infinity() * (is_highest ? 1.0F : -1.0F);
+    if constexpr (kIsComplex<T>) {
+      return T(infinity, infinity);
+    } else {
+      return T(infinity);
+    }
+  }
+}
+
+}  // namespace
+
+void combine(ReduceOp op, const Region& to, const Region& from) {
+  if (!to.device.is_cpu()) {
+    cuda::Launch launch;
+    launch.combine(op, to, from);
+    return launch.run();
+  }
+  walk(to, from, dispatch_element(to.dtype, [op]<typename T>(T) {
+         return dispatch_op(op, [](auto chosen) { return &combine_tile<chosen(), T>; });
+       }));
+}
+
+Scalar identity(ReduceOp op, DType dtype) {
+  return dispatch(dtype, [op]<typename T>(T zero) -> Scalar {
+    if (op == ReduceOp::kSum) return zero;
+    return op == ReduceOp::kProduct ? T(1) : extreme<T>(op == ReduceOp::kMin);
+  });
+}
+
+}  // namespace shardtensor::internal

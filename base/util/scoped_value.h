@@ -1,0 +1,23 @@
+#pragma once
+
+#include <utility>
+
+namespace shardtensor::internal {
+
+/// Gives a variable another value while it lives.
+template <typename T>
+class ScopedValue {
+ public:
+  ScopedValue(T& variable, T value) : variable_(variable), before_(variable) {
+    variable = std::move(value);
+  }
+  ScopedValue(const ScopedValue&) = delete;
+  ScopedValue& operator=(const ScopedValue&) = delete;
+  ~ScopedValue() { variable_ = before_; }
+
+ private:
+  T& variable_;
+  T before_;
+};
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,170 @@
+#include "shardtensor/collectives/nccl/nccl_context.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+#include <thread>
+#include <utility>
+
+#include "shardtensor/base/memory/storage.h"
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/hash.h"
+#include "shardtensor/collectives/bootstrap/close_at_exit.h"
+#include "shardtensor/collectives/bootstrap/host.h"
+#include "shardtensor/collectives/metadata.h"
+
+namespace shardtensor::internal {
+namespace {
+
+constexpr int kMillisecondsForNotice = 300;
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+}  // namespace
+
+NcclContext::NcclContext(ProcessGroup& control, const char* operation,
+                         std::shared_ptr<Channel> channel, std::optional<int> gpu)
+    : channel_(std::move(channel)), is_chosen_(gpu.has_value()) {
+  channel_->serve_gpus();
+  struct Record {
+    uint64_t host;
+    bool wants_checks;
+  };
+  // NCCL takes ranks with different NCCL_HOSTIDs to be on different hosts.
+  const uint64_t host = Hash().add_all(host_identity()).add_all(variable("NCCL_HOSTID")).value();
+  const std::string_view checks = variable("SHARDTENSOR_CHECK");
+  const std::vector<Record> records =
+      gather_values(control, operation, Record{host, !checks.empty() && checks != "0"});
+  const auto index_on_host =
+      std::ranges::count(records.begin(), records.begin() + control.rank(), host, &Record::host);
+  device_ = Device::cuda(gpu.value_or(index_on_host));
+  checks_signatures_ = std::ranges::any_of(records, &Record::wants_checks);
+}
+
+void NcclContext::open(const char* operation) {
+  if (communicators_ != nullptr) return check(operation);
+  cuda::require_device(operation, is_chosen_ ? device_ : Device::cuda(0));
+  const int count = cuda::driver().device_count();
+  // A launcher may show each rank just its own. If ranks do share one, NCCL says so.
+  if (!is_chosen_ && count == 1) device_ = Device::cuda(0);
+  if (device_.index >= count) {
+    fail(
+        ErrorCode::kUnavailable,
+        "%s: rank %d would take %s by its place on host %s, which has %d GPUs; start no more ranks "
+        "there than that, leave it out of the mesh, or set the option `gpu`",
+        operation, channel_->rank(), to_string(device_), host_name(), count);
+  }
+  communicators_ = std::make_unique<Communicators>(channel_->rank(), device_);
+  guard_device();
+}
+
+// Only the thread that made the mesh may use the channel.
+void NcclContext::guard_device() {
+  sentinel_ = std::make_shared<const cuda::Sentinel>(
+      [weak = weak_from_this(), owner = std::this_thread::get_id()](const char* operation) {
+        const std::shared_ptr<NcclContext> nccl_context = weak.lock();
+        if (nccl_context == nullptr) return;
+        if (std::this_thread::get_id() == owner) return nccl_context->check(operation);
+        if (const std::optional<Error> error = nccl_context->communicators_->failure()) {
+          fail(error->code(), "%s: an NCCL mesh on its GPU has failed: %s", operation,
+               error->what());
+        }
+      });
+  cuda::post_sentinel(device_, sentinel_);
+}
+
+ncclComm* NcclContext::communicator(const char* operation, HostGroup& group) {
+  if (ncclComm* known = communicators_->find(group.ranks())) return known;
+  check(operation);
+  try {
+    const auto held = std::make_shared<Storage>(sizeof(cuda::Nccl::Id));
+    auto& id = *new (held->data()) cuda::Nccl::Id();
+    if (group.index() == 0) id = cuda::driver().nccl().make_id();
+    group.broadcast({.operation = operation, .is_metadata = true}, group.ranks().front(),
+                    {held->data(), DType::kUInt8, {id.size()}, {1}, held.get()});
+    ncclComm* joined = communicators_->join({operation, group.timeout(), group.ranks()},
+                                            group.ranks(), id, [&] { check(operation); });
+    // Now, so that it comes before NCCL's own clean-up.
+    if (!std::exchange(has_joined_, true)) close_at_exit(shared_from_this());
+    // So that each member counts as one that this rank has dealt with.
+    channel_->count_streams_with(group.ranks());
+    return joined;
+  } catch (const std::exception&) {
+    fail_with_current_error(operation);
+  }
+}
+
+cuda::Event NcclContext::enqueue(Communicators::Call call, ncclComm* communicator,
+                                 absl::FunctionRef<void(Stream)> issue) {
+  const char* operation = call.operation;
+  return communicators_->enqueue(std::move(call), communicator, issue, [&] { check(operation); });
+}
+
+std::shared_ptr<HostGroup> NcclContext::host_group_of(const std::vector<int>& ranks,
+                                                      Seconds timeout) {
+  std::shared_ptr<HostGroup>& group = host_groups_[ranks];
+  if (group == nullptr) {
+    group = std::make_shared<HostGroup>(channel_, Hash().add_all(ranks).value(), timeout, ranks);
+  }
+  group->set_timeout(timeout);
+  return group;
+}
+
+void NcclContext::check(const char* operation) {
+  check_unreported(operation);
+  try {
+    channel_->check(operation);
+  } catch (const Error& error) {
+    communicators_->abort(error);
+    throw;
+  }
+}
+
+void NcclContext::check_unreported(const char* operation) {
+  if (communicators_ == nullptr || channel_->has_failed()) return;
+  const std::optional<Error> error = communicators_->failure();
+  if (!error) return;
+  // A peer's notice explains more than the broken connection that follows from it.
+  channel_->check(operation);
+  for (int step = 0; error->code() == ErrorCode::kTransport && step < kMillisecondsForNotice;
+       ++step) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    channel_->check(operation);
+  }
+  const bool is_named = std::string_view(error->what()).starts_with(operation);
+  channel_->abort({error->code(), absl::StrFormat("%s%s%s", is_named ? "" : operation,
+                                                  is_named ? "" : ": ", error->what())});
+  throw Error(*channel_->failure());
+}
+
+void NcclContext::fail_with_current_error(const char* operation) {
+  const Error cause = current_error();
+  if (channel_->has_failed()) {
+    communicators_->abort(cause);
+    throw Error(cause);
+  }
+  const Error error(cause.code(), absl::StrFormat("%s: %s", operation, cause.what()));
+  communicators_->abort(error);
+  channel_->abort(error);
+  throw Error(error);
+}
+
+void NcclContext::close(bool has_failed) {
+  sentinel_.reset();
+  if (communicators_ == nullptr) return;
+  if (has_failed || channel_->has_failed()) {
+    communicators_->abort(
+        channel_->failure().value_or(Error(ErrorCode::kTransport, "another rank has failed")));
+  }
+  for (int peer = 0; peer < channel_->size(); ++peer) {
+    if (channel_->link_state().streams_with(peer) == 0) continue;
+    channel_->tell_of_halt(
+        peer, {ErrorCode::kTransport, "it has left the job; make this call on every rank"});
+  }
+  communicators_->close([&] { cuda::attempt([&] { check("ending the job"); }); });
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "shardtensor/base/memory/storage.h"
+#include "shardtensor/collectives/p2p/p2p_ops.h"
+#include "shardtensor/collectives/traffic.h"
+
+namespace shardtensor::internal {
+
+/// A batch on a GPU as one contiguous message per peer and direction. A message is the caller's
+/// own memory where that is one compact region, and else packed.
+class PackedMessages {
+ public:
+  struct PackedMessage {
+    int peer = 0;
+    std::byte* data = nullptr;
+    int64_t bytes = 0;  ///< Never 0.
+  };
+
+  /// Packs the sends, in one launch.
+  PackedMessages(const P2POps& ops, int rank, Device device);
+
+  const std::vector<PackedMessage>& outgoing() const { return outgoing_; }
+  const std::vector<PackedMessage>& incoming() const { return incoming_; }
+  Traffic traffic() const { return traffic_; }
+
+  /// Does the rank's transfers to itself, unless they have to keep their order among the others.
+  void copy_own();
+  /// Delivers the rest, once the current stream waits for the messages.
+  void unpack();
+
+ private:
+  struct Delivery {
+    Region to;
+    Region from;
+    std::optional<ReduceOp> combine;
+  };
+
+  static void deliver(const std::vector<Delivery>& deliveries);
+
+  std::unique_ptr<Storage> staging_;
+  std::vector<PackedMessage> outgoing_;
+  std::vector<PackedMessage> incoming_;
+  std::vector<Delivery> own_;
+  std::vector<Delivery> later_;
+  Traffic traffic_;
+};
+
+}  // namespace shardtensor::internal

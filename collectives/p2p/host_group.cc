@@ -1,0 +1,59 @@
+#include "shardtensor/collectives/p2p/host_group.h"
+
+#include <numeric>
+#include <utility>
+
+#include "shardtensor/base/util/hash.h"
+
+namespace shardtensor::internal {
+namespace {
+
+std::vector<int> all_ranks(int size) {
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+}  // namespace
+
+HostGroup::HostGroup(std::shared_ptr<Channel> channel, uint64_t id, Seconds timeout,
+                     std::vector<int> ranks)
+    : ProcessGroup(ranks.empty() ? all_ranks(channel->size()) : std::move(ranks), channel->rank()),
+      channel_(std::move(channel)),
+      id_(id),
+      timeout_(timeout),
+      history_(Hash().add(id).value()) {}
+
+std::unique_ptr<ProcessGroup> HostGroup::subgroup(std::vector<int> ranks, uint64_t id) const {
+  return host_subgroup(std::move(ranks), id);
+}
+
+void HostGroup::note_carried(const Signature& signature) {
+  channel_->take_turn();
+  channel_->count_streams_with(ranks());
+  note(signature);
+}
+
+std::unique_ptr<HostGroup> HostGroup::host_subgroup(std::vector<int> ranks, uint64_t id) const {
+  return std::make_unique<HostGroup>(channel_, Hash().add(id_).add(id).value(), timeout_,
+                                     std::move(ranks));
+}
+
+ProcessGroup::Request HostGroup::start(const Signature& signature, const P2POps& ops) {
+  return channel_->start({signature.operation, timeout_, signature.is_metadata},
+                         next_header(signature), ops);
+}
+
+void HostGroup::exchange(const Signature& signature, const P2POps& ops) {
+  channel_->wait(channel_->start(
+      {signature.operation, timeout_, signature.is_metadata, /*waits_at_once=*/true},
+      next_header(signature), ops));
+}
+
+Header HostGroup::next_header(const Signature& signature) {
+  const Header header(signature, signature.is_among_some ? id_ : history_);
+  if (!signature.is_among_some) history_ = header.hash();
+  return header;
+}
+
+}  // namespace shardtensor::internal

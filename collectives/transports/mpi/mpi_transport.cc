@@ -1,0 +1,143 @@
+#include "shardtensor/collectives/transports/mpi/mpi_transport.h"
+
+#include <chrono>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/collectives/transports/mpi/runtime.h"
+#include "shardtensor/collectives/transports/request_table.h"
+
+namespace shardtensor::internal {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// A probe that finds a message need not move the others.
+constexpr int kUnusedTag = Transport::kFirstTag - 1;
+
+constexpr int kSpinsPerClockRead = 64;
+constexpr std::chrono::microseconds kSpinAlone{200};
+constexpr std::chrono::microseconds kNap{100};
+
+class MpiTransport final : public Transport {
+ public:
+  explicit MpiTransport(std::unique_ptr<Communicator> communicator)
+      : communicator_(std::move(communicator)), comm_(communicator_->handle()) {}
+
+  Traits traits() const override {
+    // Within a host, Open MPI's eager limit is 4 KiB with its own header.
+    return {.chunk_bytes = 256 << 10, .window = 2, .has_wide_tags = false, .eager_bytes = 4032};
+  }
+
+  Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) override {
+    check_is_running();
+    MPI_Request request = MPI_REQUEST_NULL;
+    check_mpi(MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, peer, static_cast<int>(tag), comm_,
+                        &request),
+              "MPI_Isend");
+    communicator_->count_sent(peer);
+    return requests_.add({request, false});
+  }
+
+  Request receive(int peer, uint64_t tag, std::byte* data, int64_t bytes) override {
+    check_is_running();
+    MPI_Request request = MPI_REQUEST_NULL;
+    check_mpi(MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, peer, static_cast<int>(tag), comm_,
+                        &request),
+              "MPI_Irecv");
+    communicator_->count_received();
+    return requests_.add({request, true});
+  }
+
+  // Spins, then yields, and once a whole tick has passed with no news, naps.
+  bool wait(Request request) override {
+    check_is_running();
+    if (spin(request, kSpinsPerClockRead)) return true;
+    const Clock::time_point began = Clock::now();
+    for (Clock::duration waited = {}; waited < kTick; waited = Clock::now() - began) {
+      if (is_idle_) {
+        std::this_thread::sleep_for(kNap);
+      } else if (waited > kSpinAlone) {
+        std::this_thread::yield();
+      }
+      if (spin(request, kSpinsPerClockRead)) return true;
+    }
+    is_idle_ = true;
+    return false;
+  }
+
+  bool progress() override {
+    if (requests_.empty() || has_mpi_ended()) return false;
+    int has_come = 0;
+    MPI_Iprobe(MPI_ANY_SOURCE, kUnusedTag, comm_, &has_come, MPI_STATUS_IGNORE);
+    return true;
+  }
+
+  void check_is_running() const override {
+    if (has_mpi_ended()) {
+      fail(ErrorCode::kUnavailable, "MPI has been finalised; communicate before MPI_Finalize");
+    }
+  }
+
+  void notify(int peer, const ControlMessage& control_message) override {
+    communicator_->notify(peer, control_message);
+  }
+
+  std::unique_ptr<ControlMessage> poll() override { return communicator_->poll(); }
+
+  // Only a receive that has not begun can be cancelled.
+  bool abandon(const ControlMessage& /*failure*/) override {
+    if (has_mpi_ended()) return true;
+    communicator_->never_free();
+    bool are_all_stopped = true;
+    for (Pending& pending : requests_.take_all()) {
+      if (pending.request == MPI_REQUEST_NULL) continue;
+      if (pending.is_receive) MPI_Cancel(&pending.request);
+      int is_done = 0;
+      MPI_Test(&pending.request, &is_done, MPI_STATUS_IGNORE);
+      if (is_done == 0) {
+        MPI_Request_free(&pending.request);
+        are_all_stopped = false;
+      }
+    }
+    return are_all_stopped;
+  }
+
+  std::string_view advice() const override { return timeout_advice(); }
+
+  void before_forced_end(const std::function<void()>& fn) override {
+    communicator_->before_mpi_ends(fn);
+  }
+
+ private:
+  struct Pending {
+    MPI_Request request = MPI_REQUEST_NULL;
+    bool is_receive = false;
+  };
+
+  bool spin(Request request, int times) {
+    int is_done = 0;
+    for (int spin = 0; spin < times && is_done == 0; ++spin) {
+      check_mpi(MPI_Test(&requests_[request].request, &is_done, MPI_STATUS_IGNORE), "MPI_Test");
+    }
+    if (is_done == 0) return false;
+    requests_.remove(request);
+    is_idle_ = false;
+    return true;
+  }
+
+  std::unique_ptr<Communicator> communicator_;
+  MPI_Comm comm_;
+  bool is_idle_ = false;
+  RequestTable<Pending> requests_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_mpi_transport(std::unique_ptr<Communicator> communicator) {
+  return std::make_unique<MpiTransport>(std::move(communicator));
+}
+
+}  // namespace shardtensor::internal

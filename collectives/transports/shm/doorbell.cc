@@ -1,0 +1,61 @@
+#include "shardtensor/collectives/transports/shm/doorbell.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+
+namespace shardtensor::internal {
+namespace {
+
+using std::chrono::microseconds;
+using std::chrono::nanoseconds;
+
+// About 10 us, unless the peer is likely to need this very core.
+constexpr int kSpinsAlone = 500;
+// Waking a core takes some 50 us, which is little beside a longer wait than this.
+constexpr microseconds kYielding{1000};
+constexpr microseconds kShortNap{100};
+
+void relax() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#endif
+}
+
+}  // namespace
+
+bool Doorbell::wait(absl::FunctionRef<bool()> is_ready, Transport& transport, bool is_crowded) {
+  for (int spin = 0; spin < kSpinsAlone && !is_crowded; ++spin) {
+    if (is_ready()) return true;
+    relax();
+  }
+  const auto began = std::chrono::steady_clock::now();
+  const auto waited = [&] { return std::chrono::steady_clock::now() - began; };
+  while (waited() < kYielding) {
+    if (is_ready()) return true;
+    transport.progress();
+    sched_yield();
+  }
+  // To save a fence in every message, a knock may cross with falling asleep. So the first nap after
+  // each is short.
+  while (!is_ready() && waited() < Transport::kTick) {
+    const bool was_awake = is_asleep_.exchange(1) == 0;
+    const bool is_short = transport.progress() || was_awake;
+    const nanoseconds nap =
+        is_short ? kShortNap : std::max<nanoseconds>(Transport::kTick - waited(), {});
+    const timespec limit = {0, nap.count()};
+    if (!is_ready()) syscall(SYS_futex, &is_asleep_, FUTEX_WAIT, 1, &limit);
+  }
+  is_asleep_.store(0, std::memory_order_relaxed);
+  return is_ready();
+}
+
+void Doorbell::wake() {
+  if (is_asleep_.exchange(0) != 0) syscall(SYS_futex, &is_asleep_, FUTEX_WAKE, 1);
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,127 @@
+#include "shardtensor/collectives/transports/threads/thread_transport.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <utility>
+
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/collectives/transports/request_table.h"
+
+namespace shardtensor::internal {
+namespace {
+
+struct Message {
+  int sender;
+  uint64_t tag;
+  std::vector<std::byte> bytes;
+};
+
+struct Mailbox {
+  std::condition_variable changed;
+  std::deque<Message> messages;
+  std::deque<ControlMessage> control_messages;
+  bool is_closed = false;
+};
+
+struct Hub {
+  explicit Hub(int size) : mailboxes(size) {}
+
+  std::mutex mutex;
+  std::vector<Mailbox> mailboxes;
+};
+
+class ThreadTransport final : public Transport {
+ public:
+  ThreadTransport(std::shared_ptr<Hub> hub, int rank) : hub_(std::move(hub)), rank_(rank) {}
+
+  ~ThreadTransport() override {
+    const std::lock_guard lock(hub_->mutex);
+    own().is_closed = true;
+    for (Mailbox& mailbox : hub_->mailboxes) mailbox.changed.notify_one();
+  }
+
+  Traits traits() const override {
+    return {.chunk_bytes = 256 << 10, .window = 1, .has_wide_tags = false};
+  }
+
+  Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) override {
+    const std::lock_guard lock(hub_->mutex);
+    hub_->mailboxes[peer].messages.push_back({rank_, tag, {data, data + bytes}});
+    hub_->mailboxes[peer].changed.notify_one();
+    return kSent;
+  }
+
+  Request receive(int peer, uint64_t tag, std::byte* data, int64_t /*bytes*/) override {
+    return receives_.add({peer, tag, data});
+  }
+
+  // Matching here keeps the order, since receives are awaited in the order posted.
+  bool wait(Request request) override {
+    if (request == kSent) return true;
+    const Receive wanted = receives_[request];
+    std::deque<Message>& messages = own().messages;
+    std::unique_lock lock(hub_->mutex);
+    auto found = messages.end();
+    const bool has_news = own().changed.wait_for(lock, kTick, [&] {
+      found = std::ranges::find_if(messages, [&](const Message& message) {
+        return message.sender == wanted.peer && message.tag == wanted.tag;
+      });
+      return found != messages.end() || hub_->mailboxes[wanted.peer].is_closed;
+    });
+    if (!has_news) return false;
+    if (found == messages.end()) {
+      fail(ErrorCode::kTransport, "rank %d has left the job; make this call on every rank",
+           wanted.peer);
+    }
+    std::ranges::copy(found->bytes, wanted.data);
+    messages.erase(found);
+    receives_.remove(request);
+    return true;
+  }
+
+  void notify(int peer, const ControlMessage& control_message) override {
+    const std::lock_guard lock(hub_->mutex);
+    hub_->mailboxes[peer].control_messages.push_back(control_message);
+  }
+
+  std::unique_ptr<ControlMessage> poll() override {
+    const std::lock_guard lock(hub_->mutex);
+    if (own().control_messages.empty()) return nullptr;
+    auto control_message = std::make_unique<ControlMessage>(own().control_messages.front());
+    own().control_messages.pop_front();
+    return control_message;
+  }
+
+  bool abandon(const ControlMessage& /*failure*/) override { return true; }
+
+ private:
+  static constexpr Request kSent = -1;
+
+  struct Receive {
+    int peer = 0;
+    uint64_t tag = 0;
+    std::byte* data = nullptr;
+  };
+
+  Mailbox& own() { return hub_->mailboxes[rank_]; }
+
+  std::shared_ptr<Hub> hub_;
+  int rank_;
+  RequestTable<Receive> receives_;
+};
+
+}  // namespace
+
+std::vector<Bootstrap> make_thread_job(int size) {
+  const auto hub = std::make_shared<Hub>(size);
+  std::vector<Bootstrap> bootstraps;
+  bootstraps.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    bootstraps.push_back({rank, size, std::make_unique<ThreadTransport>(hub, rank), {}});
+  }
+  return bootstraps;
+}
+
+}  // namespace shardtensor::internal

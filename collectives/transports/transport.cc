@@ -1,0 +1,14 @@
+#include "shardtensor/collectives/transports/transport.h"
+
+#include "shardtensor/base/util/fail.h"
+
+namespace shardtensor::internal {
+
+void fail_connection(int rank, int peer) {
+  fail(ErrorCode::kTransport,
+       "rank %d lost its connection to rank %d, which has failed or left the job; make sure that "
+       "every rank makes this call",
+       rank, peer);
+}
+
+}  // namespace shardtensor::internal

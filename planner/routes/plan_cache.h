@@ -1,0 +1,47 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+
+#include "shardtensor/planner/plan_cache_stats.h"
+#include "shardtensor/planner/routes/plan.h"
+#include "shardtensor/planner/routes/plan_key.h"
+
+namespace shardtensor::internal {
+
+/// The most recently used plans. Thread-safe.
+class PlanCache {
+ public:
+  explicit PlanCache(size_t capacity) : capacity_(capacity) {}
+
+  /// The one behind `plan_cache_stats`.
+  static PlanCache& global();
+
+  std::shared_ptr<const RedistributionRoute> get(const PlanKey& key, bool* was_cached = nullptr);
+  /// For a caller that has kept what it made of a plan.
+  void count_hit() { hits_.fetch_add(1, std::memory_order_relaxed); }
+  PlanCacheStats stats() const;
+
+ private:
+  struct KeyHash {
+    size_t operator()(const PlanKey& key) const { return key.hash(); }
+  };
+
+  struct Entry {
+    std::shared_ptr<const RedistributionRoute> plan;
+    std::list<const PlanKey*>::iterator use;
+  };
+
+  size_t capacity_;
+  mutable std::mutex mutex_;
+  std::unordered_map<PlanKey, Entry, KeyHash> entries_;
+  std::list<const PlanKey*> uses_;  // Most recent first.
+  std::atomic<int64_t> hits_ = 0;
+  int64_t misses_ = 0;
+};
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "shardtensor/mesh/mesh_state.h"
+#include "shardtensor/mesh/placement.h"
+#include "shardtensor/tensor/tensor.h"
+
+namespace shardtensor::internal {
+
+/// What local tensor each rank passed to a call that has to learn shapes. All ranks end up with the
+/// same facts, so whatever one finds wrong with them, all do.
+class GatheredLocalInfo {
+ public:
+  struct Answer {
+    Shape shape;
+    DType dtype;
+    bool is_defined;
+    Device device;
+    Device mesh_device;
+  };
+
+  /// Collective over the mesh's audience. Throws on all of it unless the arguments after `local`
+  /// are the same throughout.
+  GatheredLocalInfo(const char* operation, const MeshState& mesh, const Tensor& local,
+                    const std::vector<Placement>& placements, int src = 0, uint64_t cuts_hash = 0);
+
+  /// `rank` is in the audience.
+  const Answer& of(int rank) const;
+  /// Throws unless the tensor of `rank` is on the device that the mesh has there.
+  void require_mesh_device(const char* operation, int rank) const;
+
+ private:
+  const MeshState& mesh_;
+  std::vector<Answer> answers_;
+};
+
+/// For a tensor of `rank` that is on another device than its mesh.
+Error wrong_device(const char* operation, int rank, Device device, const MeshState& mesh,
+                   Device mesh_device);
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "shardtensor/core/tensor_state.h"
+
+namespace shardtensor::internal {
+
+/// One end of a move: a layout, and this rank's part under it, which may be undefined if it has
+/// none.
+struct ShardView {
+  const Layout& layout;
+  const Tensor& local;
+};
+
+/// How many terms make up each element under `layout`: 1 unless it is `Partial`.
+int64_t pending_terms(const Layout& layout);
+
+/// A move from or to a mesh.
+struct Redistribution {
+  const char* operation;
+  /// Whose groups carry it.
+  const MeshState& mesh;
+  /// Whether the ranks of the two ends together are just the mesh's members.
+  bool is_among_members;
+  DType dtype;
+  int root = -1;
+  /// The one at the other end, if that is a mesh.
+  const MeshState* other_mesh = nullptr;
+  /// Whether the CPU carries it, with copies for the ends that are on a GPU. The same on all ranks.
+  bool is_through_host = false;
+
+  /// The ranks that have to learn if this one drops out. Null if it takes no part.
+  ProcessGroup* partners() const {
+    return is_among_members ? mesh.members.get() : mesh.world_group.get();
+  }
+
+  /// Fills `target` with the value of `source`, by their cached plan. Collective over both ends.
+  /// A sum or product of halves is rounded once.
+  void run(ShardView source, ShardView target) const;
+};
+
+/// `tensor` in new storage under `spec`, with `halo` if given, whose ghost cells are left unset.
+ShardTensor move_to(const char* operation, const ShardTensor& tensor, const ShardSpec& spec,
+                    std::shared_ptr<const Halo> halo = nullptr);
+
+/// Returns `moved`, which has the value of `source`, and records that.
+ShardTensor with_gradient_of(const char* operation, const ShardTensor& source, ShardTensor moved);
+
+/// `tensor` itself if it is under `spec` already, and else a copy that is, unless
+/// `no_communication` forbids that.
+ShardTensor reshard_if_needed(const char* operation, const ShardTensor& tensor,
+                              const ShardSpec& spec);
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,135 @@
+#include "shardtensor/io/checkpoint/background_save.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+#include <mutex>
+
+#include "shardtensor/collectives/metadata.h"
+#include "shardtensor/io/checkpoint.h"
+#include "shardtensor/io/problems.h"
+
+namespace shardtensor {
+namespace internal {
+namespace {
+
+struct SavesUnderWay {
+  std::mutex mutex;
+  // These are in the order in which they began, which is the same on all ranks.
+  std::vector<BackgroundSave*> saves;
+};
+
+// It is never destroyed, since a static `PendingSave` may need it at exit.
+SavesUnderWay& saves_under_way() {
+  static auto& instance = *new SavesUnderWay;
+  return instance;
+}
+
+// It is the same for all ways to write a path without links.
+std::string place_of(const std::string& path) {
+  std::error_code ignored;
+  return (std::filesystem::absolute(path, ignored) / "").lexically_normal();
+}
+
+BackgroundSave* first_save_that(absl::FunctionRef<bool(const BackgroundSave*)> matches) {
+  SavesUnderWay& list = saves_under_way();
+  const std::lock_guard lock(list.mutex);
+  const auto found = std::ranges::find_if(list.saves, matches);
+  return found != list.saves.end() ? *found : nullptr;
+}
+
+}  // namespace
+
+BackgroundSave::BackgroundSave(std::unique_ptr<CheckpointWrite> write, Snapshot snapshot)
+    : place_(place_of(write->path)), write_(std::move(write)) {
+  writing_ =
+      std::async(std::launch::async, [to = write_.get(), all = std::move(snapshot)]() mutable {
+        for (auto& [name, chunks] : all) to->write(name, std::exchange(chunks, {}));
+      });
+  // This comes after the world's own handler, and so runs before MPI is finalised.
+  [[maybe_unused]] static const int kRegistered = std::atexit(publish_at_exit);
+  const std::lock_guard lock(saves_under_way().mutex);
+  saves_under_way().saves.push_back(this);
+}
+
+BackgroundSave::~BackgroundSave() { unlist(); }
+
+void BackgroundSave::unlist() {
+  const std::lock_guard lock(saves_under_way().mutex);
+  std::erase(saves_under_way().saves, this);
+}
+
+std::unique_ptr<CheckpointWrite> BackgroundSave::finish(const char* outcome) {
+  unlist();
+  std::unique_ptr<CheckpointWrite> write = std::move(write_);
+  writing_.get();
+  write->ranks.require_same(absl::StrFormat("%s %s", write->path, outcome));
+  return write;
+}
+
+void BackgroundSave::publish() {
+  if (write_ != nullptr) finish("to publish")->publish();
+}
+
+void BackgroundSave::abandon() {
+  if (write_ != nullptr) finish("to abandon");
+}
+
+void BackgroundSave::publish_earlier(const World& world, const std::string& path) {
+  BackgroundSave* earlier = first_save_that([&](const BackgroundSave* save) {
+    return &save->write_->world.state() == &world.state() && save->place_ == place_of(path);
+  });
+  if (earlier != nullptr) earlier->publish();
+}
+
+// Nothing can catch an error here, so it is printed, and the process fails.
+void BackgroundSave::publish_at_exit() {
+  const std::optional<Error> error = error_from([] {
+    const auto is_own = [](const BackgroundSave* save) { return !save->is_inherited(); };
+    while (BackgroundSave* save = first_save_that(is_own)) {
+      if (save->thread_ != std::this_thread::get_id())
+        fail_io(
+            "start_save: the program exits while another thread's save is under way; wait "
+            "for that save first");
+      save->publish();
+    }
+  });
+  if (!error) return;
+  absl::FPrintF(stderr, "%s\n", error->what());
+  std::fflush(nullptr);
+  std::_Exit(EXIT_FAILURE);
+}
+
+}  // namespace internal
+
+PendingSave::PendingSave() = default;
+PendingSave::PendingSave(PendingSave&&) noexcept = default;
+
+// NOLINTNEXTLINE(performance-noexcept-move-constructor): it reports the save that it replaces.
+PendingSave& PendingSave::operator=(PendingSave&& other) noexcept(false) {
+  // The new save is taken first, so that it is still under way if the earlier one throws.
+  PendingSave earlier;
+  earlier.save_ = std::exchange(save_, std::move(other.save_));
+  earlier.wait();
+  return *this;
+}
+
+PendingSave::~PendingSave() noexcept(false) {
+  if (save_ == nullptr) return;
+  if (save_->is_inherited()) {
+    [[maybe_unused]] const internal::BackgroundSave* const parents = save_.release();
+  } else if (!save_->is_unwinding()) {
+    wait();
+  }
+}
+
+void PendingSave::wait() {
+  if (save_ != nullptr) std::exchange(save_, nullptr)->publish();
+}
+
+void PendingSave::abandon() {
+  if (save_ != nullptr) std::exchange(save_, nullptr)->abandon();
+}
+
+}  // namespace shardtensor

@@ -1,0 +1,193 @@
+#include "shardtensor/base/util/file.h"
+#include "shardtensor/collectives/metadata.h"
+#include "shardtensor/collectives/trace/traced_call.h"
+#include "shardtensor/core/guards.h"
+#include "shardtensor/io/checkpoint.h"
+#include "shardtensor/io/checkpoint/background_save.h"
+#include "shardtensor/io/checkpoint/manifest.h"
+#include "shardtensor/io/collective_io.h"
+#include "shardtensor/io/formats/chunk_grid.h"
+#include "shardtensor/io/formats/zarr_metadata.h"
+#include "shardtensor/io/problems.h"
+#include "shardtensor/ops/elementwise.h"
+
+namespace shardtensor {
+namespace internal {
+
+constexpr const char* kReader = "CheckpointReader";
+
+struct OpenCheckpoint {
+  std::string subject(const std::string& name) const {
+    return absl::StrFormat("%s: %s in %s", kReader, in_quotes(name), in_quotes(path));
+  }
+
+  const ManifestEntry& entry(const std::string& name) const {
+    const auto found = manifest.find(name);
+    if (found == manifest.end())
+      fail_io("%s is missing; check that the checkpoint is this program's", subject(name));
+    return found->second;
+  }
+
+  // Of this rank's share of the chunks.
+  uint64_t digest_of(const std::string& name, const StoredEntry& array) const {
+    const Box places = ChunkGrid{array.shape, array.chunks}.places_in(whole(array.shape));
+    uint64_t digest = 0;
+    for (int64_t number = world.rank(); number < places.shape.numel(); number += world.size()) {
+      const std::string key = written_chunk_key(index_at(places, number));
+      const std::unique_ptr<Bytes> file = folder->open(joined_key(array_key(name), key));
+      if (file == nullptr) fail_io("is missing the chunk %s; restore it", key);
+      digest += digest_of_chunk(*file, number);
+    }
+    return digest;
+  }
+
+  // Collective.
+  void with_array(const std::string& name, absl::FunctionRef<void(const Stored&)> fn) const {
+    const TracedCall call(world, kReader);
+    CollectiveIo ranks(kReader, world.state().control(), subject(name));
+    ranks.require_same(name);
+    const ManifestEntry& listed = entry(name);
+    uint64_t digest = 0;
+    ranks.agree([&] {
+      if (folder->identity_of("") != identity)
+        fail_io("has been replaced by a later save; open that");
+      const std::optional<std::string> text =
+          folder->text(joined_key(array_key(name), "zarr.json"));
+      if (!text) fail_io("is missing its zarr.json; restore it");
+      if (checksum_of(*text) != listed.checksum)
+        fail_io("has a zarr.json that fails its checksum; restore it");
+      const std::unique_ptr<Stored> array =
+          open_zarr(folder, array_key(name), /*needs_all_chunks=*/true);
+      if (array == nullptr || !array->entry().is_array || array->entry().shape != listed.shape ||
+          array->entry().dtype != listed.dtype)
+        fail_io("is not what the checkpoint lists; restore it");
+      fn(*array);
+      digest = digest_of(name, array->entry());
+    });
+    if (ranks.sums({digest})[0] != listed.digest)
+      fail_io("%s has chunks of another save, tensor or place; restore it", subject(name));
+  }
+
+  ShardTensor like(const std::string& name, const ShardTensor& model) const {
+    model.state(kReader);
+    ShardTensor tensor;
+    with_array(name, [&](const Stored& array) {
+      const StoredEntry& saved = array.entry();
+      if (saved.shape != model.shape() || saved.dtype != model.dtype()) {
+        fail_io("is %s %s, and the tensor for it is %s %s; read it with tensor(), and convert that",
+                to_string(saved.dtype), to_string(saved.shape), to_string(model.dtype()),
+                to_string(model.shape()));
+      }
+      tensor = read_own_part(array, {}, model.spec());
+    });
+    return tensor;
+  }
+
+  World world;
+  std::string path;
+  std::shared_ptr<const Folder> folder = {};
+  uint64_t identity = 0;
+  Manifest manifest = {};
+};
+
+}  // namespace internal
+
+using namespace internal;
+
+bool CheckpointReader::exists(const World& world, const std::string& path) {
+  BackgroundSave::publish_earlier(world, path);
+  bool is_found = false;
+  CollectiveIo(kReader, world.state().control(), subject_of(kReader, path)).agree([&] {
+    if (world.rank() != 0) return;
+    refresh_path(path);
+    is_found = has_content(surviving_path(path));
+  });
+  return gather_values(world.state().control(), kReader, static_cast<int>(is_found))[0] != 0;
+}
+
+CheckpointReader::CheckpointReader(const World& world, const std::string& path) {
+  BackgroundSave::publish_earlier(world, path);
+  OpenCheckpoint open = {world, path};
+  CollectiveIo ranks(kReader, world.state().control(), subject_of(kReader, path));
+  std::string text;
+  ranks.agree([&] {
+    refresh_path(path);
+    open.folder = std::make_shared<Folder>(surviving_path(path));
+    open.identity = open.folder->identity_of("");
+    text = open.folder->text("zarr.json").value_or("");
+    if (text.empty()) fail_io("has no zarr.json, and so is not a checkpoint; check the path");
+    open.manifest = parse_manifest(text);
+  });
+  ranks.require_same(text);
+  open_ = std::make_shared<const OpenCheckpoint>(std::move(open));
+}
+
+std::vector<std::string> CheckpointReader::names() const {
+  std::vector<std::string> names;
+  for (const auto& [name, entry] : open_->manifest) names.push_back(name);
+  return names;
+}
+
+bool CheckpointReader::contains(const std::string& name) const {
+  return open_->manifest.contains(name);
+}
+const Shape& CheckpointReader::shape(const std::string& name) const {
+  return open_->entry(name).shape;
+}
+DType CheckpointReader::dtype(const std::string& name) const { return open_->entry(name).dtype; }
+Cuts CheckpointReader::cuts(const std::string& name) const { return open_->entry(name).cuts; }
+
+ShardTensor CheckpointReader::tensor(const std::string& name, const DeviceMesh& mesh,
+                                     std::vector<Placement> placements, const Cuts& cuts) const {
+  ShardTensor tensor;
+  open_->with_array(name, [&](const Stored& array) {
+    std::optional<ShardSpec> spec;
+    about("cannot be placed so:",
+          [&] { spec.emplace(mesh, array.entry().shape, std::move(placements), cuts); });
+    tensor = read_own_part(array, {}, spec.value());
+  });
+  return tensor;
+}
+
+Scalar CheckpointReader::stored_scalar(const std::string& name) const {
+  Scalar value;
+  open_->with_array(name, [&](const Stored& array) {
+    if (!array.entry().shape.empty())
+      fail_io("has the shape %s; read it with tensor()", to_string(array.entry().shape));
+    const Tensor element = Tensor::empty({}, array.entry().dtype);
+    array.read({}, element.region());
+    value = Scalar(element.dtype(), element.raw_data());
+  });
+  return value;
+}
+
+nn::StateDict CheckpointReader::state(const std::string& name, const nn::StateDict& like) const {
+  const std::string prefix = name + ".";
+  for (const auto& [saved, entry] : open_->manifest) {
+    if (saved.starts_with(prefix) && !like.contains(saved.substr(prefix.size())))
+      fail_io("%s has no place in the state to restore; build the same model and optimiser",
+              open_->subject(saved));
+  }
+  nn::StateDict state;
+  for (const auto& [part, tensor] : like) state[part] = open_->like(prefix + part, tensor);
+  return state;
+}
+
+void CheckpointReader::restore(const std::string& name, const ShardTensor& tensor) const {
+  const no_grad guard;
+  assign(tensor, open_->like(name, tensor));
+}
+
+void CheckpointReader::restore(const std::string& name, const nn::Module& module) const {
+  module.load_state_dict(state(name, module.state_dict()));
+}
+
+void CheckpointReader::restore(const std::string& name, nn::Optimizer& optimizer) const {
+  optimizer.load_state_dict(state(name, optimizer.state_dict()));
+}
+
+void CheckpointReader::restore(const std::string& name, const Generator& generator) const {
+  generator.set_state({scalar<uint64_t>(name + ".seed"), scalar<uint64_t>(name + ".calls")});
+}
+
+}  // namespace shardtensor

@@ -1,0 +1,91 @@
+#include "shardtensor/io/formats/chunk_grid.h"
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <thread>
+#include <vector>
+
+#include "shardtensor/kernels/cpu/threads.h"
+
+namespace shardtensor::internal {
+
+Box ChunkGrid::places_in(const Box& box) const {
+  Box places = box;
+  for (int dim = 0; dim < shape.size(); ++dim) {
+    places.offset[dim] /= chunks[dim];
+    if (box.shape[dim] > 0)
+      places.shape[dim] =
+          (box.offset[dim] + box.shape[dim] - 1) / chunks[dim] + 1 - places.offset[dim];
+  }
+  return places;
+}
+
+Box ChunkGrid::box_at(const Shape& place) const {
+  Box box = {place, chunks};
+  for (int dim = 0; dim < shape.size(); ++dim) {
+    box.offset[dim] *= chunks[dim];
+    box.shape[dim] = std::min(chunks[dim], shape[dim] - box.offset[dim]);
+  }
+  return box;
+}
+
+Shape index_at(const Box& box, int64_t number) {
+  Shape index = box.offset;
+  for (int dim = index.size() - 1; dim >= 0; number /= box.shape[dim--])
+    index[dim] += number % box.shape[dim];
+  return index;
+}
+
+int64_t number_of(const Box& box, const Shape& index) {
+  int64_t number = 0;
+  for (int dim = 0; dim < index.size(); ++dim)
+    number = number * box.shape[dim] + index[dim] - box.offset[dim];
+  return number;
+}
+
+Shape even_chunks(const Shape& shape, int64_t item_bytes, int64_t bytes) {
+  Shape chunks = shape;
+  std::ranges::replace(chunks, 0, 1);
+  while (chunks.numel() > bytes / item_bytes) {
+    int64_t& longest = *std::ranges::max_element(chunks);
+    longest = ceil_div(longest, 2);
+  }
+  return chunks;
+}
+
+Shape contiguous_chunks(const Shape& shape, int64_t item_bytes, int64_t bytes) {
+  Shape chunks = shape;
+  int64_t room = bytes / item_bytes;
+  for (int dim = shape.size() - 1; dim >= 0; room /= chunks[dim--])
+    chunks[dim] = std::clamp<int64_t>(shape[dim], 1, room);
+  return chunks;
+}
+
+void for_each_on_threads(int64_t count, int64_t bytes, absl::FunctionRef<void(int64_t)> fn,
+                         int least_cores) {
+  constexpr int64_t kAllBytes = 64 << 20;
+  constexpr int64_t kLeastBytesPerThread = 256 << 10;
+  bytes = std::max<int64_t>(bytes, 1);
+  const auto threads =
+      std::min<int64_t>({std::max(kernel_threads(), least_cores), kAllBytes / bytes,
+                         count / ceil_div(kLeastBytesPerThread, bytes)});
+  std::atomic<int64_t> next = 0;
+  std::atomic<bool> has_failed = false;
+  std::exception_ptr failure;
+  const auto work = [&] {
+    try {
+      for (int64_t number = next++; number < count && !has_failed; number = next++) fn(number);
+    } catch (...) {
+      if (!has_failed.exchange(true)) failure = std::current_exception();
+    }
+  };
+  {
+    std::vector<std::jthread> helpers;
+    while (std::ssize(helpers) + 1 < threads) helpers.emplace_back(work);
+    work();
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace shardtensor::internal

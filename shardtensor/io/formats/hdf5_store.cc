@@ -1,0 +1,397 @@
+// The only file that uses HDF5.
+
+#include <absl/strings/ascii.h>
+#include <hdf5/serial/hdf5.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "shardtensor/base/memory/buffer.h"
+#include "shardtensor/base/strided/copy.h"
+#include "shardtensor/io/formats/chunk_grid.h"
+#include "shardtensor/io/formats/json.h"
+#include "shardtensor/io/formats/zarr_chunks.h"
+#include "shardtensor/io/problems.h"
+#include "shardtensor/io/store.h"
+#include "shardtensor/tensor/npy_header.h"
+
+namespace shardtensor::internal {
+namespace {
+
+constexpr hssize_t kMostAttributeValues = 1 << 20;
+
+// Keeps other threads out, and the library from printing its errors.
+class Hdf5Turn {
+ public:
+  Hdf5Turn() : lock_(mutex()) {
+    H5Eget_auto2(H5E_DEFAULT, &printer_, &printer_data_);
+    H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
+  }
+  Hdf5Turn(const Hdf5Turn&) = delete;
+  Hdf5Turn& operator=(const Hdf5Turn&) = delete;
+  ~Hdf5Turn() { H5Eset_auto2(H5E_DEFAULT, printer_, printer_data_); }
+
+ private:
+  static std::recursive_mutex& mutex() {
+    static std::recursive_mutex instance;
+    return instance;
+  }
+
+  std::lock_guard<std::recursive_mutex> lock_;
+  H5E_auto2_t printer_ = nullptr;
+  void* printer_data_ = nullptr;
+};
+
+template <typename Result>
+Result checked(Result result) {
+  if (result >= 0) return result;
+  std::string reason;
+  const auto note = [](unsigned depth, const H5E_error2_t* error, void* text) {
+    if (depth < 3 && error->desc != nullptr)
+      static_cast<std::string*>(text)->append(depth > 0 ? "; " : "").append(error->desc);
+    return 0;
+  };
+  H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, note, &reason);
+  fail_io("cannot be read by HDF5 (%s); check that it is whole, and that no writer has it open",
+          in_quotes(reason));
+}
+
+class Id {
+ public:
+  explicit Id(hid_t id) : id_(checked(id)) {}
+  Id(Id&& other) noexcept : id_(std::exchange(other.id_, -1)) {}
+  ~Id() {
+    const Hdf5Turn turn;
+    if (id_ >= 0) H5Idec_ref(id_);
+  }
+
+  operator hid_t() const { return id_; }  // NOLINT(google-explicit-constructor)
+
+ private:
+  hid_t id_;
+};
+
+Shape shape_in(hid_t space) {
+  std::vector<hsize_t> extents(checked(H5Sget_simple_extent_ndims(space)));
+  if (extents.size() > kMaxDims) fail_io("has more than %d dimensions; reshape it", kMaxDims);
+  checked(H5Sget_simple_extent_dims(space, extents.data(), nullptr));
+  return H5Sget_simple_extent_type(space) == H5S_NULL
+             ? Shape{0}
+             : Shape(std::vector<int64_t>(extents.begin(), extents.end()));
+}
+
+// These are the names that h5py, MATLAB, Octave and others give to a complex number's parts.
+bool are_complex_parts(const std::vector<std::string>& fields) {
+  if (fields.size() != 2) return false;
+  const std::string both = absl::AsciiStrToLower(fields[0] + " " + fields[1]);
+  return both == "r i" || both == "re im" || both == "real imag" || both == "real imaginary";
+}
+
+// h5py keeps bools as an enumeration, and complex numbers as pairs. Elements are read as they are
+// stored.
+NpyHeader elements_of(hid_t type) {
+  const H5T_class_t kind = H5Tget_class(type);
+  const size_t size = H5Tget_size(type);
+  const auto is_one_of = [&](std::initializer_list<hid_t> standards) {
+    return std::ranges::any_of(standards,
+                               [&](hid_t standard) { return H5Tequal(type, standard) > 0; });
+  };
+  const auto member_name = [&](unsigned index) {
+    const std::unique_ptr<char, herr_t (*)(void*)> name(H5Tget_member_name(type, index),
+                                                        H5free_memory);
+    return std::string(name != nullptr ? name.get() : "");
+  };
+  std::string code = "an HDF5 type";
+  const std::string order = H5Tget_order(type) == H5T_ORDER_BE ? ">" : "<";
+  if (kind == H5T_ENUM && size == 1 && H5Tget_nmembers(type) == 2 &&
+      H5Tget_member_index(type, "TRUE") >= 0) {
+    code = "b1";
+  } else if (kind == H5T_ENUM) {
+    return elements_of(Id(H5Tget_super(type)));
+  } else if (kind == H5T_INTEGER && H5Tget_precision(type) == 8 * size) {
+    code = order + (H5Tget_sign(type) == H5T_SGN_NONE ? "u" : "i") + std::to_string(size);
+  } else if (kind == H5T_FLOAT &&
+             (is_one_of({H5T_IEEE_F32LE, H5T_IEEE_F32BE, H5T_IEEE_F64LE, H5T_IEEE_F64BE}) ||
+              (size == 2 && H5Tget_ebias(type) == 15))) {
+    code = order + "f" + std::to_string(size);
+  } else if (kind == H5T_COMPOUND) {
+    std::vector<std::string> fields(checked(H5Tget_nmembers(type)));
+    for (unsigned index = 0; index < fields.size(); ++index) fields[index] = member_name(index);
+    const Id part(H5Tget_member_type(type, 0));
+    if (!are_complex_parts(fields) || H5Tget_class(part) != H5T_FLOAT ||
+        H5Tequal(part, Id(H5Tget_member_type(type, 1))) <= 0 || 2 * H5Tget_size(part) != size ||
+        H5Tget_member_offset(type, 0) != 0 || elements_of(part).dtype == DType::kFloat16) {
+      fail_io(
+          "holds a compound type with the fields %s, which no dtype matches; save each field as an "
+          "array of its own",
+          some_of(fields));
+    }
+    code = order + "c" + std::to_string(size);
+  } else if (kind == H5T_STRING) {
+    code = "text";
+  }
+  NpyHeader elements;
+  parse_npy_type(code, elements);
+  return elements;
+}
+
+template <typename T>
+Json values_of(hid_t attribute, hid_t memory_type, size_t count) {
+  std::vector<T> values(count);
+  checked(H5Aread(attribute, memory_type, values.data()));
+  return values;
+}
+
+Json texts_of(hid_t attribute, hid_t type, size_t count) {
+  Json texts = Json::array();
+  if (H5Tis_variable_str(type) > 0) {
+    std::vector<char*> pointers(count);
+    checked(H5Aread(attribute, type, static_cast<void*>(pointers.data())));
+    for (char* pointer : pointers) {
+      texts.push_back(pointer != nullptr ? pointer : "");
+      H5free_memory(pointer);
+    }
+    return texts;
+  }
+  const size_t length = H5Tget_size(type);
+  std::string all(count * length, '\0');
+  checked(H5Aread(attribute, type, all.data()));
+  for (size_t index = 0; index < count; ++index)
+    texts.push_back(all.substr(index * length, length).c_str());
+  return texts;
+}
+
+// Null if it is of a type that JSON lacks.
+Json attribute_value(hid_t attribute) {
+  const Id type(H5Aget_type(attribute));
+  const Id space(H5Aget_space(attribute));
+  const hssize_t count = H5Sget_simple_extent_npoints(space);
+  if (count < 1 || count > kMostAttributeValues ||
+      H5Tget_size(type) > static_cast<size_t>(64 * kMostAttributeValues / count))
+    return {};
+  Json flat;
+  const H5T_class_t kind = H5Tget_class(type);
+  if (kind == H5T_STRING) flat = texts_of(attribute, type, count);
+  if (kind == H5T_FLOAT) flat = values_of<double>(attribute, H5T_NATIVE_DOUBLE, count);
+  if (kind == H5T_INTEGER || kind == H5T_ENUM) {
+    flat = H5Tget_sign(type) == H5T_SGN_NONE
+               ? values_of<uint64_t>(attribute, H5T_NATIVE_UINT64, count)
+               : values_of<int64_t>(attribute, H5T_NATIVE_INT64, count);
+  }
+  if (flat.is_null()) return flat;
+  const bool is_bool = kind == H5T_ENUM && elements_of(type).dtype == DType::kBool;
+  for (Json& value : flat) {
+    if (is_bool) value = value != 0;
+    if (kind == H5T_FLOAT && !std::isfinite(value.get<double>()))
+      value = value > 0 ? "Infinity" : value < 0 ? "-Infinity" : "NaN";
+  }
+  const Shape shape = shape_in(space);
+  for (int dim = shape.size() - 1; dim >= 0; --dim) {
+    Json rows = Json::array();
+    for (auto first = flat.begin(); first != flat.end(); first += shape[dim])
+      rows.push_back(Json::array_t(first, first + shape[dim]));
+    flat = std::move(rows);
+  }
+  return flat[0];
+}
+
+std::string attributes_of(hid_t object) {
+  std::vector<std::string> names;
+  const auto note = [](hid_t, const char* name, const H5A_info_t*, void* found) {
+    static_cast<std::vector<std::string>*>(found)->emplace_back(name);
+    return 0;
+  };
+  checked(H5Aiterate2(object, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, note, &names));
+  Json attributes = Json::object();
+  for (const std::string& name : names)
+    attributes[name] = attribute_value(Id(H5Aopen(object, name.c_str(), H5P_DEFAULT)));
+  return text_of(attributes);
+}
+
+// The filters of a dataset whose chunks we decode, since HDF5 takes any length that deflate gives
+// on trust. Empty for others.
+std::vector<H5Z_filter_t> own_filters(hid_t properties) {
+  std::vector<H5Z_filter_t> filters;
+  for (int index = 0; index < H5Pget_nfilters(properties); ++index) {
+    std::array<char, 64> name = {};
+    size_t values = 0;
+    filters.push_back(checked(H5Pget_filter2(properties, index, nullptr, &values, nullptr,
+                                             name.size() - 1, name.data(), nullptr)));
+    if (H5Zfilter_avail(filters.back()) <= 0)
+      fail_io("uses the filter %d, %s, which this HDF5 lacks; write it with gzip", filters.back(),
+              in_quotes(name.data()));
+  }
+  unsigned options = 0;
+  checked(H5Pget_chunk_opts(properties, &options));
+  const auto is_ours = [](H5Z_filter_t filter) {
+    return filter == H5Z_FILTER_DEFLATE || filter == H5Z_FILTER_SHUFFLE;
+  };
+  return options == 0 && std::ranges::all_of(filters, is_ours) ? filters
+                                                               : std::vector<H5Z_filter_t>();
+}
+
+class Hdf5Array final : public Stored {
+ public:
+  explicit Hdf5Array(Id dataset)
+      : dataset_(std::move(dataset)), type_(H5Dget_type(dataset_)), elements_(elements_of(type_)) {
+    const Id properties(H5Dget_create_plist(dataset_));
+    const H5D_layout_t layout = H5Pget_layout(properties);
+    if (layout == H5D_VIRTUAL || H5Pget_external_count(properties) > 0)
+      fail_io("keeps its elements under names that leave the file; copy them into it");
+    entry_ = {"",
+              true,
+              "HDF5",
+              attributes_of(dataset_),
+              shape_in(Id(H5Dget_space(dataset_))),
+              elements_.dtype};
+    check_shape("cannot be loaded", entry_.shape, item_size(entry_.dtype));
+    if (layout != H5D_CHUNKED) return;
+    std::vector<hsize_t> chunks(entry_.shape.size());
+    checked(H5Pget_chunk(properties, entry_.shape.size(), chunks.data()));
+    entry_.chunks = std::vector<int64_t>(chunks.begin(), chunks.end());
+    check_shape("has absurd chunks", entry_.chunks, item_size(entry_.dtype));
+    filters_ = own_filters(properties);
+    if (entry_.chunks.numel() == 0 ||
+        entry_.chunks.numel() * item_size(entry_.dtype) > kLargestChunk)
+      fail_io("has chunks of %s, which are empty or over 2 GiB; write others",
+              to_string(entry_.chunks));
+  }
+
+  void read(const Box& box, const Region& to) const override {
+    if (filters_.empty()) return read_by_library(box, to);
+    const ChunkGrid grid = {entry_.shape, entry_.chunks};
+    const Box places = grid.places_in(box);
+    if (places.shape.numel() > kMostChunksPerRead)
+      fail_io("has over %d chunks for one rank; write larger ones", kMostChunksPerRead);
+    for_each_on_threads(
+        places.shape.numel(), 2 * entry_.chunks.numel() * item_size(to.dtype), [&](int64_t number) {
+          const Box chunk = grid.box_at(index_at(places, number));
+          const Box part = intersect(chunk, box);
+          about("has a chunk at " + to_string(chunk) + " that", [&] {
+            read_chunk(chunk.offset, part, to.subregion(relative_to(part, box.offset)));
+          });
+        });
+  }
+
+  DType attribute_dtype(const std::string& name) const override {
+    const Hdf5Turn turn;
+    return elements_of(Id(H5Aget_type(Id(H5Aopen(dataset_, name.c_str(), H5P_DEFAULT))))).dtype;
+  }
+
+ private:
+  void read_chunk(const Shape& origin, const Box& part, const Region& to) const {
+    const int64_t item = item_size(to.dtype);
+    const int64_t count = entry_.chunks.numel();
+    const std::vector<hsize_t> offset(origin.begin(), origin.end());
+    std::vector<std::byte> bytes;
+    uint32_t skipped = 0;
+    {
+      const Hdf5Turn turn;
+      hsize_t size = 0;
+      // It was never written, or else the library says what is wrong.
+      if (H5Dget_chunk_storage_size(dataset_, offset.data(), &size) < 0 || size == 0)
+        return read_by_library(part, to);
+      if (std::cmp_greater(size, 2 * count * item + 1024))
+        fail_io("has %d bytes, for only %d of elements; write it again", size, count * item);
+      bytes.resize(size);
+      checked(H5Dread_chunk(dataset_, H5P_DEFAULT, offset.data(), &skipped, bytes.data()));
+    }
+    for (auto stage = std::ssize(filters_) - 1; stage >= 0; --stage) {
+      if ((skipped >> stage & 1) != 0) continue;
+      std::vector<std::byte> next(count * item);
+      if (filters_[stage] == H5Z_FILTER_DEFLATE) {
+        next.resize(decompress(ByteCodec::kZlib, bytes, next).size());
+      } else if (bytes.size() == next.size()) {
+        copy(compact_region(next.data(), DType::kUInt8, {count, item}),
+             {bytes.data(), DType::kUInt8, {count, item}, {1, count}});
+      } else {
+        break;
+      }
+      bytes = std::move(next);
+    }
+    if (std::ssize(bytes) != count * item)
+      fail_io("has %d bytes where %d belong; write or copy it again", bytes.size(), count * item);
+    read_dense(MemoryBytes(bytes), entry_.chunks, elements_.is_byte_swapped,
+               relative_to(part, origin), to);
+  }
+
+  void read_by_library(const Box& box, const Region& to) const {
+    if (box.empty()) return;
+    if (!to.is_compact()) {
+      const Buffer staging(to.bytes());
+      const Region compact = compact_region(staging.data(), to.dtype, to.shape);
+      read_by_library(box, compact);
+      return copy(to, compact);
+    }
+    const Hdf5Turn turn;
+    const std::vector<hsize_t> offset(box.offset.begin(), box.offset.end());
+    const std::vector<hsize_t> extents(box.shape.begin(), box.shape.end());
+    const Id in_file(H5Dget_space(dataset_));
+    const Id in_memory(extents.empty()
+                           ? H5Screate(H5S_SCALAR)
+                           : H5Screate_simple(box.shape.size(), extents.data(), nullptr));
+    if (!extents.empty())
+      checked(H5Sselect_hyperslab(in_file, H5S_SELECT_SET, offset.data(), nullptr, extents.data(),
+                                  nullptr));
+    // HDF5 may leave what was never written as it finds it.
+    std::fill_n(to.data, to.bytes(), std::byte());
+    checked(H5Dread(dataset_, type_, in_memory, in_file, H5P_DEFAULT, to.data));
+    normalise_elements({to.data, to.data + to.bytes()}, to.dtype, elements_.is_byte_swapped);
+  }
+
+  Id dataset_;
+  Id type_;
+  NpyHeader elements_;
+  std::vector<H5Z_filter_t> filters_;
+};
+
+class Hdf5Group final : public Stored {
+ public:
+  explicit Hdf5Group(Id group) : group_(std::move(group)) {
+    entry_ = {"", false, "HDF5", attributes_of(group_)};
+  }
+
+  std::vector<std::string> members() const override {
+    const Hdf5Turn turn;
+    std::vector<std::string> names;
+    const auto note = [](hid_t, const char* name, const H5L_info_t*, void* found) {
+      static_cast<std::vector<std::string>*>(found)->emplace_back(name);
+      return 0;
+    };
+    checked(H5Literate(group_, H5_INDEX_NAME, H5_ITER_INC, nullptr, note, &names));
+    return names;
+  }
+
+  std::unique_ptr<Stored> open(const std::string& name) const override {
+    const Hdf5Turn turn;
+    if (checked(H5Lexists(group_, name.c_str(), H5P_DEFAULT)) == 0) return nullptr;
+    const Id access(H5Pcreate(H5P_LINK_ACCESS));
+    bool leaves = false;
+    const auto refuse = [](const char*, const char*, const char*, const char*, unsigned*, hid_t,
+                           void* flag) {
+      *static_cast<bool*>(flag) = true;
+      return -1;
+    };
+    checked(H5Pset_elink_cb(access, refuse, &leaves));
+    const hid_t opened = H5Oopen(group_, name.c_str(), access);
+    if (leaves) fail_io("is a link that leaves the file; open the other file itself");
+    Id object(opened);
+    if (H5Iget_type(object) == H5I_DATASET) return std::make_unique<Hdf5Array>(std::move(object));
+    if (H5Iget_type(object) != H5I_GROUP) fail_io("is a named type, and not an array");
+    return std::make_unique<Hdf5Group>(std::move(object));
+  }
+
+ private:
+  Id group_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stored> open_hdf5(const std::string& path) {
+  const Hdf5Turn turn;
+  // The file stays open for as long as anything in it is.
+  const Id file(H5Fopen(path.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT));
+  return std::make_unique<Hdf5Group>(Id(H5Gopen2(file, "/", H5P_DEFAULT)));
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,76 @@
+#include "shardtensor/io/formats/json.h"
+
+#include <algorithm>
+
+#include "shardtensor/io/problems.h"
+
+namespace shardtensor::internal {
+
+Json parse_object(std::string_view text, const std::string& name) {
+  // Copying, comparing and printing recurse.
+  constexpr int kDeepest = 64;
+  std::string strict;
+  int depth = 0;
+  bool is_in_text = false;
+  while (!text.empty()) {
+    size_t length = is_in_text && text[0] == '\\' ? 2 : 1;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (!is_in_text && text.starts_with(word)) length = word.size();
+    }
+    is_in_text ^= text[0] == '"';
+    if (!is_in_text)
+      depth += text[0] == '[' || text[0] == '{' ? 1 : text[0] == ']' || text[0] == '}' ? -1 : 0;
+    if (depth > kDeepest) fail_io("has JSON more than %d deep in %s; flatten it", kDeepest, name);
+    const char* quote = length > 2 ? "\"" : "";
+    strict.append(quote).append(text.substr(0, length)).append(quote);
+    text.remove_prefix(std::min(length, text.size()));
+  }
+  try {
+    Json value = Json::parse(strict);
+    if (!value.is_object()) fail_io("has no JSON object in %s; write it again", name);
+    return value;
+  } catch (const Json::exception& error) {
+    fail_io("has damaged JSON in %s (%s); write or copy it again", name, in_quotes(error.what()));
+  }
+}
+
+void fail_field(const char* field, const Json& value, const char* wanted) {
+  fail_io("has the %s %s, and needs %s", field, in_quotes(text_of(value)), wanted);
+}
+
+const Json& field_of(const Json& object, const char* name) {
+  static const Json kAbsent;
+  return object.is_object() && object.contains(name) ? object[name] : kAbsent;
+}
+
+std::string name_of(const Json& extension) {
+  const Json& name = extension.is_string() ? extension : field_of(extension, "name");
+  return name.is_string() ? name.get<std::string>() : text_of(extension);
+}
+
+Shape extents_in(const char* field, const Json& list) {
+  const auto is_extent = [](const Json& value) {
+    return value.is_number_unsigned() && value.get<uint64_t>() <= INT64_MAX;
+  };
+  if (!list.is_array() || list.size() > kMaxDims ||
+      !std::all_of(list.begin(), list.end(), is_extent))
+    fail_field(field, list, "a list of at most 16 whole numbers that are not negative");
+  const Shape shape = list.get<std::vector<int64_t>>();
+  check_shape("is absurdly large", shape, item_size(DType::kComplex128));
+  return shape;
+}
+
+DType dtype_named(const std::string& name) {
+  try {
+    return parse_dtype(name);
+  } catch (const Error&) {
+    fail_io("holds elements that no dtype matches (%s); save booleans, or numbers of up to 64 bits",
+            in_quotes(name));
+  }
+}
+
+std::string text_of(const Json& value, int indent) {
+  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace shardtensor::internal

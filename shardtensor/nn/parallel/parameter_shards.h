@@ -1,0 +1,15 @@
+#pragma once
+
+#include "shardtensor/nn/parallel/parameter_overrides.h"
+
+namespace shardtensor::internal {
+
+/// A replicated spec, with `axis` sharding the dimension that it cuts most evenly, if any.
+ShardSpec sharded_along(const ShardSpec& spec, int axis);
+
+/// A copy of each parameter that only `axis` shards, replicated instead. They travel in one round
+/// per mesh, and pass their gradients on to the originals. Collective.
+std::vector<ParameterOverride> gathered_along(const char* name, const nn::NamedTensors& parameters,
+                                              int axis);
+
+}  // namespace shardtensor::internal

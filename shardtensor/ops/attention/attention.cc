@@ -1,0 +1,238 @@
+#include "shardtensor/ops/attention.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "shardtensor/core/align.h"
+#include "shardtensor/core/graph.h"
+#include "shardtensor/core/spec_builder.h"
+#include "shardtensor/core/tensor_state.h"
+#include "shardtensor/kernels/attention.h"
+#include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/attention/ring_schedule.h"
+#include "shardtensor/ops/shapes.h"
+#include "shardtensor/planner/routes/runs.h"
+#include "shardtensor/planner/sharding/solver.h"
+#include "shardtensor/tensor/restride.h"
+
+namespace shardtensor {
+
+using namespace internal;
+
+namespace {
+
+// Attention on operands that are in place: queries, keys, values, and perhaps a mask.
+struct RingAttention {
+  using Inputs = std::array<ShardTensor, 4>;
+
+  ShardTensor run(const Inputs& in) const {
+    const int last = in[0].ndim() - 1;
+    const auto spec_with = [&](int64_t width) {
+      return SpecBuilder(in[0].spec()).resize(last, width).spec();
+    };
+    const ShardTensor result = allocate(operation(), spec_with(in[2].shape()[last]), in[0].dtype());
+    const RunningSoftmax softmax = RunningSoftmax::into(result.local());
+    for_each_attention_block(in, {{}, in[1].local(), in[2].local()}, [&](const Share& share) {
+      attend(share.attention_block(), share.of(softmax));
+    });
+    softmax.finish();
+    if (!needs_gradient(in)) return result;
+    const auto by_query = [&](const Tensor& part) {
+      return from_part(spec_with(1), part.dtype(), [&] { return part; });
+    };
+    record_all(operation(), {&result, 1}, in,
+               std::array{in[0], in[1], in[2], in[3], by_query(softmax.peaks),
+                          by_query(softmax.totals), result},
+               [self = *this](const BackwardContext& from) { return self.gradients(from); });
+    return result;
+  }
+
+  std::vector<ShardTensor> gradients(const BackwardContext& from) const {
+    const Inputs in = {from.saved[0], from.saved[1], from.saved[2], from.saved[3]};
+    const RunningSoftmax softmax = {from.saved[4].local(), from.saved[5].local(),
+                                    from.saved[6].local()};
+    const Tensor gradient = aligned(from.gradient(), from.saved[6].spec()).local();
+    std::vector<ShardTensor> results(in.size());
+    std::array<Tensor, 4> sums;
+    for (int input = 0; input < 4; ++input) {
+      // Keys and values travel together.
+      if (input == 1 || input == 2 ? !from.wants(1) && !from.wants(2) : !from.wants(input))
+        continue;
+      results[input] = allocate(operation(), summed_over(in[input].spec(), in[0].spec()),
+                                input == 3 ? DType::kFloat64 : in[input].dtype());
+      sums[input] = results[input].local();
+      sums[input].fill(0);
+    }
+    for_each_attention_block(
+        in, {{}, in[1].local(), in[2].local(), sums[1], sums[2]}, [&](const Share& share) {
+          attend_backward(share.attention_block(), share.of(softmax), share.of(gradient),
+                          {share.of(sums[0]), share.block.key_gradient, share.block.value_gradient,
+                           share.of_mask(sums[3])});
+        });
+    return results;
+  }
+
+  // A block of keys, with one of the heads in each group that shares them.
+  struct Share {
+    // Of a tensor that has a row for each of this rank's queries, or broadcasts to that.
+    Tensor of(Tensor tensor) const {
+      const int heads = block.box.shape.size() - 2;
+      for (int dim = 0; tensor.defined() && dim <= heads; ++dim) {
+        const int64_t step = dim == heads ? attention.group : 1;
+        const auto [begin, end] = range_of(block.box, dim);
+        if (tensor.shape()[dim] != 1)
+          tensor = tensor.slice(dim, begin * step + (dim == heads ? member : 0), end * step, step);
+      }
+      return tensor;
+    }
+
+    RunningSoftmax of(const RunningSoftmax& all) const {
+      return {of(all.peaks), of(all.totals), of(all.sums)};
+    }
+
+    Tensor of_mask(const Tensor& mask) const {
+      if (!mask.defined() || mask.shape()[mask.ndim() - 1] == 1) return of(mask);
+      return of(mask).slice(-1, keys().begin, keys().end);
+    }
+
+    Range keys() const { return range_of(block.box, block.box.shape.size() - 1); }
+
+    AttentionBlock attention_block() const {
+      const int64_t first_query = in[0].local_box().offset[in[0].ndim() - 2];
+      return {of(in[0].local()),
+              block.keys,
+              block.values,
+              in[3].defined() ? of_mask(in[3].local()) : Tensor(),
+              attention.scale,
+              attention.is_causal ? std::optional(first_query - keys().begin) : std::nullopt};
+    }
+
+    const RingAttention& attention;
+    const Inputs& in;
+    const RingAttentionSchedule::KeyBlock& block;
+    int64_t member;
+  };
+
+  void for_each_attention_block(const Inputs& in, const RingAttentionSchedule::KeyBlock& own,
+                                absl::FunctionRef<void(const Share&)> fn) const {
+    RingAttentionSchedule(in[0].spec(), in[1].spec(), is_causal)
+        .visit(own, [&](const RingAttentionSchedule::KeyBlock& block) {
+          for (int64_t member = 0; member < group; ++member) fn({*this, in, block, member});
+        });
+  }
+
+  // The heads that share a key head.
+  int64_t group;
+  double scale;
+  bool is_causal;
+};
+
+// Queries are cut as they were, and also along the axes that shard only the keys. The width, and
+// groups of heads, stay whole.
+ShardSpec query_spec(const ShardTensor& query, const ShardSpec& keys, int64_t group) {
+  const int count = query.ndim() - 2;
+  SpecBuilder builder(resolved_spec(query));
+  for (size_t axis = 0; axis < builder.placements.size(); ++axis) {
+    if (!builder.placements[axis].is_replicate() || !keys.placements()[axis].is_shard()) continue;
+    builder.placements[axis] = keys.placements()[axis];
+    if (builder.mesh.shape()[static_cast<int>(axis)] > 1)
+      builder.lengths[builder.placements[axis].dim()].clear();
+  }
+  ShardSpec spec = builder.unshard(count + 1, Shard(count)).spec();
+  const auto splits_a_group = [&](int64_t length) { return length % group != 0; };
+  if (group <= 1 || std::ranges::none_of(spec.layout().piece_lengths(count - 1), splits_a_group))
+    return spec;
+  return builder.unshard(count - 1, Shard(count)).spec();
+}
+
+// Keys that an axis replicates stay so, and need no ring along it.
+ShardSpec key_spec(const ShardSpec& queries, const ShardSpec& keys, const ShardSpec& values,
+                   int64_t group) {
+  const int count = keys.shape().size() - 2;
+  SpecBuilder builder(queries);
+  for (size_t axis = 0; axis < builder.placements.size(); ++axis) {
+    if (builder.placements[axis] == Shard(count) && keys.placements()[axis].is_replicate() &&
+        values.placements()[axis].is_replicate())
+      builder.placements[axis] = Replicate();
+  }
+  if (count > 0) {
+    for (int64_t& length : builder.lengths[count - 1]) length /= group;
+    builder.shape[count - 1] /= group;
+  }
+  ShardSpec spec = builder.resize(count, keys.shape()[count]).spec();
+  if (cutting_axes(spec.layout(), count) != cutting_axes(keys.layout(), count)) return spec;
+  return builder.resize(count, keys.shape()[count], keys.layout().piece_lengths(count)).spec();
+}
+
+// Broadcasts the batch, and returns the heads per key head.
+int64_t match_shapes(RingAttention::Inputs& in) {
+  const int count = in[0].ndim() - 2;
+  if (count < 0 || in[1].ndim() != in[0].ndim() || in[2].ndim() != in[0].ndim())
+    throw_invalid_argument(
+        "the query, key and value have to have the same number of dimensions, at least 2");
+  const Shape query = in[0].shape();
+  const Shape key = in[1].shape();
+  const Shape value = in[2].shape();
+  if (query[count + 1] != key[count + 1])
+    throw_invalid_argument("queries of width %d do not suit keys of width %d", query[count + 1],
+                           key[count + 1]);
+  if (key[count] != value[count])
+    throw_invalid_argument("there are %d keys and %d values", key[count], value[count]);
+  if (count == 0) return 1;
+  const int heads = count - 1;
+  const int64_t key_heads = key[heads] != 1 ? key[heads] : value[heads];
+  const int64_t query_heads = query[heads] != 1 ? query[heads] : key_heads;
+  if (value[heads] != key_heads && value[heads] != 1)
+    throw_invalid_argument("there are %d key heads and %d value heads", key_heads, value[heads]);
+  if (key_heads != query_heads &&
+      (key_heads == 0 || query_heads == 0 || query_heads % key_heads != 0))
+    throw_invalid_argument("%d query heads are not a multiple of %d key heads", query_heads,
+                           key_heads);
+  for (int input = 0; input < 3; ++input) {
+    Shape shape = with_extent(in[input].shape(), heads, input == 0 ? query_heads : key_heads);
+    for (int dim = 0; dim < heads; ++dim)
+      shape[dim] = query[dim] != 1 ? query[dim] : key[dim] != 1 ? key[dim] : value[dim];
+    if (!broadcasts_to(in[input].shape(), shape))
+      throw_invalid_argument("the batches do not broadcast");
+    if (shape != in[input].shape()) in[input] = broadcast_to(in[input], shape);
+  }
+  return key_heads == 0 ? 1 : query_heads / key_heads;
+}
+
+// A rank needs the rows of its queries, for all the keys.
+ShardTensor placed_mask(ShardTensor mask, const ShardSpec& queries, int64_t keys) {
+  const ShardSpec scores = SpecBuilder(queries).resize(queries.shape().size() - 1, keys).spec();
+  if (mask.dtype() != DType::kBool && kind_of(mask.dtype()) != Kind::kFloat)
+    throw_invalid_argument("the mask has to be of bools or floating-point");
+  if (!broadcasts_to(mask.shape(), scores.shape()))
+    throw_invalid_argument("the mask does not broadcast to the scores, of shape %s",
+                           to_string(scores.shape()));
+  while (mask.ndim() < scores.shape().size()) mask = unsqueeze(mask, 0);
+  return placed_as(mask, spec_for(mask.shape(), scores));
+}
+
+}  // namespace
+
+ShardTensor scaled_dot_product_attention(const Operand& query, const Operand& key,
+                                         const Operand& value, const AttentionOptions& options) {
+  constexpr const char* kName = "scaled_dot_product_attention";
+  const SomeOperands operands(kName, {query, key, value}, {options.mask});
+  const OperatorCall call(kName, operands.given);
+  const DType dtype = real_result_type(std::span(operands.given).first(3));
+  RingAttention::Inputs in = {operands[0], operands[1], operands[2], operands[3]};
+  const int64_t group = match_shapes(in);
+  const int last = in[0].ndim() - 1;
+  const ShardSpec given_keys = resolved_spec(in[1]);
+  const ShardSpec queries = query_spec(in[0], given_keys, group);
+  const ShardSpec keys = key_spec(queries, given_keys, resolved_spec(in[2]), group);
+  if (in[3].defined()) in[3] = placed_mask(in[3], queries, keys.shape()[last - 1]);
+  const std::array specs = {queries, keys,
+                            SpecBuilder(keys).resize(last, in[2].shape()[last]).spec()};
+  for (int input = 0; input < 3; ++input)
+    in[input] = converted_to(placed_as(in[input], specs[input]), at_least_single(dtype));
+  const double scale =
+      options.scale.value_or(1 / std::sqrt(static_cast<double>(keys.shape()[last])));
+  return converted_to(RingAttention{group, scale, options.is_causal}.run(in), dtype);
+}
+
+}  // namespace shardtensor

@@ -1,0 +1,179 @@
+#include <algorithm>
+#include <cmath>
+
+#include "shardtensor/core/align.h"
+#include "shardtensor/core/graph.h"
+#include "shardtensor/core/tensor_state.h"
+#include "shardtensor/core/window_fetcher.h"
+#include "shardtensor/kernels/neighborhood.h"
+#include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/attention.h"
+#include "shardtensor/ops/convolution/window_geometry.h"
+#include "shardtensor/tensor/restride.h"
+
+namespace shardtensor {
+
+using namespace internal;
+
+namespace {
+
+using Inputs = std::array<ShardTensor, 3>;
+using Line = Neighborhoods::Line;
+
+// So that most of a tile's keys are not those of its halo.
+constexpr int64_t kLeastQueriesPerTile = 4096;
+
+// Windows move on with their queries, but those that are `dilation` apart do so on their own.
+Range keys_for(const Line& line, Range queries) {
+  Range keys = {line.extent, 0};
+  for (int64_t phase = 0; phase < std::min(line.dilation, queries.length()); ++phase) {
+    keys.begin = std::min(keys.begin, line.first_key_of(queries.begin + phase));
+    keys.end = std::max(keys.end, line.first_key_of(queries.end - 1 - phase));
+  }
+  return {keys.begin, keys.end + (line.kernel - 1) * line.dilation + 1};
+}
+
+// The operands, which are cut alike, with their halos.
+class Neighborhood {
+ public:
+  Neighborhood(const Inputs& in, const Neighborhoods& geometry)
+      : queries_(in[0]),
+        geometry_(geometry),
+        key_windows_(windows_of(in[1])),
+        value_windows_(windows_of(in[2])),
+        keys_(key_windows_.fetch(in[1].local())),
+        values_(value_windows_.fetch(in[2].local())) {}
+
+  ShardTensor attend(const ShardSpec& spec) const {
+    ShardTensor result = allocate(operation(), spec, queries_.dtype());
+    for_each_tile([&](const WindowFetcher::Tile& tile, const NeighborhoodTile& cells) {
+      result.local().slice(of_values(tile.local)).copy_from(cells.attend());
+    });
+    return result;
+  }
+
+  std::vector<ShardTensor> gradients(const ShardTensor& of_result) const {
+    const DType dtype = queries_.dtype();
+    const ShardTensor of_queries = allocate(operation(), queries_.spec(), dtype);
+    Tensor value_sums;
+    const Tensor key_sums = key_windows_.sum(dtype, [&](const WindowFetcher::FetchedWindow& keys) {
+      value_sums = value_windows_.sum(dtype, [&](const WindowFetcher::FetchedWindow& values) {
+        for_each_tile([&](const WindowFetcher::Tile& tile, const NeighborhoodTile& cells) {
+          const std::array terms = cells.gradients(of_result.local().slice(of_values(tile.local)));
+          of_queries.local().slice(tile.local).copy_from(terms[0]);
+          keys.add(tile, terms[1]);
+          values.add(tile, terms[2]);
+        });
+      });
+    });
+    return {of_queries, wrap(queries_.spec(), key_sums), wrap(of_result.spec(), value_sums)};
+  }
+
+ private:
+  int dims() const { return queries_.ndim() - 3; }
+  // Of dimension `dim` of the tensors.
+  int line_of(int dim) const { return dim + 2 - dims(); }
+
+  WindowFetcher windows_of(const ShardTensor& x) const {
+    std::vector<ReceptiveField> receptive_fields(x.ndim());
+    for (int dim = 1; dim <= dims(); ++dim) {
+      receptive_fields[dim].positions_for = [line = geometry_.lines[line_of(dim)]](Range queries) {
+        return keys_for(line, queries);
+      };
+    }
+    receptive_fields.back() = ReceptiveField::whole_piece();
+    return {x.spec(), x.spec(), std::move(receptive_fields)};
+  }
+
+  Box of_values(Box box) const {
+    box.shape[box.shape.size() - 1] = geometry_.value_width;
+    return box;
+  }
+
+  void for_each_tile(
+      absl::FunctionRef<void(const WindowFetcher::Tile&, const NeighborhoodTile&)> fn) const {
+    int64_t elements = 1;
+    for (const Line& line : geometry_.lines) elements *= line.kernel;
+    elements += 2 * (geometry_.width + geometry_.value_width);
+    key_windows_.for_each_tile(
+        elements * item_size(queries_.dtype()), kLeastQueriesPerTile,
+        [&](const WindowFetcher::Tile& tile) {
+          Neighborhoods own = geometry_;
+          own.heads = tile.local.shape[dims() + 1];
+          for (int dim = 1; dim <= dims(); ++dim) {
+            Line& line = own.lines[line_of(dim)];
+            line = {line.extent,
+                    line.kernel,
+                    line.dilation,
+                    tile.global.offset[dim],
+                    tile.global.shape[dim],
+                    tile.positions.offset[dim],
+                    tile.positions.shape[dim]};
+          }
+          fn(tile, {own, queries_.local().slice(tile.local), keys_.read(tile.positions),
+                    values_.read(of_values(tile.positions))});
+        });
+  }
+
+  const ShardTensor& queries_;
+  Neighborhoods geometry_;
+  WindowFetcher key_windows_;
+  WindowFetcher value_windows_;
+  WindowFetcher::FetchedWindow keys_;
+  WindowFetcher::FetchedWindow values_;
+};
+
+Neighborhoods checked_geometry(std::span<const ShardTensor> in, const Shape& kernel,
+                               const NeighborhoodOptions& options) {
+  const Shape& shape = in[0].shape();
+  const int dims = shape.size() - 3;
+  if (dims < 1 || dims > 3 || shape[dims + 2] == 0)
+    throw_invalid_argument(
+        "the query has to be [batch, 1 to 3 dimensions of space, heads, width], with some width");
+  if (in[1].shape() != shape || in[2].ndim() != shape.size() ||
+      with_extent(in[2].shape(), dims + 2, shape[dims + 2]) != shape)
+    throw_invalid_argument(
+        "the key has to have the query's shape, and so has the value, but for its width");
+  if (kernel.empty()) throw_invalid_argument("the kernel has no entries");
+  const Shape taps = per_dimension("kernel", kernel, dims, 1);
+  const Shape dilation = per_dimension("dilation", options.dilation, dims, 1);
+  Neighborhoods geometry = {};
+  geometry.width = shape[dims + 2];
+  geometry.value_width = in[2].shape()[dims + 2];
+  geometry.scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(geometry.width)));
+  std::ranges::fill(geometry.lines, Line{1, 1, 1, 0, 1, 0, 1});
+  for (int dim = 0; dim < dims; ++dim) {
+    if (taps[dim] * dilation[dim] > shape[dim + 1]) {
+      throw_invalid_argument(
+          "a kernel of %d with dilation %d needs %d cells, but dimension %d has %d", taps[dim],
+          dilation[dim], taps[dim] * dilation[dim], dim + 1, shape[dim + 1]);
+    }
+    geometry.lines[3 - dims + dim] = {shape[dim + 1], taps[dim], dilation[dim], 0, 0, 0, 0};
+  }
+  return geometry;
+}
+
+}  // namespace
+
+ShardTensor neighborhood_attention(const Operand& query, const Operand& key, const Operand& value,
+                                   const Shape& kernel, const NeighborhoodOptions& options) {
+  constexpr const char* kName = "neighborhood_attention";
+  const std::vector<ShardTensor> operands = on_one_mesh(kName, Operands{query, key, value});
+  const OperatorCall call(kName, operands);
+  const DType dtype = real_result_type(operands);
+  const Neighborhoods geometry = checked_geometry(operands, kernel, options);
+  const std::vector<ShardSpec> specs =
+      solved_specs(ShardingRule({"...d", "...d", "...e"}, "...e").keeps_whole('e'), operands);
+  Inputs in;
+  for (int input = 0; input < 3; ++input)
+    in[input] = converted_to(placed_as(operands[input], specs[input]), at_least_single(dtype));
+  const ShardTensor result = Neighborhood(in, geometry).attend(specs[2]);
+  record_all(kName, {&result, 1}, in, in, [geometry](const BackwardContext& from) {
+    const Inputs saved = {from.saved[0], from.saved[1], from.saved[2]};
+    const ShardTensor gradient = aligned(from.gradient(), saved[2].spec());
+    return Neighborhood(saved, geometry).gradients(gradient);
+  });
+  return converted_to(result, dtype);
+}
+
+}  // namespace shardtensor

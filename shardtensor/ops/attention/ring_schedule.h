@@ -1,0 +1,54 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <vector>
+
+#include "shardtensor/core/shard_tensor.h"
+#include "shardtensor/mesh/mesh_state.h"
+
+namespace shardtensor::internal {
+
+/// Brings each rank all the keys and values of its batch and heads, a block at a time. In step s, a
+/// rank reads the piece that is s before its own in the ring. Blocks come straight from their
+/// holder, so a rank is not sent those that causality hides from it, and gradients go straight
+/// back.
+class RingAttentionSchedule {
+ public:
+  struct KeyBlock {
+    /// Without the width. It is within the rank's part, but for the keys' indices, which are
+    /// global.
+    Box box;
+    Tensor keys;
+    Tensor values;
+    /// To add to. Both are defined, or neither.
+    Tensor key_gradient = {};
+    Tensor value_gradient = {};
+  };
+
+  /// Both are [..., count, width]. The axes that shard the keys' count shard that of the queries,
+  /// and the dimensions before are sharded by the same axes.
+  RingAttentionSchedule(ShardSpec queries, ShardSpec keys, bool is_causal);
+
+  /// Calls `fn` on this rank's own block, whose box is not needed, and then on each of the others
+  /// while the next is on its way. Collective, and heeds `no_communication`.
+  void visit(KeyBlock own, absl::FunctionRef<void(const KeyBlock&)> fn) const;
+
+ private:
+  /// A block that goes to or comes from `peer`, within its holder's part. It may be empty.
+  struct RingStep {
+    int peer;
+    Box box;
+    int64_t first_key;
+  };
+
+  std::vector<Box> chunks_for(int64_t bytes_per_key) const;
+  RingStep ring_step(int64_t step, const Box& chunk, bool is_outgoing) const;
+
+  ShardSpec queries_;
+  ShardSpec keys_;
+  bool is_causal_;
+  int dim_;  // Of the keys' count.
+};
+
+}  // namespace shardtensor::internal

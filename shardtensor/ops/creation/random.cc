@@ -1,0 +1,166 @@
+#include "shardtensor/ops/random.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "shardtensor/base/util/hash.h"
+#include "shardtensor/core/align.h"
+#include "shardtensor/core/graph.h"
+#include "shardtensor/core/local_scope.h"
+#include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/creation/generate.h"
+#include "shardtensor/ops/elementwise.h"
+
+namespace shardtensor {
+
+using namespace internal;
+using enum Function;
+
+namespace {
+
+constexpr DType kBits = DType::kUInt64;
+
+// The random bits of one tensor.
+class Draw {
+ public:
+  Draw(const DeviceMesh& mesh, const std::optional<Generator>& chosen) {
+    if (!chosen && is_in_local_map()) {
+      throw_invalid_argument(
+          "inside local_map, every rank's part would get the same random values; draw them outside "
+          "and pass them in, or pass a generator of the rank's own");
+    }
+    const Generator generator = chosen ? *chosen : Generator::of(mesh.world());
+    RandomState next = generator.state();
+    state_ = SavedTensorHooks::current() != nullptr ? SavedTensorHooks::current()->draw(next)
+                                                    : RandomState{next.seed, next.calls++};
+    generator.set_state(next);
+    // Ranks that differ here would hold replicas that differ.
+    if (ProcessGroup* members = mesh.state().members.get()) {
+      members->note({.operation = operation(),
+                     .specs = {.whole = Hash().add(state_.seed).add(state_.calls).value()}});
+    }
+  }
+
+  // Whole numbers below `count`. The `second` ones are independent of the first.
+  Tensor below(const Tensor& positions, uint64_t count, bool second = false) const {
+    Tensor bits = applied(
+        kPhilox, kBits, {positions, state_.calls ^ (second ? uint64_t{1} << 63 : 0), state_.seed});
+    apply(kMultiplyHigh, kBits, bits, {bits, count});
+    return bits;
+  }
+
+  // Multiples of 2^-digits from 0 up to 1, times `scale`.
+  Tensor fractions(const Tensor& positions, int digits, double scale, bool second = false) const {
+    return applied(kMultiply, kWide,
+                   {below(positions, uint64_t{1} << digits, second), std::ldexp(scale, -digits)});
+  }
+
+ private:
+  RandomState state_;
+};
+
+int digits_of(DType dtype) {
+  if (is_half(dtype)) return dtype == DType::kFloat16 ? 11 : 8;
+  return dtype == DType::kFloat32 ? 24 : 53;
+}
+
+// The greatest value of `dtype` that is below what `bound` rounds to.
+double greatest_below(double bound, DType dtype) {
+  if (dtype == DType::kFloat64) return std::nextafter(bound, -HUGE_VAL);
+  if (dtype == DType::kFloat32) return std::nextafter(static_cast<float>(bound), -HUGE_VALF);
+  const auto step_down = [](auto half) {
+    // The bits are a sign and a magnitude.
+    half.bits = static_cast<uint16_t>(half > 0 ? half.bits - 1 : (half.bits | 0x8000) + 1);
+    return static_cast<float>(half);
+  };
+  return dtype == DType::kFloat16 ? step_down(Float16(bound)) : step_down(BFloat16(bound));
+}
+
+}  // namespace
+
+Generator Generator::of(const World& world) {
+  Generator generator;
+  generator.state_ = world.state().random_state();
+  return generator;
+}
+
+ShardTensor uniform(const ShardSpec& spec, const UniformOptions& options) {
+  const OperatorCall call("uniform", spec);
+  const double range = options.high - options.low;
+  if (kind_of(options.dtype) != Kind::kFloat)
+    throw_invalid_argument("the dtype is %s, and has to be a floating-point one",
+                           to_string(options.dtype));
+  if (!std::isfinite(range) || range < 0)
+    throw_invalid_argument("there is no finite range from %g up to %g", options.low, options.high);
+  const Draw draw(spec.mesh(), options.generator);
+  const double greatest = std::max(greatest_below(options.high, options.dtype), options.low);
+  return generate(spec, options.dtype, [&](const Tensor& positions) {
+    Tensor values = draw.fractions(positions, digits_of(options.dtype), range);
+    if (options.low != 0) apply(kAdd, kWide, values, {values, options.low});
+    // Scaling to another range than the default may round up to its end.
+    if (options.low != 0 || range != 1) apply(kMinimum, kWide, values, {values, greatest});
+    return values;
+  });
+}
+
+// By the method of Box and Muller.
+ShardTensor normal(const ShardSpec& spec, const NormalOptions& options) {
+  const OperatorCall call("normal", spec);
+  if (!is_inexact(options.dtype))
+    throw_invalid_argument("the dtype is %s, and has to be a floating-point or complex one",
+                           to_string(options.dtype));
+  if (!(options.stddev >= 0))
+    throw_invalid_argument("the standard deviation is %g, and has to be 0 or more", options.stddev);
+  const Draw draw(spec.mesh(), options.generator);
+  const bool has_two_parts = is_complex(options.dtype);
+  return generate(spec, options.dtype, [&](const Tensor& positions) {
+    const Tensor radius = draw.fractions(positions, 53, 1);
+    apply(kSubtract, kWide, radius, {1, radius});
+    apply(kLog, kWide, radius, {radius});
+    apply(kMultiply, kWide, radius, {radius, has_two_parts ? -1 : -2});
+    apply(kSqrt, kWide, radius, {radius});
+    apply(kMultiply, kWide, radius, {radius, options.stddev});
+    const Tensor angle = draw.fractions(positions, 53, 2 * std::numbers::pi, /*second=*/true);
+    Tensor values = Tensor::empty(angle.shape(), widest(options.dtype), angle.device());
+    const Tensor first = has_two_parts ? part_of(values, false) : values;
+    apply(kMultiply, kWide, first, {radius, applied(kCos, kWide, {angle})});
+    apply(kAdd, kWide, first, {first, options.mean});
+    if (has_two_parts)
+      apply(kMultiply, kWide, part_of(values, true), {radius, applied(kSin, kWide, {angle})});
+    return values;
+  });
+}
+
+ShardTensor randint(const ShardSpec& spec, int64_t low, int64_t high,
+                    const RandintOptions& options) {
+  const OperatorCall call("randint", spec);
+  if (low >= high) throw_invalid_argument("there is no integer from %d up to %d", low, high);
+  for (const int64_t end : {low, high - 1}) Scalar(end).to(options.dtype, call.name());
+  const Draw draw(spec.mesh(), options.generator);
+  return generate(spec, options.dtype, [&](const Tensor& positions) {
+    return applied(
+        kAdd, DType::kInt64,
+        {draw.below(positions, static_cast<uint64_t>(high) - static_cast<uint64_t>(low)), low});
+  });
+}
+
+ShardTensor dropout(const ShardTensor& x, double p, const DropoutOptions& options) {
+  const OperatorCall call("dropout", x);
+  if (!(p >= 0 && p <= 1))
+    throw_invalid_argument("the probability is %g, and has to be from 0 to 1", p);
+  if (!is_inexact(x.dtype()))
+    throw_invalid_argument("it is not defined for %s", to_string(x.dtype()));
+  if (!options.training) return clone(x);
+  const ShardTensor values = placed_as(x, resolved_spec(x));
+  const Draw draw(x.mesh(), options.generator);
+  const ShardTensor is_kept = generate(values.spec(), DType::kBool, [&](const Tensor& positions) {
+    return applied(kLessEqual, kWide, {p, draw.fractions(positions, 53, 1)});
+  });
+  // Rounded to a half, the factor would bias every element.
+  const ShardTensor scaled =
+      converted_to(values, at_least_single(x.dtype())) * (p < 1 ? 1 / (1 - p) : 0);
+  return converted_to(where(is_kept, scaled, 0), x.dtype());
+}
+
+}  // namespace shardtensor

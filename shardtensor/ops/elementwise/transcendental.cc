@@ -1,0 +1,175 @@
+// Roots, exponentials, trigonometry and activations.
+
+#include <numbers>
+
+#include "shardtensor/ops/elementwise/pointwise.h"
+
+namespace shardtensor {
+
+using namespace internal;
+
+namespace {
+
+Pointwise smooth(const char* name, Function function, int keeps,
+                 ShardTensor (*derivative)(const GradArgs&)) {
+  return {name, function, Exact::kNarrowestFloat, {keeps, keeps}, derivative};
+}
+
+// For a real `x`, nothing cancels near 1.
+ShardTensor one_minus_square(const ShardTensor& x) {
+  return Pointwise{.name = operation(), .function = Function::kOneMinusSquare}(x, {});
+}
+
+}  // namespace
+
+ShardTensor sqrt(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("sqrt", Function::kSqrt, kKeepY,
+                [](const GradArgs& p) { return p.div_conj(2 * p.y); })(x, out);
+}
+
+ShardTensor exp(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("exp", Function::kExp, kKeepY, [](const GradArgs& p) { return p.mul_conj(p.y); })(
+      x, out);
+}
+
+ShardTensor expm1(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("expm1", Function::kExpm1, kKeepY,
+                [](const GradArgs& p) { return p.mul_conj(p.y + 1); })(x, out);
+}
+
+ShardTensor log(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("log", Function::kLog, kKeepA, [](const GradArgs& p) { return p.div_conj(p.a); })(
+      x, out);
+}
+
+ShardTensor log1p(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("log1p", Function::kLog1p, kKeepA,
+                [](const GradArgs& p) { return p.div_conj(p.a + 1); })(x, out);
+}
+
+ShardTensor log2(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("log2", Function::kLog2, kKeepA,
+                [](const GradArgs& p) { return p.div_conj(p.a * std::numbers::ln2); })(x, out);
+}
+
+ShardTensor log10(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("log10", Function::kLog10, kKeepA,
+                [](const GradArgs& p) { return p.div_conj(p.a * std::numbers::ln10); })(x, out);
+}
+
+ShardTensor sin(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("sin", Function::kSin, kKeepA,
+                [](const GradArgs& p) { return p.mul_conj(cos(p.a)); })(x, out);
+}
+
+ShardTensor cos(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("cos", Function::kCos, kKeepA,
+                [](const GradArgs& p) { return -p.mul_conj(sin(p.a)); })(x, out);
+}
+
+ShardTensor tan(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("tan", Function::kTan, kKeepY,
+                [](const GradArgs& p) { return p.mul_conj(1 + p.y * p.y); })(x, out);
+}
+
+ShardTensor asin(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("asin", Function::kAsin, kKeepA,
+                [](const GradArgs& p) { return p.div_conj(sqrt(one_minus_square(p.a))); })(x, out);
+}
+
+ShardTensor acos(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("acos", Function::kAcos, kKeepA,
+                [](const GradArgs& p) { return -p.div_conj(sqrt(one_minus_square(p.a))); })(x, out);
+}
+
+ShardTensor atan(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("atan", Function::kAtan, kKeepA,
+                [](const GradArgs& p) { return p.div_conj(1 + p.a * p.a); })(x, out);
+}
+
+ShardTensor sinh(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("sinh", Function::kSinh, kKeepA,
+                [](const GradArgs& p) { return p.mul_conj(cosh(p.a)); })(x, out);
+}
+
+ShardTensor cosh(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("cosh", Function::kCosh, kKeepA,
+                [](const GradArgs& p) { return p.mul_conj(sinh(p.a)); })(x, out);
+}
+
+ShardTensor tanh(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("tanh", Function::kTanh, kKeepY,
+                [](const GradArgs& p) { return p.mul_conj(one_minus_square(p.y)); })(x, out);
+}
+
+ShardTensor asinh(const ShardTensor& x, const ShardTensor& out) {
+  // The cosh of a large result magnifies its rounding, but follows the complex branch cuts.
+  const auto derivative = [](const GradArgs& p) {
+    if (p.y.defined()) return p.div_conj(cosh(p.y));
+    const ShardTensor size = abs(p.a);
+    return p.div_conj(where(size > 0x1p30, size, sqrt(size * size + 1)));
+  };
+  const int keeps = x.defined() && is_complex(x.dtype()) ? kKeepY : kKeepA;
+  return smooth("asinh", Function::kAsinh, keeps, derivative)(x, out);
+}
+
+ShardTensor acosh(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("acosh", Function::kAcosh, kKeepA, [](const GradArgs& p) {
+    return p.div_conj(sqrt(p.a - 1) * sqrt(p.a + 1));
+  })(x, out);
+}
+
+ShardTensor atanh(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("atanh", Function::kAtanh, kKeepA,
+                [](const GradArgs& p) { return p.div_conj(one_minus_square(p.a)); })(x, out);
+}
+
+ShardTensor sigmoid(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("sigmoid", Function::kSigmoid, kKeepY,
+                [](const GradArgs& p) { return p.mul_conj(p.y * (1 - p.y)); })(x, out);
+}
+
+// At the origin, the gradients of these two are 0.
+
+ShardTensor atan2(const Operand& y, const Operand& x, const ShardTensor& out) {
+  const auto derivative = [](const GradArgs& p) {
+    const ShardTensor length = hypot(p.a, p.b);
+    return where(length == 0, 0, p.mul_conj((p.input == 0 ? p.b : -p.a) / length / length));
+  };
+  return smooth("atan2", Function::kAtan2, kKeepA | kKeepB, derivative)({&y, &x}, out);
+}
+
+ShardTensor hypot(const Operand& a, const Operand& b, const ShardTensor& out) {
+  const auto derivative = [](const GradArgs& p) {
+    return where(p.y == 0, 0, p.mul_conj((p.input == 0 ? p.a : p.b) / p.y));
+  };
+  return smooth("hypot", Function::kHypot, kKeepA | kKeepB | kKeepY, derivative)({&a, &b}, out);
+}
+
+ShardTensor erf(const ShardTensor& x, const ShardTensor& out) {
+  const auto derivative = [](const GradArgs& p) {
+    return p.mul_conj(2 * std::numbers::inv_sqrtpi * exp(-p.a * p.a));
+  };
+  return smooth("erf", Function::kErf, kKeepA, derivative)(x, out);
+}
+
+ShardTensor gelu(const ShardTensor& x, const ShardTensor& out) {
+  const auto derivative = [](const GradArgs& p) {
+    return p.mul_conj(Pointwise{"gelu", Function::kGeluSlope}(p.a, {}));
+  };
+  return smooth("gelu", Function::kGelu, kKeepA, derivative)(x, out);
+}
+
+ShardTensor silu(const ShardTensor& x, const ShardTensor& out) {
+  const auto derivative = [](const GradArgs& p) {
+    return p.mul_conj(Pointwise{.name = "silu", .function = Function::kSiluSlope}(p.a, {}));
+  };
+  return smooth("silu", Function::kSilu, kKeepA, derivative)(x, out);
+}
+
+ShardTensor softplus(const ShardTensor& x, const ShardTensor& out) {
+  return smooth("softplus", Function::kSoftplus, kKeepA,
+                [](const GradArgs& p) { return p.mul_conj(sigmoid(p.a)); })(x, out);
+}
+
+}  // namespace shardtensor

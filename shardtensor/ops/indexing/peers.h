@@ -1,0 +1,63 @@
+#pragma once
+
+// For operators whose messages depend on values. All of it runs inside an `OperatorCall`.
+
+#include <span>
+#include <vector>
+
+#include "shardtensor/base/util/fingerprint.h"
+#include "shardtensor/collectives/metadata.h"
+#include "shardtensor/core/operator_call.h"
+#include "shardtensor/core/shard_tensor.h"
+#include "shardtensor/mesh/layout.h"
+
+namespace shardtensor::internal {
+
+/// Where the rows for or from each peer begin, and last where they end.
+using Starts = std::vector<int64_t>;
+
+Starts starts_of(const std::vector<int64_t>& counts);
+
+/// The ranks along some axes from this one, a member, in row-major order. Exchanges are collective
+/// over the mesh.
+class Peers {
+ public:
+  /// Rows that are in order of their peers. Both are on the CPU, or on the mesh's device.
+  struct RowBuffers {
+    Tensor outgoing;
+    Tensor incoming;
+  };
+
+  Peers(DeviceMesh mesh, const std::vector<int>& axes, const Fingerprint& specs);
+
+  int64_t size() const { return std::ssize(ranks_); }
+
+  /// Where the rows that the peers have for this rank will begin.
+  Starts incoming_for(const Starts& sent) const;
+  /// In one round. `traffic()` leaves out what `is_metadata`.
+  void exchange(std::span<const RowBuffers> row_buffers, const Starts& sent, const Starts& received,
+                int dim = 0, bool is_metadata = false) const;
+
+ private:
+  DeviceMesh mesh_;
+  Fingerprint specs_;
+  std::vector<int> ranks_;
+};
+
+/// The value of a rank that has each piece of `dim`. Collective over the mesh's audience, so that
+/// ranks outside the mesh learn them too.
+template <typename T>
+std::vector<T> gather_by_piece(const ShardSpec& spec, int dim, const T& own) {
+  const MeshState& mesh = spec.mesh().state();
+  ProcessGroup& metadata_group = mesh.require_metadata_group(operation());
+  std::vector<T> by_piece(spec.layout().pieces(dim), own);
+  if (by_piece.size() == 1 && metadata_group.size() == mesh.topology.size()) return by_piece;
+  const std::vector<T> values = gather_values(metadata_group, operation(), own);
+  for (int member = 0; member < metadata_group.size(); ++member) {
+    if (const auto place = mesh.topology.coordinate_of(metadata_group.ranks()[member]))
+      by_piece[spec.layout().piece_at(dim, *place)] = values[member];
+  }
+  return by_piece;
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,129 @@
+// Diagonals and triangles.
+
+#include <algorithm>
+
+#include "shardtensor/core/align.h"
+#include "shardtensor/core/factories.h"
+#include "shardtensor/core/graph.h"
+#include "shardtensor/core/spec_builder.h"
+#include "shardtensor/kernels/elementwise.h"
+#include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/shapes.h"
+
+namespace shardtensor {
+
+using namespace internal;
+
+namespace {
+
+// Element i is at (row + i, column + i) of two dimensions.
+class Diagonal {
+ public:
+  Diagonal(const Shape& shape, int64_t offset, int dim0, int dim1)
+      : dims_{dim0, dim1},
+        starts_{-std::clamp<int64_t>(offset, -shape[dim0], 0),
+                std::clamp<int64_t>(offset, 0, shape[dim1])},
+        length_(std::min(shape[dim0] - starts_[0], shape[dim1] - starts_[1])) {}
+
+  // It is cut as one of the dimensions is. The axes of the other get `elsewhere`.
+  ShardSpec spec_in(const ShardSpec& matrices, Placement elsewhere) const {
+    SpecBuilder builder(matrices);
+    const int side = builder.pieces(dims_[1]) > builder.pieces(dims_[0]) ? 1 : 0;
+    const int dim = dims_[side];
+    const CutPoints points = matrices.layout().cut_points(dim);
+    for (size_t piece = 0; piece < builder.lengths[dim].size(); ++piece) {
+      builder.lengths[dim][piece] =
+          index_at(side, points[piece + 1]) - index_at(side, points[piece]);
+    }
+    builder.shape[dim] = length_;
+    std::vector<int> order = builder.dims_but(dim);
+    std::erase(order, dims_[1 - side]);
+    order.push_back(dim);
+    return builder.unshard(dims_[1 - side], elsewhere).rearrange(order).spec();
+  }
+
+  // The elements that this rank holds, in its part of the `matrices` and of the `diagonal`.
+  std::array<Tensor, 2> parts_of(const ShardTensor& matrices, const ShardTensor& diagonal) const {
+    const Box box = matrices.local_box();
+    const Tensor& local = matrices.local();
+    int64_t first = 0;
+    int64_t stop = length_;
+    for (const int side : {0, 1}) {
+      first = std::max(first, index_at(side, box.offset[dims_[side]]));
+      stop = std::min(stop, index_at(side, box.offset[dims_[side]] + box.shape[dims_[side]]));
+    }
+    const int64_t origin = diagonal.local_box().offset[diagonal.ndim() - 1];
+    const Tensor run = diagonal.local().slice(-1, first - origin, std::max(first, stop) - origin);
+    if (run.numel() == 0) return {run, run};
+    Shape strides = without_dim(without_dim(local.strides(), std::max(dims_[0], dims_[1])),
+                                std::min(dims_[0], dims_[1]));
+    strides.push_back(local.strides()[dims_[0]] + local.strides()[dims_[1]]);
+    int64_t offset = local.storage_offset();
+    for (const int side : {0, 1})
+      offset += (starts_[side] + first - box.offset[dims_[side]]) * local.strides()[dims_[side]];
+    return {local.restrided(local.dtype(), run.shape(), strides, offset), run};
+  }
+
+ private:
+  int64_t index_at(int side, int64_t position) const {
+    return std::clamp<int64_t>(position - starts_[side], 0, length_);
+  }
+
+  std::array<int, 2> dims_;
+  std::array<int64_t, 2> starts_;
+  int64_t length_;
+};
+
+ShardTensor triangle(const char* name, const ShardTensor& x, int64_t offset, bool is_lower) {
+  const OperatorCall call(name, x);
+  if (x.ndim() < 2) throw_invalid_argument("it needs 2 dimensions or more");
+  const ShardTensor source = aligned(x, common_spec({&x, 1}, /*is_linear=*/true));
+  const int row = x.ndim() - 2;
+  offset = std::clamp(offset, -x.shape()[row], x.shape()[row + 1]);
+  const ShardTensor result = from_part(source.spec(), x.dtype(), [&] {
+    const Box box = source.local_box();
+    const Tensor rows = indices({box.shape[row], 1}, box.offset[row] + offset, {1, 0}, x.device());
+    const Tensor columns = indices({box.shape[row + 1]}, box.offset[row + 1], {1}, x.device());
+    const Tensor is_kept = applied(Function::kLessEqual, DType::kInt64,
+                                   {is_lower ? columns : rows, is_lower ? rows : columns});
+    return applied(Function::kWhere, x.dtype(), {is_kept, source.local(), 0});
+  });
+  return record(result, {x}, {}, [=](const BackwardContext& from, int) {
+    return triangle(name, from.gradient(), offset, is_lower);
+  });
+}
+
+}  // namespace
+
+ShardTensor diagonal(const ShardTensor& x, int64_t offset, int dim0, int dim1) {
+  const OperatorCall call("diagonal", x);
+  const std::vector<int> dims = checked_dims({dim0, dim1}, x.ndim());
+  const Diagonal line(x.shape(), offset, dims[0], dims[1]);
+  const ShardTensor source = resolved(x);
+  const ShardTensor result = zeros(line.spec_in(source.spec(), Partial()), x.dtype());
+  if (x.mesh().is_member()) {
+    const auto [held, run] = line.parts_of(source, result);
+    run.copy_from(held);
+  }
+  return record(call.in_place_of_view(result), {x}, {},
+                [line, spec = source.spec()](const BackwardContext& from, int) {
+                  const ShardTensor gradient =
+                      aligned(from.gradient(), line.spec_in(spec, Replicate()));
+                  ShardTensor total = zeros(spec, gradient.dtype());
+                  if (spec.mesh().is_member()) {
+                    const auto [held, run] = line.parts_of(total, gradient);
+                    held.copy_from(run);
+                  }
+                  return total;
+                });
+}
+
+ShardTensor tril(const ShardTensor& x, int64_t offset) {
+  return triangle("tril", x, offset, /*is_lower=*/true);
+}
+
+ShardTensor triu(const ShardTensor& x, int64_t offset) {
+  return triangle("triu", x, offset, /*is_lower=*/false);
+}
+
+}  // namespace shardtensor

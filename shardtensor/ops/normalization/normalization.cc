@@ -1,0 +1,413 @@
+#include "shardtensor/ops/normalization.h"
+
+#include <cmath>
+
+#include "shardtensor/base/strided/cast.h"
+#include "shardtensor/base/util/scoped_value.h"
+#include "shardtensor/core/align.h"
+#include "shardtensor/core/graph.h"
+#include "shardtensor/core/guards.h"
+#include "shardtensor/core/spec_builder.h"
+#include "shardtensor/core/tensor_state.h"
+#include "shardtensor/kernels/deviations.h"
+#include "shardtensor/kernels/elementwise.h"
+#include "shardtensor/kernels/reduce.h"
+#include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/reduce/reduction.h"
+#include "shardtensor/ops/reduce/rescaling.h"
+#include "shardtensor/ops/reductions.h"
+#include "shardtensor/ops/shapes.h"
+
+namespace shardtensor {
+
+using namespace internal;
+using enum Function;
+
+namespace {
+
+// Of float64, and broadcasting to the input.
+struct Moments {
+  ShardTensor mean;
+  ShardTensor variance;
+  // 1 / sqrt(variance + eps), which may fit where the variance does not.
+  ShardTensor scale = {};
+};
+
+Moments with_scale(Moments moments, double eps) {
+  const Tensor scale = applied(kAdd, kWide, {moments.variance.local(), eps});
+  apply(kSqrt, kWide, scale, {scale});
+  apply(kDivide, kWide, scale, {1, scale});
+  moments.scale = wrap(moments.variance.spec(), scale);
+  return moments;
+}
+
+// Takes the mean in a narrower dtype: first its rounded value, exactly where it matters, and the
+// rest once scaled.
+class Standardiser {
+ public:
+  Standardiser(const ShardTensor& x, const ShardTensor& mean, const ShardTensor& scale, DType dtype)
+      : part_(x.local()), mean_(local_for(mean, x.spec())), scale_(local_for(scale, x.spec())) {
+    plain_ = Tensor::zeros(with_dim(mean_.shape(), 0, kCoefficients), dtype, part_.device());
+    const Tensor centre = plain_.select(0, kCentre);
+    cast(centre.region(), mean_.region());
+    cast(plain_.select(0, kScale).region(), scale_.region());
+    apply(kMultiply, kWide, plain_.select(0, kRest),
+          {applied(kSubtract, kWide, {mean_, centre}), scale_});
+    plain_.select(0, kSlope).fill(1);
+  }
+
+  const Tensor& scale() const { return scale_; }
+
+  Tensor of(const Box& slab) const {
+    Box all = slab;
+    all.offset = with_dim(slab.offset, 0, 0);
+    all.shape = with_dim(slab.shape, 0, kCoefficients);
+    Tensor values = Tensor::empty(slab.shape, plain_.dtype(), part_.device());
+    map_deviations(values, part_.slice(slab), slice_broadcast(plain_, all));
+    return values;
+  }
+
+  // Adds the standardised values times `weights` to totals that are 0 so far.
+  void sum_into(const Tensor& totals, const Tensor& weights) const {
+    sum_deviations(totals, part_, mean_, weights);
+    apply(kMultiply, kWide, totals, {totals, scale_});
+  }
+
+  // Sets `out` to the standardised values times `slope`, plus `offset`, plus `extra` times
+  // `factor`. Those three broadcast to the moments.
+  void map(const Tensor& out, const Tensor& slope, const Tensor& offset, const Tensor& extra = {},
+           const Tensor& factor = {}) const {
+    if (out.numel() == 0) return;
+    const Tensor all = plain_.clone();
+    const auto set = [&](Coefficient which, const Tensor& values) {
+      cast(all.select(0, which).region(), expanded(values.region(), mean_.shape()));
+    };
+    set(kSlope, slope);
+    set(kOffset, offset);
+    if (extra.defined()) set(kExtraFactor, factor);
+    map_deviations(out, part_, all, extra);
+  }
+
+ private:
+  Tensor part_;
+  Tensor mean_;
+  Tensor scale_;
+  Tensor plain_;
+};
+
+// What is normalised together: the reduced dimensions of `group` channels.
+struct Population {
+  // From this rank's totals.
+  ShardTensor average(const Tensor& own) const {
+    const Tensor totals = reduction.across(ReduceOp::kSum, own, working);
+    ShardTensor means =
+        reduction.result(applied(kDivide, kWide, {totals, reduction.count()}), kWide);
+    if (group <= 1) return means;
+    const Shape shape = means.shape();
+    const Shape grouped = {shape[0], shape[1] / group, group};
+    return reshape(broadcast_to(mean(reshape(means, grouped), 2, {.keepdims = true}), grouped),
+                   shape);
+  }
+
+  Moments moments_of(const ShardTensor& x, double eps) const {
+    const no_grad guard;
+    Moments moments = with_scale(plain_moments_of(x), eps);
+    if (!has_range_of_double(x.dtype())) return moments;
+    const bool overflows = !are_in_range(moments.variance.local());
+    // Averaging over groups may communicate on any layout, so then all ranks try again together.
+    if (!(group > 1 ? holds_on_any_member(x.mesh(), overflows)
+                    : reduction.holds_anywhere(overflows)))
+      return moments;
+    const ShardTensor factors =
+        wrap(moments.variance.spec(), rescaling_factors(moments.variance.local()));
+    const Moments small =
+        plain_moments_of(wrap(x.spec(), rescaled(x.local(), local_for(factors, x.spec()))));
+    return {small.mean / factors, small.variance / factors / factors,
+            1 / hypot(sqrt(small.variance) / factors, std::sqrt(eps))};
+  }
+
+  // Two passes, since a sum of squares about 0 would cancel.
+  Moments plain_moments_of(const ShardTensor& x) const {
+    const Tensor& part = x.local();
+    const ShardTensor mean = average(as_dtype(
+        is_inexact(x.dtype())
+            ? reduction.own(ReduceOp::kSum, part)
+            : reduction.own(ReduceOp::kSum, kWide, part,
+                            [&](const Box& slab) { return part.slice(slab).astype(kWide); }),
+        kWide));
+    const Tensor squares = reduction.no_totals(ReduceOp::kSum, kWide);
+    sum_deviations(squares, part, local_for(mean, x.spec()));
+    return {mean, average(squares)};
+  }
+
+  Reduction reduction;
+  DType working;
+  int64_t group = 1;
+};
+
+// The totals of a parameter's gradient, to which each slab adds.
+class ParameterGradient {
+ public:
+  ParameterGradient(const BackwardContext& from, int input, const ShardSpec& of_input) {
+    if (!from.wants(input)) return;
+    const ShardSpec own = spec_for(from.spec_of(input).shape(), of_input);
+    total_ = allocate(operation(), summed_over(own, of_input), kWide);
+    part_ = total_.local();
+    part_.fill(0);
+    while (part_.ndim() < of_input.shape().size()) part_ = unsqueezed(part_, 0);
+  }
+
+  bool is_wanted() const { return total_.defined(); }
+  void add(const Box& slab, const Tensor& terms) const {
+    if (is_wanted()) reduce_into(ReduceOp::kSum, slice_broadcast(part_, slab), terms);
+  }
+  // Summed before it is rounded.
+  ShardTensor total() const { return total_; }
+
+ private:
+  ShardTensor total_;
+  Tensor part_;
+};
+
+struct Normaliser {
+  // The parameters broadcast to `x`.
+  ShardTensor run(const ShardTensor& x, const ShardTensor& weight, const ShardTensor& bias,
+                  const Moments& moments, DType dtype) const {
+    const DType working = population.working;
+    const ShardTensor y = allocate(operation(), x.spec(), dtype);
+    const Standardiser standard(x, moments.mean, moments.scale, working);
+    const Tensor factors = part_or(weight, 1, x);
+    const Tensor offsets = part_or(bias, 0, x);
+    if (is_by_channel) {
+      standard.map(y.local(), factors, offsets);
+    } else {
+      for_each_slab(x.local(), [&](const Box& slab) {
+        const Tensor values = standard.of(slab);
+        if (weight.defined())
+          apply(kMultiply, working, values, {values, slice_broadcast(factors, slab)});
+        apply(kAdd, working, y.local().slice(slab), {values, slice_broadcast(offsets, slab)});
+      });
+    }
+    record_all(operation(), {&y, 1}, std::array{x, weight, bias},
+               std::array{x, weight, moments.mean, moments.scale},
+               [self = *this](const BackwardContext& from) { return self.gradients(from); });
+    return y;
+  }
+
+  // With g the gradient of the standardised z, that of x is scale (g - mean(g) - z mean(g z)).
+  std::vector<ShardTensor> gradients(const BackwardContext& from) const {
+    const ShardTensor& x = from.saved[0];
+    const DType working = population.working;
+    const Standardiser standard(x, from.saved[2], from.saved[3], working);
+    const Tensor gradient = aligned(from.gradient(), x.spec()).local();
+    const Tensor factors = part_or(from.saved[1], 1, x);
+    const auto weighted = [&](const Tensor& terms, const Box& slab) {
+      return applied(kMultiply, working, {terms, slice_broadcast(factors, slab)});
+    };
+    const ParameterGradient of_weight(from, 1, x.spec());
+    const ParameterGradient of_bias(from, 2, x.spec());
+    const Tensor pulls = population.reduction.no_totals(ReduceOp::kSum, kWide);
+    const Tensor moments = population.reduction.no_totals(ReduceOp::kSum, kWide);
+    // An empty part has no moments where a sharded extent is 1, and those of no values are NaN.
+    if (is_by_channel && gradient.numel() != 0) {
+      reduce_into(ReduceOp::kSum, pulls, gradient);
+      standard.sum_into(moments, gradient);
+      of_weight.add(whole(moments.shape()), moments);
+      of_bias.add(whole(pulls.shape()), pulls);
+      for (const Tensor& totals : {pulls, moments})
+        apply(kMultiply, kWide, totals, {totals, factors});
+    } else {
+      for_each_slab(gradient, [&](const Box& slab) {
+        const Tensor terms = gradient.slice(slab);
+        const Tensor values = weighted(terms, slab);
+        const Tensor products = standard.of(slab);
+        apply(kMultiply, working, products, {products, terms});
+        of_weight.add(slab, products);
+        of_bias.add(slab, terms);
+        reduce_into(ReduceOp::kSum, slice_broadcast(pulls, slab), values);
+        reduce_into(ReduceOp::kSum, slice_broadcast(moments, slab), weighted(products, slab));
+      });
+    }
+    if (!from.wants(0)) return {{}, of_weight.total(), of_bias.total()};
+
+    const ShardTensor of_x = allocate(operation(), x.spec(), x.dtype());
+    const Tensor factor =
+        is_by_channel ? applied(kMultiply, kWide, {standard.scale(), factors}) : standard.scale();
+    if (are_moments_given) {
+      apply(kMultiply, working, of_x.local(), {gradient, as_dtype(factor, working)});
+    } else {
+      const auto against = [&](const Tensor& totals) {
+        const Tensor mean = local_for(population.average(totals), x.spec());
+        return applied(kNegative, kWide, {applied(kMultiply, kWide, {mean, standard.scale()})});
+      };
+      const Tensor offset = against(pulls);
+      Tensor pull = gradient;
+      if (!is_by_channel && from.saved[1].defined()) {
+        pull = x.dtype() == working ? of_x.local()
+                                    : Tensor::empty(gradient.shape(), working, gradient.device());
+        apply(kMultiply, working, pull, {gradient, factors});
+      }
+      standard.map(of_x.local(), against(moments), offset, pull, factor);
+    }
+    return {of_x, of_weight.total(), of_bias.total()};
+  }
+
+  Tensor part_or(const ShardTensor& parameter, double otherwise, const ShardTensor& x) const {
+    if (parameter.defined()) return as_dtype(local_for(parameter, x.spec()), population.working);
+    Tensor value = Tensor::empty({}, population.working, x.device());
+    value.fill(otherwise);
+    return value;
+  }
+
+  Population population;
+  // Whether each of the moments has one weight and one bias.
+  bool is_by_channel;
+  bool are_moments_given = false;
+};
+
+// One public call.
+class Normalisation {
+ public:
+  Normalisation(const char* name, const ShardTensor& x, const NormalizeOptions& options)
+      : operands_(name, {x}, {options.weight, options.bias}),
+        call_(name, operands_.given),
+        dtype_(real_result_type(operands_.given)),
+        x_(placed_as(x, resolved_spec(x))) {
+    if (!(options.eps >= 0))
+      throw_invalid_argument("eps is %g, and has to be 0 or more", options.eps);
+  }
+
+  const ShardTensor& x() const { return x_; }
+
+  int64_t channels() const {
+    if (x_.ndim() < 2) throw_invalid_argument("the input has to be [batch, channels, ...]");
+    return x_.shape()[1];
+  }
+
+  std::vector<int> dims_from(int first) const {
+    std::vector<int> dims = checked_dims({}, x_.ndim());
+    dims.erase(dims.begin(), dims.begin() + first);
+    return dims;
+  }
+
+  Population population(const std::vector<int>& dims, int64_t group = 1) const {
+    return {Reduction(x_.spec(), dims, /*keepdims=*/true), at_least_single(dtype_), group};
+  }
+
+  // So that it broadcasts to the input, from dimension `first` on.
+  ShardTensor spread(const char* what, ShardTensor parameter, int first, int count) const {
+    if (!parameter.defined()) return parameter;
+    const Shape shape = std::vector(x_.shape().begin() + first, x_.shape().begin() + first + count);
+    if (parameter.shape() != shape)
+      throw_invalid_argument("the %s has the shape %s, and has to have %s", what,
+                             to_string(parameter.shape()), to_string(shape));
+    while (parameter.ndim() < x_.ndim() - first) parameter = unsqueeze(parameter, -1);
+    return parameter;
+  }
+
+  // The parameters are for `count` dimensions from `first` on.
+  ShardTensor result(const Population& population, const Moments& moments, int first, int count,
+                     bool are_moments_given = false) const {
+    const ShardTensor weight = spread("weight", operands_[1], first, count);
+    const ShardTensor bias = spread("bias", operands_[2], first, count);
+    const bool is_by_channel = std::ranges::count(population.reduction.dims(), first) == 0;
+    return Normaliser{population, is_by_channel, are_moments_given}.run(x_, weight, bias, moments,
+                                                                        dtype_);
+  }
+
+ private:
+  SomeOperands operands_;
+  OperatorCall call_;
+  DType dtype_;
+  ShardTensor x_;
+};
+
+// Out of a checkpoint's sight, since its function reads nothing that this changes.
+void move_running_moments(const BatchNormOptions& options, const Moments& batch, int64_t count) {
+  if (count == 0 ||
+      (SavedTensorHooks::current() != nullptr && SavedTensorHooks::current()->is_repeating()))
+    return;
+  const ScopedValue<SavedTensorHooks*> untaped(SavedTensorHooks::current(), nullptr);
+  const no_grad guard;
+  const auto move = [&](const ShardTensor& running, const ShardTensor& value, double factor) {
+    const ShardTensor target = reshape(value, running.shape()) * (factor * options.momentum);
+    assign(running, astype(running, kWide) * (1 - options.momentum) + target);
+  };
+  move(options.running_mean, batch.mean, 1);
+  move(options.running_var, batch.variance,
+       static_cast<double>(count) / static_cast<double>(count - 1));
+}
+
+void check_running_moments(const BatchNormOptions& options, const ShardTensor& x) {
+  if (options.running_mean.defined() != options.running_var.defined())
+    throw_invalid_argument("give both the running mean and the running variance, or neither");
+  if (!(options.momentum >= 0 && options.momentum <= 1))
+    throw_invalid_argument("the momentum %g is not from 0 to 1", options.momentum);
+  for (const ShardTensor& running : {options.running_mean, options.running_var}) {
+    if (running.defined() &&
+        (running.mesh() != x.mesh() || running.shape() != Shape{x.shape()[1]} ||
+         kind_of(running.dtype()) != Kind::kFloat)) {
+      throw_invalid_argument(
+          "a running statistic is %s, and has to be floating-point, of shape [%d] and on the "
+          "input's mesh",
+          to_string(running), x.shape()[1]);
+    }
+  }
+}
+
+}  // namespace
+
+ShardTensor layer_norm(const ShardTensor& x, const Shape& shape, const NormalizeOptions& options) {
+  const Normalisation call("layer_norm", x, options);
+  const int first = x.ndim() - shape.size();
+  if (shape.empty() || first < 0 ||
+      !std::equal(shape.begin(), shape.end(), x.shape().begin() + first))
+    throw_invalid_argument("the shape %s is not that of the input's last dimensions",
+                           to_string(shape));
+  const Population population = call.population(call.dims_from(first));
+  return call.result(population, population.moments_of(call.x(), options.eps), first, shape.size());
+}
+
+ShardTensor group_norm(const ShardTensor& x, int64_t groups, const NormalizeOptions& options) {
+  const Normalisation call("group_norm", x, options);
+  const int64_t channels = call.channels();
+  if (groups < 1 || channels % groups != 0)
+    throw_invalid_argument("the input's %d channels are not divisible by %d groups", channels,
+                           groups);
+  const Population population = call.population(call.dims_from(2), channels / groups);
+  return call.result(population, population.moments_of(call.x(), options.eps), 1, 1);
+}
+
+ShardTensor instance_norm(const ShardTensor& x, const NormalizeOptions& options) {
+  const Normalisation call("instance_norm", x, options);
+  if (x.ndim() < 3) throw_invalid_argument("the input has to be [batch, channels, space...]");
+  const Population population = call.population(call.dims_from(2));
+  if (population.reduction.count() == 1)
+    throw_invalid_argument("it needs more than one value per channel of a sample");
+  return call.result(population, population.moments_of(call.x(), options.eps), 1, 1);
+}
+
+ShardTensor batch_norm(const ShardTensor& x, const BatchNormOptions& options) {
+  const Normalisation call("batch_norm", x, {options.weight, options.bias, options.eps});
+  call.channels();
+  check_running_moments(options, x);
+  const Population population = call.population(SpecBuilder(x.spec()).dims_but(1));
+  const bool has_running = options.running_mean.defined();
+  if (has_running && !options.training) {
+    const auto given = [&](const ShardTensor& running) {
+      return call.spread("running statistic", astype(running.detach(), kWide), 1, 1);
+    };
+    const Moments moments =
+        with_scale({given(options.running_mean), given(options.running_var)}, options.eps);
+    return call.result(population, moments, 1, 1, /*are_moments_given=*/true);
+  }
+  if (population.reduction.count() == 1)
+    throw_invalid_argument("it needs more than one value per channel");
+  const Moments moments = population.moments_of(call.x(), options.eps);
+  ShardTensor result = call.result(population, moments, 1, 1);
+  if (has_running) move_running_moments(options, moments, population.reduction.count());
+  return result;
+}
+
+}  // namespace shardtensor

@@ -1,0 +1,64 @@
+#include <algorithm>
+
+#include "shardtensor/core/align.h"
+#include "shardtensor/core/graph.h"
+#include "shardtensor/core/spec_builder.h"
+#include "shardtensor/core/tensor_state.h"
+#include "shardtensor/core/view.h"
+#include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/shapes.h"
+#include "shardtensor/tensor/restride.h"
+
+namespace shardtensor {
+
+using namespace internal;
+
+ShardTensor concatenate(const Operands& tensors, int dim) {
+  const std::vector<ShardTensor> parts = on_one_mesh("concatenate", tensors);
+  const OperatorCall call("concatenate", parts);
+  dim = checked_dim(dim, parts[0].ndim());
+  std::vector<int64_t> starts = {0};
+  for (const ShardTensor& part : parts) {
+    if (part.ndim() != parts[0].ndim() ||
+        without_dim(part.shape(), dim) != without_dim(parts[0].shape(), dim)) {
+      throw_invalid_argument("the shapes %s and %s differ outside dimension %d",
+                             to_string(parts[0].shape()), to_string(part.shape()), dim);
+    }
+    starts.push_back(starts.back() + part.shape()[dim]);
+  }
+  // The largest part that is not just replicated sets the layout.
+  const ShardTensor& model = *std::ranges::max_element(parts, {}, [](const ShardTensor& part) {
+    return std::pair(!std::ranges::all_of(part.placements(), &Placement::is_replicate),
+                     part.shape().numel());
+  });
+  const ShardTensor result =
+      allocate(call.name(), SpecBuilder(resolved_spec(model)).resize(dim, starts.back()).spec(),
+               result_type(parts));
+  const auto place_of = [=](const ShardTensor& whole, size_t index) {
+    return window(whole, dim, starts[index], starts[index + 1] - starts[index]);
+  };
+  for (size_t index = 0; index < parts.size(); ++index)
+    write(place_of(result, index), parts[index]);
+  record_all(call.name(), {&result, 1}, parts, {}, [=](const BackwardContext& from) {
+    std::vector<ShardTensor> gradients(starts.size() - 1);
+    for (size_t index = 0; index < gradients.size(); ++index)
+      gradients[index] = place_of(from.gradient(), index);
+    return gradients;
+  });
+  return result;
+}
+
+ShardTensor stack(const Operands& tensors, int dim) {
+  const std::vector<ShardTensor> parts = on_one_mesh("stack", tensors);
+  const OperatorCall call("stack", parts);
+  std::vector<ShardTensor> layers;
+  for (const ShardTensor& part : parts) {
+    if (part.shape() != parts[0].shape())
+      throw_invalid_argument("the shapes %s and %s differ", to_string(parts[0].shape()),
+                             to_string(part.shape()));
+    layers.push_back(unsqueeze(part, dim));
+  }
+  return concatenate(layers, dim);
+}
+
+}  // namespace shardtensor

@@ -1,0 +1,250 @@
+// Rolling, flipping and padding: each moves windows of a tensor.
+
+#include <algorithm>
+
+#include "shardtensor/core/align.h"
+#include "shardtensor/core/graph.h"
+#include "shardtensor/core/spec_builder.h"
+#include "shardtensor/core/tensor_state.h"
+#include "shardtensor/core/view.h"
+#include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/reductions.h"
+#include "shardtensor/ops/shapes.h"
+#include "shardtensor/planner/routes/halo_plan.h"
+#include "shardtensor/tensor/restride.h"
+
+namespace shardtensor {
+
+using namespace internal;
+
+namespace {
+
+// Reversed, each piece is the mirror image's, so the ranks along its axes count backwards.
+void write_flipped(const ShardTensor& target, const ShardTensor& x, const std::vector<int>& dims) {
+  const MeshTopology& topology = x.spec().layout().topology();
+  SpecBuilder builder(x.spec());
+  Tensor local = x.local();
+  for (const int dim : dims) {
+    std::ranges::reverse(builder.lengths[dim]);
+    local = flipped(local, dim);
+  }
+  std::vector<int> ranks(topology.size());
+  for (int index = 0; index < topology.size(); ++index) {
+    Coordinate place = topology.coordinate_at(index);
+    for (int axis = 0; axis < place.size(); ++axis) {
+      const Placement placement = builder.placements[axis];
+      if (placement.is_shard() && std::ranges::count(dims, placement.dim()) != 0)
+        place[axis] = topology.shape()[axis] - 1 - place[axis];
+    }
+    ranks[index] = topology.rank_at(place);
+  }
+  const Layout mirrored(operation(), MeshTopology(topology.shape(), std::move(ranks)),
+                        builder.shape, builder.placements, builder.lengths);
+  write(target, ShardView{mirrored, local});
+}
+
+// `shifts` has one entry per dimension, from 0 to its extent.
+void write_rolled(const ShardTensor& target, const ShardTensor& x, const Shape& shifts,
+                  int dim = 0) {
+  while (dim < x.ndim() && shifts[dim] == 0) ++dim;
+  if (dim == x.ndim()) return write(target, x);
+  const int64_t shift = shifts[dim];
+  const int64_t rest = x.shape()[dim] - shift;
+  write_rolled(window(target, dim, shift, rest), window(x, dim, 0, rest), shifts, dim + 1);
+  write_rolled(window(target, dim, 0, shift), window(x, dim, rest, shift), shifts, dim + 1);
+}
+
+// By `shift` places in row-major order through the dimensions up to `dim`. What wraps round one of
+// them carries into the one before.
+void write_rolled_flat(const ShardTensor& target, const ShardTensor& x, int64_t shift, int dim) {
+  if (x.shape().numel() == 0) return;
+  if (dim < 0 || shift == 0) return write(target, x);
+  const int64_t extent = x.shape()[dim];
+  const int64_t own = shift % extent;
+  write_rolled_flat(window(target, dim, own, extent - own), window(x, dim, 0, extent - own),
+                    shift / extent, dim - 1);
+  write_rolled_flat(window(target, dim, 0, own), window(x, dim, extent - own, own),
+                    shift / extent + 1, dim - 1);
+}
+
+// The one index of `x` along `dim`, which its holder repeats.
+ShardTensor stretched(const ShardTensor& x, int dim, int64_t count) {
+  SpecBuilder builder(x.spec());
+  for (int64_t& length : builder.lengths[dim]) length *= count;
+  builder.shape[dim] = count;
+  const ShardSpec spec = builder.spec();
+  return wrap(spec, expanded(x.local(), spec.local_box().shape));
+}
+
+// Cells of a padded dimension that repeat others, from `source` on and moving by `step`.
+struct Border {
+  int dim;
+  int64_t start;
+  Image image;
+
+  ShardTensor cells(const ShardTensor& padded) const {
+    return window(padded, dim, start, image.length);
+  }
+  ShardTensor sources(const ShardTensor& padded) const {
+    return window(padded, dim, image.source - (image.step < 0 ? image.length - 1 : 0),
+                  image.step == 0 ? 1 : image.length);
+  }
+};
+
+class Padding {
+ public:
+  Padding(const Shape& shape, const PerDimension<int64_t>& width, Edge::Kind kind)
+      : shape_(shape), width_(width), kind_(kind) {}
+
+  // Of a padded tensor: all of the dimensions up to `dim`, and the interior of the rest.
+  ShardTensor upto(const ShardTensor& padded, int dim) const {
+    View view(padded.shape());
+    for (int later = dim + 1; later < shape_.size(); ++later)
+      view.narrow(later, width_[later].before, shape_[later]);
+    return apply_view(padded, view);
+  }
+
+  std::vector<Border> borders() const {
+    std::vector<Border> all;
+    for (int dim = 0; dim < shape_.size(); ++dim) {
+      const int64_t before = width_[dim].before;
+      for (auto [position, end] : {std::pair<int64_t, int64_t>(-before, 0),
+                                   {shape_[dim], shape_[dim] + width_[dim].after}}) {
+        while (position < end) {
+          Image image = kind_ == Edge::Kind::kConstant ? Image{0, 0, end - position}
+                                                       : image_of(position, shape_[dim], kind_);
+          image.length = std::min(
+              {image.length, end - position, image.step > 0 ? shape_[dim] - image.source : kEnd});
+          image.source += before;
+          all.push_back({dim, position + before, image});
+          position += image.length;
+        }
+      }
+    }
+    return all;
+  }
+
+  // The adjoint of filling the borders. Halves are summed in float32, in a tensor of which only the
+  // borders and their sources are ever set.
+  void add_borders_to_sources(const ShardTensor& padded) const {
+    const std::vector<Border> all = borders();
+    const bool is_widened = is_half(padded.dtype());
+    const ShardTensor sums =
+        is_widened ? allocate(operation(), padded.spec(), DType::kFloat32) : padded;
+    if (is_widened) {
+      for (const Border& border : all) {
+        const ShardTensor to = upto(sums, border.dim);
+        const ShardTensor from = upto(padded, border.dim);
+        write(border.cells(to), border.cells(from));
+        write(border.sources(to), border.sources(from));
+      }
+    }
+    for (auto border = all.rbegin(); border != all.rend(); ++border) {
+      const ShardTensor filled = upto(sums, border->dim);
+      const ShardTensor cells = border->cells(filled);
+      const int64_t step = border->image.step;
+      border->sources(filled) += step > 0   ? cells
+                                 : step < 0 ? flip(cells, border->dim)
+                                            : sum(cells, border->dim, {.keepdims = true});
+    }
+    if (!is_widened) return;
+    for (const Border& border : all)
+      write(border.sources(upto(padded, border.dim)), border.sources(upto(sums, border.dim)));
+  }
+
+ private:
+  Shape shape_;
+  PerDimension<int64_t> width_;
+  Edge::Kind kind_;
+};
+
+ShardSpec padded_spec(const ShardTensor& x, const PerDimension<int64_t>& width, const Edge& edge) {
+  if (std::ssize(width) != x.ndim())
+    throw_invalid_argument("there are %d widths, and there has to be one per dimension",
+                           width.size());
+  if (edge.kind == Edge::Kind::kKeep) throw_invalid_argument("Keep() is an edge for halos only");
+  SpecBuilder builder(resolved_spec(x));
+  for (int dim = 0; dim < x.ndim(); ++dim) {
+    const auto [before, after] = width[dim];
+    if (std::min(before, after) < 0 || std::max(before, after) > kEnd / 4)
+      throw_invalid_argument("the widths %d and %d are not both from 0 to 2^61", before, after);
+    if (before + after > 0 && builder.shape[dim] == 0 && edge.kind != Edge::Kind::kConstant)
+      throw_invalid_argument("dimension %d has nothing to repeat", dim);
+    builder.shape[dim] += before + after;
+    if (builder.lengths[dim].empty()) continue;
+    builder.lengths[dim].front() += before;
+    builder.lengths[dim].back() += after;
+  }
+  return builder.spec();
+}
+
+}  // namespace
+
+ShardTensor flip(const ShardTensor& x, const Dims& dims) {
+  const OperatorCall call("flip", x);
+  const std::vector<int> reversed = checked_dims(dims, x.ndim());
+  const ShardTensor source = resolved(x);
+  const ShardTensor result = allocate(call.name(), source.spec(), x.dtype());
+  write_flipped(result, source, reversed);
+  return record(call.in_place_of_view(result), {x}, {},
+                [=](const BackwardContext& from, int) { return flip(from.gradient(), reversed); });
+}
+
+ShardTensor roll(const ShardTensor& x, const Shape& shifts, const Dims& dims) {
+  const OperatorCall call("roll", x);
+  const std::vector<int> listed = dims.is_all() ? std::vector{0} : dims.listed();
+  if (shifts.size() != 1 && shifts.size() != std::ssize(listed))
+    throw_invalid_argument("the shifts %s are neither one nor one per listed dimension",
+                           to_string(shifts));
+  const ShardTensor result = allocate(call.name(), resolved_spec(x), x.dtype());
+  if (dims.is_all()) {
+    const int64_t count = std::max<int64_t>(x.shape().numel(), 1);
+    const int64_t shift = (shifts[0] % count + count) % count;
+    write_rolled_flat(result, x, shift, x.ndim() - 1);
+    return record(result, {x}, {},
+                  [=](const BackwardContext& from, int) { return roll(from.gradient(), -shift); });
+  }
+  Shape totals = Shape::filled(x.ndim(), 0);
+  for (int index = 0; index < std::ssize(listed); ++index) {
+    const int dim = checked_dim(listed[index], x.ndim());
+    const int64_t extent = std::max<int64_t>(x.shape()[dim], 1);
+    totals[dim] = (totals[dim] + shifts[shifts.size() == 1 ? 0 : index] % extent + extent) % extent;
+  }
+  write_rolled(result, x, totals);
+  for (int64_t& total : totals) total = -total;
+  return record(result, {x}, {}, [=](const BackwardContext& from, int) {
+    return roll(from.gradient(), totals, checked_dims({}, totals.size()));
+  });
+}
+
+ShardTensor pad(const ShardTensor& x, const PerDimension<int64_t>& width, const Edge& edge) {
+  const OperatorCall call("pad", x);
+  const bool is_constant = edge.kind == Edge::Kind::kConstant;
+  const Scalar value = edge.value.to(x.dtype(), call.name());
+  const ShardTensor result = allocate(call.name(), padded_spec(x, width, edge), x.dtype());
+  const Padding padding(x.shape(), width, edge.kind);
+  write(padding.upto(result, -1), x);
+  for (const Border& border : padding.borders()) {
+    const ShardTensor filled = padding.upto(result, border.dim);
+    const ShardTensor cells = border.cells(filled);
+    if (is_constant) {
+      cells.local().fill(value);
+    } else if (border.image.step < 0) {
+      write_flipped(cells, border.sources(filled), {border.dim});
+    } else {
+      write(cells, border.image.step > 0
+                       ? border.sources(filled)
+                       : stretched(border.sources(filled), border.dim, border.image.length));
+    }
+  }
+  return record(result, {x}, {}, [=](const BackwardContext& from, int) {
+    if (is_constant) return padding.upto(from.gradient(), -1);
+    const ShardTensor total =
+        copy_under(from.gradient(), resolved_spec(from.gradient()), from.gradient().dtype());
+    padding.add_borders_to_sources(total);
+    return padding.upto(total, -1);
+  });
+}
+
+}  // namespace shardtensor

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <algorithm>
+
+#include "tests/fake_cuda/machine.h"
+
+namespace shardtensor::test {
+
+/// Of a numerical library.
+struct Handle {
+  int device = chosen_device().value_or(0);
+  CUstream_st* stream = nullptr;
+};
+
+/// Puts `work`, which touches `memory`, on the handle's stream.
+inline void enqueue(const void* opaque, std::vector<const void*> memory,
+                    std::function<void()> work) {
+  const Call call;
+  const Handle handle = *static_cast<const Handle*>(opaque);
+  call->require(handle.device == chosen_device(), "a library's handle is of another GPU");
+  Machine::enqueue(call->queue_of(handle.stream, "a library"),
+                   [handle, memory = std::move(memory), work = std::move(work)] {
+                     const auto is_usable = [&](const void* data) {
+                       return machine().may_touch(data, 1, handle.device, "a library");
+                     };
+                     if (std::ranges::all_of(memory, is_usable)) work();
+                     return true;
+                   });
+}
+
+}  // namespace shardtensor::test

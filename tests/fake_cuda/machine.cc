@@ -1,0 +1,116 @@
+#include "tests/fake_cuda/machine.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+namespace shardtensor::test {
+
+Machine& machine() {
+  static Machine& instance = *new Machine;
+  return instance;
+}
+
+std::optional<int>& chosen_device() {
+  thread_local std::optional<int> device;
+  return device;
+}
+
+int64_t& queries_by_this_thread() {
+  thread_local int64_t count = 0;
+  return count;
+}
+
+Call::Call() : machine_(machine()), lock_(machine_.mutex) { ++machine_.counts.calls; }
+
+bool Mark::reach() const {
+  if (queue->done >= place || queue->is_running) return queue->done >= place;
+  queue->is_running = true;
+  while (queue->done < place && queue->steps.front()()) {
+    queue->steps.pop_front();
+    ++queue->done;
+  }
+  queue->is_running = false;
+  return queue->done >= place;
+}
+
+const std::shared_ptr<Queue>& Machine::queue_of(CUstream_st* stream, const char* call) {
+  require(chosen_device().has_value(), std::string(call) + " would start a context on GPU 0");
+  const int device = chosen_device().value_or(0);
+  if (const auto found = streams.find(stream); found != streams.end()) {
+    require(found->second->device == device, std::string(call) + " on another GPU's stream");
+    return found->second;
+  }
+  require(stream == nullptr, std::string(call) + " on a stream that does not exist");
+  std::shared_ptr<Queue>& queue = default_streams[device];
+  if (queue == nullptr) queue = std::make_shared<Queue>(Queue{device});
+  return queue;
+}
+
+Mark Machine::enqueue(const std::shared_ptr<Queue>& queue, std::function<bool()> step) {
+  queue->steps.push_back(std::move(step));
+  return {queue, queue->done + queue->steps.size() - 1};
+}
+
+const Machine::Block* Machine::block_at(const void* pointer, size_t bytes) const {
+  const auto* first = static_cast<const std::byte*>(pointer);
+  auto found = blocks.upper_bound(first);
+  if (found == blocks.begin()) return nullptr;
+  --found;
+  return first + bytes <= found->first + found->second.bytes ? &found->second : nullptr;
+}
+
+bool Machine::may_touch(const void* pointer, size_t bytes, int device, const char* who) {
+  const Block* block = block_at(pointer, bytes);
+  const bool is_allowed =
+      block != nullptr && block->is_usable && (block->device == device || block->device == kPinned);
+  if (!is_allowed)
+    require(false, std::string(who) + " touches memory that is freed or not its GPU's");
+  return is_allowed;
+}
+
+void Machine::require(bool holds, const std::string& rule) {
+  if (holds) return;
+  if (violations) return violations->push_back(rule);
+  std::fprintf(stderr, "the CUDA double found a violation: %s\n", rule.c_str());
+  std::abort();
+}
+
+namespace {
+
+class Controls final : public DoubleControls {
+ public:
+  Counts counts() override {
+    const std::lock_guard lock(machine().mutex);
+    Counts counts = machine().counts;
+    counts.queries = queries_by_this_thread();
+    return counts;
+  }
+
+  void enqueue(Stream stream, std::function<void()> work) override {
+    const Call call;
+    Machine::enqueue(call->queue_of(stream.handle, "a launch"), [run = std::move(work)] {
+      run();
+      return true;
+    });
+  }
+
+  std::vector<std::string> violations_in(const std::function<void()>& fn) override {
+    Call()->violations.emplace();
+    fn();
+    return *std::exchange(Call()->violations, std::nullopt);
+  }
+
+  void cut_off(Device device) override {
+    const Call call;
+    cut_off_communicators(device.index);
+  }
+};
+
+}  // namespace
+}  // namespace shardtensor::test
+
+shardtensor::test::DoubleControls* shardtensor_double_controls() {
+  static shardtensor::test::Controls controls;
+  return &controls;
+}
