@@ -4,6 +4,7 @@
 
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/base/util/scoped_value.h"
+#include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/collectives/trace/traced_call.h"
 #include "shardtensor/mesh/mesh_state.h"
 
@@ -20,7 +21,7 @@ class MeshCall {
   MeshCall& operator=(const MeshCall&) = delete;
   ~MeshCall() {
     if (std::uncaught_exceptions() > exceptions_before_ && mesh_.members != nullptr) {
-      current_call = nullptr;
+      thread_context.call_name = nullptr;
       // Other errors are mostly met by all members, and need no message.
       const std::optional<Error> own = out_of_memory_in_flight();
       own ? mesh_.members->reject(*own) : mesh_.members->skip(operation_);
@@ -31,7 +32,7 @@ class MeshCall {
   TracedCall traced_;
   const MeshState& mesh_;
   const char* operation_;
-  ScopedValue<const char*> name_{current_call, operation_};
+  ScopedValue<const char*> name_{thread_context.call_name, operation_};
   int exceptions_before_ = std::uncaught_exceptions();
 };
 

@@ -15,6 +15,7 @@
 #include "shardtensor/base/memory/memory_limits.h"
 #include "shardtensor/base/memory/pool.h"
 #include "shardtensor/base/util/scoped_value.h"
+#include "shardtensor/base/util/thread_context.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -81,11 +82,9 @@ class Message {
 
 }  // namespace
 
-constinit thread_local const char* current_call = nullptr;
-
 void fail_out_of_memory(int64_t bytes, const char* purpose) {
-  const char* call = current_call;
-  const ScopedValue<const char*> plain_new(current_call, nullptr);
+  const char* call = thread_context.call_name;
+  const ScopedValue<const char*> plain_new(thread_context.call_name, nullptr);
   std::free(cushion.exchange(nullptr));
   Message message;
   if (call != nullptr) message.add("%s: ", call);
@@ -129,7 +128,7 @@ namespace {
 
 [[gnu::cold, gnu::noinline]] void* large_or_second_new(size_t bytes) {
   constexpr const char* kPurpose = "a working array";
-  if (current_call == nullptr) return real_new(bytes);
+  if (thread_context.call_name == nullptr) return real_new(bytes);
   const auto wanted = static_cast<int64_t>(std::min<size_t>(bytes, Pool::kLargestRequest));
   if (bytes >= kLargeArray) require_group_memory(wanted, kPurpose);
   for (int attempt = 0; attempt < 2; ++attempt) {
@@ -148,7 +147,7 @@ void* checked_new(size_t bytes) {
   try {
     if (bytes < kLargeArray) return real_new(bytes);
   } catch (const std::bad_alloc&) {
-    if (current_call == nullptr) throw;
+    if (thread_context.call_name == nullptr) throw;
   }
   return large_or_second_new(bytes);
 }

@@ -7,10 +7,6 @@
 
 namespace shardtensor::internal {
 
-/// The name of the public call that this thread is in, or null. While it is set, errors for lack of
-/// memory name it, and the library's `new` throws them in place of `std::bad_alloc`.
-extern constinit thread_local const char* current_call;
-
 /// Throws `kOutOfMemory` for want of `bytes` for `purpose`, as in "a tensor".
 [[noreturn]] void fail_out_of_memory(int64_t bytes, const char* purpose);
 

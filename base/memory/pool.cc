@@ -13,6 +13,7 @@
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/base/shape.h"
 #include "shardtensor/base/util/scoped_value.h"
+#include "shardtensor/base/util/thread_context.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -34,11 +35,9 @@ int64_t stagger_for(int64_t capacity, int64_t serial) {
 }
 
 // While this lives, a `new` that fails does not come back to the pool, whose lock is held.
-ScopedValue<const char*> plain_new() { return {current_call, nullptr}; }
+ScopedValue<const char*> plain_new() { return {thread_context.call_name, nullptr}; }
 
 }  // namespace
-
-constinit thread_local bool wants_private_memory = false;
 
 // A block's header stands just before the memory that it describes.
 struct alignas(kAlignment) Pool::Block {
@@ -211,8 +210,8 @@ int Pool::list_for(int64_t capacity, bool is_for_sharing) {
 // A tensor that grows or shrinks from step to step would otherwise leave a block in every class.
 inline Pool::Block* Pool::obtain(int64_t bytes) {
   const int64_t capacity = capacity_for(bytes);
-  const bool is_for_sharing =
-      capacity >= kSmallestShared && heap_ != nullptr && !is_forked_ && !wants_private_memory;
+  const bool is_for_sharing = capacity >= kSmallestShared && heap_ != nullptr && !is_forked_ &&
+                              !thread_context.wants_private_memory;
   const int own = list_for(capacity, is_for_sharing);
   for (int larger = own; larger < own + (1 << kClassBits); ++larger) {
     if (lists_[larger].newest == nullptr) continue;

@@ -96,8 +96,4 @@ class Pool {
   bool is_forked_ = false;
 };
 
-/// While this is set, the blocks that this thread allocates stay out of the shared heap, so the
-/// child of a `fork` can use them.
-extern constinit thread_local bool wants_private_memory;
-
 }  // namespace shardtensor::internal

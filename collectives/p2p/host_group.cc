@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "shardtensor/base/util/hash.h"
+#include "shardtensor/base/util/thread_context.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -51,7 +52,12 @@ void HostGroup::exchange(const Signature& signature, const P2POps& ops) {
 }
 
 Header HostGroup::next_header(const Signature& signature) {
-  const Header header(signature, signature.is_among_some ? id_ : history_);
+  // Ranks outside a mesh may skip its operators, so only its own group compares lineages.
+  const ThreadContext& context = thread_context;
+  const bool has_lineage =
+      context.lineage_group != nullptr && &context.lineage_group->on_host() == this;
+  const Header header(signature, signature.is_among_some ? id_ : history_,
+                      has_lineage ? context.lineage : 0);
   if (!signature.is_among_some) history_ = header.hash();
   return header;
 }

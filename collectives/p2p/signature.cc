@@ -17,11 +17,12 @@ std::string name_of(const Header& header) {
 
 }  // namespace
 
-Header::Header(const Signature& signature, uint64_t group_history)
+Header::Header(const Signature& signature, uint64_t group_history, uint64_t operand_lineage)
     : has_place(!signature.is_among_some),
       dtype(signature.dtype.value_or(DType::kUInt8)),
       reduction(signature.reduction),
       root(signature.root),
+      lineage(static_cast<uint32_t>(operand_lineage)),
       specs(signature.specs),
       history(group_history) {
   std::string_view(signature.operation).copy(operation.data(), operation.size() - 1);
@@ -67,6 +68,14 @@ std::optional<std::string> describe_difference(const Header& ours, int rank, con
   if (ours.specs.cuts != theirs.specs.cuts) return differ_in("cuts");
   if (ours.specs != theirs.specs)
     return differ_in("mesh, the random generator's state or the halo");
+  if (ours.lineage != theirs.lineage) {
+    return absl::StrFormat(
+        "ranks %d and %d have computed the tensors in %s differently: at some earlier point they "
+        "passed different numbers, Tensors, ShardTensors or random seeds, or only one of them made "
+        "a write. Give every rank the same, and use from_local or local_map for values that differ "
+        "by rank",
+        rank, peer, name);
+  }
   return std::nullopt;
 }
 

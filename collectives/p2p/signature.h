@@ -28,17 +28,18 @@ struct Signature {
 /// Begins the first message from one rank to another in an operation.
 struct Header {
   Header() = default;
-  Header(const Signature& signature, uint64_t group_history);
+  Header(const Signature& signature, uint64_t group_history, uint64_t operand_lineage = 0);
 
   uint64_t hash() const;
 
   friend bool operator==(const Header&, const Header&) = default;
 
-  std::array<char, 25> operation = {};
+  std::array<char, 21> operation = {};
   bool has_place = false;  ///< Whether no other call of the group has this history.
   DType dtype = DType::kUInt8;
   ReduceOp reduction = ReduceOp::kSum;
   int32_t root = -1;
+  uint32_t lineage = 0;  ///< The low bits of `ThreadContext::lineage`.
   Fingerprint specs;
   uint64_t history = 0;  ///< A running hash of the group's earlier operations.
   int64_t bytes = 0;     ///< All that the sender has for this peer.

@@ -4,9 +4,9 @@
 
 #include "shardtensor/autograd/engine.h"
 #include "shardtensor/base/util/scoped_value.h"
+#include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/halo.h"
-#include "shardtensor/core/local_scope.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/arguments.h"
@@ -92,7 +92,7 @@ ShardTensor local_map(const TensorFunction& fn, const Operands& inputs,
   GradEdge inner;
   const ShardTensor result = from_part(spec, dtype, [&] {
     ShardTensor returned;
-    const ScopedValue is_inside(is_in_local_map(), true);
+    const ScopedValue is_inside(thread_context.is_in_local_map, true);
     run_programs_code(spec.mesh(), [&] { returned = fn(parts); });
     if (!returned.defined() || returned.mesh() != parts[0].mesh() ||
         returned.shape() != spec.local_box().shape || returned.dtype() != dtype) {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/tensor_state.h"
@@ -62,7 +63,7 @@ OperatorCall::OperatorCall(const char* name, const ShardSpec& result)
 void OperatorCall::begin(const DeviceMesh& mesh) {
   if (outermost != nullptr) return;
   outermost = this;
-  set_kernel_cores(mesh.world().state().cores());
+  thread_context.kernel_cores = mesh.world().state().cores();
 }
 
 OperatorCall::~OperatorCall() {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "shardtensor/base/memory/pool.h"
+#include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/core/bound_redistribution.h"
 #include "shardtensor/core/redistribution.h"
 #include "shardtensor/core/shard_tensor.h"
@@ -34,7 +35,7 @@ Tensor ShardTensor::full_tensor() const {
   const ShardSpec whole(mesh(), internal::RedistributionCache::of(self.mesh())
                                     .with_placements(kOperation, self.layout(), replicated));
   // As in `gather`, the result is one that a forked child can read.
-  const internal::ScopedValue is_private(internal::wants_private_memory, true);
+  const internal::ScopedValue is_private(internal::thread_context.wants_private_memory, true);
   return internal::move_to(kOperation, *this, whole).local();
 }
 
@@ -55,7 +56,7 @@ Tensor ShardTensor::gather(int dst) const {
   Tensor whole;
   if (home.world.rank() == dst) {
     // No other rank reads the result, and a forked child may want to.
-    const internal::ScopedValue is_private(internal::wants_private_memory, true);
+    const internal::ScopedValue is_private(internal::thread_context.wants_private_memory, true);
     whole = internal::allocate_local(kOperation, move.partners(), shape(), dtype(),
                                      is_member ? home.device : Device::cpu());
   }

@@ -6,6 +6,7 @@
 #include "shardtensor/base/strided/combine.h"
 #include "shardtensor/base/strided/copy.h"
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/core/halo_round.h"
 #include "shardtensor/core/mismatch.h"
 #include "shardtensor/core/operator_call.h"
@@ -243,14 +244,10 @@ void WindowFetcher::for_each_tile(int64_t bytes, int64_t least,
   const int64_t budget =
       result_.mesh().device().is_cpu() ? kCpuTileBytes * kernel_threads() : kGpuTileBytes;
   const int64_t most = std::max<int64_t>({budget / std::max<int64_t>(bytes, 1), least, 1});
-  for_each_tile_of(results, tile_shape(std::min(most, tile_limit())), [&](const Box& global) {
-    fn({relative_to(global, results.offset), global, positions_for(global)});
-  });
-}
-
-int64_t& WindowFetcher::tile_limit() {
-  thread_local int64_t limit = INT64_MAX;
-  return limit;
+  for_each_tile_of(results, tile_shape(std::min(most, thread_context.tile_limit)),
+                   [&](const Box& global) {
+                     fn({relative_to(global, results.offset), global, positions_for(global)});
+                   });
 }
 
 void store_tile(const Tensor& part, const Box& box, const Tensor& values) {

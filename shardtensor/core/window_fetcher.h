@@ -72,9 +72,6 @@ class WindowFetcher {
   /// They have `least` indices if they can.
   void for_each_tile(int64_t bytes, int64_t least, absl::FunctionRef<void(const Tile&)> fn) const;
 
-  /// This thread's bound on the indices of a tile, by which tests cut small tensors into many.
-  static int64_t& tile_limit();
-
  private:
   Box positions_for(const Box& results) const;
   Box home_of(const Box& results) const;

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "shardtensor/base/util/thread_context.h"
 #include "tests/support/values.h"
 
 namespace shardtensor::test {
@@ -149,7 +150,7 @@ void Sweep::expect_match(const Trial& trial, const std::vector<Shape>& shapes) {
   // Parameters mostly are.
   for (size_t input = random.chance(50) ? 1 : specs.size(); input < specs.size(); ++input)
     specs[input] = ShardSpec(*mesh_, shapes[input], std::vector(side_.grid.size(), Replicate()));
-  const internal::ScopedValue<int64_t> tiles(internal::Windows::tile_limit(),
+  const internal::ScopedValue<int64_t> tiles(internal::thread_context.tile_limit,
                                              random.pick<int64_t>({3, 20, INT64_MAX}));
   test::expect_match(trial, specs, random.chance(50) ? DType::kFloat32 : DType::kFloat64, random);
 }

@@ -21,6 +21,7 @@
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/scoped_value.h"
+#include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/collectives/bootstrap/host.h"
 #include "shardtensor/collectives/bootstrap/interfaces.h"
 #include "shardtensor/collectives/transports/gloo/sigpipe.h"
@@ -144,7 +145,7 @@ std::shared_ptr<gloo::Context> connect_gloo(const Meeting& meeting, Seconds time
   std::string address;
   agree(meeting.gather, [&] {
     address = listening_address(meeting.operation, is_one_host, network_interface);
-    const ScopedValue call(current_call, meeting.operation);
+    const ScopedValue call(thread_context.call_name, meeting.operation);
     require_addresses(kThreads * thread_stack_bytes() + kBytesForConnections, "Gloo's threads");
   });
 

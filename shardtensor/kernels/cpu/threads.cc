@@ -13,6 +13,7 @@
 #include "shardtensor/base/memory/memory_limits.h"
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/base/util/fork.h"
+#include "shardtensor/base/util/thread_context.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -21,8 +22,6 @@ namespace {
 constexpr int64_t kThreadHeapBytes = 64 << 20;
 // oneDNN does not survive every failure to get memory for the code that it generates.
 constexpr int64_t kOneDnnBytes = 32 << 20;
-
-thread_local int kernel_cores = 1;
 
 // The `fork_depth` at which kernels first ran on threads. A forked child would wait forever for the
 // threads that OpenMP kept in its parent.
@@ -52,13 +51,12 @@ int64_t bytes_per_thread() {
 
 }  // namespace
 
-void set_kernel_cores(int cores) { kernel_cores = cores; }
-
 int kernel_threads() {
   static const bool is_chosen = std::getenv("OMP_NUM_THREADS") != nullptr;
   const int depth = depth_of_threads.load(std::memory_order_relaxed);
   if (omp_in_parallel() != 0 || (depth != kNoThreadsYet && depth != fork_depth())) return 1;
-  return is_chosen ? omp_get_max_threads() : std::min(kernel_cores, omp_get_max_threads());
+  return is_chosen ? omp_get_max_threads()
+                   : std::min(thread_context.kernel_cores, omp_get_max_threads());
 }
 
 int affordable_threads(int threads, int64_t bytes_each) {

@@ -7,8 +7,6 @@
 
 namespace shardtensor::internal {
 
-/// Gives this thread's kernels `cores` cores, unless OMP_NUM_THREADS says how many.
-void set_kernel_cores(int cores);
 int kernel_threads();
 
 /// Lowers a count of threads, each of which allocates `bytes_each`, to what a limit on addresses

@@ -5,9 +5,9 @@
 #include <numbers>
 
 #include "shardtensor/base/util/hash.h"
+#include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
-#include "shardtensor/core/local_scope.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/creation/generate.h"
 #include "shardtensor/ops/elementwise.h"
@@ -25,7 +25,7 @@ constexpr DType kBits = DType::kUInt64;
 class Draw {
  public:
   Draw(const DeviceMesh& mesh, const std::optional<Generator>& chosen) {
-    if (!chosen && is_in_local_map()) {
+    if (!chosen && thread_context.is_in_local_map) {
       throw_invalid_argument(
           "inside local_map, every rank's part would get the same random values; draw them outside "
           "and pass them in, or pass a generator of the rank's own");

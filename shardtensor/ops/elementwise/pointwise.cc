@@ -6,6 +6,7 @@
 
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/spec_builder.h"
@@ -202,7 +203,8 @@ ShardTensor run_if_plain(const Pointwise& op, std::span<const Operand* const> op
       SavedTensorHooks::current() != nullptr)
     return {};
 
-  const ScopedValue call(current_call, current_call != nullptr ? current_call : op.name);
+  const ScopedValue call(thread_context.call_name,
+                         thread_context.call_name != nullptr ? thread_context.call_name : op.name);
   absl::InlinedVector<Argument, kMostOperands> arguments;
   for (const Operand* operand : operands) {
     const Scalar* number = operand->number();
@@ -212,7 +214,7 @@ ShardTensor run_if_plain(const Pointwise& op, std::span<const Operand* const> op
   auto result = std::make_shared<TensorState>(
       model->spec, allocate_local(op.name, mesh.members.get(), model->local.shape(),
                                   is_predicate(op.function) ? DType::kBool : dtype, mesh.device));
-  set_kernel_cores(world.cores());
+  thread_context.kernel_cores = world.cores();
   apply(op.function, dtype, result->local, arguments);
   return ShardTensor(std::move(result));
 }

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+
+namespace shardtensor {
+
+class StreamGuard;
+
+namespace internal {
+
+class OperatorCall;
+class ProcessGroup;
+class SavedTensorHooks;
+struct RecomputeScope;
+struct ReplicaGroup;
+struct TangentLevel;
+
+/// The state that guards and calls in progress give to the code that runs inside them. Each thread
+/// has one. Change a member with a `ScopedValue`, so that an exception restores it.
+struct ThreadContext {
+  /// The name of the public call in progress, or null. While it is set, errors for lack of memory
+  /// name it, and the library's `new` throws them in place of `std::bad_alloc`.
+  const char* call_name = nullptr;
+  /// The outermost operator in progress. It is null while the program's own code runs.
+  const OperatorCall* operator_call = nullptr;
+
+  /// The lineage of the values that the current call works on. Messages of `lineage_group` carry
+  /// it, so that ranks which computed those values differently get an error.
+  uint64_t lineage = 0;
+  ProcessGroup* lineage_group = nullptr;
+
+  /// Whether operators record a graph for `backward`. It is false under `no_grad`.
+  bool is_recording = true;
+  /// Whether `no_communication` is in force.
+  bool is_communication_forbidden = false;
+  /// Whether the function of a `local_map` is running, whose tensors are one rank's parts.
+  bool is_in_local_map = false;
+  /// Whether new host memory stays out of the shared heap, so that a forked child can use it.
+  bool wants_private_memory = false;
+  /// The cores that CPU kernels may use, unless OMP_NUM_THREADS says otherwise.
+  int kernel_cores = 1;
+
+  /// The innermost `jvp` whose tangents operators carry on, or null.
+  TangentLevel* tangent_level = nullptr;
+  /// If it is not null, this flag is set when the program takes values out of the graph, as with
+  /// `local()` or `detach()`, from a tensor that is being differentiated.
+  bool* has_left_graph = nullptr;
+  /// The hooks of the `checkpoint` whose function is running, or null.
+  SavedTensorHooks* saved_tensor_hooks = nullptr;
+  /// The innermost scope that a `checkpoint` has to enter again for its second run, or null.
+  const RecomputeScope* recompute_scope = nullptr;
+  /// The replicas that are running ready batches together with this rank, or null.
+  const ReplicaGroup* replica_group = nullptr;
+  /// The innermost `StreamGuard`, or null.
+  const StreamGuard* stream_guard = nullptr;
+
+  /// The most results in one tile of a windowed operator. Tests lower it to get many tiles.
+  int64_t tile_limit = INT64_MAX;
+};
+
+extern constinit thread_local ThreadContext thread_context;
+
+}  // namespace internal
+}  // namespace shardtensor
