@@ -7,8 +7,11 @@
 #include "shardtensor/base/reduce_op.h"
 
 namespace shardtensor {
+class ShardingRule;
+
 namespace internal {
 class BoundRule;
+uint64_t hash_rule(const ShardingRule& rule);
 }  // namespace internal
 
 /// How the dimensions of an operator's inputs and output correspond, from which follow the layouts
@@ -55,6 +58,7 @@ class ShardingRule {
 
  private:
   friend class internal::BoundRule;
+  friend uint64_t internal::hash_rule(const ShardingRule& rule);
 
   std::vector<std::string> inputs_;
   std::string output_;

@@ -7,6 +7,7 @@
 #endif
 
 #include "shardtensor/autograd/checkpoint.h"
+#include "shardtensor/autograd/grad.h"
 #include "shardtensor/autograd/local_map.h"
 #include "shardtensor/autograd/operator.h"
 #include "shardtensor/base/error.h"

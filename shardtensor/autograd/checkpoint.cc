@@ -16,16 +16,15 @@ namespace {
 constexpr const char* kCheckpoint = "checkpoint";
 constexpr const char* kNotRepeated =
     "backward: a checkpoint's function did not do the same when it ran again; make it depend on "
-    "its "
-    "inputs and on constants only, and capture variables such as the time by value";
+    "its inputs and on constants only, and capture variables such as the time by value";
 
-// The first run records the graph, with its saved tensors left blank. The second fills those in,
-// and its own graph is dropped.
+// The first run records the graph, and its saved tensors are dropped when it ends. The second run
+// fills those in again, and its own graph is dropped.
 class Recomputation final : public SavedTensorHooks,
                             public std::enable_shared_from_this<Recomputation> {
  public:
   Recomputation(TensorFunction fn, const std::vector<ShardTensor>& inputs)
-      : fn_(std::move(fn)), outer_(SavedTensorHooks::current()) {
+      : fn_(std::move(fn)), outer_(thread_context.saved_tensor_hooks) {
     for (const ShardTensor& input : inputs) {
       const bool is_wanted = input.state(kCheckpoint).local.defined() && input.requires_grad();
       inputs_.push_back(
@@ -37,6 +36,10 @@ class Recomputation final : public SavedTensorHooks,
   ShardTensor run_first(const std::vector<ShardTensor>& inputs) {
     ShardTensor result = run(inputs);
     outer_ = nullptr;
+    for (const Blank& blank : blanks_) {
+      if (const std::shared_ptr<Saved> saved = blank.saved.lock())
+        saved->keep_later([self = shared_from_this()] { self->run_second(); });
+    }
     if (!blanks_.empty()) result_checksum_ = checksum_on_cpu(result);
     return result;
   }
@@ -48,9 +51,9 @@ class Recomputation final : public SavedTensorHooks,
     if (!is_second_) {
       Seen& seen = seen_[&storage];
       if (!seen.storage.expired()) return;
-      seen = {storage.weak_from_this(), storage.version(), operand.local().region()};
+      seen = {storage.weak_from_this(), storage.version(), operand.shared_state()->local.region()};
       if (storage.is_exposed() && storage.device().is_cpu() &&
-          &operand.local().storage() == &storage)
+          &operand.shared_state()->local.storage() == &storage)
         seen.checksum = checksum(kCheckpoint, seen.cells);
     } else if (const auto found = seen_.find(&storage);
                found != seen_.end() && found->second.has_changed()) {
@@ -66,7 +69,8 @@ class Recomputation final : public SavedTensorHooks,
   std::shared_ptr<Saved> save(const ShardTensor& tensor) override {
     auto saved = std::make_shared<Saved>();
     if (!is_second_) {
-      saved->keep_later([self = shared_from_this()] { self->run_second(); });
+      // The function itself may call `grad`.
+      saved->keep(tensor);
       blanks_.push_back({saved, tensor.spec(), tensor.dtype()});
       return saved;
     }
@@ -120,14 +124,15 @@ class Recomputation final : public SavedTensorHooks,
   // On a GPU, a checksum would make the host wait.
   static uint64_t checksum_on_cpu(const ShardTensor& result) {
     return result.defined() && result.device().is_cpu()
-               ? checksum(kCheckpoint, result.local().region())
+               ? checksum(kCheckpoint, result.shared_state()->local.region())
                : 0;
   }
 
   ShardTensor run(const std::vector<ShardTensor>& inputs) {
     const OperatorCall::Pause pause;
-    const ScopedValue<SavedTensorHooks*> taped(SavedTensorHooks::current(), this);
-    const ScopedValue recording(is_recording(), true);
+    const ScopedValue<SavedTensorHooks*> hooks(thread_context.saved_tensor_hooks, this);
+    const ScopedValue recording(thread_context.is_recording, true);
+    const ScopedValue<TangentLevel*> no_tangents(thread_context.tangent_level, nullptr);
     return fn_(inputs);
   }
 
@@ -136,11 +141,11 @@ class Recomputation final : public SavedTensorHooks,
     inputs.reserve(inputs_.size());
     for (const Input& input : inputs_)
       inputs.push_back(
-          input.saved->get(kCheckpoint).detach().set_requires_grad(input.needs_gradient));
+          detached(input.saved->get(kCheckpoint)).set_requires_grad(input.needs_gradient));
     is_second_ = true;
     filled_ = drawn_ = 0;
     ShardTensor result;
-    run_within(recompute_contexts_, [&] { result = run(inputs); });
+    run_in_contexts(recompute_contexts_, [&] { result = run(inputs); });
     if (filled_ != blanks_.size()) fail_to_repeat();
     if (checksum_on_cpu(result) == result_checksum_) return;
     // The gradient must not use what this run has saved, even in a later backward.
@@ -170,7 +175,9 @@ class Recomputation final : public SavedTensorHooks,
 
 ShardTensor checkpoint(const TensorFunction& fn, const std::vector<ShardTensor>& inputs) {
   if (!fn) internal::fail_argument("checkpoint: the function is empty; pass one");
-  if (!internal::is_recording()) return fn(inputs);
+  // The second run would have no tangents, and so would not do the same as the first.
+  const internal::ThreadContext& context = internal::thread_context;
+  if (!context.is_recording || context.tangent_level != nullptr) return fn(inputs);
   return std::make_shared<internal::Recomputation>(fn, inputs)->run_first(inputs);
 }
 

@@ -3,20 +3,21 @@
 #include <algorithm>
 #include <map>
 #include <unordered_map>
+#include <utility>
 
 #include "shardtensor/autograd/leaf_gradients.h"
+#include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
-#include "shardtensor/core/guards.h"
 #include "shardtensor/core/spec_builder.h"
-#include "shardtensor/core/tensor_state.h"
+#include "shardtensor/core/view.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reduce/wide_reductions.h"
 #include "shardtensor/ops/shapes.h"
 
-namespace shardtensor {
-namespace internal {
+namespace shardtensor::internal {
+
 namespace {
 
 // The adjoint of broadcasting from `shape`.
@@ -43,123 +44,306 @@ ShardTensor placed_like(const ShardTensor& gradient, const ShardSpec& value) {
     if (!builder.placements[axis].is_shard())
       builder.placements[axis] = gradient.placements()[axis] == Partial() ? Partial() : Replicate();
   }
-  return aligned(gradient, builder.spec());
+  return reshard_if_needed(gradient, builder.spec());
 }
 
-// How many edges lead to each node on the way back.
-std::unordered_map<const Node*, int> count_uses(const std::vector<Seed>& seeds) {
-  std::unordered_map<const Node*, int> uses;
-  std::vector<const Node*> unseen;
-  for (const Seed& seed : seeds) {
-    if (uses.try_emplace(seed.origin.node.get()).second) unseen.push_back(seed.origin.node.get());
-  }
-  while (!unseen.empty()) {
-    const Node* node = unseen.back();
-    unseen.pop_back();
-    for (const GradEdge& input : node->inputs) {
-      if (input.node == nullptr) continue;
-      const auto [entry, is_new] = uses.try_emplace(input.node.get());
-      ++entry->second;
-      if (is_new) unseen.push_back(input.node.get());
-    }
-  }
-  return uses;
-}
-
-// The nodes that have got a gradient, and are yet to pass it on.
-class Frontier {
+// The gradient of one value, as far as it has been summed.
+class GradientSum {
  public:
-  Frontier(const std::vector<Seed>& seeds, const BackwardOptions& options)
-      : retains_graph_(options.retain_graph),
-        uses_(count_uses(seeds)),
-        leaves_(options.bucket_bytes) {
-    for (const Seed& seed : seeds) add("backward", seed.origin, seed.gradient);
+  bool defined() const { return total_.defined() || !parts_.empty(); }
+
+  void add(const Node::Output& value, const ShardTensor& gradient) {
+    // The gradient of a half is rounded only once it has all its terms.
+    const DType working = at_least_single(value.dtype);
+    ShardTensor term = summed_to(gradient, value.spec.shape());
+    term =
+        placed_like(term.dtype() == value.dtype ? term : converted_to(term, working), value.spec);
+    total_ =
+        total_.defined() ? placed_like(converted_to(total_, working) + term, value.spec) : term;
   }
 
-  // The latest node has all its gradient, since only later ones use its results.
-  void run() {
-    while (!waiting_.empty()) {
-      Waiting latest = std::move(waiting_.extract(std::prev(waiting_.end())).mapped());
-      if (latest.node->is_leaf()) {
-        leaves_.add(latest.node, std::move(latest.gradients[0]));
-        continue;
-      }
-      const std::vector<ShardTensor> gradients =
-          pass_through(*latest.node, std::move(latest.gradients));
-      for (size_t input = 0; input < gradients.size(); ++input) {
-        const GradEdge& origin = latest.node->inputs[input];
-        if (origin.node == nullptr) continue;
-        if (gradients[input].defined()) add(latest.node->name, origin, gradients[input]);
-        // A leaf's sum need not wait for its turn.
-        if (!origin.node->is_leaf() || --uses_[origin.node.get()] > 0) continue;
-        if (const auto leaf = waiting_.extract(origin.node->serial))
-          leaves_.add(origin.node, std::move(leaf.mapped().gradients[0]));
-      }
-    }
-    leaves_.finish();
+  // Gradients of parts wait until they are together as large as the value. So n slices take time
+  // in proportion to n, and little memory.
+  void add_part(const Node::Output& value, const View& view, const ShardTensor& gradient) {
+    views_.push_back(view);
+    parts_.push_back(gradient);
+    elements_in_parts_ += view.shape.numel();
+    if (elements_in_parts_ >= value.spec.shape().numel()) add_parts(value);
+  }
+
+  ShardTensor take(const Node::Output& value) {
+    if (!parts_.empty()) add_parts(value);
+    return std::move(total_);
   }
 
  private:
-  struct Waiting {
-    std::shared_ptr<Node> node;
-    std::vector<ShardTensor> gradients;
-  };
-
-  void add(const char* name, const GradEdge& origin, const ShardTensor& gradient) {
-    const OperatorCall call(name, gradient);
-    const auto& [spec, dtype] = origin.node->outputs[origin.output];
-    if (gradient.mesh() != spec.mesh() || !broadcasts_to(spec.shape(), gradient.shape()))
-      throw_invalid_argument("a gradient does not suit %s", to_string(spec));
-    // The gradient of a half is rounded only once it has all its terms.
-    const DType working = at_least_single(dtype);
-    ShardTensor term = summed_to(gradient, spec.shape());
-    term = placed_like(term.dtype() == dtype ? term : converted_to(term, working), spec);
-    Waiting& waiting = waiting_[origin.node->serial];
-    waiting.node = origin.node;
-    waiting.gradients.resize(origin.node->outputs.size());
-    ShardTensor& total = waiting.gradients[origin.output];
-    total = total.defined() ? placed_like(converted_to(total, working) + term, spec) : term;
+  void add_parts(const Node::Output& value) {
+    const std::vector<ShardTensor> parts = std::exchange(parts_, {});
+    const OperatorCall call("backward", parts[0]);
+    const DType dtype = parts.size() > 1 ? at_least_single(value.dtype) : value.dtype;
+    add(value, scatter_views(without_partial(value.spec), dtype, std::exchange(views_, {}), parts));
+    elements_in_parts_ = 0;
   }
 
+  ShardTensor total_;
+  std::vector<View> views_;
+  std::vector<ShardTensor> parts_;
+  int64_t elements_in_parts_ = 0;
+};
+
+class BackwardPass {
+ public:
+  BackwardPass(std::span<const GradEdge> targets, const BackwardOptions& options,
+               bool accumulates_in_leaves)
+      : is_differentiated_(options.create_graph || thread_context.tangent_level != nullptr),
+        retains_graph_(options.retain_graph || options.create_graph),
+        accumulates_in_leaves_(accumulates_in_leaves),
+        leaves_(options.bucket_bytes, is_differentiated_) {
+    for (const GradEdge& edge : targets) {
+      results_.emplace_back();
+      if (!edge.needs_gradient()) continue;
+      std::shared_ptr<GradientSlot>& slot = targets_[key_of(*edge.node, edge.output)];
+      const Node::Output& value = edge.node->outputs[edge.output];
+      if (slot == nullptr)
+        slot = std::make_shared<GradientSlot>(GradientSlot{value.spec, value.dtype});
+      results_.back() = slot;
+      oldest_target_ = std::min(oldest_target_, edge.node->serial);
+    }
+  }
+
+  Tensors run(const std::vector<Seed>& seeds) {
+    find_needed_nodes(seeds);
+    for (const Seed& seed : seeds) {
+      if (is_needed(seed.edge)) add("backward", seed.edge, seed.gradient);
+    }
+    // The latest node has all its gradient, since only later ones use its results.
+    while (!waiting_.empty())
+      finish(std::move(waiting_.extract(std::prev(waiting_.end())).mapped()));
+    leaves_.finish();
+    Tensors gradients;
+    for (const std::shared_ptr<GradientSlot>& slot : results_)
+      gradients.push_back(slot != nullptr ? slot->gradient : ShardTensor());
+    return gradients;
+  }
+
+ private:
+  // A node that has got a gradient, and is yet to pass it on.
+  struct Waiting {
+    std::shared_ptr<Node> node;
+    std::vector<GradientSum> sums;
+  };
+  using Key = std::pair<const void*, int>;
+
+  // A leaf is known by its slot, which a gathered copy of a sharded parameter shares with it.
+  static Key key_of(const Node& node, int output) {
+    const std::shared_ptr<GradientSlot> slot = node.slot.lock();
+    return slot != nullptr ? Key(slot.get(), 0) : Key(&node, output);
+  }
+
+  // Where the gradient of one output is wanted, or null.
+  std::shared_ptr<GradientSlot> slot_for(const Node& node, int output) const {
+    if (!targets_.empty()) {
+      if (const auto found = targets_.find(key_of(node, output)); found != targets_.end())
+        return found->second;
+    }
+    if (!accumulates_in_leaves_ || !node.is_leaf()) return nullptr;
+    // Other ranks may still have the leaf, so its gradient is summed even if it has gone here.
+    const std::shared_ptr<GradientSlot> slot = node.slot.lock();
+    const Node::Output& value = node.outputs[0];
+    return slot != nullptr ? slot
+                           : std::make_shared<GradientSlot>(GradientSlot{value.spec, value.dtype});
+  }
+
+  bool is_needed(const GradEdge& edge) const { return uses_.contains(edge.node.get()); }
+
+  // Fills `uses_` with the nodes on the way from the seeds to a gradient that is wanted.
+  void find_needed_nodes(const std::vector<Seed>& seeds) {
+    const uint64_t oldest = accumulates_in_leaves_ ? 0 : oldest_target_;
+    std::vector<const Node*> nodes;
+    const auto reach = [&](const GradEdge& edge) -> int* {
+      if (!edge.needs_gradient() || edge.node->serial < oldest) return nullptr;
+      const auto [entry, is_new] = uses_.try_emplace(edge.node.get());
+      if (is_new) nodes.push_back(edge.node.get());
+      return &entry->second;
+    };
+    for (const Seed& seed : seeds) reach(seed.edge);
+    // NOLINTNEXTLINE(modernize-loop-convert): the list grows meanwhile.
+    for (size_t next = 0; next < nodes.size(); ++next) {
+      for (const GradEdge& input : nodes[next]->inputs) {
+        if (int* uses = reach(input)) ++*uses;
+      }
+    }
+    if (accumulates_in_leaves_) return;
+    std::ranges::sort(nodes, {}, &Node::serial);
+    for (const Node* node : nodes) {
+      bool leads_to_target = has_needed_input(*node);
+      for (int output = 0; output < std::ssize(node->outputs); ++output)
+        leads_to_target |= slot_for(*node, output) != nullptr;
+      if (!leads_to_target) uses_.erase(node);
+    }
+  }
+
+  bool has_needed_input(const Node& node) const {
+    return std::ranges::any_of(node.inputs, [&](const GradEdge& edge) { return is_needed(edge); });
+  }
+
+  GradientSum& sum_for(const GradEdge& edge) {
+    Waiting& waiting = waiting_[edge.node->serial];
+    waiting.node = edge.node;
+    waiting.sums.resize(edge.node->outputs.size());
+    return waiting.sums[edge.output];
+  }
+
+  void add(const char* name, const GradEdge& edge, const ShardTensor& gradient) {
+    const OperatorCall call(name, gradient);
+    if (gradient.mesh() != edge.spec().mesh() ||
+        !broadcasts_to(edge.spec().shape(), gradient.shape()))
+      throw_invalid_argument("a gradient does not suit %s", to_string(edge.spec()));
+    sum_for(edge).add(edge.node->outputs[edge.output], gradient);
+  }
+
+  void finish(Waiting waiting) {
+    Node& node = *waiting.node;
+    std::vector<ShardTensor> gradients(node.outputs.size());
+    const bool goes_on = has_needed_input(node) || (!node.is_leaf() && accumulates_in_leaves_);
+    for (int output = 0; output < std::ssize(gradients); ++output) {
+      if (!waiting.sums[output].defined()) continue;
+      ShardTensor& gradient = gradients[output] = waiting.sums[output].take(node.outputs[output]);
+      if (const std::shared_ptr<GradientSlot> slot = slot_for(node, output))
+        leaves_.add(slot, goes_on ? gradient : std::move(gradient));
+    }
+    if (!goes_on) return;
+
+    const Tensors passed = pass_through(node, std::move(gradients));
+    for (size_t input = 0; input < node.inputs.size(); ++input) {
+      const GradEdge& edge = node.inputs[input];
+      if (is_needed(edge) && input < passed.size() && passed[input].defined())
+        add(node.name, edge, passed[input]);
+    }
+    // A leaf's sum need not wait for its turn.
+    for (const GradEdge& edge : node.inputs) {
+      if (!is_needed(edge) || !edge.node->is_leaf() || --uses_[edge.node.get()] > 0) continue;
+      if (auto leaf = waiting_.extract(edge.node->serial)) finish(std::move(leaf.mapped()));
+    }
+  }
+
+  // Returns the gradients of the node's inputs, apart from those that it has added itself.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): they are freed on return.
-  std::vector<ShardTensor> pass_through(Node& node, std::vector<ShardTensor> gradients) const {
+  Tensors pass_through(Node& node, std::vector<ShardTensor> gradients) {
     const OperatorCall call(node.name, *std::ranges::find_if(gradients, &ShardTensor::defined));
+    for (size_t output = 0; output < gradients.size(); ++output) {
+      const Node::Output& value = node.outputs[output];
+      ShardTensor& gradient = gradients[output];
+      if (gradient.defined() && gradient.dtype() != value.dtype)
+        gradient = placed_like(astype(gradient, value.dtype), value.spec);
+    }
+    if (const std::span<const View> parts = node.primitive->parts_taken(); !parts.empty()) {
+      const GradEdge& whole = node.inputs[0];
+      for (size_t part = 0; part < parts.size() && is_needed(whole); ++part) {
+        if (gradients[part].defined())
+          sum_for(whole).add_part(whole.node->outputs[whole.output], parts[part], gradients[part]);
+      }
+      return {};
+    }
+    absl::InlinedVector<bool, 8> wanted;
+    for (const GradEdge& edge : node.inputs) wanted.push_back(is_needed(edge));
+    const Tensors saved = take_saved(node);
+    return node.primitive->vjp({.gradients = gradients,
+                                .inputs = Inputs(saved).first(node.inputs.size()),
+                                .outputs = Inputs(saved).subspan(node.inputs.size()),
+                                .edges = node.inputs,
+                                .wanted = wanted,
+                                .is_differentiated = is_differentiated_,
+                                .retains_graph = retains_graph_,
+                                .accumulates_in_leaves = accumulates_in_leaves_});
+  }
+
+  // If the gradients are to be differentiated, saved tensors get back their places in the graph.
+  Tensors take_saved(Node& node) const {
     if (node.has_freed_saved) {
       fail_argument(
           "backward: an earlier backward has freed what the gradient of %s needs; give that one "
           "{.retain_graph = true}",
           node.name);
     }
-    for (size_t output = 0; output < gradients.size(); ++output) {
-      const auto& [spec, dtype] = node.outputs[output];
-      ShardTensor& gradient = gradients[output];
-      if (gradient.defined() && gradient.dtype() != dtype)
-        gradient = placed_like(astype(gradient, dtype), spec);
+    const size_t inputs = node.inputs.size();
+    Tensors saved(std::max(node.saved.size(), inputs + node.outputs.size()));
+    for (size_t place = 0; place < node.saved.size(); ++place) {
+      if (node.saved[place] == nullptr) continue;
+      saved[place] = node.saved[place]->get(node.name);
+      if (!is_differentiated_) continue;
+      if (place < inputs) {
+        saved[place] = attached(saved[place], node.inputs[place]);
+      } else if (place - inputs < node.outputs.size() && is_inexact(saved[place].dtype())) {
+        saved[place] =
+            attached(saved[place], {node.shared_from_this(), static_cast<int>(place - inputs)});
+      }
     }
-    std::vector<ShardTensor> saved;
-    saved.reserve(node.saved.size());
-    for (const std::shared_ptr<Saved>& slot : node.saved)
-      saved.push_back(slot != nullptr ? slot->get(node.name) : ShardTensor());
-    if (!retains_graph_ && std::ranges::any_of(saved, &ShardTensor::defined)) {
+    if (!retains_graph_ && !node.saved.empty()) {
       node.has_freed_saved = true;
       node.saved.clear();
     }
-    return node.adjoint({gradients, saved, node, retains_graph_});
+    return saved;
   }
 
+  bool is_differentiated_;
   bool retains_graph_;
+  bool accumulates_in_leaves_;
+  std::map<Key, std::shared_ptr<GradientSlot>> targets_;
+  std::vector<std::shared_ptr<GradientSlot>> results_;
+  uint64_t oldest_target_ = UINT64_MAX;
   std::map<uint64_t, Waiting> waiting_;
+  // For each node that is needed, the number of edges to it that are yet to be followed.
   std::unordered_map<const Node*, int> uses_;
   LeafGradients leaves_;
 };
 
-void require_origin(const ShardTensor& x) {
-  if (!x.requires_grad())
-    throw_invalid_argument(
-        "the tensor was not computed from any that needs a gradient, or that was under no_grad");
+}  // namespace
+
+Tensors run_backward(const std::vector<Seed>& seeds, std::span<const GradEdge> targets,
+                     const BackwardOptions& options, bool accumulates_in_leaves) {
+  ThreadContext& context = thread_context;
+  const OperatorCall::Pause pause;
+  const ScopedValue is_recording(context.is_recording, options.create_graph);
+  const ScopedValue<bool*> has_left_graph(context.has_left_graph, nullptr);
+  const ScopedValue hooks(context.saved_tensor_hooks,
+                          options.create_graph ? context.saved_tensor_hooks : nullptr);
+  return BackwardPass(targets, options, accumulates_in_leaves).run(seeds);
 }
 
-}  // namespace
+Tensors jvp_from_vjp(const ForwardContext& context) {
+  const bool creates_graph = needs_gradient(context.inputs) || needs_gradient(context.tangents);
+  const ScopedValue is_recording(thread_context.is_recording, true);
+  Tensors gradients;
+  std::vector<GradEdge> targets;
+  for (const ShardTensor& output : context.outputs) {
+    const bool has_derivative = output.defined() && is_inexact(output.dtype());
+    gradients.push_back(
+        has_derivative ? zeros(without_partial(output.spec()), output.dtype()).set_requires_grad()
+                       : ShardTensor());
+    targets.push_back(grad_edge_of(gradients.back()));
+  }
+  absl::InlinedVector<bool, 8> wanted;
+  for (const ShardTensor& tangent : context.tangents) wanted.push_back(tangent.defined());
+  const Tensors of_inputs = context.primitive->vjp({.gradients = gradients,
+                                                    .inputs = context.inputs,
+                                                    .outputs = context.outputs,
+                                                    .edges = {},
+                                                    .wanted = wanted,
+                                                    .is_differentiated = true,
+                                                    .retains_graph = true});
+  std::vector<Seed> seeds;
+  for (size_t input = 0; input < wanted.size(); ++input) {
+    const ShardTensor& gradient = of_inputs[input];
+    if (!wanted[input] || !gradient.defined()) continue;
+    const ShardTensor& tangent = context.tangents[input];
+    seeds.push_back({grad_edge_of(gradient), gradient.shape() == tangent.shape()
+                                                 ? tangent
+                                                 : expand_to(tangent, resolved_spec(gradient))});
+  }
+  return run_backward(seeds, targets, {.retain_graph = true, .create_graph = creates_graph},
+                      /*accumulates_in_leaves=*/false);
+}
 
 void run_programs_code(const DeviceMesh& mesh, absl::FunctionRef<void()> fn) {
   const char* name = operation();
@@ -175,34 +359,4 @@ void run_programs_code(const DeviceMesh& mesh, absl::FunctionRef<void()> fn) {
   }
 }
 
-void run_backward(const std::vector<Seed>& seeds, const BackwardOptions& options) {
-  const OperatorCall::Pause pause;
-  const no_grad guard;
-  const ScopedValue<SavedTensorHooks*> untaped(SavedTensorHooks::current(), nullptr);
-  Frontier(seeds, options).run();
-}
-
-}  // namespace internal
-
-void ShardTensor::backward(const BackwardOptions& options) const {
-  {
-    const internal::OperatorCall call("backward", *this);
-    internal::require_origin(*this);
-    if (shape().numel() != 1 || internal::is_complex(dtype()))
-      internal::throw_invalid_argument("the tensor is not one real number, so pass its gradient");
-  }
-  backward(full(internal::replicated_spec(mesh(), shape()), 1, dtype()), options);
-}
-
-void ShardTensor::backward(const ShardTensor& gradient, const BackwardOptions& options) const {
-  {
-    const std::array operands = {*this, gradient};
-    const internal::OperatorCall call("backward", operands);
-    internal::require_origin(*this);
-    if (gradient.shape() != shape())
-      internal::throw_invalid_argument("the gradient has another shape than the tensor");
-  }
-  internal::run_backward({{internal::grad_edge_of(*this), gradient.detach()}}, options);
-}
-
-}  // namespace shardtensor
+}  // namespace shardtensor::internal

@@ -2,19 +2,28 @@
 
 #include <absl/functional/function_ref.h>
 
-#include "shardtensor/base/util/scoped_value.h"
-#include "shardtensor/core/graph.h"
+#include <span>
+#include <vector>
+
+#include "shardtensor/core/primitive.h"
 
 namespace shardtensor::internal {
 
-/// Where `backward` starts.
+/// A value that a backward pass starts from, with its gradient.
 struct Seed {
-  GradEdge origin;
+  GradEdge edge;
   ShardTensor gradient;
 };
 
-/// Goes back from the seeds, and adds to the gradient of each leaf.
-void run_backward(const std::vector<Seed>& seeds, const BackwardOptions& options);
+/// Goes back from the seeds, and returns the gradient of each target, under the target's spec and
+/// of its dtype. That of a target which the seeds do not depend on is undefined. With
+/// `accumulates_in_leaves`, it also adds to the gradient of every other leaf that it reaches.
+Tensors run_backward(const std::vector<Seed>& seeds, std::span<const GradEdge> targets,
+                     const BackwardOptions& options, bool accumulates_in_leaves);
+
+/// The forward derivative of a primitive, from its reverse one. That is linear in the gradients, so
+/// differentiating it with respect to them transposes it.
+Tensors jvp_from_vjp(const ForwardContext& context);
 
 /// Runs a function of the program's on a member of `mesh`. If it throws, perhaps on this rank
 /// alone, the others learn of that.

@@ -46,6 +46,7 @@ GradientBucket::~GradientBucket() {
 void GradientBucket::add(LeafTerm term) {
   bytes_ += term.spec().shape().numel() * item_size(route_.dtype);
   specs_.add(term.gradient.spec().layout().fingerprint()).add(term.spec().layout().fingerprint());
+  lineage_.add(term.lineage);
   terms_.push_back(std::move(term));
 }
 
@@ -65,6 +66,7 @@ Region GradientBucket::share_of(const Tensor& flat, size_t peer) const {
 }
 
 void GradientBucket::begin_round(const P2POps& ops) {
+  const LineageScope scope(&route_.mesh.state(), lineage_.value());
   request_ = route_.mesh.state().members->start(
       {.operation = kSumming, .dtype = route_.dtype, .specs = specs_}, ops);
 }
@@ -115,7 +117,7 @@ bool GradientBucket::advance(std::vector<LeafTerm>& summed) {
   }
   std::vector<Tensor> parts;
   for (LeafTerm& term : terms_) {
-    term.gradient = allocate(kSumming, term.spec(), route_.dtype);
+    term.gradient = with_lineage(allocate(kSumming, term.spec(), route_.dtype), term.lineage);
     parts.push_back(term.gradient.local());
     summed.push_back(std::move(term));
   }

@@ -9,12 +9,13 @@
 
 namespace shardtensor::internal {
 
-/// What one `backward` adds to a leaf's gradient.
+/// What one backward pass adds to a gradient that is wanted.
 struct LeafTerm {
-  const ShardSpec& spec() const { return leaf->outputs[0].spec; }
+  const ShardSpec& spec() const { return slot->spec; }
 
-  std::shared_ptr<Node> leaf;
+  std::shared_ptr<GradientSlot> slot;
   ShardTensor gradient;
+  uint64_t lineage;
 };
 
 /// Pending sums that travel as one. All ranks make the same calls, and those outside the mesh send
@@ -58,6 +59,7 @@ class GradientBucket {
   std::vector<LeafTerm> terms_;
   int64_t bytes_ = 0;
   Fingerprint specs_;
+  Hash lineage_;
   std::vector<int> peers_;
   /// Whether each peer sums a share, and a second round has yet to spread those.
   bool is_in_shares_ = false;

@@ -11,24 +11,18 @@
 namespace shardtensor::internal {
 namespace {
 
-// Whether nothing else can reach its elements, which lie as those of a new tensor do.
-bool is_spare(const ShardTensor& x) {
-  const TensorState& state = x.state(operation());
-  const Tensor& part = state.local;
-  return x.shared_state().use_count() == 1 && state.ungrouped_events == nullptr &&
-         state.halo == nullptr && state.shared == nullptr && state.holders.empty() &&
-         part.storage().is_private() && !part.storage().refuses_writes() && part.is_contiguous() &&
-         part.storage_bytes() == part.numel() * item_size(part.dtype());
-}
-
-void accumulate_in_leaf(Node& leaf, const ShardTensor& gradient) {
-  const auto& [spec, dtype] = leaf.outputs[0];
-  if (leaf.gradient.defined()) {
-    leaf.gradient += gradient;
-  } else if (gradient.spec() == spec && gradient.dtype() == dtype && is_spare(gradient)) {
-    leaf.gradient = wrap(spec, gradient.local());
+void accumulate_in(GradientSlot& slot, const ShardTensor& gradient, bool is_differentiated) {
+  if (is_differentiated) {
+    slot.gradient = copy_as(slot.gradient.defined() ? slot.gradient + gradient : gradient,
+                            slot.spec, slot.dtype);
+  } else if (slot.gradient.defined()) {
+    slot.gradient += gradient;
   } else {
-    leaf.gradient = copy_under(gradient, spec, dtype);
+    const bool can_adopt =
+        gradient.spec() == slot.spec && gradient.dtype() == slot.dtype && is_sole_owner(gradient);
+    slot.gradient = with_lineage(
+        can_adopt ? wrap(slot.spec, gradient.local()) : copy_as(gradient, slot.spec, slot.dtype),
+        lineage_of(gradient));
   }
 }
 
@@ -37,17 +31,17 @@ void part_from_totals(std::vector<LeafTerm>& terms) {
   const auto storage_of = [](const ShardTensor& x) { return &x.local().storage(); };
   std::set<const Storage*> totals;
   for (const LeafTerm& term : terms) {
-    if (term.leaf->gradient.defined()) totals.insert(storage_of(term.leaf->gradient));
+    if (term.slot->gradient.defined()) totals.insert(storage_of(term.slot->gradient));
   }
   for (LeafTerm& term : terms) {
     if (totals.contains(storage_of(term.gradient)))
-      term.gradient = wrap(term.gradient.spec(), term.gradient.local().clone());
+      term.gradient =
+          with_lineage(wrap(term.gradient.spec(), term.gradient.local().clone()), term.lineage);
   }
 }
 
 // A half's gradient is float32 for as long as it would otherwise be rounded more than once.
-ShardTensor in_dtype_to_wait_in(const Node& leaf, ShardTensor gradient) {
-  const DType dtype = leaf.outputs[0].dtype;
+ShardTensor in_dtype_to_wait_in(DType dtype, ShardTensor gradient) {
   if (!is_half(dtype)) return gradient;
   const int64_t terms = pending_terms(gradient.spec().layout());
   if (gradient.dtype() != dtype) return terms > 1 ? gradient : astype(gradient, dtype);
@@ -56,9 +50,10 @@ ShardTensor in_dtype_to_wait_in(const Node& leaf, ShardTensor gradient) {
 
 }  // namespace
 
-void LeafGradients::add(const std::shared_ptr<Node>& leaf, ShardTensor gradient) {
-  LeafTerm term = {leaf->original != nullptr ? leaf->original : leaf,
-                   in_dtype_to_wait_in(*leaf, std::move(gradient))};
+void LeafGradients::add(const std::shared_ptr<GradientSlot>& slot, ShardTensor gradient) {
+  const uint64_t lineage = lineage_of(gradient);
+  if (is_differentiated_) return summed_.push_back({slot, std::move(gradient), lineage});
+  LeafTerm term = {slot, in_dtype_to_wait_in(slot->dtype, std::move(gradient)), lineage};
   const std::optional<GradientBucket::Route> route = GradientBucket::route_for(term);
   if (!route) return summed_.push_back(std::move(term));
   permit_move("backward", term.gradient.spec().layout(), term.spec().layout());
@@ -83,11 +78,11 @@ void LeafGradients::finish() {
   for (GradientBucket& bucket : filling_) bucket.start();
   in_flight_.splice(in_flight_.end(), filling_);
   while (!in_flight_.empty()) advance();
-  part_from_totals(summed_);
+  if (!is_differentiated_) part_from_totals(summed_);
   for (LeafTerm& term : summed_) {
     const ShardTensor gradient = std::move(term.gradient);
     const OperatorCall call("backward", gradient);
-    accumulate_in_leaf(*term.leaf, gradient);
+    accumulate_in(*term.slot, gradient, is_differentiated_);
   }
 }
 

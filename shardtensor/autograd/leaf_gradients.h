@@ -14,9 +14,11 @@ namespace shardtensor::internal {
 /// were.
 class LeafGradients {
  public:
-  explicit LeafGradients(int64_t bucket_bytes) : bucket_bytes_(bucket_bytes) {}
+  /// Gradients that are to be differentiated are summed by operators, and not in buckets.
+  LeafGradients(int64_t bucket_bytes, bool is_differentiated)
+      : bucket_bytes_(bucket_bytes), is_differentiated_(is_differentiated) {}
 
-  void add(const std::shared_ptr<Node>& leaf, ShardTensor gradient);
+  void add(const std::shared_ptr<GradientSlot>& slot, ShardTensor gradient);
   void finish();
 
  private:
@@ -27,6 +29,7 @@ class LeafGradients {
   void advance();
 
   int64_t bucket_bytes_;
+  bool is_differentiated_;
   Buckets filling_;
   Buckets in_flight_;
   std::vector<LeafTerm> summed_;

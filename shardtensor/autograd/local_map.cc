@@ -1,14 +1,14 @@
 #include "shardtensor/autograd/local_map.h"
 
 #include <algorithm>
+#include <memory>
 
 #include "shardtensor/autograd/engine.h"
 #include "shardtensor/base/util/scoped_value.h"
-#include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/halo.h"
+#include "shardtensor/core/halo_options_check.h"
 #include "shardtensor/core/spec_builder.h"
-#include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/arguments.h"
 
 namespace shardtensor {
@@ -17,41 +17,202 @@ using namespace internal;
 
 namespace {
 
-// One input, and what `fn` gets of it.
-struct LocalInput {
-  ShardSpec spec;
-  DType dtype;
-  std::shared_ptr<const Halo> halo;  // Null unless the ghost cells are passed.
-  std::shared_ptr<Node> leaf = {};   // Null unless it needs a gradient, on a member.
-
-  // Replicas that did different work have terms of it.
-  ShardTensor gradient(const ShardSpec& result) const {
-    const ShardTensor found = leaf != nullptr ? std::exchange(leaf->gradient, {}) : ShardTensor();
-    const ShardTensor own = wrap(spec,
-                                 found.defined() ? found.local()
-                                                 : Tensor::zeros(padded_shape(spec, halo.get()),
-                                                                 dtype, spec.mesh().device()),
-                                 halo);
-    if (halo != nullptr) accumulate_halo(own);
-    SpecBuilder builder(spec);
-    for (size_t axis = 0; axis < builder.placements.size(); ++axis) {
-      if (builder.placements[axis].is_replicate() && !result.placements()[axis].is_replicate())
-        builder.placements[axis] = Partial();
-    }
-    return wrap(builder.spec(), own.local());
-  }
-};
-
 ShardTensor on_own_mesh(const DeviceMesh& mesh, const Tensor& part) {
   return wrap(replicated_spec(own_mesh(mesh), part.shape()), part);
 }
+
+// How one tensor passes between the global program and a rank's own. Reading and writing are each
+// other's adjoints, so the gradient of what was read is written, and the other way round.
+struct Port {
+  // Returns this rank's part of `x`, which is a derivative.
+  Tensor read(const ShardTensor& x) const {
+    const ShardTensor value = reshard_if_needed(x, without_partial(spec));
+    return halo != nullptr ? with_halo(value, without_constants(halo->options)).local_with_halo()
+                           : value.local();
+  }
+
+  // Returns the tensor that the ranks' parts make up. An undefined part is 0.
+  ShardTensor write(const ShardTensor& part) const {
+    const ShardSpec whole = without_partial(spec);
+    const ShardTensor own = wrap(whole,
+                                 part.defined() ? part.local()
+                                                : Tensor::zeros(padded_shape(whole, halo.get()),
+                                                                dtype, spec.mesh().device()),
+                                 halo);
+    if (halo != nullptr) accumulate_halo(own);
+    return wrap(spec, own.local());
+  }
+
+  // It is `Partial` along the axes where ranks that read the same part write terms.
+  ShardSpec spec;
+  DType dtype;
+  // It is null unless the parts have ghost cells.
+  std::shared_ptr<const Halo> halo = nullptr;
+};
+
+// What one rank has computed by itself. Both lists are empty outside the mesh.
+struct OwnGraph {
+  std::vector<GradEdge> inputs;
+  std::vector<GradEdge> outputs;
+};
+
+// A computation whose graph may differ between ranks. All ranks see it as one node, so they make
+// the same collective calls in `backward`. Its gradient is another such computation.
+class PerRankPrimitive : public Primitive {
+ public:
+  // Saving the inputs makes every rank notice together if one is overwritten, or has to be
+  // recomputed.
+  bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
+  Tensors vjp(const BackwardContext& context) const override;
+  Tensors jvp(const ForwardContext& context) const override { return jvp_from_vjp(context); }
+
+ protected:
+  PerRankPrimitive(std::vector<Port> inputs, std::vector<Port> outputs)
+      : inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
+
+  const DeviceMesh& mesh() const { return inputs_[0].spec.mesh(); }
+  const std::vector<Port>& input_ports() const { return inputs_; }
+  const std::vector<Port>& output_ports() const { return outputs_; }
+  // `evaluate` fills it in.
+  OwnGraph& graph() const { return *graph_; }
+
+ private:
+  std::vector<Port> inputs_;
+  std::vector<Port> outputs_;
+  std::shared_ptr<OwnGraph> graph_ = std::make_shared<OwnGraph>();
+};
+
+// Its inputs are those of another such primitive, and then the gradients of that one's outputs.
+class PerRankGradient final : public PerRankPrimitive {
+ public:
+  PerRankGradient(std::vector<Port> inputs, std::vector<Port> outputs, OwnGraph forward,
+                  const BackwardContext& context)
+      : PerRankPrimitive(std::move(inputs), std::move(outputs)),
+        forward_(std::move(forward)),
+        wanted_(context.wanted.begin(), context.wanted.end()),
+        options_{.retain_graph = context.retains_graph, .create_graph = context.is_differentiated},
+        accumulates_in_leaves_(context.accumulates_in_leaves) {}
+
+  uint64_t hash() const override { return hash_of("PerRankGradient"); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const size_t count = wanted_.size();
+    graph().inputs = forward_.inputs;
+    std::vector<Seed> seeds;
+    for (size_t input = count; input < inputs.size(); ++input) {
+      const Tensor part =
+          inputs[input].defined() ? input_ports()[input].read(inputs[input]) : Tensor();
+      if (!mesh().is_member()) continue;
+      const ShardTensor gradient =
+          part.defined() ? on_own_mesh(mesh(), part).set_requires_grad(options_.create_graph)
+                         : ShardTensor();
+      graph().inputs.push_back(grad_edge_of(gradient));
+      if (part.defined()) seeds.push_back({forward_.outputs[input - count], gradient});
+    }
+
+    Tensors found(count);
+    if (mesh().is_member()) {
+      std::vector<GradEdge> targets(count);
+      for (size_t input = 0; input < count; ++input) {
+        if (wanted_[input]) targets[input] = forward_.inputs[input];
+      }
+      run_programs_code(
+          mesh(), [&] { found = run_backward(seeds, targets, options_, accumulates_in_leaves_); });
+      for (const ShardTensor& gradient : found) graph().outputs.push_back(grad_edge_of(gradient));
+    }
+    Tensors gradients(count);
+    for (size_t input = 0; input < count; ++input) {
+      if (wanted_[input]) gradients[input] = output_ports()[input].write(found[input]);
+    }
+    return gradients;
+  }
+
+ private:
+  OwnGraph forward_;
+  std::vector<bool> wanted_;
+  BackwardOptions options_;
+  bool accumulates_in_leaves_;
+};
+
+Tensors PerRankPrimitive::vjp(const BackwardContext& context) const {
+  std::vector<Port> ports = inputs_;
+  ports.insert(ports.end(), outputs_.begin(), outputs_.end());
+  Tensors inputs(context.inputs.begin(), context.inputs.end());
+  inputs.insert(inputs.end(), context.gradients.begin(), context.gradients.end());
+  return dispatch_all(PerRankGradient(std::move(ports), inputs_, *graph_, context), inputs);
+}
+
+// Replicas of an input that do different work have terms of its gradient.
+Port port_of_input(const ShardTensor& input, const ShardSpec& result, bool with_halo) {
+  SpecBuilder builder(without_partial(input.spec()));
+  for (size_t axis = 0; axis < builder.placements.size(); ++axis) {
+    if (builder.placements[axis].is_replicate() && !result.placements()[axis].is_replicate())
+      builder.placements[axis] = Partial();
+  }
+  return {builder.spec(), input.dtype(), with_halo ? input.shared_state()->halo : nullptr};
+}
+
+class LocalMap final : public PerRankPrimitive {
+ public:
+  // `fn` is used only by `evaluate`, and is not kept.
+  LocalMap(const TensorFunction& fn, Inputs inputs, std::vector<Port> ports, Port result)
+      : PerRankPrimitive(std::move(ports), {std::move(result)}),
+        fn_(&fn),
+        records_(thread_context.is_recording || has_tangent(inputs)) {
+    for (const ShardTensor& input : inputs) is_variable_.push_back(is_differentiated(input));
+  }
+
+  uint64_t hash() const override { return hash_of("LocalMap"); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    std::vector<ShardTensor> parts;
+    std::vector<ShardTensor> fields;
+    for (size_t input = 0; input < inputs.size(); ++input) {
+      const Port& port = input_ports()[input];
+      const ShardTensor value = reshard_if_needed(inputs[input], without_partial(port.spec));
+      if (port.halo != nullptr) fields.push_back(value);
+      if (!mesh().is_member()) continue;
+      parts.push_back(
+          on_own_mesh(mesh(), port.halo != nullptr ? value.local_with_halo() : value.local()));
+      graph().inputs.push_back(grad_edge_of(parts.back().set_requires_grad(is_variable_[input])));
+    }
+    exchange_halo(fields);
+    const Port& result = output_ports()[0];
+    return {from_part(result.spec, result.dtype, [&] { return run_function(parts, result); })};
+  }
+
+ private:
+  Tensor run_function(const std::vector<ShardTensor>& parts, const Port& result) const {
+    const auto& [spec, dtype, halo] = result;
+    const ScopedValue is_inside(thread_context.is_in_local_map, true);
+    const ScopedValue is_recording(thread_context.is_recording, records_);
+    ShardTensor returned;
+    run_programs_code(mesh(), [&] { returned = (*fn_)(parts); });
+    if (!returned.defined() || returned.mesh() != parts[0].mesh() ||
+        returned.shape() != spec.local_box().shape || returned.dtype() != dtype) {
+      spec.mesh().state().reject(
+          {ErrorCode::kInvalidArgument,
+           absl::StrFormat(
+               "local_map: on rank %d the function returned %s, but its part of %s is %s %s on the "
+               "mesh of its inputs; return that, or set the options spec and dtype",
+               spec.mesh().world().rank(), to_string(returned), to_string(spec), to_string(dtype),
+               to_string(spec.local_box().shape))});
+    }
+    graph().outputs = {grad_edge_of(returned)};
+    return returned.local().clone();
+  }
+
+  const TensorFunction* fn_;
+  bool records_;
+  std::vector<bool> is_variable_;
+};
 
 void check_result_spec(const ShardSpec& spec, std::span<const ShardTensor> inputs) {
   if (spec.mesh() != inputs[0].mesh())
     throw_invalid_argument("the result's %s is on another mesh", to_string(spec));
   for (size_t axis = 0; axis < spec.placements().size(); ++axis) {
     const Placement placement = spec.placements()[axis];
-    if (placement.is_partial() && placement != Partial() && needs_gradient(inputs))
+    if (placement.is_partial() && placement != Partial() && is_differentiated(inputs))
       throw_invalid_argument("a result placed %s has no gradient", to_string(placement));
     if (placement.is_replicate() && std::ranges::any_of(inputs, [&](const ShardTensor& x) {
           return x.placements()[axis].is_shard();
@@ -72,57 +233,13 @@ ShardTensor local_map(const TensorFunction& fn, const Operands& inputs,
   const ShardSpec spec = options.spec ? *options.spec : without_partial(tensors[0].spec());
   const DType dtype = options.dtype.value_or(tensors[0].dtype());
   check_result_spec(spec, tensors);
-
-  std::vector<LocalInput> pieces;
-  std::vector<ShardTensor> parts;
-  std::vector<ShardTensor> fields;
-  for (const ShardTensor& tensor : tensors) {
-    const ShardTensor value = aligned(tensor, without_partial(tensor.spec()));
-    LocalInput& piece = pieces.emplace_back(LocalInput{
-        value.spec(), value.dtype(), options.with_halo ? value.state(call.name()).halo : nullptr});
-    if (piece.halo != nullptr) fields.push_back(value);
-    if (!spec.mesh().is_member()) continue;
-    parts.push_back(
-        on_own_mesh(spec.mesh(), piece.halo != nullptr ? value.local_with_halo() : value.local()));
-    piece.leaf = grad_edge_of(parts.back().set_requires_grad(needs_gradient(tensor))).node;
-  }
-  if (options.with_halo && fields.empty()) throw_invalid_argument("no input has a halo");
-  exchange_halo(fields);
-
-  GradEdge inner;
-  const ShardTensor result = from_part(spec, dtype, [&] {
-    ShardTensor returned;
-    const ScopedValue is_inside(thread_context.is_in_local_map, true);
-    run_programs_code(spec.mesh(), [&] { returned = fn(parts); });
-    if (!returned.defined() || returned.mesh() != parts[0].mesh() ||
-        returned.shape() != spec.local_box().shape || returned.dtype() != dtype) {
-      spec.mesh().state().reject(
-          {ErrorCode::kInvalidArgument,
-           absl::StrFormat(
-               "local_map: on rank %d the function returned %s, but its part of %s is %s %s on the "
-               "mesh of its inputs; return that, or set the options spec and dtype",
-               spec.mesh().world().rank(), to_string(returned), to_string(spec), to_string(dtype),
-               to_string(spec.local_box().shape))});
-    }
-    inner = grad_edge_of(returned);
-    return returned.local().clone();
-  });
-
-  // Saving an input makes every rank notice together if it is overwritten, or has to be recomputed.
-  record_all(call.name(), {&result, 1}, tensors, tensors, [=](const BackwardContext& from) {
-    const Tensor part = aligned(from.gradient(), without_partial(spec)).local();
-    if (inner.node != nullptr) {
-      run_programs_code(spec.mesh(), [&] {
-        run_backward({{inner, on_own_mesh(spec.mesh(), part)}}, {from.retains_graph});
-      });
-    }
-    std::vector<ShardTensor> gradients(pieces.size());
-    for (int input = 0; input < std::ssize(pieces); ++input) {
-      if (from.wants(input)) gradients[input] = pieces[input].gradient(spec);
-    }
-    return gradients;
-  });
-  return result;
+  std::vector<Port> ports;
+  ports.reserve(tensors.size());
+  for (const ShardTensor& tensor : tensors)
+    ports.push_back(port_of_input(tensor, spec, options.with_halo));
+  if (options.with_halo && std::ranges::all_of(ports, [](const Port& port) { return !port.halo; }))
+    throw_invalid_argument("no input has a halo");
+  return dispatch(LocalMap(fn, tensors, std::move(ports), {spec, dtype}), tensors);
 }
 
 }  // namespace shardtensor

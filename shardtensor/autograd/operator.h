@@ -21,10 +21,10 @@ struct Operator {
   /// read-only, and have the extent 1 where they broadcast.
   std::function<void(const std::vector<Tensor>& inputs, const Tensor& output)> compute;
 
-  /// One gradient per input, written with operators, given that of the output, which alone it may
-  /// overwrite. One that is
-  /// undefined is 0, and one that the input broadcasts to is summed. Without this function, inputs
-  /// that need gradients are refused.
+  /// Returns one gradient per input, given that of the output, which alone it may overwrite. One
+  /// that is undefined is 0, and one that the input broadcasts to is summed. Without this function,
+  /// inputs that need gradients are refused. If it is written with operators alone, it gives second
+  /// and forward derivatives too; otherwise those throw.
   std::function<std::vector<ShardTensor>(const std::vector<ShardTensor>& inputs,
                                          const ShardTensor& gradient)>
       gradient = {};

@@ -2,28 +2,43 @@
 
 #include <absl/functional/function_ref.h>
 
+#include <algorithm>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "shardtensor/base/util/scoped_value.h"
+#include "shardtensor/base/util/thread_context.h"
 
 namespace shardtensor::internal {
 
 /// Runs a function with something in place that it depends on, such as a replica's parameters.
 using RecomputeContext = std::function<void(absl::FunctionRef<void()>)>;
 
-/// This thread's, outermost first. A checkpoint enters them again for its second run.
-inline std::vector<RecomputeContext>& recompute_contexts() {
-  thread_local std::vector<RecomputeContext> entered;
+/// One such context that this thread is inside.
+struct RecomputeScope {
+  const RecomputeContext& context;
+  const RecomputeScope* outer;
+};
+
+/// The contexts that this thread is inside, outermost first. A checkpoint enters them again for its
+/// second run.
+inline std::vector<RecomputeContext> recompute_contexts() {
+  std::vector<RecomputeContext> entered;
+  for (const RecomputeScope* scope = thread_context.recompute_scope; scope != nullptr;
+       scope = scope->outer)
+    entered.push_back(scope->context);
+  std::ranges::reverse(entered);
   return entered;
 }
 
-inline void run_within(const std::vector<RecomputeContext>& more, absl::FunctionRef<void()> fn) {
-  if (more.empty()) return fn();
-  std::vector<RecomputeContext> all = recompute_contexts();
-  all.push_back(more[0]);
-  const ScopedValue entered(recompute_contexts(), all);
-  more[0]([&] { run_within({more.begin() + 1, more.end()}, fn); });
+/// Runs `fn` inside the `contexts`, of which the first is outermost.
+inline void run_in_contexts(std::span<const RecomputeContext> contexts,
+                            absl::FunctionRef<void()> fn) {
+  if (contexts.empty()) return fn();
+  const RecomputeScope scope = {contexts[0], thread_context.recompute_scope};
+  const ScopedValue entered(thread_context.recompute_scope, &scope);
+  contexts[0]([&] { run_in_contexts(contexts.subspan(1), fn); });
 }
 
 }  // namespace shardtensor::internal

@@ -6,43 +6,13 @@
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/strided/combine.h"
 #include "shardtensor/core/operator_call.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/planner/sharding/solver.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
 namespace {
-
-// A rule, solved for some operands.
-class Solved {
- public:
-  Solved(const ShardingRule& rule, std::span<const ShardTensor> inputs)
-      : mesh_(inputs[0].mesh()),
-        layouts_(layouts_of(inputs)),
-        rule_(rule, layouts_),
-        solver_(checked_rule(), layouts_) {}
-
-  ShardSpec input(int index) const { return ShardSpec(mesh_, solver_.input(operation(), index)); }
-  ShardSpec output() const { return ShardSpec(mesh_, solver_.output(operation())); }
-
- private:
-  static std::vector<const Layout*> layouts_of(std::span<const ShardTensor> inputs) {
-    std::vector<const Layout*> layouts;
-    layouts.reserve(inputs.size());
-    for (const ShardTensor& input : inputs) layouts.push_back(&input.spec().layout());
-    return layouts;
-  }
-
-  const BoundRule& checked_rule() const {
-    if (rule_.problem) fail_operands(*rule_.problem);
-    return rule_;
-  }
-
-  const DeviceMesh& mesh_;
-  std::vector<const Layout*> layouts_;
-  BoundRule rule_;
-  Solver solver_;
-};
 
 bool is_replicated_scalar(const ShardTensor& x) { return x.ndim() == 0 && !has_partial(x.spec()); }
 
@@ -62,17 +32,86 @@ void write_part(const TensorState& target, const Tensor& part) {
   cast(to, expanded(source.region(), to.shape));
 }
 
+// Converts, broadcasts and moves a tensor into new storage.
+class CopyAs final : public Primitive {
+ public:
+  CopyAs(ShardSpec spec, DType dtype) : spec_(std::move(spec)), dtype_(dtype) {}
+
+  uint64_t hash() const override { return hash_of("CopyAs", dtype_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const ShardTensor& x = inputs[0];
+    const ShardTensor result = allocate(operation(), spec_, dtype_);
+    const bool keeps_terms = x.spec() == spec_ && x.dtype() == dtype_;
+    keeps_terms ? write(result, ShardView{spec_.layout(), x.local()}) : write(result, x);
+    return {result};
+  }
+
+  // Derivatives are converted, summed or broadcast by their callers.
+  Tensors vjp(const BackwardContext& context) const override { return {context.gradient()}; }
+  Tensors jvp(const ForwardContext& context) const override { return {context.tangent()}; }
+
+ private:
+  ShardSpec spec_;
+  DType dtype_;
+};
+
+class Expand final : public LinearPrimitive {
+ public:
+  explicit Expand(ShardSpec spec) : spec_(std::move(spec)) {}
+
+  uint64_t hash() const override { return hash_of("Expand"); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const Tensor part = local_for(inputs[0], spec_);
+    return {
+        from_part(spec_, part.dtype(), [&] { return expanded(part, spec_.local_box().shape); })};
+  }
+
+  Tensors vjp(const BackwardContext& context) const override { return {context.gradient()}; }
+
+ private:
+  ShardSpec spec_;
+};
+
+// Gives a tensor a spec under which each rank's part lies within its old one.
+class KeepOwnPart final : public Primitive {
+ public:
+  explicit KeepOwnPart(ShardSpec spec) : spec_(std::move(spec)) {}
+
+  uint64_t hash() const override { return hash_of("KeepOwnPart"); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const ShardTensor& x = inputs[0];
+    if (!x.mesh().is_member()) return {wrap(spec_, x.local())};
+    return {wrap(spec_, x.local().slice(relative_to(spec_.local_box(), x.local_box().offset)))};
+  }
+
+  Tensors vjp(const BackwardContext& context) const override { return {context.gradient()}; }
+  Tensors jvp(const ForwardContext& context) const override {
+    return {reshard_if_needed(context.tangent(), spec_)};
+  }
+
+ private:
+  ShardSpec spec_;
+};
+
 }  // namespace
 
-ShardTensor aligned(const ShardTensor& x, const ShardSpec& spec) {
+ShardTensor reshard_if_needed(const ShardTensor& x, const ShardSpec& spec) {
   if (x.spec() == spec) return x;
-  if (!lies_within(x.spec().layout(), spec.layout())) {
-    permit_move(operation(), x.spec().layout(), spec.layout());
-    return move_to(operation(), x, spec);
-  }
-  return wrap(spec, x.mesh().is_member()
-                        ? x.local().slice(relative_to(spec.local_box(), x.local_box().offset))
-                        : x.local());
+  if (x.mesh() == spec.mesh() && lies_within(x.spec().layout(), spec.layout()))
+    return dispatch(KeepOwnPart(spec), x);
+  permit_move(operation(), x.spec().layout(), spec.layout());
+  return redistribute_as(operation(), x, spec);
+}
+
+ShardTensor copy_as(const ShardTensor& x, const ShardSpec& spec, DType dtype) {
+  return dispatch(CopyAs(spec, dtype), x);
+}
+
+ShardTensor expand_to(const ShardTensor& x, const ShardSpec& spec) {
+  return dispatch(Expand(spec), x);
 }
 
 ShardSpec spec_for(const Shape& shape, const ShardSpec& result) {
@@ -90,41 +129,7 @@ ShardSpec spec_for(const Shape& shape, const ShardSpec& result) {
 
 Tensor local_for(const ShardTensor& x, const ShardSpec& result) {
   if (x.shape() != result.shape() && is_replicated_scalar(x)) return x.local();
-  return aligned(x, spec_for(x.shape(), result)).local();
-}
-
-ShardTensor spread_over(const ShardTensor& x, const ShardSpec& spec) {
-  const Tensor part = local_for(x, spec);
-  return from_part(spec, x.dtype(), [&] { return expanded(part, spec.local_box().shape); });
-}
-
-ShardSpec common_spec(std::span<const ShardTensor> operands, bool is_linear) {
-  const ShardSpec& widest = std::ranges::max_element(operands, {}, &ShardTensor::ndim)->spec();
-  const auto is_ready = [&](const ShardTensor& x) {
-    return x.spec() == widest || is_replicated_scalar(x);
-  };
-  if (!has_partial(widest) && std::ranges::all_of(operands, is_ready)) return widest;
-  ShardingRule rule(std::vector<std::string>(operands.size(), "..."), "...");
-  return Solved(is_linear ? rule.linear_in_all() : rule, operands).output();
-}
-
-ShardSpec resolved_spec(const ShardTensor& x) { return common_spec({&x, 1}); }
-
-std::vector<ShardSpec> solved_specs(const ShardingRule& rule, std::span<const ShardTensor> inputs) {
-  const Solved solved(rule, inputs);
-  std::vector<ShardSpec> specs;
-  specs.reserve(inputs.size() + 1);
-  for (int index = 0; index < std::ssize(inputs); ++index) specs.push_back(solved.input(index));
-  specs.push_back(solved.output());
-  return specs;
-}
-
-Arranged arrange(const ShardingRule& rule, std::span<const ShardTensor> inputs) {
-  const std::vector<ShardSpec> specs = solved_specs(rule, inputs);
-  Arranged arranged = {{}, specs.back()};
-  for (size_t index = 0; index < inputs.size(); ++index)
-    arranged.inputs.push_back(aligned(inputs[index], specs[index]).local());
-  return arranged;
+  return reshard_if_needed(x, spec_for(x.shape(), result)).local();
 }
 
 ShardTensor from_part(const ShardSpec& spec, DType dtype, absl::FunctionRef<Tensor()> make) {
@@ -160,13 +165,6 @@ void write(const ShardTensor& target, ShardView value) {
                                .is_among_members = true,
                                .dtype = target.dtype()};
   move.run({value.layout, source}, {state.layout(), state.local});
-}
-
-ShardTensor copy_under(const ShardTensor& x, const ShardSpec& spec, DType dtype) {
-  ShardTensor result = allocate(operation(), spec, dtype);
-  const bool keeps_terms = x.spec() == spec && x.dtype() == dtype;
-  keeps_terms ? write(result, ShardView{spec.layout(), x.local()}) : write(result, x);
-  return result;
 }
 
 }  // namespace shardtensor::internal

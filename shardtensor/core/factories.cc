@@ -11,7 +11,10 @@ ShardTensor filled(const char* operation, const ShardSpec& spec, const Scalar& v
   const Scalar element = value.to(dtype, operation);
   ShardTensor tensor = internal::allocate(operation, spec, dtype, halo);
   if (!internal::fill_if_identity(tensor)) tensor.local_with_halo().fill(element);
-  return tensor;
+  // Zeros have the lineage of `empty` and `from_local`, which other ranks may use in their place.
+  const bool is_zero = element.to<std::complex<double>>(operation) == 0.0;
+  return internal::with_lineage(std::move(tensor),
+                                is_zero ? 0 : internal::hash_of("full", element));
 }
 
 ShardTensor filled_like(const char* operation, const ShardTensor& other, const Scalar& value) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "shardtensor/base/strided/checksum.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/collectives/trace/traced_call.h"
 #include "shardtensor/core/gathered_local_info.h"
@@ -75,6 +76,29 @@ Layout infer_layout(const GatheredLocalInfo& infos, const MeshTopology& topology
   return {kFromLocal, topology, shape, grid.placements(), std::move(lengths)};
 }
 
+bool has_replicas(const MeshTopology& topology, const std::vector<Placement>& placements) {
+  for (int axis = 0; axis < topology.axes() && axis < std::ssize(placements); ++axis) {
+    if (placements[axis].is_replicate() && topology.shape()[axis] > 1) return true;
+  }
+  return false;
+}
+
+void check_replicas(const GatheredLocalInfo& infos, const Layout& layout) {
+  const MeshTopology& topology = layout.topology();
+  for (int index = 0; index < topology.size(); ++index) {
+    Coordinate first = topology.coordinate_at(index);
+    for (int axis = 0; axis < first.size(); ++axis) {
+      if (layout.placements()[axis].is_replicate()) first[axis] = 0;
+    }
+    if (infos.of(topology.rank_at(index)).checksum == infos.of(topology.rank_at(first)).checksum)
+      continue;
+    fail(ErrorCode::kMismatch,
+         "from_local: ranks %d and %d passed different values, but under %s they are replicas; "
+         "pass the same, or use Shard or Partial for values that differ by rank",
+         topology.rank_at(first), topology.rank_at(index), to_string(layout.placements()));
+  }
+}
+
 DType stated_dtype(const char* operation, const Tensor& local, const DeviceMesh& mesh) {
   if (!mesh.is_member() && !local.defined()) {
     fail_argument(
@@ -114,10 +138,18 @@ ShardTensor from_local(const Tensor& local, const DeviceMesh& mesh,
                        std::vector<Placement> placements) {
   const internal::TracedCall call(mesh.world(), internal::kFromLocal, local);
   const internal::MeshTopology& topology = mesh.state().topology;
-  const internal::GatheredLocalInfo infos(internal::kFromLocal, mesh.state(), local, placements);
+  const bool is_compared =
+      mesh.is_member() && local.defined() && internal::has_replicas(topology, placements);
+  const uint64_t checksum =
+      is_compared ? internal::checksum(internal::kFromLocal, local.region()) : 0;
+  const internal::GatheredLocalInfo infos(internal::kFromLocal, mesh.state(), local, placements,
+                                          /*src=*/0, /*cuts_hash=*/0, checksum);
   internal::check_alike(infos, topology);
   const ShardSpec spec(mesh, internal::infer_layout(infos, topology, std::move(placements)));
-  return internal::adopt(internal::kFromLocal, local, spec, infos.of(topology.rank_at(0)).dtype);
+  internal::check_replicas(infos, spec.layout());
+  const DType dtype = infos.of(topology.rank_at(0)).dtype;
+  return internal::with_lineage(internal::adopt(internal::kFromLocal, local, spec, dtype),
+                                infos.lineage());
 }
 
 ShardTensor from_local(const Tensor& local, const ShardSpec& spec) {

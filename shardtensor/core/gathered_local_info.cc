@@ -1,29 +1,35 @@
 #include "shardtensor/core/gathered_local_info.h"
 
+#include <atomic>
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/hash.h"
 #include "shardtensor/collectives/metadata.h"
 
 namespace shardtensor::internal {
 
 GatheredLocalInfo::GatheredLocalInfo(const char* operation, const MeshState& mesh,
                                      const Tensor& local, const std::vector<Placement>& placements,
-                                     int src, uint64_t cuts_hash)
+                                     int src, uint64_t cuts_hash, uint64_t checksum)
     : mesh_(mesh) {
   ProcessGroup& group = mesh.require_metadata_group(operation);
+  static std::atomic<uint64_t> calls_made = 0;
   struct Record {
     ShapeRecord shape;
     uint64_t placements_hash;
     uint64_t cuts_hash;
+    uint64_t checksum;
+    uint64_t serial;
     int src;
     DType dtype;
     bool is_defined;
     Device device;
     Device mesh_device;
   };
-  const std::vector<Record> records =
-      gather_values(group, operation,
-                    Record{ShapeRecord(local.shape()), hash_placements(placements), cuts_hash, src,
-                           local.dtype(), local.defined(), local.device(), mesh.device});
+  const std::vector<Record> records = gather_values(
+      group, operation,
+      Record{ShapeRecord(local.shape()), hash_placements(placements), cuts_hash, checksum,
+             ++calls_made, src, local.dtype(), local.defined(), local.device(), mesh.device});
+  lineage_ = Hash().add(records[0].serial).value();
   answers_.reserve(records.size());
   for (const Record& record : records) {
     const auto differ = [&](const std::string& what) {
@@ -38,8 +44,8 @@ GatheredLocalInfo::GatheredLocalInfo(const char* operation, const MeshState& mes
           absl::StrFormat("the placements (rank %d has %s)", group.rank(), to_string(placements)));
     }
     if (record.cuts_hash != records[0].cuts_hash) differ("the cuts");
-    answers_.push_back(
-        {record.shape.shape(), record.dtype, record.is_defined, record.device, record.mesh_device});
+    answers_.push_back({record.shape.shape(), record.dtype, record.is_defined, record.device,
+                        record.mesh_device, record.checksum});
   }
 }
 

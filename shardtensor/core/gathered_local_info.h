@@ -19,12 +19,17 @@ class GatheredLocalInfo {
     bool is_defined;
     Device device;
     Device mesh_device;
+    uint64_t checksum;
   };
 
   /// Collective over the mesh's audience. Throws on all of it unless the arguments after `local`
   /// are the same throughout.
   GatheredLocalInfo(const char* operation, const MeshState& mesh, const Tensor& local,
-                    const std::vector<Placement>& placements, int src = 0, uint64_t cuts_hash = 0);
+                    const std::vector<Placement>& placements, int src = 0, uint64_t cuts_hash = 0,
+                    uint64_t checksum = 0);
+
+  /// A lineage for the tensor that the call makes. All ranks get the same, and no two calls do.
+  uint64_t lineage() const { return lineage_; }
 
   /// `rank` is in the audience.
   const Answer& of(int rank) const;
@@ -34,6 +39,7 @@ class GatheredLocalInfo {
  private:
   const MeshState& mesh_;
   std::vector<Answer> answers_;
+  uint64_t lineage_;
 };
 
 /// For a tensor of `rank` that is on another device than its mesh.

@@ -1,8 +1,10 @@
 #pragma once
 
-// What operators record for `backward`.
+// The graph that operators record for `backward`, and the tangents that they carry for `jvp`.
 
-#include <functional>
+#include <absl/container/inlined_vector.h>
+
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <vector>
@@ -13,37 +15,51 @@
 
 namespace shardtensor::internal {
 
+class Primitive;
 struct Node;
 
-/// One result of a node. With no node, the value needs no gradient.
+/// Refers to one result of a node. Without a node, the value is a constant to every derivative.
 struct GradEdge {
+  /// Whether `backward` goes along it. A node may also exist only to hold tangents.
+  bool needs_gradient() const;
+  const ShardSpec& spec() const;
+
   std::shared_ptr<Node> node;
   int output = 0;
 };
 
-/// What a node's gradient is computed from.
-struct BackwardContext {
-  /// By output, and undefined for one that the loss does not depend on.
-  const std::vector<ShardTensor>& gradients;
-  const std::vector<ShardTensor>& saved;
-  const Node& node;
-  bool retains_graph;
-
-  const ShardTensor& gradient() const { return gradients[0]; }
-  bool wants(int input) const;
-  /// Of an input that is wanted.
-  const ShardSpec& spec_of(int input) const;
+/// Where a gradient is added up. A leaf tensor owns one, and its node only observes it, because a
+/// gradient that was made with `create_graph` refers back to that node.
+struct GradientSlot {
+  ShardSpec spec;
+  DType dtype;
+  ShardTensor gradient = {};
 };
 
-/// One gradient per input, of any layout and inexact dtype, and of a shape that the input
-/// broadcasts to. An undefined one is 0. It holds on to no tensor but through
-/// `BackwardContext::saved`.
-using BackwardFn = std::function<std::vector<ShardTensor>(const BackwardContext&)>;
+/// One call of `jvp` that is in progress. Calls may be nested, and each has its own tangents.
+struct TangentLevel {
+  TangentLevel();
+  TangentLevel(const TangentLevel&) = delete;
+  TangentLevel& operator=(const TangentLevel&) = delete;
+  /// Frees the tangents that the `holders` have for this level.
+  ~TangentLevel();
 
-struct Node {
+  uint64_t id;
+  TangentLevel* outer;
+  /// Nodes that may outlive the call. A tangent that needs a gradient can refer to its own node.
+  std::vector<std::weak_ptr<Node>> holders;
+};
+
+/// One call of a primitive, or a leaf.
+struct Node : std::enable_shared_from_this<Node> {
+  struct Tangent {
+    uint64_t level;
+    ShardTensor value;
+  };
   struct Output {
     ShardSpec spec;
     DType dtype;
+    std::vector<Tangent> tangents = {};
   };
 
   Node(const char* operation_name, std::span<const ShardTensor> results);
@@ -51,30 +67,36 @@ struct Node {
   Node& operator=(const Node&) = delete;
   ~Node();
 
-  bool is_leaf() const { return adjoint == nullptr; }
+  bool is_leaf() const { return needs_gradient && primitive == nullptr; }
 
   const char* name;
-  /// Rises with time, so that every rank goes back through its nodes in the same order.
+  /// It rises with time, so that every rank goes back through its nodes in the same order.
   uint64_t serial;
-  std::vector<Output> outputs;
+  absl::InlinedVector<Output, 1> outputs;
+
+  /// Whether `backward` can reach it. If not, the members below are empty.
+  bool needs_gradient = false;
+  std::shared_ptr<const Primitive> primitive;
   std::vector<GradEdge> inputs;
+  /// The inputs and then the outputs, with null for those that `vjp` does not read. It is empty if
+  /// that reads none.
   std::vector<std::shared_ptr<Saved>> saved;
   bool has_freed_saved = false;
-  BackwardFn adjoint;
-  /// Of a leaf.
-  ShardTensor gradient;
-  /// Of a leaf that is a gathered copy of another, which gets the gradient in its place.
-  std::shared_ptr<Node> original;
+  /// Where the gradient of a leaf goes.
+  std::weak_ptr<GradientSlot> slot;
 };
+
+inline bool GradEdge::needs_gradient() const { return node != nullptr && node->needs_gradient; }
+inline const ShardSpec& GradEdge::spec() const { return node->outputs[output].spec; }
 
 /// Lets a checkpoint follow the operators that run on this thread.
 class SavedTensorHooks {
  public:
-  static SavedTensorHooks*& current();
-
+  /// An operator is about to read `operand`.
   virtual void see(const ShardTensor& operand) = 0;
+  /// Returns what keeps `tensor` for a gradient.
   virtual std::shared_ptr<Saved> save(const ShardTensor& tensor) = 0;
-  /// The state for one draw from a generator, which it advances.
+  /// Returns the state for one draw from a generator, which it advances.
   virtual RandomState draw(RandomState& generator) = 0;
   /// Whether these operators have run before, so that their side effects are not wanted again.
   virtual bool is_repeating() const = 0;
@@ -83,37 +105,50 @@ class SavedTensorHooks {
   ~SavedTensorHooks() = default;
 };
 
-/// False under `no_grad`.
-bool& is_recording();
+// In these three, undefined tensors do not count.
 
-/// Whether an operator on these, of which undefined ones do not count, has to record.
+/// Whether an operator on these has to record itself for `backward`.
 bool needs_gradient(std::span<const ShardTensor> inputs);
-inline bool needs_gradient(const ShardTensor& input) { return needs_gradient({&input, 1}); }
+/// Whether one of them has a tangent that an operator has to carry on.
+bool has_tangent(std::span<const ShardTensor> inputs);
+/// Whether either of those holds.
+inline bool is_differentiated(std::span<const ShardTensor> inputs) {
+  return needs_gradient(inputs) || has_tangent(inputs);
+}
 
-/// Throws in the name of `name` if `tensor` needs a gradient that it would drop.
+inline bool needs_gradient(const ShardTensor& input) { return needs_gradient({&input, 1}); }
+inline bool has_tangent(const ShardTensor& input) { return has_tangent({&input, 1}); }
+inline bool is_differentiated(const ShardTensor& input) { return is_differentiated({&input, 1}); }
+
+/// Whether `backward` keeps the gradient of `tensor`.
+bool is_leaf(const ShardTensor& tensor);
+
+/// Throws in the name of `name` if `tensor` has a derivative, which the call would drop.
 void refuse_gradient(const char* name, const ShardTensor& tensor);
 
+/// Throws unless `target` may be overwritten with something computed from `sources`: it is neither
+/// a leaf nor a view of one.
+void require_writable(const char* name, const ShardTensor& target,
+                      std::span<const ShardTensor> sources = {});
+
+/// Where the present value of `tensor` comes from.
 GradEdge grad_edge_of(const ShardTensor& tensor);
 
-/// Makes the inexact `results` depend on the `inputs`, if those need gradients. Undefined tensors
-/// keep their places among `inputs` and `saved`.
-void record_all(const char* name, std::span<const ShardTensor> results,
-                std::span<const ShardTensor> inputs, std::span<const ShardTensor> saved,
-                BackwardFn adjoint);
+/// Adds a call of `primitive` to the graph, and computes the tangents of its `outputs`.
+void record(const std::shared_ptr<const Primitive>& primitive, std::span<const ShardTensor> inputs,
+            std::span<const ShardTensor> outputs);
 
-/// Likewise for one result, which it returns, with `adjoint(backward, input)` called for each
-/// input that is wanted.
-ShardTensor record(ShardTensor result, std::initializer_list<ShardTensor> inputs,
-                   std::initializer_list<ShardTensor> saved,
-                   std::function<ShardTensor(const BackwardContext&, int input)> adjoint);
+/// The tangent that `edge` has for a call of `jvp`, which is undefined if it is 0.
+ShardTensor tangent_of(const GradEdge& edge, const TangentLevel& level);
+void set_tangent(const GradEdge& edge, TangentLevel& level, ShardTensor tangent);
 
-/// The same value in the same storage, with its halo but no gradient.
-ShardTensor detached(const ShardTensor& tensor);
+/// The same value in the same storage, with its halo, as the result that `edge` refers to.
+ShardTensor attached(const ShardTensor& tensor, GradEdge edge);
+/// Likewise as a constant.
+inline ShardTensor detached(const ShardTensor& tensor) { return attached(tensor, {}); }
 
-/// Throws unless `target` may be overwritten: it is no leaf that needs a gradient, or view of one.
-void require_writable(const char* name, const ShardTensor& target);
-
-/// Says that `target` now has the value that came from `origin`.
-void record_write(const char* name, const ShardTensor& target, const GradEdge& origin);
+/// Says that the program is taking the values of `tensor` out of the graph. The gradient function
+/// of an `Operator` that does so cannot be differentiated.
+void note_leaving_graph(const ShardTensor& tensor);
 
 }  // namespace shardtensor::internal

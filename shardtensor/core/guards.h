@@ -2,10 +2,15 @@
 
 namespace shardtensor {
 
+namespace internal {
+struct TangentLevel;
+}  // namespace internal
+
 // Each holds for its thread while it lives, and is named like std::lock_guard.
 // NOLINTBEGIN(readability-identifier-naming)
 
-/// Operators record nothing for `backward`, and may write to leaves, as an optimiser does.
+/// Operators record nothing for `backward`, and may write to leaves, as an optimiser does. Inside a
+/// `jvp`, their results have no tangents either.
 class no_grad {
  public:
   [[nodiscard]] no_grad();
@@ -15,6 +20,7 @@ class no_grad {
 
  private:
   bool was_recording_;
+  internal::TangentLevel* tangent_level_;
 };
 
 /// An operator that would send elements between ranks throws instead, on every rank and before it

@@ -1,6 +1,7 @@
 #include "shardtensor/core/halo.h"
 
 #include <absl/container/inlined_vector.h>
+#include <array>
 
 #include <algorithm>
 #include <set>
@@ -12,6 +13,7 @@
 #include "shardtensor/core/halo_options_check.h"
 #include "shardtensor/core/halo_round.h"
 #include "shardtensor/core/mismatch.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/redistribution.h"
 #include "shardtensor/mesh/mesh_call.h"
 
@@ -46,26 +48,49 @@ void note_ghosts_filled(std::span<const ShardTensor> tensors) {
   }
 }
 
-// Filling the ghost cells and then accumulating them is its own adjoint, but for constants.
-GradEdge origin_after_accumulating(const char* operation, const ShardTensor& tensor) {
-  if (!needs_gradient(tensor)) return {};
+// Its inputs are a field twice: as what it reads, and as what it overwrites. It adds the ghost
+// cells to their owners. To derivatives, they were filled from the field's value, and filling and
+// then adding is its own adjoint, but for constants.
+class AccumulateHalo final : public Primitive {
+ public:
+  explicit AccumulateHalo(std::shared_ptr<const Halo> halo)
+      : Primitive(Effect::kWrite), halo_(std::move(halo)) {}
+
+  uint64_t hash() const override { return hash_of("AccumulateHalo"); }
+
+  // The caller has done the exchange, for all its fields in one round.
+  Tensors evaluate(Inputs inputs) const override {
+    const TensorState& field = *inputs[1].shared_state();
+    if (field.mesh().coordinate) clear_ghosts(field);
+    return {inputs[1]};
+  }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    return {linear_part(context.gradient(), context.spec_of(0)), {}};
+  }
+  Tensors jvp(const ForwardContext& context) const override {
+    return {linear_part(context.tangent(), context.inputs[0].spec())};
+  }
+
+ private:
+  ShardTensor linear_part(const ShardTensor& x, const ShardSpec& spec) const {
+    ShardTensor field = with_halo(reshard_if_needed(x, spec), without_constants(halo_->options));
+    accumulate_halo(field);
+    return field;
+  }
+
+  std::shared_ptr<const Halo> halo_;
+};
+
+void require_filled_ghosts(const char* operation, const ShardTensor& tensor) {
+  if (!is_differentiated(tensor)) return;
   require_writable(operation, tensor);
   const TensorState& field = tensor.state(operation);
-  if (field.ghosts_filled_at != field.storage().version()) {
-    fail_argument(
-        "%s: %s needs a gradient, but has changed since its ghost cells were filled; call "
-        "exchange_halo first, or pass its detach()",
-        operation, to_string(tensor));
-  }
-  HaloOptions options = field.halo->options;
-  for (Sides<Edge>& edges : options.boundary) edges.before.value = edges.after.value = 0;
-  const ShardTensor result = detached(tensor);
-  record_all(operation, {&result, 1}, {&tensor, 1}, {}, [options](const BackwardContext& from) {
-    const ShardTensor gradient = with_halo(aligned(from.gradient(), from.spec_of(0)), options);
-    accumulate_halo(gradient);
-    return std::vector{gradient};
-  });
-  return grad_edge_of(result);
+  if (field.ghosts_filled_at == field.storage().version()) return;
+  fail_argument(
+      "%s: %s needs a gradient, but has changed since its ghost cells were filled; call "
+      "exchange_halo first, or pass its detach()",
+      operation, to_string(tensor));
 }
 
 std::string describe_field(const TensorState& field) {
@@ -94,17 +119,17 @@ void exchange(std::span<const ShardTensor> tensors) {
 void accumulate(std::span<const ShardTensor> tensors) {
   constexpr const char* kOperation = "accumulate_halo";
   if (tensors.empty()) return;
-  const MeshCall call(tensors[0].state(kOperation).mesh(), kOperation, tensors[0]);
+  const OperatorCall call(kOperation, tensors[0]);
   const Fields fields = checked_fields(kOperation, tensors);
-  absl::InlinedVector<GradEdge, 8> origins;
-  for (const ShardTensor& tensor : tensors)
-    origins.push_back(origin_after_accumulating(kOperation, tensor));
+  for (const ShardTensor& tensor : tensors) require_filled_ghosts(kOperation, tensor);
   for (const ShardTensor& tensor : tensors)
     tensor.state(kOperation).storage().begin_write(kOperation);
   if (!fields.empty()) add_ghosts_to_owners(kOperation, fields);
-  for (const TensorState* field : fields) clear_ghosts(*field);
-  for (size_t index = 0; index < tensors.size(); ++index) {
-    if (origins[index].node != nullptr) record_write(kOperation, tensors[index], origins[index]);
+  std::set<const TensorState*> done;
+  for (const ShardTensor& tensor : tensors) {
+    const TensorState& field = tensor.state(kOperation);
+    if (done.insert(&field).second)
+      dispatch(AccumulateHalo(field.halo), std::array{tensor, tensor});
   }
 }
 
@@ -114,11 +139,11 @@ void accumulate(std::span<const ShardTensor> tensors) {
 ShardTensor with_halo(const ShardTensor& tensor, const HaloOptions& options) {
   constexpr const char* kOperation = "with_halo";
   const internal::TensorState& source = tensor.state(kOperation);
-  const internal::MeshCall call(source.mesh(), kOperation, tensor);
+  const internal::OperatorCall call(kOperation, tensor);
   const ShardSpec spec(
       tensor.mesh(), source.layout().with_placements(
                          kOperation, internal::replace_partial(tensor.placements(), Replicate())));
-  ShardTensor field = internal::move_to(
+  ShardTensor field = internal::redistribute_as(
       kOperation, tensor, spec,
       internal::make_halo(spec, internal::checked_halo_options(kOperation, options, tensor.shape(),
                                                                tensor.dtype())));
@@ -131,7 +156,7 @@ ShardTensor with_halo(const ShardTensor& tensor, const HaloOptions& options) {
     internal::fill_ghosts(kOperation, {&state, 1});
   }
   internal::note_ghosts_filled({&field, 1});
-  return internal::with_gradient_of(kOperation, tensor, std::move(field));
+  return field;
 }
 
 void exchange_halo(const ShardTensor& field) { internal::exchange({&field, 1}); }

@@ -10,4 +10,10 @@ namespace shardtensor::internal {
 HaloOptions checked_halo_options(const char* operation, HaloOptions options, const Shape& shape,
                                  DType dtype);
 
+/// `options` with 0 at every constant edge, as the halo of a derivative has.
+inline HaloOptions without_constants(HaloOptions options) {
+  for (Sides<Edge>& edges : options.boundary) edges.before.value = edges.after.value = 0;
+  return options;
+}
+
 }  // namespace shardtensor::internal

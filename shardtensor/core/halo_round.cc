@@ -20,8 +20,15 @@ Signature signature_of(const char* operation, std::span<const TensorState* const
   return {.operation = operation, .dtype = fields[0]->local.dtype(), .specs = specs};
 }
 
+LineageScope scope_of(std::span<const TensorState* const> fields) {
+  Hash lineage;
+  for (const TensorState* field : fields) lineage.add(field->lineage.value());
+  return {&fields[0]->mesh(), lineage.value()};
+}
+
 // The transfers that fill the ghost cells, of the fields' own padded arrays or else of `arrays`.
-P2POps& batch_of(std::span<const TensorState* const> fields, std::span<const Tensor> arrays = {}) {
+P2POps& ghost_transfers(std::span<const TensorState* const> fields,
+                        std::span<const Tensor> arrays = {}) {
   P2POps& ops = fields[0]->mesh().empty_p2p_ops();
   for (size_t index = 0; index < fields.size(); ++index) {
     const TensorState* field = fields[index];
@@ -90,7 +97,8 @@ ProcessGroup::Request start_filling_ghosts(const char* operation,
                                            std::span<const TensorState* const> fields,
                                            std::vector<Tensor>* snapshots) {
   const MeshState& mesh = fields[0]->mesh();
-  P2POps& ops = batch_of(fields);
+  const LineageScope scope = scope_of(fields);
+  P2POps& ops = ghost_transfers(fields);
   if (snapshots != nullptr) send_copies(operation, mesh, ops, *snapshots);
   const ProcessGroup::Request request = mesh.members->start(signature_of(operation, fields), ops);
   Assignments local;
@@ -115,8 +123,9 @@ ProcessGroup::Request start_filling_ghosts(const char* operation,
 void add_ghosts_to_owners(const char* operation, std::span<const TensorState* const> fields) {
   absl::InlinedVector<Tensor, 8> arrays;
   for (const TensorState* field : fields) arrays.push_back(array_for_sums(operation, *field));
-  P2POps& ops = batch_of(fields, arrays);
+  P2POps& ops = ghost_transfers(fields, arrays);
   reverse_into_sums(ops);
+  const LineageScope scope = scope_of(fields);
   fields[0]->mesh().members->exchange(signature_of(operation, fields), ops);
   Assignments local;
   for (size_t index = 0; index < fields.size(); ++index) {

@@ -27,13 +27,12 @@ class OperatorCall {
   /// While the program's own code runs inside a call, each operator that it uses is outermost.
   class Pause {
    public:
-    Pause();
-    Pause(const Pause&) = delete;
-    Pause& operator=(const Pause&) = delete;
-    ~Pause();
+    Pause() = default;
 
    private:
-    const OperatorCall* paused_;
+    ScopedValue<const OperatorCall*> paused_{thread_context.operator_call, nullptr};
+    ScopedValue<ProcessGroup*> lineage_group_{thread_context.lineage_group, nullptr};
+    ScopedValue<uint64_t> lineage_{thread_context.lineage, 0};
   };
 
   const char* name() const { return name_; }
@@ -49,13 +48,14 @@ class OperatorCall {
  private:
   void begin(const DeviceMesh& mesh);
 
+  ThreadContext& context_ = thread_context;
   const char* name_;
   std::span<const ShardTensor> operands_;
   std::optional<MeshCall> mesh_call_;
 };
 
 /// The name of the outermost call on this thread, of which there is one.
-const char* operation();
+inline const char* operation() { return thread_context.operator_call->name(); }
 
 /// Throws `kInvalidArgument` with that name, the problem, and the call's operands.
 [[noreturn]] void fail_operands(const std::string& problem);

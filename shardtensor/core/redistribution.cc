@@ -27,16 +27,6 @@ void copy_locally(const P2POps& ops) {
   assignments.finish();
 }
 
-// Each rank sees its own sub-mesh, but all have to plan the same move. So between meshes, parallel
-// sub-meshes count as replicas.
-Layout over_parent_topology(const ShardSpec& spec) {
-  const MeshTopology& parent_topology = spec.mesh().state().parent_topology;
-  std::vector<Placement> placements = spec.placements();
-  if (std::ssize(placements) == parent_topology.axes()) return spec.layout();
-  placements.resize(parent_topology.axes(), Replicate());
-  return {"redistribute", parent_topology, spec.shape(), std::move(placements), spec.cuts()};
-}
-
 // NCCL has no group of the whole world, some of which may have no GPU.
 std::unique_ptr<ProcessGroup> gpus_of_both(const MeshState& mesh, const Layout& a,
                                            const Layout& b) {
@@ -147,53 +137,6 @@ void Redistribution::run(ShardView source, ShardView target) const {
                                to_string(source.layout.shape()), to_string(source.layout),
                                to_string(target.layout));
       });
-}
-
-ShardTensor move_to(const char* operation, const ShardTensor& tensor, const ShardSpec& spec,
-                    std::shared_ptr<const Halo> halo) {
-  const TensorState& source = tensor.state(operation);
-  if (spec.shape() != tensor.shape()) {
-    fail_argument("%s: a tensor of shape %s cannot take a spec of shape %s; make them equal",
-                  operation, to_string(tensor.shape()), to_string(spec.shape()));
-  }
-  const MeshState& mesh = source.mesh();
-  if (&spec.mesh().world().state() != &mesh.world.state()) {
-    fail_argument("%s: %s and %s belong to different worlds; make both meshes from one World",
-                  operation, to_string(tensor.mesh()), to_string(spec.mesh()));
-  }
-  const MeshState& other = spec.mesh().state();
-  const Redistribution move = {.operation = operation,
-                               .mesh = mesh,
-                               .is_among_members = mesh.has_same_ranks(other),
-                               .dtype = tensor.dtype(),
-                               .other_mesh = &other,
-                               .is_through_host = mesh.nccl_context != other.nccl_context};
-  ShardTensor result = allocate(operation, spec, move.dtype, std::move(halo), move.partners());
-  if (move.is_among_members) {
-    move.run({source.layout(), source.local}, {spec.layout(), result.local()});
-  } else {
-    move.run({over_parent_topology(source.spec), source.local},
-             {over_parent_topology(spec), result.local()});
-  }
-  return result;
-}
-
-ShardTensor with_gradient_of(const char* operation, const ShardTensor& source, ShardTensor moved) {
-  if (SavedTensorHooks* hooks = SavedTensorHooks::current()) hooks->see(source);
-  record_all(operation, {&moved, 1}, {&source, 1}, {}, [](const BackwardContext& from) {
-    const ShardSpec& spec = from.spec_of(0);
-    // On its own mesh, any layout will do.
-    if (spec.mesh() == from.gradient().mesh()) return from.gradients;
-    return std::vector{move_to(from.node.name, from.gradient(), without_partial(spec))};
-  });
-  return moved;
-}
-
-ShardTensor reshard_if_needed(const char* operation, const ShardTensor& tensor,
-                              const ShardSpec& spec) {
-  if (tensor.state(operation).spec == spec) return tensor;
-  permit_move(operation, tensor.spec().layout(), spec.layout());
-  return move_to(operation, tensor, spec);
 }
 
 }  // namespace shardtensor::internal

@@ -38,16 +38,9 @@ struct Redistribution {
   void run(ShardView source, ShardView target) const;
 };
 
-/// `tensor` in new storage under `spec`, with `halo` if given, whose ghost cells are left unset.
-ShardTensor move_to(const char* operation, const ShardTensor& tensor, const ShardSpec& spec,
-                    std::shared_ptr<const Halo> halo = nullptr);
-
-/// Returns `moved`, which has the value of `source`, and records that.
-ShardTensor with_gradient_of(const char* operation, const ShardTensor& source, ShardTensor moved);
-
-/// `tensor` itself if it is under `spec` already, and else a copy that is, unless
-/// `no_communication` forbids that.
-ShardTensor reshard_if_needed(const char* operation, const ShardTensor& tensor,
-                              const ShardSpec& spec);
+/// `tensor` in new storage under `spec`, on any mesh, as the call `operation`. It is allowed under
+/// `no_communication`. The result has `halo`, if that is given, with the ghost cells unset.
+ShardTensor redistribute_as(const char* operation, const ShardTensor& tensor, const ShardSpec& spec,
+                            std::shared_ptr<const Halo> halo = nullptr);
 
 }  // namespace shardtensor::internal

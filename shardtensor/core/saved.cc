@@ -21,6 +21,12 @@ void Saved::keep(const ShardTensor& tensor) {
   if (storage.is_exposed()) on_exposure();
 }
 
+void Saved::keep_later(std::function<void()> recompute) {
+  watch(nullptr, 0);
+  value_ = {};
+  recompute_ = std::move(recompute);
+}
+
 void Saved::on_exposure() {
   const TensorState& state = value_.state("backward");
   if (state.local.device().is_cpu()) {
@@ -29,6 +35,7 @@ void Saved::on_exposure() {
     // Comparing checksums would wait for the GPU, and copying does not.
     TensorState copy(state.spec, state.local.clone());
     copy.holders = state.holders;
+    copy.lineage.reset(state.lineage.value());
     watch(nullptr, 0);
     value_ = ShardTensor(std::make_shared<TensorState>(std::move(copy)));
     version_ = value_.local().storage().version();

@@ -18,7 +18,7 @@ class Saved final : private LaterReader {
   /// Shares the tensor's storage, but not its gradient.
   void keep(const ShardTensor& tensor);
   /// Leaves it blank until `recompute` has run, which calls `keep`.
-  void keep_later(std::function<void()> recompute) { recompute_ = std::move(recompute); }
+  void keep_later(std::function<void()> recompute);
 
   /// Throws in the name of `name` if it has been overwritten.
   const ShardTensor& get(const char* name);

@@ -43,7 +43,7 @@ ShardTensor scatter_tensor(const Tensor& tensor, int src, const DeviceMesh& mesh
   Tensor local = internal::allocate_local(kOperation, move.partners(), spec.local_box().shape,
                                           source.dtype, home.device);
   move.run({internal::Layout::on_one_rank(src, source.shape), tensor}, {spec.layout(), local});
-  return internal::wrap(spec, std::move(local));
+  return internal::with_lineage(internal::wrap(spec, std::move(local)), infos.lineage());
 }
 
 }  // namespace shardtensor

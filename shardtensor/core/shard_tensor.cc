@@ -43,10 +43,17 @@ const internal::TensorState& ShardTensor::state(const char* operation) const {
 
 const ShardSpec& ShardTensor::spec() const { return state("spec").spec; }
 
-const Tensor& ShardTensor::local() const& { return state("local").local; }
+DType ShardTensor::dtype() const { return state("dtype").local.dtype(); }
+
+const Tensor& ShardTensor::local() const& {
+  const internal::TensorState& self = state("local");
+  if (self.grad_edge.node != nullptr) internal::note_leaving_graph(*this);
+  return self.local;
+}
 
 const Tensor& ShardTensor::local_with_halo() const& {
   const internal::TensorState& self = state("local_with_halo");
+  internal::note_leaving_graph(*this);
   return self.halo != nullptr ? self.padded : self.local;
 }
 
@@ -65,7 +72,7 @@ const Tensor& ShardTensor::replicated_local() const {
   }
   self.mesh().require_member("item");
   if (!self.local.device().is_cpu()) self.mesh().members->check("item");
-  return self.local;
+  return local();
 }
 
 std::string to_string(const ShardTensor& tensor) {

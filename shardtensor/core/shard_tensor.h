@@ -21,6 +21,9 @@ struct BackwardOptions {
   /// Leaves' gradients are summed over the ranks in buckets of about this size. Each sets out once
   /// it is full, while `backward` goes on.
   int64_t bucket_bytes = 1 << 20;
+  /// Records how the gradients are computed, so that they can be differentiated in turn. This
+  /// retains the graph too.
+  bool create_graph = false;
 };
 
 /// One tensor spread over a mesh. It is a cheap handle: copies share the elements, and `const`
@@ -50,7 +53,7 @@ class ShardTensor {
   /// The global shape.
   const Shape& shape() const { return spec().shape(); }
   int ndim() const { return shape().size(); }
-  DType dtype() const { return local().dtype(); }
+  DType dtype() const;
   Device device() const { return mesh().device(); }
 
   /// This rank's part, as a view: writes reach the tensor. With a halo it is not contiguous.

@@ -13,7 +13,7 @@
 namespace shardtensor::internal {
 namespace {
 
-uint64_t hash_of(const HaloOptions& options) {
+uint64_t hash_halo_options(const HaloOptions& options) {
   Hash hash = Hash().add(options.corners);
   for (const Sides<int64_t>& width : options.width) hash.add(width.before).add(width.after);
   for (const Sides<Edge>& edges : options.boundary) {
@@ -31,7 +31,7 @@ std::shared_ptr<const Halo> make_halo(const ShardSpec& spec, HaloOptions options
   const Trace::Clock::time_point began = Trace::Clock::now();
   auto halo = std::make_shared<Halo>();
   halo->options = std::move(options);
-  halo->hash = hash_of(halo->options);
+  halo->hash = hash_halo_options(halo->options);
   if (const std::optional<Coordinate>& place = spec.mesh().state().coordinate) {
     halo->plan = plan_halo(spec.layout(), halo->options, *place);
   }
@@ -52,6 +52,15 @@ ShardTensor wrap(ShardSpec spec, Tensor padded, std::shared_ptr<const Halo> halo
   state->padded = std::move(padded);
   state->halo = std::move(halo);
   return ShardTensor(std::move(state));
+}
+
+bool is_sole_owner(const ShardTensor& tensor) {
+  const TensorState& state = *tensor.shared_state();
+  const Tensor& part = state.local;
+  return tensor.shared_state().use_count() == 1 && state.ungrouped_events == nullptr &&
+         state.halo == nullptr && state.shared == nullptr && state.holders.empty() &&
+         part.storage().is_private() && !part.storage().refuses_writes() && part.is_contiguous() &&
+         part.storage_bytes() == part.numel() * item_size(part.dtype());
 }
 
 // No state is made const.

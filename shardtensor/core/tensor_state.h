@@ -5,6 +5,7 @@
 
 #include "shardtensor/base/memory/storage.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/lineage.h"
 #include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/mesh/halo_options.h"
 #include "shardtensor/mesh/layout.h"
@@ -40,9 +41,16 @@ struct TensorState {
   /// Of a view: its base's storage, even on a rank that holds only an identity.
   std::shared_ptr<const Storage> shared;
 
-  // Where its gradient goes. At most one is set.
-  mutable GradEdge origin;
+  mutable Lineage lineage;
+
+  /// Where its value comes from. For a view this may be out of date, so use `grad_edge_of`.
+  mutable GradEdge grad_edge;
+  /// Where the gradient of a leaf is kept. It is null for other tensors.
+  mutable std::shared_ptr<GradientSlot> gradient_slot;
+  /// It is set for a view that follows the derivative of its base.
   mutable std::shared_ptr<const ViewOf> view_of;
+  /// The serial number that the node of that base had when `grad_edge` was set.
+  mutable uint64_t base_serial = 0;
   /// Its base would not learn of a write through it.
   mutable bool is_view_under_no_grad = false;
   /// The storage's version when the ghost cells were last filled.
@@ -62,6 +70,19 @@ struct TensorState {
   const Layout& layout() const { return spec.layout(); }
   MeshState& mesh() const { return spec.mesh().state(); }
 };
+
+inline uint64_t lineage_of(const ShardTensor& tensor) {
+  return tensor.shared_state()->lineage.value();
+}
+
+/// Returns `tensor`, which is new, after giving it a lineage.
+inline ShardTensor with_lineage(ShardTensor tensor, uint64_t lineage) {
+  tensor.shared_state()->lineage.reset(lineage);
+  return tensor;
+}
+
+/// Whether nothing else can reach the elements of `tensor`, and they lie as those of a new one do.
+bool is_sole_owner(const ShardTensor& tensor);
 
 /// A tensor around this rank's `padded` part, which fits `spec` and `halo`, if there is one.
 ShardTensor wrap(ShardSpec spec, Tensor padded, std::shared_ptr<const Halo> halo = nullptr);

@@ -7,8 +7,10 @@
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/operator_call.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
+#include "shardtensor/kernels/elementwise.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -39,6 +41,109 @@ Tensor local_view(const ShardTensor& x, const View& view, const Shape& shape) {
         source == SpecBuilder::kNew ? compact : local.strides()[source] * view.steps[source];
   }
   return local.restrided(x.dtype(), shape, strides, offset);
+}
+
+ShardTensor view_of_values(const ShardTensor& x, const View& view) {
+  const TensorState& source = x.state(operation());
+  const Layout& layout = source.layout();
+  const auto partial = std::ranges::find_if(x.placements(), &Placement::is_partial);
+  SpecBuilder builder(x.spec());
+  Coordinate holders =
+      source.holders.empty() ? Shape::filled(layout.topology().axes(), 0) : Shape(source.holders);
+  for (int dim = 0; dim < x.ndim(); ++dim) {
+    builder.shape[dim] = view.counts[dim];
+    const CutPoints points = layout.cut_points(dim);
+    for (size_t piece = 0; piece < builder.lengths[dim].size(); ++piece) {
+      builder.lengths[dim][piece] =
+          count_before(view, dim, points[piece + 1]) - count_before(view, dim, points[piece]);
+    }
+    if (std::ranges::count(view.sources, dim) != 0) continue;
+    layout.move_to_piece(dim, layout.piece_holding(dim, view.starts[dim]), holders);
+    builder.unshard(dim, partial != x.placements().end() ? *partial : Partial());
+  }
+  builder.rearrange(view.sources).shape = view.shape;
+
+  TensorState state(builder.spec(), {});
+  if (has_partial(state.spec)) state.holders.assign(holders.begin(), holders.end());
+  const Shape shape = state.spec.local_box().shape;
+  state.local = local_view(x, view, shape);
+  if (!state.local.defined()) {
+    state.local =
+        allocate_local(operation(), source.mesh().members.get(), shape, x.dtype(), x.device());
+    fill_with_identity(state.local, state.spec);
+  }
+  state.shared = source.storage().shared_from_this();
+  return ShardTensor(std::make_shared<TensorState>(std::move(state)));
+}
+
+// Undoes the rearrangement of `view`, for a tensor of its shape.
+ShardTensor with_dims_of_base(const ShardTensor& x, const View& view) {
+  if (view.sources == View(view.counts).sources) return x;
+  std::vector<int> inverse(view.counts.size(), SpecBuilder::kNew);
+  for (int dim = 0; dim < view.shape.size(); ++dim) {
+    if (view.sources[dim] != SpecBuilder::kNew) inverse[view.sources[dim]] = dim;
+  }
+  return apply_view(x, View(view.shape).rearrange(inverse));
+}
+
+class TakeView final : public LinearPrimitive {
+ public:
+  TakeView(View view, const Shape& base)
+      : LinearPrimitive(Effect::kView),
+        view_(std::move(view)),
+        has_all_elements_(view_.counts == base && view_.shape.numel() != 0) {}
+
+  uint64_t hash() const override { return view_.hash(); }
+  Tensors evaluate(Inputs inputs) const override { return {view_of_values(inputs[0], view_)}; }
+
+  std::span<const View> parts_taken() const override {
+    return {&view_, has_all_elements_ ? 0U : 1U};
+  }
+  Tensors vjp(const BackwardContext& context) const override {
+    return {with_dims_of_base(context.gradient(), view_)};
+  }
+
+ private:
+  View view_;
+  bool has_all_elements_;
+};
+
+class ScatterViews final : public LinearPrimitive {
+ public:
+  ScatterViews(ShardSpec spec, DType dtype, std::vector<View> views)
+      : spec_(std::move(spec)), dtype_(dtype), views_(std::move(views)) {}
+
+  uint64_t hash() const override { return hash_of("ScatterViews", views_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const ShardTensor total = zeros(spec_, dtype_);
+    for (size_t index = 0; index < inputs.size(); ++index) {
+      if (inputs[index].shape().numel() == 0) continue;
+      const ShardTensor place = view_of_values(total, views_[index]);
+      if (index == 0) {
+        write(place, inputs[index]);
+      } else {
+        const Tensor& sums = place.local();
+        apply(Function::kAdd, dtype_, sums, {sums, local_for(inputs[index], place.spec())});
+      }
+    }
+    return {total};
+  }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    return context.for_each_wanted(
+        [&](int input) { return apply_view(context.gradient(), views_[input]); });
+  }
+
+ private:
+  ShardSpec spec_;
+  DType dtype_;
+  std::vector<View> views_;
+};
+
+void note_node_of_base(const TensorState& view) {
+  const std::shared_ptr<Node>& node = view.view_of->base.shared_state()->grad_edge.node;
+  view.base_serial = node != nullptr ? node->serial : 0;
 }
 
 }  // namespace
@@ -82,62 +187,49 @@ View View::then(const View& outer) const {
   return both;
 }
 
+View View::window() const {
+  View plain = *this;
+  plain.sources = View(counts).sources;
+  plain.shape = counts;
+  return plain;
+}
+
+uint64_t View::hash() const { return hash_of("View", starts, steps, counts, sources); }
+
 ShardTensor apply_view(const ShardTensor& x, const View& view) {
-  const TensorState& source = x.state(operation());
-  const Layout& layout = source.layout();
-  const auto partial = std::ranges::find_if(x.placements(), &Placement::is_partial);
-  SpecBuilder builder(x.spec());
-  Coordinate holders =
-      source.holders.empty() ? Shape::filled(layout.topology().axes(), 0) : Shape(source.holders);
-  for (int dim = 0; dim < x.ndim(); ++dim) {
-    builder.shape[dim] = view.counts[dim];
-    const CutPoints points = layout.cut_points(dim);
-    for (size_t piece = 0; piece < builder.lengths[dim].size(); ++piece) {
-      builder.lengths[dim][piece] =
-          count_before(view, dim, points[piece + 1]) - count_before(view, dim, points[piece]);
-    }
-    if (std::ranges::count(view.sources, dim) != 0) continue;
-    layout.move_to_piece(dim, layout.piece_holding(dim, view.starts[dim]), holders);
-    builder.unshard(dim, partial != x.placements().end() ? *partial : Partial());
-  }
-  builder.rearrange(view.sources).shape = view.shape;
-
-  TensorState state(builder.spec(), {});
-  if (has_partial(state.spec)) state.holders.assign(holders.begin(), holders.end());
-  const Shape shape = state.spec.local_box().shape;
-  state.local = local_view(x, view, shape);
-  if (!state.local.defined()) {
-    state.local =
-        allocate_local(operation(), source.mesh().members.get(), shape, x.dtype(), x.device());
-    fill_with_identity(state.local, state.spec);
-  }
-  state.shared = source.storage().shared_from_this();
-  return ShardTensor(std::make_shared<TensorState>(std::move(state)));
-}
-
-ShardTensor view_with_gradient(const ShardTensor& x, const View& view) {
-  ShardTensor result = apply_view(x, view);
-  result.state(operation()).is_view_under_no_grad =
-      !is_recording() || x.state(operation()).is_view_under_no_grad;
-  if (!is_recording() || !is_inexact(x.dtype())) return result;
-  const std::shared_ptr<const ViewOf>& inner = x.state(operation()).view_of;
-  result.state(operation()).view_of = std::make_shared<const ViewOf>(
+  ShardTensor result = dispatch(TakeView(view, x.shape()), x);
+  const TensorState& source = *x.shared_state();
+  const TensorState& state = *result.shared_state();
+  const bool follows = thread_context.is_recording || thread_context.tangent_level != nullptr;
+  state.is_view_under_no_grad = !follows || source.is_view_under_no_grad;
+  if (!follows || !is_inexact(x.dtype())) return result;
+  const std::shared_ptr<const ViewOf>& inner = source.view_of;
+  state.view_of = std::make_shared<const ViewOf>(
       inner != nullptr ? ViewOf{inner->base, inner->view.then(view), inner->replications}
-                       : ViewOf{x, view, x.state(operation()).replications});
+                       : ViewOf{x, view, source.replications});
+  note_node_of_base(state);
   return result;
 }
 
-ShardTensor gradient_of_base(const ShardSpec& spec, const View& view, const ShardTensor& gradient) {
-  if (view.counts == spec.shape() && view.shape.numel() != 0) {
-    std::vector<int> inverse(view.counts.size(), SpecBuilder::kNew);
-    for (int dim = 0; dim < view.shape.size(); ++dim) {
-      if (view.sources[dim] != SpecBuilder::kNew) inverse[view.sources[dim]] = dim;
-    }
-    return apply_view(gradient, View(view.shape).rearrange(inverse));
+void record_view_of_base(const ShardTensor& view) {
+  const TensorState& state = *view.shared_state();
+  const ShardTensor& base = state.view_of->base;
+  record(std::make_shared<const TakeView>(state.view_of->view, base.shape()), {&base, 1},
+         {&view, 1});
+  note_node_of_base(state);
+}
+
+ShardTensor scatter_views(const ShardSpec& spec, DType dtype, std::span<const View> views,
+                          std::span<const ShardTensor> parts) {
+  std::vector<View> windows;
+  Tensors terms;
+  for (size_t index = 0; index < views.size(); ++index) {
+    const bool is_empty = views[index].shape.numel() == 0;
+    // An empty view may have lost the dimension that makes it so.
+    windows.push_back(is_empty ? views[index] : views[index].window());
+    terms.push_back(is_empty ? parts[index] : with_dims_of_base(parts[index], views[index]));
   }
-  ShardTensor result = zeros(without_partial(spec), gradient.dtype());
-  write(apply_view(result, view), gradient);
-  return result;
+  return dispatch(ScatterViews(spec, dtype, std::move(windows)), terms);
 }
 
 }  // namespace shardtensor::internal

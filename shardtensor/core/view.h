@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "shardtensor/core/shard_tensor.h"
@@ -17,6 +18,10 @@ struct View {
 
   /// The view that `outer` is of this one.
   View then(const View& outer) const;
+  /// The view of the same elements that keeps the dimensions of the base.
+  View window() const;
+
+  uint64_t hash() const;
 
   /// By dimension of the base.
   Shape starts;
@@ -35,18 +40,23 @@ struct ViewOf {
   int replications;
 };
 
-/// Shares the storage of `x`, but not its gradient. Where it drops a sharded dimension, the ranks
-/// that did not hold its one index get an identity, and those axes become `Partial`.
+// The rest run inside an `OperatorCall`.
+
+/// Shares the storage of `x` and follows its derivative, now and after later writes to either.
+/// Where it drops a sharded dimension, the ranks that did not hold its one index get an identity,
+/// and those axes become `Partial`.
 ShardTensor apply_view(const ShardTensor& x, const View& view);
 
 inline ShardTensor window(const ShardTensor& x, int dim, int64_t start, int64_t count) {
   return apply_view(x, View(x.shape()).narrow(dim, start, count));
 }
 
-/// Like `apply_view`, with the gradient of `x`, now and after later writes to either.
-ShardTensor view_with_gradient(const ShardTensor& x, const View& view);
+/// Gives `view` a new node, after a write has given its base one.
+void record_view_of_base(const ShardTensor& view);
 
-/// The gradient of a base under `spec`, from that of its view.
-ShardTensor gradient_of_base(const ShardSpec& spec, const View& view, const ShardTensor& gradient);
+/// A new tensor under `spec` that is 0 but for the sum of the `parts`, each of which has the shape
+/// and the place of its view. This is the adjoint of taking those views.
+ShardTensor scatter_views(const ShardSpec& spec, DType dtype, std::span<const View> views,
+                          std::span<const ShardTensor> parts);
 
 }  // namespace shardtensor::internal

@@ -51,7 +51,7 @@ void load_state(const nn::StateDict& own, const nn::StateDict& given,
     if (written.contains(&source.state(kLoading).storage())) source = clone(source);
   }
   for (const auto& [target, source] : copies)
-    assign(target, move_to(kLoading, source, target.spec()));
+    assign(target, redistribute_as(kLoading, source, target.spec()));
 }
 
 }  // namespace shardtensor::internal

@@ -45,7 +45,7 @@ void check_weights(const char* what, const ShardTensor& weights) {
   if (!weights.defined()) return;
   if (const Kind kind = kind_of(weights.dtype()); kind != Kind::kSigned && kind != Kind::kFloat)
     return;
-  const ShardTensor values = resolved(weights);
+  const ShardTensor values = reshard_if_needed(weights, resolved_spec(weights));
   const MeshState& mesh = values.mesh().state();
   double least = 0;
   if (mesh.coordinate) {
@@ -169,7 +169,8 @@ ShardTensor cross_entropy(const ShardTensor& logits, const Operand& target,
   if (mask.defined()) stakes = stakes * converted_to(mask, dtype);
   ShardTensor shares = operands[1];
   if (has_labels) {
-    const ShardTensor labels = converted_to(placed_as(operands[1], per_label), DType::kInt64);
+    const ShardTensor labels =
+        converted_to(reshard_if_needed(operands[1], per_label), DType::kInt64);
     stakes = where(labels == options.ignore_index, 0, stakes);
     check_labels(labels, stakes != 0, classes);
     shares = unsqueeze(labels, 1) ==

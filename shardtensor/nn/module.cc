@@ -98,12 +98,12 @@ void Module::check_new_name(const char* operation, const std::string& name) cons
 ShardTensor Module::register_parameter(const std::string& name, const ShardTensor& value) {
   constexpr const char* kOperation = "register_parameter";
   check_new_name(kOperation, name);
-  const TensorState& state = value.state(kOperation);
+  value.state(kOperation);
   if (!is_inexact(value.dtype()) || has_partial(value.spec())) {
     fail_argument("%s: \"%s\" is %s, and has to be floating-point or complex, and not Partial",
                   kOperation, name, to_string(value));
   }
-  const bool is_leaf = state.origin.node != nullptr && state.origin.node->is_leaf();
+  const bool is_leaf = internal::is_leaf(value);
   if (!is_leaf && value.requires_grad()) {
     fail_argument(
         "%s: \"%s\" is computed from another parameter; to tie them, register that one, and take "

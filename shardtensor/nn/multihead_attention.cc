@@ -24,7 +24,8 @@ namespace {
 ShardTensor tokens_for(const ShardTensor& tokens, const ShardTensor& mask, bool are_queries) {
   if (tokens.ndim() < 2)
     fail_argument("MultiheadAttention: got %s; pass [batch..., tokens, width]", to_string(tokens));
-  if (!mask.defined() || !is_recording()) return tokens;
+  if (!mask.defined() || (!thread_context.is_recording && thread_context.tangent_level == nullptr))
+    return tokens;
   ShardTensor sees = to_mesh(mask.detach(), tokens.mesh());
   if (sees.dtype() != DType::kBool) sees = sees != -HUGE_VAL;
   while (sees.ndim() <= tokens.ndim()) sees = unsqueeze(sees, 0);

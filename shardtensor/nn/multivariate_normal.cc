@@ -45,7 +45,8 @@ MultivariateNormal::MultivariateNormal(const ShardTensor& mean, const ShardTenso
   const no_grad guard;
   const DType dtype = at_least_single(real_result_type(operands));
   const auto stored = [&](const char* name, const ShardTensor& x) {
-    return register_buffer(name, astype(placed_as(x, replicated_spec(x.mesh(), x.shape())), dtype));
+    return register_buffer(
+        name, astype(reshard_if_needed(x, replicated_spec(x.mesh(), x.shape())), dtype));
   };
   const ShardTensor factor = cholesky(astype(covariance, DType::kFloat64));
   mean_ = stored("mean", mean);
@@ -62,7 +63,7 @@ ShardTensor MultivariateNormal::sample(const ShardSpec& spec) const {
       spec.shape()[spec.shape().size() - 1] != last_extent(mean_))
     throw_invalid_argument("%s has to be on its mesh, and end in its batch and length",
                            to_string(spec));
-  return placed_as(
+  return reshard_if_needed(
       mean_ + times_vectors(scale_tril_, normal(without_partial(spec), {.dtype = mean_.dtype()})),
       spec);
 }

@@ -20,8 +20,10 @@ namespace {
 
 // Out of a checkpoint's sight, like the running statistics.
 void count_batch(const ShardTensor& counter) {
-  if (SavedTensorHooks::current() != nullptr && SavedTensorHooks::current()->is_repeating()) return;
-  const ScopedValue<SavedTensorHooks*> untaped(SavedTensorHooks::current(), nullptr);
+  if (thread_context.saved_tensor_hooks != nullptr &&
+      thread_context.saved_tensor_hooks->is_repeating())
+    return;
+  const ScopedValue<SavedTensorHooks*> no_hooks(thread_context.saved_tensor_hooks, nullptr);
   counter += 1;
 }
 
@@ -82,7 +84,7 @@ ShardTensor BatchNorm::forward(const ShardTensor& x) {
       return replica_group != nullptr ? replica_group->shared(state) : state;
     };
     const auto running = [&](const ShardTensor& state) {
-      const ScopedValue<SavedTensorHooks*> untaped(SavedTensorHooks::current(), nullptr);
+      const ScopedValue<SavedTensorHooks*> no_hooks(thread_context.saved_tensor_hooks, nullptr);
       return own(state);
     };
     const ShardTensor result =

@@ -1,6 +1,8 @@
 #include "shardtensor/ops/arguments.h"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <numeric>
 
 #include "shardtensor/core/align.h"
@@ -29,6 +31,28 @@ DType with_number(DType dtype, DType number) {
   return is_inexact(number) ? widest(number) : DType::kInt64;
 }
 
+// A hash of all the elements of a small tensor, or of an even sample of a large one. Reading those
+// on a GPU would make the host wait, so there it is 0.
+uint64_t lineage_of_values(const Tensor& tensor) {
+  constexpr int64_t kMostSampled = 256;
+  if (!tensor.device().is_cpu()) return 0;
+  const Region region = tensor.region();
+  const int64_t count = std::min(tensor.numel(), kMostSampled);
+  const int64_t item = item_size(tensor.dtype());
+  uint64_t sum = 0;
+  for (int64_t sample = 0; sample < count; ++sample) {
+    int64_t position = sample == count - 1 ? tensor.numel() - 1 : sample * (tensor.numel() / count);
+    const std::byte* element = region.data;
+    for (int dim = tensor.ndim() - 1; dim > 0; position /= tensor.shape()[dim--])
+      element += position % tensor.shape()[dim] * tensor.strides()[dim] * item;
+    if (tensor.ndim() > 0) element += position * tensor.strides()[0] * item;
+    std::array<uint64_t, 2> words = {};
+    std::memcpy(words.data(), element, item);
+    sum += Hash().add(sample).add(words[0] + 3 * words[1]).value();
+  }
+  return sum;
+}
+
 }  // namespace
 
 const DeviceMesh& mesh_among(const char* name, std::span<const Operand* const> operands) {
@@ -43,7 +67,7 @@ ShardTensor on_mesh(const char* name, const Operand& operand, const DeviceMesh& 
   if (const Scalar* number = operand.number()) {
     ShardTensor tensor = allocate(name, replicated_spec(mesh, {}), number->dtype());
     tensor.local().fill(*number);
-    return tensor;
+    return with_lineage(std::move(tensor), hash_of("number", *number));
   }
   const Tensor& plain = *operand.plain();
   if (!plain.defined()) {
@@ -61,7 +85,7 @@ ShardTensor on_mesh(const char* name, const Operand& operand, const DeviceMesh& 
              "%s: a Tensor operand is on %s, but %s is on %s; move it with to(mesh.device())", name,
              to_string(plain.device()), to_string(mesh), to_string(mesh.device()))});
   }
-  return wrap(spec, plain);
+  return with_lineage(wrap(spec, plain), lineage_of_values(plain));
 }
 
 std::vector<ShardTensor> on_one_mesh(const char* name, std::span<const Operand> operands) {
@@ -147,10 +171,6 @@ ShardTensor converted_to(const ShardTensor& x, DType dtype) {
 }
 
 ShardTensor conjugated(const ShardTensor& x) { return is_complex(x.dtype()) ? conj(x) : x; }
-
-ShardTensor placed_as(const ShardTensor& x, const ShardSpec& spec) {
-  return x.spec() == spec ? x : with_gradient_of(operation(), x, aligned(x, spec));
-}
 
 }  // namespace internal
 

@@ -68,6 +68,5 @@ bool broadcasts_to(const Shape& shape, const Shape& target);
 
 ShardTensor converted_to(const ShardTensor& x, DType dtype);
 ShardTensor conjugated(const ShardTensor& x);
-ShardTensor placed_as(const ShardTensor& x, const ShardSpec& spec);
 
 }  // namespace shardtensor::internal

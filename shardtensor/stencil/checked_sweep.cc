@@ -49,7 +49,7 @@ __attribute__((noinline)) const void* probed_cell(const void* cell) noexcept {
   return cell;
 }
 
-CheckedSweep::CheckedSweep(const ShardTensor& out, const Inputs& inputs, RowKernel kernel)
+CheckedSweep::CheckedSweep(const ShardTensor& out, const KernelInputs& inputs, RowKernel kernel)
     : inputs_(inputs), kernel_(kernel), locals_(locals_of(out, inputs)) {
   for (int input = 0; input < std::ssize(inputs); ++input)
     reaches_.push_back(reach_of(inputs[input].state("stencil"), input));

@@ -13,7 +13,7 @@ namespace shardtensor::internal {
 class CheckedSweep {
  public:
   /// The inputs are under the spec of `out`, and outlive this object.
-  CheckedSweep(const ShardTensor& out, const Inputs& inputs, RowKernel kernel);
+  CheckedSweep(const ShardTensor& out, const KernelInputs& inputs, RowKernel kernel);
 
   /// Sets the output within `box`, whose neighbours are filled. On the CPU it throws if a read
   /// strays. On a GPU, the next call that waits for that GPU does.
@@ -24,7 +24,7 @@ class CheckedSweep {
   void run_checked(const Rows& rows) const;
   bool is_proved_safe(const Rows& rows) const;
 
-  const Inputs& inputs_;
+  const KernelInputs& inputs_;
   RowKernel kernel_;
   Locals locals_;
   absl::InlinedVector<Reach, 8> reaches_;

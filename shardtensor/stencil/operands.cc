@@ -16,7 +16,7 @@ void check_operands(const char* operation, DType dtype, const ShardTensor& out,
           operation, to_string(dtype), to_string(tensor));
     }
     refuse_gradient(operation, tensor);
-    if (SavedTensorHooks* hooks = SavedTensorHooks::current()) hooks->see(tensor);
+    if (SavedTensorHooks* hooks = thread_context.saved_tensor_hooks) hooks->see(tensor);
     if (tensor.device().type != out.device().type) {
       fail_argument(
           "%s: the output is on %s and an input on %s; redistribute it to the output's mesh first",
@@ -49,7 +49,15 @@ RowKernel kernel_for(const char* operation, const Kernels& kernels, const ShardT
   return *kernels.on_gpu;
 }
 
-Locals locals_of(const ShardTensor& out, const Inputs& inputs) {
+void note_lineage_of_write(const ShardTensor& out, std::span<const ShardTensor* const> inputs) {
+  Hash lineage;
+  for (const ShardTensor* input : inputs) {
+    if (input->mesh() == out.mesh()) lineage.add(lineage_of(*input));
+  }
+  out.shared_state()->lineage.note_write(lineage.value());
+}
+
+Locals locals_of(const ShardTensor& out, const KernelInputs& inputs) {
   Locals locals = {&out.local()};
   for (const ShardTensor& input : inputs) locals.push_back(&input.local());
   return locals;

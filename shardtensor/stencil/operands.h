@@ -9,7 +9,7 @@
 
 namespace shardtensor::internal {
 
-using Inputs = absl::InlinedVector<ShardTensor, 8>;
+using KernelInputs = absl::InlinedVector<ShardTensor, 8>;
 using Locals = absl::InlinedVector<const Tensor*, 9>;
 
 /// Throws unless `out` and `inputs` suit a `map` or `stencil` over `dtype`.
@@ -19,7 +19,10 @@ void check_operands(const char* operation, DType dtype, const ShardTensor& out,
 /// The one for the device of `out`. Throws if there is none.
 RowKernel kernel_for(const char* operation, const Kernels& kernels, const ShardTensor& out);
 
+/// Says that `out` is about to be overwritten with a function of the `inputs`.
+void note_lineage_of_write(const ShardTensor& out, std::span<const ShardTensor* const> inputs);
+
 /// The local parts, that of `out` first.
-Locals locals_of(const ShardTensor& out, const Inputs& inputs);
+Locals locals_of(const ShardTensor& out, const KernelInputs& inputs);
 
 }  // namespace shardtensor::internal

@@ -61,7 +61,7 @@ void begin_writing_owned_cells(const TensorState& field) {
   if (has_constant_ghosts) field.constant_ghosts_at = field.storage().version();
 }
 
-ShardTensor aligned_with(const ShardTensor& out, const ShardTensor& input) {
+ShardTensor reshard_with_halo(const ShardTensor& out, const ShardTensor& input) {
   if (input.spec() == out.spec()) return input;
   const std::shared_ptr<const Halo>& halo = input.state(kStencil).halo;
   if (halo != nullptr && keeps_ghosts(halo->options)) {
@@ -71,21 +71,22 @@ ShardTensor aligned_with(const ShardTensor& out, const ShardTensor& input) {
         to_string(input.spec()), to_string(out.spec()));
   }
   permit_move(kStencil, input.spec().layout(), out.spec().layout());
-  return move_to(kStencil, input, out.spec(),
-                 halo != nullptr ? make_halo(out.spec(), halo->options) : nullptr);
+  return redistribute_as(kStencil, input, out.spec(),
+                         halo != nullptr ? make_halo(out.spec(), halo->options) : nullptr);
 }
 
 }  // namespace
 
 void run_stencil(DType dtype, const ShardTensor& out, std::span<const ShardTensor* const> inputs,
                  const Kernels& kernels) {
-  const MeshCall call(out.state(kStencil).mesh(), kStencil, out);
+  const OperatorCall call(kStencil, out);
   check_operands(kStencil, dtype, out, inputs);
   check_fields(out, inputs);
   const RowKernel kernel = kernel_for(kStencil, kernels, out);
-  Inputs aligned;
-  for (const ShardTensor* input : inputs) aligned.push_back(aligned_with(out, *input));
+  KernelInputs aligned;
+  for (const ShardTensor* input : inputs) aligned.push_back(reshard_with_halo(out, *input));
   begin_writing_owned_cells(out.state(kStencil));
+  note_lineage_of_write(out, inputs);
   if (!out.mesh().is_member()) return;
 
   const Box all = whole(out.local().shape());

@@ -61,6 +61,7 @@ void scale_gradient(const ShardTensor& gradient, double factor) {
   const DType working = is_tiny ? widest(gradient.dtype()) : at_least_single(gradient.dtype());
   const OperatorCall call(kClipping, gradient);
   gradient.state(kClipping).storage().begin_write(kClipping);
+  gradient.shared_state()->lineage.note_write(hash_of("scale", lineage_of(gradient), factor));
   apply(Function::kMultiply, working, gradient.local(),
         {gradient.local(), Scalar(factor).to(working, kClipping)});
 }

@@ -1,9 +1,12 @@
 #include "shardtensor/nn/optimizers.h"
 
+#include <array>
 #include <cmath>
 #include <set>
 
 #include "shardtensor/core/factories.h"
+#include "shardtensor/core/guards.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/redistribution.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/kernels/update.h"
@@ -42,6 +45,31 @@ Update adam_update(const AdamOptions& options, double rate, int64_t step, bool i
           .eps = options.eps};
 }
 
+// One step of an optimizer. Its inputs are the gradient, two moments or fewer, which it updates
+// too, and the parameter twice: as what it reads, and as what it overwrites.
+class UpdateParameter final : public Primitive {
+ public:
+  explicit UpdateParameter(const Update& update) : Primitive(Effect::kWrite), update_(update) {}
+
+  uint64_t hash() const override {
+    return hash_of("UpdateParameter", update_.rule, update_.rate, update_.penalty,
+                   update_.shrinkage, update_.first.kept, update_.first.taken, update_.second.kept,
+                   update_.eps);
+  }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const auto part_of = [](const ShardTensor& x) { return x.defined() ? x.local() : Tensor(); };
+    const ShardTensor& parameter = inputs.back();
+    parameter.shared_state()->storage().begin_write(operation());
+    apply_update(update_, parameter.local(), inputs[0].local(), part_of(inputs[1]),
+                 part_of(inputs[2]));
+    return {parameter};
+  }
+
+ private:
+  Update update_;
+};
+
 }  // namespace
 
 Optimizer::Optimizer(const char* name, const NamedTensors& parameters, double learning_rate,
@@ -54,8 +82,7 @@ Optimizer::Optimizer(const char* name, const NamedTensors& parameters, double le
   std::set<std::string> names;
   for (const NamedTensor& parameter : parameters) {
     const TensorState& state = parameter.tensor.state(name);
-    const bool is_computed = parameter.tensor.requires_grad() &&
-                             (state.origin.node == nullptr || !state.origin.node->is_leaf());
+    const bool is_computed = parameter.tensor.requires_grad() && !is_leaf(parameter.tensor);
     if (is_computed || !is_inexact(parameter.tensor.dtype()) || has_partial(state.spec)) {
       fail_argument(
           "%s: \"%s\" is %s%s; pass floating-point or complex leaves that are not Partial", name,
@@ -83,21 +110,21 @@ void Optimizer::prepare(Slot& slot) const {
   for (size_t which = 0; which < moment_names_.size(); ++which) {
     ShardTensor& moment = slot.moments[which];
     if (!moment.defined()) moment = zeros(parameter.spec(), at_least_single(parameter.dtype()));
-    if (moment.spec() != parameter.spec()) moment = move_to(name_, moment, parameter.spec());
+    if (moment.spec() != parameter.spec())
+      moment = redistribute_as(name_, moment, parameter.spec());
   }
 }
 
 void Optimizer::step() {
-  const auto part_of = [](const ShardTensor& x) { return x.defined() ? x.local() : Tensor(); };
   for (Slot& slot : slots_) {
     const ShardTensor& parameter = slot.parameter.tensor;
     const ShardTensor gradient = parameter.grad();
     if (!gradient.defined()) continue;
     const OperatorCall call(name_, parameter);
     prepare(slot);
-    parameter.state(name_).storage().begin_write(name_);
-    apply_update(update_at(++slot.steps), parameter.local(), gradient.local(),
-                 part_of(slot.moments[0]), part_of(slot.moments[1]));
+    const no_grad guard;
+    dispatch(UpdateParameter(update_at(++slot.steps)),
+             std::array{gradient, slot.moments[0], slot.moments[1], parameter, parameter});
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/operator_call.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/tensor/flat.h"
@@ -31,49 +32,77 @@ int64_t count_in(std::span<const ShardTensor> tensors) {
   return count;
 }
 
-std::vector<ShardTensor> summed_at_source(const BackwardContext& from, const DeviceMesh& mesh,
-                                          int root) {
+Tensors summed_at_source(const BackwardContext& context, const DeviceMesh& mesh, int root) {
   const DeviceMesh source = mesh_of_some(mesh, {root});
   const std::vector<Placement> pending(mesh.shape().size(), Partial());
   std::vector<ShardTensor> terms;
   std::vector<ShardTensor> sums;
-  for (const ShardTensor& gradient : from.gradients) {
+  for (const ShardTensor& gradient : context.gradients) {
     if (!gradient.defined()) continue;
-    terms.push_back(aligned(gradient, ShardSpec(mesh, gradient.shape(), pending)));
+    terms.push_back(reshard_if_needed(gradient, ShardSpec(mesh, gradient.shape(), pending)));
     sums.push_back(
         allocate(operation(), replicated_spec(source, gradient.shape()), gradient.dtype()));
   }
   const Shape shape = {count_in(terms)};
   const ShardTensor flat = from_part(ShardSpec(mesh, shape, pending), terms[0].dtype(),
                                      [&] { return packed(parts_in(terms)); });
-  const ShardTensor total = move_to(operation(), flat, replicated_spec(source, shape));
+  const ShardTensor total = redistribute_as(operation(), flat, replicated_spec(source, shape));
   if (source.is_member()) unpack(total.local(), parts_in(sums));
-  std::vector<ShardTensor> gradients = from.gradients;
+  Tensors gradients(context.gradients.begin(), context.gradients.end());
   auto next = sums.begin();
   for (int input = 0; input < std::ssize(gradients); ++input) {
     if (!gradients[input].defined()) continue;
-    const ShardSpec spec = without_partial(from.spec_of(input));
-    gradients[input] =
-        spec.mesh() == source ? wrap(spec, next->local()) : move_to(operation(), *next, spec);
+    const ShardSpec spec = without_partial(context.spec_of(input));
+    gradients[input] = spec.mesh() == source ? wrap(spec, next->local())
+                                             : redistribute_as(operation(), *next, spec);
     ++next;
   }
   return gradients;
 }
 
-void record_broadcast(const char* name, const std::vector<ShardTensor>& copies, int root,
-                      const std::vector<ShardTensor>& originals) {
-  std::vector<ShardTensor> results;
-  std::vector<ShardTensor> inputs;
-  for (size_t index = 0; index < copies.size(); ++index) {
-    if (!needs_gradient(originals[index])) continue;
-    results.push_back(copies[index]);
-    inputs.push_back(originals[index]);
+// Copies tensors of one dtype from the rank `root` to all of a mesh, in one message.
+class BroadcastTensors final : public Primitive {
+ public:
+  BroadcastTensors(DeviceMesh mesh, int root) : mesh_(std::move(mesh)), root_(root) {}
+
+  uint64_t hash() const override { return hash_of("BroadcastTensors"); }
+  bool output_depends_on_inputs(int output, Inputs inputs) const override {
+    return is_differentiated(inputs[output]);
   }
-  record_all(name, results, inputs, {},
-             [mesh = copies[0].mesh(), root](const BackwardContext& from) {
-               return summed_at_source(from, mesh, root);
-             });
-}
+
+  // The copies have the root's values, however the other ranks came by their own.
+  bool passes_on_lineage() const override { return false; }
+
+  Tensors evaluate(Inputs originals) const override {
+    Tensors copies;
+    for (const ShardTensor& x : originals)
+      copies.push_back(allocate(operation(), replicated_spec(mesh_, x.shape()), x.dtype()));
+    broadcast_into(operation(), copies, root_, originals);
+    return copies;
+  }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    if (!context.is_differentiated)
+      return run_gradient_kernels(context, [&] { return summed_at_source(context, mesh_, root_); });
+    return context.for_each_wanted([&](int input) {
+      const ShardTensor& gradient = context.gradients[input];
+      if (!gradient.defined()) return gradient;
+      return redistribute_as(operation(), gradient, without_partial(context.spec_of(input)));
+    });
+  }
+
+  Tensors jvp(const ForwardContext& context) const override {
+    Tensors tangents;
+    for (const ShardTensor& x : context.tangents)
+      tangents.push_back(
+          x.defined() ? redistribute_as(operation(), x, replicated_spec(mesh_, x.shape())) : x);
+    return tangents;
+  }
+
+ private:
+  DeviceMesh mesh_;
+  int root_;
+};
 
 }  // namespace
 
@@ -116,15 +145,12 @@ std::vector<ShardTensor> broadcast(const char* name, const ReplicaGrid& grid,
   }
   for (const auto& [source, dtype, members, bytes] : buckets) {
     std::vector<ShardTensor> originals;
-    std::vector<ShardTensor> targets;
-    for (const size_t index : members) {
-      originals.push_back(tensors[index].tensor);
-      copies[index] = allocate(
-          name, replicated_spec(grid.meshes[source.column], originals.back().shape()), dtype);
-      targets.push_back(copies[index]);
-    }
-    broadcast_into(name, targets, source.rank, originals);
-    record_broadcast(name, targets, source.rank, originals);
+    originals.reserve(members.size());
+    for (const size_t index : members) originals.push_back(tensors[index].tensor);
+    const DeviceMesh& mesh = grid.meshes[source.column];
+    const OperatorCall call(name, replicated_spec(mesh, {}));
+    const Tensors results = dispatch_all(BroadcastTensors(mesh, source.rank), originals);
+    for (size_t place = 0; place < members.size(); ++place) copies[members[place]] = results[place];
   }
   return copies;
 }

@@ -6,6 +6,7 @@
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/from_local.h"
 #include "shardtensor/core/guards.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/redistribution.h"
 #include "shardtensor/core/scatter.h"
 #include "shardtensor/core/spec_builder.h"
@@ -44,18 +45,31 @@ void check_options(const ReplicaGrid& grid, const DataParallelOptions& options) 
   }
 }
 
+// Takes the place of a leaf that has been replicated. Reaching it in `backward` throws.
+class ReplacedLeaf final : public Primitive {
+ public:
+  explicit ReplacedLeaf(std::string name) : name_(std::move(name)) {}
+
+  uint64_t hash() const override { return hash_of("ReplacedLeaf"); }
+  Tensors evaluate(Inputs /*inputs*/) const override { refuse(); }
+  Tensors vjp(const BackwardContext& /*context*/) const override { refuse(); }
+
+ private:
+  [[noreturn]] void refuse() const {
+    fail_argument(
+        "backward: it has reached a tensor that was computed from \"%s\" before DataParallel "
+        "replicated that, so the gradient would be lost; compute it inside forward",
+        name_);
+  }
+
+  std::string name_;
+};
+
 // What was made from the tensor earlier keeps the old values, so using that has to throw.
 void replace_for_good(const NamedTensor& registered, const ShardTensor& replica) {
   const TensorState& state = registered.tensor.state(kDataParallel);
-  if (const std::shared_ptr<Node>& old = state.origin.node; old != nullptr && old->is_leaf()) {
-    old->adjoint =
-        [name = registered.name](const BackwardContext& /*from*/) -> std::vector<ShardTensor> {
-      fail_argument(
-          "backward: it has reached a tensor that was computed from \"%s\" before DataParallel "
-          "replicated that, so the gradient would be lost; compute it inside forward",
-          name);
-    };
-  }
+  if (is_leaf(registered.tensor))
+    state.grad_edge.node->primitive = std::make_shared<const ReplacedLeaf>(registered.name);
   rebind(registered.tensor, replica.state(kDataParallel));
   ++state.replications;
 }
@@ -81,7 +95,7 @@ DataParallel::DataParallel(Module& module, const Devices& devices, DataParallelO
     ShardTensor copy = std::move(copies[index]);
     if (options_.shard_parameters && index < parameters &&
         std::ranges::all_of(copy.placements(), &Placement::is_replicate))
-      copy = move_to(kDataParallel, copy, sharded_along(copy.spec(), grid_->axis));
+      copy = redistribute_as(kDataParallel, copy, sharded_along(copy.spec(), grid_->axis));
     const ShardTensor& handle = tensors[index].tensor;
     replace_for_good(tensors[index], copy.set_requires_grad(handle.requires_grad()));
   }

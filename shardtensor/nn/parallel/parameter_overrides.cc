@@ -53,7 +53,7 @@ nn::Value call_with(const std::vector<ParameterOverride>& overrides, nn::Module&
     return is_shared ? clone(output.tensor()) : output;
   };
   nn::Value outputs;
-  run_within({substituted}, [&] { outputs = map_tensors(module(arguments), own); });
+  run_in_contexts({&substituted, 1}, [&] { outputs = map_tensors(module(arguments), own); });
   return outputs;
 }
 

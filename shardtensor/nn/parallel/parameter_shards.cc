@@ -15,14 +15,17 @@ void gather_on_one_mesh(const char* name, std::span<const ParameterOverride> ove
   if (!mesh.coordinate) return;
   const std::vector<int> peers = mesh.topology.section({axis}, *mesh.coordinate).ranks();
   Signature signature = {.operation = name};
+  Hash lineage;
   P2POps ops;
   for (const auto& [shard, whole] : overrides) {
     signature.specs.add(shard.spec().layout().fingerprint());
+    lineage.add(lineage_of(shard));
     for (const int peer : peers) {
       ops.sends.push_back({peer, shard.local().region()});
       ops.receives.push_back({peer, whole.local().region().subregion(shard.spec().box(peer))});
     }
   }
+  const LineageScope scope(&mesh, lineage.value());
   mesh.members->exchange(signature, ops);
 }
 
@@ -48,13 +51,16 @@ std::vector<ParameterOverride> gathered_along(const char* name, const nn::NamedT
   for (const nn::NamedTensor& parameter : parameters) {
     const ShardTensor& shard = parameter.tensor;
     if (std::ranges::count_if(shard.placements(), &Placement::is_shard) != 1 ||
-        axis >= std::ssize(shard.placements()) || !shard.placements()[axis].is_shard())
+        axis >= std::ssize(shard.placements()) || !shard.placements()[axis].is_shard() ||
+        has_tangent(shard))
       continue;
     all.push_back(
         {shard, allocate(name, replicated_spec(shard.mesh(), shard.shape()), shard.dtype())});
-    if (!needs_gradient(shard)) continue;
-    grad_edge_of(all.back().substitute.set_requires_grad()).node->original =
-        grad_edge_of(shard).node;
+    all.back().substitute.shared_state()->lineage.reset(lineage_of(shard));
+    // The copy is a leaf whose gradient goes straight to the shards.
+    if (needs_gradient(shard))
+      grad_edge_of(all.back().substitute.set_requires_grad()).node->slot =
+          grad_edge_of(shard).node->slot;
   }
   for (auto first = all.begin(); first != all.end();) {
     const DeviceMesh mesh = first->original.mesh();

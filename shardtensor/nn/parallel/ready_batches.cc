@@ -10,10 +10,12 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/operator_call.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/nn/parallel/batch_checks.h"
 #include "shardtensor/nn/parallel/broadcast.h"
 #include "shardtensor/nn/parallel/parameter_shards.h"
+#include "shardtensor/nn/parallel/replica_group.h"
 #include "shardtensor/nn/parallel/replica_run.h"
 #include "shardtensor/nn/value_tree.h"
 #include "shardtensor/ops/random.h"
@@ -98,7 +100,7 @@ void share_side_effects(const std::vector<ParameterOverride>& whole,
   const Generator generator = Generator::of(world);
   generator.set_state({generator.state().seed, generator.state().calls + reports[0].shared_draws +
                                                    (has_own_draws ? 1 : 0)});
-  const ScopedValue<SavedTensorHooks*> untaped(SavedTensorHooks::current(), nullptr);
+  const ScopedValue<SavedTensorHooks*> no_hooks(thread_context.saved_tensor_hooks, nullptr);
   while (!written.empty()) {
     const ShardTensor first = whole[*written.begin()].substitute;
     std::vector<ShardTensor> alike;
@@ -114,42 +116,88 @@ void share_side_effects(const std::vector<ParameterOverride>& whole,
   }
 }
 
-// Goes back through this rank's own graph. Each replica then has a term of each gradient.
-struct ThroughReplicas {
-  std::vector<ShardTensor> operator()(const BackwardContext& from) const {
-    std::vector<Seed> seeds;
-    for (size_t output = 0; output < from.gradients.size(); ++output) {
-      if (!from.gradients[output].defined()) continue;
-      const Tensor part = aligned(from.gradients[output], from.node.outputs[output].spec).local();
-      if (origins.empty() || origins[output].node == nullptr) continue;
-      const ShardSpec& own = origins[output].node->outputs[origins[output].output].spec;
-      seeds.push_back({origins[output], from_part(without_partial(own), part.dtype(),
-                                                  [&] { return reshaped(part, own.shape()); })});
+// Joins what the replicas have computed, each on a graph of its own. Its inputs are the module's
+// parameters. Going back through those graphs leaves each replica with a term of each gradient.
+class JoinReplicas final : public Primitive {
+ public:
+  // `run` is used only by `evaluate`, and is not kept.
+  JoinReplicas(const ReplicaGrid& grid, const std::vector<Report>& reports, const ReplicaRun& run)
+      : mesh_(grid.meshes[0]), run_(&run), leaves_(run.leaves) {
+    for (size_t output = 0; output < reports[0].outputs.size(); ++output) {
+      const auto needs = [&](const Report& report) {
+        return report.outputs[output].needs_gradient;
+      };
+      outputs_.push_back({joined_spec(grid, reports, output), reports[0].outputs[output].dtype,
+                          std::ranges::any_of(reports, needs),
+                          run.outputs.empty() ? GradEdge() : grad_edge_of(run.outputs[output])});
     }
-    std::vector<ShardTensor> found(from.node.inputs.size());
-    const std::map<int, std::string> uses = gather_results(mesh, [&] {
-      run_backward(seeds, {from.retains_graph});
-      std::string marks(found.size(), ' ');
-      for (size_t input = 0; input < leaves.size(); ++input) {
-        if (leaves[input] != nullptr) found[input] = std::exchange(leaves[input]->gradient, {});
-        if (found[input].defined()) marks[input] = 'x';
-      }
-      return marks;
-    });
-    for (int input = 0; input < std::ssize(found); ++input) {
-      if (std::ranges::none_of(uses, [&](const auto& marks) { return marks.second[input] == 'x'; }))
-        continue;
-      const ShardSpec terms(from.spec_of(input).mesh(), from.spec_of(input).shape(), {Partial()});
-      found[input] = found[input].defined() ? wrap(terms, found[input].local())
-                                            : zeros(terms, from.saved[input].dtype());
-    }
-    return found;
   }
 
-  DeviceMesh mesh;
-  // Both are empty on a rank that has no batch.
-  std::vector<GradEdge> origins;
-  std::vector<std::shared_ptr<Node>> leaves;
+  uint64_t hash() const override { return hash_of("JoinReplicas"); }
+  bool output_depends_on_inputs(int output, Inputs /*inputs*/) const override {
+    return outputs_[output].needs_gradient;
+  }
+
+  Tensors evaluate(Inputs /*inputs*/) const override {
+    Tensors joined;
+    for (const Output& output : outputs_) {
+      joined.push_back(allocate(kReady, output.spec, output.dtype));
+      const Tensor& part = joined.back().local();
+      if (part.numel() != 0)
+        part.copy_from(reshaped(run_->outputs[joined.size() - 1].local(), part.shape()));
+    }
+    return joined;
+  }
+
+  // Saving the parameters makes every rank notice together if one is overwritten.
+  bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    if (context.is_differentiated) refuse_higher_derivatives_of_ready_batches();
+    std::vector<Seed> seeds;
+    for (size_t index = 0; index < outputs_.size(); ++index) {
+      const Output& output = outputs_[index];
+      if (!context.gradients[index].defined()) continue;
+      const Tensor part = reshard_if_needed(context.gradients[index], output.spec).local();
+      if (!output.own_edge.needs_gradient()) continue;
+      const ShardSpec& own = output.own_edge.spec();
+      seeds.push_back({output.own_edge, from_part(without_partial(own), part.dtype(),
+                                                  [&] { return reshaped(part, own.shape()); })});
+    }
+    Tensors found(context.inputs.size());
+    const std::map<int, std::string> uses = gather_results(mesh_, [&] {
+      std::ranges::copy(run_backward(seeds, leaves_, {.retain_graph = context.retains_graph},
+                                     context.accumulates_in_leaves),
+                        found.begin());
+      std::string marks;
+      for (const ShardTensor& gradient : found) marks += gradient.defined() ? 'x' : ' ';
+      return marks;
+    });
+    return context.for_each_wanted([&](int input) {
+      if (std::ranges::none_of(uses, [&](const auto& marks) { return marks.second[input] == 'x'; }))
+        return ShardTensor();
+      const ShardTensor& parameter = context.inputs[input];
+      const ShardSpec terms(parameter.mesh(), parameter.shape(), {Partial()});
+      return with_lineage(found[input].defined() ? wrap(terms, found[input].local())
+                                                 : zeros(terms, parameter.dtype()),
+                          lineage_of(parameter));
+    });
+  }
+
+ private:
+  struct Output {
+    ShardSpec spec;
+    DType dtype;
+    // Whether it needs a gradient on any replica.
+    bool needs_gradient;
+    GradEdge own_edge;
+  };
+
+  DeviceMesh mesh_;
+  const ReplicaRun* run_;
+  std::vector<Output> outputs_;
+  // It is empty on a rank that has no batch.
+  std::vector<GradEdge> leaves_;
 };
 
 }  // namespace
@@ -163,6 +211,7 @@ nn::Value run_ready_batches(nn::Module& module, const ReplicaGrid& grid,
   if (count < 1 || count > grid.replicas())
     fail_argument("%s: got %d batches for %d replicas; give at least one, and at most one each",
                   kReady, count, grid.replicas());
+  if (thread_context.tangent_level != nullptr) refuse_higher_derivatives_of_ready_batches();
   require_all_batches_run(grid, batches);
   const std::vector<ParameterOverride> whole = replicated_forms(module, grid);
   const int replica = grid.replica_of(mesh.world().rank()).value_or(count);
@@ -182,26 +231,14 @@ nn::Value run_ready_batches(nn::Module& module, const ReplicaGrid& grid,
   }
   share_side_effects(whole, reports, run.own_tensors, mesh.world());
 
-  std::vector<ShardTensor> joined;
-  std::vector<ShardTensor> differentiable;
-  ThroughReplicas adjoint = {mesh, {}, run.leaves};
-  for (size_t output = 0; output < reports[0].outputs.size(); ++output) {
-    joined.push_back(
-        allocate(kReady, joined_spec(grid, reports, output), reports[0].outputs[output].dtype));
-    const Tensor& part = joined.back().local();
-    if (part.numel() != 0) part.copy_from(reshaped(run.outputs[output].local(), part.shape()));
-    if (std::ranges::none_of(
-            reports, [&](const Report& report) { return report.outputs[output].needs_gradient; }))
-      continue;
-    differentiable.push_back(joined.back());
-    if (replica < count) adjoint.origins.push_back(grad_edge_of(run.outputs[output]));
-  }
-  // Saving the parameters makes every rank notice together if one is overwritten.
-  std::vector<ShardTensor> inputs;
-  inputs.reserve(whole.size());
+  std::vector<ShardTensor> parameters;
+  parameters.reserve(whole.size());
   for (const ParameterOverride& tensor : whole)
-    inputs.push_back(needs_gradient(tensor.substitute) ? tensor.substitute : ShardTensor());
-  record_all(kReady, differentiable, inputs, inputs, adjoint);
+    parameters.push_back(needs_gradient(tensor.substitute) ? tensor.substitute : ShardTensor());
+  const Tensors joined = [&] {
+    const OperatorCall call(kReady, replicated_spec(mesh, {}));
+    return dispatch_all(JoinReplicas(grid, reports, run), parameters);
+  }();
   auto next = joined.begin();
   return decode(reports[0].structure, [&] { return *next++; });
 }

@@ -5,6 +5,7 @@
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/tensor/restride.h"
@@ -12,12 +13,29 @@
 namespace shardtensor::internal {
 namespace {
 
-// The local part of `x` under `spec`. Its gradient is the local part of one under `of_gradient`.
+// Gives a rank's part another spec, on another mesh. Its gradient is the part of one under
+// `of_gradient`. It serves only ready batches, which have first derivatives alone.
+class Relabel final : public Primitive {
+ public:
+  Relabel(ShardSpec spec, ShardSpec of_gradient)
+      : spec_(std::move(spec)), of_gradient_(std::move(of_gradient)) {}
+
+  uint64_t hash() const override { return hash_of("Relabel"); }
+  Tensors evaluate(Inputs inputs) const override { return {wrap(spec_, inputs[0].local())}; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    if (context.is_differentiated) refuse_higher_derivatives_of_ready_batches();
+    return {wrap(context.spec_of(0), reshard_if_needed(context.gradient(), of_gradient_).local())};
+  }
+
+ private:
+  ShardSpec spec_;
+  ShardSpec of_gradient_;
+};
+
 ShardTensor relabelled(const ShardTensor& x, const ShardSpec& spec, const ShardSpec& of_gradient) {
   const OperatorCall call("DataParallel", x);
-  return record(wrap(spec, x.local()), {x}, {}, [=](const BackwardContext& from, int) {
-    return wrap(from.spec_of(0), aligned(from.gradient(), of_gradient).local());
-  });
+  return dispatch(Relabel(spec, of_gradient), x);
 }
 
 const DeviceMesh& counterpart(const DeviceMesh& mesh, const std::vector<DeviceMesh>& among,
@@ -27,13 +45,14 @@ const DeviceMesh& counterpart(const DeviceMesh& mesh, const std::vector<DeviceMe
 
 }  // namespace
 
-const ReplicaGroup*& ReplicaGroup::current() {
-  thread_local const ReplicaGroup* replica_group = nullptr;
-  return replica_group;
+void refuse_higher_derivatives_of_ready_batches() {
+  fail_argument(
+      "DataParallel: a list of ready batches has no second or forward derivatives; pass one batch, "
+      "or each rank's own through from_local");
 }
 
 const ReplicaGroup* ReplicaGroup::around(const ShardTensor& x) {
-  const ReplicaGroup* replica_group = current();
+  const ReplicaGroup* replica_group = thread_context.replica_group;
   return replica_group != nullptr && std::ranges::count(replica_group->own, x.mesh()) != 0
              ? replica_group
              : nullptr;
@@ -72,7 +91,7 @@ ShardTensor ReplicaGroup::own_rows(const ShardTensor& all, const ShardSpec& spec
   const ShardSpec part =
       replicated_spec(counterpart(all.mesh(), together, own),
                       with_extent(all.shape(), 0, spec.layout().piece_lengths(0)[replica]));
-  return relabelled(placed_as(all, spec), part, part);
+  return relabelled(reshard_if_needed(all, spec), part, part);
 }
 
 ShardTensor ReplicaGroup::shared(const ShardTensor& x) const {

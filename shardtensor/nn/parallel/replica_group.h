@@ -9,7 +9,6 @@ namespace shardtensor::internal {
 /// The replicas that have a ready batch, each of which runs the module on meshes of single ranks.
 /// Through this, a layer treats their batches as one. All of them make the same calls.
 struct ReplicaGroup {
-  static const ReplicaGroup*& current();
   /// The current one, if `x` is on a mesh of this rank's replica.
   static const ReplicaGroup* around(const ShardTensor& x);
 
@@ -30,5 +29,7 @@ struct ReplicaGroup {
   /// Of what stands for the module's tensors here.
   std::vector<const Storage*> tensors = {};
 };
+
+[[noreturn]] void refuse_higher_derivatives_of_ready_batches();
 
 }  // namespace shardtensor::internal

@@ -94,7 +94,7 @@ ReplicaRun::ReplicaRun(nn::Module& module, const ReplicaGrid& grid,
              overrides.size() < parameters ? replicated.local() : replicated.local().clone());
     own_tensors.push_back(own);
     replica_group->tensors.push_back(&own.local().storage());
-    leaves.push_back(grad_edge_of(own.set_requires_grad(needs_gradient(replicated))).node);
+    leaves.push_back(grad_edge_of(own.set_requires_grad(needs_gradient(replicated))));
     versions.push_back(own.local().storage().version());
     overrides.push_back({original, own});
   }
@@ -104,15 +104,17 @@ ReplicaRun::ReplicaRun(nn::Module& module, const ReplicaGrid& grid,
   const RandomState before = random;
   const ScopedValue apart(random, {Hash().add(before.seed).add(before.calls).add(replica).value()});
   const RecomputeContext in_replica_group = [replica_group](absl::FunctionRef<void()> fn) {
-    const ScopedValue<const ReplicaGroup*> current(ReplicaGroup::current(), replica_group.get());
+    const ScopedValue<const ReplicaGroup*> current(thread_context.replica_group,
+                                                   replica_group.get());
     fn();
   };
   const auto here = [&](const nn::Value& tensor) {
     return copied_to(replica_group->own[0], tensor);
   };
   nn::Value returned;
-  run_within({in_replica_group},
-             [&] { returned = call_with(overrides, module, map_tensors(batch.inputs, here)); });
+  run_in_contexts({&in_replica_group, 1}, [&] {
+    returned = call_with(overrides, module, map_tensors(batch.inputs, here));
+  });
   report.shared_draws = replica_group->generator.state().calls - before.calls;
   report.own_draws = random.calls;
 

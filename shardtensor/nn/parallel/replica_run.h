@@ -48,7 +48,7 @@ struct ReplicaRun {
   /// trace.
   std::vector<ShardTensor> own_tensors;
   /// By tensor of the module: what gets its gradient here, if it needs one.
-  std::vector<std::shared_ptr<Node>> leaves;
+  std::vector<GradEdge> leaves;
 };
 
 }  // namespace shardtensor::internal

@@ -1,12 +1,14 @@
 #include "shardtensor/nn/replicate.h"
 
 #include <map>
+#include <optional>
 
 #include "shardtensor/base/strided/checksum.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/collectives/metadata.h"
+#include "shardtensor/core/guards.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/nn/parallel/broadcast.h"
@@ -20,7 +22,8 @@ namespace {
 
 NamedTensors copies_on(const char* name, const ReplicaGrid& grid, NamedTensors tensors,
                        const ReplicateOptions& options) {
-  const ScopedValue recording(is_recording(), is_recording() && !options.detach);
+  std::optional<no_grad> guard;
+  if (options.detach) guard.emplace();
   const std::vector<ShardTensor> copies = broadcast(name, grid, tensors, options.bucket_bytes);
   StateDict state;
   for (size_t index = 0; index < tensors.size(); ++index)

@@ -4,12 +4,18 @@
 #include <cmath>
 
 #include "shardtensor/core/align.h"
+#include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/attention.h"
 #include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/attention/composed.h"
 #include "shardtensor/ops/attention/ring_schedule.h"
+#include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/indexing.h"
+#include "shardtensor/ops/ranges.h"
 #include "shardtensor/ops/shapes.h"
 #include "shardtensor/planner/routes/runs.h"
 #include "shardtensor/planner/sharding/solver.h"
@@ -21,11 +27,17 @@ using namespace internal;
 
 namespace {
 
-// Attention on operands that are in place: queries, keys, values, and perhaps a mask.
-struct RingAttention {
-  using Inputs = std::array<ShardTensor, 4>;
+// Its inputs are the queries, keys, values and perhaps a mask, under the specs that the ring needs.
+// Beside the result it returns each query's largest score and the sum of its exponentials.
+class RingAttention final : public Primitive {
+ public:
+  // `group` is the number of query heads that share a key head.
+  RingAttention(int64_t group, double scale, bool is_causal)
+      : group_(group), scale_(scale), is_causal_(is_causal) {}
 
-  ShardTensor run(const Inputs& in) const {
+  uint64_t hash() const override { return hash_of("RingAttention", scale_, is_causal_); }
+
+  Tensors evaluate(Inputs in) const override {
     const int last = in[0].ndim() - 1;
     const auto spec_with = [&](int64_t width) {
       return SpecBuilder(in[0].spec()).resize(last, width).spec();
@@ -36,27 +48,61 @@ struct RingAttention {
       attend(share.attention_block(), share.of(softmax));
     });
     softmax.finish();
-    if (!needs_gradient(in)) return result;
     const auto by_query = [&](const Tensor& part) {
       return from_part(spec_with(1), part.dtype(), [&] { return part; });
     };
-    record_all(operation(), {&result, 1}, in,
-               std::array{in[0], in[1], in[2], in[3], by_query(softmax.peaks),
-                          by_query(softmax.totals), result},
-               [self = *this](const BackwardContext& from) { return self.gradients(from); });
-    return result;
+    return {result, by_query(softmax.peaks), by_query(softmax.totals)};
   }
 
-  std::vector<ShardTensor> gradients(const BackwardContext& from) const {
-    const Inputs in = {from.saved[0], from.saved[1], from.saved[2], from.saved[3]};
-    const RunningSoftmax softmax = {from.saved[4].local(), from.saved[5].local(),
-                                    from.saved[6].local()};
-    const Tensor gradient = aligned(from.gradient(), from.saved[6].spec()).local();
-    std::vector<ShardTensor> results(in.size());
+  bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
+  bool saves_outputs(WantedInputs /*wanted*/) const override { return true; }
+  int residual_count() const override { return 2; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    if (!context.is_differentiated)
+      return run_gradient_kernels(context, [&] { return fused_gradients(context); });
+    Tensors gradients = composed(context.inputs).vjp(context.gradient(), context.wanted);
+    for (const int input : {1, 2}) {
+      if (group_ == 1 || !context.wants(input)) continue;
+      const ShardTensor& shared = context.inputs[input];
+      gradients[input] =
+          index_add(zeros(shared.spec(), shared.dtype()), -3, key_heads(shared), gradients[input]);
+    }
+    return gradients;
+  }
+
+  Tensors jvp(const ForwardContext& context) const override {
+    const Inputs given = context.tangents;
+    return {composed(context.inputs)
+                .jvp(std::array{given[0], per_query_head(given[1]), per_query_head(given[2]),
+                                given[3]})};
+  }
+
+ private:
+  // For each query head, the head of the `keys` that it uses.
+  ShardTensor key_heads(const ShardTensor& keys) const {
+    const int64_t heads = keys.shape()[keys.ndim() - 3] * group_;
+    return floor_divide(arange(replicated_spec(keys.mesh(), {heads})), group_);
+  }
+
+  ShardTensor per_query_head(const ShardTensor& keys) const {
+    return group_ == 1 || !keys.defined() ? keys : index_select(keys, -3, key_heads(keys));
+  }
+
+  ComposedAttention composed(Inputs in) const {
+    return {in[0], per_query_head(in[1]), per_query_head(in[2]), in[3], scale_, is_causal_};
+  }
+
+  Tensors fused_gradients(const BackwardContext& context) const {
+    const Inputs in = context.inputs;
+    const Inputs out = context.outputs;
+    const RunningSoftmax softmax = {out[1].local(), out[2].local(), out[0].local()};
+    const Tensor gradient = reshard_if_needed(context.gradient(), out[0].spec()).local();
+    Tensors results(in.size());
     std::array<Tensor, 4> sums;
     for (int input = 0; input < 4; ++input) {
       // Keys and values travel together.
-      if (input == 1 || input == 2 ? !from.wants(1) && !from.wants(2) : !from.wants(input))
+      if (input == 1 || input == 2 ? !context.wants(1) && !context.wants(2) : !context.wants(input))
         continue;
       results[input] = allocate(operation(), summed_over(in[input].spec(), in[0].spec()),
                                 input == 3 ? DType::kFloat64 : in[input].dtype());
@@ -78,7 +124,7 @@ struct RingAttention {
     Tensor of(Tensor tensor) const {
       const int heads = block.box.shape.size() - 2;
       for (int dim = 0; tensor.defined() && dim <= heads; ++dim) {
-        const int64_t step = dim == heads ? attention.group : 1;
+        const int64_t step = dim == heads ? attention.group_ : 1;
         const auto [begin, end] = range_of(block.box, dim);
         if (tensor.shape()[dim] != 1)
           tensor = tensor.slice(dim, begin * step + (dim == heads ? member : 0), end * step, step);
@@ -103,28 +149,27 @@ struct RingAttention {
               block.keys,
               block.values,
               in[3].defined() ? of_mask(in[3].local()) : Tensor(),
-              attention.scale,
-              attention.is_causal ? std::optional(first_query - keys().begin) : std::nullopt};
+              attention.scale_,
+              attention.is_causal_ ? std::optional(first_query - keys().begin) : std::nullopt};
     }
 
     const RingAttention& attention;
-    const Inputs& in;
+    Inputs in;
     const RingAttentionSchedule::KeyBlock& block;
     int64_t member;
   };
 
-  void for_each_attention_block(const Inputs& in, const RingAttentionSchedule::KeyBlock& own,
+  void for_each_attention_block(Inputs in, const RingAttentionSchedule::KeyBlock& own,
                                 absl::FunctionRef<void(const Share&)> fn) const {
-    RingAttentionSchedule(in[0].spec(), in[1].spec(), is_causal)
+    RingAttentionSchedule(in[0].spec(), in[1].spec(), is_causal_)
         .visit(own, [&](const RingAttentionSchedule::KeyBlock& block) {
-          for (int64_t member = 0; member < group; ++member) fn({*this, in, block, member});
+          for (int64_t member = 0; member < group_; ++member) fn({*this, in, block, member});
         });
   }
 
-  // The heads that share a key head.
-  int64_t group;
-  double scale;
-  bool is_causal;
+  int64_t group_;
+  double scale_;
+  bool is_causal_;
 };
 
 // Queries are cut as they were, and also along the axes that shard only the keys. The width, and
@@ -165,7 +210,7 @@ ShardSpec key_spec(const ShardSpec& queries, const ShardSpec& keys, const ShardS
 }
 
 // Broadcasts the batch, and returns the heads per key head.
-int64_t match_shapes(RingAttention::Inputs& in) {
+int64_t match_shapes(std::array<ShardTensor, 4>& in) {
   const int count = in[0].ndim() - 2;
   if (count < 0 || in[1].ndim() != in[0].ndim() || in[2].ndim() != in[0].ndim())
     throw_invalid_argument(
@@ -208,7 +253,7 @@ ShardTensor placed_mask(ShardTensor mask, const ShardSpec& queries, int64_t keys
     throw_invalid_argument("the mask does not broadcast to the scores, of shape %s",
                            to_string(scores.shape()));
   while (mask.ndim() < scores.shape().size()) mask = unsqueeze(mask, 0);
-  return placed_as(mask, spec_for(mask.shape(), scores));
+  return reshard_if_needed(mask, spec_for(mask.shape(), scores));
 }
 
 }  // namespace
@@ -219,7 +264,7 @@ ShardTensor scaled_dot_product_attention(const Operand& query, const Operand& ke
   const SomeOperands operands(kName, {query, key, value}, {options.mask});
   const OperatorCall call(kName, operands.given);
   const DType dtype = real_result_type(std::span(operands.given).first(3));
-  RingAttention::Inputs in = {operands[0], operands[1], operands[2], operands[3]};
+  std::array<ShardTensor, 4> in = {operands[0], operands[1], operands[2], operands[3]};
   const int64_t group = match_shapes(in);
   const int last = in[0].ndim() - 1;
   const ShardSpec given_keys = resolved_spec(in[1]);
@@ -229,10 +274,10 @@ ShardTensor scaled_dot_product_attention(const Operand& query, const Operand& ke
   const std::array specs = {queries, keys,
                             SpecBuilder(keys).resize(last, in[2].shape()[last]).spec()};
   for (int input = 0; input < 3; ++input)
-    in[input] = converted_to(placed_as(in[input], specs[input]), at_least_single(dtype));
+    in[input] = converted_to(reshard_if_needed(in[input], specs[input]), at_least_single(dtype));
   const double scale =
       options.scale.value_or(1 / std::sqrt(static_cast<double>(keys.shape()[last])));
-  return converted_to(RingAttention{group, scale, options.is_causal}.run(in), dtype);
+  return converted_to(dispatch(RingAttention(group, scale, options.is_causal), in), dtype);
 }
 
 }  // namespace shardtensor

@@ -2,13 +2,19 @@
 #include <cmath>
 
 #include "shardtensor/core/align.h"
+#include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/primitive.h"
+#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/window_fetcher.h"
 #include "shardtensor/kernels/neighborhood.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/attention.h"
+#include "shardtensor/ops/attention/composed.h"
 #include "shardtensor/ops/convolution/window_geometry.h"
+#include "shardtensor/ops/indexing.h"
+#include "shardtensor/ops/shapes.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor {
@@ -17,7 +23,6 @@ using namespace internal;
 
 namespace {
 
-using Inputs = std::array<ShardTensor, 3>;
 using Line = Neighborhoods::Line;
 
 // So that most of a tile's keys are not those of its halo.
@@ -36,7 +41,7 @@ Range keys_for(const Line& line, Range queries) {
 // The operands, which are cut alike, with their halos.
 class Neighborhood {
  public:
-  Neighborhood(const Inputs& in, const Neighborhoods& geometry)
+  Neighborhood(Inputs in, const Neighborhoods& geometry)
       : queries_(in[0]),
         geometry_(geometry),
         key_windows_(windows_of(in[1])),
@@ -52,7 +57,7 @@ class Neighborhood {
     return result;
   }
 
-  std::vector<ShardTensor> gradients(const ShardTensor& of_result) const {
+  Tensors gradients(const ShardTensor& of_result) const {
     const DType dtype = queries_.dtype();
     const ShardTensor of_queries = allocate(operation(), queries_.spec(), dtype);
     Tensor value_sums;
@@ -123,6 +128,91 @@ class Neighborhood {
   WindowFetcher::FetchedWindow values_;
 };
 
+// Its inputs are the queries, keys and values, which are cut alike.
+class NeighborhoodAttention final : public Primitive {
+ public:
+  explicit NeighborhoodAttention(const Neighborhoods& geometry) : geometry_(geometry) {}
+
+  uint64_t hash() const override {
+    Hash windows;
+    for (const Line& line : geometry_.lines) windows.add(line.kernel).add(line.dilation);
+    return hash_of("NeighborhoodAttention", windows.value(), geometry_.scale);
+  }
+
+  Tensors evaluate(Inputs in) const override {
+    return {Neighborhood(in, geometry_).attend(in[2].spec())};
+  }
+
+  bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    const Inputs in = context.inputs;
+    if (!context.is_differentiated) {
+      return run_gradient_kernels(context, [&] {
+        return Neighborhood(in, geometry_)
+            .gradients(reshard_if_needed(context.gradient(), in[2].spec()));
+      });
+    }
+    const std::array wanted = {context.wants(0), context.wants(1), context.wants(2), false};
+    const Tensors of_windows = composed(in).vjp(unsqueeze(context.gradient(), -2), wanted);
+    return context.for_each_wanted([&](int input) {
+      return input == 0 ? squeeze(of_windows[0], -2) : add_windows(of_windows[input], in[input]);
+    });
+  }
+
+  Tensors jvp(const ForwardContext& context) const override {
+    const Inputs given = context.tangents;
+    const std::array tangents = {given[0].defined() ? unsqueeze(given[0], -2) : ShardTensor(),
+                                 windows_of(given[1]), windows_of(given[2]), ShardTensor()};
+    return {squeeze(composed(context.inputs).jvp(tangents), -2)};
+  }
+
+ private:
+  // Each query attends, by itself, to the copies of its window.
+  ComposedAttention composed(Inputs in) const {
+    return {unsqueeze(in[0], -2), windows_of(in[1]), windows_of(in[2]), {}, geometry_.scale, false};
+  }
+
+  // The line of dimension `dim` of `x`.
+  const Line& line_of(const ShardTensor& x, int dim) const {
+    return geometry_.lines[dim + 5 - x.ndim()];
+  }
+
+  // The position along `dim` of tap number `tap` of each query's window.
+  ShardTensor positions(const ShardTensor& x, int dim, int64_t tap) const {
+    const Line& line = line_of(x, dim);
+    return from_function<int64_t>(
+        replicated_spec(x.mesh(), {line.extent}),
+        [&](const Shape& query) { return line.first_key_of(query[0]) + tap * line.dilation; });
+  }
+
+  // From [batch, space..., heads, width] to [batch, space..., heads, window, width].
+  ShardTensor windows_of(const ShardTensor& x) const {
+    if (!x.defined()) return x;
+    ShardTensor windows = unsqueeze(x, -2);
+    for (int dim = 1; dim < x.ndim() - 2; ++dim) {
+      std::vector<ShardTensor> taps;
+      for (int64_t tap = 0; tap < line_of(x, dim).kernel; ++tap)
+        taps.push_back(index_select(windows, dim, positions(x, dim, tap)));
+      windows = concatenate(taps, -2);
+    }
+    return windows;
+  }
+
+  // The adjoint of `windows_of(x)`.
+  ShardTensor add_windows(ShardTensor windows, const ShardTensor& x) const {
+    for (int dim = x.ndim() - 3; dim >= 1; --dim) {
+      const std::vector<ShardTensor> taps = split(windows, line_of(x, dim).kernel, -2);
+      windows = zeros(resolved_spec(taps[0]), windows.dtype());
+      for (int64_t tap = 0; tap < std::ssize(taps); ++tap)
+        windows = index_add(windows, dim, positions(x, dim, tap), taps[tap]);
+    }
+    return squeeze(windows, -2);
+  }
+
+  Neighborhoods geometry_;
+};
+
 Neighborhoods checked_geometry(std::span<const ShardTensor> in, const Shape& kernel,
                                const NeighborhoodOptions& options) {
   const Shape& shape = in[0].shape();
@@ -164,16 +254,11 @@ ShardTensor neighborhood_attention(const Operand& query, const Operand& key, con
   const Neighborhoods geometry = checked_geometry(operands, kernel, options);
   const std::vector<ShardSpec> specs =
       solved_specs(ShardingRule({"...d", "...d", "...e"}, "...e").keeps_whole('e'), operands);
-  Inputs in;
+  std::array<ShardTensor, 3> in;
   for (int input = 0; input < 3; ++input)
-    in[input] = converted_to(placed_as(operands[input], specs[input]), at_least_single(dtype));
-  const ShardTensor result = Neighborhood(in, geometry).attend(specs[2]);
-  record_all(kName, {&result, 1}, in, in, [geometry](const BackwardContext& from) {
-    const Inputs saved = {from.saved[0], from.saved[1], from.saved[2]};
-    const ShardTensor gradient = aligned(from.gradient(), saved[2].spec());
-    return Neighborhood(saved, geometry).gradients(gradient);
-  });
-  return converted_to(result, dtype);
+    in[input] =
+        converted_to(reshard_if_needed(operands[input], specs[input]), at_least_single(dtype));
+  return converted_to(dispatch(NeighborhoodAttention(geometry), in), dtype);
 }
 
 }  // namespace shardtensor

@@ -2,12 +2,14 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/window_fetcher.h"
 #include "shardtensor/kernels/convolution.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/convolution/window_geometry.h"
+#include "shardtensor/ops/derivatives.h"
 #include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
 
@@ -25,36 +27,33 @@ constexpr int64_t kLeastPositionsPerTile = 1024;
 struct Convolver {
   using enum ConvolutionPass;
 
-  struct Tensors {
+  struct AllSides {
     ShardTensor input;
     ShardTensor weight;
     ShardTensor output;
   };
 
   // Given the weight, it makes the side that `pass` sets. Given both sides, it makes the weight,
-  // from the same tiles; one of them is then conjugated already, so a constant edge has to be too.
-  Tensors run(ConvolutionPass pass, const Tensors& given, const ShardTensor& bias = {}) const {
+  // from the same tiles.
+  AllSides run(ConvolutionPass pass, const AllSides& given, const ShardTensor& bias = {}) const {
     const DType dtype = (pass == kForward ? given.input : given.output).dtype();
     const auto part_of = [](const ShardTensor& x, const ShardSpec& spec) {
-      return x.defined() ? aligned(x, spec).local() : Tensor();
+      return x.defined() ? reshard_if_needed(x, spec).local() : Tensor();
     };
     const Tensor inputs = part_of(given.input, input);
     const Tensor weights =
         given.weight.defined() ? contiguous(part_of(given.weight, weight)) : Tensor();
     const Tensor outputs = part_of(given.output, output);
-    Tensors made;
-    Edge beyond = edge;
+    AllSides made;
     if (inputs.defined() && outputs.defined()) {
       made.weight = allocate(operation(), summed_over(weight, output), dtype);
       made.weight.local().fill(0);
-      if (is_complex(edge.value.dtype()))
-        beyond.value = std::conj(edge.value.to<std::complex<double>>(operation()));
     }
     if (weights.defined() && pass == kForward)
       made.output = allocate(operation(), summed_over(output, input), dtype);
     const Tensor offsets = offsets_for(
         bias, pass == kForward ? summed_over(output, input) : summed_over(input, output));
-    const WindowFetcher windows = windows_with(beyond);
+    const WindowFetcher windows = make_windows();
     const auto cells = inputs.defined() ? std::optional(windows.fetch(inputs)) : std::nullopt;
     const Convolve convolve = convolution(filter());
     const auto run_tiles = [&](const WindowFetcher::FetchedWindow* sums) {
@@ -94,12 +93,12 @@ struct Convolver {
     store_tile(part, box, values);
   }
 
-  WindowFetcher windows_with(const Edge& beyond) const {
+  WindowFetcher make_windows() const {
     std::vector receptive_fields = {ReceptiveField::alike(), ReceptiveField::whole_piece()};
     for (const WindowGeometry& geometry : geometries)
       receptive_fields.push_back(
           {[geometry](Range windows) { return geometry.positions_for(windows); }});
-    return {input, output, std::move(receptive_fields), beyond};
+    return {input, output, std::move(receptive_fields), edge};
   }
 
   Filter filter() const {
@@ -129,7 +128,7 @@ struct Convolver {
     if (!bias.defined()) return {};
     SpecBuilder builder(result);
     for (const int dim : builder.dims_but(1)) builder.unshard(dim, Replicate());
-    Tensor offsets = aligned(bias, builder.rearrange({1}).spec()).local();
+    Tensor offsets = reshard_if_needed(bias, builder.rearrange({1}).spec()).local();
     while (offsets.ndim() < result.shape().size() - 1) offsets = unsqueezed(offsets, 1);
     return offsets;
   }
@@ -225,35 +224,118 @@ Convolver convolver_for(const ShardTensor& x, const ShardTensor& weight, const S
   return convolver;
 }
 
-ShardTensor convolve_batch(ShardTensor x, ShardTensor weight, const ShardTensor& bias,
+// The sum of output * weight * input over all windows is linear in each of these three sides. This
+// primitive makes one side from the other two, as that sum's derivative, so its own derivatives are
+// such primitives too. Its inputs are the three sides, with its own left out, and a bias or none.
+class ConvolutionSide final : public Primitive {
+ public:
+  static constexpr int kInput = 0;
+  static constexpr int kWeight = 1;
+  static constexpr int kOutput = 2;
+  static constexpr int kBias = 3;
+
+  ConvolutionSide(Convolver convolver, int side) : convolver_(std::move(convolver)), side_(side) {}
+
+  uint64_t hash() const override {
+    Hash windows;
+    for (const WindowGeometry& geometry : convolver_.geometries) {
+      const auto [before, after] = geometry.padding;
+      windows.add(geometry.stride).add(geometry.dilation).add(before).add(after);
+    }
+    return hash_of("ConvolutionSide", side_, windows.value(), convolver_.groups,
+                   convolver_.edge.kind, convolver_.edge.value);
+  }
+
+  Tensors evaluate(Inputs in) const override {
+    const auto made =
+        convolver_.run(pass_for(side_), {in[kInput], in[kWeight], in[kOutput]}, in[kBias]);
+    return {side_ == kInput ? made.input : side_ == kWeight ? made.weight : made.output};
+  }
+
+  // Each side is needed only for the other's gradient.
+  bool saves_input(int input, WantedInputs wanted) const override {
+    return input != kBias && input != side_ && wanted[third_side(input)];
+  }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    const ShardTensor& gradient = context.gradient();
+    std::array<ShardTensor, 4> sides;
+    for (int side = 0; side < kBias; ++side) {
+      if (side == side_) {
+        sides[side] = gradient;
+      } else if (context.wants(third_side(side))) {
+        sides[side] = conjugated(context.inputs[side]);
+      }
+    }
+    // A constant edge belongs to the input, so it is conjugated with that, or is 0 for a gradient.
+    Convolver convolver = convolver_;
+    Scalar& beyond = convolver.edge.value;
+    if (side_ == kInput) beyond = 0;
+    if (is_complex(beyond.dtype()))
+      beyond = std::conj(beyond.to<std::complex<double>>(operation()));
+
+    const int other_end = side_ == kOutput ? kInput : kOutput;
+    const bool shares_tiles = !context.is_differentiated && side_ != kWeight &&
+                              context.wants(kWeight) && context.wants(other_end);
+    Tensors gradients;
+    if (shares_tiles) {
+      gradients = run_gradient_kernels(context, [&]() -> Tensors {
+        const auto made = convolver.run(pass_for(other_end), {sides[0], sides[1], sides[2]});
+        return {made.input, made.weight, made.output, {}};
+      });
+    } else {
+      gradients = context.for_each_wanted([&](int side) {
+        if (side == kBias) return ShardTensor();
+        std::array<ShardTensor, 4> others = sides;
+        others[side] = {};
+        return dispatch(ConvolutionSide(convolver, side), others);
+      });
+    }
+    if (context.wants(kBias))
+      gradients[kBias] = sum(gradient, SpecBuilder(gradient.spec()).dims_but(1));
+    return gradients;
+  }
+
+  Tensors jvp(const ForwardContext& context) const override {
+    return sum_over_tangents(context, [&](int side) {
+      ShardTensor tangent = context.tangents[side];
+      if (side == kBias) {
+        while (tangent.ndim() < context.outputs[0].ndim() - 1) tangent = unsqueeze(tangent, 1);
+        return tangent;
+      }
+      std::array<ShardTensor, 4> sides = {
+          context.inputs[0], context.inputs[1], context.inputs[2], {}};
+      sides[side] = tangent;
+      Convolver convolver = convolver_;
+      if (side == kInput) convolver.edge.value = 0;
+      return dispatch(ConvolutionSide(convolver, side_), sides);
+    });
+  }
+
+ private:
+  static ConvolutionPass pass_for(int side) {
+    using enum ConvolutionPass;
+    return side == kInput ? kToInput : side == kWeight ? kToWeight : kForward;
+  }
+
+  // The side that is neither `side` nor the one that this primitive makes.
+  int third_side(int side) const { return kInput + kWeight + kOutput - side_ - side; }
+
+  Convolver convolver_;
+  int side_;
+};
+
+// A transposed convolution makes the input of an ordinary one from its output.
+ShardTensor convolve_batch(const ShardTensor& x, const ShardTensor& weight, const ShardTensor& bias,
                            const ConvTransposeOptions& options, bool is_transposed) {
   const Convolver convolver = convolver_for(x, weight, bias, options, is_transposed);
-  x = placed_as(x, is_transposed ? convolver.output : convolver.input);
-  weight = placed_as(weight, convolver.weight);
-  const ShardTensor result =
-      is_transposed ? convolver.run(ConvolutionPass::kToInput, {{}, weight, x}, bias).input
-                    : convolver.run(ConvolutionPass::kForward, {x, weight, {}}, bias).output;
-  // Each operand is needed only for the other's gradient.
-  const auto saved_for = [](const ShardTensor& other, const ShardTensor& operand) {
-    return needs_gradient(other) ? operand : ShardTensor();
-  };
-  const auto adjoint = [=](const BackwardContext& from) {
-    const ShardTensor& gradient = from.gradient();
-    std::vector<ShardTensor> gradients(3);
-    if (from.wants(2)) gradients[2] = sum(gradient, SpecBuilder(gradient.spec()).dims_but(1));
-    if (!from.wants(0) && !from.wants(1)) return gradients;
-    const ShardTensor its_weight = from.wants(0) ? conjugated(from.saved[0]) : ShardTensor();
-    const ShardTensor its_x = from.wants(1) ? conjugated(from.saved[1]) : ShardTensor();
-    const Convolver::Tensors made =
-        is_transposed ? convolver.run(ConvolutionPass::kForward, {gradient, its_weight, its_x})
-                      : convolver.run(ConvolutionPass::kToInput, {its_x, its_weight, gradient});
-    gradients[0] = is_transposed ? made.output : made.input;
-    gradients[1] = made.weight;
-    return gradients;
-  };
-  record_all(operation(), {&result, 1}, std::array{x, weight, bias},
-             std::array{saved_for(x, weight), saved_for(weight, x)}, adjoint);
-  return result;
+  std::array<ShardTensor, 4> sides;
+  sides[is_transposed ? ConvolutionSide::kOutput : ConvolutionSide::kInput] =
+      reshard_if_needed(x, is_transposed ? convolver.output : convolver.input);
+  sides[ConvolutionSide::kWeight] = reshard_if_needed(weight, convolver.weight);
+  sides[ConvolutionSide::kBias] = bias;
+  const int made = is_transposed ? ConvolutionSide::kInput : ConvolutionSide::kOutput;
+  return dispatch(ConvolutionSide(convolver, made), sides);
 }
 
 ShardTensor convolve(const char* name, const Operand& x, const Operand& weight, const Operand& bias,

@@ -8,9 +8,12 @@
 #include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/lineage.h"
+#include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/creation/generate.h"
 #include "shardtensor/ops/elementwise.h"
+#include "shardtensor/tensor/restride.h"
 
 namespace shardtensor {
 
@@ -32,15 +35,17 @@ class Draw {
     }
     const Generator generator = chosen ? *chosen : Generator::of(mesh.world());
     RandomState next = generator.state();
-    state_ = SavedTensorHooks::current() != nullptr ? SavedTensorHooks::current()->draw(next)
-                                                    : RandomState{next.seed, next.calls++};
+    state_ = thread_context.saved_tensor_hooks != nullptr
+                 ? thread_context.saved_tensor_hooks->draw(next)
+                 : RandomState{next.seed, next.calls++};
     generator.set_state(next);
     // Ranks that differ here would hold replicas that differ.
     if (ProcessGroup* members = mesh.state().members.get()) {
-      members->note({.operation = operation(),
-                     .specs = {.whole = Hash().add(state_.seed).add(state_.calls).value()}});
+      members->note({.operation = operation(), .specs = {.whole = hash()}});
     }
   }
+
+  uint64_t hash() const { return Hash().add(state_.seed).add(state_.calls).value(); }
 
   // Whole numbers below `count`. The `second` ones are independent of the first.
   Tensor below(const Tensor& positions, uint64_t count, bool second = false) const {
@@ -95,13 +100,15 @@ ShardTensor uniform(const ShardSpec& spec, const UniformOptions& options) {
     throw_invalid_argument("there is no finite range from %g up to %g", options.low, options.high);
   const Draw draw(spec.mesh(), options.generator);
   const double greatest = std::max(greatest_below(options.high, options.dtype), options.low);
-  return generate(spec, options.dtype, [&](const Tensor& positions) {
-    Tensor values = draw.fractions(positions, digits_of(options.dtype), range);
-    if (options.low != 0) apply(kAdd, kWide, values, {values, options.low});
-    // Scaling to another range than the default may round up to its end.
-    if (options.low != 0 || range != 1) apply(kMinimum, kWide, values, {values, greatest});
-    return values;
-  });
+  return generate(spec, options.dtype, hash_of("uniform", draw, options.low, options.high),
+                  [&](const Tensor& positions) {
+                    Tensor values = draw.fractions(positions, digits_of(options.dtype), range);
+                    if (options.low != 0) apply(kAdd, kWide, values, {values, options.low});
+                    // Scaling to another range than the default may round up to its end.
+                    if (options.low != 0 || range != 1)
+                      apply(kMinimum, kWide, values, {values, greatest});
+                    return values;
+                  });
 }
 
 // By the method of Box and Muller.
@@ -114,22 +121,24 @@ ShardTensor normal(const ShardSpec& spec, const NormalOptions& options) {
     throw_invalid_argument("the standard deviation is %g, and has to be 0 or more", options.stddev);
   const Draw draw(spec.mesh(), options.generator);
   const bool has_two_parts = is_complex(options.dtype);
-  return generate(spec, options.dtype, [&](const Tensor& positions) {
-    const Tensor radius = draw.fractions(positions, 53, 1);
-    apply(kSubtract, kWide, radius, {1, radius});
-    apply(kLog, kWide, radius, {radius});
-    apply(kMultiply, kWide, radius, {radius, has_two_parts ? -1 : -2});
-    apply(kSqrt, kWide, radius, {radius});
-    apply(kMultiply, kWide, radius, {radius, options.stddev});
-    const Tensor angle = draw.fractions(positions, 53, 2 * std::numbers::pi, /*second=*/true);
-    Tensor values = Tensor::empty(angle.shape(), widest(options.dtype), angle.device());
-    const Tensor first = has_two_parts ? part_of(values, false) : values;
-    apply(kMultiply, kWide, first, {radius, applied(kCos, kWide, {angle})});
-    apply(kAdd, kWide, first, {first, options.mean});
-    if (has_two_parts)
-      apply(kMultiply, kWide, part_of(values, true), {radius, applied(kSin, kWide, {angle})});
-    return values;
-  });
+  return generate(
+      spec, options.dtype, hash_of("normal", draw, options.mean, options.stddev),
+      [&](const Tensor& positions) {
+        const Tensor radius = draw.fractions(positions, 53, 1);
+        apply(kSubtract, kWide, radius, {1, radius});
+        apply(kLog, kWide, radius, {radius});
+        apply(kMultiply, kWide, radius, {radius, has_two_parts ? -1 : -2});
+        apply(kSqrt, kWide, radius, {radius});
+        apply(kMultiply, kWide, radius, {radius, options.stddev});
+        const Tensor angle = draw.fractions(positions, 53, 2 * std::numbers::pi, /*second=*/true);
+        Tensor values = Tensor::empty(angle.shape(), widest(options.dtype), angle.device());
+        const Tensor first = has_two_parts ? part_of(values, false) : values;
+        apply(kMultiply, kWide, first, {radius, applied(kCos, kWide, {angle})});
+        apply(kAdd, kWide, first, {first, options.mean});
+        if (has_two_parts)
+          apply(kMultiply, kWide, part_of(values, true), {radius, applied(kSin, kWide, {angle})});
+        return values;
+      });
 }
 
 ShardTensor randint(const ShardSpec& spec, int64_t low, int64_t high,
@@ -138,11 +147,12 @@ ShardTensor randint(const ShardSpec& spec, int64_t low, int64_t high,
   if (low >= high) throw_invalid_argument("there is no integer from %d up to %d", low, high);
   for (const int64_t end : {low, high - 1}) Scalar(end).to(options.dtype, call.name());
   const Draw draw(spec.mesh(), options.generator);
-  return generate(spec, options.dtype, [&](const Tensor& positions) {
-    return applied(
-        kAdd, DType::kInt64,
-        {draw.below(positions, static_cast<uint64_t>(high) - static_cast<uint64_t>(low)), low});
-  });
+  return generate(
+      spec, options.dtype, hash_of("randint", draw, low, high), [&](const Tensor& positions) {
+        return applied(
+            kAdd, DType::kInt64,
+            {draw.below(positions, static_cast<uint64_t>(high) - static_cast<uint64_t>(low)), low});
+      });
 }
 
 ShardTensor dropout(const ShardTensor& x, double p, const DropoutOptions& options) {
@@ -152,11 +162,12 @@ ShardTensor dropout(const ShardTensor& x, double p, const DropoutOptions& option
   if (!is_inexact(x.dtype()))
     throw_invalid_argument("it is not defined for %s", to_string(x.dtype()));
   if (!options.training) return clone(x);
-  const ShardTensor values = placed_as(x, resolved_spec(x));
+  const ShardTensor values = reshard_if_needed(x, resolved_spec(x));
   const Draw draw(x.mesh(), options.generator);
-  const ShardTensor is_kept = generate(values.spec(), DType::kBool, [&](const Tensor& positions) {
-    return applied(kLessEqual, kWide, {p, draw.fractions(positions, 53, 1)});
-  });
+  const ShardTensor is_kept = generate(
+      values.spec(), DType::kBool, hash_of("dropout", draw, p), [&](const Tensor& positions) {
+        return applied(kLessEqual, kWide, {p, draw.fractions(positions, 53, 1)});
+      });
   // Rounded to a half, the factor would bias every element.
   const ShardTensor scaled =
       converted_to(values, at_least_single(x.dtype())) * (p < 1 ? 1 / (1 - p) : 0);

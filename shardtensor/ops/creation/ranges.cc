@@ -3,8 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "shardtensor/core/align.h"
+#include "shardtensor/core/lineage.h"
+#include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/creation/generate.h"
+#include "shardtensor/tensor/restride.h"
 
 namespace shardtensor {
 
@@ -24,12 +28,14 @@ ShardTensor frequencies(const ShardSpec& spec, int64_t n, int64_t negative_from,
                         const FrequencyOptions& options) {
   if (options.spacing == 0 || !is_inexact(options.dtype))
     throw_invalid_argument("the spacing cannot be 0, nor the dtype an exact one");
-  return generate(spec, options.dtype, [&](const Tensor& positions) {
-    const Tensor lowered = applied(kSubtract, DType::kInt64, {positions, n});
-    apply(kWhere, DType::kInt64, lowered,
-          {applied(kLess, DType::kInt64, {positions, negative_from}), positions, lowered});
-    return applied(kMultiply, kWide, {lowered, 1 / (static_cast<double>(n) * options.spacing)});
-  });
+  return generate(
+      spec, options.dtype, hash_of("frequencies", n, negative_from, options.spacing),
+      [&](const Tensor& positions) {
+        const Tensor lowered = applied(kSubtract, DType::kInt64, {positions, n});
+        apply(kWhere, DType::kInt64, lowered,
+              {applied(kLess, DType::kInt64, {positions, negative_from}), positions, lowered});
+        return applied(kMultiply, kWide, {lowered, 1 / (static_cast<double>(n) * options.spacing)});
+      });
 }
 
 }  // namespace
@@ -54,7 +60,7 @@ ShardTensor arange(const ShardSpec& spec, const ArangeOptions& options) {
     }
     for (const Scalar& end : {start, Scalar(last)}) end.to(dtype, call.name());
   }
-  return generate(spec, dtype,
+  return generate(spec, dtype, hash_of("arange", start, step),
                   [&](const Tensor& positions) { return affine(positions, working, start, step); });
 }
 
@@ -64,15 +70,17 @@ ShardTensor linspace(const ShardSpec& spec, double start, double stop,
   const int64_t intervals = std::max<int64_t>(spec.shape().numel() - (options.endpoint ? 1 : 0), 1);
   // Finite ends may be further apart than a double can say.
   const double unit = std::isfinite(stop - start) ? 1 : 2;
-  return generate(spec, options.dtype, [&](const Tensor& positions) {
-    Tensor values = affine(positions, kWide, start / unit,
-                           (stop / unit - start / unit) / static_cast<double>(intervals));
-    if (unit != 1) apply(kMultiply, kWide, values, {values, unit});
-    apply(kWhere, kWide, values,
-          {applied(kEqual, DType::kInt64, {positions, intervals}), stop, values});
-    if (!is_inexact(options.dtype)) apply(kFloor, kWide, values, {values});
-    return values;
-  });
+  return generate(spec, options.dtype, hash_of("linspace", start, stop, intervals),
+                  [&](const Tensor& positions) {
+                    Tensor values =
+                        affine(positions, kWide, start / unit,
+                               (stop / unit - start / unit) / static_cast<double>(intervals));
+                    if (unit != 1) apply(kMultiply, kWide, values, {values, unit});
+                    apply(kWhere, kWide, values,
+                          {applied(kEqual, DType::kInt64, {positions, intervals}), stop, values});
+                    if (!is_inexact(options.dtype)) apply(kFloor, kWide, values, {values});
+                    return values;
+                  });
 }
 
 ShardTensor eye(const ShardSpec& spec, const EyeOptions& options) {
@@ -83,7 +91,7 @@ ShardTensor eye(const ShardSpec& spec, const EyeOptions& options) {
                            to_string(spec.shape()));
   const Shape steps = with_extent(with_extent(Shape::filled(ndim, 0), ndim - 2, -1), ndim - 1, 1);
   return generate(
-      spec, options.dtype,
+      spec, options.dtype, hash_of("eye", options.offset),
       [&](const Tensor& offsets) {
         return applied(kEqual, DType::kInt64, {offsets, options.offset});
       },

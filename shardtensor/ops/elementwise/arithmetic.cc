@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "shardtensor/core/guards.h"
-#include "shardtensor/ops/elementwise/pointwise.h"
+#include "shardtensor/ops/elementwise/elementwise_operator.h"
 
 namespace shardtensor {
 
@@ -11,19 +11,30 @@ using namespace internal;
 
 namespace {
 
-ShardTensor flat(const GradArgs& p) { return where(false, p.g, 0); }
+ShardTensor zero_gradient(const GradArgs& p) { return where(false, p.g, 0); }
 
 ShardTensor rounded(const char* name, Function function, const ShardTensor& x,
                     const ShardTensor& out) {
   const OperatorCall call(name, x);
   if (!is_inexact(x.dtype())) return stored(clone(x), out);
-  return Pointwise{name, function, {}, {}, flat}(x, out);
+  return ElementwiseOperator{.name = name, .function = function, .derivative = zero_gradient}(x,
+                                                                                              out);
 }
 
 template <bool kIsMaximum>
 ShardTensor share_of_extreme(const GradArgs& p) {
   const bool is_greater_chosen = kIsMaximum == (p.input == 0);
   return where(is_greater_chosen ? p.a < p.b : p.a > p.b, 0, where(p.a == p.b, p.g / 2, p.g));
+}
+
+// `values` where `condition` is positive, and 0 elsewhere.
+ShardTensor gate(const Operand& condition, const Operand& values) {
+  const auto derivative = [](const GradArgs& p) {
+    return p.input == 1 ? gate(p.a, p.g) : ShardTensor();
+  };
+  return ElementwiseOperator{
+      .name = "relu", .function = Function::kGate, .saves = {0, kSaveA}, .derivative = derivative}(
+      {&condition, &values});
 }
 
 std::optional<DType> dtype_of_tensor(const Operand& operand) {
@@ -35,7 +46,8 @@ std::optional<DType> dtype_of_tensor(const Operand& operand) {
 // No dtype holds both uint64 and a signed one, so there the sign is looked at first.
 ShardTensor compare(const char* name, Function function, const Operand& a, const Operand& b,
                     const ShardTensor& out) {
-  const Pointwise op = {name, function, Exact::kCompared};
+  const ElementwiseOperator op = {
+      .name = name, .function = function, .integers = IntegerRule::kCompared};
   const DType left = dtype_of_tensor(a).value_or(DType::kBool);
   const DType right = dtype_of_tensor(b).value_or(DType::kBool);
   if (std::max(left, right) != DType::kUInt64 || kind_of(std::min(left, right)) != Kind::kSigned)
@@ -59,55 +71,68 @@ ShardTensor logic(const char* name, Function function, const Operand& a, const O
   const OperatorCall call(name, pair);
   const Operand x = converted_to(pair[0], DType::kBool);
   const Operand y = converted_to(pair[1], DType::kBool);
-  return Pointwise{name, function}({&x, &y}, out);
+  return ElementwiseOperator{.name = name, .function = function}({&x, &y}, out);
 }
 
 }  // namespace
 
 ShardTensor add(const Operand& a, const Operand& b, const ShardTensor& out) {
-  return Pointwise{
-      "add", Function::kAdd, {}, {}, [](const GradArgs& p) { return p.g; }, /*is_linear=*/true}({&a, &b}, out);
+  return ElementwiseOperator{.name = "add",
+                             .function = Function::kAdd,
+                             .derivative = [](const GradArgs& p) { return p.g; },
+                             .is_linear = true}({&a, &b}, out);
 }
 
 ShardTensor subtract(const Operand& a, const Operand& b, const ShardTensor& out) {
   const auto derivative = [](const GradArgs& p) { return p.input == 0 ? p.g : -p.g; };
-  return Pointwise{"subtract", Function::kSubtract, {}, {}, derivative, /*is_linear=*/true}(
-      {&a, &b}, out);
+  return ElementwiseOperator{.name = "subtract",
+                             .function = Function::kSubtract,
+                             .derivative = derivative,
+                             .is_linear = true}({&a, &b}, out);
 }
 
 ShardTensor negative(const ShardTensor& x, const ShardTensor& out) {
-  return Pointwise{
-      "negative",        Function::kNegative, {}, {}, [](const GradArgs& p) { return -p.g; },
-      /*is_linear=*/true}(x, out);
+  return ElementwiseOperator{.name = "negative",
+                             .function = Function::kNegative,
+                             .derivative = [](const GradArgs& p) { return -p.g; },
+                             .is_linear = true}(x, out);
 }
 
 ShardTensor multiply(const Operand& a, const Operand& b, const ShardTensor& out) {
   const auto derivative = [](const GradArgs& p) { return p.mul_conj(p.input == 0 ? p.b : p.a); };
-  return Pointwise{"multiply", Function::kMultiply, {}, {kKeepB, kKeepA}, derivative}({&a, &b},
-                                                                                      out);
+  return ElementwiseOperator{.name = "multiply",
+                             .function = Function::kMultiply,
+                             .saves = {kSaveB, kSaveA},
+                             .derivative = derivative}({&a, &b}, out);
 }
 
 ShardTensor divide(const Operand& a, const Operand& b, const ShardTensor& out) {
   const auto derivative = [](const GradArgs& p) {
     return p.input == 0 ? p.div_conj(p.b) : -p.mul_conj(p.a / p.b / p.b);
   };
-  return Pointwise{
-      "divide", Function::kDivide, Exact::kFloat64, {kKeepB, kKeepA | kKeepB}, derivative}({&a, &b},
-                                                                                           out);
+  return ElementwiseOperator{.name = "divide",
+                             .function = Function::kDivide,
+                             .integers = IntegerRule::kFloat64,
+                             .saves = {kSaveB, kSaveA | kSaveB},
+                             .derivative = derivative}({&a, &b}, out);
 }
 
 ShardTensor floor_divide(const Operand& a, const Operand& b, const ShardTensor& out) {
-  return Pointwise{"floor_divide", Function::kFloorDivide, Exact::kBoolAsInt8, {}, flat}({&a, &b},
-                                                                                         out);
+  return ElementwiseOperator{.name = "floor_divide",
+                             .function = Function::kFloorDivide,
+                             .integers = IntegerRule::kBoolAsInt8,
+                             .derivative = zero_gradient}({&a, &b}, out);
 }
 
 ShardTensor remainder(const Operand& a, const Operand& b, const ShardTensor& out) {
   const auto derivative = [](const GradArgs& p) {
     return p.input == 0 ? p.g : -p.g * floor_divide(p.a, p.b);
   };
-  return Pointwise{
-      "remainder", Function::kRemainder, Exact::kBoolAsInt8, {0, kKeepA | kKeepB}, derivative}(
-      {&a, &b}, out);
+  return ElementwiseOperator{.name = "remainder",
+                             .function = Function::kRemainder,
+                             .integers = IntegerRule::kBoolAsInt8,
+                             .saves = {0, kSaveA | kSaveB},
+                             .derivative = derivative}({&a, &b}, out);
 }
 
 ShardTensor pow(const Operand& base, const Operand& exponent, const ShardTensor& out) {
@@ -126,10 +151,10 @@ ShardTensor pow(const Operand& base, const Operand& exponent, const ShardTensor&
       if (power == 0.5 && is_complex(x->dtype())) return sqrt(*x, out);
       if (power == 0.5) {
         const auto derivative = [](const GradArgs& p) { return p.div_conj(2 * p.y); };
-        return Pointwise{.name = "pow",
-                         .function = Function::kPowHalf,
-                         .keeps = {kKeepY},
-                         .derivative = derivative}(*x, out);
+        return ElementwiseOperator{.name = "pow",
+                                   .function = Function::kPowHalf,
+                                   .saves = {kSaveY},
+                                   .derivative = derivative}(*x, out);
       }
       if (power == -1) return divide(1, base, out);
     }
@@ -138,19 +163,25 @@ ShardTensor pow(const Operand& base, const Operand& exponent, const ShardTensor&
     if (p.input == 0) return where(p.b == 0, 0, p.mul_conj(p.b * pow(p.a, p.b - 1)));
     return where((p.a == 0) & (p.b >= 0), 0, p.mul_conj(pow(p.a, p.b) * log(p.a)));
   };
-  return Pointwise{
-      "pow", Function::kPow, Exact::kBoolAsInt8, {kKeepA | kKeepB, kKeepA | kKeepB}, derivative}(
-      {&base, &exponent}, out);
+  return ElementwiseOperator{.name = "pow",
+                             .function = Function::kPow,
+                             .integers = IntegerRule::kBoolAsInt8,
+                             .saves = {kSaveA | kSaveB, kSaveA | kSaveB},
+                             .derivative = derivative}({&base, &exponent}, out);
 }
 
 ShardTensor sign(const ShardTensor& x, const ShardTensor& out) {
   const auto derivative = [](const GradArgs& p) {
-    if (!is_complex(p.a.dtype())) return flat(p);
+    if (!is_complex(p.a.dtype())) return zero_gradient(p);
     // Only the part of the gradient across the ray counts.
     const ShardTensor ray = sign(p.a);
     return where(p.a == 0, 0, (p.g - ray * real(p.mul_conj(ray))) / abs(p.a));
   };
-  return Pointwise{"sign", Function::kSign, {}, {kKeepA}, derivative}(x, out);
+  return ElementwiseOperator{.name = "sign",
+                             .function = Function::kSign,
+                             .saves = {kSaveA},
+                             .derivative = derivative,
+                             .is_self_adjoint = true}(x, out);
 }
 
 ShardTensor floor(const ShardTensor& x, const ShardTensor& out) {
@@ -170,19 +201,17 @@ ShardTensor round(const ShardTensor& x, const ShardTensor& out) {
 }
 
 ShardTensor minimum(const Operand& a, const Operand& b, const ShardTensor& out) {
-  return Pointwise{"minimum",
-                   Function::kMinimum,
-                   {},
-                   {kKeepA | kKeepB, kKeepA | kKeepB},
-                   share_of_extreme<false>}({&a, &b}, out);
+  return ElementwiseOperator{.name = "minimum",
+                             .function = Function::kMinimum,
+                             .saves = {kSaveA | kSaveB, kSaveA | kSaveB},
+                             .derivative = share_of_extreme<false>}({&a, &b}, out);
 }
 
 ShardTensor maximum(const Operand& a, const Operand& b, const ShardTensor& out) {
-  return Pointwise{"maximum",
-                   Function::kMaximum,
-                   {},
-                   {kKeepA | kKeepB, kKeepA | kKeepB},
-                   share_of_extreme<true>}({&a, &b}, out);
+  return ElementwiseOperator{.name = "maximum",
+                             .function = Function::kMaximum,
+                             .saves = {kSaveA | kSaveB, kSaveA | kSaveB},
+                             .derivative = share_of_extreme<true>}({&a, &b}, out);
 }
 
 ShardTensor relu(const ShardTensor& x, const ShardTensor& out) {
@@ -191,36 +220,35 @@ ShardTensor relu(const ShardTensor& x, const ShardTensor& out) {
     throw_invalid_argument("it is not defined for %s", to_string(x.dtype()));
   const Operand input = x;
   const Operand zero = false;
-  const auto derivative = [](const GradArgs& p) {
-    const Operand result = p.y;
-    const Operand gradient = p.g;
-    return Pointwise{"relu", Function::kGate}({&result, &gradient});
-  };
-  return Pointwise{"relu", Function::kMaximum, {}, {kKeepY}, derivative}({&input, &zero}, out);
+  const auto derivative = [](const GradArgs& p) { return gate(p.y, p.g); };
+  return ElementwiseOperator{
+      .name = "relu", .function = Function::kMaximum, .saves = {kSaveY}, .derivative = derivative}(
+      {&input, &zero}, out);
 }
 
 // At a bound, the gradient goes to `x`.
 ShardTensor clip(const Operand& x, const std::optional<Operand>& low,
                  const std::optional<Operand>& high, const ShardTensor& out) {
-  constexpr int kAll = kKeepA | kKeepB | kKeepC;
+  constexpr int kAll = kSaveA | kSaveB | kSaveC;
   if (low && high) {
     const auto derivative = [](const GradArgs& p) {
       const ShardTensor is_high = maximum(p.a, p.b) > p.c;
       return where(p.input == 2 ? is_high : ~is_high & (p.input == 0 ? p.a >= p.b : p.a < p.b), p.g,
                    0);
     };
-    return Pointwise{"clip", Function::kClip, {}, {kAll, kAll, kAll}, derivative}(
-        {&x, &*low, &*high}, out);
+    return ElementwiseOperator{.name = "clip",
+                               .function = Function::kClip,
+                               .saves = {kAll, kAll, kAll},
+                               .derivative = derivative}({&x, &*low, &*high}, out);
   }
   const auto derivative = [](const GradArgs& p) {
     return where(p.input == 0 ? p.a == p.y : p.a != p.y, p.g, 0);
   };
   const Operand& bound = low ? *low : high ? *high : x;
-  return Pointwise{"clip",
-                   low ? Function::kMaximum : Function::kMinimum,
-                   {},
-                   {kKeepA | kKeepY, kKeepA | kKeepY},
-                   derivative}({&x, &bound}, out);
+  return ElementwiseOperator{.name = "clip",
+                             .function = low ? Function::kMaximum : Function::kMinimum,
+                             .saves = {kSaveA | kSaveY, kSaveA | kSaveY},
+                             .derivative = derivative}({&x, &bound}, out);
 }
 
 ShardTensor where(const Operand& condition, const Operand& a, const Operand& b,
@@ -235,8 +263,10 @@ ShardTensor where(const Operand& condition, const Operand& a, const Operand& b,
   const auto derivative = [](const GradArgs& p) {
     return p.input == 1 ? where(p.a, p.g, 0) : where(p.a, 0, p.g);
   };
-  return Pointwise{"where", Function::kWhere, {}, {0, kKeepA, kKeepA}, derivative}(
-      {&condition, &a, &b}, out);
+  return ElementwiseOperator{.name = "where",
+                             .function = Function::kWhere,
+                             .saves = {0, kSaveA, kSaveA},
+                             .derivative = derivative}({&condition, &a, &b}, out);
 }
 
 ShardTensor equal(const Operand& a, const Operand& b, const ShardTensor& out) {
@@ -280,27 +310,30 @@ ShardTensor logical_not(const ShardTensor& x, const ShardTensor& out) {
 }
 
 ShardTensor isfinite(const ShardTensor& x, const ShardTensor& out) {
-  return Pointwise{"isfinite", Function::kIsFinite, Exact::kFloat64}(x, out);
+  return ElementwiseOperator{.name = "isfinite",
+                             .function = Function::kIsFinite,
+                             .integers = IntegerRule::kFloat64}(x, out);
 }
 
 ShardTensor isnan(const ShardTensor& x, const ShardTensor& out) {
-  return Pointwise{"isnan", Function::kIsNan, Exact::kFloat64}(x, out);
+  return ElementwiseOperator{
+      .name = "isnan", .function = Function::kIsNan, .integers = IntegerRule::kFloat64}(x, out);
 }
 
 ShardTensor bitwise_and(const Operand& a, const Operand& b, const ShardTensor& out) {
-  return Pointwise{"bitwise_and", Function::kAnd}({&a, &b}, out);
+  return ElementwiseOperator{.name = "bitwise_and", .function = Function::kAnd}({&a, &b}, out);
 }
 
 ShardTensor bitwise_or(const Operand& a, const Operand& b, const ShardTensor& out) {
-  return Pointwise{"bitwise_or", Function::kOr}({&a, &b}, out);
+  return ElementwiseOperator{.name = "bitwise_or", .function = Function::kOr}({&a, &b}, out);
 }
 
 ShardTensor bitwise_xor(const Operand& a, const Operand& b, const ShardTensor& out) {
-  return Pointwise{"bitwise_xor", Function::kXor}({&a, &b}, out);
+  return ElementwiseOperator{.name = "bitwise_xor", .function = Function::kXor}({&a, &b}, out);
 }
 
 ShardTensor invert(const ShardTensor& x, const ShardTensor& out) {
-  return Pointwise{"invert", Function::kInvert}(x, out);
+  return ElementwiseOperator{.name = "invert", .function = Function::kInvert}(x, out);
 }
 
 }  // namespace shardtensor

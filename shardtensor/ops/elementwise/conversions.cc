@@ -3,8 +3,9 @@
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/tensor_state.h"
-#include "shardtensor/ops/elementwise/pointwise.h"
+#include "shardtensor/ops/elementwise/elementwise_operator.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor {
@@ -13,28 +14,60 @@ using namespace internal;
 
 namespace {
 
-ShardTensor pass_on(const BackwardContext& from, int /*input*/) { return from.gradient(); }
+// The real or imaginary part of a complex tensor. It may share that tensor's storage.
+class Component final : public LinearPrimitive {
+ public:
+  explicit Component(bool is_imaginary) : is_imaginary_(is_imaginary) {}
 
-// Of a complex `x`, whose storage it shares.
+  uint64_t hash() const override { return hash_of("Component", is_imaginary_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const ShardTensor value = reshard_if_needed(inputs[0], common_spec(inputs, /*is_linear=*/true));
+    return {wrap(value.spec(), part_of(value.local(), is_imaginary_))};
+  }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    return {is_imaginary_ ? complex(0, context.gradient()) : context.gradient()};
+  }
+
+ private:
+  bool is_imaginary_;
+};
+
 ShardTensor component(const ShardTensor& x, bool is_imaginary) {
-  const ShardTensor value = aligned(x, common_spec({&x, 1}, /*is_linear=*/true));
-  return record(wrap(value.spec(), part_of(value.local(), is_imaginary)), {x}, {},
-                [=](const BackwardContext& from, int) {
-                  return is_imaginary ? complex(0, from.gradient()) : from.gradient();
-                });
+  return dispatch(Component(is_imaginary), x);
 }
+
+class MakeComplex final : public LinearPrimitive {
+ public:
+  uint64_t hash() const override { return hash_of("MakeComplex"); }
+
+  Tensors evaluate(Inputs parts) const override {
+    const ShardTensor result =
+        allocate(operation(), common_spec(parts),
+                 promote_types(inexact_dtype(result_type(parts)), DType::kComplex64));
+    for (const bool is_imaginary : {false, true})
+      write(wrap(result.spec(), part_of(result.local(), is_imaginary)),
+            parts[is_imaginary ? 1 : 0]);
+    return {result};
+  }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    return context.for_each_wanted(
+        [&](int input) { return component(context.gradient(), input == 1); });
+  }
+};
 
 }  // namespace
 
 ShardTensor clone(const ShardTensor& x) {
   const OperatorCall call("clone", x);
-  return record(copy_under(x, x.spec(), x.dtype()), {x}, {}, pass_on);
+  return copy_as(x, x.spec(), x.dtype());
 }
 
 ShardTensor astype(const ShardTensor& x, DType dtype) {
   const OperatorCall call("astype", x);
-  return record(copy_under(x, dtype == x.dtype() ? x.spec() : resolved_spec(x), dtype), {x}, {},
-                pass_on);
+  return copy_as(x, dtype == x.dtype() ? x.spec() : resolved_spec(x), dtype);
 }
 
 ShardTensor real(const ShardTensor& x, const ShardTensor& out) {
@@ -51,46 +84,37 @@ ShardTensor imag(const ShardTensor& x, const ShardTensor& out) {
 ShardTensor conj(const ShardTensor& x, const ShardTensor& out) {
   const OperatorCall call("conj", x);
   if (!is_complex(x.dtype())) return stored(clone(x), out);
-  return Pointwise{"conj",
-                   Function::kConj,
-                   {},
-                   {},
-                   [](const GradArgs& p) { return conj(p.g); },
-                   /*is_linear=*/true}(x, out);
+  return ElementwiseOperator{.name = "conj",
+                             .function = Function::kConj,
+                             .derivative = [](const GradArgs& p) { return conj(p.g); },
+                             .is_linear = true}(x, out);
 }
 
 ShardTensor abs(const ShardTensor& x, const ShardTensor& out) {
   const OperatorCall call("abs", x);
   if (x.dtype() == DType::kBool) return stored(clone(x), out);
   if (!is_complex(x.dtype()))
-    return Pointwise{"abs", Function::kAbs, {}, {kKeepA}, [](const GradArgs& p) {
-                       return p.g * sign(p.a);
-                     }}(x, out);
-  const ShardTensor value = placed_as(x, resolved_spec(x));
+    return ElementwiseOperator{.name = "abs",
+                               .function = Function::kAbs,
+                               .saves = {kSaveA},
+                               .derivative = [](const GradArgs& p) { return p.g * sign(p.a); }}(
+        x, out);
+  const ShardTensor value = reshard_if_needed(x, resolved_spec(x));
   return hypot(component(value, false), component(value, true), out);
 }
 
 ShardTensor angle(const ShardTensor& x, const ShardTensor& out) {
   const OperatorCall call("angle", x);
   if (!is_complex(x.dtype())) return atan2(0, x, out);
-  const ShardTensor value = placed_as(x, resolved_spec(x));
+  const ShardTensor value = reshard_if_needed(x, resolved_spec(x));
   return atan2(component(value, true), component(value, false), out);
 }
 
 ShardTensor complex(const Operand& real, const Operand& imag, const ShardTensor& out) {
   const std::vector<ShardTensor> parts = on_one_mesh("complex", Operands{real, imag});
   const OperatorCall call("complex", parts);
-  const DType dtype = result_type(parts);
-  if (is_complex(dtype)) throw_invalid_argument("its parts have to be real");
-  const ShardTensor result = allocate(call.name(), common_spec(parts),
-                                      promote_types(inexact_dtype(dtype), DType::kComplex64));
-  for (const bool is_imaginary : {false, true}) {
-    write(wrap(result.spec(), part_of(result.local(), is_imaginary)), parts[is_imaginary ? 1 : 0]);
-  }
-  const auto adjoint = [](const BackwardContext& from, int input) {
-    return component(from.gradient(), input == 1);
-  };
-  return stored(record(result, {parts[0], parts[1]}, {}, adjoint), out);
+  if (is_complex(result_type(parts))) throw_invalid_argument("its parts have to be real");
+  return stored(dispatch(MakeComplex(), parts), out);
 }
 
 }  // namespace shardtensor

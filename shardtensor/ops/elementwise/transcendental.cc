@@ -2,7 +2,7 @@
 
 #include <numbers>
 
-#include "shardtensor/ops/elementwise/pointwise.h"
+#include "shardtensor/ops/elementwise/elementwise_operator.h"
 
 namespace shardtensor {
 
@@ -10,95 +10,121 @@ using namespace internal;
 
 namespace {
 
-Pointwise smooth(const char* name, Function function, int keeps,
-                 ShardTensor (*derivative)(const GradArgs&)) {
-  return {name, function, Exact::kNarrowestFloat, {keeps, keeps}, derivative};
+ElementwiseOperator smooth(const char* name, Function function, int saves,
+                           ShardTensor (*derivative)(const GradArgs&)) {
+  return {.name = name,
+          .function = function,
+          .integers = IntegerRule::kNarrowestFloat,
+          .saves = {saves, saves},
+          .derivative = derivative};
 }
 
 // For a real `x`, nothing cancels near 1.
 ShardTensor one_minus_square(const ShardTensor& x) {
-  return Pointwise{.name = operation(), .function = Function::kOneMinusSquare}(x, {});
+  return smooth(operation(), Function::kOneMinusSquare, kSaveA,
+                [](const GradArgs& p) { return p.mul_conj(-2 * p.a); })(x);
+}
+
+ShardTensor gelu_slope(const ShardTensor& x) {
+  const auto derivative = [](const GradArgs& p) {
+    constexpr double kPeak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+    // Beyond this the density is 0 in any dtype, and an infinite square would make that NaN.
+    const ShardTensor near = clip(p.a, -40, 40);
+    const ShardTensor square = near * near;
+    return p.mul_conj(kPeak * exp(-0.5 * square) * (2 - square));
+  };
+  return smooth("gelu", Function::kGeluSlope, kSaveA, derivative)(x);
+}
+
+ShardTensor silu_slope(const ShardTensor& x) {
+  const auto derivative = [](const GradArgs& p) {
+    const ShardTensor near = clip(p.a, -800, 800);
+    const ShardTensor rising = sigmoid(near);
+    const ShardTensor falling = sigmoid(-near);
+    return p.mul_conj(rising * falling * (2 + near * (falling - rising)));
+  };
+  return smooth("silu", Function::kSiluSlope, kSaveA, derivative)(x);
 }
 
 }  // namespace
 
 ShardTensor sqrt(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("sqrt", Function::kSqrt, kKeepY,
+  return smooth("sqrt", Function::kSqrt, kSaveY,
                 [](const GradArgs& p) { return p.div_conj(2 * p.y); })(x, out);
 }
 
 ShardTensor exp(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("exp", Function::kExp, kKeepY, [](const GradArgs& p) { return p.mul_conj(p.y); })(
+  return smooth("exp", Function::kExp, kSaveY, [](const GradArgs& p) { return p.mul_conj(p.y); })(
       x, out);
 }
 
 ShardTensor expm1(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("expm1", Function::kExpm1, kKeepY,
+  return smooth("expm1", Function::kExpm1, kSaveY,
                 [](const GradArgs& p) { return p.mul_conj(p.y + 1); })(x, out);
 }
 
 ShardTensor log(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("log", Function::kLog, kKeepA, [](const GradArgs& p) { return p.div_conj(p.a); })(
+  return smooth("log", Function::kLog, kSaveA, [](const GradArgs& p) { return p.div_conj(p.a); })(
       x, out);
 }
 
 ShardTensor log1p(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("log1p", Function::kLog1p, kKeepA,
+  return smooth("log1p", Function::kLog1p, kSaveA,
                 [](const GradArgs& p) { return p.div_conj(p.a + 1); })(x, out);
 }
 
 ShardTensor log2(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("log2", Function::kLog2, kKeepA,
+  return smooth("log2", Function::kLog2, kSaveA,
                 [](const GradArgs& p) { return p.div_conj(p.a * std::numbers::ln2); })(x, out);
 }
 
 ShardTensor log10(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("log10", Function::kLog10, kKeepA,
+  return smooth("log10", Function::kLog10, kSaveA,
                 [](const GradArgs& p) { return p.div_conj(p.a * std::numbers::ln10); })(x, out);
 }
 
 ShardTensor sin(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("sin", Function::kSin, kKeepA,
+  return smooth("sin", Function::kSin, kSaveA,
                 [](const GradArgs& p) { return p.mul_conj(cos(p.a)); })(x, out);
 }
 
 ShardTensor cos(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("cos", Function::kCos, kKeepA,
+  return smooth("cos", Function::kCos, kSaveA,
                 [](const GradArgs& p) { return -p.mul_conj(sin(p.a)); })(x, out);
 }
 
 ShardTensor tan(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("tan", Function::kTan, kKeepY,
+  return smooth("tan", Function::kTan, kSaveY,
                 [](const GradArgs& p) { return p.mul_conj(1 + p.y * p.y); })(x, out);
 }
 
 ShardTensor asin(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("asin", Function::kAsin, kKeepA,
+  return smooth("asin", Function::kAsin, kSaveA,
                 [](const GradArgs& p) { return p.div_conj(sqrt(one_minus_square(p.a))); })(x, out);
 }
 
 ShardTensor acos(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("acos", Function::kAcos, kKeepA,
+  return smooth("acos", Function::kAcos, kSaveA,
                 [](const GradArgs& p) { return -p.div_conj(sqrt(one_minus_square(p.a))); })(x, out);
 }
 
 ShardTensor atan(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("atan", Function::kAtan, kKeepA,
+  return smooth("atan", Function::kAtan, kSaveA,
                 [](const GradArgs& p) { return p.div_conj(1 + p.a * p.a); })(x, out);
 }
 
 ShardTensor sinh(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("sinh", Function::kSinh, kKeepA,
+  return smooth("sinh", Function::kSinh, kSaveA,
                 [](const GradArgs& p) { return p.mul_conj(cosh(p.a)); })(x, out);
 }
 
 ShardTensor cosh(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("cosh", Function::kCosh, kKeepA,
+  return smooth("cosh", Function::kCosh, kSaveA,
                 [](const GradArgs& p) { return p.mul_conj(sinh(p.a)); })(x, out);
 }
 
 ShardTensor tanh(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("tanh", Function::kTanh, kKeepY,
+  return smooth("tanh", Function::kTanh, kSaveY,
                 [](const GradArgs& p) { return p.mul_conj(one_minus_square(p.y)); })(x, out);
 }
 
@@ -109,23 +135,23 @@ ShardTensor asinh(const ShardTensor& x, const ShardTensor& out) {
     const ShardTensor size = abs(p.a);
     return p.div_conj(where(size > 0x1p30, size, sqrt(size * size + 1)));
   };
-  const int keeps = x.defined() && is_complex(x.dtype()) ? kKeepY : kKeepA;
-  return smooth("asinh", Function::kAsinh, keeps, derivative)(x, out);
+  const int saves = x.defined() && is_complex(x.dtype()) ? kSaveY : kSaveA;
+  return smooth("asinh", Function::kAsinh, saves, derivative)(x, out);
 }
 
 ShardTensor acosh(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("acosh", Function::kAcosh, kKeepA, [](const GradArgs& p) {
+  return smooth("acosh", Function::kAcosh, kSaveA, [](const GradArgs& p) {
     return p.div_conj(sqrt(p.a - 1) * sqrt(p.a + 1));
   })(x, out);
 }
 
 ShardTensor atanh(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("atanh", Function::kAtanh, kKeepA,
+  return smooth("atanh", Function::kAtanh, kSaveA,
                 [](const GradArgs& p) { return p.div_conj(one_minus_square(p.a)); })(x, out);
 }
 
 ShardTensor sigmoid(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("sigmoid", Function::kSigmoid, kKeepY,
+  return smooth("sigmoid", Function::kSigmoid, kSaveY,
                 [](const GradArgs& p) { return p.mul_conj(p.y * (1 - p.y)); })(x, out);
 }
 
@@ -136,39 +162,35 @@ ShardTensor atan2(const Operand& y, const Operand& x, const ShardTensor& out) {
     const ShardTensor length = hypot(p.a, p.b);
     return where(length == 0, 0, p.mul_conj((p.input == 0 ? p.b : -p.a) / length / length));
   };
-  return smooth("atan2", Function::kAtan2, kKeepA | kKeepB, derivative)({&y, &x}, out);
+  return smooth("atan2", Function::kAtan2, kSaveA | kSaveB, derivative)({&y, &x}, out);
 }
 
 ShardTensor hypot(const Operand& a, const Operand& b, const ShardTensor& out) {
   const auto derivative = [](const GradArgs& p) {
     return where(p.y == 0, 0, p.mul_conj((p.input == 0 ? p.a : p.b) / p.y));
   };
-  return smooth("hypot", Function::kHypot, kKeepA | kKeepB | kKeepY, derivative)({&a, &b}, out);
+  return smooth("hypot", Function::kHypot, kSaveA | kSaveB | kSaveY, derivative)({&a, &b}, out);
 }
 
 ShardTensor erf(const ShardTensor& x, const ShardTensor& out) {
   const auto derivative = [](const GradArgs& p) {
     return p.mul_conj(2 * std::numbers::inv_sqrtpi * exp(-p.a * p.a));
   };
-  return smooth("erf", Function::kErf, kKeepA, derivative)(x, out);
+  return smooth("erf", Function::kErf, kSaveA, derivative)(x, out);
 }
 
 ShardTensor gelu(const ShardTensor& x, const ShardTensor& out) {
-  const auto derivative = [](const GradArgs& p) {
-    return p.mul_conj(Pointwise{"gelu", Function::kGeluSlope}(p.a, {}));
-  };
-  return smooth("gelu", Function::kGelu, kKeepA, derivative)(x, out);
+  const auto derivative = [](const GradArgs& p) { return p.mul_conj(gelu_slope(p.a)); };
+  return smooth("gelu", Function::kGelu, kSaveA, derivative)(x, out);
 }
 
 ShardTensor silu(const ShardTensor& x, const ShardTensor& out) {
-  const auto derivative = [](const GradArgs& p) {
-    return p.mul_conj(Pointwise{.name = "silu", .function = Function::kSiluSlope}(p.a, {}));
-  };
-  return smooth("silu", Function::kSilu, kKeepA, derivative)(x, out);
+  const auto derivative = [](const GradArgs& p) { return p.mul_conj(silu_slope(p.a)); };
+  return smooth("silu", Function::kSilu, kSaveA, derivative)(x, out);
 }
 
 ShardTensor softplus(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("softplus", Function::kSoftplus, kKeepA,
+  return smooth("softplus", Function::kSoftplus, kSaveA,
                 [](const GradArgs& p) { return p.mul_conj(sigmoid(p.a)); })(x, out);
 }
 

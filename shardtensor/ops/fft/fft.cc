@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/fft/spectral.h"
@@ -15,30 +16,40 @@ using enum TransformKind;
 namespace {
 
 // A transform of one kind along some dimensions, the last of which is the real one if any is.
-struct Fourier {
-  TransformKind kind;
-  std::vector<int> dims;
-  int64_t real_length;
-  double scale;
+class Fourier final : public LinearPrimitive {
+ public:
+  Fourier(TransformKind kind, std::vector<int> dims, int64_t real_length, double scale)
+      : kind_(kind), dims_(std::move(dims)), real_length_(real_length), scale_(scale) {}
 
-  ShardTensor operator()(const ShardTensor& x) const {
-    const bool is_forward = kind == kForward || kind == kFromReal;
+  uint64_t hash() const override { return hash_of("Fourier", kind_, dims_, real_length_, scale_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const bool is_forward = kind_ == kForward || kind_ == kFromReal;
     std::vector<TransformStep> steps;
-    steps.reserve(dims.size());
-    for (const int dim : dims) steps.push_back({is_forward ? kForward : kBackward, dim});
-    steps.back().kind = kind;
-    if (kind == kFromReal) std::rotate(steps.begin(), steps.end() - 1, steps.end());
-    return transformed(x.detach(), steps, real_length, scale);
+    steps.reserve(dims_.size());
+    for (const int dim : dims_) steps.push_back({is_forward ? kForward : kBackward, dim});
+    steps.back().kind = kind_;
+    if (kind_ == kFromReal) std::rotate(steps.begin(), steps.end() - 1, steps.end());
+    return {transformed(inputs[0], steps, real_length_, scale_)};
   }
 
-  ShardTensor adjoint(const ShardTensor& gradient) const {
-    const auto as = [&](TransformKind other) { return Fourier{other, dims, real_length, scale}; };
-    if (kind == kFromReal)
-      return as(kToReal)(with_twins_scaled(gradient, dims.back(), real_length, 0.5));
-    if (kind == kToReal)
-      return with_twins_scaled(as(kFromReal)(gradient), dims.back(), real_length, 2);
-    return as(kind == kForward ? kBackward : kForward)(gradient);
+  Tensors vjp(const BackwardContext& context) const override {
+    const auto as = [&](TransformKind kind, const ShardTensor& x) {
+      return dispatch(Fourier(kind, dims_, real_length_, scale_), x);
+    };
+    const ShardTensor& gradient = context.gradient();
+    if (kind_ == kFromReal)
+      return {as(kToReal, with_twins_scaled(gradient, dims_.back(), real_length_, 0.5))};
+    if (kind_ == kToReal)
+      return {with_twins_scaled(as(kFromReal, gradient), dims_.back(), real_length_, 2)};
+    return {as(kind_ == kForward ? kBackward : kForward, gradient)};
   }
+
+ private:
+  TransformKind kind_;
+  std::vector<int> dims_;
+  int64_t real_length_;
+  double scale_;
 };
 
 std::vector<int> dims_of(const ShardTensor& x, const FftnOptions& options) {
@@ -58,12 +69,13 @@ ShardTensor run(const char* name, TransformKind kind, const ShardTensor& x,
   require_transforms(call.name(), x.device());
   if (kind == kFromReal && is_complex(x.dtype()))
     throw_invalid_argument("the input has to be real");
-  Fourier fourier = {kind, dims_of(x, options), 0, 1};
+  const std::vector<int> dims = dims_of(x, options);
+  int64_t real_length = 0;
   ShardTensor input = x;
   double size = 1;
-  for (int index = 0; index < std::ssize(fourier.dims); ++index) {
-    const int dim = fourier.dims[index];
-    const bool is_halved = kind == kToReal && dim == fourier.dims.back();
+  for (int index = 0; index < std::ssize(dims); ++index) {
+    const int dim = dims[index];
+    const bool is_halved = kind == kToReal && dim == dims.back();
     const int64_t n = !options.n.empty() ? options.n[index]
                       : is_halved        ? 2 * (x.shape()[dim] - 1)
                                          : x.shape()[dim];
@@ -71,16 +83,14 @@ ShardTensor run(const char* name, TransformKind kind, const ShardTensor& x,
       throw_invalid_argument("the length along dimension %d is %d, and has to be 1 or more", dim,
                              n);
     input = resized(input, dim, is_halved ? n / 2 + 1 : n);
-    fourier.real_length = n;
+    real_length = n;
     size *= static_cast<double>(n);
   }
   const bool is_forward = kind == kForward || kind == kFromReal;
-  if (options.norm == (is_forward ? FftNorm::kForward : FftNorm::kBackward))
-    fourier.scale = 1 / size;
-  if (options.norm == FftNorm::kOrtho) fourier.scale = 1 / std::sqrt(size);
-  return record(fourier(input), {input}, {}, [fourier](const BackwardContext& from, int) {
-    return fourier.adjoint(from.gradient());
-  });
+  double scale = 1;
+  if (options.norm == (is_forward ? FftNorm::kForward : FftNorm::kBackward)) scale = 1 / size;
+  if (options.norm == FftNorm::kOrtho) scale = 1 / std::sqrt(size);
+  return dispatch(Fourier(kind, dims, real_length, scale), input);
 }
 
 FftnOptions along_one(const FftOptions& options) {

@@ -44,7 +44,7 @@ Number root_of_unity(TransformKind kind, int64_t a, int64_t b, int64_t n) {
 }
 
 ShardTensor with_default_cuts(const ShardTensor& x, int dim) {
-  return placed_as(x, SpecBuilder(x.spec()).resize(dim, x.shape()[dim]).spec());
+  return reshard_if_needed(x, SpecBuilder(x.spec()).resize(dim, x.shape()[dim]).spec());
 }
 
 // A line of rows * columns is a matrix, whose transform is that of its columns and then its rows.
@@ -138,7 +138,7 @@ std::vector<TransformStep> take_ready(std::vector<TransformStep>& steps, const L
 ShardTensor transformed(ShardTensor x, std::vector<TransformStep> steps, int64_t real_length,
                         double scale) {
   const DType dtype = spectrum_dtype(x.dtype());
-  x = resolved(x);
+  x = reshard_if_needed(x, resolved_spec(x));
   bool is_scratch = false;
   while (!steps.empty()) {
     if (const std::vector<TransformStep> ready = take_ready(steps, x.spec().layout());
@@ -155,7 +155,7 @@ ShardTensor transformed(ShardTensor x, std::vector<TransformStep> steps, int64_t
     } else if (const std::optional<ShardSpec> spec =
                    transposed_spec(x.spec(), steps[0].dim, steps)) {
       permit_move(operation(), x.spec().layout(), spec->layout());
-      x = move_to(operation(), x, *spec);
+      x = redistribute_as(operation(), x, *spec);
     } else {
       x = along_split_lines(x, steps[0], real_length);
       steps.erase(steps.begin());

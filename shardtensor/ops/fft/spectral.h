@@ -10,7 +10,7 @@
 namespace shardtensor::internal {
 
 /// As the kernel `transform`, along any dimensions. A last step to real numbers gives
-/// `real_length` of them. It records no gradient, and `x` needs none.
+/// `real_length` of them. It is for use in `Primitive::evaluate`.
 ShardTensor transformed(ShardTensor x, std::vector<TransformStep> steps, int64_t real_length,
                         double scale);
 

@@ -6,6 +6,7 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/arguments.h"
@@ -31,32 +32,58 @@ struct Selection {
   std::optional<int> dim;
   std::shared_ptr<const RowRoutes> routes;
   bool may_repeat_rows = false;
+  // The lineage of the indices or the mask.
+  uint64_t lineage = 0;
 
   Tensor rows_of(const Tensor& part) const { return dim ? part : reshaped(part, {part.numel()}); }
+};
+
+// Takes the selected rows of a tensor, or with `is_adjoint` adds rows to their places in zeros.
+class SelectRows final : public LinearPrimitive {
+ public:
+  SelectRows(Selection selection, bool is_adjoint)
+      : selection_(std::move(selection)), is_adjoint_(is_adjoint) {}
+
+  uint64_t hash() const override {
+    return hash_of("SelectRows", selection_.dim, selection_.lineage, is_adjoint_);
+  }
+  Tensors evaluate(Inputs inputs) const override {
+    return {is_adjoint_ ? put(inputs[0]) : take(inputs[0])};
+  }
+  Tensors vjp(const BackwardContext& context) const override {
+    return {dispatch(SelectRows(selection_, !is_adjoint_), context.gradient())};
+  }
+
+ private:
+  int row_dim() const { return selection_.dim.value_or(0); }
 
   ShardTensor take(const ShardTensor& x) const {
-    const Tensor part = aligned(x, source).local();
-    const ShardTensor taken = allocate(operation(), result, x.dtype());
-    if (x.mesh().is_member()) routes->fetch(taken.local(), rows_of(part), dim.value_or(0));
-    return record(taken, {x}, {}, [self = *this](const BackwardContext& from, int) {
-      return self.put(from.gradient());
-    });
+    const Tensor part = reshard_if_needed(x, selection_.source).local();
+    ShardTensor taken = allocate(operation(), selection_.result, x.dtype());
+    if (x.mesh().is_member())
+      selection_.routes->fetch(taken.local(), selection_.rows_of(part), row_dim());
+    return taken;
   }
 
   // Replicas of the source that have different rows to add hold terms of the outcome. Sums of
   // halves run in float32, and stay so while they are pending.
   ShardTensor put(const ShardTensor& rows) const {
-    const DType working = may_repeat_rows ? at_least_single(rows.dtype()) : rows.dtype();
-    const Tensor part = as_dtype(aligned(rows, result).local(), working);
-    const ShardSpec spec = summed_over(source, result);
-    const ShardTensor total =
-        zeros(spec, pending_terms(spec.layout()) > 1 ? working : rows.dtype());
-    if (rows.mesh().is_member()) routes->sum_into(rows_of(total.local()), part, dim.value_or(0));
-    return record(total, {rows}, {}, [self = *this](const BackwardContext& from, int) {
-      return self.take(from.gradient());
-    });
+    const DType working = selection_.may_repeat_rows ? at_least_single(rows.dtype()) : rows.dtype();
+    const Tensor part = as_dtype(reshard_if_needed(rows, selection_.result).local(), working);
+    const ShardSpec spec = summed_over(selection_.source, selection_.result);
+    ShardTensor total = zeros(spec, pending_terms(spec.layout()) > 1 ? working : rows.dtype());
+    if (rows.mesh().is_member())
+      selection_.routes->sum_into(selection_.rows_of(total.local()), part, row_dim());
+    return total;
   }
+
+  Selection selection_;
+  bool is_adjoint_;
 };
+
+ShardTensor take_selected(Selection selection, const ShardTensor& x) {
+  return dispatch(SelectRows(std::move(selection), /*is_adjoint=*/false), x);
+}
 
 // The spec of a list with an entry for each index along `dim`.
 ShardSpec list_spec(const ShardSpec& spec, int dim) {
@@ -119,17 +146,21 @@ Selection select_by_index(const ShardTensor& x, int dim, const ShardTensor& inde
   if (layout.pieces(dim) > 1)
     permit_communication(
         [&] { return "exchange rows along the sharded dimension " + std::to_string(dim); });
+  const LineageScope scope(&x.mesh().state(), lineage_of(index));
   Addresses wanted;
   for (const int64_t row :
-       checked_indices(aligned(index, list_spec(result, dim)), x.shape()[dim])) {
+       checked_indices(reshard_if_needed(index, list_spec(result, dim)), x.shape()[dim])) {
     const int64_t piece = layout.piece_holding(dim, row);
     wanted.push_back({piece, row - layout.cut_points(dim)[piece]});
   }
-  return {source, result, dim,
+  return {source,
+          result,
+          dim,
           std::make_shared<RowRoutes>(
               x.mesh(), cutting_axes(layout, dim), wanted,
               Fingerprint(layout.fingerprint()).add(result.layout().fingerprint())),
-          /*may_repeat_rows=*/true};
+          /*may_repeat_rows=*/true,
+          lineage_of(index)};
 }
 
 // Where this rank's part of a one-dimensional mask is true, and how often every piece is.
@@ -178,9 +209,9 @@ RowRoutes::Address address_of(const Layout& layout, const std::vector<int>& axes
 ShardTensor index_select(const Operand& x, int dim, const Operand& index) {
   const std::vector<ShardTensor> operands = on_one_mesh("index_select", Operands{x, index});
   const OperatorCall call("index_select", operands);
+  const ShardTensor& values = operands[0];
   return call.in_place_of_subscript(
-      select_by_index(operands[0], checked_dim(dim, operands[0].ndim()), operands[1])
-          .take(operands[0]));
+      take_selected(select_by_index(values, checked_dim(dim, values.ndim()), operands[1]), values));
 }
 
 ShardTensor index_add(const Operand& x, int dim, const Operand& index, const Operand& source,
@@ -191,9 +222,10 @@ ShardTensor index_add(const Operand& x, int dim, const Operand& index, const Ope
   const Selection selection =
       select_by_index(base, checked_dim(dim, base.ndim()), operands[1], operands[2]);
   const DType dtype = promote_types(base.dtype(), operands[2].dtype());
-  const ShardTensor sums = selection.put(converted_to(operands[2], at_least_single(dtype)));
-  const ShardTensor total =
-      add(placed_as(base, selection.source), placed_as(sums, selection.source), out);
+  const ShardTensor sums = dispatch(SelectRows(selection, /*is_adjoint=*/true),
+                                    converted_to(operands[2], at_least_single(dtype)));
+  const ShardTensor total = add(reshard_if_needed(base, selection.source),
+                                reshard_if_needed(sums, selection.source), out);
   return out.defined() ? total : converted_to(total, dtype);
 }
 
@@ -206,12 +238,16 @@ ShardTensor compress(const Operand& mask, const Operand& x, int dim) {
   if (operands[0].shape() != Shape{values.shape()[dim]})
     throw_invalid_argument("the mask has to have the shape [%d]", values.shape()[dim]);
   const ShardSpec source = resolved_spec(values);
-  const Hits hits(aligned(operands[0], list_spec(source, dim)));
+  const Hits hits(reshard_if_needed(operands[0], list_spec(source, dim)));
   const auto routes =
       std::make_shared<RowRoutes>(values.mesh(), std::vector<int>(), hits.rows, Fingerprint());
-  return call.in_place_of_subscript(Selection{
-      source, SpecBuilder(source).resize(dim, hits.total, hits.lengths).spec(), dim, routes}
-                                        .take(values));
+  const ShardSpec result = SpecBuilder(source).resize(dim, hits.total, hits.lengths).spec();
+  return call.in_place_of_subscript(take_selected({.source = source,
+                                                   .result = result,
+                                                   .dim = dim,
+                                                   .routes = routes,
+                                                   .lineage = lineage_of(operands[0])},
+                                                  values));
 }
 
 ShardTensor masked_select(const Operand& x, const Operand& mask) {
@@ -224,7 +260,7 @@ ShardTensor masked_select(const Operand& x, const Operand& mask) {
   const ShardSpec source =
       shape.numel() <= 1 ? replicated_spec(values.mesh(), shape) : resolved_spec(values);
   const Layout& layout = source.layout();
-  const ShardTensor flat = flatten(spread_over(operands[1], source));
+  const ShardTensor flat = flatten(expand_to(operands[1], source));
   Hits hits(flat);
   // Unless just the first dimension is cut, a rank's elements are not those of its part of `flat`.
   std::vector<int> axes;
@@ -239,10 +275,13 @@ ShardTensor masked_select(const Operand& x, const Operand& mask) {
   }
   const auto routes =
       std::make_shared<RowRoutes>(values.mesh(), axes, hits.rows, layout.fingerprint());
-  return call.in_place_of_subscript(
-      Selection{source, SpecBuilder(flat.spec()).resize(0, hits.total, hits.lengths).spec(),
-                std::nullopt, routes}
-          .take(values));
+  const ShardSpec result = SpecBuilder(flat.spec()).resize(0, hits.total, hits.lengths).spec();
+  return call.in_place_of_subscript(take_selected({.source = source,
+                                                   .result = result,
+                                                   .dim = std::nullopt,
+                                                   .routes = routes,
+                                                   .lineage = lineage_of(operands[1])},
+                                                  values));
 }
 
 }  // namespace shardtensor

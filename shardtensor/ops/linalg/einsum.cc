@@ -4,9 +4,11 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/local_primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/kernels/algebra.h"
 #include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/derivatives.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/linalg.h"
 #include "shardtensor/ops/reductions.h"
@@ -54,41 +56,68 @@ Tensor as_matrices(const Tensor& part, const std::string& letters,
   return reshaped(part.permute(places_in(letters, groups[0] + groups[1] + groups[2])), shape);
 }
 
-// Each letter is in two of `a`, `b` and `out`, or in all, and once in each.
-ShardTensor contract(const Term& a, const Term& b, const std::string& out) {
-  const std::string batch =
-      those_of(out, [&](char letter) { return has(a.letters, letter) && has(b.letters, letter); });
-  const std::string rows = those_of(out, [&](char letter) { return !has(b.letters, letter); });
-  const std::string columns = those_of(out, [&](char letter) { return !has(a.letters, letter); });
-  const std::string inner = those_of(a.letters, [&](char letter) { return !has(out, letter); });
-  ShardingRule rule({a.letters, b.letters}, out);
-  for (const char letter : inner) rule.reduces(letter);
-  // No operand stays a pending sum: a term of 0 would turn an infinity into NaN.
-  const Arranged arranged = arrange(rule, std::array{a.tensor, b.tensor});
+ShardTensor contract(const Term& a, const Term& b, const std::string& out);
 
-  ShardTensor result = from_part(arranged.output, a.tensor.dtype(), [&] {
-    const Tensor product =
-        matrix_product(as_matrices(arranged.inputs[0], a.letters, {batch, rows, inner}),
-                       as_matrices(arranged.inputs[1], b.letters, {batch, inner, columns}));
+// A product of two tensors, summed over the letters that the result lacks. Each letter is in two of
+// the three, or in all, and once in each.
+class Contraction final : public LocalPrimitive {
+ public:
+  Contraction(std::string a, std::string b, std::string out)
+      : letters_{std::move(a), std::move(b)}, out_(std::move(out)) {}
+
+  uint64_t hash() const override { return hash_of("Contraction", letters_, out_); }
+  uint64_t choice_key(Inputs /*inputs*/) const override { return hash(); }
+
+  // No operand stays a pending sum: a term of 0 would turn an infinity into NaN.
+  ShardingRule sharding_rule(Inputs /*inputs*/) const override {
+    ShardingRule rule({letters_[0], letters_[1]}, out_);
+    for (const char letter : inner()) rule.reduces(letter);
+    return rule;
+  }
+
+  Tensor run_local(Parts parts, const LocalResult& result) const override {
+    const std::string& a = letters_[0];
+    const std::string& b = letters_[1];
+    const std::string batch =
+        those_of(out_, [&](char letter) { return has(a, letter) && has(b, letter); });
+    const std::string rows = those_of(out_, [&](char letter) { return !has(b, letter); });
+    const std::string columns = those_of(out_, [&](char letter) { return !has(a, letter); });
+    const Tensor product = matrix_product(as_matrices(parts[0], a, {batch, rows, inner()}),
+                                          as_matrices(parts[1], b, {batch, inner(), columns}));
     const std::string order = batch + rows + columns;
-    const Shape own = arranged.output.local_box().shape;
     Shape shape;
-    for (const int dim : places_in(out, order)) shape.push_back(own[dim]);
-    return contiguous(reshaped(product, shape).permute(places_in(order, out)));
-  });
-  if (result.shape().numel() == 1)
-    result = aligned(result, replicated_spec(result.mesh(), result.shape()));
-  const auto if_wanted = [](const Term& own, const Term& other) {
-    return needs_gradient(other.tensor) ? own.tensor : ShardTensor();
-  };
-  return record(
-      result, {a.tensor, b.tensor}, {if_wanted(a, b), if_wanted(b, a)},
-      [letters = std::array{a.letters, b.letters}, out](const BackwardContext& from, int input) {
-        const Term gradient = {from.gradient(), out};
-        const Term other = {conjugated(from.saved[1 - input]), letters[1 - input]};
-        return input == 0 ? contract(gradient, other, letters[0])
-                          : contract(other, gradient, letters[1]);
-      });
+    for (const int dim : places_in(out_, order)) shape.push_back(result.shape[dim]);
+    return as_dtype(contiguous(reshaped(product, shape).permute(places_in(order, out_))),
+                    result.dtype);
+  }
+
+  bool saves_input(int input, WantedInputs wanted) const override { return wanted[1 - input]; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    return context.for_each_wanted([&](int input) {
+      const Term gradient = {context.gradient(), out_};
+      const Term other = {conjugated(context.inputs[1 - input]), letters_[1 - input]};
+      return input == 0 ? contract(gradient, other, letters_[0])
+                        : contract(other, gradient, letters_[1]);
+    });
+  }
+
+  Tensors jvp(const ForwardContext& context) const override { return multilinear_jvp(context); }
+
+ private:
+  std::string inner() const {
+    return those_of(letters_[0], [&](char letter) { return !has(out_, letter); });
+  }
+
+  std::array<std::string, 2> letters_;
+  std::string out_;
+};
+
+ShardTensor contract(const Term& a, const Term& b, const std::string& out) {
+  ShardTensor result =
+      dispatch(Contraction(a.letters, b.letters, out), std::array{a.tensor, b.tensor});
+  if (result.shape().numel() != 1) return result;
+  return reshard_if_needed(result, replicated_spec(result.mesh(), result.shape()));
 }
 
 class Einsum {

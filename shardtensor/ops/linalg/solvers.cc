@@ -5,9 +5,11 @@
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/local_primitive.h"
 #include "shardtensor/kernels/algebra.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/derivatives.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/linalg.h"
 #include "shardtensor/ops/shapes.h"
@@ -27,77 +29,122 @@ void require_square(const ShardTensor& a) {
     throw_invalid_argument("the matrices have to be square");
 }
 
-// Only the ranks that hold a bad matrix can tell.
-ShardTensor agreed(const ShardSpec& spec, DType dtype, const char* problem,
-                   absl::FunctionRef<Solution()> compute) {
-  return from_part(spec, dtype, [&] {
-    Solution solution = compute();
-    std::vector<char> verdicts = {static_cast<char>(solution.is_valid)};
-    if (std::ranges::any_of(spec.placements(), &Placement::is_shard))
-      verdicts = gather_values(*spec.mesh().state().host_members(), operation(), verdicts[0]);
-    if (std::ranges::count(verdicts, 0) != 0) throw_invalid_argument("a matrix is %s", problem);
-    return std::move(solution.values);
-  });
+// Only the ranks that hold a bad matrix can tell, so they tell the others.
+Tensor agreed(Solution solution, const ShardSpec& spec, const char* problem) {
+  std::vector<char> verdicts = {static_cast<char>(solution.is_valid)};
+  if (std::ranges::any_of(spec.placements(), &Placement::is_shard))
+    verdicts = gather_values(*spec.mesh().state().host_members(), operation(), verdicts[0]);
+  if (std::ranges::count(verdicts, 0) != 0) throw_invalid_argument("a matrix is %s", problem);
+  return std::move(solution.values);
 }
 
-// With no `triangular`, for general matrices.
+// Solves a x = b. Without `triangular`, the matrices are general.
+class Solve final : public LocalPrimitive {
+ public:
+  explicit Solve(std::optional<TriangularOptions> triangular) : triangular_(triangular) {}
+
+  uint64_t hash() const override {
+    return triangular_ ? hash_of("SolveTriangular", triangular_->upper, triangular_->unit_diagonal)
+                       : hash_of("Solve");
+  }
+
+  ShardingRule sharding_rule(Inputs /*inputs*/) const override {
+    return ShardingRule({"...nn", "...nk"}, "...nk");
+  }
+
+  Tensor run_local(Parts parts, const LocalResult& result) const override {
+    const Tensor sides = expanded(parts[1], result.shape);
+    if (!triangular_) return agreed(solve_general(parts[0], sides), result.spec, "singular");
+    return solve_by_substitution(parts[0], sides, triangular_->upper, triangular_->unit_diagonal);
+  }
+
+  bool saves_input(int input, WantedInputs /*wanted*/) const override { return input == 0; }
+  bool saves_outputs(WantedInputs wanted) const override { return wanted[0]; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    std::optional<TriangularOptions> transposed = triangular_;
+    if (transposed) transposed->upper = !transposed->upper;
+    const ShardTensor of_sides =
+        dispatch(Solve(transposed), std::array{adjoint_of(context.inputs[0]), context.gradient()});
+    if (!context.wants(0)) return {{}, of_sides};
+    return {part_read(-matmul(of_sides, adjoint_of(context.outputs[0]))), of_sides};
+  }
+
+  Tensors jvp(const ForwardContext& context) const override {
+    const Tensors sides = sum_over_tangents(context, [&](int input) {
+      const ShardTensor& tangent = context.tangents[input];
+      return input == 0 ? -matmul(part_read(tangent), context.outputs[0]) : tangent;
+    });
+    return context.dispatch_on(std::array{context.inputs[0], sides[0]});
+  }
+
+ private:
+  // The matrices, with 0 for the elements that the solution does not depend on.
+  ShardTensor part_read(const ShardTensor& matrices) const {
+    if (!triangular_) return matrices;
+    const int64_t skipped = triangular_->unit_diagonal ? 1 : 0;
+    return triangular_->upper ? triu(matrices, skipped) : tril(matrices, -skipped);
+  }
+
+  std::optional<TriangularOptions> triangular_;
+};
+
 ShardTensor solution_of(const ShardTensor& matrices, const ShardTensor& sides,
                         std::optional<TriangularOptions> triangular) {
   require_square(matrices);
   if (sides.ndim() == 1) return squeeze(solution_of(matrices, unsqueeze(sides, 1), triangular), -1);
   const DType dtype =
       at_least_single(promote_types(inexact_dtype(matrices.dtype()), inexact_dtype(sides.dtype())));
-  const ShardTensor a = converted_to(matrices, dtype);
-  const ShardTensor b = converted_to(sides, dtype);
-  const Arranged arranged = arrange(ShardingRule({"...nn", "...nk"}, "...nk"), std::array{a, b});
-  const auto own_sides = [&] {
-    return expanded(arranged.inputs[1], arranged.output.local_box().shape);
-  };
-  const ShardTensor x =
-      triangular
-          ? from_part(arranged.output, dtype,
-                      [&] {
-                        return solve_by_substitution(arranged.inputs[0], own_sides(),
-                                                     triangular->upper, triangular->unit_diagonal);
-                      })
-          : agreed(arranged.output, dtype, "singular",
-                   [&] { return solve_general(arranged.inputs[0], own_sides()); });
-  record_all(operation(), {&x, 1}, std::array{a, b},
-             std::array{a, needs_gradient(a) ? x : ShardTensor()},
-             [triangular](const BackwardContext& from) {
-               std::optional<TriangularOptions> turned = triangular;
-               if (turned) turned->upper = !turned->upper;
-               std::vector<ShardTensor> gradients = {
-                   {}, solution_of(adjoint_of(from.saved[0]), from.gradient(), turned)};
-               if (!from.wants(0)) return gradients;
-               gradients[0] = -matmul(gradients[1], adjoint_of(from.saved[1]));
-               const int64_t skipped = triangular && triangular->unit_diagonal ? 1 : 0;
-               if (triangular)
-                 gradients[0] =
-                     triangular->upper ? triu(gradients[0], skipped) : tril(gradients[0], -skipped);
-               return gradients;
-             });
-  return x;
+  return dispatch(Solve(triangular),
+                  std::array{converted_to(matrices, dtype), converted_to(sides, dtype)});
 }
+
+// The lower triangle of the matrices, with half of their diagonal.
+ShardTensor lower_half(const ShardTensor& matrices) {
+  return (tril(matrices) + tril(matrices, -1)) / 2;
+}
+
+ShardTensor hermitian_part(const ShardTensor& matrices) {
+  return (matrices + adjoint_of(matrices)) / 2;
+}
+
+// Its result is unset above the diagonal. As in PyTorch, its derivatives are those among Hermitian
+// matrices.
+class Cholesky final : public LocalPrimitive {
+ public:
+  uint64_t hash() const override { return hash_of("Cholesky"); }
+
+  ShardingRule sharding_rule(Inputs /*inputs*/) const override {
+    return ShardingRule({"...nn"}, "...nn");
+  }
+
+  Tensor run_local(Parts parts, const LocalResult& result) const override {
+    return agreed(cholesky_factor(parts[0]), result.spec, "not positive definite");
+  }
+
+  bool saves_outputs(WantedInputs /*wanted*/) const override { return true; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    const ShardTensor upper = adjoint_of(tril(context.outputs[0]));
+    const ShardTensor inner = hermitian_part(lower_half(matmul(upper, context.gradient())));
+    const ShardTensor left = solve_triangular(upper, inner, {.upper = true});
+    return {solve_triangular(upper, adjoint_of(left), {.upper = true})};
+  }
+
+  Tensors jvp(const ForwardContext& context) const override {
+    const ShardTensor lower = tril(context.outputs[0]);
+    const ShardTensor left =
+        solve_triangular(lower, hermitian_part(context.tangent()), {.upper = false});
+    return {matmul(lower, lower_half(solve_triangular(lower, adjoint_of(left), {.upper = false})))};
+  }
+};
 
 }  // namespace
 
 ShardTensor cholesky(const ShardTensor& a) {
   const OperatorCall call("cholesky", a);
   require_square(a);
-  const ShardTensor matrices = converted_to(a, at_least_single(inexact_dtype(a.dtype())));
-  const Arranged arranged = arrange(ShardingRule({"...nn"}, "...nn"), {&matrices, 1});
-  const ShardTensor factor = tril(agreed(arranged.output, matrices.dtype(), "not positive definite",
-                                         [&] { return cholesky_factor(arranged.inputs[0]); }));
-  // As in PyTorch, the gradient is Hermitian: it is that among Hermitian matrices.
-  return record(factor, {matrices}, {factor}, [](const BackwardContext& from, int) {
-    const ShardTensor upper = adjoint_of(from.saved[0]);
-    const ShardTensor product = matmul(upper, from.gradient());
-    const ShardTensor lower = tril(product) + tril(product, -1);
-    const ShardTensor left =
-        solve_triangular(upper, (lower + adjoint_of(lower)) / 4, {.upper = true});
-    return solve_triangular(upper, adjoint_of(left), {.upper = true});
-  });
+  return tril(dispatch(Cholesky(), converted_to(a, at_least_single(inexact_dtype(a.dtype())))));
 }
 
 ShardTensor solve(const Operand& a, const Operand& b) {

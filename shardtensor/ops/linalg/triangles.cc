@@ -5,6 +5,7 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/local_primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/arguments.h"
@@ -24,6 +25,8 @@ class Diagonal {
         starts_{-std::clamp<int64_t>(offset, -shape[dim0], 0),
                 std::clamp<int64_t>(offset, 0, shape[dim1])},
         length_(std::min(shape[dim0] - starts_[0], shape[dim1] - starts_[1])) {}
+
+  uint64_t hash() const { return hash_of("Diagonal", dims_, starts_); }
 
   // It is cut as one of the dimensions is. The axes of the other get `elsewhere`.
   ShardSpec spec_in(const ShardSpec& matrices, Placement elsewhere) const {
@@ -74,23 +77,74 @@ class Diagonal {
   int64_t length_;
 };
 
+// Takes a diagonal out of matrices under `spec`, or with `is_embedding` puts one into zeros.
+class CopyDiagonal final : public LinearPrimitive {
+ public:
+  CopyDiagonal(const Diagonal& line, ShardSpec spec, bool is_embedding)
+      : line_(line), spec_(std::move(spec)), is_embedding_(is_embedding) {}
+
+  uint64_t hash() const override { return hash_of("CopyDiagonal", line_, is_embedding_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const ShardTensor source =
+        reshard_if_needed(inputs[0], is_embedding_ ? line_.spec_in(spec_, Replicate()) : spec_);
+    const ShardTensor result =
+        zeros(is_embedding_ ? spec_ : line_.spec_in(spec_, Partial()), source.dtype());
+    if (!spec_.mesh().is_member()) return {result};
+    const auto [in_matrices, in_diagonal] =
+        is_embedding_ ? line_.parts_of(result, source) : line_.parts_of(source, result);
+    is_embedding_ ? in_matrices.copy_from(in_diagonal) : in_diagonal.copy_from(in_matrices);
+    return {result};
+  }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    return {dispatch(CopyDiagonal(line_, spec_, !is_embedding_), context.gradient())};
+  }
+
+ private:
+  Diagonal line_;
+  ShardSpec spec_;
+  bool is_embedding_;
+};
+
+class Triangle final : public LocalPrimitive {
+ public:
+  Triangle(int64_t offset, bool is_lower) : offset_(offset), is_lower_(is_lower) {}
+
+  uint64_t hash() const override { return hash_of("Triangle", offset_, is_lower_); }
+
+  ShardingRule sharding_rule(Inputs /*inputs*/) const override {
+    return ShardingRule({"..."}, "...").linear_in_all();
+  }
+
+  Tensor run_local(Parts parts, const LocalResult& result) const override {
+    const Box box = result.spec.local_box();
+    const int row = box.shape.size() - 2;
+    const Device device = parts[0].device();
+    const Tensor rows = indices({box.shape[row], 1}, box.offset[row] + offset_, {1, 0}, device);
+    const Tensor columns = indices({box.shape[row + 1]}, box.offset[row + 1], {1}, device);
+    const Tensor is_kept = applied(Function::kLessEqual, DType::kInt64,
+                                   {is_lower_ ? columns : rows, is_lower_ ? rows : columns});
+    return applied(Function::kWhere, result.dtype, {is_kept, parts[0], 0});
+  }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    return {dispatch(*this, context.gradient())};
+  }
+  Tensors jvp(const ForwardContext& context) const override {
+    return {dispatch(*this, context.tangent())};
+  }
+
+ private:
+  int64_t offset_;
+  bool is_lower_;
+};
+
 ShardTensor triangle(const char* name, const ShardTensor& x, int64_t offset, bool is_lower) {
   const OperatorCall call(name, x);
   if (x.ndim() < 2) throw_invalid_argument("it needs 2 dimensions or more");
-  const ShardTensor source = aligned(x, common_spec({&x, 1}, /*is_linear=*/true));
   const int row = x.ndim() - 2;
-  offset = std::clamp(offset, -x.shape()[row], x.shape()[row + 1]);
-  const ShardTensor result = from_part(source.spec(), x.dtype(), [&] {
-    const Box box = source.local_box();
-    const Tensor rows = indices({box.shape[row], 1}, box.offset[row] + offset, {1, 0}, x.device());
-    const Tensor columns = indices({box.shape[row + 1]}, box.offset[row + 1], {1}, x.device());
-    const Tensor is_kept = applied(Function::kLessEqual, DType::kInt64,
-                                   {is_lower ? columns : rows, is_lower ? rows : columns});
-    return applied(Function::kWhere, x.dtype(), {is_kept, source.local(), 0});
-  });
-  return record(result, {x}, {}, [=](const BackwardContext& from, int) {
-    return triangle(name, from.gradient(), offset, is_lower);
-  });
+  return dispatch(Triangle(std::clamp(offset, -x.shape()[row], x.shape()[row + 1]), is_lower), x);
 }
 
 }  // namespace
@@ -99,23 +153,8 @@ ShardTensor diagonal(const ShardTensor& x, int64_t offset, int dim0, int dim1) {
   const OperatorCall call("diagonal", x);
   const std::vector<int> dims = checked_dims({dim0, dim1}, x.ndim());
   const Diagonal line(x.shape(), offset, dims[0], dims[1]);
-  const ShardTensor source = resolved(x);
-  const ShardTensor result = zeros(line.spec_in(source.spec(), Partial()), x.dtype());
-  if (x.mesh().is_member()) {
-    const auto [held, run] = line.parts_of(source, result);
-    run.copy_from(held);
-  }
-  return record(call.in_place_of_view(result), {x}, {},
-                [line, spec = source.spec()](const BackwardContext& from, int) {
-                  const ShardTensor gradient =
-                      aligned(from.gradient(), line.spec_in(spec, Replicate()));
-                  ShardTensor total = zeros(spec, gradient.dtype());
-                  if (spec.mesh().is_member()) {
-                    const auto [held, run] = line.parts_of(total, gradient);
-                    held.copy_from(run);
-                  }
-                  return total;
-                });
+  return call.in_place_of_view(
+      dispatch(CopyDiagonal(line, resolved_spec(x), /*is_embedding=*/false), x));
 }
 
 ShardTensor tril(const ShardTensor& x, int64_t offset) {

@@ -7,12 +7,14 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/guards.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/deviations.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/reduce.h"
 #include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/derivatives.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reduce/reduction.h"
 #include "shardtensor/ops/reduce/rescaling.h"
@@ -44,9 +46,9 @@ Moments with_scale(Moments moments, double eps) {
 
 // Takes the mean in a narrower dtype: first its rounded value, exactly where it matters, and the
 // rest once scaled.
-class Standardiser {
+class Standardizer {
  public:
-  Standardiser(const ShardTensor& x, const ShardTensor& mean, const ShardTensor& scale, DType dtype)
+  Standardizer(const ShardTensor& x, const ShardTensor& mean, const ShardTensor& scale, DType dtype)
       : part_(x.local()), mean_(local_for(mean, x.spec())), scale_(local_for(scale, x.spec())) {
     plain_ = Tensor::zeros(with_dim(mean_.shape(), 0, kCoefficients), dtype, part_.device());
     const Tensor centre = plain_.select(0, kCentre);
@@ -101,8 +103,18 @@ struct Population {
   // From this rank's totals.
   ShardTensor average(const Tensor& own) const {
     const Tensor totals = reduction.across(ReduceOp::kSum, own, working);
-    ShardTensor means =
+    const ShardTensor means =
         reduction.result(applied(kDivide, kWide, {totals, reduction.count()}), kWide);
+    return over_groups(means);
+  }
+
+  // The mean of each population, from operators alone.
+  ShardTensor mean_of(const ShardTensor& x) const {
+    return expand_to(over_groups(mean(x, reduction.dims(), {.keepdims = true})), reduction.spec());
+  }
+
+  // Replaces the mean of each channel with that of its group.
+  ShardTensor over_groups(const ShardTensor& means) const {
     if (group <= 1) return means;
     const Shape shape = means.shape();
     const Shape grouped = {shape[0], shape[1] / group, group};
@@ -111,7 +123,6 @@ struct Population {
   }
 
   Moments moments_of(const ShardTensor& x, double eps) const {
-    const no_grad guard;
     Moments moments = with_scale(plain_moments_of(x), eps);
     if (!has_range_of_double(x.dtype())) return moments;
     const bool overflows = !are_in_range(moments.variance.local());
@@ -149,9 +160,9 @@ struct Population {
 // The totals of a parameter's gradient, to which each slab adds.
 class ParameterGradient {
  public:
-  ParameterGradient(const BackwardContext& from, int input, const ShardSpec& of_input) {
-    if (!from.wants(input)) return;
-    const ShardSpec own = spec_for(from.spec_of(input).shape(), of_input);
+  ParameterGradient(const BackwardContext& context, int input, const ShardSpec& of_input) {
+    if (!context.wants(input)) return;
+    const ShardSpec own = spec_for(context.spec_of(input).shape(), of_input);
     total_ = allocate(operation(), summed_over(own, of_input), kWide);
     part_ = total_.local();
     part_.fill(0);
@@ -170,16 +181,95 @@ class ParameterGradient {
   Tensor part_;
 };
 
-struct Normaliser {
-  // The parameters broadcast to `x`.
-  ShardTensor run(const ShardTensor& x, const ShardTensor& weight, const ShardTensor& bias,
-                  const Moments& moments, DType dtype) const {
-    const DType working = population.working;
-    const ShardTensor y = allocate(operation(), x.spec(), dtype);
-    const Standardiser standard(x, moments.mean, moments.scale, working);
+// Its inputs are the tensor, a weight and a bias that broadcast to it or are left out, and the mean
+// and variance if those are given. Beside the result it returns the mean, the variance and the
+// scale.
+class Normalize final : public Primitive {
+ public:
+  // With `is_by_channel`, each population has one weight and one bias.
+  Normalize(Population population, double eps, DType dtype, bool is_by_channel,
+            bool are_moments_given)
+      : population_(std::move(population)),
+        eps_(eps),
+        dtype_(dtype),
+        is_by_channel_(is_by_channel),
+        are_moments_given_(are_moments_given) {}
+
+  uint64_t hash() const override {
+    return hash_of("Normalize", population_.reduction, population_.group, eps_);
+  }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const ShardTensor& x = inputs[0];
+    const Moments moments = are_moments_given_
+                                ? with_scale({detached(inputs[3]), detached(inputs[4])}, eps_)
+                                : population_.moments_of(x, eps_);
+    return {normalized(x, inputs[1], inputs[2], moments), moments.mean, moments.variance,
+            moments.scale};
+  }
+
+  bool saves_input(int input, WantedInputs /*wanted*/) const override { return input < 2; }
+  int residual_count() const override { return 3; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    if (!context.is_differentiated)
+      return run_gradient_kernels(context, [&] { return fused_gradients(context); });
+    const ShardTensor& gradient = context.gradient();
+    const ShardTensor& weight = context.inputs[1];
+    const Standardized standard = standardized(context.inputs[0], context.outputs);
+    return context.for_each_wanted([&](int input) {
+      if (input == 0)
+        return times_jacobian(standard, weight.defined() ? gradient * weight : gradient);
+      return input == 1 ? gradient * standard.values : gradient;
+    });
+  }
+
+  Tensors jvp(const ForwardContext& context) const override {
+    const ShardTensor& weight = context.inputs[1];
+    const Standardized standard = standardized(context.inputs[0], context.outputs);
+    return sum_over_tangents(context, [&](int input) {
+      const ShardTensor& tangent = context.tangents[input];
+      if (input != 0) return input == 1 ? tangent * standard.values : tangent;
+      const ShardTensor of_values = times_jacobian(standard, tangent);
+      return weight.defined() ? of_values * weight : of_values;
+    });
+  }
+
+ private:
+  struct Standardized {
+    ShardTensor values;
+    ShardTensor scale;
+  };
+
+  // The saved moments are constants. They bring `x` near its standard form without overflow or
+  // cancellation, and operators then do the rest, which gives the derivatives.
+  Standardized standardized(const ShardTensor& x, Inputs outputs) const {
+    const ShardTensor& rough_scale = outputs[3];
+    const ShardTensor rough = converted_to((x - outputs[1]) * rough_scale, population_.working);
+    const ShardTensor scale = converted_to(rough_scale, population_.working);
+    if (are_moments_given_) return {rough, scale};
+    const ShardTensor centered = rough - population_.mean_of(rough);
+    const ShardTensor eps = converted_to(rough_scale * eps_ * rough_scale, population_.working);
+    const ShardTensor correction = 1 / sqrt(population_.mean_of(centered * centered) + eps);
+    return {centered * correction, scale * correction};
+  }
+
+  // The Jacobian of standardizing is symmetric: with z the values, it takes v to
+  // scale (v - mean(v) - z mean(v z)).
+  ShardTensor times_jacobian(const Standardized& standard, const ShardTensor& v) const {
+    if (are_moments_given_) return standard.scale * v;
+    const ShardTensor& z = standard.values;
+    return standard.scale * (v - population_.mean_of(v) - z * population_.mean_of(v * z));
+  }
+
+  ShardTensor normalized(const ShardTensor& x, const ShardTensor& weight, const ShardTensor& bias,
+                         const Moments& moments) const {
+    const DType working = population_.working;
+    ShardTensor y = allocate(operation(), x.spec(), dtype_);
+    const Standardizer standard(x, moments.mean, moments.scale, working);
     const Tensor factors = part_or(weight, 1, x);
     const Tensor offsets = part_or(bias, 0, x);
-    if (is_by_channel) {
+    if (is_by_channel_) {
       standard.map(y.local(), factors, offsets);
     } else {
       for_each_slab(x.local(), [&](const Box& slab) {
@@ -189,33 +279,29 @@ struct Normaliser {
         apply(kAdd, working, y.local().slice(slab), {values, slice_broadcast(offsets, slab)});
       });
     }
-    record_all(operation(), {&y, 1}, std::array{x, weight, bias},
-               std::array{x, weight, moments.mean, moments.scale},
-               [self = *this](const BackwardContext& from) { return self.gradients(from); });
     return y;
   }
 
-  // With g the gradient of the standardised z, that of x is scale (g - mean(g) - z mean(g z)).
-  std::vector<ShardTensor> gradients(const BackwardContext& from) const {
-    const ShardTensor& x = from.saved[0];
-    const DType working = population.working;
-    const Standardiser standard(x, from.saved[2], from.saved[3], working);
-    const Tensor gradient = aligned(from.gradient(), x.spec()).local();
-    const Tensor factors = part_or(from.saved[1], 1, x);
+  Tensors fused_gradients(const BackwardContext& context) const {
+    const ShardTensor& x = context.inputs[0];
+    const DType working = population_.working;
+    const Standardizer standard(x, context.outputs[1], context.outputs[3], working);
+    const Tensor gradient = reshard_if_needed(context.gradient(), x.spec()).local();
+    const Tensor factors = part_or(context.inputs[1], 1, x);
     const auto weighted = [&](const Tensor& terms, const Box& slab) {
       return applied(kMultiply, working, {terms, slice_broadcast(factors, slab)});
     };
-    const ParameterGradient of_weight(from, 1, x.spec());
-    const ParameterGradient of_bias(from, 2, x.spec());
-    const Tensor pulls = population.reduction.no_totals(ReduceOp::kSum, kWide);
-    const Tensor moments = population.reduction.no_totals(ReduceOp::kSum, kWide);
+    const ParameterGradient of_weight(context, 1, x.spec());
+    const ParameterGradient of_bias(context, 2, x.spec());
+    const Tensor grad_sum = population_.reduction.no_totals(ReduceOp::kSum, kWide);
+    const Tensor moments = population_.reduction.no_totals(ReduceOp::kSum, kWide);
     // An empty part has no moments where a sharded extent is 1, and those of no values are NaN.
-    if (is_by_channel && gradient.numel() != 0) {
-      reduce_into(ReduceOp::kSum, pulls, gradient);
+    if (is_by_channel_ && gradient.numel() != 0) {
+      reduce_into(ReduceOp::kSum, grad_sum, gradient);
       standard.sum_into(moments, gradient);
       of_weight.add(whole(moments.shape()), moments);
-      of_bias.add(whole(pulls.shape()), pulls);
-      for (const Tensor& totals : {pulls, moments})
+      of_bias.add(whole(grad_sum.shape()), grad_sum);
+      for (const Tensor& totals : {grad_sum, moments})
         apply(kMultiply, kWide, totals, {totals, factors});
     } else {
       for_each_slab(gradient, [&](const Box& slab) {
@@ -225,60 +311,61 @@ struct Normaliser {
         apply(kMultiply, working, products, {products, terms});
         of_weight.add(slab, products);
         of_bias.add(slab, terms);
-        reduce_into(ReduceOp::kSum, slice_broadcast(pulls, slab), values);
+        reduce_into(ReduceOp::kSum, slice_broadcast(grad_sum, slab), values);
         reduce_into(ReduceOp::kSum, slice_broadcast(moments, slab), weighted(products, slab));
       });
     }
-    if (!from.wants(0)) return {{}, of_weight.total(), of_bias.total()};
+    if (!context.wants(0)) return {{}, of_weight.total(), of_bias.total()};
 
     const ShardTensor of_x = allocate(operation(), x.spec(), x.dtype());
     const Tensor factor =
-        is_by_channel ? applied(kMultiply, kWide, {standard.scale(), factors}) : standard.scale();
-    if (are_moments_given) {
+        is_by_channel_ ? applied(kMultiply, kWide, {standard.scale(), factors}) : standard.scale();
+    if (are_moments_given_) {
       apply(kMultiply, working, of_x.local(), {gradient, as_dtype(factor, working)});
     } else {
       const auto against = [&](const Tensor& totals) {
-        const Tensor mean = local_for(population.average(totals), x.spec());
+        const Tensor mean = local_for(population_.average(totals), x.spec());
         return applied(kNegative, kWide, {applied(kMultiply, kWide, {mean, standard.scale()})});
       };
-      const Tensor offset = against(pulls);
-      Tensor pull = gradient;
-      if (!is_by_channel && from.saved[1].defined()) {
-        pull = x.dtype() == working ? of_x.local()
-                                    : Tensor::empty(gradient.shape(), working, gradient.device());
-        apply(kMultiply, working, pull, {gradient, factors});
+      const Tensor offset = against(grad_sum);
+      Tensor weighted_gradient = gradient;
+      if (!is_by_channel_ && context.inputs[1].defined()) {
+        weighted_gradient = x.dtype() == working
+                                ? of_x.local()
+                                : Tensor::empty(gradient.shape(), working, gradient.device());
+        apply(kMultiply, working, weighted_gradient, {gradient, factors});
       }
-      standard.map(of_x.local(), against(moments), offset, pull, factor);
+      standard.map(of_x.local(), against(moments), offset, weighted_gradient, factor);
     }
     return {of_x, of_weight.total(), of_bias.total()};
   }
 
   Tensor part_or(const ShardTensor& parameter, double otherwise, const ShardTensor& x) const {
-    if (parameter.defined()) return as_dtype(local_for(parameter, x.spec()), population.working);
-    Tensor value = Tensor::empty({}, population.working, x.device());
+    if (parameter.defined()) return as_dtype(local_for(parameter, x.spec()), population_.working);
+    Tensor value = Tensor::empty({}, population_.working, x.device());
     value.fill(otherwise);
     return value;
   }
 
-  Population population;
-  // Whether each of the moments has one weight and one bias.
-  bool is_by_channel;
-  bool are_moments_given = false;
+  Population population_;
+  double eps_;
+  DType dtype_;
+  bool is_by_channel_;
+  bool are_moments_given_;
 };
 
 // One public call.
-class Normalisation {
+class NormalizationCall {
  public:
-  Normalisation(const char* name, const ShardTensor& x, const NormalizeOptions& options)
+  NormalizationCall(const char* name, const ShardTensor& x, const NormalizeOptions& options)
       : operands_(name, {x}, {options.weight, options.bias}),
         call_(name, operands_.given),
         dtype_(real_result_type(operands_.given)),
-        x_(placed_as(x, resolved_spec(x))) {
+        eps_(options.eps),
+        x_(reshard_if_needed(x, resolved_spec(x))) {
     if (!(options.eps >= 0))
       throw_invalid_argument("eps is %g, and has to be 0 or more", options.eps);
   }
-
-  const ShardTensor& x() const { return x_; }
 
   int64_t channels() const {
     if (x_.ndim() < 2) throw_invalid_argument("the input has to be [batch, channels, ...]");
@@ -306,29 +393,29 @@ class Normalisation {
     return parameter;
   }
 
-  // The parameters are for `count` dimensions from `first` on.
-  ShardTensor result(const Population& population, const Moments& moments, int first, int count,
-                     bool are_moments_given = false) const {
+  // Returns the results of `Normalize`. The parameters are for `count` dimensions from `first` on.
+  Tensors run(const Population& population, int first, int count, const Moments& given = {}) const {
     const ShardTensor weight = spread("weight", operands_[1], first, count);
     const ShardTensor bias = spread("bias", operands_[2], first, count);
     const bool is_by_channel = std::ranges::count(population.reduction.dims(), first) == 0;
-    return Normaliser{population, is_by_channel, are_moments_given}.run(x_, weight, bias, moments,
-                                                                        dtype_);
+    return dispatch_all(Normalize(population, eps_, dtype_, is_by_channel, given.mean.defined()),
+                        std::array{x_, weight, bias, given.mean, given.variance});
   }
 
  private:
   SomeOperands operands_;
   OperatorCall call_;
   DType dtype_;
+  double eps_;
   ShardTensor x_;
 };
 
 // Out of a checkpoint's sight, since its function reads nothing that this changes.
 void move_running_moments(const BatchNormOptions& options, const Moments& batch, int64_t count) {
-  if (count == 0 ||
-      (SavedTensorHooks::current() != nullptr && SavedTensorHooks::current()->is_repeating()))
+  if (count == 0 || (thread_context.saved_tensor_hooks != nullptr &&
+                     thread_context.saved_tensor_hooks->is_repeating()))
     return;
-  const ScopedValue<SavedTensorHooks*> untaped(SavedTensorHooks::current(), nullptr);
+  const ScopedValue<SavedTensorHooks*> no_hooks(thread_context.saved_tensor_hooks, nullptr);
   const no_grad guard;
   const auto move = [&](const ShardTensor& running, const ShardTensor& value, double factor) {
     const ShardTensor target = reshape(value, running.shape()) * (factor * options.momentum);
@@ -359,37 +446,37 @@ void check_running_moments(const BatchNormOptions& options, const ShardTensor& x
 }  // namespace
 
 ShardTensor layer_norm(const ShardTensor& x, const Shape& shape, const NormalizeOptions& options) {
-  const Normalisation call("layer_norm", x, options);
+  const NormalizationCall call("layer_norm", x, options);
   const int first = x.ndim() - shape.size();
   if (shape.empty() || first < 0 ||
       !std::equal(shape.begin(), shape.end(), x.shape().begin() + first))
     throw_invalid_argument("the shape %s is not that of the input's last dimensions",
                            to_string(shape));
   const Population population = call.population(call.dims_from(first));
-  return call.result(population, population.moments_of(call.x(), options.eps), first, shape.size());
+  return call.run(population, first, shape.size())[0];
 }
 
 ShardTensor group_norm(const ShardTensor& x, int64_t groups, const NormalizeOptions& options) {
-  const Normalisation call("group_norm", x, options);
+  const NormalizationCall call("group_norm", x, options);
   const int64_t channels = call.channels();
   if (groups < 1 || channels % groups != 0)
     throw_invalid_argument("the input's %d channels are not divisible by %d groups", channels,
                            groups);
   const Population population = call.population(call.dims_from(2), channels / groups);
-  return call.result(population, population.moments_of(call.x(), options.eps), 1, 1);
+  return call.run(population, 1, 1)[0];
 }
 
 ShardTensor instance_norm(const ShardTensor& x, const NormalizeOptions& options) {
-  const Normalisation call("instance_norm", x, options);
+  const NormalizationCall call("instance_norm", x, options);
   if (x.ndim() < 3) throw_invalid_argument("the input has to be [batch, channels, space...]");
   const Population population = call.population(call.dims_from(2));
   if (population.reduction.count() == 1)
     throw_invalid_argument("it needs more than one value per channel of a sample");
-  return call.result(population, population.moments_of(call.x(), options.eps), 1, 1);
+  return call.run(population, 1, 1)[0];
 }
 
 ShardTensor batch_norm(const ShardTensor& x, const BatchNormOptions& options) {
-  const Normalisation call("batch_norm", x, {options.weight, options.bias, options.eps});
+  const NormalizationCall call("batch_norm", x, {options.weight, options.bias, options.eps});
   call.channels();
   check_running_moments(options, x);
   const Population population = call.population(SpecBuilder(x.spec()).dims_but(1));
@@ -398,16 +485,14 @@ ShardTensor batch_norm(const ShardTensor& x, const BatchNormOptions& options) {
     const auto given = [&](const ShardTensor& running) {
       return call.spread("running statistic", astype(running.detach(), kWide), 1, 1);
     };
-    const Moments moments =
-        with_scale({given(options.running_mean), given(options.running_var)}, options.eps);
-    return call.result(population, moments, 1, 1, /*are_moments_given=*/true);
+    return call.run(population, 1, 1, {given(options.running_mean), given(options.running_var)})[0];
   }
   if (population.reduction.count() == 1)
     throw_invalid_argument("it needs more than one value per channel");
-  const Moments moments = population.moments_of(call.x(), options.eps);
-  ShardTensor result = call.result(population, moments, 1, 1);
-  if (has_running) move_running_moments(options, moments, population.reduction.count());
-  return result;
+  const Tensors results = call.run(population, 1, 1);
+  if (has_running)
+    move_running_moments(options, {results[1], results[2]}, population.reduction.count());
+  return results[0];
 }
 
 }  // namespace shardtensor

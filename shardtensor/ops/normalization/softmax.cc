@@ -16,11 +16,9 @@ namespace {
 // The exponentials of a tensor, less its largest finite value so that they cannot overflow.
 struct Exponentials {
   // With `keeps`, they are left in `values`.
-  Exponentials(const ShardTensor& x, const Dims& dims, bool keepdims, bool keeps)
-      : reduction(resolved_spec(x), dims, keepdims),
-        dtype(real_result_type({&x, 1})),
-        working(at_least_single(dtype)) {
-    part = aligned(x, reduction.spec()).local();
+  Exponentials(const ShardTensor& x, const Reduction& reduction, bool keeps)
+      : dtype(real_result_type({&x, 1})), working(at_least_single(dtype)) {
+    part = reshard_if_needed(x, reduction.spec()).local();
     shift = reduction.across(ReduceOp::kMax, reduction.own(ReduceOp::kMax, part), x.dtype())
                 .astype(working);
     apply(kWhere, working, shift, {applied(kIsFinite, working, {shift}), shift, 0});
@@ -36,7 +34,6 @@ struct Exponentials {
 
   Tensor log_total() const { return applied(kLog, DType::kFloat64, {total}); }
 
-  Reduction reduction;
   DType dtype;
   DType working;
   Tensor part;
@@ -45,50 +42,101 @@ struct Exponentials {
   Tensor total;
 };
 
-ShardTensor total_over(const Reduction& reduction, const ShardTensor& x) {
-  return spread_over(sum(x, reduction.dims(), {.keepdims = true}), reduction.spec());
+class LogSumExp final : public Primitive {
+ public:
+  explicit LogSumExp(Reduction reduction) : reduction_(std::move(reduction)) {}
+
+  uint64_t hash() const override { return hash_of("LogSumExp", reduction_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const Exponentials powers(inputs[0], reduction_, /*keeps=*/false);
+    return {
+        reduction_.result(applied(kAdd, kWide, {powers.log_total(), powers.shift}), powers.dtype)};
+  }
+
+  bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    return {weights_of(context.inputs[0]) * reduction_.repeated(context.gradient())};
+  }
+  Tensors jvp(const ForwardContext& context) const override {
+    return {reduction_.sum_of(weights_of(context.inputs[0]) * context.tangent())};
+  }
+
+ private:
+  ShardTensor weights_of(const ShardTensor& x) const {
+    return softmax(converted_to(x, at_least_single(x.dtype())), reduction_.dims());
+  }
+
+  Reduction reduction_;
+};
+
+// A softmax or its logarithm. That of halves is float32, since the difference in its gradient would
+// magnify their rounding.
+class Softmax final : public Primitive {
+ public:
+  Softmax(Reduction reduction, bool is_log) : reduction_(std::move(reduction)), is_log_(is_log) {}
+
+  uint64_t hash() const override { return hash_of("Softmax", reduction_, is_log_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const Exponentials powers(inputs[0], reduction_, /*keeps=*/!is_log_);
+    const DType working = powers.working;
+    if (!is_log_) {
+      apply(kDivide, working, powers.values, {powers.values, powers.total.astype(working)});
+      return {wrap(reduction_.spec(), powers.values)};
+    }
+    return {from_part(reduction_.spec(), working, [&] {
+      Tensor values = applied(kSubtract, working, {powers.part, powers.shift});
+      apply(kSubtract, working, values, {values, powers.log_total().astype(working)});
+      return values;
+    })};
+  }
+
+  bool saves_outputs(WantedInputs /*wanted*/) const override { return true; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    const ShardTensor& y = context.outputs[0];
+    if (is_log_) return {context.gradient() - exp(y) * total_of(context.gradient())};
+    const ShardTensor weighted = context.gradient() * y;
+    return {weighted - y * total_of(weighted)};
+  }
+
+  Tensors jvp(const ForwardContext& context) const override {
+    const ShardTensor weights = is_log_ ? exp(context.outputs[0]) : context.outputs[0];
+    const ShardTensor centered = context.tangent() - total_of(weights * context.tangent());
+    return {is_log_ ? centered : weights * centered};
+  }
+
+ private:
+  ShardTensor total_of(const ShardTensor& x) const {
+    return reduction_.repeated(reduction_.sum_of(x));
+  }
+
+  Reduction reduction_;
+  bool is_log_;
+};
+
+ShardTensor run_softmax(const char* name, const ShardTensor& x, const Dims& dims, bool is_log) {
+  const OperatorCall call(name, x);
+  const Softmax primitive(Reduction(resolved_spec(x), dims, /*keepdims=*/true), is_log);
+  const DType dtype = real_result_type({&x, 1});
+  return converted_to(dispatch(primitive, x), dtype);
 }
 
 }  // namespace
 
 ShardTensor logsumexp(const ShardTensor& x, const Dims& dims, const ReduceOptions& options) {
   const OperatorCall call("logsumexp", x);
-  const Exponentials powers(x, dims, options.keepdims, /*keeps=*/false);
-  const ShardTensor result = powers.reduction.result(
-      applied(kAdd, DType::kFloat64, {powers.log_total(), powers.shift}), powers.dtype);
-  return record(result, {x}, {x}, [reduction = powers.reduction](const BackwardContext& from, int) {
-    const ShardTensor& terms = from.saved[0];
-    return softmax(converted_to(terms, at_least_single(terms.dtype())), reduction.dims()) *
-           spread_over(reduction.unreduced(from.gradient()), reduction.spec());
-  });
+  return dispatch(LogSumExp(Reduction(resolved_spec(x), dims, options.keepdims)), x);
 }
 
 ShardTensor softmax(const ShardTensor& x, const Dims& dims) {
-  const OperatorCall call("softmax", x);
-  const Exponentials powers(x, dims, /*keepdims=*/true, /*keeps=*/true);
-  apply(kDivide, powers.working, powers.values,
-        {powers.values, powers.total.astype(powers.working)});
-  const ShardTensor result = wrap(powers.reduction.spec(), powers.values);
-  record(result, {x}, {result}, [reduction = powers.reduction](const BackwardContext& from, int) {
-    const ShardTensor weighted = from.gradient() * from.saved[0];
-    return weighted - from.saved[0] * total_over(reduction, weighted);
-  });
-  // A half is rounded only now, since the gradient's difference would magnify that.
-  return converted_to(result, powers.dtype);
+  return run_softmax("softmax", x, dims, /*is_log=*/false);
 }
 
 ShardTensor log_softmax(const ShardTensor& x, const Dims& dims) {
-  const OperatorCall call("log_softmax", x);
-  const Exponentials powers(x, dims, /*keepdims=*/true, /*keeps=*/false);
-  const ShardTensor result = from_part(powers.reduction.spec(), powers.working, [&] {
-    Tensor values = applied(kSubtract, powers.working, {powers.part, powers.shift});
-    apply(kSubtract, powers.working, values, {values, powers.log_total().astype(powers.working)});
-    return values;
-  });
-  record(result, {x}, {result}, [reduction = powers.reduction](const BackwardContext& from, int) {
-    return from.gradient() - exp(from.saved[0]) * total_over(reduction, from.gradient());
-  });
-  return converted_to(result, powers.dtype);
+  return run_softmax("log_softmax", x, dims, /*is_log=*/true);
 }
 
 }  // namespace shardtensor

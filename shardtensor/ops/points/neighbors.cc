@@ -6,12 +6,15 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/derivatives.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/indexing.h"
 #include "shardtensor/ops/points/cloud_search.h"
 #include "shardtensor/ops/ranges.h"
+#include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
 
 namespace shardtensor {
@@ -36,7 +39,7 @@ struct Clouds {
   ShardTensor in_rows(int operand) const {
     const ShardTensor& rows = operands[operand];
     return converted_to(
-        placed_as(rows, SpecBuilder(resolved_spec(rows)).unshard(1, Shard(0)).spec()),
+        reshard_if_needed(rows, SpecBuilder(resolved_spec(rows)).unshard(1, Shard(0)).spec()),
         inexact_dtype(rows.dtype()));
   }
 
@@ -56,33 +59,136 @@ ShardTensor from_host(const ShardSpec& spec, DType dtype, const Tensor& values) 
   });
 }
 
-// Without `query_indices`, each query has a row of the others.
-void record_distances(const ShardTensor& distances, const ShardTensor& points,
-                      const ShardTensor& queries, const ShardTensor& point_indices,
-                      const ShardTensor& query_indices) {
-  record_all(
-      operation(), {&distances, 1}, std::array{points, queries},
-      std::array{points, queries, point_indices, query_indices, distances},
-      [](const BackwardContext& from) {
-        const std::vector<ShardTensor>& saved = from.saved;
-        const ShardTensor to_points = flatten(saved[2]);
-        const ShardTensor to_queries =
-            saved[3].defined() ? saved[3]
-                               : floor_divide(arange(to_points.spec()), saved[2].shape()[1]);
-        const DType working = at_least_single(saved[4].dtype());
-        const ShardTensor factors = where((saved[4] == 0) | (saved[2] < 0), 0,
-                                          from.gradient() / converted_to(saved[4], working));
-        const ShardTensor near = converted_to(index_select(saved[0], 0, to_points), working);
-        const ShardTensor pulls =
-            (index_select(saved[1], 0, to_queries) - near) * unsqueeze(flatten(factors), 1);
-        std::vector<ShardTensor> gradients(2);
-        if (from.wants(0))
-          gradients[0] = index_add(zeros(saved[0].spec(), pulls.dtype()), 0, to_points, -pulls);
-        if (from.wants(1))
-          gradients[1] = index_add(zeros(saved[1].spec(), pulls.dtype()), 0, to_queries, pulls);
-        return gradients;
-      });
-}
+// Its inputs are the points and the queries. It returns the distances of the pairs that it finds,
+// their points, and their queries unless each query has a row of the other two.
+class NeighborSearch : public Primitive {
+ public:
+  bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
+  bool saves_outputs(WantedInputs /*wanted*/) const override { return true; }
+  int residual_count() const override { return 2; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    const PairList pairs(context.inputs, context.outputs);
+    const ShardTensor terms =
+        pairs.offsets * unsqueeze(flatten(pairs.over_distance(context.gradient())), 1);
+    return context.for_each_wanted([&](int input) {
+      return index_add(zeros(context.inputs[input].spec(), terms.dtype()), 0, pairs.rows[input],
+                       input == 0 ? -terms : terms);
+    });
+  }
+
+  Tensors jvp(const ForwardContext& context) const override {
+    const PairList pairs(context.inputs, context.outputs);
+    const Tensors of_offsets = sum_over_tangents(context, [&](int input) {
+      const ShardTensor moves = index_select(context.tangents[input], 0, pairs.rows[input]);
+      return input == 0 ? -moves : moves;
+    });
+    return {pairs.over_distance(
+        reshape(dot(pairs.offsets, of_offsets[0], 1), context.outputs[0].shape()))};
+  }
+
+ private:
+  struct PairList {
+    PairList(Inputs inputs, Inputs outputs)
+        : has_no_slope((outputs[0] == 0) | (outputs[1] < 0)),
+          distances(converted_to(outputs[0], at_least_single(outputs[0].dtype()))) {
+      rows[0] = flatten(outputs[1]);
+      rows[1] = outputs[2].defined() ? outputs[2]
+                                     : floor_divide(arange(rows[0].spec()), outputs[1].shape()[1]);
+      offsets = index_select(inputs[1], 0, rows[1]) -
+                converted_to(index_select(inputs[0], 0, rows[0]), distances.dtype());
+    }
+
+    ShardTensor over_distance(const ShardTensor& x) const {
+      return where(has_no_slope, 0, x / where(has_no_slope, 1, distances));
+    }
+
+    // It is true for a pair that coincides, or is missing.
+    ShardTensor has_no_slope;
+    ShardTensor distances;
+    // For each pair, its row among the points and among the queries.
+    std::array<ShardTensor, 2> rows;
+    // For each pair, the query less the point.
+    ShardTensor offsets;
+  };
+};
+
+class NearestNeighbors final : public NeighborSearch {
+ public:
+  NearestNeighbors(int64_t k, double radius, DType dtype) : k_(k), radius_(radius), dtype_(dtype) {}
+
+  uint64_t hash() const override { return hash_of("NearestNeighbors", k_, radius_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const ShardTensor& among = inputs[0];
+    const ShardTensor& from = inputs[1];
+    const CloudSearch search(among, from, k_, radius_, among.mesh().state().host_members());
+
+    const ShardSpec spec = SpecBuilder(from.spec()).resize(1, k_).spec();
+    const Tensor indices = Tensor::empty(spec.local_box().shape, DType::kInt64);
+    const Tensor distances = Tensor::empty(indices.shape(), DType::kFloat64);
+    auto* index = indices.elements<int64_t>();
+    auto* distance = distances.elements<double>();
+    search.run([&](int64_t /*first*/, const Found& found) {
+      for (int64_t query = 0; query + 1 < std::ssize(found.starts); ++query) {
+        const std::span<const Neighbor> nearest = found.of(query);
+        for (int64_t place = 0; place < k_; ++place) {
+          const bool is_found = place < std::ssize(nearest);
+          *index++ = is_found ? nearest[place].index : -1;
+          *distance++ = is_found ? std::sqrt(nearest[place].squared) : HUGE_VAL;
+        }
+      }
+    });
+    return {from_host(spec, dtype_, distances), from_host(spec, DType::kInt64, indices), {}};
+  }
+
+ private:
+  int64_t k_;
+  double radius_;
+  DType dtype_;
+};
+
+class NeighborsInRadius final : public NeighborSearch {
+ public:
+  NeighborsInRadius(int64_t most, double radius, DType dtype)
+      : most_(most), radius_(radius), dtype_(dtype) {}
+
+  uint64_t hash() const override { return hash_of("NeighborsInRadius", most_, radius_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const ShardTensor& among = inputs[0];
+    const ShardTensor& from = inputs[1];
+    const CloudSearch search(among, from, most_, radius_,
+                             &among.mesh().state().require_metadata_group(operation()));
+
+    std::vector<int64_t> query_indices;
+    std::vector<int64_t> point_indices;
+    std::vector<double> distances;
+    const int64_t offset = from.local_box().offset[0];
+    search.run([&](int64_t first, const Found& found) {
+      for (int64_t query = 0; query + 1 < std::ssize(found.starts); ++query) {
+        for (const Neighbor& neighbor : found.of(query)) {
+          query_indices.push_back(offset + first + query);
+          point_indices.push_back(neighbor.index);
+          distances.push_back(std::sqrt(neighbor.squared));
+        }
+      }
+    });
+    const std::vector<int64_t> counts = gather_by_piece(from.spec(), 0, std::ssize(distances));
+    const ShardSpec spec =
+        SpecBuilder(from.spec()).remove(1).resize(0, starts_of(counts).back(), counts).spec();
+    const auto list_of = [&](const auto& values, DType dtype) {
+      return from_host(spec, dtype, from_vector(values, {values.size()}));
+    };
+    return {list_of(distances, dtype_), list_of(point_indices, DType::kInt64),
+            list_of(query_indices, DType::kInt64)};
+  }
+
+ private:
+  int64_t most_;
+  double radius_;
+  DType dtype_;
+};
 
 }  // namespace
 
@@ -91,29 +197,9 @@ Neighbors knn(const Operand& points, const Operand& queries, int64_t k, const Kn
   if (const int64_t count = clouds.operands[0].shape()[0]; k < 1 || k > count)
     throw_invalid_argument("k is %d, and has to be from 1 to the number of points, %d", k, count);
   const double radius = checked_radius(options.radius.value_or(HUGE_VAL));
-  const ShardTensor among = clouds.in_rows(0);
-  const ShardTensor from = clouds.in_rows(1);
-  const CloudSearch search(among, from, k, radius, among.mesh().state().host_members());
-
-  const ShardSpec spec = SpecBuilder(from.spec()).resize(1, k).spec();
-  const Tensor indices = Tensor::empty(spec.local_box().shape, DType::kInt64);
-  const Tensor distances = Tensor::empty(indices.shape(), DType::kFloat64);
-  auto* index = indices.elements<int64_t>();
-  auto* distance = distances.elements<double>();
-  search.run([&](int64_t /*first*/, const Found& found) {
-    for (int64_t query = 0; query + 1 < std::ssize(found.starts); ++query) {
-      const std::span<const Neighbor> nearest = found.of(query);
-      for (int64_t place = 0; place < k; ++place) {
-        const bool is_found = place < std::ssize(nearest);
-        *index++ = is_found ? nearest[place].index : -1;
-        *distance++ = is_found ? std::sqrt(nearest[place].squared) : HUGE_VAL;
-      }
-    }
-  });
-  Neighbors result = {from_host(spec, DType::kInt64, indices),
-                      from_host(spec, clouds.dtype, distances)};
-  record_distances(result.distances, among, from, result.indices, {});
-  return result;
+  const Tensors found = dispatch_all(NearestNeighbors(k, radius, clouds.dtype),
+                                     std::array{clouds.in_rows(0), clouds.in_rows(1)});
+  return {found[1], found[0]};
 }
 
 NeighborPairs radius_search(const Operand& points, const Operand& queries, double radius,
@@ -121,35 +207,9 @@ NeighborPairs radius_search(const Operand& points, const Operand& queries, doubl
   const Clouds clouds("radius_search", points, queries);
   const int64_t most = options.max_points.value_or(INT64_MAX);
   if (most < 1) throw_invalid_argument("max_points is %d, and has to be at least 1", most);
-  checked_radius(radius);
-  const ShardTensor among = clouds.in_rows(0);
-  const ShardTensor from = clouds.in_rows(1);
-  const CloudSearch search(among, from, most, radius,
-                           &among.mesh().state().require_metadata_group(operation()));
-
-  std::vector<int64_t> query_indices;
-  std::vector<int64_t> point_indices;
-  std::vector<double> distances;
-  const int64_t offset = from.local_box().offset[0];
-  search.run([&](int64_t first, const Found& found) {
-    for (int64_t query = 0; query + 1 < std::ssize(found.starts); ++query) {
-      for (const Neighbor& neighbor : found.of(query)) {
-        query_indices.push_back(offset + first + query);
-        point_indices.push_back(neighbor.index);
-        distances.push_back(std::sqrt(neighbor.squared));
-      }
-    }
-  });
-  const std::vector<int64_t> counts = gather_by_piece(from.spec(), 0, std::ssize(distances));
-  const ShardSpec spec =
-      SpecBuilder(from.spec()).remove(1).resize(0, starts_of(counts).back(), counts).spec();
-  const auto list_of = [&](const auto& values, DType dtype) {
-    return from_host(spec, dtype, from_vector(values, {values.size()}));
-  };
-  NeighborPairs result = {list_of(query_indices, DType::kInt64),
-                          list_of(point_indices, DType::kInt64), list_of(distances, clouds.dtype)};
-  record_distances(result.distances, among, from, result.point_indices, result.query_indices);
-  return result;
+  const NeighborsInRadius search(most, checked_radius(radius), clouds.dtype);
+  const Tensors found = dispatch_all(search, std::array{clouds.in_rows(0), clouds.in_rows(1)});
+  return {found[2], found[1], found[0]};
 }
 
 }  // namespace shardtensor

@@ -7,6 +7,7 @@
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/rows.h"
@@ -49,7 +50,7 @@ ShardSpec rows_spec(const Fields& fields) {
 // This rank's entries of a tensor that has one per row.
 template <typename T>
 std::vector<T> entries_of(const ShardTensor& list, const ShardSpec& rows) {
-  const Tensor part = aligned(list, rows).local();
+  const Tensor part = reshard_if_needed(list, rows).local();
   return as_dtype(part.device().is_cpu() ? part : part.to(Device::cpu()), dtype_of<T>())
       .template to_vector<T>();
 }
@@ -78,11 +79,12 @@ class Migration {
     after_ = gather_by_piece(rows, 0, received_.back());
   }
 
-  Fields forward(const Fields& fields) const {
-    Fields results;
+  Tensors forward(Inputs fields) const {
+    Tensors results;
     std::vector<Peers::RowBuffers> row_buffers;
     for (const ShardTensor& field : fields) {
-      const Tensor part = aligned(field, spec_of(field.mesh(), field.shape(), before_)).local();
+      const Tensor part =
+          reshard_if_needed(field, spec_of(field.mesh(), field.shape(), before_)).local();
       results.push_back(
           allocate(operation(), spec_of(field.mesh(), field.shape(), after_), field.dtype()));
       row_buffers.push_back(
@@ -96,7 +98,8 @@ class Migration {
 
   ShardTensor backward(const ShardTensor& gradient) const {
     const DeviceMesh& mesh = gradient.mesh();
-    const Tensor part = aligned(gradient, spec_of(mesh, gradient.shape(), after_)).local();
+    const Tensor part =
+        reshard_if_needed(gradient, spec_of(mesh, gradient.shape(), after_)).local();
     ShardTensor result =
         allocate(operation(), spec_of(mesh, gradient.shape(), before_), part.dtype());
     if (!peers_) return result;
@@ -121,15 +124,51 @@ class Migration {
   std::optional<Peers> peers_;
 };
 
-Fields moved(const Fields& fields, const ShardSpec& rows, const std::vector<int64_t>& pieces) {
-  const auto migration = std::make_shared<const Migration>(fields, rows, pieces);
-  Fields results = migration->forward(fields);
-  for (size_t index = 0; index < fields.size(); ++index) {
-    record(results[index], {fields[index]}, {}, [migration](const BackwardContext& from, int) {
-      return migration->backward(from.gradient());
-    });
+// Moves the rows of several fields in one round, or with `is_reversed` moves those of one back.
+class MigrateRows final : public Primitive {
+ public:
+  // `lineage` is that of what decided where the rows go.
+  MigrateRows(std::shared_ptr<const Migration> migration, uint64_t lineage, bool is_reversed)
+      : migration_(std::move(migration)), lineage_(lineage), is_reversed_(is_reversed) {}
+
+  uint64_t hash() const override { return hash_of("MigrateRows", lineage_, is_reversed_); }
+  bool output_depends_on_inputs(int output, Inputs inputs) const override {
+    return is_differentiated(inputs[output]);
   }
-  return results;
+
+  Tensors evaluate(Inputs fields) const override {
+    return is_reversed_ ? Tensors{migration_->backward(fields[0])} : migration_->forward(fields);
+  }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    return each_moved(context.gradients, !is_reversed_);
+  }
+  Tensors jvp(const ForwardContext& context) const override {
+    return each_moved(context.tangents, is_reversed_);
+  }
+
+ private:
+  Tensors each_moved(Inputs fields, bool is_reversed) const {
+    Tensors results;
+    for (const ShardTensor& field : fields) {
+      results.push_back(field.defined()
+                            ? dispatch(MigrateRows(migration_, lineage_, is_reversed), field)
+                            : field);
+    }
+    return results;
+  }
+
+  std::shared_ptr<const Migration> migration_;
+  uint64_t lineage_;
+  bool is_reversed_;
+};
+
+Fields moved(const Fields& fields, const ShardSpec& rows, const std::vector<int64_t>& pieces,
+             uint64_t lineage) {
+  const auto migration = std::make_shared<const Migration>(fields, rows, pieces);
+  const Tensors results =
+      dispatch_all(MigrateRows(migration, lineage, /*is_reversed=*/false), fields);
+  return {results.begin(), results.end()};
 }
 
 std::vector<int64_t> pieces_by_count(const ShardSpec& rows) {
@@ -209,13 +248,13 @@ Fields migrate(const Fields& fields, const ShardTensor& destination) {
     if (row >= 0)
       throw_invalid_argument("row %d is to go to rank %d, which is not in the mesh", row, rank);
   }
-  return moved(fields, rows, pieces);
+  return moved(fields, rows, pieces, lineage_of(destination));
 }
 
 Fields rebalance(const Fields& fields) {
   const OperatorCall call("rebalance", fields);
   const ShardSpec rows = rows_spec(fields);
-  return moved(fields, rows, pieces_by_count(rows));
+  return moved(fields, rows, pieces_by_count(rows), /*lineage=*/0);
 }
 
 Fields rebalance(const Fields& fields, const ShardTensor& weight) {
@@ -224,7 +263,8 @@ Fields rebalance(const Fields& fields, const ShardTensor& weight) {
   if (weight.ndim() != 1 || is_complex(weight.dtype()))
     throw_invalid_argument("the weight, %s, has to be one-dimensional and real", to_string(weight));
   const ShardSpec rows = rows_spec(operands);
-  return moved(fields, rows, pieces_by_weight(rows, entries_of<double>(weight, rows)));
+  return moved(fields, rows, pieces_by_weight(rows, entries_of<double>(weight, rows)),
+               lineage_of(weight));
 }
 
 }  // namespace shardtensor

@@ -1,5 +1,6 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/reduce.h"
@@ -16,7 +17,7 @@ namespace {
 
 // Each piece starts from the totals of those before it, or with `is_reversed` after it.
 ShardTensor running_sums(const ShardTensor& x, int dim, bool is_reversed) {
-  const ShardTensor terms = resolved(x);
+  const ShardTensor terms = reshard_if_needed(x, resolved_spec(x));
   const Layout& layout = terms.spec().layout();
   const Tensor& part = terms.local();
   const int64_t pieces = layout.pieces(dim);
@@ -32,7 +33,7 @@ ShardTensor running_sums(const ShardTensor& x, int dim, bool is_reversed) {
     SpecBuilder builder(terms.spec());
     const ShardTensor totals =
         wrap(builder.resize(dim, pieces, std::vector<int64_t>(pieces, 1)).spec(), own);
-    const Tensor all = aligned(totals, builder.unshard(dim, Replicate()).spec()).local();
+    const Tensor all = reshard_if_needed(totals, builder.unshard(dim, Replicate()).spec()).local();
     const int64_t piece = totals.local_box().offset[dim];
     reduce_into(ReduceOp::kSum, start,
                 is_reversed ? all.slice(dim, piece + 1, pieces) : all.slice(dim, 0, piece));
@@ -46,15 +47,28 @@ ShardTensor running_sums(const ShardTensor& x, int dim, bool is_reversed) {
   return result;
 }
 
+class CumulativeSum final : public LinearPrimitive {
+ public:
+  CumulativeSum(int dim, bool is_reversed) : dim_(dim), is_reversed_(is_reversed) {}
+
+  uint64_t hash() const override { return hash_of("CumulativeSum", dim_, is_reversed_); }
+  Tensors evaluate(Inputs inputs) const override {
+    return {running_sums(inputs[0], dim_, is_reversed_)};
+  }
+  Tensors vjp(const BackwardContext& context) const override {
+    return {dispatch(CumulativeSum(dim_, !is_reversed_), context.gradient())};
+  }
+
+ private:
+  int dim_;
+  bool is_reversed_;
+};
+
 }  // namespace
 
 ShardTensor cumsum(const ShardTensor& x, int dim) {
   const OperatorCall call("cumsum", x);
-  dim = checked_dim(dim, x.ndim());
-  return record(running_sums(x, dim, /*is_reversed=*/false), {x}, {},
-                [dim](const BackwardContext& from, int) {
-                  return running_sums(from.gradient(), dim, /*is_reversed=*/true);
-                });
+  return dispatch(CumulativeSum(checked_dim(dim, x.ndim()), /*is_reversed=*/false), x);
 }
 
 ShardTensor cumsum(const ShardTensor& x) {

@@ -3,12 +3,14 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/guards.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reduce/reduction.h"
 #include "shardtensor/ops/reductions.h"
+#include "shardtensor/ops/shapes.h"
 
 namespace shardtensor {
 
@@ -22,94 +24,192 @@ void require_terms(const Reduction& reduction) {
                 to_string(reduction.spec().shape()));
 }
 
-ShardTensor reduced(ReduceOp op, const Reduction& reduction, const ShardTensor& x, DType dtype) {
-  return reduction.pending_result(op, reduction.own(op, aligned(x, reduction.spec()).local()),
-                                  dtype, x.dtype());
+// The least or the greatest term. Equal ones share the derivative evenly.
+class Extreme final : public Primitive {
+ public:
+  Extreme(ReduceOp op, Reduction reduction) : op_(op), reduction_(std::move(reduction)) {}
+
+  uint64_t hash() const override { return hash_of("Extreme", op_, reduction_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const Tensor part = reshard_if_needed(inputs[0], reduction_.spec()).local();
+    return {reduction_.pending_result(op_, reduction_.own(op_, part), part.dtype(), part.dtype())};
+  }
+
+  bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
+  bool saves_outputs(WantedInputs /*wanted*/) const override { return true; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    const ShardTensor is_chosen = chosen(context.inputs[0], context.outputs[0]);
+    const ShardTensor share =
+        converted_to(context.gradient() / reduction_.sum_of(is_chosen), context.inputs[0].dtype());
+    return {where(is_chosen, reduction_.repeated(share), 0)};
+  }
+
+  Tensors jvp(const ForwardContext& context) const override {
+    const ShardTensor is_chosen = chosen(context.inputs[0], context.outputs[0]);
+    return {reduction_.sum_of(where(is_chosen, context.tangent(), 0)) /
+            reduction_.sum_of(is_chosen)};
+  }
+
+ private:
+  ShardTensor chosen(const ShardTensor& x, const ShardTensor& result) const {
+    const no_grad guard;
+    const ShardTensor terms = reshard_if_needed(x, reduction_.spec());
+    return (terms == reduction_.repeated(result)) | isnan(terms);
+  }
+
+  ReduceOp op_;
+  Reduction reduction_;
+};
+
+// The extreme is found first, and then the lowest position that has it.
+class PositionOfExtreme final : public Primitive {
+ public:
+  PositionOfExtreme(ReduceOp op, Reduction reduction) : op_(op), reduction_(std::move(reduction)) {}
+
+  uint64_t hash() const override { return hash_of("PositionOfExtreme", op_, reduction_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    using enum Function;
+    const ShardTensor& x = inputs[0];
+    const DType dtype = x.dtype();
+    const Tensor part = reshard_if_needed(x, reduction_.spec()).local();
+    const Tensor best = reduction_.across(op_, reduction_.own(op_, part), dtype).astype(dtype);
+
+    Shape steps = Shape::filled(x.ndim(), 0);
+    int64_t step = reduction_.count();
+    for (const int dim : reduction_.dims()) steps[dim] = step /= x.shape()[dim];
+    const int64_t origin = internal::dot(steps, reduction_.spec().local_box().offset);
+    const Tensor own = reduction_.own(ReduceOp::kMin, DType::kInt64, part, [&](const Box& slab) {
+      const Tensor terms = part.slice(slab);
+      const Tensor matches = applied(kEqual, dtype, {terms, slice_broadcast(best, slab)});
+      if (is_inexact(dtype))
+        apply(kOr, DType::kBool, matches, {matches, applied(kIsNan, dtype, {terms})});
+      const Tensor places =
+          indices(slab.shape, origin + internal::dot(slab.offset, steps), steps, part.device());
+      apply(kWhere, DType::kInt64, places, {matches, places, INT64_MAX});
+      return places;
+    });
+    return {reduction_.result(reduction_.across(ReduceOp::kMin, own, dtype), DType::kInt64)};
+  }
+
+ private:
+  ReduceOp op_;
+  Reduction reduction_;
+};
+
+// For each index along `dim`, the product of the others. It multiplies the two halves together and
+// recurses. Nothing is divided, so all its derivatives are right where a term is 0.
+ShardTensor product_of_others(const ShardTensor& x, int dim) {
+  const int64_t extent = x.shape()[dim];
+  if (extent <= 1) return full(resolved_spec(x), 1, x.dtype());
+  PerDimension<int64_t> width(x.ndim(), 0);
+  width[dim].after = extent % 2;
+  const ShardTensor even = extent % 2 == 0 ? x : pad(x, width, Constant(1));
+  const int64_t half = ceil_div(extent, 2);
+  const ShardTensor first = slice(even, dim, 0, half);
+  const ShardTensor second = slice(even, dim, half, 2 * half);
+  const ShardTensor of_other_pairs = product_of_others(first * second, dim);
+  return slice(concatenate({of_other_pairs * second, of_other_pairs * first}, dim), dim, 0, extent);
+}
+
+class ProductOfTerms final : public Primitive {
+ public:
+  explicit ProductOfTerms(Reduction reduction) : reduction_(std::move(reduction)) {}
+
+  uint64_t hash() const override { return hash_of("ProductOfTerms", reduction_); }
+
+  // Left pending, terms could overflow the dtype although their product does not.
+  Tensors evaluate(Inputs inputs) const override {
+    const DType dtype = inputs[0].dtype();
+    const Tensor total = wide_product(reshard_if_needed(inputs[0], reduction_.spec()).local());
+    return {reduction_.result(total, is_inexact(dtype) ? dtype : widest(dtype))};
+  }
+
+  bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    const ShardTensor& x = context.inputs[0];
+    const ShardTensor others = context.is_differentiated
+                                   ? others_by_multiplying(x)
+                                   : run_gradient_kernels(context, [&]() -> Tensors {
+                                       return {others_by_dividing(x)};
+                                     })[0];
+    return {reduction_.repeated(context.gradient()) * conjugated(others)};
+  }
+
+  Tensors jvp(const ForwardContext& context) const override {
+    return {reduction_.sum_of(context.tangent() * others_by_multiplying(context.inputs[0]))};
+  }
+
+ private:
+  Tensor wide_product(const Tensor& part) const {
+    return reduction_.across(ReduceOp::kProduct, reduction_.own(ReduceOp::kProduct, part),
+                             part.dtype());
+  }
+
+  // These two give, for each term, the product of the other terms.
+
+  ShardTensor others_by_multiplying(const ShardTensor& x) const {
+    ShardTensor rest = astype(x, widest(x.dtype()));
+    ShardTensor others = full(reduction_.spec(), 1, rest.dtype());
+    for (const int dim : reduction_.dims()) {
+      others = others * product_of_others(rest, dim);
+      if (dim != reduction_.dims().back()) rest = prod(rest, dim, {.keepdims = true});
+    }
+    return others;
+  }
+
+  ShardTensor others_by_dividing(const ShardTensor& x) const {
+    const ShardTensor terms = reshard_if_needed(x, reduction_.spec());
+    const ShardTensor is_zero = terms == 0;
+    const ShardTensor rest = where(is_zero, 1, terms);
+    const ShardTensor flags =
+        where(is_zero, 1, zeros(replicated_spec(terms.mesh(), {}), DType::kFloat32));
+    const ShardTensor other_zeros = reduction_.repeated(reduction_.sum_of(flags)) > flags;
+    // The whole product stays in 64 bits, as it may not fit where that of the others does.
+    const Tensor total = wide_product(rest.local());
+    const ShardTensor quotients =
+        allocate(operation(), terms.spec(), at_least_single(terms.dtype()));
+    apply(Function::kDivide, total.dtype(), quotients.local(), {total, rest.local()});
+    return where(other_zeros, 0, quotients, quotients);
+  }
+
+  Reduction reduction_;
+};
+
+Reduction reduction_with_terms(const ShardTensor& x, const Dims& dims,
+                               const ReduceOptions& options) {
+  Reduction reduction(resolved_spec(x), dims, options.keepdims);
+  require_terms(reduction);
+  return reduction;
 }
 
 ShardTensor extreme(const char* name, ReduceOp op, const ShardTensor& x, const Dims& dims,
                     const ReduceOptions& options) {
   const OperatorCall call(name, x);
-  const Reduction reduction(resolved_spec(x), dims, options.keepdims);
-  require_terms(reduction);
-  const ShardTensor result = reduced(op, reduction, x, x.dtype());
-  return record(result, {x}, {x, result}, [=](const BackwardContext& from, int) {
-    const ShardTensor terms = aligned(from.saved[0], reduction.spec());
-    const ShardTensor is_chosen =
-        (terms == spread_over(reduction.unreduced(from.saved[1]), terms.spec())) | isnan(terms);
-    const ShardTensor ties = sum(is_chosen, reduction.dims(), {.keepdims = true});
-    const ShardTensor share =
-        converted_to(reduction.unreduced(from.gradient()) / ties, terms.dtype());
-    return where(is_chosen, spread_over(share, terms.spec()), 0);
-  });
+  return dispatch(Extreme(op, reduction_with_terms(x, dims, options)), x);
 }
 
 ShardTensor truth(const char* name, ReduceOp op, const ShardTensor& x, const Dims& dims,
                   const ReduceOptions& options) {
   const OperatorCall call(name, x);
   const ShardTensor bools = converted_to(x, DType::kBool);
-  return reduced(op, Reduction(resolved_spec(bools), dims, options.keepdims), bools, DType::kBool);
+  return dispatch(Extreme(op, Reduction(resolved_spec(bools), dims, options.keepdims)), bools);
 }
 
-// The extreme is found first, and then the lowest position that has it.
 ShardTensor position(const char* name, ReduceOp op, const ShardTensor& x, const Dims& dims,
                      const ReduceOptions& options) {
-  using enum Function;
   const OperatorCall call(name, x);
-  const Reduction reduction(resolved_spec(x), dims, options.keepdims);
-  require_terms(reduction);
-  const DType dtype = x.dtype();
-  const Tensor part = aligned(x, reduction.spec()).local();
-  const Tensor best = reduction.across(op, reduction.own(op, part), dtype).astype(dtype);
-
-  Shape steps = Shape::filled(x.ndim(), 0);
-  int64_t step = reduction.count();
-  for (const int dim : reduction.dims()) steps[dim] = step /= x.shape()[dim];
-  const int64_t origin = internal::dot(steps, reduction.spec().local_box().offset);
-  const Tensor own = reduction.own(ReduceOp::kMin, DType::kInt64, part, [&](const Box& slab) {
-    const Tensor terms = part.slice(slab);
-    const Tensor matches = applied(kEqual, dtype, {terms, slice_broadcast(best, slab)});
-    if (is_inexact(dtype))
-      apply(kOr, DType::kBool, matches, {matches, applied(kIsNan, dtype, {terms})});
-    const Tensor places =
-        indices(slab.shape, origin + internal::dot(slab.offset, steps), steps, part.device());
-    apply(kWhere, DType::kInt64, places, {matches, places, INT64_MAX});
-    return places;
-  });
-  return reduction.result(reduction.across(ReduceOp::kMin, own, dtype), DType::kInt64);
+  return dispatch(PositionOfExtreme(op, reduction_with_terms(x, dims, options)), x);
 }
 
 }  // namespace
 
 ShardTensor prod(const ShardTensor& x, const Dims& dims, const ReduceOptions& options) {
   const OperatorCall call("prod", x);
-  const Reduction reduction(resolved_spec(x), dims, options.keepdims);
-  // Left pending, terms could overflow the dtype although their product does not.
-  const Tensor own = reduction.own(ReduceOp::kProduct, aligned(x, reduction.spec()).local());
-  const ShardTensor result =
-      reduction.result(reduction.across(ReduceOp::kProduct, own, x.dtype()),
-                       is_inexact(x.dtype()) ? x.dtype() : widest(x.dtype()));
-  // The product of the other terms, where dividing by a 0 would not give it.
-  return record(result, {x}, {x}, [=](const BackwardContext& from, int) {
-    const ShardTensor terms = aligned(from.saved[0], reduction.spec());
-    const auto spread = [&](const ShardTensor& totals) {
-      return spread_over(totals, terms.spec());
-    };
-    const ShardTensor is_zero = terms == 0;
-    const ShardTensor rest = where(is_zero, 1, terms);
-    const ShardTensor flags =
-        where(is_zero, 1, zeros(replicated_spec(terms.mesh(), {}), DType::kFloat32));
-    const ShardTensor other_zeros =
-        spread(sum(flags, reduction.dims(), {.keepdims = true})) > flags;
-    // The whole product stays in 64 bits, as it may not fit where that of the others does.
-    const Tensor total = reduction.across(
-        ReduceOp::kProduct, reduction.own(ReduceOp::kProduct, rest.local()), terms.dtype());
-    const ShardTensor quotients =
-        allocate(operation(), terms.spec(), at_least_single(terms.dtype()));
-    apply(Function::kDivide, total.dtype(), quotients.local(), {total, rest.local()});
-    where(other_zeros, 0, quotients, quotients);
-    return multiply(spread(reduction.unreduced(from.gradient())), conjugated(quotients), quotients);
-  });
+  return dispatch(ProductOfTerms(Reduction(resolved_spec(x), dims, options.keepdims)), x);
 }
 
 ShardTensor min(const ShardTensor& x, const Dims& dims, const ReduceOptions& options) {

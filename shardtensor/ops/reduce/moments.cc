@@ -72,65 +72,111 @@ struct Scatter {
   Tensor squares;
 };
 
-ShardTensor spread_gradient(const Reduction& reduction, const BackwardContext& from,
-                            double divisor) {
-  const ShardSpec& spec = reduction.spec();
-  const Tensor terms = aligned(from.saved[0], spec).local();
-  const DType working = at_least_single(terms.dtype());
-  const auto own = [&](const ShardTensor& totals) {
-    return local_for(reduction.unreduced(totals), spec);
-  };
-  const Tensor scale = applied(kMultiply, kWide,
-                               {own(from.gradient()), (from.saved[2].defined() ? 1 : 2) / divisor});
-  if (from.saved[2].defined()) {
-    const Tensor root = own(from.saved[2]);
-    apply(kDivide, kWide, scale, {scale, root});
-    apply(kGate, kWide, scale, {root, scale});
-  }
-  // The mean is taken off in two steps, since its rounding may be as large as the deviations.
-  const Tensor centre = own(from.saved[1]);
-  const Tensor rounded = as_dtype(centre, working);
-  ShardTensor gradient = allocate(operation(), spec, working);
-  const Tensor& out = gradient.local();
-  apply(kSubtract, working, out, {terms, rounded});
-  if (working != centre.dtype()) {
-    apply(kSubtract, centre.dtype(), rounded, {centre, rounded});
-    apply(kSubtract, working, out, {out, rounded});
-  }
-  apply(kMultiply, working, out, {out, as_dtype(scale, working)});
-  return gradient;
+// The forward derivative of a real result, from its gradient for a result's gradient of 1.
+ShardTensor along(const Reduction& reduction, const ShardTensor& slope,
+                  const ShardTensor& tangent) {
+  const ShardTensor terms = conjugated(slope) * tangent;
+  return reduction.sum_of(is_complex(terms.dtype()) ? real(terms) : terms);
 }
 
-ShardTensor spread_of(const ShardTensor& x, const Dims& dims, const VarianceOptions& options,
-                      bool is_root) {
-  const Reduction reduction(resolved_spec(x), dims, options.keepdims);
-  const DType dtype = real_dtype(inexact_dtype(x.dtype()));
-  const Tensor part = aligned(x, reduction.spec()).local();
-  Scatter scatter(reduction, part);
-  // A variance whose squares underflow does so itself.
-  const double least = is_root ? kLeastSafeTotal : 0;
-  Tensor factors;
-  if (has_range_of_double(x.dtype()) &&
-      reduction.holds_anywhere(!are_in_range(scatter.squares, least) &&
-                               !are_in_range(scatter.extent(), least)) &&
-      is_worth_rescaling(reduction, scatter.extent(), part)) {
-    factors = rescaling_factors(scatter.extent(), least);
-    scatter = Scatter(reduction, rescaled(part, factors));
-    scatter.centre = unscaled(scatter.centre, factors);
+// A variance, or its root. For a gradient, it also gives the mean and the unrounded result.
+class Variance final : public Primitive {
+ public:
+  Variance(const ShardTensor& x, const Dims& dims, const VarianceOptions& options, bool is_root)
+      : reduction_(resolved_spec(x), dims, options.keepdims),
+        divisor_(std::max(static_cast<double>(reduction_.count()) - options.ddof, 0.0)),
+        is_root_(is_root),
+        has_residuals_(needs_gradient(x)) {}
+
+  uint64_t hash() const override { return hash_of("Variance", reduction_, divisor_, is_root_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const ShardTensor& x = inputs[0];
+    const DType dtype = real_dtype(inexact_dtype(x.dtype()));
+    const Tensor part = reshard_if_needed(x, reduction_.spec()).local();
+    Scatter scatter(reduction_, part);
+    // A variance whose squares underflow does so itself.
+    const double least = is_root_ ? kLeastSafeTotal : 0;
+    Tensor factors;
+    if (has_range_of_double(x.dtype()) &&
+        reduction_.holds_anywhere(!are_in_range(scatter.squares, least) &&
+                                  !are_in_range(scatter.extent(), least)) &&
+        is_worth_rescaling(reduction_, scatter.extent(), part)) {
+      factors = rescaling_factors(scatter.extent(), least);
+      scatter = Scatter(reduction_, rescaled(part, factors));
+      scatter.centre = unscaled(scatter.centre, factors);
+    }
+    Tensor values = applied(kDivide, kWide, {scatter.squares, divisor_});
+    if (is_root_) apply(kSqrt, kWide, values, {values});
+    if (factors.defined())
+      values = unscaled(is_root_ ? values : unscaled(values, factors), factors);
+    const ShardTensor result = reduction_.result(values, dtype);
+    if (!has_residuals_) return {result};
+    return {
+        result, reduction_.result(scatter.centre, scatter.centre.dtype()),
+        is_root_ && is_half(dtype) ? reduction_.result(values, DType::kFloat32) : ShardTensor()};
   }
-  const double divisor = std::max(static_cast<double>(reduction.count()) - options.ddof, 0.0);
-  Tensor values = applied(kDivide, kWide, {scatter.squares, divisor});
-  if (is_root) apply(kSqrt, kWide, values, {values});
-  if (factors.defined()) values = unscaled(is_root ? values : unscaled(values, factors), factors);
-  ShardTensor result = reduction.result(values, dtype);
-  if (!needs_gradient(x)) return result;
-  const ShardTensor root = !is_root         ? ShardTensor()
-                           : is_half(dtype) ? reduction.result(values, DType::kFloat32)
-                                            : result;
-  return record(
-      result, {x}, {x, reduction.result(scatter.centre, scatter.centre.dtype()), root},
-      [=](const BackwardContext& from, int) { return spread_gradient(reduction, from, divisor); });
-}
+
+  bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
+  bool saves_outputs(WantedInputs /*wanted*/) const override { return is_root_; }
+  int residual_count() const override { return has_residuals_ ? 2 : 0; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    if (!context.is_differentiated)
+      return run_gradient_kernels(context, [&]() -> Tensors { return {fused_gradient(context)}; });
+    return {reduction_.repeated(context.gradient()) * slope(context.inputs[0], context.outputs[0])};
+  }
+
+  Tensors jvp(const ForwardContext& context) const override {
+    return {along(reduction_, slope(context.inputs[0], context.outputs[0]), context.tangent())};
+  }
+
+ private:
+  ShardTensor slope(const ShardTensor& x, const ShardTensor& result) const {
+    const ShardTensor terms =
+        converted_to(reshard_if_needed(x, reduction_.spec()), widest(x.dtype()));
+    const ShardTensor deviations =
+        terms - reduction_.repeated(reduction_.sum_of(terms) / reduction_.count());
+    if (!is_root_) return deviations * (2 / divisor_);
+    const ShardTensor root = converted_to(result, kWide);
+    const ShardTensor is_flat = root == 0;
+    return deviations *
+           reduction_.repeated(where(is_flat, 0, 1 / (divisor_ * where(is_flat, 1, root))));
+  }
+
+  ShardTensor fused_gradient(const BackwardContext& context) const {
+    const ShardSpec& spec = reduction_.spec();
+    const Tensor terms = reshard_if_needed(context.inputs[0], spec).local();
+    const DType working = at_least_single(terms.dtype());
+    const auto own = [&](const ShardTensor& totals) {
+      return local_for(reduction_.unreduced(totals), spec);
+    };
+    const Tensor scale =
+        applied(kMultiply, kWide, {own(context.gradient()), (is_root_ ? 1 : 2) / divisor_});
+    if (is_root_) {
+      const Tensor root = own(context.outputs[context.outputs[2].defined() ? 2 : 0]);
+      apply(kDivide, kWide, scale, {scale, root});
+      apply(kGate, kWide, scale, {root, scale});
+    }
+    // The mean is taken off in two steps, since its rounding may be as large as the deviations.
+    const Tensor centre = own(context.outputs[1]);
+    const Tensor rounded = as_dtype(centre, working);
+    ShardTensor gradient = allocate(operation(), spec, working);
+    const Tensor& out = gradient.local();
+    apply(kSubtract, working, out, {terms, rounded});
+    if (working != centre.dtype()) {
+      apply(kSubtract, centre.dtype(), rounded, {centre, rounded});
+      apply(kSubtract, working, out, {out, rounded});
+    }
+    apply(kMultiply, working, out, {out, as_dtype(scale, working)});
+    return gradient;
+  }
+
+  Reduction reduction_;
+  double divisor_;
+  bool is_root_;
+  bool has_residuals_;
+};
 
 // Of the magnitudes, to the power `ord`, over all ranks.
 Tensor sums_of_powers(const Reduction& reduction, const Tensor& part, double ord) {
@@ -167,6 +213,58 @@ Tensor norms_of(const Reduction& reduction, const Tensor& part, double ord) {
   return applied(kMultiply, kWide, {roots_of(sums_of_powers(reduction, sizes, ord)), unit});
 }
 
+// A norm of a finite order other than 0. That of halves also comes unrounded, for its gradient.
+class VectorNorm final : public Primitive {
+ public:
+  VectorNorm(Reduction reduction, double ord, DType dtype)
+      : reduction_(std::move(reduction)), ord_(ord), dtype_(dtype) {}
+
+  uint64_t hash() const override { return hash_of("VectorNorm", reduction_, ord_, dtype_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const Tensor values =
+        norms_of(reduction_, reshard_if_needed(inputs[0], reduction_.spec()).local(), ord_);
+    Tensors results = {reduction_.result(values, dtype_)};
+    if (is_half(dtype_)) results.push_back(reduction_.result(values, DType::kFloat32));
+    return results;
+  }
+
+  bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
+  bool saves_outputs(WantedInputs /*wanted*/) const override { return true; }
+  int residual_count() const override { return is_half(dtype_) ? 1 : 0; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    const ShardTensor terms = reshard_if_needed(context.inputs[0], reduction_.spec());
+    const ShardTensor gradient = reduction_.repeated(context.gradient());
+    if (context.is_differentiated) return {gradient * smooth_slope(terms, context.outputs[0])};
+    return {where(terms == 0, 0, gradient * slope(terms, context.outputs.back()))};
+  }
+
+  Tensors jvp(const ForwardContext& context) const override {
+    const ShardTensor terms = reshard_if_needed(context.inputs[0], reduction_.spec());
+    return {along(reduction_, smooth_slope(terms, context.outputs[0]), context.tangent())};
+  }
+
+ private:
+  ShardTensor slope(const ShardTensor& terms, const ShardTensor& result) const {
+    const ShardTensor length = reduction_.repeated(result);
+    return ord_ == 2 ? terms / length : sign(terms) * pow(abs(terms) / length, ord_ - 1);
+  }
+
+  // It is 0 where a term is, without a NaN in its derivatives. Those of order 2 are not 0 there.
+  ShardTensor smooth_slope(const ShardTensor& terms, const ShardTensor& result) const {
+    const ShardTensor is_zero_length = result == 0;
+    const ShardTensor length =
+        converted_to(where(is_zero_length, 1, result), at_least_single(dtype_));
+    const ShardTensor is_flat = ord_ == 2 ? reduction_.repeated(is_zero_length) : terms == 0;
+    return where(is_flat, 0, slope(where(is_flat, 1, terms), length));
+  }
+
+  Reduction reduction_;
+  double ord_;
+  DType dtype_;
+};
+
 ShardTensor norm_as(const ShardTensor& x, DType dtype, const Dims& dims,
                     const NormOptions& options) {
   const double ord = options.ord;
@@ -179,33 +277,19 @@ ShardTensor norm_as(const ShardTensor& x, DType dtype, const Dims& dims,
                         dtype);
   }
   // With no elements, every positive order gives 0.
-  const Tensor values =
-      norms_of(reduction, aligned(x, reduction.spec()).local(), std::isinf(ord) ? 1 : ord);
-  ShardTensor result = reduction.result(values, dtype);
-  if (!needs_gradient(x)) return result;
-  const ShardTensor unrounded = is_half(dtype) ? reduction.result(values, DType::kFloat32) : result;
-  return record(result, {x}, {x, unrounded}, [=](const BackwardContext& from, int) {
-    const ShardTensor terms = aligned(from.saved[0], reduction.spec());
-    const auto spread = [&](const ShardTensor& totals) {
-      return spread_over(reduction.unreduced(totals), terms.spec());
-    };
-    const ShardTensor length = spread(from.saved[1]);
-    const ShardTensor slope =
-        ord == 2 ? terms / length : sign(terms) * pow(abs(terms) / length, ord - 1);
-    return where(terms == 0, 0, spread(from.gradient()) * slope);
-  });
+  return dispatch(VectorNorm(reduction, std::isinf(ord) ? 1 : ord, dtype), x);
 }
 
 }  // namespace
 
 ShardTensor var(const ShardTensor& x, const Dims& dims, const VarianceOptions& options) {
   const OperatorCall call("var", x);
-  return spread_of(x, dims, options, /*is_root=*/false);
+  return dispatch(Variance(x, dims, options, /*is_root=*/false), x);
 }
 
 ShardTensor std(const ShardTensor& x, const Dims& dims, const VarianceOptions& options) {
   const OperatorCall call("std", x);
-  return spread_of(x, dims, options, /*is_root=*/true);
+  return dispatch(Variance(x, dims, options, /*is_root=*/true), x);
 }
 
 ShardTensor norm(const ShardTensor& x, const Dims& dims, const NormOptions& options) {

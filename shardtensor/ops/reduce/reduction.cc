@@ -10,6 +10,7 @@
 #include "shardtensor/core/view.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/reduce.h"
+#include "shardtensor/ops/reductions.h"
 
 namespace shardtensor::internal {
 
@@ -66,7 +67,8 @@ Tensor Reduction::own(ReduceOp op, DType dtype, const Tensor& part, Terms terms)
 Tensor Reduction::across(ReduceOp op, const Tensor& totals, DType dtype) const {
   if (!is_spread_) return totals;
   if (!is_single_)
-    return aligned(wrap(totals_spec(Partial(op)), totals), totals_spec(Replicate())).local();
+    return reshard_if_needed(wrap(totals_spec(Partial(op)), totals), totals_spec(Replicate()))
+        .local();
   permit_communication([] { return "combine the ranks' totals"; });
   const MeshState& mesh = spec_.mesh().state();
   if (!mesh.coordinate) return totals;
@@ -130,6 +132,14 @@ ShardTensor Reduction::unreduced(const ShardTensor& result) const {
   for (int dim = 0, next = 0; dim < kept_shape_.size(); ++dim)
     sources.push_back(std::ranges::count(dims_, dim) != 0 ? SpecBuilder::kNew : next++);
   return apply_view(result, View(result.shape()).rearrange(sources));
+}
+
+ShardTensor Reduction::repeated(const ShardTensor& result) const {
+  return expand_to(unreduced(result), without_partial(spec_));
+}
+
+ShardTensor Reduction::sum_of(const ShardTensor& terms) const {
+  return sum(terms, dims_, {.keepdims = keepdims_});
 }
 
 }  // namespace shardtensor::internal

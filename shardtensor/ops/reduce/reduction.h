@@ -2,6 +2,7 @@
 
 #include <absl/functional/function_ref.h>
 
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/ops/arguments.h"
 
 namespace shardtensor::internal {
@@ -22,6 +23,7 @@ class Reduction {
 
   const ShardSpec& spec() const { return spec_; }
   const std::vector<int>& dims() const { return dims_; }
+  uint64_t hash() const { return hash_of("Reduction", dims_, keepdims_); }
   /// The terms of each result.
   int64_t count() const;
 
@@ -48,6 +50,10 @@ class Reduction {
 
   /// A result, or its gradient, with the reduced dimensions put back so that it broadcasts.
   ShardTensor unreduced(const ShardTensor& result) const;
+  /// Likewise, and repeated for each of its terms without a copy.
+  ShardTensor repeated(const ShardTensor& result) const;
+  /// The sum of `terms` over the reduced dimensions, with the shape of a result.
+  ShardTensor sum_of(const ShardTensor& terms) const;
 
  private:
   ShardSpec totals_spec(Placement on_reduced_axes) const;

@@ -10,6 +10,7 @@
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/reduce.h"
 #include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/derivatives.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reduce/reduction.h"
 #include "shardtensor/ops/reduce/rescaling.h"
@@ -92,135 +93,196 @@ Tensor divided(const Tensor& totals, double divisor) {
   return totals;
 }
 
-ShardTensor summed(const ShardTensor& x, DType dtype, const Dims& dims, const SumOptions& options,
-                   bool is_mean) {
-  const bool is_reproduced = options.reproducible && is_inexact(dtype);
-  const bool is_linear = x.dtype() == dtype && !is_half(dtype) && !is_reproduced;
-  const ShardTensor terms = aligned(x, common_spec({&x, 1}, is_linear));
-  const Reduction reduction(terms.spec(), dims, options.keepdims);
-  const Tensor& part = terms.local();
-  const double divisor = is_mean ? static_cast<double>(reduction.count()) : 1;
-  const auto slice = [&](const Box& slab) { return part.slice(slab); };
+// A sum or a mean, rounded to a given dtype.
+class Sum final : public LinearPrimitive {
+ public:
+  Sum(const ShardTensor& x, DType dtype, const Dims& dims, const SumOptions& options, bool is_mean)
+      : dtype_(dtype),
+        input_dtype_(x.dtype()),
+        is_reproducible_(options.reproducible && is_inexact(dtype)),
+        is_mean_(is_mean),
+        reduction_(common_spec({&x, 1}, x.dtype() == dtype && !is_half(dtype) && !is_reproducible_),
+                   dims, options.keepdims) {}
 
-  ShardTensor result;
-  if (is_reproduced) {
-    result = reduction.result(reproducible_sum(reduction, part, dtype, divisor, slice), dtype);
-  } else {
-    const bool is_pending = reduction.leaves_pending(dtype);
+  uint64_t hash() const override { return hash_of("Sum", reduction_, dtype_, is_mean_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const ShardTensor terms = reshard_if_needed(inputs[0], reduction_.spec());
+    const Tensor& part = terms.local();
+    const auto slice = [&](const Box& slab) { return part.slice(slab); };
+    if (is_reproducible_)
+      return {
+          reduction_.result(reproducible_sum(reduction_, part, dtype_, divisor(), slice), dtype_)};
+    const bool is_pending = reduction_.leaves_pending(dtype_);
     const auto finished = [&](const Tensor& own) {
-      return divided(is_pending ? own : reduction.across(ReduceOp::kSum, own, x.dtype()), divisor);
+      return divided(is_pending ? own : reduction_.across(ReduceOp::kSum, own, input_dtype_),
+                     divisor());
     };
-    Tensor totals = finished(widest(dtype) == widest(x.dtype())
-                                 ? reduction.own(ReduceOp::kSum, part)
-                                 : reduction.own(ReduceOp::kSum, dtype, part, slice));
+    Tensor totals = finished(widest(dtype_) == widest(input_dtype_)
+                                 ? reduction_.own(ReduceOp::kSum, part)
+                                 : reduction_.own(ReduceOp::kSum, dtype_, part, slice));
     // These totals are either this rank's own, or one that all ranks have.
-    if (is_mean && has_range_of_double(x.dtype()) && !are_in_range(totals)) {
+    if (is_mean_ && has_range_of_double(input_dtype_) && !are_in_range(totals)) {
       const Tensor factors = rescaling_factors(totals);
-      totals = unscaled(finished(reduction.own(ReduceOp::kSum, rescaled(part, factors))), factors);
+      totals = unscaled(finished(reduction_.own(ReduceOp::kSum, rescaled(part, factors))), factors);
     }
-    result = is_pending ? reduction.pending_result(ReduceOp::kSum, totals, dtype, x.dtype())
-                        : reduction.result(totals, dtype);
+    return {is_pending ? reduction_.pending_result(ReduceOp::kSum, totals, dtype_, input_dtype_)
+                       : reduction_.result(totals, dtype_)};
   }
-  return record(result, {x}, {}, [=, of_x = x.dtype()](const BackwardContext& from, int) {
-    ShardTensor gradient = from.gradient();
+
+  Tensors vjp(const BackwardContext& context) const override {
+    ShardTensor gradient = context.gradient();
     // A half cannot hold a large count.
-    if (is_mean) gradient = converted_to(gradient, at_least_single(dtype)) / divisor;
-    gradient = converted_to(gradient, of_x);
-    return spread_over(reduction.unreduced(gradient), without_partial(reduction.spec()));
-  });
-}
+    if (is_mean_) gradient = converted_to(gradient, at_least_single(dtype_)) / divisor();
+    return {reduction_.repeated(converted_to(gradient, input_dtype_))};
+  }
+
+ private:
+  double divisor() const { return is_mean_ ? static_cast<double>(reduction_.count()) : 1; }
+
+  DType dtype_;
+  DType input_dtype_;
+  bool is_reproducible_;
+  bool is_mean_;
+  Reduction reduction_;
+};
+
+// Its inputs are the terms, their weights and a divisor, of which the last two may be left out.
+class WideWeightedSum final : public Primitive {
+ public:
+  WideWeightedSum(const ShardSpec& spec, DType dtype, double divisor)
+      : reduction_(spec, {}, /*keepdims=*/false), dtype_(dtype), divisor_(divisor) {}
+
+  uint64_t hash() const override { return hash_of("WideWeightedSum", divisor_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const Tensor part = reshard_if_needed(inputs[0], reduction_.spec()).local();
+    const Tensor weights =
+        inputs[1].defined() ? reshard_if_needed(inputs[1], reduction_.spec()).local() : Tensor();
+    const auto quotient_of = [&](const Tensor& values) {
+      const Tensor own = reduction_.no_totals(ReduceOp::kSum, kWide);
+      weights.defined() ? sum_deviations(own, values, {}, weights)
+                        : reduce_into(ReduceOp::kSum, own, values);
+      Tensor total = divided(reduction_.across(ReduceOp::kSum, own, dtype_), divisor_);
+      if (inputs[2].defined()) apply(Function::kDivide, kWide, total, {total, inputs[2].local()});
+      return total;
+    };
+    Tensor quotient = quotient_of(part);
+    if (has_range_of_double(dtype_) && !are_in_range(quotient)) {
+      const Tensor factors = rescaling_factors(quotient);
+      quotient = unscaled(quotient_of(rescaled(part, factors)), factors);
+    }
+    return {reduction_.result(quotient, kWide)};
+  }
+
+  bool saves_input(int input, WantedInputs wanted) const override {
+    return input == 2 || wanted[1 - input];
+  }
+  bool saves_outputs(WantedInputs wanted) const override { return wanted[2]; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    const ShardTensor& divisor = context.inputs[2];
+    const ShardTensor share =
+        divisor.defined() ? context.gradient() / divisor : context.gradient() / divisor_;
+    return context.for_each_wanted([&](int input) {
+      if (input == 2) return -share * context.outputs[0];
+      const ShardTensor& other = context.inputs[1 - input];
+      return other.defined() ? converted_to(share, dtype_) * other
+                             : expand_to(converted_to(share, dtype_), reduction_.spec());
+    });
+  }
+
+  Tensors jvp(const ForwardContext& context) const override {
+    return sum_over_tangents(context, [&](int input) {
+      const ShardTensor& tangent = context.tangents[input];
+      if (input == 2) return -context.outputs[0] * tangent / context.inputs[2];
+      Tensors factors(context.inputs.begin(), context.inputs.end());
+      factors[input] = tangent;
+      return context.dispatch_on(factors)[0];
+    });
+  }
+
+ private:
+  Reduction reduction_;
+  DType dtype_;
+  double divisor_;
+};
+
+class Dot final : public Primitive {
+ public:
+  Dot(Inputs pair, const Dims& dims, const SumOptions& options)
+      : dtype_(result_type(pair)),
+        reduction_(common_spec(pair), dims, options.keepdims),
+        is_reproducible_(options.reproducible) {}
+
+  uint64_t hash() const override { return hash_of("Dot", reduction_); }
+
+  Tensors evaluate(Inputs pair) const override {
+    const Tensor left = local_for(pair[0], reduction_.spec());
+    const Tensor right = local_for(pair[1], reduction_.spec());
+    const Tensor part = expanded(left, reduction_.spec().local_box().shape);
+    // A GPU multiplies complex64 as complex128, so this gives the same bits on both devices.
+    const DType working = is_reproducible_ ? widest(dtype_) : at_least_single(dtype_);
+    const auto products = [&](const Box& slab) {
+      return applied(Function::kMultiply, working,
+                     {slice_broadcast(left, slab), slice_broadcast(right, slab)});
+    };
+    if (is_reproducible_ && is_inexact(dtype_))
+      return {reduction_.result(reproducible_sum(reduction_, part, dtype_, 1, products), dtype_)};
+    const Tensor own = reduction_.own(ReduceOp::kSum, dtype_, part, products);
+    return {reduction_.pending_result(ReduceOp::kSum, own, dtype_, dtype_)};
+  }
+
+  bool saves_input(int input, WantedInputs wanted) const override { return wanted[1 - input]; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    return context.for_each_wanted([&](int input) {
+      // The products are still to be summed if the input was broadcast.
+      const bool is_broadcast = context.spec_of(input).shape() != reduction_.spec().shape();
+      const DType working = is_broadcast ? at_least_single(dtype_) : dtype_;
+      return reduction_.repeated(converted_to(context.gradient(), working)) *
+             conjugated(context.inputs[1 - input]);
+    });
+  }
+
+  Tensors jvp(const ForwardContext& context) const override { return multilinear_jvp(context); }
+
+ private:
+  DType dtype_;
+  Reduction reduction_;
+  bool is_reproducible_;
+};
 
 }  // namespace
 
 ShardTensor internal::sum_as(const ShardTensor& x, DType dtype, const Dims& dims,
                              const SumOptions& options) {
-  return summed(x, dtype, dims, options, /*is_mean=*/false);
+  return dispatch(Sum(x, dtype, dims, options, /*is_mean=*/false), x);
 }
 
 ShardTensor internal::wide_weighted_sum(const ShardTensor& terms, const ShardTensor& weights,
                                         const Operand& divisor) {
-  const std::array operands = {terms, weights};
-  const Reduction reduction(common_spec(std::span(operands).first(weights.defined() ? 2 : 1)), {},
-                            /*keepdims=*/false);
-  const Tensor part = aligned(terms, reduction.spec()).local();
-  const Tensor own_weights =
-      weights.defined() ? aligned(weights, reduction.spec()).local() : Tensor();
-  const ShardTensor variable = divisor.sharded() != nullptr ? *divisor.sharded() : ShardTensor();
-  const double constant = variable.defined() ? 1 : divisor.number()->to<double>(operation());
-  const auto quotient_of = [&](const Tensor& values) {
-    const Tensor own = reduction.no_totals(ReduceOp::kSum, kWide);
-    weights.defined() ? sum_deviations(own, values, {}, own_weights)
-                      : reduce_into(ReduceOp::kSum, own, values);
-    Tensor total = divided(reduction.across(ReduceOp::kSum, own, terms.dtype()), constant);
-    if (variable.defined()) apply(Function::kDivide, kWide, total, {total, variable.local()});
-    return total;
-  };
-  Tensor quotient = quotient_of(part);
-  if (has_range_of_double(terms.dtype()) && !are_in_range(quotient)) {
-    const Tensor factors = rescaling_factors(quotient);
-    quotient = unscaled(quotient_of(rescaled(part, factors)), factors);
-  }
-  ShardTensor result = reduction.result(quotient, kWide);
-  if (!needs_gradient(std::array{terms, weights, variable})) return result;
-  const auto saved_for = [](const ShardTensor& input, const ShardTensor& other) {
-    return needs_gradient(input) ? other : ShardTensor();
-  };
-  return record(
-      result, {terms, weights, variable},
-      {saved_for(weights, terms), saved_for(terms, weights), variable, saved_for(variable, result)},
-      [spec = reduction.spec(), constant, dtype = terms.dtype()](const BackwardContext& from,
-                                                                 int input) {
-        const ShardTensor share =
-            from.saved[2].defined() ? from.gradient() / from.saved[2] : from.gradient() / constant;
-        if (input == 2) return -share * from.saved[3];
-        const ShardTensor& other = from.saved[1 - input];
-        return other.defined() ? converted_to(share, dtype) * other
-                               : spread_over(converted_to(share, dtype), spec);
-      });
+  const ShardTensor* variable = divisor.sharded();
+  const std::array inputs = {terms, weights, variable != nullptr ? *variable : ShardTensor()};
+  const ShardSpec spec = common_spec(std::span(inputs).first(weights.defined() ? 2 : 1));
+  const double constant = variable != nullptr ? 1 : divisor.number()->to<double>(operation());
+  return dispatch(WideWeightedSum(spec, terms.dtype(), constant), inputs);
 }
 
 ShardTensor sum(const ShardTensor& x, const Dims& dims, const SumOptions& options) {
   const OperatorCall call("sum", x);
-  return summed(x, is_inexact(x.dtype()) ? x.dtype() : widest(x.dtype()), dims, options,
-                /*is_mean=*/false);
+  return sum_as(x, is_inexact(x.dtype()) ? x.dtype() : widest(x.dtype()), dims, options);
 }
 
 ShardTensor mean(const ShardTensor& x, const Dims& dims, const SumOptions& options) {
   const OperatorCall call("mean", x);
-  return summed(x, inexact_dtype(x.dtype()), dims, options, /*is_mean=*/true);
+  return dispatch(Sum(x, inexact_dtype(x.dtype()), dims, options, /*is_mean=*/true), x);
 }
 
 ShardTensor dot(const Operand& a, const Operand& b, const Dims& dims, const SumOptions& options) {
   const std::vector<ShardTensor> pair = on_one_mesh("dot", Operands{a, b});
   const OperatorCall call("dot", pair);
-  const DType dtype = result_type(pair);
-  const Reduction reduction(common_spec(pair), dims, options.keepdims);
-  const Tensor left = local_for(pair[0], reduction.spec());
-  const Tensor right = local_for(pair[1], reduction.spec());
-  const Tensor part = expanded(left, reduction.spec().local_box().shape);
-  // A GPU multiplies complex64 as complex128, so that is how to get the same bits on both devices.
-  const DType working = options.reproducible ? widest(dtype) : at_least_single(dtype);
-  const auto products = [&](const Box& slab) {
-    return applied(Function::kMultiply, working,
-                   {slice_broadcast(left, slab), slice_broadcast(right, slab)});
-  };
-  const ShardTensor result =
-      options.reproducible && is_inexact(dtype)
-          ? reduction.result(reproducible_sum(reduction, part, dtype, 1, products), dtype)
-          : reduction.pending_result(
-                ReduceOp::kSum, reduction.own(ReduceOp::kSum, dtype, part, products), dtype, dtype);
-  const auto if_wanted = [&](int input) {
-    return needs_gradient(pair[1 - input]) ? pair[input] : ShardTensor();
-  };
-  return record(result, {pair[0], pair[1]}, {if_wanted(0), if_wanted(1)},
-                [=](const BackwardContext& from, int input) {
-                  // The products are still to be summed if the input was broadcast.
-                  const bool is_broadcast = from.spec_of(input).shape() != reduction.spec().shape();
-                  const ShardTensor gradient =
-                      converted_to(from.gradient(), is_broadcast ? at_least_single(dtype) : dtype);
-                  return spread_over(reduction.unreduced(gradient), reduction.spec()) *
-                         conjugated(from.saved[1 - input]);
-                });
+  return dispatch(Dot(pair, dims, options), pair);
 }
 
 }  // namespace shardtensor

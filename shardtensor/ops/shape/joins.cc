@@ -2,6 +2,7 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
@@ -12,6 +13,43 @@
 namespace shardtensor {
 
 using namespace internal;
+
+namespace {
+
+class Concatenate final : public LinearPrimitive {
+ public:
+  // `starts` says where each part begins along `dim`, and last where they end.
+  Concatenate(int dim, std::vector<int64_t> starts) : dim_(dim), starts_(std::move(starts)) {}
+
+  uint64_t hash() const override { return hash_of("Concatenate", dim_); }
+
+  Tensors evaluate(Inputs parts) const override {
+    // The largest part that is not just replicated sets the layout.
+    const ShardTensor& model = *std::ranges::max_element(parts, {}, [](const ShardTensor& part) {
+      return std::pair(!std::ranges::all_of(part.placements(), &Placement::is_replicate),
+                       part.shape().numel());
+    });
+    const ShardSpec spec = SpecBuilder(resolved_spec(model)).resize(dim_, starts_.back()).spec();
+    const ShardTensor result = allocate(operation(), spec, result_type(parts));
+    for (size_t index = 0; index < parts.size(); ++index)
+      write(place_of(result, index), parts[index]);
+    return {result};
+  }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    return context.for_each_wanted([&](int input) { return place_of(context.gradient(), input); });
+  }
+
+ private:
+  ShardTensor place_of(const ShardTensor& whole, size_t index) const {
+    return window(whole, dim_, starts_[index], starts_[index + 1] - starts_[index]);
+  }
+
+  int dim_;
+  std::vector<int64_t> starts_;
+};
+
+}  // namespace
 
 ShardTensor concatenate(const Operands& tensors, int dim) {
   const std::vector<ShardTensor> parts = on_one_mesh("concatenate", tensors);
@@ -26,26 +64,7 @@ ShardTensor concatenate(const Operands& tensors, int dim) {
     }
     starts.push_back(starts.back() + part.shape()[dim]);
   }
-  // The largest part that is not just replicated sets the layout.
-  const ShardTensor& model = *std::ranges::max_element(parts, {}, [](const ShardTensor& part) {
-    return std::pair(!std::ranges::all_of(part.placements(), &Placement::is_replicate),
-                     part.shape().numel());
-  });
-  const ShardTensor result =
-      allocate(call.name(), SpecBuilder(resolved_spec(model)).resize(dim, starts.back()).spec(),
-               result_type(parts));
-  const auto place_of = [=](const ShardTensor& whole, size_t index) {
-    return window(whole, dim, starts[index], starts[index + 1] - starts[index]);
-  };
-  for (size_t index = 0; index < parts.size(); ++index)
-    write(place_of(result, index), parts[index]);
-  record_all(call.name(), {&result, 1}, parts, {}, [=](const BackwardContext& from) {
-    std::vector<ShardTensor> gradients(starts.size() - 1);
-    for (size_t index = 0; index < gradients.size(); ++index)
-      gradients[index] = place_of(from.gradient(), index);
-    return gradients;
-  });
-  return result;
+  return dispatch(Concatenate(dim, std::move(starts)), parts);
 }
 
 ShardTensor stack(const Operands& tensors, int dim) {

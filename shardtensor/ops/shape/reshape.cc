@@ -7,6 +7,7 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/mismatch.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/arguments.h"
@@ -185,7 +186,7 @@ ShardSpec target_spec(const ShardSpec& spec, const Grouping& source, const Group
 
 ShardTensor reshaped_values(const ShardTensor& x, const Shape& shape) {
   if (shape.numel() <= 1) {
-    const Tensor part = aligned(x, replicated_spec(x.mesh(), x.shape())).local();
+    const Tensor part = reshard_if_needed(x, replicated_spec(x.mesh(), x.shape())).local();
     return from_part(replicated_spec(x.mesh(), shape), x.dtype(),
                      [&] { return reshaped(part.clone(), shape); });
   }
@@ -227,6 +228,20 @@ ShardTensor reshaped_values(const ShardTensor& x, const Shape& shape) {
   return result;
 }
 
+class Reshape final : public LinearPrimitive {
+ public:
+  explicit Reshape(const Shape& shape) : shape_(shape) {}
+
+  uint64_t hash() const override { return hash_of("Reshape", shape_); }
+  Tensors evaluate(Inputs inputs) const override { return {reshaped_values(inputs[0], shape_)}; }
+  Tensors vjp(const BackwardContext& context) const override {
+    return {reshape(context.gradient(), context.spec_of(0).shape())};
+  }
+
+ private:
+  Shape shape_;
+};
+
 }  // namespace
 
 ShardTensor reshape(const ShardTensor& x, const Shape& shape) {
@@ -241,10 +256,7 @@ ShardTensor reshape(const ShardTensor& x, const Shape& shape) {
     throw_invalid_argument("%d elements cannot take the shape %s", x.shape().numel(),
                            to_string(shape));
   }
-  return record(call.in_place_of_view(reshaped_values(x, full)), {x}, {},
-                [](const BackwardContext& from, int) {
-                  return reshape(from.gradient(), from.spec_of(0).shape());
-                });
+  return call.in_place_of_view(dispatch(Reshape(full), x));
 }
 
 ShardTensor flatten(const ShardTensor& x, int first, int last) {

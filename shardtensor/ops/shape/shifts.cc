@@ -4,6 +4,7 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
@@ -105,6 +106,15 @@ class Padding {
     return apply_view(padded, view);
   }
 
+  uint64_t hash() const {
+    Hash hash = Hash().add(kind_);
+    for (const Sides<int64_t>& sides : width_) hash.add(sides.before).add(sides.after);
+    return hash.value();
+  }
+
+  const PerDimension<int64_t>& width() const { return width_; }
+  Edge::Kind kind() const { return kind_; }
+
   std::vector<Border> borders() const {
     std::vector<Border> all;
     for (int dim = 0; dim < shape_.size(); ++dim) {
@@ -159,17 +169,17 @@ class Padding {
   Edge::Kind kind_;
 };
 
-ShardSpec padded_spec(const ShardTensor& x, const PerDimension<int64_t>& width, const Edge& edge) {
+ShardSpec padded_spec(const ShardTensor& x, const PerDimension<int64_t>& width, Edge::Kind kind) {
   if (std::ssize(width) != x.ndim())
     throw_invalid_argument("there are %d widths, and there has to be one per dimension",
                            width.size());
-  if (edge.kind == Edge::Kind::kKeep) throw_invalid_argument("Keep() is an edge for halos only");
+  if (kind == Edge::Kind::kKeep) throw_invalid_argument("Keep() is an edge for halos only");
   SpecBuilder builder(resolved_spec(x));
   for (int dim = 0; dim < x.ndim(); ++dim) {
     const auto [before, after] = width[dim];
     if (std::min(before, after) < 0 || std::max(before, after) > kEnd / 4)
       throw_invalid_argument("the widths %d and %d are not both from 0 to 2^61", before, after);
-    if (before + after > 0 && builder.shape[dim] == 0 && edge.kind != Edge::Kind::kConstant)
+    if (before + after > 0 && builder.shape[dim] == 0 && kind != Edge::Kind::kConstant)
       throw_invalid_argument("dimension %d has nothing to repeat", dim);
     builder.shape[dim] += before + after;
     if (builder.lengths[dim].empty()) continue;
@@ -179,16 +189,128 @@ ShardSpec padded_spec(const ShardTensor& x, const PerDimension<int64_t>& width, 
   return builder.spec();
 }
 
+class Flip final : public LinearPrimitive {
+ public:
+  explicit Flip(std::vector<int> dims) : dims_(std::move(dims)) {}
+
+  uint64_t hash() const override { return hash_of("Flip", dims_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const ShardTensor source = reshard_if_needed(inputs[0], resolved_spec(inputs[0]));
+    const ShardTensor result = allocate(operation(), source.spec(), source.dtype());
+    write_flipped(result, source, dims_);
+    return {result};
+  }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    return {dispatch(*this, context.gradient())};
+  }
+
+ private:
+  std::vector<int> dims_;
+};
+
+class Roll final : public LinearPrimitive {
+ public:
+  // There is one shift per dimension, or with `is_flat` one through all the elements in row-major
+  // order. Each is from 0 up to the extent that it runs along.
+  Roll(const Shape& shifts, bool is_flat) : shifts_(shifts), is_flat_(is_flat) {}
+
+  uint64_t hash() const override { return hash_of("Roll", shifts_, is_flat_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const ShardTensor& x = inputs[0];
+    const ShardTensor result = allocate(operation(), resolved_spec(x), x.dtype());
+    is_flat_ ? write_rolled_flat(result, x, shifts_[0], x.ndim() - 1)
+             : write_rolled(result, x, shifts_);
+    return {result};
+  }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    Shape back = shifts_;
+    for (int64_t& shift : back) shift = -shift;
+    return {
+        roll(context.gradient(), back, is_flat_ ? Dims() : Dims(checked_dims({}, back.size())))};
+  }
+
+ private:
+  Shape shifts_;
+  bool is_flat_;
+};
+
+class Pad final : public Primitive {
+ public:
+  // `value` is that of a constant edge, in the tensor's dtype.
+  Pad(Padding padding, const Scalar& value) : padding_(std::move(padding)), value_(value) {}
+
+  uint64_t hash() const override { return hash_of("Pad", padding_, value_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const ShardTensor& x = inputs[0];
+    const ShardTensor result =
+        allocate(operation(), padded_spec(x, padding_.width(), padding_.kind()), x.dtype());
+    write(padding_.upto(result, -1), x);
+    for (const Border& border : padding_.borders()) {
+      const ShardTensor filled = padding_.upto(result, border.dim);
+      const ShardTensor cells = border.cells(filled);
+      if (is_constant()) {
+        cells.local().fill(value_);
+      } else if (border.image.step < 0) {
+        write_flipped(cells, border.sources(filled), {border.dim});
+      } else {
+        write(cells, border.image.step > 0
+                         ? border.sources(filled)
+                         : stretched(border.sources(filled), border.dim, border.image.length));
+      }
+    }
+    return {result};
+  }
+
+  Tensors vjp(const BackwardContext& context) const override;
+
+  Tensors jvp(const ForwardContext& context) const override {
+    return {dispatch(Pad(padding_, 0), context.tangent())};
+  }
+
+ private:
+  bool is_constant() const { return padding_.kind() == Edge::Kind::kConstant; }
+
+  Padding padding_;
+  Scalar value_;
+};
+
+// The adjoint of padding with repeated cells: it adds them to their sources, and drops them.
+class Unpad final : public LinearPrimitive {
+ public:
+  explicit Unpad(Padding padding) : padding_(std::move(padding)) {}
+
+  uint64_t hash() const override { return hash_of("Unpad", padding_); }
+
+  Tensors evaluate(Inputs inputs) const override {
+    const ShardTensor total = copy_as(inputs[0], resolved_spec(inputs[0]), inputs[0].dtype());
+    padding_.add_borders_to_sources(total);
+    const ShardTensor interior = padding_.upto(total, -1);
+    return {wrap(interior.spec(), interior.local())};
+  }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    return {dispatch(Pad(padding_, 0), context.gradient())};
+  }
+
+ private:
+  Padding padding_;
+};
+
+Tensors Pad::vjp(const BackwardContext& context) const {
+  const ShardTensor& gradient = context.gradient();
+  return {is_constant() ? padding_.upto(gradient, -1) : dispatch(Unpad(padding_), gradient)};
+}
+
 }  // namespace
 
 ShardTensor flip(const ShardTensor& x, const Dims& dims) {
   const OperatorCall call("flip", x);
-  const std::vector<int> reversed = checked_dims(dims, x.ndim());
-  const ShardTensor source = resolved(x);
-  const ShardTensor result = allocate(call.name(), source.spec(), x.dtype());
-  write_flipped(result, source, reversed);
-  return record(call.in_place_of_view(result), {x}, {},
-                [=](const BackwardContext& from, int) { return flip(from.gradient(), reversed); });
+  return call.in_place_of_view(dispatch(Flip(checked_dims(dims, x.ndim())), x));
 }
 
 ShardTensor roll(const ShardTensor& x, const Shape& shifts, const Dims& dims) {
@@ -197,13 +319,9 @@ ShardTensor roll(const ShardTensor& x, const Shape& shifts, const Dims& dims) {
   if (shifts.size() != 1 && shifts.size() != std::ssize(listed))
     throw_invalid_argument("the shifts %s are neither one nor one per listed dimension",
                            to_string(shifts));
-  const ShardTensor result = allocate(call.name(), resolved_spec(x), x.dtype());
   if (dims.is_all()) {
     const int64_t count = std::max<int64_t>(x.shape().numel(), 1);
-    const int64_t shift = (shifts[0] % count + count) % count;
-    write_rolled_flat(result, x, shift, x.ndim() - 1);
-    return record(result, {x}, {},
-                  [=](const BackwardContext& from, int) { return roll(from.gradient(), -shift); });
+    return dispatch(Roll({(shifts[0] % count + count) % count}, /*is_flat=*/true), x);
   }
   Shape totals = Shape::filled(x.ndim(), 0);
   for (int index = 0; index < std::ssize(listed); ++index) {
@@ -211,40 +329,13 @@ ShardTensor roll(const ShardTensor& x, const Shape& shifts, const Dims& dims) {
     const int64_t extent = std::max<int64_t>(x.shape()[dim], 1);
     totals[dim] = (totals[dim] + shifts[shifts.size() == 1 ? 0 : index] % extent + extent) % extent;
   }
-  write_rolled(result, x, totals);
-  for (int64_t& total : totals) total = -total;
-  return record(result, {x}, {}, [=](const BackwardContext& from, int) {
-    return roll(from.gradient(), totals, checked_dims({}, totals.size()));
-  });
+  return dispatch(Roll(totals, /*is_flat=*/false), x);
 }
 
 ShardTensor pad(const ShardTensor& x, const PerDimension<int64_t>& width, const Edge& edge) {
   const OperatorCall call("pad", x);
-  const bool is_constant = edge.kind == Edge::Kind::kConstant;
   const Scalar value = edge.value.to(x.dtype(), call.name());
-  const ShardTensor result = allocate(call.name(), padded_spec(x, width, edge), x.dtype());
-  const Padding padding(x.shape(), width, edge.kind);
-  write(padding.upto(result, -1), x);
-  for (const Border& border : padding.borders()) {
-    const ShardTensor filled = padding.upto(result, border.dim);
-    const ShardTensor cells = border.cells(filled);
-    if (is_constant) {
-      cells.local().fill(value);
-    } else if (border.image.step < 0) {
-      write_flipped(cells, border.sources(filled), {border.dim});
-    } else {
-      write(cells, border.image.step > 0
-                       ? border.sources(filled)
-                       : stretched(border.sources(filled), border.dim, border.image.length));
-    }
-  }
-  return record(result, {x}, {}, [=](const BackwardContext& from, int) {
-    if (is_constant) return padding.upto(from.gradient(), -1);
-    const ShardTensor total =
-        copy_under(from.gradient(), resolved_spec(from.gradient()), from.gradient().dtype());
-    padding.add_borders_to_sources(total);
-    return padding.upto(total, -1);
-  });
+  return dispatch(Pad(Padding(x.shape(), width, edge.kind), value), x);
 }
 
 }  // namespace shardtensor

@@ -7,6 +7,7 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
@@ -21,7 +22,7 @@ using namespace internal;
 namespace {
 
 ShardTensor rearranged(const ShardTensor& x, const std::vector<int>& dims) {
-  return view_with_gradient(x, View(x.shape()).rearrange(dims));
+  return apply_view(x, View(x.shape()).rearrange(dims));
 }
 
 View slice_of(const Shape& shape, int dim, int64_t start, int64_t stop, int64_t step = 1) {
@@ -40,36 +41,55 @@ View inserting(const Shape& shape, int dim) {
   return view.rearrange(dims);
 }
 
-// Copies of some slices of `x`, which may overlap; with `drops`, without `dim`.
-std::vector<ShardTensor> copies_of(const OperatorCall& call, const ShardTensor& x, int dim,
-                                   const std::vector<View>& slices, bool drops) {
-  std::vector<ShardTensor> results;
-  for (const View& view : slices) {
-    const ShardTensor part = apply_view(x, view);
-    if (!drops) {
-      results.push_back(copy_under(part, part.spec(), x.dtype()));
-      continue;
+// Copies of some slices of a tensor, which may overlap. With `drops_dim`, each has one index along
+// `dim`, and loses that dimension.
+class CopySlices final : public LinearPrimitive {
+ public:
+  CopySlices(std::vector<View> slices, int dim, bool drops_dim)
+      : views_(std::move(slices)), dim_(dim), drops_dim_(drops_dim) {
+    if (!drops_dim) return;
+    for (View& view : views_) {
+      std::vector<int> kept = view.sources;
+      kept.erase(kept.begin() + dim);
+      view.rearrange(kept);
     }
-    SpecBuilder builder(resolved_spec(part));
-    const std::optional<int> new_dim = builder.best_dim_to_shard(dim, builder.dims_but(dim));
-    builder.unshard(dim, new_dim ? Shard(*new_dim) : Replicate()).remove(dim);
-    results.push_back(allocate(
-        operation(),
-        builder.shape.numel() == 1 ? replicated_spec(x.mesh(), builder.shape) : builder.spec(),
-        x.dtype()));
-    write(apply_view(results.back(), inserting(builder.shape, dim)), part);
   }
-  for (const ShardTensor& result : results) call.in_place_of_view(result);
-  record_all(operation(), results, {&x, 1}, {},
-             [=, dtype = x.dtype()](const BackwardContext& from) {
-               const ShardTensor total = zeros(without_partial(from.spec_of(0)), dtype);
-               for (size_t index = 0; index < slices.size(); ++index) {
-                 const ShardTensor& gradient = from.gradients[index];
-                 if (gradient.defined())
-                   apply_view(total, slices[index]) += drops ? unsqueeze(gradient, dim) : gradient;
-               }
-               return std::vector{total};
-             });
+
+  uint64_t hash() const override { return hash_of("CopySlices", views_); }
+  std::span<const View> parts_taken() const override { return views_; }
+
+  Tensors evaluate(Inputs inputs) const override {
+    Tensors results;
+    for (const View& view : views_) {
+      const ShardTensor part = apply_view(inputs[0], view.window());
+      results.push_back(drops_dim_ ? without_its_dim(part)
+                                   : copy_as(part, part.spec(), part.dtype()));
+    }
+    return results;
+  }
+
+ private:
+  ShardTensor without_its_dim(const ShardTensor& part) const {
+    SpecBuilder builder(resolved_spec(part));
+    const std::optional<int> new_dim = builder.best_dim_to_shard(dim_, builder.dims_but(dim_));
+    builder.unshard(dim_, new_dim ? Shard(*new_dim) : Replicate()).remove(dim_);
+    const ShardSpec spec =
+        builder.shape.numel() == 1 ? replicated_spec(part.mesh(), builder.shape) : builder.spec();
+    ShardTensor result = allocate(operation(), spec, part.dtype());
+    write(apply_view(result, inserting(builder.shape, dim_)), part);
+    return result;
+  }
+
+  std::vector<View> views_;
+  int dim_;
+  bool drops_dim_;
+};
+
+std::vector<ShardTensor> copies_of(const OperatorCall& call, const ShardTensor& x, int dim,
+                                   std::vector<View> slices, bool drops) {
+  std::vector<ShardTensor> results;
+  for (const ShardTensor& copy : dispatch_all(CopySlices(std::move(slices), dim, drops), {&x, 1}))
+    results.push_back(call.in_place_of_view(copy));
   return results;
 }
 
@@ -91,7 +111,7 @@ ShardTensor slice(const ShardTensor& x, int dim, int64_t start, int64_t stop, in
   if (step < 1)
     throw_invalid_argument("the step is %d, and has to be 1 or more; flip reverses a dimension",
                            step);
-  return view_with_gradient(x, slice_of(x.shape(), checked_dim(dim, x.ndim()), start, stop, step));
+  return apply_view(x, slice_of(x.shape(), checked_dim(dim, x.ndim()), start, stop, step));
 }
 
 ShardTensor transpose(const ShardTensor& x) {
@@ -132,7 +152,7 @@ ShardTensor squeeze(const ShardTensor& x, const Dims& dims) {
 ShardTensor unsqueeze(const ShardTensor& x, int dim) {
   const OperatorCall call("unsqueeze", x);
   if (x.ndim() == kMaxDims) throw_invalid_argument("a tensor has at most %d dimensions", kMaxDims);
-  return view_with_gradient(x, inserting(x.shape(), checked_dim(dim, x.ndim() + 1)));
+  return apply_view(x, inserting(x.shape(), checked_dim(dim, x.ndim() + 1)));
 }
 
 ShardTensor select(const ShardTensor& x, int dim, int64_t index) {
@@ -186,8 +206,7 @@ ShardTensor broadcast_to(const ShardTensor& x, const Shape& shape) {
   for (int dim = 0; dim < shape.size(); ++dim) {
     if (builder.shape[dim] != shape[dim]) builder.resize(dim, shape[dim]);
   }
-  return record(call.in_place_of_view(copy_under(x, builder.spec(), x.dtype())), {x}, {},
-                [](const BackwardContext& from, int) { return from.gradient(); });
+  return call.in_place_of_view(copy_as(x, builder.spec(), x.dtype()));
 }
 
 }  // namespace shardtensor

@@ -1,0 +1,118 @@
+#include "shardtensor/core/primitive.h"
+
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/scoped_value.h"
+#include "shardtensor/core/factories.h"
+#include "shardtensor/core/spec_builder.h"
+#include "shardtensor/core/view.h"
+
+namespace shardtensor::internal {
+
+namespace {
+
+[[noreturn]] void fail_without_derivative(const char* kind) {
+  fail_argument("%s: it has no %s derivative; pass it the detach() of its operands", operation(),
+                kind);
+}
+
+// Ranks outside a mesh may skip its operators, so a lineage does not pass to another mesh.
+void set_lineages(Inputs results, const MeshState* mesh, uint64_t lineage) {
+  for (const ShardTensor& result : results) {
+    if (!result.defined()) continue;
+    const TensorState& state = *result.shared_state();
+    const bool is_same_mesh = mesh == nullptr || &state.mesh() == mesh ||
+                              state.spec.mesh().ranks() == mesh->topology.ranks();
+    state.lineage.reset(is_same_mesh ? lineage : 0);
+    ++lineage;
+  }
+}
+
+}  // namespace
+
+Tensors BackwardContext::for_each_wanted(absl::FunctionRef<ShardTensor(int input)> fn) const {
+  Tensors results(wanted.size());
+  for (int input = 0; input < std::ssize(wanted); ++input) {
+    if (wants(input)) results[input] = fn(input);
+  }
+  return results;
+}
+
+Tensors ForwardContext::dispatch_on(Inputs others) const {
+  return dispatch_primitive(*primitive, others, [&] { return primitive; });
+}
+
+Tensors Primitive::vjp(const BackwardContext& /*context*/) const {
+  fail_without_derivative("reverse");
+}
+
+Tensors Primitive::jvp(const ForwardContext& /*context*/) const {
+  fail_without_derivative("forward");
+}
+
+std::span<const View> Primitive::parts_taken() const { return {}; }
+
+Tensors LinearPrimitive::jvp(const ForwardContext& context) const {
+  Tensors tangents(context.tangents.begin(), context.tangents.end());
+  for (size_t index = 0; index < tangents.size(); ++index) {
+    const ShardTensor& input = context.inputs[index];
+    if (!tangents[index].defined())
+      tangents[index] = zeros(without_partial(input.spec()), input.dtype());
+  }
+  return context.dispatch_on(tangents);
+}
+
+Tensors dispatch_primitive(const Primitive& primitive, Inputs inputs,
+                           absl::FunctionRef<std::shared_ptr<const Primitive>()> to_keep) {
+  using enum Primitive::Effect;
+  ThreadContext& context = thread_context;
+  const Primitive::Effect effect = primitive.effect();
+  const MeshState* mesh = nullptr;
+  bool has_graph = false;
+  const bool passes_on_lineage = primitive.passes_on_lineage();
+  Hash lineage = Hash().add(primitive.hash());
+  for (const ShardTensor& input : inputs) {
+    if (!input.defined()) continue;
+    const TensorState& state = *input.shared_state();
+    if (mesh == nullptr) mesh = &state.mesh();
+    has_graph |= state.grad_edge.node != nullptr || state.view_of != nullptr;
+    const bool is_read = effect != kWrite || &input != &inputs.back();
+    if (is_read && passes_on_lineage) lineage.add(state.lineage.value());
+  }
+
+  Tensors results = [&] {
+    const LineageScope scope(mesh, lineage.value(), context);
+    const ScopedValue is_recording(context.is_recording, false);
+    const ScopedValue<TangentLevel*> tangent_level(context.tangent_level, nullptr);
+    return primitive.evaluate(inputs);
+  }();
+
+  if (effect == kWrite) {
+    inputs.back().shared_state()->lineage.note_write(lineage.value());
+  } else if (effect == kView) {
+    Lineage& of_view = results[0].shared_state()->lineage;
+    of_view = inputs[0].shared_state()->lineage;
+    of_view.narrow(primitive.hash(), !primitive.parts_taken().empty());
+  } else {
+    set_lineages(results, mesh, lineage.value());
+  }
+  if (has_graph && is_differentiated(inputs)) record(to_keep(), inputs, results);
+  return results;
+}
+
+Tensors run_gradient_kernels(const BackwardContext& context, absl::FunctionRef<Tensors()> kernels) {
+  const MeshState* mesh = nullptr;
+  Hash lineage;
+  for (const Inputs tensors : {context.gradients, context.inputs}) {
+    for (const ShardTensor& tensor : tensors) {
+      if (!tensor.defined()) continue;
+      if (mesh == nullptr) mesh = &tensor.mesh().state();
+      lineage.add(lineage_of(tensor));
+    }
+  }
+  const LineageScope scope(mesh, lineage.value());
+  Tensors gradients = kernels();
+  set_lineages(gradients, mesh, lineage.value());
+  return gradients;
+}
+
+}  // namespace shardtensor::internal
