@@ -8,7 +8,7 @@
 
 namespace shardtensor {
 
-/// The indices from `offset` up to, but not including, `offset + shape`.
+/// A box holds the indices from `offset` up to, but not including, `offset + shape`.
 struct Box {
   Shape offset = {};
   Shape shape = {};
@@ -18,26 +18,26 @@ struct Box {
   friend bool operator==(const Box&, const Box&) = default;
 };
 
-/// As in "[0:2, 4:6]".
+/// Formats a box as in "[0:2, 4:6]".
 std::string to_string(const Box& box);
 std::ostream& operator<<(std::ostream& out, const Box& box);
 
 namespace internal {
 
-/// The box that covers all of `shape`.
+/// Returns the box that covers all of `shape`.
 Box whole(const Shape& shape);
 
 Box intersect(const Box& a, const Box& b);
 
-/// `box`, counted from `origin`.
+/// Returns `box` with its offset counted from `origin`.
 Box relative_to(const Box& box, const Shape& origin);
 
-/// Part `index` of `box`, cut along `dim` into `parts` of ceil(extent / parts). The last may be
-/// shorter or empty.
+/// Cuts `box` along `dim` into `parts` of length ceil(extent / parts), and returns part `index`.
+/// The last parts may be shorter or empty.
 Box part_of(const Box& box, int dim, int64_t parts, int64_t index);
 
-/// The dimension to cut `shape` along: the first that gives `parts` nearly equal parts, which keeps
-/// them contiguous, or else the longest. `shape` has at least one.
+/// Chooses the dimension to cut `shape` along, which must have at least one. It takes the first
+/// that gives `parts` nearly equal parts, since that keeps them contiguous, or else the longest.
 int dim_to_split(const Shape& shape, int64_t parts);
 
 }  // namespace internal

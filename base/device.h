@@ -8,7 +8,7 @@ namespace shardtensor {
 
 enum class DeviceType : uint8_t { kCpu, kCuda };
 
-/// Where a tensor's memory is.
+/// A device says where a tensor's memory is: on the CPU, or on one GPU.
 struct Device {
   DeviceType type = DeviceType::kCpu;
   int index = 0;
@@ -21,7 +21,7 @@ struct Device {
   friend bool operator==(const Device&, const Device&) = default;
 };
 
-/// "cpu" or, for instance, "cuda:1".
+/// Formats a device as "cpu" or, for instance, "cuda:1".
 inline std::string to_string(Device device) {
   return device.is_cpu() ? "cpu" : "cuda:" + std::to_string(device.index);
 }

@@ -40,7 +40,7 @@ namespace internal {
 
 }  // namespace internal
 
-/// Bytes per element.
+/// Returns the size of one element in bytes.
 inline int64_t item_size(DType dtype) {
   static constexpr std::array<int8_t, 15> kSizes = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16};
   const auto index = static_cast<size_t>(dtype);
@@ -48,11 +48,11 @@ inline int64_t item_size(DType dtype) {
   return kSizes[index];
 }
 
-/// NumPy's name, such as "float32".
+/// Returns NumPy's name for the dtype, such as "float32".
 std::string to_string(DType dtype);
 std::ostream& operator<<(std::ostream& out, DType dtype);
 
-/// The dtype whose elements are a `T`.
+/// Returns the dtype whose elements have the type `T`.
 template <typename T>
 constexpr DType dtype_of() {
   using U = std::remove_cv_t<T>;
@@ -90,16 +90,18 @@ inline bool is_inexact(DType dtype) { return dtype >= DType::kFloat16; }
 inline bool is_half(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
 inline bool is_complex(DType dtype) { return dtype >= DType::kComplex64; }
 
-/// The dtype of a complex one's parts. Others are their own.
+/// Returns the dtype of a complex dtype's real and imaginary parts. Other dtypes are unchanged.
 inline DType real_dtype(DType dtype) {
   if (!is_complex(dtype)) return dtype;
   return dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
 }
 
-/// The widest dtype of the same kind, which holds every value of `dtype`. Bool widens to int64.
+/// Returns the widest dtype of the same kind, which holds every value of `dtype`. Bool widens to
+/// int64.
 DType widest(DType dtype);
 
-/// The inverse of `to_string`. Throws, listing the names, on any other.
+/// Returns the dtype that `to_string` calls `name`. If there is none, it throws and lists the
+/// names.
 DType parse_dtype(std::string_view name);
 
 }  // namespace internal

@@ -18,7 +18,8 @@ enum class ErrorCode : uint8_t {
   kDevice,       ///< A CUDA call failed.
 };
 
-/// The one exception that the library throws. `what()` names the call, the values and the remedy.
+/// `Error` is the only exception that the library throws. `what()` names the call, the offending
+/// values and the remedy.
 class Error : public std::runtime_error {
  public:
   Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}

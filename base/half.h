@@ -15,18 +15,20 @@ SHARDTENSOR_FN To with_bits_of(From value) {
   return result;
 }
 
-/// Rounds straight from the double's bits: going through `float` would round twice.
+/// Rounds a double to the bits of a half. It works on the double's own bits, since going through
+/// `float` would round twice.
 SHARDTENSOR_FN inline uint16_t narrow(double value, int fraction_bits) {
   const int bias = (1 << (14 - fraction_bits)) - 1;
   const uint64_t infinity = uint64_t{0x7fff} >> fraction_bits << fraction_bits;
   const auto bits = with_bits_of<uint64_t>(value);
   const uint64_t sign = bits >> 63 << 15;
-  if (bits << 1 > uint64_t{0x7ff} << 53) {  // NaN.
+  if (bits << 1 > uint64_t{0x7ff} << 53) {  // The value is NaN.
     return static_cast<uint16_t>(sign | infinity | uint64_t{1} << (fraction_bits - 1));
   }
 
   const int exponent = static_cast<int>(bits >> 52 & 0x7ff) - 1023 + bias;
-  const int dropped = 52 - fraction_bits + (exponent < 1 ? 1 - exponent : 0);  // More if subnormal.
+  // A subnormal result drops more bits.
+  const int dropped = 52 - fraction_bits + (exponent < 1 ? 1 - exponent : 0);
   if (dropped > 53) return static_cast<uint16_t>(sign);
 
   const uint64_t one = uint64_t{1} << 52;
@@ -41,7 +43,7 @@ SHARDTENSOR_FN inline uint16_t narrow(double value, int fraction_bits) {
 
 }  // namespace internal
 
-/// IEEE 754 binary16. A storage type: it converts to `float` for arithmetic.
+/// `Float16` is IEEE 754 binary16. It only stores values, and converts to `float` for arithmetic.
 struct Float16 {
   Float16() = default;
   /// Rounds to nearest, ties to even.
@@ -63,7 +65,8 @@ struct Float16 {
   uint16_t bits = 0;
 };
 
-/// The upper half of a `float`. A storage type: it converts to `float` for arithmetic.
+/// `BFloat16` is the upper half of a `float`. It only stores values, and converts to `float` for
+/// arithmetic.
 struct BFloat16 {
   BFloat16() = default;
   /// Rounds to nearest, ties to even.

@@ -1,6 +1,6 @@
 #pragma once
 
-/// Marks a function, or a lambda after its captures, as one for both the CPU and CUDA.
+/// This marks a function for both the CPU and CUDA. In a lambda, it follows the captures.
 #ifdef __CUDACC__
 #define SHARDTENSOR_FN __host__ __device__
 #else

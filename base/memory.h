@@ -4,23 +4,26 @@
 
 namespace shardtensor {
 
-/// The state of the process-wide pool behind CPU tensors of over 512 bytes, and message staging.
+/// These figures describe the process's memory pool, which holds CPU tensors of over 512 bytes and
+/// the staging buffers of messages.
 struct MemoryStats {
-  int64_t bytes_in_use = 0;        ///< As asked for, before rounding up to a size class.
-  int64_t peak_bytes_in_use = 0;   ///< Since the start, or since `reset_peak_memory`.
-  int64_t bytes_cached = 0;        ///< Freed, and kept for reuse.
-  int64_t system_allocations = 0;  ///< How often the pool had to ask the system.
+  /// This counts the bytes asked for, before rounding up to a size class.
+  int64_t bytes_in_use = 0;
+  /// The peak counts from the start, or from the last `reset_peak_memory`.
+  int64_t peak_bytes_in_use = 0;
+  int64_t bytes_cached = 0;        ///< These bytes have been freed, and are kept for reuse.
+  int64_t system_allocations = 0;  ///< The pool has had to ask the system this many times.
 };
 
 MemoryStats memory_stats();
 
 void reset_peak_memory();
 
-/// Hands every cached block back to the system, those of GPUs and pinned memory too.
+/// Returns every cached block to the system, including GPU memory and pinned memory.
 void release_cached_memory();
 
-/// Bounds the cache, in place of the default: 1 GiB, or an eighth of this process's share of a
-/// limit on memory if that is less. The blocks unused for longest go first.
+/// Sets the most bytes that the pool caches. The default is 1 GiB, or an eighth of this process's
+/// share of a memory limit if that is less. The least recently used blocks are released first.
 void set_memory_cache_limit(int64_t bytes);
 
 }  // namespace shardtensor

@@ -4,10 +4,10 @@
 
 namespace shardtensor {
 
-/// All that a `Generator` remembers.
+/// This struct holds the whole state of a `Generator`.
 struct RandomState {
   uint64_t seed = 0;
-  /// How many tensors have been drawn since seeding.
+  /// This many tensors have been drawn since seeding.
   uint64_t calls = 0;
 
   friend bool operator==(const RandomState&, const RandomState&) = default;

@@ -5,8 +5,9 @@
 
 namespace shardtensor {
 
-/// How values combine. Integers wrap, NaN wins `kMin` and `kMax`, complex numbers order by their
-/// real and then their imaginary part, and for bool a sum is "or" and a product is "and".
+/// A `ReduceOp` says how values combine. Integers wrap, and NaN wins `kMin` and `kMax`. Complex
+/// numbers are ordered by their real part and then by their imaginary part. For bool, a sum is "or"
+/// and a product is "and".
 enum class ReduceOp : uint8_t { kSum, kProduct, kMin, kMax };
 
 inline std::string to_string(ReduceOp op) {

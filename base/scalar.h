@@ -10,7 +10,7 @@
 
 namespace shardtensor {
 
-/// One value of any dtype, held exactly.
+/// A scalar holds one value of any dtype exactly.
 class Scalar {
  public:
   Scalar() = default;
@@ -25,8 +25,8 @@ class Scalar {
   DType dtype() const { return dtype_; }
   const std::byte* data() const { return bytes_.data(); }
 
-  /// Converts to `dtype`, rounding if that is a floating-point type. Throws in the name of
-  /// `operation` if the value is out of range, or would lose a fraction or an imaginary part.
+  /// Converts to `dtype`, rounding if that is a floating-point type. Throws, naming `operation`, if
+  /// the value is out of range or would lose a fraction or an imaginary part.
   Scalar to(DType dtype, const char* operation) const;
 
   template <typename T>

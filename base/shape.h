@@ -15,10 +15,11 @@ namespace shardtensor {
 
 inline constexpr int kMaxDims = 16;
 
-/// Up to `kMaxDims` integers, one per dimension: extents, and also offsets and strides.
+/// A shape holds up to `kMaxDims` integers, one per dimension. They may be extents, offsets or
+/// strides.
 class Shape {
  public:
-  /// An integer of any type, so that `{values.size(), 3}` is a shape.
+  /// A `Value` accepts an integer of any type, so that `{values.size(), 3}` is a shape.
   struct Value {
     template <typename T>
       requires std::is_integral_v<T> || std::is_enum_v<T>
@@ -45,7 +46,7 @@ class Shape {
     return *this;
   }
 
-  /// `count` copies of `value`.
+  /// Returns a shape of `count` copies of `value`.
   static Shape filled(int count, int64_t value) {
     Shape shape;
     for (int dim = 0; dim < count; ++dim) shape.push_back(value);
@@ -66,7 +67,7 @@ class Shape {
     (*this)[size_++] = value;
   }
 
-  /// The product of the extents; 1 if there are none.
+  /// Returns the product of the extents, which is 1 if there are none.
   int64_t numel() const {
     int64_t product = 1;
     for (const int64_t extent : *this) product *= extent;
@@ -88,25 +89,25 @@ class Shape {
   [[noreturn]] static void fail_too_long(size_t count);
 
   int size_ = 0;
-  std::array<int64_t, kMaxDims> values_;  // Unset beyond both `size_` and `kUsualDims`.
+  std::array<int64_t, kMaxDims> values_;  // Slots beyond both `size_` and `kUsualDims` are unset.
 };
 
-/// As in "[4, 6]".
+/// Formats a shape as in "[4, 6]".
 std::string to_string(const Shape& shape);
 std::ostream& operator<<(std::ostream& out, const Shape& shape);
 
 namespace internal {
 
-/// Throws in the name of `operation` if an extent is negative or the size in bytes overflows.
+/// Throws, naming `operation`, if an extent is negative or the size in bytes overflows.
 void check_shape(const char* operation, const Shape& shape, int64_t item_bytes = 1);
 
-/// Maps a dimension in [-ndim, ndim) to [0, ndim), or throws in the name of `operation`.
+/// Maps a dimension in [-ndim, ndim) to [0, ndim). For any other it throws, naming `operation`.
 int normalize_dim(const char* operation, int dim, int ndim);
 
-/// Row-major strides, with `unit` between neighbours of the last dimension.
+/// Returns row-major strides in which the last dimension has the stride `unit`.
 Shape compact_strides(const Shape& shape, int64_t unit = 1);
 
-/// Steps `index` to the next position of `shape` in row-major order. False after the last.
+/// Steps `index` to the next position of `shape` in row-major order. Returns false after the last.
 inline bool advance(Shape& index, const Shape& shape) {
   for (int dim = index.size() - 1; dim >= 0; --dim) {
     if (++index[dim] < shape[dim]) return true;

@@ -2,26 +2,27 @@
 
 #include "shardtensor/base/device.h"
 
-// `cudaStream_t` points to this.
+// A `cudaStream_t` points to this struct.
 struct CUstream_st;  // NOLINT(readability-identifier-naming)
 
 namespace shardtensor {
 
-/// A CUDA stream of the program's. It has to outlive the tensors made or recorded on it.
+/// A `Stream` names one of the program's CUDA streams. That stream has to outlive the tensors that
+/// are made or recorded on it.
 struct Stream {
   Device device = {};
-  /// A `cudaStream_t`; null is the device's default stream.
+  /// The handle is a `cudaStream_t`. Null means the device's default stream.
   CUstream_st* handle = nullptr;
 
   friend bool operator==(const Stream&, const Stream&) = default;
 };
 
-/// The stream on which this thread's calls put their work for `device`: the default stream, unless
-/// a `StreamGuard` says otherwise.
+/// Returns the stream on which this thread's calls put their work for `device`. That is the default
+/// stream, unless a `StreamGuard` has chosen another.
 Stream current_stream(Device device);
 
-/// Makes a stream the current one of its device, for this thread and while the guard lives.
-/// Ordering it after work on other streams is the program's affair.
+/// While a guard lives, its stream is the current one of that device on this thread. The program
+/// has to order the stream after any work on other streams that it needs.
 class StreamGuard {
  public:
   [[nodiscard]] explicit StreamGuard(Stream stream);
@@ -36,8 +37,8 @@ class StreamGuard {
   const StreamGuard* outer_;
 };
 
-/// Waits for the work on `stream`; does nothing if that is the CPU's. Throws if an NCCL mesh on
-/// its device has failed, since that leaves results unset.
+/// Waits for the work on `stream`, and does nothing if its device is the CPU. Throws if an NCCL
+/// mesh on that device has failed, since a failure leaves results unset.
 void synchronize(Stream stream);
 
 }  // namespace shardtensor

@@ -4,7 +4,7 @@
 
 namespace shardtensor {
 
-/// The release of the library that the program is running with, as in "0.1.0".
+/// Returns the release of the library that the program is running with, as in "0.1.0".
 std::string version();
 
 }  // namespace shardtensor

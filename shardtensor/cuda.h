@@ -1,7 +1,7 @@
 #pragma once
 
-// Lets `map` and `stencil` run lambdas marked SHARDTENSOR_FN on CUDA meshes. Include it before the
-// first of them, in a file compiled with `nvcc -std=c++20 --extended-lambda`.
+// This header lets `map` and `stencil` run lambdas marked SHARDTENSOR_FN on CUDA meshes. Include it
+// before the first such call, in a file compiled with `nvcc -std=c++20 --extended-lambda`.
 
 #if !defined(__CUDACC__) || !defined(__CUDACC_EXTENDED_LAMBDA__)
 #error "compile a file that includes <shardtensor/cuda.h> with nvcc --extended-lambda"

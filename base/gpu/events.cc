@@ -16,7 +16,7 @@ constexpr std::chrono::microseconds kNap{50};
 
 class Sentinels {
  public:
-  // Never destroyed: static objects may read tensors in their destructors.
+  // The registry is never destroyed, since static objects may read tensors in their destructors.
   static Sentinels& all() {
     static Sentinels& sentinels = *new Sentinels;
     return sentinels;
@@ -66,7 +66,8 @@ void wait_for(const char* operation, Stream stream) {
 void wait_for(const char* operation, const Event& end) {
   const auto sentinels = Sentinels::all().of(end.device());
   poll_until([&] {
-    // In this order, since aborting makes the event happen.
+    // The event is queried before the checks run, since aborting a communicator also makes it
+    // happen.
     const bool is_done = end.has_happened();
     for (const auto& sentinel : sentinels) (*sentinel)(operation);
     return is_done;

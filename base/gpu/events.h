@@ -9,14 +9,15 @@
 
 namespace shardtensor::internal::cuda {
 
-/// The moment at which a stream has done the work that it has now. Copies share it.
+/// An event marks the moment at which a stream has done the work that it has now. Copies refer to
+/// the same event.
 class Event {
  public:
   explicit Event(Stream stream);
 
   Device device() const { return device_; }
   bool has_happened() const { return driver().has_happened(handle_.get(), device_); }
-  /// Makes the later work of `stream` wait for it. The host does not.
+  /// Makes the later work of `stream` wait for the event. The host does not wait.
   void hold(Stream stream) const { driver().hold_until(stream, handle_.get()); }
 
  private:
@@ -24,22 +25,23 @@ class Event {
   std::shared_ptr<CUevent_st> handle_;
 };
 
-/// Calls `is_done` until it says yes: at once at first, and later with naps between.
+/// Calls `is_done` until it returns true. It spins at first, and later sleeps between calls.
 void poll_until(absl::FunctionRef<bool()> is_done);
 
-/// Blocks the host until `stream` has done its work so far. Throws in the name of `operation` if a
-/// sentinel of its device does, then or meanwhile.
+/// Blocks the host until `stream` has done its work so far. If a `DeviceCheck` of the stream's
+/// device fails before or during the wait, this throws an error that names `operation`.
 void wait_for(const char* operation, Stream stream);
 void wait_for(const char* operation, const Event& end);
 
-/// Throws in the name of the operation if the work on a device cannot be trusted. Any thread may
-/// call it.
+/// A device check throws, naming the operation, if the results on a device cannot be trusted. Any
+/// thread may call it.
 using Sentinel = std::function<void(const char* operation)>;
 
-/// `sentinel` guards `device` until it expires.
+/// Makes every wait for `device` run the check, until the check expires.
 void post_sentinel(Device device, std::weak_ptr<const Sentinel> sentinel);
 
-/// For clean-up, which cannot throw. It fails only where CUDA has ended or the device has failed.
+/// Runs `fn` and ignores its errors. This is for clean-up, which must not throw, and which fails
+/// only once CUDA has shut down or the device has failed.
 void attempt(absl::FunctionRef<void()> fn) noexcept;
 
 }  // namespace shardtensor::internal::cuda

@@ -35,7 +35,7 @@ void Launch::copy(const Region& to, const Region& from) {
   add_copy(to, task_for(to, from), nest_of(to, from), item_size(to.dtype));
 }
 
-// The source is the value, repeated to fill the widest unit.
+// A fill is a copy whose source is the value, repeated to fill the widest unit.
 void Launch::fill(const Region& to, const Scalar& value) {
   const int64_t item = item_size(to.dtype);
   const Region nowhere = {nullptr, to.dtype, to.shape, Shape::filled(to.shape.size(), 0)};
@@ -47,7 +47,7 @@ void Launch::fill(const Region& to, const Scalar& value) {
 }
 
 // The innermost loop runs over bytes that are consecutive in `to`, and whose elements are
-// `from_step` apart in the source, in the widest unit that every address allows.
+// `from_step` apart in the source. It moves them in the widest unit that every address allows.
 void Launch::add_copy(const Region& to, Task task, Nest nest, int64_t from_step) {
   if (task.jobs == 0) return;
   const int64_t item = item_size(to.dtype);
@@ -67,7 +67,8 @@ void Launch::add_copy(const Region& to, Task task, Nest nest, int64_t from_step)
   add(Kernel::kCopy, to, task, nest);
 }
 
-// Where `to` repeats an element, one thread takes all its partners. Those loops come first.
+// Where `to` repeats an element, one thread combines all the terms of that element. The loops over
+// those terms come first in the nest.
 void Launch::combine(ReduceOp op, const Region& to, const Region& from) {
   if (to.shape.numel() == 0) return;
   const Nest nest = nest_of(to, from);

@@ -9,11 +9,12 @@
 
 namespace shardtensor::internal::cuda {
 
-/// The tasks of one launch of one kernel. No task writes what another touches. The regions are on
-/// one GPU, and each operation means what its namesake for the CPU does.
+/// A task list collects the tasks of one launch, which all have to be for the same kernel and GPU.
+/// No task may write what another reads or writes. Each operation means the same as the CPU's
+/// function of that name.
 class Launch {
  public:
-  // For `kCopy`.
+  // Copies and fills use the same kernel, so one list may have both.
   void copy(const Region& to, const Region& from);
   void fill(const Region& to, const Scalar& value);
 
@@ -22,7 +23,7 @@ class Launch {
 
   const std::vector<Task>& tasks() const { return tasks_; }
 
-  /// Puts it on the GPU's current stream, if it has any work.
+  /// Launches the kernel on the GPU's current stream, unless the list is empty.
   void run() const;
 
  private:

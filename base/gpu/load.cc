@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 
 std::atomic<Driver*> loaded = nullptr;
 
-// The shared library or the program that this code is in.
+// Returns the path of the shared library or program that contains this code.
 fs::path own_file() {
   Dl_info info = {};
   link_map* module = nullptr;
@@ -29,7 +29,7 @@ fs::path own_file() {
       module != nullptr && *module->l_name != '\0' ? module->l_name : "/proc/self/exe", ignored);
 }
 
-// Before the program can change the directory that a relative path starts from.
+// The path is resolved at start-up, before the program can change its working directory.
 const fs::path* const kOwnFile = new fs::path(own_file());
 
 std::string find_library() {

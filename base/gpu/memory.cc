@@ -20,10 +20,10 @@ constexpr int64_t kMostPinnedCached = int64_t{1} << 30;
 constexpr int64_t kStagingBytes = 16 << 20;
 constexpr size_t kMostStagedParts = 16;
 
-// Pinning takes milliseconds and unpinning waits for the GPU, so freed blocks are kept.
+// Pinning takes milliseconds and unpinning waits for the GPU, so this cache keeps freed blocks.
 class PinnedCache {
  public:
-  // Never destroyed: a static tensor may be freed after any destructor of ours.
+  // The cache is never destroyed, since a static tensor may be freed after any of our destructors.
   static PinnedCache& instance() {
     static PinnedCache& cache = *new PinnedCache;
     return cache;
@@ -84,11 +84,12 @@ class PinnedCache {
   }
 
   std::mutex mutex_;
-  std::list<PinnedBlock> blocks_;  // Oldest first.
+  std::list<PinnedBlock> blocks_;  // The oldest block comes first.
   int64_t cached_bytes_ = 0;
 };
 
-// Frees what several streams use, so that none of them has to wait for another.
+// Returns the stream that frees memory which several streams use, so that none of those has to wait
+// for another.
 Stream disposal_stream(Device device) {
   static std::mutex mutex;
   static auto& streams = *new std::map<int, Stream>;
@@ -102,8 +103,8 @@ bool is_pinned_in_place(const Region& region) {
   return region.storage != nullptr && region.storage->is_pinned() && region.is_compact();
 }
 
-// Calls `fn` on parts that fit the staging memory, each with a compact region for it on the GPU,
-// which is its own unless it has gaps.
+// Cuts a GPU's region into parts that fit the staging memory. `fn` gets each part's box and a
+// compact region on the GPU, which is the part itself unless the part has gaps.
 void for_each_part(const Region& on_gpu, int64_t most_bytes,
                    absl::FunctionRef<void(const Box&, const Region& packed)> fn) {
   const int64_t step = most_bytes / item_size(on_gpu.dtype);

@@ -10,14 +10,15 @@
 
 namespace shardtensor::internal::cuda {
 
-/// Uninitialised memory on a GPU, or pinned on the host. Freeing it never waits: it is reused only
-/// once the streams that use it have done the work that they had at that moment.
+/// This class owns uninitialised memory on a GPU, or pinned memory on the host. Freeing never
+/// waits: the memory is reused only once the streams that use it have done the work that they had
+/// then.
 class Memory {
  public:
   enum class Kind : uint8_t { kDevice, kPinned };
 
-  /// Memory on a GPU is used by that GPU's current stream from the start. For pinned memory,
-  /// `device` is a GPU that the process uses anyway. Throws `kOutOfMemory` or `kUnavailable`.
+  /// The GPU's current stream counts as a user of device memory from the start. For pinned memory,
+  /// `device` is any GPU that the process already uses. Throws `kOutOfMemory` or `kUnavailable`.
   Memory(Kind kind, int64_t bytes, Device device);
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
@@ -25,7 +26,7 @@ class Memory {
 
   std::byte* data() const { return data_; }
   bool is_pinned() const { return kind_ == Kind::kPinned; }
-  /// Thread-safe.
+  /// Notes that `stream` uses the memory too. This is thread-safe.
   void record_use(Stream stream);
 
  private:
@@ -37,15 +38,17 @@ class Memory {
   std::vector<Stream> users_;
 };
 
-/// Hands cached GPU and pinned memory back, if CUDA is in use.
+/// Returns cached GPU memory and pinned memory to the system, if CUDA is in use.
 void release_cached();
 
-// Copies between regions of one shape and dtype, on the GPU's current stream.
+// The next two functions copy between regions of one shape and dtype, on the GPU's current stream.
 
-/// Waits for the GPU only to keep its staging within 256 MiB. It has read `from` when it returns,
-/// unless `is_in_place` lets the GPU read it later where it is compact and pinned.
+/// Copies from the host to a GPU, and waits only to keep its staging memory within 256 MiB. It has
+/// read `from` when it returns, unless `is_in_place` is set and `from` is compact and pinned: then
+/// the GPU reads `from` later.
 void upload(const Region& to, const Region& from, bool is_in_place = false);
-/// Waits in the name of `operation`, unless `is_in_place`, for which `to` is compact and pinned.
+/// Copies from a GPU to the host and waits, naming `operation` in any error. With `is_in_place` it
+/// does not wait, and `to` has to be compact and pinned.
 void download(const char* operation, const Region& to, const Region& from,
               bool is_in_place = false);
 

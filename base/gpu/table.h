@@ -1,6 +1,6 @@
 #pragma once
 
-// What a kernel is launched with.
+// These are the arguments of the kernels that copy, combine and cast regions.
 
 #include <cstddef>
 #include <cstdint>
@@ -15,7 +15,6 @@ namespace shardtensor::internal::cuda {
 enum class Kernel : uint8_t { kCopy, kCombine, kCast };
 inline constexpr Kernel kLastKernel = Kernel::kCast;
 
-/// Returns `fn(kernel)`, with `kernel` as a type.
 template <Kernel kFirst = Kernel::kCopy, typename Fn>
 auto dispatch_kernel(Kernel kernel, Fn fn) {
   if constexpr (kFirst != kLastKernel) {
@@ -27,30 +26,32 @@ auto dispatch_kernel(Kernel kernel, Fn fn) {
 
 inline constexpr int kThreadsPerBlock = 256;
 
-/// Several loads in flight per thread are what fills a GPU's memory bus.
+/// A thread needs several loads in flight to fill a GPU's memory bus.
 inline constexpr int kJobsPerThread = 4;
 
-/// One pair of regions. A *job* is a place in `to`, and no two threads have the same one.
+/// A task is the work on one pair of regions. Each of its work items is one position in `to`, and
+/// belongs to one thread.
 struct Task {
-  /// A copy's source if `from` is null.
+  /// A copy reads this value if `from` is null.
   alignas(16) std::byte value[16];
   std::byte* to;
   const std::byte* from;
   int64_t jobs;
-  /// How many elements a job combines.
+  /// Each work item combines this many elements.
   int64_t terms;
   uint32_t first_block;
-  /// Its loops in the table, innermost first: those over a job's terms, and then those over jobs.
+  /// The task's loops start at this index of the table, innermost first. The loops over an item's
+  /// terms come before the loops over items.
   int32_t first_loop;
   uint8_t term_loops;
   uint8_t job_loops;
-  uint8_t unit;  ///< The bytes that a job of a copy moves: 1, 2, 4, 8 or 16.
+  uint8_t unit;  ///< Each work item of a copy moves this many bytes: 1, 2, 4, 8 or 16.
   DType to_dtype;
   DType from_dtype;
   ReduceOp op;
 };
 
-/// Fits the 4 KiB of a kernel's parameters, and holds the 26 boxes of a 3-D halo.
+/// The table fits the 4 KiB of a kernel's parameters, and has room for the 26 boxes of a 3-D halo.
 struct Table {
   static constexpr int kTasks = 28;
   static constexpr int kLoops = 90;
@@ -58,7 +59,7 @@ struct Table {
   Task tasks[kTasks];
   Loop loops[kLoops];
   int32_t task_count;
-  /// In the GPU's memory. Set, and used instead, where the arrays above are too short.
+  /// If the arrays above are too short, these pointers to the GPU's memory replace them.
   const Task* more_tasks;
   const Loop* more_loops;
 };

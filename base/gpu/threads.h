@@ -1,6 +1,6 @@
 #pragma once
 
-// What one thread of each kernel does. Threads share nothing, so a CPU can run them in turn.
+// This is what one thread does in the kernels that copy, combine and cast regions.
 
 #include <cstdint>
 
@@ -36,7 +36,8 @@ SHARDTENSOR_FN SHARDTENSOR_INLINE Offsets offsets_by(const Loop* loops, int coun
   return offsets;
 }
 
-/// Of place `index` among the `total` of some loops. A GPU divides 32 bits much faster than 64.
+/// Returns the offsets of position `index` among the `total` positions of some loops. It uses 32
+/// bits where it can, since a GPU divides those much faster than 64.
 SHARDTENSOR_FN SHARDTENSOR_INLINE Offsets offsets_of(const Loop* loops, int count, int64_t index,
                                                      int64_t total) {
   return total <= INT32_MAX ? offsets_by(loops, count, static_cast<uint32_t>(index))

@@ -6,7 +6,7 @@
 
 namespace shardtensor::internal {
 
-/// Uninitialised host memory from the pool, aligned to 64 bytes.
+/// A buffer owns uninitialised host memory from the pool, aligned to 64 bytes.
 class Buffer {
  public:
   Buffer() = default;

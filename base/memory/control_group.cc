@@ -22,7 +22,7 @@ namespace {
 // Version 1 writes a number near 2^63 for "no limit".
 constexpr int64_t kLargestLimit = int64_t{1} << 60;
 
-// One of a group's files, which is empty if it is missing.
+// This class reads one of a group's files. A missing file reads as empty.
 class GroupFile {
  public:
   GroupFile(const std::string& folder, const char* name) {
@@ -34,11 +34,11 @@ class GroupFile {
     close(descriptor);
   }
 
-  // The number that starts the file. "max" and -1, which mean no limit, give none.
+  // Returns the number that starts the file, or nothing for "max" and -1, which mean no limit.
   std::optional<int64_t> number() const { return number_at(0); }
   std::optional<int64_t> second_number() const { return number_at(text().find(' ') + 1); }
 
-  // The number on the line that starts with `key`, or 0.
+  // Returns the number on the line that starts with `key`, or 0 if there is no such line.
   int64_t field(std::string_view key) const {
     for (size_t at = text().find(key); at != std::string_view::npos;
          at = text().find(key, at + 1)) {
@@ -154,7 +154,7 @@ std::optional<ControlGroup::Room> ControlGroup::memory_room() const {
   const int64_t used = number(is_v2_ ? "memory.current" : "memory.usage_in_bytes").value_or(0);
   const GroupFile statistics(folder_, "memory.stat");
   // Version 1 does not say how much of the kernel's own memory is cache. It is better to count all
-  // of it than to refuse a tensor that would fit.
+  // of it as cache than to refuse a tensor that would fit.
   const int64_t droppable =
       is_v2_ ? statistics.field("active_file") + statistics.field("inactive_file") +
                    statistics.field("slab_reclaimable")

@@ -9,27 +9,32 @@
 
 namespace shardtensor::internal {
 
-/// A Linux control group, of version 1 or 2. Reading its settings allocates nothing.
+/// This class reads a Linux control group of version 1 or 2. Reading its settings allocates
+/// nothing.
 class ControlGroup {
  public:
-  /// This process's group for `controller`, such as "memory" or "cpu", and then the visible groups
-  /// above it. `root` stands for "/", so that tests can supply /proc and /sys.
+  /// Returns this process's group for `controller`, such as "memory" or "cpu", followed by the
+  /// visible groups above it. `root` stands for "/", so that tests can supply their own /proc and
+  /// /sys.
   static std::vector<ControlGroup> of_process(std::string_view controller,
                                               const std::string& root = "");
 
-  /// A number that is the same for all processes of this group, and differs between hosts.
+  /// Returns a number that is the same for all processes of this group, and differs between hosts.
   uint64_t id() const;
 
-  /// The CPU time that the group may use, in cores, if that is limited.
+  /// Returns the CPU time that the group may use, in cores, if that is limited.
   std::optional<double> cpu_quota() const;
-  /// The bytes beyond which the group's processes are throttled, swapped out or killed, if any.
+  /// Returns the bytes beyond which the group's processes are throttled, swapped out or killed, if
+  /// there is such a limit.
   std::optional<int64_t> memory_limit() const;
 
   struct Room {
-    int64_t total;  ///< What the group can hold before a process is killed, with swap.
-    int64_t free;   ///< How much of that is unused, or holds caches that the kernel can drop.
+    /// The group can hold this many bytes, swap included, before a process is killed.
+    int64_t total;
+    /// This much of the total is unused, or holds caches that the kernel can drop.
+    int64_t free;
   };
-  /// Empty if no use of memory gets the group's processes killed.
+  /// Returns the group's room, or nothing if no use of memory gets its processes killed.
   std::optional<Room> memory_room() const;
 
  private:

@@ -1,4 +1,4 @@
-// The uses of the global pool: memory.h and shared_heap.h.
+// This file defines the functions of memory.h and shared_heap.h that use the global pool.
 
 #include "shardtensor/base/memory.h"
 

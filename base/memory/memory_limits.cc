@@ -11,7 +11,7 @@
 namespace shardtensor::internal {
 namespace {
 
-// Under strict accounting, what is mapped has to fit in about the host's memory.
+// Under strict overcommit accounting, all mappings have to fit in about the host's memory.
 int64_t overcommit_limit() {
   const int descriptor = open("/proc/sys/vm/overcommit_memory", O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) return kNoLimit;
@@ -69,7 +69,8 @@ std::vector<uint64_t> MemoryGroups::ids() const {
   return all;
 }
 
-// A later world may be a part of the job, and so see fewer.
+// The counts never fall, since a later world may be only a part of the job and so see fewer
+// sharers.
 void MemoryGroups::set_sharers(std::span<const int> sharers) {
   for (size_t at = 0; at < std::min(sharers.size(), groups_.size()); ++at)
     groups_[at].sharers = std::max(groups_[at].sharers, sharers[at]);

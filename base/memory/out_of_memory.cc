@@ -20,15 +20,17 @@
 namespace shardtensor::internal {
 namespace {
 
-// Smaller working arrays are not worth reading the state of control groups for.
+// Working arrays below this size are not worth reading the state of control groups for.
 constexpr size_t kLargeArray = 4 << 20;
 
-// This is freed at a failure, so that even a full heap has room to report it to the other ranks.
+// A reserve of this size is freed when an allocation fails, so that even a full heap has room to
+// report the failure to the other ranks.
 constexpr size_t kCushionBytes = 64 << 10;
 std::atomic<void*> cushion = std::malloc(kCushionBytes);
 
-// The exceptions of this kind that exist are in a list, which takes no memory. A thread-local
-// object would: the C library aborts if it cannot note such an object's destructor.
+// Live exceptions of this class link themselves into a list, which allocates nothing. A
+// thread-local object would allocate, and the C library aborts if it cannot register that object's
+// destructor.
 class OutOfMemory final : public Error {
  public:
   explicit OutOfMemory(const Error& error) : Error(error) {
@@ -61,12 +63,13 @@ class OutOfMemory final : public Error {
   std::thread::id thread_ = std::this_thread::get_id();
 };
 
-// This is made at the start, for when there is no memory even for a message.
+// This error is made at start-up, for when there is no memory even for a message.
 const Error& last_resort =
     *new Error(ErrorCode::kOutOfMemory,
                "no memory is left; use more ranks, smaller tensors or a higher limit");
 
-// Abseil's formatting ends the process if its string cannot grow, so this formats on the stack.
+// Abseil's formatting ends the process if its string cannot grow, so this class formats on the
+// stack.
 class Message {
  public:
   template <typename... Args>

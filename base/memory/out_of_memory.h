@@ -7,11 +7,11 @@
 
 namespace shardtensor::internal {
 
-/// Throws `kOutOfMemory` for want of `bytes` for `purpose`, as in "a tensor".
+/// Throws `kOutOfMemory`, saying that `bytes` were needed for `purpose`, such as "a tensor".
 [[noreturn]] void fail_out_of_memory(int64_t bytes, const char* purpose);
 
-/// The error of this thread's last `fail_out_of_memory`, if that exception is still on its way. A
-/// destructor has no other means to learn which exception it runs for.
+/// Returns the error of this thread's last `fail_out_of_memory`, if that exception is still in
+/// flight. A destructor has no other way to learn which exception is unwinding the stack.
 std::optional<Error> out_of_memory_in_flight();
 
 /// Throws `kOutOfMemory` unless `bytes` more can be mapped, once the pool has given up its cache.

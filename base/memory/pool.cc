@@ -19,22 +19,24 @@ namespace shardtensor::internal {
 namespace {
 
 constexpr int64_t kAlignment = 64;
-// Smaller tensors go between ranks within messages, and so need not be shared.
+// Tensors below this size go between ranks inside messages, and so need not be in shared memory.
 constexpr int64_t kSmallestShared = 8 << 10;
 constexpr int64_t kDefaultCacheBytes = int64_t{1} << 30;
-// The pool cannot see the host's own allocations coming, so it caches only this part of a limit.
+// The pool cannot foresee the host program's own allocations, so it caches only this fraction of a
+// limit.
 constexpr int64_t kCacheDivisor = 8;
-// Reading the limits costs little beside the page faults of so much fresh memory.
+// The pool reads the limits again after this much fresh memory, whose page faults cost far more.
 constexpr int64_t kBytesPerReview = 1 << 20;
 // This much is left under any limit for stacks, messages and the small needs of other libraries.
 constexpr int64_t kReserve = 4 << 20;
 
-// Blocks that all began on a huge page would compete for the same cache sets.
+// Blocks start at varying offsets. If all began on a huge page, they would compete for the same
+// cache sets.
 int64_t stagger_for(int64_t capacity, int64_t serial) {
   return capacity < kHugePage ? serial % 7 * 9 * kAlignment : serial % 16 * (4096 + 9 * kAlignment);
 }
 
-// While this lives, a `new` that fails does not come back to the pool, whose lock is held.
+// While the result lives, a failing `new` does not call back into the pool, whose lock is held.
 ScopedValue<const char*> plain_new() { return {thread_context.call_name, nullptr}; }
 
 }  // namespace
@@ -64,21 +66,22 @@ struct alignas(kAlignment) Pool::Block {
   std::byte* data() { return reinterpret_cast<std::byte*>(this + 1); }
   int64_t resident_bytes() const { return is_reclaimable ? kHugePage : capacity; }
 
-  // Lets the kernel take a private block's pages if it runs short, but for the header's huge page.
+  // Lets the kernel take a private block's pages if memory runs short, except the header's huge
+  // page.
   void make_reclaimable() {
     if (capacity < 2 * kHugePage) return;
     const int64_t kept = -reinterpret_cast<intptr_t>(data()) & (kHugePage - 1);
     is_reclaimable = madvise(data() + kept, capacity - kept, MADV_FREE) == 0;
   }
 
-  void* mapping;  // Null for a block from the C heap.
+  void* mapping;  // The mapping is null for a block from the C heap.
   int64_t mapped_bytes;
   int64_t capacity;
   int64_t requested = 0;
   uint64_t freed_at = 0;
   Block* older = nullptr;
   Block* newer = nullptr;
-  bool is_for_sharing = false;  // It may be private all the same, if the heap refused.
+  bool is_for_sharing = false;  // The block may still be private, if the shared heap refused it.
   bool predates_sharing = false;
   bool is_reclaimable = false;
 };
@@ -207,7 +210,8 @@ int Pool::list_for(int64_t capacity, bool is_for_sharing) {
          static_cast<int>(leading);
 }
 
-// A tensor that grows or shrinks from step to step would otherwise leave a block in every class.
+// A request takes a slightly larger cached block, or else releases a slightly smaller one. A tensor
+// that grows or shrinks from step to step would otherwise leave a block in every size class.
 inline Pool::Block* Pool::obtain(int64_t bytes) {
   const int64_t capacity = capacity_for(bytes);
   const bool is_for_sharing = capacity >= kSmallestShared && heap_ != nullptr && !is_forked_ &&
@@ -217,7 +221,7 @@ inline Pool::Block* Pool::obtain(int64_t bytes) {
     if (lists_[larger].newest == nullptr) continue;
     Block* cached = unlink(lists_[larger].newest);
     if (!std::exchange(cached->is_reclaimable, false)) return cached;
-    // Its pages may be gone.
+    // The kernel may have taken the block's pages.
     return claim_pages(cached, bytes, fit(bytes));
   }
   for (int smaller = own - 1; smaller > own - (1 << kClassBits) && capacity <= most_cached_;
@@ -242,7 +246,7 @@ inline Pool::Block* Pool::obtain(int64_t bytes) {
     how = fit(bytes);
     if (how == Fit::kNever) return nullptr;
   }
-  // The heap fills a whole block at once, with no way to stop.
+  // The shared heap populates a whole block at once, with no way to stop partway.
   Block* block = ask_system(capacity, is_for_sharing && how == Fit::kSafely);
   if (block == nullptr) return nullptr;
   block->is_for_sharing = is_for_sharing;
@@ -313,9 +317,9 @@ void Pool::review_limits() {
   return most_needed <= room.share_of_free ? Fit::kSafely : Fit::kAlone;
 }
 
-// Ranks usually allocate together, and each may have seen the same free memory. Where that would
-// not do for all, pages are taken a few at a time, so that the group is seen to fill before it is
-// full. A block that does not fit goes back to the system.
+// Ranks usually allocate together, and each may have seen the same free memory. If that is not
+// enough for all of them, pages are touched a few at a time, so that each rank sees the group
+// filling before it is full. A block that does not fit goes back to the system.
 Pool::Block* Pool::claim_pages(Block* block, int64_t bytes, Fit how) {
   constexpr int64_t kPage = 4096;
   for (int64_t done = 0; how == Fit::kAlone && done < bytes; done += kHugePage) {

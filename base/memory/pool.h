@@ -15,13 +15,14 @@
 
 namespace shardtensor::internal {
 
-/// The pool behind buffer.h and memory.h. Fresh memory costs a page fault per page, which is more
-/// than moving it between ranks, so freed blocks are kept in lists by size class. Thread-safe.
+/// This pool is behind buffer.h and memory.h. Fresh memory costs a page fault per page, which takes
+/// longer than moving it between ranks, so freed blocks are kept in lists by size class. The pool
+/// is thread-safe.
 class Pool {
  public:
   static constexpr int64_t kLargestRequest = int64_t{1} << 56;
 
-  /// The pool of this process's tensors.
+  /// Returns the pool that holds this process's tensors.
   static Pool& global();
 
   explicit Pool(MemoryGroups groups);
@@ -39,17 +40,18 @@ class Pool {
   /// Replaces the default bounds of the cache, which follow the limits on the process.
   void set_limit(int64_t bytes);
 
-  /// Gives up cached blocks as far as the control groups need that, and says whether `bytes` more
-  /// then fit in them.
+  /// Releases as many cached blocks as the control groups need, and returns whether `bytes` more
+  /// then fit in those groups.
   bool make_room(int64_t bytes);
-  // These are as in `MemoryGroups`.
+  // The next three methods call the pool's `MemoryGroups` under its lock.
   MemoryGroups::Room room();
   std::vector<uint64_t> group_ids();
   void set_sharers(std::span<const int> sharers);
 
-  /// Takes larger blocks from a shared heap from now on, and returns that, or null.
+  /// Makes the pool take its larger blocks from a shared heap from now on. Returns that heap, or
+  /// null if there is none.
   const SharedHeap* share();
-  /// The heap of an earlier `share`, or null.
+  /// Returns the heap of an earlier `share`, or null.
   const SharedHeap* heap();
 
  private:
@@ -84,13 +86,14 @@ class Pool {
 
   std::mutex mutex_;
   MemoryGroups groups_;
-  std::array<List, 2 * kClasses> lists_;  // Those of private blocks come first.
+  std::array<List, 2 * kClasses> lists_;  // The lists of private blocks come first.
   MemoryStats stats_;
-  int64_t resident_ = 0;  // The cached bytes that the kernel cannot take back by itself.
+  int64_t resident_ = 0;  // The kernel cannot take back this many of the cached bytes by itself.
   std::optional<int64_t> chosen_limit_;
   int64_t most_cached_ = 0;
   int64_t most_resident_ = 0;
-  int64_t unreviewed_ = 0;  // The bytes asked of the system since the limits were last read.
+  // The system has given this many bytes since the limits were last read.
+  int64_t unreviewed_ = 0;
   uint64_t clock_ = 0;
   std::unique_ptr<SharedHeap> heap_;
   bool is_forked_ = false;

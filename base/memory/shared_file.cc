@@ -22,7 +22,7 @@ int64_t SharedFile::size_limit() {
 }
 
 SharedFile::SharedFile(int64_t bytes) {
-  // Going beyond the limit would raise a signal.
+  // A file beyond the size limit would raise a signal.
   if (bytes > size_limit()) return;
   descriptor_ = memfd_create("shardtensor", MFD_CLOEXEC);
   if (is_open() &&
@@ -32,7 +32,7 @@ SharedFile::SharedFile(int64_t bytes) {
 
 SharedFile::SharedFile(const Name& name) {
   const std::string path = absl::StrFormat("/proc/%d/fd/%d", name.process, name.descriptor);
-  // In another container, that number is some other process's.
+  // In another container, the same process id names some other process.
   struct stat status = {};
   if (stat(path.c_str(), &status) == 0 && status.st_dev == name.device &&
       status.st_ino == name.inode)

@@ -14,11 +14,11 @@ struct Unmap {
 
 using Mapping = std::unique_ptr<std::byte, Unmap>;
 
-/// Memory that a user's processes on one host can share. No folder lists it, so it ends with the
-/// last of them, however they end. Where the system refuses, it is not open.
+/// A shared file is memory that one user's processes on a host can all map. No folder lists it, so
+/// it disappears with the last of them, however they end. If the system refuses, it is not open.
 class SharedFile {
  public:
-  /// Valid while the file's maker has it open.
+  /// A name lets another process open the file, for as long as the file's creator has it open.
   struct Name {
     int32_t process = 0;
     int32_t descriptor = -1;
@@ -26,11 +26,11 @@ class SharedFile {
     uint64_t inode = 0;
   };
 
-  /// The most bytes that this process may give one.
+  /// Returns the size of the largest file that this process may create.
   static int64_t size_limit();
 
   SharedFile() = default;
-  /// A new one of zeros, which take no memory until they are touched.
+  /// Creates a file of zeros, which take no memory until they are touched.
   explicit SharedFile(int64_t bytes);
   explicit SharedFile(const Name& name);
   SharedFile(SharedFile&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
@@ -44,7 +44,8 @@ class SharedFile {
   int descriptor() const { return descriptor_; }
   Name name() const;
 
-  /// The `bytes` from a page's `offset`, which core dumps leave out. Null if the system refuses.
+  /// Maps `bytes` from the page-aligned `offset`, and keeps them out of core dumps. Returns null if
+  /// the system refuses.
   Mapping map(int64_t offset, int64_t bytes, bool is_writable) const;
 
  private:
@@ -53,7 +54,8 @@ class SharedFile {
 
 inline constexpr int64_t kHugePage = int64_t{2} << 20;
 
-/// Addresses that start on a huge page, with no memory behind them. Null if the system refuses.
+/// Reserves addresses that start on a huge page, with no memory behind them. Returns null if the
+/// system refuses.
 Mapping reserve_addresses(int64_t bytes);
 
 }  // namespace shardtensor::internal

@@ -15,7 +15,7 @@
 namespace shardtensor::internal {
 namespace {
 
-// Of Linux 5.14 and 6.1, which older C libraries do not name.
+// These `madvise` options came with Linux 5.14 and 6.1, and older C libraries do not name them.
 constexpr int kPopulateWrite = 23;
 constexpr int kCollapse = 25;
 
@@ -36,7 +36,7 @@ bool are_addresses_limited() {
 }  // namespace
 
 std::unique_ptr<SharedHeap> SharedHeap::make() {
-  // Its addresses would count against such a limit.
+  // The addresses that the heap reserves would count against a limit on addresses.
   if (are_addresses_limited()) return nullptr;
   const int64_t capacity =
       std::min(sysconf(_SC_PHYS_PAGES) * page_bytes(), SharedFile::size_limit()) / kHugePage *
@@ -53,7 +53,7 @@ SharedHeap::SharedHeap(SharedFile file, Mapping addresses)
 void* SharedHeap::allocate(int64_t bytes) {
   if (bytes >= kHugePage && lacks_huge_pages_) return nullptr;
   bytes = round_up(bytes, page_bytes());
-  // The lowest gap, since readers map the file from its start.
+  // The lowest gap that fits is taken, since readers map the file from its start.
   for (const auto& gap : gaps_) {
     const auto [gap_start, gap_end] = gap;
     const int64_t offset = bytes >= kHugePage ? round_up(gap_start, kHugePage) : gap_start;
@@ -90,10 +90,11 @@ void SharedHeap::forbid_access() {
   gaps_.clear();
 }
 
-// No further than needed, since mlockall and core dumps would fill all that is mapped.
+// The file is mapped no further than needed, since mlockall and core dumps would fill all that is
+// mapped.
 bool SharedHeap::map_up_to(int64_t end) {
   if (end <= mapped_) return true;
-  // One set since would not stop this, whose addresses are reserved.
+  // A limit that was set after the addresses were reserved would not stop the mapping by itself.
   if (are_addresses_limited()) return false;
   const int64_t more = round_up(end, kHugePage) - mapped_;
   std::byte* memory = addresses_.get() + mapped_;
@@ -104,8 +105,8 @@ bool SharedHeap::map_up_to(int64_t end) {
   return true;
 }
 
-// Now, since a later fault that finds no memory is a SIGBUS. Most systems give shared memory huge
-// pages only by collapsing, which needs one small page in each.
+// Pages are populated now, since a later fault that finds no memory raises SIGBUS. Most systems
+// give shared memory huge pages only by collapsing, which needs one small page in each huge one.
 bool SharedHeap::populate(std::byte* memory, int64_t bytes) {
   const auto touch = [](std::byte* from, int64_t length) {
     return madvise(from, length, kPopulateWrite) == 0 || errno == EINVAL;

@@ -6,11 +6,11 @@
 
 namespace shardtensor::internal {
 
-/// Pages of one `SharedFile`, for the pool, so that other ranks of the host can read tensors where
-/// they are. Only the const methods are thread-safe.
+/// The shared heap gives the pool pages of one `SharedFile`, so that the host's other ranks can
+/// read tensors in place. Only its const methods are thread-safe.
 class SharedHeap {
  public:
-  /// Null if the system refuses.
+  /// Creates a heap, or returns null if the system refuses.
   static std::unique_ptr<SharedHeap> make();
 
   SharedFile::Name name() const { return file_.name(); }
@@ -20,11 +20,12 @@ class SharedHeap {
            static_cast<uintptr_t>(capacity());
   }
 
-  /// Null if there is no room, or if private memory would have huge pages and this cannot.
+  /// Returns null if there is no room, or if private memory would get huge pages and this memory
+  /// cannot.
   void* allocate(int64_t bytes);
   void release(void* memory, int64_t bytes);
 
-  /// For the child of a fork, which would otherwise write to its parent's tensors.
+  /// The child of a fork calls this, since it would otherwise write to its parent's tensors.
   void forbid_access();
 
  private:
@@ -37,13 +38,14 @@ class SharedHeap {
   SharedFile file_;
   Mapping addresses_;
   int64_t mapped_ = 0;
-  std::map<int64_t, int64_t> gaps_;  // From start to end.
+  std::map<int64_t, int64_t> gaps_;  // This maps the start of each free range to its end.
   bool lacks_huge_pages_ = false;
 };
 
-/// Has the pool take its larger blocks from a shared heap from now on, and returns that, or null.
+/// Makes the global pool take its larger blocks from a shared heap from now on. Returns that heap,
+/// or null if there is none.
 const SharedHeap* share_pool();
-/// The heap of an earlier `share_pool`, or null.
+/// Returns the heap of an earlier `share_pool`, or null.
 const SharedHeap* pool_heap();
 
 }  // namespace shardtensor::internal

@@ -17,21 +17,21 @@ class Memory;
 
 class Storage;
 
-/// Something that holds a storage only to read it later, as the gradient of an operator does.
+/// A deferred reader holds a storage only to read it later, as the gradient of an operator does.
 class LaterReader {
  public:
   LaterReader(const LaterReader&) = delete;
   LaterReader& operator=(const LaterReader&) = delete;
 
-  /// The program is about to get its first pointer to the storage.
+  /// The storage calls this just before the program gets its first pointer to the memory.
   virtual void on_exposure() = 0;
 
  protected:
   LaterReader() = default;
   virtual ~LaterReader() = default;
 
-  /// Says that this holds so many `references` to `storage`, or none if that is null. A subclass
-  /// says the latter before it lets go of them.
+  /// Declares that this reader holds `references` references to `storage`. A subclass calls it with
+  /// a null `storage` before it drops them.
   void watch(const Storage* storage, int references);
 
  private:
@@ -43,17 +43,18 @@ class LaterReader {
   LaterReader* next_ = nullptr;
 };
 
-/// The memory that tensors share: from a device's pool, pinned, or borrowed from the host.
+/// A storage is the memory that tensors share. It comes from a device's pool, is pinned, or is
+/// borrowed from the host program.
 class Storage : public std::enable_shared_from_this<Storage> {
  public:
   struct PinnedFor {
     Device gpu;
   };
 
-  /// With no bytes it makes no CUDA call, so a rank outside a mesh needs no GPU.
+  /// An empty storage makes no CUDA call, so a rank outside a mesh needs no GPU.
   explicit Storage(int64_t bytes, Device device = {});
   Storage(int64_t bytes, PinnedFor pinned);
-  /// `lender`, if any, keeps the memory alive.
+  /// Wraps borrowed memory. If `owner` is not null, it keeps the memory alive.
   Storage(std::byte* borrowed, int64_t bytes, Device device, std::shared_ptr<const void> lender);
   ~Storage();
 
@@ -61,31 +62,33 @@ class Storage : public std::enable_shared_from_this<Storage> {
   int64_t bytes() const { return bytes_; }
   Device device() const { return device_; }
   bool is_pinned() const;
-  /// Whether it is from a pool, and just one tensor uses it.
+  /// Returns whether the memory comes from a pool and only one tensor uses it.
   bool is_private() const;
   /// Counts the library's writes, so that a gradient can tell that a saved tensor has changed.
   uint64_t version() const { return version_.load(std::memory_order_relaxed); }
-  /// Comes before each of those writes. It completes a transfer that is using the storage, and
-  /// throws in the name of `operation` if the write was meant for the source of this copy.
+  /// The library calls this before each of its writes. It completes any transfer that is using the
+  /// storage. It throws, naming `operation`, if this storage is a copy and the write was meant for
+  /// the copy's source.
   void begin_write(const char* operation) const {
     if (copy_mark_ != nullptr || finish_transfer_ != nullptr) prepare_write(operation);
     version_.fetch_add(1, std::memory_order_relaxed);
   }
 
-  /// Says that `operation` made this from `source`, where NumPy would have made a view. Writes then
-  /// throw for as long as the program uses `source`, or what that was itself such a copy of.
+  /// Notes that `operation` copied this storage from `source`, where NumPy would have made a view.
+  /// Writes then throw for as long as the program uses `source`, or the storage that `source` was
+  /// copied from in the same way.
   void mark_as_copy(const char* operation, const Storage& source) const;
   void clear_copy_mark() const { copy_mark_ = nullptr; }
-  /// Whether a write would throw now, for that reason.
+  /// Returns whether a write would throw now because of `mark_as_copy`.
   bool refuses_writes() const;
-  /// Has the next write call `finish` first. One that was set earlier is called now.
+  /// Makes the next write call `finish` first. A function that was set earlier is called now.
   void finish_before_writing(std::function<void()> finish) const;
 
-  /// Says that the program has a pointer to the memory, and so may write to it unseen.
+  /// Notes that the program has a pointer to the memory, and so may write to it unnoticed.
   void expose() const;
   bool is_exposed() const { return is_exposed_.load(std::memory_order_relaxed); }
 
-  /// See `Tensor::record_stream`.
+  /// Notes that `stream` uses the memory, as `Tensor::record_stream` describes.
   void record_use(Stream stream) const;
 
  private:
@@ -97,7 +100,7 @@ class Storage : public std::enable_shared_from_this<Storage> {
     std::weak_ptr<const Storage> first_source;
   };
 
-  /// Whether anything but a `LaterReader` holds it.
+  /// Returns whether anything but a `DeferredReader` holds the storage.
   static bool is_in_use(const std::weak_ptr<const Storage>& storage);
   void prepare_write(const char* operation) const;
 

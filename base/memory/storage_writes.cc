@@ -1,4 +1,4 @@
-// The methods of Storage that keep a write from being lost or from going unnoticed.
+// These methods of `Storage` keep a write from being lost or from going unnoticed.
 
 #include <mutex>
 #include <utility>
@@ -9,8 +9,8 @@
 namespace shardtensor::internal {
 namespace {
 
-// It guards every storage's readers, since ranks that are threads may share a plain tensor. It is
-// recursive because a reader that is told of an exposure may stop watching.
+// One mutex guards every storage's readers, since ranks that are threads may share a plain tensor.
+// It is recursive because a reader that is told of an exposure may stop watching.
 std::recursive_mutex& readers_mutex() {
   static auto& mutex = *new std::recursive_mutex;
   return mutex;

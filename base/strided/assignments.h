@@ -10,23 +10,24 @@
 
 namespace shardtensor::internal {
 
-/// Many writes on one device, which a GPU does in one launch, or in one more for each time that
-/// they overlap. They are done, in the order given, once `finish` has returned.
+/// This class batches many writes on one device. A GPU does them in one launch, plus one more for
+/// each time that they overlap. They have been done, in the order given, once `finish` returns.
 ///
-/// No write touches a source. A fill may overlap earlier fills, and a combination anything earlier.
+/// No write may touch a source. A fill may overlap earlier fills, and a combination may overlap any
+/// earlier write.
 class Assignments {
  public:
-  /// Copies, or with `op` combines.
+  /// Copies `from` to `to`, or combines it into `to` if `op` is given.
   void assign(const Region& to, const Region& from, std::optional<ReduceOp> op = {});
   void fill(const Region& to, const Scalar& value);
   void finish();
 
  private:
-  // Launches that follow each other, and what each writes.
+  // This class holds launches that run in order, with the regions that each writes.
   class Waves {
    public:
     cuda::Launch& first();
-    /// The earliest that comes after all that write some of `target`.
+    /// Returns the earliest launch that follows every launch which writes part of `target`.
     cuda::Launch& next_for(const Region& target);
     void run();
 

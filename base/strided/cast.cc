@@ -18,15 +18,16 @@ void convert_tile(const Tile& tile) {
   for_each_pair<To, From>(tile, [](To& to, const From& from) { to = converted<To>(from); });
 }
 
-// Sums and intermediates of halves are floats, so those conversions are frequent. These give the
-// bits that `converted` does, but have no branches, and so are vectorised.
+// Halves are summed and computed as floats, so conversions between the two are frequent. The
+// functions below give the same bits as `converted`, but have no branches, and so are vectorised.
 
 uint32_t select_bits(bool condition, uint32_t yes, uint32_t no) {
   const uint32_t mask = 0U - static_cast<uint32_t>(condition);
   return (yes & mask) | (no & ~mask);
 }
 
-// The difference between the biases of a float's exponent and a Float16's, in a float's bits.
+// This is the difference between the exponent biases of float and Float16, placed in a float's
+// bits.
 constexpr int32_t kBiasGap = (127 - 15) << 23;
 
 void convert(float& to, const BFloat16& from) { to = from; }
@@ -64,7 +65,7 @@ void convert_half_tile(const Tile& tile) {
   for_each_pair<To, From>(tile, [](To& to, const From& from) { convert(to, from); });
 }
 
-// A value that is broadcast along a row is stored in vectors too.
+// Copies a tile within one dtype. A value that is broadcast along a row is stored in vectors too.
 template <typename T>
 void repeat_tile(const Tile& tile) {
   if (tile.from.step == sizeof(T) && tile.to.step == sizeof(T) && tile.columns * sizeof(T) >= 256) {

@@ -5,12 +5,12 @@
 
 namespace shardtensor::internal {
 
-/// Converts between regions of one shape that do not overlap. Integers wrap. Floating-point values
-/// round once or, going to integers, truncate and saturate, with NaN as 0. Imaginary parts are
-/// dropped.
+/// Converts between regions of one shape that do not overlap. Integers wrap. A floating-point value
+/// rounds once, or truncates and saturates if it becomes an integer, with NaN as 0. Imaginary parts
+/// are dropped.
 void cast(const Region& to, const Region& from);
 
-/// `cast` on the tiles of the CPU.
+/// A converter does what `cast` does, for one tile on the CPU.
 class Converter {
  public:
   Converter(DType to, DType from);

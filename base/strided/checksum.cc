@@ -13,10 +13,10 @@
 namespace shardtensor::internal {
 namespace {
 
-// A region with gaps is packed in pieces of this size, which stay in cache.
+// A region with gaps is packed in chunks of this size, which stay in cache.
 constexpr int64_t kPieceBytes = 256 << 10;
 
-// Independent lanes keep the multiplier busy. Each step can be undone, so a change to one word
+// Independent lanes keep the multiplier busy. Each step is invertible, so a change to one word
 // always changes the result.
 void add_bytes(Hash& hash, const std::byte* bytes, int64_t count) {
   using Lanes = std::array<uint64_t, 8>;

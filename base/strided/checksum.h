@@ -6,9 +6,9 @@
 
 namespace shardtensor::internal {
 
-/// A hash of the dtype, the shape and the elements, at about the speed of reading them. It does not
-/// depend on the strides or the process. For a region on a GPU, it waits in the name of
-/// `operation`.
+/// Hashes the dtype, the shape and the elements, about as fast as reading them. The hash does not
+/// depend on the strides or the process. For a region on a GPU this waits, and names `operation` in
+/// any error.
 uint64_t checksum(const char* operation, const Region& region);
 
 }  // namespace shardtensor::internal

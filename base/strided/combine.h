@@ -7,13 +7,14 @@
 namespace shardtensor::internal {
 
 /// Sets each element of `to` to `op(to, from)`. The regions have one shape and dtype and do not
-/// overlap. `to` may repeat an element through a zero stride, which then takes in all its partners.
+/// overlap. If `to` repeats an element through a zero stride, all the matching elements of `from`
+/// are combined into it.
 ///
-/// The reducers of Gloo and Open MPI drop NaN and saturate small integers, so all backends use
-/// this.
+/// The reducers of Gloo and Open MPI drop NaN and saturate small integers, so all backends use this
+/// function.
 void combine(ReduceOp op, const Region& to, const Region& from);
 
-/// The value that leaves any other unchanged under `op`.
+/// Returns the value that leaves any other unchanged under `op`.
 Scalar identity(ReduceOp op, DType dtype);
 
 }  // namespace shardtensor::internal

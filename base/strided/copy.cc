@@ -18,7 +18,7 @@ namespace {
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kShortestStreamedRow = 8 * kCacheLine;
 
-// An element as plain bytes, which may alias anything and need no alignment.
+// An item is an element as plain bytes, which may alias anything and need no alignment.
 template <size_t kBytes>
 using Item = std::array<std::byte, kBytes>;
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// What happens to single elements, on the CPU and in CUDA kernels alike.
+// These functions work on single elements, on the CPU and in CUDA kernels alike.
 
 #include <cmath>
 #include <cstdint>
@@ -12,7 +12,7 @@
 
 namespace shardtensor::internal {
 
-/// Laid out as `std::complex`, whose arithmetic does not compile for a GPU.
+/// This type is laid out as `std::complex`, whose own arithmetic does not compile for a GPU.
 template <typename T>
 struct Complex {
   using Part = T;
@@ -24,13 +24,13 @@ struct Complex {
 template <typename T>
 inline constexpr bool kIsComplex<Complex<T>> = true;
 
-/// `dispatch`, with the types that this file works on.
+/// Works as `dispatch` does, but passes `Complex` in place of `std::complex`.
 template <typename Fn>
 SHARDTENSOR_FN decltype(auto) dispatch_element(DType dtype, Fn&& fn) {
   return dispatch<Complex>(dtype, fn);
 }
 
-/// Returns `fn(op)`, with `op` as a type.
+/// Returns `fn(op)`, with `op` passed as a `std::integral_constant`.
 template <typename Fn>
 SHARDTENSOR_FN decltype(auto) dispatch_op(ReduceOp op, Fn&& fn) {
   // NOLINTBEGIN(bugprone-branch-clone): the branches differ in type.
@@ -71,7 +71,7 @@ SHARDTENSOR_FN bool is_less(T a, T b) {
   }
 }
 
-/// See `ReduceOp`.
+/// Combines two elements by the rules that `ReduceOp` describes.
 template <ReduceOp kOp, typename T>
 SHARDTENSOR_FN T combined(T a, T b) {
   if constexpr (kOp == ReduceOp::kMin) {
@@ -92,7 +92,8 @@ SHARDTENSOR_FN T combined(T a, T b) {
   }
 }
 
-/// The type of `widest`. Every cast passes through that of its source, which keeps the loops few.
+/// This is the element type of the `widest` dtype. Every cast goes through the widest type of its
+/// source, so that few loops have to be compiled.
 template <typename T>
 using Widest = std::conditional_t<
     kIsComplex<T>, Complex<double>,
@@ -100,7 +101,7 @@ using Widest = std::conditional_t<
         !std::is_integral_v<T>, double,
         std::conditional_t<std::is_unsigned_v<T> && !std::is_same_v<T, bool>, uint64_t, int64_t>>>;
 
-/// See `cast`.
+/// Converts one element by the rules that `cast` describes.
 template <typename To, typename From>
 SHARDTENSOR_FN To converted(From value) {
   if constexpr (std::is_same_v<To, From>) {

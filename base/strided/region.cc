@@ -13,7 +13,8 @@ std::pair<int64_t, int64_t> address_range(const Region& region) {
   return {first + low, first + high};
 }
 
-// The bytes that a region spans within one `period`, or `period` if it does not repeat with it.
+// Returns the bytes that a region spans within one `period`, or all of `period` if the region does
+// not repeat with that period.
 int64_t span_within(const Region& region, int64_t period) {
   int64_t span = item_size(region.dtype);
   for (int dim = 0; dim < region.shape.size(); ++dim) {
@@ -64,7 +65,7 @@ bool may_overlap(const Region& a, const Region& b) {
   const auto [a_low, a_high] = address_range(a);
   const auto [b_low, b_high] = address_range(b);
   if (a_high <= b_low || b_high <= a_low) return false;
-  // They are apart if, modulo some stride, each keeps to its own bytes.
+  // The regions are disjoint if, modulo some stride, each keeps to its own bytes.
   return std::ranges::none_of(a.strides, [&, distance = b_low - a_low](int64_t stride) {
     const int64_t period = std::abs(stride);
     if (period == 0) return false;
@@ -83,7 +84,8 @@ void for_each_box_in_range(const Shape& shape, int64_t first, int64_t count,
   }
   const Shape strides = compact_strides(shape);
   while (count > 0) {
-    // Take whole slices of the outermost dimension that has one starting here.
+    // The next box is a run of whole slices of the outermost dimension that has a slice starting
+    // here.
     int run = 0;
     while (first % strides[run] != 0 || strides[run] > count) ++run;
     for (int dim = 0; dim < shape.size(); ++dim) {

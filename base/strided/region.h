@@ -15,33 +15,34 @@ namespace shardtensor::internal {
 
 class Storage;
 
-/// Strided elements in memory that somebody else owns.
+/// A region describes strided elements in memory that it does not own.
 struct Region {
   std::byte* data = nullptr;
   DType dtype = DType::kUInt8;
   Shape shape = {};
-  Shape strides = {};  ///< In bytes. Zero and negative strides are legal.
-  /// The owner, if known, for a transport that has to keep the memory alive after a failure.
+  Shape strides = {};  ///< Strides are in bytes, and may be zero or negative.
+  /// This is the memory's owner, if known. A transport uses it to keep the memory alive after a
+  /// failure.
   const Storage* storage = nullptr;
   /// On a GPU, whatever reads or writes the region does so on that GPU's current stream.
   Device device = {};
 
   int64_t bytes() const { return shape.numel() * item_size(dtype); }
 
-  /// Whether the elements follow each other in row-major order with no gaps.
+  /// Returns whether the elements follow each other in row-major order with no gaps.
   bool is_compact() const;
 
   Region subregion(const Box& box) const;
 };
 
-/// A row-major region. Whether it may be written is the caller's affair.
+/// Returns a row-major region over `data`. The caller has to know whether it may be written.
 Region compact_region(const void* data, DType dtype, const Shape& shape, Device device = {});
 
-/// Where a region's lowest byte is, and the one after its highest, counted from its `data`.
+/// Returns the offsets from `data` of a region's lowest byte, and of the byte after its highest.
 std::pair<int64_t, int64_t> reach_of(const Region& region);
 
-/// Whether `a` and `b` may share an element. It tells apart ranges, and interleaved fields of equal
-/// strides; for stranger pairs within one range it answers yes.
+/// Returns whether `a` and `b` may share an element. It recognises disjoint address ranges, and
+/// interleaved fields of equal strides. For any other pair within one range it returns true.
 bool may_overlap(const Region& a, const Region& b);
 
 /// Calls `fn` in order on the few boxes that make up elements [first, first + count) of `shape`,

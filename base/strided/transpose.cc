@@ -50,7 +50,7 @@ SHARDTENSOR_AVX2 void copy_square(const Tile& tile, int64_t row, int64_t column)
     _mm256_storeu_ps(tile.to.at<float>(row + line, column), square.rows[line]);
 }
 
-// Two squares, which fill whole cache lines.
+// Streams two squares side by side, since together they fill whole cache lines.
 SHARDTENSOR_AVX2 void stream_squares(const Tile& tile, int64_t row, int64_t column) {
   const Square left(tile.from, row, column);
   const Square right(tile.from, row, column + kEdge);
@@ -60,8 +60,8 @@ SHARDTENSOR_AVX2 void stream_squares(const Tile& tile, int64_t row, int64_t colu
   }
 }
 
-// The side whose lines lie further apart is followed along a few of them at a time. More would
-// compete for the same cache sets.
+// The loops follow a few lines at a time of the operand whose lines lie further apart. More lines
+// would compete for the same cache sets.
 SHARDTENSOR_AVX2 __attribute__((flatten)) void copy_squares(const Tile tile, Stores stores) {
   if (std::abs(tile.from.step) > std::abs(tile.to.row_step)) {
     for (int64_t first = 0; first < tile.columns; first += 2 * kEdge) {

@@ -5,11 +5,11 @@
 
 namespace shardtensor::internal {
 
-/// Whether this CPU has vector code for a tile like this of 4-byte elements: one whose source runs
-/// down its columns and whose target runs along its rows.
+/// Returns whether this CPU has vector code to transpose the tile. That needs 4-byte elements, a
+/// source that is dense down its columns, and a target that is dense along its rows.
 bool can_transpose(const Tile& tile);
 
-/// Copies such a tile, of any size.
+/// Copies a tile, of any size, for which `can_transpose` is true.
 void transpose_words(const Tile& tile, Stores stores);
 
 }  // namespace shardtensor::internal

@@ -22,7 +22,8 @@ bool pair_transposed_loops(Nest& nest) {
   return densest != 0;
 }
 
-// The commonest case, for which sorting loops would cost more than a small copy.
+// Recognises one or two dimensions with dense rows. This is the commonest case, and sorting its
+// loops would cost more than a small copy.
 std::optional<Tile> dense_rows(const Region& to, const Region& from) {
   const int dims = to.shape.size();
   if (dims == 0 || dims > 2) return std::nullopt;

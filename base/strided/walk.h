@@ -21,7 +21,8 @@ struct Nest {
 /// `to`. None has the extent 1.
 Nest nest_of(const Region& to, const Region& from);
 
-/// Two dimensions of a pair of regions: what a typed inner loop sees. Steps are in bytes.
+/// A tile is two dimensions of a pair of regions, which a typed inner loop runs over. Steps are in
+/// bytes.
 struct Tile {
   struct Side {
     std::byte* data;
@@ -41,8 +42,8 @@ struct Tile {
 };
 
 /// Covers two regions of one shape with tiles, in the order that suits the memory of `to`.
-/// Dimensions merge where both sides allow it, and a transposition is cut into cache-sized tiles
-/// unless `takes_whole` is given, and says so.
+/// Dimensions merge where both regions allow it. A transposition is cut into cache-sized tiles,
+/// unless `takes_whole` is given and returns true.
 void walk(const Region& to, const Region& from, absl::FunctionRef<void(const Tile&)> fn,
           bool (*takes_whole)(const Tile&) = nullptr);
 

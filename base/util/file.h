@@ -8,14 +8,15 @@ namespace shardtensor::internal {
 
 /// Makes this host see what other hosts have created, renamed or removed on the way to `path`.
 ///
-/// An NFS client remembers each lookup, even a failed one, for up to a minute. It checks those of a
-/// folder again when that folder is opened, so this opens every folder of the path in turn.
+/// An NFS client remembers each lookup, even a failed one, for up to a minute. It checks a folder's
+/// lookups again when that folder is opened, so this function opens every folder of the path in
+/// turn.
 void refresh_path(const std::string& path);
 
-/// Whether something is mounted at `path`, so that no rename can replace it.
+/// Returns whether something is mounted at `path`, so that no rename can replace it.
 bool is_mount_point(const std::string& path);
 
-/// A file or pipe to read. Failures throw `kIo` in the name of `operation`.
+/// This class reads a file or pipe. Failures throw `kIo`, naming `operation`.
 class InputFile {
  public:
   InputFile(const char* operation, std::string path);
@@ -23,9 +24,9 @@ class InputFile {
   InputFile& operator=(const InputFile&) = delete;
   ~InputFile();
 
-  /// Returns how many bytes there were, which is fewer than asked only at the end.
+  /// Returns the number of bytes read, which is less than `bytes` only at the end of the file.
   int64_t read(void* data, int64_t bytes);
-  /// Unknown for a pipe.
+  /// Returns the number of unread bytes, or nothing for a pipe.
   std::optional<int64_t> bytes_left() const;
 
  private:
@@ -34,8 +35,8 @@ class InputFile {
   int descriptor_ = -1;
 };
 
-/// A file that appears whole or not at all: until `commit`, whatever was at the path stays.
-/// Failures throw `kIo` in the name of `operation`.
+/// This class writes a file that appears whole or not at all: whatever was at the path stays until
+/// `commit`. Failures throw `kIo`, naming `operation`.
 class OutputFile {
  public:
   OutputFile(const char* operation, std::string path);
@@ -51,8 +52,8 @@ class OutputFile {
 
   const char* operation_;
   std::string path_;
-  std::string target_;     // `path_` with its links followed.
-  std::string temporary_;  // Empty when writing straight to a device or pipe.
+  std::string target_;     // This is `path_` with its links followed.
+  std::string temporary_;  // This is empty when writing straight to a device or pipe.
   int descriptor_ = -1;
 };
 

@@ -4,15 +4,16 @@
 
 namespace shardtensor::internal {
 
-/// Hashes of how tensors are laid out, for ranks to compare. `whole` decides whether they agree,
-/// and the short ones tell on what they do not.
+/// A fingerprint holds hashes of how tensors are laid out, for ranks to compare. `whole` decides
+/// whether the ranks agree, and the short hashes tell what they disagree on.
 struct Fingerprint {
   uint32_t shape = 0;
   uint16_t placements = 0;
   uint16_t cuts = 0;
   uint64_t whole = 0;
 
-  /// Takes in the next tensor's. The values are hashes already, so little mixing is needed.
+  /// Mixes in the next tensor's fingerprint. The values are hashes already, so little mixing is
+  /// needed.
   Fingerprint& add(const Fingerprint& next) {
     shape = shape * 0x9e3779b1U + next.shape;
     placements = static_cast<uint16_t>(placements * 0x9e37U + next.placements);

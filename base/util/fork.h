@@ -5,8 +5,8 @@
 
 namespace shardtensor::internal {
 
-/// A number that is higher in the child of a `fork` than in its parent. An object that notes it
-/// when it is made can tell later, without a system call, that it is a child's copy.
+/// Returns a number that is higher in the child of a `fork` than in its parent. An object that
+/// stores it when it is made can tell later, without a system call, that it is a child's copy.
 int fork_depth();
 
 /// Keeps `object` from ever being destroyed. A forked child does this with connections and threads,

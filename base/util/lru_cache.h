@@ -7,13 +7,14 @@
 
 namespace shardtensor::internal {
 
-/// The few entries last used. Not thread-safe. An entry stays valid until the next `add`.
+/// This list keeps the few entries that were used most recently. It is not thread-safe. An entry
+/// stays valid until the next `add`.
 template <typename Entry>
 class LruList {
  public:
   explicit LruList(size_t capacity) : capacity_(capacity) {}
 
-  /// Null if none `suits`.
+  /// Returns the first entry that `suits` accepts and marks it as used, or returns null.
   template <typename Suits>
   Entry* find(Suits suits) {
     const auto found = std::ranges::find_if(entries_, suits);
@@ -30,16 +31,18 @@ class LruList {
 
  private:
   size_t capacity_;
-  std::list<Entry> entries_;  // Latest first.
+  std::list<Entry> entries_;  // The most recently used entry comes first.
 };
 
-/// The few values last asked for, such as a library's plans. Not thread-safe.
+/// This cache keeps the few values that were asked for most recently, such as a library's plans. It
+/// is not thread-safe.
 template <typename Key, typename Value>
 class LruCache {
  public:
   explicit LruCache(size_t capacity) : entries_(capacity) {}
 
-  /// Calls `make` if there is none for `key`. The result stays valid until the next call.
+  /// Returns the value for `key`, and calls `make` if there is none yet. The result stays valid
+  /// until the next call.
   template <typename Make>
   Value& get(const Key& key, Make make) {
     auto* found = entries_.find([&](const auto& entry) { return entry.first == key; });

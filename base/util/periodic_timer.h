@@ -9,7 +9,7 @@
 
 namespace shardtensor::internal {
 
-/// Calls a function at intervals, on a thread of its own, until destroyed.
+/// A timer calls a function at intervals, on a thread of its own, until the timer is destroyed.
 class PeriodicTimer {
  public:
   PeriodicTimer(std::chrono::milliseconds interval, std::function<void()> on_tick)

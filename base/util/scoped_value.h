@@ -4,7 +4,7 @@
 
 namespace shardtensor::internal {
 
-/// Gives a variable another value while it lives.
+/// While a `ScopedValue` lives, a variable has another value.
 template <typename T>
 class ScopedValue {
  public:

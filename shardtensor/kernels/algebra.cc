@@ -18,12 +18,13 @@ Algebra& algebra_on(Device device) {
   return device.is_cpu() ? cpu::algebra() : cuda::driver().algebra();
 }
 
-// The transpose of the first matrix, which is how a column-major library sees row-major memory.
+// Describes the transpose of a tensor's first matrix, which is how a column-major library sees
+// row-major memory. Returns nothing if BLAS cannot read the tensor in place.
 std::optional<Algebra::Matrices> transposes_of(const Tensor& tensor) {
   const Shape& shape = tensor.shape();
   const Shape& strides = tensor.strides();
   const Region region = tensor.region();
-  // cuBLAS loads a complex number at once.
+  // cuBLAS loads a whole complex number at once, so the data has to be aligned to that size.
   if (reinterpret_cast<intptr_t>(region.data) % item_size(region.dtype) != 0 ||
       std::ranges::min(strides) < 0)
     return std::nullopt;
@@ -36,14 +37,14 @@ std::optional<Algebra::Matrices> transposes_of(const Tensor& tensor) {
   return std::nullopt;
 }
 
-// The first element of each matrix.
+// Returns a region that has only the first element of each matrix.
 Region corners_of(const Tensor& tensor) {
   Region region = tensor.region();
   region.shape[tensor.ndim() - 1] = region.shape[tensor.ndim() - 2] = 1;
   return region;
 }
 
-// For integers, and for sizes beyond BLAS's.
+// Multiplies matrices without BLAS, for integers and for sizes that BLAS cannot index.
 Tensor product_by_reduction(const Tensor& a, const Tensor& b, const Shape& shape) {
   const Tensor totals = fresh_totals(ReduceOp::kSum, shape, a.dtype(), a.device());
   const Tensor left = unsqueezed(a, 3);
@@ -56,10 +57,11 @@ Tensor product_by_reduction(const Tensor& a, const Tensor& b, const Shape& shape
   return as_dtype(totals, a.dtype());
 }
 
-// Column-major copies of the matrices, and room for what goes wrong.
+// This class holds column-major copies of the matrices, and a failure code for each.
 class Problem {
  public:
-  // Without `a`, the matrices to factorise are `b`. A single `a` takes all of `b` as its columns.
+  // Without `a`, the matrices to factorise are `b`. If `a` is a single matrix, all of `b` becomes
+  // its right-hand sides.
   explicit Problem(const Tensor& b, const Tensor& a = {})
       : b_(b.transpose(-1, -2).clone()), a_(b_), n_(b.shape()[b.ndim() - 2]) {
     const bool is_shared =
@@ -110,7 +112,7 @@ Tensor matrix_product(const Tensor& a, const Tensor& b) {
   return out;
 }
 
-// The library takes the innermost loop over the batch.
+// One call of the library covers the innermost loop over the batch.
 void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, Scaling scaling) {
   if (a.numel() == 0 && !scaling.accumulates) out.fill(0);
   if (a.numel() == 0 || out.numel() == 0) return;

@@ -17,7 +17,7 @@ namespace {
 
 using enum Function;
 
-// A block of scores stays in a core's cache.
+// The CPU's sizes let a tile of scores stay in a core's cache.
 constexpr int64_t kCpuRowsPerThread = 512;
 constexpr int64_t kCpuColumns = 256;
 constexpr int64_t kGpuRows = 16384;
@@ -25,13 +25,13 @@ constexpr int64_t kGpuColumns = 2048;
 
 Tensor turned(const Tensor& matrices) { return matrices.transpose(-1, -2); }
 
-// A box of the scores.
+// A score tile is one box of the matrix of scores.
 class ScoreTile {
  public:
   ScoreTile(const AttentionBlock& attention_block, const Box& box)
       : attention_block_(attention_block), box_(box), last_(box.shape.size() - 1) {}
 
-  // The rows that it covers, of a tensor with one for each query or for each key.
+  // These select the tile's rows from a tensor that has one row for each query, or for each key.
   Tensor by_query(const Tensor& tensor) const { return rows_of(tensor, last_ - 1); }
   Tensor by_key(const Tensor& tensor) const { return rows_of(tensor, last_); }
   const Box& box() const { return box_; }
@@ -41,7 +41,7 @@ class ScoreTile {
                          attention_block_.queries.device());
   }
 
-  // Minus infinity where a query does not see a key.
+  // Computes the scores, with minus infinity where a query does not see a key.
   Tensor scores() const {
     Tensor scores = room();
     const DType dtype = scores.dtype();
@@ -77,7 +77,7 @@ class ScoreTile {
   int last_;
 };
 
-// Leaves out the queries that see none of a block's keys.
+// Calls `fn` on each tile of the scores, without the queries that see none of the tile's keys.
 void for_each_block(const AttentionBlock& attention_block,
                     absl::FunctionRef<void(const ScoreTile&)> fn) {
   const int last = attention_block.queries.ndim() - 1;
@@ -99,7 +99,7 @@ void for_each_block(const AttentionBlock& attention_block,
   });
 }
 
-// With the last extent 1, and of a widest dtype.
+// Reduces each row. The result has the last extent 1, and the widest dtype of the terms.
 Tensor row_totals(ReduceOp op, const Tensor& terms) {
   Tensor totals = fresh_totals(op, with_extent(terms.shape(), terms.ndim() - 1, 1), terms.dtype(),
                                terms.device());
@@ -112,7 +112,8 @@ void exponentiate(const Tensor& values, const Tensor& peaks) {
   apply(kExp, values.dtype(), values, {values});
 }
 
-// Turns the scores into exponentials under the new peaks, and rescales the rest to those.
+// Turns the scores into exponentials relative to the new row maxima, and rescales the running
+// totals and sums to those maxima.
 void take_in(const Tensor& scores, const RunningSoftmax& softmax) {
   if (scores.device().is_cpu())
     return cpu::take_in_scores(scores, softmax.peaks, softmax.totals, softmax.sums);
@@ -127,7 +128,8 @@ void take_in(const Tensor& scores, const RunningSoftmax& softmax) {
 }
 
 // A hidden key has the weight 0, which a matrix product turns into NaN if it meets NaN or an
-// infinity. Those are rare, so only an encounter that has some takes the slower way round them.
+// infinity. Such values are rare, so only a block that has some takes the slower path that avoids
+// them.
 
 bool hides_keys(const AttentionBlock& attention_block) {
   return attention_block.mask.defined() ||
@@ -136,7 +138,8 @@ bool hides_keys(const AttentionBlock& attention_block) {
               attention_block.keys.shape()[attention_block.keys.ndim() - 2] - 1);
 }
 
-// It may also be false for doubles whose sum overflows. It waits for a GPU.
+// Returns whether all values are finite, though float64 values whose sum overflows also give false.
+// This waits for a GPU.
 bool are_finite(std::initializer_list<Tensor> tensors) {
   const Tensor& first = *tensors.begin();
   const Tensor total =
@@ -145,24 +148,25 @@ bool are_finite(std::initializer_list<Tensor> tensors) {
   return std::isfinite(total.to_vector<double>()[0]);
 }
 
-// With 0 for each element that is not finite.
+// Returns the values with 0 in place of each that is not finite.
 Tensor finite_part(const Tensor& values) {
   return applied(kWhere, values.dtype(), {applied(kIsFinite, values.dtype(), {values}), values, 0});
 }
 
-// True where a query sees a key.
+// Returns a mask that is true where a query sees a key.
 Tensor visibility_of(const Tensor& scores) {
   return applied(kNotEqual, scores.dtype(), {scores, -HUGE_VAL});
 }
 
-// Adds `weights` times `rows` to `out`. A row that is not finite reaches only those that see it.
+// Adds `weights` times `rows` to `out`. A row that is not finite affects only the results that see
+// it.
 void add_visible_product(const Tensor& out, const Tensor& weights, const Tensor& is_visible,
                          const Tensor& rows) {
   const DType dtype = out.dtype();
   multiply_into(out, weights, finite_part(rows), {.accumulates = true});
   const Tensor links = is_visible.astype(dtype);
   const Tensor counts = Tensor::empty(out.shape(), dtype, out.device());
-  // NaN counts as both infinities, whose sum it is.
+  // NaN counts as both infinities, since it is their sum.
   for (const double infinity : {HUGE_VAL, -HUGE_VAL}) {
     const Tensor is_infinite =
         applied(kOr, DType::kBool,
@@ -219,8 +223,8 @@ void attend(const AttentionBlock& attention_block, const RunningSoftmax& softmax
   attend_by_blocks(attention_block, softmax, /*guards_hidden=*/true);
 }
 
-// The weights are left without their totals, which go into the gradient instead: the logarithm of a
-// total would be lost beside the peak of a row that is masked by a large number.
+// The weights are not divided by their totals; the gradient is scaled instead. The logarithm of a
+// total would be lost beside the maximum of a row that is masked by a large number.
 void attend_backward(const AttentionBlock& attention_block, const RunningSoftmax& softmax,
                      const Tensor& gradient, const AttentionBlockGradients& into) {
   const DType dtype = gradient.dtype();
@@ -231,7 +235,8 @@ void attend_backward(const AttentionBlock& attention_block, const RunningSoftmax
   const Scaling scaled = {.scale = attention_block.scale, .accumulates = true};
   const bool guards_hidden = hides_keys(attention_block) &&
                              !are_finite({means, attention_block.queries, attention_block.keys});
-  // A query or key that is not finite has made the scores that it is seen in so already.
+  // A query or key that is not finite has already made its visible scores NaN or infinite, so it
+  // can count as 0 here.
   const auto guarded = [&](const Tensor& rows) { return guards_hidden ? finite_part(rows) : rows; };
   for_each_block(attention_block, [&](const ScoreTile& block) {
     const Tensor weights = block.scores();

@@ -1,6 +1,7 @@
 #pragma once
 
-// Scaled dot-product attention, a block of scores at a time, in float32 or float64.
+// These functions compute scaled dot-product attention in float32 or float64, one tile of scores at
+// a time.
 
 #include <optional>
 
@@ -8,46 +9,49 @@
 
 namespace shardtensor::internal {
 
-/// Some queries and some keys, as [batch..., count, width] with one batch.
+/// An attention block pairs some queries with some keys. Its tensors have the shape [batch...,
+/// count, width], with the same batch dimensions.
 struct AttentionBlock {
   Tensor queries;
   Tensor keys;
   Tensor values;
-  /// If defined, it broadcasts to the scores, and is added to them or, if of bools, keeps them.
-  /// Nothing passes between a query and a key that false or minus infinity hides, not even NaN.
+  /// The mask is optional, and broadcasts to the scores. A bool mask says which scores to keep, and
+  /// any other is added to them. Where it is false or minus infinity, nothing passes between the
+  /// query and the key, not even NaN.
   Tensor mask;
   double scale;
-  /// Query i sees key j only if j <= i + diagonal.
+  /// If this is set, query i sees key j only if j <= i + diagonal.
   std::optional<int64_t> diagonal;
 };
 
-/// A softmax over the keys met so far. The last extent of `peaks` and `totals` is 1.
+/// This is the state of a softmax over the keys seen so far. The last extent of `row_max` and
+/// `totals` is 1.
 struct RunningSoftmax {
-  /// With no keys met. `sums` is compact, and gets cleared.
+  /// Starts a softmax over no keys. `sums` is compact, and is set to zero.
   static RunningSoftmax into(const Tensor& sums);
-  /// Divides the `sums`, and leaves in `totals` their reciprocals, or 0 where no key counted.
+  /// Divides `sums` by `totals`. It leaves the reciprocals in `totals`, or 0 where no key counted.
   void finish() const;
 
-  /// The largest scores, or the lowest finite number.
+  /// This holds each row's largest score, or the lowest finite number before there is one.
   Tensor peaks;
-  /// Of the exponentials of the scores less their peaks.
+  /// This holds each row's sum of exp(score - row_max).
   Tensor totals;
-  /// Of the values times those exponentials.
+  /// This holds each row's sum of the values times those exponentials.
   Tensor sums;
 };
 
 void attend(const AttentionBlock& attention_block, const RunningSoftmax& softmax);
 
-/// What an encounter adds to. Those that are not wanted are undefined.
+/// The backward pass of a block adds to these gradients. Those that are not wanted are undefined.
 struct AttentionBlockGradients {
   Tensor queries;
   Tensor keys;
   Tensor values;
-  /// Of float64.
+  /// The mask's gradient is float64.
   Tensor mask;
 };
 
-/// `softmax` is finished, and `gradient` is that of its `sums`.
+/// Adds one block's terms to `into`. `softmax` is finished, and `gradient` is that of its `sums`.
 void attend_backward(const AttentionBlock& attention_block, const RunningSoftmax& softmax,
                      const Tensor& gradient, const AttentionBlockGradients& into);
 

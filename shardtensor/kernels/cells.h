@@ -1,7 +1,7 @@
 #pragma once
 
-// Turns the function of a `map` or `stencil` into a loop for each device. The GPU's launch itself
-// is in <shardtensor/cuda.h>.
+// This header turns the function of a `map` or `stencil` into a loop for each device. The GPU's
+// launch itself is in <shardtensor/cuda.h>.
 
 #include <algorithm>
 #include <bit>
@@ -15,7 +15,8 @@
 
 namespace shardtensor::internal {
 
-/// The threads along a row, across rows and across planes. Those of the last two may take several.
+/// A geometry spreads GPU threads along a row (x), across rows (y) and across planes (z). One
+/// thread may handle several rows and planes.
 struct Geometry {
   explicit Geometry(const Rows& rows) {
     constexpr int64_t kThreads = 256;
@@ -37,7 +38,7 @@ struct Geometry {
 /// This is NaN, written so that no compiler objects to it under -ffast-math.
 inline constexpr float kUnsetCell = std::bit_cast<float>(0x7fc00000U);
 
-/// What each thread does. `Read::at(reader)` makes an argument of `fn`.
+/// This is the body of each GPU thread. `Read::at(reader)` makes an argument of `fn`.
 template <typename T, typename Read, typename Fn, size_t... kInputs>
 struct Cells {
   SHARDTENSOR_FN void operator()(int64_t x, int64_t first_y, int64_t first_z, int64_t threads_y,
@@ -76,7 +77,8 @@ struct Cells {
   volatile int* report;
 };
 
-/// Specialised, with `launch(geometry, cells, stream)`, for the functions that a GPU can run.
+/// This template is specialised, with `launch(geometry, cells, stream)`, for the functions that a
+/// GPU can run.
 template <typename Fn, typename = void>
 struct GpuLauncher : std::false_type {};
 
@@ -96,7 +98,7 @@ void launch_cells(const Rows& rows, const Neighbors& neighbors, const Fn& fn) {
 
 using RowKernel = KernelRef<Neighbors&>;
 
-/// The loops around one function.
+/// This struct holds each device's loops around one function of the user's.
 struct Kernels {
   RowKernel on_cpu;
   std::optional<RowKernel> on_gpu = {};

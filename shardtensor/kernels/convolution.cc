@@ -11,7 +11,8 @@ namespace {
 
 using enum ConvolutionPass;
 
-// A convolution as one product of matrices per group, whose columns are the output's positions.
+// This class computes a convolution as one matrix product per group, with a column for each
+// position of the output.
 class Unfolded {
  public:
   Unfolded(const Filter& filter, const Tensor& input, const Tensor& weights, const Tensor& output)
@@ -51,7 +52,8 @@ class Unfolded {
   }
 
  private:
-  // The cells of one tap are distinct, but those of different taps are not.
+  // Adds the terms into the input one tap at a time. The cells of one tap are distinct, but those
+  // of different taps overlap.
   void fold(const Tensor& terms) const {
     input_.fill(0);
     Shape tap = taps_.shape();
@@ -64,8 +66,8 @@ class Unfolded {
   int64_t groups_;
   const Tensor& input_;
   const Tensor& weight_;
-  Tensor output_;  // [channels, batch, space...]
-  Tensor taps_;    // The input as [channels, taps..., batch, output space...].
+  Tensor output_;  // The output is viewed as [channels, batch, space...].
+  Tensor taps_;    // The input is viewed as [channels, taps..., batch, output space...].
 };
 
 // False if there is no cuDNN, or it has no algorithm for this.

@@ -4,8 +4,8 @@
 
 namespace shardtensor::internal {
 
-/// For any number of tiles of one dtype, which is not a half. Nothing is conjugated. What a pass
-/// sets is compact.
+/// Returns a function that convolves any number of tiles of one device and dtype, which is not a
+/// half. Nothing is conjugated. The tensor that a pass sets has to be compact.
 Convolve convolution(const Filter& filter);
 
 }  // namespace shardtensor::internal

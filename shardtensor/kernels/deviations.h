@@ -1,24 +1,27 @@
 #pragma once
 
-// Kernels on the deviations of real values from a centre, which broadcasts to them. On the CPU,
-// each is one pass where a centre serves a dense run of values.
+// These kernels work on the deviations of real values from a centre, which broadcasts to the
+// values. On the CPU, each takes one pass if every centre serves a dense run of values.
 
 #include "shardtensor/kernels/portable/coefficient.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::internal {
 
-/// Adds to `totals`, as `reduce_into` does, each deviation times its weight, or without `weights`
-/// times itself. `totals` and `centre` are float64, in which it computes. An undefined centre is 0.
+/// Adds each deviation times its weight to `totals`, as `reduce_into` does. Without `weights`, it
+/// adds each deviation's square. `totals`, `center` and the arithmetic are float64. An undefined
+/// centre is 0.
 void sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& centre,
                     const Tensor& weights = {});
 
-/// Whether any of the float64 or complex128 `values` has a part that is not 0, and less than
-/// `bound` in magnitude. It says yes without looking unless they are contiguous and on the CPU.
+/// Returns whether any of the float64 or complex128 `values` has a part that is not 0 and is less
+/// than `bound` in magnitude. It returns true without looking unless they are contiguous and on the
+/// CPU.
 bool may_have_values_below(const Tensor& values, double bound);
 
-/// Sets `out` to ((values - centre) scale - rest) slope + offset, plus any `extra` times its
-/// factor, computed in the dtype of `coefficients`. Each row of that broadcasts to the values.
+/// Sets `out` to ((values - center) * scale - residual) * slope + offset, plus any `extra` times
+/// its factor. It computes in the dtype of `coefficients`, each row of which broadcasts to the
+/// values.
 void map_deviations(const Tensor& out, const Tensor& values, const Tensor& coefficients,
                     const Tensor& extra = {});
 

@@ -23,7 +23,8 @@ bool is_dense(const Tensor& tensor, DType dtype, const Shape& shape) {
   return true;
 }
 
-// The usual case needs no tiles, which would be most of the cost of a small one.
+// Dense operands, the usual case, need no tiles, which would be most of the cost of a small
+// operation.
 bool apply_if_dense(Function function, DType working, const Tensor& out,
                     std::span<const Argument> operands) {
   if (is_predicate(function) || function == Function::kWhere ||

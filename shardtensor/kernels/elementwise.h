@@ -8,7 +8,8 @@
 
 namespace shardtensor::internal {
 
-/// An operand of a kernel: a tensor on its device, or a value. It lives for one call.
+/// An argument is an operand of a kernel: a tensor on the kernel's device, or a value. It lives for
+/// one call.
 class Argument {
  public:
   // NOLINTBEGIN(google-explicit-constructor)
@@ -40,10 +41,11 @@ inline void apply(Function function, DType dtype, const Tensor& out,
   apply(function, dtype, out, std::span(operands));
 }
 
-/// Likewise into a new tensor of `dtype`, or of bool for a predicate. Some operand is a tensor.
+/// Works as `apply` does, into a new tensor of `dtype`, or of bool for a predicate. At least one
+/// operand is a tensor.
 Tensor applied(Function function, DType dtype, std::initializer_list<Argument> operands);
 
-/// An int64 tensor whose element at `index` is `first + dot(index, steps)`.
+/// Returns an int64 tensor whose element at `index` is `first + dot(index, steps)`.
 Tensor indices(const Shape& shape, int64_t first, const Shape& steps, Device device);
 
 /// Calls `fn` on boxes that make up a tensor, small enough for temporaries to stay in cache.

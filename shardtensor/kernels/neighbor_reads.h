@@ -1,10 +1,10 @@
 #pragma once
 
-// How a stencil reads its neighbours. A *stray* read is one beyond the halo, or into a corner that
-// the halo leaves out.
+// This header defines how a stencil reads its neighbours. A *stray* read is one beyond the halo, or
+// into a corner that the halo leaves out.
 //
 // Testing every read would keep the loops from being vectorised. So the user's function is compiled
-// three times. A *probe* tries to prove that no cell can make a stray read. If it does, the
+// three times. A *probe* tries to prove that no cell can make a stray read. If it succeeds, the
 // *unchecked* loops run. Otherwise the *checked* loop runs, which tests each read before making it.
 
 #include <cstddef>
@@ -16,20 +16,21 @@
 
 namespace shardtensor::internal {
 
-/// Which neighbours one input has, and how to get to them from a cell. The last dimension is in the
-/// last slot of each array, so that an offset's slot is known at compile time.
+/// A reach says which neighbours one input has, and how to get to them from a cell. The last
+/// dimension is in the last slot of each array, so that an offset's slot is known at compile time.
 struct Reach {
   int64_t strides[kMaxDims];
-  uint64_t before[kMaxDims];  ///< The ghost width before the owned cells.
-  uint64_t span[kMaxDims];    ///< The sum of the ghost widths on both sides.
+  uint64_t before[kMaxDims];  ///< This is the ghost width before the owned cells.
+  uint64_t span[kMaxDims];    ///< This is the sum of the ghost widths on both sides.
   int ndim;
-  int input;  ///< The input's position among those of the stencil.
+  int input;  ///< This is the input's position among the stencil's inputs.
   bool has_corners;
 };
 
-/// The first stray read that the checked loop has met.
+/// This struct describes the first stray read that the checked loop has met.
 struct StrayRead {
-  /// A function that has made this many for one cell is in a loop that only a real value would end.
+  /// A function that makes this many stray reads for one cell is in a loop that only a real value
+  /// would end.
   static constexpr int kMostReads = 1 << 16;
 
   int reads = 0;
@@ -38,21 +39,21 @@ struct StrayRead {
   int64_t offsets[kMaxDims];
 };
 
-/// Throws through the user's function, to the library.
+/// Throws an exception that passes through the user's function, for the library to catch.
 [[noreturn]] void leave_stencil_function();
 
-/// Upper bounds on the reads that a function makes of one input.
+/// This struct holds upper bounds on the reads that a function makes of one input.
 struct OffsetBounds {
-  /// No bounds are kept for a field with more dimensions.
+  /// No bounds are kept for a field with more dimensions than this.
   static constexpr int kDims = 5;
 
-  /// How far the reads go towards lower and higher indices, by dimension.
+  /// These say how far the reads go towards lower and higher indices, in each dimension.
   int64_t before[kDims] = {};
   int64_t after[kDims] = {};
-  /// How many offsets a read has, and by how many those fall short of `kDims`.
+  /// These say how many offsets a read has, and by how many those fall short of `kDims`.
   int64_t offsets = 0;
   int64_t spare_dims = 0;
-  /// How many offsets of a read are not 0. A corner has 2 or more.
+  /// This counts the offsets of a read that are not 0. A corner has 2 or more.
   int64_t moves = 0;
 };
 
@@ -61,8 +62,9 @@ struct OffsetBounds {
 /// is left, then every cell is read at the offsets of the one that was probed.
 __attribute__((const)) const void* probed_cell(const void* cell) noexcept;
 
-/// One input, seen from one cell. It reads unchecked unless `probe` or `stray` is set. Once a loop
-/// is inlined around it, the compiler knows which, and keeps only that form.
+/// A reader gives access to one input from one cell. It reads unchecked unless `probe` or `stray`
+/// is set. Once a loop is inlined around it, the compiler knows which is set, and keeps only that
+/// form.
 template <typename T>
 struct NeighborReader {
   const T* cell;
@@ -74,8 +76,8 @@ struct NeighborReader {
   template <typename... Offsets>
   SHARDTENSOR_FN SHARDTENSOR_INLINE T read(Offsets... offsets) const {
 #if defined(__clang__) && !defined(__CUDACC__)
-    // Clang inlines the user's helpers only if they look small. This way it counts one call per
-    // read.
+    // Clang inlines the user's helpers only if they look small. This branch makes it count just one
+    // call per read.
     if (!__builtin_constant_p(probe == nullptr))
       return NeighborReader(*this).read_by_call(offsets...);
 #endif

@@ -7,16 +7,17 @@
 
 namespace shardtensor::internal {
 
-/// A box of queries, and the box of keys and values that they attend to. Tensors are [batch, 1 to 3
-/// dimensions, heads, width], of float32 or float64.
+/// A tile is a box of queries, with the box of keys and values that they attend to. Its tensors are
+/// float32 or float64, with the shape [batch, 1 to 3 dimensions, heads, width].
 class NeighborhoodTile {
  public:
-  /// `geometry` has all but the pass. Its first lines have the extent 1 if the tensors lack them.
+  /// `geometry` needs every member but `pass`. If the tensors have fewer than 3 dimensions of
+  /// space, its first lines have the extent 1.
   NeighborhoodTile(const Neighborhoods& geometry, const Tensor& queries, const Tensor& keys,
                    const Tensor& values);
 
   Tensor attend() const;
-  /// Those of the queries, keys and values.
+  /// Returns the gradients of the queries, the keys and the values.
   std::array<Tensor, 3> gradients(const Tensor& of_result) const;
 
  private:

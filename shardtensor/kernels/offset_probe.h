@@ -1,7 +1,8 @@
 #pragma once
 
-// Finds out at which offsets a stencil's function can read, with the optimiser's help. Where the
-// optimiser proves nothing, as at -O0, the answer is "anywhere", and the checked loop runs.
+// The probe finds out at which offsets a stencil's function can read, with the optimiser's help.
+// Where the optimiser proves nothing, as at -O0, the answer is "anywhere", and the checked loop
+// runs.
 
 #include <array>
 #include <cstddef>
@@ -13,8 +14,8 @@
 
 namespace shardtensor::internal {
 
-/// The least number up to 8 that the compiler knows `value` never to exceed, or else a huge one.
-/// It has no branch, since a compiler that copied this code into the branches of the user's
+/// Returns the least number up to 8 that the compiler knows `value` never to exceed, or else a huge
+/// number. It has no branch, since a compiler that copied this code into the branches of the user's
 /// function would know too much.
 template <int64_t... kBounds>
 SHARDTENSOR_INLINE int64_t known_bound(int64_t value,
@@ -34,17 +35,17 @@ SHARDTENSOR_INLINE OffsetBounds known_bounds(const OffsetBounds& seen,
           known_bound(seen.moves, kBounds)};
 }
 
-/// What a probe finds out about one input.
+/// This struct holds what a probe finds out about one input.
 struct ProbedOffsets {
-  /// Bounds that hold on every branch and for all data.
+  /// These bounds hold on every branch and for all data.
   OffsetBounds possible;
-  /// The bounds for the cell that was probed. Storing them makes the compiler compute each offset,
-  /// and so call `probed_cell` for every value that one depends on.
+  /// These bounds hold for the cell that was probed. Storing them makes the compiler compute each
+  /// offset, and so call `probed_cell` for every value that an offset depends on.
   OffsetBounds seen;
 };
 
-/// A number that depends on every offset. It is a function of its own so that the compiler works
-/// out whether calling it has an effect.
+/// Returns a number that depends on every offset. It is a function of its own so that the compiler
+/// works out whether calling it has an effect.
 template <size_t kInputCount, typename RunCell>
 __attribute__((flatten, noinline)) int64_t sum_of_bounds(const RunCell& run_cell) {
   std::array<OffsetBounds, kInputCount> seen = {};

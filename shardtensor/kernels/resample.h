@@ -7,7 +7,8 @@
 
 namespace shardtensor::internal {
 
-/// For each result along a dimension, the indices of an input that it is made of.
+/// This struct lists, for each result along a dimension, the indices of the input that it is made
+/// of.
 struct Taps {
   void add(int64_t source, double weight) {
     sources.push_back(source);
@@ -15,7 +16,8 @@ struct Taps {
   }
   void end_result() { starts.push_back(std::ssize(sources)); }
 
-  /// For each of the input's `length` indices, the results that it goes into.
+  /// Returns taps that list, for each of the input's `length` indices, the results that it goes
+  /// into.
   Taps transposed(int64_t length) const;
 
   std::vector<int64_t> starts = {0};
@@ -23,17 +25,17 @@ struct Taps {
   std::vector<double> weights;
 };
 
-/// Applies taps along one dimension of tensors of float32, float64 or int64.
+/// A resampler applies taps along one dimension of float32, float64 or int64 tensors.
 class Resampler {
  public:
   Resampler(const Taps& taps, int dim, DType dtype, Device device);
 
-  /// Sets `out` to the weighted sums.
+  /// Sets `out` to the weighted sums of the taps.
   void weigh(const Tensor& out, const Tensor& in) const;
-  /// Sets `out` to the largest taps, and compact int64 `choices`, if given, to their indices. The
-  /// first wins a tie, and the last NaN wins over all.
+  /// Sets `out` to the largest taps. If the compact int64 tensor `choices` is given, it gets their
+  /// indices. The first tap wins a tie, and the last NaN wins over all.
   void pick(const Tensor& out, const Tensor& in, const Tensor& choices = {}) const;
-  /// With transposed taps, the adjoint of `pick`.
+  /// Computes the adjoint of `pick`, if this resampler has the transposed taps.
   void route(const Tensor& out, const Tensor& in, const Tensor& choices) const;
 
  private:

@@ -1,7 +1,7 @@
 #pragma once
 
-// The CPU's loops for `map` and `stencil`. They are compiled into the user's file, around the
-// user's function, and set their own optimisation so that plain -O2 is enough.
+// These are the CPU's loops for `map` and `stencil`. They are compiled into the user's file, around
+// the user's function, and set their own optimisation so that plain -O2 is enough.
 
 #include <array>
 #include <cstddef>
@@ -27,7 +27,8 @@
 #define SHARDTENSOR_AVX2 "avx2,fma"
 #endif
 
-// Clang checks for overlap at run time, and its like pragma warns about loops that stay scalar.
+// Clang needs no pragma, since it checks for overlap at run time. Its own would warn about loops
+// that stay scalar.
 #ifdef __clang__
 #define SHARDTENSOR_INDEPENDENT_ITERATIONS
 #else
@@ -48,8 +49,8 @@
 
 namespace shardtensor::internal {
 
-/// What a stencil's loops are told about its inputs, and which of them is to run. Those of the CPU
-/// are the unchecked ones unless `stray` or `probed` is set. `map` leaves it empty.
+/// This struct tells a stencil's loops about its inputs, and selects the loop to run. The CPU runs
+/// the unchecked loops unless `stray` or `probed` is set. `map` leaves the struct empty.
 struct Neighbors {
   const Reach* reaches = nullptr;
   /// The checked loop stops at the first cell with a stray read, and describes that here.
@@ -67,8 +68,8 @@ template <typename Fn>
 using Held = std::conditional_t<std::is_trivially_copyable_v<Fn> && sizeof(std::decay_t<Fn>) <= 256,
                                 Fn, Fn&>;
 
-/// The loops that set each output cell to `Fn` of what `Read::at` makes of a `NeighborReader` on
-/// each input's cell.
+/// These loops set each output cell to the result of `Fn`. Its arguments are what `Read::at` makes
+/// of a `NeighborReader` on each input's cell.
 template <typename T, typename Read, typename Fn, size_t... kInputs>
 class RowLoops {
  public:
@@ -119,8 +120,8 @@ class RowLoops {
   }
 
 #ifdef SHARDTENSOR_AVX2_COPY
-  // This makes `std::fma` one instruction. GCC 12 would also fuse the products of complex numbers,
-  // whatever it is told, so those get the next form.
+  // The FMA target makes `std::fma` one instruction. GCC 12 would also fuse the products of complex
+  // numbers, whatever it is told, so those use `dense_avx2` instead.
   template <bool kIsRowMajor>
   SHARDTENSOR_ROW_LOOP __attribute__((target(SHARDTENSOR_AVX2))) static void dense_avx2_fma(
       const Rows& rows, Fn& fn, const Reach* reaches) {
@@ -155,7 +156,8 @@ class RowLoops {
               NeighborReader<T>{rows.operands[kInputs + 1].template row<T>(0), reaches + kInputs,
                                 reaches[kInputs].strides[kMaxDims - 1], &bounds[kInputs]})...));
         };
-    // This runs once. GCC unrolls the user's loops in time for the proof only inside another loop.
+    // This loop runs once. GCC unrolls the user's loops in time for the proof only inside another
+    // loop.
     for (int64_t cell = 0; cell < rows.length; ++cell)
       neighbors.is_pure =
           probe_offsets(neighbors.probed, run_cell, std::index_sequence<kInputs...>());

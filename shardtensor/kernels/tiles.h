@@ -6,8 +6,8 @@
 
 namespace shardtensor::internal {
 
-/// The largest tile of `shape` with at most `most` elements, and at least one, that is a row-major
-/// run.
+/// Returns the largest tile of `shape` that is a row-major run of at most `most` elements. The tile
+/// has at least one element.
 Shape run_within(const Shape& shape, int64_t most);
 
 /// Calls `fn`, in row-major order, on the boxes of shape `tile` that make up `box`. The last along

@@ -12,11 +12,12 @@ struct TransformStep {
   int dim;
 };
 
-/// Throws in the name of `operation` if this build cannot transform on `device`.
+/// Throws, naming `operation`, if this build cannot do Fourier transforms on `device`.
 void require_transforms(const char* operation, Device device);
 
 /// Sets `out` to `scale` times the Fourier transform of `in`, which may be `out` itself. Only the
-/// first step may be from real numbers, and only the last to them; `out` then has their length.
+/// first step may be from real numbers. Only the last may be to real numbers, and `out` then gives
+/// their length.
 void transform(const std::vector<TransformStep>& steps, const Tensor& out, const Tensor& in,
                double scale);
 

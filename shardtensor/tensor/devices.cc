@@ -1,4 +1,4 @@
-// The methods of Tensor that cross between devices and streams.
+// These methods of `Tensor` cross between devices and streams.
 
 #include "shardtensor/base/gpu/memory.h"
 #include "shardtensor/base/memory/storage.h"

@@ -14,7 +14,7 @@ namespace {
 using internal::fail_argument;
 using internal::Kind;
 
-// kDLBool, which headers before DLPack 0.8 lack.
+// This is kDLBool, which headers before DLPack 0.8 lack.
 constexpr uint8_t kBoolCode = 6;
 
 uint8_t code_of(DType dtype) {
@@ -51,7 +51,8 @@ struct Export {
   DLManagedTensor managed = {};
 };
 
-// Calls the deleter only once the import can no longer fail.
+// An import owns the other library's tensor. `managed` is set only once the import can no longer
+// fail, so that a failure does not call the deleter.
 struct Import {
   Import() = default;
   Import(const Import&) = delete;

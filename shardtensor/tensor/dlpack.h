@@ -4,8 +4,8 @@
 
 namespace shardtensor {
 
-/// Hands `tensor` to another library without copying it. Unless borrowed, the elements live until
-/// that library calls the result's `deleter`, which it may do on any thread.
+/// Hands `tensor` to another library without copying it. Unless the elements are borrowed, they
+/// live until that library calls the result's `deleter`, which it may do on any thread.
 [[nodiscard]] DLManagedTensor* to_dlpack(const Tensor& tensor);
 
 /// Takes over another library's tensor without copying it, and calls its `deleter` when the last

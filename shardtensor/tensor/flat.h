@@ -1,6 +1,6 @@
 #pragma once
 
-// Several tensors of one dtype and device as one row, so that they travel together.
+// These functions pack tensors of one dtype and device into one row, so that they travel together.
 
 #include <span>
 
@@ -8,11 +8,11 @@
 
 namespace shardtensor::internal {
 
-/// The elements of one or more `parts`, in order. It is a view if there is one, and that is
-/// compact.
+/// Returns the elements of one or more `parts`, in order. The result is a view if there is a single
+/// part and that is compact.
 Tensor packed(std::span<const Tensor> parts);
 
-/// Fills the `parts` from such a row.
+/// Fills the `parts` from a row that is laid out as `packed` makes it.
 void unpack(const Tensor& flat, std::span<const Tensor> parts);
 
 }  // namespace shardtensor::internal

@@ -20,9 +20,9 @@ constexpr int64_t kLongestHeader = 1 << 20;
 constexpr int64_t kHeaderAlignment = 64;
 constexpr bool kIsLittleEndian = std::endian::native == std::endian::little;
 
-// NumPy's type code without its byte order, such as "f8".
+// Returns NumPy's type code without its byte order, such as "f8".
 std::string type_code(DType dtype) {
-  constexpr std::string_view kLetters = "biufc";  // By kind.
+  constexpr std::string_view kLetters = "biufc";  // The letters are in the order of `Kind`.
   return kLetters[static_cast<size_t>(kind_of(dtype))] + std::to_string(item_size(dtype));
 }
 
@@ -92,7 +92,7 @@ class Parser {
       }
       header_.shape.push_back(extent);
       rest_.remove_prefix(end - rest_.data());
-      take("L");  // Python 2's long integers.
+      take("L");  // Python 2 wrote long integers with this suffix.
       if (!take(",") && !rest_.starts_with(')')) fail_syntax(",");
     }
   }

@@ -11,17 +11,19 @@
 
 namespace shardtensor::internal {
 
-/// What the Python dictionary at the start of a .npy file says.
+/// This struct holds what the Python dictionary at the start of a .npy file says.
 struct NpyHeader {
   DType dtype = DType::kFloat64;
   Shape shape = {};
   bool is_column_major = false;
-  bool is_byte_swapped = false;  ///< Against this machine's order.
+  /// This says whether the byte order differs from this machine's.
+  bool is_byte_swapped = false;
 };
 
-// Errors are `kIo`, and say what is wrong as the rest of a sentence about the file.
+// The functions below throw `kIo`. Each message is the rest of a sentence whose subject is the
+// file.
 
-/// Takes all that precedes the elements. `read` gives fewer bytes than asked only at the end.
+/// Reads all that precedes the elements. `read` returns fewer bytes than asked only at the end.
 NpyHeader read_npy_header(absl::FunctionRef<int64_t(char* data, int64_t bytes)> read);
 
 /// Sets the dtype and the byte order from NumPy's text for them, such as "<f8".
@@ -29,10 +31,10 @@ void parse_npy_type(std::string_view text, NpyHeader& header);
 
 [[noreturn]] void fail_truncated(const std::string& part, int64_t needed, int64_t present);
 
-/// All that precedes a row-major array in this machine's byte order.
+/// Returns the bytes that precede a row-major array in this machine's byte order.
 std::string encode_npy_header(DType dtype, const Shape& shape);
 
-/// Turns stored elements into ours: in this machine's byte order, and with bools of 0 or 1.
+/// Converts stored elements in place to this machine's byte order, and makes each bool 0 or 1.
 void normalise_elements(std::span<std::byte> bytes, DType dtype, bool is_byte_swapped);
 
 }  // namespace shardtensor::internal

@@ -10,7 +10,8 @@ Tensor with_strides(const Tensor& tensor, const Shape& shape, const Shape& strid
   return tensor.restrided(tensor.dtype(), shape, strides, tensor.storage_offset());
 }
 
-// Each new dimension has to lie within a run of old ones whose elements are evenly spaced.
+// Finds strides that view the tensor as `shape`, if there are any. Each new dimension has to lie
+// within a run of old ones whose elements are evenly spaced.
 std::optional<Shape> strides_as(const Tensor& tensor, const Shape& shape) {
   Shape strides = compact_strides(shape);
   if (tensor.numel() == 0) return strides;

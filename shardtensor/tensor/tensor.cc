@@ -27,7 +27,8 @@ struct Room {
   std::array<std::byte, kBytes + kAlignment> bytes;
 };
 
-// With its elements inside it, which spares a small tensor the pool and its lock.
+// A small storage holds its elements inside itself, which spares a small tensor the pool and its
+// lock.
 struct SmallStorage final : Room, internal::Storage {
   explicit SmallStorage(int64_t size) : Storage(start(), size, {}, nullptr) {}
 };

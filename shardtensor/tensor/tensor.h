@@ -16,7 +16,7 @@
 #include "shardtensor/base/shape.h"
 #include "shardtensor/base/stream.h"
 
-// Defined in <dlpack/dlpack.h>, which a program needs only if it looks inside.
+// <dlpack/dlpack.h> defines this struct. A program needs that header only to look inside it.
 struct DLManagedTensor;
 
 namespace shardtensor {
@@ -27,34 +27,36 @@ struct Region;
 }  // namespace internal
 
 struct TransferOptions {
-  /// Lets a GPU read pinned memory in place, or write the result to new pinned memory, after the
-  /// call has returned. The host must leave that memory alone until it has synchronised
+  /// This option lets a GPU read pinned memory in place, or write the result to new pinned memory,
+  /// after the call has returned. The host must leave that memory alone until it has synchronised
   /// with the stream.
   bool non_blocking = false;
 };
 
-/// A strided array in the memory of one rank or its GPU. It is a handle: copies and views share the
-/// elements, and `const` fixes the handle, not them.
+/// A `Tensor` is a strided array in the memory of one rank or its GPU. It is a handle: copies and
+/// views share the elements, and `const` protects the handle but not the elements.
 ///
-/// Calls on a CUDA tensor put their work on the current stream. Only those that give the host
-/// values wait for it.
+/// Calls on a CUDA tensor put their work on the current stream. Only calls that return values to
+/// the host wait for that work.
 class Tensor {
  public:
-  /// No tensor at all, as passed by ranks that have no data to give.
-  Tensor() noexcept {}  // Not defaulted, or `{}` would clear every slot of both shapes.
+  /// Makes an undefined tensor, which ranks pass when they have no data to give.
+  Tensor() noexcept {}  // If this were defaulted, `{}` would clear every slot of both shapes.
 
-  /// Assignment rebinds a handle, so it does not compile for a temporary. See `copy_from`.
+  /// Assignment rebinds a handle, so assigning to a temporary does not compile. Use `copy_from` to
+  /// write to a view.
   Tensor(const Tensor&) = default;
   Tensor(Tensor&&) noexcept = default;
   Tensor& operator=(const Tensor&) & = default;
   Tensor& operator=(Tensor&&) & noexcept = default;
   ~Tensor() = default;
 
-  /// Row-major, and aligned to 64 bytes. `empty` leaves the elements unset.
+  /// These make a row-major tensor that is aligned to 64 bytes. `empty` leaves the elements unset.
   static Tensor empty(const Shape& shape, DType dtype, Device device = {});
   static Tensor zeros(const Shape& shape, DType dtype, Device device = {});
-  /// Like `empty`, in host memory that GPUs can copy to and from by themselves. `gpu` is one that
-  /// the process uses, since pinning needs a CUDA context; for the CPU, this is `empty`.
+  /// Works as `empty` does, in pinned host memory, which GPUs can copy to and from by themselves.
+  /// `gpu` is any GPU that the process uses, since pinning needs a CUDA context. If `gpu` is the
+  /// CPU, this is `empty`.
   static Tensor pinned(const Shape& shape, DType dtype, Device gpu);
 
   /// Copies `values`, in row-major order.
@@ -65,9 +67,9 @@ class Tensor {
     return tensor;
   }
 
-  /// A view of the caller's memory, which has to outlive it, everything that shares it, and their
-  /// work on a GPU. `strides` are in elements, and row-major if left out. Throws unless memory said
-  /// to be on a GPU is.
+  /// Views the caller's memory without copying it. The memory has to outlive the view, everything
+  /// that shares it, and their work on a GPU. `strides` are in elements, and row-major if left out.
+  /// Throws if `device` is a GPU that does not hold the memory.
   static Tensor borrow(void* pointer, DType dtype, const Shape& shape, const Shape& strides = {},
                        Device device = {});
   template <typename T>
@@ -84,21 +86,23 @@ class Tensor {
   const Shape& shape() const { return shape_; }
   int ndim() const { return shape_.size(); }
   int64_t numel() const { return defined() ? shape_.numel() : 0; }
-  /// In elements.
+  /// Returns the strides, in elements.
   const Shape& strides() const { return strides_; }
-  /// Whether the elements are in row-major order with no gaps.
+  /// Returns whether the elements are in row-major order with no gaps.
   bool is_contiguous() const;
-  /// Where the first element lies in the storage, in elements, and the size of that storage.
+  /// These return the first element's offset in the storage, in elements, and the storage's size in
+  /// bytes.
   int64_t storage_offset() const { return offset_; }
   int64_t storage_bytes() const;
 
-  /// The first element, in the device's memory. Throws unless `T` is the dtype.
+  /// Returns a pointer to the first element, in the device's memory. Throws unless `T` is the
+  /// dtype.
   template <typename T>
   T* data() const {
     return static_cast<T*>(exposed_data(dtype_of<T>()));
   }
 
-  /// The elements in row-major order. Throws unless `T` is the dtype.
+  /// Copies the elements to the host, in row-major order. Throws unless `T` is the dtype.
   template <typename T>
   std::vector<T> to_vector() const {
     typed_data("to_vector", dtype_of<T>());
@@ -106,44 +110,46 @@ class Tensor {
     return std::vector<T>(packed.elements<T>(), packed.elements<T>() + numel());
   }
 
-  /// The only element, as a `T`. Throws if `T` cannot hold it.
+  /// Returns the only element as a `T`. Throws if `T` cannot hold it.
   template <typename T>
   T item() const {
     return only_element().to<T>("item");
   }
 
-  // Views. Negative dimensions and indices count from the end.
+  // The next methods return views. Negative dimensions and indices count from the end.
 
-  /// As in Python, bounds are clamped. `step` is positive.
+  /// Selects [start, stop) along `dim`. Bounds are clamped, as in Python, and `step` has to be
+  /// positive.
   Tensor slice(int dim, int64_t start, int64_t stop, int64_t step = 1) const;
   Tensor slice(const Box& box) const;
-  /// Drops `dim`.
+  /// Selects one index along `dim`, and drops that dimension.
   Tensor select(int dim, int64_t index) const;
   Tensor transpose(int dim0, int dim1) const;
   Tensor permute(const std::vector<int>& dims) const;
 
-  // Row-major copies.
+  // The next methods return row-major copies.
 
   Tensor clone() const;
-  /// A copy even on the same device. To a GPU it does not wait, and yet the host may change the
-  /// source at once. To the CPU it waits.
+  /// Copies the tensor to `device`, even if it is there already. A copy to a GPU does not wait, and
+  /// yet the host may change the source at once. A copy to the CPU waits.
   Tensor to(Device device, const TransferOptions& options = {}) const;
-  /// Integers wrap; floating-point values round or, going to integers, truncate and saturate, with
-  /// NaN as 0; imaginary parts are dropped.
+  /// Converts the elements to `dtype`. Integers wrap. A floating-point value rounds, or truncates
+  /// and saturates if it becomes an integer, with NaN as 0. Imaginary parts are dropped.
   Tensor astype(DType dtype) const;
 
-  // Writes.
+  // The next methods write to the elements.
 
   void fill(const Scalar& value) const;
-  /// `source` has the same shape and dtype, and may overlap this tensor or be on another device.
+  /// Copies `source`, which has the same shape and dtype. It may overlap this tensor or be on
+  /// another device.
   void copy_from(const Tensor& source) const;
 
-  /// Says that `stream` uses the storage too, so that once freed it is not reused before `stream`
-  /// has done the work that it had by then. Does nothing unless the storage is ours, and on a GPU
-  /// or pinned.
+  /// Notes that `stream` uses the storage too. Once freed, the storage is not reused before
+  /// `stream` has done the work that it had by then. This does nothing unless the library allocated
+  /// the storage, on a GPU or pinned.
   void record_stream(Stream stream) const;
 
-  // For the library's own use.
+  // The remaining methods are for the library's own use.
   internal::Region region() const;
   /// Unlike `data`, these do not tell `backward` to look out for writes through the pointer.
   template <typename T>
@@ -152,7 +158,7 @@ class Tensor {
   }
   void* raw_data() const;
   const internal::Storage& storage() const { return *storage_; }
-  /// Another view of the storage, in elements of `dtype`. Nothing is checked.
+  /// Returns another view of the storage, counted in elements of `dtype`. Nothing is checked.
   Tensor restrided(DType dtype, const Shape& shape, const Shape& strides, int64_t offset) const {
     return {storage_, dtype, shape, strides, offset};
   }
@@ -160,7 +166,8 @@ class Tensor {
  private:
   friend Tensor from_dlpack(DLManagedTensor* managed);
 
-  /// `borrow` in the name of `operation`, from a `lender` that keeps the memory alive.
+  /// Works as `borrow` does, but names `operation` in errors, and holds an `owner` that keeps the
+  /// memory alive.
   static Tensor over(const char* operation, void* pointer, DType dtype, const Shape& shape,
                      const Shape& strides, Device device, std::shared_ptr<const void> lender);
   Tensor(std::shared_ptr<internal::Storage> storage, DType dtype, const Shape& shape,
@@ -171,7 +178,7 @@ class Tensor {
   void* typed_data(const char* operation, DType wanted) const;
   void* exposed_data(DType wanted) const;
   Scalar only_element() const;
-  /// From a tensor of this shape and dtype on another device.
+  /// Copies from a tensor of this shape and dtype on another device.
   void copy_across(const char* operation, const Tensor& source, bool is_in_place = false) const;
 
   std::shared_ptr<internal::Storage> storage_;
@@ -197,10 +204,11 @@ Tensor borrow(T* pointer, const Shape& shape, const Shape& strides = {}, Device 
   return Tensor::borrow(pointer, shape, strides, device);
 }
 
-/// The strides for `borrow` of an array whose first index varies fastest, as in Fortran.
+/// Returns the strides with which to `borrow` an array whose first index varies fastest, as in
+/// Fortran.
 Shape column_major_strides(Shape shape);
 
-/// As in "Tensor(float32, [2, 3])" and "Tensor(int8, [], cuda:1)".
+/// Formats a tensor as in "Tensor(float32, [2, 3])" or "Tensor(int8, [], cuda:1)".
 std::string to_string(const Tensor& tensor);
 std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
 

@@ -1,4 +1,4 @@
-// Control groups of both versions, as folders that stand for /proc and /sys.
+// These tests fake control groups of both versions, with folders that stand for /proc and /sys.
 
 #include "shardtensor/base/memory/control_group.h"
 
@@ -43,7 +43,7 @@ class FakeGroups {
   std::string root() const { return files_ / "."; }
   const Scratch& files() const { return files_; }
 
-  // The group may not swap.
+  // Limits a group's memory, and forbids it to swap.
   void set_memory(const char* group, int64_t limit, int64_t used, int64_t file_cache = 0) const {
     const std::string half = std::to_string(file_cache / 2);
     put("memory", group, is_v2_ ? "memory.max" : "memory.limit_in_bytes", std::to_string(limit));

@@ -1,4 +1,5 @@
-// Each kernel against the CPU, on a GPU or, over the same launch geometry, on the doubles.
+// These tests compare each kernel with the CPU. They run on a GPU, or on the fakes with the same
+// launch geometry.
 
 #include <algorithm>
 #include <cmath>
@@ -19,7 +20,7 @@ const Device kGpu = Device::cuda(0);
 const std::vector<ReduceOp> kOps = {ReduceOp::kSum, ReduceOp::kProduct, ReduceOp::kMin,
                                     ReduceOp::kMax};
 
-// A view with gaps, an offset and any order of dimensions, of ordinary and awkward values.
+// Returns a view with gaps, an offset and any order of dimensions, of ordinary and awkward values.
 Tensor random_view(Random& random, const Shape& shape, DType dtype, bool is_awkward = true) {
   std::vector<int> order(shape.size());
   std::iota(order.begin(), order.end(), 0);
@@ -48,7 +49,7 @@ Shape random_shape(Random& random) {
   return shape;
 }
 
-// Bit for bit, but for the bits of a NaN.
+// Compares two tensors bit for bit, except that all NaNs are equal.
 bool is_same(const Tensor& got, const Tensor& expected) {
   const auto canonical = [](const Tensor& tensor) {
     const internal::Kind kind = internal::kind_of(tensor.dtype());
@@ -71,7 +72,7 @@ Tensor reduce_all(ReduceOp op, const Tensor& values) {
   return total;
 }
 
-// All of its storage, gaps included.
+// Views all of a tensor's storage, gaps included.
 Tensor storage_of(const Tensor& view) {
   const int64_t item = item_size(view.dtype());
   if (view.numel() == 0) return view;
@@ -205,7 +206,7 @@ TEST_CASE("copies go in the widest unit that their addresses allow") {
 TEST_CASE("a tensor of over 2^31 elements is indexed in 64 bits", "[gpu][large]") {
   if (!has_gpu()) return;
   if (doubles() != nullptr) return skip("it is too slow for the doubles");
-  // Three bytes in four, so that there are two loops and the unit is 1.
+  // The fill covers three bytes in four, so that there are two loops and the unit is 1.
   const Tensor bytes = Tensor::zeros({750000000, 4}, DType::kUInt8, kGpu);
   bytes.slice(1, 1, 4).fill(1);
   CHECK(reduce_all(ReduceOp::kSum, bytes.slice(1, 0, 3)).item<int64_t>() == 1500000000);

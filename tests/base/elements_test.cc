@@ -17,7 +17,7 @@ T combined(ReduceOp op, T a, T b) {
   return a;
 }
 
-// A view with its dimensions shuffled and some of them stepped.
+// Returns a view whose dimensions are shuffled, and some of which have a step.
 Tensor scrambled(Random& random, const Shape& shape, DType dtype) {
   std::vector<int> order;
   for (int dim = 0; dim < shape.size(); ++dim)
@@ -53,7 +53,7 @@ void check_rounding(int largest_finite) {
 TEST_CASE("half types round to nearest, ties to even") {
   check_rounding<Float16>(0x7bff);
   check_rounding<BFloat16>(0x7f7f);
-  // IEEE 754's figures for binary16.
+  // These values are IEEE 754's for binary16.
   CHECK(Float16(1.0).bits == 0x3c00);
   CHECK(Float16(65504.0).bits == 0x7bff);
   CHECK(Float16(65520.0).bits == 0x7c00);

@@ -9,8 +9,9 @@
 
 namespace shardtensor::test {
 
-/// What a test can ask of the doubles. They report 8 GPUs, and do a stream's work only when
-/// something waits for it. A broken rule ends the process, unless a test is collecting those.
+/// Tests control the fakes of CUDA and NCCL through this interface. The fakes report 8 GPUs, and do
+/// a stream's work only when something waits for it. Breaking one of CUDA's or NCCL's rules ends
+/// the process, except within `violations_in`.
 class DoubleControls {
  public:
   struct Counts {
@@ -18,15 +19,15 @@ class DoubleControls {
     int64_t launches = 0;
     int64_t groups = 0;
     int64_t collectives = 0;
-    /// Of events, by this thread.
+    /// This counts the calling thread's queries of events.
     int64_t queries = 0;
     int64_t communicators_alive = 0;
   };
 
   virtual Counts counts() = 0;
-  /// Puts `work` on a stream, as a kernel of the host's own.
+  /// Puts `work` on a stream, as if it were one of the host program's own kernels.
   virtual void enqueue(Stream stream, std::function<void()> work) = 0;
-  /// The rules that were broken while `fn` ran.
+  /// Runs `fn`, and returns the rules that were broken meanwhile.
   virtual std::vector<std::string> violations_in(const std::function<void()>& fn) = 0;
   /// Makes the communicators on a GPU report an error, as after a lost connection.
   virtual void cut_off(Device device) = 0;

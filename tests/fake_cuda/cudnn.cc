@@ -1,4 +1,4 @@
-// The calls of cuDNN that we make, as plain loops from its manual.
+// This file fakes the calls of cuDNN that the library makes, as plain loops that follow its manual.
 
 #if __has_include(<cudnn.h>)
 #include <cudnn.h>
@@ -113,7 +113,7 @@ struct Problem {
   cudnnConvolutionStruct how;
 };
 
-// Like cuDNN, it has no algorithm for some problems: here, those of a batch of 3.
+// Like cuDNN, the fake has no algorithm for some problems. Here they are those with a batch of 3.
 template <typename Suggestion>
 cudnnStatus_t suggest(const Problem& problem, int wanted, int* count, Suggestion* suggestions) {
   if (!problem.is_valid() || wanted < 3) return CUDNN_STATUS_BAD_PARAM;

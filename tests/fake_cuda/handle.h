@@ -6,7 +6,7 @@
 
 namespace shardtensor::test {
 
-/// Of a numerical library.
+/// This struct is the handle of any fake numerical library.
 struct Handle {
   int device = chosen_device().value_or(0);
   CUstream_st* stream = nullptr;

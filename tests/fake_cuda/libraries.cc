@@ -1,4 +1,5 @@
-// The calls of cuBLAS, cuSOLVER and cuFFT that we make, as plain loops from their manuals.
+// This file fakes the calls of cuBLAS, cuSOLVER and cuFFT that the library makes, as plain loops
+// that follow their manuals.
 
 #include <cublas_v2.h>
 #include <cufft.h>
@@ -28,7 +29,7 @@ struct FakePlan : Handle {
 std::map<cufftHandle, FakePlan> plans;
 cufftHandle plans_made = 0;
 
-// Column-major.
+// A matrix is column-major.
 struct Matrix {
   Number get(int64_t row, int64_t column) const {
     const int64_t at = start + row + column * step;

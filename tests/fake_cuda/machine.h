@@ -1,6 +1,7 @@
 #pragma once
 
-// The state behind both doubles. Every call holds the one lock, and so does the work that it runs.
+// The fakes of CUDA and NCCL share this state. Every call holds its one lock, and so does the work
+// that the call runs.
 
 #include <cstddef>
 #include <cstdint>
@@ -17,7 +18,7 @@
 
 namespace shardtensor::test {
 
-/// A stream's work. A step says whether it is done, and is tried again if not.
+/// A queue holds a stream's work. Each step returns whether it is done, and is tried again if not.
 struct Queue {
   int device = 0;
   std::deque<std::function<bool()>> steps = {};
@@ -25,9 +26,10 @@ struct Queue {
   bool is_running = false;
 };
 
-/// A place in a queue.
+/// This struct marks a position in a queue.
 struct Mark {
-  /// Does the work before this place, and no other that it can avoid. Says whether all is done.
+  /// Runs the work before this position, and as little other work as it can. Returns whether all of
+  /// that work is done.
   bool reach() const;
 
   std::shared_ptr<Queue> queue;
@@ -41,16 +43,16 @@ struct Machine {
   struct Block {
     size_t bytes;
     int device;
-    bool is_usable;  ///< From where its allocation stands in its stream.
+    bool is_usable;  ///< The memory becomes usable when its stream reaches the allocation.
   };
 
-  /// The queue of a stream, which has to be of the thread's current device.
+  /// Returns the queue of a stream, which has to belong to the thread's current device.
   const std::shared_ptr<Queue>& queue_of(CUstream_st* stream, const char* call);
-  /// Returns the place before the step.
+  /// Appends a step to a queue, and returns the position before that step.
   static Mark enqueue(const std::shared_ptr<Queue>& queue, std::function<bool()> step);
 
   const Block* block_at(const void* pointer, size_t bytes) const;
-  /// Whether a GPU may touch this memory now. If not, that is a violation.
+  /// Returns whether a GPU may touch this memory now, and reports a violation if not.
   bool may_touch(const void* pointer, size_t bytes, int device, const char* who);
   void require(bool holds, const std::string& rule);
 
@@ -62,7 +64,7 @@ struct Machine {
   DoubleControls::Counts counts;
 };
 
-/// Locks the machine for one call of the runtime or NCCL, and counts that.
+/// A `Call` locks the machine for one call of the runtime or NCCL, and counts that call.
 class Call {
  public:
   Call();
@@ -75,7 +77,7 @@ class Call {
 
 Machine& machine();
 
-/// The thread's current GPU, once it has chosen one.
+/// Returns the thread's current GPU, once the thread has chosen one.
 std::optional<int>& chosen_device();
 int64_t& queries_by_this_thread();
 

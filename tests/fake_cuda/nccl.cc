@@ -1,7 +1,8 @@
-// The calls of NCCL that we make, on communicators that do not block.
+// This file fakes the calls of NCCL that the library makes, on communicators that do not block.
 //
-// The n-th send to a peer meets its n-th receive from this rank, and the n-th collective that of
-// every other rank. Either happens once the streams of all its parties have come to it.
+// The n-th send to a peer matches that peer's n-th receive from this rank, and the n-th collective
+// matches that of every other rank. Either runs once the streams of all its participants have
+// reached it.
 
 #include <nccl.h>
 
@@ -19,7 +20,7 @@ namespace {
 
 enum class Kind : uint8_t { kSend, kReceive, kBroadcast, kAllReduce, kReduceScatter, kAllGather };
 
-// One rank's side of a message or collective.
+// A participant is one rank's part in a message or collective.
 struct Side {
   Kind kind;
   const void* input;
@@ -27,7 +28,7 @@ struct Side {
   size_t count;
   ncclDataType_t type;
   ncclRedOp_t op;
-  int peer;  // Or root.
+  int peer;  // For a collective, this is the root.
   std::shared_ptr<Queue> queue = {};
   Mark start = {};
   std::shared_ptr<bool> is_aborted = {};
@@ -40,7 +41,7 @@ struct Meeting {
 
 struct Clique {
   std::vector<std::optional<int>> devices;
-  // By sender, receiver and number; collectives have -1 for both ranks.
+  // The key is the sender, the receiver and a sequence number. Collectives have -1 for both ranks.
   std::map<std::tuple<int, int, int64_t>, std::shared_ptr<Meeting>> open;
   bool is_spoilt = false;
 };
@@ -53,7 +54,7 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   int rank;
   int device;
   std::map<std::pair<int, int>, int64_t> counts = {};
-  /// Accepted, and put on its stream by a later ncclCommGetAsyncError.
+  /// These calls have been accepted, and a later ncclCommGetAsyncError puts them on their stream.
   std::vector<shardtensor::test::Side> unissued = {};
   std::shared_ptr<bool> is_aborted = std::make_shared<bool>();
   ncclResult_t state = ncclInProgress;
@@ -101,7 +102,7 @@ void carry_out(const std::vector<std::optional<Side>>& sides) {
   const size_t output_bytes = first.kind == Kind::kAllGather ? block * sides.size() : block;
   std::vector<std::byte> result;
   for (size_t rank = 0; rank < sides.size(); ++rank) {
-    // Reductions go in an order of their own.
+    // Reductions take the ranks in reverse, since NCCL promises no order.
     const Side& side = *sides[first.kind == Kind::kAllGather ? rank : sides.size() - 1 - rank];
     const auto* input = static_cast<const std::byte*>(side.input);
     if (input == nullptr || (first.kind == Kind::kBroadcast && &side != &*sides[first.peer]))

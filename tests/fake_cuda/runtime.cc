@@ -1,4 +1,4 @@
-// The calls of the CUDA runtime that we make.
+// This file fakes the calls of the CUDA runtime that the library makes.
 
 #include <cuda_runtime_api.h>
 
@@ -30,7 +30,7 @@ namespace {
 
 constexpr size_t kCapacity = size_t{4} << 30;
 
-// Nothing that reads it by mistake sees a plausible number.
+// Fresh memory is filled with a pattern, so that a mistaken read sees no plausible number.
 std::byte* allocate(size_t bytes, int device) {
   if (bytes > kCapacity) return nullptr;
   void* data = nullptr;
@@ -58,7 +58,7 @@ bool may_run(const Table& table, int device) {
   });
 }
 
-// For `KernelArgs` and `Jobs`.
+// This overload takes `StridedArgs` and `CompactArgs`.
 template <typename Parameter>
 bool may_run(const Parameter& parameter, int device) {
   return std::ranges::all_of(parameter.data, [&](const void* data) {

@@ -6,23 +6,26 @@
 
 namespace shardtensor::test {
 
-/// The doubles, if SHARDTENSOR_CUDA_LIBRARY names them, and else null. Makes no CUDA call.
+/// Returns the controls of the fakes if SHARDTENSOR_CUDA_LIBRARY names them, and null otherwise. It
+/// makes no CUDA call.
 DoubleControls* doubles();
 
-/// How many GPUs, real or not, this process can use.
+/// Counts the GPUs, real or fake, that this process can use.
 int gpu_count();
 
-/// For a property test. A real NCCL takes a second and much memory for each new set of ranks.
+/// Returns how many trials a property test should run. A real NCCL takes a second and much memory
+/// for each new set of ranks.
 inline int nccl_trials() { return doubles() != nullptr ? 100 : 40; }
 
-/// Each marks the current case as skipped if it says no.
+/// Each of these marks the current test case as skipped if it returns false.
 bool has_gpu();
 bool has_doubles();
 
-/// A view on `device` of a copy of the tensor's storage, with the same strides and offset.
+/// Copies the tensor's storage to `device`, and returns a view of it with the same strides and
+/// offset.
 Tensor moved_to(Device device, const Tensor& tensor);
 
-/// A stream of the program's own.
+/// This class owns a stream, as the host program would.
 class OwnStream {
  public:
   explicit OwnStream(Device device);

@@ -10,13 +10,13 @@
 namespace shardtensor::internal::cpu {
 namespace {
 
-// LAPACK's Fortran interface, which passes the length of a text last.
+// These types are LAPACK's Fortran interface, which passes the length of a string last.
 using Potrf = void(const char* triangle, const int* n, void* a, const int* a_step, int* failure,
                    size_t triangle_length);
 using Gesv = void(const int* n, const int* columns, void* a, const int* a_step, int* pivots,
                   void* b, const int* b_step, int* failure);
 
-// A routine for each of float32, float64, complex64 and complex128.
+// This class holds one routine for each of float32, float64, complex64 and complex128.
 template <typename S, typename D = S, typename C = S, typename Z = S>
 class Routines {
  public:

@@ -1,7 +1,7 @@
 #pragma once
 
-// Compiles a function, and all that it calls, for AVX2 as well. That alone has no fused
-// multiply-add, so both forms give the same bits.
+// This attribute compiles a function, and all that it calls, for AVX2 as well. AVX2 alone has no
+// fused multiply-add, so both forms give the same bits.
 #if defined(__x86_64__) && !defined(__clang__)
 #define SHARDTENSOR_ALSO_IN_AVX2 __attribute__((flatten, target_clones("avx2", "default")))
 #else

@@ -5,22 +5,23 @@
 
 namespace shardtensor::internal {
 
-/// Sets `count` results from dense operands, any of which may be the results' own memory. A
-/// result's bits do not depend on its position.
+/// A dense loop sets `count` results from dense operands, any of which may be the results' own
+/// memory. A result's bits do not depend on its position.
 using DenseLoop = void (*)(int64_t count, void* results, const void* const* operands);
 
-/// For a working dtype that the function is defined for.
+/// Returns the plain loop for a function, in a working dtype for which the function is defined.
 DenseLoop scalar_loop(Function function, DType dtype);
-/// Likewise with the CPU's widest vectors, or null if there is none.
+/// Returns the loop that uses the CPU's widest vectors, or null if there is none.
 DenseLoop vector_loop(Function function, DType dtype);
 
-/// Takes `count` dense terms into totals of their widest dtype: all into one, or each into its own.
+/// These loops combine `count` dense terms into totals of their widest dtype. `fold` combines all
+/// into one total, and `accumulate` combines each into its own.
 struct ReduceLoops {
   void (*fold)(int64_t count, void* total, const void* terms) = nullptr;
   void (*accumulate)(int64_t count, void* totals, const void* terms) = nullptr;
 };
 
-/// Null if there are none for these terms.
+/// Returns the vectorised loops, which are null if there are none for these terms.
 ReduceLoops vector_reduce_loops(ReduceOp op, DType terms);
 
 }  // namespace shardtensor::internal

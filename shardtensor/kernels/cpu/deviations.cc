@@ -13,7 +13,7 @@ namespace shardtensor::internal::cpu {
 namespace {
 
 constexpr int64_t kLanes = 16;
-// Bounds the rounding error of a sum, and lets threads share a long run.
+// This limit bounds the rounding error of a sum, and lets threads share a long row.
 constexpr int64_t kLongestRun = 1 << 15;
 
 struct Run {
@@ -26,7 +26,8 @@ struct Run {
   std::array<std::byte*, kMostSides> sides;
 };
 
-// The pieces of the innermost loop, in which the first `dense` sides move on and the others stay.
+// This class cuts the innermost loop into runs. Along a run, the first `dense` operands advance by
+// one element and the others stay in place.
 class Runs {
  public:
   Runs(const std::array<Tensor, kMostSides>& tensors, int dense) {
@@ -49,7 +50,7 @@ class Runs {
     count_ = tensors[0].numel() / nest_.loops[0].extent * pieces_;
   }
 
-  // 0 if the tensors are not like that.
+  // Returns the number of runs, or 0 if the tensors do not have that layout.
   int64_t count() const { return count_; }
 
   Run at(int64_t index) const {

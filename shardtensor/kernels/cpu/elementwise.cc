@@ -11,7 +11,7 @@
 namespace shardtensor::internal::cpu {
 namespace {
 
-// Of the copies of a number that stand in for a tensor.
+// A scalar operand is repeated to fill this many bytes, so that a dense loop can read it.
 constexpr int64_t kRepeatedBytes = 4096;
 
 DenseLoop dense_loop(Function function, DType working) {

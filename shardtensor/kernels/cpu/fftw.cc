@@ -1,5 +1,5 @@
-// The only file that uses FFTW. Lines are transformed a block at a time, in buffers that stay in
-// cache, so a plan depends on the line's length alone.
+// This is the only file that uses FFTW. Lines are transformed a block at a time, in buffers that
+// stay in cache, so a plan depends on the line's length alone.
 
 #include <fftw3.h>
 
@@ -26,7 +26,7 @@ namespace {
 constexpr size_t kMostPlans = 64;
 constexpr int64_t kBlockElements = 4096;
 constexpr int64_t kMostLines = 16;
-// Keeps lines whose length is a power of two out of each other's cache sets.
+// This gap keeps lines whose length is a power of two out of each other's cache sets.
 constexpr int64_t kGap = 4;
 // The pool leaves more than this free under any limit.
 constexpr int64_t kSmallNeed = 256 << 10;
@@ -54,8 +54,9 @@ SHARDTENSOR_FFTW(float, fftwf_);
 SHARDTENSOR_FFTW(double, fftw_);
 
 // FFTW aborts if it cannot allocate, so room is found beforehand. Its needs grow with the length,
-// and with the largest prime factor, for which it convolves. Version 3.3.10 takes up to 1 and 5
-// complex numbers for each of those to plan, and up to 0.5 and 2.2 to run.
+// and with the largest prime factor, for which it convolves. To plan, version 3.3.10 takes up to 1
+// complex number per unit of length and 5 per unit of that factor. To run, it takes up to 0.5 and
+// 2.2.
 struct Needs {
   Needs(int64_t n, int64_t complex_bytes) {
     int64_t prime = n;
@@ -75,7 +76,7 @@ struct Needs {
 // FFTW's planner is not thread-safe.
 std::recursive_mutex planner_mutex;
 
-// Lines that follow each other in memory, each with a `gap` of elements after it.
+// A block is some lines that follow each other in memory, each with `gap` elements after it.
 struct LineBlock {
   TransformKind kind;
   int64_t n;
@@ -96,8 +97,8 @@ class FftwPlan {
   using Library = Fftw<Real>;
   using Number = typename Library::Number;
 
-  // Timing would find nothing better for such blocks. It is left out, and the host's wisdom is set
-  // aside: replicas have to get the same bits.
+  // Replicas have to get the same bits, so the plan is not timed and the host program's wisdom is
+  // set aside. Timing would find nothing better for such blocks anyway.
   FftwPlan(const LineBlock& block, std::byte* in, std::byte* out)
       : block_(block), needs_(block.n, sizeof(Number)) {
     const bool is_real = block.length(false) != block.length(true);
@@ -151,10 +152,10 @@ class FftwPlan {
     return recent.front();
   }
 
-  // The most that FFTW allocates within `run`.
+  // Returns the most bytes that FFTW allocates within `run`.
   int64_t bytes_to_run() const { return needs_.to_run; }
 
-  // What `run` needs, as zeros at first.
+  // Returns the size of the scratch memory for `run`, which has to start as zeros.
   int64_t scratch_bytes() const {
     return split_ ? 2 * matrix_bytes() + whole_lines(split_->scratch_length()) : 0;
   }
@@ -201,7 +202,7 @@ class FftwPlan {
   typename Library::Handle handle_;
 };
 
-// Where the lines of the output and the input are.
+// This struct locates the lines of the output, which is operand 0, and of the input.
 struct Lines {
   Lines(const Tensor& out, const Tensor& in, int dim) : sides{out.region(), in.region()} {
     for (int side = 0; side < 2; ++side) {
@@ -212,7 +213,7 @@ struct Lines {
     if (nest.count == 0) nest.loops[nest.count++] = {1, {}};
   }
 
-  // From line `index` on, for as far as the innermost loop goes.
+  // Returns an operand's lines from line `index` to the end of the innermost loop.
   Tile::Side at(int side, int64_t index) const {
     std::byte* data = sides[side].data;
     for (int depth = 0; depth < nest.count; index /= nest.loops[depth++].extent) {
@@ -226,8 +227,8 @@ struct Lines {
   JointLoops nest;
 };
 
-// Copies a tile whose rows are lines, which lie side by side in the tensor. Its memory is then
-// visited in short runs far apart, which the CPU does not fetch ahead by itself.
+// Copies a tile whose rows are lines that lie side by side in the tensor. The tensor is then
+// visited in short runs far apart, which the CPU does not prefetch by itself.
 template <size_t kBytes>
 void copy_across(const Tile tile, bool is_reading) {
   constexpr int64_t kAhead = 8;
@@ -242,7 +243,8 @@ void copy_across(const Tile tile, bool is_reading) {
   }
 }
 
-// One end of a transform: the tensor's own memory where FFTW can work on that, and else a buffer.
+// This is the input or the output of a transform. It uses the tensor's own memory where FFTW can
+// work on that, and a buffer otherwise.
 struct End {
   bool is_direct(const Tile::Side& lines) const {
     return is_stored_as_such && lines.step == buffer.step &&
@@ -309,7 +311,7 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
           const Tile::Side to = lines.at(0, index / blocks_per_run * run + within);
           const Tile::Side from = lines.at(1, index / blocks_per_run * run + within);
           const bool is_whole = count == block.lines && block.gap == 0;
-          // FFTW spoils the input of a transform to real numbers.
+          // FFTW overwrites the input of a transform to real numbers.
           const bool reads_directly = is_whole && input.is_direct(from) &&
                                       kind != TransformKind::kToReal && from.data != to.data;
           const bool writes_directly = is_whole && output.is_direct(to);

@@ -7,8 +7,8 @@
 
 namespace shardtensor::internal {
 
-/// A convolution with no padding, from [batch, channels, space...] to the like, where the input is
-/// just as large as the output needs.
+/// A filter describes a convolution with no padding, between tensors of the shape [batch, channels,
+/// space...]. The input is exactly as large as the output needs.
 struct Filter {
   Shape stride;
   Shape dilation;
@@ -27,8 +27,9 @@ struct Filter {
   }
 };
 
-/// Sets a tile's input or output, or adds to the weight, which is compact: [output channels, input
-/// channels / groups, taps...]. What it has read must not change while it lives.
+/// This function runs one pass on a tile: it sets the input or the output, or adds to the weight.
+/// The weight is compact, with the shape [output channels, input channels / groups, taps...].
+/// Tensors that the function has read must not change while it lives.
 using Convolve = std::function<void(ConvolutionPass pass, const Tensor& input, const Tensor& weight,
                                     const Tensor& output)>;
 

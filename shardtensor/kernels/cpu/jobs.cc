@@ -12,8 +12,8 @@ namespace {
 
 constexpr int kWidth = 16;
 
-// `jobs` is a copy, which the compiler knows that no store changes. A row is one result of all the
-// lines that have the same outer index.
+// `args` is a copy, so that the compiler knows that no store changes it. A row is one result of all
+// the lines that have the same outer index.
 template <typename T, Resampling::Mode kMode>
 void resample_rows(const Jobs jobs, int64_t begin, int64_t end) {
   const int64_t results = jobs.resampling.results;
@@ -41,8 +41,8 @@ SHARDTENSOR_ALSO_IN_AVX2 void resample_range(const Jobs& jobs, int64_t begin, in
   });
 }
 
-// Whether a pick takes each result from its own two cells of the last dimension, as most pooling
-// does, or a route goes back that way. The vectors can then run along the lines.
+// Returns whether a pick takes each result from its own two cells of the last dimension, as most
+// pooling does, or a route reverses such a pick. Vectors can then run along the lines.
 bool is_of_pairs(const Jobs& jobs) {
   const auto [mode, results, length, inner] = jobs.resampling;
   const bool picks = mode == Resampling::Mode::kPick;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The CPU's forms of the kernels in the folder above, which documents them.
+// These functions implement `DeviceKernels` for the CPU. See that struct for what they do.
 
 #include <span>
 
@@ -13,7 +13,6 @@
 
 namespace shardtensor::internal::cpu {
 
-/// `sides` are the result and then the operands, all of one shape.
 void apply(Function function, DType working, std::span<const Region> sides);
 
 struct DenseOperand {
@@ -21,14 +20,15 @@ struct DenseOperand {
   bool is_one_value;
 };
 
-/// Likewise on `count` consecutive elements, all of the working dtype.
+/// Works as `apply` does, on `count` consecutive elements that all have the working dtype.
 void apply_densely(Function function, DType working, int64_t count, std::byte* out,
                    std::span<const DenseOperand> operands);
 
 void fill_indices(const Tensor& out, int64_t first, const Shape& steps);
 void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms);
 bool has_values_below(std::span<const double> values, double bound);
-// These two are false, with nothing done, unless a centre serves dense runs of one float dtype.
+// These two return false, with nothing done, unless each centre serves a dense run of one
+// floating-point dtype.
 bool sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& centre,
                     const Tensor& weights);
 bool map_deviations(const Tensor& out, const Tensor& values, const Tensor& coefficients,
@@ -37,21 +37,19 @@ void scan(const Tensor& out, const Tensor& terms, const Tensor& start);
 void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
 void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
 Algebra& algebra();
-/// False, with nothing done, for a product that OpenBLAS does as fast.
+/// Returns false, with nothing done, for a product that OpenBLAS does as fast.
 bool multiply_by_onednn(const Algebra::Product& product);
 void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim, double scale);
-/// In float32 only.
 Convolve convolution(const Filter& filter);
 void resample(const Jobs& jobs);
 void attend_to_neighbors(const Jobs& jobs);
 void update(const Jobs& jobs);
-/// All have the same rows, each of them contiguous.
 void take_in_scores(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
                     const Tensor& sums);
-/// Of compact float64 points.
+/// Builds a k-d tree of the points.
 PointSearch tree_of(const Tensor& points, int64_t first_index);
 
-/// Whether this build has FFTW.
+/// Returns whether this build has FFTW.
 bool can_transform();
 
 }  // namespace shardtensor::internal::cpu

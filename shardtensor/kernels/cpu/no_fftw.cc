@@ -1,4 +1,4 @@
-// Stands in for fftw.cc under --config=no_fftw.
+// This file replaces fftw.cc under --config=no_fftw.
 
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/kernels/cpu/kernels.h"

@@ -1,4 +1,5 @@
-// Convolutions in float32. oneDNN picks the formats, and tiles are reordered while in cache.
+// oneDNN runs the convolutions in float32. It picks the formats, and tiles are reordered while they
+// are in cache.
 
 #include <omp.h>
 
@@ -28,7 +29,7 @@ const dnnl::engine& engine() {
   return instance;
 }
 
-// The tensors of a pass, in this order.
+// Arrays of a pass's tensors are in this order.
 enum Side : uint8_t { kInput, kWeight, kOutput };
 
 Side result_of(ConvolutionPass pass) {
@@ -49,7 +50,7 @@ std::array<memory::dims, 3> extents_of(const ConvolutionShape& shape) {
   return extents;
 }
 
-// A convolution, and the reorders between its formats and compact ones.
+// This struct holds oneDNN's convolution, and the reorders between its formats and compact ones.
 struct Primitive {
   Primitive(ConvolutionPass pass, const ConvolutionShape& shape) {
     const std::array<memory::dims, 3> extents = extents_of(shape);
@@ -160,13 +161,15 @@ class Convolver {
     Tensor blocked;
   };
 
-  // Tiles share the weight, and the two passes of a gradient share a tile.
+  // The last reordered tensor is kept, since tiles share the weight, and the two passes of a
+  // gradient share a tile.
   Tensor reordered(const Primitive& primitive, Side side, const Tensor& given,
                    const dnnl::stream& stream) {
     Reordered& last = last_[side];
     if (!last.given.defined() || last.given.raw_data() != given.raw_data() ||
         last.given.strides() != given.strides() || last.format != primitive.chosen[side]) {
-      last = {};  // Its memory is the most likely to be in cache.
+      // The old tensor is freed first, since its memory is the most likely to be in cache.
+      last = {};
       last = {given, primitive.chosen[side], room_for(primitive.chosen[side])};
       const Tensor plain = contiguous(given);
       memory from = over(primitive.plain[side], plain);

@@ -1,5 +1,5 @@
-// Products in float32. oneDNN goes by a processor's instructions, where OpenBLAS goes by its model,
-// and runs at half speed on those that are newer than it is.
+// oneDNN multiplies matrices in float32. It chooses kernels by a processor's instructions, whereas
+// OpenBLAS chooses by its model, and runs at half speed on models that are newer than itself.
 
 #include <dnnl.h>
 
@@ -21,7 +21,7 @@ bool multiply_by_onednn(const Algebra::Product& p) {
     const auto at = [&](const Algebra::Matrices& side) {
       return reinterpret_cast<float*>(side.data) + index * side.batch_step;
     };
-    // It is row-major, so it gets the transposed product.
+    // oneDNN is row-major, so it is asked for the transposed product.
     const dnnl_status_t status =
         dnnl_sgemm(form(p.b), form(p.a), p.n, p.m, p.k, static_cast<float>(p.scaling.scale),
                    at(p.b), p.b.column_step, at(p.a), p.a.column_step,

@@ -24,7 +24,7 @@ constexpr const char* kLibraryName = "libopenblas.so.0";
 constexpr int64_t kLibraryBytes = 64 << 20;
 // BUFFER_SIZE is 128 MiB on x86-64, and less on Arm.
 constexpr int64_t kBufferBytes = 129 << 20;
-// Threaded routines allocate tables of jobs, and call `exit` if they cannot.
+// OpenBLAS's threaded routines allocate tables of tasks, and call `exit` if they cannot.
 constexpr int64_t kTableBytes = 3 << 20;
 
 void* load() {
@@ -88,7 +88,7 @@ class BlasState {
     if (--users_ == 0 && hosts_threads_ != get_threads_()) set_threads_(hosts_threads_);
   }
 
-  // Calls that overlap need a buffer each, so under a limit they take turns.
+  // Calls that overlap need a buffer each, so under a limit this mutex makes them take turns.
   std::mutex turns;
 
  private:
@@ -117,7 +117,7 @@ class BlasState {
   std::mutex mutex_;
   int users_ = 0;
   int hosts_threads_ = 0;
-  int started_ = 1;  // The most threads that OpenBLAS has had, with the caller.
+  int started_ = 1;  // OpenBLAS has had at most this many threads, the caller included.
   bool has_callers_buffer_ = false;
   bool is_limited_ = false;
 };

@@ -4,7 +4,8 @@
 
 namespace shardtensor::internal::cpu {
 
-/// The address of a function of OpenBLAS, which the first call loads. Throws if it cannot.
+/// Returns the address of one of OpenBLAS's functions. The first call loads the library. Throws if
+/// the library or the function is missing.
 void* openblas_symbol(const char* name);
 
 template <typename Function>
@@ -12,8 +13,9 @@ Function* openblas_function(const char* name) {
   return reinterpret_cast<Function*>(openblas_symbol(name));
 }
 
-/// The scope of our calls of OpenBLAS. Its one thread count for the process is ours while any such
-/// scope lives, and then the host's again. Throws `kOutOfMemory` where OpenBLAS would find none.
+/// A `BlasCall` lives around each of our calls of OpenBLAS. That library has one thread count for
+/// the process, which is ours while any `BlasCall` lives, and then the host program's again. The
+/// constructor throws `kOutOfMemory` where OpenBLAS would run out of memory.
 class BlasCall {
  public:
   BlasCall();

@@ -1,6 +1,6 @@
-// One Cooley-Tukey step. The line is a [prime, columns] matrix, whose columns are transformed side
-// by side. Row r then leads to the frequencies r, r + prime and so on. For real numbers, row prime
-// - r mirrors it, so only the first half is made.
+// This file does one Cooley-Tukey step. The line is a [prime, columns] matrix, whose columns are
+// transformed side by side. Row r then leads to the frequencies r, r + prime and so on. For real
+// numbers, row prime - r mirrors row r, so only the first half of the rows is computed.
 
 #include "shardtensor/kernels/cpu/prime_split.h"
 

@@ -6,27 +6,27 @@
 
 namespace shardtensor::internal::cpu {
 
-/// FFTW has only slow scalar code for a prime factor above 13. This takes such a factor out of a
-/// real line's transform, which leaves the complex transforms of a compact matrix's rows.
+/// FFTW has only slow scalar code for a prime factor above 13. This class takes such a factor out
+/// of a real line's transform, which leaves the complex transforms of a compact matrix's rows.
 template <typename Real>
 class PrimeSplit {
  public:
   using Number = std::complex<Real>;
 
-  /// The prime that is worth taking out of the length, or 0.
+  /// Returns the prime that is worth taking out of the length `n`, or 0.
   static int64_t prime_of(int64_t n);
 
   explicit PrimeSplit(int64_t n);
 
   int64_t rows() const { return prime_ / 2 + 1; }
   int64_t columns() const { return columns_; }
-  /// Of `scratch`, which has to start as zeros.
+  /// Returns the length of `scratch`, which has to start as zeros.
   int64_t scratch_length() const { return 4 * rows() * padded_; }
 
-  // Before and after the rows' forward transforms.
+  // These two run before and after the rows' forward transforms.
   void split(const Real* line, Number* matrix, Real* scratch) const;
   void collect(const Number* matrix, Number* spectrum) const;
-  // Before and after their backward ones.
+  // These two run before and after the rows' backward transforms.
   void spread(const Number* spectrum, Number* matrix) const;
   void merge(const Number* matrix, Real* line, Real* scratch) const;
 
@@ -34,9 +34,9 @@ class PrimeSplit {
   int64_t prime_;
   int64_t columns_;
   int64_t padded_;
-  /// [rows, rows] of cosines, and then of sines.
+  /// This holds a [rows, rows] matrix of cosines, and then one of sines.
   std::vector<Real> waves_;
-  /// [rows, columns] likewise.
+  /// This holds a [rows, columns] matrix of cosines, and then one of sines.
   std::vector<Real> twiddles_;
 };
 

@@ -69,7 +69,7 @@ void reduce_serially(ReduceOp op, const Region& totals, const Region& terms) {
   }
 }
 
-// The one with the largest stride.
+// Returns the dimension with the largest stride.
 int outermost_dim(const Tensor& tensor) {
   int outermost = 0;
   const auto reach = [&](int dim) {
@@ -124,7 +124,7 @@ void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms) {
   if (!is_kept) reduce_serially(op, totals.region(), shares.region());
 }
 
-// Tiles come in an order in which every index rises, so each line is met from its start.
+// Tiles come in an order in which every index rises, so each line is visited from its start.
 void scan(const Tensor& out, const Tensor& terms, const Tensor& start) {
   const Tensor totals = start.clone();
   const Tiling tiling(

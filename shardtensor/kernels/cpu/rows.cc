@@ -9,14 +9,14 @@
 namespace shardtensor::internal::cpu {
 namespace {
 
-// A shorter row is not worth a call of memcpy.
+// A row shorter than this is not worth a call of memcpy.
 constexpr int64_t kLeastRun = 16;
 
-// Pairs row i of one tensor with row `rows[i]` of the other.
+// A pairing matches row i of one tensor with row `rows[i]` of the other.
 struct Pairing {
   std::span<const int64_t> rows;
   bool adds;
-  JointLoop across;  // From row to row.
+  JointLoop across;  // This loop steps from row to row.
   JointLoop within;
 };
 
@@ -59,7 +59,7 @@ void run(const Tensor& out, const Tensor& source, int dim, std::span<const int64
     from_steps.push_back(nest.loops[loop].steps[1]);
   }
   const auto loop = dispatch_element(out.dtype(), []<typename T>(T) { return &pair_rows<T>; });
-  // Sums into one row must not race.
+  // Sums run on one thread, since two of them may go to the same row.
   parallel_for(std::ssize(rows), adds ? 0 : out.numel(), [&](int64_t begin, int64_t end) {
     Shape index = Shape::filled(extents.size(), 0);
     do {

@@ -1,4 +1,5 @@
-// Attention's step of an online softmax. Highway compiles this file once for each instruction set.
+// This file holds attention's step of an online softmax. Highway compiles it once for each
+// instruction set.
 
 #include <cmath>
 
@@ -9,7 +10,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "shardtensor/kernels/cpu/softmax_rows.cc"
 #include <hwy/foreach_target.h>
-// These have to follow it.
+// These headers have to follow foreach_target.h.
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
@@ -18,7 +19,7 @@ namespace shardtensor::internal::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Of a number up to 0. Results that would be subnormal, which slows a product down, are 0.
+// Returns exp(x) for x <= 0. Results that would be subnormal are 0, since they slow a product down.
 template <typename D, typename V>
 HWY_INLINE V exponential(D d, V x) {
   const V least = hn::Set(d, sizeof(hn::TFromD<D>) == 4 ? -80 : -690);

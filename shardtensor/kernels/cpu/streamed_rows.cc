@@ -9,10 +9,11 @@ namespace shardtensor::internal {
 namespace {
 
 constexpr int64_t kLeastStreamedOutput = 8 << 20;
-// Small, so that reading the next piece overlaps the writes of this one.
+// A chunk is small, so that reading the next chunk overlaps the writes of this one.
 constexpr int64_t kStreamedPiece = 1024;
 
-// Of the cache that one core can use. The C library gives that of the whole socket.
+// Returns the size of the last-level cache that one core can use. The C library reports that of the
+// whole socket.
 int64_t last_cache_bytes() {
   int64_t kibibytes = 0;
   std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kibibytes;
@@ -44,7 +45,7 @@ void stream_rows_of(const Rows& rows, size_t operands, int64_t item_bytes, Kerne
   for (int64_t row = 0; row < rows.count; ++row) {
     for (int64_t done = 0; done < row_bytes;) {
       std::byte* const to = start_of(0, row) + done;
-      // Pieces end where cache lines do.
+      // Chunks end where cache lines do.
       const int64_t skew = reinterpret_cast<intptr_t>(to) % 64 / item_bytes * item_bytes;
       const int64_t bytes = std::min(kStreamedPiece - skew, row_bytes - done);
       piece.length = bytes / item_bytes;

@@ -9,7 +9,8 @@
 namespace shardtensor::internal {
 namespace {
 
-// The loops of a sweep, innermost first: the dimension whose strides each follows, and its length.
+// This struct lists a sweep's loops, innermost first. Each has a length, and a dimension whose
+// strides it follows.
 struct Loops {
   Shape dims;
   Shape extents;
@@ -65,7 +66,7 @@ void sweep(std::span<const Tensor* const> operands, const Box& box, bool may_str
     return operand->ndim() == 0 || operand->strides()[operand->ndim() - 1] == 1;
   });
 
-  Shape outer;  // Outermost first.
+  Shape outer;  // The outermost loop comes first.
   for (int loop = loops.dims.size() - 1; loop >= inner_loops; --loop)
     outer.push_back(loops.extents[loop]);
   Shape index = Shape::filled(outer.size(), 0);

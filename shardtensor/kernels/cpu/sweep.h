@@ -1,6 +1,6 @@
 #pragma once
 
-// The part of the loops of `map` and `stencil` that does not depend on the user's function.
+// This is the part of the loops of `map` and `stencil` that does not depend on the user's function.
 
 #include <array>
 #include <cstddef>
@@ -12,10 +12,11 @@
 
 namespace shardtensor::internal {
 
-/// The output and the inputs of one sweep, together.
+/// One sweep has at most this many operands, counting its output and its inputs.
 inline constexpr size_t kMaxOperands = 33;
 
-/// Rows of cells, at the same places in every operand. Steps are in elements.
+/// This struct describes rows of cells, at the same positions in every operand. Steps are in
+/// elements.
 struct Rows {
   struct Operand {
     void* data;
@@ -31,14 +32,14 @@ struct Rows {
 
   int64_t count;
   int64_t length;
-  int64_t planes;  ///< Of `count` rows each. 1 on the CPU.
+  int64_t planes;  ///< Each plane has `count` rows. On the CPU there is one plane.
   CUstream_st* stream;
-  bool is_dense;      ///< Every step is 1.
-  bool is_row_major;  ///< Every operand's stride along the last dimension is 1.
-  std::array<Operand, kMaxOperands> operands;  ///< The output first.
+  bool is_dense;      ///< This says whether every operand's `step` is 1.
+  bool is_row_major;  ///< This says whether every operand's stride along the last dimension is 1.
+  std::array<Operand, kMaxOperands> operands;  ///< The output comes first.
 };
 
-/// A reference to a callable that takes `const Rows&`, plus perhaps more.
+/// A `KernelRef` refers to a callable that takes `const Rows&` and any `Extra` arguments.
 template <typename... Extra>
 class KernelRef {
  public:
@@ -55,9 +56,9 @@ class KernelRef {
   void (*call_)(const void*, const Rows&, Extra...);
 };
 
-/// Covers `box` of the operands, which are of one shape and dtype, in the order that suits the
-/// first one's memory. On a GPU, that is the thread's current one while `kernel` runs. With
-/// `may_stream`, a large output is written past the cache.
+/// Runs `kernel` over `box` of the operands, which have one shape and dtype, in the order that
+/// suits the first operand's memory. If they are on a GPU, that GPU is the thread's current one
+/// while `kernel` runs. With `may_stream`, a large output bypasses the cache.
 void sweep(std::span<const Tensor* const> operands, const Box& box, bool may_stream,
            KernelRef<> kernel);
 

@@ -20,11 +20,12 @@ namespace {
 
 // The C library reserves this much for the heap of each thread that allocates.
 constexpr int64_t kThreadHeapBytes = 64 << 20;
-// oneDNN does not survive every failure to get memory for the code that it generates.
+// This much is kept free for oneDNN, which can crash if it gets no memory for the code that it
+// generates.
 constexpr int64_t kOneDnnBytes = 32 << 20;
 
-// The `fork_depth` at which kernels first ran on threads. A forked child would wait forever for the
-// threads that OpenMP kept in its parent.
+// `depth_of_threads` is the `fork_depth` at which kernels first ran on threads. A forked child
+// would wait forever for the threads that OpenMP kept in its parent.
 constexpr int kNoThreadsYet = -1;
 std::atomic<int> depth_of_threads = kNoThreadsYet;
 
@@ -66,7 +67,8 @@ int affordable_threads(int threads, int64_t bytes_each) {
   return threads;
 }
 
-// oneDNN's rounding depends on the count, which therefore must not depend on what is free.
+// oneDNN's rounding depends on the number of threads, so that number must not depend on how much
+// memory is free.
 OpenMpThreads::OpenMpThreads() : hosts_count_(omp_get_max_threads()) {
   const int threads = threads_within_address_limit(kernel_threads(), bytes_per_thread());
   require_addresses(kOneDnnBytes + (threads - 1) * bytes_per_thread(), "oneDNN");

@@ -13,8 +13,9 @@ int kernel_threads();
 /// has room for just now. OpenMP ends the process if it cannot start a thread.
 int affordable_threads(int threads, int64_t bytes_each = 0);
 
-/// While it lives, oneDNN gets `kernel_threads()` on this thread, or fewer under a low limit on
-/// addresses. Throws `kOutOfMemory` if there is no room for them and for oneDNN's own memory.
+/// While this object lives, oneDNN gets `kernel_threads()` threads on the calling thread, or fewer
+/// under a low limit on addresses. The constructor throws `kOutOfMemory` if there is no room for
+/// them and for oneDNN's own memory.
 class OpenMpThreads {
  public:
   OpenMpThreads();
@@ -29,9 +30,9 @@ class OpenMpThreads {
 void run_in_parallel(int64_t count, int64_t most_threads,
                      absl::FunctionRef<void(int64_t, int64_t)> fn);
 
-/// Calls `fn(begin, end)` on ranges that cover [0, count), on several threads if that is worth it
-/// for so many `elements` in all. The results of `fn` do not depend on the ranges. What it throws
-/// is passed on.
+/// Calls `fn(begin, end)` on ranges that cover [0, count). It uses several threads if the total
+/// number of `elements` makes that worthwhile. The results of `fn` must not depend on the ranges.
+/// An exception from `fn` reaches the caller.
 template <typename Fn>
 void parallel_for(int64_t count, int64_t elements, const Fn& fn) {
   constexpr int64_t kLeastElementsPerThread = 1 << 15;

@@ -7,7 +7,7 @@ namespace shardtensor::internal {
 namespace {
 
 constexpr int64_t kTransposeEdge = 32;
-// Bounds the rounding error of a sum.
+// This limit bounds the rounding error of a sum.
 constexpr int64_t kLongestRow = 1 << 15;
 
 // If some side runs along another loop than the innermost, makes that loop the second.

@@ -7,7 +7,7 @@
 
 namespace shardtensor::internal {
 
-/// Cuts the two innermost loops over some regions into tiles that fit a `Stage`.
+/// A tiling cuts the two innermost loops over some regions into tiles that fit a `StagingBuffer`.
 class Tiling {
  public:
   static constexpr int64_t kElements = 1024;
@@ -18,8 +18,9 @@ class Tiling {
     std::array<Tile::Side, kMostSides> sides;
   };
 
-  /// The regions are not empty. Tiles follow the memory of `sides[leader]`. If that alone is to be
-  /// staged, and `needs_no_cast`, they are as long as its dense rows allow.
+  /// The regions must not be empty. Tiles follow the memory of `operands[leader]`. Set
+  /// `needs_no_cast` if only the leader is staged and it has the working dtype: tiles are then as
+  /// long as its dense rows allow.
   Tiling(std::span<const Region> sides, int leader, bool needs_no_cast = false);
 
   int64_t count() const { return count_; }
@@ -33,7 +34,7 @@ class Tiling {
   int64_t count_;
 };
 
-/// Presents one side of each tile as a dense array of the dtype that a loop works in.
+/// A staging buffer presents one operand of each tile as a dense array of a loop's working dtype.
 class Stage {
  public:
   Stage(DType working, DType stored)
@@ -41,7 +42,7 @@ class Stage {
 
   const void* read(const Tiling::Piece& piece, int side);
 
-  /// Where a loop writes. Unless that is the side itself, `flush` has to follow.
+  /// Returns where a loop should write. Unless that is the operand itself, `flush` has to follow.
   void* target(const Tiling::Piece& piece, int side);
   void flush(const Tiling::Piece& piece, int side, const Converter& writer);
 
@@ -53,7 +54,8 @@ class Stage {
   Converter reader_;
   int64_t item_;
   bool is_same_;
-  // What the buffer holds. A broadcast operand is the same for tile after tile.
+  // These members say what the buffer holds, since a broadcast operand is the same for tile after
+  // tile.
   const std::byte* held_ = nullptr;
   int64_t held_rows_ = 0;
   int64_t held_columns_ = 0;

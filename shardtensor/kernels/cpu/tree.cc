@@ -1,4 +1,4 @@
-// Neighbour search through nanoflann's k-d tree.
+// The CPU searches for neighbours with nanoflann's k-d tree.
 
 #include <algorithm>
 #include <bit>
@@ -18,12 +18,12 @@ namespace {
 constexpr size_t kPointsPerLeaf = 16;
 constexpr int64_t kTreeBytesPerPoint = 32;
 constexpr int64_t kQueriesPerTask = 1024;
-// Of a query, in elements of an elementwise kernel.
+// One query costs about as much as this many elements of an elementwise kernel.
 constexpr int64_t kSearchCost = 1024;
 
-// The rows in the order of a Z-curve through their first three coordinates, about eight to a cell.
-// Building and searching in that order keeps a million points in cache. With `joins_equals`,
-// equal rows follow each other, in their own order.
+// Orders the rows along a Z-curve through their first three coordinates, with about eight to a
+// cell. Building and searching in that order keeps a million points in cache. With `joins_equals`,
+// equal rows follow each other, in their original order.
 std::vector<int64_t> spatial_order(const double* rows, int64_t count, int64_t width, int64_t dims,
                                    bool joins_equals = false) {
   dims = std::min<int64_t>(dims, 3);
@@ -60,8 +60,8 @@ std::vector<int64_t> spatial_order(const double* rows, int64_t count, int64_t wi
   return order;
 }
 
-// As nanoflann wants it. Points that coincide, as padding does, are one, or a search would visit
-// them all.
+// This struct presents the points as nanoflann wants them. Points that coincide, as padding does,
+// are merged, since a search would otherwise visit them all.
 struct Cloud {
   Cloud(const Tensor& points, int64_t first_index)
       : dims(points.shape()[1]),
@@ -90,11 +90,12 @@ struct Cloud {
 
   int64_t dims;
   std::vector<int64_t> indices;
-  std::vector<int64_t> starts;  // Of each point, in `indices`.
+  std::vector<int64_t> starts;  // Each merged point's indices start here in `indices`.
   std::vector<double> coordinates;
 };
 
-// One query's neighbours so far: a heap, once there are `most`.
+// This class collects one query's nearest neighbours. They form a heap once there are `most` of
+// them.
 class Nearest {
  public:
   using DistanceType = double;
@@ -134,7 +135,8 @@ class Nearest {
     return true;
   }
 
-  // The tree leaves out points at the bound itself, and rounds its own bounds either way.
+  // The bound is widened a little, since the tree leaves out points at the bound itself, and rounds
+  // its own bounds either way.
   void set_bound(double squared) {
     bound_ = squared * (1 + 1e-9) + std::numeric_limits<double>::min();
   }
@@ -146,7 +148,7 @@ class Nearest {
   double bound_ = 0;
 };
 
-// With `kDims` of -1, for any number of dimensions.
+// A tree with `kDims` of -1 handles any number of dimensions.
 template <int kDims>
 class Tree {
  public:

@@ -13,7 +13,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "shardtensor/kernels/cpu/vector_loops.cc"
 #include <hwy/foreach_target.h>
-// These have to follow it.
+// These headers have to follow foreach_target.h.
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
@@ -30,7 +30,7 @@ HWY_INLINE void prefetch_after(const void* data) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + 2048));
 }
 
-// As `combined`: NaN wins, and -0 is less than 0.
+// Returns the minimum or maximum as `combined` does: NaN wins, and -0 is less than 0.
 template <bool kIsMax, typename V>
 HWY_INLINE V extreme(V a, V b) {
   const V ordered = kIsMax ? hn::IfThenElse(hn::Eq(a, b), hn::And(a, b), hn::Max(a, b))
@@ -38,7 +38,7 @@ HWY_INLINE V extreme(V a, V b) {
   return hn::IfThenElse(hn::Or(hn::IsNaN(a), hn::IsNaN(b)), hn::Add(a, b), ordered);
 }
 
-// Highway's is an ulp off at 1, where programs take pi from it.
+// Highway's arctangent is an ulp off at 1, where programs take pi from it.
 template <typename D, typename V>
 HWY_INLINE V arctangent(D d, V x) {
   const V eighth_turn = hn::Set(d, std::numbers::pi_v<hn::TFromD<D>> / 4);
@@ -95,7 +95,7 @@ HWY_INLINE V compute(D d, V a, V b) {
   return result;
 }
 
-// Whether a function's approximation holds for each operand. It never does for NaN.
+// Returns a mask of the lanes for which the function's approximation holds. It never holds for NaN.
 template <Function kFunction, typename D, typename V>
 HWY_INLINE auto is_in_range(D d, V x) {
   using T = hn::TFromD<D>;
@@ -149,7 +149,7 @@ HWY_NOINLINE void run_whole_vectors(int64_t count, T* out, const T* a, const T* 
   }
 }
 
-// The tail goes through the same code, padded.
+// The tail is padded, and goes through the same code as the whole vectors.
 template <Function kFunction, typename T>
 void run(int64_t count, void* results, const void* const* operands) {
   using D = hn::ScalableTag<T>;
@@ -169,7 +169,7 @@ void run(int64_t count, void* results, const void* const* operands) {
   std::copy_n(first.begin(), tail, out + body);
 }
 
-// The compiler vectorises these for the instruction set.
+// The compiler vectorises the next two loops for the instruction set.
 template <Function kFunction, typename T>
 void compare(int64_t count, void* results, const void* const* operands) {
   auto* out = static_cast<bool*>(results);
@@ -199,8 +199,8 @@ void choose(int64_t count, void* results, const void* const* operands) {
   }
 }
 
-// Takes the steps of `quotient`, and so gives its bits. That itself gets the vectors in which
-// something is not finite, and the tail.
+// This takes the same steps as `quotient`, and so gives the same bits. The tail, and vectors in
+// which something is not finite, go to `quotient` itself.
 template <typename T>
 void divide_complex(int64_t count, void* results, const void* const* operands) {
   const hn::ScalableTag<T> d;

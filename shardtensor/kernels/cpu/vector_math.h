@@ -1,5 +1,6 @@
-// Approximations on Highway's vectors, for the functions that its own get wrong at the edges. They
-// need a fused multiply-add. This guard lets the file be read once for each instruction set.
+// This header approximates, on Highway's vectors, the functions that Highway gets wrong at the
+// edges. They need a fused multiply-add. The guard lets the file be read once for each instruction
+// set.
 #if defined(SHARDTENSOR_VECTOR_MATH_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDTENSOR_VECTOR_MATH_H
 #undef SHARDTENSOR_VECTOR_MATH_H
@@ -19,8 +20,8 @@ namespace shardtensor::internal::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-/// The coefficient of the highest power comes first. Horner's rule runs on the higher powers in two
-/// chains, odd and even, since one would wait for each step.
+/// Evaluates a polynomial whose highest coefficient comes first. Horner's rule runs on the higher
+/// powers in two chains, odd and even, since a single chain would wait for each step.
 template <typename D, typename V, typename T, size_t kCount>
 HWY_INLINE V polynomial(D d, V x, const std::array<T, kCount>& coefficients) {
   constexpr size_t kPaired = kCount < 6 ? 0 : (kCount - 1) / 2 * 2;
@@ -50,8 +51,8 @@ HWY_INLINE V bits_shifted_left(D d, V x) {
   return hn::BitCast(d, hn::ShiftLeft<kBits>(hn::BitCast(hn::RebindToUnsigned<D>(), x)));
 }
 
-/// Pi / 2 as a sum, and Chebyshev fits in r^2 to (sin(r) / r - 1) / r^2 and (cos(r) - 1) / r^2, for
-/// |r| up to pi / 4.
+/// These constants are pi / 2 as a sum, and Chebyshev fits in r^2 to (sin(r) / r - 1) / r^2 and
+/// (cos(r) - 1) / r^2, for |r| up to pi / 4.
 template <typename T>
 struct CircularConstants;
 
@@ -78,9 +79,9 @@ struct CircularConstants<double> {
                                          -0.5};
 };
 
-/// Writes |x|, up to 39,000, as a number of right angles and a rest of at most pi / 4, and gives
-/// the sine and cosine of the rest. The result's lowest bits are that number plus `kMoreTurns`.
-/// The cosine is 1 less something small, so it reaches 1 and never exceeds it.
+/// Splits |x|, up to 39,000, into a number of right angles and a remainder of at most pi / 4, and
+/// sets the sine and cosine of the remainder. The result's lowest bits are that number plus
+/// `kMoreTurns`. The cosine is 1 minus something small, so it reaches 1 and never exceeds it.
 template <int kMoreTurns, typename D, typename V>
 HWY_INLINE V reduce_angle(D d, V x, V& sine, V& cosine) {
   using T = hn::TFromD<D>;
@@ -122,10 +123,11 @@ HWY_INLINE V tangent(D d, V x) {
                  hn::And(x, hn::SignBit(d)));
 }
 
-/// `kReach` is the greatest |x| at which exp(-x^2 / 2) is a normal number, for which the functions
-/// below hold. `kLn2` is a sum, whose first part is so short that its multiples are exact.
-/// `kExponential` is a fit to exp(r), for |r| up to ln(2) / 2. `kTail` is one to `tail_over_bell`
-/// over t = 1 / (1 + |x| / 3), in 2 t - 1, in which that is smooth.
+/// `kReach` is the greatest |x| at which exp(-x^2 / 2) is a normal number, and the functions below
+/// hold up to there. `kLn2` is a sum, whose first part is so short that its multiples are exact.
+/// `kExponential` is a fit to exp(r), for |r| up to ln(2) / 2. `kTail` is a fit to
+/// `tail_over_gaussian` / t with t = 1 / (1 + |x| / 3), as a polynomial in 2 t - 1, in which that
+/// is smooth.
 template <typename T>
 struct NormalConstants;
 
@@ -168,7 +170,8 @@ struct NormalConstants<double> {
       0.24302789671112432};
 };
 
-/// exp(-x^2 / 2). The square is never rounded, since the result would magnify that by x^2 / 2.
+/// Returns exp(-x^2 / 2). The square is never rounded, since the result would magnify that error by
+/// x^2 / 2.
 template <typename D, typename V>
 HWY_INLINE V bell(D d, V x) {
   using T = hn::TFromD<D>;
@@ -187,7 +190,7 @@ HWY_INLINE V bell(D d, V x) {
              hn::BitCast(bits, bits_shifted_left<std::numeric_limits<T>::digits - 1>(d, rounded))));
 }
 
-/// The normal distribution's probability beyond |x|, divided by `bell(x)`.
+/// Returns the normal distribution's probability beyond |x|, divided by `gaussian(x)`.
 template <typename D, typename V>
 HWY_INLINE V tail_over_bell(D d, V x) {
   const V three = hn::Set(d, 3);
@@ -199,7 +202,7 @@ HWY_INLINE V tail_over_bell(D d, V x) {
 
 template <typename D, typename V>
 HWY_INLINE V vector_gelu(D d, V x) {
-  // The bell comes last, since the tail alone may be subnormal.
+  // The Gaussian is multiplied in last, since the tail alone may be subnormal.
   const V factor = hn::Mul(hn::Abs(x), tail_over_bell(d, x));
   return hn::CopySign(hn::NegMulAdd(factor, bell(d, x), hn::Max(x, hn::Zero(d))), x);
 }

@@ -14,7 +14,6 @@
 namespace shardtensor::internal::cuda {
 namespace {
 
-// Calls `fn(one, routine)` with the one of the four routines that is for `dtype`.
 template <typename Fn>
 void with_routine(DType dtype, auto s, auto d, auto c, auto z, Fn fn) {
   if (dtype == DType::kFloat32) fn(1.0F, s);
@@ -32,7 +31,7 @@ T real_as(double value) {
   }
 }
 
-// The matrices of a batch, for cuSOLVER's untyped calls.
+// This struct locates the matrices of a batch for cuSOLVER's untyped calls.
 struct MatrixBatch {
   explicit MatrixBatch(const Algebra::Systems& given) : systems(given) {
     with_routine(systems.dtype, CUDA_R_32F, CUDA_R_64F, CUDA_C_32F, CUDA_C_64F,
@@ -128,7 +127,7 @@ class AlgebraCalls final : public Algebra {
   }
 
  private:
-  // Of one GPU. They last as long as the process.
+  // Each GPU has one set of handles, which lasts as long as the process.
   struct Handles {
     std::byte* host_space(size_t bytes) {
       if (host.size() < bytes) host.resize(bytes);
@@ -142,7 +141,7 @@ class AlgebraCalls final : public Algebra {
     std::vector<std::byte> host;
   };
 
-  // One call's use of a GPU's handles.
+  // This class gives one call the sole use of a GPU's handles.
   class Turn {
    public:
     Turn(AlgebraCalls& calls, Stream stream)

@@ -1,4 +1,4 @@
-// Convolutions in float32 through cuDNN, where the build found its header.
+// cuDNN runs the convolutions in float32, if the build found its header.
 
 #include "shardtensor/kernels/cuda/vendor.h"
 
@@ -90,7 +90,7 @@ class CudnnPlan {
   }
 
  private:
-  // cuDNN wants two or three dimensions of space.
+  // cuDNN wants two or three dimensions of space, so a 1-D convolution gains one of extent 1.
   void describe(const ConvolutionShape& shape) {
     const auto listed = [&](std::vector<int64_t> values, auto along) {
       if (shape.dims == 1) values.push_back(1);
@@ -116,11 +116,12 @@ class CudnnPlan {
                                            padding.data(), stride.data(), dilation.data(),
                                            CUDNN_CROSS_CORRELATION, CUDNN_DATA_FLOAT);
     CUDNN(cudnnSetConvolutionGroupCount)(convolution_.get(), static_cast<int>(shape.groups));
-    // By default it would round operands to TF32's 10 bits.
+    // By default, cuDNN would round operands to TF32's 10 bits.
     CUDNN(cudnnSetConvolutionMathType)(convolution_.get(), CUDNN_FMA_MATH);
   }
 
-  // The first that cuDNN suggests of those that give the same bits in every run, as replicas need.
+  // Takes the first algorithm that cuDNN suggests among those that give the same bits in every run,
+  // as replicas need.
   template <typename A, typename B, typename C, typename Suggestion, typename Measure>
   void choose(VendorCall<cudnnStatus_t(cudnnHandle_t, A, B, cudnnConvolutionDescriptor_t, C, int,
                                        int*, Suggestion*)>
@@ -153,7 +154,8 @@ class CudnnPlan {
   size_t workspace_bytes_ = 0;
 };
 
-// Each GPU has its own, since a call may wait for work that another rank's thread is yet to start.
+// Each GPU has its own state and lock, since a call may wait for work that another rank's thread
+// has yet to start.
 struct Session {
   std::mutex mutex;
   cudnnHandle_t handle = nullptr;

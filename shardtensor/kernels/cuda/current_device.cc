@@ -7,7 +7,8 @@
 namespace shardtensor::internal::cuda {
 namespace {
 
-// The runtime cannot tell, and linking the driver would keep this library from loading without one.
+// Asks the CUDA driver whether this thread has a context, which the runtime cannot tell. The call
+// is looked up, since linking the driver would keep this library from loading without one.
 bool has_context() {
   using GetCurrent = int (*)(void** context);
   static const auto get_current = [] {

@@ -6,11 +6,12 @@
 
 namespace shardtensor::internal::cuda {
 
-/// Throws `kDevice`, naming `call`, unless it succeeded.
+/// Throws `kDevice`, naming `call`, unless `status` is a success.
 void check(cudaError_t status, const char* call);
 
-/// Makes a GPU the thread's current one while it lives. On a thread that had not used CUDA, it
-/// stays so, since going back to GPU 0 would start a context there for every rank.
+/// While this object lives, its GPU is the thread's current one. On a thread that had not used CUDA
+/// the GPU stays current afterwards, since going back to GPU 0 would start a context there for
+/// every rank.
 class CurrentDevice {
  public:
   explicit CurrentDevice(Device device);

@@ -7,7 +7,7 @@
 
 namespace shardtensor::internal::cuda {
 
-// The names are string literals.
+// The cache is keyed on addresses, since the names are string literals.
 void* vendor_function(const char* library, const char* name) {
   static std::mutex mutex;
   static auto& known = *new std::map<const char*, void*>;

@@ -65,7 +65,7 @@ class NcclCalls final : public Nccl {
   ncclComm* join(Device device, const Id& id, int size, int place) override {
     const CurrentDevice current(device);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;  // Only such a communicator can be aborted at any time.
+    config.blocking = 0;  // Only a non-blocking communicator can be aborted at any time.
     ncclComm_t communicator = nullptr;
     check(ncclCommInitRankConfig(&communicator, size, std::bit_cast<ncclUniqueId>(id), place,
                                  &config),
@@ -89,7 +89,8 @@ class NcclCalls final : public Nccl {
       status = is_send ? ncclSend(data, bytes, ncclUint8, peer, communicator, stream.handle)
                        : ncclRecv(data, bytes, ncclUint8, peer, communicator, stream.handle);
     }
-    // A group left open would swallow the thread's later calls, the host's too.
+    // The group is closed even after a failure. An open one would swallow the thread's later calls,
+    // including the host program's.
     const ncclResult_t of_group = ncclGroupEnd();
     check(status, "ncclSend or ncclRecv");
     check(of_group, "ncclGroupEnd");

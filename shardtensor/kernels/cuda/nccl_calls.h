@@ -8,7 +8,7 @@ namespace shardtensor::internal::cuda {
 
 Nccl& nccl_calls();
 
-/// As in "2.28.9".
+/// Returns NCCL's version, as in "2.28.9".
 std::string nccl_version();
 
 }  // namespace shardtensor::internal::cuda

@@ -35,7 +35,8 @@ void launch_entry(const void* entry, const void* parameter, uint32_t blocks, Str
         "cudaLaunchKernel");
 }
 
-// This copy of the runtime is linked in, so the host's own "last error" never sees our failures.
+// This library links its own copy of the runtime, so the host program's "last error" never shows
+// our failures.
 class RuntimeCalls final : public Driver {
  public:
   int device_count() override {
@@ -120,7 +121,8 @@ class RuntimeCalls final : public Driver {
     int least = 0;
     int greatest = 0;
     check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "cudaDeviceGetStreamPriorityRange");
-    // A kernel that is loaded at its first launch may wait there for NCCL's, and so for a peer.
+    // All kernels are loaded now. One that is loaded at its first launch may wait there for NCCL's
+    // kernels, and so for a peer.
     const auto load = [](const void* entry) {
       cudaFuncAttributes attributes = {};
       check(cudaFuncGetAttributes(&attributes, entry), "cudaFuncGetAttributes");
@@ -197,7 +199,8 @@ class RuntimeCalls final : public Driver {
   Nccl& nccl() override { return nccl_calls(); }
 
  private:
-  // Our own, so that the settings of the host's default pool stay as they are.
+  // The library makes its own pools, so that the settings of the host program's default pool stay
+  // as they are.
   cudaMemPool_t pool_of(Device device) {
     const std::lock_guard lock(mutex_);
     if (const auto found = pools_.find(device.index); found != pools_.end()) return found->second;
@@ -210,7 +213,8 @@ class RuntimeCalls final : public Driver {
     uint64_t keep_all = UINT64_MAX;
     check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep_all),
           "cudaMemPoolSetAttribute");
-    // Otherwise it may make one stream wait for another, which may be waiting for a peer.
+    // With internal dependencies, the pool may make one stream wait for another, which may be
+    // waiting for a peer.
     int no = 0;
     check(cudaMemPoolSetAttribute(pool, cudaMemPoolReuseAllowInternalDependencies, &no),
           "cudaMemPoolSetAttribute");
@@ -226,7 +230,7 @@ class RuntimeCalls final : public Driver {
 }  // namespace shardtensor::internal::cuda
 
 shardtensor::internal::cuda::Driver* shardtensor_cuda_driver(const char* version) {
-  // Never destroyed: a static tensor may be freed after any destructor of ours.
+  // The driver is never destroyed, since a static tensor may be freed after any of our destructors.
   static auto* calls = new shardtensor::internal::cuda::RuntimeCalls;
   return std::strcmp(version, SHARDTENSOR_VERSION) == 0 ? calls : nullptr;
 }

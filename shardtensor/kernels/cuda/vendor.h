@@ -10,10 +10,10 @@
 
 namespace shardtensor::internal::cuda {
 
-/// Throws `kUnavailable` if the library or the function is missing.
+/// Looks up a function in one of NVIDIA's libraries. Throws `kUnavailable` if either is missing.
 void* vendor_function(const char* library, const char* name);
 
-/// One of their functions, which throws `kDevice` unless it returns the status 0.
+/// A vendor call wraps such a function, and throws `kDevice` unless it returns the status 0.
 template <typename Function>
 struct VendorCall;
 
@@ -26,7 +26,7 @@ struct VendorCall<Status(Parameters...)> {
     }
   }
 
-  /// For a call that may fail.
+  /// Makes the call and returns its status, for a caller that can handle a failure.
   Status status(Parameters... arguments) const {
     return reinterpret_cast<Status (*)(Parameters...)>(vendor_function(library, name))(
         arguments...);
@@ -42,7 +42,7 @@ struct VendorCall<Status(Parameters...)> {
     library ".so." SHARDTENSOR_TEXT_OF(major), SHARDTENSOR_TEXT_OF(function) \
   }
 
-/// Scratch memory on a stream.
+/// A workspace is scratch memory that is allocated and freed on a stream.
 class Workspace {
  public:
   Workspace(Driver& driver, size_t bytes, Stream stream)

@@ -15,11 +15,11 @@ namespace {
 using cuda::KernelArgs;
 using cuda::WorkKernel;
 
-// Enough threads to fill a large GPU, and the least that is worth a thread of its own.
+// `kEnoughItems` threads fill a large GPU. Fewer than `kTermsPerItem` terms are not worth a thread.
 constexpr int64_t kEnoughJobs = 1 << 18;
 constexpr int64_t kTermsPerJob = 64;
 
-// The regions have one shape, each place of which is a job.
+// Makes arguments with one work item for each position of the operands, which have one shape.
 KernelArgs work_over(WorkKernel kernel, std::span<const Region> sides, int leader = 0) {
   KernelArgs work = {};
   work.kernel = kernel;
@@ -42,7 +42,7 @@ void launch(const KernelArgs& work, Device device) {
                         current_stream(device));
 }
 
-// A side whose offsets are all that a kernel wants of it.
+// Returns an operand with no memory, for a kernel that needs only its offsets.
 Region counter(const Shape& shape, const Shape& steps) {
   return {nullptr, DType::kInt64, shape, steps};
 }
@@ -52,13 +52,13 @@ Region with_shape(Region region, const Shape& shape) {
   return region;
 }
 
-// `region` over `shape`, standing still along `dim`.
+// Returns `region` with the given shape, and a stride of 0 along `dim`.
 Region held_along(Region region, int dim, const Shape& shape) {
   region.strides[dim] = 0;
   return with_shape(region, shape);
 }
 
-// A list with one entry of `width` integers for each index along `dim`.
+// Views a list as an operand that has one entry of `width` integers for each index along `dim`.
 Region list_along(const Tensor& list, int dim, const Shape& shape, int64_t width) {
   Region region = with_shape(list.region(), shape);
   region.strides =
@@ -108,7 +108,8 @@ void fill_indices(const Tensor& out, int64_t first, const Shape& steps) {
   launch(work, out.device());
 }
 
-// Each pass leaves some lanes per total. The order depends on shapes and strides alone.
+// Each pass leaves a few partial results, or lanes, per total. The order of the terms depends on
+// shapes and strides alone.
 void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms) {
   const int64_t count = terms.numel() / totals.numel();
   const int64_t lanes =
@@ -126,7 +127,8 @@ void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms) {
   const Tensor partial =
       Tensor::empty(with_dim(kept.shape, 0, lanes), totals.dtype(), totals.device());
   const Shape& shape = partial.shape();
-  // Lanes stand in for the innermost terms, so that neighbouring threads read neighbouring memory.
+  // Lanes take the place of the innermost terms, so that neighbouring threads read neighbouring
+  // memory.
   kept.shape = shape;
   kept.strides = with_dim(kept.strides, 0, 0);
   Region order = kept;
@@ -145,7 +147,7 @@ void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms) {
   lanes == 1 ? combine(op, alike.region(), partial.region()) : reduce_into(op, alike, partial);
 }
 
-// With few lines, each is cut into blocks, which start from the scan of their totals.
+// If there are few lines, each is cut into blocks, which start from the scan of the blocks' totals.
 void scan(const Tensor& out, const Tensor& terms, int dim, const Tensor& start) {
   const int64_t length = out.shape()[dim];
   if (start.numel() >= kEnoughJobs || length <= 2 * kTermsPerJob || out.ndim() == kMaxDims) {
@@ -221,7 +223,8 @@ void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim,
   const Tensor output = Tensor::empty(target.shape(), out.dtype(), out.device());
   const int64_t n = (kind == TransformKind::kToReal ? out : in).shape()[dim];
   if (kind == TransformKind::kToReal) {
-    // NumPy and FFTW ignore these parts, where cuFFT's result would be undefined.
+    // NumPy and FFTW ignore these imaginary parts, whereas they would make cuFFT's result
+    // undefined.
     part_of(input, true).select(-1, 0).fill(0);
     if (n % 2 == 0) part_of(input, true).select(-1, n / 2).fill(0);
   }

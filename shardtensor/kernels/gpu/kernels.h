@@ -1,6 +1,6 @@
 #pragma once
 
-// The GPU's forms of the kernels in the folder above, which documents them.
+// These functions implement `DeviceKernels` for a GPU. See that struct for what they do.
 
 #include <span>
 
@@ -12,7 +12,6 @@
 
 namespace shardtensor::internal::gpu {
 
-/// `sides` are the result and then the operands, all of one shape. One on the CPU repeats a value.
 void apply(Function function, DType working, std::span<const Region> sides);
 void fill_indices(const Tensor& out, int64_t first, const Shape& steps);
 void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms);

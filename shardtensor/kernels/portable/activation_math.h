@@ -1,6 +1,7 @@
 #pragma once
 
-// The activations of single real elements, on the CPU and in CUDA kernels alike.
+// These functions compute activations of single real elements, on the CPU and in CUDA kernels
+// alike.
 
 #include <cmath>
 #include <numbers>
@@ -18,7 +19,7 @@ SHARDTENSOR_FN T logistic(T x) {
 template <typename T>
 SHARDTENSOR_FN T silu_of(T x) {
   if (!(x < -80)) return x * logistic(x);
-  // The whole exponential is subnormal sooner than the result is.
+  // exp(x) becomes subnormal sooner than the result does, so it is applied in two halves.
   const T root = std::exp(x / 2);
   return root == 0 ? -root : x * root * root;
 }
@@ -31,15 +32,16 @@ SHARDTENSOR_FN T silu_slope(T x) {
 /// Beyond this, the normal distribution's density and tail are 0 in every dtype.
 inline constexpr int kNormalReach = 40;
 
-/// `a * b` less the nearby `rounded`, to many more bits than they have. The operands are split into
-/// floats, whose products are exact doubles, since a call of `fma` takes longer.
+/// Returns `a * b` minus the nearby `rounded`, to many more bits than they have. The operands are
+/// split into floats, whose products are exact doubles, since a call of `fma` takes longer.
 SHARDTENSOR_FN inline double error_of_product(double a, double b, double rounded) {
   const double a_high = static_cast<float>(a);
   const double b_high = static_cast<float>(b);
   return (a_high * b_high - rounded) + (a_high * (b - b_high) + (a - a_high) * b);
 }
 
-/// The result magnifies an error in x^2 by x^2 / 2, so the rounding of that is made up for.
+/// The density magnifies an error in x^2 by x^2 / 2, so this corrects for the rounding of the
+/// square.
 template <typename T>
 SHARDTENSOR_FN T normal_density(T x) {
   constexpr auto kPeak = static_cast<T>(std::numbers::inv_sqrtpi / std::numbers::sqrt2);
@@ -49,10 +51,10 @@ SHARDTENSOR_FN T normal_density(T x) {
   return factor * std::exp(-square / 2);
 }
 
-/// In the tail, erfc(t) magnifies an error in t by 2 t^2, so the rounding of that is made up for.
+/// In the tail, erfc(t) magnifies an error in t by 2 t^2, so this corrects for the rounding of t.
 template <typename T>
 SHARDTENSOR_FN T normal_cdf(T x) {
-  // These add up to 1 / sqrt(2).
+  // These two constants add up to 1 / sqrt(2).
   constexpr double kHigh = 0x1.6a09e667f3bcdp-1;
   constexpr double kLow = -4.833646656726457e-17;
   if (std::abs(x) > kNormalReach) return x < 0 ? 0 : 1;
@@ -67,7 +69,8 @@ template <typename T>
 SHARDTENSOR_FN T gelu_of(T x) {
   constexpr T kFarTail = sizeof(T) == 4 ? -12 : -37;
   if (!(x < kFarTail)) return x * normal_cdf(x);
-  // The probability is subnormal sooner than the result is, so this is its asymptotic series.
+  // The probability becomes subnormal sooner than the result does, so its asymptotic series is
+  // used.
   T series = 1;
   for (int odd = 13; odd > 0; odd -= 2) series = 1 - static_cast<T>(odd) / (x * x) * series;
   return -normal_density(x) * series;

@@ -4,7 +4,7 @@
 
 namespace shardtensor::internal {
 
-/// The rows of the coefficients of `map_deviations`.
+/// These values index the rows of the coefficients of `map_deviations`.
 enum Coefficient : uint8_t { kCentre, kScale, kRest, kSlope, kOffset, kExtraFactor, kCoefficients };
 
 }  // namespace shardtensor::internal

@@ -1,6 +1,6 @@
 #pragma once
 
-// The functions of complex elements, on the CPU and in CUDA kernels alike.
+// These functions work on single complex elements, on the CPU and in CUDA kernels alike.
 
 #include <cmath>
 #include <complex>
@@ -20,7 +20,7 @@ namespace complex_library = ::cuda::std;
 namespace complex_library = std;
 #endif
 
-/// Smith's method, which does not overflow on the way.
+/// Divides by Smith's method, whose intermediate values do not overflow.
 template <typename T>
 SHARDTENSOR_FN Complex<T> quotient(Complex<T> a, Complex<T> b) {
   if (std::abs(b.real) < std::abs(b.imag)) {
@@ -37,7 +37,7 @@ SHARDTENSOR_FN Complex<T> quotient(Complex<T> a, Complex<T> b) {
   return {(a.real / 2 + a.imag / 2 * ratio) / half, (a.imag / 2 - a.real / 2 * ratio) / half};
 }
 
-/// By repeated squaring.
+/// Raises `base` to a whole power by repeated squaring.
 template <typename T>
 SHARDTENSOR_FN T whole_power(T base, uint64_t exponent, T one) {
   T result = one;

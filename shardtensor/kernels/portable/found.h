@@ -8,7 +8,7 @@
 
 namespace shardtensor::internal {
 
-/// For each query, its neighbours from the nearest on.
+/// This struct lists each query's neighbours, from the nearest to the farthest.
 struct Found {
   std::span<const Neighbor> of(int64_t query) const {
     return {neighbors.data() + starts[query], neighbors.data() + starts[query + 1]};
@@ -18,7 +18,7 @@ struct Found {
   std::vector<Neighbor> neighbors;
 };
 
-/// Finds at `most` so many of some points for each query. A query is its coordinates, followed by
+/// A point search finds up to `most` points for each query. A query is its coordinates, followed by
 /// the greatest squared distance that it accepts.
 using PointSearch = std::function<Found(std::span<const double> queries, int64_t most)>;
 

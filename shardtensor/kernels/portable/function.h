@@ -9,10 +9,10 @@
 
 namespace shardtensor::internal {
 
-/// What an elementwise kernel computes. All operands and the result are of one type, except where
-/// a comment says otherwise.
+/// A `Function` says what an elementwise kernel computes. All operands and the result have one
+/// type, except where a comment says otherwise.
 enum class Function : uint8_t {
-  // Of one operand.
+  // These functions take one operand.
   kNegative,
   kAbs,
   kSign,
@@ -23,7 +23,8 @@ enum class Function : uint8_t {
   kTrunc,
   kRound,
   kSqrt,
-  kPowHalf,  ///< The square root, but 0 for -0 and infinity for minus infinity, as `kPow` gives.
+  /// This is the square root, but -0 gives 0 and minus infinity gives infinity, as with `kPow`.
+  kPowHalf,
   kOneMinusSquare,
   kExp,
   kExpm1,
@@ -50,10 +51,11 @@ enum class Function : uint8_t {
   kSilu,
   kSiluSlope,
   kSoftplus,
-  kBinade,    ///< The greatest power of two up to the magnitude; 1 for 0, infinity and NaN.
+  /// This is the greatest power of two up to the magnitude, or 1 for 0, infinity and NaN.
+  kBinade,
   kIsFinite,  ///< From here to `kLessEqual`, the result is a bool.
   kIsNan,
-  // Of two.
+  // These functions take two operands.
   kEqual,
   kNotEqual,
   kLess,
@@ -69,17 +71,18 @@ enum class Function : uint8_t {
   kMaximum,
   kAtan2,
   kHypot,
-  kGate,     ///< 0 where the first operand is at most 0, and else the second.
-  kAddMask,  ///< The sum, or minus infinity if the second operand is that, whatever the first.
-  kWeigh,    ///< The product, or 0 if the second operand is that, whatever the first.
+  kGate,  ///< This is 0 where the first operand is at most 0, and the second operand elsewhere.
+  /// This is the sum, but a second operand of minus infinity always gives minus infinity.
+  kAddMask,
+  kWeigh,  ///< This is the product, but a second operand of 0 always gives 0.
   kAnd,
   kOr,
   kXor,
-  kMultiplyHigh,  ///< The upper 64 bits of the product.
-  // Of three.
-  kWhere,  ///< Its first operand is a bool.
+  kMultiplyHigh,  ///< This is the upper 64 bits of the product.
+  // These functions take three operands.
+  kWhere,  ///< The first operand is a bool.
   kClip,
-  kPhilox,  ///< 64 random bits for an index, a call counter and a seed.
+  kPhilox,  ///< This gives 64 random bits for an index, a call counter and a seed.
 };
 
 inline constexpr int kFunctionCount = static_cast<int>(Function::kPhilox) + 1;
@@ -94,7 +97,7 @@ constexpr bool is_predicate(Function function) {
   return function >= Function::kIsFinite && function <= Function::kLessEqual;
 }
 
-/// Whether there is a kernel for operands of this kind.
+/// Returns whether the function has a kernel for operands of this kind.
 constexpr bool is_defined_for(Function function, Kind kind) {
   using enum Function;
   switch (function) {
@@ -151,7 +154,8 @@ constexpr bool is_defined_for(Function function, Kind kind) {
   }
 }
 
-/// The dtype that a kernel computes `dtype` in. Narrowing its result gives the right one.
+/// Returns the dtype in which kernels compute `dtype`. Narrowing that result gives the right
+/// answer.
 constexpr DType working_dtype(DType dtype) {
   switch (dtype) {
     case DType::kInt8:
@@ -172,7 +176,8 @@ constexpr DType working_dtype(DType dtype) {
 template <Function kFunction>
 using FunctionConstant = std::integral_constant<Function, kFunction>;
 
-/// Calls `fn(function)`, with `function` as a type, if it is defined for `kKind`.
+/// Calls `fn(function)`, with `function` passed as a `FunctionConstant`, if it is defined for
+/// `kKind`.
 template <Kind kKind, int kLow = 0, int kHigh = kFunctionCount, typename Fn>
 SHARDTENSOR_FN SHARDTENSOR_INLINE void dispatch_function(Function function, const Fn& fn) {
   if constexpr (kHigh - kLow > 1) {

@@ -1,8 +1,9 @@
 #pragma once
 
-// What each `Function` makes of single elements, on the CPU and in CUDA kernels alike.
+// This header computes each `Function` of single elements, on the CPU and in CUDA kernels alike.
 
-// Random123 would otherwise compile for one side only, and pull in every intrinsics header.
+// Without these macros, Random123 would compile for one device only, and include every intrinsics
+// header.
 #define R123_CUDA_DEVICE SHARDTENSOR_FN
 #define R123_USE_SSE 0
 #include "shardtensor/base/host_device.h"
@@ -31,7 +32,7 @@ SHARDTENSOR_FN inline uint64_t philox(uint64_t index, uint64_t call, uint64_t se
   return uint64_t{bits.v[1]} << 32 | bits.v[0];
 }
 
-/// Arithmetic wraps, and dividing by 0 gives 0.
+/// Computes a function of integers. Arithmetic wraps, and dividing by 0 gives 0.
 template <Function kFunction, typename T>
 SHARDTENSOR_FN T of_integer(T a, T b, T c) {
   using enum Function;
@@ -53,7 +54,7 @@ SHARDTENSOR_FN T of_integer(T a, T b, T c) {
     result = static_cast<T>(static_cast<__uint128_t>(a) * b >> 64);
   if constexpr (kFunction == kFloorDivide || kFunction == kRemainder) {
     if (b == 0) return 0;
-    // The lowest integer over -1 would trap.
+    // Dividing the lowest integer by -1 would trap.
     if (is_negative(b) && b == static_cast<T>(-1)) return kFunction == kRemainder ? 0 : minus(0, a);
     const bool rounds_up = a % b != 0 && is_negative(a) != is_negative(b);
     result = kFunction == kRemainder ? a % b + (rounds_up ? b : 0) : a / b - (rounds_up ? 1 : 0);
@@ -65,7 +66,7 @@ SHARDTENSOR_FN T of_integer(T a, T b, T c) {
   return result;
 }
 
-/// With the sign of `b`, as in Python.
+/// Returns the remainder with the sign of `b`, as in Python.
 template <typename T>
 SHARDTENSOR_FN T floored_remainder(T a, T b) {
   const T rest = std::fmod(a, b);
@@ -154,13 +155,14 @@ SHARDTENSOR_FN bool holds(T a, T b) {
   }
 }
 
-/// The types of a function's first operand and result, where the rest are `T`.
+/// These are the types of a function's first operand and of its result, if the other operands are
+/// `T`.
 template <Function kFunction, typename T>
 using FirstOf = std::conditional_t<kFunction == Function::kWhere, bool, T>;
 template <Function kFunction, typename T>
 using ResultOf = std::conditional_t<is_predicate(kFunction), bool, T>;
 
-/// Operands beyond the function's arity are ignored.
+/// Computes a function of single elements. Operands beyond the function's arity are ignored.
 template <Function kFunction, typename T>
 SHARDTENSOR_FN ResultOf<kFunction, T> evaluate(FirstOf<kFunction, T> a, T b, T c) {
   using enum Function;

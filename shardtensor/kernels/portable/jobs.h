@@ -1,7 +1,7 @@
 #pragma once
 
-// Kernels on compact tensors, each a number of independent *jobs*. Their bodies, in the
-// files that end in _job.h, serve both devices.
+// These are the arguments of the kernels on compact tensors. Each kernel consists of independent
+// work items, whose bodies are in the headers that end in _item.h and serve both devices.
 
 #include <cstddef>
 #include <cstdint>
@@ -11,14 +11,18 @@
 
 namespace shardtensor::internal {
 
-/// Lines of [outer, length, inner], each result made of some elements of its line, its *taps*.
+/// A resampling works on the lines of an [outer, length, inner] tensor. Each result is made of some
+/// elements of its line, which are called its *taps*.
 struct Resampling {
   enum class Mode : uint8_t {
-    kWeigh,  ///< Their weighted sum.
-    kPick,   ///< The first of the largest, or the last NaN. Its index goes to any `kChoices`.
-    kRoute,  ///< The sum of those whose entry in `kChoices` is the result's own index.
+    kWeigh,  ///< The result is the weighted sum of its taps.
+    /// The result is the first of the largest taps, or the last NaN. Its index goes to `kChoices`,
+    /// if that is given.
+    kPick,
+    /// The result is the sum of the taps whose entry in `kChoices` is the result's own index.
+    kRoute,
   };
-  /// The taps of result i are from `kStarts[i]` on, in `kSources` and `kWeights`.
+  /// The taps of result i start at `kStarts[i]` in `kSources` and `kWeights`.
   enum Array : uint8_t { kOut, kIn, kStarts, kSources, kWeights, kChoices };
 
   Mode mode;
@@ -27,15 +31,19 @@ struct Resampling {
   int64_t inner;
 };
 
-/// Attention of a box of queries to a box of keys, all as [batch, 3 dimensions, heads, width].
+/// This struct describes the attention of a box of queries to a box of keys. All tensors have the
+/// shape [batch, 3 dimensions, heads, width].
 struct Neighborhoods {
   enum class Pass : uint8_t {
-    kForward,  ///< A job per query sets `kWeights` and `kOut`.
-    /// A job per query sets `kWeights`, `kSlopes`, and in `kOut` the query's gradient.
+    kForward,  ///< One work item per query sets `kWeights` and `kOut`.
+    /// One work item per query sets `kWeights` and `kScoreGradients`, and puts the query's gradient
+    /// in `kOut`.
     kToQueries,
-    kToKeys,  ///< From those, a job per key sets its gradient in `kOut`, and `kValueGradient`.
+    /// After `kToQueries`, one work item per key puts its gradient in `kOut` and sets
+    /// `kValueGradient`.
+    kToKeys,
   };
-  /// `kWeights` and `kSlopes` have an entry for each neighbour of each query.
+  /// `kWeights` and `kScoreGradients` have an entry for each neighbour of each query.
   enum Array : uint8_t {
     kOut,
     kQueries,
@@ -48,14 +56,14 @@ struct Neighborhoods {
   };
 
   struct Line {
-    /// The first of the `kernel` keys, `dilation` apart, that a global position attends to. Near
-    /// the ends, the window shifts so as to stay whole.
+    /// Returns the first of the `kernel` keys, `dilation` apart, that a global position attends to.
+    /// Near the ends, the window shifts so as to stay whole.
     constexpr int64_t first_key_of(int64_t query) const {
       const int64_t centred = query / dilation - kernel / 2;
       const int64_t last = peers_of(query) - kernel;
       return (centred < 0 ? 0 : centred > last ? last : centred) * dilation + query % dilation;
     }
-    /// How many positions are a multiple of `dilation` away from this one.
+    /// Counts the positions that are a multiple of `dilation` away from this one.
     constexpr int64_t peers_of(int64_t position) const {
       return (extent - position % dilation + dilation - 1) / dilation;
     }
@@ -77,21 +85,21 @@ struct Neighborhoods {
   double scale;
 };
 
-/// A point that a search has found. The lesser is the nearer.
+/// A neighbour is a point that a search has found. Nearer neighbours compare as less.
 struct Neighbor {
   friend constexpr bool operator<(const Neighbor& a, const Neighbor& b) {
     return a.squared < b.squared || (a.squared == b.squared && a.index < b.index);
   }
 
-  double squared;  ///< The square of its distance.
+  double squared;  ///< This is the square of the distance from the query.
   int64_t index;
 };
 
-/// A job per query goes through all the float64 points. A query's last coordinate is followed by
-/// the greatest squared distance that it accepts.
+/// In a search, one work item per query goes through all the float64 points. A query's last
+/// coordinate is followed by the greatest squared distance that it accepts.
 struct Search {
-  /// Without `kFound`, a job puts in `kStarts` how many it would find, up to `most`. With it, a job
-  /// puts them in order from its entry in `kStarts` on.
+  /// Without `kFound`, a work item stores in `kStarts` how many points it would find, up to `most`.
+  /// With `kFound`, it stores the points there in order, starting at its entry in `kStarts`.
   enum Array : uint8_t { kFound, kPoints, kQueries, kStarts };
 
   int64_t points;
@@ -100,11 +108,12 @@ struct Search {
   int64_t most;
 };
 
-/// An optimiser's step, with a job for each real number of a parameter.
+/// An update is an optimiser's step, with one work item for each real number of a parameter.
 struct Update {
   enum class Rule : uint8_t { kPlain, kMomentum, kNesterov, kAdam };
   enum Array : uint8_t { kValues, kGradient, kFirstMoment, kSecondMoment };
-  /// A moment becomes `kept` times itself plus `taken` times the gradient, or its square.
+  /// A moment becomes `kept` times itself, plus `taken` times the gradient or the gradient's
+  /// square.
   struct Blend {
     double kept;
     double taken;
@@ -112,7 +121,7 @@ struct Update {
 
   Rule rule;
   double rate;
-  /// This times the value is added to the gradient.
+  /// The penalty times the value is added to the gradient.
   double penalty;
   /// The value is multiplied by this before the step.
   double shrinkage;
@@ -125,7 +134,6 @@ struct Update {
 
 enum class JobKernel : uint8_t { kResample, kNeighborhoods, kUpdate, kSearch };
 
-/// Returns `fn(kernel)`, with `kernel` as a type.
 template <typename Fn>
 auto dispatch_jobs(JobKernel kernel, Fn fn) {
   using enum JobKernel;
@@ -142,10 +150,10 @@ struct Jobs {
   }
 
   JobKernel kernel;
-  /// Float32 or float64, or for resampling int64.
+  /// The dtype is float32 or float64. A resampling may also use int64.
   DType dtype;
   int64_t count;
-  /// By the kernel's `Array`.
+  /// The operation's `Array` enum says which tensor is at each index.
   void* data[8];
   union {
     Resampling resampling;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The calls that go to a device's numerical libraries.
+// These types describe the calls that go to a device's numerical libraries.
 
 #include <array>
 #include <cstddef>
@@ -13,15 +13,16 @@ namespace shardtensor::internal {
 
 struct Scaling {
   double scale = 1;
-  /// Whether a product is added to its target.
+  /// This says whether the product is added to its target instead of replacing it.
   bool accumulates = false;
 };
 
-/// BLAS and LAPACK over batches, in float32, float64, complex64 or complex128. No size is 0 or
-/// beyond an `int`. On a GPU the work goes on the problem's stream.
+/// This interface offers BLAS and LAPACK over batches, in float32, float64, complex64 or
+/// complex128. No size may be 0 or exceed an `int`. On a GPU, the work goes on the problem's
+/// stream.
 class Algebra {
  public:
-  /// Column-major. Steps are in elements.
+  /// The matrices are column-major, and steps are in elements.
   struct Matrices {
     std::byte* data;
     int column_step;
@@ -29,7 +30,8 @@ class Algebra {
     bool is_transposed = false;
   };
 
-  /// c = scale a b, where a is m by k and b is k by n once they are transposed.
+  /// A product computes c = scale * a * b, where a is m by k and b is k by n after any
+  /// transposition.
   struct Product {
     Stream stream;
     DType dtype;
@@ -43,7 +45,8 @@ class Algebra {
     Scaling scaling = {};
   };
 
-  /// Compact column-major matrices: `a` is n by n, and `b` is n by `columns`.
+  /// The matrices of a system are compact and column-major: `a` is n by n, and `b` is n by
+  /// `columns`.
   struct Systems {
     Stream stream;
     DType dtype;
@@ -52,16 +55,16 @@ class Algebra {
     int columns;
     std::byte* a;
     std::byte* b;
-    /// One per matrix, set to other than 0 where it cannot be factorised.
+    /// Each matrix has an entry here, which becomes non-zero if it cannot be factorised.
     int* failures;
   };
 
   virtual void multiply(const Product& product) = 0;
-  /// Overwrites the lower triangle of `a`, which alone it reads, with its Cholesky factor.
+  /// Overwrites the lower triangle of `a` with its Cholesky factor. It reads only that triangle.
   virtual void cholesky(const Systems& systems) = 0;
-  /// Overwrites `b` with the solution, and spoils `a`.
+  /// Overwrites `b` with the solution, and leaves `a` with unspecified values.
   virtual void solve(const Systems& systems) = 0;
-  /// Overwrites `b` with the solution. Sets no failures.
+  /// Overwrites `b` with the solution. It does not set `failures`.
   virtual void solve_triangular(const Systems& systems, bool is_upper, bool has_unit_diagonal) = 0;
 
  protected:
@@ -70,24 +73,24 @@ class Algebra {
 
 enum class TransformKind : uint8_t { kForward, kBackward, kFromReal, kToReal };
 
-/// Unscaled Fourier transforms of compact lines, for a GPU. `n` is the length of the full line;
-/// that of its half spectrum is n / 2 + 1. Both buffers are aligned as complex numbers.
+/// This struct describes unscaled Fourier transforms of compact lines on a GPU. A full line has the
+/// length `n`, and its half spectrum has n / 2 + 1. Both buffers are aligned as complex numbers.
 struct Transforms {
   TransformKind kind;
   bool is_double;
   int64_t n;
   int64_t lines;
-  std::byte* input;  ///< May be spoilt.
+  std::byte* input;  ///< The transform may overwrite its input.
   std::byte* output;
 };
 
 enum class ConvolutionPass : uint8_t {
-  kForward,   ///< Sets the output.
-  kToInput,   ///< Sets the input to the adjoint of that.
-  kToWeight,  ///< Adds the adjoint to the weight.
+  kForward,   ///< This pass sets the output.
+  kToInput,   ///< This pass sets the input, by the adjoint of the forward pass.
+  kToWeight,  ///< This pass adds to the weight, by the adjoint of the forward pass.
 };
 
-/// With no padding, in 1 to 3 `dims`.
+/// These are the sizes of a convolution with no padding, in 1 to 3 dimensions of space.
 struct ConvolutionShape {
   int64_t output(int dim) const {
     return (input[dim] - (taps[dim] - 1) * dilation[dim] - 1) / stride[dim] + 1;
@@ -106,7 +109,8 @@ struct ConvolutionShape {
   std::array<int64_t, 3> dilation = {};
 };
 
-/// For a GPU, on compact tensors whose sizes fit an `int`.
+/// This is one pass of a convolution on a GPU. The tensors are compact, and their sizes fit an
+/// `int`.
 struct Convolution {
   ConvolutionPass pass;
   ConvolutionShape shape;

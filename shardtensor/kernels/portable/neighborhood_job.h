@@ -7,7 +7,7 @@
 
 namespace shardtensor::internal {
 
-/// The job of one query or key, and one head.
+/// A work item handles one head of one query or key.
 template <typename T>
 class NeighborhoodJob {
  public:
@@ -37,7 +37,7 @@ class NeighborhoodJob {
   }
 
  private:
-  // Several running sums, which a CPU keeps in a vector.
+  // The dot product keeps several running sums, which a CPU holds in one vector.
   SHARDTENSOR_FN static T dot(const T* a, const T* b, int64_t width) {
     constexpr int kLanes = 8;
     T sums[kLanes] = {};
@@ -83,8 +83,8 @@ class NeighborhoodJob {
     }
   }
 
-  // Calls `fn(query, neighbor)` on the queries along `dim` whose windows have this key, with its
-  // number in them.
+  // Calls `fn(query, neighbor)` for each query along `dim` whose window contains this key.
+  // `neighbor` is the key's number in that window.
   template <typename Fn>
   SHARDTENSOR_FN void for_each_query(int dim, Fn fn) const {
     const Neighborhoods::Line& line = all_.lines[dim];
@@ -156,7 +156,7 @@ class NeighborhoodJob {
   int64_t job_;
   int64_t head_;
   int64_t batch_;
-  int64_t position_[3];  // Global.
+  int64_t position_[3];  // The position is in global coordinates.
   int64_t neighbors_ = 1;
 };
 

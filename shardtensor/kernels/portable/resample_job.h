@@ -13,15 +13,16 @@
 
 namespace shardtensor::internal {
 
-/// Whether a pick prefers `value` to the `best` of the taps before it.
+/// Returns whether a pick prefers `value` to the `best` of the taps before it.
 template <typename T>
 SHARDTENSOR_FN SHARDTENSOR_INLINE bool displaces(T value, T best) {
   // NOLINTNEXTLINE(misc-redundant-expression): NaN differs from itself.
   return (value > best) | (value != value);
 }
 
-/// Result `index` of `kWidth` neighbouring lines, from (`outer`, `inner`) on. They follow each
-/// other in memory, or with `kIsLast`, where a line does, lie one after another.
+/// Computes result `index` of `kWidth` neighbouring lines, starting at (`outer`, `inner`). The
+/// lines are interleaved in memory. With `kIsLast`, each line is dense instead, and follows the one
+/// before it.
 template <typename T, Resampling::Mode kMode, int kWidth, bool kIsLast = false>
 SHARDTENSOR_FN SHARDTENSOR_INLINE void resample_lines(const Jobs& jobs, int64_t outer,
                                                       int64_t index, int64_t inner) {
@@ -68,7 +69,8 @@ SHARDTENSOR_FN SHARDTENSOR_INLINE void resample_lines(const Jobs& jobs, int64_t 
   }
 }
 
-/// Calls `fn(zero, mode)` with the element type and the mode as types.
+/// Calls `fn(zero, mode)` with a zero of the element type, and the mode as a
+/// `std::integral_constant`.
 template <typename Fn>
 SHARDTENSOR_FN void dispatch_resampling(const Jobs& jobs, const Fn& fn) {
   using Mode = Resampling::Mode;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What an operator's CUDA kernel is launched with.
+// These are the arguments of the kernels that loop over strided operands.
 
 #include "shardtensor/base/gpu/table.h"
 #include "shardtensor/kernels/portable/function.h"
@@ -8,7 +8,6 @@
 
 namespace shardtensor::internal::cuda {
 
-/// Elementwise kernels are apart by type, so that simple ones need few registers.
 enum class WorkKernel : uint8_t {
   kApplySigned,
   kApplyUnsigned,
@@ -24,7 +23,6 @@ enum class WorkKernel : uint8_t {
 
 inline constexpr int kWorkKernelCount = static_cast<int>(WorkKernel::kAddRows) + 1;
 
-/// Returns `fn(kernel)`, with `kernel` as a type.
 template <int kFirst = 0, typename Fn>
 auto dispatch_work(WorkKernel kernel, Fn fn) {
   if constexpr (kFirst + 1 != kWorkKernelCount) {
@@ -33,9 +31,11 @@ auto dispatch_work(WorkKernel kernel, Fn fn) {
   return fn(std::integral_constant<WorkKernel, static_cast<WorkKernel>(kFirst)>());
 }
 
-/// Side 0 is written. A *job* is a place in `jobs`, and one thread's own.
+/// Operand 0 is the one that a kernel writes. Each work item is one position of the `items` loops,
+/// and belongs to one thread.
 struct KernelArgs {
-  /// A side's one element if its `data` is null, or for side 0 a reduction's identity.
+  /// If an operand's `data` is null, this is its only element. For operand 0, it is a reduction's
+  /// identity.
   alignas(16) std::byte values[kMostSides][16];
   std::byte* data[kMostSides];
   DType dtypes[kMostSides];
@@ -44,10 +44,11 @@ struct KernelArgs {
   ReduceOp op;
   JointLoops jobs;
   int64_t job_count;
-  /// What a job goes through: the terms of a reduction, a line to scan, or rows to choose from.
+  /// Each work item runs these loops: over the terms of a reduction, along a line to scan, or over
+  /// the rows to choose from.
   JointLoops terms;
   int64_t term_count;
-  /// A reduction's job takes every `lanes`-th term. Side 2's offset is the first.
+  /// A reduction's work item takes every `lanes`-th term, starting at the offset of operand 2.
   int64_t lanes;
 };
 

@@ -1,7 +1,6 @@
 #pragma once
 
-// What one thread of each operator's kernel does. Threads share nothing, so a CPU can run them in
-// turn.
+// These functions compute one work item of each kernel that takes `StridedArgs`.
 
 #include "shardtensor/base/gpu/threads.h"
 #include "shardtensor/kernels/portable/function_math.h"
@@ -55,7 +54,7 @@ SHARDTENSOR_FN void apply_job(const KernelArgs& work, const Place& place) {
   store_as(work.dtypes[0], work.data[0] + place.offsets[0], converted<Widest<T>>(result));
 }
 
-/// Side 0 is of a widest dtype, and takes in the job's terms from side 1.
+/// Combines the item's terms from operand 1 into operand 0, which has a widest dtype.
 SHARDTENSOR_FN inline void reduce_job(const KernelArgs& work, const Place& place) {
   dispatch_widest(work.dtypes[0], [&](auto zero) {
     using Wide = decltype(zero);
@@ -69,7 +68,8 @@ SHARDTENSOR_FN inline void reduce_job(const KernelArgs& work, const Place& place
   });
 }
 
-/// Side 0 gets the running sums of side 1, from the start in side 2, which is of a widest dtype.
+/// Writes the running sums of operand 1 to operand 0. They start from operand 2, which has a widest
+/// dtype.
 SHARDTENSOR_FN inline void scan_job(const KernelArgs& work, const Place& place) {
   const JointLoop& line = work.terms.loops[0];
   dispatch_widest(work.dtypes[2], [&](auto zero) {
@@ -83,7 +83,7 @@ SHARDTENSOR_FN inline void scan_job(const KernelArgs& work, const Place& place) 
   });
 }
 
-/// Side 2 says which row of side 1 to copy.
+/// Copies from the row of operand 1 that operand 2 names.
 SHARDTENSOR_FN inline void take_job(const KernelArgs& work, const Place& place) {
   const int64_t row = element_at<int64_t>(work.data[2], place.offsets[2]);
   dispatch_element(work.dtypes[0], [&](auto zero) {
@@ -93,7 +93,8 @@ SHARDTENSOR_FN inline void take_job(const KernelArgs& work, const Place& place) 
   });
 }
 
-/// Side 2 has a row of side 0 and a range of side 3, which lists the rows of side 1 to add to it.
+/// Operand 2 names a row of operand 0 and a range of operand 3. That range lists the rows of
+/// operand 1 to add to the row.
 SHARDTENSOR_FN inline void add_rows_job(const KernelArgs& work, const Place& place) {
   const int64_t* group = &element_at<int64_t>(work.data[2], place.offsets[2]);
   const int64_t* rows = &element_at<int64_t>(work.data[3], 0);

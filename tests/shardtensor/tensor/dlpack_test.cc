@@ -8,7 +8,8 @@
 namespace shardtensor::test {
 namespace {
 
-// Six floats as a 2x2 tensor that begins at the third, with the strides left out.
+// This is another library's 2x2 tensor, which begins at the third of six floats and leaves out its
+// strides.
 struct Foreign {
   std::array<float, 6> values = {0, 1, 2, 3, 4, 5};
   std::array<int64_t, 2> shape = {2, 2};

@@ -38,7 +38,7 @@ TEST_CASE("borrowed memory is used in place") {
   const Tensor backwards = borrow(&host[4], {3}, {-2});
   CHECK(backwards.storage_offset() == 4);
   CHECK(backwards.storage_bytes() == 20);
-  // The two overlap.
+  // The source and the target overlap.
   backwards.copy_from(borrow(host.data(), {3}, {2}));
   EXPECT_EQ(host, {4, 1, 2, 3, 0, 5});
 }
