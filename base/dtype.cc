@@ -10,12 +10,12 @@ namespace {
 
 using internal::Kind;
 
-struct Facts {
+struct DTypeInfo {
   const char* name;
   Kind kind;
 };
 
-constexpr std::array<Facts, internal::kDTypeCount> kFacts = {{
+constexpr std::array<DTypeInfo, internal::kDTypeCount> kDTypeInfos = {{
     {"bool", Kind::kBool},
     {"int8", Kind::kSigned},
     {"int16", Kind::kSigned},
@@ -33,21 +33,21 @@ constexpr std::array<Facts, internal::kDTypeCount> kFacts = {{
     {"complex128", Kind::kComplex},
 }};
 
-const Facts& facts(DType dtype) {
+const DTypeInfo& info_of(DType dtype) {
   const auto index = static_cast<size_t>(dtype);
-  if (index >= kFacts.size()) internal::fail_argument("%d is not a DType", index);
-  return kFacts[index];
+  if (index >= kDTypeInfos.size()) internal::fail_argument("%d is not a DType", index);
+  return kDTypeInfos[index];
 }
 
 }  // namespace
 
-std::string to_string(DType dtype) { return facts(dtype).name; }
+std::string to_string(DType dtype) { return info_of(dtype).name; }
 
 std::ostream& operator<<(std::ostream& out, DType dtype) { return out << to_string(dtype); }
 
 namespace internal {
 
-Kind kind_of(DType dtype) { return facts(dtype).kind; }
+Kind kind_of(DType dtype) { return info_of(dtype).kind; }
 
 DType widest(DType dtype) {
   switch (kind_of(dtype)) {
@@ -65,8 +65,8 @@ DType widest(DType dtype) {
 DType parse_dtype(std::string_view name) {
   std::string names;
   for (int index = 0; index < kDTypeCount; ++index) {
-    if (name == kFacts[index].name) return static_cast<DType>(index);
-    names += std::string(index == 0 ? "" : ", ") + kFacts[index].name;
+    if (name == kDTypeInfos[index].name) return static_cast<DType>(index);
+    names += std::string(index == 0 ? "" : ", ") + kDTypeInfos[index].name;
   }
   fail_argument("unknown dtype \"%s\"; use one of %s", std::string(name), names);
 }

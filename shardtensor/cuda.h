@@ -16,9 +16,9 @@
 
 namespace shardtensor::internal {
 
-template <typename KernelArgs>
-__global__ void run_cells(const __grid_constant__ KernelArgs work) {
-  work(int64_t{blockIdx.x} * blockDim.x + threadIdx.x,
+template <typename Body>
+__global__ void run_cells(const __grid_constant__ Body body) {
+  body(int64_t{blockIdx.x} * blockDim.x + threadIdx.x,
        int64_t{blockIdx.y} * blockDim.y + threadIdx.y, blockIdx.z, int64_t{gridDim.y} * blockDim.y,
        gridDim.z);
 }
@@ -26,14 +26,14 @@ __global__ void run_cells(const __grid_constant__ KernelArgs work) {
 template <typename Fn>
 struct GpuLauncher<Fn, std::enable_if_t<__nv_is_extended_host_device_lambda_closure_type(Fn)>>
     : std::true_type {
-  template <typename KernelArgs>
-  static void launch(const Geometry& geometry, const KernelArgs& work, cudaStream_t stream) {
+  template <typename Body>
+  static void launch(const Geometry& geometry, const Body& body, cudaStream_t stream) {
     cudaLaunchConfig_t config = {};
     config.gridDim = dim3(geometry.grid_x, geometry.grid_y, geometry.grid_z);
     config.blockDim = dim3(geometry.block_x, geometry.block_y);
     // The library's null stream is the legacy one, whatever this file's flags make of null.
     config.stream = stream != nullptr ? stream : cudaStreamLegacy;
-    const cudaError_t status = cudaLaunchKernelEx(&config, run_cells<KernelArgs>, work);
+    const cudaError_t status = cudaLaunchKernelEx(&config, run_cells<Body>, body);
     if (status == cudaSuccess) return;
     throw Error(ErrorCode::kDevice,
                 std::string("map or stencil: the launch failed: ") + cudaGetErrorString(status) +

@@ -20,14 +20,11 @@ struct ncclComm;    // NOLINT(readability-identifier-naming)
 namespace shardtensor::internal {
 class Algebra;
 struct Convolution;
-struct Jobs;
 struct Transforms;
 }  // namespace shardtensor::internal
 
 namespace shardtensor::internal::cuda {
 
-struct Table;
-struct KernelArgs;
 enum class Kernel : uint8_t;
 
 /// This class wraps the calls of NCCL. Communicators do not block: after any call on one,
@@ -101,14 +98,13 @@ class Driver {
   /// Records a new event, which happens once `stream` has done the work that it has now.
   virtual CUevent_st* record(Stream stream) = 0;
   virtual bool has_happened(CUevent_st* event, Device device) = 0;
-  virtual void hold_until(Stream stream, CUevent_st* event) = 0;
+  virtual void wait_event(Stream stream, CUevent_st* event) = 0;
   virtual void destroy_event(CUevent_st* event, Device device) = 0;
 
   /// Copies within the stream's device, or between that device and pinned memory.
   virtual void copy(std::byte* to, const std::byte* from, int64_t bytes, Stream stream) = 0;
-  virtual void launch(Kernel kernel, const Table& table, uint32_t blocks, Stream stream) = 0;
-  virtual void launch(const KernelArgs& work, uint32_t blocks, Stream stream) = 0;
-  virtual void launch(const Jobs& jobs, uint32_t blocks, Stream stream) = 0;
+  /// Launches any of the kernels. `args` points to its one parameter.
+  virtual void launch(Kernel kernel, const void* args, uint32_t blocks, Stream stream) = 0;
 
   /// These calls go to cuBLAS, cuSOLVER, cuFFT and cuDNN, which are loaded when first used.
   virtual Algebra& algebra() = 0;

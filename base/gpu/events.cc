@@ -12,34 +12,34 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kSpin{5};
-constexpr std::chrono::microseconds kNap{50};
+constexpr std::chrono::microseconds kSleep{50};
 
-class Sentinels {
+class DeviceChecks {
  public:
   // The registry is never destroyed, since static objects may read tensors in their destructors.
-  static Sentinels& all() {
-    static Sentinels& sentinels = *new Sentinels;
-    return sentinels;
+  static DeviceChecks& all() {
+    static DeviceChecks& checks = *new DeviceChecks;
+    return checks;
   }
 
-  void post(Device device, std::weak_ptr<const Sentinel> sentinel) {
+  void add(Device device, std::weak_ptr<const Sentinel> check) {
     const std::lock_guard lock(mutex_);
-    std::erase_if(posts_, [](const auto& post) { return post.second.expired(); });
-    posts_.emplace_back(device, std::move(sentinel));
+    std::erase_if(checks_, [](const auto& entry) { return entry.second.expired(); });
+    checks_.emplace_back(device, std::move(check));
   }
 
   std::vector<std::shared_ptr<const Sentinel>> of(Device device) {
     const std::lock_guard lock(mutex_);
     std::vector<std::shared_ptr<const Sentinel>> found;
-    for (const auto& [guarded, sentinel] : posts_) {
-      if (auto held = sentinel.lock(); held && guarded == device) found.push_back(std::move(held));
+    for (const auto& [guarded, check] : checks_) {
+      if (auto held = check.lock(); held && guarded == device) found.push_back(std::move(held));
     }
     return found;
   }
 
  private:
   std::mutex mutex_;
-  std::vector<std::pair<Device, std::weak_ptr<const Sentinel>>> posts_;
+  std::vector<std::pair<Device, std::weak_ptr<const Sentinel>>> checks_;
 };
 
 }  // namespace
@@ -54,7 +54,7 @@ void poll_until(absl::FunctionRef<bool()> is_done) {
   if (is_done()) return;
   const Clock::time_point began = Clock::now();
   do {
-    Clock::now() - began < kSpin ? std::this_thread::yield() : std::this_thread::sleep_for(kNap);
+    Clock::now() - began < kSpin ? std::this_thread::yield() : std::this_thread::sleep_for(kSleep);
   } while (!is_done());
 }
 
@@ -64,18 +64,18 @@ void wait_for(const char* operation, Stream stream) {
 }
 
 void wait_for(const char* operation, const Event& end) {
-  const auto sentinels = Sentinels::all().of(end.device());
+  const auto checks = DeviceChecks::all().of(end.device());
   poll_until([&] {
     // The event is queried before the checks run, since aborting a communicator also makes it
     // happen.
     const bool is_done = end.has_happened();
-    for (const auto& sentinel : sentinels) (*sentinel)(operation);
+    for (const auto& check : checks) (*check)(operation);
     return is_done;
   });
 }
 
-void post_sentinel(Device device, std::weak_ptr<const Sentinel> sentinel) {
-  Sentinels::all().post(device, std::move(sentinel));
+void post_sentinel(Device device, std::weak_ptr<const Sentinel> check) {
+  DeviceChecks::all().add(device, std::move(check));
 }
 
 void attempt(absl::FunctionRef<void()> fn) noexcept {

@@ -25,8 +25,8 @@ constexpr size_t kLargeArray = 4 << 20;
 
 // A reserve of this size is freed when an allocation fails, so that even a full heap has room to
 // report the failure to the other ranks.
-constexpr size_t kCushionBytes = 64 << 10;
-std::atomic<void*> cushion = std::malloc(kCushionBytes);
+constexpr size_t kEmergencyBytes = 64 << 10;
+std::atomic<void*> emergency_reserve = std::malloc(kEmergencyBytes);
 
 // Live exceptions of this class link themselves into a list, which allocates nothing. A
 // thread-local object would allocate, and the C library aborts if it cannot register that object's
@@ -44,7 +44,7 @@ class OutOfMemory final : public Error {
     OutOfMemory** link = &newest;
     while (*link != this) link = &(*link)->older_;
     *link = older_;
-    if (newest == nullptr) std::free(cushion.exchange(std::malloc(kCushionBytes)));
+    if (newest == nullptr) std::free(emergency_reserve.exchange(std::malloc(kEmergencyBytes)));
   }
 
   static std::optional<Error> of_this_thread() {
@@ -88,7 +88,7 @@ class Message {
 void fail_out_of_memory(int64_t bytes, const char* purpose) {
   const char* call = thread_context.call_name;
   const ScopedValue<const char*> plain_new(thread_context.call_name, nullptr);
-  std::free(cushion.exchange(nullptr));
+  std::free(emergency_reserve.exchange(nullptr));
   Message message;
   if (call != nullptr) message.add("%s: ", call);
   bytes > 0 ? message.add("cannot allocate %d bytes", bytes)

@@ -26,7 +26,7 @@ constexpr int64_t kDefaultCacheBytes = int64_t{1} << 30;
 // limit.
 constexpr int64_t kCacheDivisor = 8;
 // The pool reads the limits again after this much fresh memory, whose page faults cost far more.
-constexpr int64_t kBytesPerReview = 1 << 20;
+constexpr int64_t kBytesPerRefresh = 1 << 20;
 // This much is left under any limit for stacks, messages and the small needs of other libraries.
 constexpr int64_t kReserve = 4 << 20;
 
@@ -102,7 +102,7 @@ Pool& Pool::global() {
   return instance;
 }
 
-Pool::Pool(MemoryGroups groups) : groups_(std::move(groups)) { review_limits(); }
+Pool::Pool(MemoryGroups groups) : groups_(std::move(groups)) { refresh_limits(); }
 
 Pool::~Pool() { trim(0); }
 
@@ -157,7 +157,7 @@ void Pool::release_cache() {
 void Pool::set_limit(int64_t bytes) {
   const std::lock_guard lock(mutex_);
   chosen_limit_ = bytes;
-  review_limits();
+  refresh_limits();
 }
 
 bool Pool::make_room(int64_t bytes) {
@@ -179,7 +179,7 @@ std::vector<uint64_t> Pool::group_ids() {
 void Pool::set_sharers(std::span<const int> sharers) {
   const std::lock_guard lock(mutex_);
   groups_.set_sharers(sharers);
-  review_limits();
+  refresh_limits();
 }
 
 const SharedHeap* Pool::share() {
@@ -238,11 +238,11 @@ inline Pool::Block* Pool::obtain(int64_t bytes) {
 
 [[gnu::cold]] Pool::Block* Pool::obtain_fresh(int64_t bytes, bool is_for_sharing) {
   const int64_t capacity = capacity_for(bytes);
-  unreviewed_ = std::min(unreviewed_ + capacity, kBytesPerReview);
-  const bool is_reviewed = unreviewed_ == kBytesPerReview;
+  bytes_since_refresh_ = std::min(bytes_since_refresh_ + capacity, kBytesPerRefresh);
+  const bool refreshes = bytes_since_refresh_ == kBytesPerRefresh;
   Fit how = Fit::kSafely;
-  if (is_reviewed) {
-    review_limits();
+  if (refreshes) {
+    refresh_limits();
     how = fit(bytes);
     if (how == Fit::kNever) return nullptr;
   }
@@ -251,10 +251,10 @@ inline Pool::Block* Pool::obtain(int64_t bytes) {
   if (block == nullptr) return nullptr;
   block->is_for_sharing = is_for_sharing;
   block->predates_sharing = heap_ == nullptr && capacity >= kSmallestShared;
-  if (!is_reviewed) return block;
+  if (!refreshes) return block;
   if (address_limit() != kNoLimit && !can_map(kReserve)) how = Fit::kNever;
   block = claim_pages(block, bytes, how);
-  if (block != nullptr) unreviewed_ = 0;
+  if (block != nullptr) bytes_since_refresh_ = 0;
   return block;
 }
 
@@ -297,7 +297,7 @@ void Pool::trim(int64_t most_cached, int64_t most_resident) {
     return_to_system(unlink(std::ranges::min_element(lists_, {}, freed_at)->oldest));
 }
 
-void Pool::review_limits() {
+void Pool::refresh_limits() {
   most_cached_ =
       chosen_limit_.value_or(std::min(kDefaultCacheBytes, address_limit() / kCacheDivisor));
   most_resident_ = chosen_limit_.value_or(groups_.share_of_limit() / kCacheDivisor);

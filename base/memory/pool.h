@@ -79,7 +79,7 @@ class Pool {
   Block* unlink(Block* block);
   void trim(int64_t most_cached, int64_t most_resident = kNoLimit);
 
-  void review_limits();
+  void refresh_limits();
   Fit fit(int64_t bytes);
   Block* claim_pages(Block* block, int64_t bytes, Fit how);
   void leave_shared_blocks_to_parent();
@@ -93,7 +93,7 @@ class Pool {
   int64_t most_cached_ = 0;
   int64_t most_resident_ = 0;
   // The system has given this many bytes since the limits were last read.
-  int64_t unreviewed_ = 0;
+  int64_t bytes_since_refresh_ = 0;
   uint64_t clock_ = 0;
   std::unique_ptr<SharedHeap> heap_;
   bool is_forked_ = false;

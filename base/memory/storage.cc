@@ -22,8 +22,8 @@ Storage::Storage(int64_t bytes, PinnedFor pinned)
       bytes_(bytes) {}
 
 Storage::Storage(std::byte* borrowed, int64_t bytes, Device device,
-                 std::shared_ptr<const void> lender)
-    : lender_(std::move(lender)), data_(borrowed), bytes_(bytes), device_(device) {}
+                 std::shared_ptr<const void> owner)
+    : owner_(std::move(owner)), data_(borrowed), bytes_(bytes), device_(device) {}
 
 Storage::~Storage() = default;
 

@@ -55,7 +55,7 @@ class Storage : public std::enable_shared_from_this<Storage> {
   explicit Storage(int64_t bytes, Device device = {});
   Storage(int64_t bytes, PinnedFor pinned);
   /// Wraps borrowed memory. If `owner` is not null, it keeps the memory alive.
-  Storage(std::byte* borrowed, int64_t bytes, Device device, std::shared_ptr<const void> lender);
+  Storage(std::byte* borrowed, int64_t bytes, Device device, std::shared_ptr<const void> owner);
   ~Storage();
 
   std::byte* data() const { return data_; }
@@ -106,7 +106,7 @@ class Storage : public std::enable_shared_from_this<Storage> {
 
   Buffer pooled_;
   std::unique_ptr<cuda::Memory> of_cuda_;
-  std::shared_ptr<const void> lender_;
+  std::shared_ptr<const void> owner_;
   std::byte* data_ = nullptr;
   int64_t bytes_;
   Device device_;

@@ -21,23 +21,23 @@ void Assignments::finish() {
   combining_.run();
 }
 
-cuda::Launch& Assignments::Waves::first() {
-  if (waves_.empty()) waves_.emplace_back();
-  return waves_.front().launch;
+cuda::TaskList& Assignments::LaunchSequence::first() {
+  if (launches_.empty()) launches_.emplace_back();
+  return launches_.front().task_list;
 }
 
-cuda::Launch& Assignments::Waves::next_for(const Region& target) {
+cuda::TaskList& Assignments::LaunchSequence::next_for(const Region& target) {
   const auto overlaps = [&](const Region& earlier) { return may_overlap(earlier, target); };
-  size_t next = waves_.size();
-  while (next > 0 && std::ranges::none_of(waves_[next - 1].targets, overlaps)) --next;
-  if (next == waves_.size()) waves_.emplace_back();
-  waves_[next].targets.push_back(target);
-  return waves_[next].launch;
+  size_t next = launches_.size();
+  while (next > 0 && std::ranges::none_of(launches_[next - 1].targets, overlaps)) --next;
+  if (next == launches_.size()) launches_.emplace_back();
+  launches_[next].targets.push_back(target);
+  return launches_[next].task_list;
 }
 
-void Assignments::Waves::run() {
-  for (const Wave& wave : waves_) wave.launch.run();
-  waves_.clear();
+void Assignments::LaunchSequence::run() {
+  for (const PendingLaunch& launch : launches_) launch.task_list.run();
+  launches_.clear();
 }
 
 }  // namespace shardtensor::internal

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "shardtensor/base/gpu/launch.h"
+#include "shardtensor/base/gpu/task_list.h"
 #include "shardtensor/base/reduce_op.h"
 #include "shardtensor/base/scalar.h"
 #include "shardtensor/base/strided/region.h"
@@ -24,23 +24,23 @@ class Assignments {
 
  private:
   // This class holds launches that run in order, with the regions that each writes.
-  class Waves {
+  class LaunchSequence {
    public:
-    cuda::Launch& first();
+    cuda::TaskList& first();
     /// Returns the earliest launch that follows every launch which writes part of `target`.
-    cuda::Launch& next_for(const Region& target);
+    cuda::TaskList& next_for(const Region& target);
     void run();
 
    private:
-    struct Wave {
-      cuda::Launch launch;
+    struct PendingLaunch {
+      cuda::TaskList task_list;
       std::vector<Region> targets;
     };
-    std::vector<Wave> waves_;
+    std::vector<PendingLaunch> launches_;
   };
 
-  Waves overwriting_;
-  Waves combining_;
+  LaunchSequence overwriting_;
+  LaunchSequence combining_;
 };
 
 }  // namespace shardtensor::internal

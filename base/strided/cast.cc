@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "shardtensor/base/gpu/launch.h"
+#include "shardtensor/base/gpu/task_list.h"
 #include "shardtensor/base/strided/copy.h"
 #include "shardtensor/base/strided/element_math.h"
 
@@ -120,9 +120,9 @@ void Converter::operator()(const Tile& tile) const {
 void cast(const Region& to, const Region& from) {
   if (to.dtype == from.dtype) return copy(to, from);
   if (to.device.is_cpu()) return walk(to, from, Converter(to.dtype, from.dtype));
-  cuda::Launch launch;
-  launch.cast(to, from);
-  launch.run();
+  cuda::TaskList task_list;
+  task_list.cast(to, from);
+  task_list.run();
 }
 
 }  // namespace shardtensor::internal

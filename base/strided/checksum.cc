@@ -14,7 +14,7 @@ namespace shardtensor::internal {
 namespace {
 
 // A region with gaps is packed in chunks of this size, which stay in cache.
-constexpr int64_t kPieceBytes = 256 << 10;
+constexpr int64_t kChunkBytes = 256 << 10;
 
 // Independent lanes keep the multiplier busy. Each step is invertible, so a change to one word
 // always changes the result.
@@ -44,9 +44,9 @@ uint64_t checksum(const char* operation, const Region& region) {
   const int64_t item = item_size(region.dtype);
   const int64_t numel = region.shape.numel();
   const bool is_packed = region.device.is_cpu() && region.is_compact();
-  const Buffer packed(is_packed ? 0 : std::min(kPieceBytes, region.bytes()));
-  for (int64_t first = 0; first < numel; first += kPieceBytes / item) {
-    const int64_t count = std::min(kPieceBytes / item, numel - first);
+  const Buffer packed(is_packed ? 0 : std::min(kChunkBytes, region.bytes()));
+  for (int64_t first = 0; first < numel; first += kChunkBytes / item) {
+    const int64_t count = std::min(kChunkBytes / item, numel - first);
     if (!is_packed) {
       std::byte* next = packed.data();
       for_each_box_in_range(region.shape, first, count, [&](const Box& box) {

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "shardtensor/base/gpu/launch.h"
+#include "shardtensor/base/gpu/task_list.h"
 #include "shardtensor/base/strided/element_math.h"
 #include "shardtensor/base/strided/walk.h"
 
@@ -32,9 +32,9 @@ T extreme(bool is_highest) {
 
 void combine(ReduceOp op, const Region& to, const Region& from) {
   if (!to.device.is_cpu()) {
-    cuda::Launch launch;
-    launch.combine(op, to, from);
-    return launch.run();
+    cuda::TaskList task_list;
+    task_list.combine(op, to, from);
+    return task_list.run();
   }
   walk(to, from, dispatch_element(to.dtype, [op]<typename T>(T) {
          return dispatch_op(op, [](auto chosen) { return &combine_tile<chosen(), T>; });

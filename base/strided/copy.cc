@@ -4,7 +4,7 @@
 #include <array>
 #include <cstring>
 
-#include "shardtensor/base/gpu/launch.h"
+#include "shardtensor/base/gpu/task_list.h"
 #include "shardtensor/base/strided/transpose.h"
 #include "shardtensor/base/strided/walk.h"
 
@@ -88,9 +88,9 @@ void finish_streaming() {
 
 void copy(const Region& to, const Region& from, Stores stores) {
   if (!to.device.is_cpu()) {
-    cuda::Launch launch;
-    launch.copy(to, from);
-    return launch.run();
+    cuda::TaskList task_list;
+    task_list.copy(to, from);
+    return task_list.run();
   }
   const int64_t item_bytes = item_size(to.dtype);
   walk(
@@ -100,9 +100,9 @@ void copy(const Region& to, const Region& from, Stores stores) {
 
 void fill(const Region& to, const Scalar& value) {
   if (!to.device.is_cpu()) {
-    cuda::Launch launch;
-    launch.fill(to, value);
-    return launch.run();
+    cuda::TaskList task_list;
+    task_list.fill(to, value);
+    return task_list.run();
   }
   with_item_type(item_size(to.dtype), [&]<typename T>(T item) {
     std::memcpy(item.data(), value.data(), sizeof item);

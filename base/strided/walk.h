@@ -6,20 +6,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "shardtensor/base/strided/loop.h"
 #include "shardtensor/base/strided/region.h"
 
 namespace shardtensor::internal {
-
-/// Loops, innermost first, with room to add one.
-struct Nest {
-  std::array<Loop, kMaxDims + 1> loops;
-  int count;
-};
-
-/// The fewest loops that cover two regions of one shape, in the order that suits the memory of
-/// `to`. None has the extent 1.
-Nest nest_of(const Region& to, const Region& from);
 
 /// A tile is two dimensions of a pair of regions, which a typed inner loop runs over. Steps are in
 /// bytes.

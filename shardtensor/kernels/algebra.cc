@@ -4,19 +4,14 @@
 #include <climits>
 #include <optional>
 
-#include "shardtensor/base/gpu/driver.h"
+#include "shardtensor/base/strided/loop_nest.h"
 #include "shardtensor/base/util/fail.h"
-#include "shardtensor/kernels/cpu/kernels.h"
+#include "shardtensor/kernels/device_kernels.h"
 #include "shardtensor/kernels/elementwise.h"
-#include "shardtensor/kernels/portable/loops.h"
 #include "shardtensor/kernels/reduce.h"
 
 namespace shardtensor::internal {
 namespace {
-
-Algebra& algebra_on(Device device) {
-  return device.is_cpu() ? cpu::algebra() : cuda::driver().algebra();
-}
 
 // Describes the transpose of a tensor's first matrix, which is how a column-major library sees
 // row-major memory. Returns nothing if BLAS cannot read the tensor in place.
@@ -58,11 +53,11 @@ Tensor product_by_reduction(const Tensor& a, const Tensor& b, const Shape& shape
 }
 
 // This class holds column-major copies of the matrices, and a failure code for each.
-class Problem {
+class LinearSystems {
  public:
   // Without `a`, the matrices to factorise are `b`. If `a` is a single matrix, all of `b` becomes
   // its right-hand sides.
-  explicit Problem(const Tensor& b, const Tensor& a = {})
+  explicit LinearSystems(const Tensor& b, const Tensor& a = {})
       : b_(b.transpose(-1, -2).clone()), a_(b_), n_(b.shape()[b.ndim() - 2]) {
     const bool is_shared =
         a.defined() && a.numel() == n_ * n_ && n_ > 0 && b.numel() / n_ <= INT_MAX;
@@ -81,7 +76,7 @@ class Problem {
 
   void run(absl::FunctionRef<void(Algebra&, const Algebra::Systems&)> fn) const {
     if (b_.numel() == 0) return;
-    fn(algebra_on(b_.device()),
+    fn(kernels_for(b_.device()).algebra(),
        {current_stream(b_.device()), b_.dtype(), failures_.numel(), static_cast<int>(n_),
         static_cast<int>(columns_), a_.region().data, b_.region().data, failures_.elements<int>()});
   }
@@ -118,14 +113,14 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, Scaling 
   if (a.numel() == 0 || out.numel() == 0) return;
   const Tensor left = transposes_of(a) ? a : a.clone();
   const Tensor right = transposes_of(b) ? b : b.clone();
-  const JointLoops nest =
-      joint_loops(std::array{corners_of(right), corners_of(left), corners_of(out)}, 2);
-  const JointLoop batch = nest.count > 0 ? nest.loops[0] : JointLoop{1, {}};
+  const LoopNest<> nest =
+      loop_nest(std::array{corners_of(right), corners_of(left), corners_of(out)}, 2);
+  const Loop<> batch = nest.count > 0 ? nest.loops[0] : Loop<>{1, {}};
   Shape extents;
   for (int loop = 1; loop < nest.count; ++loop) extents.push_back(nest.loops[loop].extent);
   const int last = out.ndim() - 1;
   Shape index = Shape::filled(extents.size(), 0);
-  const auto side = [&](int which, const Tensor& tensor) {
+  const auto matrices_of = [&](int which, const Tensor& tensor) {
     Algebra::Matrices matrices = *transposes_of(tensor);
     matrices.batch_step = batch.steps[which] / item_size(out.dtype());
     for (int loop = 0; loop < index.size(); ++loop)
@@ -133,29 +128,30 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, Scaling 
     return matrices;
   };
   do {
-    algebra_on(out.device())
+    kernels_for(out.device())
+        .algebra()
         .multiply({current_stream(out.device()), out.dtype(), batch.extent,
                    static_cast<int>(out.shape()[last]), static_cast<int>(out.shape()[last - 1]),
-                   static_cast<int>(a.shape()[last]), side(0, right), side(1, left), side(2, out),
-                   scaling});
+                   static_cast<int>(a.shape()[last]), matrices_of(0, right), matrices_of(1, left),
+                   matrices_of(2, out), scaling});
   } while (advance(index, extents));
 }
 
 Solution cholesky_factor(const Tensor& a) {
-  const Problem problem(a);
+  const LinearSystems problem(a);
   problem.run([](Algebra& algebra, const Algebra::Systems& systems) { algebra.cholesky(systems); });
   return problem.solution();
 }
 
 Solution solve_general(const Tensor& a, const Tensor& b) {
-  const Problem problem(b, a);
+  const LinearSystems problem(b, a);
   problem.run([](Algebra& algebra, const Algebra::Systems& systems) { algebra.solve(systems); });
   return problem.solution();
 }
 
 Tensor solve_by_substitution(const Tensor& a, const Tensor& b, bool is_upper,
                              bool has_unit_diagonal) {
-  const Problem problem(b, a);
+  const LinearSystems problem(b, a);
   problem.run([&](Algebra& algebra, const Algebra::Systems& systems) {
     algebra.solve_triangular(systems, is_upper, has_unit_diagonal);
   });

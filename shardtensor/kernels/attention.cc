@@ -6,8 +6,8 @@
 #include <limits>
 
 #include "shardtensor/kernels/algebra.h"
-#include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
+#include "shardtensor/kernels/device_kernels.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/reduce.h"
 #include "shardtensor/kernels/tiles.h"
@@ -23,7 +23,7 @@ constexpr int64_t kCpuColumns = 256;
 constexpr int64_t kGpuRows = 16384;
 constexpr int64_t kGpuColumns = 2048;
 
-Tensor turned(const Tensor& matrices) { return matrices.transpose(-1, -2); }
+Tensor transposed_matrices(const Tensor& matrices) { return matrices.transpose(-1, -2); }
 
 // A score tile is one box of the matrix of scores.
 class ScoreTile {
@@ -36,16 +36,17 @@ class ScoreTile {
   Tensor by_key(const Tensor& tensor) const { return rows_of(tensor, last_); }
   const Box& box() const { return box_; }
 
-  Tensor room() const {
+  Tensor allocate() const {
     return Tensor::empty(box_.shape, attention_block_.queries.dtype(),
                          attention_block_.queries.device());
   }
 
   // Computes the scores, with minus infinity where a query does not see a key.
   Tensor scores() const {
-    Tensor scores = room();
+    Tensor scores = allocate();
     const DType dtype = scores.dtype();
-    multiply_into(scores, by_query(attention_block_.queries), turned(by_key(attention_block_.keys)),
+    multiply_into(scores, by_query(attention_block_.queries),
+                  transposed_matrices(by_key(attention_block_.keys)),
                   {.scale = attention_block_.scale});
     if (attention_block_.mask.defined()) {
       const Tensor mask = slice_broadcast(attention_block_.mask, box_);
@@ -78,8 +79,8 @@ class ScoreTile {
 };
 
 // Calls `fn` on each tile of the scores, without the queries that see none of the tile's keys.
-void for_each_block(const AttentionBlock& attention_block,
-                    absl::FunctionRef<void(const ScoreTile&)> fn) {
+void for_each_score_tile(const AttentionBlock& attention_block,
+                         absl::FunctionRef<void(const ScoreTile&)> fn) {
   const int last = attention_block.queries.ndim() - 1;
   const Shape shape =
       with_extent(attention_block.queries.shape(), last, attention_block.keys.shape()[last - 1]);
@@ -89,12 +90,13 @@ void for_each_block(const AttentionBlock& attention_block,
   const Shape tile =
       run_within(with_extent(shape, last, std::min(shape[last], columns)), rows * columns);
   for_each_tile_of(whole(shape), tile, [&](Box box) {
-    const int64_t blind = attention_block.diagonal
-                              ? box.offset[last] - *attention_block.diagonal - box.offset[last - 1]
-                              : 0;
-    if (blind >= box.shape[last - 1]) return;
-    box.offset[last - 1] += std::max<int64_t>(blind, 0);
-    box.shape[last - 1] -= std::max<int64_t>(blind, 0);
+    const int64_t hidden_rows =
+        attention_block.diagonal
+            ? box.offset[last] - *attention_block.diagonal - box.offset[last - 1]
+            : 0;
+    if (hidden_rows >= box.shape[last - 1]) return;
+    box.offset[last - 1] += std::max<int64_t>(hidden_rows, 0);
+    box.shape[last - 1] -= std::max<int64_t>(hidden_rows, 0);
     fn(ScoreTile(attention_block, box));
   });
 }
@@ -114,9 +116,9 @@ void exponentiate(const Tensor& values, const Tensor& peaks) {
 
 // Turns the scores into exponentials relative to the new row maxima, and rescales the running
 // totals and sums to those maxima.
-void take_in(const Tensor& scores, const RunningSoftmax& softmax) {
-  if (scores.device().is_cpu())
-    return cpu::take_in_scores(scores, softmax.peaks, softmax.totals, softmax.sums);
+void update_softmax(const Tensor& scores, const RunningSoftmax& softmax) {
+  if (const auto fused = kernels_for(scores.device()).update_softmax)
+    return fused(scores, softmax.peaks, softmax.totals, softmax.sums);
   const DType dtype = scores.dtype();
   const Tensor factors = softmax.peaks.clone();
   apply(kMaximum, dtype, softmax.peaks, {softmax.peaks, row_totals(ReduceOp::kMax, scores)});
@@ -176,14 +178,15 @@ void add_visible_product(const Tensor& out, const Tensor& weights, const Tensor&
   }
 }
 
-void attend_by_blocks(const AttentionBlock& attention_block, const RunningSoftmax& softmax,
-                      bool guards_hidden) {
-  for_each_block(attention_block, [&](const ScoreTile& block) {
-    const Tensor scores = block.scores();
+void attend_by_tiles(const AttentionBlock& attention_block, const RunningSoftmax& softmax,
+                     bool guards_hidden) {
+  for_each_score_tile(attention_block, [&](const ScoreTile& score_tile) {
+    const Tensor scores = score_tile.scores();
     const Tensor is_visible = guards_hidden ? visibility_of(scores) : Tensor();
-    const Tensor sums = block.by_query(softmax.sums);
-    const Tensor values = block.by_key(attention_block.values);
-    take_in(scores, {block.by_query(softmax.peaks), block.by_query(softmax.totals), sums});
+    const Tensor sums = score_tile.by_query(softmax.sums);
+    const Tensor values = score_tile.by_key(attention_block.values);
+    update_softmax(scores,
+                   {score_tile.by_query(softmax.peaks), score_tile.by_query(softmax.totals), sums});
     guards_hidden ? add_visible_product(sums, scores, is_visible, values)
                   : multiply_into(sums, scores, values, {.accumulates = true});
   });
@@ -210,17 +213,17 @@ void RunningSoftmax::finish() const {
 
 void attend(const AttentionBlock& attention_block, const RunningSoftmax& softmax) {
   if (!hides_keys(attention_block))
-    return attend_by_blocks(attention_block, softmax, /*guards_hidden=*/false);
+    return attend_by_tiles(attention_block, softmax, /*guards_hidden=*/false);
   if (attention_block.values.numel() <= 4 * softmax.sums.numel())
-    return attend_by_blocks(attention_block, softmax, !are_finite({attention_block.values}));
+    return attend_by_tiles(attention_block, softmax, !are_finite({attention_block.values}));
   // With few queries, it is quicker to look at the outcome than at the values.
   const std::array before = {softmax.peaks.clone(), softmax.totals.clone(), softmax.sums.clone()};
-  attend_by_blocks(attention_block, softmax, /*guards_hidden=*/false);
+  attend_by_tiles(attention_block, softmax, /*guards_hidden=*/false);
   if (are_finite({softmax.sums})) return;
   softmax.peaks.copy_from(before[0]);
   softmax.totals.copy_from(before[1]);
   softmax.sums.copy_from(before[2]);
-  attend_by_blocks(attention_block, softmax, /*guards_hidden=*/true);
+  attend_by_tiles(attention_block, softmax, /*guards_hidden=*/true);
 }
 
 // The weights are not divided by their totals; the gradient is scaled instead. The logarithm of a
@@ -228,39 +231,42 @@ void attend(const AttentionBlock& attention_block, const RunningSoftmax& softmax
 void attend_backward(const AttentionBlock& attention_block, const RunningSoftmax& softmax,
                      const Tensor& gradient, const AttentionBlockGradients& into) {
   const DType dtype = gradient.dtype();
-  const Tensor pulls = Tensor::empty(gradient.shape(), dtype, gradient.device());
-  apply(kMultiply, dtype, pulls, {gradient, softmax.totals});
+  const Tensor grad_sum = Tensor::empty(gradient.shape(), dtype, gradient.device());
+  apply(kMultiply, dtype, grad_sum, {gradient, softmax.totals});
   const Tensor means =
-      row_totals(ReduceOp::kSum, applied(kMultiply, dtype, {pulls, softmax.sums})).astype(dtype);
+      row_totals(ReduceOp::kSum, applied(kMultiply, dtype, {grad_sum, softmax.sums})).astype(dtype);
   const Scaling scaled = {.scale = attention_block.scale, .accumulates = true};
   const bool guards_hidden = hides_keys(attention_block) &&
                              !are_finite({means, attention_block.queries, attention_block.keys});
   // A query or key that is not finite has already made its visible scores NaN or infinite, so it
   // can count as 0 here.
   const auto guarded = [&](const Tensor& rows) { return guards_hidden ? finite_part(rows) : rows; };
-  for_each_block(attention_block, [&](const ScoreTile& block) {
-    const Tensor weights = block.scores();
+  for_each_score_tile(attention_block, [&](const ScoreTile& score_tile) {
+    const Tensor weights = score_tile.scores();
     const Tensor is_visible = guards_hidden ? visibility_of(weights) : Tensor();
-    const Tensor pull = block.by_query(pulls);
-    exponentiate(weights, block.by_query(softmax.peaks));
+    const Tensor grad_rows = score_tile.by_query(grad_sum);
+    exponentiate(weights, score_tile.by_query(softmax.peaks));
     if (guards_hidden) apply(kWhere, dtype, weights, {is_visible, weights, 0});
     if (into.values.defined()) {
-      const Tensor sums = block.by_key(into.values);
-      guards_hidden ? add_visible_product(sums, turned(weights), turned(is_visible), pull)
-                    : multiply_into(sums, turned(weights), pull, {.accumulates = true});
+      const Tensor sums = score_tile.by_key(into.values);
+      guards_hidden
+          ? add_visible_product(sums, transposed_matrices(weights), transposed_matrices(is_visible),
+                                grad_rows)
+          : multiply_into(sums, transposed_matrices(weights), grad_rows, {.accumulates = true});
     }
-    const Tensor slopes = block.room();
-    multiply_into(slopes, pull, turned(block.by_key(attention_block.values)));
-    apply(kSubtract, dtype, slopes, {slopes, block.by_query(means)});
-    apply(kWeigh, dtype, slopes, {slopes, weights});
+    const Tensor d_scores = score_tile.allocate();
+    multiply_into(d_scores, grad_rows,
+                  transposed_matrices(score_tile.by_key(attention_block.values)));
+    apply(kSubtract, dtype, d_scores, {d_scores, score_tile.by_query(means)});
+    apply(kWeigh, dtype, d_scores, {d_scores, weights});
     if (into.queries.defined())
-      multiply_into(block.by_query(into.queries), slopes,
-                    guarded(block.by_key(attention_block.keys)), scaled);
+      multiply_into(score_tile.by_query(into.queries), d_scores,
+                    guarded(score_tile.by_key(attention_block.keys)), scaled);
     if (into.keys.defined())
-      multiply_into(block.by_key(into.keys), turned(slopes),
-                    guarded(block.by_query(attention_block.queries)), scaled);
+      multiply_into(score_tile.by_key(into.keys), transposed_matrices(d_scores),
+                    guarded(score_tile.by_query(attention_block.queries)), scaled);
     if (into.mask.defined())
-      reduce_into(ReduceOp::kSum, slice_broadcast(into.mask, block.box()), slopes);
+      reduce_into(ReduceOp::kSum, slice_broadcast(into.mask, score_tile.box()), d_scores);
   });
 }
 

@@ -1,9 +1,8 @@
 #include "shardtensor/kernels/convolution.h"
 
-#include "shardtensor/base/gpu/driver.h"
 #include "shardtensor/base/strided/combine.h"
 #include "shardtensor/kernels/algebra.h"
-#include "shardtensor/kernels/cpu/kernels.h"
+#include "shardtensor/kernels/device_kernels.h"
 #include "shardtensor/kernels/tiles.h"
 
 namespace shardtensor::internal {
@@ -70,31 +69,21 @@ class Unfolded {
   Tensor taps_;    // The input is viewed as [channels, taps..., batch, output space...].
 };
 
-// False if there is no cuDNN, or it has no algorithm for this.
-bool run_cudnn(ConvolutionPass pass, const Filter& filter, const Tensor& input,
-               const Tensor& weight, const Tensor& output) {
-  if (std::max({input.numel(), output.numel(), weight.numel()}) > INT32_MAX) return false;
-  const Tensor from = contiguous(input);
-  const Tensor to = contiguous(output);
-  return cuda::driver().convolve({pass, filter.shape_for(input, weight), from.elements<float>(),
-                                  weight.elements<float>(), to.elements<float>()},
-                                 current_stream(input.device()));
-}
-
 }  // namespace
 
 Convolve convolution(const Filter& filter) {
   return
-      [filter, by_onednn = cpu::convolution(filter)](ConvolutionPass pass, const Tensor& input,
-                                                     const Tensor& weight, const Tensor& output) {
-        const bool is_single = weight.dtype() == DType::kFloat32;
+      [filter, by_library = LibraryConvolve()](ConvolutionPass pass, const Tensor& input,
+                                               const Tensor& weight, const Tensor& output) mutable {
         if (weight.numel() == 0) {
           if (pass != kToWeight) (pass == kForward ? output : input).fill(0);
-        } else if (is_single && weight.device().is_cpu()) {
-          by_onednn(pass, input, weight, output);
-        } else if (!is_single || !run_cudnn(pass, filter, input, weight, output)) {
-          Unfolded(filter, input, weight, output).run(pass);
+          return;
         }
+        if (weight.dtype() == DType::kFloat32) {
+          if (!by_library) by_library = kernels_for(weight.device()).convolution(filter);
+          if (by_library(pass, input, weight, output)) return;
+        }
+        Unfolded(filter, input, weight, output).run(pass);
       };
 }
 

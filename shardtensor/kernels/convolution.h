@@ -1,6 +1,7 @@
 #pragma once
 
-#include "shardtensor/kernels/cpu/filter.h"
+#include "shardtensor/kernels/portable/filter.h"
+#include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::internal {
 

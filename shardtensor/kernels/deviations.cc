@@ -1,6 +1,7 @@
 #include "shardtensor/kernels/deviations.h"
 
 #include "shardtensor/kernels/cpu/kernels.h"
+#include "shardtensor/kernels/device_kernels.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/reduce.h"
 
@@ -8,15 +9,16 @@ namespace shardtensor::internal {
 
 using enum Function;
 
-void sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& centre,
+void sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& center,
                     const Tensor& weights) {
   if (values.numel() == 0) return;
-  if (values.device().is_cpu() && cpu::sum_deviations(totals, values, centre, weights)) return;
+  const auto fused = kernels_for(values.device()).sum_deviations;
+  if (fused != nullptr && fused(totals, values, center, weights)) return;
   for_each_slab(values, [&](const Box& slab) {
     const Tensor terms = Tensor::empty(slab.shape, DType::kFloat64, values.device());
-    if (centre.defined())
-      apply(kSubtract, DType::kFloat64, terms, {values.slice(slab), slice_broadcast(centre, slab)});
-    const Tensor deviations = centre.defined() ? terms : values.slice(slab);
+    if (center.defined())
+      apply(kSubtract, DType::kFloat64, terms, {values.slice(slab), slice_broadcast(center, slab)});
+    const Tensor deviations = center.defined() ? terms : values.slice(slab);
     apply(kMultiply, DType::kFloat64, terms,
           {deviations, weights.defined() ? weights.slice(slab) : deviations});
     reduce_into(ReduceOp::kSum, slice_broadcast(totals, slab), terms);
@@ -32,7 +34,8 @@ bool may_have_values_below(const Tensor& values, double bound) {
 void map_deviations(const Tensor& out, const Tensor& values, const Tensor& coefficients,
                     const Tensor& extra) {
   if (values.numel() == 0) return;
-  if (values.device().is_cpu() && cpu::map_deviations(out, values, coefficients, extra)) return;
+  const auto fused = kernels_for(values.device()).map_deviations;
+  if (fused != nullptr && fused(out, values, coefficients, extra)) return;
   const DType dtype = coefficients.dtype();
   for_each_slab(values, [&](const Box& slab) {
     const auto of = [&](Coefficient which) {

@@ -11,7 +11,7 @@ namespace shardtensor::internal {
 /// Adds each deviation times its weight to `totals`, as `reduce_into` does. Without `weights`, it
 /// adds each deviation's square. `totals`, `center` and the arithmetic are float64. An undefined
 /// centre is 0.
-void sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& centre,
+void sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& center,
                     const Tensor& weights = {});
 
 /// Returns whether any of the float64 or complex128 `values` has a part that is not 0 and is less

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "shardtensor/kernels/cpu/kernels.h"
-#include "shardtensor/kernels/gpu/kernels.h"
+#include "shardtensor/kernels/device_kernels.h"
 #include "shardtensor/kernels/tiles.h"
 
 namespace shardtensor::internal {
@@ -47,12 +47,11 @@ bool apply_if_dense(Function function, DType working, const Tensor& out,
 
 void apply_strided(Function function, DType working, const Tensor& out,
                    std::span<const Argument> operands) {
-  std::array<Region, kMostOperands + 1> sides;
-  sides[0] = out.region();
+  std::array<Region, kMostOperands + 1> regions;
+  regions[0] = out.region();
   for (size_t index = 0; index < operands.size(); ++index)
-    sides[index + 1] = expanded(operands[index].region(), out.shape());
-  (out.device().is_cpu() ? cpu::apply : gpu::apply)(function, working,
-                                                    std::span(sides).first(operands.size() + 1));
+    regions[index + 1] = expanded(operands[index].region(), out.shape());
+  kernels_for(out.device()).apply(function, working, std::span(regions).first(operands.size() + 1));
 }
 
 }  // namespace
@@ -84,8 +83,7 @@ Tensor applied(Function function, DType dtype, std::initializer_list<Argument> o
 
 Tensor indices(const Shape& shape, int64_t first, const Shape& steps, Device device) {
   Tensor out = Tensor::empty(shape, DType::kInt64, device);
-  if (out.numel() != 0)
-    (device.is_cpu() ? cpu::fill_indices : gpu::fill_indices)(out, first, steps);
+  if (out.numel() != 0) kernels_for(device).fill_indices(out, first, steps);
   return out;
 }
 

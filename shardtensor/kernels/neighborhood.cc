@@ -1,7 +1,6 @@
 #include "shardtensor/kernels/neighborhood.h"
 
-#include "shardtensor/kernels/cpu/kernels.h"
-#include "shardtensor/kernels/gpu/kernels.h"
+#include "shardtensor/kernels/device_kernels.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -10,10 +9,6 @@ using Pass = Neighborhoods::Pass;
 
 Tensor like(const Tensor& other) {
   return Tensor::empty(other.shape(), other.dtype(), other.device());
-}
-
-void run(const Jobs& jobs, Device device) {
-  device.is_cpu() ? cpu::attend_to_neighbors(jobs) : gpu::launch(jobs, device);
 }
 
 }  // namespace
@@ -32,33 +27,34 @@ Tensor NeighborhoodTile::per_query(int64_t width) const {
                        queries_.device());
 }
 
-Jobs NeighborhoodTile::jobs_for(Neighborhoods::Pass pass, const Tensor& out) const {
-  Jobs jobs = {JobKernel::kNeighborhoods,
-               out.dtype(),
-               without_dim(out.shape(), out.ndim() - 1).numel(),
-               {address_of(out), address_of(queries_), address_of(keys_), address_of(values_),
-                address_of(weights_)},
-               {.neighborhoods = geometry_}};
-  jobs.neighborhoods.pass = pass;
-  return jobs;
+CompactArgs<Neighborhoods> NeighborhoodTile::args_for(Neighborhoods::Pass pass,
+                                                      const Tensor& out) const {
+  CompactArgs<Neighborhoods> args = {out.device(),
+                                     out.dtype(),
+                                     without_dim(out.shape(), out.ndim() - 1).numel(),
+                                     {address_of(out), address_of(queries_), address_of(keys_),
+                                      address_of(values_), address_of(weights_)},
+                                     geometry_};
+  args.operation.pass = pass;
+  return args;
 }
 
 Tensor NeighborhoodTile::attend() const {
   Tensor out = per_query(geometry_.value_width);
-  run(jobs_for(Pass::kForward, out), out.device());
+  kernels_for(out.device()).attend_to_neighbors(args_for(Pass::kForward, out));
   return out;
 }
 
 std::array<Tensor, 3> NeighborhoodTile::gradients(const Tensor& of_result) const {
   const Tensor gradient = contiguous(of_result);
-  const Tensor slopes = like(weights_);
+  const Tensor d_scores = like(weights_);
   std::array results = {like(queries_), like(keys_), like(values_)};
   for (const Neighborhoods::Pass pass : {Pass::kToQueries, Pass::kToKeys}) {
-    Jobs jobs = jobs_for(pass, results[pass == Pass::kToQueries ? 0 : 1]);
-    jobs.data[Neighborhoods::kGradient] = address_of(gradient);
-    jobs.data[Neighborhoods::kSlopes] = address_of(slopes);
-    jobs.data[Neighborhoods::kValueGradient] = address_of(results[2]);
-    run(jobs, gradient.device());
+    CompactArgs<Neighborhoods> args = args_for(pass, results[pass == Pass::kToQueries ? 0 : 1]);
+    args.data[Neighborhoods::kGradient] = address_of(gradient);
+    args.data[Neighborhoods::kScoreGradients] = address_of(d_scores);
+    args.data[Neighborhoods::kValueGradient] = address_of(results[2]);
+    kernels_for(gradient.device()).attend_to_neighbors(args);
   }
   return results;
 }

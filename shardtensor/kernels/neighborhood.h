@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "shardtensor/kernels/portable/jobs.h"
+#include "shardtensor/kernels/portable/compact_args.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::internal {
@@ -22,7 +22,7 @@ class NeighborhoodTile {
 
  private:
   Tensor per_query(int64_t width) const;
-  Jobs jobs_for(Neighborhoods::Pass pass, const Tensor& out) const;
+  CompactArgs<Neighborhoods> args_for(Neighborhoods::Pass pass, const Tensor& out) const;
 
   Neighborhoods geometry_;
   Tensor queries_;

@@ -1,8 +1,7 @@
 #include "shardtensor/kernels/reduce.h"
 
 #include "shardtensor/base/strided/combine.h"
-#include "shardtensor/kernels/cpu/kernels.h"
-#include "shardtensor/kernels/gpu/kernels.h"
+#include "shardtensor/kernels/device_kernels.h"
 
 namespace shardtensor::internal {
 
@@ -13,13 +12,12 @@ Tensor fresh_totals(ReduceOp op, const Shape& shape, DType dtype, Device device)
 }
 
 void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms) {
-  if (terms.numel() != 0)
-    (terms.device().is_cpu() ? cpu::reduce_into : gpu::reduce_into)(op, totals, terms);
+  if (terms.numel() != 0) kernels_for(terms.device()).reduce_into(op, totals, terms);
 }
 
 void scan(const Tensor& out, const Tensor& terms, int dim, const Tensor& start) {
   if (out.numel() == 0) return;
-  out.device().is_cpu() ? cpu::scan(out, terms, start) : gpu::scan(out, terms, dim, start);
+  kernels_for(out.device()).scan(out, terms, dim, start);
 }
 
 }  // namespace shardtensor::internal

@@ -2,8 +2,7 @@
 
 #include <numeric>
 
-#include "shardtensor/kernels/cpu/kernels.h"
-#include "shardtensor/kernels/gpu/kernels.h"
+#include "shardtensor/kernels/device_kernels.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -55,14 +54,14 @@ void Resampler::run(Resampling::Mode mode, const Tensor& out, const Tensor& in,
   const Tensor source = contiguous(in);
   const Tensor target =
       out.is_contiguous() ? out : Tensor::empty(out.shape(), out.dtype(), out.device());
-  const Jobs jobs = {JobKernel::kResample,
-                     out.dtype(),
-                     out.numel(),
-                     {address_of(target), address_of(source), address_of(starts_),
-                      address_of(sources_), address_of(weights_), address_of(choices)},
-                     {.resampling = {mode, out.shape()[dim_], in.shape()[dim_],
-                                     compact_strides(out.shape())[dim_]}}};
-  out.device().is_cpu() ? cpu::resample(jobs) : gpu::launch(jobs, out.device());
+  const CompactArgs<Resampling> args = {
+      out.device(),
+      out.dtype(),
+      out.numel(),
+      {address_of(target), address_of(source), address_of(starts_), address_of(sources_),
+       address_of(weights_), address_of(choices)},
+      {mode, out.shape()[dim_], in.shape()[dim_], compact_strides(out.shape())[dim_]}};
+  kernels_for(out.device()).resample(args);
   if (!out.is_contiguous()) out.copy_from(target);
 }
 

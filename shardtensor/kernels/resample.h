@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "shardtensor/kernels/portable/jobs.h"
+#include "shardtensor/kernels/portable/compact_args.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::internal {

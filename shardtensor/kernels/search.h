@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardtensor/kernels/portable/found.h"
+#include "shardtensor/kernels/portable/point_search.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::internal {

@@ -5,7 +5,7 @@
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
-#include "shardtensor/kernels/gpu/kernels.h"
+#include "shardtensor/kernels/device_kernels.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -22,8 +22,8 @@ void run_steps(const std::vector<TransformStep>& steps, const Tensor& out, Tenso
   }
   for (const TransformStep& step : steps) {
     const bool is_last = &step == &steps.back();
-    (out.device().is_cpu() ? cpu::transform : gpu::transform)(step.kind, is_last ? out : spectrum,
-                                                              in, step.dim, is_last ? scale : 1);
+    kernels_for(out.device())
+        .transform(step.kind, is_last ? out : spectrum, in, step.dim, is_last ? scale : 1);
     in = spectrum;
   }
 }

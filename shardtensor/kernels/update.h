@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardtensor/kernels/portable/jobs.h"
+#include "shardtensor/kernels/portable/compact_args.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::internal {

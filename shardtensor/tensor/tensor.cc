@@ -16,7 +16,7 @@ using internal::fail_argument;
 
 namespace {
 
-struct Room {
+struct InlineBytes {
   static constexpr int64_t kBytes = 512;
   static constexpr size_t kAlignment = 64;
 
@@ -29,12 +29,12 @@ struct Room {
 
 // A small storage holds its elements inside itself, which spares a small tensor the pool and its
 // lock.
-struct SmallStorage final : Room, internal::Storage {
+struct SmallStorage final : InlineBytes, internal::Storage {
   explicit SmallStorage(int64_t size) : Storage(start(), size, {}, nullptr) {}
 };
 
 std::shared_ptr<internal::Storage> make_storage(int64_t bytes, Device device) {
-  if (device.is_cpu() && bytes <= Room::kBytes) return std::make_shared<SmallStorage>(bytes);
+  if (device.is_cpu() && bytes <= InlineBytes::kBytes) return std::make_shared<SmallStorage>(bytes);
   return std::make_shared<internal::Storage>(bytes, device);
 }
 
@@ -76,7 +76,7 @@ Tensor Tensor::borrow(void* pointer, DType dtype, const Shape& shape, const Shap
 }
 
 Tensor Tensor::over(const char* operation, void* pointer, DType dtype, const Shape& shape,
-                    const Shape& strides, Device device, std::shared_ptr<const void> lender) {
+                    const Shape& strides, Device device, std::shared_ptr<const void> owner) {
   const int64_t item = item_size(dtype);
   internal::check_shape(operation, shape, item);
   if (!strides.empty() && strides.size() != shape.size()) {
@@ -114,7 +114,7 @@ Tensor Tensor::over(const char* operation, void* pointer, DType dtype, const Sha
     }
   }
   std::byte* lowest = static_cast<std::byte*>(pointer) - offset * item;
-  auto storage = std::make_shared<internal::Storage>(lowest, bytes, device, std::move(lender));
+  auto storage = std::make_shared<internal::Storage>(lowest, bytes, device, std::move(owner));
   storage->expose();
   return {std::move(storage), dtype, shape, steps, offset};
 }

@@ -169,7 +169,7 @@ class Tensor {
   /// Works as `borrow` does, but names `operation` in errors, and holds an `owner` that keeps the
   /// memory alive.
   static Tensor over(const char* operation, void* pointer, DType dtype, const Shape& shape,
-                     const Shape& strides, Device device, std::shared_ptr<const void> lender);
+                     const Shape& strides, Device device, std::shared_ptr<const void> owner);
   Tensor(std::shared_ptr<internal::Storage> storage, DType dtype, const Shape& shape,
          const Shape& strides, int64_t offset);
 

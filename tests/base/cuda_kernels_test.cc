@@ -148,7 +148,7 @@ TEST_CASE("reductions match the CPU, in one pass or several", "[gpu]") {
   }
 }
 
-TEST_CASE("a target that repeats an element takes in all its partners", "[gpu]") {
+TEST_CASE("a target that repeats an element combines all the terms of that element", "[gpu]") {
   if (!has_gpu()) return;
   const Tensor totals = Tensor::zeros({3}, DType::kFloat32, kGpu);
   const Tensor terms = arange({2, 3, 4}).to(kGpu);
@@ -189,23 +189,23 @@ TEST_CASE("copies go in the widest unit that their addresses allow") {
   const Tensor field = Tensor::empty({8, 64}, DType::kFloat32);
   const auto unit_for = [&](int64_t first, int64_t count, int64_t step) {
     const Tensor part = field.slice(1, first, first + count * step, step);
-    internal::cuda::Launch launch;
-    launch.copy(Tensor::empty(part.shape(), part.dtype()).region(), part.region());
-    return int{launch.tasks().at(0).unit};
+    internal::cuda::TaskList task_list;
+    task_list.copy(Tensor::empty(part.shape(), part.dtype()).region(), part.region());
+    return int{task_list.tasks().at(0).unit};
   };
   CHECK(unit_for(4, 32, 1) == 16);
   CHECK(unit_for(2, 32, 1) == 8);
   CHECK(unit_for(4, 31, 1) == 4);
   CHECK(unit_for(0, 32, 2) == 4);
 
-  internal::cuda::Launch fill;
+  internal::cuda::TaskList fill;
   fill.fill(field.region(), 1.0F);
   CHECK(int{fill.tasks().at(0).unit} == 16);
 }
 
 TEST_CASE("a tensor of over 2^31 elements is indexed in 64 bits", "[gpu][large]") {
   if (!has_gpu()) return;
-  if (doubles() != nullptr) return skip("it is too slow for the doubles");
+  if (doubles() != nullptr) return skip("it is too slow for the fakes");
   // The fill covers three bytes in four, so that there are two loops and the unit is 1.
   const Tensor bytes = Tensor::zeros({750000000, 4}, DType::kUInt8, kGpu);
   bytes.slice(1, 1, 4).fill(1);

@@ -38,4 +38,4 @@ class DoubleControls {
 
 }  // namespace shardtensor::test
 
-extern "C" shardtensor::test::DoubleControls* shardtensor_double_controls();
+extern "C" shardtensor::test::DoubleControls* shardtensor_fake_controls();

@@ -98,8 +98,8 @@ struct Problem {
                               [&](float& value) { value = kept == 0 ? 0 : kept * value; });
               for_each_term([&](auto... each) {
                 const std::array offsets = {each...};
-                const auto factor = [&](int side) {
-                  return static_cast<const float*>(data[side % 3])[offsets[side % 3]];
+                const auto factor = [&](int operand) {
+                  return static_cast<const float*>(data[operand % 3])[offsets[operand % 3]];
                 };
                 out[offsets[target]] += scale * factor(target + 1) * factor(target + 2);
               });

@@ -23,7 +23,7 @@ int64_t& queries_by_this_thread() {
 
 Call::Call() : machine_(machine()), lock_(machine_.mutex) { ++machine_.counts.calls; }
 
-bool Mark::reach() const {
+bool QueuePosition::reach() const {
   if (queue->done >= place || queue->is_running) return queue->done >= place;
   queue->is_running = true;
   while (queue->done < place && queue->steps.front()()) {
@@ -47,23 +47,23 @@ const std::shared_ptr<Queue>& Machine::queue_of(CUstream_st* stream, const char*
   return queue;
 }
 
-Mark Machine::enqueue(const std::shared_ptr<Queue>& queue, std::function<bool()> step) {
+QueuePosition Machine::enqueue(const std::shared_ptr<Queue>& queue, std::function<bool()> step) {
   queue->steps.push_back(std::move(step));
   return {queue, queue->done + queue->steps.size() - 1};
 }
 
-const Machine::Block* Machine::block_at(const void* pointer, size_t bytes) const {
+const Machine::Allocation* Machine::allocation_at(const void* pointer, size_t bytes) const {
   const auto* first = static_cast<const std::byte*>(pointer);
-  auto found = blocks.upper_bound(first);
-  if (found == blocks.begin()) return nullptr;
+  auto found = allocations.upper_bound(first);
+  if (found == allocations.begin()) return nullptr;
   --found;
   return first + bytes <= found->first + found->second.bytes ? &found->second : nullptr;
 }
 
 bool Machine::may_touch(const void* pointer, size_t bytes, int device, const char* who) {
-  const Block* block = block_at(pointer, bytes);
-  const bool is_allowed =
-      block != nullptr && block->is_usable && (block->device == device || block->device == kPinned);
+  const Allocation* allocation = allocation_at(pointer, bytes);
+  const bool is_allowed = allocation != nullptr && allocation->is_usable &&
+                          (allocation->device == device || allocation->device == kPinned);
   if (!is_allowed)
     require(false, std::string(who) + " touches memory that is freed or not its GPU's");
   return is_allowed;
@@ -72,7 +72,7 @@ bool Machine::may_touch(const void* pointer, size_t bytes, int device, const cha
 void Machine::require(bool holds, const std::string& rule) {
   if (holds) return;
   if (violations) return violations->push_back(rule);
-  std::fprintf(stderr, "the CUDA double found a violation: %s\n", rule.c_str());
+  std::fprintf(stderr, "the fake of CUDA found a violation: %s\n", rule.c_str());
   std::abort();
 }
 
@@ -103,14 +103,14 @@ class Controls final : public DoubleControls {
 
   void cut_off(Device device) override {
     const Call call;
-    cut_off_communicators(device.index);
+    disconnect_communicators(device.index);
   }
 };
 
 }  // namespace
 }  // namespace shardtensor::test
 
-shardtensor::test::DoubleControls* shardtensor_double_controls() {
+shardtensor::test::DoubleControls* shardtensor_fake_controls() {
   static shardtensor::test::Controls controls;
   return &controls;
 }

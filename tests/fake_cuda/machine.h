@@ -27,7 +27,7 @@ struct Queue {
 };
 
 /// This struct marks a position in a queue.
-struct Mark {
+struct QueuePosition {
   /// Runs the work before this position, and as little other work as it can. Returns whether all of
   /// that work is done.
   bool reach() const;
@@ -40,7 +40,7 @@ struct Machine {
   static constexpr int kGpus = 8;
   static constexpr int kPinned = -1;
 
-  struct Block {
+  struct Allocation {
     size_t bytes;
     int device;
     bool is_usable;  ///< The memory becomes usable when its stream reaches the allocation.
@@ -49,15 +49,15 @@ struct Machine {
   /// Returns the queue of a stream, which has to belong to the thread's current device.
   const std::shared_ptr<Queue>& queue_of(CUstream_st* stream, const char* call);
   /// Appends a step to a queue, and returns the position before that step.
-  static Mark enqueue(const std::shared_ptr<Queue>& queue, std::function<bool()> step);
+  static QueuePosition enqueue(const std::shared_ptr<Queue>& queue, std::function<bool()> step);
 
-  const Block* block_at(const void* pointer, size_t bytes) const;
+  const Allocation* allocation_at(const void* pointer, size_t bytes) const;
   /// Returns whether a GPU may touch this memory now, and reports a violation if not.
   bool may_touch(const void* pointer, size_t bytes, int device, const char* who);
   void require(bool holds, const std::string& rule);
 
   std::recursive_mutex mutex;
-  std::map<const std::byte*, Block> blocks;
+  std::map<const std::byte*, Allocation> allocations;
   std::map<CUstream_st*, std::shared_ptr<Queue>> streams;
   std::map<int, std::shared_ptr<Queue>> default_streams;
   std::optional<std::vector<std::string>> violations;
@@ -81,6 +81,6 @@ Machine& machine();
 std::optional<int>& chosen_device();
 int64_t& queries_by_this_thread();
 
-void cut_off_communicators(int device);
+void disconnect_communicators(int device);
 
 }  // namespace shardtensor::test

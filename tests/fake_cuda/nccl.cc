@@ -21,7 +21,7 @@ namespace {
 enum class Kind : uint8_t { kSend, kReceive, kBroadcast, kAllReduce, kReduceScatter, kAllGather };
 
 // A participant is one rank's part in a message or collective.
-struct Side {
+struct Participant {
   Kind kind;
   const void* input;
   void* output;
@@ -30,20 +30,20 @@ struct Side {
   ncclRedOp_t op;
   int peer;  // For a collective, this is the root.
   std::shared_ptr<Queue> queue = {};
-  Mark start = {};
+  QueuePosition start = {};
   std::shared_ptr<bool> is_aborted = {};
 };
 
-struct Meeting {
-  std::vector<std::optional<Side>> sides;
+struct Rendezvous {
+  std::vector<std::optional<Participant>> participants;
   bool is_done = false;
 };
 
 struct Clique {
   std::vector<std::optional<int>> devices;
   // The key is the sender, the receiver and a sequence number. Collectives have -1 for both ranks.
-  std::map<std::tuple<int, int, int64_t>, std::shared_ptr<Meeting>> open;
-  bool is_spoilt = false;
+  std::map<std::tuple<int, int, int64_t>, std::shared_ptr<Rendezvous>> open;
+  bool has_failed = false;
 };
 
 }  // namespace
@@ -55,7 +55,7 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   int device;
   std::map<std::pair<int, int>, int64_t> counts = {};
   /// These calls have been accepted, and a later ncclCommGetAsyncError puts them on their stream.
-  std::vector<shardtensor::test::Side> unissued = {};
+  std::vector<shardtensor::test::Participant> unissued = {};
   std::shared_ptr<bool> is_aborted = std::make_shared<bool>();
   ncclResult_t state = ncclInProgress;
   bool is_finalized = false;
@@ -67,7 +67,7 @@ namespace {
 std::map<int64_t, std::weak_ptr<Clique>> cliques;
 std::set<ncclComm*> communicators;
 int64_t ids_made = 0;
-thread_local std::optional<std::vector<std::pair<ncclComm*, Side>>> open_group;
+thread_local std::optional<std::vector<std::pair<ncclComm*, Participant>>> open_group;
 thread_local const char* last_error = "";
 
 template <typename Fn>
@@ -82,112 +82,120 @@ auto with_type(ncclDataType_t type, Fn fn) {
 }
 
 // Like NCCL's, the minimum and maximum drop NaN.
-void reduce_into(std::vector<std::byte>& total, const void* term, const Side& side) {
-  with_type(side.type, [&]<typename T>(T) {
+void reduce_into(std::vector<std::byte>& total, const void* term, const Participant& participant) {
+  with_type(participant.type, [&]<typename T>(T) {
     for (size_t i = 0; i < total.size() / sizeof(T); ++i) {
       T& a = reinterpret_cast<T*>(total.data())[i];
       const T b = static_cast<const T*>(term)[i];
-      if (side.op == ncclSum) a = internal::combined<ReduceOp::kSum>(a, b);
-      if (side.op == ncclProd) a = internal::combined<ReduceOp::kProduct>(a, b);
-      const bool is_better = side.op == ncclMin ? internal::is_less(b, a) : internal::is_less(a, b);
-      if ((side.op == ncclMin || side.op == ncclMax) && (is_better || internal::is_nan(a))) a = b;
+      if (participant.op == ncclSum) a = internal::combined<ReduceOp::kSum>(a, b);
+      if (participant.op == ncclProd) a = internal::combined<ReduceOp::kProduct>(a, b);
+      const bool is_better =
+          participant.op == ncclMin ? internal::is_less(b, a) : internal::is_less(a, b);
+      if ((participant.op == ncclMin || participant.op == ncclMax) &&
+          (is_better || internal::is_nan(a)))
+        a = b;
     }
   });
 }
 
-void carry_out(const std::vector<std::optional<Side>>& sides) {
-  const Side& first = *sides.front();
+void execute(const std::vector<std::optional<Participant>>& participants) {
+  const Participant& first = *participants.front();
   const size_t block = first.count * with_type(first.type, [](auto zero) { return sizeof zero; });
-  const size_t input_bytes = first.kind == Kind::kReduceScatter ? block * sides.size() : block;
-  const size_t output_bytes = first.kind == Kind::kAllGather ? block * sides.size() : block;
+  const size_t input_bytes =
+      first.kind == Kind::kReduceScatter ? block * participants.size() : block;
+  const size_t output_bytes = first.kind == Kind::kAllGather ? block * participants.size() : block;
   std::vector<std::byte> result;
-  for (size_t rank = 0; rank < sides.size(); ++rank) {
+  for (size_t rank = 0; rank < participants.size(); ++rank) {
     // Reductions take the ranks in reverse, since NCCL promises no order.
-    const Side& side = *sides[first.kind == Kind::kAllGather ? rank : sides.size() - 1 - rank];
-    const auto* input = static_cast<const std::byte*>(side.input);
-    if (input == nullptr || (first.kind == Kind::kBroadcast && &side != &*sides[first.peer]))
+    const Participant& participant =
+        *participants[first.kind == Kind::kAllGather ? rank : participants.size() - 1 - rank];
+    const auto* input = static_cast<const std::byte*>(participant.input);
+    if (input == nullptr ||
+        (first.kind == Kind::kBroadcast && &participant != &*participants[first.peer]))
       continue;
-    if (!machine().may_touch(input, input_bytes, side.queue->device, "NCCL")) return;
+    if (!machine().may_touch(input, input_bytes, participant.queue->device, "NCCL")) return;
     if (result.empty() || first.kind == Kind::kAllGather) {
       result.insert(result.end(), input, input + input_bytes);
     } else {
-      reduce_into(result, input, side);
+      reduce_into(result, input, participant);
     }
   }
-  for (size_t rank = 0; rank < sides.size(); ++rank) {
-    const Side& side = *sides[rank];
-    if (side.output == nullptr ||
-        !machine().may_touch(side.output, output_bytes, side.queue->device, "NCCL")) {
+  for (size_t rank = 0; rank < participants.size(); ++rank) {
+    const Participant& participant = *participants[rank];
+    if (participant.output == nullptr ||
+        !machine().may_touch(participant.output, output_bytes, participant.queue->device, "NCCL")) {
       continue;
     }
-    std::memcpy(side.output, &result[first.kind == Kind::kReduceScatter ? rank * block : 0],
+    std::memcpy(participant.output, &result[first.kind == Kind::kReduceScatter ? rank * block : 0],
                 output_bytes);
   }
 }
 
-bool try_to_meet(Meeting& meeting, Clique& clique) {
-  if (meeting.is_done || clique.is_spoilt) return meeting.is_done;
-  for (const std::optional<Side>& side : meeting.sides) {
-    if (!side || *side->is_aborted || !side->start.reach()) return false;
+bool try_to_complete(Rendezvous& rendezvous, Clique& clique) {
+  if (rendezvous.is_done || clique.has_failed) return rendezvous.is_done;
+  for (const std::optional<Participant>& participant : rendezvous.participants) {
+    if (!participant || *participant->is_aborted || !participant->start.reach()) return false;
   }
-  if (meeting.is_done) return true;
-  const auto terms = [](const Side& side) {
-    const bool is_message = side.kind == Kind::kSend || side.kind == Kind::kReceive;
-    return std::tuple(is_message ? Kind::kSend : side.kind, side.count, side.type, side.op,
-                      is_message ? 0 : side.peer);
+  if (rendezvous.is_done) return true;
+  const auto signature = [](const Participant& participant) {
+    const bool is_message = participant.kind == Kind::kSend || participant.kind == Kind::kReceive;
+    return std::tuple(is_message ? Kind::kSend : participant.kind, participant.count,
+                      participant.type, participant.op, is_message ? 0 : participant.peer);
   };
-  clique.is_spoilt = std::ranges::any_of(
-      meeting.sides, [&](const auto& side) { return terms(*side) != terms(*meeting.sides[0]); });
-  machine().require(!clique.is_spoilt, "NCCL calls that meet differ in kind, count, type or root");
-  if (!clique.is_spoilt) carry_out(meeting.sides);
-  return meeting.is_done = !clique.is_spoilt;
+  clique.has_failed = std::ranges::any_of(rendezvous.participants, [&](const auto& participant) {
+    return signature(*participant) != signature(*rendezvous.participants[0]);
+  });
+  machine().require(!clique.has_failed, "NCCL calls that meet differ in kind, count, type or root");
+  if (!clique.has_failed) execute(rendezvous.participants);
+  return rendezvous.is_done = !clique.has_failed;
 }
 
 // All that one call or group asked for is one step of the stream.
 void issue(ncclComm& comm) {
-  const auto meetings = std::make_shared<std::vector<std::shared_ptr<Meeting>>>();
-  const Mark start = Machine::enqueue(
-      comm.unissued.front().queue, [meetings, clique = comm.clique, is_aborted = comm.is_aborted] {
+  const auto pending = std::make_shared<std::vector<std::shared_ptr<Rendezvous>>>();
+  const QueuePosition start = Machine::enqueue(
+      comm.unissued.front().queue, [pending, clique = comm.clique, is_aborted = comm.is_aborted] {
         bool is_done = true;
-        for (const auto& meeting : *meetings)
-          is_done &= *is_aborted || try_to_meet(*meeting, *clique);
+        for (const auto& rendezvous : *pending)
+          is_done &= *is_aborted || try_to_complete(*rendezvous, *clique);
         return is_done;
       });
-  for (Side& side : std::exchange(comm.unissued, {})) {
-    const bool is_send = side.kind == Kind::kSend;
-    const bool is_message = is_send || side.kind == Kind::kReceive;
+  for (Participant& participant : std::exchange(comm.unissued, {})) {
+    const bool is_send = participant.kind == Kind::kSend;
+    const bool is_message = is_send || participant.kind == Kind::kReceive;
     const std::pair<int, int> route = !is_message ? std::pair(-1, -1)
-                                      : is_send   ? std::pair(comm.rank, side.peer)
-                                                  : std::pair(side.peer, comm.rank);
+                                      : is_send   ? std::pair(comm.rank, participant.peer)
+                                                  : std::pair(participant.peer, comm.rank);
     const std::tuple key(route.first, route.second, comm.counts[route]++);
-    std::shared_ptr<Meeting>& meeting = comm.clique->open[key];
-    if (meeting == nullptr) meeting = std::make_shared<Meeting>();
-    meeting->sides.resize(is_message ? 2 : comm.clique->devices.size());
-    side.start = start;
-    side.is_aborted = comm.is_aborted;
-    meeting->sides[is_message ? (is_send ? 0 : 1) : comm.rank] = side;
-    meetings->push_back(meeting);
-    if (std::ranges::all_of(meeting->sides, &std::optional<Side>::has_value))
+    std::shared_ptr<Rendezvous>& rendezvous = comm.clique->open[key];
+    if (rendezvous == nullptr) rendezvous = std::make_shared<Rendezvous>();
+    rendezvous->participants.resize(is_message ? 2 : comm.clique->devices.size());
+    participant.start = start;
+    participant.is_aborted = comm.is_aborted;
+    rendezvous->participants[is_message ? (is_send ? 0 : 1) : comm.rank] = participant;
+    pending->push_back(rendezvous);
+    if (std::ranges::all_of(rendezvous->participants, &std::optional<Participant>::has_value))
       comm.clique->open.erase(key);
   }
 }
 
-ncclResult_t accept(ncclComm* comm, cudaStream_t stream, Side side) {
+ncclResult_t accept(ncclComm* comm, cudaStream_t stream, Participant participant) {
   const Call call;
   call->require(communicators.contains(comm), "a call on a communicator that has been freed");
   call->require(comm->state != ncclInProgress && !comm->is_finalized,
                 "a call on a busy communicator");
-  call->require(side.count > 0, "an empty NCCL call");
-  side.queue = call->queue_of(stream, "NCCL");
-  call->require(side.queue->device == comm->device,
+  call->require(participant.count > 0, "an empty NCCL call");
+  participant.queue = call->queue_of(stream, "NCCL");
+  call->require(participant.queue->device == comm->device,
                 "a stream of another GPU than the communicator's");
-  if (side.kind == Kind::kSend || side.kind == Kind::kReceive) {
-    call->require(open_group && side.peer != comm->rank, "a message outside a group, or to itself");
-    open_group->emplace_back(comm, side);
+  if (participant.kind == Kind::kSend || participant.kind == Kind::kReceive) {
+    call->require(open_group && participant.peer != comm->rank,
+                  "a message outside a group, or to itself");
+    open_group->emplace_back(comm, participant);
     return ncclSuccess;
   }
   ++call->counts.collectives;
-  comm->unissued = {side};
+  comm->unissued = {participant};
   return comm->state = ncclInProgress;
 }
 
@@ -200,9 +208,9 @@ ncclResult_t free_communicator(ncclComm* comm) {
 
 }  // namespace
 
-void cut_off_communicators(int device) {
+void disconnect_communicators(int device) {
   for (ncclComm* comm : communicators) {
-    if (comm->device == device) comm->clique->is_spoilt = true;
+    if (comm->device == device) comm->clique->has_failed = true;
   }
 }
 
@@ -252,7 +260,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const std::vector<std::optional<int>>& devices = comm->clique->devices;
   if (!comm->unissued.empty()) test::issue(*comm);
   if (std::ranges::count(devices, std::optional<int>()) == 0) comm->state = ncclSuccess;
-  if (comm->clique->is_spoilt) comm->state = ncclRemoteError;
+  if (comm->clique->has_failed) comm->state = ncclRemoteError;
   if (comm->state == ncclSuccess &&
       std::set(devices.begin(), devices.end()).size() < devices.size()) {
     test::last_error = "Duplicate GPU detected";
@@ -291,8 +299,8 @@ ncclResult_t ncclGroupEnd() {
   const test::Call call;
   ++call->counts.groups;
   const auto calls = std::exchange(test::open_group, std::nullopt).value();
-  for (const auto& [comm, side] : calls) {
-    comm->unissued.push_back(side);
+  for (const auto& [comm, participant] : calls) {
+    comm->unissued.push_back(participant);
     comm->state = ncclInProgress;
   }
   return ncclInProgress;

@@ -8,20 +8,19 @@
 #include <string_view>
 
 #include "shardtensor/kernels/cuda/kernels.h"
-#include "shardtensor/kernels/portable/job_threads.h"
-#include "shardtensor/kernels/portable/work_threads.h"
+#include "shardtensor/kernels/portable/thread_bodies.h"
 #include "tests/fake_cuda/machine.h"
 
 using shardtensor::test::Call;
 using shardtensor::test::chosen_device;
 using shardtensor::test::Machine;
 using shardtensor::test::machine;
-using shardtensor::test::Mark;
 using shardtensor::test::Queue;
+using shardtensor::test::QueuePosition;
 
-struct CUevent_st : Mark {};  // NOLINT(readability-identifier-naming)
-struct CUstream_st {};        // NOLINT(readability-identifier-naming)
-struct CUmemPoolHandle_st {   // NOLINT(readability-identifier-naming)
+struct CUevent_st : QueuePosition {};  // NOLINT(readability-identifier-naming)
+struct CUstream_st {};                 // NOLINT(readability-identifier-naming)
+struct CUmemPoolHandle_st {            // NOLINT(readability-identifier-naming)
   int device;
 };
 
@@ -36,16 +35,18 @@ std::byte* allocate(size_t bytes, int device) {
   void* data = nullptr;
   if (posix_memalign(&data, 256, bytes) != 0) return nullptr;
   std::memset(data, 0xcd, bytes);
-  machine().blocks[static_cast<std::byte*>(data)] = {bytes, device, device == Machine::kPinned};
+  machine().allocations[static_cast<std::byte*>(data)] = {bytes, device,
+                                                          device == Machine::kPinned};
   return static_cast<std::byte*>(data);
 }
 
 void release(void* data) {
-  machine().require(machine().blocks.erase(static_cast<std::byte*>(data)) == 1, "a double free");
+  machine().require(machine().allocations.erase(static_cast<std::byte*>(data)) == 1,
+                    "a double free");
   std::free(data);
 }
 
-bool may_run(const Table& table, int device) {
+bool may_run(const TaskTable& table, int device) {
   const auto may_touch = [&](const void* data, size_t alignment) {
     machine().require(reinterpret_cast<uintptr_t>(data) % alignment == 0, "a misaligned access");
     return data == nullptr || machine().may_touch(data, 1, device, "a kernel");
@@ -59,33 +60,26 @@ bool may_run(const Table& table, int device) {
 }
 
 // This overload takes `StridedArgs` and `CompactArgs`.
-template <typename Parameter>
-bool may_run(const Parameter& parameter, int device) {
-  return std::ranges::all_of(parameter.data, [&](const void* data) {
+template <typename Args>
+bool may_run(const Args& args, int device) {
+  return std::ranges::all_of(args.data, [&](const void* data) {
     return data == nullptr || machine().may_touch(data, 1, device, "a kernel");
   });
 }
 
-// Backwards, in case a kernel counts on an order.
-template <typename Parameter>
-std::function<bool()> step_of(const void* entry, const void* parameter, uint32_t blocks,
-                              uint32_t threads, int device) {
-  return [=, copy = *static_cast<const Parameter*>(parameter)] {
-    const auto body =
-        reinterpret_cast<void (*)(const Parameter&, uint32_t, uint32_t)>(const_cast<void*>(entry));
+// The fake's entry of a kernel is a function that turns a launch into a step of a stream.
+using Entry = std::function<bool()>(const void* args, uint32_t blocks, uint32_t threads,
+                                    int device);
+
+// Threads run backwards, in case a kernel counts on an order.
+template <Kernel kKernel>
+std::function<bool()> step_of(const void* args, uint32_t blocks, uint32_t threads, int device) {
+  return [=, copy = *static_cast<const KernelArgs<kKernel>*>(args)] {
     for (uint32_t block = may_run(copy, device) ? blocks : 0; block-- > 0;) {
-      for (uint32_t thread = threads; thread-- > 0;) body(copy, block, thread);
+      for (uint32_t thread = threads; thread-- > 0;) run_thread<kKernel>(copy, block, thread);
     }
     return true;
   };
-}
-
-template <typename Kind>
-bool is_among(const void* entry, Kind last) {
-  for (int kernel = 0; kernel <= static_cast<int>(last); ++kernel) {
-    if (entry == entry_of(static_cast<Kind>(kernel))) return true;
-  }
-  return false;
 }
 
 int get_current_context(void** context) {
@@ -97,19 +91,7 @@ int get_current_context(void** context) {
 
 const void* entry_of(Kernel kernel) {
   return dispatch_kernel(kernel, [](auto chosen) {
-    return reinterpret_cast<const void*>(&run_thread<decltype(chosen)::value>);
-  });
-}
-
-const void* entry_of(JobKernel kernel) {
-  return dispatch_jobs(kernel, [](auto chosen) {
-    return reinterpret_cast<const void*>(&run_job_thread<decltype(chosen)::value>);
-  });
-}
-
-const void* entry_of(WorkKernel kernel) {
-  return dispatch_work(kernel, [](auto chosen) {
-    return reinterpret_cast<const void*>(&run_work_thread<decltype(chosen)::value>);
+    return reinterpret_cast<const void*>(&step_of<decltype(chosen)::value>);
   });
 }
 
@@ -119,7 +101,7 @@ namespace cuda = shardtensor::internal::cuda;
 
 // NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
 
-const char* cudaGetErrorString(cudaError_t /*error*/) { return "an error of the double"; }
+const char* cudaGetErrorString(cudaError_t /*error*/) { return "an error of the fake"; }
 
 cudaError_t cudaDriverGetVersion(int* version) {
   const Call call;
@@ -163,11 +145,11 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
   const Call call;
-  const Machine::Block* block = call->block_at(pointer, 1);
-  attributes->type = block == nullptr                    ? cudaMemoryTypeUnregistered
-                     : block->device == Machine::kPinned ? cudaMemoryTypeHost
-                                                         : cudaMemoryTypeDevice;
-  attributes->device = block != nullptr ? block->device : 0;
+  const Machine::Allocation* allocation = call->allocation_at(pointer, 1);
+  attributes->type = allocation == nullptr                    ? cudaMemoryTypeUnregistered
+                     : allocation->device == Machine::kPinned ? cudaMemoryTypeHost
+                                                              : cudaMemoryTypeDevice;
+  attributes->device = allocation != nullptr ? allocation->device : 0;
   return cudaSuccess;
 }
 
@@ -194,7 +176,7 @@ cudaError_t cudaMallocFromPoolAsync(void** pointer, size_t bytes, cudaMemPool_t 
   std::byte* data = cuda::allocate(bytes, pool->device);
   if (data == nullptr) return cudaErrorMemoryAllocation;
   Machine::enqueue(call->queue_of(stream, "cudaMallocFromPoolAsync"),
-                   [data] { return machine().blocks.at(data).is_usable = true; });
+                   [data] { return machine().allocations.at(data).is_usable = true; });
   *pointer = data;
   return cudaSuccess;
 }
@@ -229,7 +211,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
   const Call call;
-  call->require(flags == cudaStreamNonBlocking, "the double has no blocking streams");
+  call->require(flags == cudaStreamNonBlocking, "the fake has no blocking streams");
   *stream = new CUstream_st;
   call->streams[*stream] = std::make_shared<Queue>(Queue{chosen_device().value_or(0)});
   return cudaSuccess;
@@ -238,7 +220,7 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, i
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   const Call call;
   const std::shared_ptr<Queue> queue = call->queue_of(stream, "cudaStreamDestroy");
-  Mark{queue, queue->done + queue->steps.size()}.reach();
+  QueuePosition{queue, queue->done + queue->steps.size()}.reach();
   call->streams.erase(stream);
   delete stream;
   return cudaSuccess;
@@ -272,7 +254,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   const Call call;
   Machine::enqueue(call->queue_of(stream, "cudaStreamWaitEvent"),
-                   [mark = Mark(*event)] { return mark.reach(); });
+                   [position = QueuePosition(*event)] { return position.reach(); });
   return cudaSuccess;
 }
 
@@ -302,11 +284,8 @@ cudaError_t cudaLaunchKernel(const void* entry, dim3 grid, dim3 block, void** ar
   call->require(grid.x > 0 && block.x > 0 && block.x <= 1024, "an invalid launch geometry");
   ++call->counts.launches;
   const std::shared_ptr<Queue>& queue = call->queue_of(stream, "cudaLaunchKernel");
-  const auto step_of = cuda::is_among(entry, cuda::kLastKernel) ? cuda::step_of<cuda::Table>
-                       : cuda::is_among(entry, shardtensor::internal::JobKernel::kSearch)
-                           ? cuda::step_of<shardtensor::internal::Jobs>
-                           : cuda::step_of<cuda::KernelArgs>;
-  Machine::enqueue(queue, step_of(entry, arguments[0], grid.x, block.x, queue->device));
+  auto* const step_of = reinterpret_cast<cuda::Entry*>(const_cast<void*>(entry));
+  Machine::enqueue(queue, step_of(arguments[0], grid.x, block.x, queue->device));
   return cudaSuccess;
 }
 

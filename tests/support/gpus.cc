@@ -14,8 +14,8 @@ DoubleControls* doubles() {
   static DoubleControls* const controls = []() -> DoubleControls* {
     const char* path = std::getenv("SHARDTENSOR_CUDA_LIBRARY");
     void* library = path != nullptr ? dlopen(path, RTLD_NOW) : nullptr;
-    void* entry = library != nullptr ? dlsym(library, "shardtensor_double_controls") : nullptr;
-    return entry != nullptr ? reinterpret_cast<decltype(&shardtensor_double_controls)>(entry)()
+    void* entry = library != nullptr ? dlsym(library, "shardtensor_fake_controls") : nullptr;
+    return entry != nullptr ? reinterpret_cast<decltype(&shardtensor_fake_controls)>(entry)()
                             : nullptr;
   }();
   return controls;
@@ -31,7 +31,7 @@ bool has_gpu() {
 }
 
 bool has_doubles() {
-  if (doubles() == nullptr) skip("it is for the doubles of CUDA and NCCL");
+  if (doubles() == nullptr) skip("it is for the fakes of CUDA and NCCL");
   return doubles() != nullptr;
 }
 

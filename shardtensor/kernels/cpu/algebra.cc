@@ -31,10 +31,7 @@ class Routines {
   template <typename Fn>
   void with(DType dtype, Fn fn) const {
     const BlasCall call;
-    if (dtype == DType::kFloat32) fn(1.0F, s_);
-    if (dtype == DType::kFloat64) fn(1.0, d_);
-    if (dtype == DType::kComplex64) fn(std::complex(1.0F), c_);
-    if (dtype == DType::kComplex128) fn(std::complex(1.0), z_);
+    with_routine<std::complex>(dtype, s_, d_, c_, z_, fn);
   }
 
  private:
@@ -63,8 +60,8 @@ class OpenBlas final : public Algebra {
  public:
   void multiply(const Product& p) override {
     if (multiply_by_onednn(p)) return;
-    const auto form = [](const Matrices& side) {
-      return side.is_transposed ? CblasTrans : CblasNoTrans;
+    const auto form = [](const Matrices& matrices) {
+      return matrices.is_transposed ? CblasTrans : CblasNoTrans;
     };
     static const Routines<decltype(cblas_sgemm), decltype(cblas_dgemm), decltype(cblas_cgemm),
                           decltype(cblas_zgemm)>
@@ -73,8 +70,8 @@ class OpenBlas final : public Algebra {
       const T scale = one * static_cast<decltype(std::real(one))>(p.scaling.scale);
       const T kept = p.scaling.accumulates ? one : T();
       for (int64_t index = 0; index < p.batch; ++index) {
-        const auto at = [&](const Matrices& side) {
-          return matrix_at<T>(side.data, index, side.batch_step);
+        const auto at = [&](const Matrices& matrices) {
+          return matrix_at<T>(matrices.data, index, matrices.batch_step);
         };
         gemm(CblasColMajor, form(p.a), form(p.b), p.m, p.n, p.k, factor(scale), at(p.a),
              p.a.column_step, at(p.b), p.b.column_step, factor(kept), at(p.c), p.c.column_step);

@@ -3,11 +3,11 @@
 #include <cmath>
 #include <vector>
 
+#include "shardtensor/base/strided/loop_nest.h"
 #include "shardtensor/kernels/cpu/avx2.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/portable/coefficient.h"
-#include "shardtensor/kernels/portable/loops.h"
 
 namespace shardtensor::internal::cpu {
 namespace {
@@ -18,66 +18,67 @@ constexpr int64_t kLongestRun = 1 << 15;
 
 struct Run {
   template <typename T>
-  T* side(int which) const {
-    return reinterpret_cast<T*>(sides[which]);
+  T* operand(int which) const {
+    return reinterpret_cast<T*>(operands[which]);
   }
 
   int64_t length;
-  std::array<std::byte*, kMostSides> sides;
+  std::array<std::byte*, kMaxLoopOperands> operands;
 };
 
 // This class cuts the innermost loop into runs. Along a run, the first `dense` operands advance by
 // one element and the others stay in place.
 class Runs {
  public:
-  Runs(const std::array<Tensor, kMostSides>& tensors, int dense) {
-    std::array<Region, kMostSides> sides;
+  Runs(const std::array<Tensor, kMaxLoopOperands>& tensors, int dense) {
+    std::array<Region, kMaxLoopOperands> operands;
     const DType dtype = tensors[0].dtype();
-    for (int side = 0; side < kMostSides; ++side) {
-      sides[side] = expanded(tensors[side].region(), tensors[0].shape());
-      origins_[side] = sides[side].data;
+    for (int operand = 0; operand < kMaxLoopOperands; ++operand) {
+      operands[operand] = expanded(tensors[operand].region(), tensors[0].shape());
+      origins_[operand] = operands[operand].data;
     }
-    nest_ = joint_loops(sides, 0);
+    nest_ = loop_nest(operands, 0);
     if (nest_.count == 0 || nest_.loops[0].extent < kLanes ||
         (dtype != DType::kFloat32 && dtype != DType::kFloat64))
       return;
-    for (int side = 0; side < kMostSides; ++side) {
-      if (nest_.loops[0].steps[side] != (side < dense ? item_size(dtype) : 0) ||
-          (side < dense && tensors[side].dtype() != dtype))
+    for (int operand = 0; operand < kMaxLoopOperands; ++operand) {
+      if (nest_.loops[0].steps[operand] != (operand < dense ? item_size(dtype) : 0) ||
+          (operand < dense && tensors[operand].dtype() != dtype))
         return;
     }
-    pieces_ = ceil_div(nest_.loops[0].extent, kLongestRun);
-    count_ = tensors[0].numel() / nest_.loops[0].extent * pieces_;
+    runs_per_row_ = ceil_div(nest_.loops[0].extent, kLongestRun);
+    count_ = tensors[0].numel() / nest_.loops[0].extent * runs_per_row_;
   }
 
   // Returns the number of runs, or 0 if the tensors do not have that layout.
   int64_t count() const { return count_; }
 
   Run at(int64_t index) const {
-    int64_t position = index % pieces_ * kLongestRun;
+    int64_t position = index % runs_per_row_ * kLongestRun;
     Run run = {std::min(kLongestRun, nest_.loops[0].extent - position), origins_};
-    index /= pieces_;
+    index /= runs_per_row_;
     for (int depth = 0; depth < nest_.count; ++depth) {
-      const JointLoop& loop = nest_.loops[depth];
+      const Loop<>& loop = nest_.loops[depth];
       if (depth > 0) position = std::exchange(index, index / loop.extent) % loop.extent;
-      for (int side = 0; side < kMostSides; ++side) run.sides[side] += position * loop.steps[side];
+      for (int operand = 0; operand < kMaxLoopOperands; ++operand)
+        run.operands[operand] += position * loop.steps[operand];
     }
     return run;
   }
 
  private:
-  JointLoops nest_;
-  std::array<std::byte*, kMostSides> origins_ = {};
-  int64_t pieces_ = 1;
+  LoopNest<> nest_;
+  std::array<std::byte*, kMaxLoopOperands> origins_ = {};
+  int64_t runs_per_row_ = 1;
   int64_t count_ = 0;
 };
 
 template <typename T, bool kIsWeighted>
-double sum_as(const Run& run, double centre) {
-  const T* values = run.side<T>(0);
-  const T* weights = run.side<T>(1);
+double sum_as(const Run& run, double center) {
+  const T* values = run.operand<T>(0);
+  const T* weights = run.operand<T>(1);
   const auto term = [=](int64_t i) {
-    return (values[i] - centre) * (kIsWeighted ? weights[i] : values[i] - centre);
+    return (values[i] - center) * (kIsWeighted ? weights[i] : values[i] - center);
   };
   double totals[kLanes] = {};
   int64_t done = 0;
@@ -91,21 +92,21 @@ double sum_as(const Run& run, double centre) {
   return total;
 }
 
-SHARDTENSOR_ALSO_IN_AVX2 double sum_of(const Run& run, double centre, DType dtype,
+SHARDTENSOR_ALSO_IN_AVX2 double sum_of(const Run& run, double center, DType dtype,
                                        bool is_weighted) {
   if (dtype == DType::kFloat32)
-    return is_weighted ? sum_as<float, true>(run, centre) : sum_as<float, false>(run, centre);
-  return is_weighted ? sum_as<double, true>(run, centre) : sum_as<double, false>(run, centre);
+    return is_weighted ? sum_as<float, true>(run, center) : sum_as<float, false>(run, center);
+  return is_weighted ? sum_as<double, true>(run, center) : sum_as<double, false>(run, center);
 }
 
 template <typename T, bool kHasExtra>
 void map_as(const Run& run, int64_t coefficient_step) {
   std::array<T, kCoefficients> of;
   for (int which = 0; which < kCoefficients; ++which)
-    of[which] = run.side<T>(3)[which * coefficient_step];
-  const T* values = run.side<T>(0);
-  const T* extra = run.side<T>(1);
-  T* out = run.side<T>(2);
+    of[which] = run.operand<T>(3)[which * coefficient_step];
+  const T* values = run.operand<T>(0);
+  const T* extra = run.operand<T>(1);
+  T* out = run.operand<T>(2);
 #pragma omp simd
   for (int64_t i = 0; i < run.length; ++i) {
     const T term = ((values[i] - of[kCentre]) * of[kScale] - of[kRest]) * of[kSlope];
@@ -131,21 +132,21 @@ bool has_values_below(std::span<const double> values, double bound) {
   return count_below(values, bound) != 0;
 }
 
-bool sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& centre,
+bool sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& center,
                     const Tensor& weights) {
   const Runs runs(
-      {values, weights.defined() ? weights : values, centre.defined() ? centre : totals, totals},
+      {values, weights.defined() ? weights : values, center.defined() ? center : totals, totals},
       2);
   std::vector<double> sums(runs.count());
   parallel_for(runs.count(), values.numel(), [&](int64_t begin, int64_t end) {
     for (; begin < end; ++begin) {
       const Run run = runs.at(begin);
-      sums[begin] = sum_of(run, centre.defined() ? *run.side<double>(2) : 0, values.dtype(),
+      sums[begin] = sum_of(run, center.defined() ? *run.operand<double>(2) : 0, values.dtype(),
                            weights.defined());
     }
   });
   for (int64_t index = 0; index < runs.count(); ++index)
-    *runs.at(index).side<double>(3) += sums[index];
+    *runs.at(index).operand<double>(3) += sums[index];
   return runs.count() != 0;
 }
 

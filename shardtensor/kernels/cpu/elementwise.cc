@@ -26,26 +26,26 @@ DenseLoop dense_loop(Function function, DType working) {
 
 }  // namespace
 
-void apply(Function function, DType working, std::span<const Region> sides) {
+void apply(Function function, DType working, std::span<const Region> regions) {
   const DenseLoop loop = dense_loop(function, working);
-  const Tiling tiling(sides, 0);
+  const Tiling tiling(regions, 0);
   const DType result = is_predicate(function) ? DType::kBool : working;
-  const Converter writer(sides[0].dtype, result);
+  const Converter writer(regions[0].dtype, result);
   const int arity = arity_of(function);
-  parallel_for(tiling.count(), sides[0].shape.numel(), [&](int64_t begin, int64_t end) {
-    Stage out(result, sides[0].dtype);
-    std::array<std::optional<Stage>, kMostOperands> stages;
+  parallel_for(tiling.count(), regions[0].shape.numel(), [&](int64_t begin, int64_t end) {
+    StagingBuffer out(result, regions[0].dtype);
+    std::array<std::optional<StagingBuffer>, kMostOperands> stagings;
     for (int index = 0; index < arity; ++index) {
-      stages[index].emplace(function == Function::kWhere && index == 0 ? DType::kBool : working,
-                            sides[index + 1].dtype);
+      stagings[index].emplace(function == Function::kWhere && index == 0 ? DType::kBool : working,
+                              regions[index + 1].dtype);
     }
     std::array<const void*, kMostOperands> operands = {};
-    for (int64_t tile = begin; tile < end; ++tile) {
-      const Tiling::Piece piece = tiling.at(tile);
+    for (int64_t tile_index = begin; tile_index < end; ++tile_index) {
+      const Tiling::JointTile tile = tiling.at(tile_index);
       for (int index = 0; index < arity; ++index)
-        operands[index] = stages[index]->read(piece, index + 1);
-      loop(piece.rows * piece.columns, out.target(piece, 0), operands.data());
-      out.flush(piece, 0, writer);
+        operands[index] = stagings[index]->read(tile, index + 1);
+      loop(tile.rows * tile.columns, out.target(tile, 0), operands.data());
+      out.flush(tile, 0, writer);
     }
   });
 }

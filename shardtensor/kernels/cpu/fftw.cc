@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -14,11 +13,12 @@
 #include "shardtensor/base/memory/buffer.h"
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/base/strided/cast.h"
+#include "shardtensor/base/strided/loop_nest.h"
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/prime_split.h"
 #include "shardtensor/kernels/cpu/threads.h"
-#include "shardtensor/kernels/portable/loops.h"
 
 namespace shardtensor::internal::cpu {
 namespace {
@@ -57,8 +57,8 @@ SHARDTENSOR_FFTW(double, fftw_);
 // and with the largest prime factor, for which it convolves. To plan, version 3.3.10 takes up to 1
 // complex number per unit of length and 5 per unit of that factor. To run, it takes up to 0.5 and
 // 2.2.
-struct Needs {
-  Needs(int64_t n, int64_t complex_bytes) {
+struct FftwMemoryNeeds {
+  FftwMemoryNeeds(int64_t n, int64_t complex_bytes) {
     int64_t prime = n;
     for (int64_t factor = 2; factor * factor <= prime; ++factor) {
       while (prime % factor == 0 && prime > factor) prime /= factor;
@@ -140,16 +140,9 @@ class FftwPlan {
 
   static std::shared_ptr<const FftwPlan> cached(const LineBlock& block, std::byte* in,
                                                 std::byte* out) {
-    static auto& recent = *new std::list<std::shared_ptr<const FftwPlan>>;
+    static auto& recent = *new LruCache<LineBlock, std::shared_ptr<const FftwPlan>>(kMostPlans);
     const std::lock_guard lock(planner_mutex);
-    const auto found = std::ranges::find(recent, block, &FftwPlan::block_);
-    if (found != recent.end()) {
-      recent.splice(recent.begin(), recent, found);
-    } else {
-      recent.push_front(std::make_shared<const FftwPlan>(block, in, out));
-      if (recent.size() > kMostPlans) recent.pop_back();
-    }
-    return recent.front();
+    return recent.get(block, [&] { return std::make_shared<const FftwPlan>(block, in, out); });
   }
 
   // Returns the most bytes that FFTW allocates within `run`.
@@ -197,34 +190,34 @@ class FftwPlan {
   }
 
   LineBlock block_;
-  Needs needs_;
+  FftwMemoryNeeds needs_;
   std::optional<PrimeSplit<Real>> split_;
   typename Library::Handle handle_;
 };
 
 // This struct locates the lines of the output, which is operand 0, and of the input.
 struct Lines {
-  Lines(const Tensor& out, const Tensor& in, int dim) : sides{out.region(), in.region()} {
-    for (int side = 0; side < 2; ++side) {
-      steps[side] = sides[side].strides[dim];
-      sides[side].shape[dim] = 1;
+  Lines(const Tensor& out, const Tensor& in, int dim) : operands{out.region(), in.region()} {
+    for (int operand = 0; operand < 2; ++operand) {
+      steps[operand] = operands[operand].strides[dim];
+      operands[operand].shape[dim] = 1;
     }
-    nest = joint_loops(sides, 0);
+    nest = loop_nest(operands, 0);
     if (nest.count == 0) nest.loops[nest.count++] = {1, {}};
   }
 
   // Returns an operand's lines from line `index` to the end of the innermost loop.
-  Tile::Side at(int side, int64_t index) const {
-    std::byte* data = sides[side].data;
+  Tile::Side at(int operand, int64_t index) const {
+    std::byte* data = operands[operand].data;
     for (int depth = 0; depth < nest.count; index /= nest.loops[depth++].extent) {
-      data += index % nest.loops[depth].extent * nest.loops[depth].steps[side];
+      data += index % nest.loops[depth].extent * nest.loops[depth].steps[operand];
     }
-    return {data, nest.loops[0].steps[side], steps[side]};
+    return {data, nest.loops[0].steps[operand], steps[operand]};
   }
 
-  std::array<Region, 2> sides;
+  std::array<Region, 2> operands;
   std::array<int64_t, 2> steps = {};
-  JointLoops nest;
+  LoopNest<> nest;
 };
 
 // Copies a tile whose rows are lines that lie side by side in the tensor. The tensor is then
@@ -245,7 +238,7 @@ void copy_across(const Tile tile, bool is_reading) {
 
 // This is the input or the output of a transform. It uses the tensor's own memory where FFTW can
 // work on that, and a buffer otherwise.
-struct End {
+struct TransformEnd {
   bool is_direct(const Tile::Side& lines) const {
     return is_stored_as_such && lines.step == buffer.step &&
            (lines.row_step == buffer.row_step || block.lines == 1) &&
@@ -278,7 +271,7 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
       kind == TransformKind::kFromReal ? dtype_of<Real>() : dtype_of<std::complex<Real>>();
 
   const int64_t blocks_per_run = ceil_div(run, block.lines);
-  const int64_t blocks = lines.sides[0].shape.numel() / run * blocks_per_run;
+  const int64_t blocks = lines.operands[0].shape.numel() / run * blocks_per_run;
   const int64_t parts = std::min<int64_t>(blocks, kernel_threads());
   const int64_t bytes =
       ceil_div(block.lines * (n + block.gap) * 2 * int64_t{sizeof(Real)}, 64) * 64;
@@ -295,15 +288,15 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
         const auto end_at = [&](bool is_output, DType working, DType stored) {
           const int64_t item = item_size(working);
           std::byte* buffer = buffers.data() + (2 * first_part + (is_output ? 1 : 0)) * bytes;
-          return End{block,
-                     {buffer, block.line_step(is_output) * item, item},
-                     working == stored,
-                     {working, stored}};
+          return TransformEnd{block,
+                              {buffer, block.line_step(is_output) * item, item},
+                              working == stored,
+                              {working, stored}};
         };
         std::byte* scratch = scratches.data() + first_part * plan->scratch_bytes();
         std::memset(scratch, 0, plan->scratch_bytes());
-        const End input = end_at(false, read, in.dtype());
-        const End output = end_at(true, out.dtype(), out.dtype());
+        const TransformEnd input = end_at(false, read, in.dtype());
+        const TransformEnd output = end_at(true, out.dtype(), out.dtype());
         for (int64_t index = blocks * first_part / parts; index < blocks * last_part / parts;
              ++index) {
           const int64_t within = index % blocks_per_run * block.lines;

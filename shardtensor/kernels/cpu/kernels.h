@@ -5,15 +5,15 @@
 #include <span>
 
 #include "shardtensor/base/reduce_op.h"
-#include "shardtensor/kernels/cpu/filter.h"
-#include "shardtensor/kernels/portable/found.h"
+#include "shardtensor/kernels/portable/filter.h"
 #include "shardtensor/kernels/portable/function.h"
 #include "shardtensor/kernels/portable/libraries.h"
+#include "shardtensor/kernels/portable/point_search.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal::cpu {
 
-void apply(Function function, DType working, std::span<const Region> sides);
+void apply(Function function, DType working, std::span<const Region> operands);
 
 struct DenseOperand {
   const std::byte* data;
@@ -29,25 +29,25 @@ void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms);
 bool has_values_below(std::span<const double> values, double bound);
 // These two return false, with nothing done, unless each centre serves a dense run of one
 // floating-point dtype.
-bool sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& centre,
+bool sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& center,
                     const Tensor& weights);
 bool map_deviations(const Tensor& out, const Tensor& values, const Tensor& coefficients,
                     const Tensor& extra);
-void scan(const Tensor& out, const Tensor& terms, const Tensor& start);
+void scan(const Tensor& out, const Tensor& terms, int dim, const Tensor& start);
 void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
 void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
 Algebra& algebra();
 /// Returns false, with nothing done, for a product that OpenBLAS does as fast.
 bool multiply_by_onednn(const Algebra::Product& product);
 void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim, double scale);
-Convolve convolution(const Filter& filter);
-void resample(const Jobs& jobs);
-void attend_to_neighbors(const Jobs& jobs);
-void update(const Jobs& jobs);
-void take_in_scores(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
+LibraryConvolve convolution(const Filter& filter);
+void resample(const CompactArgs<Resampling>& args);
+void attend_to_neighbors(const CompactArgs<Neighborhoods>& args);
+void update(const CompactArgs<Update>& args);
+void update_softmax(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
                     const Tensor& sums);
 /// Builds a k-d tree of the points.
-PointSearch tree_of(const Tensor& points, int64_t first_index);
+PointSearch search_among(const Tensor& points, int64_t first_index);
 
 /// Returns whether this build has FFTW.
 bool can_transform();

@@ -30,9 +30,9 @@ const dnnl::engine& engine() {
 }
 
 // Arrays of a pass's tensors are in this order.
-enum Side : uint8_t { kInput, kWeight, kOutput };
+enum TensorRole : uint8_t { kInput, kWeight, kOutput };
 
-Side result_of(ConvolutionPass pass) {
+TensorRole result_of(ConvolutionPass pass) {
   return pass == kForward ? kOutput : pass == kToInput ? kInput : kWeight;
 }
 
@@ -51,13 +51,13 @@ std::array<memory::dims, 3> extents_of(const ConvolutionShape& shape) {
 }
 
 // This struct holds oneDNN's convolution, and the reorders between its formats and compact ones.
-struct Primitive {
-  Primitive(ConvolutionPass pass, const ConvolutionShape& shape) {
+struct OneDnnPlan {
+  OneDnnPlan(ConvolutionPass pass, const ConvolutionShape& shape) {
     const std::array<memory::dims, 3> extents = extents_of(shape);
-    for (const Side side : {kInput, kWeight, kOutput}) {
-      const Shape strides = compact_strides(extents[side]);
-      plain[side] = {extents[side], kSingle, memory::dims(strides.begin(), strides.end())};
-      chosen[side] = {extents[side], kSingle, memory::format_tag::any};
+    for (const TensorRole role : {kInput, kWeight, kOutput}) {
+      const Shape strides = compact_strides(extents[role]);
+      plain[role] = {extents[role], kSingle, memory::dims(strides.begin(), strides.end())};
+      chosen[role] = {extents[role], kSingle, memory::format_tag::any};
     }
     const dnnl::primitive_desc description = describe(pass, shape);
     chosen = {pass == kToInput ? description.diff_src_desc(0) : description.src_desc(0),
@@ -65,11 +65,11 @@ struct Primitive {
               pass == kForward ? description.dst_desc(0) : description.diff_dst_desc(0)};
     scratch = description.scratchpad_desc();
     convolution = dnnl::primitive(description);
-    for (const Side side : {kInput, kWeight, kOutput}) {
-      const bool is_result = side == result_of(pass);
-      reorders[side] = dnnl::reorder(
-          dnnl::reorder::primitive_desc(engine(), (is_result ? chosen : plain)[side], engine(),
-                                        (is_result ? plain : chosen)[side]));
+    for (const TensorRole role : {kInput, kWeight, kOutput}) {
+      const bool is_result = role == result_of(pass);
+      reorders[role] = dnnl::reorder(
+          dnnl::reorder::primitive_desc(engine(), (is_result ? chosen : plain)[role], engine(),
+                                        (is_result ? plain : chosen)[role]));
     }
   }
 
@@ -118,22 +118,22 @@ struct Primitive {
   std::array<dnnl::reorder, 3> reorders;
 };
 
-std::shared_ptr<const Primitive> primitive_for(ConvolutionPass pass,
-                                               const ConvolutionShape& shape) {
+std::shared_ptr<const OneDnnPlan> primitive_for(ConvolutionPass pass,
+                                                const ConvolutionShape& shape) {
   // A primitive is made for a number of threads.
   using Key = std::tuple<ConvolutionPass, ConvolutionShape, int>;
   static std::mutex mutex;
-  static auto& recent = *new LruCache<Key, std::shared_ptr<const Primitive>>(kMostPrimitives);
+  static auto& recent = *new LruCache<Key, std::shared_ptr<const OneDnnPlan>>(kMostPrimitives);
   const std::lock_guard lock(mutex);
   return recent.get({pass, shape, omp_get_max_threads()},
-                    [&] { return std::make_shared<const Primitive>(pass, shape); });
+                    [&] { return std::make_shared<const OneDnnPlan>(pass, shape); });
 }
 
-Tensor room_for(const memory::desc& format) {
+Tensor allocate_for(const memory::desc& format) {
   return Tensor::empty({format.get_size()}, DType::kUInt8);
 }
 
-memory over(const memory::desc& format, const Tensor& tensor) {
+memory memory_of(const memory::desc& format, const Tensor& tensor) {
   return {format, engine(), tensor.raw_data()};
 }
 
@@ -141,12 +141,13 @@ class Convolver {
  public:
   explicit Convolver(const Filter& filter) : filter_(filter) {}
 
-  void operator()(ConvolutionPass pass, const Tensor& input, const Tensor& weight,
+  bool operator()(ConvolutionPass pass, const Tensor& input, const Tensor& weight,
                   const Tensor& output) {
     const OpenMpThreads threads;
     try {
-      run(*primitive_for(pass, filter_.shape_for(input, weight)), result_of(pass),
+      run(*primitive_for(pass, filter_.shape_for(input.shape(), weight.shape())), result_of(pass),
           {input, weight, output});
+      return true;
     } catch (const dnnl::error& error) {
       fail(error.status == dnnl_out_of_memory ? ErrorCode::kOutOfMemory : ErrorCode::kExternal,
            "oneDNN cannot convolve a tile of shape %s with a weight of shape %s: %s",
@@ -163,43 +164,43 @@ class Convolver {
 
   // The last reordered tensor is kept, since tiles share the weight, and the two passes of a
   // gradient share a tile.
-  Tensor reordered(const Primitive& primitive, Side side, const Tensor& given,
+  Tensor reordered(const OneDnnPlan& primitive, TensorRole role, const Tensor& given,
                    const dnnl::stream& stream) {
-    Reordered& last = last_[side];
+    Reordered& last = last_[role];
     if (!last.given.defined() || last.given.raw_data() != given.raw_data() ||
-        last.given.strides() != given.strides() || last.format != primitive.chosen[side]) {
+        last.given.strides() != given.strides() || last.format != primitive.chosen[role]) {
       // The old tensor is freed first, since its memory is the most likely to be in cache.
       last = {};
-      last = {given, primitive.chosen[side], room_for(primitive.chosen[side])};
+      last = {given, primitive.chosen[role], allocate_for(primitive.chosen[role])};
       const Tensor plain = contiguous(given);
-      memory from = over(primitive.plain[side], plain);
-      memory to = over(last.format, last.blocked);
-      primitive.reorders[side].execute(stream, from, to);
+      memory from = memory_of(primitive.plain[role], plain);
+      memory to = memory_of(last.format, last.blocked);
+      primitive.reorders[role].execute(stream, from, to);
     }
     return last.blocked;
   }
 
-  void run(const Primitive& primitive, Side result, const std::array<Tensor, 3>& given) {
+  void run(const OneDnnPlan& primitive, TensorRole result, const std::array<Tensor, 3>& given) {
     dnnl::stream stream(engine());
     std::array<Tensor, 3> blocked;
-    for (const Side side : {kInput, kWeight, kOutput}) {
-      if (side != result) blocked[side] = reordered(primitive, side, given[side], stream);
+    for (const TensorRole role : {kInput, kWeight, kOutput}) {
+      if (role != result) blocked[role] = reordered(primitive, role, given[role], stream);
     }
-    blocked[result] = room_for(primitive.chosen[result]);
-    const Tensor scratch = room_for(primitive.scratch);
-    const auto argument = [&](Side side, int name) {
-      return std::pair(name, over(primitive.chosen[side], blocked[side]));
+    blocked[result] = allocate_for(primitive.chosen[result]);
+    const Tensor scratch = allocate_for(primitive.scratch);
+    const auto argument = [&](TensorRole role, int name) {
+      return std::pair(name, memory_of(primitive.chosen[role], blocked[role]));
     };
     primitive.convolution.execute(
         stream, {argument(kInput, result == kInput ? DNNL_ARG_DIFF_SRC : DNNL_ARG_SRC),
                  argument(kWeight, result == kWeight ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_WEIGHTS),
                  argument(kOutput, result == kOutput ? DNNL_ARG_DST : DNNL_ARG_DIFF_DST),
-                 {DNNL_ARG_SCRATCHPAD, over(primitive.scratch, scratch)}});
+                 {DNNL_ARG_SCRATCHPAD, memory_of(primitive.scratch, scratch)}});
 
     const Tensor& target = given[result];
     const Tensor plain = result == kWeight ? Tensor::empty(target.shape(), target.dtype()) : target;
-    memory from = over(primitive.chosen[result], blocked[result]);
-    memory to = over(primitive.plain[result], plain);
+    memory from = memory_of(primitive.chosen[result], blocked[result]);
+    memory to = memory_of(primitive.plain[result], plain);
     primitive.reorders[result].execute(stream, from, to);
     stream.wait();
     if (result == kWeight) combine(ReduceOp::kSum, target.region(), plain.region());
@@ -211,6 +212,6 @@ class Convolver {
 
 }  // namespace
 
-Convolve convolution(const Filter& filter) { return Convolver(filter); }
+LibraryConvolve convolution(const Filter& filter) { return Convolver(filter); }
 
 }  // namespace shardtensor::internal::cpu

@@ -16,10 +16,12 @@ bool multiply_by_onednn(const Algebra::Product& p) {
   if (p.dtype != DType::kFloat32 || 1.0 * p.m * p.n * p.k < kLeastMultiplications || !has_kernels)
     return false;
   const OpenMpThreads threads;
-  const auto form = [](const Algebra::Matrices& side) { return side.is_transposed ? 'T' : 'N'; };
+  const auto form = [](const Algebra::Matrices& matrices) {
+    return matrices.is_transposed ? 'T' : 'N';
+  };
   for (int64_t index = 0; index < p.batch; ++index) {
-    const auto at = [&](const Algebra::Matrices& side) {
-      return reinterpret_cast<float*>(side.data) + index * side.batch_step;
+    const auto at = [&](const Algebra::Matrices& matrices) {
+      return reinterpret_cast<float*>(matrices.data) + index * matrices.batch_step;
     };
     // oneDNN is row-major, so it is asked for the transposed product.
     const dnnl_status_t status =

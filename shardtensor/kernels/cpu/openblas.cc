@@ -89,7 +89,7 @@ class BlasState {
   }
 
   // Calls that overlap need a buffer each, so under a limit this mutex makes them take turns.
-  std::mutex turns;
+  std::mutex call_mutex;
 
  private:
   // A buffer stays mapped once it is freed. So those of the caller and of new threads are mapped
@@ -137,7 +137,7 @@ BlasCall::BlasCall() {
   BlasState& state = BlasState::instance();
   const int threads = kernel_threads();
   const bool is_limited = state.is_limited_for(threads);
-  if (is_limited) turn_ = std::unique_lock(state.turns);
+  if (is_limited) lock_ = std::unique_lock(state.call_mutex);
   state.enter(threads, is_limited);
 }
 

@@ -24,7 +24,7 @@ class BlasCall {
   ~BlasCall();
 
  private:
-  std::unique_lock<std::mutex> turn_;
+  std::unique_lock<std::mutex> lock_;
 };
 
 }  // namespace shardtensor::internal::cpu

@@ -54,7 +54,7 @@ void mix(const Real* waves, int64_t rows, int64_t width, Real* scratch) {
 }
 
 template <typename Fn>
-SHARDTENSOR_ALSO_IN_AVX2 void vectorised(const Fn& fn) {
+SHARDTENSOR_ALSO_IN_AVX2 void vectorized(const Fn& fn) {
   fn();
 }
 
@@ -74,12 +74,12 @@ PrimeSplit<Real>::PrimeSplit(int64_t n)
     : prime_(prime_of(n)),
       columns_(n / prime_),
       padded_(round_up(columns_, kLanes)),
-      waves_(wave_table<Real>(rows(), rows(), prime_)),
+      launches_(wave_table<Real>(rows(), rows(), prime_)),
       twiddles_(wave_table<Real>(rows(), columns_, n)) {}
 
 template <typename Real>
 void PrimeSplit<Real>::split(const Real* line, Number* matrix, Real* scratch) const {
-  vectorised([&] {
+  vectorized([&] {
     const int64_t size = rows() * padded_;
     std::copy_n(line, columns_, scratch);
     for (int64_t row = 1; row < rows(); ++row) {
@@ -92,7 +92,7 @@ void PrimeSplit<Real>::split(const Real* line, Number* matrix, Real* scratch) co
         out[size + i] = mirror[i] - own[i];
       }
     }
-    mix(waves_.data(), rows(), padded_, scratch);
+    mix(launches_.data(), rows(), padded_, scratch);
     for (int64_t row = 0; row < rows(); ++row) {
       const Real* real = scratch + 2 * size + row * padded_;
       const Real* cosine = twiddles_.data() + row * columns_;
@@ -135,7 +135,7 @@ void PrimeSplit<Real>::spread(const Number* spectrum, Number* matrix) const {
 
 template <typename Real>
 void PrimeSplit<Real>::merge(const Number* matrix, Real* line, Real* scratch) const {
-  vectorised([&] {
+  vectorized([&] {
     const int64_t size = rows() * padded_;
     for (int64_t row = 0; row < rows(); ++row) {
       const auto* in = reinterpret_cast<const Real*>(matrix + row * columns_);
@@ -149,7 +149,7 @@ void PrimeSplit<Real>::merge(const Number* matrix, Real* line, Real* scratch) co
         out[size + i] = twins * (in[2 * i] * sine[i] + in[2 * i + 1] * cosine[i]);
       }
     }
-    mix(waves_.data(), rows(), padded_, scratch);
+    mix(launches_.data(), rows(), padded_, scratch);
     std::copy_n(scratch + 2 * size, columns_, line);
     for (int64_t row = 1; row < rows(); ++row) {
       const Real* even = scratch + 2 * size + row * padded_;

@@ -35,7 +35,7 @@ class PrimeSplit {
   int64_t columns_;
   int64_t padded_;
   /// This holds a [rows, rows] matrix of cosines, and then one of sines.
-  std::vector<Real> waves_;
+  std::vector<Real> launches_;
   /// This holds a [rows, columns] matrix of cosines, and then one of sines.
   std::vector<Real> twiddles_;
 };

@@ -49,21 +49,21 @@ void reduce_serially(ReduceOp op, const Region& totals, const Region& terms) {
   const int64_t item = item_size(working);
   const int64_t total_item = item_size(totals.dtype);
   const Tiling tiling(std::array{expanded(totals, terms.shape), terms}, 1, working == terms.dtype);
-  Stage stage(working, terms.dtype);
-  for (int64_t tile = 0; tile < tiling.count(); ++tile) {
-    const Tiling::Piece piece = tiling.at(tile);
-    const Tile::Side& out = piece.sides[0];
-    const auto* in = static_cast<const std::byte*>(stage.read(piece, 1));
+  StagingBuffer staging(working, terms.dtype);
+  for (int64_t tile_index = 0; tile_index < tiling.count(); ++tile_index) {
+    const Tiling::JointTile tile = tiling.at(tile_index);
+    const Tile::Side& out = tile.operands[0];
+    const auto* in = static_cast<const std::byte*>(staging.read(tile, 1));
     if (out.step == 0 && out.row_step == 0) {
-      loops.fold(piece.rows * piece.columns, out.data, in);
+      loops.fold(tile.rows * tile.columns, out.data, in);
       continue;
     }
-    for (int64_t row = 0; row < piece.rows; ++row, in += piece.columns * item) {
+    for (int64_t row = 0; row < tile.rows; ++row, in += tile.columns * item) {
       if (out.step == 0 || out.step == total_item) {
-        (out.step == 0 ? loops.fold : loops.accumulate)(piece.columns, out.at<std::byte>(row), in);
+        (out.step == 0 ? loops.fold : loops.accumulate)(tile.columns, out.at<std::byte>(row), in);
         continue;
       }
-      for (int64_t i = 0; i < piece.columns; ++i)
+      for (int64_t i = 0; i < tile.columns; ++i)
         loops.accumulate(1, out.at<std::byte>(row, i), in + i * item);
     }
   }
@@ -82,17 +82,17 @@ int outermost_dim(const Tensor& tensor) {
 }
 
 template <typename T>
-void scan_tile(const Tiling::Piece& piece, T* out, const T* in) {
-  const Tile::Side& totals = piece.sides[2];
-  for (int64_t row = 0; row < piece.rows; ++row, in += piece.columns, out += piece.columns) {
+void scan_tile(const Tiling::JointTile& tile, T* out, const T* in) {
+  const Tile::Side& totals = tile.operands[2];
+  for (int64_t row = 0; row < tile.rows; ++row, in += tile.columns, out += tile.columns) {
     if (totals.step == 0) {
       T total = *totals.at<T>(row);
-      for (int64_t i = 0; i < piece.columns; ++i)
+      for (int64_t i = 0; i < tile.columns; ++i)
         out[i] = total = combined<ReduceOp::kSum>(total, in[i]);
       *totals.at<T>(row) = total;
       continue;
     }
-    for (int64_t i = 0; i < piece.columns; ++i) {
+    for (int64_t i = 0; i < tile.columns; ++i) {
       T& total = *totals.at<T>(row, i);
       out[i] = total = combined<ReduceOp::kSum>(total, in[i]);
     }
@@ -125,20 +125,20 @@ void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms) {
 }
 
 // Tiles come in an order in which every index rises, so each line is visited from its start.
-void scan(const Tensor& out, const Tensor& terms, const Tensor& start) {
+void scan(const Tensor& out, const Tensor& terms, int /*dim*/, const Tensor& start) {
   const Tensor totals = start.clone();
   const Tiling tiling(
       std::array{out.region(), terms.region(), expanded(totals.region(), out.shape())}, 0);
-  Stage reader(start.dtype(), terms.dtype());
-  Stage results(start.dtype(), out.dtype());
+  StagingBuffer reader(start.dtype(), terms.dtype());
+  StagingBuffer results(start.dtype(), out.dtype());
   const Converter writer(out.dtype(), start.dtype());
   dispatch_element(start.dtype(), [&]<typename T>(T) {
     if constexpr (std::is_same_v<T, Widest<T>>) {
-      for (int64_t tile = 0; tile < tiling.count(); ++tile) {
-        const Tiling::Piece piece = tiling.at(tile);
-        scan_tile(piece, static_cast<T*>(results.target(piece, 0)),
-                  static_cast<const T*>(reader.read(piece, 1)));
-        results.flush(piece, 0, writer);
+      for (int64_t tile_index = 0; tile_index < tiling.count(); ++tile_index) {
+        const Tiling::JointTile tile = tiling.at(tile_index);
+        scan_tile(tile, static_cast<T*>(results.target(tile, 0)),
+                  static_cast<const T*>(reader.read(tile, 1)));
+        results.flush(tile, 0, writer);
       }
     }
   });

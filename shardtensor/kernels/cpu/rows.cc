@@ -1,10 +1,10 @@
 #include <cstring>
 
 #include "shardtensor/base/strided/element_math.h"
+#include "shardtensor/base/strided/loop_nest.h"
 #include "shardtensor/base/strided/walk.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
-#include "shardtensor/kernels/portable/loops.h"
 
 namespace shardtensor::internal::cpu {
 namespace {
@@ -16,13 +16,13 @@ constexpr int64_t kLeastRun = 16;
 struct Pairing {
   std::span<const int64_t> rows;
   bool adds;
-  JointLoop across;  // This loop steps from row to row.
-  JointLoop within;
+  Loop<> across;  // This loop steps from row to row.
+  Loop<> within;
 };
 
 template <typename T>
 void pair_rows(const Pairing& pairing, int64_t begin, int64_t end, std::byte* to, std::byte* from) {
-  const JointLoop within = pairing.within;
+  const Loop<> within = pairing.within;
   const bool is_one_run =
       within.extent >= kLeastRun && within.steps[0] == sizeof(T) && within.steps[1] == sizeof(T);
   for (int64_t index = begin; index < end; ++index) {
@@ -44,10 +44,11 @@ void pair_rows(const Pairing& pairing, int64_t begin, int64_t end, std::byte* to
 
 void run(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows,
          bool adds) {
-  std::array sides = {out.region(), source.region()};
-  Pairing pairing = {rows, adds, {0, {sides[0].strides[dim], sides[1].strides[dim]}}, {1, {}}};
-  for (Region& side : sides) side.shape[dim] = 1;
-  const JointLoops nest = joint_loops(sides, 0);
+  std::array operands = {out.region(), source.region()};
+  Pairing pairing = {
+      rows, adds, {0, {operands[0].strides[dim], operands[1].strides[dim]}}, {1, {}}};
+  for (Region& operand : operands) operand.shape[dim] = 1;
+  const LoopNest<> nest = loop_nest(operands, 0);
   const int inner = nest.count > 0 && nest.loops[0].steps[0] < pairing.across.steps[0] ? 1 : 0;
   if (inner != 0) pairing.within = nest.loops[0];
   Shape extents;
@@ -63,8 +64,8 @@ void run(const Tensor& out, const Tensor& source, int dim, std::span<const int64
   parallel_for(std::ssize(rows), adds ? 0 : out.numel(), [&](int64_t begin, int64_t end) {
     Shape index = Shape::filled(extents.size(), 0);
     do {
-      loop(pairing, begin, end, sides[0].data + dot(index, to_steps),
-           sides[1].data + dot(index, from_steps));
+      loop(pairing, begin, end, operands[0].data + dot(index, to_steps),
+           operands[1].data + dot(index, from_steps));
     } while (advance(index, extents));
   });
 }

@@ -27,13 +27,13 @@ HWY_INLINE V exponential(D d, V x) {
 }
 
 template <typename T>
-HWY_INLINE void take_in_row(T* HWY_RESTRICT scores, int64_t count, T& peak, T& total,
-                            T* HWY_RESTRICT sums, int64_t width) {
+HWY_INLINE void update_row(T* HWY_RESTRICT scores, int64_t count, T& running_max, T& total,
+                           T* HWY_RESTRICT sums, int64_t width) {
   const hn::ScalableTag<T> d;
   const hn::CappedTag<T, 1> single;
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
   const int64_t bulk = count - count % lanes;
-  auto peaks = hn::Set(d, peak);
+  auto peaks = hn::Set(d, running_max);
   for (int64_t i = 0; i < bulk; i += lanes) peaks = hn::Max(hn::LoadU(d, scores + i), peaks);
   T highest = hn::GetLane(hn::MaxOfLanes(d, peaks));
   for (int64_t i = bulk; i < count; ++i) highest = std::max(highest, scores[i]);
@@ -48,18 +48,18 @@ HWY_INLINE void take_in_row(T* HWY_RESTRICT scores, int64_t count, T& peak, T& t
   T added = hn::GetLane(hn::SumOfLanes(d, totals));
   for (int64_t i = bulk; i < count; ++i)
     added += scores[i] = hn::GetLane(exponential(single, hn::Set(single, scores[i] - highest)));
-  if (highest != peak) {
-    const T factor = std::exp(peak - highest);
+  if (highest != running_max) {
+    const T factor = std::exp(running_max - highest);
     for (int64_t i = 0; i < width; ++i) sums[i] *= factor;
     total *= factor;
-    peak = highest;
+    running_max = highest;
   }
   total += added;
 }
 
 template <typename T>
-void take_in_rows(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
-                  const Tensor& sums, int64_t begin, int64_t end) {
+void update_rows(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
+                 const Tensor& sums, int64_t begin, int64_t end) {
   const int last = scores.ndim() - 1;
   const Shape& rows = peaks.shape();
   const std::array data = {scores.elements<T>(), peaks.elements<T>(), totals.elements<T>(),
@@ -68,17 +68,17 @@ void take_in_rows(const Tensor& scores, const Tensor& peaks, const Tensor& total
   int64_t rest = begin;
   for (int dim = last; dim >= 0; rest /= rows[dim--]) index[dim] = rest % rows[dim];
   for (int64_t row = begin; row < end; ++row, advance(index, rows)) {
-    take_in_row(data[0] + dot(index, scores.strides()), scores.shape()[last],
-                data[1][dot(index, peaks.strides())], data[2][dot(index, totals.strides())],
-                data[3] + dot(index, sums.strides()), sums.shape()[last]);
+    update_row(data[0] + dot(index, scores.strides()), scores.shape()[last],
+               data[1][dot(index, peaks.strides())], data[2][dot(index, totals.strides())],
+               data[3] + dot(index, sums.strides()), sums.shape()[last]);
   }
 }
 
-void take_in_range(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
-                   const Tensor& sums, int64_t begin, int64_t end) {
-  (scores.dtype() == DType::kFloat32 ? take_in_rows<float> : take_in_rows<double>)(scores, peaks,
-                                                                                   totals, sums,
-                                                                                   begin, end);
+void update_softmax_range(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
+                          const Tensor& sums, int64_t begin, int64_t end) {
+  (scores.dtype() == DType::kFloat32 ? update_rows<float> : update_rows<double>)(scores, peaks,
+                                                                                 totals, sums,
+                                                                                 begin, end);
 }
 
 }  // namespace shardtensor::internal::cpu::HWY_NAMESPACE
@@ -87,12 +87,12 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardtensor::internal::cpu {
 
-HWY_EXPORT(take_in_range);
+HWY_EXPORT(update_softmax_range);
 
-void take_in_scores(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
+void update_softmax(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
                     const Tensor& sums) {
   parallel_for(peaks.numel(), scores.numel(), [&](int64_t begin, int64_t end) {
-    HWY_DYNAMIC_DISPATCH(take_in_range)(scores, peaks, totals, sums, begin, end);
+    HWY_DYNAMIC_DISPATCH(update_softmax_range)(scores, peaks, totals, sums, begin, end);
   });
 }
 

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kLeastStreamedOutput = 8 << 20;
 // A chunk is small, so that reading the next chunk overlaps the writes of this one.
-constexpr int64_t kStreamedPiece = 1024;
+constexpr int64_t kStreamedChunk = 1024;
 
 // Returns the size of the last-level cache that one core can use. The C library reports that of the
 // whole socket.
@@ -26,7 +26,7 @@ bool is_worth_streaming(std::span<const Tensor* const> operands, const Rows& row
   const Tensor& out = *operands[0];
   const int64_t item = item_size(out.dtype());
   const int64_t bytes = out.numel() * item;
-  if (!rows.is_dense || rows.length * item < kStreamedPiece || bytes < kLeastStreamedOutput)
+  if (!rows.is_dense || rows.length * item < kStreamedChunk || bytes < kLeastStreamedOutput)
     return false;
   static const int64_t kCacheBytes = last_cache_bytes();
   return bytes >= kCacheBytes &&
@@ -34,24 +34,24 @@ bool is_worth_streaming(std::span<const Tensor* const> operands, const Rows& row
 }
 
 void stream_rows_of(const Rows& rows, size_t operands, int64_t item_bytes, KernelRef<> kernel) {
-  alignas(64) std::array<std::byte, kStreamedPiece> buffer;
+  alignas(64) std::array<std::byte, kStreamedChunk> buffer;
   const auto start_of = [&](size_t operand, int64_t row) {
     return rows.operands[operand].row<std::byte>(row * item_bytes);
   };
   const int64_t row_bytes = rows.length * item_bytes;
-  Rows piece = rows;
-  piece.count = 1;
-  piece.operands[0].data = buffer.data();
+  Rows chunk = rows;
+  chunk.count = 1;
+  chunk.operands[0].data = buffer.data();
   for (int64_t row = 0; row < rows.count; ++row) {
     for (int64_t done = 0; done < row_bytes;) {
       std::byte* const to = start_of(0, row) + done;
       // Chunks end where cache lines do.
       const int64_t skew = reinterpret_cast<intptr_t>(to) % 64 / item_bytes * item_bytes;
-      const int64_t bytes = std::min(kStreamedPiece - skew, row_bytes - done);
-      piece.length = bytes / item_bytes;
+      const int64_t bytes = std::min(kStreamedChunk - skew, row_bytes - done);
+      chunk.length = bytes / item_bytes;
       for (size_t input = 1; input < operands; ++input)
-        piece.operands[input].data = start_of(input, row) + done;
-      kernel(piece);
+        chunk.operands[input].data = start_of(input, row) + done;
+      kernel(chunk);
       stream_bytes(to, buffer.data(), bytes);
       done += bytes;
     }

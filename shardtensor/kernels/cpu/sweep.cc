@@ -11,12 +11,12 @@ namespace {
 
 // This struct lists a sweep's loops, innermost first. Each has a length, and a dimension whose
 // strides it follows.
-struct Loops {
+struct SweepOrder {
   Shape dims;
   Shape extents;
 };
 
-Loops order_loops(std::span<const Tensor* const> operands, const Shape& shape) {
+SweepOrder order_loops(std::span<const Tensor* const> operands, const Shape& shape) {
   Shape dims;
   for (int dim = 0; dim < shape.size(); ++dim) {
     if (shape[dim] != 1) dims.push_back(dim);
@@ -26,7 +26,7 @@ Loops order_loops(std::span<const Tensor* const> operands, const Shape& shape) {
   };
   std::ranges::sort(dims, {}, [&](int64_t dim) { return std::abs(stride(operands[0], dim)); });
 
-  Loops loops;
+  SweepOrder loops;
   for (const int64_t dim : dims) {
     const int inner = loops.dims.size() - 1;
     const auto continues_inner = [&](const Tensor* operand) {
@@ -47,7 +47,7 @@ Loops order_loops(std::span<const Tensor* const> operands, const Shape& shape) {
 void sweep(std::span<const Tensor* const> operands, const Box& box, bool may_stream,
            KernelRef<> kernel) {
   if (box.empty()) return;
-  const Loops loops = order_loops(operands, box.shape);
+  const SweepOrder loops = order_loops(operands, box.shape);
   const auto extent = [&](int loop) { return loop < loops.dims.size() ? loops.extents[loop] : 1; };
   const auto step = [&](const Tensor& operand, int loop) {
     return loop < loops.dims.size() ? operand.strides()[static_cast<int>(loops.dims[loop])] : 1;

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "shardtensor/base/strided/cast.h"
-#include "shardtensor/kernels/portable/loops.h"
+#include "shardtensor/base/strided/loop_nest.h"
 
 namespace shardtensor::internal {
 
@@ -12,43 +12,43 @@ class Tiling {
  public:
   static constexpr int64_t kElements = 1024;
 
-  struct Piece {
+  struct JointTile {
     int64_t rows;
     int64_t columns;
-    std::array<Tile::Side, kMostSides> sides;
+    std::array<Tile::Side, kMaxLoopOperands> operands;
   };
 
   /// The regions must not be empty. Tiles follow the memory of `operands[leader]`. Set
   /// `needs_no_cast` if only the leader is staged and it has the working dtype: tiles are then as
   /// long as its dense rows allow.
-  Tiling(std::span<const Region> sides, int leader, bool needs_no_cast = false);
+  Tiling(std::span<const Region> operands, int leader, bool needs_no_cast = false);
 
   int64_t count() const { return count_; }
-  Piece at(int64_t index) const;
+  JointTile at(int64_t index) const;
 
  private:
-  JointLoops nest_;
-  std::array<std::byte*, kMostSides> origins_ = {};
+  LoopNest<> nest_;
+  std::array<std::byte*, kMaxLoopOperands> origins_ = {};
   int64_t rows_;
   int64_t columns_;
   int64_t count_;
 };
 
 /// A staging buffer presents one operand of each tile as a dense array of a loop's working dtype.
-class Stage {
+class StagingBuffer {
  public:
-  Stage(DType working, DType stored)
+  StagingBuffer(DType working, DType stored)
       : reader_(working, stored), item_(item_size(working)), is_same_(working == stored) {}
 
-  const void* read(const Tiling::Piece& piece, int side);
+  const void* read(const Tiling::JointTile& tile, int operand);
 
   /// Returns where a loop should write. Unless that is the operand itself, `flush` has to follow.
-  void* target(const Tiling::Piece& piece, int side);
-  void flush(const Tiling::Piece& piece, int side, const Converter& writer);
+  void* target(const Tiling::JointTile& tile, int operand);
+  void flush(const Tiling::JointTile& tile, int operand, const Converter& writer);
 
  private:
-  bool is_direct(const Tiling::Piece& piece, int side) const;
-  Tile::Side buffer_for(const Tiling::Piece& piece);
+  bool is_direct(const Tiling::JointTile& tile, int operand) const;
+  Tile::Side buffer_for(const Tiling::JointTile& tile);
 
   alignas(64) std::array<std::byte, Tiling::kElements * 16> buffer_;
   Converter reader_;

@@ -10,7 +10,7 @@
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
-#include "shardtensor/kernels/portable/search_job.h"
+#include "shardtensor/kernels/portable/search_item.h"
 
 namespace shardtensor::internal::cpu {
 namespace {
@@ -62,8 +62,8 @@ std::vector<int64_t> spatial_order(const double* rows, int64_t count, int64_t wi
 
 // This struct presents the points as nanoflann wants them. Points that coincide, as padding does,
 // are merged, since a search would otherwise visit them all.
-struct Cloud {
-  Cloud(const Tensor& points, int64_t first_index)
+struct PointSet {
+  PointSet(const Tensor& points, int64_t first_index)
       : dims(points.shape()[1]),
         indices(spatial_order(points.elements<double>(), points.shape()[0], dims, dims,
                               /*joins_equals=*/true)) {
@@ -100,19 +100,19 @@ class Nearest {
  public:
   using DistanceType = double;
 
-  Nearest(const Cloud& cloud, const double* query, int64_t most, std::vector<Neighbor>& heap)
-      : cloud_(cloud), query_(query), most_(most), heap_(heap) {
+  Nearest(const PointSet& points, const double* query, int64_t most, std::vector<Neighbor>& heap)
+      : points_(points), query_(query), most_(most), heap_(heap) {
     heap_.clear();
-    set_bound(query[cloud.dims]);
+    set_bound(query[points.dims]);
   }
 
   // NOLINTBEGIN(readability-identifier-naming): nanoflann's names.
   bool addPoint(double /*squared*/, size_t point) {
     const double squared =
-        squared_distance(query_, &cloud_.coordinates[point * cloud_.dims], cloud_.dims);
-    if (squared > query_[cloud_.dims] || (full() && squared > heap_.front().squared)) return true;
-    int64_t at = cloud_.starts[point];
-    while (at < cloud_.starts[point + 1] && admit({squared, cloud_.indices[at]})) ++at;
+        squared_distance(query_, &points_.coordinates[point * points_.dims], points_.dims);
+    if (squared > query_[points_.dims] || (full() && squared > heap_.front().squared)) return true;
+    int64_t at = points_.starts[point];
+    while (at < points_.starts[point + 1] && admit({squared, points_.indices[at]})) ++at;
     return true;
   }
   double worstDist() const { return bound_; }
@@ -141,7 +141,7 @@ class Nearest {
     bound_ = squared * (1 + 1e-9) + std::numeric_limits<double>::min();
   }
 
-  const Cloud& cloud_;
+  const PointSet& points_;
   const double* query_;
   int64_t most_;
   std::vector<Neighbor>& heap_;
@@ -153,13 +153,13 @@ template <int kDims>
 class Tree {
  public:
   Tree(const Tensor& points, int64_t first_index)
-      : cloud_(points, first_index),
-        index_(static_cast<int>(cloud_.dims), cloud_, {kPointsPerLeaf}) {}
+      : points_(points, first_index),
+        index_(static_cast<int>(points_.dims), points_, {kPointsPerLeaf}) {}
 
   Found search(std::span<const double> queries, int64_t most) const {
-    const int64_t width = cloud_.dims + 1;
+    const int64_t width = points_.dims + 1;
     const int64_t count = std::ssize(queries) / width;
-    const std::vector<int64_t> order = spatial_order(queries.data(), count, width, cloud_.dims);
+    const std::vector<int64_t> order = spatial_order(queries.data(), count, width, points_.dims);
     std::vector<Found> tasks(ceil_div(count, kQueriesPerTask));
     parallel_for(std::ssize(tasks), count * kSearchCost, [&](int64_t begin, int64_t end) {
       std::vector<Neighbor> heap;
@@ -182,17 +182,17 @@ class Tree {
  private:
   void search_one(const double* query, int64_t most, std::vector<Neighbor>& heap,
                   Found& found) const {
-    Nearest nearest(cloud_, query, most, heap);
+    Nearest nearest(points_, query, most, heap);
     index_.findNeighbors(nearest, query, {});
     nearest.sort();
     found.neighbors.insert(found.neighbors.end(), heap.begin(), heap.end());
     found.starts.push_back(std::ssize(found.neighbors));
   }
 
-  using Metric = nanoflann::L2_Simple_Adaptor<double, Cloud, double, size_t>;
+  using Metric = nanoflann::L2_Simple_Adaptor<double, PointSet, double, size_t>;
 
-  Cloud cloud_;
-  nanoflann::KDTreeSingleIndexAdaptor<Metric, Cloud, kDims, size_t> index_;
+  PointSet points_;
+  nanoflann::KDTreeSingleIndexAdaptor<Metric, PointSet, kDims, size_t> index_;
 };
 
 template <int kDims>
@@ -203,7 +203,7 @@ PointSearch search_through(const Tensor& points, int64_t first_index) {
 
 }  // namespace
 
-PointSearch tree_of(const Tensor& points, int64_t first_index) {
+PointSearch search_among(const Tensor& points, int64_t first_index) {
   return (points.shape()[1] == 3 ? search_through<3> : search_through<-1>)(points, first_index);
 }
 

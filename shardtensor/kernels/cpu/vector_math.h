@@ -173,7 +173,7 @@ struct NormalConstants<double> {
 /// Returns exp(-x^2 / 2). The square is never rounded, since the result would magnify that error by
 /// x^2 / 2.
 template <typename D, typename V>
-HWY_INLINE V bell(D d, V x) {
+HWY_INLINE V gaussian(D d, V x) {
   using T = hn::TFromD<D>;
   using Constants = NormalConstants<T>;
   const V half = hn::Mul(x, hn::Set(d, -0.5F));
@@ -192,7 +192,7 @@ HWY_INLINE V bell(D d, V x) {
 
 /// Returns the normal distribution's probability beyond |x|, divided by `gaussian(x)`.
 template <typename D, typename V>
-HWY_INLINE V tail_over_bell(D d, V x) {
+HWY_INLINE V tail_over_gaussian(D d, V x) {
   const V three = hn::Set(d, 3);
   const V t = hn::Div(three, hn::Add(three, hn::Abs(x)));
   return hn::Mul(
@@ -203,15 +203,16 @@ HWY_INLINE V tail_over_bell(D d, V x) {
 template <typename D, typename V>
 HWY_INLINE V vector_gelu(D d, V x) {
   // The Gaussian is multiplied in last, since the tail alone may be subnormal.
-  const V factor = hn::Mul(hn::Abs(x), tail_over_bell(d, x));
-  return hn::CopySign(hn::NegMulAdd(factor, bell(d, x), hn::Max(x, hn::Zero(d))), x);
+  const V factor = hn::Mul(hn::Abs(x), tail_over_gaussian(d, x));
+  return hn::CopySign(hn::NegMulAdd(factor, gaussian(d, x), hn::Max(x, hn::Zero(d))), x);
 }
 
 template <typename D, typename V>
 HWY_INLINE V vector_gelu_slope(D d, V x) {
   const V peak =
       hn::Set(d, static_cast<hn::TFromD<D>>(std::numbers::inv_sqrtpi / std::numbers::sqrt2));
-  const V on_left = hn::Mul(hn::NegMulAdd(hn::Abs(x), peak, tail_over_bell(d, x)), bell(d, x));
+  const V on_left =
+      hn::Mul(hn::NegMulAdd(hn::Abs(x), peak, tail_over_gaussian(d, x)), gaussian(d, x));
   // The fit may be an ulp off at 0, where the slope is exactly a half.
   const V half = hn::Set(d, 0.5F);
   return hn::IfThenElse(

@@ -14,13 +14,8 @@
 namespace shardtensor::internal::cuda {
 namespace {
 
-template <typename Fn>
-void with_routine(DType dtype, auto s, auto d, auto c, auto z, Fn fn) {
-  if (dtype == DType::kFloat32) fn(1.0F, s);
-  if (dtype == DType::kFloat64) fn(1.0, d);
-  if (dtype == DType::kComplex64) fn(cuComplex{1, 0}, c);
-  if (dtype == DType::kComplex128) fn(cuDoubleComplex{1, 0}, z);
-}
+template <typename Real>
+using CudaComplex = std::conditional_t<std::is_same_v<Real, float>, cuComplex, cuDoubleComplex>;
 
 template <typename T>
 T real_as(double value) {
@@ -34,11 +29,11 @@ T real_as(double value) {
 // This struct locates the matrices of a batch for cuSOLVER's untyped calls.
 struct MatrixBatch {
   explicit MatrixBatch(const Algebra::Systems& given) : systems(given) {
-    with_routine(systems.dtype, CUDA_R_32F, CUDA_R_64F, CUDA_C_32F, CUDA_C_64F,
-                 [&](auto one, cudaDataType chosen) {
-                   type = chosen;
-                   column_bytes = systems.n * int64_t{sizeof one};
-                 });
+    with_routine<CudaComplex>(systems.dtype, CUDA_R_32F, CUDA_R_64F, CUDA_C_32F, CUDA_C_64F,
+                              [&](auto one, cudaDataType chosen) {
+                                type = chosen;
+                                column_bytes = systems.n * int64_t{sizeof one};
+                              });
   }
 
   std::byte* a(int64_t index) const { return systems.a + index * systems.n * column_bytes; }
@@ -54,27 +49,29 @@ class AlgebraCalls final : public Algebra {
   explicit AlgebraCalls(Driver& driver) : driver_(driver) {}
 
   void multiply(const Product& p) override {
-    const Turn turn(*this, p.stream);
-    const auto form = [](const Matrices& side) {
-      return side.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+    const LockedHandles locked(*this, p.stream);
+    const auto form = [](const Matrices& matrices) {
+      return matrices.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
     };
-    with_routine(
-        p.dtype, CUBLAS(cublasSgemmStridedBatched), CUBLAS(cublasDgemmStridedBatched),
-        CUBLAS(cublasCgemmStridedBatched), CUBLAS(cublasZgemmStridedBatched),
-        [&]<typename T>(T one, auto gemm) {
-          const T scale = real_as<T>(p.scaling.scale);
-          const T kept = p.scaling.accumulates ? one : T();
-          const auto data = [](const Matrices& side) { return reinterpret_cast<T*>(side.data); };
-          gemm(turn.blas(), form(p.a), form(p.b), p.m, p.n, p.k, &scale, data(p.a), p.a.column_step,
-               p.a.batch_step, data(p.b), p.b.column_step, p.b.batch_step, &kept, data(p.c),
-               p.c.column_step, p.c.batch_step, static_cast<int>(p.batch));
-        });
+    with_routine<CudaComplex>(p.dtype, CUBLAS(cublasSgemmStridedBatched),
+                              CUBLAS(cublasDgemmStridedBatched), CUBLAS(cublasCgemmStridedBatched),
+                              CUBLAS(cublasZgemmStridedBatched), [&]<typename T>(T one, auto gemm) {
+                                const T scale = real_as<T>(p.scaling.scale);
+                                const T kept = p.scaling.accumulates ? one : T();
+                                const auto data = [](const Matrices& matrices) {
+                                  return reinterpret_cast<T*>(matrices.data);
+                                };
+                                gemm(locked.blas(), form(p.a), form(p.b), p.m, p.n, p.k, &scale,
+                                     data(p.a), p.a.column_step, p.a.batch_step, data(p.b),
+                                     p.b.column_step, p.b.batch_step, &kept, data(p.c),
+                                     p.c.column_step, p.c.batch_step, static_cast<int>(p.batch));
+                              });
   }
 
   void cholesky(const Systems& s) override {
-    const Turn turn(*this, s.stream);
+    const LockedHandles locked(*this, s.stream);
     const MatrixBatch batch(s);
-    Handles& handles = turn.with_solver();
+    Handles& handles = locked.with_solver();
     size_t bytes = 0;
     size_t host_bytes = 0;
     CUSOLVER(cusolverDnXpotrf_bufferSize)(handles.solver, handles.parameters,
@@ -90,9 +87,9 @@ class AlgebraCalls final : public Algebra {
   }
 
   void solve(const Systems& s) override {
-    const Turn turn(*this, s.stream);
+    const LockedHandles locked(*this, s.stream);
     const MatrixBatch batch(s);
-    Handles& handles = turn.with_solver();
+    Handles& handles = locked.with_solver();
     size_t bytes = 0;
     size_t host_bytes = 0;
     CUSOLVER(cusolverDnXgetrf_bufferSize)(handles.solver, handles.parameters, s.n, s.n, batch.type,
@@ -112,18 +109,19 @@ class AlgebraCalls final : public Algebra {
   }
 
   void solve_triangular(const Systems& s, bool is_upper, bool has_unit_diagonal) override {
-    const Turn turn(*this, s.stream);
+    const LockedHandles locked(*this, s.stream);
     const MatrixBatch batch(s);
-    with_routine(s.dtype, CUBLAS(cublasStrsm), CUBLAS(cublasDtrsm), CUBLAS(cublasCtrsm),
-                 CUBLAS(cublasZtrsm), [&]<typename T>(T one, auto trsm) {
-                   for (int64_t index = 0; index < s.batch; ++index) {
-                     trsm(turn.blas(), CUBLAS_SIDE_LEFT,
-                          is_upper ? CUBLAS_FILL_MODE_UPPER : CUBLAS_FILL_MODE_LOWER, CUBLAS_OP_N,
-                          has_unit_diagonal ? CUBLAS_DIAG_UNIT : CUBLAS_DIAG_NON_UNIT, s.n,
-                          s.columns, &one, reinterpret_cast<T*>(batch.a(index)), s.n,
-                          reinterpret_cast<T*>(batch.b(index)), s.n);
-                   }
-                 });
+    with_routine<CudaComplex>(
+        s.dtype, CUBLAS(cublasStrsm), CUBLAS(cublasDtrsm), CUBLAS(cublasCtrsm), CUBLAS(cublasZtrsm),
+        [&]<typename T>(T one, auto trsm) {
+          for (int64_t index = 0; index < s.batch; ++index) {
+            trsm(locked.blas(), CUBLAS_SIDE_LEFT,
+                 is_upper ? CUBLAS_FILL_MODE_UPPER : CUBLAS_FILL_MODE_LOWER, CUBLAS_OP_N,
+                 has_unit_diagonal ? CUBLAS_DIAG_UNIT : CUBLAS_DIAG_NON_UNIT, s.n, s.columns, &one,
+                 reinterpret_cast<T*>(batch.a(index)), s.n, reinterpret_cast<T*>(batch.b(index)),
+                 s.n);
+          }
+        });
   }
 
  private:
@@ -142,9 +140,9 @@ class AlgebraCalls final : public Algebra {
   };
 
   // This class gives one call the sole use of a GPU's handles.
-  class Turn {
+  class LockedHandles {
    public:
-    Turn(AlgebraCalls& calls, Stream stream)
+    LockedHandles(AlgebraCalls& calls, Stream stream)
         : current_(stream.device),
           stream_(stream),
           handles_(calls.handles_of(stream.device)),

@@ -156,17 +156,17 @@ class CudnnPlan {
 
 // Each GPU has its own state and lock, since a call may wait for work that another rank's thread
 // has yet to start.
-struct Session {
+struct CudnnState {
   std::mutex mutex;
   cudnnHandle_t handle = nullptr;
   LruCache<std::pair<ConvolutionPass, ConvolutionShape>, CudnnPlan> plans{kMostPlans};
 };
 
-Session& session_of(Device device) {
+CudnnState& state_of(Device device) {
   static std::mutex mutex;
-  static auto& sessions = *new std::map<int, Session>;
+  static auto& states = *new std::map<int, CudnnState>;
   const std::lock_guard lock(mutex);
-  return sessions[device.index];
+  return states[device.index];
 }
 
 bool has_cudnn() {
@@ -183,14 +183,14 @@ bool has_cudnn() {
 bool run_convolution(Driver& driver, const Convolution& call, Stream stream) {
   static const bool is_installed = has_cudnn();
   if (!is_installed) return false;
-  Session& session = session_of(stream.device);
-  const std::lock_guard lock(session.mutex);
+  CudnnState& state = state_of(stream.device);
+  const std::lock_guard lock(state.mutex);
   const CurrentDevice current(stream.device);
-  cudnnHandle_t& handle = session.handle;
+  cudnnHandle_t& handle = state.handle;
   if (handle == nullptr) CUDNN(cudnnCreate)(&handle);
   CUDNN(cudnnSetStream)(handle, stream.handle);
-  const CudnnPlan& plan = session.plans.get(
-      {call.pass, call.shape}, [&] { return CudnnPlan(handle, call.pass, call.shape); });
+  const CudnnPlan& plan = state.plans.get({call.pass, call.shape},
+                                          [&] { return CudnnPlan(handle, call.pass, call.shape); });
   return plan.run(driver, handle, call, stream);
 }
 

@@ -1,10 +1,10 @@
 #include <cufft.h>
 
 #include <algorithm>
-#include <list>
+#include <memory>
 #include <mutex>
-#include <tuple>
 
+#include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/kernels/cuda/current_device.h"
 #include "shardtensor/kernels/cuda/vendor.h"
 
@@ -15,11 +15,29 @@ namespace {
 
 constexpr size_t kMostPlans = 64;
 
-struct CufftPlan {
-  // The GPU, the type, the length and the number of lines.
-  using Key = std::tuple<int, cufftType, int64_t, int64_t>;
+struct CufftKey {
+  friend bool operator==(const CufftKey&, const CufftKey&) = default;
 
-  Key key;
+  Device device;
+  cufftType type;
+  int64_t n;
+  int64_t lines;
+};
+
+// This struct owns a plan of cuFFT's.
+struct CufftPlan {
+  explicit CufftPlan(Device gpu) : device(gpu) { CUFFT(cufftCreate)(&handle); }
+  CufftPlan(const CufftPlan&) = delete;
+  CufftPlan& operator=(const CufftPlan&) = delete;
+  ~CufftPlan() {
+    try {
+      const CurrentDevice current(device);
+      CUFFT(cufftDestroy)(handle);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next call meets the same fault.
+    }
+  }
+
+  Device device;
   cufftHandle handle = 0;
   size_t workspace_bytes = 0;
 };
@@ -32,36 +50,20 @@ cufftType type_of(const Transforms& transforms) {
   return transforms.is_double ? CUFFT_Z2Z : CUFFT_C2C;
 }
 
-// Its workspace comes from our pool at each call, so it holds little memory, and any stream may
-// use it.
-CufftPlan make_plan(const CufftPlan::Key& key) {
-  CufftPlan plan = {key};
-  long long n = std::get<2>(key);
-  CUFFT(cufftCreate)(&plan.handle);
-  try {
-    CUFFT(cufftSetAutoAllocation)(plan.handle, 0);
-    CUFFT(cufftMakePlanMany64)(plan.handle, 1, &n, nullptr, 1, 0, nullptr, 1, 0, std::get<1>(key),
-                               std::get<3>(key), &plan.workspace_bytes);
-  } catch (const Error&) {
-    CUFFT(cufftDestroy)(plan.handle);
-    throw;
-  }
+// A plan gets its workspace from our pool at each call, so it holds little memory, and any stream
+// may use it.
+std::unique_ptr<const CufftPlan> make_plan(const CufftKey& key) {
+  auto plan = std::make_unique<CufftPlan>(key.device);
+  long long n = key.n;
+  CUFFT(cufftSetAutoAllocation)(plan->handle, 0);
+  CUFFT(cufftMakePlanMany64)(plan->handle, 1, &n, nullptr, 1, 0, nullptr, 1, 0, key.type, key.lines,
+                             &plan->workspace_bytes);
   return plan;
 }
 
-const CufftPlan& cached_plan(const CufftPlan::Key& key) {
-  static auto& recent = *new std::list<CufftPlan>;
-  if (const auto found = std::ranges::find(recent, key, &CufftPlan::key); found != recent.end()) {
-    recent.splice(recent.begin(), recent, found);
-    return recent.front();
-  }
-  if (recent.size() == kMostPlans) {
-    const CufftPlan oldest = recent.back();
-    recent.pop_back();
-    const CurrentDevice current(Device::cuda(std::get<0>(oldest.key)));
-    CUFFT(cufftDestroy)(oldest.handle);
-  }
-  return recent.emplace_front(make_plan(key));
+const CufftPlan& cached_plan(const CufftKey& key) {
+  static auto& recent = *new LruCache<CufftKey, std::unique_ptr<const CufftPlan>>(kMostPlans);
+  return *recent.get(key, [&] { return make_plan(key); });
 }
 
 }  // namespace
@@ -71,7 +73,7 @@ void run_transforms(Driver& driver, const Transforms& transforms, Stream stream)
   const std::lock_guard lock(mutex);
   const CurrentDevice current(stream.device);
   const CufftPlan& plan =
-      cached_plan({stream.device.index, type_of(transforms), transforms.n, transforms.lines});
+      cached_plan({stream.device, type_of(transforms), transforms.n, transforms.lines});
   const Workspace workspace(driver, plan.workspace_bytes, stream);
   CUFFT(cufftSetStream)(plan.handle, stream.handle);
   if (workspace.data() != nullptr) CUFFT(cufftSetWorkArea)(plan.handle, workspace.data());

@@ -1,20 +1,21 @@
-#include "shardtensor/base/gpu/threads.h"
 #include "shardtensor/kernels/cuda/kernels.h"
+#include "shardtensor/kernels/portable/thread_bodies.h"
 
 namespace shardtensor::internal::cuda {
 namespace {
 
-// As a grid constant, the table is read where it is instead of being copied for each thread.
-template <Kernel kKernel>
-__global__ void __launch_bounds__(kThreadsPerBlock) run_table(const __grid_constant__ Table table) {
-  run_thread<kKernel>(table, blockIdx.x, threadIdx.x);
+// As a grid constant, the parameter is read where it is instead of being copied for each thread.
+template <Kernel kKernel, typename Args>
+__global__ void __launch_bounds__(kThreadsPerBlock) run_kernel(const __grid_constant__ Args args) {
+  run_thread<kKernel>(args, blockIdx.x, threadIdx.x);
 }
 
 }  // namespace
 
 const void* entry_of(Kernel kernel) {
   return dispatch_kernel(kernel, [](auto chosen) {
-    return reinterpret_cast<const void*>(&run_table<decltype(chosen)::value>);
+    constexpr Kernel kKernel = decltype(chosen)::value;
+    return reinterpret_cast<const void*>(&run_kernel<kKernel, KernelArgs<kKernel>>);
   });
 }
 

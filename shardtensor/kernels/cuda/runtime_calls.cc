@@ -27,14 +27,6 @@ std::byte* allocated(cudaError_t status, void* data, const char* call) {
   return static_cast<std::byte*>(data);
 }
 
-void launch_entry(const void* entry, const void* parameter, uint32_t blocks, Stream stream) {
-  const CurrentDevice current(stream.device);
-  std::array<void*, 1> arguments = {const_cast<void*>(parameter)};
-  check(cudaLaunchKernel(entry, dim3(blocks), dim3(kThreadsPerBlock), arguments.data(), 0,
-                         stream.handle),
-        "cudaLaunchKernel");
-}
-
 // This library links its own copy of the runtime, so the host program's "last error" never shows
 // our failures.
 class RuntimeCalls final : public Driver {
@@ -123,14 +115,11 @@ class RuntimeCalls final : public Driver {
     check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "cudaDeviceGetStreamPriorityRange");
     // All kernels are loaded now. One that is loaded at its first launch may wait there for NCCL's
     // kernels, and so for a peer.
-    const auto load = [](const void* entry) {
+    for (int kernel = 0; kernel < kKernelCount; ++kernel) {
       cudaFuncAttributes attributes = {};
-      check(cudaFuncGetAttributes(&attributes, entry), "cudaFuncGetAttributes");
-    };
-    for (int kernel = 0; kernel <= static_cast<int>(kLastKernel); ++kernel)
-      load(entry_of(static_cast<Kernel>(kernel)));
-    for (int kernel = 0; kernel < kWorkKernelCount; ++kernel)
-      load(entry_of(static_cast<WorkKernel>(kernel)));
+      check(cudaFuncGetAttributes(&attributes, entry_of(static_cast<Kernel>(kernel))),
+            "cudaFuncGetAttributes");
+    }
     Stream stream = {device};
     check(cudaStreamCreateWithPriority(&stream.handle, cudaStreamNonBlocking, greatest),
           "cudaStreamCreateWithPriority");
@@ -159,7 +148,7 @@ class RuntimeCalls final : public Driver {
     return status == cudaSuccess;
   }
 
-  void hold_until(Stream stream, CUevent_st* event) override {
+  void wait_event(Stream stream, CUevent_st* event) override {
     const CurrentDevice current(stream.device);
     check(cudaStreamWaitEvent(stream.handle, event, cudaEventWaitDefault), "cudaStreamWaitEvent");
   }
@@ -174,16 +163,12 @@ class RuntimeCalls final : public Driver {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.handle), "cudaMemcpyAsync");
   }
 
-  void launch(Kernel kernel, const Table& table, uint32_t blocks, Stream stream) override {
-    launch_entry(entry_of(kernel), &table, blocks, stream);
-  }
-
-  void launch(const KernelArgs& work, uint32_t blocks, Stream stream) override {
-    launch_entry(entry_of(work.kernel), &work, blocks, stream);
-  }
-
-  void launch(const Jobs& jobs, uint32_t blocks, Stream stream) override {
-    launch_entry(entry_of(jobs.kernel), &jobs, blocks, stream);
+  void launch(Kernel kernel, const void* args, uint32_t blocks, Stream stream) override {
+    const CurrentDevice current(stream.device);
+    std::array<void*, 1> parameters = {const_cast<void*>(args)};
+    check(cudaLaunchKernel(entry_of(kernel), dim3(blocks), dim3(kThreadsPerBlock),
+                           parameters.data(), 0, stream.handle),
+          "cudaLaunchKernel");
   }
 
   Algebra& algebra() override { return algebra_calls(*this); }

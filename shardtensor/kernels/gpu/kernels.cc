@@ -5,45 +5,45 @@
 #include <numeric>
 
 #include "shardtensor/base/gpu/driver.h"
+#include "shardtensor/base/gpu/kernel.h"
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/strided/combine.h"
-#include "shardtensor/kernels/portable/work.h"
+#include "shardtensor/kernels/portable/strided_args.h"
 
 namespace shardtensor::internal::gpu {
 namespace {
 
-using cuda::KernelArgs;
-using cuda::WorkKernel;
+using cuda::Kernel;
+using cuda::StridedArgs;
 
 // `kEnoughItems` threads fill a large GPU. Fewer than `kTermsPerItem` terms are not worth a thread.
-constexpr int64_t kEnoughJobs = 1 << 18;
-constexpr int64_t kTermsPerJob = 64;
+constexpr int64_t kEnoughItems = 1 << 18;
+constexpr int64_t kTermsPerItem = 64;
 
 // Makes arguments with one work item for each position of the operands, which have one shape.
-KernelArgs work_over(WorkKernel kernel, std::span<const Region> sides, int leader = 0) {
-  KernelArgs work = {};
-  work.kernel = kernel;
-  work.jobs = joint_loops(sides, leader);
-  work.job_count = sides[0].shape.numel();
-  for (size_t side = 0; side < sides.size(); ++side) {
-    work.dtypes[side] = sides[side].dtype;
-    if (!sides[side].device.is_cpu()) {
-      work.data[side] = sides[side].data;
-    } else if (sides[side].data != nullptr) {
-      std::memcpy(work.values[side], sides[side].data, item_size(sides[side].dtype));
+StridedArgs args_over(std::span<const Region> operands, int leader = 0) {
+  StridedArgs args = {};
+  args.items = loop_nest(operands, leader);
+  args.item_count = operands[0].shape.numel();
+  for (size_t operand = 0; operand < operands.size(); ++operand) {
+    args.dtypes[operand] = operands[operand].dtype;
+    if (!operands[operand].device.is_cpu()) {
+      args.data[operand] = operands[operand].data;
+    } else if (operands[operand].data != nullptr) {
+      std::memcpy(args.values[operand], operands[operand].data, item_size(operands[operand].dtype));
     }
   }
-  return work;
+  return args;
 }
 
-void launch(const KernelArgs& work, Device device) {
-  cuda::driver().launch(work,
-                        static_cast<uint32_t>(ceil_div(work.job_count, cuda::kThreadsPerBlock)),
-                        current_stream(device));
+// Gives each work item a thread.
+template <typename Args>
+void launch_items(Kernel kernel, const Args& args, Device device) {
+  cuda::launch(kernel, &args, ceil_div(args.item_count, cuda::kThreadsPerBlock), device);
 }
 
 // Returns an operand with no memory, for a kernel that needs only its offsets.
-Region counter(const Shape& shape, const Shape& steps) {
+Region offsets_only(const Shape& shape, const Shape& steps) {
   return {nullptr, DType::kInt64, shape, steps};
 }
 
@@ -53,7 +53,7 @@ Region with_shape(Region region, const Shape& shape) {
 }
 
 // Returns `region` with the given shape, and a stride of 0 along `dim`.
-Region held_along(Region region, int dim, const Shape& shape) {
+Region stationary_along(Region region, int dim, const Shape& shape) {
   region.strides[dim] = 0;
   return with_shape(region, shape);
 }
@@ -70,42 +70,72 @@ Tensor uploaded(std::span<const int64_t> values, Device device) {
   return borrow(const_cast<int64_t*>(values.data()), {values.size()}).to(device);
 }
 
-void set_line(KernelArgs& work, const Tensor& out, const Tensor& in, int dim) {
-  work.terms.loops[0] = {out.shape()[dim], {out.region().strides[dim], in.region().strides[dim]}};
+void set_line(StridedArgs& args, const Tensor& out, const Tensor& in, int dim) {
+  args.terms.loops[0] = {out.shape()[dim], {out.region().strides[dim], in.region().strides[dim]}};
 }
 
-WorkKernel kernel_for(DType working) {
+Kernel kernel_for(DType working) {
   switch (kind_of(working)) {
     case Kind::kUnsigned:
-      return WorkKernel::kApplyUnsigned;
+      return Kernel::kApplyUnsigned;
     case Kind::kFloat:
-      return working == DType::kFloat32 ? WorkKernel::kApplyFloat32 : WorkKernel::kApplyFloat64;
+      return working == DType::kFloat32 ? Kernel::kApplyFloat32 : Kernel::kApplyFloat64;
     case Kind::kComplex:
-      return WorkKernel::kApplyComplex;
+      return Kernel::kApplyComplex;
     default:
-      return WorkKernel::kApplySigned;
+      return Kernel::kApplySigned;
   }
+}
+
+// The first launch counts the neighbours of each query, and the second stores them.
+Found compare_with_all(const Tensor& points, int64_t first_index, std::span<const double> queries,
+                       int64_t most) {
+  const Device device = points.device();
+  const int64_t dims = points.shape()[1];
+  const int64_t count = std::ssize(queries) / (dims + 1);
+  Found found;
+  if (count == 0) return found;
+  const Tensor asked = borrow(const_cast<double*>(queries.data()), {queries.size()}).to(device);
+  const Tensor starts = Tensor::empty({count}, DType::kInt64, device);
+  CompactArgs<Search> args = {device,
+                              DType::kFloat64,
+                              count,
+                              {nullptr, address_of(points), address_of(asked), address_of(starts)},
+                              {points.shape()[0], dims, first_index, most}};
+  launch_items(Kernel::kSearch, args, device);
+  const std::vector<int64_t> counts = starts.to_vector<int64_t>();
+  std::partial_sum(counts.begin(), counts.end(), std::back_inserter(found.starts));
+  found.neighbors.resize(found.starts.back());
+  if (found.neighbors.empty()) return found;
+
+  starts.copy_from(borrow(found.starts.data(), {count}));
+  const Tensor on_host =
+      Tensor::borrow(found.neighbors.data(), DType::kInt64, {found.neighbors.size(), 2});
+  const Tensor on_gpu = Tensor::empty(on_host.shape(), on_host.dtype(), device);
+  args.data[Search::kFound] = address_of(on_gpu);
+  launch_items(Kernel::kSearch, args, device);
+  on_host.copy_from(on_gpu);
+  return found;
 }
 
 }  // namespace
 
-void apply(Function function, DType working, std::span<const Region> sides) {
+void apply(Function function, DType working, std::span<const Region> operands) {
   // Bools are computed as the integers 0 and 1.
   if (working == DType::kBool && function == Function::kInvert) {
     const bool no = false;
-    const Region operand = expanded(compact_region(&no, working, {}), sides[0].shape);
-    return apply(Function::kEqual, working, std::array{sides[0], sides[1], operand});
+    const Region operand = expanded(compact_region(&no, working, {}), operands[0].shape);
+    return apply(Function::kEqual, working, std::array{operands[0], operands[1], operand});
   }
-  KernelArgs work = work_over(kernel_for(working), sides);
-  work.function = working == DType::kBool && function == Function::kAdd ? Function::kOr : function;
-  launch(work, sides[0].device);
+  StridedArgs args = args_over(operands);
+  args.function = working == DType::kBool && function == Function::kAdd ? Function::kOr : function;
+  launch_items(kernel_for(working), args, operands[0].device);
 }
 
 void fill_indices(const Tensor& out, int64_t first, const Shape& steps) {
-  KernelArgs work =
-      work_over(WorkKernel::kIndices, std::array{out.region(), counter(out.shape(), steps)});
-  std::memcpy(work.values[1], &first, sizeof first);
-  launch(work, out.device());
+  StridedArgs args = args_over(std::array{out.region(), offsets_only(out.shape(), steps)});
+  std::memcpy(args.values[1], &first, sizeof first);
+  launch_items(Kernel::kIndices, args, out.device());
 }
 
 // Each pass leaves a few partial results, or lanes, per total. The order of the terms depends on
@@ -113,7 +143,7 @@ void fill_indices(const Tensor& out, int64_t first, const Shape& steps) {
 void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms) {
   const int64_t count = terms.numel() / totals.numel();
   const int64_t lanes =
-      std::clamp<int64_t>(kEnoughJobs / totals.numel(), 1, ceil_div(count, kTermsPerJob));
+      std::clamp<int64_t>(kEnoughItems / totals.numel(), 1, ceil_div(count, kTermsPerItem));
   Region reduced = terms.region();
   Region kept = with_shape(terms.region(), {});
   kept.strides = {};
@@ -123,7 +153,7 @@ void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms) {
     kept.shape.push_back(totals.shape()[dim]);
     kept.strides.push_back(reduced.strides[dim]);
   }
-  const JointLoops term_loops = joint_loops(std::array{reduced, reduced}, 1);
+  const LoopNest<> term_loops = loop_nest(std::array{reduced, reduced}, 1);
   const Tensor partial =
       Tensor::empty(with_dim(kept.shape, 0, lanes), totals.dtype(), totals.device());
   const Shape& shape = partial.shape();
@@ -133,15 +163,14 @@ void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms) {
   kept.strides = with_dim(kept.strides, 0, 0);
   Region order = kept;
   order.strides[0] = term_loops.count > 0 ? term_loops.loops[0].steps[1] : 0;
-  const Region lane = counter(shape, with_extent(Shape::filled(shape.size(), 0), 0, 1));
-  KernelArgs work =
-      work_over(WorkKernel::kReduce, std::array{partial.region(), kept, lane, order}, 3);
-  work.op = op;
-  work.terms = term_loops;
-  work.term_count = count;
-  work.lanes = lanes;
-  std::memcpy(work.values[0], identity(op, totals.dtype()).data(), sizeof work.values[0]);
-  launch(work, totals.device());
+  const Region lane = offsets_only(shape, with_extent(Shape::filled(shape.size(), 0), 0, 1));
+  StridedArgs args = args_over(std::array{partial.region(), kept, lane, order}, 3);
+  args.op = op;
+  args.terms = term_loops;
+  args.term_count = count;
+  args.lanes = lanes;
+  std::memcpy(args.values[0], identity(op, totals.dtype()).data(), sizeof args.values[0]);
+  launch_items(Kernel::kReduce, args, totals.device());
 
   const Tensor alike = reshaped(totals, with_extent(shape, 0, 1));
   lanes == 1 ? combine(op, alike.region(), partial.region()) : reduce_into(op, alike, partial);
@@ -150,18 +179,17 @@ void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms) {
 // If there are few lines, each is cut into blocks, which start from the scan of the blocks' totals.
 void scan(const Tensor& out, const Tensor& terms, int dim, const Tensor& start) {
   const int64_t length = out.shape()[dim];
-  if (start.numel() >= kEnoughJobs || length <= 2 * kTermsPerJob || out.ndim() == kMaxDims) {
+  if (start.numel() >= kEnoughItems || length <= 2 * kTermsPerItem || out.ndim() == kMaxDims) {
     const Shape& lines = start.shape();
-    KernelArgs work =
-        work_over(WorkKernel::kScan, std::array{with_shape(out.region(), lines),
-                                                with_shape(terms.region(), lines), start.region()});
-    set_line(work, out, terms, dim);
-    return launch(work, out.device());
+    StridedArgs args = args_over(std::array{with_shape(out.region(), lines),
+                                            with_shape(terms.region(), lines), start.region()});
+    set_line(args, out, terms, dim);
+    return launch_items(Kernel::kScan, args, out.device());
   }
-  const int64_t blocks = (length - 1) / kTermsPerJob;
-  const int64_t body = blocks * kTermsPerJob;
+  const int64_t blocks = (length - 1) / kTermsPerItem;
+  const int64_t body = blocks * kTermsPerItem;
   const auto blocks_of = [&](const Tensor& tensor) {
-    return unflattened(tensor.slice(dim, 0, body), dim, kTermsPerJob);
+    return unflattened(tensor.slice(dim, 0, body), dim, kTermsPerItem);
   };
   const Shape shape = with_extent(out.shape(), dim, blocks + 1);
   const Tensor totals = Tensor::zeros(shape, start.dtype(), out.device());
@@ -177,11 +205,11 @@ void scan(const Tensor& out, const Tensor& terms, int dim, const Tensor& start) 
 
 void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows) {
   const Tensor list = uploaded(rows, out.device());
-  KernelArgs work = work_over(
-      WorkKernel::kTake, std::array{out.region(), held_along(source.region(), dim, out.shape()),
-                                    list_along(list, dim, out.shape(), 1)});
-  set_line(work, out, source, dim);
-  launch(work, out.device());
+  StridedArgs args =
+      args_over(std::array{out.region(), stationary_along(source.region(), dim, out.shape()),
+                           list_along(list, dim, out.shape(), 1)});
+  set_line(args, out, source, dim);
+  launch_items(Kernel::kTake, args, out.device());
 }
 
 // One thread adds all the terms of an element, in the CPU's order, so there are no atomics.
@@ -199,18 +227,42 @@ void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const 
   const Tensor group_list = uploaded(groups, out.device());
   const Tensor order_list = uploaded(order, out.device());
   const Shape shape = with_extent(out.shape(), dim, std::ssize(groups) / 3);
-  KernelArgs work = work_over(
-      WorkKernel::kAddRows,
-      std::array{held_along(out.region(), dim, shape), held_along(source.region(), dim, shape),
-                 list_along(group_list, dim, shape, 3), list_along(order_list, dim, shape, 0)});
-  set_line(work, out, source, dim);
-  launch(work, out.device());
+  StridedArgs args = args_over(std::array{
+      stationary_along(out.region(), dim, shape), stationary_along(source.region(), dim, shape),
+      list_along(group_list, dim, shape, 3), list_along(order_list, dim, shape, 0)});
+  set_line(args, out, source, dim);
+  launch_items(Kernel::kAddRows, args, out.device());
 }
 
-void launch(const Jobs& jobs, Device device) {
-  if (jobs.count == 0) return;
-  cuda::driver().launch(jobs, static_cast<uint32_t>(ceil_div(jobs.count, cuda::kThreadsPerBlock)),
-                        current_stream(device));
+void resample(const CompactArgs<Resampling>& args) {
+  launch_items(Kernel::kResample, args, args.device);
+}
+
+void attend_to_neighbors(const CompactArgs<Neighborhoods>& args) {
+  launch_items(Kernel::kNeighborhoods, args, args.device);
+}
+
+void update(const CompactArgs<Update>& args) { launch_items(Kernel::kUpdate, args, args.device); }
+
+PointSearch search_among(const Tensor& points, int64_t first_index) {
+  return [=](std::span<const double> queries, int64_t most) {
+    return compare_with_all(points, first_index, queries, most);
+  };
+}
+
+Algebra& algebra() { return cuda::driver().algebra(); }
+
+LibraryConvolve convolution(const Filter& filter) {
+  return [filter](ConvolutionPass pass, const Tensor& input, const Tensor& weight,
+                  const Tensor& output) {
+    if (std::max({input.numel(), output.numel(), weight.numel()}) > INT32_MAX) return false;
+    const Tensor from = contiguous(input);
+    const Tensor to = contiguous(output);
+    return cuda::driver().convolve(
+        {pass, filter.shape_for(input.shape(), weight.shape()), from.elements<float>(),
+         weight.elements<float>(), to.elements<float>()},
+        current_stream(input.device()));
+  };
 }
 
 // cuFFT gets compact lines, and the copies that make them also convert and scale.

@@ -5,20 +5,27 @@
 #include <span>
 
 #include "shardtensor/base/reduce_op.h"
+#include "shardtensor/kernels/portable/compact_args.h"
+#include "shardtensor/kernels/portable/filter.h"
 #include "shardtensor/kernels/portable/function.h"
-#include "shardtensor/kernels/portable/jobs.h"
 #include "shardtensor/kernels/portable/libraries.h"
+#include "shardtensor/kernels/portable/point_search.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal::gpu {
 
-void apply(Function function, DType working, std::span<const Region> sides);
+void apply(Function function, DType working, std::span<const Region> operands);
 void fill_indices(const Tensor& out, int64_t first, const Shape& steps);
 void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms);
 void scan(const Tensor& out, const Tensor& terms, int dim, const Tensor& start);
 void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
 void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
 void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim, double scale);
-void launch(const Jobs& jobs, Device device);
+void resample(const CompactArgs<Resampling>& args);
+void attend_to_neighbors(const CompactArgs<Neighborhoods>& args);
+void update(const CompactArgs<Update>& args);
+PointSearch search_among(const Tensor& points, int64_t first_index);
+Algebra& algebra();
+LibraryConvolve convolution(const Filter& filter);
 
 }  // namespace shardtensor::internal::gpu

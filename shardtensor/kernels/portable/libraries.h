@@ -71,6 +71,17 @@ class Algebra {
   ~Algebra() = default;
 };
 
+/// Calls `fn(one, routine)` with the routine for `dtype`, out of those that BLAS would name with
+/// the letters s, d, c and z. `one` has the element type, and `ComplexOf` gives the library's
+/// complex types.
+template <template <typename> typename ComplexOf, typename Fn>
+void with_routine(DType dtype, auto s, auto d, auto c, auto z, Fn fn) {
+  if (dtype == DType::kFloat32) fn(1.0F, s);
+  if (dtype == DType::kFloat64) fn(1.0, d);
+  if (dtype == DType::kComplex64) fn(ComplexOf<float>{1, 0}, c);
+  if (dtype == DType::kComplex128) fn(ComplexOf<double>{1, 0}, z);
+}
+
 enum class TransformKind : uint8_t { kForward, kBackward, kFromReal, kToReal };
 
 /// This struct describes unscaled Fourier transforms of compact lines on a GPU. A full line has the

@@ -107,7 +107,7 @@ TEST_CASE("CPU meshes make no CUDA call, however many GPUs there are", "[gpu]") 
            scatter_tensor(y.gather(0), 0, mesh, {Shard(0)}).device().is_cpu());
     EXPECT_EQ(sum(y).item<int>(), 18);
   };
-  if (doubles() == nullptr) return skip("it is for the doubles of CUDA and NCCL");
+  if (doubles() == nullptr) return skip("it is for the fakes of CUDA and NCCL");
   REQUIRE(gpu_count() == 8);
   const int64_t before = doubles()->counts().calls;
   on_ranks({2}, use_cpu_mesh);

@@ -2,8 +2,12 @@
 
 #include <functional>
 
+#include "shardtensor/base/shape.h"
 #include "shardtensor/kernels/portable/libraries.h"
-#include "shardtensor/tensor/tensor.h"
+
+namespace shardtensor {
+class Tensor;
+}  // namespace shardtensor
 
 namespace shardtensor::internal {
 
@@ -14,12 +18,11 @@ struct Filter {
   Shape dilation;
   int64_t groups;
 
-  ConvolutionShape shape_for(const Tensor& input, const Tensor& weight) const {
-    ConvolutionShape shape = {input.ndim() - 2, input.shape()[0], input.shape()[1],
-                              weight.shape()[0], groups};
+  ConvolutionShape shape_for(const Shape& input, const Shape& weight) const {
+    ConvolutionShape shape = {input.size() - 2, input[0], input[1], weight[0], groups};
     for (int dim = 0; dim < shape.dims; ++dim) {
-      shape.input[dim] = input.shape()[dim + 2];
-      shape.taps[dim] = weight.shape()[dim + 2];
+      shape.input[dim] = input[dim + 2];
+      shape.taps[dim] = weight[dim + 2];
       shape.stride[dim] = stride[dim];
       shape.dilation[dim] = dilation[dim];
     }
@@ -32,5 +35,10 @@ struct Filter {
 /// Tensors that the function has read must not change while it lives.
 using Convolve = std::function<void(ConvolutionPass pass, const Tensor& input, const Tensor& weight,
                                     const Tensor& output)>;
+
+/// This is a `Convolve` in float32 by a device's library. It returns false, with nothing done, if
+/// the library is missing or has no algorithm for the tile.
+using LibraryConvolve = std::function<bool(ConvolutionPass pass, const Tensor& input,
+                                           const Tensor& weight, const Tensor& output)>;
 
 }  // namespace shardtensor::internal

@@ -3,18 +3,18 @@
 #include <cmath>
 
 #include "shardtensor/base/host_device.h"
-#include "shardtensor/kernels/portable/jobs.h"
+#include "shardtensor/kernels/portable/compact_args.h"
 
 namespace shardtensor::internal {
 
 /// A work item handles one head of one query or key.
 template <typename T>
-class NeighborhoodJob {
+class NeighborhoodItem {
  public:
-  SHARDTENSOR_FN NeighborhoodJob(const Jobs& jobs, int64_t job)
-      : jobs_(jobs), all_(jobs.neighborhoods), job_(job), head_(job % all_.heads) {
+  SHARDTENSOR_FN NeighborhoodItem(const CompactArgs<Neighborhoods>& args, int64_t item)
+      : args_(args), all_(args.operation), item_(item), head_(item % all_.heads) {
     const bool is_key = all_.pass == Neighborhoods::Pass::kToKeys;
-    batch_ = job / all_.heads;
+    batch_ = item / all_.heads;
     for (int dim = 2; dim >= 0; --dim) {
       const Neighborhoods::Line& line = all_.lines[dim];
       const int64_t count = is_key ? line.keys : line.queries;
@@ -29,7 +29,7 @@ class NeighborhoodJob {
     set_weights();
     if (all_.pass == Neighborhoods::Pass::kToQueries) return to_queries();
     T* out = cleared(Neighborhoods::kOut, all_.value_width);
-    const T* weights = row(Neighborhoods::kWeights, job_, neighbors_);
+    const T* weights = row(Neighborhoods::kWeights, item_, neighbors_);
     for_each_key([&](int64_t neighbor, int64_t key) {
       add(out, weights[neighbor], row(Neighborhoods::kValues, key, all_.value_width),
           all_.value_width);
@@ -57,11 +57,11 @@ class NeighborhoodJob {
   }
 
   SHARDTENSOR_FN T* row(int array, int64_t index, int64_t width) const {
-    return jobs_.array<T>(array) + index * width;
+    return args_.array<T>(array) + index * width;
   }
 
   SHARDTENSOR_FN T* cleared(int array, int64_t width) const {
-    T* own = row(array, job_, width);
+    T* own = row(array, item_, width);
     for (int64_t i = 0; i < width; ++i) own[i] = 0;
     return own;
   }
@@ -96,39 +96,40 @@ class NeighborhoodJob {
     for (int64_t peer = first; peer <= last; ++peer) {
       const int64_t query = position_[dim] + (peer - key) * line.dilation - line.first_query;
       if (query < 0 || query >= line.queries) continue;
-      const int64_t centred = peer - line.kernel / 2;
-      fn(query, key - (centred < 0 ? 0 : centred > last_start ? last_start : centred));
+      const int64_t centered = peer - line.kernel / 2;
+      fn(query, key - (centered < 0 ? 0 : centered > last_start ? last_start : centered));
     }
   }
 
   SHARDTENSOR_FN void set_weights() const {
-    T* weights = row(Neighborhoods::kWeights, job_, neighbors_);
-    const T* query = row(Neighborhoods::kQueries, job_, all_.width);
-    auto peak = static_cast<T>(-HUGE_VAL);
+    T* weights = row(Neighborhoods::kWeights, item_, neighbors_);
+    const T* query = row(Neighborhoods::kQueries, item_, all_.width);
+    auto row_max = static_cast<T>(-HUGE_VAL);
     for_each_key([&](int64_t neighbor, int64_t key) {
       weights[neighbor] = static_cast<T>(all_.scale) *
                           dot(query, row(Neighborhoods::kKeys, key, all_.width), all_.width);
-      peak = weights[neighbor] > peak ? weights[neighbor] : peak;
+      row_max = weights[neighbor] > row_max ? weights[neighbor] : row_max;
     });
     T total = 0;
     for (int64_t neighbor = 0; neighbor < neighbors_; ++neighbor)
-      total += weights[neighbor] = std::exp(weights[neighbor] - peak);
+      total += weights[neighbor] = std::exp(weights[neighbor] - row_max);
     for (int64_t neighbor = 0; neighbor < neighbors_; ++neighbor) weights[neighbor] /= total;
   }
 
   SHARDTENSOR_FN void to_queries() const {
-    const T* weights = row(Neighborhoods::kWeights, job_, neighbors_);
-    const T* gradient = row(Neighborhoods::kGradient, job_, all_.value_width);
-    T* slopes = row(Neighborhoods::kSlopes, job_, neighbors_);
+    const T* weights = row(Neighborhoods::kWeights, item_, neighbors_);
+    const T* gradient = row(Neighborhoods::kGradient, item_, all_.value_width);
+    T* d_scores = row(Neighborhoods::kScoreGradients, item_, neighbors_);
     for_each_key([&](int64_t neighbor, int64_t key) {
-      slopes[neighbor] =
+      d_scores[neighbor] =
           dot(gradient, row(Neighborhoods::kValues, key, all_.value_width), all_.value_width);
     });
-    const T mean = dot(weights, slopes, neighbors_);
+    const T mean = dot(weights, d_scores, neighbors_);
     T* out = cleared(Neighborhoods::kOut, all_.width);
     for_each_key([&](int64_t neighbor, int64_t key) {
-      slopes[neighbor] = static_cast<T>(all_.scale) * weights[neighbor] * (slopes[neighbor] - mean);
-      add(out, slopes[neighbor], row(Neighborhoods::kKeys, key, all_.width), all_.width);
+      d_scores[neighbor] =
+          static_cast<T>(all_.scale) * weights[neighbor] * (d_scores[neighbor] - mean);
+      add(out, d_scores[neighbor], row(Neighborhoods::kKeys, key, all_.width), all_.width);
     });
   }
 
@@ -142,7 +143,7 @@ class NeighborhoodJob {
           const int64_t line = (batch_ * lines[0].queries + z) * lines[1].queries + y;
           const int64_t query = (line * lines[2].queries + x) * all_.heads + head_;
           const int64_t neighbor = (i * lines[1].kernel + j) * lines[2].kernel + k;
-          add(of_key, row(Neighborhoods::kSlopes, query, neighbors_)[neighbor],
+          add(of_key, row(Neighborhoods::kScoreGradients, query, neighbors_)[neighbor],
               row(Neighborhoods::kQueries, query, all_.width), all_.width);
           add(of_value, row(Neighborhoods::kWeights, query, neighbors_)[neighbor],
               row(Neighborhoods::kGradient, query, all_.value_width), all_.value_width);
@@ -151,18 +152,18 @@ class NeighborhoodJob {
     });
   }
 
-  const Jobs& jobs_;
+  const CompactArgs<Neighborhoods>& args_;
   const Neighborhoods& all_;
-  int64_t job_;
+  int64_t item_;
   int64_t head_;
   int64_t batch_;
   int64_t position_[3];  // The position is in global coordinates.
   int64_t neighbors_ = 1;
 };
 
-SHARDTENSOR_FN inline void neighborhood_job(const Jobs& jobs, int64_t job) {
-  jobs.dtype == DType::kFloat32 ? NeighborhoodJob<float>(jobs, job).run()
-                                : NeighborhoodJob<double>(jobs, job).run();
+SHARDTENSOR_FN inline void neighborhood_item(const CompactArgs<Neighborhoods>& args, int64_t item) {
+  args.dtype == DType::kFloat32 ? NeighborhoodItem<float>(args, item).run()
+                                : NeighborhoodItem<double>(args, item).run();
 }
 
 }  // namespace shardtensor::internal

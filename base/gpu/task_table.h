@@ -7,27 +7,14 @@
 #include <type_traits>
 
 #include "shardtensor/base/dtype.h"
+#include "shardtensor/base/gpu/kernel.h"
 #include "shardtensor/base/reduce_op.h"
-#include "shardtensor/base/strided/loop.h"
+#include "shardtensor/base/strided/loop_nest.h"
 
 namespace shardtensor::internal::cuda {
 
-enum class Kernel : uint8_t { kCopy, kCombine, kCast };
-inline constexpr Kernel kLastKernel = Kernel::kCast;
-
-template <Kernel kFirst = Kernel::kCopy, typename Fn>
-auto dispatch_kernel(Kernel kernel, Fn fn) {
-  if constexpr (kFirst != kLastKernel) {
-    constexpr auto kNext = static_cast<Kernel>(static_cast<int>(kFirst) + 1);
-    if (kernel != kFirst) return dispatch_kernel<kNext>(kernel, fn);
-  }
-  return fn(std::integral_constant<Kernel, kFirst>());
-}
-
-inline constexpr int kThreadsPerBlock = 256;
-
 /// A thread needs several loads in flight to fill a GPU's memory bus.
-inline constexpr int kJobsPerThread = 4;
+inline constexpr int kItemsPerThread = 4;
 
 /// A task is the work on one pair of regions. Each of its work items is one position in `to`, and
 /// belongs to one thread.
@@ -36,7 +23,7 @@ struct Task {
   alignas(16) std::byte value[16];
   std::byte* to;
   const std::byte* from;
-  int64_t jobs;
+  int64_t item_count;
   /// Each work item combines this many elements.
   int64_t terms;
   uint32_t first_block;
@@ -44,7 +31,7 @@ struct Task {
   /// terms come before the loops over items.
   int32_t first_loop;
   uint8_t term_loops;
-  uint8_t job_loops;
+  uint8_t item_loops;
   uint8_t unit;  ///< Each work item of a copy moves this many bytes: 1, 2, 4, 8 or 16.
   DType to_dtype;
   DType from_dtype;
@@ -52,18 +39,18 @@ struct Task {
 };
 
 /// The table fits the 4 KiB of a kernel's parameters, and has room for the 26 boxes of a 3-D halo.
-struct Table {
+struct TaskTable {
   static constexpr int kTasks = 28;
   static constexpr int kLoops = 90;
 
   Task tasks[kTasks];
-  Loop loops[kLoops];
+  Loop<2> loops[kLoops];
   int32_t task_count;
   /// If the arrays above are too short, these pointers to the GPU's memory replace them.
   const Task* more_tasks;
-  const Loop* more_loops;
+  const Loop<2>* more_loops;
 };
 
-static_assert(sizeof(Table) <= 4096);
+static_assert(sizeof(TaskTable) <= 4096);
 
 }  // namespace shardtensor::internal::cuda

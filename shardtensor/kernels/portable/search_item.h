@@ -1,7 +1,7 @@
 #pragma once
 
 #include "shardtensor/base/host_device.h"
-#include "shardtensor/kernels/portable/jobs.h"
+#include "shardtensor/kernels/portable/compact_args.h"
 
 namespace shardtensor::internal {
 
@@ -12,16 +12,16 @@ SHARDTENSOR_FN inline double squared_distance(const double* a, const double* b, 
   return sum;
 }
 
-SHARDTENSOR_FN inline void search_job(const Jobs& jobs, int64_t job) {
-  const Search& search = jobs.search;
-  const double* query = jobs.array<double>(Search::kQueries) + job * (search.dims + 1);
-  auto* starts = jobs.array<int64_t>(Search::kStarts);
-  const bool only_counts = jobs.data[Search::kFound] == nullptr;
-  Neighbor* found = only_counts ? nullptr : jobs.array<Neighbor>(Search::kFound) + starts[job];
+SHARDTENSOR_FN inline void search_item(const CompactArgs<Search>& args, int64_t item) {
+  const Search& search = args.operation;
+  const double* query = args.array<double>(Search::kQueries) + item * (search.dims + 1);
+  auto* starts = args.array<int64_t>(Search::kStarts);
+  const bool only_counts = args.data[Search::kFound] == nullptr;
+  Neighbor* found = only_counts ? nullptr : args.array<Neighbor>(Search::kFound) + starts[item];
   int64_t count = 0;
   for (int64_t point = 0; point < search.points; ++point) {
     const Neighbor next = {
-        squared_distance(query, jobs.array<double>(Search::kPoints) + point * search.dims,
+        squared_distance(query, args.array<double>(Search::kPoints) + point * search.dims,
                          search.dims),
         search.first_index + point};
     if (next.squared > query[search.dims]) continue;
@@ -33,7 +33,7 @@ SHARDTENSOR_FN inline void search_job(const Jobs& jobs, int64_t job) {
       found[place] = next;
     }
   }
-  if (only_counts) starts[job] = count;
+  if (only_counts) starts[item] = count;
 }
 
 }  // namespace shardtensor::internal

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "shardtensor/kernels/portable/jobs.h"
+#include "shardtensor/kernels/portable/compact_args.h"
 
 namespace shardtensor::internal {
 

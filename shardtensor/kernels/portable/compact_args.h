@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "shardtensor/base/device.h"
 #include "shardtensor/base/dtype.h"
 
 namespace shardtensor::internal {
@@ -51,7 +52,7 @@ struct Neighborhoods {
     kValues,
     kWeights,
     kGradient,
-    kSlopes,
+    kScoreGradients,
     kValueGradient
   };
 
@@ -59,9 +60,9 @@ struct Neighborhoods {
     /// Returns the first of the `kernel` keys, `dilation` apart, that a global position attends to.
     /// Near the ends, the window shifts so as to stay whole.
     constexpr int64_t first_key_of(int64_t query) const {
-      const int64_t centred = query / dilation - kernel / 2;
+      const int64_t centered = query / dilation - kernel / 2;
       const int64_t last = peers_of(query) - kernel;
-      return (centred < 0 ? 0 : centred > last ? last : centred) * dilation + query % dilation;
+      return (centered < 0 ? 0 : centered > last ? last : centered) * dilation + query % dilation;
     }
     /// Counts the positions that are a multiple of `dilation` away from this one.
     constexpr int64_t peers_of(int64_t position) const {
@@ -132,35 +133,20 @@ struct Update {
   double eps;
 };
 
-enum class JobKernel : uint8_t { kResample, kNeighborhoods, kUpdate, kSearch };
-
-template <typename Fn>
-auto dispatch_jobs(JobKernel kernel, Fn fn) {
-  using enum JobKernel;
-  if (kernel == kResample) return fn(std::integral_constant<JobKernel, kResample>());
-  if (kernel == kNeighborhoods) return fn(std::integral_constant<JobKernel, kNeighborhoods>());
-  if (kernel == kUpdate) return fn(std::integral_constant<JobKernel, kUpdate>());
-  return fn(std::integral_constant<JobKernel, kSearch>());
-}
-
-struct Jobs {
+template <typename Operation>
+struct CompactArgs {
   template <typename T>
   constexpr T* array(int which) const {
     return static_cast<T*>(data[which]);
   }
 
-  JobKernel kernel;
+  Device device;
   /// The dtype is float32 or float64. A resampling may also use int64.
   DType dtype;
-  int64_t count;
+  int64_t item_count;
   /// The operation's `Array` enum says which tensor is at each index.
   void* data[8];
-  union {
-    Resampling resampling;
-    Neighborhoods neighborhoods;
-    Search search;
-    Update update;
-  };
+  Operation operation;
 };
 
 }  // namespace shardtensor::internal

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "shardtensor/base/host_device.h"
-#include "shardtensor/kernels/portable/jobs.h"
+#include "shardtensor/kernels/portable/compact_args.h"
 
 #if defined(_OPENMP) && !defined(__CUDACC__)
 #define SHARDTENSOR_SIMD _Pragma("omp simd")
@@ -24,14 +24,14 @@ SHARDTENSOR_FN SHARDTENSOR_INLINE bool displaces(T value, T best) {
 /// lines are interleaved in memory. With `kIsLast`, each line is dense instead, and follows the one
 /// before it.
 template <typename T, Resampling::Mode kMode, int kWidth, bool kIsLast = false>
-SHARDTENSOR_FN SHARDTENSOR_INLINE void resample_lines(const Jobs& jobs, int64_t outer,
-                                                      int64_t index, int64_t inner) {
+SHARDTENSOR_FN SHARDTENSOR_INLINE void resample_lines(const CompactArgs<Resampling>& args,
+                                                      int64_t outer, int64_t index, int64_t inner) {
   using Mode = Resampling::Mode;
-  const Resampling& lines = jobs.resampling;
-  const int64_t first = jobs.array<int64_t>(Resampling::kStarts)[index];
-  const int64_t taps = jobs.array<int64_t>(Resampling::kStarts)[index + 1] - first;
-  const int64_t* sources = jobs.array<int64_t>(Resampling::kSources) + first;
-  auto* choices = jobs.array<int64_t>(Resampling::kChoices);
+  const Resampling& lines = args.operation;
+  const int64_t first = args.array<int64_t>(Resampling::kStarts)[index];
+  const int64_t taps = args.array<int64_t>(Resampling::kStarts)[index + 1] - first;
+  const int64_t* sources = args.array<int64_t>(Resampling::kSources) + first;
+  auto* choices = args.array<int64_t>(Resampling::kChoices);
   const int64_t in_step = kIsLast ? lines.length : 1;
   const int64_t out_step = kIsLast ? lines.results : 1;
   T results[kWidth];
@@ -45,12 +45,12 @@ SHARDTENSOR_FN SHARDTENSOR_INLINE void resample_lines(const Jobs& jobs, int64_t 
   for (int64_t tap = 0; tap < taps; ++tap) {
     const int64_t source = sources[tap];
     const int64_t offset = (outer * lines.length + source) * lines.inner + inner;
-    const T* in = jobs.array<T>(Resampling::kIn) + offset;
+    const T* in = args.array<T>(Resampling::kIn) + offset;
     SHARDTENSOR_SIMD
     for (int lane = 0; lane < kWidth; ++lane) {
       const T value = in[lane * in_step];
       if constexpr (kMode == Mode::kWeigh) {
-        results[lane] += jobs.array<T>(Resampling::kWeights)[first + tap] * value;
+        results[lane] += args.array<T>(Resampling::kWeights)[first + tap] * value;
       } else if constexpr (kMode == Mode::kRoute) {
         results[lane] += choices[offset + lane * in_step] == index ? value : T();
       } else {
@@ -62,7 +62,7 @@ SHARDTENSOR_FN SHARDTENSOR_INLINE void resample_lines(const Jobs& jobs, int64_t 
   }
   const int64_t offset = (outer * lines.results + index) * lines.inner + inner;
   for (int lane = 0; lane < kWidth; ++lane)
-    jobs.array<T>(Resampling::kOut)[offset + lane * out_step] = results[lane];
+    args.array<T>(Resampling::kOut)[offset + lane * out_step] = results[lane];
   if constexpr (kMode == Mode::kPick) {
     for (int lane = 0; choices != nullptr && lane < kWidth; ++lane)
       choices[offset + lane * out_step] = chosen[lane];
@@ -72,25 +72,25 @@ SHARDTENSOR_FN SHARDTENSOR_INLINE void resample_lines(const Jobs& jobs, int64_t 
 /// Calls `fn(zero, mode)` with a zero of the element type, and the mode as a
 /// `std::integral_constant`.
 template <typename Fn>
-SHARDTENSOR_FN void dispatch_resampling(const Jobs& jobs, const Fn& fn) {
+SHARDTENSOR_FN void dispatch_resampling(const CompactArgs<Resampling>& args, const Fn& fn) {
   using Mode = Resampling::Mode;
   const auto with_mode = [&](auto zero) {
-    const Mode mode = jobs.resampling.mode;
+    const Mode mode = args.operation.mode;
     if (mode == Mode::kWeigh) fn(zero, std::integral_constant<Mode, Mode::kWeigh>());
     if (mode == Mode::kPick) fn(zero, std::integral_constant<Mode, Mode::kPick>());
     if (mode == Mode::kRoute) fn(zero, std::integral_constant<Mode, Mode::kRoute>());
   };
-  if (jobs.dtype == DType::kFloat32) with_mode(float());
-  if (jobs.dtype == DType::kFloat64) with_mode(double());
-  if (jobs.dtype == DType::kInt64) with_mode(int64_t());
+  if (args.dtype == DType::kFloat32) with_mode(float());
+  if (args.dtype == DType::kFloat64) with_mode(double());
+  if (args.dtype == DType::kInt64) with_mode(int64_t());
 }
 
-SHARDTENSOR_FN inline void resample_job(const Jobs& jobs, int64_t job) {
-  const int64_t row = job / jobs.resampling.inner;
-  dispatch_resampling(jobs, [&](auto zero, auto mode) {
-    resample_lines<decltype(zero), decltype(mode)::value, 1>(jobs, row / jobs.resampling.results,
-                                                             row % jobs.resampling.results,
-                                                             job % jobs.resampling.inner);
+SHARDTENSOR_FN inline void resample_item(const CompactArgs<Resampling>& args, int64_t item) {
+  const int64_t row = item / args.operation.inner;
+  dispatch_resampling(args, [&](auto zero, auto mode) {
+    resample_lines<decltype(zero), decltype(mode)::value, 1>(args, row / args.operation.results,
+                                                             row % args.operation.results,
+                                                             item % args.operation.inner);
   });
 }
 

@@ -1,10 +1,9 @@
-#include "shardtensor/base/gpu/launch.h"
+#include "shardtensor/base/gpu/task_list.h"
 
 #include <algorithm>
 #include <cstring>
 #include <optional>
 
-#include "shardtensor/base/gpu/driver.h"
 #include "shardtensor/base/gpu/memory.h"
 
 namespace shardtensor::internal::cuda {
@@ -17,77 +16,78 @@ Task task_for(const Region& to, const Region& from, const Scalar& value = {}) {
   std::memcpy(task.value, value.data(), sizeof task.value);
   task.to = to.data;
   task.from = from.data;
-  task.jobs = to.shape.numel();
+  task.item_count = to.shape.numel();
   task.terms = 1;
   task.to_dtype = to.dtype;
   task.from_dtype = from.dtype;
   return task;
 }
 
-void put_innermost(Nest& nest, Loop loop) {
-  std::shift_right(nest.loops.begin(), nest.loops.begin() + ++nest.count, 1);
+void put_innermost(LoopNest<2>& nest, Loop<2> loop) {
+  std::shift_right(nest.loops, nest.loops + ++nest.count, 1);
   nest.loops[0] = loop;
 }
 
 }  // namespace
 
-void Launch::copy(const Region& to, const Region& from) {
-  add_copy(to, task_for(to, from), nest_of(to, from), item_size(to.dtype));
+void TaskList::copy(const Region& to, const Region& from) {
+  add_copy(to, task_for(to, from), loop_nest(to, from), item_size(to.dtype));
 }
 
 // A fill is a copy whose source is the value, repeated to fill the widest unit.
-void Launch::fill(const Region& to, const Scalar& value) {
-  const int64_t item = item_size(to.dtype);
+void TaskList::fill(const Region& to, const Scalar& value) {
+  const int64_t item_bytes = item_size(to.dtype);
   const Region nowhere = {nullptr, to.dtype, to.shape, Shape::filled(to.shape.size(), 0)};
   Task task = task_for(to, nowhere);
-  for (int64_t at = 0; at < kWidestUnit; at += item)
-    std::memcpy(task.value + at, value.data(), item);
-  const bool is_aligned = reinterpret_cast<intptr_t>(to.data) % item == 0;
-  add_copy(to, task, nest_of(to, nowhere), is_aligned ? 0 : item);
+  for (int64_t at = 0; at < kWidestUnit; at += item_bytes)
+    std::memcpy(task.value + at, value.data(), item_bytes);
+  const bool is_aligned = reinterpret_cast<intptr_t>(to.data) % item_bytes == 0;
+  add_copy(to, task, loop_nest(to, nowhere), is_aligned ? 0 : item_bytes);
 }
 
 // The innermost loop runs over bytes that are consecutive in `to`, and whose elements are
 // `from_step` apart in the source. It moves them in the widest unit that every address allows.
-void Launch::add_copy(const Region& to, Task task, Nest nest, int64_t from_step) {
-  if (task.jobs == 0) return;
-  const int64_t item = item_size(to.dtype);
-  if (nest.count == 0 || nest.loops[0].to_step != item || nest.loops[0].from_step != from_step) {
-    put_innermost(nest, {1, item, from_step});
+void TaskList::add_copy(const Region& to, Task task, LoopNest<2> nest, int64_t from_step) {
+  if (task.item_count == 0) return;
+  const int64_t item_bytes = item_size(to.dtype);
+  if (nest.count == 0 || nest.loops[0].to_step() != item_bytes ||
+      nest.loops[0].from_step() != from_step) {
+    put_innermost(nest, {1, {item_bytes, from_step}});
   }
-  const int64_t run = nest.loops[0].extent * item;
+  const int64_t run = nest.loops[0].extent * item_bytes;
   int64_t bits = kWidestUnit | run | reinterpret_cast<intptr_t>(task.to) |
                  reinterpret_cast<intptr_t>(task.from);
   for (int loop = 1; loop < nest.count; ++loop) {
-    bits |= nest.loops[loop].to_step | nest.loops[loop].from_step;
+    bits |= nest.loops[loop].to_step() | nest.loops[loop].from_step();
   }
   const int64_t unit = bits & -bits;
-  nest.loops[0] = {run / unit, unit, from_step == 0 ? 0 : unit};
+  nest.loops[0] = {run / unit, {unit, from_step == 0 ? 0 : unit}};
   task.unit = static_cast<uint8_t>(unit);
-  task.jobs = to.bytes() / unit;
+  task.item_count = to.bytes() / unit;
   add(Kernel::kCopy, to, task, nest);
 }
 
 // Where `to` repeats an element, one thread combines all the terms of that element. The loops over
 // those terms come first in the nest.
-void Launch::combine(ReduceOp op, const Region& to, const Region& from) {
+void TaskList::combine(ReduceOp op, const Region& to, const Region& from) {
   if (to.shape.numel() == 0) return;
-  const Nest nest = nest_of(to, from);
+  const LoopNest<2> nest = loop_nest(to, from);
   Task task = task_for(to, from);
   task.op = op;
-  for (; task.term_loops < nest.count && nest.loops[task.term_loops].to_step == 0;
+  for (; task.term_loops < nest.count && nest.loops[task.term_loops].to_step() == 0;
        ++task.term_loops) {
     task.terms *= nest.loops[task.term_loops].extent;
   }
-  task.jobs /= task.terms;
+  task.item_count /= task.terms;
   add(Kernel::kCombine, to, task, nest);
 }
 
-void Launch::cast(const Region& to, const Region& from) {
-  add(Kernel::kCast, to, task_for(to, from), nest_of(to, from));
+void TaskList::cast(const Region& to, const Region& from) {
+  add(Kernel::kCast, to, task_for(to, from), loop_nest(to, from));
 }
 
-void Launch::add(Kernel kernel, const Region& to, Task task, const Nest& nest) {
-  if (task.jobs == 0) return;
+void TaskList::add(Kernel kernel, const Region& to, Task task, const LoopNest<2>& nest) {
+  if (task.item_count == 0) return;
   kernel_ = kernel;
   device_ = to.device;
   task.first_block = blocks_;
@@ -95,17 +95,17 @@ void Launch::add(Kernel kernel, const Region& to, Task task, const Nest& nest) {
   for (int loop = 0; loop < nest.count; ++loop) {
     if (nest.loops[loop].extent != 1) loops_.push_back(nest.loops[loop]);
   }
-  task.job_loops = static_cast<uint8_t>(std::ssize(loops_) - task.first_loop - task.term_loops);
+  task.item_loops = static_cast<uint8_t>(std::ssize(loops_) - task.first_loop - task.term_loops);
   tasks_.push_back(task);
-  blocks_ += static_cast<uint32_t>(ceil_div(task.jobs, kThreadsPerBlock * kJobsPerThread));
+  blocks_ += static_cast<uint32_t>(ceil_div(task.item_count, kThreadsPerBlock * kItemsPerThread));
 }
 
-void Launch::run() const {
+void TaskList::run() const {
   if (tasks_.empty()) return;
-  Table table = {};
+  TaskTable table = {};
   table.task_count = static_cast<int32_t>(tasks_.size());
   std::optional<Memory> overflow;
-  if (tasks_.size() <= Table::kTasks && loops_.size() <= Table::kLoops) {
+  if (tasks_.size() <= TaskTable::kTasks && loops_.size() <= TaskTable::kLoops) {
     std::ranges::copy(tasks_, table.tasks);
     std::ranges::copy(loops_, table.loops);
   } else {
@@ -117,9 +117,9 @@ void Launch::run() const {
     upload(compact_region(data, DType::kUInt8, {bytes.size()}, device_),
            compact_region(bytes.data(), DType::kUInt8, {bytes.size()}));
     table.more_tasks = reinterpret_cast<const Task*>(data);
-    table.more_loops = reinterpret_cast<const Loop*>(table.more_tasks + tasks_.size());
+    table.more_loops = reinterpret_cast<const Loop<2>*>(table.more_tasks + tasks_.size());
   }
-  driver().launch(kernel_, table, blocks_, current_stream(device_));
+  launch(kernel_, &table, blocks_, device_);
 }
 
 }  // namespace shardtensor::internal::cuda

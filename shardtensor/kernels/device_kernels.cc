@@ -1,0 +1,43 @@
+#include "shardtensor/kernels/device_kernels.h"
+
+#include "shardtensor/kernels/cpu/kernels.h"
+#include "shardtensor/kernels/gpu/kernels.h"
+
+namespace shardtensor::internal {
+
+constinit const DeviceKernels kCpuKernels = {
+    .apply = cpu::apply,
+    .fill_indices = cpu::fill_indices,
+    .reduce_into = cpu::reduce_into,
+    .scan = cpu::scan,
+    .take_rows = cpu::take_rows,
+    .add_rows = cpu::add_rows,
+    .transform = cpu::transform,
+    .resample = cpu::resample,
+    .attend_to_neighbors = cpu::attend_to_neighbors,
+    .update = cpu::update,
+    .search_among = cpu::search_among,
+    .algebra = cpu::algebra,
+    .convolution = cpu::convolution,
+    .sum_deviations = cpu::sum_deviations,
+    .map_deviations = cpu::map_deviations,
+    .update_softmax = cpu::update_softmax,
+};
+
+constinit const DeviceKernels kGpuKernels = {
+    .apply = gpu::apply,
+    .fill_indices = gpu::fill_indices,
+    .reduce_into = gpu::reduce_into,
+    .scan = gpu::scan,
+    .take_rows = gpu::take_rows,
+    .add_rows = gpu::add_rows,
+    .transform = gpu::transform,
+    .resample = gpu::resample,
+    .attend_to_neighbors = gpu::attend_to_neighbors,
+    .update = gpu::update,
+    .search_among = gpu::search_among,
+    .algebra = gpu::algebra,
+    .convolution = gpu::convolution,
+};
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <span>
+
+#include "shardtensor/base/reduce_op.h"
+#include "shardtensor/kernels/portable/compact_args.h"
+#include "shardtensor/kernels/portable/filter.h"
+#include "shardtensor/kernels/portable/function.h"
+#include "shardtensor/kernels/portable/libraries.h"
+#include "shardtensor/kernels/portable/point_search.h"
+#include "shardtensor/tensor/restride.h"
+
+namespace shardtensor::internal {
+
+/// This table is the interface that each device implements. It is cut at whole operations, so a
+/// device is free to use its own kernels or a library for each.
+///
+/// The other files of this folder document the operations, deal with empty tensors, and then call
+/// the table of their tensors' device.
+struct DeviceKernels {
+  /// `operands` are the result and then the inputs, all of one shape. For a GPU, an input on the
+  /// CPU is one repeated value.
+  void (*apply)(Function function, DType working, std::span<const Region> operands);
+  void (*fill_indices)(const Tensor& out, int64_t first, const Shape& steps);
+  void (*reduce_into)(ReduceOp op, const Tensor& totals, const Tensor& terms);
+  void (*scan)(const Tensor& out, const Tensor& terms, int dim, const Tensor& start);
+  void (*take_rows)(const Tensor& out, const Tensor& source, int dim,
+                    std::span<const int64_t> rows);
+  void (*add_rows)(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
+  /// This does one step of a Fourier transform.
+  void (*transform)(TransformKind kind, const Tensor& out, const Tensor& in, int dim, double scale);
+  void (*resample)(const CompactArgs<Resampling>& args);
+  void (*attend_to_neighbors)(const CompactArgs<Neighborhoods>& args);
+  void (*update)(const CompactArgs<Update>& args);
+  /// The points are compact and float64.
+  PointSearch (*search_among)(const Tensor& points, int64_t first_index);
+  Algebra& (*algebra)();
+  LibraryConvolve (*convolution)(const Filter& filter);
+
+  // The remaining operations are optional fused forms. Where one is null or returns false, its
+  // caller composes it from the operations above.
+
+  bool (*sum_deviations)(const Tensor& totals, const Tensor& values, const Tensor& center,
+                         const Tensor& weights) = nullptr;
+  bool (*map_deviations)(const Tensor& out, const Tensor& values, const Tensor& coefficients,
+                         const Tensor& extra) = nullptr;
+  /// This adds a tile of scores to a `RunningSoftmax`, and replaces them with their exponentials.
+  /// All four tensors have the same rows, each of which is contiguous.
+  void (*update_softmax)(const Tensor& scores, const Tensor& row_max, const Tensor& totals,
+                         const Tensor& sums) = nullptr;
+};
+
+extern const DeviceKernels kCpuKernels;
+extern const DeviceKernels kGpuKernels;
+
+inline const DeviceKernels& kernels_for(Device device) {
+  return device.is_cpu() ? kCpuKernels : kGpuKernels;
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,63 @@
+#pragma once
+
+// This header says what one thread of each kernel does. Threads share nothing, so a CPU can run
+// them in turn, as the tests' fake of CUDA does.
+
+#include "shardtensor/base/gpu/task_threads.h"
+#include "shardtensor/kernels/portable/neighborhood_item.h"
+#include "shardtensor/kernels/portable/resample_item.h"
+#include "shardtensor/kernels/portable/search_item.h"
+#include "shardtensor/kernels/portable/strided_items.h"
+#include "shardtensor/kernels/portable/update_item.h"
+
+namespace shardtensor::internal::cuda {
+
+template <Kernel kKernel>
+struct ArgsOf {
+  using Type = std::conditional_t<(kKernel <= Kernel::kCast), TaskTable, StridedArgs>;
+};
+
+template <>
+struct ArgsOf<Kernel::kResample> {
+  using Type = CompactArgs<Resampling>;
+};
+
+template <>
+struct ArgsOf<Kernel::kNeighborhoods> {
+  using Type = CompactArgs<Neighborhoods>;
+};
+
+template <>
+struct ArgsOf<Kernel::kUpdate> {
+  using Type = CompactArgs<Update>;
+};
+
+template <>
+struct ArgsOf<Kernel::kSearch> {
+  using Type = CompactArgs<Search>;
+};
+
+/// This is the type of a kernel's one parameter.
+template <Kernel kKernel>
+using KernelArgs = typename ArgsOf<kKernel>::Type;
+
+template <Kernel kKernel, typename Operation>
+SHARDTENSOR_FN void run_item(const CompactArgs<Operation>& args, int64_t item) {
+  if constexpr (kKernel == Kernel::kResample) resample_item(args, item);
+  if constexpr (kKernel == Kernel::kNeighborhoods) neighborhood_item(args, item);
+  if constexpr (kKernel == Kernel::kUpdate) update_items(args, item, item + 1);
+  if constexpr (kKernel == Kernel::kSearch) search_item(args, item);
+}
+
+/// A thread takes several work items of a `TaskTable`, and one work item of any other kernel.
+template <Kernel kKernel>
+SHARDTENSOR_FN void run_thread(const KernelArgs<kKernel>& args, uint32_t block, uint32_t thread) {
+  if constexpr (std::is_same_v<KernelArgs<kKernel>, TaskTable>) {
+    run_task_thread<kKernel>(args, block, thread);
+  } else {
+    const int64_t item = int64_t{block} * kThreadsPerBlock + thread;
+    if (item < args.item_count) run_item<kKernel>(args, item);
+  }
+}
+
+}  // namespace shardtensor::internal::cuda
