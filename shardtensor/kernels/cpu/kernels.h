@@ -13,7 +13,7 @@
 
 namespace shardtensor::internal::cpu {
 
-void apply(Function function, DType working, std::span<const Region> operands);
+void apply(Function function, DType working, std::span<const Region> regions);
 
 struct DenseOperand {
   const std::byte* data;
