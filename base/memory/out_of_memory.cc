@@ -20,15 +20,17 @@
 namespace shardtensor::internal {
 namespace {
 
-// Smaller working arrays are not worth reading the state of control groups for.
+// Working arrays below this size are not worth reading the state of control groups for.
 constexpr size_t kLargeArray = 4 << 20;
 
-// This is freed at a failure, so that even a full heap has room to report it to the other ranks.
-constexpr size_t kCushionBytes = 64 << 10;
-std::atomic<void*> cushion = std::malloc(kCushionBytes);
+// A reserve of this size is freed when an allocation fails, so that even a full heap has room to
+// report the failure to the other ranks.
+constexpr size_t kEmergencyBytes = 64 << 10;
+std::atomic<void*> emergency_reserve = std::malloc(kEmergencyBytes);
 
-// The exceptions of this kind that exist are in a list, which takes no memory. A thread-local
-// object would: the C library aborts if it cannot note such an object's destructor.
+// Live exceptions of this class link themselves into a list, which allocates nothing. A
+// thread-local object would allocate, and the C library aborts if it cannot register that object's
+// destructor.
 class OutOfMemory final : public Error {
  public:
   explicit OutOfMemory(const Error& error) : Error(error) {
@@ -42,7 +44,7 @@ class OutOfMemory final : public Error {
     OutOfMemory** link = &newest;
     while (*link != this) link = &(*link)->older_;
     *link = older_;
-    if (newest == nullptr) std::free(cushion.exchange(std::malloc(kCushionBytes)));
+    if (newest == nullptr) std::free(emergency_reserve.exchange(std::malloc(kEmergencyBytes)));
   }
 
   static std::optional<Error> of_this_thread() {
@@ -61,12 +63,13 @@ class OutOfMemory final : public Error {
   std::thread::id thread_ = std::this_thread::get_id();
 };
 
-// This is made at the start, for when there is no memory even for a message.
+// This error is made at start-up, for when there is no memory even for a message.
 const Error& last_resort =
     *new Error(ErrorCode::kOutOfMemory,
                "no memory is left; use more ranks, smaller tensors or a higher limit");
 
-// Abseil's formatting ends the process if its string cannot grow, so this formats on the stack.
+// Abseil's formatting ends the process if its string cannot grow, so this class formats on the
+// stack.
 class Message {
  public:
   template <typename... Args>
@@ -85,7 +88,7 @@ class Message {
 void fail_out_of_memory(int64_t bytes, const char* purpose) {
   const char* call = thread_context.call_name;
   const ScopedValue<const char*> plain_new(thread_context.call_name, nullptr);
-  std::free(cushion.exchange(nullptr));
+  std::free(emergency_reserve.exchange(nullptr));
   Message message;
   if (call != nullptr) message.add("%s: ", call);
   bytes > 0 ? message.add("cannot allocate %d bytes", bytes)

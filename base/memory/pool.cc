@@ -19,22 +19,24 @@ namespace shardtensor::internal {
 namespace {
 
 constexpr int64_t kAlignment = 64;
-// Smaller tensors go between ranks within messages, and so need not be shared.
+// Tensors below this size go between ranks inside messages, and so need not be in shared memory.
 constexpr int64_t kSmallestShared = 8 << 10;
 constexpr int64_t kDefaultCacheBytes = int64_t{1} << 30;
-// The pool cannot see the host's own allocations coming, so it caches only this part of a limit.
+// The pool cannot foresee the host program's own allocations, so it caches only this fraction of a
+// limit.
 constexpr int64_t kCacheDivisor = 8;
-// Reading the limits costs little beside the page faults of so much fresh memory.
-constexpr int64_t kBytesPerReview = 1 << 20;
+// The pool reads the limits again after this much fresh memory, whose page faults cost far more.
+constexpr int64_t kBytesPerRefresh = 1 << 20;
 // This much is left under any limit for stacks, messages and the small needs of other libraries.
 constexpr int64_t kReserve = 4 << 20;
 
-// Blocks that all began on a huge page would compete for the same cache sets.
+// Blocks start at varying offsets. If all began on a huge page, they would compete for the same
+// cache sets.
 int64_t stagger_for(int64_t capacity, int64_t serial) {
   return capacity < kHugePage ? serial % 7 * 9 * kAlignment : serial % 16 * (4096 + 9 * kAlignment);
 }
 
-// While this lives, a `new` that fails does not come back to the pool, whose lock is held.
+// While the result lives, a failing `new` does not call back into the pool, whose lock is held.
 ScopedValue<const char*> plain_new() { return {thread_context.call_name, nullptr}; }
 
 }  // namespace
@@ -64,21 +66,22 @@ struct alignas(kAlignment) Pool::Block {
   std::byte* data() { return reinterpret_cast<std::byte*>(this + 1); }
   int64_t resident_bytes() const { return is_reclaimable ? kHugePage : capacity; }
 
-  // Lets the kernel take a private block's pages if it runs short, but for the header's huge page.
+  // Lets the kernel take a private block's pages if memory runs short, except the header's huge
+  // page.
   void make_reclaimable() {
     if (capacity < 2 * kHugePage) return;
     const int64_t kept = -reinterpret_cast<intptr_t>(data()) & (kHugePage - 1);
     is_reclaimable = madvise(data() + kept, capacity - kept, MADV_FREE) == 0;
   }
 
-  void* mapping;  // Null for a block from the C heap.
+  void* mapping;  // The mapping is null for a block from the C heap.
   int64_t mapped_bytes;
   int64_t capacity;
   int64_t requested = 0;
   uint64_t freed_at = 0;
   Block* older = nullptr;
   Block* newer = nullptr;
-  bool is_for_sharing = false;  // It may be private all the same, if the heap refused.
+  bool is_for_sharing = false;  // The block may still be private, if the shared heap refused it.
   bool predates_sharing = false;
   bool is_reclaimable = false;
 };
@@ -99,7 +102,7 @@ Pool& Pool::global() {
   return instance;
 }
 
-Pool::Pool(MemoryGroups groups) : groups_(std::move(groups)) { review_limits(); }
+Pool::Pool(MemoryGroups groups) : groups_(std::move(groups)) { refresh_limits(); }
 
 Pool::~Pool() { trim(0); }
 
@@ -154,7 +157,7 @@ void Pool::release_cache() {
 void Pool::set_limit(int64_t bytes) {
   const std::lock_guard lock(mutex_);
   chosen_limit_ = bytes;
-  review_limits();
+  refresh_limits();
 }
 
 bool Pool::make_room(int64_t bytes) {
@@ -176,7 +179,7 @@ std::vector<uint64_t> Pool::group_ids() {
 void Pool::set_sharers(std::span<const int> sharers) {
   const std::lock_guard lock(mutex_);
   groups_.set_sharers(sharers);
-  review_limits();
+  refresh_limits();
 }
 
 const SharedHeap* Pool::share() {
@@ -207,7 +210,8 @@ int Pool::list_for(int64_t capacity, bool is_for_sharing) {
          static_cast<int>(leading);
 }
 
-// A tensor that grows or shrinks from step to step would otherwise leave a block in every class.
+// A request takes a slightly larger cached block, or else releases a slightly smaller one. A tensor
+// that grows or shrinks from step to step would otherwise leave a block in every size class.
 inline Pool::Block* Pool::obtain(int64_t bytes) {
   const int64_t capacity = capacity_for(bytes);
   const bool is_for_sharing = capacity >= kSmallestShared && heap_ != nullptr && !is_forked_ &&
@@ -217,7 +221,7 @@ inline Pool::Block* Pool::obtain(int64_t bytes) {
     if (lists_[larger].newest == nullptr) continue;
     Block* cached = unlink(lists_[larger].newest);
     if (!std::exchange(cached->is_reclaimable, false)) return cached;
-    // Its pages may be gone.
+    // The kernel may have taken the block's pages.
     return claim_pages(cached, bytes, fit(bytes));
   }
   for (int smaller = own - 1; smaller > own - (1 << kClassBits) && capacity <= most_cached_;
@@ -234,23 +238,23 @@ inline Pool::Block* Pool::obtain(int64_t bytes) {
 
 [[gnu::cold]] Pool::Block* Pool::obtain_fresh(int64_t bytes, bool is_for_sharing) {
   const int64_t capacity = capacity_for(bytes);
-  unreviewed_ = std::min(unreviewed_ + capacity, kBytesPerReview);
-  const bool is_reviewed = unreviewed_ == kBytesPerReview;
+  bytes_since_refresh_ = std::min(bytes_since_refresh_ + capacity, kBytesPerRefresh);
+  const bool refreshes = bytes_since_refresh_ == kBytesPerRefresh;
   Fit how = Fit::kSafely;
-  if (is_reviewed) {
-    review_limits();
+  if (refreshes) {
+    refresh_limits();
     how = fit(bytes);
     if (how == Fit::kNever) return nullptr;
   }
-  // The heap fills a whole block at once, with no way to stop.
+  // The shared heap populates a whole block at once, with no way to stop partway.
   Block* block = ask_system(capacity, is_for_sharing && how == Fit::kSafely);
   if (block == nullptr) return nullptr;
   block->is_for_sharing = is_for_sharing;
   block->predates_sharing = heap_ == nullptr && capacity >= kSmallestShared;
-  if (!is_reviewed) return block;
+  if (!refreshes) return block;
   if (address_limit() != kNoLimit && !can_map(kReserve)) how = Fit::kNever;
   block = claim_pages(block, bytes, how);
-  if (block != nullptr) unreviewed_ = 0;
+  if (block != nullptr) bytes_since_refresh_ = 0;
   return block;
 }
 
@@ -293,7 +297,7 @@ void Pool::trim(int64_t most_cached, int64_t most_resident) {
     return_to_system(unlink(std::ranges::min_element(lists_, {}, freed_at)->oldest));
 }
 
-void Pool::review_limits() {
+void Pool::refresh_limits() {
   most_cached_ =
       chosen_limit_.value_or(std::min(kDefaultCacheBytes, address_limit() / kCacheDivisor));
   most_resident_ = chosen_limit_.value_or(groups_.share_of_limit() / kCacheDivisor);
@@ -313,9 +317,9 @@ void Pool::review_limits() {
   return most_needed <= room.share_of_free ? Fit::kSafely : Fit::kAlone;
 }
 
-// Ranks usually allocate together, and each may have seen the same free memory. Where that would
-// not do for all, pages are taken a few at a time, so that the group is seen to fill before it is
-// full. A block that does not fit goes back to the system.
+// Ranks usually allocate together, and each may have seen the same free memory. If that is not
+// enough for all of them, pages are touched a few at a time, so that each rank sees the group
+// filling before it is full. A block that does not fit goes back to the system.
 Pool::Block* Pool::claim_pages(Block* block, int64_t bytes, Fit how) {
   constexpr int64_t kPage = 4096;
   for (int64_t done = 0; how == Fit::kAlone && done < bytes; done += kHugePage) {

@@ -4,26 +4,22 @@
 #include <climits>
 #include <optional>
 
-#include "shardtensor/base/gpu/driver.h"
+#include "shardtensor/base/strided/loop_nest.h"
 #include "shardtensor/base/util/fail.h"
-#include "shardtensor/kernels/cpu/kernels.h"
+#include "shardtensor/kernels/device_kernels.h"
 #include "shardtensor/kernels/elementwise.h"
-#include "shardtensor/kernels/portable/loops.h"
 #include "shardtensor/kernels/reduce.h"
 
 namespace shardtensor::internal {
 namespace {
 
-Algebra& algebra_on(Device device) {
-  return device.is_cpu() ? cpu::algebra() : cuda::driver().algebra();
-}
-
-// The transpose of the first matrix, which is how a column-major library sees row-major memory.
+// Describes the transpose of a tensor's first matrix, which is how a column-major library sees
+// row-major memory. Returns nothing if BLAS cannot read the tensor in place.
 std::optional<Algebra::Matrices> transposes_of(const Tensor& tensor) {
   const Shape& shape = tensor.shape();
   const Shape& strides = tensor.strides();
   const Region region = tensor.region();
-  // cuBLAS loads a complex number at once.
+  // cuBLAS loads a whole complex number at once, so the data has to be aligned to that size.
   if (reinterpret_cast<intptr_t>(region.data) % item_size(region.dtype) != 0 ||
       std::ranges::min(strides) < 0)
     return std::nullopt;
@@ -36,14 +32,14 @@ std::optional<Algebra::Matrices> transposes_of(const Tensor& tensor) {
   return std::nullopt;
 }
 
-// The first element of each matrix.
+// Returns a region that has only the first element of each matrix.
 Region corners_of(const Tensor& tensor) {
   Region region = tensor.region();
   region.shape[tensor.ndim() - 1] = region.shape[tensor.ndim() - 2] = 1;
   return region;
 }
 
-// For integers, and for sizes beyond BLAS's.
+// Multiplies matrices without BLAS, for integers and for sizes that BLAS cannot index.
 Tensor product_by_reduction(const Tensor& a, const Tensor& b, const Shape& shape) {
   const Tensor totals = fresh_totals(ReduceOp::kSum, shape, a.dtype(), a.device());
   const Tensor left = unsqueezed(a, 3);
@@ -56,11 +52,12 @@ Tensor product_by_reduction(const Tensor& a, const Tensor& b, const Shape& shape
   return as_dtype(totals, a.dtype());
 }
 
-// Column-major copies of the matrices, and room for what goes wrong.
-class Problem {
+// This class holds column-major copies of the matrices, and a failure code for each.
+class LinearSystems {
  public:
-  // Without `a`, the matrices to factorise are `b`. A single `a` takes all of `b` as its columns.
-  explicit Problem(const Tensor& b, const Tensor& a = {})
+  // Without `a`, the matrices to factorise are `b`. If `a` is a single matrix, all of `b` becomes
+  // its right-hand sides.
+  explicit LinearSystems(const Tensor& b, const Tensor& a = {})
       : b_(b.transpose(-1, -2).clone()), a_(b_), n_(b.shape()[b.ndim() - 2]) {
     const bool is_shared =
         a.defined() && a.numel() == n_ * n_ && n_ > 0 && b.numel() / n_ <= INT_MAX;
@@ -79,7 +76,7 @@ class Problem {
 
   void run(absl::FunctionRef<void(Algebra&, const Algebra::Systems&)> fn) const {
     if (b_.numel() == 0) return;
-    fn(algebra_on(b_.device()),
+    fn(kernels_for(b_.device()).algebra(),
        {current_stream(b_.device()), b_.dtype(), failures_.numel(), static_cast<int>(n_),
         static_cast<int>(columns_), a_.region().data, b_.region().data, failures_.elements<int>()});
   }
@@ -110,20 +107,20 @@ Tensor matrix_product(const Tensor& a, const Tensor& b) {
   return out;
 }
 
-// The library takes the innermost loop over the batch.
+// One call of the library covers the innermost loop over the batch.
 void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, Scaling scaling) {
   if (a.numel() == 0 && !scaling.accumulates) out.fill(0);
   if (a.numel() == 0 || out.numel() == 0) return;
   const Tensor left = transposes_of(a) ? a : a.clone();
   const Tensor right = transposes_of(b) ? b : b.clone();
-  const JointLoops nest =
-      joint_loops(std::array{corners_of(right), corners_of(left), corners_of(out)}, 2);
-  const JointLoop batch = nest.count > 0 ? nest.loops[0] : JointLoop{1, {}};
+  const LoopNest<> nest =
+      loop_nest(std::array{corners_of(right), corners_of(left), corners_of(out)}, 2);
+  const Loop<> batch = nest.count > 0 ? nest.loops[0] : Loop<>{1, {}};
   Shape extents;
   for (int loop = 1; loop < nest.count; ++loop) extents.push_back(nest.loops[loop].extent);
   const int last = out.ndim() - 1;
   Shape index = Shape::filled(extents.size(), 0);
-  const auto side = [&](int which, const Tensor& tensor) {
+  const auto matrices_of = [&](int which, const Tensor& tensor) {
     Algebra::Matrices matrices = *transposes_of(tensor);
     matrices.batch_step = batch.steps[which] / item_size(out.dtype());
     for (int loop = 0; loop < index.size(); ++loop)
@@ -131,29 +128,30 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, Scaling 
     return matrices;
   };
   do {
-    algebra_on(out.device())
+    kernels_for(out.device())
+        .algebra()
         .multiply({current_stream(out.device()), out.dtype(), batch.extent,
                    static_cast<int>(out.shape()[last]), static_cast<int>(out.shape()[last - 1]),
-                   static_cast<int>(a.shape()[last]), side(0, right), side(1, left), side(2, out),
-                   scaling});
+                   static_cast<int>(a.shape()[last]), matrices_of(0, right), matrices_of(1, left),
+                   matrices_of(2, out), scaling});
   } while (advance(index, extents));
 }
 
 Solution cholesky_factor(const Tensor& a) {
-  const Problem problem(a);
+  const LinearSystems problem(a);
   problem.run([](Algebra& algebra, const Algebra::Systems& systems) { algebra.cholesky(systems); });
   return problem.solution();
 }
 
 Solution solve_general(const Tensor& a, const Tensor& b) {
-  const Problem problem(b, a);
+  const LinearSystems problem(b, a);
   problem.run([](Algebra& algebra, const Algebra::Systems& systems) { algebra.solve(systems); });
   return problem.solution();
 }
 
 Tensor solve_by_substitution(const Tensor& a, const Tensor& b, bool is_upper,
                              bool has_unit_diagonal) {
-  const Problem problem(b, a);
+  const LinearSystems problem(b, a);
   problem.run([&](Algebra& algebra, const Algebra::Systems& systems) {
     algebra.solve_triangular(systems, is_upper, has_unit_diagonal);
   });

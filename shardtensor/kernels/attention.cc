@@ -6,8 +6,8 @@
 #include <limits>
 
 #include "shardtensor/kernels/algebra.h"
-#include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
+#include "shardtensor/kernels/device_kernels.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/reduce.h"
 #include "shardtensor/kernels/tiles.h"
@@ -17,35 +17,36 @@ namespace {
 
 using enum Function;
 
-// A block of scores stays in a core's cache.
+// The CPU's sizes let a tile of scores stay in a core's cache.
 constexpr int64_t kCpuRowsPerThread = 512;
 constexpr int64_t kCpuColumns = 256;
 constexpr int64_t kGpuRows = 16384;
 constexpr int64_t kGpuColumns = 2048;
 
-Tensor turned(const Tensor& matrices) { return matrices.transpose(-1, -2); }
+Tensor transposed_matrices(const Tensor& matrices) { return matrices.transpose(-1, -2); }
 
-// A box of the scores.
+// A score tile is one box of the matrix of scores.
 class ScoreTile {
  public:
   ScoreTile(const AttentionBlock& attention_block, const Box& box)
       : attention_block_(attention_block), box_(box), last_(box.shape.size() - 1) {}
 
-  // The rows that it covers, of a tensor with one for each query or for each key.
+  // These select the tile's rows from a tensor that has one row for each query, or for each key.
   Tensor by_query(const Tensor& tensor) const { return rows_of(tensor, last_ - 1); }
   Tensor by_key(const Tensor& tensor) const { return rows_of(tensor, last_); }
   const Box& box() const { return box_; }
 
-  Tensor room() const {
+  Tensor allocate() const {
     return Tensor::empty(box_.shape, attention_block_.queries.dtype(),
                          attention_block_.queries.device());
   }
 
-  // Minus infinity where a query does not see a key.
+  // Computes the scores, with minus infinity where a query does not see a key.
   Tensor scores() const {
-    Tensor scores = room();
+    Tensor scores = allocate();
     const DType dtype = scores.dtype();
-    multiply_into(scores, by_query(attention_block_.queries), turned(by_key(attention_block_.keys)),
+    multiply_into(scores, by_query(attention_block_.queries),
+                  transposed_matrices(by_key(attention_block_.keys)),
                   {.scale = attention_block_.scale});
     if (attention_block_.mask.defined()) {
       const Tensor mask = slice_broadcast(attention_block_.mask, box_);
@@ -77,9 +78,9 @@ class ScoreTile {
   int last_;
 };
 
-// Leaves out the queries that see none of a block's keys.
-void for_each_block(const AttentionBlock& attention_block,
-                    absl::FunctionRef<void(const ScoreTile&)> fn) {
+// Calls `fn` on each tile of the scores, without the queries that see none of the tile's keys.
+void for_each_score_tile(const AttentionBlock& attention_block,
+                         absl::FunctionRef<void(const ScoreTile&)> fn) {
   const int last = attention_block.queries.ndim() - 1;
   const Shape shape =
       with_extent(attention_block.queries.shape(), last, attention_block.keys.shape()[last - 1]);
@@ -89,17 +90,18 @@ void for_each_block(const AttentionBlock& attention_block,
   const Shape tile =
       run_within(with_extent(shape, last, std::min(shape[last], columns)), rows * columns);
   for_each_tile_of(whole(shape), tile, [&](Box box) {
-    const int64_t blind = attention_block.diagonal
-                              ? box.offset[last] - *attention_block.diagonal - box.offset[last - 1]
-                              : 0;
-    if (blind >= box.shape[last - 1]) return;
-    box.offset[last - 1] += std::max<int64_t>(blind, 0);
-    box.shape[last - 1] -= std::max<int64_t>(blind, 0);
+    const int64_t hidden_rows =
+        attention_block.diagonal
+            ? box.offset[last] - *attention_block.diagonal - box.offset[last - 1]
+            : 0;
+    if (hidden_rows >= box.shape[last - 1]) return;
+    box.offset[last - 1] += std::max<int64_t>(hidden_rows, 0);
+    box.shape[last - 1] -= std::max<int64_t>(hidden_rows, 0);
     fn(ScoreTile(attention_block, box));
   });
 }
 
-// With the last extent 1, and of a widest dtype.
+// Reduces each row. The result has the last extent 1, and the widest dtype of the terms.
 Tensor row_totals(ReduceOp op, const Tensor& terms) {
   Tensor totals = fresh_totals(op, with_extent(terms.shape(), terms.ndim() - 1, 1), terms.dtype(),
                                terms.device());
@@ -112,10 +114,11 @@ void exponentiate(const Tensor& values, const Tensor& peaks) {
   apply(kExp, values.dtype(), values, {values});
 }
 
-// Turns the scores into exponentials under the new peaks, and rescales the rest to those.
-void take_in(const Tensor& scores, const RunningSoftmax& softmax) {
-  if (scores.device().is_cpu())
-    return cpu::take_in_scores(scores, softmax.peaks, softmax.totals, softmax.sums);
+// Turns the scores into exponentials relative to the new row maxima, and rescales the running
+// totals and sums to those maxima.
+void update_softmax(const Tensor& scores, const RunningSoftmax& softmax) {
+  if (const auto fused = kernels_for(scores.device()).update_softmax)
+    return fused(scores, softmax.peaks, softmax.totals, softmax.sums);
   const DType dtype = scores.dtype();
   const Tensor factors = softmax.peaks.clone();
   apply(kMaximum, dtype, softmax.peaks, {softmax.peaks, row_totals(ReduceOp::kMax, scores)});
@@ -127,7 +130,8 @@ void take_in(const Tensor& scores, const RunningSoftmax& softmax) {
 }
 
 // A hidden key has the weight 0, which a matrix product turns into NaN if it meets NaN or an
-// infinity. Those are rare, so only an encounter that has some takes the slower way round them.
+// infinity. Such values are rare, so only a block that has some takes the slower path that avoids
+// them.
 
 bool hides_keys(const AttentionBlock& attention_block) {
   return attention_block.mask.defined() ||
@@ -136,7 +140,8 @@ bool hides_keys(const AttentionBlock& attention_block) {
               attention_block.keys.shape()[attention_block.keys.ndim() - 2] - 1);
 }
 
-// It may also be false for doubles whose sum overflows. It waits for a GPU.
+// Returns whether all values are finite, though float64 values whose sum overflows also give false.
+// This waits for a GPU.
 bool are_finite(std::initializer_list<Tensor> tensors) {
   const Tensor& first = *tensors.begin();
   const Tensor total =
@@ -145,24 +150,25 @@ bool are_finite(std::initializer_list<Tensor> tensors) {
   return std::isfinite(total.to_vector<double>()[0]);
 }
 
-// With 0 for each element that is not finite.
+// Returns the values with 0 in place of each that is not finite.
 Tensor finite_part(const Tensor& values) {
   return applied(kWhere, values.dtype(), {applied(kIsFinite, values.dtype(), {values}), values, 0});
 }
 
-// True where a query sees a key.
+// Returns a mask that is true where a query sees a key.
 Tensor visibility_of(const Tensor& scores) {
   return applied(kNotEqual, scores.dtype(), {scores, -HUGE_VAL});
 }
 
-// Adds `weights` times `rows` to `out`. A row that is not finite reaches only those that see it.
+// Adds `weights` times `rows` to `out`. A row that is not finite affects only the results that see
+// it.
 void add_visible_product(const Tensor& out, const Tensor& weights, const Tensor& is_visible,
                          const Tensor& rows) {
   const DType dtype = out.dtype();
   multiply_into(out, weights, finite_part(rows), {.accumulates = true});
   const Tensor links = is_visible.astype(dtype);
   const Tensor counts = Tensor::empty(out.shape(), dtype, out.device());
-  // NaN counts as both infinities, whose sum it is.
+  // NaN counts as both infinities, since it is their sum.
   for (const double infinity : {HUGE_VAL, -HUGE_VAL}) {
     const Tensor is_infinite =
         applied(kOr, DType::kBool,
@@ -172,14 +178,15 @@ void add_visible_product(const Tensor& out, const Tensor& weights, const Tensor&
   }
 }
 
-void attend_by_blocks(const AttentionBlock& attention_block, const RunningSoftmax& softmax,
-                      bool guards_hidden) {
-  for_each_block(attention_block, [&](const ScoreTile& block) {
-    const Tensor scores = block.scores();
+void attend_by_tiles(const AttentionBlock& attention_block, const RunningSoftmax& softmax,
+                     bool guards_hidden) {
+  for_each_score_tile(attention_block, [&](const ScoreTile& score_tile) {
+    const Tensor scores = score_tile.scores();
     const Tensor is_visible = guards_hidden ? visibility_of(scores) : Tensor();
-    const Tensor sums = block.by_query(softmax.sums);
-    const Tensor values = block.by_key(attention_block.values);
-    take_in(scores, {block.by_query(softmax.peaks), block.by_query(softmax.totals), sums});
+    const Tensor sums = score_tile.by_query(softmax.sums);
+    const Tensor values = score_tile.by_key(attention_block.values);
+    update_softmax(scores,
+                   {score_tile.by_query(softmax.peaks), score_tile.by_query(softmax.totals), sums});
     guards_hidden ? add_visible_product(sums, scores, is_visible, values)
                   : multiply_into(sums, scores, values, {.accumulates = true});
   });
@@ -206,56 +213,60 @@ void RunningSoftmax::finish() const {
 
 void attend(const AttentionBlock& attention_block, const RunningSoftmax& softmax) {
   if (!hides_keys(attention_block))
-    return attend_by_blocks(attention_block, softmax, /*guards_hidden=*/false);
+    return attend_by_tiles(attention_block, softmax, /*guards_hidden=*/false);
   if (attention_block.values.numel() <= 4 * softmax.sums.numel())
-    return attend_by_blocks(attention_block, softmax, !are_finite({attention_block.values}));
+    return attend_by_tiles(attention_block, softmax, !are_finite({attention_block.values}));
   // With few queries, it is quicker to look at the outcome than at the values.
   const std::array before = {softmax.peaks.clone(), softmax.totals.clone(), softmax.sums.clone()};
-  attend_by_blocks(attention_block, softmax, /*guards_hidden=*/false);
+  attend_by_tiles(attention_block, softmax, /*guards_hidden=*/false);
   if (are_finite({softmax.sums})) return;
   softmax.peaks.copy_from(before[0]);
   softmax.totals.copy_from(before[1]);
   softmax.sums.copy_from(before[2]);
-  attend_by_blocks(attention_block, softmax, /*guards_hidden=*/true);
+  attend_by_tiles(attention_block, softmax, /*guards_hidden=*/true);
 }
 
-// The weights are left without their totals, which go into the gradient instead: the logarithm of a
-// total would be lost beside the peak of a row that is masked by a large number.
+// The weights are not divided by their totals; the gradient is scaled instead. The logarithm of a
+// total would be lost beside the maximum of a row that is masked by a large number.
 void attend_backward(const AttentionBlock& attention_block, const RunningSoftmax& softmax,
                      const Tensor& gradient, const AttentionBlockGradients& into) {
   const DType dtype = gradient.dtype();
-  const Tensor pulls = Tensor::empty(gradient.shape(), dtype, gradient.device());
-  apply(kMultiply, dtype, pulls, {gradient, softmax.totals});
+  const Tensor grad_sum = Tensor::empty(gradient.shape(), dtype, gradient.device());
+  apply(kMultiply, dtype, grad_sum, {gradient, softmax.totals});
   const Tensor means =
-      row_totals(ReduceOp::kSum, applied(kMultiply, dtype, {pulls, softmax.sums})).astype(dtype);
+      row_totals(ReduceOp::kSum, applied(kMultiply, dtype, {grad_sum, softmax.sums})).astype(dtype);
   const Scaling scaled = {.scale = attention_block.scale, .accumulates = true};
   const bool guards_hidden = hides_keys(attention_block) &&
                              !are_finite({means, attention_block.queries, attention_block.keys});
-  // A query or key that is not finite has made the scores that it is seen in so already.
+  // A query or key that is not finite has already made its visible scores NaN or infinite, so it
+  // can count as 0 here.
   const auto guarded = [&](const Tensor& rows) { return guards_hidden ? finite_part(rows) : rows; };
-  for_each_block(attention_block, [&](const ScoreTile& block) {
-    const Tensor weights = block.scores();
+  for_each_score_tile(attention_block, [&](const ScoreTile& score_tile) {
+    const Tensor weights = score_tile.scores();
     const Tensor is_visible = guards_hidden ? visibility_of(weights) : Tensor();
-    const Tensor pull = block.by_query(pulls);
-    exponentiate(weights, block.by_query(softmax.peaks));
+    const Tensor grad_rows = score_tile.by_query(grad_sum);
+    exponentiate(weights, score_tile.by_query(softmax.peaks));
     if (guards_hidden) apply(kWhere, dtype, weights, {is_visible, weights, 0});
     if (into.values.defined()) {
-      const Tensor sums = block.by_key(into.values);
-      guards_hidden ? add_visible_product(sums, turned(weights), turned(is_visible), pull)
-                    : multiply_into(sums, turned(weights), pull, {.accumulates = true});
+      const Tensor sums = score_tile.by_key(into.values);
+      guards_hidden
+          ? add_visible_product(sums, transposed_matrices(weights), transposed_matrices(is_visible),
+                                grad_rows)
+          : multiply_into(sums, transposed_matrices(weights), grad_rows, {.accumulates = true});
     }
-    const Tensor slopes = block.room();
-    multiply_into(slopes, pull, turned(block.by_key(attention_block.values)));
-    apply(kSubtract, dtype, slopes, {slopes, block.by_query(means)});
-    apply(kWeigh, dtype, slopes, {slopes, weights});
+    const Tensor d_scores = score_tile.allocate();
+    multiply_into(d_scores, grad_rows,
+                  transposed_matrices(score_tile.by_key(attention_block.values)));
+    apply(kSubtract, dtype, d_scores, {d_scores, score_tile.by_query(means)});
+    apply(kWeigh, dtype, d_scores, {d_scores, weights});
     if (into.queries.defined())
-      multiply_into(block.by_query(into.queries), slopes,
-                    guarded(block.by_key(attention_block.keys)), scaled);
+      multiply_into(score_tile.by_query(into.queries), d_scores,
+                    guarded(score_tile.by_key(attention_block.keys)), scaled);
     if (into.keys.defined())
-      multiply_into(block.by_key(into.keys), turned(slopes),
-                    guarded(block.by_query(attention_block.queries)), scaled);
+      multiply_into(score_tile.by_key(into.keys), transposed_matrices(d_scores),
+                    guarded(score_tile.by_query(attention_block.queries)), scaled);
     if (into.mask.defined())
-      reduce_into(ReduceOp::kSum, slice_broadcast(into.mask, block.box()), slopes);
+      reduce_into(ReduceOp::kSum, slice_broadcast(into.mask, score_tile.box()), d_scores);
   });
 }
 

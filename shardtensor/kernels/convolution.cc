@@ -1,9 +1,8 @@
 #include "shardtensor/kernels/convolution.h"
 
-#include "shardtensor/base/gpu/driver.h"
 #include "shardtensor/base/strided/combine.h"
 #include "shardtensor/kernels/algebra.h"
-#include "shardtensor/kernels/cpu/kernels.h"
+#include "shardtensor/kernels/device_kernels.h"
 #include "shardtensor/kernels/tiles.h"
 
 namespace shardtensor::internal {
@@ -11,7 +10,8 @@ namespace {
 
 using enum ConvolutionPass;
 
-// A convolution as one product of matrices per group, whose columns are the output's positions.
+// This class computes a convolution as one matrix product per group, with a column for each
+// position of the output.
 class Unfolded {
  public:
   Unfolded(const Filter& filter, const Tensor& input, const Tensor& weights, const Tensor& output)
@@ -51,7 +51,8 @@ class Unfolded {
   }
 
  private:
-  // The cells of one tap are distinct, but those of different taps are not.
+  // Adds the terms into the input one tap at a time. The cells of one tap are distinct, but those
+  // of different taps overlap.
   void fold(const Tensor& terms) const {
     input_.fill(0);
     Shape tap = taps_.shape();
@@ -64,35 +65,25 @@ class Unfolded {
   int64_t groups_;
   const Tensor& input_;
   const Tensor& weight_;
-  Tensor output_;  // [channels, batch, space...]
-  Tensor taps_;    // The input as [channels, taps..., batch, output space...].
+  Tensor output_;  // The output is viewed as [channels, batch, space...].
+  Tensor taps_;    // The input is viewed as [channels, taps..., batch, output space...].
 };
-
-// False if there is no cuDNN, or it has no algorithm for this.
-bool run_cudnn(ConvolutionPass pass, const Filter& filter, const Tensor& input,
-               const Tensor& weight, const Tensor& output) {
-  if (std::max({input.numel(), output.numel(), weight.numel()}) > INT32_MAX) return false;
-  const Tensor from = contiguous(input);
-  const Tensor to = contiguous(output);
-  return cuda::driver().convolve({pass, filter.shape_for(input, weight), from.elements<float>(),
-                                  weight.elements<float>(), to.elements<float>()},
-                                 current_stream(input.device()));
-}
 
 }  // namespace
 
 Convolve convolution(const Filter& filter) {
   return
-      [filter, by_onednn = cpu::convolution(filter)](ConvolutionPass pass, const Tensor& input,
-                                                     const Tensor& weight, const Tensor& output) {
-        const bool is_single = weight.dtype() == DType::kFloat32;
+      [filter, by_library = LibraryConvolve()](ConvolutionPass pass, const Tensor& input,
+                                               const Tensor& weight, const Tensor& output) mutable {
         if (weight.numel() == 0) {
           if (pass != kToWeight) (pass == kForward ? output : input).fill(0);
-        } else if (is_single && weight.device().is_cpu()) {
-          by_onednn(pass, input, weight, output);
-        } else if (!is_single || !run_cudnn(pass, filter, input, weight, output)) {
-          Unfolded(filter, input, weight, output).run(pass);
+          return;
         }
+        if (weight.dtype() == DType::kFloat32) {
+          if (!by_library) by_library = kernels_for(weight.device()).convolution(filter);
+          if (by_library(pass, input, weight, output)) return;
+        }
+        Unfolded(filter, input, weight, output).run(pass);
       };
 }
 

@@ -1,4 +1,5 @@
-// Each kernel against the CPU, on a GPU or, over the same launch geometry, on the doubles.
+// These tests compare each kernel with the CPU. They run on a GPU, or on the fakes with the same
+// launch geometry.
 
 #include <algorithm>
 #include <cmath>
@@ -19,7 +20,7 @@ const Device kGpu = Device::cuda(0);
 const std::vector<ReduceOp> kOps = {ReduceOp::kSum, ReduceOp::kProduct, ReduceOp::kMin,
                                     ReduceOp::kMax};
 
-// A view with gaps, an offset and any order of dimensions, of ordinary and awkward values.
+// Returns a view with gaps, an offset and any order of dimensions, of ordinary and awkward values.
 Tensor random_view(Random& random, const Shape& shape, DType dtype, bool is_awkward = true) {
   std::vector<int> order(shape.size());
   std::iota(order.begin(), order.end(), 0);
@@ -48,7 +49,7 @@ Shape random_shape(Random& random) {
   return shape;
 }
 
-// Bit for bit, but for the bits of a NaN.
+// Compares two tensors bit for bit, except that all NaNs are equal.
 bool is_same(const Tensor& got, const Tensor& expected) {
   const auto canonical = [](const Tensor& tensor) {
     const internal::Kind kind = internal::kind_of(tensor.dtype());
@@ -71,7 +72,7 @@ Tensor reduce_all(ReduceOp op, const Tensor& values) {
   return total;
 }
 
-// All of its storage, gaps included.
+// Views all of a tensor's storage, gaps included.
 Tensor storage_of(const Tensor& view) {
   const int64_t item = item_size(view.dtype());
   if (view.numel() == 0) return view;
@@ -147,7 +148,7 @@ TEST_CASE("reductions match the CPU, in one pass or several", "[gpu]") {
   }
 }
 
-TEST_CASE("a target that repeats an element takes in all its partners", "[gpu]") {
+TEST_CASE("a target that repeats an element combines all the terms of that element", "[gpu]") {
   if (!has_gpu()) return;
   const Tensor totals = Tensor::zeros({3}, DType::kFloat32, kGpu);
   const Tensor terms = arange({2, 3, 4}).to(kGpu);
@@ -188,24 +189,24 @@ TEST_CASE("copies go in the widest unit that their addresses allow") {
   const Tensor field = Tensor::empty({8, 64}, DType::kFloat32);
   const auto unit_for = [&](int64_t first, int64_t count, int64_t step) {
     const Tensor part = field.slice(1, first, first + count * step, step);
-    internal::cuda::Launch launch;
-    launch.copy(Tensor::empty(part.shape(), part.dtype()).region(), part.region());
-    return int{launch.tasks().at(0).unit};
+    internal::cuda::TaskList task_list;
+    task_list.copy(Tensor::empty(part.shape(), part.dtype()).region(), part.region());
+    return int{task_list.tasks().at(0).unit};
   };
   CHECK(unit_for(4, 32, 1) == 16);
   CHECK(unit_for(2, 32, 1) == 8);
   CHECK(unit_for(4, 31, 1) == 4);
   CHECK(unit_for(0, 32, 2) == 4);
 
-  internal::cuda::Launch fill;
+  internal::cuda::TaskList fill;
   fill.fill(field.region(), 1.0F);
   CHECK(int{fill.tasks().at(0).unit} == 16);
 }
 
 TEST_CASE("a tensor of over 2^31 elements is indexed in 64 bits", "[gpu][large]") {
   if (!has_gpu()) return;
-  if (doubles() != nullptr) return skip("it is too slow for the doubles");
-  // Three bytes in four, so that there are two loops and the unit is 1.
+  if (doubles() != nullptr) return skip("it is too slow for the fakes");
+  // The fill covers three bytes in four, so that there are two loops and the unit is 1.
   const Tensor bytes = Tensor::zeros({750000000, 4}, DType::kUInt8, kGpu);
   bytes.slice(1, 1, 4).fill(1);
   CHECK(reduce_all(ReduceOp::kSum, bytes.slice(1, 0, 3)).item<int64_t>() == 1500000000);

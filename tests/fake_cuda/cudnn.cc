@@ -1,4 +1,4 @@
-// The calls of cuDNN that we make, as plain loops from its manual.
+// This file fakes the calls of cuDNN that the library makes, as plain loops that follow its manual.
 
 #if __has_include(<cudnn.h>)
 #include <cudnn.h>
@@ -98,8 +98,8 @@ struct Problem {
                               [&](float& value) { value = kept == 0 ? 0 : kept * value; });
               for_each_term([&](auto... each) {
                 const std::array offsets = {each...};
-                const auto factor = [&](int side) {
-                  return static_cast<const float*>(data[side % 3])[offsets[side % 3]];
+                const auto factor = [&](int operand) {
+                  return static_cast<const float*>(data[operand % 3])[offsets[operand % 3]];
                 };
                 out[offsets[target]] += scale * factor(target + 1) * factor(target + 2);
               });
@@ -113,7 +113,7 @@ struct Problem {
   cudnnConvolutionStruct how;
 };
 
-// Like cuDNN, it has no algorithm for some problems: here, those of a batch of 3.
+// Like cuDNN, the fake has no algorithm for some problems. Here they are those with a batch of 3.
 template <typename Suggestion>
 cudnnStatus_t suggest(const Problem& problem, int wanted, int* count, Suggestion* suggestions) {
   if (!problem.is_valid() || wanted < 3) return CUDNN_STATUS_BAD_PARAM;

@@ -1,12 +1,11 @@
-// The only file that uses FFTW. Lines are transformed a block at a time, in buffers that stay in
-// cache, so a plan depends on the line's length alone.
+// This is the only file that uses FFTW. Lines are transformed a block at a time, in buffers that
+// stay in cache, so a plan depends on the line's length alone.
 
 #include <fftw3.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -14,11 +13,12 @@
 #include "shardtensor/base/memory/buffer.h"
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/base/strided/cast.h"
+#include "shardtensor/base/strided/loop_nest.h"
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/prime_split.h"
 #include "shardtensor/kernels/cpu/threads.h"
-#include "shardtensor/kernels/portable/loops.h"
 
 namespace shardtensor::internal::cpu {
 namespace {
@@ -26,7 +26,7 @@ namespace {
 constexpr size_t kMostPlans = 64;
 constexpr int64_t kBlockElements = 4096;
 constexpr int64_t kMostLines = 16;
-// Keeps lines whose length is a power of two out of each other's cache sets.
+// This gap keeps lines whose length is a power of two out of each other's cache sets.
 constexpr int64_t kGap = 4;
 // The pool leaves more than this free under any limit.
 constexpr int64_t kSmallNeed = 256 << 10;
@@ -54,10 +54,11 @@ SHARDTENSOR_FFTW(float, fftwf_);
 SHARDTENSOR_FFTW(double, fftw_);
 
 // FFTW aborts if it cannot allocate, so room is found beforehand. Its needs grow with the length,
-// and with the largest prime factor, for which it convolves. Version 3.3.10 takes up to 1 and 5
-// complex numbers for each of those to plan, and up to 0.5 and 2.2 to run.
-struct Needs {
-  Needs(int64_t n, int64_t complex_bytes) {
+// and with the largest prime factor, for which it convolves. To plan, version 3.3.10 takes up to 1
+// complex number per unit of length and 5 per unit of that factor. To run, it takes up to 0.5 and
+// 2.2.
+struct FftwMemoryNeeds {
+  FftwMemoryNeeds(int64_t n, int64_t complex_bytes) {
     int64_t prime = n;
     for (int64_t factor = 2; factor * factor <= prime; ++factor) {
       while (prime % factor == 0 && prime > factor) prime /= factor;
@@ -75,7 +76,7 @@ struct Needs {
 // FFTW's planner is not thread-safe.
 std::recursive_mutex planner_mutex;
 
-// Lines that follow each other in memory, each with a `gap` of elements after it.
+// A block is some lines that follow each other in memory, each with `gap` elements after it.
 struct LineBlock {
   TransformKind kind;
   int64_t n;
@@ -96,8 +97,8 @@ class FftwPlan {
   using Library = Fftw<Real>;
   using Number = typename Library::Number;
 
-  // Timing would find nothing better for such blocks. It is left out, and the host's wisdom is set
-  // aside: replicas have to get the same bits.
+  // Replicas have to get the same bits, so the plan is not timed and the host program's wisdom is
+  // set aside. Timing would find nothing better for such blocks anyway.
   FftwPlan(const LineBlock& block, std::byte* in, std::byte* out)
       : block_(block), needs_(block.n, sizeof(Number)) {
     const bool is_real = block.length(false) != block.length(true);
@@ -139,22 +140,15 @@ class FftwPlan {
 
   static std::shared_ptr<const FftwPlan> cached(const LineBlock& block, std::byte* in,
                                                 std::byte* out) {
-    static auto& recent = *new std::list<std::shared_ptr<const FftwPlan>>;
+    static auto& recent = *new LruCache<LineBlock, std::shared_ptr<const FftwPlan>>(kMostPlans);
     const std::lock_guard lock(planner_mutex);
-    const auto found = std::ranges::find(recent, block, &FftwPlan::block_);
-    if (found != recent.end()) {
-      recent.splice(recent.begin(), recent, found);
-    } else {
-      recent.push_front(std::make_shared<const FftwPlan>(block, in, out));
-      if (recent.size() > kMostPlans) recent.pop_back();
-    }
-    return recent.front();
+    return recent.get(block, [&] { return std::make_shared<const FftwPlan>(block, in, out); });
   }
 
-  // The most that FFTW allocates within `run`.
+  // Returns the most bytes that FFTW allocates within `run`.
   int64_t bytes_to_run() const { return needs_.to_run; }
 
-  // What `run` needs, as zeros at first.
+  // Returns the size of the scratch memory for `run`, which has to start as zeros.
   int64_t scratch_bytes() const {
     return split_ ? 2 * matrix_bytes() + whole_lines(split_->scratch_length()) : 0;
   }
@@ -196,38 +190,38 @@ class FftwPlan {
   }
 
   LineBlock block_;
-  Needs needs_;
+  FftwMemoryNeeds needs_;
   std::optional<PrimeSplit<Real>> split_;
   typename Library::Handle handle_;
 };
 
-// Where the lines of the output and the input are.
+// This struct locates the lines of the output, which is operand 0, and of the input.
 struct Lines {
-  Lines(const Tensor& out, const Tensor& in, int dim) : sides{out.region(), in.region()} {
-    for (int side = 0; side < 2; ++side) {
-      steps[side] = sides[side].strides[dim];
-      sides[side].shape[dim] = 1;
+  Lines(const Tensor& out, const Tensor& in, int dim) : operands{out.region(), in.region()} {
+    for (int operand = 0; operand < 2; ++operand) {
+      steps[operand] = operands[operand].strides[dim];
+      operands[operand].shape[dim] = 1;
     }
-    nest = joint_loops(sides, 0);
+    nest = loop_nest(operands, 0);
     if (nest.count == 0) nest.loops[nest.count++] = {1, {}};
   }
 
-  // From line `index` on, for as far as the innermost loop goes.
-  Tile::Side at(int side, int64_t index) const {
-    std::byte* data = sides[side].data;
+  // Returns an operand's lines from line `index` to the end of the innermost loop.
+  Tile::Side at(int operand, int64_t index) const {
+    std::byte* data = operands[operand].data;
     for (int depth = 0; depth < nest.count; index /= nest.loops[depth++].extent) {
-      data += index % nest.loops[depth].extent * nest.loops[depth].steps[side];
+      data += index % nest.loops[depth].extent * nest.loops[depth].steps[operand];
     }
-    return {data, nest.loops[0].steps[side], steps[side]};
+    return {data, nest.loops[0].steps[operand], steps[operand]};
   }
 
-  std::array<Region, 2> sides;
+  std::array<Region, 2> operands;
   std::array<int64_t, 2> steps = {};
-  JointLoops nest;
+  LoopNest<> nest;
 };
 
-// Copies a tile whose rows are lines, which lie side by side in the tensor. Its memory is then
-// visited in short runs far apart, which the CPU does not fetch ahead by itself.
+// Copies a tile whose rows are lines that lie side by side in the tensor. The tensor is then
+// visited in short runs far apart, which the CPU does not prefetch by itself.
 template <size_t kBytes>
 void copy_across(const Tile tile, bool is_reading) {
   constexpr int64_t kAhead = 8;
@@ -242,8 +236,9 @@ void copy_across(const Tile tile, bool is_reading) {
   }
 }
 
-// One end of a transform: the tensor's own memory where FFTW can work on that, and else a buffer.
-struct End {
+// This is the input or the output of a transform. It uses the tensor's own memory where FFTW can
+// work on that, and a buffer otherwise.
+struct TransformEnd {
   bool is_direct(const Tile::Side& lines) const {
     return is_stored_as_such && lines.step == buffer.step &&
            (lines.row_step == buffer.row_step || block.lines == 1) &&
@@ -276,7 +271,7 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
       kind == TransformKind::kFromReal ? dtype_of<Real>() : dtype_of<std::complex<Real>>();
 
   const int64_t blocks_per_run = ceil_div(run, block.lines);
-  const int64_t blocks = lines.sides[0].shape.numel() / run * blocks_per_run;
+  const int64_t blocks = lines.operands[0].shape.numel() / run * blocks_per_run;
   const int64_t parts = std::min<int64_t>(blocks, kernel_threads());
   const int64_t bytes =
       ceil_div(block.lines * (n + block.gap) * 2 * int64_t{sizeof(Real)}, 64) * 64;
@@ -293,15 +288,15 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
         const auto end_at = [&](bool is_output, DType working, DType stored) {
           const int64_t item = item_size(working);
           std::byte* buffer = buffers.data() + (2 * first_part + (is_output ? 1 : 0)) * bytes;
-          return End{block,
-                     {buffer, block.line_step(is_output) * item, item},
-                     working == stored,
-                     {working, stored}};
+          return TransformEnd{block,
+                              {buffer, block.line_step(is_output) * item, item},
+                              working == stored,
+                              {working, stored}};
         };
         std::byte* scratch = scratches.data() + first_part * plan->scratch_bytes();
         std::memset(scratch, 0, plan->scratch_bytes());
-        const End input = end_at(false, read, in.dtype());
-        const End output = end_at(true, out.dtype(), out.dtype());
+        const TransformEnd input = end_at(false, read, in.dtype());
+        const TransformEnd output = end_at(true, out.dtype(), out.dtype());
         for (int64_t index = blocks * first_part / parts; index < blocks * last_part / parts;
              ++index) {
           const int64_t within = index % blocks_per_run * block.lines;
@@ -309,7 +304,7 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
           const Tile::Side to = lines.at(0, index / blocks_per_run * run + within);
           const Tile::Side from = lines.at(1, index / blocks_per_run * run + within);
           const bool is_whole = count == block.lines && block.gap == 0;
-          // FFTW spoils the input of a transform to real numbers.
+          // FFTW overwrites the input of a transform to real numbers.
           const bool reads_directly = is_whole && input.is_direct(from) &&
                                       kind != TransformKind::kToReal && from.data != to.data;
           const bool writes_directly = is_whole && output.is_direct(to);

@@ -1,4 +1,4 @@
-// Convolutions in float32 through cuDNN, where the build found its header.
+// cuDNN runs the convolutions in float32, if the build found its header.
 
 #include "shardtensor/kernels/cuda/vendor.h"
 
@@ -90,7 +90,7 @@ class CudnnPlan {
   }
 
  private:
-  // cuDNN wants two or three dimensions of space.
+  // cuDNN wants two or three dimensions of space, so a 1-D convolution gains one of extent 1.
   void describe(const ConvolutionShape& shape) {
     const auto listed = [&](std::vector<int64_t> values, auto along) {
       if (shape.dims == 1) values.push_back(1);
@@ -116,11 +116,12 @@ class CudnnPlan {
                                            padding.data(), stride.data(), dilation.data(),
                                            CUDNN_CROSS_CORRELATION, CUDNN_DATA_FLOAT);
     CUDNN(cudnnSetConvolutionGroupCount)(convolution_.get(), static_cast<int>(shape.groups));
-    // By default it would round operands to TF32's 10 bits.
+    // By default, cuDNN would round operands to TF32's 10 bits.
     CUDNN(cudnnSetConvolutionMathType)(convolution_.get(), CUDNN_FMA_MATH);
   }
 
-  // The first that cuDNN suggests of those that give the same bits in every run, as replicas need.
+  // Takes the first algorithm that cuDNN suggests among those that give the same bits in every run,
+  // as replicas need.
   template <typename A, typename B, typename C, typename Suggestion, typename Measure>
   void choose(VendorCall<cudnnStatus_t(cudnnHandle_t, A, B, cudnnConvolutionDescriptor_t, C, int,
                                        int*, Suggestion*)>
@@ -153,18 +154,19 @@ class CudnnPlan {
   size_t workspace_bytes_ = 0;
 };
 
-// Each GPU has its own, since a call may wait for work that another rank's thread is yet to start.
-struct Session {
+// Each GPU has its own state and lock, since a call may wait for work that another rank's thread
+// has yet to start.
+struct CudnnState {
   std::mutex mutex;
   cudnnHandle_t handle = nullptr;
   LruCache<std::pair<ConvolutionPass, ConvolutionShape>, CudnnPlan> plans{kMostPlans};
 };
 
-Session& session_of(Device device) {
+CudnnState& state_of(Device device) {
   static std::mutex mutex;
-  static auto& sessions = *new std::map<int, Session>;
+  static auto& states = *new std::map<int, CudnnState>;
   const std::lock_guard lock(mutex);
-  return sessions[device.index];
+  return states[device.index];
 }
 
 bool has_cudnn() {
@@ -181,14 +183,14 @@ bool has_cudnn() {
 bool run_convolution(Driver& driver, const Convolution& call, Stream stream) {
   static const bool is_installed = has_cudnn();
   if (!is_installed) return false;
-  Session& session = session_of(stream.device);
-  const std::lock_guard lock(session.mutex);
+  CudnnState& state = state_of(stream.device);
+  const std::lock_guard lock(state.mutex);
   const CurrentDevice current(stream.device);
-  cudnnHandle_t& handle = session.handle;
+  cudnnHandle_t& handle = state.handle;
   if (handle == nullptr) CUDNN(cudnnCreate)(&handle);
   CUDNN(cudnnSetStream)(handle, stream.handle);
-  const CudnnPlan& plan = session.plans.get(
-      {call.pass, call.shape}, [&] { return CudnnPlan(handle, call.pass, call.shape); });
+  const CudnnPlan& plan = state.plans.get({call.pass, call.shape},
+                                          [&] { return CudnnPlan(handle, call.pass, call.shape); });
   return plan.run(driver, handle, call, stream);
 }
 

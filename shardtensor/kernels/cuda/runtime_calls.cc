@@ -27,15 +27,8 @@ std::byte* allocated(cudaError_t status, void* data, const char* call) {
   return static_cast<std::byte*>(data);
 }
 
-void launch_entry(const void* entry, const void* parameter, uint32_t blocks, Stream stream) {
-  const CurrentDevice current(stream.device);
-  std::array<void*, 1> arguments = {const_cast<void*>(parameter)};
-  check(cudaLaunchKernel(entry, dim3(blocks), dim3(kThreadsPerBlock), arguments.data(), 0,
-                         stream.handle),
-        "cudaLaunchKernel");
-}
-
-// This copy of the runtime is linked in, so the host's own "last error" never sees our failures.
+// This library links its own copy of the runtime, so the host program's "last error" never shows
+// our failures.
 class RuntimeCalls final : public Driver {
  public:
   int device_count() override {
@@ -120,15 +113,13 @@ class RuntimeCalls final : public Driver {
     int least = 0;
     int greatest = 0;
     check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "cudaDeviceGetStreamPriorityRange");
-    // A kernel that is loaded at its first launch may wait there for NCCL's, and so for a peer.
-    const auto load = [](const void* entry) {
+    // All kernels are loaded now. One that is loaded at its first launch may wait there for NCCL's
+    // kernels, and so for a peer.
+    for (int kernel = 0; kernel < kKernelCount; ++kernel) {
       cudaFuncAttributes attributes = {};
-      check(cudaFuncGetAttributes(&attributes, entry), "cudaFuncGetAttributes");
-    };
-    for (int kernel = 0; kernel <= static_cast<int>(kLastKernel); ++kernel)
-      load(entry_of(static_cast<Kernel>(kernel)));
-    for (int kernel = 0; kernel < kWorkKernelCount; ++kernel)
-      load(entry_of(static_cast<WorkKernel>(kernel)));
+      check(cudaFuncGetAttributes(&attributes, entry_of(static_cast<Kernel>(kernel))),
+            "cudaFuncGetAttributes");
+    }
     Stream stream = {device};
     check(cudaStreamCreateWithPriority(&stream.handle, cudaStreamNonBlocking, greatest),
           "cudaStreamCreateWithPriority");
@@ -157,7 +148,7 @@ class RuntimeCalls final : public Driver {
     return status == cudaSuccess;
   }
 
-  void hold_until(Stream stream, CUevent_st* event) override {
+  void wait_event(Stream stream, CUevent_st* event) override {
     const CurrentDevice current(stream.device);
     check(cudaStreamWaitEvent(stream.handle, event, cudaEventWaitDefault), "cudaStreamWaitEvent");
   }
@@ -172,16 +163,12 @@ class RuntimeCalls final : public Driver {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.handle), "cudaMemcpyAsync");
   }
 
-  void launch(Kernel kernel, const Table& table, uint32_t blocks, Stream stream) override {
-    launch_entry(entry_of(kernel), &table, blocks, stream);
-  }
-
-  void launch(const KernelArgs& work, uint32_t blocks, Stream stream) override {
-    launch_entry(entry_of(work.kernel), &work, blocks, stream);
-  }
-
-  void launch(const Jobs& jobs, uint32_t blocks, Stream stream) override {
-    launch_entry(entry_of(jobs.kernel), &jobs, blocks, stream);
+  void launch(Kernel kernel, const void* args, uint32_t blocks, Stream stream) override {
+    const CurrentDevice current(stream.device);
+    std::array<void*, 1> parameters = {const_cast<void*>(args)};
+    check(cudaLaunchKernel(entry_of(kernel), dim3(blocks), dim3(kThreadsPerBlock),
+                           parameters.data(), 0, stream.handle),
+          "cudaLaunchKernel");
   }
 
   Algebra& algebra() override { return algebra_calls(*this); }
@@ -197,7 +184,8 @@ class RuntimeCalls final : public Driver {
   Nccl& nccl() override { return nccl_calls(); }
 
  private:
-  // Our own, so that the settings of the host's default pool stay as they are.
+  // The library makes its own pools, so that the settings of the host program's default pool stay
+  // as they are.
   cudaMemPool_t pool_of(Device device) {
     const std::lock_guard lock(mutex_);
     if (const auto found = pools_.find(device.index); found != pools_.end()) return found->second;
@@ -210,7 +198,8 @@ class RuntimeCalls final : public Driver {
     uint64_t keep_all = UINT64_MAX;
     check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep_all),
           "cudaMemPoolSetAttribute");
-    // Otherwise it may make one stream wait for another, which may be waiting for a peer.
+    // With internal dependencies, the pool may make one stream wait for another, which may be
+    // waiting for a peer.
     int no = 0;
     check(cudaMemPoolSetAttribute(pool, cudaMemPoolReuseAllowInternalDependencies, &no),
           "cudaMemPoolSetAttribute");
@@ -226,7 +215,7 @@ class RuntimeCalls final : public Driver {
 }  // namespace shardtensor::internal::cuda
 
 shardtensor::internal::cuda::Driver* shardtensor_cuda_driver(const char* version) {
-  // Never destroyed: a static tensor may be freed after any destructor of ours.
+  // The driver is never destroyed, since a static tensor may be freed after any of our destructors.
   static auto* calls = new shardtensor::internal::cuda::RuntimeCalls;
   return std::strcmp(version, SHARDTENSOR_VERSION) == 0 ? calls : nullptr;
 }
