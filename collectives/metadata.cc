@@ -13,7 +13,7 @@
 namespace shardtensor::internal {
 namespace {
 
-// Concatenates the members' bytes, whose lengths all know.
+// Concatenates the members' bytes. Every member knows all the `lengths`.
 std::string concatenate(ProcessGroup& group, const char* operation, std::string_view own,
                         const std::vector<int64_t>& lengths) {
   const int64_t total = std::accumulate(lengths.begin(), lengths.end(), int64_t{0});

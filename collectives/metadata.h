@@ -16,9 +16,10 @@
 
 namespace shardtensor::internal {
 
-// Collectives on small host values, which `traffic()` does not count. Results are in member order.
+// These are collectives on small values in CPU memory. `traffic()` does not count them. Their
+// results are in the order of the group's members.
 
-/// A `Shape` as plain bytes.
+/// A `Shape` in a form that can be sent as plain bytes.
 class ShapeRecord {
  public:
   ShapeRecord() = default;
@@ -35,7 +36,7 @@ class ShapeRecord {
   int64_t size_ = 0;
 };
 
-/// Concatenates the members' `record`s, which are of one length.
+/// Concatenates the members' `record`s, which all have the same length.
 std::string gather_records(ProcessGroup& group, const char* operation, std::string_view record);
 
 template <typename T>
@@ -48,24 +49,24 @@ std::vector<T> gather_values(ProcessGroup& group, const char* operation, const T
   return values;
 }
 
-/// The members' texts, of any lengths.
+/// Returns every member's text. The texts may have any lengths.
 std::vector<std::string> gather_texts(ProcessGroup& group, const char* operation,
                                       std::string_view text);
 
-/// `gather_texts` among some ranks, by whatever means.
+/// A function that acts as `gather_texts` does, among some ranks and by any means.
 using Gather = std::function<std::vector<std::string>(std::string_view text)>;
 
 Gather gather_on(ProcessGroup& group, const char* operation);
 
-/// The exception being handled, as an `Error`.
+/// Returns the exception that is being handled, as an `Error`.
 Error current_error();
-/// What `fn` throws, if it does.
+/// Runs `fn`, and returns what it throws, if anything.
 std::optional<Error> error_from(absl::FunctionRef<void()> fn);
 
-/// The error of the lowest rank that has one, on all ranks of a world.
+/// Returns, on every rank of a world, the error of the lowest rank that has one.
 std::optional<Error> first_error(const Gather& gather, const std::optional<Error>& own);
 
-/// Runs `fn`. If it throws on any rank, all throw the first error.
+/// Runs `fn`. If it throws on any rank, every rank throws the error of the lowest such rank.
 void agree(const Gather& gather, absl::FunctionRef<void()> fn);
 
 }  // namespace shardtensor::internal

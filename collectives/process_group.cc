@@ -1,4 +1,4 @@
-// The collectives, composed of batches.
+// This file composes the collectives of point-to-point exchanges.
 
 #include "shardtensor/collectives/process_group.h"
 
@@ -18,7 +18,8 @@ namespace {
 // group takes one round and a large one has few peers per rank.
 constexpr int64_t kRadix = 8;
 
-// Up to this many bytes in all, it is quicker for every rank to reduce all the inputs itself.
+// Up to this many bytes over all members, it is quicker for every rank to reduce all the inputs
+// itself.
 constexpr int64_t kSmallReduction = 64 << 10;
 
 }  // namespace
@@ -121,8 +122,9 @@ void ProcessGroup::reduce_scatter(Signature signature, ReduceOp op, std::span<co
   exchange(signature, ops);
 }
 
-// Bruck's algorithm: a rank holds the blocks of the `held` members from itself on, and collects the
-// runs that follow from the ranks that begin them.
+// This is Bruck's algorithm. Before each round, a rank has the blocks of `held` consecutive
+// members, starting with itself. It then receives the following runs of blocks, each from the rank
+// that the run starts with.
 void ProcessGroup::all_gather(Signature signature, const Region& input,
                               std::span<const Region> outputs) {
   signature.dtype = signature.dtype.value_or(input.dtype);

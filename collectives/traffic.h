@@ -4,8 +4,8 @@
 
 namespace shardtensor {
 
-/// Tensor data that one rank has exchanged with others. Headers, shapes and copies within the rank
-/// do not count.
+/// The tensor data that one rank has exchanged with others. Headers, shapes and copies within the
+/// rank do not count.
 struct Traffic {
   Traffic& operator+=(const Traffic& more) {
     bytes_sent += more.bytes_sent;
@@ -19,7 +19,7 @@ struct Traffic {
   int64_t bytes_received = 0;
   /// The part of `bytes_sent` that took the same-host path.
   int64_t bytes_sent_within_host = 0;
-  /// One for each peer in each round, on the CPU backends.
+  /// The CPU backends count one message for each peer in each round.
   int64_t messages_sent = 0;
 };
 

@@ -13,8 +13,8 @@ namespace shardtensor {
 World World::init(int /*argc*/, char** /*argv*/) {
   const std::optional<internal::Launch> launch = internal::launch_from_environment();
   const bool has_mpi = internal::is_mpi_job(launch);
-  if (const auto invitation = internal::invitation_from_environment(launch, has_mpi)) {
-    return from_directory(invitation->directory, invitation->rank, invitation->size);
+  if (const auto options = internal::rendezvous_from_environment(launch, has_mpi)) {
+    return from_directory(options->directory, options->rank, options->size);
   }
   if (has_mpi) internal::ensure_mpi();
   if (!has_mpi || internal::is_mpi_alone()) {
@@ -34,8 +34,8 @@ World World::from_directory(const std::string& directory, int rank, int size) {
   }
   if (size == 1) return alone();
   const auto state =
-      std::make_shared<internal::WorldState>(internal::meet_in_directory({directory, rank, size}));
-  // A process that ends without hanging up can lose the last messages that it sent. Under MPI,
+      std::make_shared<internal::WorldState>(internal::join_directory_job({directory, rank, size}));
+  // A process that ends without disconnecting can lose the last messages that it sent. Under MPI,
   // finalising keeps it alive for long enough.
   internal::close_at_exit(state);
   return World(state);

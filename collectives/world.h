@@ -15,30 +15,33 @@ namespace internal {
 class WorldState;
 }  // namespace internal
 
-/// One rank's handle on the job. Copies share it, and meshes and tensors keep it alive. One thread
-/// at a time may communicate through a world and all that is made from it.
+/// One rank's handle on the *job*, which is the set of all ranks that run the program together.
+/// Copies share the job, and meshes and tensors keep it alive. One thread at a time may communicate
+/// through a world and all that is made from it.
 class World {
  public:
-  /// Joins the job that a launcher started; collective over all its processes. Initialises MPI, and
-  /// finalises it at exit, unless the program already has initialised it. Without a launcher, and
-  /// with MPI uninitialised, this is `alone()`. With SHARDTENSOR_RENDEZVOUS set, it is
-  /// `from_directory`, with RANK and WORLD_SIZE or the launcher's own numbers. Throws
-  /// `kUnavailable` in one task of several that cannot reach the others.
+  /// Joins the job that a launcher started. Collective over all its processes.
+  ///
+  /// Unless the program has initialised MPI already, this does so, and finalises it at exit.
+  /// Without a launcher, and with MPI uninitialised, the result is `alone()`. With
+  /// SHARDTENSOR_RENDEZVOUS set, it is `from_directory`, with RANK and WORLD_SIZE or the launcher's
+  /// own numbers. Throws `kUnavailable` in a process that is one of several but cannot reach the
+  /// others.
   static World init(int argc = 0, char** argv = nullptr);
 
-  /// Joins a job without MPI, whose `size` processes find each other through files in `directory`,
-  /// which no other running job uses. Collective. It has no MPI backend.
+  /// Joins a job without MPI, whose `size` processes find each other through files in `directory`.
+  /// No other running job may use that directory. Collective. The world has no MPI backend.
   static World from_directory(const std::string& directory, int rank, int size);
 
-  /// A job of just this rank, which never touches MPI or the network.
+  /// Makes a job that has only the calling rank, and never touches MPI or the network.
   static World alone();
 
   int rank() const;
   int size() const;
 
   /// Runs `fn` and returns its result. If it throws on any rank, every rank throws an `Error` with
-  /// the lowest such rank's code and message. Collective; it is also a barrier. For work that can
-  /// fail on some ranks only:
+  /// the lowest such rank's code and message. Collective; it is also a barrier. Use it for work
+  /// that can fail on some ranks only:
   ///
   ///     Tensor field = world.agree([&] { return world.rank() == 0 ? load_npy(path) : Tensor(); });
   template <typename Fn>
@@ -53,10 +56,10 @@ class World {
     }
   }
 
-  /// What this rank has sent and received so far, on all meshes.
+  /// Returns what this rank has sent and received so far, on all meshes.
   Traffic traffic() const;
 
-  // For the library's own use.
+  // The remaining members are for the library's own use.
   explicit World(std::shared_ptr<internal::WorldState> state) : state_(std::move(state)) {}
   internal::WorldState& state() const { return *state_; }
 
@@ -66,8 +69,8 @@ class World {
   std::shared_ptr<internal::WorldState> state_;
 };
 
-/// Runs `fn` on `count` threads, each a rank of a new job, and joins them. It needs no MPI, and
-/// has no MPI backend. Rethrows the earliest exception, after ranks that were waiting for
+/// Runs `fn` on `count` threads, each a rank of a new job, and joins them. The job needs no MPI,
+/// and has no MPI backend. Rethrows the earliest exception, after the ranks that were waiting for
 /// the thrower have thrown too.
 void run_ranks(int count, const std::function<void(World&)>& fn);
 

@@ -21,13 +21,17 @@
 namespace shardtensor::internal {
 namespace {
 
-// Connecting takes longer than a step of the program may, and its failure ends the world.
+// Setting up has at least this timeout. Connecting can take longer than a program allows for one of
+// its steps, and its failure ends the world.
 constexpr Seconds kShortestSetUp{5};
 
-// In a larger job, a rank says farewell only to those that it has dealt with.
-constexpr int kMostFarewells = 64;
+// In a job with more ranks than this, a rank announces its departure only to those that it has
+// communicated with.
+constexpr int kMostRanksToNotify = 64;
 
-Seconds set_up_timeout(Seconds timeout) { return overridden(std::max(kShortestSetUp, timeout)); }
+Seconds set_up_timeout(Seconds timeout) {
+  return effective_timeout(std::max(kShortestSetUp, timeout));
+}
 
 }  // namespace
 
@@ -35,14 +39,14 @@ WorldState::WorldState(Bootstrap bootstrap)
     : open_mpi_(std::move(bootstrap.open_mpi)),
       control_(
           [&] {
-            bootstrap.control->before_forced_end([this] { say_farewell(); });
+            bootstrap.control->before_forced_end([this] { announce_departure(); });
             return std::make_shared<Channel>(std::move(bootstrap.control), bootstrap.rank,
-                                             bootstrap.size, siblings_);
+                                             bootstrap.size, rank_state_);
           }(),
           /*id=*/0, kDefaultTimeout) {
   try {
     control();
-    siblings_->trace = Trace::from_environment(rank());
+    rank_state_->trace = Trace::from_environment(rank());
   } catch (const Error& error) {
     control_.channel().abort(error);
     throw;
@@ -71,7 +75,7 @@ WorldState::Connection WorldState::connect(const char* operation, const Route& r
     share_memory_limits(control_, operation);
     cores_ = share_of_cores(control_, operation);
   }
-  // Ranks may name different interfaces, so one may have a link that suits it and another not.
+  // Ranks may name different interfaces, so a link may suit one rank and not another.
   std::string suits;
   for (const Link& link : links_) suits.push_back(link.route == route ? 1 : 0);
   const std::string answers = gather_records(control_, operation, suits);
@@ -83,11 +87,11 @@ WorldState::Connection WorldState::connect(const char* operation, const Route& r
     chosen = links_.size();
     std::unique_ptr<Transport> transport =
         open_transport(operation, route, set_up_timeout(timeout));
-    std::shared_ptr<const ShmContext> host;
+    std::shared_ptr<const ShmContext> shm;
     if (route.backend != Backend::kNccl)
-      host = ShmContext::meet(control_, operation, transport->traits());
-    auto channel =
-        std::make_shared<Channel>(std::move(transport), rank(), size(), siblings_, std::move(host));
+      shm = ShmContext::connect(control_, operation, transport->traits());
+    auto channel = std::make_shared<Channel>(std::move(transport), rank(), size(), rank_state_,
+                                             std::move(shm));
     std::erase_if(channels_, [](const std::weak_ptr<Channel>& old) { return old.expired(); });
     channels_.push_back(channel);
     auto nccl_context = route.backend == Backend::kNccl
@@ -96,14 +100,16 @@ WorldState::Connection WorldState::connect(const char* operation, const Route& r
     links_.push_back({route, std::move(channel), std::move(nccl_context)});
   }
   longest_timeout_ = std::max(longest_timeout_, timeout);
-  return {std::make_shared<HostGroup>(links_[chosen].channel, ++groups_made_, overridden(timeout)),
+  return {std::make_shared<CpuGroup>(links_[chosen].channel, ++groups_made_,
+                                     effective_timeout(timeout)),
           links_[chosen].nccl_context};
 }
 
 std::unique_ptr<Transport> WorldState::open_transport(const char* operation, const Route& route,
                                                       Seconds timeout) {
   if (size() == 1) {
-    // A lone rank connects to nothing, but is told of a wrong name as several would be.
+    // A lone rank connects to nothing, but a wrong interface name is an error as it is with several
+    // ranks.
     if (!is_over_mpi(route) && !route.network_interface.empty())
       listening_address(operation, /*is_one_host=*/true, route.network_interface);
     return std::move(make_thread_job(1).front().control);
@@ -121,30 +127,30 @@ std::unique_ptr<Transport> WorldState::open_transport(const char* operation, con
 }
 
 std::optional<Error> WorldState::review_links(const char* operation) {
-  control_.channel().take_turn();
+  control_.channel().finish_other_channels();
   std::vector<Channel*> channels;
   channels.reserve(links_.size());
   for (const Link& link : links_) channels.push_back(link.channel.get());
-  siblings_->is_checking_consistency = true;
-  const absl::Cleanup end_audit = [this] { siblings_->is_checking_consistency = false; };
+  rank_state_->is_checking_consistency = true;
+  const absl::Cleanup end_check = [this] { rank_state_->is_checking_consistency = false; };
   const ConsistencyCheck found = check_consistency(control_, operation, channels);
-  // Every rank knows of these failures now, so none has to be stopped on their account.
-  const auto is_spoilt = [&](const Channel* channel) {
+  // Every rank knows of these failures now, so they no longer have to interrupt any wait.
+  const auto is_failed = [&](const Channel* channel) {
     return std::ranges::count(found.failed, channel) != 0;
   };
-  std::erase_if(siblings_->watched, is_spoilt);
+  std::erase_if(rank_state_->watched, is_failed);
   for (const Link& link : links_) {
-    if (link.nccl_context != nullptr && is_spoilt(link.channel.get()))
+    if (link.nccl_context != nullptr && is_failed(link.channel.get()))
       link.nccl_context->close(/*has_failed=*/true);
   }
-  std::erase_if(links_, [&](const Link& link) { return is_spoilt(link.channel.get()); });
+  std::erase_if(links_, [&](const Link& link) { return is_failed(link.channel.get()); });
   for (const Link& link : links_) link.channel->reset_error_counts();
-  siblings_->set_missing_a_rank(false);
+  rank_state_->set_missing_a_rank(false);
   return found.error;
 }
 
-// A rank that threw may have skipped calls in which others wait for it, so it rejects at once. If
-// none was waiting, the review forgives that.
+// A rank that threw may have skipped calls in which others wait for it, so it announces a rejection
+// at once. If no rank was waiting, `review_links` clears the rejection.
 void WorldState::agree(const std::function<void()>& fn) {
   constexpr const char* kOperation = "agree";
   const std::optional<Error> own = error_from([&] {
@@ -156,67 +162,69 @@ void WorldState::agree(const std::function<void()>& fn) {
   for (const Link& link : links_) {
     if (own) link.channel->reject(control_.ranks(), *own);
   }
-  // Of another rank's error, which is the better one to report.
-  const bool is_echo = std::ranges::any_of(links_, &Channel::has_failed, &Link::channel);
+  // If a channel has failed, this rank's error may only follow from another rank's, which is the
+  // better one to report.
+  const bool may_be_secondary = std::ranges::any_of(links_, &Channel::has_failed, &Link::channel);
   const bool misses_a_rank = own && own->code() == ErrorCode::kTimeout;
-  control_.set_timeout(std::min(overridden(longest_timeout_),
+  control_.set_timeout(std::min(effective_timeout(longest_timeout_),
                                 misses_a_rank ? DeadlockDetector::kGrace : Seconds::max()));
 
   const Trace::Clock::time_point began = Trace::Clock::now();
-  std::optional<Error> unheard;
+  std::optional<Error> unexpected;
   std::optional<Error> first;
   try {
     const size_t links_before = links_.size();
-    unheard = review_links(kOperation);
+    unexpected = review_links(kOperation);
     const Gather gather = gather_on(control_, kOperation);
-    if (links_.size() < links_before) first = first_error(gather, is_echo ? std::nullopt : own);
+    if (links_.size() < links_before)
+      first = first_error(gather, may_be_secondary ? std::nullopt : own);
     if (!first) first = first_error(gather, own);
   } catch (const Error& failure) {
     if (!own) throw;
     fail(own->code(), "%s (and then %s)", own->what(), failure.what());
   }
   if (trace() != nullptr) trace()->span("operation", kOperation, began, {});
-  if (first || unheard) throw Error(first ? *first : *unheard);
+  if (first || unexpected) throw Error(first ? *first : *unexpected);
 }
 
-// MPI does not tell a rank that its peer has gone. Gloo meshes outlive MPI, and then no longer heed
-// the farewells that they have heard.
-void WorldState::say_farewell() {
+// MPI does not tell a rank that its peer has gone, so the peer does. Gloo meshes outlive MPI, and
+// from then on ignore the departures that they have heard of.
+void WorldState::announce_departure() {
   if (std::exchange(has_left_, true) || !is_on_mpi()) return;
-  siblings_->departed.clear();
+  rank_state_->departed.clear();
   std::vector<Channel*> over_mpi = {&control_.channel()};
   for (const Link& link : links_) {
     if (is_over_mpi(link.route)) over_mpi.push_back(link.channel.get());
   }
   std::erase_if(over_mpi, std::mem_fn(&Channel::has_failed));
   for (int peer = 0; peer < size(); ++peer) {
-    const auto has_dealt = [&](const Link& link) {
+    const auto has_communicated = [&](const Link& link) {
       return link.channel->link_state().streams_with(peer) != 0;
     };
-    if (size() > kMostFarewells && control_.channel().link_state().streams_with(peer) == 0 &&
-        std::ranges::none_of(links_, has_dealt)) {
+    if (size() > kMostRanksToNotify && control_.channel().link_state().streams_with(peer) == 0 &&
+        std::ranges::none_of(links_, has_communicated)) {
       continue;
     }
     for (Channel* channel : over_mpi) {
-      channel->notify(peer, {.kind = ControlMessage::Kind::kFarewell, .origin = rank()});
+      channel->notify(peer, {.kind = ControlMessage::Kind::kDeparture, .origin = rank()});
     }
   }
 }
 
 void WorldState::close() {
   if (control_.channel().is_inherited()) return keep_forever(std::exchange(links_, {}));
-  // Hanging up waits for each peer, which is pointless once one is known not to answer.
+  // Disconnecting waits for each peer, which is pointless once one is known not to answer.
   for (const Link& link : links_) {
     const std::optional<Error>& failure = link.channel->failure();
     if (!failure || failure->code() != ErrorCode::kTimeout) continue;
-    for (Channel* channel : siblings_->watched) channel->abort(*failure);
+    for (Channel* channel : rank_state_->watched) channel->abort(*failure);
   }
-  // NCCL and Gloo first, so that their data have arrived before the farewell.
+  // NCCL and Gloo close first, so that their data have arrived before the departure is announced.
   for (const Link& link : links_) {
     if (link.nccl_context != nullptr) link.nccl_context->close();
     if (!is_over_mpi(link.route)) link.channel->close();
   }
-  say_farewell();
+  announce_departure();
   for (const std::weak_ptr<Channel>& held : channels_) {
     if (const std::shared_ptr<Channel> channel = held.lock()) channel->close();
   }

@@ -10,20 +10,20 @@
 #include "shardtensor/collectives/backend.h"
 #include "shardtensor/collectives/bootstrap/bootstrap.h"
 #include "shardtensor/collectives/p2p/channel.h"
-#include "shardtensor/collectives/p2p/host_group.h"
+#include "shardtensor/collectives/p2p/cpu_group.h"
 
 namespace shardtensor::internal {
 
 class NcclContext;
 
-/// What stands behind a `World`: the control group, and one channel per route in use.
+/// The state behind a `World`: the control group, and one channel for each route in use.
 class WorldState {
  public:
-  /// Which way a mesh's messages go.
+  /// The backend and the hardware that a mesh's messages go through.
   struct Route {
     Backend backend = Backend::kGloo;
-    std::string network_interface = {};  ///< Of Gloo only.
-    std::optional<int> gpu = {};         ///< Of NCCL only.
+    std::string network_interface = {};  ///< Only Gloo uses this.
+    std::optional<int> gpu = {};         ///< Only NCCL uses this.
 
     bool operator==(const Route& other) const {
       return backend == other.backend &&
@@ -33,9 +33,10 @@ class WorldState {
   };
 
   struct Connection {
-    std::shared_ptr<HostGroup> world_group;
+    std::shared_ptr<CpuGroup> world_group;
     std::shared_ptr<NcclContext>
-        nccl_context;  ///< Null but for NCCL, whose CPU channel `world_group` is on.
+        /// This is null except on NCCL, where `world_group` is on this context's CPU channel.
+        nccl_context;
   };
 
   explicit WorldState(Bootstrap bootstrap);
@@ -46,24 +47,25 @@ class WorldState {
   int rank() const { return control_.rank(); }
   int size() const { return control_.size(); }
   bool is_on_mpi() const { return open_mpi_ != nullptr; }
-  Traffic traffic() const { return siblings_->traffic; }
-  /// This rank's share of its host's cores. Known once there is a mesh.
+  Traffic traffic() const { return rank_state_->traffic; }
+  /// Returns this rank's share of its host's cores, which is known once there is a mesh.
   int cores() const { return cores_; }
   /// The state of the rank's default `Generator`.
   const std::shared_ptr<RandomState>& random_state() const { return random_state_; }
 
-  /// Null unless SHARDTENSOR_TRACE is set.
-  Trace* trace() const { return siblings_->trace.get(); }
+  /// Returns null unless SHARDTENSOR_TRACE is set.
+  Trace* trace() const { return rank_state_->trace.get(); }
 
-  /// All ranks, over the launcher's own transport, for metadata only. Until the next call, its
-  /// waits last as long as those of making a mesh with this `timeout`.
+  /// Returns the group of all ranks over the launcher's own transport, which is for metadata only.
+  /// Until the next call, its waits last as long as those of making a mesh with this `timeout`.
   ProcessGroup& control(Seconds timeout = kDefaultTimeout);
 
-  /// A new group of all ranks. Collective. Groups share a route's connections until those fail on
-  /// any rank; the next call then makes fresh ones. SHARDTENSOR_TIMEOUT overrides `timeout`.
+  /// Makes a new group of all ranks. Collective. Groups share a route's connections until those
+  /// fail on any rank; the next call then makes fresh ones. SHARDTENSOR_TIMEOUT overrides
+  /// `timeout`.
   Connection connect(const char* operation, const Route& route, Seconds timeout);
 
-  /// See `World::agree`.
+  /// Implements `World::agree`.
   void agree(const std::function<void()>& fn);
 
   /// Disconnects now, although meshes may live on.
@@ -81,15 +83,16 @@ class WorldState {
   }
   std::unique_ptr<Transport> open_transport(const char* operation, const Route& route,
                                             Seconds timeout);
-  /// Collective. Drops the links that have failed on any rank. Fails those on which a message was
-  /// sent that no rank expected, and returns that error. On the rest, ranks are in step.
+  /// Drops the links that have failed on any rank. Also fails those on which a message was sent
+  /// that no rank expected, and returns that error. On the remaining links, the ranks are in step.
+  /// Collective.
   std::optional<Error> review_links(const char* operation);
-  void say_farewell();
+  void announce_departure();
 
-  std::shared_ptr<Channel::Siblings> siblings_ = std::make_shared<Channel::Siblings>();
+  std::shared_ptr<Channel::RankState> rank_state_ = std::make_shared<Channel::RankState>();
   decltype(Bootstrap::open_mpi) open_mpi_;
-  HostGroup control_;
-  std::vector<Link> links_;  // In the same order on every rank.
+  CpuGroup control_;
+  std::vector<Link> links_;  // These are in the same order on every rank.
   std::vector<std::weak_ptr<Channel>> channels_;
   int cores_ = 0;
   std::shared_ptr<RandomState> random_state_ = std::make_shared<RandomState>();

@@ -10,7 +10,7 @@
 namespace shardtensor::internal {
 namespace {
 
-using Range = std::pair<int64_t, int64_t>;  // Start and length.
+using Range = std::pair<int64_t, int64_t>;  // A range is a start and a length.
 
 class GridFinder {
  public:
@@ -40,7 +40,8 @@ class GridFinder {
     check_shape(operation_, grid);
     for (int dim = 0; dim < ndim(); ++dim) {
       if (shape[dim] == 0) {
-        // It shows no cuts, so it takes the ranks that the others leave.
+        // An empty dimension shows no cuts, so it takes the ranks that the other dimensions leave
+        // over.
         grid[dim] = std::max<int64_t>(std::ssize(members_) / grid.numel(), 1);
         pieces[dim].resize(grid[dim]);
       }
@@ -78,7 +79,7 @@ class GridFinder {
     }
   }
 
-  // Moves each empty range to the next cut.
+  // Returns the ranges into which `dim` is cut. It also moves each empty range to the next cut.
   std::vector<Range> pieces_of(int dim) {
     std::map<Range, std::vector<int>> holders;
     for (const int rank : members_) {
@@ -94,7 +95,8 @@ class GridFinder {
       previous = ranks.front();
     }
 
-    std::map<int64_t, size_t> empty_ranges;  // How many ranks have one, by its cut.
+    // For each cut, this counts the ranks that have an empty range there.
+    std::map<int64_t, size_t> empty_ranges;
     for (const int rank : members_) {
       if (range_of(rank, dim).second != 0) continue;
       int64_t& offset = boxes_[rank].offset[dim];

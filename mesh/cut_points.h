@@ -6,12 +6,13 @@
 
 namespace shardtensor::internal {
 
-/// Where a dimension is cut: piece i is [points[i], points[i + 1]). It is a list that somebody else
-/// owns, or a rule.
+/// The positions at which a dimension is cut: piece i is [points[i], points[i + 1]). They come from
+/// a list that the caller keeps alive, or from a rule.
 class CutPoints {
  public:
   CutPoints(const int64_t* list, int64_t pieces) : list_(list), pieces_(pieces) {}
-  /// DTensor's: each axis in turn cuts what it is given into parts of ceil(length / parts).
+  /// Cuts as DTensor does: each axis in turn cuts what it is given into parts of ceil(length /
+  /// parts).
   static CutPoints by_default(int64_t extent, const Shape& axis_lengths) {
     return {extent, axis_lengths.numel(), axis_lengths};
   }
@@ -22,7 +23,7 @@ class CutPoints {
     return list_ != nullptr ? list_[index] : by_rule(index);
   }
 
-  /// The first piece that ends after `position`, or `pieces()` if none does.
+  /// Returns the first piece that ends after `position`, or `pieces()` if none does.
   int64_t piece_ending_after(int64_t position) const;
 
   friend bool operator==(const CutPoints& a, const CutPoints& b);
@@ -36,7 +37,7 @@ class CutPoints {
   const int64_t* list_ = nullptr;
   int64_t pieces_;
   int64_t extent_ = 0;
-  Shape axis_lengths_;  // Empty if balanced.
+  Shape axis_lengths_;  // This is empty for balanced cuts.
 };
 
 }  // namespace shardtensor::internal

@@ -18,7 +18,7 @@ namespace {
 
 constexpr const char* kOperation = "DeviceMesh";
 
-// After this, whatever one rank finds wrong with the arguments, all do.
+// Once the ranks are known to have the same arguments, they all find the same faults in them.
 void require_same_arguments(const World& world, const Shape& shape, const std::vector<int>* ranks,
                             const MeshOptions& options) {
   struct Arguments {
@@ -44,7 +44,7 @@ void require_same_arguments(const World& world, const Shape& shape, const std::v
   }
 }
 
-// Resolves a -1 against `available` ranks.
+// Checks a mesh's shape, and replaces a -1 with the length that uses all the `available` ranks.
 Shape checked_grid(Shape shape, int64_t available) {
   const auto inferred = std::ranges::count(shape, -1);
   if (shape.empty() || inferred > 1 ||
@@ -103,11 +103,13 @@ void check_options(const MeshOptions& options, const Shape& shape) {
   }
 }
 
-// Collective over the world, so that ranks outside the mesh throw too. They make no CUDA call.
+// Opens the members' GPUs and connects them. It is collective over the world, so that ranks outside
+// the mesh throw too, but those make no CUDA call.
 std::shared_ptr<ProcessGroup> join_gpus(const World& world, const MeshOptions& options,
                                         const std::shared_ptr<NcclContext>& nccl_context,
-                                        const std::shared_ptr<HostGroup>& members) {
-  // Starting CUDA on a large node takes longer than a step of the program may.
+                                        const std::shared_ptr<CpuGroup>& members) {
+  // Starting CUDA on a host with many GPUs can take longer than a program allows for one of its
+  // steps.
   const Gather gather = gather_on(
       world.state().control(std::max<Seconds>(options.timeout, kDefaultTimeout)), kOperation);
   agree(gather, [&] {
@@ -137,14 +139,14 @@ std::shared_ptr<MeshState> make_mesh(const World& world, const Shape& asked,
   const std::optional<Coordinate> coordinate = topology.coordinate_of(world.rank());
   const auto [world_group, nccl_context] = world.state().connect(
       kOperation, {options.backend, options.network_interface, options.gpu}, options.timeout);
-  std::shared_ptr<HostGroup> on_host;
+  std::shared_ptr<CpuGroup> cpu_group;
   if (topology.size() == world.size()) {
-    on_host = world_group;
+    cpu_group = world_group;
   } else if (coordinate) {
-    on_host = world_group->host_subgroup(topology.ranks(), 0);
+    cpu_group = world_group->cpu_subgroup(topology.ranks(), 0);
   }
   const std::shared_ptr<ProcessGroup> members =
-      nccl_context != nullptr ? join_gpus(world, options, nccl_context, on_host) : on_host;
+      nccl_context != nullptr ? join_gpus(world, options, nccl_context, cpu_group) : cpu_group;
   return std::make_shared<MeshState>(MeshState{
       world, options.backend, nccl_context != nullptr ? nccl_context->device() : Device::cpu(),
       topology, topology, options.names, coordinate, nccl_context, world_group, members,
@@ -168,7 +170,7 @@ std::shared_ptr<MeshState> make_sub_mesh(const MeshState& parent, const std::vec
   if (parent.members != nullptr) {
     members = parent.members->subgroup(topology.ranks(),
                                        Hash().add_all(axes).add(topology.hash()).value());
-    metadata_group = {members, &members->on_host()};
+    metadata_group = {members, &members->cpu_group()};
   }
   return std::make_shared<MeshState>(
       MeshState{parent.world, parent.backend, parent.device, topology, parent_topology, names,

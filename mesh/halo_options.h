@@ -8,24 +8,24 @@
 
 namespace shardtensor {
 
-/// What lies beyond one end of a dimension.
+/// A boundary condition, which says what lies beyond one end of a dimension.
 struct Edge {
   enum class Kind : uint8_t { kConstant, kPeriodic, kReflect, kReplicate, kKeep };
 
   Kind kind = Kind::kConstant;
-  Scalar value = {};  ///< Of a constant edge.
+  Scalar value = {};  ///< The value of a constant edge.
 };
 
-/// v v | a b c | v v
+/// Fills the ghost cells with one value: `v v | a b c | v v`.
 inline Edge Constant(Scalar value = 0) { return {Edge::Kind::kConstant, value}; }
-/// b c | a b c | a b
+/// Wraps around to the other end: `b c | a b c | a b`.
 inline Edge Periodic() { return {Edge::Kind::kPeriodic}; }
-/// c b | a b c | b a
+/// Mirrors the cells about the outermost one: `c b | a b c | b a`.
 inline Edge Reflect() { return {Edge::Kind::kReflect}; }
-/// a a | a b c | c c
+/// Repeats the outermost cell: `a a | a b c | c c`.
 inline Edge ReplicateEdge() { return {Edge::Kind::kReplicate}; }
-/// ? ? | a b c | ? ?, for a program that sets its own boundary conditions: exchanges leave these
-/// ghost cells as they are.
+/// Makes exchanges leave the ghost cells as they are, for a program that sets its own boundary
+/// conditions: `? ? | a b c | ? ?`.
 inline Edge Keep() { return {Edge::Kind::kKeep}; }
 
 /// A setting for the two ends of a dimension: one value for both, or `{before, after}`.
@@ -39,7 +39,7 @@ struct Sides {
   T after = {};
 };
 
-/// One such setting per dimension, from braces or from a vector.
+/// One `Sides` setting for each dimension, made from braces or from a vector.
 template <typename T>
 struct PerDimension : std::vector<Sides<T>> {
   PerDimension() = default;
@@ -50,11 +50,12 @@ struct PerDimension : std::vector<Sides<T>> {
 };
 
 struct HaloOptions {
-  /// Ghost cells per dimension. They may reach past the next rank, or all the way round.
+  /// The number of ghost cells in each dimension. They may reach past the next rank, or all the way
+  /// round.
   PerDimension<int64_t> width = {};
-  /// Per dimension. If empty, `Constant(0)` for `with_halo` and `Keep()` for
-  /// `from_local_with_halo`. Where constants meet, the later dimension's wins, as in `numpy.pad`;
-  /// a cell beyond a `Keep()` edge is kept whatever else it is beyond.
+  /// The boundary condition of each dimension. If this is empty, `with_halo` uses `Constant(0)` and
+  /// `from_local_with_halo` uses `Keep()`. Where constants meet, the later dimension's wins, as in
+  /// `numpy.pad`. A cell beyond a `Keep()` edge is kept, whatever other edge it is beyond.
   PerDimension<Edge> boundary = {};
   /// Whether to fill cells that are ghosts along several dimensions at once.
   bool corners = true;

@@ -12,7 +12,8 @@
 namespace shardtensor::internal {
 namespace {
 
-// Descends through the axes, narrowing each dimension's range of pieces.
+// Finds the holders of a box by descending through the axes, and narrowing each dimension's range
+// of pieces.
 struct HolderSearch {
   void descend(int axis) {
     if (axis == coordinate.size()) {
@@ -46,14 +47,15 @@ struct HolderSearch {
   const Coordinate& pattern;
   absl::FunctionRef<void(const Coordinate&, const Box&)> fn;
   Coordinate coordinate = pattern;
-  // By dimension: the pieces that `box` touches, and those that the axes so far have left.
+  // In each dimension, `box` touches the pieces from `first_piece` to `last_piece`. The coordinates
+  // chosen so far leave `span` pieces, starting at `base`.
   Shape first_piece = {};
   Shape last_piece = {};
   Shape base = {};
   Shape span = {};
 };
 
-// As in "3+3+1", with long runs as in "64*16+5".
+// Returns a text such as "3+3+1", with long runs written as in "64*16+5".
 std::string sum_text(const std::vector<int64_t>& lengths) {
   std::vector<std::string> terms;
   for (auto first = lengths.begin(); first != lengths.end();) {
@@ -159,7 +161,7 @@ bool Layout::has_same_axes(int dim, const Layout& other) const {
   return true;
 }
 
-// Of the axes that cut it.
+// Returns the lengths of the axes of more than one rank that shard `dim`.
 Shape Layout::axis_lengths(int dim) const {
   Shape lengths;
   for (int axis = 0; axis < topology_.axes(); ++axis) {

@@ -18,29 +18,30 @@
 
 namespace shardtensor::internal {
 
-/// Which rank holds which box of a tensor. Immutable, and complete when made.
+/// Says which rank holds which box of a tensor. It is immutable, and complete when made.
 ///
-/// The axes that shard a dimension, leftmost outermost, cut it into *pieces*; a dimension that none
-/// shards is one piece.
+/// The axes that shard a dimension, leftmost outermost, cut it into *pieces*. A dimension that no
+/// axis shards is one piece.
 class Layout {
  public:
-  /// In a coordinate passed to `for_each_holder`: any position along this axis.
+  /// In the pattern of `for_each_holder`, this matches any position along an axis.
   static constexpr int64_t kAny = -1;
 
-  /// Throws in the name of `operation` if the arguments do not fit together.
+  /// Throws an error that names `operation` if the arguments do not fit together.
   Layout(const char* operation, MeshTopology topology, const Shape& shape,
          std::vector<Placement> placements, const Cuts& cuts = {});
 
-  /// The whole tensor on one rank.
+  /// Returns the layout in which one rank holds the whole tensor.
   static Layout on_one_rank(int rank, const Shape& shape);
 
-  /// Other placements. A dimension that the same axes shard keeps its cuts; others get the default.
+  /// Returns this layout with other placements. A dimension keeps its cuts if the same axes shard
+  /// it, and otherwise gets the default cuts.
   Layout with_placements(const char* operation, std::vector<Placement> placements) const;
 
   const MeshTopology& topology() const { return topology_; }
   const Shape& shape() const { return shape_; }
   int ndim() const { return shape_.size(); }
-  /// With no negative dimensions.
+  /// Returns the placements, in which no dimension is negative.
   const std::vector<Placement>& placements() const { return placements_; }
   const Fingerprint& fingerprint() const { return fingerprint_; }
   uint64_t hash() const { return fingerprint_.whole; }
@@ -51,7 +52,7 @@ class Layout {
   }
   int64_t pieces(int dim) const { return pieces_[dim]; }
   std::vector<int64_t> piece_lengths(int dim) const;
-  /// The piece that holds `index`, which is within the dimension.
+  /// Returns the piece that holds `index`, which has to be within the dimension.
   int64_t piece_holding(int dim, int64_t index) const;
   int64_t piece_at(int dim, const Coordinate& coordinate) const;
   /// Moves `coordinate`, along the axes that shard `dim`, to where `piece` is.
@@ -60,7 +61,7 @@ class Layout {
   Box box_at(const Coordinate& coordinate) const;
 
   /// Calls `fn(coordinate, overlap)`, in row-major order, for each coordinate that matches
-  /// `pattern` and holds some of `box`. It does not look at the others.
+  /// `pattern` and holds some of `box`. It spends no time on the other coordinates.
   void for_each_holder(const Box& box, const Coordinate& pattern,
                        absl::FunctionRef<void(const Coordinate&, const Box&)> fn) const;
 
@@ -71,8 +72,9 @@ class Layout {
   }
 
  private:
-  /// A dimension that several axes shard has a list only if no rule gives its cuts, so that a
-  /// layout's size follows the axes' lengths rather than their product.
+  /// How a dimension's cuts are stored. A dimension that several axes shard has a list only if no
+  /// rule gives its cuts, so that a layout's size follows the sum of the axes' lengths rather than
+  /// their product.
   enum class Rule : uint8_t { kListed, kDefault, kBalanced };
 
   Layout(const char* operation, MeshTopology topology, const Shape& shape,
@@ -90,16 +92,16 @@ class Layout {
   std::vector<Placement> placements_;
   Shape pieces_;
   std::array<Rule, kMaxDims> rules_ = {};
-  std::vector<int64_t> points_;  // Of the listed dimensions in turn.
+  std::vector<int64_t> points_;  // The cut points of each listed dimension in turn.
   Shape first_point_;
   Fingerprint fingerprint_;
 };
 
-/// The placements and cuts, as in "[Shard(0)], dimension 0 cut 3+3+3+1".
+/// Describes the placements and cuts, as in "[Shard(0)], dimension 0 cut 3+3+3+1".
 std::string to_string(const Layout& layout);
 
-/// `placements` with no negative dimensions. Throws in the name of `operation` unless they suit a
-/// tensor of `ndim` dimensions on `topology`.
+/// Returns `placements` with no negative dimensions. Throws an error that names `operation` unless
+/// they suit a tensor of `ndim` dimensions on `topology`.
 std::vector<Placement> checked_placements(const char* operation, const MeshTopology& topology,
                                           int ndim, std::vector<Placement> placements);
 

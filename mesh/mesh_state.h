@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "shardtensor/collectives/p2p/host_group.h"
+#include "shardtensor/collectives/p2p/cpu_group.h"
 #include "shardtensor/mesh/device_mesh.h"
 #include "shardtensor/mesh/topology.h"
 
@@ -15,42 +15,44 @@ namespace shardtensor::internal {
 class NcclContext;
 class RedistributionCache;
 
-/// What stands behind a `DeviceMesh`.
+/// The state behind a `DeviceMesh`.
 struct MeshState {
   World world;
   Backend backend;
   Device device;
   MeshTopology topology;
-  /// This mesh and those parallel to it: its axes, then the ones that a sub-mesh leaves out. Unlike
-  /// `topology`, it is the same on every rank.
+  /// The grid of this mesh and those parallel to it. It has this mesh's axes, and then the ones
+  /// that a sub-mesh leaves out. Unlike `topology`, it is the same on every rank.
   MeshTopology parent_topology;
   std::vector<std::string> names;
-  /// This rank's, if it is a member.
+  /// This rank's coordinate, if it is a member.
   std::optional<Coordinate> coordinate;
 
-  /// Null but on NCCL.
+  /// This is null except on NCCL.
   std::shared_ptr<NcclContext> nccl_context;
-  /// All ranks of the world, on the CPU. Moves to and from other meshes go through it, unless both
-  /// are on one fabric.
-  std::shared_ptr<HostGroup> world_group;
-  /// On the device. Null outside the mesh.
+  /// The group of all the world's ranks, on the CPU. Redistributions to and from other meshes go
+  /// through it, unless both meshes have the same `nccl_context`.
+  std::shared_ptr<CpuGroup> world_group;
+  /// The group of the mesh's ranks, on the mesh's device. It is null on a rank outside the mesh.
   std::shared_ptr<ProcessGroup> members;
-  /// The ranks that hold this mesh, and so learn its tensors' shapes: the world, or for a sub-mesh
-  /// its members. On the CPU, and null outside a sub-mesh.
+  /// The group, on the CPU, of the ranks that hold this mesh and so learn its tensors' shapes. That
+  /// is the whole world or, for a sub-mesh, its members. It is null on a rank outside a sub-mesh.
   std::shared_ptr<ProcessGroup> metadata_group;
-  /// What it was made with, for making others like it.
+  /// The options that the mesh was made with, for making others like it.
   MeshOptions options;
 
-  /// By axes, and by ranks. A group has a history, so each is made once.
+  /// The meshes made from this one, keyed by their axes and by their ranks. A group has a history
+  /// of calls, so each is made only once.
   std::map<std::vector<int>, std::shared_ptr<MeshState>> sub_meshes = {};
   std::map<std::vector<int>, std::shared_ptr<MeshState>> selections = {};
 
-  /// Reused by each operation in turn, so that a steady state allocates nothing.
+  /// Each operation reuses these lists in turn, so that a steady state allocates nothing.
   mutable P2POps scratch = {};
-  /// Null until the first move.
+  /// This is null until the first redistribution.
   mutable std::shared_ptr<RedistributionCache> redistribution_cache = {};
 
-  /// Has the same answer on every rank.
+  /// Whether both meshes arrange the same ranks in the same way. The answer is the same on every
+  /// rank.
   bool has_same_ranks(const MeshState& other) const {
     return topology.axes() == other.topology.axes() && parent_topology == other.parent_topology;
   }
@@ -62,23 +64,24 @@ struct MeshState {
   }
 
   /// Throws an error that perhaps only this rank has met. Unless every member meets it here, the
-  /// others throw when they next deal with this rank.
+  /// others throw when they next communicate with this rank.
   [[noreturn]] void reject(const Error& error) const;
 
   ProcessGroup* host_members() const { return members != nullptr ? &members->on_host() : nullptr; }
 
-  /// This rank's coordinate. Throws in the name of `operation` if it has none.
+  /// Returns this rank's coordinate. Throws an error that names `operation` if the rank is not a
+  /// member.
   const Coordinate& require_member(const char* operation) const;
-  /// Throws in the name of `operation` if there is none.
+  /// Returns `metadata_group`. Throws an error that names `operation` if that is null.
   ProcessGroup& require_metadata_group(const char* operation) const;
-  /// Throws in the name of `operation` unless `rank`, passed as `argument`, is in the audience.
+  /// Throws an error that names `operation` and `argument` unless `rank` is in `metadata_group`.
   void check_root(const char* operation, const char* argument, int rank) const;
 };
 
-/// A mesh of some members of `parent` along one axis, on the same devices. Does not communicate.
+/// Returns a one-axis mesh of some members of `parent`, on the same devices. Does not communicate.
 DeviceMesh mesh_of_some(const DeviceMesh& parent, const std::vector<int>& ranks);
 
-/// That of just this rank.
+/// Returns a one-rank mesh that contains only the calling rank, on the same device as `parent`.
 inline DeviceMesh own_mesh(const DeviceMesh& parent) {
   return mesh_of_some(parent, {parent.world().rank()});
 }

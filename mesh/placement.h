@@ -11,10 +11,11 @@
 
 namespace shardtensor {
 
-/// How a tensor lies along one axis of a mesh. Made by `Shard`, `Replicate` and `Partial`.
+/// Says how a tensor is distributed along one axis of a mesh. `Shard`, `Replicate` and `Partial`
+/// make one.
 class Placement {
  public:
-  /// `Replicate()`.
+  /// The default placement is `Replicate()`.
   constexpr Placement() = default;
 
   bool is_shard() const { return kind_ == Kind::kShard; }
@@ -50,7 +51,7 @@ constexpr Placement Replicate() { return {}; }
 constexpr Placement Partial(ReduceOp op) { return {Placement::Kind::kPartial, 0, op}; }
 constexpr Placement Partial() { return Partial(ReduceOp::kSum); }
 
-/// As in "Shard(0)" and "[Replicate(), Partial(max)]".
+/// Returns a text such as "Shard(0)" or "[Replicate(), Partial(max)]".
 std::string to_string(const Placement& placement);
 std::string to_string(const std::vector<Placement>& placements);
 std::ostream& operator<<(std::ostream& out, const Placement& placement);
@@ -63,7 +64,7 @@ Placement parse_placement(std::string_view text);
 
 uint64_t hash_placements(std::span<const Placement> placements);
 
-/// `placements` with every `Partial` replaced.
+/// Returns `placements` with every `Partial` replaced.
 std::vector<Placement> replace_partial(std::vector<Placement> placements, Placement replacement);
 
 }  // namespace internal

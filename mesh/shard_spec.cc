@@ -71,7 +71,7 @@ Box ShardSpec::box(int rank) const {
     internal::fail_argument("box: the job has no rank %d; pass a world rank from 0 to %d", rank,
                             mesh().world().size() - 1);
   }
-  // Even a scalar's box has to be empty here.
+  // Outside the mesh, even a scalar's box has to be empty, so it gets one dimension.
   return internal::whole(Shape::filled(std::max(layout().ndim(), 1), 0));
 }
 

@@ -18,45 +18,46 @@ namespace internal {
 class Layout;
 }  // namespace internal
 
-/// Which rank of a mesh holds which part of a tensor. An immutable value, complete when made; no
-/// method communicates. Specs that differ only in their cuts are different.
+/// Says which rank of a mesh holds which part of a tensor. It is an immutable value, complete when
+/// made, and no method communicates. Specs that differ only in their cuts are not equal.
 class ShardSpec {
  public:
   /// Takes one placement per mesh axis. Throws if the arguments do not fit together.
   explicit ShardSpec(const DeviceMesh& mesh, const Shape& shape, std::vector<Placement> placements,
                      const Cuts& cuts = {});
 
-  /// The spec, on a new mesh, of a decomposition that the program already has. Each rank passes
-  /// the global indices that it owns, or `Box()` to stay outside the mesh. Axis d of the mesh
-  /// shards dimension d, and the ranks may be in any order.
+  /// Makes the spec, on a new mesh, of a decomposition that the program already has. Each rank
+  /// passes the global indices that it owns, or `Box()` to stay outside the mesh. Axis d of the
+  /// mesh shards dimension d, and the ranks may be in any order.
   ///
   /// Collective over the world. Throws on every rank unless the boxes are the cells of a grid.
   static ShardSpec from_boxes(const World& world, const Box& own, const MeshOptions& options = {});
 
   const DeviceMesh& mesh() const { return core_->mesh; }
-  /// The global shape.
+  /// Returns the global shape.
   const Shape& shape() const;
-  /// With no negative dimensions.
+  /// Returns the placements, in which no dimension is negative.
   const std::vector<Placement>& placements() const;
-  /// The lengths of every dimension's pieces.
+  /// Returns the lengths of every dimension's pieces.
   Cuts cuts() const;
 
-  /// What a world rank holds. Outside the mesh, all offsets and extents are 0.
+  /// Returns the global indices that a world rank holds. For a rank outside the mesh, all offsets
+  /// and extents are 0.
   Box box(int rank) const;
   Box local_box() const { return box(mesh().world().rank()); }
 
-  /// The same for equal specs, on every rank and in every run.
+  /// Returns a hash that is the same for equal specs, on every rank and in every run.
   size_t hash() const;
 
   friend bool operator==(const ShardSpec& a, const ShardSpec& b);
 
-  // For the library's own use.
+  // The remaining members are for the library's own use.
   explicit ShardSpec(DeviceMesh mesh, internal::Layout layout);
   explicit ShardSpec(DeviceMesh mesh, std::shared_ptr<const internal::Layout> layout);
   const internal::Layout& layout() const { return *core_->layout; }
 
  private:
-  // Behind one pointer, since every result of an operator copies a spec.
+  // The members are behind one pointer, since every result of an operator copies a spec.
   struct Core {
     DeviceMesh mesh;
     const internal::Layout* layout;
@@ -65,7 +66,8 @@ class ShardSpec {
   std::shared_ptr<const Core> core_;
 };
 
-/// As in "ShardSpec([10, 4], [Shard(0)], dimension 0 cut 3+3+3+1, DeviceMesh(4, gloo))".
+/// Returns a text such as "ShardSpec([10, 4], [Shard(0)], dimension 0 cut 3+3+3+1, DeviceMesh(4,
+/// gloo))".
 std::string to_string(const ShardSpec& spec);
 std::ostream& operator<<(std::ostream& out, const ShardSpec& spec);
 

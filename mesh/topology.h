@@ -16,8 +16,8 @@ using Coordinate = Shape;
 /// An immutable grid of distinct world ranks. Copies are cheap.
 class MeshTopology {
  public:
-  /// `ranks` fills the grid in row-major order; if empty, it is 0, 1, 2 and so on. The caller has
-  /// checked both.
+  /// `ranks` fills the grid in row-major order; if it is empty, the ranks are 0, 1, 2 and so on.
+  /// The caller has checked both arguments.
   explicit MeshTopology(const Shape& shape, std::vector<int> ranks = {});
 
   const Shape& shape() const { return data_->shape; }
@@ -25,18 +25,18 @@ class MeshTopology {
   int size() const { return static_cast<int>(shape().numel()); }
   uint64_t hash() const { return data_->hash; }
 
-  /// An index counts positions in row-major order.
+  /// Returns a coordinate's *index*, which counts positions in row-major order.
   int index_at(const Coordinate& coordinate) const {
     return static_cast<int>(dot(coordinate, data_->strides));
   }
   int rank_at(int index) const { return data_->ranks.empty() ? index : data_->ranks[index]; }
   int rank_at(const Coordinate& coordinate) const { return rank_at(index_at(coordinate)); }
   Coordinate coordinate_at(int index) const;
-  /// Empty if `rank` is not in the grid.
+  /// Returns nothing if `rank` is not in the grid.
   std::optional<Coordinate> coordinate_of(int rank) const;
   std::vector<int> ranks() const;
 
-  /// The grid spanned by `axes`, in that order, through `coordinate`.
+  /// Returns the grid that `axes` span, in that order, through `coordinate`.
   MeshTopology section(const std::vector<int>& axes, Coordinate coordinate) const;
 
   friend bool operator==(const MeshTopology& a, const MeshTopology& b) {
@@ -48,15 +48,15 @@ class MeshTopology {
   struct Data {
     Shape shape;
     Shape strides;
-    std::vector<int> ranks;            // Empty if each rank equals its index.
-    std::vector<int> indices_by_rank;  // In ascending order of their ranks.
+    std::vector<int> ranks;            // This is empty if each rank equals its index.
+    std::vector<int> indices_by_rank;  // The indices, in ascending order of their ranks.
     uint64_t hash;
   };
 
   std::shared_ptr<const Data> data_;
 };
 
-/// As in "2x3".
+/// Returns a text such as "2x3".
 std::string grid_text(const Shape& shape);
 
 }  // namespace shardtensor::internal

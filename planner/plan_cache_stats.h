@@ -10,8 +10,8 @@ struct PlanCacheStats {
   int64_t entries = 0;
 };
 
-/// Counts for the whole process, from any thread. Plans depend on meshes and placements but not on
-/// sizes, and the cache keeps the 1,024 most recently used.
+/// Returns the plan cache's counts for the whole process. Any thread may call it. Plans depend on
+/// meshes and placements but not on sizes, and the cache keeps the 1,024 most recently used.
 PlanCacheStats plan_cache_stats();
 
 }  // namespace shardtensor

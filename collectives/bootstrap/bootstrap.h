@@ -7,13 +7,14 @@
 
 namespace shardtensor::internal {
 
-/// What a launcher gives one rank: its place in the job, and a first way to reach the others.
+/// What one rank starts from: its number, the size of the job, and a first transport that reaches
+/// the other ranks.
 struct Bootstrap {
   int rank = 0;
   int size = 1;
   std::unique_ptr<Transport> control;
-  /// Opens another transport over MPI, collectively, in the name of an operation. Empty if the job
-  /// does not run on MPI.
+  /// Opens another transport over MPI. Collective; errors name `operation`. The function is empty
+  /// if the job does not run on MPI.
   std::function<std::unique_ptr<Transport>(const char* operation, Seconds timeout)> open_mpi;
 };
 

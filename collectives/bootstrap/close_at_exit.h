@@ -10,9 +10,9 @@
 
 namespace shardtensor::internal {
 
-/// Has `object->close()` called if this thread calls `exit`, which skips the destructors of locals,
-/// while the object lives. That comes before the clean-up of whatever was started before the first
-/// object of its type.
+/// Arranges for `object->close()` to run if this thread calls `exit` while the object lives, since
+/// `exit` skips the destructors of locals. The call comes before the clean-up of any library that
+/// was started before the first object of this type was registered.
 template <typename T>
 void close_at_exit(const std::shared_ptr<T>& object) {
   struct Entry {

@@ -8,10 +8,11 @@ namespace shardtensor::internal {
 
 std::string host_name();
 
-/// Those that this thread may run on.
+/// Returns the cores that this thread may run on.
 cpu_set_t allowed_cores();
 
-/// A text that two processes share just if they can reach each other over loopback.
+/// Returns a text that is equal in two processes exactly if they can reach each other over
+/// loopback. Such processes are on the same *host*.
 std::string host_identity();
 
 }  // namespace shardtensor::internal

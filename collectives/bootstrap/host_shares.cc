@@ -17,7 +17,8 @@
 namespace shardtensor::internal {
 namespace {
 
-// For each of this rank's `resources`, counts the different `user`s among the ranks that have it.
+// For each of this rank's `resources`, counts the distinct values of `user` among the ranks that
+// have that resource.
 std::vector<int> count_sharers(ProcessGroup& world_group, const char* operation, uint64_t user,
                                const std::vector<uint64_t>& resources) {
   struct Record {
@@ -60,7 +61,8 @@ int share_of_cores(ProcessGroup& world_group, const char* operation, const std::
 }
 
 void share_memory_limits(ProcessGroup& world_group, const char* operation) {
-  // Ranks that are threads have one pool. Ranks in different containers may have one number.
+  // Ranks that are threads of one process share a pool, so this counts processes. Processes in
+  // different containers may have the same id, so the PID namespace is part of the key.
   struct stat numbering = {};
   stat("/proc/self/ns/pid", &numbering);
   const uint64_t process = Hash().add(getpid()).add(numbering.st_ino).value();

@@ -6,9 +6,9 @@
 
 namespace shardtensor::internal {
 
-/// This rank's share of the cores that it may run on, among the ranks that may run on just the same
-/// ones, or of a control group's CPU quota if that is less. At least 1. Collective. `root` is as in
-/// `ControlGroup::of_process`.
+/// Returns how many cores this rank should use, which is at least 1. Ranks that may run on exactly
+/// the same cores divide them evenly, and ranks in one control group divide its CPU quota; the
+/// smaller share counts. Collective. `root` is as in `ControlGroup::of_process`.
 int share_of_cores(ProcessGroup& world_group, const char* operation, const std::string& root = "");
 
 /// Tells the memory pool how many of the job's processes are in each of its control groups.

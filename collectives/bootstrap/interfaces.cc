@@ -52,7 +52,7 @@ std::vector<Interface> interfaces() {
         continue;
       }
       const std::string address = numeric(entry->ifa_addr);
-      if (address.find('%') != std::string::npos) continue;  // Link-local.
+      if (address.find('%') != std::string::npos) continue;  // The address is link-local.
       found.push_back({entry->ifa_name, address, (entry->ifa_flags & IFF_LOOPBACK) != 0});
     }
   }

@@ -23,7 +23,8 @@ struct Launcher {
 };
 
 // Launchers start their daemons through each other, and tasks inherit the daemons' variables. So
-// those that run inside others come first: under Hydra in a Slurm job, SLURM_PROCID numbers hosts.
+// launchers that run inside others come first in this list. For example, under Hydra in a Slurm
+// job, SLURM_PROCID numbers the hosts and not the tasks.
 constexpr std::array kLaunchers = {
     Launcher{"Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
     Launcher{"MVAPICH's mpirun_rsh", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"},
@@ -53,7 +54,8 @@ int read_number(const char* name, Launch& launch) {
 }
 
 // A batch script that was submitted from within a step inherits that step's variables. Slurm does
-// set SLURM_TASK_PID afresh, and titles that process's parent as in "slurmstepd: [12.batch]".
+// set SLURM_TASK_PID afresh, and the parent of that process has a title such as "slurmstepd:
+// [12.batch]".
 bool is_in_batch_script() {
   std::string status;
   std::getline(std::ifstream("/proc/" + environment_variable("SLURM_TASK_PID") + "/stat"), status);
@@ -65,8 +67,8 @@ bool is_in_batch_script() {
   return title.starts_with("slurmstepd") && title.find(".batch]") != std::string::npos;
 }
 
-// In the shell of `srun -n 4 --pty bash`, a command runs just once. Unlike the step's own task, it
-// has a process group of its own.
+// A command typed in the shell of `srun -n 4 --pty bash` runs just once. Unlike the step's own
+// task, it has a POSIX process group of its own.
 bool is_typed_in_step() {
   return is_set("SLURM_PTY_PORT") && environment_variable("SLURM_PROCID") == "0" &&
          getpgrp() != getsid(0) && !is_set("PMI_FD") && !is_set("PMIX_RANK");
@@ -87,7 +89,7 @@ Launch::Protocol offered_protocol() {
   using enum Launch::Protocol;
   if (is_set("OMPI_COMM_WORLD_RANK")) return kOpenMpi;
   if (is_set("PMIX_RANK")) return kPmix;
-  // Hydra speaks PMI too, but no library of its own for Open MPI to load.
+  // Hydra offers PMI too, but has no PMI library for Open MPI to load.
   if (is_set("PMI_RANK")) return is_set("MPI_LOCALNRANKS") ? kOther : kPmi;
   for (const char* name : {"PMI_ID", "MV2_COMM_WORLD_RANK", "PALS_RANKID", "ALPS_APP_PE"}) {
     if (is_set(name)) return kOther;
@@ -118,7 +120,8 @@ std::optional<Launch> launch_from_environment() {
   return {};
 }
 
-// Without a count, task 0 may have others on other hosts. Only through PMIx is MPI sure to know.
+// If the launcher gives no count, task 0 may have other tasks on other hosts. MPI is sure to know
+// of them only through PMIx.
 void require_only_task(const char* operation, const Launch& launch) {
   const bool is_trusted =
       launch.protocol == Launch::Protocol::kOpenMpi || launch.protocol == Launch::Protocol::kPmix;

@@ -32,7 +32,7 @@ void run_ranks(int count, const std::function<void(World&)>& fn) {
     } catch (...) {
       record(std::current_exception());
     }
-    // Ranks that still wait for this one now throw.
+    // Closing makes the ranks that still wait for this one throw.
     state->close();
   };
 

@@ -11,23 +11,25 @@
 namespace shardtensor::internal {
 namespace {
 
-struct Account {
-  uint64_t balance = 0;  // Those of all ranks add up to 0 if every stream has both its ends.
+struct StreamChecksum {
+  // Over all ranks, this adds up to 0 if every stream that was sent was received.
+  uint64_t sum = 0;
   uint64_t failures = 0;
 };
 
-Account account_of(const Channel& channel) {
-  const LinkState& link_state = channel.link_state();
+StreamChecksum checksum_of(const Channel& channel) {
+  const LinkState& links = channel.links();
   const auto weight = [](int from, int to) { return Hash().add(from).add(to).value(); };
-  Account account = {.failures = channel.has_failed() ? 1U : 0U};
+  StreamChecksum checksum = {.failures = channel.has_failed() ? 1U : 0U};
   for (int peer = 0; peer < channel.size(); ++peer) {
-    account.balance += link_state.to[peer].streams * weight(link_state.rank, peer) -
-                       link_state.from[peer].streams * weight(peer, link_state.rank);
+    checksum.sum += links.to[peer].streams * weight(links.rank, peer) -
+                    links.from[peer].streams * weight(peer, links.rank);
   }
-  return account;
+  return checksum;
 }
 
-Error explain_imbalance(ProcessGroup& control, const char* operation, const Channel& channel) {
+Error explain_unmatched_stream(ProcessGroup& control, const char* operation,
+                               const Channel& channel) {
   const std::vector<Header> latest =
       gather_values(control, operation, channel.recent_calls().latest());
   std::optional<std::string> own;
@@ -50,24 +52,24 @@ ConsistencyCheck check_consistency(ProcessGroup& control, const char* operation,
                                    const std::vector<Channel*>& channels) {
   std::string own;
   for (const Channel* channel : channels) {
-    const Account account = account_of(*channel);
-    own.append(reinterpret_cast<const char*>(&account), sizeof account);
+    const StreamChecksum checksum = checksum_of(*channel);
+    own.append(reinterpret_cast<const char*>(&checksum), sizeof checksum);
   }
   const std::string all = gather_records(control, operation, own);
 
   ConsistencyCheck result;
   for (size_t index = 0; index < channels.size(); ++index) {
-    Account total;
-    for (size_t at = index * sizeof(Account); at < all.size(); at += own.size()) {
-      Account account;
-      std::memcpy(static_cast<void*>(&account), &all[at], sizeof account);
-      total.balance += account.balance;
-      total.failures += account.failures;
+    StreamChecksum total;
+    for (size_t at = index * sizeof(StreamChecksum); at < all.size(); at += own.size()) {
+      StreamChecksum checksum;
+      std::memcpy(static_cast<void*>(&checksum), &all[at], sizeof checksum);
+      total.sum += checksum.sum;
+      total.failures += checksum.failures;
     }
-    if (total.failures == 0 && total.balance == 0) continue;
+    if (total.failures == 0 && total.sum == 0) continue;
     result.failed.push_back(channels[index]);
     if (total.failures != 0) continue;
-    result.error = explain_imbalance(control, operation, *channels[index]);
+    result.error = explain_unmatched_stream(control, operation, *channels[index]);
     channels[index]->abort(*result.error);
   }
   return result;

@@ -11,14 +11,16 @@ namespace shardtensor::internal {
 struct ConsistencyCheck {
   /// The channels that have failed on some rank.
   std::vector<const Channel*> failed;
-  /// Set if the audit itself failed one.
+  /// The error, if the check itself made a channel fail.
   std::optional<Error> error;
 };
 
-/// Compares the ranks' books, and has the same result on all. A small message leaves whether or not
-/// its peer expects it, so ranks that disagree can each finish their call; this fails the channels
-/// on which that happened. Collective over `control`. No exchange is pending on `channels`, which
-/// are in the same order on every rank.
+/// Compares the ranks' counts of streams sent and received, and returns the same result on every
+/// rank. A small message is sent whether or not its peer expects it, so ranks that disagree can
+/// each finish their call. This check fails the channels on which that happened.
+///
+/// Collective over `control`. The `channels` are in the same order on every rank, and have no
+/// exchange pending.
 ConsistencyCheck check_consistency(ProcessGroup& control, const char* operation,
                                    const std::vector<Channel*>& channels);
 

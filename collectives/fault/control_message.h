@@ -16,39 +16,42 @@ struct Wait {
   int32_t rank = 0;
   int32_t peer = 0;
   bool is_send = false;
-  uint64_t stream = 0;  ///< Its serial number on the link.
+  uint64_t stream = 0;  ///< The stream's serial number between these two ranks.
   int64_t chunk = kFirstMessage;
-  Header call = {};  ///< As the group made it, with nothing in it that depends on the peer.
+  /// The header of the call as the group made it, with nothing in it that depends on the peer.
+  Header call = {};
 };
 
-/// A question that passes from each blocked rank to the one that it waits for; see
+/// A control message that passes from each blocked rank to the rank that it waits for; see
 /// `DeadlockDetector`.
 struct Probe {
-  uint64_t id = 0;  ///< Tells apart the waits of the origin.
+  uint64_t id = 0;  ///< Says which wait of the originating rank sent the probe.
   int32_t hops = 0;
   bool is_from_control = false;
   bool wants_answers = false;
-  Wait last = {};  ///< Of the rank that passed it on.
+  Wait last = {};  ///< The wait of the rank that last passed the probe on.
 };
 
-/// Word of a fault or a long wait, which travels beside the ordered messages.
+/// A message about a fault or a long wait. It travels outside the order of the data messages.
 struct ControlMessage {
   enum class Kind : uint8_t {
     kNone,
     kFailure,
     kRejection,
     kProbe,
-    kAnswer,    ///< A probe that goes no further: sent back, or only to be compared.
-    kFarewell,  ///< The origin has left the job.
+    /// A probe that is not passed on: it is a reply to its origin, or is sent only to be compared.
+    kAnswer,
+    kDeparture,  ///< The origin has left the job.
   };
 
   void set_text(std::string_view words) { text[words.copy(text.data(), text.size() - 1)] = '\0'; }
 
   Kind kind = Kind::kNone;
   ErrorCode code = ErrorCode::kTransport;
-  bool ends_all_meshes = false;  ///< For a failure: those on other channels too.
+  bool ends_all_meshes = false;  ///< Whether a failure also ends the meshes on other channels.
   int32_t origin = 0;
-  /// For a rejection: the origin's counts for its link to the recipient, this rejection included.
+  /// In a rejection, these are the origin's counts of streams and rejections with the recipient,
+  /// this rejection included.
   uint64_t streams = 0;
   uint64_t rejections = 0;
   Probe probe = {};

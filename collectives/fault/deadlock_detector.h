@@ -9,29 +9,31 @@
 
 namespace shardtensor::internal {
 
-/// Decides whether a wait that drags on can still end.
+/// Decides whether a long wait can still end.
 ///
-/// After a second, the rank sends a probe to the one that it waits for. A rank passes a probe on if
-/// it is blocked itself and has yet to post what the sender wants, so a probe that returns to its
-/// origin has been round ranks that can never move. The last of them to block sends such a probe.
-/// Probes travel on the channel that their sender is blocked on, and blocked ranks read all
-/// channels. A second probe, just before the deadline, asks who is at the end of the line.
+/// After a second, the rank sends a probe to the rank that it waits for. A rank passes a probe on
+/// if it is blocked itself and has not yet posted what the sender wants. So a probe that returns to
+/// its origin has gone round a cycle of ranks that can never move, and the last of them to block
+/// sends such a probe. Probes travel on the channel that their sender is blocked on, and blocked
+/// ranks read all channels.
+///
+/// Just before the deadline, a second probe asks which rank is at the end of the chain of waits.
 class DeadlockDetector {
  public:
-  /// How long a rank goes on waiting once it knows that the job is in trouble, so that a program
-  /// can catch an error and have its ranks meet in `agree`.
+  /// How long a rank goes on waiting once it knows that another has failed or left. The delay lets
+  /// a program catch an error and bring its ranks together in `agree`.
   static constexpr Seconds kGrace{2};
 
   DeadlockDetector(Channel& channel, const Channel::Context& context, const Wait& wait);
 
-  /// Throws if the wait is hopeless or overdue.
+  /// Is called after each tick of the wait. Throws if the wait cannot end, or is past its deadline.
   void tick();
 
  private:
   void read_probes(Channel& source);
-  void pass_on(ControlMessage control_message, Channel& source);
+  void pass_on(ControlMessage message, Channel& source);
   void send_probe(bool wants_answers);
-  void check_for_trouble();
+  void check_for_failures();
   [[noreturn]] void end_deadlock(const std::string& difference) const;
   [[noreturn]] void time_out() const;
 
@@ -44,7 +46,7 @@ class DeadlockDetector {
   bool has_probed_ = false;
   bool has_asked_ = false;
   Probe furthest_answer_;
-  int ticks_in_trouble_ = 0;
+  int ticks_since_failure_ = 0;
 };
 
 }  // namespace shardtensor::internal

@@ -23,9 +23,10 @@ std::vector<Header> RecentCalls::leading_to(const Header& call) const {
 }
 
 std::optional<std::string> RecentCalls::contradiction(const Header& call, int peer) const {
-  if (!call.has_place) return std::nullopt;
-  const auto own = std::ranges::find_if(
-      calls_, [&](const Header& made) { return made.has_place && made.history == call.history; });
+  if (!call.has_unique_history) return std::nullopt;
+  const auto own = std::ranges::find_if(calls_, [&](const Header& made) {
+    return made.has_unique_history && made.history == call.history;
+  });
   if (own == calls_.end()) return std::nullopt;
   const std::optional<std::string> difference = describe_difference(*own, rank_, call, peer);
   return difference ? std::optional(*difference + kRemedy) : std::nullopt;
@@ -33,7 +34,7 @@ std::optional<std::string> RecentCalls::contradiction(const Header& call, int pe
 
 std::string RecentCalls::explain(const Header& ours, const Header& theirs, int peer) const {
   if (std::optional<std::string> earlier = contradiction(theirs, peer)) return *earlier;
-  // Arguments of calls in different places would differ anyway.
+  // Calls at different positions in the history would have different arguments anyway.
   const bool is_comparable = ours.history == theirs.history || ours.operation != theirs.operation;
   if (const auto difference = describe_difference(ours, rank_, theirs, peer);
       difference && is_comparable) {
@@ -43,7 +44,8 @@ std::string RecentCalls::explain(const Header& ours, const Header& theirs, int p
     return absl::StrFormat("rank %d expects %d bytes and rank %d sends %d%s", rank_, ours.bytes,
                            peer, theirs.bytes, kRemedy);
   }
-  // Headers add to the history how often a call threw, so then the two are close.
+  // A header adds the number of rejected calls to its history. So if two histories are close, the
+  // ranks differ only in that number.
   if (const auto lead = static_cast<int64_t>(theirs.history - ours.history);
       lead > -kMostLoneErrors && lead < kMostLoneErrors) {
     return absl::StrFormat("rank %d fell out of step through an error that rank %d did not meet%s",

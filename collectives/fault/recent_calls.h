@@ -10,8 +10,9 @@
 
 namespace shardtensor::internal {
 
-/// The headers of a rank's last calls on one channel. A header's history marks its place among its
-/// group's calls, so another rank's can be set against the right one even if either is ahead.
+/// The headers of a rank's last calls on one channel. A header's `history` identifies its position
+/// among its group's calls. So another rank's header can be compared with the corresponding one
+/// here, even if either rank is ahead.
 class RecentCalls {
  public:
   explicit RecentCalls(int rank) : rank_(rank) {}
@@ -19,10 +20,12 @@ class RecentCalls {
   void add(const Header& call) { calls_[count_++ % calls_.size()] = call; }
   const Header& latest() const { return calls_[(count_ - 1) % calls_.size()]; }
 
-  /// The calls of its group that came before `call`, as far as they are kept, the latest first.
+  /// Returns the calls of the same group that came before `call`, the latest first, as far as they
+  /// are kept.
   std::vector<Header> leading_to(const Header& call) const;
 
-  /// What differs, if this rank made another call in the place of the one that `peer` made.
+  /// Describes the difference, if this rank made another call at the position where `peer` made
+  /// `call`.
   std::optional<std::string> contradiction(const Header& call, int peer) const;
 
   /// Says why `peer` is in the call `theirs` where this rank expected it to be in `ours`.

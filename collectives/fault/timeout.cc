@@ -8,7 +8,7 @@
 
 namespace shardtensor::internal {
 
-Seconds overridden(Seconds timeout) {
+Seconds effective_timeout(Seconds timeout) {
   const char* text = std::getenv("SHARDTENSOR_TIMEOUT");
   if (text == nullptr || *text == '\0') return timeout;
   double seconds = 0;

@@ -6,7 +6,8 @@ namespace shardtensor::internal {
 
 using Seconds = std::chrono::duration<double>;
 
-/// SHARDTENSOR_TIMEOUT if it is set, and else `timeout`. Throws if it is not a positive number.
-Seconds overridden(Seconds timeout);
+/// Returns SHARDTENSOR_TIMEOUT if it is set, and otherwise `timeout`. Throws if the variable is not
+/// a positive number.
+Seconds effective_timeout(Seconds timeout);
 
 }  // namespace shardtensor::internal

@@ -17,10 +17,11 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kTick{50};
 constexpr int kTicksUntilStuck = 20;
-constexpr Seconds kPatienceAtClose{10};
-// Connecting takes seconds on a large node.
+constexpr Seconds kTimeoutAtClose{10};
+// Connecting takes seconds on a host with many GPUs.
 constexpr Seconds kShortestConnect{60};
-// Beyond this the host waits here, where it can be stopped, and not in a full launch queue.
+// With more calls in flight than this, the CPU waits in `enqueue`, where it can be stopped, rather
+// than in a full launch queue.
 constexpr size_t kMostInFlight = 256;
 constexpr size_t kMostPeersNamed = 8;
 constexpr const char* kEarlierCall = "an earlier call";
@@ -31,8 +32,8 @@ cuda::Nccl& nccl() { return cuda::driver().nccl(); }
 
 Communicators::Communicators(int rank, Device device)
     : rank_(rank), stream_(cuda::driver().create_stream(device)) {
-  follower_.emplace(kTick, [this] { follow_work(); });
-  watchdog_.emplace(kTick, [this] { keep_deadline(); });
+  poller_.emplace(kTick, [this] { retire_finished_calls(); });
+  watchdog_.emplace(kTick, [this] { enforce_deadline(); });
 }
 
 Communicators::~Communicators() {
@@ -80,7 +81,7 @@ cuda::Event Communicators::enqueue(Call call, ncclComm* communicator,
   cuda::poll_until([&] {
     if (guarded(call.operation, [&] { return in_flight_.size() < kMostInFlight; })) return true;
     check();
-    follow_work();
+    retire_finished_calls();
     return false;
   });
   ready.hold(stream_);
@@ -102,18 +103,18 @@ void Communicators::wait_until_ready(const Call& call, ncclComm* communicator, C
   cuda::poll_until([&] {
     if (guarded(call.operation, [&] { return nccl().is_ready(communicator); })) return true;
     if (const Seconds waited = Clock::now() - began;
-        waited > call.timeout && waited > overridden(kShortestConnect)) {
-      abort(overdue(
-          {call.operation, std::max(call.timeout, overridden(kShortestConnect)), call.peers}));
+        waited > call.timeout && waited > effective_timeout(kShortestConnect)) {
+      abort(overdue({call.operation, std::max(call.timeout, effective_timeout(kShortestConnect)),
+                     call.peers}));
     }
     check();
     return false;
   });
 }
 
-void Communicators::keep_deadline() {
+void Communicators::enforce_deadline() {
   guarded(kEarlierCall, [this] {
-    const bool is_cuda_stuck = ++ticks_since_followed_ > kTicksUntilStuck;
+    const bool is_cuda_stuck = ++ticks_since_polled_ > kTicksUntilStuck;
     if (!in_flight_.empty() && (in_flight_.front()->is_ready || is_cuda_stuck)) {
       EnqueuedCall& oldest = *in_flight_.front();
       oldest.waited += kTick;
@@ -124,11 +125,11 @@ void Communicators::keep_deadline() {
   });
 }
 
-size_t Communicators::follow_work() try {
+size_t Communicators::retire_finished_calls() try {
   std::shared_ptr<EnqueuedCall> oldest;
   while (true) {
     const std::shared_ptr<EnqueuedCall> finished =
-        std::move(oldest);  // Its events go after the lock.
+        std::move(oldest);  // Its events are destroyed outside the lock.
     size_t left = 0;
     {
       const std::lock_guard lock(mutex_);
@@ -138,7 +139,7 @@ size_t Communicators::follow_work() try {
     }
     if (left == 0 || !oldest->done.has_happened()) {
       if (left > 0) oldest->is_ready = oldest->ready.has_happened();
-      ticks_since_followed_ = 0;
+      ticks_since_polled_ = 0;
       return left;
     }
   }
@@ -168,7 +169,8 @@ void Communicators::abort(const Error& error) {
   abort_locked(error);
 }
 
-// All at once: aborting one waits for its kernels, which may be behind those of another.
+// The communicators are aborted in parallel, because aborting one waits for its kernels, which may
+// be queued behind those of another.
 void Communicators::abort_locked(const Error& error) {
   if (failure_) return;
   failure_ = error;
@@ -184,13 +186,13 @@ void Communicators::abort_locked(const Error& error) {
 void Communicators::close(Check check) {
   constexpr const char* kOperation = "ending the job";
   cuda::poll_until([&] {
-    if (follow_work() == 0) return true;
+    if (retire_finished_calls() == 0) return true;
     check();
     return false;
   });
   watchdog_.reset();
-  follower_.reset();
-  const auto is_late = [began = Clock::now()] { return Clock::now() - began > kPatienceAtClose; };
+  poller_.reset();
+  const auto is_late = [began = Clock::now()] { return Clock::now() - began > kTimeoutAtClose; };
 
   // Finalising lets what this rank has sent reach a slower peer.
   guarded(kOperation, [&] {
@@ -198,9 +200,9 @@ void Communicators::close(Check check) {
       nccl().finalize(communicator, stream_.device);
     cuda::poll_until([&] {
       for (auto entry = by_ranks_.begin(); entry != by_ranks_.end();) {
-        const bool is_quiet = nccl().is_ready(entry->second);
-        if (is_quiet) nccl().destroy(entry->second, stream_.device, /*aborts=*/false);
-        entry = is_quiet ? by_ranks_.erase(entry) : std::next(entry);
+        const bool is_finalized = nccl().is_ready(entry->second);
+        if (is_finalized) nccl().destroy(entry->second, stream_.device, /*aborts=*/false);
+        entry = is_finalized ? by_ranks_.erase(entry) : std::next(entry);
       }
       return by_ranks_.empty() || is_late();
     });
@@ -209,7 +211,7 @@ void Communicators::close(Check check) {
   abort({ErrorCode::kUnavailable, "its job has ended"});
   const Clock::time_point aborted = Clock::now();
   cuda::poll_until(
-      [&] { return *aborts_running_ == 0 || Clock::now() - aborted > kPatienceAtClose; });
+      [&] { return *aborts_running_ == 0 || Clock::now() - aborted > kTimeoutAtClose; });
   in_flight_.clear();
 }
 

@@ -17,17 +17,18 @@
 
 namespace shardtensor::internal {
 
-/// One rank's NCCL communicators, which share one GPU and one stream so that their work keeps its
-/// order. A thread watches that work, and at an error or a missed deadline aborts them all, which
-/// frees whatever waits for the GPU. Calls then do nothing. Thread-safe.
+/// One rank's NCCL communicators. They share one GPU and one stream, so that their work keeps its
+/// order. A thread watches that work. At an error or a missed deadline it aborts all the
+/// communicators, which unblocks whatever waits for the GPU, and later calls do nothing.
+/// Thread-safe.
 class Communicators {
  public:
   struct Call {
     const char* operation;
     Seconds timeout;
-    std::vector<int> peers;  ///< World ranks, for the error.
+    std::vector<int> peers;  ///< The world ranks that a timeout's error names.
   };
-  /// Called while the host waits for NCCL. It has to throw once `failure` is set.
+  /// A function that is called while the CPU waits for NCCL. It has to throw once `failure` is set.
   using Check = absl::FunctionRef<void()>;
 
   Communicators(int rank, Device device);
@@ -35,20 +36,22 @@ class Communicators {
 
   std::optional<Error> failure() const;
 
-  /// The one of these world ranks, in this order, or null.
+  /// Returns the communicator of these world ranks, in this order, or null if there is none.
   ncclComm* find(const std::vector<int>& ranks) const;
-  /// Collective over `ranks`.
+  /// Creates the communicator of `ranks`. Collective over those ranks.
   ncclComm* join(const Call& call, const std::vector<int>& ranks, const cuda::Nccl::Id& id,
                  Check check);
 
-  /// Has `issue` put work for `communicator` on the stream that it is given, after the work so far
-  /// on the current stream. Returns its end, without waiting for the GPU.
+  /// Calls `issue`, which puts work for `communicator` on the stream that it is given. That work
+  /// runs after the work so far on the current stream. Returns an event for its end, without
+  /// waiting for the GPU.
   cuda::Event enqueue(Call call, ncclComm* communicator, absl::FunctionRef<void(Stream)> issue,
                       Check check);
 
-  /// Does not wait for NCCL, which may itself wait for other ranks to abort.
+  /// Aborts all the communicators. This does not wait for NCCL, which may itself wait for other
+  /// ranks to abort.
   void abort(const Error& error);
-  /// Lets the work end, and frees the communicators.
+  /// Waits for the enqueued work to end, and frees the communicators.
   void close(Check check);
 
  private:
@@ -57,18 +60,19 @@ class Communicators {
         : call(std::move(made)), ready(std::move(start)), done(std::move(end)) {}
 
     Call call;
-    cuda::Event ready;  // Its time counts from then.
+    cuda::Event ready;  // The call's timeout counts from this event.
     cuda::Event done;
     std::atomic<bool> is_ready = false;
     Seconds waited = {};
   };
 
-  /// Runs `fn` under the lock, unless there is a failure. What it throws becomes the failure.
+  /// Runs `fn` under the lock, unless there is a failure. Anything that `fn` throws becomes the
+  /// failure.
   bool guarded(const char* operation, absl::FunctionRef<bool()> fn);
   void wait_until_ready(const Call& call, ncclComm* communicator, Check check);
-  void keep_deadline();
-  /// Forgets finished work, and says how much is left.
-  size_t follow_work();
+  void enforce_deadline();
+  /// Forgets the calls that have finished, and returns how many are left.
+  size_t retire_finished_calls();
   Error overdue(const Call& call) const;
   void abort_locked(const Error& error);
 
@@ -79,10 +83,11 @@ class Communicators {
   std::deque<std::shared_ptr<EnqueuedCall>> in_flight_;
   std::optional<Error> failure_;
   std::shared_ptr<std::atomic<int>> aborts_running_ = std::make_shared<std::atomic<int>>(0);
-  // A CUDA call can block behind one that waits for the GPU, such as the loading of a kernel. So
-  // the thread that keeps deadlines makes none, and none is made under the lock but NCCL's own.
-  std::atomic<int> ticks_since_followed_ = 0;
-  std::optional<PeriodicTimer> follower_;
+  // A CUDA call, such as the loading of a kernel, can block behind one that waits for the GPU. So
+  // the thread that enforces deadlines makes no CUDA call, and only NCCL's own calls are made under
+  // the lock.
+  std::atomic<int> ticks_since_polled_ = 0;
+  std::optional<PeriodicTimer> poller_;
   std::optional<PeriodicTimer> watchdog_;
 };
 

@@ -16,7 +16,7 @@
 namespace shardtensor::internal {
 namespace {
 
-constexpr int kMillisecondsForNotice = 300;
+constexpr int kMillisecondsForReport = 300;
 
 std::string_view variable(const char* name) {
   const char* value = std::getenv(name);
@@ -33,7 +33,7 @@ NcclContext::NcclContext(ProcessGroup& control, const char* operation,
     uint64_t host;
     bool wants_checks;
   };
-  // NCCL takes ranks with different NCCL_HOSTIDs to be on different hosts.
+  // NCCL treats ranks with different NCCL_HOSTIDs as being on different hosts.
   const uint64_t host = Hash().add_all(host_identity()).add_all(variable("NCCL_HOSTID")).value();
   const std::string_view checks = variable("SHARDTENSOR_CHECK");
   const std::vector<Record> records =
@@ -48,7 +48,7 @@ void NcclContext::open(const char* operation) {
   if (communicators_ != nullptr) return check(operation);
   cuda::require_device(operation, is_chosen_ ? device_ : Device::cuda(0));
   const int count = cuda::driver().device_count();
-  // A launcher may show each rank just its own. If ranks do share one, NCCL says so.
+  // A launcher may show each rank only its own GPU. If ranks do share one, NCCL reports that.
   if (!is_chosen_ && count == 1) device_ = Device::cuda(0);
   if (device_.index >= count) {
     fail(
@@ -65,10 +65,10 @@ void NcclContext::open(const char* operation) {
 void NcclContext::guard_device() {
   sentinel_ = std::make_shared<const cuda::Sentinel>(
       [weak = weak_from_this(), owner = std::this_thread::get_id()](const char* operation) {
-        const std::shared_ptr<NcclContext> nccl_context = weak.lock();
-        if (nccl_context == nullptr) return;
-        if (std::this_thread::get_id() == owner) return nccl_context->check(operation);
-        if (const std::optional<Error> error = nccl_context->communicators_->failure()) {
+        const std::shared_ptr<NcclContext> context = weak.lock();
+        if (context == nullptr) return;
+        if (std::this_thread::get_id() == owner) return context->check(operation);
+        if (const std::optional<Error> error = context->communicators_->failure()) {
           fail(error->code(), "%s: an NCCL mesh on its GPU has failed: %s", operation,
                error->what());
         }
@@ -76,7 +76,7 @@ void NcclContext::guard_device() {
   cuda::post_sentinel(device_, sentinel_);
 }
 
-ncclComm* NcclContext::communicator(const char* operation, HostGroup& group) {
+ncclComm* NcclContext::communicator(const char* operation, CpuGroup& group) {
   if (ncclComm* known = communicators_->find(group.ranks())) return known;
   check(operation);
   try {
@@ -87,9 +87,9 @@ ncclComm* NcclContext::communicator(const char* operation, HostGroup& group) {
                     {held->data(), DType::kUInt8, {id.size()}, {1}, held.get()});
     ncclComm* joined = communicators_->join({operation, group.timeout(), group.ranks()},
                                             group.ranks(), id, [&] { check(operation); });
-    // Now, so that it comes before NCCL's own clean-up.
+    // Registering at this point makes the context close before NCCL's own clean-up.
     if (!std::exchange(has_joined_, true)) close_at_exit(shared_from_this());
-    // So that each member counts as one that this rank has dealt with.
+    // This makes each member count as a rank that this one has communicated with.
     channel_->count_streams_with(group.ranks());
     return joined;
   } catch (const std::exception&) {
@@ -103,11 +103,11 @@ cuda::Event NcclContext::enqueue(Communicators::Call call, ncclComm* communicato
   return communicators_->enqueue(std::move(call), communicator, issue, [&] { check(operation); });
 }
 
-std::shared_ptr<HostGroup> NcclContext::host_group_of(const std::vector<int>& ranks,
-                                                      Seconds timeout) {
-  std::shared_ptr<HostGroup>& group = host_groups_[ranks];
+std::shared_ptr<CpuGroup> NcclContext::host_group_of(const std::vector<int>& ranks,
+                                                     Seconds timeout) {
+  std::shared_ptr<CpuGroup>& group = cpu_groups_[ranks];
   if (group == nullptr) {
-    group = std::make_shared<HostGroup>(channel_, Hash().add_all(ranks).value(), timeout, ranks);
+    group = std::make_shared<CpuGroup>(channel_, Hash().add_all(ranks).value(), timeout, ranks);
   }
   group->set_timeout(timeout);
   return group;
@@ -127,9 +127,10 @@ void NcclContext::check_unreported(const char* operation) {
   if (communicators_ == nullptr || channel_->has_failed()) return;
   const std::optional<Error> error = communicators_->failure();
   if (!error) return;
-  // A peer's notice explains more than the broken connection that follows from it.
+  // A peer's control message explains more than the broken connection that follows it, so this
+  // waits briefly for one.
   channel_->check(operation);
-  for (int step = 0; error->code() == ErrorCode::kTransport && step < kMillisecondsForNotice;
+  for (int step = 0; error->code() == ErrorCode::kTransport && step < kMillisecondsForReport;
        ++step) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
     channel_->check(operation);
@@ -161,7 +162,7 @@ void NcclContext::close(bool has_failed) {
   }
   for (int peer = 0; peer < channel_->size(); ++peer) {
     if (channel_->link_state().streams_with(peer) == 0) continue;
-    channel_->tell_of_halt(
+    channel_->announce_halt(
         peer, {ErrorCode::kTransport, "it has left the job; make this call on every rank"});
   }
   communicators_->close([&] { cuda::attempt([&] { check("ending the job"); }); });

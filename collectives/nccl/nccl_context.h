@@ -6,43 +6,47 @@
 #include <vector>
 
 #include "shardtensor/collectives/nccl/communicators.h"
-#include "shardtensor/collectives/p2p/host_group.h"
+#include "shardtensor/collectives/p2p/cpu_group.h"
 
 namespace shardtensor::internal {
 
-/// What the NCCL groups of one rank and GPU share. Beside the communicators it has a CPU channel of
-/// its own, for shapes, signatures and word of failures; the two fail together.
+/// The state that the NCCL groups of one rank and GPU share. Beside the communicators it has a CPU
+/// channel of its own, for shapes, signatures and reports of failures. The two fail together.
 class NcclContext : public std::enable_shared_from_this<NcclContext> {
  public:
-  /// Collective over the world's `control`. It makes no CUDA call.
+  /// Collective over the world's `control` group. It makes no CUDA call.
   NcclContext(ProcessGroup& control, const char* operation, std::shared_ptr<Channel> channel,
               std::optional<int> gpu);
 
-  /// Until `open`, the GPU that this rank would try.
+  /// Returns this rank's GPU. Before `open`, that is the GPU that it would try.
   Device device() const { return device_; }
   /// Whether SHARDTENSOR_CHECK is set on any rank.
   bool checks_signatures() const { return checks_signatures_; }
 
-  /// Takes the GPU, if that has not happened. Throws `kUnavailable`, saying why, if it cannot.
+  /// Starts using the GPU, unless that has happened. Throws `kUnavailable`, with the reason, if it
+  /// cannot.
   void open(const char* operation);
 
-  /// The communicator of `group`, which is on this fabric's channel. Collective the first time.
-  ncclComm* communicator(const char* operation, HostGroup& group);
-  /// See `Communicators::enqueue`.
+  /// Returns the communicator of `group`, which is on this context's channel. The first call for a
+  /// group is collective.
+  ncclComm* communicator(const char* operation, CpuGroup& group);
+  /// Enqueues work as `Communicators::enqueue` does.
   cuda::Event enqueue(Communicators::Call call, ncclComm* communicator,
                       absl::FunctionRef<void(Stream)> issue);
 
-  /// The one group of these ranks that belongs to no mesh.
-  std::shared_ptr<HostGroup> host_group_of(const std::vector<int>& ranks, Seconds timeout);
+  /// Returns a group of these ranks that belongs to no mesh. There is one for each list of ranks.
+  std::shared_ptr<CpuGroup> host_group_of(const std::vector<int>& ranks, Seconds timeout);
 
-  /// Throws in the name of `operation` if this rank or, as far as is known, any other has failed.
+  /// Throws an error that names `operation` if this rank or, as far as is known, any other has
+  /// failed.
   void check(const char* operation);
-  /// Likewise, but only for a failure of the GPU's work that nothing has thrown yet.
+  /// Throws as `check` does, but only for a failure of the GPU's work that no call has thrown yet.
   void check_unreported(const char* operation);
-  /// Fails the fabric on every rank, for the exception being handled, and throws that.
+  /// Fails this context on every rank because of the exception that is being handled, and throws
+  /// that exception.
   [[noreturn]] void fail_with_current_error(const char* operation);
-  /// Ends the GPU's work, at once if this or another rank has failed. Later calls throw, but the
-  /// device can be read again.
+  /// Ends the GPU's work, without waiting for it if this or another rank has failed. Later calls
+  /// throw, but the device's memory can be read again.
   void close(bool has_failed = false);
 
  private:
@@ -55,7 +59,7 @@ class NcclContext : public std::enable_shared_from_this<NcclContext> {
   bool has_joined_ = false;
   std::unique_ptr<Communicators> communicators_;
   std::shared_ptr<const cuda::Sentinel> sentinel_;
-  std::map<std::vector<int>, std::shared_ptr<HostGroup>> host_groups_;
+  std::map<std::vector<int>, std::shared_ptr<CpuGroup>> cpu_groups_;
 };
 
 }  // namespace shardtensor::internal

@@ -13,8 +13,8 @@ namespace {
 
 using Collective = cuda::Nccl::Collective;
 
-// How NCCL can do a reduction with our meaning. It has no bool, 16-bit integers or complex
-// numbers, and its minimum and maximum drop NaN.
+// Returns the dtype and operation with which NCCL gives our result for a reduction, if there are
+// any. NCCL has no bool, 16-bit integers or complex numbers, and its minimum and maximum drop NaN.
 std::optional<std::pair<DType, ReduceOp>> native_form(DType dtype, ReduceOp op) {
   const bool is_extreme = op == ReduceOp::kMin || op == ReduceOp::kMax;
   switch (kind_of(dtype)) {
@@ -36,10 +36,11 @@ bool are_even(std::span<const Region> blocks, int members) {
          std::ranges::count(blocks, blocks[0].bytes(), &Region::bytes) == members;
 }
 
-// Equal blocks as one buffer: their own memory if they follow each other, and else a copy.
-class Run {
+// Presents blocks of equal size as one buffer. That is their own memory if they are consecutive,
+// and otherwise a copy.
+class ContiguousBlocks {
  public:
-  Run(std::span<const Region> blocks, Device device) : blocks_(blocks) {
+  ContiguousBlocks(std::span<const Region> blocks, Device device) : blocks_(blocks) {
     std::byte* next = blocks[0].data;
     const bool is_direct = std::ranges::all_of(blocks, [&](const Region& block) {
       return block.is_compact() && block.data == std::exchange(next, block.data + block.bytes());
@@ -67,23 +68,23 @@ class Run {
   std::optional<Storage> staging_;
 };
 
-// Packing and unpacking go on the current stream, and NCCL's work on the fabric's, so what the
-// caller enqueues between `start` and `wait` runs beside the transfer.
+// Packing and unpacking run on the current stream, and NCCL's work on the context's stream. So what
+// the caller enqueues between `start` and `wait` overlaps the transfer.
 class NcclGroup final : public ProcessGroup {
  public:
-  NcclGroup(std::shared_ptr<NcclContext> nccl_context, std::shared_ptr<HostGroup> host)
-      : ProcessGroup(host->ranks(), host->rank()),
-        nccl_context_(std::move(nccl_context)),
-        host_(std::move(host)) {}
+  NcclGroup(std::shared_ptr<NcclContext> nccl_context, std::shared_ptr<CpuGroup> cpu_group)
+      : ProcessGroup(cpu_group->ranks(), cpu_group->rank()),
+        context_(std::move(nccl_context)),
+        cpu_group_(std::move(cpu_group)) {}
 
-  Device device() const override { return nccl_context_->device(); }
-  ProcessGroup& on_host() override { return *host_; }
+  Device device() const override { return context_->device(); }
+  ProcessGroup& on_host() override { return *cpu_group_; }
   bool is_native(DType dtype, std::optional<ReduceOp> op) const override {
     return !op || native_form(dtype, *op);
   }
 
   std::unique_ptr<ProcessGroup> subgroup(std::vector<int> ranks, uint64_t id) const override {
-    return make_nccl_group(nccl_context_, host_->host_subgroup(std::move(ranks), id));
+    return make_nccl_group(context_, cpu_group_->cpu_subgroup(std::move(ranks), id));
   }
 
   Request start(const Signature& signature, const P2POps& ops) override {
@@ -100,14 +101,14 @@ class NcclGroup final : public ProcessGroup {
         }
       }
       if (!messages.empty()) {
-        pending.done = nccl_context_->enqueue(
-            {signature.operation, host_->timeout(), std::move(peers)}, communicator,
+        pending.done = context_->enqueue(
+            {signature.operation, cpu_group_->timeout(), std::move(peers)}, communicator,
             [&](Stream stream) { cuda::driver().nccl().exchange(communicator, messages, stream); });
       }
       pending_.push_back(std::move(pending));
       pending_.back().messages.copy_own();
     } catch (const std::exception&) {
-      nccl_context_->fail_with_current_error(signature.operation);
+      context_->fail_with_current_error(signature.operation);
     }
     return finished_ + pending_.size();
   }
@@ -121,28 +122,28 @@ class NcclGroup final : public ProcessGroup {
         if (pending.done) pending.done->hold(current_stream(device()));
         pending.messages.unpack();
       } catch (const std::exception&) {
-        nccl_context_->fail_with_current_error(pending.operation);
+        context_->fail_with_current_error(pending.operation);
       }
       count(pending.messages.traffic());
     }
   }
 
-  void check(const char* operation) override { nccl_context_->check(operation); }
-  void note(const Signature& signature) override { host_->note(signature); }
+  void check(const char* operation) override { context_->check(operation); }
+  void note(const Signature& signature) override { cpu_group_->note(signature); }
 
   void reject(const Error& error) override {
-    host_->reject(error);
-    doubted_at_ = host_->channel().error_count_resets();
+    cpu_group_->reject(error);
+    resets_at_rejection_ = cpu_group_->channel().error_count_resets();
   }
 
   void skip(const char* operation) override {
-    host_->skip(operation);
-    doubted_at_ = host_->channel().error_count_resets();
+    cpu_group_->skip(operation);
+    resets_at_rejection_ = cpu_group_->channel().error_count_resets();
   }
 
   void barrier(Signature signature) override {
     cuda::wait_for(signature.operation, current_stream(device()));
-    host_->barrier(signature);
+    cpu_group_->barrier(signature);
   }
 
   void broadcast(Signature signature, int root, const Region& data) override {
@@ -197,26 +198,27 @@ class NcclGroup final : public ProcessGroup {
     return static_cast<int>(std::ranges::find(ranks(), peer) - ranks().begin());
   }
 
-  void count(Traffic moved) { host_->channel().siblings().traffic += moved; }
+  void count(Traffic moved) { cpu_group_->channel().rank_state().traffic += moved; }
 
-  // NCCL cannot tell that calls differ. After an error that may have struck this rank alone, the
-  // round trip that would is worth its cost once.
+  // NCCL cannot tell that ranks make different calls. A barrier on the CPU can, and its round trip
+  // is worth the cost once after an error that may have struck this rank alone.
   ncclComm* begin(const Signature& signature) {
-    const bool is_in_doubt =
-        std::exchange(doubted_at_, {}) == host_->channel().error_count_resets();
+    const bool may_have_diverged =
+        std::exchange(resets_at_rejection_, {}) == cpu_group_->channel().error_count_resets();
     try {
-      if (is_in_doubt || nccl_context_->checks_signatures()) host_->barrier(signature);
+      if (may_have_diverged || context_->checks_signatures()) cpu_group_->barrier(signature);
     } catch (const Error&) {
-      nccl_context_->fail_with_current_error(signature.operation);
+      context_->fail_with_current_error(signature.operation);
     }
     if (communicator_ == nullptr)
-      communicator_ = nccl_context_->communicator(signature.operation, *host_);
-    host_->note_carried(signature);
-    nccl_context_->check(signature.operation);
+      communicator_ = context_->communicator(signature.operation, *cpu_group_);
+    cpu_group_->note_carried(signature);
+    context_->check(signature.operation);
     return communicator_;
   }
 
-  // `collective.count` is in bytes. A broadcast works in place, on whichever side is given.
+  // `collective.count` is in bytes. A broadcast works in place, in whichever of `inputs` and
+  // `outputs` is given.
   void run_native(Signature signature, Collective collective, std::optional<ReduceOp> op,
                   std::span<const Region> inputs, std::span<const Region> outputs) {
     const DType dtype = (inputs.empty() ? outputs : inputs)[0].dtype;
@@ -228,36 +230,36 @@ class NcclGroup final : public ProcessGroup {
     collective.count /= item_size(collective.dtype);
     ncclComm* communicator = begin(signature);
     try {
-      std::optional<Run> input;
-      std::optional<Run> output;
+      std::optional<ContiguousBlocks> input;
+      std::optional<ContiguousBlocks> output;
       if (!inputs.empty()) input.emplace(inputs, device()).pack();
       if (!outputs.empty()) output.emplace(outputs, device());
       collective.input = (input ? input : output)->data();
       collective.output = (output ? output : input)->data();
-      nccl_context_
+      context_
           ->enqueue(
-              {signature.operation, host_->timeout(), ranks()}, communicator,
+              {signature.operation, cpu_group_->timeout(), ranks()}, communicator,
               [&](Stream stream) { cuda::driver().nccl().run(communicator, collective, stream); })
           .hold(current_stream(device()));
       if (output) output->unpack();
     } catch (const std::exception&) {
-      nccl_context_->fail_with_current_error(signature.operation);
+      context_->fail_with_current_error(signature.operation);
     }
   }
 
-  std::shared_ptr<NcclContext> nccl_context_;
-  std::shared_ptr<HostGroup> host_;
+  std::shared_ptr<NcclContext> context_;
+  std::shared_ptr<CpuGroup> cpu_group_;
   ncclComm* communicator_ = nullptr;
   std::deque<Pending> pending_;
   Request finished_ = 0;
-  std::optional<uint64_t> doubted_at_;
+  std::optional<uint64_t> resets_at_rejection_;
 };
 
 }  // namespace
 
 std::unique_ptr<ProcessGroup> make_nccl_group(std::shared_ptr<NcclContext> nccl_context,
-                                              std::shared_ptr<HostGroup> host) {
-  return std::make_unique<NcclGroup>(std::move(nccl_context), std::move(host));
+                                              std::shared_ptr<CpuGroup> cpu_group) {
+  return std::make_unique<NcclGroup>(std::move(nccl_context), std::move(cpu_group));
 }
 
 }  // namespace shardtensor::internal

@@ -6,9 +6,10 @@
 
 namespace shardtensor::internal {
 
-/// The ranks of `host`, a group on the fabric's channel, as a group of GPUs. The fabric is open.
-/// Does not communicate: the communicator is made by the first call, if no other group has made it.
+/// Makes a group of GPUs from the ranks of `cpu_group`, which is on the channel of `nccl_context`.
+/// The context has to be open. This does not communicate: the first call on the group creates the
+/// communicator, unless another group has.
 std::unique_ptr<ProcessGroup> make_nccl_group(std::shared_ptr<NcclContext> nccl_context,
-                                              std::shared_ptr<HostGroup> host);
+                                              std::shared_ptr<CpuGroup> cpu_group);
 
 }  // namespace shardtensor::internal

@@ -9,28 +9,30 @@
 namespace shardtensor::internal {
 namespace {
 
-// Pieces allow 16-byte accesses, and parcels begin on a cache line.
-constexpr int64_t kPieceAlignment = 16;
-constexpr int64_t kParcelAlignment = 256;
+// Segments are aligned for 16-byte accesses, and messages begin on a cache line.
+constexpr int64_t kSegmentAlignment = 16;
+constexpr int64_t kMessageAlignment = 256;
 
-// The transfers in one direction, sorted by peer. Empty ones are left out, on both sides alike.
-class Sorting {
+// The transfers in one direction, grouped by peer. Both the sender and the receiver leave out the
+// empty ones.
+class TransfersByPeer {
  public:
-  // Its staging memory begins at `staged`, which it moves on.
-  Sorting(const std::vector<Transfer>& transfers, int rank, int64_t& staged) {
+  // The staging memory of these transfers begins at the offset `staged`, which this advances.
+  TransfersByPeer(const std::vector<Transfer>& transfers, int rank, int64_t& staged) {
     for (const Transfer& transfer : transfers) {
       offsets_.push_back(0);
       if (transfer.peer == rank || transfer.region.bytes() == 0) continue;
-      Pile& pile = piles_[transfer.peer];
-      const bool is_direct = pile.bytes == 0 && !transfer.combine && transfer.region.is_compact();
-      pile.direct = is_direct ? transfer.region.data : nullptr;
-      offsets_.back() = round_up(pile.bytes, kPieceAlignment);
-      pile.bytes = offsets_.back() + transfer.region.bytes();
+      PeerMessage& message = by_peer_[transfer.peer];
+      const bool is_direct =
+          message.bytes == 0 && !transfer.combine && transfer.region.is_compact();
+      message.direct = is_direct ? transfer.region.data : nullptr;
+      offsets_.back() = round_up(message.bytes, kSegmentAlignment);
+      message.bytes = offsets_.back() + transfer.region.bytes();
       payload_ += transfer.region.bytes();
     }
-    for (auto& [peer, pile] : piles_) {
-      pile.offset = staged;
-      if (pile.direct == nullptr) staged += round_up(pile.bytes, kParcelAlignment);
+    for (auto& [peer, message] : by_peer_) {
+      message.offset = staged;
+      if (message.direct == nullptr) staged += round_up(message.bytes, kMessageAlignment);
     }
   }
 
@@ -38,32 +40,34 @@ class Sorting {
 
   std::vector<PackedMessages::PackedMessage> messages(std::byte* staging) const {
     std::vector<PackedMessages::PackedMessage> messages;
-    messages.reserve(piles_.size());
-    for (const auto& [peer, pile] : piles_) {
-      messages.push_back(
-          {peer, pile.direct != nullptr ? pile.direct : staging + pile.offset, pile.bytes});
+    messages.reserve(by_peer_.size());
+    for (const auto& [peer, message] : by_peer_) {
+      messages.push_back({peer,
+                          message.direct != nullptr ? message.direct : staging + message.offset,
+                          message.bytes});
     }
     return messages;
   }
 
-  // Where the transfer with this index is packed, if it is.
+  // Returns where the transfer with this index is packed, unless it is not packed.
   std::optional<Region> packed(size_t index, const Transfer& transfer, std::byte* staging) const {
-    const auto pile = piles_.find(transfer.peer);
+    const auto message = by_peer_.find(transfer.peer);
     const Region& region = transfer.region;
-    if (pile == piles_.end() || pile->second.direct != nullptr || region.bytes() == 0) return {};
-    return compact_region(staging + pile->second.offset + offsets_[index], region.dtype,
+    if (message == by_peer_.end() || message->second.direct != nullptr || region.bytes() == 0)
+      return {};
+    return compact_region(staging + message->second.offset + offsets_[index], region.dtype,
                           region.shape, region.device);
   }
 
  private:
-  struct Pile {
+  struct PeerMessage {
     int64_t bytes = 0;
     std::byte* direct = nullptr;
     int64_t offset = 0;
   };
 
-  std::map<int, Pile> piles_;
-  std::vector<int64_t> offsets_;  // By transfer, within its pile.
+  std::map<int, PeerMessage> by_peer_;
+  std::vector<int64_t> offsets_;  // Each transfer's offset within its peer's message.
   int64_t payload_ = 0;
 };
 
@@ -71,8 +75,8 @@ class Sorting {
 
 PackedMessages::PackedMessages(const P2POps& ops, int rank, Device device) {
   int64_t staged = 0;
-  const Sorting sends(ops.sends, rank, staged);
-  const Sorting receives(ops.receives, rank, staged);
+  const TransfersByPeer sends(ops.sends, rank, staged);
+  const TransfersByPeer receives(ops.receives, rank, staged);
   staging_ = std::make_unique<Storage>(staged, device);
   outgoing_ = sends.messages(staging_->data());
   incoming_ = receives.messages(staging_->data());

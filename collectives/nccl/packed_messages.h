@@ -10,26 +10,28 @@
 
 namespace shardtensor::internal {
 
-/// A batch on a GPU as one contiguous message per peer and direction. A message is the caller's
-/// own memory where that is one compact region, and else packed.
+/// The sends and receives of a `P2POps` on a GPU, as one contiguous message per peer and direction.
+/// A message that consists of one compact region is the caller's own memory, and any other is
+/// packed.
 class PackedMessages {
  public:
   struct PackedMessage {
     int peer = 0;
     std::byte* data = nullptr;
-    int64_t bytes = 0;  ///< Never 0.
+    int64_t bytes = 0;  ///< A message is never empty.
   };
 
-  /// Packs the sends, in one launch.
+  /// Packs the sends, in one kernel launch.
   PackedMessages(const P2POps& ops, int rank, Device device);
 
   const std::vector<PackedMessage>& outgoing() const { return outgoing_; }
   const std::vector<PackedMessage>& incoming() const { return incoming_; }
   Traffic traffic() const { return traffic_; }
 
-  /// Does the rank's transfers to itself, unless they have to keep their order among the others.
+  /// Performs the rank's transfers to itself, unless they have to keep their order among the
+  /// others.
   void copy_own();
-  /// Delivers the rest, once the current stream waits for the messages.
+  /// Delivers the remaining receives. The current stream has to wait for the messages first.
   void unpack();
 
  private:

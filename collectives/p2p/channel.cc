@@ -16,8 +16,8 @@
 namespace shardtensor::internal {
 namespace {
 
-// Notices pile up at a rank that does not communicate. Past this many, the next header still gives
-// a lone rejection away.
+// Control messages pile up at a rank that does not communicate, so a rank announces only this many
+// rejections. The next header still reveals a later one that a rank made alone.
 constexpr int kMostRejections = 256;
 constexpr size_t kMostFaultsKept = 64;
 constexpr int kMillisecondsToCompare = 300;
@@ -33,20 +33,20 @@ struct Channel::Pending {
 };
 
 Channel::Channel(std::unique_ptr<Transport> transport, int rank, int size,
-                 std::shared_ptr<Siblings> siblings, std::shared_ptr<const ShmContext> host)
+                 std::shared_ptr<RankState> rank_state, std::shared_ptr<const ShmContext> shm)
     : transport_(std::move(transport)),
-      host_(std::move(host)),
-      link_state_(*transport_, host_.get(), rank, size),
+      shm_(std::move(shm)),
+      links_(*transport_, shm_.get(), rank, size),
       recent_calls_(rank),
-      siblings_(std::move(siblings)),
-      is_control_(siblings_->watched.empty()),
+      rank_state_(std::move(rank_state)),
+      is_control_(rank_state_->watched.empty()),
       fork_depth_(fork_depth()) {
-  siblings_->watched.push_back(this);
+  rank_state_->watched.push_back(this);
 }
 
 Channel::~Channel() { close(); }
 
-void Channel::Siblings::set_missing_a_rank(bool is_missing) {
+void Channel::RankState::set_missing_a_rank(bool is_missing) {
   if (std::exchange(is_missing_a_rank, is_missing) != is_missing) {
     worlds_missing_a_rank += is_missing ? 1 : -1;
   }
@@ -56,17 +56,18 @@ bool Channel::has_lost_a_rank() { return worlds_missing_a_rank > 0; }
 
 bool Channel::is_inherited() const { return fork_depth_ != fork_depth(); }
 
-// A forked child has its parent's sockets and shared memory, so any use of them, even hanging up,
-// would be taken for the parent's. It has none of the threads that a transport would join.
+// A forked child has its parent's sockets and shared memory, so peers would take any use of them,
+// even closing them, for the parent's. The child also lacks the threads that a transport's
+// destructor would join.
 void Channel::disown() {
   if (transport_ == nullptr) return;
-  keep_forever(std::tuple(std::move(transport_), std::move(host_), std::exchange(pending_, {})));
+  keep_forever(std::tuple(std::move(transport_), std::move(shm_), std::exchange(pending_, {})));
   failure_.emplace(ErrorCode::kUnavailable,
                    "this process is the child of a fork, and so no rank of the job; communicate "
                    "in the parent");
 }
 
-// A job of one rank sends nothing, so a child may go on with it.
+// A job of one rank sends nothing, so a forked child may go on using it.
 void Channel::disown_if_inherited() {
   if (is_inherited() && size() > 1) disown();
 }
@@ -86,30 +87,30 @@ void Channel::check(const char* operation) {
 
 void Channel::count_streams_with(const std::vector<int>& members) {
   for (const int peer : members) {
-    ++link_state_.to[peer].streams;
-    ++link_state_.from[peer].streams;
+    ++links_.to[peer].streams;
+    ++links_.from[peer].streams;
   }
 }
 
 uint64_t Channel::start(const Context& context, const Header& header, const P2POps& ops) {
   refuse_after_failure(context.operation);
-  take_turn();
+  finish_other_channels();
   try {
     recent_calls_.add(header);
-    if (host_ != nullptr) transport_->check_is_running();
-    if (host_ == nullptr || !host_->is_whole_world() ||
-        host_->doorbell().control_messages() != control_messages_read_)
+    if (shm_ != nullptr) transport_->check_is_running();
+    if (shm_ == nullptr || !shm_->is_whole_world() ||
+        shm_->doorbell().control_messages() != control_messages_read_)
       read_control_messages();
     if (fatal_control_message() != nullptr) throw Error(ErrorCode::kTransport, "");
-    // A small message would leave all the same.
-    for (size_t send = 0; !siblings_->departed.empty() && send < ops.sends.size(); ++send) {
-      if (siblings_->departed.contains(ops.sends[send].peer)) {
+    // A small send to a rank that has left would succeed unnoticed, so this checks first.
+    for (size_t send = 0; !rank_state_->departed.empty() && send < ops.sends.size(); ++send) {
+      if (rank_state_->departed.contains(ops.sends[send].peer)) {
         fail(ErrorCode::kTransport,
              "rank %d has data for rank %d, which has left the job; make this call on every rank",
              rank(), ops.sends[send].peer);
       }
     }
-    if (spare_.empty()) spare_.push_back(std::make_unique<Pending>(link_state_));
+    if (spare_.empty()) spare_.push_back(std::make_unique<Pending>(links_));
     pending_.push_back(std::move(spare_.back()));
     spare_.pop_back();
     pending_.back()->context = context;
@@ -121,9 +122,9 @@ uint64_t Channel::start(const Context& context, const Header& header, const P2PO
 }
 
 // Peers may need this rank to finish a pending exchange before they can join the next operation,
-// and it cannot while it waits on another channel.
-void Channel::take_turn() {
-  Channel* other = std::exchange(siblings_->latest, this);
+// and the rank cannot do that while it waits on another channel.
+void Channel::finish_other_channels() {
+  Channel* other = std::exchange(rank_state_->latest, this);
   if (other == nullptr || other == this) return;
   try {
     other->wait(other->finished_ + other->pending_.size());
@@ -139,7 +140,7 @@ void Channel::wait(uint64_t request) {
     try {
       const Traffic moved = pending.exchange.finish(
           [&](absl::FunctionRef<bool()> attempt) { await(pending, attempt); });
-      if (!pending.context.is_metadata) siblings_->traffic += moved;
+      if (!pending.context.is_metadata) rank_state_->traffic += moved;
     } catch (const HeaderMismatch& mismatch) {
       fail_operation(pending.context, explain(mismatch));
     } catch (const std::exception&) {
@@ -167,51 +168,51 @@ std::vector<ControlMessage> Channel::read_control_messages() {
     return failure_ || (!faults_.empty() && faults_.back().kind == ControlMessage::Kind::kFailure);
   };
   while (!is_over()) {
-    const std::unique_ptr<ControlMessage> control_message = transport_->poll();
-    if (control_message == nullptr) break;
+    const std::unique_ptr<ControlMessage> message = transport_->poll();
+    if (message == nullptr) break;
     ++control_messages_read_;
-    control_message->text.back() = '\0';
-    if (control_message->kind == ControlMessage::Kind::kFarewell) {
-      siblings_->departed.insert(control_message->origin);
-    } else if (control_message->kind == ControlMessage::Kind::kFailure ||
-               control_message->kind == ControlMessage::Kind::kRejection) {
+    message->text.back() = '\0';
+    if (message->kind == ControlMessage::Kind::kDeparture) {
+      rank_state_->departed.insert(message->origin);
+    } else if (message->kind == ControlMessage::Kind::kFailure ||
+               message->kind == ControlMessage::Kind::kRejection) {
       if (faults_.size() == kMostFaultsKept) faults_.erase(faults_.begin());
-      faults_.push_back(*control_message);
+      faults_.push_back(*message);
     } else {
-      probes.push_back(*control_message);
+      probes.push_back(*message);
     }
   }
-  // Last, since a failure that has come as well is the earlier news.
+  // The probes are compared last, since a failure that has also arrived happened earlier and takes
+  // precedence.
   for (const ControlMessage& probe : probes) {
     const Wait& wait = probe.probe.last;
     const std::optional<std::string> difference = recent_calls_.contradiction(wait.call, wait.rank);
     if (!difference || is_over()) continue;
-    declare({ErrorCode::kMismatch, *difference}, /*ends_all_meshes=*/false);
+    declare_failure({ErrorCode::kMismatch, *difference}, /*ends_all_meshes=*/false);
   }
   if (is_over()) probes.clear();
   return probes;
 }
 
 const ControlMessage* Channel::fatal_control_message() const {
-  const auto found = std::ranges::find_if(faults_, [&](const ControlMessage& control_message) {
+  const auto found = std::ranges::find_if(faults_, [&](const ControlMessage& message) {
     // A rejection is fatal once this rank has gone past it without rejecting too.
-    return control_message.kind == ControlMessage::Kind::kFailure ||
-           (link_state_.rejections[control_message.origin] < control_message.rejections &&
-            link_state_.streams_with(control_message.origin) > control_message.streams);
+    return message.kind == ControlMessage::Kind::kFailure ||
+           (links_.rejections[message.origin] < message.rejections &&
+            links_.streams_with(message.origin) > message.streams);
   });
   return found == faults_.end() ? nullptr : &*found;
 }
 
-Error Channel::error_in(const ControlMessage& control_message) const {
-  return {control_message.code, control_message.origin == rank()
-                                    ? control_message.text.data()
-                                    : absl::StrFormat("rank %d failed: %s", control_message.origin,
-                                                      control_message.text.data())};
+Error Channel::error_in(const ControlMessage& message) const {
+  return {message.code,
+          message.origin == rank()
+              ? message.text.data()
+              : absl::StrFormat("rank %d failed: %s", message.origin, message.text.data())};
 }
 
 bool Channel::has_posted_for(const Wait& wait) const {
-  if (wait.stream >= (wait.is_send ? link_state_.from : link_state_.to)[wait.rank].streams)
-    return false;
+  if (wait.stream >= (wait.is_send ? links_.from : links_.to)[wait.rank].streams) return false;
   return std::ranges::none_of(pending_, [&](const std::unique_ptr<Pending>& pending) {
     return pending->exchange.holds_up(wait);
   });
@@ -226,7 +227,7 @@ Error Channel::explain(const HeaderMismatch& mismatch) {
                             last_rejection_->what(), difference)};
   }
   if (ours.history != theirs.history && !recent_calls_.contradiction(theirs, peer)) {
-    // The ranks parted ways earlier. Given the calls before this one, the peer can say how.
+    // The ranks diverged at an earlier call. Given the calls before this one, the peer can say how.
     for (const Header& call : recent_calls_.leading_to(ours)) {
       notify(peer, {.kind = ControlMessage::Kind::kAnswer,
                     .probe = {.last = {.rank = rank(), .call = call}}});
@@ -241,58 +242,60 @@ Error Channel::explain(const HeaderMismatch& mismatch) {
 }
 
 void Channel::fail_operation(const Context& context, const Error& caught) {
-  // A peer's notice explains more than the broken connection that follows from it.
+  // A peer's control message explains more than the broken connection that follows it.
   read_control_messages();
-  const ControlMessage* heard = fatal_control_message();
-  const bool is_news = heard == nullptr || heard->kind != ControlMessage::Kind::kFailure;
-  if (heard == nullptr && caught.code() == ErrorCode::kTransport) heard = failure_nearby();
-  const Error cause = heard != nullptr ? error_in(*heard) : caught;
+  const ControlMessage* reported = fatal_control_message();
+  const bool is_unreported =
+      reported == nullptr || reported->kind != ControlMessage::Kind::kFailure;
+  if (reported == nullptr && caught.code() == ErrorCode::kTransport)
+    reported = failure_on_any_channel();
+  const Error cause = reported != nullptr ? error_in(*reported) : caught;
   std::string message = absl::StrFormat("%s: %s", context.operation, cause.what());
-  ControlMessage control_message =
-      heard != nullptr
-          ? *heard
+  ControlMessage message =
+      reported != nullptr
+          ? *reported
           : make_control_message(ControlMessage::Kind::kFailure, {cause.code(), message});
-  control_message.kind = ControlMessage::Kind::kFailure;
+  message.kind = ControlMessage::Kind::kFailure;
   if (cause.code() == ErrorCode::kTimeout) message += transport_->advice();
   failure_.emplace(cause.code(), message);
-  shut_down(control_message, is_news);
-  for (Channel* sibling : siblings_->watched) {
-    if (!control_message.ends_all_meshes || sibling->is_control_ || sibling->failure_) continue;
-    sibling->failure_ = failure_;
-    sibling->shut_down(control_message, /*tell_others=*/true);
+  shut_down(message, is_unreported);
+  for (Channel* other : rank_state_->watched) {
+    if (!message.ends_all_meshes || other->is_control_ || other->failure_) continue;
+    other->failure_ = failure_;
+    other->shut_down(message, /*tell_others=*/true);
   }
   throw Error(*failure_);
 }
 
 void Channel::reject(const std::vector<int>& members, const Error& error) {
-  for (const int peer : members) ++link_state_.rejections[peer];
+  for (const int peer : members) ++links_.rejections[peer];
   last_rejection_ = error;
   if (failure_ || ++rejections_announced_ > kMostRejections) return;
-  ControlMessage control_message = make_control_message(ControlMessage::Kind::kRejection, error);
+  ControlMessage message = make_control_message(ControlMessage::Kind::kRejection, error);
   for (const int peer : members) {
-    control_message.streams = link_state_.streams_with(peer);
-    control_message.rejections = link_state_.rejections[peer];
-    notify(peer, control_message);
+    message.streams = links_.streams_with(peer);
+    message.rejections = links_.rejections[peer];
+    notify(peer, message);
   }
 }
 
 void Channel::skip(const std::vector<int>& members, const char* operation) {
-  for (const int peer : members) ++link_state_.rejections[peer];
+  for (const int peer : members) ++links_.rejections[peer];
   if (!last_rejection_)
     last_rejection_.emplace(ErrorCode::kMismatch, operation + std::string(" threw"));
 }
 
-void Channel::tell_of_halt(int peer, const Error& reason) {
+void Channel::announce_halt(int peer, const Error& reason) {
   if (!is_for_gpus_ || failure_) return;
-  ControlMessage control_message = make_control_message(ControlMessage::Kind::kRejection, reason);
-  control_message.streams = link_state_.streams_with(peer);
-  control_message.rejections = ((error_count_resets_ + 1) << 32) - 1;
-  notify(peer, control_message);
+  ControlMessage message = make_control_message(ControlMessage::Kind::kRejection, reason);
+  message.streams = links_.streams_with(peer);
+  message.rejections = ((error_count_resets_ + 1) << 32) - 1;
+  notify(peer, message);
 }
 
-// The counts jump past any that a notice still on its way can have.
+// The counts jump past any value that a control message still on its way can carry.
 void Channel::reset_error_counts() {
-  std::ranges::fill(link_state_.rejections, ++error_count_resets_ << 32);
+  std::ranges::fill(links_.rejections, ++error_count_resets_ << 32);
   last_rejection_.reset();
   rejections_announced_ = 0;
   read_control_messages();
@@ -305,17 +308,17 @@ void Channel::abort(const Error& error) {
   shut_down(make_control_message(ControlMessage::Kind::kFailure, error), /*tell_others=*/true);
 }
 
-void Channel::declare(const Error& error, bool ends_all_meshes) {
+void Channel::declare_failure(const Error& error, bool ends_all_meshes) {
   faults_.push_back(make_control_message(ControlMessage::Kind::kFailure, error));
   faults_.back().ends_all_meshes = ends_all_meshes;
   notify_all(faults_.back());
 }
 
-const ControlMessage* Channel::failure_nearby() {
-  for (Channel* sibling : siblings_->watched) {
-    sibling->read_control_messages();
-    const ControlMessage* heard = sibling->fatal_control_message();
-    if (heard != nullptr && heard->kind == ControlMessage::Kind::kFailure) return heard;
+const ControlMessage* Channel::failure_on_any_channel() {
+  for (Channel* other : rank_state_->watched) {
+    other->read_control_messages();
+    const ControlMessage* reported = other->fatal_control_message();
+    if (reported != nullptr && reported->kind == ControlMessage::Kind::kFailure) return reported;
   }
   return nullptr;
 }
@@ -324,48 +327,51 @@ void Channel::close() {
   if (is_inherited()) disown();
   if (!pending_.empty()) abort({ErrorCode::kTransport, "it left the job amid an exchange"});
   if (!failure_) failure_.emplace(ErrorCode::kUnavailable, "its job has ended");
-  if (siblings_->latest == this) siblings_->latest = nullptr;
-  std::erase(siblings_->watched, this);
-  if (host_ != nullptr) std::exchange(host_, nullptr)->doorbell().close();
-  link_state_.host = nullptr;
+  if (rank_state_->latest == this) rank_state_->latest = nullptr;
+  std::erase(rank_state_->watched, this);
+  if (shm_ != nullptr) std::exchange(shm_, nullptr)->doorbell().close();
+  links_.shm = nullptr;
   transport_.reset();
 }
 
 void Channel::shut_down(const ControlMessage& reason, bool tell_others) {
-  if (reason.code == ErrorCode::kTimeout) siblings_->set_missing_a_rank(true);
-  if (siblings_->trace) siblings_->trace->mark("error", "failure", {{"message", failure_->what()}});
+  if (reason.code == ErrorCode::kTimeout) rank_state_->set_missing_a_rank(true);
+  if (rank_state_->trace)
+    rank_state_->trace->mark("error", "failure", {{"message", failure_->what()}});
   if (tell_others) notify_all(reason);
   if (!transport_->abandon(reason)) {
-    // Leaked on purpose: the transport may touch this memory at any later time.
+    // The exchanges are leaked on purpose, since the transport may touch their memory at any later
+    // time.
     for (std::unique_ptr<Pending>& pending : pending_) {
       pending->exchange.keep_memory_alive();
       std::ignore = pending.release();
     }
   }
-  // Last, so that a neighbour that finds it closed has been told why.
-  if (host_ != nullptr) host_->doorbell().close();
+  // The doorbell closes last, so that a local peer that finds it closed has already been told why.
+  if (shm_ != nullptr) shm_->doorbell().close();
   pending_.clear();
 }
 
-void Channel::notify(int peer, const ControlMessage& control_message) {
+void Channel::notify(int peer, const ControlMessage& message) {
   if (peer == rank() || is_inherited()) return;
-  if (host_ != nullptr && host_->shm_peer(peer) != nullptr)
-    host_->shm_peer(peer)->doorbell->count_control_message();
+  if (shm_ != nullptr && shm_->shm_peer(peer) != nullptr)
+    shm_->shm_peer(peer)->doorbell->count_control_message();
   try {
-    transport_->notify(peer, control_message);
+    transport_->notify(peer, message);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-    // No memory is left for the notice. The peer finds out from the next header, or its deadline.
+    // No memory is left for the message. The peer finds out from the next header, or at its
+    // deadline.
   }
 }
 
-void Channel::notify_all(const ControlMessage& control_message) {
-  for (int peer = 0; peer < size(); ++peer) notify(peer, control_message);
+void Channel::notify_all(const ControlMessage& message) {
+  for (int peer = 0; peer < size(); ++peer) notify(peer, message);
 }
 
 ControlMessage Channel::make_control_message(ControlMessage::Kind kind, const Error& error) const {
-  ControlMessage control_message = {.kind = kind, .code = error.code(), .origin = rank()};
-  control_message.set_text(error.what());
-  return control_message;
+  ControlMessage message = {.kind = kind, .code = error.code(), .origin = rank()};
+  message.set_text(error.what());
+  return message;
 }
 
 }  // namespace shardtensor::internal

@@ -15,11 +15,11 @@ constexpr uint64_t kFirstMessageTag = Transport::kFirstTag;
 constexpr uint64_t kFirstChunkTag = kFirstMessageTag + 1;
 constexpr uint64_t kNarrowTags = 32000;
 
-// Pieces and chunks begin at multiples of the largest item size, so no chunk splits an element.
-constexpr int64_t kPieceAlignment = 16;
+// Segments and chunks begin at multiples of the largest item size, so no chunk splits an element.
+constexpr int64_t kSegmentAlignment = 16;
 constexpr int64_t kHeaderBytes = sizeof(Header);
 
-// An output beyond this will have left the cache by the time it is read.
+// An output larger than this will have left the cache by the time it is read.
 constexpr int64_t kStreamingOutput = 8 << 20;
 
 }  // namespace
@@ -29,9 +29,9 @@ void Exchange::start(const Header& header, const P2POps& given, bool finishes_at
   remote_regions_.clear();
   header_ = header;
   finishes_at_once_ = finishes_at_once;
-  pieces_.clear();
-  traffic_ = {.bytes_sent = form_streams(ops.sends, link_state_.to, outgoing_)};
-  // First, since a neighbour may be waiting already.
+  segments_.clear();
+  traffic_ = {.bytes_sent = form_streams(ops.sends, links_.to, outgoing_)};
+  // Streams to local peers are opened first, since such a peer may be waiting already.
   for (Stream& stream : outgoing_) {
     if (is_own(stream)) continue;
     ++traffic_.messages_sent;
@@ -39,7 +39,7 @@ void Exchange::start(const Header& header, const P2POps& given, bool finishes_at
     traffic_.bytes_sent_within_host += stream.payload;
     if (can_open(stream)) open(stream);
   }
-  traffic_.bytes_received = form_streams(ops.receives, link_state_.from, incoming_);
+  traffic_.bytes_received = form_streams(ops.receives, links_.from, incoming_);
   allocate_staging();
 
   combines_ = std::ranges::any_of(
@@ -47,19 +47,19 @@ void Exchange::start(const Header& header, const P2POps& given, bool finishes_at
   int64_t output_bytes = 0;
   for (Stream& stream : incoming_) {
     output_bytes += stream.bytes;
-    if (!is_carried(stream)) continue;
+    if (!uses_transport(stream)) continue;
     stream.first_request =
-        link_state_.transport.receive(stream.peer, kFirstMessageTag, stream.first_message,
-                                      kHeaderBytes + link_state_.sizes.inline_bytes);
+        links_.transport.receive(stream.peer, kFirstMessageTag, stream.first_message,
+                                 kHeaderBytes + links_.sizes.inline_bytes);
     // A wide tag matches only a sender that agrees, so there is no need to see its header first.
-    if (link_state_.has_wide_tags) {
-      for (int chunk = 0; chunk < window_; ++chunk) expect_chunk(stream, chunk);
+    if (links_.has_wide_tags) {
+      for (int chunk = 0; chunk < window_; ++chunk) post_chunk_receive(stream, chunk);
     }
   }
   stores_ = output_bytes >= kStreamingOutput && !combines_ ? Stores::kStreaming : Stores::kCached;
 
   for (Stream& stream : outgoing_) {
-    if (is_carried(stream)) send_first_message(stream);
+    if (uses_transport(stream)) send_first_message(stream);
   }
   for (int chunk = 0; chunk < window_; ++chunk) {
     for (Stream& stream : outgoing_) send_chunk(stream, chunk);
@@ -69,30 +69,31 @@ void Exchange::start(const Header& header, const P2POps& given, bool finishes_at
 Traffic Exchange::finish(Await await) {
   int64_t chunks = 0;
   for (Stream& stream : outgoing_) {
-    if (stream.shm_peer != nullptr) begin_giving(stream, await);
+    if (stream.shm_peer != nullptr) begin_shm_send(stream, await);
     chunks = std::max(chunks, stream.chunks);
   }
-  // Where the order is free, the rank copies its own part while the others' are on their way.
+  // If nothing is reduced, the order is free, so the rank copies its own part while the others' are
+  // on their way.
   for (Stream& stream : incoming_) {
-    if (is_own(stream) && !combines_) take_first_message(stream, await);
+    if (is_own(stream) && !combines_) receive_first_message(stream, await);
   }
   for (Stream& stream : incoming_) {
-    if (!is_own(stream) || combines_) take_first_message(stream, await);
+    if (!is_own(stream) || combines_) receive_first_message(stream, await);
     chunks = std::max(chunks, stream.chunks);
   }
 
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-    for (Stream& stream : incoming_) take_chunk(stream, chunk, await);
+    for (Stream& stream : incoming_) receive_chunk(stream, chunk, await);
     for (Stream& stream : outgoing_) {
-      if (stream.shm_peer != nullptr) give_chunk(stream, chunk + kChunksAhead, await);
-      if (!is_carried(stream) || chunk >= stream.chunks) continue;
+      if (stream.shm_peer != nullptr) send_shm_chunk(stream, chunk + kChunksAhead, await);
+      if (!uses_transport(stream) || chunk >= stream.chunks) continue;
       await_message(stream, chunk, await);
       send_chunk(stream, chunk + window_);
     }
   }
   for (const Stream& stream : outgoing_) {
-    if (stream.shm_peer != nullptr) end_giving(stream, await);
-    if (is_carried(stream)) await_message(stream, Wait::kFirstMessage, await);
+    if (stream.shm_peer != nullptr) end_shm_send(stream, await);
+    if (uses_transport(stream)) await_message(stream, Wait::kFirstMessage, await);
   }
   staging_ = Buffer();
   scratch_ = Buffer();
@@ -103,7 +104,7 @@ Wait Exchange::current_wait() const {
   const Stream& stream = *awaited_stream_;
   const bool is_send =
       std::ranges::any_of(outgoing_, [&](const Stream& sent) { return &sent == &stream; });
-  return {link_state_.rank, stream.peer, is_send, awaited_serial_, awaited_chunk_, header_};
+  return {links_.rank, stream.peer, is_send, awaited_serial_, awaited_chunk_, header_};
 }
 
 bool Exchange::holds_up(const Wait& wait) const {
@@ -116,42 +117,42 @@ bool Exchange::holds_up(const Wait& wait) const {
 }
 
 void Exchange::keep_memory_alive() {
-  for (const Segment& piece : pieces_) {
-    if (const Storage* storage = piece.transfer->region.storage) {
+  for (const Segment& segment : segments_) {
+    if (const Storage* storage = segment.transfer->region.storage) {
       kept_alive_.push_back(storage->shared_from_this());
     }
   }
 }
 
-// Returns the bytes that cross between ranks.
+// Groups the transfers by peer into streams. Returns the bytes that cross between ranks.
 int64_t Exchange::form_streams(const std::vector<Transfer>& transfers,
-                               std::vector<LinkState::PeerCounters>& lanes,
+                               std::vector<LinkState::PeerCounters>& counters,
                                std::vector<Stream>& streams) {
   streams.clear();
   int64_t payload = 0;
   for (const Transfer& transfer : transfers) {
-    int& slot = lanes[transfer.peer].stream;
+    int& slot = counters[transfer.peer].stream;
     if (slot == kNone) {
       slot = static_cast<int>(streams.size());
       streams
-          .emplace_back(transfer.peer, link_state_.host != nullptr
-                                           ? link_state_.host->shm_peer(transfer.peer)
-                                           : nullptr)
-          .rejections = link_state_.rejections[transfer.peer];
+          .emplace_back(transfer.peer,
+                        links_.shm != nullptr ? links_.shm->shm_peer(transfer.peer) : nullptr)
+          .rejections = links_.rejections[transfer.peer];
     }
     Stream& stream = streams[slot];
-    const int piece = static_cast<int>(pieces_.size());
-    const int64_t offset = round_up(stream.bytes, kPieceAlignment);
+    const int segment = static_cast<int>(segments_.size());
+    const int64_t offset = round_up(stream.bytes, kSegmentAlignment);
     const int64_t bytes = transfer.region.bytes();
-    pieces_.push_back({&transfer, offset, bytes});
-    (stream.last_piece == kNone ? stream.first_piece : pieces_[stream.last_piece].next) = piece;
-    stream.last_piece = piece;
+    segments_.push_back({&transfer, offset, bytes});
+    (stream.last_segment == kNone ? stream.first_segment : segments_[stream.last_segment].next) =
+        segment;
+    stream.last_segment = segment;
     stream.bytes = offset + bytes;
     stream.payload += bytes;
   }
   for (Stream& stream : streams) {
-    lanes[stream.peer].stream = kNone;
-    stream.serial = lanes[stream.peer].streams++;
+    counters[stream.peer].stream = kNone;
+    stream.serial = counters[stream.peer].streams++;
     cut_into_messages(stream);
     if (!is_own(stream)) payload += stream.payload;
   }
@@ -159,29 +160,29 @@ int64_t Exchange::form_streams(const std::vector<Transfer>& transfers,
 }
 
 void Exchange::cut_into_messages(Stream& stream) {
-  const MessageSizes::Cut cut = link_state_.sizes.cut(stream.bytes);
+  const MessageSizes::Cut cut = links_.sizes.cut(stream.bytes);
   stream.inlined = cut.inlined;
   stream.chunk_bytes = cut.chunk_bytes;
   if (cut.chunk_bytes == 0) return;
-  const Segment& piece = pieces_[stream.first_piece];
+  const Segment& segment = segments_[stream.first_segment];
   stream.chunks = ceil_div(stream.bytes - stream.inlined, stream.chunk_bytes);
-  if (!is_carried(stream)) return;
+  if (!uses_transport(stream)) return;
   stream.is_direct =
-      piece.next == kNone && !piece.transfer->combine && piece.transfer->region.is_compact();
+      segment.next == kNone && !segment.transfer->combine && segment.transfer->region.is_compact();
   // The serial number keeps the chunks of overlapping exchanges apart.
-  stream.tag = link_state_.has_wide_tags
+  stream.tag = links_.has_wide_tags
                    ? Hash().add(header_of(stream).hash()).add(stream.serial).value() | uint64_t{1}
                                                                                            << 63
                    : kFirstChunkTag + stream.serial % kNarrowTags;
 }
 
 void Exchange::allocate_staging() {
-  const auto for_each_carried = [this](auto fn) {
+  const auto for_each_on_transport = [this](auto fn) {
     for (Stream& stream : outgoing_) {
-      if (is_carried(stream)) fn(stream, stream.inlined);
+      if (uses_transport(stream)) fn(stream, stream.inlined);
     }
     for (Stream& stream : incoming_) {
-      if (is_carried(stream)) fn(stream, link_state_.sizes.inline_bytes);
+      if (uses_transport(stream)) fn(stream, links_.sizes.inline_bytes);
     }
   };
   const auto slot_bytes = [](const Stream& stream) {
@@ -190,17 +191,17 @@ void Exchange::allocate_staging() {
 
   int64_t first_messages = 0;
   int64_t one_slot_each = 0;
-  for_each_carried([&](const Stream& stream, int64_t inlined) {
+  for_each_on_transport([&](const Stream& stream, int64_t inlined) {
     first_messages += round_up(kHeaderBytes + inlined, kHeaderBytes);
     one_slot_each += slot_bytes(stream);
   });
   if (first_messages == 0) return;
   window_ = static_cast<int>(std::clamp<int64_t>(kStagingBudget / (one_slot_each + 1), 1,
-                                                 std::min(link_state_.sizes.window, kMaxWindow)));
+                                                 std::min(links_.sizes.window, kMaxWindow)));
   staging_ = Buffer(first_messages + window_ * one_slot_each);
 
   std::byte* next = staging_.data();
-  for_each_carried([&](Stream& stream, int64_t inlined) {
+  for_each_on_transport([&](Stream& stream, int64_t inlined) {
     stream.first_message = next;
     stream.slots = next + round_up(kHeaderBytes + inlined, kHeaderBytes);
     next = stream.slots + window_ * slot_bytes(stream);
@@ -232,7 +233,7 @@ Exchange::Span Exchange::span_of(const Stream& stream, int64_t chunk) {
 
 std::byte* Exchange::memory_of(const Stream& stream, int64_t chunk) const {
   return stream.is_direct
-             ? pieces_[stream.first_piece].transfer->region.data + span_of(stream, chunk).offset
+             ? segments_[stream.first_segment].transfer->region.data + span_of(stream, chunk).offset
              : stream.slots + chunk % window_ * stream.chunk_bytes;
 }
 
@@ -242,133 +243,134 @@ void Exchange::await_message(const Stream& stream, int64_t chunk, Await await) {
   awaited_chunk_ = chunk;
   const Transport::Request request =
       chunk == Wait::kFirstMessage ? stream.first_request : stream.requests[chunk % window_];
-  await([&] { return link_state_.transport.wait(request); });
+  await([&] { return links_.transport.wait(request); });
 }
 
 void Exchange::send_first_message(Stream& stream) {
   const Header header = header_of(stream);
   std::memcpy(stream.first_message, &header, kHeaderBytes);
   pack(stream, {0, stream.inlined}, stream.first_message + kHeaderBytes);
-  stream.first_request = link_state_.transport.send(
-      stream.peer, kFirstMessageTag, stream.first_message, kHeaderBytes + stream.inlined);
+  stream.first_request = links_.transport.send(stream.peer, kFirstMessageTag, stream.first_message,
+                                               kHeaderBytes + stream.inlined);
 }
 
-void Exchange::take_first_message(Stream& stream, Await await) {
+void Exchange::receive_first_message(Stream& stream, Await await) {
   if (is_own(stream)) {
-    pair_own_pieces(stream);
+    pair_own_segments(stream);
     copy_own(stream, {0, stream.inlined});
     return;
   }
-  if (stream.shm_peer != nullptr) return begin_taking(stream, await);
+  if (stream.shm_peer != nullptr) return begin_shm_receive(stream, await);
   await_message(stream, Wait::kFirstMessage, await);
   check_header(stream, stream.first_message);
-  if (!link_state_.has_wide_tags) {
-    for (int chunk = 0; chunk < window_; ++chunk) expect_chunk(stream, chunk);
+  if (!links_.has_wide_tags) {
+    for (int chunk = 0; chunk < window_; ++chunk) post_chunk_receive(stream, chunk);
   }
   unpack(stream, {0, stream.inlined}, stream.first_message + kHeaderBytes);
 }
 
 void Exchange::send_chunk(Stream& stream, int64_t chunk) {
-  if (!is_carried(stream) || chunk >= stream.chunks) return;
+  if (!uses_transport(stream) || chunk >= stream.chunks) return;
   const Span span = span_of(stream, chunk);
   std::byte* memory = memory_of(stream, chunk);
   if (!stream.is_direct) pack(stream, span, memory);
   ++stream.chunks_posted;
   stream.requests[chunk % window_] =
-      link_state_.transport.send(stream.peer, stream.tag, memory, span.bytes);
+      links_.transport.send(stream.peer, stream.tag, memory, span.bytes);
 }
 
-void Exchange::expect_chunk(Stream& stream, int64_t chunk) {
+void Exchange::post_chunk_receive(Stream& stream, int64_t chunk) {
   if (chunk >= stream.chunks) return;
   ++stream.chunks_posted;
-  stream.requests[chunk % window_] = link_state_.transport.receive(
+  stream.requests[chunk % window_] = links_.transport.receive(
       stream.peer, stream.tag, memory_of(stream, chunk), span_of(stream, chunk).bytes);
 }
 
-void Exchange::take_chunk(Stream& stream, int64_t chunk, Await await) {
+void Exchange::receive_chunk(Stream& stream, int64_t chunk, Await await) {
   if (chunk >= stream.chunks) return;
   if (is_own(stream)) {
     copy_own(stream, span_of(stream, chunk));
     return;
   }
-  if (stream.shm_peer != nullptr) return take_shared_chunk(stream, chunk, await);
+  if (stream.shm_peer != nullptr) return receive_shm_chunk(stream, chunk, await);
   await_message(stream, chunk, await);
   if (!stream.is_direct) unpack(stream, span_of(stream, chunk), memory_of(stream, chunk));
-  expect_chunk(stream, chunk + window_);
+  post_chunk_receive(stream, chunk + window_);
 }
 
 void Exchange::for_each_box(const Stream& stream, Span span,
                             absl::FunctionRef<void(const Segment&, const Box&, int64_t)> fn) const {
-  for (int index = stream.first_piece; index != kNone; index = pieces_[index].next) {
-    const Segment& piece = pieces_[index];
-    int64_t position = std::max(span.offset, piece.offset);
-    const int64_t end = std::min(span.offset + span.bytes, piece.offset + piece.bytes);
+  for (int index = stream.first_segment; index != kNone; index = segments_[index].next) {
+    const Segment& segment = segments_[index];
+    int64_t position = std::max(span.offset, segment.offset);
+    const int64_t end = std::min(span.offset + span.bytes, segment.offset + segment.bytes);
     if (position >= end) continue;
-    const Region& region = piece.transfer->region;
+    const Region& region = segment.transfer->region;
     const int64_t item = item_size(region.dtype);
-    for_each_box_in_range(region.shape, (position - piece.offset) / item, (end - position) / item,
+    for_each_box_in_range(region.shape, (position - segment.offset) / item, (end - position) / item,
                           [&](const Box& box) {
-                            fn(piece, box, position - span.offset);
+                            fn(segment, box, position - span.offset);
                             position += box.shape.numel() * item;
                           });
   }
 }
 
 void Exchange::pack(const Stream& stream, Span span, std::byte* packed) const {
-  const auto pack_whole = [&](const Segment& piece) {
-    const Region& region = piece.transfer->region;
-    copy(compact_region(packed + piece.offset, region.dtype, region.shape), region);
+  const auto pack_whole = [&](const Segment& segment) {
+    const Region& region = segment.transfer->region;
+    copy(compact_region(packed + segment.offset, region.dtype, region.shape), region);
   };
-  if (for_each_whole_piece(stream, span, pack_whole)) return;
-  for_each_box(stream, span, [&](const Segment& piece, const Box& box, int64_t offset) {
-    const Region& region = piece.transfer->region;
+  if (for_each_whole_segment(stream, span, pack_whole)) return;
+  for_each_box(stream, span, [&](const Segment& segment, const Box& box, int64_t offset) {
+    const Region& region = segment.transfer->region;
     copy(compact_region(packed + offset, region.dtype, box.shape), region.subregion(box));
   });
 }
 
 void Exchange::unpack(const Stream& stream, Span span, const std::byte* packed) const {
-  const auto unpack_whole = [&](const Segment& piece) {
-    const Region& region = piece.transfer->region;
-    deliver(piece, region, compact_region(packed + piece.offset, region.dtype, region.shape));
+  const auto unpack_whole = [&](const Segment& segment) {
+    const Region& region = segment.transfer->region;
+    deliver(segment, region, compact_region(packed + segment.offset, region.dtype, region.shape));
   };
-  if (for_each_whole_piece(stream, span, unpack_whole)) return;
-  for_each_box(stream, span, [&](const Segment& piece, const Box& box, int64_t offset) {
-    deliver(piece, box, compact_region(packed + offset, piece.transfer->region.dtype, box.shape));
+  if (for_each_whole_segment(stream, span, unpack_whole)) return;
+  for_each_box(stream, span, [&](const Segment& segment, const Box& box, int64_t offset) {
+    deliver(segment, box,
+            compact_region(packed + offset, segment.transfer->region.dtype, box.shape));
   });
 }
 
-void Exchange::pair_own_pieces(const Stream& incoming) {
-  const auto outgoing = std::ranges::find(outgoing_, link_state_.rank, &Stream::peer);
-  int source = outgoing == outgoing_.end() ? kNone : outgoing->first_piece;
-  for (int index = incoming.first_piece; index != kNone; index = pieces_[index].next) {
-    const Region& region = pieces_[index].transfer->region;
-    if (source == kNone || pieces_[source].transfer->region.shape != region.shape ||
-        pieces_[source].transfer->region.dtype != region.dtype) {
+void Exchange::pair_own_segments(const Stream& incoming) {
+  const auto outgoing = std::ranges::find(outgoing_, links_.rank, &Stream::peer);
+  int source = outgoing == outgoing_.end() ? kNone : outgoing->first_segment;
+  for (int index = incoming.first_segment; index != kNone; index = segments_[index].next) {
+    const Region& region = segments_[index].transfer->region;
+    if (source == kNone || segments_[source].transfer->region.shape != region.shape ||
+        segments_[source].transfer->region.dtype != region.dtype) {
       fail(ErrorCode::kMismatch, "rank %d does not send itself the %s %s that it expects",
-           link_state_.rank, to_string(region.dtype), to_string(region.shape));
+           links_.rank, to_string(region.dtype), to_string(region.shape));
     }
-    pieces_[index].source = source;
-    source = pieces_[source].next;
+    segments_[index].source = source;
+    source = segments_[source].next;
   }
 }
 
 void Exchange::copy_own(const Stream& stream, Span span) const {
-  const auto copy_whole = [&](const Segment& piece) {
-    deliver(piece, piece.transfer->region, pieces_[piece.source].transfer->region);
+  const auto copy_whole = [&](const Segment& segment) {
+    deliver(segment, segment.transfer->region, segments_[segment.source].transfer->region);
   };
-  if (for_each_whole_piece(stream, span, copy_whole)) return;
-  for_each_box(stream, span, [&](const Segment& piece, const Box& box, int64_t /*offset*/) {
-    deliver(piece, box, pieces_[piece.source].transfer->region.subregion(box));
+  if (for_each_whole_segment(stream, span, copy_whole)) return;
+  for_each_box(stream, span, [&](const Segment& segment, const Box& box, int64_t /*offset*/) {
+    deliver(segment, box, segments_[segment.source].transfer->region.subregion(box));
   });
 }
 
-void Exchange::deliver(const Segment& piece, const Box& box, const Region& values) const {
-  deliver(piece, piece.transfer->region.subregion(box), values);
+void Exchange::deliver(const Segment& segment, const Box& box, const Region& values) const {
+  deliver(segment, segment.transfer->region.subregion(box), values);
 }
 
-void Exchange::deliver(const Segment& piece, const Region& target, const Region& values) const {
-  if (piece.transfer->combine) {
-    combine(*piece.transfer->combine, target, values);
+void Exchange::deliver(const Segment& segment, const Region& target, const Region& values) const {
+  if (segment.transfer->combine) {
+    combine(*segment.transfer->combine, target, values);
   } else {
     copy(target, values, stores_);
   }

@@ -18,31 +18,36 @@
 
 namespace shardtensor::internal {
 
-/// One batch on its way through a transport. An object serves many in turn, to save allocations.
+/// Carries out one `P2POps` over a transport. An object serves many of them in turn, to save
+/// allocations.
 ///
-/// The transfers with one peer in one direction form a *stream*. Its first message has a bounded
-/// size and holds the header and, if they fit, all the data. Longer streams follow in chunks, which
-/// go straight from and to the caller's memory where that is compact, and else through a few
-/// staging slots that stay in cache. All ranks work through chunk 0 of every stream, then chunk 1,
-/// and so on: that order cannot deadlock, and it fixes the order of every reduction.
+/// The transfers with one peer in one direction form a *stream*, in which each is a *segment*. A
+/// stream's first message has a bounded size, and holds the header and, if they fit, all the data.
+/// The data of a longer stream follow in *chunks*. These go straight from and to the caller's
+/// memory where that is compact, and otherwise through a few staging slots that stay in cache. All
+/// ranks work through chunk 0 of every stream, then chunk 1, and so on. That order cannot deadlock,
+/// and it fixes the order of every reduction.
 ///
-/// A stream with a neighbour goes through shared memory, and is cut alike. Its sender *lends* the
-/// regions if the receiver can read them where they are, and else packs them into the link's rings.
+/// A stream with a *local peer*, which is another rank on this host, goes through shared memory and
+/// is cut into the same chunks. If the receiver can read the sender's regions where they are, the
+/// sender passes only a list of them. Otherwise it packs them into ring buffers.
 class Exchange {
  public:
-  /// Repeats an attempt, which blocks for a tick at most, until that succeeds.
+  /// A function that repeats an attempt until it succeeds. Each attempt blocks for one tick at
+  /// most.
   using Await = absl::FunctionRef<void(absl::FunctionRef<bool()> attempt)>;
 
-  explicit Exchange(LinkState& link_state) : link_state_(link_state) {}
+  explicit Exchange(LinkState& link_state) : links_(link_state) {}
 
-  /// If it `finishes_at_once`, the batch has to last until then.
+  /// Posts the first messages. If `finishes_at_once` is set, `given` is not copied, and has to last
+  /// until `finish` returns.
   void start(const Header& header, const P2POps& given, bool finishes_at_once);
-  /// Checks each peer's header before using its data.
+  /// Completes the exchange. It checks each peer's header before using that peer's data.
   Traffic finish(Await await);
 
-  /// During an `Await`: what that is for.
+  /// Returns the message that the current `Await` is waiting for.
   Wait current_wait() const;
-  /// Whether this exchange has the stream that a peer waits on, and has yet to post its message.
+  /// Whether this exchange has the stream that a peer waits on, and has not yet posted the message.
   bool holds_up(const Wait& wait) const;
 
   /// Shares ownership of the regions' memory, for requests that can no longer be stopped.
@@ -50,16 +55,18 @@ class Exchange {
 
  private:
   static constexpr int kMaxWindow = 4;
-  static constexpr int kChunksAhead = 2;  // Of those packed for a neighbour.
+  static constexpr int kChunksAhead = 2;  // How far a sender packs ahead for a local peer.
   static constexpr int kNone = -1;
 
   struct Segment {
     const Transfer* transfer;
-    int64_t offset;  // In its stream.
+    int64_t offset;  // The offset within its stream.
     int64_t bytes;
     int next = kNone;
     int source =
-        kNone;  // What a receive copies: this rank's own piece, or one of `remote_regions_`.
+        // What a receive copies from: a segment that the rank sends itself, or one of
+        // `remote_regions_`.
+        kNone;
   };
 
   struct Stream {
@@ -67,20 +74,20 @@ class Exchange {
 
     int peer;
     ShmPeer* shm_peer;
-    int first_piece = kNone;
-    int last_piece = kNone;
-    int64_t bytes = 0;    // With the padding that aligns each piece.
-    int64_t payload = 0;  // Without it.
+    int first_segment = kNone;
+    int last_segment = kNone;
+    int64_t bytes = 0;    // The size, with the padding that aligns each segment.
+    int64_t payload = 0;  // The size without padding.
     int64_t inlined = 0;  // How many bytes the first message holds.
     uint64_t serial = 0;
     uint64_t rejections = 0;
     int64_t chunks = 0;
     int64_t chunks_posted = 0;
     int64_t chunk_bytes = 0;
-    bool is_direct = false;  // Whether its chunks need no staging or scratch at this end.
+    bool is_direct = false;  // Whether the chunks need no staging or scratch memory at this end.
     bool is_read_remotely = false;
-    bool is_opened = false;  // Whether the first message to a neighbour has been posted.
-    bool is_closed = false;  // Whether a neighbour's first message has been released.
+    bool is_opened = false;  // Whether the first message to a local peer has been posted.
+    bool is_closed = false;  // Whether a local peer's first message has been released.
     uint64_t tag = 0;
     std::byte* first_message = nullptr;
     std::byte* slots = nullptr;
@@ -88,18 +95,19 @@ class Exchange {
     std::array<Transport::Request, kMaxWindow> requests = {};
   };
 
-  /// Part of a stream, in bytes.
+  /// A range of bytes within a stream.
   struct Span {
     int64_t offset;
     int64_t bytes;
   };
 
   int64_t form_streams(const std::vector<Transfer>& transfers,
-                       std::vector<LinkState::PeerCounters>& lanes, std::vector<Stream>& streams);
+                       std::vector<LinkState::PeerCounters>& counters,
+                       std::vector<Stream>& streams);
   void cut_into_messages(Stream& stream);
   void allocate_staging();
-  bool is_own(const Stream& stream) const { return stream.peer == link_state_.rank; }
-  bool is_carried(const Stream& stream) const {
+  bool is_own(const Stream& stream) const { return stream.peer == links_.rank; }
+  bool uses_transport(const Stream& stream) const {
     return !is_own(stream) && stream.shm_peer == nullptr;
   }
   Header header_of(const Stream& stream) const;
@@ -109,56 +117,59 @@ class Exchange {
 
   void await_message(const Stream& stream, int64_t chunk, Await await);
   void send_first_message(Stream& stream);
-  void take_first_message(Stream& stream, Await await);
+  void receive_first_message(Stream& stream, Await await);
   void send_chunk(Stream& stream, int64_t chunk);
-  void expect_chunk(Stream& stream, int64_t chunk);
-  void take_chunk(Stream& stream, int64_t chunk, Await await);
+  void post_chunk_receive(Stream& stream, int64_t chunk);
+  void receive_chunk(Stream& stream, int64_t chunk, Await await);
 
-  // With neighbours, in transports/shm/streams.cc.
+  // These functions handle local peers, and are defined in transports/shm/streams.cc.
   void await_shm_peer(const Stream& stream, uint64_t serial, int64_t chunk, Await await,
                       absl::FunctionRef<bool()> is_ready);
-  /// If so it goes whole, even where it is cut for the backend's sake.
+  /// Whether the stream fits in a first message in shared memory. It is then sent whole, even if it
+  /// is cut into chunks for the backend's sake.
   bool fits_first_slot(const Stream& stream) const {
-    return stream.bytes <= link_state_.sizes.inline_bytes;
+    return stream.bytes <= links_.sizes.inline_bytes;
   }
   static bool can_open(const Stream& outgoing);
   void open(Stream& outgoing);
-  void begin_giving(Stream& outgoing, Await await);
-  void give_chunk(Stream& outgoing, int64_t chunk, Await await);
-  void end_giving(const Stream& outgoing, Await await);
-  void begin_taking(Stream& incoming, Await await);
-  void take_shared_chunk(Stream& incoming, int64_t chunk, Await await);
-  void end_taking(Stream& incoming) const;
+  void begin_shm_send(Stream& outgoing, Await await);
+  void send_shm_chunk(Stream& outgoing, int64_t chunk, Await await);
+  void end_shm_send(const Stream& outgoing, Await await);
+  void begin_shm_receive(Stream& incoming, Await await);
+  void receive_shm_chunk(Stream& incoming, int64_t chunk, Await await);
+  void end_shm_receive(Stream& incoming) const;
   void pair_remote_regions(Stream& incoming, const std::byte* region_list);
   void read_remote_regions(const Stream& incoming, Span span);
 
-  /// Calls `fn(piece, box, offset within the span)` on the boxes that a span consists of.
+  /// Calls `fn(segment, box, offset within the span)` on the boxes that a span consists of.
   void for_each_box(const Stream& stream, Span span,
                     absl::FunctionRef<void(const Segment&, const Box&, int64_t)> fn) const;
   void pack(const Stream& stream, Span span, std::byte* packed) const;
   void unpack(const Stream& stream, Span span, const std::byte* packed) const;
-  void pair_own_pieces(const Stream& incoming);
+  void pair_own_segments(const Stream& incoming);
   void copy_own(const Stream& stream, Span span) const;
-  void deliver(const Segment& piece, const Box& box, const Region& values) const;
-  void deliver(const Segment& piece, const Region& target, const Region& values) const;
-  /// Calls `fn(piece)` if the span is all of the stream, as it is for a short one.
+  void deliver(const Segment& segment, const Box& box, const Region& values) const;
+  void deliver(const Segment& segment, const Region& target, const Region& values) const;
+  /// If the span is the whole stream, as it is for a short one, calls `fn(segment)` on each segment
+  /// and returns true.
   template <typename Fn>
-  bool for_each_whole_piece(const Stream& stream, Span span, Fn fn) const {
+  bool for_each_whole_segment(const Stream& stream, Span span, Fn fn) const {
     if (span.bytes != stream.bytes) return false;
-    for (int index = stream.first_piece; index != kNone; index = pieces_[index].next)
-      fn(pieces_[index]);
+    for (int index = stream.first_segment; index != kNone; index = segments_[index].next)
+      fn(segments_[index]);
     return true;
   }
 
-  LinkState& link_state_;
+  LinkState& links_;
   Header header_;
-  P2POps kept_ops_;  // Unless the caller's lasts.
+  P2POps kept_ops_;  // A copy of the caller's, unless those last long enough.
   std::vector<RemoteRegion> remote_regions_;
-  std::vector<Segment> pieces_;
+  std::vector<Segment> segments_;
   std::vector<Stream> outgoing_;
   std::vector<Stream> incoming_;
   Buffer staging_;
-  Buffer scratch_;  // One span of a loan that cannot go straight to its place.
+  // Holds one span of a local peer's regions that cannot be read straight into place.
+  Buffer scratch_;
   int window_ = 1;
   bool combines_ = false;
   bool finishes_at_once_ = false;

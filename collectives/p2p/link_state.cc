@@ -4,12 +4,13 @@
 
 namespace shardtensor::internal {
 
-LinkState::LinkState(Transport& carrier, const ShmContext* its_host, int own_rank, int world_size)
-    : transport(carrier),
-      host(its_host),
+LinkState::LinkState(Transport& its_transport, const ShmContext* its_shm, int own_rank,
+                     int world_size)
+    : transport(its_transport),
+      shm(its_shm),
       rank(own_rank),
-      has_wide_tags(carrier.traits().has_wide_tags),
-      sizes(host != nullptr ? host->traits() : carrier.traits(), world_size),
+      has_wide_tags(its_transport.traits().has_wide_tags),
+      sizes(shm != nullptr ? shm->traits() : its_transport.traits(), world_size),
       to(world_size),
       from(world_size),
       rejections(world_size) {}

@@ -11,27 +11,27 @@ namespace shardtensor::internal {
 
 class ShmContext;
 
-/// What the exchanges of one transport share.
+/// The state that the exchanges over one transport share.
 struct LinkState {
-  LinkState(Transport& carrier, const ShmContext* its_host, int own_rank, int world_size);
+  LinkState(Transport& its_transport, const ShmContext* its_shm, int own_rank, int world_size);
 
-  /// One direction of the link to one peer.
+  /// The counters for one peer in one direction.
   struct PeerCounters {
-    uint64_t streams = 0;  ///< So far. The peer's opposite lane counts the same.
+    uint64_t streams = 0;  ///< The streams so far. The peer counts the same number at its end.
     int stream = -1;       ///< Scratch space for grouping transfers by peer.
   };
 
   uint64_t streams_with(int peer) const { return to[peer].streams + from[peer].streams; }
 
   Transport& transport;
-  const ShmContext* host;  ///< Null without the same-host path.
+  const ShmContext* shm;  ///< This is null without the same-host path.
   int rank;
   bool has_wide_tags;
   MessageSizes sizes;
   std::vector<PeerCounters> to;
   std::vector<PeerCounters> from;
-  /// By peer: the calls that this rank rejected and that peer takes part in. Headers carry the
-  /// count, so two ranks go on only if both rejected.
+  /// For each peer, the number of calls that this rank rejected and that the peer takes part in.
+  /// Headers carry the count, so two ranks go on only if both rejected a call or neither did.
   std::vector<uint64_t> rejections;
 };
 

@@ -8,7 +8,7 @@ namespace {
 constexpr int64_t kSmallestMessage = 2 << 10;
 constexpr int64_t kLargestInline = 64 << 10;
 
-// The largest size, up to `wanted`, of which two per peer take half the budget.
+// Returns the largest size, up to `wanted`, at which two messages per peer take half the budget.
 int64_t affordable(int64_t wanted, int world_size) {
   const auto share = static_cast<uint64_t>(kStagingBudget / 4 / world_size);
   return std::clamp(static_cast<int64_t>(std::bit_floor(share)), kSmallestMessage, wanted);
@@ -19,7 +19,7 @@ int64_t affordable(int64_t wanted, int world_size) {
 MessageSizes::MessageSizes(const Transport::Traits& traits, int world_size)
     : inline_bytes(affordable(kLargestInline, world_size)),
       chunk_bytes(affordable(traits.chunk_bytes, world_size)),
-      // Where ordinary chunks are smaller, they need no handshake either.
+      // If ordinary chunks are smaller than the eager limit, they need no handshake either.
       eager_bytes(traits.eager_bytes <= chunk_bytes ? traits.eager_bytes : 0),
       window(traits.window) {}
 

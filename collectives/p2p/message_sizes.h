@@ -8,12 +8,15 @@
 
 namespace shardtensor::internal {
 
-/// First messages and chunk slots each stay within this, for up to 4,096 peers.
+/// The staging memory for first messages stays within this size for up to 4,096 peers, and so does
+/// that for chunks.
 inline constexpr int64_t kStagingBudget = 32 << 20;
 
-/// How large a job's messages are. They shrink as it grows, which bounds the staging for all peers.
+/// The sizes of a job's messages. They shrink as the job grows, which bounds the staging memory for
+/// all peers together.
 struct MessageSizes {
-  /// What a stream's first message holds, and the size of the chunks with the rest; 0 without any.
+  /// How a stream is cut: the bytes in its first message, and the size of the chunks that hold the
+  /// rest, which is 0 if there are none.
   struct Cut {
     int64_t inlined;
     int64_t chunk_bytes;
@@ -21,9 +24,10 @@ struct MessageSizes {
 
   MessageSizes(const Transport::Traits& traits, int world_size);
 
-  /// Depends on the stream's size alone, so both ends, and all the terms of a reduction, cut alike.
+  /// Cuts a stream. The result depends on the stream's size alone, so both ends, and all the terms
+  /// of a reduction, are cut alike.
   Cut cut(int64_t bytes) const {
-    // Up to this many messages that need no handshake beat one that does.
+    // Up to this many messages that need no handshake are quicker than one that does.
     constexpr int64_t kMostEagerMessages = 3;
     constexpr int64_t kHeader = sizeof(Header);
     if (bytes + kHeader > eager_bytes && bytes + kHeader <= kMostEagerMessages * eager_bytes)
@@ -31,8 +35,8 @@ struct MessageSizes {
     return bytes > inline_bytes ? Cut{0, chunk_bytes} : Cut{bytes, 0};
   }
 
-  /// The most that an exchange takes from the pool for `streams` through the transport, of which
-  /// `long_streams` are beyond a first message.
+  /// Returns the most memory that an exchange takes from the pool for `streams` that go through the
+  /// transport, of which `long_streams` do not fit in a first message.
   int64_t staging_bound(int64_t streams, int64_t long_streams) const;
 
   int64_t inline_bytes;  ///< The most that a first message carries beside its header.

@@ -12,18 +12,19 @@ namespace shardtensor::internal {
 struct Transfer {
   int peer = 0;
   Region region = {};
-  /// For a receive: combine the arriving values into the region instead of overwriting it.
+  /// If this is set on a receive, the arriving values are reduced into the region instead of
+  /// overwriting it.
   std::optional<ReduceOp> combine = {};
 };
 
 /// The sends and receives of one rank in one round.
 ///
-/// The n-th send to a peer meets its n-th receive from this rank, and both have the same dtype and
-/// element count. Elements travel in row-major order, whatever the strides. A rank may be its own
-/// peer; both regions then have the same shape. No receive overlaps a send.
+/// The n-th send to a peer matches that peer's n-th receive from this rank, and both have the same
+/// dtype and element count. Elements travel in row-major order, whatever the strides. A rank may be
+/// its own peer; both regions then have the same shape. No receive overlaps a send.
 ///
-/// Receives may overlap each other if they combine. When several peers each deliver just one and
-/// the same region, they do so in the order listed, and the first may overwrite.
+/// Receives may overlap each other if they combine. When several peers each deliver just one
+/// region, and it is the same one, they do so in the order listed, and the first may overwrite.
 struct P2POps {
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;

@@ -18,7 +18,7 @@ std::string name_of(const Header& header) {
 }  // namespace
 
 Header::Header(const Signature& signature, uint64_t group_history, uint64_t operand_lineage)
-    : has_place(!signature.is_among_some),
+    : has_unique_history(!signature.is_among_some),
       dtype(signature.dtype.value_or(DType::kUInt8)),
       reduction(signature.reduction),
       root(signature.root),
@@ -29,7 +29,7 @@ Header::Header(const Signature& signature, uint64_t group_history, uint64_t oper
 }
 
 uint64_t Header::hash() const {
-  // A sum, whose terms need not wait for each other.
+  // The hash is a sum, so that the processor can compute its terms in parallel.
   static constexpr uint64_t kSalt = 0xd1342543de82ef95;
   uint64_t sum = 0;
   uint64_t salt = 0;

@@ -15,14 +15,16 @@
 
 namespace shardtensor::internal {
 
-/// One rank's file in Chrome's trace format. It is whole JSON after every event, so a job that
-/// hangs or is killed leaves one too. If the disk fills up, later events are dropped. Thread-safe.
+/// One rank's file in Chrome's trace format. The file is valid JSON after every event, so a job
+/// that hangs or is killed leaves a usable one. If the disk fills up, later events are dropped.
+/// Thread-safe.
 class Trace {
  public:
-  using Clock = std::chrono::system_clock;  // So that the ranks' files line up.
+  using Clock = std::chrono::system_clock;  // The wall clock makes the ranks' files line up.
   using Arguments = std::vector<std::pair<const char*, std::variant<int64_t, std::string>>>;
 
-  /// A new file in the folder that SHARDTENSOR_TRACE names, or null if it is not set.
+  /// Starts a new file in the folder that SHARDTENSOR_TRACE names. Returns null if the variable is
+  /// not set.
   static std::unique_ptr<Trace> from_environment(int rank);
 
   Trace(const std::string& folder, int rank);
@@ -30,10 +32,10 @@ class Trace {
   Trace& operator=(const Trace&) = delete;
   ~Trace();
 
-  /// Something that began at `began` and ends now.
+  /// Records an event that began at `began` and ends now.
   void span(const char* category, const char* name, Clock::time_point began,
             const Arguments& arguments);
-  /// Something that happens now.
+  /// Records an instantaneous event.
   void mark(const char* category, const char* name, const Arguments& arguments);
   void count(const Traffic& total);
 

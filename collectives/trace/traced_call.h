@@ -6,7 +6,7 @@
 
 namespace shardtensor::internal {
 
-/// Puts a public call in the world's trace, if there is one, with the bytes that it moved.
+/// Records a public call, with the bytes that it moved, in the world's trace if there is one.
 class TracedCall {
  public:
   TracedCall(const World& world, const char* operation)

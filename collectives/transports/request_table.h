@@ -30,7 +30,7 @@ class RequestTable {
     free_.push_back(request);
   }
 
-  /// Empties the table. Free slots come back as `Entry()`.
+  /// Empties the table and returns its entries. Free slots come back as `Entry()`.
   std::vector<Entry> take_all() {
     free_.clear();
     return std::exchange(entries_, {});

@@ -12,23 +12,25 @@
 
 namespace shardtensor::internal {
 
-/// Contiguous messages between the ranks of a world: all that a CPU backend has to provide.
-/// Messages with one peer and tag keep their order. A broken connection throws `kTransport`.
+/// Carries contiguous messages between the ranks of a world. This is all that a CPU backend has to
+/// provide. Messages with the same peer and tag keep their order. A broken connection throws
+/// `kTransport`.
 class Transport {
  public:
   using Request = int;
 
-  /// How long `wait` blocks at most, give or take.
+  /// A *tick* is roughly the longest that `wait` blocks.
   static constexpr std::chrono::milliseconds kTick{50};
   /// Tags below this are the transport's own.
   static constexpr uint64_t kFirstTag = 8;
 
   struct Traits {
-    int64_t chunk_bytes;  ///< The best size for the pieces of a long message.
-    int window;           ///< How many of them to keep in flight per peer.
-    /// Tags have 64 bits rather than 15, so they can stand for a whole signature.
+    int64_t chunk_bytes;  ///< The best size for the chunks of a long message.
+    int window;           ///< How many chunks to keep in flight per peer.
+    /// Whether tags have 64 bits rather than 15, so that they can stand for a whole signature.
     bool has_wide_tags;
-    /// The longest message that leaves without a handshake, in multiples of 64; 0 if none does.
+    /// The size of the longest message that is sent without a handshake. It is a multiple of 64,
+    /// and 0 if there is no such message.
     int64_t eager_bytes = 0;
   };
 
@@ -42,28 +44,30 @@ class Transport {
   /// `peer` is never this rank. A message may be shorter than its receive, but not longer.
   virtual Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) = 0;
   virtual Request receive(int peer, uint64_t tag, std::byte* data, int64_t bytes) = 0;
-  /// True if the request is complete, which ends it; false after a tick.
+  /// Returns true if the request is complete, which frees it, or false after a tick.
   virtual bool wait(Request request) = 0;
 
-  // For a rank that is waiting on the same-host path instead.
-  /// Moves requests on, if they need that. True if it should be called again soon.
+  // A rank calls the next three functions while it uses the same-host path instead of `wait`.
+  /// Advances the pending requests, if they need that. Returns true if it should be called again
+  /// soon.
   virtual bool progress() { return false; }
   /// Whether the connection is known to be broken.
   virtual bool has_lost(int /*peer*/) { return false; }
-  /// Throws if what carries the transport has ended.
+  /// Throws if the library beneath the transport has shut down.
   virtual void check_is_running() const {}
 
-  /// Sends a notice without waiting for `peer`. Never throws.
-  virtual void notify(int peer, const ControlMessage& control_message) = 0;
-  /// A notice that has arrived, if any. Never throws.
+  /// Sends a control message without waiting for `peer`. Never throws.
+  virtual void notify(int peer, const ControlMessage& message) = 0;
+  /// Returns a control message that has arrived, or null. Never throws.
   virtual std::unique_ptr<ControlMessage> poll() = 0;
 
-  /// Drops all requests, for the reason in `failure`. No call but the destructor may follow. False
-  /// if their memory may still be touched.
+  /// Drops all requests, for the reason in `failure`. No call but the destructor may follow.
+  /// Returns false if the requests' memory may still be touched.
   virtual bool abandon(const ControlMessage& failure) = 0;
-  /// What the program has to do after a timeout, to follow the error's own text.
+  /// Returns what the program has to do after a timeout. The text is appended to the error's.
   virtual std::string_view advice() const { return {}; }
-  /// Has `fn` called if what carries the transport is about to end while the transport lives.
+  /// Arranges for `fn` to run if the library beneath the transport is about to shut down while the
+  /// transport lives.
   virtual void before_forced_end(const std::function<void()>& /*fn*/) {}
 };
 

@@ -16,7 +16,7 @@ class Line {
         width_(options.width[dim]),
         edges_(options.boundary[dim]) {}
 
-  // The runs that make up a piece's padded range, but for edges that repeat no cells.
+  // Returns the runs that make up a piece's padded range, except beyond edges that repeat no cells.
   std::vector<Run> runs_into(int64_t piece) const {
     std::vector<Run> runs;
     add_runs(layout_, dim_, piece,
@@ -24,11 +24,12 @@ class Line {
     return runs;
   }
 
-  // The runs that `piece` owns, in each receiver's own order.
+  // Returns the runs that `piece` owns, in the order in which each receiver lists them.
   std::vector<Run> runs_from(int64_t piece) const {
     std::vector<Run> runs;
     if (points_[piece] == points_[piece + 1]) return runs;
-    // No edge takes a value from further than the width, measured round the ends if need be.
+    // No ghost cell takes its value from further away than the width, measured round the ends if
+    // need be.
     const int64_t reach = std::min(std::max(width_.before, width_.after), extent_);
     int64_t next = 0;
     for (const int64_t shift : {-extent_, int64_t{0}, extent_}) {

@@ -6,8 +6,9 @@
 
 namespace shardtensor::internal {
 
-/// How one rank fills its ghost cells. Indices count within its *padded* array: the owned box with
-/// the ghost cells around it. Ranks exchange only with those at their own place on unsharded axes.
+/// Says how one rank fills its ghost cells. Indices count within its *padded* array, which is the
+/// owned box with the ghost cells around it. A rank exchanges only with ranks that have its own
+/// coordinate on the axes that shard nothing.
 struct HaloPlan {
   struct Send {
     int peer;
@@ -31,7 +32,7 @@ struct HaloPlan {
 
   Shape padded_shape;
   Box owned;
-  /// The owned cells whose ghost neighbours, if any, all come from this rank.
+  /// The owned cells that have no ghost cell within reach which another rank fills.
   Box independent;
   /// The cells that are beyond no `Keep()` edge.
   Box managed;
@@ -39,11 +40,11 @@ struct HaloPlan {
   std::vector<Send> sends;
   std::vector<Receive> receives;
   std::vector<Copy> copies;
-  std::vector<Fill> fills;  ///< In order; they may overlap each other.
+  std::vector<Fill> fills;  ///< These are applied in order, and may overlap each other.
 };
 
-/// `options` has a width and a boundary for every dimension. Takes time in proportion to the
-/// rank's peers.
+/// Plans the halo of the rank at `place`. `options` has a width and a boundary for every dimension.
+/// The time taken is proportional to the number of the rank's peers.
 HaloPlan plan_halo(const Layout& layout, const HaloOptions& options, const Coordinate& place);
 
 }  // namespace shardtensor::internal

@@ -23,7 +23,8 @@ RedistributionRoute::RedistributionRoute(const PlanKey& key) {
   for (int axis = 0; axis < source.topology.axes(); ++axis) {
     const Placement from = source.placements[axis];
     const int64_t length = source.topology.shape()[axis];
-    // Data stays put on an axis that turns Partial from Shard, or stays Partial: it is one term.
+    // Data stay in place on an axis that turns from Shard to Partial, or stays Partial, since each
+    // rank's part is one term.
     const bool stays = is_same_mesh && target.placements[axis].is_partial() &&
                        (from.is_shard() || from == target.placements[axis]);
     if (stays || (is_same_mesh && (from.is_replicate() || length == 1))) {
@@ -50,7 +51,8 @@ RedistributionRoute::RedistributionRoute(const PlanKey& key) {
       sharers_ *= target.topology.shape()[axis];
     }
   }
-  // Splitting as the source is cut, and first, gives each rank a share that it has a term of.
+  // Splits that follow the source's cuts come first, which gives each rank a share that it has a
+  // term of.
   std::ranges::stable_partition(splits_, [](const Split& split) { return split.dim.has_value(); });
 }
 
@@ -62,23 +64,24 @@ std::vector<int> RedistributionRoute::reduced_axes() const {
   return axes;
 }
 
-// A plan together with its two layouts.
+// A route together with its two layouts.
 class RedistributionRoute::Binding {
  public:
-  Binding(const RedistributionRoute& plan, const Layout& source, const Layout& target)
-      : plan_(plan), source_(source), target_(target) {
-    const int64_t pairs = plan.terms_ * plan.sharers_;
-    is_shared_ = plan.sharers_ > 1 &&
+  Binding(const RedistributionRoute& route, const Layout& source, const Layout& target)
+      : route_(route), source_(source), target_(target) {
+    const int64_t pairs = route.terms_ * route.sharers_;
+    is_shared_ = route.sharers_ > 1 &&
                  (pairs > kMostUnsharedPairs || source.shape().numel() > kSmallReduction / pairs);
   }
 
   bool is_shared() const { return is_shared_; }
 
   bool is_leader(const Coordinate& place) const {
-    return std::ranges::all_of(plan_.leader_axes_, [&](int axis) { return place[axis] == 0; });
+    return std::ranges::all_of(route_.leader_axes_, [&](int axis) { return place[axis] == 0; });
   }
 
-  // Returns how many distinct elements arrive.
+  // Appends the receives of the target rank at `place`, and returns how many distinct elements
+  // arrive.
   int64_t add_receives(const Coordinate& place, std::vector<Message>& receives) const {
     const std::optional<Box> wanted = share_at(place, target_.box_at(place));
     if (!wanted) return 0;
@@ -95,9 +98,9 @@ class RedistributionRoute::Binding {
   void add_sends(const Coordinate& place, std::vector<Message>& sends) const {
     Coordinate pattern = Shape::filled(target_.topology().axes(), Layout::kAny);
     for (int axis = 0; axis < place.size(); ++axis) {
-      if (plan_.fetch_[axis] == Fetch::kOwnPlace) pattern[axis] = place[axis];
+      if (route_.fetch_[axis] == Fetch::kOwnPlace) pattern[axis] = place[axis];
     }
-    for (const int axis : plan_.leader_axes_) {
+    for (const int axis : route_.leader_axes_) {
       if (pattern[axis] > 0) return;
       pattern[axis] = 0;
     }
@@ -112,11 +115,11 @@ class RedistributionRoute::Binding {
     });
   }
 
-  void add_spread(const Coordinate& place, Round& round) const {
+  void add_all_gather(const Coordinate& place, Round& round) const {
     const Box box = target_.box_at(place);
     const std::optional<Box> own = share_at(place, box);
     Coordinate pattern = place;
-    for (const Split& split : plan_.splits_) pattern[split.axis] = Layout::kAny;
+    for (const Split& split : route_.splits_) pattern[split.axis] = Layout::kAny;
     target_.for_each_holder(box, pattern, [&](const Coordinate& other, const Box& /*same*/) {
       if (other == place) return;
       const int peer = target_.topology().rank_at(other);
@@ -128,10 +131,11 @@ class RedistributionRoute::Binding {
   }
 
  private:
-  // The part of its `box` that the target rank at `place` fetches, unless that is nothing.
+  // Returns the part of its `box` that the target rank at `place` fetches, unless that part is
+  // empty.
   std::optional<Box> share_at(const Coordinate& place, Box box) const {
     if (!is_shared_) return box;
-    for (const Split& split : plan_.splits_) {
+    for (const Split& split : route_.splits_) {
       const int64_t parts = target_.topology().shape()[split.axis];
       if (box.shape.empty()) {
         if (place[split.axis] != 0) return std::nullopt;
@@ -143,15 +147,15 @@ class RedistributionRoute::Binding {
     return box.empty() ? std::nullopt : std::optional(box);
   }
 
-  // The pattern of source coordinates that the target rank at `place` fetches from. A rank on both
-  // meshes is its own replica, and outsiders take turns.
+  // Returns the pattern of source coordinates that the target rank at `place` fetches from. A rank
+  // on both meshes uses its own replica, and other ranks take the replicas in turn.
   Coordinate sources_of(const Coordinate& place) const {
     const MeshTopology& topology = source_.topology();
     Coordinate pattern = Shape::filled(topology.axes(), Layout::kAny);
     int64_t turn = target_.topology().index_at(place);
     for (int axis = 0; axis < topology.axes(); ++axis) {
-      if (plan_.fetch_[axis] == Fetch::kOwnPlace) pattern[axis] = place[axis];
-      if (plan_.fetch_[axis] != Fetch::kReplica) continue;
+      if (route_.fetch_[axis] == Fetch::kOwnPlace) pattern[axis] = place[axis];
+      if (route_.fetch_[axis] != Fetch::kReplica) continue;
       const auto own = topology.coordinate_of(target_.topology().rank_at(place));
       pattern[axis] = own ? (*own)[axis] : turn % topology.shape()[axis];
       turn /= topology.shape()[axis];
@@ -160,7 +164,7 @@ class RedistributionRoute::Binding {
   }
 
   bool is_chosen_replica(const Coordinate& from, const Coordinate& to) const {
-    if (std::ranges::count(plan_.fetch_, Fetch::kReplica) == 0) return true;
+    if (std::ranges::count(route_.fetch_, Fetch::kReplica) == 0) return true;
     return std::ranges::equal(sources_of(to), from, [](int64_t chosen, int64_t position) {
       return chosen == Layout::kAny || chosen == position;
     });
@@ -168,12 +172,12 @@ class RedistributionRoute::Binding {
 
   bool is_first_term(const Coordinate& from) const {
     for (int axis = 0; axis < from.size(); ++axis) {
-      if (plan_.fetch_[axis] == Fetch::kAllTerms && from[axis] != 0) return false;
+      if (route_.fetch_[axis] == Fetch::kAllTerms && from[axis] != 0) return false;
     }
     return true;
   }
 
-  const RedistributionRoute& plan_;
+  const RedistributionRoute& route_;
   const Layout& source_;
   const Layout& target_;
   bool is_shared_;
@@ -193,7 +197,7 @@ BoundPlan RedistributionRoute::bind(const Layout& source, const Layout& target, 
     int64_t fetched = 0;
     if (binding.is_leader(*place)) {
       fetched = binding.add_receives(*place, bound.transfer_round.receives);
-      if (bound.has_all_gather_round) binding.add_spread(*place, bound.all_gather_round);
+      if (bound.has_all_gather_round) binding.add_all_gather(*place, bound.all_gather_round);
     }
     bound.starts_as_identity = std::ranges::any_of(target.placements(), &Placement::is_partial) &&
                                fetched < target.box_at(*place).shape.numel();

@@ -13,7 +13,8 @@ namespace shardtensor::internal {
 struct Message {
   int peer = 0;
   Box box = {};
-  /// For a receive: a further term of a reduction, after the one that overwrote the box.
+  /// Whether a receive is a further term of a reduction, which follows the term that overwrote the
+  /// box.
   bool combines = false;
 };
 
@@ -22,36 +23,40 @@ struct Round {
   std::vector<Message> receives;
 };
 
-/// One rank's part in a move.
+/// One rank's part in a redistribution.
 struct BoundPlan {
-  /// From sources to targets.
+  /// The messages from the source's ranks to the target's.
   Round transfer_round;
-  /// Among the replicas of a reduced target, each of which has fetched only a share.
+  /// The messages among the replicas of a reduced target, each of which has fetched only a share.
   Round all_gather_round;
-  /// Whether any rank has a `all_gather_round`.
+  /// Whether any rank has an `all_gather_round`.
   bool has_all_gather_round = false;
   /// Whether any rank might send to another.
   bool communicates = true;
-  /// The target is Partial, and what this rank does not fetch is the reduction's identity.
+  /// Whether the target is Partial and this rank fetches only some of its box. The rest has to be
+  /// the reduction's identity.
   bool starts_as_identity = false;
 };
 
 /// The route from one set of placements to another, whatever the sizes.
 ///
-/// A target rank fetches its box from the ranks that hold it: from itself or its nearest replica
-/// where it can, and from every term of a Partial source, which it reduces as they arrive. Nothing
-/// passes through an intermediate tensor. Replicas of a large reduced target divide that work and
-/// then exchange the results, so Partial to Replicate is a reduce-scatter and an all-gather.
+/// A target rank fetches its box from the ranks that hold it. It uses itself or its nearest replica
+/// where it can. From a Partial source it fetches every term, and reduces them as they arrive.
+/// Nothing passes through an intermediate tensor. The replicas of a large reduced target divide
+/// that work and then exchange the results, so Partial to Replicate is a reduce-scatter and an
+/// all-gather.
 class RedistributionRoute {
  public:
   explicit RedistributionRoute(const PlanKey& key);
 
-  /// The reduction that the move carries out, if any, and the source axes that it runs over.
+  /// These return the reduction that the redistribution performs, if any, and the source axes that
+  /// it runs over.
   std::optional<ReduceOp> reduction() const { return reduction_; }
   std::vector<int> reduced_axes() const;
 
-  /// The layouts match the key, and each other's shape. Takes time in proportion to the rank's
-  /// peers or, from replicas to another mesh, to the ranks that want its box.
+  /// Works out the messages of `rank`. The layouts have to match the key, and have the same shape.
+  /// The time taken is proportional to the number of the rank's peers or, from replicas to another
+  /// mesh, of the ranks that want its box.
   BoundPlan bind(const Layout& source, const Layout& target, int rank) const;
 
  private:
@@ -59,20 +64,20 @@ class RedistributionRoute {
 
   /// Where along a source axis a target rank fetches from.
   enum class Fetch : uint8_t {
-    kOwners,    ///< Wherever the cuts put the data.
-    kOwnPlace,  ///< At its own coordinate; the meshes are the same.
-    kReplica,   ///< From one replica, on another mesh.
+    kOwners,    ///< It fetches from wherever the cuts put the data.
+    kOwnPlace,  ///< It fetches at its own coordinate; the meshes are the same.
+    kReplica,   ///< It fetches from one replica, on another mesh.
     kAllTerms,
   };
 
   /// A target axis whose replicas divide a reduction.
   struct Split {
     int axis;
-    std::optional<int> dim;  ///< The best to cut along, if the source says.
+    std::optional<int> dim;  ///< The best dimension to cut along, if the source suggests one.
   };
 
-  std::vector<Fetch> fetch_;      // By source axis.
-  std::vector<int> leader_axes_;  // Partial target axes on which only coordinate 0 fetches.
+  std::vector<Fetch> fetch_;      // This has one entry per source axis.
+  std::vector<int> leader_axes_;  // The Partial target axes on which only coordinate 0 fetches.
   std::vector<Split> splits_;
   std::optional<ReduceOp> reduction_;
   int64_t terms_ = 1;

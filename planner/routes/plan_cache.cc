@@ -4,7 +4,8 @@ namespace shardtensor {
 namespace internal {
 
 PlanCache& PlanCache::global() {
-  // Never destroyed, so that static objects may move tensors in their destructors.
+  // The cache is never destroyed, so that static objects may redistribute tensors in their
+  // destructors.
   static PlanCache& cache = *new PlanCache(1024);
   return cache;
 }

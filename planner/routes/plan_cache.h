@@ -13,16 +13,16 @@
 
 namespace shardtensor::internal {
 
-/// The most recently used plans. Thread-safe.
+/// A bounded cache of the most recently used routes. Thread-safe.
 class PlanCache {
  public:
   explicit PlanCache(size_t capacity) : capacity_(capacity) {}
 
-  /// The one behind `plan_cache_stats`.
+  /// Returns the cache that `plan_cache_stats` reports on.
   static PlanCache& global();
 
   std::shared_ptr<const RedistributionRoute> get(const PlanKey& key, bool* was_cached = nullptr);
-  /// For a caller that has kept what it made of a plan.
+  /// Counts a hit for a caller that has reused what it made from a route, without calling `get`.
   void count_hit() { hits_.fetch_add(1, std::memory_order_relaxed); }
   PlanCacheStats stats() const;
 
@@ -39,7 +39,7 @@ class PlanCache {
   size_t capacity_;
   mutable std::mutex mutex_;
   std::unordered_map<PlanKey, Entry, KeyHash> entries_;
-  std::list<const PlanKey*> uses_;  // Most recent first.
+  std::list<const PlanKey*> uses_;  // The most recently used comes first.
   std::atomic<int64_t> hits_ = 0;
   int64_t misses_ = 0;
 };

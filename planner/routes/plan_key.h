@@ -9,11 +9,11 @@
 
 namespace shardtensor::internal {
 
-/// All that a `RedistributionRoute` depends on. It is immutable and has no sizes, so tensors that
-/// change size share one.
+/// All that a `RedistributionRoute` depends on. A key is immutable and has no sizes, so a tensor
+/// that changes size keeps its key.
 class PlanKey {
  public:
-  /// One side of a move.
+  /// The source or the target of a redistribution.
   struct Side {
     explicit Side(const Layout& layout)
         : topology(layout.topology()),
@@ -22,7 +22,8 @@ class PlanKey {
     friend bool operator==(const Side&, const Side&) = default;
 
     MeshTopology topology;
-    absl::InlinedVector<Placement, 4> placements;  ///< In axis order, which is nesting order.
+    /// These are in the order of the axes, which is the order in which cuts nest.
+    absl::InlinedVector<Placement, 4> placements;
   };
 
   PlanKey(const Layout& source, const Layout& target)

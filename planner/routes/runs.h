@@ -1,7 +1,7 @@
 #pragma once
 
-// What halos and windows share. A box of positions that a rank wants is a product of
-// one-dimensional runs, so each dimension is planned alone.
+// This file holds what halo plans and window plans share. A box of positions that a rank wants is a
+// product of one-dimensional runs, so each dimension is planned alone.
 
 #include <vector>
 
@@ -10,7 +10,7 @@
 
 namespace shardtensor::internal {
 
-/// Positions along one dimension, perhaps beyond its ends.
+/// A range of positions along one dimension, which may reach beyond its ends.
 struct Range {
   int64_t length() const { return end - begin; }
 
@@ -24,23 +24,26 @@ inline Range range_of(const Box& box, int dim) {
   return {box.offset[dim], box.offset[dim] + box.shape[dim]};
 }
 
-/// Where positions from one on take their values, for `length` cells at most.
+/// Says where consecutive positions take their values: from the index `source` on, moving by
+/// `step`, for `length` cells at most.
 struct Image {
   int64_t source;
   int64_t step;
   int64_t length;
 };
 
-/// Of a position within or beyond a dimension whose edge repeats cells, of which it has some.
+/// Returns the image of the positions from `position` on, which may be beyond the dimension. The
+/// dimension is not empty, and its edge is of a kind that repeats cells.
 Image image_of(int64_t position, int64_t extent, Edge::Kind edge);
 
-/// Cells from `box.offset` on, moving by `steps`: 1, -1 at a reflecting edge, 0 at a replicating.
+/// The cells from `box.offset` on, moving by `steps`. A step is 1, or -1 at a reflecting edge, or 0
+/// at a replicating one.
 struct SourceCells {
   Box box;
   Shape steps;
 };
 
-/// Consecutive positions that one piece wants from one piece.
+/// A run of consecutive positions that the piece `receiver` wants from the piece `owner`.
 struct Run {
   int64_t receiver;
   int64_t owner;
@@ -49,16 +52,15 @@ struct Run {
   int64_t source;  ///< The global index that `position` takes its value from.
   int64_t step;
 
-  /// Whether the positions are just cells of the receiver's own.
+  /// Whether the positions are simply the receiver's own cells.
   bool is_in_place() const { return receiver == owner && position == source; }
 };
 
-/// Appends the runs that make up `range` for `piece`, but for those beyond edges that repeat no
-/// cells.
+/// Appends the runs that make up `range` for `piece`, except beyond edges that repeat no cells.
 void add_runs(const Layout& layout, int dim, int64_t piece, Range range, const Sides<Edge>& edges,
               std::vector<Run>& runs);
 
-/// One run per dimension, put together. Indices are global.
+/// The box that one run in each dimension forms. Indices are global.
 struct RunBlock {
   Coordinate receiver;
   Coordinate owner;

@@ -12,8 +12,8 @@ constexpr int64_t kUnknown = -1;
 
 bool has_dots(const std::string& letters) { return letters.find("...") != std::string::npos; }
 
-// How many dimensions the letters leave to the dots.
-int spread_of(const std::string& letters, int ndim) {
+// Returns how many of `ndim` dimensions the "..." in `letters` stands for.
+int dims_in_dots(const std::string& letters, int ndim) {
   return ndim - static_cast<int>(letters.size()) + (has_dots(letters) ? 3 : 0);
 }
 
@@ -27,17 +27,17 @@ BoundRule::BoundRule(const ShardingRule& rule, std::span<const Layout* const> la
   }
   for (size_t input = 0; input < layouts.size(); ++input) {
     const std::string& letters = rule.inputs_[input];
-    const int spread = spread_of(letters, layouts[input]->ndim());
-    if (spread < 0 || (spread > 0 && !has_dots(letters))) {
+    const int dots_dims = dims_in_dots(letters, layouts[input]->ndim());
+    if (dots_dims < 0 || (dots_dims > 0 && !has_dots(letters))) {
       problem = absl::StrFormat("input %d does not have the dimensions \"%s\"", input, letters);
       return;
     }
-    broadcast_dims_ = std::max(broadcast_dims_, spread);
+    broadcast_dims_ = std::max(broadcast_dims_, dots_dims);
   }
   factors.resize(broadcast_dims_);
   for (size_t input = 0; input < layouts.size(); ++input) {
     const std::string& letters = rule.inputs_[input];
-    inputs.push_back(factors_of(letters, spread_of(letters, layouts[input]->ndim())));
+    inputs.push_back(factors_of(letters, dims_in_dots(letters, layouts[input]->ndim())));
     if (problem) return;
     take_extents(inputs.back(), layouts[input]->shape());
   }
@@ -51,12 +51,12 @@ BoundRule::BoundRule(const ShardingRule& rule, std::span<const Layout* const> la
   take_options(rule);
 }
 
-std::vector<int> BoundRule::factors_of(const std::string& letters, int spread) {
+std::vector<int> BoundRule::factors_of(const std::string& letters, int dots_dims) {
   std::vector<int> dims;
   const size_t dots = letters.find("...");
   for (size_t at = 0; at < letters.size(); ++at) {
     if (at == dots) {
-      for (int dim = broadcast_dims_ - spread; dim < broadcast_dims_; ++dim) dims.push_back(dim);
+      for (int dim = broadcast_dims_ - dots_dims; dim < broadcast_dims_; ++dim) dims.push_back(dim);
       at += 2;
       continue;
     }

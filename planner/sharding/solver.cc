@@ -5,14 +5,14 @@
 namespace shardtensor::internal {
 namespace {
 
-// Below this many elements, a sum reaches all ranks in the one round that it takes to reach one.
+// Up to this many elements, a sum reaches all ranks in the one round that it takes to reach one.
 constexpr double kSmallSum = 8192;
 
 bool starts_with(const std::vector<int>& axes, const std::vector<int>& prefix) {
   return prefix.size() <= axes.size() && std::equal(prefix.begin(), prefix.end(), axes.begin());
 }
 
-// The elements on one line of ranks along `axis`.
+// Returns how many elements one line of ranks along `axis` holds.
 double elements_along(const Layout& layout, int axis) {
   auto elements = static_cast<double>(layout.shape().numel());
   for (int other = 0; other < layout.topology().axes(); ++other) {
@@ -62,7 +62,7 @@ Solver::Solver(const BoundRule& rule, std::span<const Layout* const> layouts)
     cuts_.push_back(cuts_of(factor));
 }
 
-// In order of preference, for ties.
+// Returns the choices for an axis in order of preference, which breaks ties in cost.
 std::vector<Solver::Choice> Solver::candidates(int axis) const {
   std::vector<Choice> choices;
   bool has_to_move = false;
@@ -83,14 +83,13 @@ std::vector<Solver::Choice> Solver::candidates(int axis) const {
     if (std::ranges::all_of(set, is_pending)) choices.push_back({.terms = &set});
   }
   choices.emplace_back();
-  if (const std::optional<int> spare = has_to_move ? spare_factor(axis) : std::nullopt)
-    choices.push_back({*spare});
+  if (const std::optional<int> best = has_to_move ? best_factor_to_cut(axis) : std::nullopt)
+    choices.push_back({*best});
   return choices;
 }
 
-// The factor of the output that is best to cut anew: the first that no other axis cuts and that
-// gives nearly equal parts, or else the one with the longest pieces.
-std::optional<int> Solver::spare_factor(int axis) const {
+// Returns the factor of the output that `axis` had best cut, when an input cannot stay as it is.
+std::optional<int> Solver::best_factor_to_cut(int axis) const {
   const int64_t ranks = topology_.shape()[axis];
   std::optional<int> best;
   int64_t longest = 1;
@@ -113,7 +112,8 @@ std::optional<int> Solver::spare_factor(int axis) const {
   return best;
 }
 
-// An axis of one rank is costed as one of two, so that placements do not change with the job.
+// Estimates how many elements a choice moves. An axis of one rank is costed as one of two, so that
+// placements do not change with the size of the job.
 double Solver::cost(int axis, Choice choice) const {
   const double ranks = static_cast<double>(std::max<int64_t>(topology_.shape()[axis], 2));
   double total = 0;
@@ -155,8 +155,9 @@ Placement Solver::input_placement(int index, Choice choice) const {
   return placement_of(rule_.inputs[index], choice);
 }
 
-// Those of the largest input that the same axes cut. Failing that, those of one that the first of
-// the axes cut, cut further; or none, for the default.
+// Returns the lengths of a factor's pieces. They are those of the largest input in which the same
+// axes cut the factor. Failing that, they subdivide those of an input in which the first of the
+// axes cut it. Failing that too, the result is empty, which means the default cuts.
 std::vector<int64_t> Solver::cuts_of(int factor) const {
   std::vector<int> axes;
   int64_t pieces = 1;

@@ -4,25 +4,26 @@
 
 namespace shardtensor::internal {
 
-/// Where a rule's tensors are while the operator runs.
+/// Chooses the layouts that an operator's inputs and output have while it runs.
 class Solver {
  public:
-  /// Picks, for each mesh axis, what moves the fewest elements, counting a pending sum in the
-  /// output as moved. The `layouts` are on one topology, and outlive it like the `rule`.
+  /// Picks, for each mesh axis, the choice that moves the fewest elements. A `Partial` output
+  /// counts as moved. The `layouts` have one topology, and they and the `rule` outlive the solver.
   Solver(const BoundRule& rule, std::span<const Layout* const> layouts);
 
   Layout input(const char* operation, int index) const;
   Layout output(const char* operation) const;
 
  private:
-  /// What an axis does: cut a factor, or carry the terms of a linear set, or neither.
+  /// What a mesh axis does: it cuts a factor, or carries the `Partial` terms of a linear set, or
+  /// replicates everything.
   struct Choice {
     int factor = BoundRule::kBroadcast;
     const std::vector<int>* terms = nullptr;
   };
 
   std::vector<Choice> candidates(int axis) const;
-  std::optional<int> spare_factor(int axis) const;
+  std::optional<int> best_factor_to_cut(int axis) const;
   double cost(int axis, Choice choice) const;
   Placement placement_of(const std::vector<int>& dims, Choice choice) const;
   Placement input_placement(int index, Choice choice) const;
@@ -34,13 +35,14 @@ class Solver {
   std::span<const Layout* const> layouts_;
   const MeshTopology& topology_;
   std::vector<Choice> choices_;
-  std::vector<std::vector<int64_t>> cuts_;  // By factor.
+  std::vector<std::vector<int64_t>> cuts_;  // The lengths of each factor's pieces.
 };
 
-/// The axes of more than one rank that shard `dim`.
+/// Returns the axes of more than one rank that shard `dim`.
 std::vector<int> cutting_axes(const Layout& layout, int dim);
 
-/// Whether every rank's part under `target` lies within its part under `source`, term for term.
+/// Whether every rank's shard under `target` lies within its shard under `source`, and any
+/// `Partial` terms stay as they are.
 bool lies_within(const Layout& source, const Layout& target);
 
 }  // namespace shardtensor::internal

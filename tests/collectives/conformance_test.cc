@@ -1,4 +1,4 @@
-// What every ProcessGroup has to do, whatever its backend.
+// These cases check what every ProcessGroup has to do, whatever its backend.
 
 #include <unistd.h>
 
@@ -21,10 +21,11 @@ using internal::Region;
 
 const internal::Signature kCall = {.operation = "test"};
 
-// Either side of each size at which messages are cut differently, as int32, and several chunks.
+// These counts of int32 lie on either side of each size at which messages are cut differently. The
+// last takes several chunks.
 const std::vector<int64_t> kCounts = {0, 1, 992, 993, 3008, 3009, 16384, 16385, 300001};
 
-// That of the last group that this rank made.
+// This is the device of the last group that this rank made.
 thread_local Device device;
 
 std::shared_ptr<ProcessGroup> group_of(const World& world) {
@@ -33,7 +34,8 @@ std::shared_ptr<ProcessGroup> group_of(const World& world) {
   return mesh.state().members;
 }
 
-// Runs on the whole world, with more ranks than one round reaches too, and on a reversed subgroup.
+// Runs `fn` on the whole world, also with more ranks than one round reaches, and on a reversed
+// subgroup.
 void on_groups(const std::function<void(ProcessGroup&)>& fn) {
   on_ranks({1, 2, 3, 4, 6, 11}, [&](World& world) {
     const auto world_group = group_of(world);
@@ -43,14 +45,14 @@ void on_groups(const std::function<void(ProcessGroup&)>& fn) {
   });
 }
 
-// What member `from` has for member `to`.
+// Returns the values that member `from` has for member `to`.
 std::vector<int32_t> message(int from, int to, int64_t count) {
   std::vector<int32_t> values(count);
   std::iota(values.begin(), values.end(), from * 10000000 + to * 400000);
   return values;
 }
 
-// Uneven, and empty for some.
+// Returns a count that is uneven among the members, and 0 for some.
 int64_t share(int64_t count, int from, int to) { return count * ((from + 2 * to + 1) % 3) / 2; }
 
 Tensor holding(const std::vector<int32_t>& values, bool is_strided) {
@@ -61,7 +63,7 @@ Tensor holding(const std::vector<int32_t>& values, bool is_strided) {
   return tensor;
 }
 
-// One tensor per member.
+// Holds one tensor per member.
 struct Blocks {
   Blocks(const ProcessGroup& group, const std::function<std::vector<int32_t>(int)>& make) {
     for (int member = 0; member < group.size(); ++member) {
@@ -196,7 +198,7 @@ TEST_CASE("all-reduce does every reduction on every dtype", "[ranks][devices]") 
 TEST_CASE("reductions take the members in order and propagate NaN", "[ranks][devices]") {
   on_groups([](ProcessGroup& group) {
     for (const int64_t count : {20, 100000}) {
-      // Sums of these depend on their order.
+      // The sums of these terms depend on their order.
       const auto term = [&](int member, int64_t i) {
         if (i == member) return NAN;
         return static_cast<float>(std::sin(member * 7 + static_cast<int>(i)) *
@@ -216,7 +218,7 @@ TEST_CASE("reductions take the members in order and propagate NaN", "[ranks][dev
         for (int64_t i = group.size(); op == ReduceOp::kSum && i < count; i += 7) {
           float expected = term(0, i);
           for (int member = 1; member < group.size(); ++member) expected += term(member, i);
-          // NCCL has an order of its own.
+          // NCCL adds in an order of its own.
           const float tolerance = group.is_native(DType::kFloat32, op) ? 0.01F : 0;
           is_exact = is_exact && std::abs(got[i] - expected) <= tolerance;
         }
@@ -226,36 +228,36 @@ TEST_CASE("reductions take the members in order and propagate NaN", "[ranks][dev
   });
 }
 
-TEST_CASE("batches overlap, mix dtypes and can be awaited in any order", "[ranks][devices]") {
+TEST_CASE("exchanges overlap, mix dtypes and can be awaited in any order", "[ranks][devices]") {
   on_groups([](ProcessGroup& group) {
     const int self = group.index();
     const int before = (self + group.size() - 1) % group.size();
     const int next = group.ranks()[(self + 1) % group.size()];
-    const Tensor letter = from_vector<uint8_t>({static_cast<uint8_t>(self)}, {1}).to(device);
+    const Tensor tag = from_vector<uint8_t>({static_cast<uint8_t>(self)}, {1}).to(device);
     std::vector<Tensor> sent;
-    std::vector<Tensor> letters;
+    std::vector<Tensor> tags;
     std::vector<Tensor> received;
     std::vector<ProcessGroup::Request> requests;
     const std::vector<int64_t> counts = {1500000, 7, 1500000, 2000};
     for (int turn = 0; turn < std::ssize(counts); ++turn) {
       sent.push_back(holding(message(self, turn, counts[turn]), false));
-      letters.push_back(Tensor::zeros({1}, DType::kUInt8, device));
+      tags.push_back(Tensor::zeros({1}, DType::kUInt8, device));
       received.push_back(Tensor::zeros({counts[turn]}, DType::kInt32, device));
       const int peer = group.ranks()[before];
-      requests.push_back(group.start(
-          kCall, {{{next, letter.region()}, {next, sent.back().region()}},
-                  {{peer, letters.back().region()}, {peer, received.back().region()}}}));
+      requests.push_back(
+          group.start(kCall, {{{next, tag.region()}, {next, sent.back().region()}},
+                              {{peer, tags.back().region()}, {peer, received.back().region()}}}));
     }
     if (self % 2 == 0) std::ranges::reverse(requests);
     for (const ProcessGroup::Request request : requests) group.wait(request);
     for (int turn = 0; turn < std::ssize(counts); ++turn) {
-      EXPECT_EQ(letters[turn].item<int>(), before);
+      EXPECT_EQ(tags[turn].item<int>(), before);
       EXPECT_EQ(received[turn].to_vector<int32_t>(), message(before, turn, counts[turn]));
     }
   });
 }
 
-TEST_CASE("pitfall 17: a broadcast view writes only its own elements", "[ranks][devices]") {
+TEST_CASE("a broadcast view writes only its own elements", "[ranks][devices]") {
   on_ranks({2}, [](World& world) {
     const auto group = group_of(world);
     const Tensor buffer = arange({3, 2}).to(device);

@@ -22,7 +22,7 @@ class RepetitionTest(ProgramTest):
 
 class FootprintTest(ProgramTest):
     def check_flat(self, report):
-        # The first samples are from while caches fill.
+        # The first samples are taken while caches fill.
         samples = np.loadtxt(report.splitlines())
         self.assertEqual(samples.shape, (10, 4))
         growth = samples[7:].min(axis=0) - samples[1:4].max(axis=0)

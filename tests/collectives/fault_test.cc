@@ -7,8 +7,10 @@
 namespace shardtensor::test {
 namespace {
 
-// Runs `call` on a fresh mesh. Every rank has to throw, in it or in its next call, and for good.
-void expect_failure(World& world, const std::function<void(const DeviceMesh&, bool is_odd)>& call,
+// Runs `call` on a fresh mesh. Every rank has to throw, in that call or the next, and in every
+// later one.
+void expect_failure(World& world,
+                    const std::function<void(const DeviceMesh&, bool is_faulty)>& call,
                     std::initializer_list<std::string> words) {
   const DeviceMesh mesh(world, {-1}, {.backend = backend(), .timeout = std::chrono::seconds(30)});
   const ShardTensor x = zeros(ShardSpec(mesh, {12}, {Shard(0)}));
@@ -28,36 +30,36 @@ ShardTensor rows(const DeviceMesh& mesh, const Shape& shape, DType dtype = DType
 TEST_CASE("ranks that disagree all throw, naming what differs", "[ranks]") {
   on_ranks({2, 3, 4}, [](World& world) {
     expect_failure(world,
-                   [](const DeviceMesh& mesh, bool is_odd) {
-                     is_odd ? max(rows(mesh, {8})) : sum(rows(mesh, {8}));
+                   [](const DeviceMesh& mesh, bool is_faulty) {
+                     is_faulty ? max(rows(mesh, {8})) : sum(rows(mesh, {8}));
                    },
                    {"operation", "max", "sum"});
     expect_failure(world,
-                   [](const DeviceMesh& mesh, bool is_odd) {
-                     rows(mesh, {8}, is_odd ? DType::kInt32 : DType::kFloat32).full_tensor();
+                   [](const DeviceMesh& mesh, bool is_faulty) {
+                     rows(mesh, {8}, is_faulty ? DType::kInt32 : DType::kFloat32).full_tensor();
                    },
                    {"dtype", "int32", "float32"});
     expect_failure(world,
-                   [](const DeviceMesh& mesh, bool is_odd) {
-                     sum(rows(mesh, {8}, is_odd ? DType::kFloat64 : DType::kFloat32));
+                   [](const DeviceMesh& mesh, bool is_faulty) {
+                     sum(rows(mesh, {8}, is_faulty ? DType::kFloat64 : DType::kFloat32));
                    },
                    {"dtype", "float64", "float32"});
-    // Megabytes against bytes: neither may overrun the other.
+    // One rank has megabytes where the others have bytes, and no buffer may be overrun.
     expect_failure(world,
-                   [](const DeviceMesh& mesh, bool is_odd) {
-                     rows(mesh, {12, is_odd ? 400000 : 1}).full_tensor();
+                   [](const DeviceMesh& mesh, bool is_faulty) {
+                     rows(mesh, {12, is_faulty ? 400000 : 1}).full_tensor();
                    },
                    {"global shape", "in this call, rank"});
     expect_failure(
         world,
-        [](const DeviceMesh& mesh, bool is_odd) {
-          zeros(ShardSpec(mesh, {8}, {Partial(is_odd ? ReduceOp::kMax : ReduceOp::kSum)}))
+        [](const DeviceMesh& mesh, bool is_faulty) {
+          zeros(ShardSpec(mesh, {8}, {Partial(is_faulty ? ReduceOp::kMax : ReduceOp::kSum)}))
               .full_tensor();
         },
         {"reduction", "max"});
     expect_failure(world,
-                   [](const DeviceMesh& mesh, bool is_odd) {
-                     rows(mesh, {12, 12}).redistribute({is_odd ? Shard(1) : Replicate()});
+                   [](const DeviceMesh& mesh, bool is_faulty) {
+                     rows(mesh, {12, 12}).redistribute({is_faulty ? Shard(1) : Replicate()});
                    },
                    {"placements"});
 
@@ -71,8 +73,8 @@ TEST_CASE("ranks that disagree all throw, naming what differs", "[ranks]") {
 TEST_CASE("a disagreement that moves nothing is caught by the next call", "[ranks]") {
   on_ranks({2, 3}, [](World& world) {
     expect_failure(world,
-                   [](const DeviceMesh& mesh, bool is_odd) {
-                     if (is_odd) rows(mesh, {0, 4}).full_tensor();
+                   [](const DeviceMesh& mesh, bool is_faulty) {
+                     if (is_faulty) rows(mesh, {0, 4}).full_tensor();
                    },
                    {"the operation", "full_tensor", "sum"});
   });
@@ -96,7 +98,7 @@ TEST_CASE("a rank that skips a call is named at the deadline", "[ranks]") {
 
 TEST_CASE("ranks that wait in a line for a slow one are not deadlocked", "[ranks]") {
   on_ranks({4}, [](World& world) {
-    // Each waits in another call, on either channel, and long enough to send a probe.
+    // Each rank waits in a different call, on either channel, and long enough to send a probe.
     const DeviceMesh mesh(world, {4}, on_backend());
     const auto pair = [&](int first) {
       return full(ShardSpec(DeviceMesh::from_ranks(world, {2}, {first, first + 1}, on_backend()),

@@ -8,13 +8,13 @@ from unittest.mock import patch
 from tests.support.programs import BACKENDS, FAULTY, IS_SANITIZED, ProgramTest, finish, wait_until
 
 OUT_OF_MEMORY, IO, MISMATCH, TIMEOUT, TRANSPORT = 1, 2, 4, 5, 6
-CULPRIT = 1
+FAULTY_RANK = 1
 # A fault that the deadline had to catch would have the wrong code.
 DISTANT = 30
 SOON = 4 if IS_SANITIZED else 3
 UNDER_MPIRUN = [("mpirun", backend) for backend in BACKENDS]
 WITHOUT_MPI = [("directory", "gloo")]
-HOSTED = [("hosted", backend) for backend in BACKENDS]
+APPLICATION_MPI = [("hosted", backend) for backend in BACKENDS]
 
 DISAGREEMENTS = {
     "operation": ["the operation", "max", "sum"],
@@ -32,7 +32,7 @@ DISAGREEMENTS = {
     "halo": ["the halo in with_halo"],
     "skipped-call": ["the operation", "max", "sum"],
     "skipped-move": ["the operation", "redistribute"],
-    # Ranks that only send run ahead, so which pair of calls meets first varies.
+    # Ranks that only send run ahead, so which pair of calls is compared first varies.
     "bad-argument": ["gather", "make the same calls"],
     "agree": ["the operation", "agree", "sum"],
     "new-mesh": ["the operation", "DeviceMesh", "sum"],
@@ -70,15 +70,15 @@ class FaultTest(ProgramTest):
         )
         (folder / "release").touch()
         if launcher == "directory" and fault.endswith("stop"):
-            # The others have to get through their tear-down while it is still stopped.
+            # The others have to get through their tear-down while the faulty rank is still stopped.
             for rank in survivors:
                 started[rank].wait(timeout=60)
-            started[CULPRIT].send_signal(signal.SIGKILL)
+            started[FAULTY_RANK].send_signal(signal.SIGKILL)
         return Outcome(folder, survivors, [finish(process).returncode for process in started])
 
     def check_all(self, faults, ways, check, ranks=3, timeout=DISTANT, has_departure=False):
         """Calls check(fault, errors of a rank) for each survivor of each fault."""
-        survivors = [rank for rank in range(ranks) if not (has_departure and rank == CULPRIT)]
+        survivors = [rank for rank in range(ranks) if not (has_departure and rank == FAULTY_RANK)]
         with ThreadPoolExecutor(2) as pool:
             runs = {
                 (fault, way): pool.submit(self.provoke, fault, way, ranks, timeout, survivors)
@@ -109,7 +109,7 @@ class FaultTest(ProgramTest):
         self.check_error(first, [MISMATCH], DISAGREEMENTS[fault])
         if fault == "halo":
             self.assertIn("with halo widths {", first[1])
-        if fault == "src":  # Every rank saw it before anything moved.
+        if fault == "src":  # Every rank saw the fault before anything moved.
             self.assertEqual(second[0], -1)
         else:
             self.check_error(second, [MISMATCH], DISAGREEMENTS[fault])
@@ -129,7 +129,7 @@ class FaultTest(ProgramTest):
         def check(_, errors):
             for error in errors:
                 self.check_error(
-                    error, [TIMEOUT], [f"after {SOON} s", f"waiting for rank {CULPRIT};"]
+                    error, [TIMEOUT], [f"after {SOON} s", f"waiting for rank {FAULTY_RANK};"]
                 )
             self.assertIn("after an earlier error", errors[1][1])
 
@@ -138,7 +138,7 @@ class FaultTest(ProgramTest):
 
     def check_departure(self, _, errors):
         for error in errors:
-            self.check_error(error, [TRANSPORT], [f"rank {CULPRIT}", "left the job"])
+            self.check_error(error, [TRANSPORT], [f"rank {FAULTY_RANK}", "left the job"])
 
     def test_a_rank_that_leaves_is_named_long_before_the_deadline(self):
         faults = ["return", "amid-return", "exit", "amid-exit", "throw", "amid-throw"]
@@ -161,10 +161,10 @@ class FaultTest(ProgramTest):
         faults = ["crash", "kill", "amid-kill", "timed-kill"]
         self.check_all(faults, UNDER_MPIRUN, None, has_departure=True)
 
-    def test_a_host_that_finalises_early_is_named(self):
-        self.check_all(["return"], HOSTED, self.check_departure, has_departure=True)
+    def test_an_application_that_finalizes_early_is_named(self):
+        self.check_all(["return"], APPLICATION_MPI, self.check_departure, has_departure=True)
 
-    def test_a_host_is_told_to_abort_after_a_timeout(self):
+    def test_an_application_is_told_to_abort_after_a_timeout(self):
         def check(_, errors):
             self.check_error(errors[0], [TIMEOUT], ["MPI_Abort"])
 
@@ -192,7 +192,7 @@ class FaultTest(ProgramTest):
 
     def test_a_failed_read_within_agree_leaves_the_mesh_working(self):
         def check(_, errors):
-            self.check_error(errors[0], [IO], ["load_npy", "absent.npy", f"rank {CULPRIT}"])
+            self.check_error(errors[0], [IO], ["load_npy", "absent.npy", f"rank {FAULTY_RANK}"])
             self.assertEqual(errors[1][0], -1)
 
         self.check_all(["read"], UNDER_MPIRUN + WITHOUT_MPI, check)

@@ -11,7 +11,7 @@ class ForkTest(ProgramTest):
     def setUp(self):
         super().setUp()
         if IS_SANITIZED:
-            # What only the parent's threads point to looks like a leak in the child.
+            # Memory that only the parent's threads point to looks like a leak in the child.
             options = os.environ["ASAN_OPTIONS"] + ":detect_leaks=0"
             self.enterContext(patch.dict(os.environ, ASAN_OPTIONS=options))
 

@@ -1,4 +1,4 @@
-"""Jobs across four hosts, each a network namespace with a cable to each of two switches."""
+"""These jobs span four hosts, each a network namespace that is linked to two bridges."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from tests.support.programs import COMMAND, HEAT, ProgramTest, finish, wait_unti
 
 HOSTS = 4
 NETWORKS = ("office", "fabric")
-# Holds a namespace open until its input closes.
+# This command holds a namespace open until its input closes.
 HOLD = ("sh", "-c", "echo ready; exec cat")
 
 

@@ -35,17 +35,17 @@ class DirectoryTest(ProgramTest):
         self.assertEqual(list((self.folder / "meeting").iterdir()), [])
 
     def test_what_a_killed_job_left_does_not_mislead_the_next(self):
-        meeting = self.folder / "meeting"
+        directory = self.folder / "meeting"
         killed = [self.start_rank(rank, 3, *TOUR) for rank in (0, 2)]
-        wait_until(lambda: any(meeting.glob("*/rank-2")))
+        wait_until(lambda: any(directory.glob("*/rank-2")))
         for process in killed:
             process.kill()
             finish(process)
-        # They find the old job's folder first.
+        # These ranks find the old job's folder first.
         early = [self.start_rank(rank, 3, *TOUR) for rank in (1, 2)]
-        wait_until(lambda: any(meeting.glob("*/rank-1")))
+        wait_until(lambda: any(directory.glob("*/rank-1")))
         self.check_job([self.start_rank(0, 3, *TOUR), *early])
-        self.assertEqual(list(meeting.iterdir()), [])
+        self.assertEqual(list(directory.iterdir()), [])
 
     def test_slurm_gives_the_ranks(self):
         slurm = {"SHARDTENSOR_RENDEZVOUS": "a b%s", "SLURM_STEP_NUM_TASKS": "2", "PMI_RANK": "0"}

@@ -1,4 +1,4 @@
-"""Launchers, by the variables that the real ones set."""
+"""These tests imitate launchers by setting the variables that the real ones set."""
 
 import os
 import shutil
@@ -22,7 +22,7 @@ def flux(task, count):
     return {"FLUX_TASK_RANK": str(task), "FLUX_JOB_SIZE": str(count)}
 
 
-# Each gives the variables of one task among so many.
+# Each function gives the variables of one task, from its number and the count of tasks.
 WITH_A_COUNT = {
     "srun": step,
     "srun --mpi=cray_shasta": lambda task, count: {**step(task, count), "PALS_RANKID": str(task)},
@@ -46,7 +46,7 @@ WITHOUT_A_COUNT = {
     "PALS, a task per host": lambda task: {"PALS_RANKID": str(task), "PALS_LOCAL_SIZE": "1"},
 }
 HOW_TO_LAUNCH = ["mpirun", "srun --mpi=pmix", "SHARDTENSOR_RENDEZVOUS", "World::alone()"]
-# A process that starts MPI with no launcher then needs no daemon and no network.
+# With these, a process that starts MPI with no launcher needs no daemon and no network.
 SINGLETON = {"OMPI_MCA_ess_singleton_isolated": "1", "OMPI_MCA_btl": "self"}
 if IS_SANITIZED:
     SINGLETON["ASAN_OPTIONS"] = os.environ["ASAN_OPTIONS"] + ":detect_leaks=0"
@@ -76,15 +76,15 @@ class LauncherTest(ProgramTest):
                 self.check_alone(*PLACE, env={**SINGLETON, **variables(0, 1)})
         self.check_alone(*PLACE, env={**step(1, 2), **hydra(0, 1)})
 
-    def test_tasks_meet_in_a_directory_by_the_innermost_launchers_numbers(self):
-        meeting = {"SHARDTENSOR_RENDEZVOUS": "meeting"}
+    def test_tasks_connect_through_a_directory_by_the_innermost_launchers_numbers(self):
+        rendezvous = {"SHARDTENSOR_RENDEZVOUS": "rendezvous"}
         for name, variables in WITH_A_COUNT.items():
             with self.subTest(name):
-                tasks = [self.start(*PLACE, env={**meeting, **variables(n, 3)}) for n in range(3)]
+                tasks = [self.start(*PLACE, env={**rendezvous, **variables(n, 3)}) for n in range(3)]
                 self.check_ranks("".join(self.check_success(finish(task)) for task in tasks), 3)
 
     def test_a_launcher_that_gives_no_count_needs_world_size_for_a_directory(self):
-        env = {"SHARDTENSOR_RENDEZVOUS": "meeting", **step(0, 1), "PMI_ID": "1"}
+        env = {"SHARDTENSOR_RENDEZVOUS": "rendezvous", **step(0, 1), "PMI_ID": "1"}
         self.refuse(*PLACE, env=env, saying=["RANK is not set"])
 
     def test_an_mpi_that_starts_each_task_alone_is_caught(self):
@@ -117,10 +117,10 @@ class LauncherTest(ProgramTest):
     def test_mpirun_ignores_the_step_of_its_daemons(self):
         in_step = ("env", "SLURM_PROCID=1", "SLURM_STEP_NUM_TASKS=4")
         for count in (1, 2):
-            for env in ({}, {"SHARDTENSOR_RENDEZVOUS": "meeting"}):
+            for env in ({}, {"SHARDTENSOR_RENDEZVOUS": "rendezvous"}):
                 self.check_ranks(self.succeed(*in_step, *PLACE, ranks=count, env=env), count)
 
-    def test_a_host_may_give_each_rank_a_world_of_its_own(self):
+    def test_an_application_may_give_each_rank_a_world_of_its_own(self):
         self.assertEqual(self.succeed(HOST, "place", "split", ranks=2), "rank 0 of 1\n" * 2)
         self.check_ranks(self.succeed(HOST, "place", "hosted", ranks=2), 2)
 
@@ -136,4 +136,4 @@ class LauncherTest(ProgramTest):
             self.assertNotEqual(result.returncode, 0)
             self.assertNotIn("rank 0 of 1", result.stdout)
             self.assertIn("SHARDTENSOR_RENDEZVOUS", result.stderr)
-        self.check_ranks(self.succeed(*words, *PLACE, env={"SHARDTENSOR_RENDEZVOUS": "meeting"}), 3)
+        self.check_ranks(self.succeed(*words, *PLACE, env={"SHARDTENSOR_RENDEZVOUS": "rendezvous"}), 3)

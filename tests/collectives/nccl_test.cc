@@ -1,4 +1,5 @@
-// What is particular to NCCL meshes. Cases tagged [devices] cover what they share with the CPU's.
+// These cases are particular to NCCL meshes. Cases tagged [devices] cover what those share with CPU
+// meshes.
 
 #include <chrono>
 #include <cstdlib>
@@ -13,8 +14,8 @@ namespace shardtensor::test {
 namespace {
 
 const MeshOptions kOnGpus = {.backend = Backend::kNccl};
-const MeshOptions kImpatient = {.backend = Backend::kNccl,
-                                .timeout = std::chrono::milliseconds(600)};
+const MeshOptions kShortTimeout = {.backend = Backend::kNccl,
+                                   .timeout = std::chrono::milliseconds(600)};
 
 ShardTensor ones(const DeviceMesh& mesh, int64_t rows = 12) {
   return full(ShardSpec(mesh, {rows, 12}, {Shard(0)}), 1.0F);
@@ -91,7 +92,7 @@ TEST_CASE("a step waits for no GPU, and packs and unpacks in one launch each", "
       return std::vector{(after.launches - before.launches) / 4, (after.groups - before.groups) / 4,
                          (after.collectives - before.collectives) / 4};
     };
-    // The third launch is the rank's own box, beside the transfer.
+    // The third launch copies the rank's own box, while the transfer runs.
     EXPECT_EQ(counts_in([&] { x.redistribute({Shard(2)}); }), {3, 1, 0});
     EXPECT_EQ(counts_in([&] { terms.redistribute({Replicate()}); }), {0, 0, 1});
     EXPECT_EQ(counts_in([&] { terms.redistribute({Shard(0)}); }), {0, 0, 1});
@@ -117,7 +118,7 @@ TEST_CASE("a missed deadline aborts the GPU's work, and a new mesh works", "[gpu
   if (!has_gpu()) return;
   on_ranks({2, 3}, [](World& world) {
     EXPECT_EQ(sum(ones(DeviceMesh(world, {-1}, kOnGpus))).item<int>(), 144);
-    const ShardTensor x = ones(DeviceMesh(world, {-1}, kImpatient));
+    const ShardTensor x = ones(DeviceMesh(world, {-1}, kShortTimeout));
     if (world.rank() == 1) {
       std::this_thread::sleep_for(std::chrono::seconds(2));
     } else {
@@ -146,15 +147,15 @@ TEST_CASE("an error of NCCL's reaches every rank", "[gpu]") {
 TEST_CASE("a fault on one rank reaches those that wait for their GPUs", "[gpu]") {
   if (!has_gpu()) return;
   on_ranks({2, 3}, [](World& world) {
-    for (const bool is_loud : {true, false}) {
+    for (const bool is_announced : {true, false}) {
       const ShardTensor x = ones(DeviceMesh(world, {-1}, kOnGpus));
       EXPECT_ERROR(x.gather(99), "dst");
       EXPECT_EQ(sum(x).item<int>(), 144);
-      // Or the fault could reach a rank that is still waiting for that sum.
+      // Without this barrier, the fault could reach a rank that is still waiting for that sum.
       world.agree([] {});
-      if (world.rank() == 1 && is_loud)
+      if (world.rank() == 1 && is_announced)
         EXPECT_ERROR(from_local(arange({1}), x.spec()), "from_local");
-      if (world.rank() == 1 && !is_loud) EXPECT_ERROR(x.gather(99), "dst");
+      if (world.rank() == 1 && !is_announced) EXPECT_ERROR(x.gather(99), "dst");
       const std::optional<Error> error = error_of([&] {
         if (world.rank() != 1) x.gather(0);
         sum(x).item<int>();

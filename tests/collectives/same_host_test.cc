@@ -40,7 +40,7 @@ struct AnyMatrix {
   Tensor tensor;
 };
 
-TEST_CASE("any memory, strides and shapes arrive in row-major order, with many batches in flight",
+TEST_CASE("any memory, strides and shapes arrive in row-major order, with many exchanges in flight",
           "[ranks]") {
   on_ranks({2, 3, 4}, [](World& world) {
     const auto group = DeviceMesh(world, {-1}, on_backend()).state().members;
@@ -89,7 +89,7 @@ TEST_CASE("a late rank never takes what a sender has given up on and overwritten
       EXPECT_ERROR(group.wait(request), "timed out");
       data.fill(1);
     }
-    // A call on the world would finish the batch first.
+    // Rank 1 sleeps, because a call on the world would finish the pending exchange first.
     if (world.rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(1500));
     if (world.rank() == 1 && !error_of([&] { group.wait(request); }))
       EXPECT_EQ(std::ranges::max(data.to_vector<int32_t>()), 0);

@@ -35,14 +35,14 @@ class SameHostTest(ProgramTest):
             ((DENY, "memfd_create"), "0 of 2 ranks"),
             (("prlimit", "--fsize=65536"), "0 of 2 ranks"),
             (("prlimit", "--fsize=2000000"), "2 of 2 ranks; shared tensors on 0"),
-            # Its heap fills up.
+            # Under this limit, the shared heap fills up.
             (("prlimit", "--fsize=9000000"), "2 of 2 ranks; shared tensors on 2"),
         ]:
             with self.subTest(wrapper=wrapper):
                 results = self.launch_without_mpi(*wrapper, COMMAND, "doctor", ranks=2)
                 self.assertIn(expected, [self.check_success(result) for result in results][0])
 
-    def test_a_rank_that_cannot_map_its_neighbours_tensors_still_reads_them(self):
+    def test_a_rank_that_cannot_map_its_peers_tensors_still_reads_them(self):
         if IS_SANITIZED or "cross-memory reads on 2" not in self.doctor():
             self.skipTest("it needs cross-memory reads, and a limit on addresses")
         self.succeed(HOST, "cramped", "gloo", ranks=2)

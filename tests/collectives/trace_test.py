@@ -13,15 +13,16 @@ class TraceTest(ProgramTest):
         for backend in BACKENDS:
             env = {"SHARDTENSOR_TRACE": f"new/{backend} %s"}
             output = self.succeed(HOST, "tour", backend, "x", ranks=3, env=env)
-            for rank, neighbours in enumerate([1, 2, 1]):
+            for rank, neighbors in enumerate([1, 2, 1]):
                 path = f"new/{backend} %s/rank-{rank}.json"
                 calls = self.events(path, "operation")
-                # Of 6x6 doubles, two peers each get a 2x2 block, a partial sum, or a row.
+                # The tensor is 6x6 of float64, and each peer gets a 2x2 block, a partial sum, or a
+                # row.
                 self.assertEqual(
                     [(call["name"], call["args"]["bytes_sent"]) for call in calls],
                     [("DeviceMesh", 0)]
                     + [("redistribute", 64), ("sum", 16)] * 2
-                    + [("with_halo", 48 * neighbours), ("exchange_halo", 48 * neighbours)],
+                    + [("with_halo", 48 * neighbors), ("exchange_halo", 48 * neighbors)],
                 )
                 self.assertEqual({(call["ph"], call["pid"]) for call in calls}, {("X", rank)})
                 total = self.events(path, "traffic")[-1]["args"]["sent"]

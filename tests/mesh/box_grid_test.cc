@@ -67,7 +67,7 @@ TEST_CASE("boxes that are no grid are refused, naming the ranks") {
   EXPECT_ERROR(grid_of({{{INT64_MAX}, {4}}}), "rank 0");
   EXPECT_ERROR(grid_of({Box(), Box()}), "no rank");
   EXPECT_ERROR(grid_of({{{0, 0}, {1, 1}}, {{0, 1}, {1, 1}}, {{1, 0}, {1, 1}}}), "[1:2, 1:2]");
-  // Bricks.
+  // These boxes are staggered like bricks.
   EXPECT_ERROR(grid_of({{{0, 0}, {1, 1}}, {{0, 1}, {1, 2}}, {{1, 0}, {1, 2}}, {{1, 2}, {1, 1}}}),
                "dimension 1", "cut differently");
   EXPECT_ERROR(grid_of({{{0, 0}, {2, 5}}, {{2, 0}, {2, 5}}, {{0, 0}, {0, 0}}}), "rank 2", "Box()");

@@ -70,7 +70,7 @@ TEST_CASE("default cuts match DTensor's 300 layouts") {
   CHECK(count == 300);
 }
 
-TEST_CASE("pitfall 29: counts beyond 32 bits plan without wrapping") {
+TEST_CASE("counts beyond 32 bits plan without wrapping") {
   const Shape shape = {65536, 32769};
   int64_t elements = 0;
   for (int rank = 0; rank < 2; ++rank) {

@@ -27,8 +27,8 @@ namespace st = shardtensor;
 
 namespace {
 
-constexpr int kCulprit = 1;
-constexpr int64_t kManyChunks = 3 << 20;  // Elements.
+constexpr int kFaultyRank = 1;
+constexpr int64_t kManyChunks = 3 << 20;  // This counts elements.
 
 struct Leave {};
 
@@ -36,19 +36,19 @@ void wait_for_release() {
   for (int step = 0; step < 6000 && !std::filesystem::exists("release"); ++step) usleep(10000);
 }
 
-struct Job {
+struct FaultContext {
   const st::World& world;
   st::DeviceMesh mesh;
   int rank = world.rank();
-  bool is_odd = rank == kCulprit;
+  bool is_faulty = rank == kFaultyRank;
 
   st::ShardTensor rows(int64_t columns = 6, st::DType dtype = st::DType::kFloat32,
                        const st::Cuts& cuts = {}) const {
     return st::zeros(st::ShardSpec(mesh, {2 * mesh.size(), columns}, {st::Shard(0)}, cuts), dtype);
   }
-  st::Cuts odd_cuts() const {
+  st::Cuts faulty_cuts() const {
     std::vector<int64_t> lengths(mesh.size(), 2);
-    if (is_odd) {
+    if (is_faulty) {
       ++lengths.front();
       --lengths.back();
     }
@@ -57,143 +57,159 @@ struct Job {
   int next() const { return (rank + 1) % mesh.size(); }
 };
 
-using Fault = std::function<void(const Job&)>;
+using Fault = std::function<void(const FaultContext&)>;
 
 std::map<std::string, Fault> disagreements() {
   return {
-      {"operation", [](const Job& job) { job.is_odd ? max(job.rows()) : sum(job.rows()); }},
-      {"reduction",
-       [](const Job& job) {
-         const st::Placement terms = job.is_odd ? st::Partial(st::ReduceOp::kMax) : st::Partial();
-         st::zeros(st::ShardSpec(job.mesh, {8}, {terms})).full_tensor();
+      {"operation",
+       [](const FaultContext& context) {
+         context.is_faulty ? max(context.rows()) : sum(context.rows());
        }},
-      {"each-is-root", [](const Job& job) { job.rows().gather(job.rank); }},
-      {"none-is-root", [](const Job& job) { job.rows().gather(job.next()); }},
-      {"none-is-root-large", [](const Job& job) { job.rows(kManyChunks).gather(job.next()); }},
+      {"reduction",
+       [](const FaultContext& context) {
+         const st::Placement terms =
+             context.is_faulty ? st::Partial(st::ReduceOp::kMax) : st::Partial();
+         st::zeros(st::ShardSpec(context.mesh, {8}, {terms})).full_tensor();
+       }},
+      {"each-is-root", [](const FaultContext& context) { context.rows().gather(context.rank); }},
+      {"none-is-root", [](const FaultContext& context) { context.rows().gather(context.next()); }},
+      {"none-is-root-large",
+       [](const FaultContext& context) { context.rows(kManyChunks).gather(context.next()); }},
       {"none-is-root-then-agree",
-       [](const Job& job) {
-         job.rows().gather(job.next());
-         job.world.agree([] {});
+       [](const FaultContext& context) {
+         context.rows().gather(context.next());
+         context.world.agree([] {});
        }},
       {"src",
-       [](const Job& job) {
-         scatter_tensor(job.rows().local(), job.rank, job.mesh, {st::Shard(0)});
+       [](const FaultContext& context) {
+         scatter_tensor(context.rows().local(), context.rank, context.mesh, {st::Shard(0)});
        }},
       {"dtype",
-       [](const Job& job) {
-         job.rows(6, job.is_odd ? st::DType::kInt32 : st::DType::kFloat32).full_tensor();
+       [](const FaultContext& context) {
+         context.rows(6, context.is_faulty ? st::DType::kInt32 : st::DType::kFloat32).full_tensor();
        }},
-      {"shape", [](const Job& job) { job.rows(job.is_odd ? kManyChunks : 1).full_tensor(); }},
+      {"shape",
+       [](const FaultContext& context) {
+         context.rows(context.is_faulty ? kManyChunks : 1).full_tensor();
+       }},
       {"placements",
-       [](const Job& job) {
-         job.rows().redistribute({job.is_odd ? st::Shard(1) : st::Replicate()});
+       [](const FaultContext& context) {
+         context.rows().redistribute({context.is_faulty ? st::Shard(1) : st::Replicate()});
        }},
       {"nothing-to-move",
-       [](const Job& job) {
-         job.rows().redistribute({job.is_odd ? st::Shard(0) : st::Replicate()});
+       [](const FaultContext& context) {
+         context.rows().redistribute({context.is_faulty ? st::Shard(0) : st::Replicate()});
        }},
       {"cuts",
-       [](const Job& job) { job.rows(6, st::DType::kFloat32, job.odd_cuts()).full_tensor(); }},
-      {"halo", [](const Job& job) { with_halo(job.rows(), {.width = {job.is_odd ? 2 : 1, 0}}); }},
+       [](const FaultContext& context) {
+         context.rows(6, st::DType::kFloat32, context.faulty_cuts()).full_tensor();
+       }},
+      {"halo",
+       [](const FaultContext& context) {
+         with_halo(context.rows(), {.width = {context.is_faulty ? 2 : 1, 0}});
+       }},
       {"skipped-call",
-       [](const Job& job) {
-         if (!job.is_odd) max(job.rows());
+       [](const FaultContext& context) {
+         if (!context.is_faulty) max(context.rows());
        }},
       {"bad-argument",
-       [](const Job& job) {
+       [](const FaultContext& context) {
          try {
-           job.rows().gather(job.is_odd ? 99 : 0);
+           context.rows().gather(context.is_faulty ? 99 : 0);
          } catch (const st::Error& error) {
            if (error.code() != st::ErrorCode::kInvalidArgument) throw;
          }
-         job.rows().gather(0);
+         context.rows().gather(0);
        }},
       {"skipped-move",
-       [](const Job& job) {
+       [](const FaultContext& context) {
          // The last rank gets snapshots from the others, and must not mix two of them.
-         const st::DeviceMesh senders(job.world, {job.mesh.size() - 1},
-                                      {.backend = job.mesh.backend()});
-         const auto receiver = st::DeviceMesh::from_ranks(job.world, {1}, {senders.size()},
-                                                          {.backend = job.mesh.backend()});
+         const st::DeviceMesh senders(context.world, {context.mesh.size() - 1},
+                                      {.backend = context.mesh.backend()});
+         const auto receiver = st::DeviceMesh::from_ranks(context.world, {1}, {senders.size()},
+                                                          {.backend = context.mesh.backend()});
          for (int step = 0; step < 3; ++step) {
            const st::ShardTensor x = st::full(st::ShardSpec(senders, {8}, {st::Shard(0)}), step);
            sum(x);
-           if (job.is_odd && step == 1) continue;
+           if (context.is_faulty && step == 1) continue;
            const st::ShardTensor got = x.redistribute(st::ShardSpec(receiver, {8}, {st::Shard(0)}));
            if (receiver.is_member() && min(got).item<int>() != max(got).item<int>()) std::abort();
          }
        }},
       {"agree",
-       [](const Job& job) {
-         if (job.is_odd) job.world.agree([] {});
+       [](const FaultContext& context) {
+         if (context.is_faulty) context.world.agree([] {});
        }},
       {"new-mesh",
-       [](const Job& job) {
-         if (job.is_odd) st::DeviceMesh(job.world, {-1});
+       [](const FaultContext& context) {
+         if (context.is_faulty) st::DeviceMesh(context.world, {-1});
        }},
       {"other-backend",
-       [](const Job& job) {
-         const bool is_mpi = job.mesh.backend() == st::Backend::kMpi;
-         const st::DeviceMesh other(job.world, {-1},
+       [](const FaultContext& context) {
+         const bool is_mpi = context.mesh.backend() == st::Backend::kMpi;
+         const st::DeviceMesh other(context.world, {-1},
                                     {.backend = is_mpi ? st::Backend::kGloo : st::Backend::kMpi});
-         job.is_odd ? max(st::zeros(st::ShardSpec(other, {9}, {st::Shard(0)}))) : sum(job.rows());
+         context.is_faulty ? max(st::zeros(st::ShardSpec(other, {9}, {st::Shard(0)})))
+                           : sum(context.rows());
        }},
   };
 }
 
 std::map<std::string, Fault> lone_failures() {
-  // Leaves the culprit room for small things only.
-  const auto restrict_memory = [](const Job& job, int mebibytes = 16) {
+  // Leaves the faulty rank memory for small things only.
+  const auto restrict_memory = [](const FaultContext& context, int mebibytes = 16) {
     int64_t pages = 0;
     std::ifstream("/proc/self/statm") >> pages;
     const auto bytes = static_cast<rlim_t>(pages * getpagesize() + (mebibytes << 20));
     const rlimit limit = {bytes, bytes};
-    if (job.is_odd) setrlimit(RLIMIT_AS, &limit);
+    if (context.is_faulty) setrlimit(RLIMIT_AS, &limit);
   };
   return {
       {"allocate",
-       [=](const Job& job) {
-         const st::ShardTensor x = job.rows(kManyChunks);
-         restrict_memory(job);
+       [=](const FaultContext& context) {
+         const st::ShardTensor x = context.rows(kManyChunks);
+         restrict_memory(context);
          x.full_tensor();
        }},
       {"allocate-on-other-mesh",
-       [=](const Job& job) {
-         const st::ShardTensor x = job.rows(kManyChunks);
-         const auto lone = st::DeviceMesh::from_ranks(job.world, {1}, {kCulprit});
-         restrict_memory(job);
+       [=](const FaultContext& context) {
+         const st::ShardTensor x = context.rows(kManyChunks);
+         const auto lone = st::DeviceMesh::from_ranks(context.world, {1}, {kFaultyRank});
+         restrict_memory(context);
          x.redistribute(st::ShardSpec(lone, x.shape(), {st::Replicate()}));
        }},
       // These two fail within the operator, and not where it makes its result.
       {"index_select",
-       [=](const Job& job) {
-         const st::ShardTensor x = job.rows(1);
-         const st::ShardTensor index = st::zeros(
-             st::ShardSpec(job.mesh, {job.mesh.size() << 20}, {st::Shard(0)}), st::DType::kInt64);
-         restrict_memory(job);
+       [=](const FaultContext& context) {
+         const st::ShardTensor x = context.rows(1);
+         const st::ShardTensor index =
+             st::zeros(st::ShardSpec(context.mesh, {context.mesh.size() << 20}, {st::Shard(0)}),
+                       st::DType::kInt64);
+         restrict_memory(context);
          index_select(x, 0, index);
        }},
       {"fft",
-       [=](const Job& job) {
+       [=](const FaultContext& context) {
          constexpr int64_t kPrime = 262147;
-         const st::ShardTensor x = job.rows(kPrime, st::DType::kComplex64);
-         restrict_memory(job);
+         const st::ShardTensor x = context.rows(kPrime, st::DType::kComplex64);
+         restrict_memory(context);
          fft(x);
        }},
       {"DeviceMesh",
-       [=](const Job& job) {
-         restrict_memory(job, 2);
-         st::DeviceMesh(job.world, {-1}, {.network_interface = "lo"});
+       [=](const FaultContext& context) {
+         restrict_memory(context, 2);
+         st::DeviceMesh(context.world, {-1}, {.network_interface = "lo"});
        }},
       {"read",
-       [](const Job& job) {
-         job.world.agree([&] { return job.is_odd ? st::load_npy("absent.npy") : st::Tensor(); });
+       [](const FaultContext& context) {
+         context.world.agree(
+             [&] { return context.is_faulty ? st::load_npy("absent.npy") : st::Tensor(); });
        }},
   };
 }
 
-// Each also has the forms "amid-", with some chunks of a transfer sent, and "timed-", at any moment
-// of a run of transfers.
+// Returns the faults in which a rank leaves. Each also has the form "amid-", with some chunks of a
+// transfer sent, and the form "timed-", at any moment of a run of transfers.
 std::map<std::string, Fault> departures() {
   const std::map<std::string, std::function<void()>> ways = {
       {"skip",
@@ -209,23 +225,23 @@ std::map<std::string, Fault> departures() {
       {"stop", [] { kill(getpid(), SIGSTOP); }},
   };
   std::map<std::string, Fault> faults;
-  faults["sink"] = [](const Job& job) {
-    if (job.is_odd) throw Leave();
-    for (;; usleep(100000)) job.rows().gather(kCulprit);
+  faults["sink"] = [](const FaultContext& context) {
+    if (context.is_faulty) throw Leave();
+    for (;; usleep(100000)) context.rows().gather(kFaultyRank);
   };
   for (const auto& [name, way] : ways) {
-    faults[name] = [depart = way](const Job& job) {
-      if (job.is_odd) depart();
+    faults[name] = [depart = way](const FaultContext& context) {
+      if (context.is_faulty) depart();
     };
-    faults["amid-" + name] = [depart = way](const Job& job) {
-      const st::ShardTensor field = with_halo(job.rows(kManyChunks), {.width = {1, 0}});
+    faults["amid-" + name] = [depart = way](const FaultContext& context) {
+      const st::ShardTensor field = with_halo(context.rows(kManyChunks), {.width = {1, 0}});
       st::HaloExchange exchange = start_halo_exchange(field);
-      if (job.is_odd) depart();
+      if (context.is_faulty) depart();
       exchange.wait();
     };
-    faults["timed-" + name] = [depart = way](const Job& job) {
-      const st::ShardTensor x = job.rows(kManyChunks);
-      if (job.is_odd) {
+    faults["timed-" + name] = [depart = way](const FaultContext& context) {
+      const st::ShardTensor x = context.rows(kManyChunks);
+      if (context.is_faulty) {
         std::thread([=] {
           usleep(200000);
           depart();
@@ -250,13 +266,13 @@ int provoke(const st::World& world, const std::vector<std::string>& words) try {
   std::map<std::string, Fault> faults = disagreements();
   faults.merge(lone_failures());
   faults.merge(departures());
-  const Job job = {world,
-                   st::DeviceMesh(world, {-1},
-                                  {.backend = st::parse_backend(words.at(1)),
-                                   .timeout = std::chrono::duration<double>(stod(words.at(2)))})};
-  const st::ShardTensor sound = job.rows();
+  const FaultContext context = {
+      world, st::DeviceMesh(world, {-1},
+                            {.backend = st::parse_backend(words.at(1)),
+                             .timeout = std::chrono::duration<double>(stod(words.at(2)))})};
+  const st::ShardTensor sound = context.rows();
   std::string report = outcome([&] {
-    faults.at(words.at(0))(job);
+    faults.at(words.at(0))(context);
     sum(sound);
   });
   report += outcome([&] { sum(sound); });

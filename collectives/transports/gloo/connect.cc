@@ -30,23 +30,24 @@ namespace shardtensor::internal {
 namespace {
 
 constexpr Seconds kLongestConnect{60};
-// One thread makes the device, one is Gloo's own, and one ticks for the transport.
+// One thread makes the device, one is Gloo's own, and one is the transport's timer.
 constexpr int kThreads = 3;
 constexpr int64_t kBytesForConnections = 4 << 20;
 
-// Gloo reads the host names under "rank_<i>", sets the key "<own rank>" once, and then reads the
-// other ranks' keys. So that one `set` can be an all-gather.
+// A Gloo store that is built on an all-gather. Gloo reads the host names under "rank_<i>", sets the
+// key "<own rank>" once, and then reads the other ranks' keys. So that one `set` can be the
+// all-gather.
 class GatheringStore final : public gloo::rendezvous::Store {
  public:
-  GatheringStore(const Meeting& meeting, const std::vector<std::string>& hosts)
-      : meeting_(meeting) {
+  GatheringStore(const Participants& participants, const std::vector<std::string>& hosts)
+      : participants_(participants) {
     for (size_t rank = 0; rank < hosts.size(); ++rank) {
       values_["rank_" + std::to_string(rank)] = hosts[rank];
     }
   }
 
   void set(const std::string& key, const std::vector<char>& data) override {
-    if (key != std::to_string(meeting_.rank)) return;
+    if (key != std::to_string(participants_.rank)) return;
     const std::vector<std::string> addresses = share({data.data(), data.size()});
     for (size_t rank = 0; rank < addresses.size(); ++rank) {
       if (addresses[rank].empty()) throw PeerFailed();
@@ -70,28 +71,29 @@ class GatheringStore final : public gloo::rendezvous::Store {
   }
 #endif
 
-  /// Lets the others go on if this rank failed before it had an address to share.
+  /// Lets the other ranks go on if this one failed before it had an address to share.
   void withdraw() {
     if (!has_shared_) share("");
   }
 
-  /// Thrown where another rank withdrew. That rank reports why.
+  /// This is thrown when another rank has withdrawn. That rank reports why.
   struct PeerFailed {};
 
  private:
   std::vector<std::string> share(std::string_view address) {
     has_shared_ = true;
-    return meeting_.gather(address);
+    return participants_.gather(address);
   }
 
-  const Meeting& meeting_;
+  const Participants& participants_;
   std::map<std::string, std::string> values_;
   bool has_shared_ = false;
 };
 
 // Gloo's I/O thread spins while another thread holds a connection's lock, as each of our sends and
-// receives does. If it preempts that thread on waking, it spins for a whole time slice. The batch
-// policy takes away just that preemption, and is inherited from the thread that makes the device.
+// receives does. If it preempts that thread on waking, it spins for a whole time slice. SCHED_BATCH
+// takes away just that preemption, and the I/O thread inherits it from the thread that makes the
+// device.
 std::shared_ptr<gloo::transport::Device> make_device(const std::string& address,
                                                      IoThread io_thread) {
   const auto make = [&] {
@@ -106,11 +108,11 @@ std::shared_ptr<gloo::transport::Device> make_device(const std::string& address,
   return std::async(std::launch::async, make).get();
 }
 
-std::shared_ptr<gloo::Context> connect_all(const Meeting& meeting,
+std::shared_ptr<gloo::Context> connect_all(const Participants& participants,
                                            std::shared_ptr<gloo::transport::Device> device,
                                            const std::shared_ptr<GatheringStore>& store,
                                            Seconds timeout) {
-  auto context = std::make_shared<gloo::rendezvous::Context>(meeting.rank, meeting.size);
+  auto context = std::make_shared<gloo::rendezvous::Context>(participants.rank, participants.size);
   // Gloo gives a connection five times its timeout.
   context->setTimeout(
       std::chrono::ceil<std::chrono::milliseconds>(std::min(timeout, kLongestConnect) / 5));
@@ -133,49 +135,50 @@ bool is_lack_of_memory(const std::exception& error) {
 
 }  // namespace
 
-Meeting meeting_of(ProcessGroup& control, const char* operation) {
+Participants meeting_of(ProcessGroup& control, const char* operation) {
   return {operation, control.rank(), control.size(), gather_on(control, operation)};
 }
 
-std::shared_ptr<gloo::Context> connect_gloo(const Meeting& meeting, Seconds timeout,
+std::shared_ptr<gloo::Context> connect_gloo(const Participants& participants, Seconds timeout,
                                             const std::string& network_interface,
                                             IoThread io_thread) {
-  const std::vector<std::string> hosts = meeting.gather(host_identity());
-  const bool is_one_host = std::ranges::count(hosts, hosts.front()) == meeting.size;
+  const std::vector<std::string> hosts = participants.gather(host_identity());
+  const bool is_one_host = std::ranges::count(hosts, hosts.front()) == participants.size;
   std::string address;
-  agree(meeting.gather, [&] {
-    address = listening_address(meeting.operation, is_one_host, network_interface);
-    const ScopedValue call(thread_context.call_name, meeting.operation);
+  agree(participants.gather, [&] {
+    address = listening_address(participants.operation, is_one_host, network_interface);
+    const ScopedValue call(thread_context.call_name, participants.operation);
     require_addresses(kThreads * thread_stack_bytes() + kBytesForConnections, "Gloo's threads");
   });
 
-  // Agreeing also keeps a quick rank from hanging up on one that is still connecting.
+  // The final agreement on errors also keeps a quick rank from disconnecting from one that is still
+  // connecting.
   std::shared_ptr<gloo::Context> context;
-  const auto store = std::make_shared<GatheringStore>(meeting, hosts);
+  const auto store = std::make_shared<GatheringStore>(participants, hosts);
   std::optional<Error> failure;
   try {
     const SigpipeBlock block;
-    context = connect_all(meeting, make_device(address, io_thread), store, timeout);
+    context = connect_all(participants, make_device(address, io_thread), store, timeout);
   } catch (const GatheringStore::PeerFailed&) {  // NOLINT(bugprone-empty-catch)
   } catch (const Error&) {
-    throw;  // The meeting itself has failed.
+    throw;  // The exchange of addresses itself has failed.
   } catch (const std::exception& error) {
     store->withdraw();
     if (is_lack_of_memory(error)) {
       failure.emplace(ErrorCode::kOutOfMemory,
                       absl::StrFormat("%s: Gloo has no memory to connect %d ranks (%s); raise the "
                                       "limit on addresses (ulimit)",
-                                      meeting.operation, meeting.size, error.what()));
+                                      participants.operation, participants.size, error.what()));
     } else {
       failure.emplace(
           ErrorCode::kTransport,
           absl::StrFormat("%s: Gloo cannot connect %d ranks from %s (%s); check "
                           "GLOO_SOCKET_IFNAME, and that `ulimit -n` allows a socket per "
                           "pair of ranks",
-                          meeting.operation, meeting.size, address, error.what()));
+                          participants.operation, participants.size, address, error.what()));
     }
   }
-  if (const auto first = first_error(meeting.gather, failure)) throw Error(*first);
+  if (const auto first = first_error(participants.gather, failure)) throw Error(*first);
   return context;
 }
 

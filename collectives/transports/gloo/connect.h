@@ -15,23 +15,24 @@ namespace shardtensor::internal {
 
 /// How the system schedules the thread that Gloo starts.
 enum class IoThread : uint8_t {
-  kYielding,  ///< It lets a running thread finish its turn.
+  kYielding,  ///< The thread lets a running thread finish its time slice.
   kDefault,
 };
 
-/// The ranks of a world, and how they pass addresses before they are connected.
-struct Meeting {
+/// The ranks of a world that are to be connected, and the means by which they exchange addresses
+/// before that.
+struct Participants {
   const char* operation;
   int rank;
   int size;
   Gather gather;
 };
 
-Meeting meeting_of(ProcessGroup& control, const char* operation);
+Participants meeting_of(ProcessGroup& control, const char* operation);
 
-/// Connects every pair of ranks over TCP; see `listening_address` for where. Collective; if it
-/// fails on one rank, it throws on all.
-std::shared_ptr<gloo::Context> connect_gloo(const Meeting& meeting, Seconds timeout,
+/// Connects every pair of ranks over TCP, on the addresses that `listening_address` chooses.
+/// Collective. If it fails on one rank, it throws on all.
+std::shared_ptr<gloo::Context> connect_gloo(const Participants& participants, Seconds timeout,
                                             const std::string& network_interface = {},
                                             IoThread io_thread = IoThread::kYielding);
 

@@ -1,6 +1,7 @@
-// Rank 0 makes a folder with a random name and writes that name in a signpost file. The others
-// follow the signpost and leave a random word each. It may be that of an earlier job, so they trust
-// the folder only once rank 0 has listed their word in it, and then use it as a Gloo file store.
+// Rank 0 makes a folder with a random name, and writes that name in a pointer file. Each other rank
+// reads the pointer file and leaves a random token in the folder. The folder may be that of an
+// earlier job, so a rank trusts it only once rank 0 has listed its token there. The ranks then use
+// the folder as a Gloo file store.
 
 #include "shardtensor/collectives/transports/gloo/directory.h"
 
@@ -36,7 +37,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr const char* kOperation = "World";
 constexpr const char* kDirectoryVariable = "SHARDTENSOR_RENDEZVOUS";
-constexpr size_t kWordLength = 16;
+constexpr size_t kTokenLength = 16;
 constexpr size_t kMostRanksNamed = 16;
 
 int number_in(const char* name) {
@@ -50,12 +51,12 @@ int number_in(const char* name) {
   return number;
 }
 
-std::string random_word() {
+std::string random_token() {
   std::random_device random;
   return absl::StrFormat("%08x%08x", random(), random());
 }
 
-// Empty if there is no such file.
+// Returns an empty string if there is no such file.
 std::string read_text(const fs::path& path) {
   std::string text;
   std::getline(std::ifstream(path), text, '\0');
@@ -70,20 +71,20 @@ void write_text(const fs::path& path, const std::string& text) {
 
 class Rendezvous {
  public:
-  explicit Rendezvous(const Invitation& invitation)
-      : invitation_(invitation),
-        // The steps of Slurm jobs can share a directory.
-        signpost_(fs::path(invitation.directory) /
-                  absl::StrCat("shardtensor.", environment_variable("SLURM_JOB_ID"), ".",
-                               environment_variable("SLURM_STEP_ID"), ".job")) {
+  explicit Rendezvous(const RendezvousOptions& options)
+      : options_(options),
+        // The name includes the Slurm step, so that several steps can share a directory.
+        pointer_file_(fs::path(options.directory) /
+                      absl::StrCat("shardtensor.", environment_variable("SLURM_JOB_ID"), ".",
+                                   environment_variable("SLURM_STEP_ID"), ".job")) {
     std::error_code error;
-    fs::create_directories(invitation.directory, error);
-    if (error || access(invitation.directory.c_str(), W_OK) != 0) {
+    fs::create_directories(options.directory, error);
+    if (error || access(options.directory.c_str(), W_OK) != 0) {
       fail(ErrorCode::kIo,
            "World: cannot write in \"%s\": %s; choose a directory that every rank can write",
-           invitation.directory, error ? error.message() : "permission denied");
+           options.directory, error ? error.message() : "permission denied");
     }
-    invitation.rank == 0 ? welcome() : join();
+    options.rank == 0 ? admit_ranks() : join();
   }
 
   Seconds timeout() const { return timeout_; }
@@ -97,8 +98,8 @@ class Rendezvous {
     std::vector<std::string> texts;
     try {
       if (!store_) store_.emplace(folder_);
-      store_->set(key(invitation_.rank), value);
-      for (int rank = 0; reads && rank < invitation_.size; ++rank) {
+      store_->set(key(options_.rank), value);
+      for (int rank = 0; reads && rank < options_.size; ++rank) {
         store_->wait({key(rank)}, std::chrono::ceil<std::chrono::milliseconds>(
                                       std::min<Seconds>(timeout_, std::chrono::years(1))));
         value = store_->get(key(rank));
@@ -108,60 +109,63 @@ class Rendezvous {
       fail(ErrorCode::kTransport,
            "World: rank %d lost rank %d while they connected through \"%s\" (%s); check that it "
            "is running and that the directory has room",
-           invitation_.rank, texts.size(), invitation_.directory, error.what());
+           options_.rank, texts.size(), options_.directory, error.what());
     }
     return texts;
   }
 
   // Rank 0 removes the files once no other rank needs them.
   void leave() {
-    gather("", /*reads=*/invitation_.rank == 0);
-    if (invitation_.rank != 0) return;
+    gather("", /*reads=*/options_.rank == 0);
+    if (options_.rank != 0) return;
     std::error_code ignored;
-    fs::remove(signpost_, ignored);
+    fs::remove(pointer_file_, ignored);
     fs::remove_all(folder_, ignored);
   }
 
  private:
-  fs::path folder_named(const std::string& word) const { return signpost_.string() + "-" + word; }
-
-  // Follows the signpost. Empty if it is missing or not one of ours.
-  fs::path signposted_folder() const {
-    const std::string word = read_text(signpost_);
-    const bool is_word =
-        word.size() == kWordLength && std::ranges::all_of(word, absl::ascii_isxdigit);
-    return is_word ? folder_named(word) : fs::path();
+  fs::path folder_for(const std::string& token) const {
+    return pointer_file_.string() + "-" + token;
   }
 
-  std::string own_entry() const { return absl::StrCat(word_, " ", invitation_.size); }
+  // Returns the folder that the pointer file names, or an empty path if that file is missing or is
+  // not one of ours.
+  fs::path named_folder() const {
+    const std::string token = read_text(pointer_file_);
+    const bool is_token =
+        token.size() == kTokenLength && std::ranges::all_of(token, absl::ascii_isxdigit);
+    return is_token ? folder_for(token) : fs::path();
+  }
 
-  // False once the time is up.
+  std::string own_entry() const { return absl::StrCat(token_, " ", options_.size); }
+
+  // Sleeps briefly. Returns false once the time is up.
   bool pause() const {
     const Seconds waited = Clock::now() - began_;
     std::this_thread::sleep_for(std::clamp<Seconds>(waited / 10, Seconds(0.002), Seconds(0.2)));
     return waited < timeout_;
   }
 
-  void welcome() {
+  void admit_ranks() {
     std::error_code ignored;
-    if (const fs::path stale = signposted_folder(); !stale.empty()) fs::remove_all(stale, ignored);
-    folder_ = folder_named(word_);
+    if (const fs::path stale = named_folder(); !stale.empty()) fs::remove_all(stale, ignored);
+    folder_ = folder_for(token_);
     fs::create_directory(folder_, ignored);
-    write_text(signpost_, word_);
+    write_text(pointer_file_, token_);
 
-    std::vector<int> missing(invitation_.size - 1);
+    std::vector<int> missing(options_.size - 1);
     std::iota(missing.begin(), missing.end(), 1);
-    std::string words;
+    std::string tokens;
     std::optional<Error> error;
     const auto has_come = [&](int rank) {
       const std::string entry = read_text(folder_ / absl::StrCat("rank-", rank));
-      if (entry.size() <= kWordLength) return false;
-      words += entry.substr(0, kWordLength);
-      if (entry.substr(kWordLength) != own_entry().substr(kWordLength)) {
+      if (entry.size() <= kTokenLength) return false;
+      tokens += entry.substr(0, kTokenLength);
+      if (entry.substr(kTokenLength) != own_entry().substr(kTokenLength)) {
         error.emplace(ErrorCode::kMismatch,
                       absl::StrFormat("World: rank 0 is one of %d ranks and rank %d one of%s; give "
                                       "every rank the same WORLD_SIZE",
-                                      invitation_.size, rank, entry.substr(kWordLength)));
+                                      options_.size, rank, entry.substr(kTokenLength)));
       }
       return true;
     };
@@ -171,7 +175,7 @@ class Rendezvous {
     if (!missing.empty() && !error) error = overdue(missing);
     write_text(
         folder_ / "verdict",
-        absl::StrCat(words, "\n",
+        absl::StrCat(tokens, "\n",
                      error ? absl::StrCat(static_cast<int>(error->code()), error->what()) : ""));
     if (error) throw Error(*error);
   }
@@ -179,30 +183,29 @@ class Rendezvous {
   void join() {
     std::string verdict;
     do {
-      if (const fs::path folder = signposted_folder(); folder != folder_ && !folder.empty()) {
+      if (const fs::path folder = named_folder(); folder != folder_ && !folder.empty()) {
         // A folder that cannot be written is an earlier job's, and is being removed.
-        if (!error_from([&] {
-              write_text(folder / absl::StrCat("rank-", invitation_.rank), own_entry());
-            })) {
+        if (!error_from(
+                [&] { write_text(folder / absl::StrCat("rank-", options_.rank), own_entry()); })) {
           folder_ = folder;
         }
       }
       verdict = folder_.empty() ? "" : read_text(folder_ / "verdict");
-      const size_t end_of_words = verdict.find('\n');
-      if (verdict.find(word_) >= end_of_words) continue;
-      const std::string error = verdict.substr(end_of_words + 1);
+      const size_t end_of_tokens = verdict.find('\n');
+      if (verdict.find(token_) >= end_of_tokens) continue;
+      const std::string error = verdict.substr(end_of_tokens + 1);
       if (error.empty()) return;
       throw Error(static_cast<ErrorCode>(error[0] - '0'), error.substr(1));
     } while (pause());
     throw overdue(folder_.empty() || !verdict.empty() ? std::vector{0} : absent_ranks());
   }
 
-  // As far as a rank other than 0 can tell.
+  // Returns the ranks that have not arrived, as far as a rank other than 0 can tell.
   std::vector<int> absent_ranks() const {
     std::vector<int> absent;
-    for (int rank = 1; rank < invitation_.size; ++rank) {
+    for (int rank = 1; rank < options_.size; ++rank) {
       const bool has_come = !read_text(folder_ / absl::StrCat("rank-", rank)).empty();
-      if (!has_come && rank != invitation_.rank) absent.push_back(rank);
+      if (!has_come && rank != options_.rank) absent.push_back(rank);
     }
     return absent.empty() ? std::vector{0} : absent;
   }
@@ -214,16 +217,16 @@ class Rendezvous {
             absl::StrFormat("World: rank %d timed out after %g s waiting for rank %s%s in \"%s\"; "
                             "start each of the %d ranks once, with a directory that they share and "
                             "no other running job uses",
-                            invitation_.rank, timeout_.count(), absl::StrJoin(missing, ", "),
-                            count > missing.size() ? " and others" : "", invitation_.directory,
-                            invitation_.size)};
+                            options_.rank, timeout_.count(), absl::StrJoin(missing, ", "),
+                            count > missing.size() ? " and others" : "", options_.directory,
+                            options_.size)};
   }
 
-  Invitation invitation_;
-  fs::path signpost_;
+  RendezvousOptions options_;
+  fs::path pointer_file_;
   fs::path folder_;
-  std::string word_ = random_word();
-  Seconds timeout_ = overridden(kDefaultTimeout);
+  std::string token_ = random_token();
+  Seconds timeout_ = effective_timeout(kDefaultTimeout);
   Clock::time_point began_ = Clock::now();
   std::optional<gloo::rendezvous::FileStore> store_;
   int round_ = 0;
@@ -231,17 +234,17 @@ class Rendezvous {
 
 }  // namespace
 
-std::optional<Invitation> invitation_from_environment(const std::optional<Launch>& launch,
-                                                      bool has_mpi) {
+std::optional<RendezvousOptions> rendezvous_from_environment(const std::optional<Launch>& launch,
+                                                             bool has_mpi) {
   const std::string directory = environment_variable(kDirectoryVariable);
   if (directory.empty()) return {};
   if (environment_variable("RANK").empty() && environment_variable("WORLD_SIZE").empty()) {
     const bool is_own_mpirun = launch && launch->protocol == Launch::Protocol::kOpenMpi;
     if (launch && launch->count && !is_own_mpirun)
-      return Invitation{directory, launch->task, *launch->count};
+      return RendezvousOptions{directory, launch->task, *launch->count};
     if (has_mpi) return {};
   }
-  return Invitation{directory, number_in("RANK"), number_in("WORLD_SIZE")};
+  return RendezvousOptions{directory, number_in("RANK"), number_in("WORLD_SIZE")};
 }
 
 void require_no_other_ranks() {
@@ -253,13 +256,14 @@ void require_no_other_ranks() {
       kDirectoryVariable, size);
 }
 
-Bootstrap meet_in_directory(const Invitation& invitation) {
-  Rendezvous rendezvous(invitation);
-  const Meeting meeting = {kOperation, invitation.rank, invitation.size,
-                           [&](std::string_view text) { return rendezvous.gather(text); }};
-  Bootstrap bootstrap = {invitation.rank,
-                         invitation.size,
-                         make_gloo_transport(connect_gloo(meeting, rendezvous.timeout())),
+Bootstrap join_directory_job(const RendezvousOptions& options) {
+  Rendezvous rendezvous(options);
+  const Participants participants = {
+      kOperation, options.rank, options.size,
+      [&](std::string_view text) { return rendezvous.gather(text); }};
+  Bootstrap bootstrap = {options.rank,
+                         options.size,
+                         make_gloo_transport(connect_gloo(participants, rendezvous.timeout())),
                          {}};
   rendezvous.leave();
   return bootstrap;

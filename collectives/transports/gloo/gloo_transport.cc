@@ -29,24 +29,25 @@ namespace {
 using gloo::transport::UnboundBuffer;
 using std::chrono::milliseconds;
 
-// A slot holds one notice per peer until it is read, and the less urgent must not block the rest.
-enum Slot : uint8_t { kFailureSlot, kRejectionSlot, kProbeSlot, kReceiptSlot };
+// A slot holds one control message per peer until it is read. Each urgency has its own slot, so
+// that less urgent messages do not block the rest.
+enum Slot : uint8_t { kFailureSlot, kRejectionSlot, kProbeSlot, kAckSlot };
 
-Slot slot_of(const ControlMessage& control_message) {
-  if (control_message.kind == ControlMessage::Kind::kFailure) return kFailureSlot;
-  return control_message.kind == ControlMessage::Kind::kRejection ? kRejectionSlot : kProbeSlot;
+Slot slot_of(const ControlMessage& message) {
+  if (message.kind == ControlMessage::Kind::kFailure) return kFailureSlot;
+  return message.kind == ControlMessage::Kind::kRejection ? kRejectionSlot : kProbeSlot;
 }
 
-constexpr size_t kLettersPerSweep = 16;
-constexpr int kNapsForNextProbe = 20;
+constexpr size_t kSendsPerSweep = 16;
+constexpr int kSleepsForNextProbe = 20;
 
-// A Gloo timeout closes every connection before we could say why. So deadlines are kept above, and
-// a ticker interrupts each wait for them.
+// A Gloo timeout closes every connection before we could say why. So `Channel` enforces the
+// deadlines, and a timer interrupts each wait to let it do so.
 constexpr std::chrono::hours kNever{24 * 365};
-constexpr milliseconds kPatienceAtClose{10000};
-constexpr milliseconds kPatienceAtFailure{500};
+constexpr milliseconds kTimeoutAtClose{10000};
+constexpr milliseconds kTimeoutAtFailure{500};
 
-// For steps towards a peer that may be gone, which is then no news.
+// Runs `fn` and ignores its errors. It is for steps towards a peer that may be gone already.
 template <typename Fn>
 void attempt(Fn fn) noexcept {
   try {
@@ -58,22 +59,21 @@ void attempt(Fn fn) noexcept {
 class GlooTransport final : public Transport {
  public:
   explicit GlooTransport(std::shared_ptr<gloo::Context> context)
-      : context_(std::move(context)), ticker_(kTick, [this] { interrupt_wait(); }) {
+      : context_(std::move(context)), timer_(kTick, [this] { interrupt_wait(); }) {
     for (int peer = 0; peer < context_->size; ++peer) {
       if (peer == context_->rank) continue;
       for (const Slot slot : {kFailureSlot, kRejectionSlot, kProbeSlot}) {
-        PendingSend& inbox = inboxes_.emplace_back(PendingSend{peer, slot});
-        inbox.buffer =
-            context_->createUnboundBuffer(&inbox.control_message, sizeof inbox.control_message);
+        ControlBuffer& inbox = inboxes_.emplace_back(ControlBuffer{peer, slot});
+        inbox.buffer = context_->createUnboundBuffer(&inbox.message, sizeof inbox.message);
         listen(inbox);
       }
-      // Waits for the peer's `hang_up`.
-      receipts_.push_back(context_->createUnboundBuffer(&receipt_byte_, 1));
-      attempt([&] { receipts_.back()->send(peer, kReceiptSlot); });
+      // This send completes when the peer calls `disconnect`.
+      acks_.push_back(context_->createUnboundBuffer(&ack_byte_, 1));
+      attempt([&] { acks_.back()->send(peer, kAckSlot); });
     }
   }
 
-  ~GlooTransport() override { hang_up(kPatienceAtClose); }
+  ~GlooTransport() override { disconnect(kTimeoutAtClose); }
 
   Traits traits() const override { return kGlooTraits; }
 
@@ -96,17 +96,19 @@ class GlooTransport final : public Transport {
     }
     if (is_done) {
       requests_.remove(request);
-    } else if (has_lost(pending.peer) && ++pending.ticks_since_hang_up > 2) {
-      // Not at once: a tick can also interrupt the wait for a request that is complete.
+    } else if (has_lost(pending.peer) && ++pending.ticks_since_lost > 2) {
+      // This takes a few ticks, since the timer can also interrupt the wait for a request that is
+      // complete.
       fail_connection(context_->rank, pending.peer);
     }
     return is_done;
   }
 
-  // Gloo tells waiting requests of a broken connection, but not one that is under way. An inbox is
-  // always waiting, and a wait that is aborted in advance only looks at it.
+  // Gloo reports a broken connection to the requests that are waiting, but not to one that is under
+  // way. An inbox's receive is always waiting, and a wait that is aborted in advance checks it
+  // without blocking.
   bool has_lost(int peer) override {
-    const PendingSend& inbox = *std::ranges::find(inboxes_, peer, &PendingSend::peer);
+    const ControlBuffer& inbox = *std::ranges::find(inboxes_, peer, &ControlBuffer::peer);
     try {
       inbox.buffer->abortWaitRecv();
       inbox.buffer->waitRecv(milliseconds(kNever));
@@ -116,39 +118,39 @@ class GlooTransport final : public Transport {
     }
   }
 
-  void notify(int peer, const ControlMessage& control_message) override {
-    has_told_failure_ |= control_message.kind == ControlMessage::Kind::kFailure;
+  void notify(int peer, const ControlMessage& message) override {
+    has_told_failure_ |= message.kind == ControlMessage::Kind::kFailure;
     const SigpipeBlock block;
-    if (slot_of(control_message) == kProbeSlot && outbox_.size() >= next_sweep_) sweep_outbox();
-    PendingSend& sent =
-        outbox_.emplace_back(PendingSend{peer, slot_of(control_message), control_message});
+    if (slot_of(message) == kProbeSlot && outbox_.size() >= next_sweep_) sweep_outbox();
+    ControlBuffer& sent = outbox_.emplace_back(ControlBuffer{peer, slot_of(message), message});
     attempt([&] {
-      sent.buffer =
-          context_->createUnboundBuffer(&sent.control_message, sizeof sent.control_message);
+      sent.buffer = context_->createUnboundBuffer(&sent.message, sizeof sent.message);
       sent.buffer->send(peer, sent.slot);
     });
   }
 
-  // A peer's next probe takes a round trip to come. Leaving it for the next call would let a rank
-  // that is always late fall ever further behind with them.
+  // After a probe, this waits briefly for the peer's next one, which takes a round trip to arrive.
+  // If that were left for the next call, a rank that is always late would fall ever further behind
+  // in reading probes.
   std::unique_ptr<ControlMessage> poll() override {
-    std::unique_ptr<ControlMessage> control_message = take_control_message();
-    for (int nap = 0; control_message == nullptr && was_probed_ && nap < kNapsForNextProbe; ++nap) {
+    std::unique_ptr<ControlMessage> message = take_control_message();
+    for (int step = 0; message == nullptr && was_probed_ && step < kSleepsForNextProbe; ++step) {
       std::this_thread::sleep_for(std::chrono::microseconds(100));
-      control_message = take_control_message();
+      message = take_control_message();
     }
-    was_probed_ = control_message != nullptr && slot_of(*control_message) == kProbeSlot;
-    return control_message;
+    was_probed_ = message != nullptr && slot_of(*message) == kProbeSlot;
+    return message;
   }
 
   bool abandon(const ControlMessage& failure) override {
-    // A peer may see us hang up before the first rank's notice reaches it.
+    // A peer may see this rank disconnect before the report of the first rank to fail reaches it,
+    // so this passes the report on.
     if (!has_told_failure_) {
       for (int peer = 0; peer < context_->size; ++peer) {
         if (peer != context_->rank) notify(peer, failure);
       }
     }
-    hang_up(kPatienceAtFailure);
+    disconnect(kTimeoutAtFailure);
     return true;
   }
 
@@ -157,13 +159,13 @@ class GlooTransport final : public Transport {
     std::unique_ptr<UnboundBuffer> buffer;
     int peer = 0;
     bool is_send = false;
-    int ticks_since_hang_up = 0;
+    int ticks_since_lost = 0;
   };
 
-  struct PendingSend {
+  struct ControlBuffer {
     int peer;
     Slot slot;
-    ControlMessage control_message = {};
+    ControlMessage message = {};
     std::unique_ptr<UnboundBuffer> buffer = {};
   };
 
@@ -180,25 +182,24 @@ class GlooTransport final : public Transport {
     return request;
   }
 
-  // Gloo cannot test a receive, but a notice's first byte shows that it is arriving.
+  // Gloo cannot test a receive, but a control message's first byte shows that it is arriving.
   std::unique_ptr<ControlMessage> take_control_message() {
-    for (PendingSend& inbox : inboxes_) {
-      if (std::atomic_ref(inbox.control_message.kind).load() == ControlMessage::Kind::kNone)
-        continue;
-      std::unique_ptr<ControlMessage> control_message;
+    for (ControlBuffer& inbox : inboxes_) {
+      if (std::atomic_ref(inbox.message.kind).load() == ControlMessage::Kind::kNone) continue;
+      std::unique_ptr<ControlMessage> message;
       attempt([&] {
-        inbox.buffer->waitRecv(kPatienceAtClose);
-        control_message = std::make_unique<ControlMessage>(inbox.control_message);
+        inbox.buffer->waitRecv(kTimeoutAtClose);
+        message = std::make_unique<ControlMessage>(inbox.message);
       });
       listen(inbox);
-      if (control_message) return control_message;
+      if (message) return message;
     }
     return nullptr;
   }
 
-  static void listen(PendingSend& inbox) {
+  static void listen(ControlBuffer& inbox) {
     const SigpipeBlock block;
-    inbox.control_message.kind = ControlMessage::Kind::kNone;
+    inbox.message.kind = ControlMessage::Kind::kNone;
     attempt([&] { inbox.buffer->recv(inbox.peer, inbox.slot); });
   }
 
@@ -219,22 +220,23 @@ class GlooTransport final : public Transport {
     is_awaiting_send_ ? awaited_->abortWaitSend() : awaited_->abortWaitRecv();
   }
 
-  // Drops delivered notices. Finding that one is not takes a tick, which only a rank that is idle
-  // anyway can spare; that one goes to the back.
+  // Drops the control messages that have been delivered. Finding that one has not been takes a
+  // tick, which only a rank that is idle anyway can spare. That message goes to the back of the
+  // list.
   void sweep_outbox() {
     bool is_gone = true;
     while (is_gone && !outbox_.empty()) {
-      PendingSend& oldest = outbox_.front();
+      ControlBuffer& oldest = outbox_.front();
       attempt([&] { is_gone = !oldest.buffer || wait_a_tick(*oldest.buffer, /*is_send=*/true); });
       is_gone ? outbox_.pop_front() : outbox_.splice(outbox_.end(), outbox_, outbox_.begin());
     }
-    next_sweep_ = outbox_.size() + kLettersPerSweep;
+    next_sweep_ = outbox_.size() + kSendsPerSweep;
   }
 
-  // Closing resets the connections, which loses whatever is still on its way. So first ask each
-  // peer for its receipt: its Gloo thread sends that once it has read all that came before the
-  // request, whatever its program is doing.
-  void hang_up(milliseconds patience) {
+  // Closing resets the connections, which loses whatever is still on its way. So this first asks
+  // each peer for an acknowledgment. The peer's Gloo thread sends it once it has read all that came
+  // before the request, whatever the peer's program is doing.
+  void disconnect(milliseconds timeout) {
     if (std::exchange(is_closed_, true)) return;
     const SigpipeBlock block;
     std::vector<std::byte> bytes(context_->size);
@@ -243,29 +245,29 @@ class GlooTransport final : public Transport {
       if (peer == context_->rank) continue;
       attempt([&] {
         std::unique_ptr<UnboundBuffer> request = context_->createUnboundBuffer(&bytes[peer], 1);
-        request->recv(peer, kReceiptSlot);
+        request->recv(peer, kAckSlot);
         requests.push_back(std::move(request));
       });
     }
-    for (const auto& request : requests) attempt([&] { request->waitRecv(patience); });
+    for (const auto& request : requests) attempt([&] { request->waitRecv(timeout); });
     attempt([&] { context_->closeConnections(); });
     requests_.take_all();
   }
 
   std::shared_ptr<gloo::Context> context_;
   RequestTable<Pending> requests_;
-  std::deque<PendingSend> inboxes_;
-  std::list<PendingSend> outbox_;
-  size_t next_sweep_ = kLettersPerSweep;
-  std::byte receipt_byte_ = {};
-  std::vector<std::unique_ptr<UnboundBuffer>> receipts_;
+  std::deque<ControlBuffer> inboxes_;
+  std::list<ControlBuffer> outbox_;
+  size_t next_sweep_ = kSendsPerSweep;
+  std::byte ack_byte_ = {};
+  std::vector<std::unique_ptr<UnboundBuffer>> acks_;
   bool was_probed_ = false;
   bool has_told_failure_ = false;
   bool is_closed_ = false;
   std::mutex mutex_;
   UnboundBuffer* awaited_ = nullptr;
   bool is_awaiting_send_ = false;
-  PeriodicTimer ticker_;
+  PeriodicTimer timer_;
 };
 
 }  // namespace

@@ -7,8 +7,9 @@
 
 namespace shardtensor::internal {
 
-/// Gloo writes to sockets in a way that raises SIGPIPE once a peer has gone. While this lives, the
-/// signal cannot reach the host on this thread, nor ever on threads that it starts.
+/// Gloo writes to sockets in a way that raises SIGPIPE once a peer has gone. While this object
+/// lives, the signal cannot reach the application on this thread. It never can on the threads that
+/// are started meanwhile.
 class SigpipeBlock {
  public:
   SigpipeBlock() {

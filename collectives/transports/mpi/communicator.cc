@@ -19,9 +19,9 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int kNoticeTag = 0;
-constexpr Seconds kSpinAlone{0.01};
-constexpr Seconds kPatienceForNotice{0.001};
+constexpr int kControlTag = 0;
+constexpr Seconds kYieldTime{0.01};
+constexpr Seconds kControlSendTimeout{0.001};
 
 bool is_complete(MPI_Request& request) {
   int is_done = 0;
@@ -29,14 +29,14 @@ bool is_complete(MPI_Request& request) {
   return is_done != 0;
 }
 
-// False if `is_done` still is after `patience`.
+// Polls `is_done`, and returns false if it is still false after `timeout`.
 template <typename Fn>
-bool wait_until(Fn is_done, Seconds patience) {
+bool wait_until(Fn is_done, Seconds timeout) {
   const Clock::time_point began = Clock::now();
   while (!is_done()) {
     const Seconds waited = Clock::now() - began;
-    if (waited > patience) return false;
-    waited < kSpinAlone ? std::this_thread::yield()
+    if (waited > timeout) return false;
+    waited < kYieldTime ? std::this_thread::yield()
                         : std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
   return true;
@@ -44,26 +44,26 @@ bool wait_until(Fn is_done, Seconds patience) {
 
 }  // namespace
 
-/// What has to last until the communicator is freed.
-struct Communicator::Ledger {
+/// The state that has to last until the MPI communicator is freed.
+struct Communicator::State {
   struct PendingSend {
-    ControlMessage control_message;
+    ControlMessage message;
     MPI_Request request = MPI_REQUEST_NULL;
   };
 
   std::unique_ptr<ControlMessage> poll() {
     int has_come = 0;
-    MPI_Message message = MPI_MESSAGE_NULL;
-    MPI_Improbe(MPI_ANY_SOURCE, kNoticeTag, comm, &has_come, &message, MPI_STATUS_IGNORE);
+    MPI_Message matched = MPI_MESSAGE_NULL;
+    MPI_Improbe(MPI_ANY_SOURCE, kControlTag, comm, &has_come, &matched, MPI_STATUS_IGNORE);
     if (has_come == 0) return nullptr;
     ++received;
-    auto control_message = std::make_unique<ControlMessage>();
-    MPI_Mrecv(control_message.get(), sizeof(ControlMessage), MPI_BYTE, &message, MPI_STATUS_IGNORE);
-    return control_message;
+    auto message = std::make_unique<ControlMessage>();
+    MPI_Mrecv(message.get(), sizeof(ControlMessage), MPI_BYTE, &matched, MPI_STATUS_IGNORE);
+    return message;
   }
 
   bool sweep_outbox() {
-    outbox.remove_if([](PendingSend& letter) { return is_complete(letter.request); });
+    outbox.remove_if([](PendingSend& send) { return is_complete(send.request); });
     return outbox.empty();
   }
 
@@ -74,8 +74,9 @@ struct Communicator::Ledger {
     MPI_Ireduce_scatter_block(sent.data(), &expected, 1, MPI_INT64_T, MPI_SUM, comm, &counting);
   }
 
-  // True once there is nothing left to do.
-  bool settle() {
+  // Frees a retired communicator if all its messages have arrived. Returns true once there is
+  // nothing left to do.
+  bool try_free() {
     if (!is_retired) return false;
     while (poll() != nullptr) {
     }
@@ -86,56 +87,58 @@ struct Communicator::Ledger {
 
   MPI_Comm comm = MPI_COMM_NULL;
   Seconds timeout = {};
-  std::vector<int64_t> sent;  // By peer.
+  std::vector<int64_t> sent;  // The number of messages sent to each peer.
   int64_t received = 0;
   int64_t expected = 0;
   MPI_Request counting = MPI_REQUEST_NULL;
   std::list<PendingSend> outbox;
   std::function<void()> before_end;
   bool may_be_freed = true;
-  bool is_open = false;  // Never, if the ranks did not all come to make it.
+  bool is_open = false;  // This stays false if some rank did not come to make the communicator.
   bool is_retired = false;
 };
 
 namespace {
 
-// MPI_Finalized takes a lock, which shows in a small exchange.
+// This flag stands in for MPI_Finalized, which takes a lock that shows in the time of a small
+// exchange.
 std::atomic<bool> has_finalize_begun = false;
 std::atomic<bool> has_stalled = false;
 
-class Ledgers {
+class Registry {
  public:
-  // Never destroyed: static objects may hold communicators, and MPI may hold the ledgers' memory.
-  static Ledgers& all() {
-    static Ledgers& ledgers = *new Ledgers;
-    return ledgers;
+  // The registry is never destroyed, since static objects may hold communicators, and MPI may still
+  // use the states' memory.
+  static Registry& all() {
+    static Registry& registry = *new Registry;
+    return registry;
   }
 
-  std::shared_ptr<Communicator::Ledger> open() {
+  std::shared_ptr<Communicator::State> open() {
     const std::lock_guard lock(mutex_);
-    return ledgers_.emplace_back(std::make_shared<Communicator::Ledger>());
+    return states_.emplace_back(std::make_shared<Communicator::State>());
   }
 
-  void retire(Communicator::Ledger& ledger) {
+  void retire(Communicator::State& state) {
     const std::lock_guard lock(mutex_);
-    ledger.retire();
+    state.retire();
   }
 
-  void settle() {
+  void try_free() {
     const std::lock_guard lock(mutex_);
-    std::erase_if(ledgers_, [](const auto& ledger) { return ledger->settle(); });
+    std::erase_if(states_, [](const auto& state) { return state->try_free(); });
   }
 
   void announce_end() {
     const std::lock_guard lock(mutex_);
-    for (const auto& ledger : ledgers_) {
-      if (ledger->before_end) ledger->before_end();
+    for (const auto& state : states_) {
+      if (state->before_end) state->before_end();
     }
   }
 
  private:
   // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF.
-  Ledgers() {
+  Registry() {
     const auto on_delete = [](MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*extra*/) {
       all().finish();
       return MPI_SUCCESS;
@@ -149,17 +152,17 @@ class Ledgers {
   void finish() {
     announce_end();
     has_finalize_begun = true;
-    for (const auto& ledger : ledgers_) retire(*ledger);
-    // MPI_Finalize waits for the other ranks anyway, and Open MPI's mpirun can hang if one of them
-    // aborts while this one is further into it.
-    for (const auto& ledger : ledgers_) {
-      wait_until([&] { return is_complete(ledger->counting); }, ledger->timeout);
+    for (const auto& state : states_) retire(*state);
+    // This waits for the other ranks. MPI_Finalize would do so anyway, and Open MPI's mpirun can
+    // hang if one of them aborts while this one is further into MPI_Finalize.
+    for (const auto& state : states_) {
+      wait_until([&] { return is_complete(state->counting); }, state->timeout);
     }
-    settle();
+    try_free();
   }
 
   std::mutex mutex_;
-  std::vector<std::shared_ptr<Communicator::Ledger>> ledgers_;
+  std::vector<std::shared_ptr<Communicator::State>> states_;
 };
 
 }  // namespace
@@ -176,16 +179,16 @@ bool has_mpi_ended() { return has_finalize_begun; }
 
 bool has_mpi_stalled() { return has_stalled; }
 
-void announce_end_of_mpi() { Ledgers::all().announce_end(); }
+void announce_end_of_mpi() { Registry::all().announce_end(); }
 
 Communicator::Communicator(MPI_Comm parent, const char* operation, Seconds timeout)
-    : ledger_(Ledgers::all().open()) {
+    : state_(Registry::all().open()) {
   int size = 0;
   MPI_Comm_size(parent, &size);
-  ledger_->sent.resize(size);
-  ledger_->timeout = timeout;
+  state_->sent.resize(size);
+  state_->timeout = timeout;
   MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Comm_idup(parent, &ledger_->comm, &request), "MPI_Comm_idup");
+  check_mpi(MPI_Comm_idup(parent, &state_->comm, &request), "MPI_Comm_idup");
   if (!wait_until([&] { return is_complete(request); }, timeout)) {
     has_stalled = true;
     fail(ErrorCode::kTimeout,
@@ -193,44 +196,42 @@ Communicator::Communicator(MPI_Comm parent, const char* operation, Seconds timeo
          "raise the timeout (SHARDTENSOR_TIMEOUT, in seconds)%s",
          operation, size, timeout.count(), std::string(timeout_advice()));
   }
-  ledger_->is_open = true;
-  check_mpi(MPI_Comm_set_errhandler(ledger_->comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
-  Ledgers::all().settle();
+  state_->is_open = true;
+  check_mpi(MPI_Comm_set_errhandler(state_->comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+  Registry::all().try_free();
 }
 
 Communicator::~Communicator() {
   if (has_finalize_begun) return;
-  Ledgers::all().retire(*ledger_);
-  Ledgers::all().settle();
+  Registry::all().retire(*state_);
+  Registry::all().try_free();
 }
 
-MPI_Comm Communicator::handle() const { return ledger_->comm; }
+MPI_Comm Communicator::handle() const { return state_->comm; }
 
-void Communicator::count_sent(int peer) { ++ledger_->sent[peer]; }
+void Communicator::count_sent(int peer) { ++state_->sent[peer]; }
 
-void Communicator::count_received() { ++ledger_->received; }
+void Communicator::count_received() { ++state_->received; }
 
-void Communicator::never_free() { ledger_->may_be_freed = false; }
+void Communicator::never_free() { state_->may_be_freed = false; }
 
-void Communicator::notify(int peer, const ControlMessage& control_message) {
+void Communicator::notify(int peer, const ControlMessage& message) {
   if (has_finalize_begun) return;
-  ledger_->sweep_outbox();
-  Ledger::PendingSend& letter = ledger_->outbox.emplace_back(Ledger::PendingSend{control_message});
-  if (MPI_Isend(&letter.control_message, sizeof control_message, MPI_BYTE, peer, kNoticeTag,
-                ledger_->comm, &letter.request) == MPI_SUCCESS) {
+  state_->sweep_outbox();
+  State::PendingSend& send = state_->outbox.emplace_back(State::PendingSend{message});
+  if (MPI_Isend(&send.message, sizeof message, MPI_BYTE, peer, kControlTag, state_->comm,
+                &send.request) == MPI_SUCCESS) {
     count_sent(peer);
   }
-  // This may be the rank's last call for a while. So short a message leaves unless the peer is
-  // stuck.
-  wait_until([&] { return is_complete(letter.request); }, kPatienceForNotice);
+  // This may be the rank's last MPI call for a while, so it waits for the send. A message this
+  // short leaves unless the peer is stuck.
+  wait_until([&] { return is_complete(send.request); }, kControlSendTimeout);
 }
 
 std::unique_ptr<ControlMessage> Communicator::poll() {
-  return has_finalize_begun ? nullptr : ledger_->poll();
+  return has_finalize_begun ? nullptr : state_->poll();
 }
 
-void Communicator::before_mpi_ends(std::function<void()> fn) {
-  ledger_->before_end = std::move(fn);
-}
+void Communicator::before_mpi_ends(std::function<void()> fn) { state_->before_end = std::move(fn); }
 
 }  // namespace shardtensor::internal

@@ -13,42 +13,47 @@ namespace shardtensor::internal {
 /// Throws `kTransport` unless `code` is MPI_SUCCESS.
 void check_mpi(int code, const char* call);
 
-/// Whether MPI_Finalize has begun. It knows only once a `Communicator` has been made.
+/// Whether MPI_Finalize has begun. This is known only once a `Communicator` has been made.
 bool has_mpi_ended();
 /// Whether making a `Communicator` has timed out.
 bool has_mpi_stalled();
-/// Makes the calls that `before_mpi_ends` asked for. MPI_Finalize does so too.
+/// Calls the functions that were given to `before_mpi_ends`. MPI_Finalize does so too.
 void announce_end_of_mpi();
 
-/// A duplicate communicator that returns its errors, and the notices that travel on it.
+/// A duplicate of an MPI communicator that returns its errors, and the control messages that travel
+/// on it.
 ///
-/// A message that arrives after its communicator was freed goes to the next one with that context,
-/// which may be the host's. Notices come unasked, so ranks count their messages and add up the
-/// counts in the background after destruction. The communicator is freed once all have arrived.
+/// A message that arrives after its communicator was freed goes to the next one with the same
+/// context id, which may be the application's. Control messages arrive unasked, so the ranks count
+/// their messages, and after destruction add up the counts in the background. The communicator is
+/// freed once all the messages have arrived.
 class Communicator {
  public:
-  /// Collective over `parent`. Throws in the name of `operation` if a rank does not come in time.
+  /// Collective over `parent`. Throws an error that names `operation` if a rank does not arrive in
+  /// time.
   Communicator(MPI_Comm parent, const char* operation, Seconds timeout);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
 
-  /// Its user sends on tags above 0, and counts each message.
+  /// Returns the MPI handle. The caller sends on tags above 0, and counts each message with the two
+  /// functions below.
   MPI_Comm handle() const;
   void count_sent(int peer);
   void count_received();
-  /// For a user that has given up on some of its messages.
+  /// Keeps the communicator from being freed, for a caller that has given up on some of its
+  /// messages.
   void never_free();
 
-  /// As in `Transport`.
-  void notify(int peer, const ControlMessage& control_message);
+  /// These two act as they do in `Transport`.
+  void notify(int peer, const ControlMessage& message);
   std::unique_ptr<ControlMessage> poll();
   void before_mpi_ends(std::function<void()> fn);
 
-  struct Ledger;
+  struct State;
 
  private:
-  std::shared_ptr<Ledger> ledger_;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace shardtensor::internal

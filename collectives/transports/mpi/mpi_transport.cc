@@ -14,12 +14,13 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// A probe that finds a message need not move the others.
+// `progress` probes a tag that nothing uses, since a probe that finds a message need not advance
+// the other requests.
 constexpr int kUnusedTag = Transport::kFirstTag - 1;
 
 constexpr int kSpinsPerClockRead = 64;
-constexpr std::chrono::microseconds kSpinAlone{200};
-constexpr std::chrono::microseconds kNap{100};
+constexpr std::chrono::microseconds kSpinTime{200};
+constexpr std::chrono::microseconds kSleep{100};
 
 class MpiTransport final : public Transport {
  public:
@@ -27,7 +28,7 @@ class MpiTransport final : public Transport {
       : communicator_(std::move(communicator)), comm_(communicator_->handle()) {}
 
   Traits traits() const override {
-    // Within a host, Open MPI's eager limit is 4 KiB with its own header.
+    // Within a host, Open MPI's eager limit is 4 KiB, including its own header.
     return {.chunk_bytes = 256 << 10, .window = 2, .has_wide_tags = false, .eager_bytes = 4032};
   }
 
@@ -51,15 +52,16 @@ class MpiTransport final : public Transport {
     return requests_.add({request, true});
   }
 
-  // Spins, then yields, and once a whole tick has passed with no news, naps.
+  // The wait spins, then yields, and sleeps in short steps once a whole tick has passed with no
+  // progress.
   bool wait(Request request) override {
     check_is_running();
     if (spin(request, kSpinsPerClockRead)) return true;
     const Clock::time_point began = Clock::now();
     for (Clock::duration waited = {}; waited < kTick; waited = Clock::now() - began) {
       if (is_idle_) {
-        std::this_thread::sleep_for(kNap);
-      } else if (waited > kSpinAlone) {
+        std::this_thread::sleep_for(kSleep);
+      } else if (waited > kSpinTime) {
         std::this_thread::yield();
       }
       if (spin(request, kSpinsPerClockRead)) return true;
@@ -81,8 +83,8 @@ class MpiTransport final : public Transport {
     }
   }
 
-  void notify(int peer, const ControlMessage& control_message) override {
-    communicator_->notify(peer, control_message);
+  void notify(int peer, const ControlMessage& message) override {
+    communicator_->notify(peer, message);
   }
 
   std::unique_ptr<ControlMessage> poll() override { return communicator_->poll(); }

@@ -17,7 +17,7 @@ namespace {
 
 constexpr std::chrono::seconds kGraceAtExit{3};
 
-// Set if this library initialised MPI.
+// This is the process in which this library initialised MPI, or 0 if it did not.
 pid_t owner = 0;
 MPI_Comm exit_comm = MPI_COMM_NULL;
 
@@ -27,20 +27,20 @@ bool was_initialized() {
   return answer != 0;
 }
 
-// MPI_Finalize waits for all ranks without limit. A rank that has failed, or has given up on
-// another, waits briefly, so that all can print their errors, and then ends the job.
+// MPI_Finalize waits for all ranks without limit. So a rank that has failed, or has given up on
+// another, waits only briefly, to let all ranks print their errors, and then aborts the job.
 void end_mpi(int status, void* /*unused*/) {
   if (getpid() != owner || !is_mpi_running()) return;
   std::fflush(nullptr);
   announce_end_of_mpi();
-  const bool is_in_trouble = status != 0 || Channel::has_lost_a_rank() || has_mpi_stalled();
+  const bool has_failed = status != 0 || Channel::has_lost_a_rank() || has_mpi_stalled();
   const auto deadline = std::chrono::steady_clock::now() + kGraceAtExit;
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Ibarrier(exit_comm, &request);
   int have_all_come = 0;
   while (MPI_Test(&request, &have_all_come, MPI_STATUS_IGNORE) == MPI_SUCCESS &&
          have_all_come == 0) {
-    if (is_in_trouble && std::chrono::steady_clock::now() > deadline) {
+    if (has_failed && std::chrono::steady_clock::now() > deadline) {
       MPI_Abort(MPI_COMM_WORLD, status != 0 ? status : EXIT_FAILURE);
     }
     std::this_thread::sleep_for(std::chrono::microseconds(200));
@@ -60,7 +60,7 @@ bool is_mpi_job(const std::optional<Launch>& launch) {
   if (was_initialized()) return true;
   if (!launch) return false;
 #ifdef OPEN_MPI
-  // Under these, Open MPI would start alone or, within a Slurm job, abort.
+  // Under these launchers, Open MPI would start each task alone or, within a Slurm job, abort.
   if (launch->protocol == Launch::Protocol::kOther) return false;
 #endif
   return launch->protocol != Launch::Protocol::kNone;
@@ -101,8 +101,8 @@ Bootstrap join_mpi_job(MPI_Comm comm) {
   Bootstrap bootstrap;
   check_mpi(MPI_Comm_rank(comm, &bootstrap.rank), "MPI_Comm_rank");
   check_mpi(MPI_Comm_size(comm, &bootstrap.size), "MPI_Comm_size");
-  // The host may free its communicator, so later transports derive from our first.
-  auto control = std::make_unique<Communicator>(comm, "World", overridden(kDefaultTimeout));
+  // The application may free its communicator, so later transports duplicate our first one.
+  auto control = std::make_unique<Communicator>(comm, "World", effective_timeout(kDefaultTimeout));
   bootstrap.open_mpi = [parent = control->handle()](const char* operation, Seconds timeout) {
     return make_mpi_transport(std::make_unique<Communicator>(parent, operation, timeout));
   };

@@ -13,7 +13,8 @@ namespace shardtensor::internal {
 /// Whether MPI is initialised and not yet finalised.
 bool is_mpi_running();
 
-/// What a host that started MPI has to do after a timeout, to follow the error's own text.
+/// Returns what an application that started MPI itself has to do after a timeout. The text is
+/// appended to the error's.
 std::string_view timeout_advice();
 
 /// Whether the program has initialised MPI, or has a launcher that this MPI may be able to join.
@@ -22,10 +23,11 @@ bool is_mpi_job(const std::optional<Launch>& launch);
 /// Whether MPI is running, and knows of no process but this one.
 bool is_mpi_alone();
 
-/// Starts MPI if the program has not, and then ends it at exit.
+/// Starts MPI unless the program has, and in that case also ends it at exit.
 void ensure_mpi();
 
-/// Collective over `comm`, which is duplicated and otherwise left alone.
+/// Joins the job that consists of the ranks of `comm`. Collective over `comm`, which is duplicated
+/// and otherwise left alone.
 Bootstrap join_mpi_job(MPI_Comm comm);
 
 }  // namespace shardtensor::internal

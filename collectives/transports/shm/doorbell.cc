@@ -14,11 +14,12 @@ namespace {
 using std::chrono::microseconds;
 using std::chrono::nanoseconds;
 
-// About 10 us, unless the peer is likely to need this very core.
-constexpr int kSpinsAlone = 500;
-// Waking a core takes some 50 us, which is little beside a longer wait than this.
+// This many spins take about 10 us. They are skipped if the peer is likely to need this very core.
+constexpr int kSpinsBeforeYield = 500;
+// A wait yields for this long before it sleeps. Waking a core takes some 50 us, which is little
+// beside a longer wait.
 constexpr microseconds kYielding{1000};
-constexpr microseconds kShortNap{100};
+constexpr microseconds kShortSleep{100};
 
 void relax() {
 #ifdef __x86_64__
@@ -28,8 +29,9 @@ void relax() {
 
 }  // namespace
 
-bool Doorbell::wait(absl::FunctionRef<bool()> is_ready, Transport& transport, bool is_crowded) {
-  for (int spin = 0; spin < kSpinsAlone && !is_crowded; ++spin) {
+bool Doorbell::wait(absl::FunctionRef<bool()> is_ready, Transport& transport,
+                    bool is_oversubscribed) {
+  for (int spin = 0; spin < kSpinsBeforeYield && !is_oversubscribed; ++spin) {
     if (is_ready()) return true;
     relax();
   }
@@ -40,14 +42,14 @@ bool Doorbell::wait(absl::FunctionRef<bool()> is_ready, Transport& transport, bo
     transport.progress();
     sched_yield();
   }
-  // To save a fence in every message, a knock may cross with falling asleep. So the first nap after
-  // each is short.
+  // `ring` has no fence, which saves one in every message, so it may miss an owner that is just
+  // falling asleep. The first sleep after being awake is therefore short.
   while (!is_ready() && waited() < Transport::kTick) {
     const bool was_awake = is_asleep_.exchange(1) == 0;
     const bool is_short = transport.progress() || was_awake;
-    const nanoseconds nap =
-        is_short ? kShortNap : std::max<nanoseconds>(Transport::kTick - waited(), {});
-    const timespec limit = {0, nap.count()};
+    const nanoseconds duration =
+        is_short ? kShortSleep : std::max<nanoseconds>(Transport::kTick - waited(), {});
+    const timespec limit = {0, duration.count()};
     if (!is_ready()) syscall(SYS_futex, &is_asleep_, FUTEX_WAIT, 1, &limit);
   }
   is_asleep_.store(0, std::memory_order_relaxed);

@@ -12,17 +12,17 @@
 namespace shardtensor::internal {
 namespace {
 
-// A loan's first words. After those, each region has the words of `RegionWord`, its shape and its
-// strides.
-enum LoanWord : uint8_t { kRegionCount, kHeapStart, kHeapEnd, kLoanWords };
+// A region list begins with these words. Each region then has the words of `RegionWord`, its shape
+// and its strides.
+enum ListWord : uint8_t { kRegionCount, kHeapStart, kHeapEnd, kListWords };
 enum RegionWord : uint8_t { kIsInHeap, kAddress, kDType, kDims, kRegionWords };
 
-// A cross-memory read pins the pages of each run in turn, so for shorter runs two copies are
-// quicker.
+// A cross-memory read pins the pages of each contiguous run in turn, so for shorter runs two copies
+// are quicker.
 constexpr int64_t kShortestRunToRead = 8192;
 constexpr size_t kRunsPerRead = 256;
 
-// The bytes that follow each other at the end of a region's row-major order.
+// Returns the length in bytes of a region's contiguous runs, which its last dimensions form.
 int64_t run_bytes(const Region& region) {
   int64_t run = item_size(region.dtype);
   for (int dim = region.shape.size() - 1; dim >= 0; --dim) {
@@ -34,20 +34,20 @@ int64_t run_bytes(const Region& region) {
 
 }  // namespace
 
-RemoteRegionListWriter::RemoteRegionListWriter(const ShmContext& host, std::span<std::byte> memory)
-    : host_(host),
+RemoteRegionListWriter::RemoteRegionListWriter(const ShmContext& shm, std::span<std::byte> memory)
+    : shm_(shm),
       words_(reinterpret_cast<int64_t*>(memory.data()), memory.size() / sizeof(int64_t)),
-      used_(kLoanWords) {
+      used_(kListWords) {
   words_[kRegionCount] = words_[kHeapEnd] = 0;
-  words_[kHeapStart] = host.heap() != nullptr ? std::bit_cast<intptr_t>(host.heap()->start()) : 0;
+  words_[kHeapStart] = shm.heap() != nullptr ? std::bit_cast<intptr_t>(shm.heap()->start()) : 0;
 }
 
 bool RemoteRegionListWriter::add(const Region& region) {
   const int dims = region.shape.size();
-  const SharedHeap* heap = host_.heap();
+  const SharedHeap* heap = shm_.heap();
   const bool is_in_heap = heap != nullptr && heap->contains(region.data);
   const bool is_readable = is_in_heap || region.bytes() == 0 ||
-                           (host_.can_read_processes() && run_bytes(region) >= kShortestRunToRead);
+                           (shm_.can_read_processes() && run_bytes(region) >= kShortestRunToRead);
   if (!is_readable || used_ + kRegionWords + 2 * dims > words_.size()) return false;
   int64_t* words = &words_[used_];
   words[kIsInHeap] = is_in_heap ? 1 : 0;
@@ -68,11 +68,11 @@ void for_each_remote_region(ShmPeer& owner, const std::byte* region_list,
   const auto* words = reinterpret_cast<const int64_t*>(region_list);
   if (const int64_t end = words[kHeapEnd]; end > owner.heap_view.get_deleter().bytes)
     owner.heap_view = owner.heap.map(0, round_up(2 * end, kHugePage), /*is_writable=*/false);
-  // With no addresses to spare, the heap is read like any other memory.
+  // If there was no address space to map the heap, it is read like any other memory.
   const bool sees_heap = owner.heap_view != nullptr;
   const int64_t heap_start = words[kHeapStart];
   const int64_t count = words[kRegionCount];
-  words += kLoanWords;
+  words += kListWords;
   for (int64_t index = 0; index < count; ++index) {
     RemoteRegion remote = {{.dtype = static_cast<DType>(words[kDType])},
                            sees_heap && words[kIsInHeap] != 0};
@@ -107,7 +107,7 @@ bool read_process(int process, const Region& to, const Region& from) {
   bool is_whole = true;
   const auto read = [&] {
     if (is_whole && gathered > 0) {
-      errno = EFAULT;  // For a short read.
+      errno = EFAULT;  // A short read sets no errno of its own.
       is_whole = process_vm_readv(process, own.list.data(), own.count, theirs.list.data(),
                                   theirs.count, 0) == gathered;
     }

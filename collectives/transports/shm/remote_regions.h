@@ -1,6 +1,7 @@
 #pragma once
 
-// A *loan* is a list of regions that a neighbour reads where they are, in place of their elements.
+// A *region list* describes a sender's regions, so that a peer on the same host can read them where
+// they are. It is sent in place of their elements.
 
 #include <span>
 
@@ -11,29 +12,32 @@ namespace shardtensor::internal {
 
 class RemoteRegionListWriter {
  public:
-  RemoteRegionListWriter(const ShmContext& host, std::span<std::byte> memory);
+  RemoteRegionListWriter(const ShmContext& shm, std::span<std::byte> memory);
 
-  /// False if the list is full, or if copying the region would be quicker than lending it.
+  /// Appends a region. Returns false if the list is full, or if packing the region would be quicker
+  /// than having the peer read it.
   bool add(const Region& region);
 
  private:
-  const ShmContext& host_;
+  const ShmContext& shm_;
   std::span<int64_t> words_;
   size_t used_;
 };
 
-/// A region of a neighbour's.
+/// A region in the memory of another rank on this host.
 struct RemoteRegion {
   Region region;
-  /// Otherwise its address is one for `read_process`.
+  /// Whether the region is mapped into this process. If not, its address is one for `read_process`.
   bool is_mapped;
 };
 
-/// Calls `fn` on a loan's regions in turn. They stay mapped until the lender's next loan is read.
+/// Calls `fn` on each region of a list in turn. The regions stay mapped until the owner's next list
+/// is read.
 void for_each_remote_region(ShmPeer& owner, const std::byte* region_list,
                             absl::FunctionRef<void(const RemoteRegion&)> fn);
 
-/// `copy`, from the memory of another process. Sets `errno` if it fails.
+/// Copies as `copy` does, from the memory of another process. Returns false and sets `errno` if it
+/// fails.
 bool read_process(int process, const Region& to, const Region& from);
 
 }  // namespace shardtensor::internal

@@ -19,36 +19,38 @@ class Ring {
  public:
   static constexpr int kSlots = 4;
 
-  /// A slot's size is a multiple of 128.
+  /// Returns the memory that a ring needs. `slot_bytes` is a multiple of 128.
   static int64_t bytes_for(int64_t slot_bytes) { return kCount + kSlots * (kCount + slot_bytes); }
 
   Ring() = default;
   Ring(std::byte* memory, int64_t slot_bytes) : memory_(memory), pitch_(kCount + slot_bytes) {}
 
-  /// The number of the message that this end writes or reads next, and its memory.
+  /// `next` is the number of the message that this end writes or reads next, and `slot` is its
+  /// memory.
   uint64_t next() const { return next_; }
   std::byte* slot() const { return stamped_slot() + kCount; }
 
-  // For the writer.
+  // The writer calls the following functions.
   bool is_released(uint64_t message) {
     if (released_ <= message) released_ = count_at(memory_).load(std::memory_order_acquire);
     return released_ > message;
   }
-  /// Takes the reader's `next` from a message of its own, which saves fetching the count.
-  void hear_of(uint64_t released) { released_ = std::max(released_, released); }
+  /// Takes the reader's `next` from a message that the reader sent, which saves fetching the shared
+  /// count.
+  void note_released(uint64_t released) { released_ = std::max(released_, released); }
   bool has_room() { return next_ < kSlots || is_released(next_ - kSlots); }
   void publish() {
     count_at(stamped_slot()).store(next_ + 1, std::memory_order_release);
     ++next_;
   }
-  /// Takes the next slot's first `bytes` from the reader's cache now, while there is time.
+  /// Pulls the next slot's first `bytes` out of the reader's cache now, while there is time.
   void warm_up(int64_t bytes) {
     if (!has_room()) return;
     take_line(stamped_slot());
     for (int64_t at = 0; at < std::min(bytes, kMostPrefetched); at += kLine) take_line(slot() + at);
   }
 
-  // For the reader.
+  // The reader calls the following functions.
   bool has_message() const {
     return count_at(stamped_slot()).load(std::memory_order_acquire) > next_;
   }
@@ -79,7 +81,7 @@ class Ring {
   std::byte* memory_ = nullptr;
   int64_t pitch_ = 0;
   uint64_t next_ = 0;
-  uint64_t released_ = 0;  // As last seen.
+  uint64_t released_ = 0;  // The reader's count, as the writer last saw it.
 };
 
 }  // namespace shardtensor::internal

@@ -10,51 +10,52 @@
 
 namespace shardtensor::internal {
 
-/// Another rank of this host.
+/// A *local peer*: another rank on this host, reached through shared memory.
 struct ShmPeer {
-  /// One direction of the link.
-  struct Way {
-    Ring firsts;  ///< Each stream's first message.
+  /// The queues for one direction between the two ranks.
+  struct Queues {
+    Ring first_messages;  ///< Holds each stream's first message.
     Ring chunks;
-    /// Rises as the receiver reads what is lent to it.
+    /// This count rises as the receiver reads the sender's regions.
     SharedCount* progress = nullptr;
   };
 
-  Way out;
-  Way in;
+  Queues out;
+  Queues in;
   Doorbell* doorbell = nullptr;
   int process = 0;
-  /// The two parts of its mailbox that concern this rank.
+  /// The two parts of the peer's mailbox that concern this rank.
   Mapping doorbell_view;
-  Mapping way_view;
+  Mapping queues_view;
   SharedFile heap;
-  /// The part of its heap that has been needed so far.
+  /// The part of the peer's heap that has been needed so far.
   Mapping heap_view;
 };
 
-/// One rank's end of the same-host path: shared memory with each other rank of its host.
+/// One rank's end of the same-host path, which is shared memory with each other rank on its host.
 class ShmContext {
  public:
   /// The room in a first message beside its inline data.
-  static constexpr int64_t kEnvelopeBytes = 128;
+  static constexpr int64_t kShmHeaderBytes = 128;
 
-  /// Collective. Null where the rank is alone on its host, has SHARDTENSOR_SAME_HOST=0, or any
-  /// rank of the host cannot share memory with the rest.
-  static std::unique_ptr<ShmContext> meet(ProcessGroup& world_group, const char* operation,
-                                          const Transport::Traits& backend);
+  /// Sets up the path. Collective. Returns null if this rank is alone on its host or has
+  /// SHARDTENSOR_SAME_HOST=0, or if any rank on the host cannot share memory with the rest.
+  static std::unique_ptr<ShmContext> connect(ProcessGroup& world_group, const char* operation,
+                                             const Transport::Traits& backend);
 
-  /// Null unless `rank` is one.
+  /// Returns null unless `rank` is a local peer.
   ShmPeer* shm_peer(int rank) const { return by_rank_[rank]; }
   Doorbell& doorbell() const { return *reinterpret_cast<Doorbell*>(mailbox_.get()); }
   bool is_whole_world() const { return shm_peers_.size() + 1 == by_rank_.size(); }
-  /// Whether ranks have to share cores.
-  bool is_crowded() const { return is_crowded_; }
-  /// The backend's, unless no message needs it.
+  /// Whether the host has more ranks than cores for them.
+  bool is_oversubscribed() const { return is_oversubscribed_; }
+  /// Returns the traits that decide the sizes of messages. They are the backend's, unless all ranks
+  /// are on this host.
   const Transport::Traits& traits() const { return traits_; }
 
-  /// This process's, if all neighbours have opened it.
+  /// Returns this process's shared heap, or null unless all local peers have opened it.
   const SharedHeap* heap() const { return heap_; }
-  /// Whether all may read each other's private memory.
+  /// Whether all the ranks on this host may read each other's private memory.
   bool can_read_processes() const { return can_read_processes_; }
 
  private:
@@ -64,7 +65,7 @@ class ShmContext {
   Transport::Traits traits_ = {};
   const SharedHeap* heap_ = nullptr;
   bool can_read_processes_ = false;
-  bool is_crowded_ = false;
+  bool is_oversubscribed_ = false;
 };
 
 /// Throws unless SHARDTENSOR_SAME_HOST is 0, 1 or unset.

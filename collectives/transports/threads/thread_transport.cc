@@ -25,8 +25,8 @@ struct Mailbox {
   bool is_closed = false;
 };
 
-struct Hub {
-  explicit Hub(int size) : mailboxes(size) {}
+struct SharedMailboxes {
+  explicit SharedMailboxes(int size) : mailboxes(size) {}
 
   std::mutex mutex;
   std::vector<Mailbox> mailboxes;
@@ -34,12 +34,13 @@ struct Hub {
 
 class ThreadTransport final : public Transport {
  public:
-  ThreadTransport(std::shared_ptr<Hub> hub, int rank) : hub_(std::move(hub)), rank_(rank) {}
+  ThreadTransport(std::shared_ptr<SharedMailboxes> shared, int rank)
+      : shared_(std::move(shared)), rank_(rank) {}
 
   ~ThreadTransport() override {
-    const std::lock_guard lock(hub_->mutex);
+    const std::lock_guard lock(shared_->mutex);
     own().is_closed = true;
-    for (Mailbox& mailbox : hub_->mailboxes) mailbox.changed.notify_one();
+    for (Mailbox& mailbox : shared_->mailboxes) mailbox.changed.notify_one();
   }
 
   Traits traits() const override {
@@ -47,9 +48,9 @@ class ThreadTransport final : public Transport {
   }
 
   Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) override {
-    const std::lock_guard lock(hub_->mutex);
-    hub_->mailboxes[peer].messages.push_back({rank_, tag, {data, data + bytes}});
-    hub_->mailboxes[peer].changed.notify_one();
+    const std::lock_guard lock(shared_->mutex);
+    shared_->mailboxes[peer].messages.push_back({rank_, tag, {data, data + bytes}});
+    shared_->mailboxes[peer].changed.notify_one();
     return kSent;
   }
 
@@ -57,20 +58,21 @@ class ThreadTransport final : public Transport {
     return receives_.add({peer, tag, data});
   }
 
-  // Matching here keeps the order, since receives are awaited in the order posted.
+  // Messages are matched here. That keeps their order, since receives are awaited in the order
+  // posted.
   bool wait(Request request) override {
     if (request == kSent) return true;
     const Receive wanted = receives_[request];
     std::deque<Message>& messages = own().messages;
-    std::unique_lock lock(hub_->mutex);
+    std::unique_lock lock(shared_->mutex);
     auto found = messages.end();
-    const bool has_news = own().changed.wait_for(lock, kTick, [&] {
+    const bool is_ready = own().changed.wait_for(lock, kTick, [&] {
       found = std::ranges::find_if(messages, [&](const Message& message) {
         return message.sender == wanted.peer && message.tag == wanted.tag;
       });
-      return found != messages.end() || hub_->mailboxes[wanted.peer].is_closed;
+      return found != messages.end() || shared_->mailboxes[wanted.peer].is_closed;
     });
-    if (!has_news) return false;
+    if (!is_ready) return false;
     if (found == messages.end()) {
       fail(ErrorCode::kTransport, "rank %d has left the job; make this call on every rank",
            wanted.peer);
@@ -81,17 +83,17 @@ class ThreadTransport final : public Transport {
     return true;
   }
 
-  void notify(int peer, const ControlMessage& control_message) override {
-    const std::lock_guard lock(hub_->mutex);
-    hub_->mailboxes[peer].control_messages.push_back(control_message);
+  void notify(int peer, const ControlMessage& message) override {
+    const std::lock_guard lock(shared_->mutex);
+    shared_->mailboxes[peer].control_messages.push_back(message);
   }
 
   std::unique_ptr<ControlMessage> poll() override {
-    const std::lock_guard lock(hub_->mutex);
+    const std::lock_guard lock(shared_->mutex);
     if (own().control_messages.empty()) return nullptr;
-    auto control_message = std::make_unique<ControlMessage>(own().control_messages.front());
+    auto message = std::make_unique<ControlMessage>(own().control_messages.front());
     own().control_messages.pop_front();
-    return control_message;
+    return message;
   }
 
   bool abandon(const ControlMessage& /*failure*/) override { return true; }
@@ -105,9 +107,9 @@ class ThreadTransport final : public Transport {
     std::byte* data = nullptr;
   };
 
-  Mailbox& own() { return hub_->mailboxes[rank_]; }
+  Mailbox& own() { return shared_->mailboxes[rank_]; }
 
-  std::shared_ptr<Hub> hub_;
+  std::shared_ptr<SharedMailboxes> shared_;
   int rank_;
   RequestTable<Receive> receives_;
 };
@@ -115,11 +117,11 @@ class ThreadTransport final : public Transport {
 }  // namespace
 
 std::vector<Bootstrap> make_thread_job(int size) {
-  const auto hub = std::make_shared<Hub>(size);
+  const auto shared = std::make_shared<SharedMailboxes>(size);
   std::vector<Bootstrap> bootstraps;
   bootstraps.reserve(size);
   for (int rank = 0; rank < size; ++rank) {
-    bootstraps.push_back({rank, size, std::make_unique<ThreadTransport>(hub, rank), {}});
+    bootstraps.push_back({rank, size, std::make_unique<ThreadTransport>(shared, rank), {}});
   }
   return bootstraps;
 }

@@ -6,8 +6,8 @@
 
 namespace shardtensor::internal {
 
-/// The seats of a job whose ranks are threads of this process. Their control transport copies
-/// messages through queues, which suits metadata only.
+/// Makes one `Bootstrap` for each rank of a job whose ranks are threads of this process. Their
+/// control transport copies messages through queues, which suits metadata only.
 std::vector<Bootstrap> make_thread_job(int size);
 
 }  // namespace shardtensor::internal

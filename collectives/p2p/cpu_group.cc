@@ -1,4 +1,4 @@
-#include "shardtensor/collectives/p2p/host_group.h"
+#include "shardtensor/collectives/p2p/cpu_group.h"
 
 #include <numeric>
 #include <utility>
@@ -17,42 +17,42 @@ std::vector<int> all_ranks(int size) {
 
 }  // namespace
 
-HostGroup::HostGroup(std::shared_ptr<Channel> channel, uint64_t id, Seconds timeout,
-                     std::vector<int> ranks)
+CpuGroup::CpuGroup(std::shared_ptr<Channel> channel, uint64_t id, Seconds timeout,
+                   std::vector<int> ranks)
     : ProcessGroup(ranks.empty() ? all_ranks(channel->size()) : std::move(ranks), channel->rank()),
       channel_(std::move(channel)),
       id_(id),
       timeout_(timeout),
       history_(Hash().add(id).value()) {}
 
-std::unique_ptr<ProcessGroup> HostGroup::subgroup(std::vector<int> ranks, uint64_t id) const {
-  return host_subgroup(std::move(ranks), id);
+std::unique_ptr<ProcessGroup> CpuGroup::subgroup(std::vector<int> ranks, uint64_t id) const {
+  return cpu_subgroup(std::move(ranks), id);
 }
 
-void HostGroup::note_carried(const Signature& signature) {
-  channel_->take_turn();
+void CpuGroup::note_carried(const Signature& signature) {
+  channel_->finish_other_channels();
   channel_->count_streams_with(ranks());
   note(signature);
 }
 
-std::unique_ptr<HostGroup> HostGroup::host_subgroup(std::vector<int> ranks, uint64_t id) const {
-  return std::make_unique<HostGroup>(channel_, Hash().add(id_).add(id).value(), timeout_,
-                                     std::move(ranks));
+std::unique_ptr<CpuGroup> CpuGroup::cpu_subgroup(std::vector<int> ranks, uint64_t id) const {
+  return std::make_unique<CpuGroup>(channel_, Hash().add(id_).add(id).value(), timeout_,
+                                    std::move(ranks));
 }
 
-ProcessGroup::Request HostGroup::start(const Signature& signature, const P2POps& ops) {
+ProcessGroup::Request CpuGroup::start(const Signature& signature, const P2POps& ops) {
   return channel_->start({signature.operation, timeout_, signature.is_metadata},
                          next_header(signature), ops);
 }
 
-void HostGroup::exchange(const Signature& signature, const P2POps& ops) {
+void CpuGroup::exchange(const Signature& signature, const P2POps& ops) {
   channel_->wait(channel_->start(
       {signature.operation, timeout_, signature.is_metadata, /*waits_at_once=*/true},
       next_header(signature), ops));
 }
 
-Header HostGroup::next_header(const Signature& signature) {
-  // Ranks outside a mesh may skip its operators, so only its own group compares lineages.
+Header CpuGroup::next_header(const Signature& signature) {
+  // Ranks outside a mesh may skip its operators, so only the mesh's own group compares lineages.
   const ThreadContext& context = thread_context;
   const bool has_lineage =
       context.lineage_group != nullptr && &context.lineage_group->on_host() == this;

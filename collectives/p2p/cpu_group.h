@@ -9,19 +9,21 @@
 
 namespace shardtensor::internal {
 
-/// The process group of the CPU backends: ranks on a channel, and the history of their operations.
-class HostGroup final : public ProcessGroup {
+/// The process group of the CPU backends. It consists of some ranks on a channel, and the history
+/// of their operations.
+class CpuGroup final : public ProcessGroup {
  public:
-  /// `id` tells it from the channel's other groups. Without `ranks`, it has all of the channel's.
-  HostGroup(std::shared_ptr<Channel> channel, uint64_t id, Seconds timeout,
-            std::vector<int> ranks = {});
+  /// `id` distinguishes the group from the channel's other groups. If `ranks` is empty, the group
+  /// has all the channel's ranks.
+  CpuGroup(std::shared_ptr<Channel> channel, uint64_t id, Seconds timeout,
+           std::vector<int> ranks = {});
 
   Channel& channel() const { return *channel_; }
   Seconds timeout() const { return timeout_; }
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
-  std::unique_ptr<HostGroup> host_subgroup(std::vector<int> ranks, uint64_t id) const;
-  /// `note`, for a call whose data a GPU carries. It counts as an exchange between all members, so
-  /// that rejections and audits see it.
+  std::unique_ptr<CpuGroup> cpu_subgroup(std::vector<int> ranks, uint64_t id) const;
+  /// Acts as `note` does, for a call whose data a GPU carries. The call counts as an exchange
+  /// between all members, so that rejections and consistency checks see it.
   void note_carried(const Signature& signature);
 
   Device device() const override { return {}; }
