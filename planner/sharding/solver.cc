@@ -1,6 +1,10 @@
 #include "shardtensor/planner/sharding/solver.h"
 
+#include <absl/container/inlined_vector.h>
+
 #include <algorithm>
+
+#include "shardtensor/planner/sharding/dim_choice.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -90,9 +94,7 @@ std::vector<Solver::Choice> Solver::candidates(int axis) const {
 
 // Returns the factor of the output that `axis` had best cut, when an input cannot stay as it is.
 std::optional<int> Solver::best_factor_to_cut(int axis) const {
-  const int64_t ranks = topology_.shape()[axis];
-  std::optional<int> best;
-  int64_t longest = 1;
+  absl::InlinedVector<DimCandidate, kMaxDims> factors;
   for (const int factor : rule_.output) {
     if (rule_.factors[factor].is_whole) continue;
     int64_t pieces = 1;
@@ -104,12 +106,11 @@ std::optional<int> Solver::best_factor_to_cut(int axis) const {
       }
       if (cuts) pieces *= topology_.shape()[other];
     }
-    const int64_t length = rule_.factors[factor].extent / pieces;
-    if (pieces == 1 && length > 1 && (length % ranks == 0 || length >= 8 * ranks)) return factor;
-    if (length > longest) best = factor;
-    longest = std::max(longest, length);
+    const DimCandidate candidate = {factor, rule_.factors[factor].extent, pieces};
+    // Cutting pieces of one index any further would spread no work.
+    if (candidate.piece_length() > 1) factors.push_back(candidate);
   }
-  return best;
+  return choose_dim_to_shard(factors, topology_.shape()[axis]);
 }
 
 // Estimates how many elements a choice moves. An axis of one rank is costed as one of two, so that

@@ -1,9 +1,12 @@
 #include "shardtensor/core/spec_builder.h"
 
+#include <absl/container/inlined_vector.h>
+
 #include <algorithm>
 
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/mesh/layout.h"
+#include "shardtensor/planner/sharding/dim_choice.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
@@ -62,15 +65,9 @@ int64_t SpecBuilder::pieces(int dim) const {
 
 std::optional<int> SpecBuilder::best_dim_to_shard(int dim,
                                                   const std::vector<int>& candidates) const {
-  const int64_t ranks = pieces(dim);
-  std::optional<int> best;
-  for (const int other : candidates) {
-    const int64_t length = shape[other] / pieces(other);
-    if (shape[other] <= 1) continue;
-    if (pieces(other) == 1 && (length % ranks == 0 || length >= 8 * ranks)) return other;
-    if (!best || length > shape[*best] / pieces(*best)) best = other;
-  }
-  return best;
+  absl::InlinedVector<DimCandidate, kMaxDims> dims;
+  for (const int other : candidates) dims.push_back({other, shape[other], pieces(other)});
+  return choose_dim_to_shard(dims, pieces(dim));
 }
 
 std::vector<int> SpecBuilder::dims_but(int dim) const {
