@@ -34,9 +34,8 @@ class WorldState {
 
   struct Connection {
     std::shared_ptr<CpuGroup> world_group;
-    std::shared_ptr<NcclContext>
-        /// This is null except on NCCL, where `world_group` is on this context's CPU channel.
-        nccl_context;
+    /// This is null except on NCCL, where `world_group` is on this context's CPU channel.
+    std::shared_ptr<NcclContext> nccl_context;
   };
 
   explicit WorldState(Bootstrap bootstrap);

@@ -170,7 +170,7 @@ std::shared_ptr<MeshState> make_sub_mesh(const MeshState& parent, const std::vec
   if (parent.members != nullptr) {
     members = parent.members->subgroup(topology.ranks(),
                                        Hash().add_all(axes).add(topology.hash()).value());
-    metadata_group = {members, &members->cpu_group()};
+    metadata_group = {members, &members->on_host()};
   }
   return std::make_shared<MeshState>(
       MeshState{parent.world, parent.backend, parent.device, topology, parent_topology, names,

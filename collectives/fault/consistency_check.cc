@@ -18,7 +18,7 @@ struct StreamChecksum {
 };
 
 StreamChecksum checksum_of(const Channel& channel) {
-  const LinkState& links = channel.links();
+  const LinkState& links = channel.link_state();
   const auto weight = [](int from, int to) { return Hash().add(from).add(to).value(); };
   StreamChecksum checksum = {.failures = channel.has_failed() ? 1U : 0U};
   for (int peer = 0; peer < channel.size(); ++peer) {

@@ -250,14 +250,14 @@ void Channel::fail_operation(const Context& context, const Error& caught) {
   if (reported == nullptr && caught.code() == ErrorCode::kTransport)
     reported = failure_on_any_channel();
   const Error cause = reported != nullptr ? error_in(*reported) : caught;
-  std::string message = absl::StrFormat("%s: %s", context.operation, cause.what());
+  std::string text = absl::StrFormat("%s: %s", context.operation, cause.what());
   ControlMessage message =
       reported != nullptr
           ? *reported
-          : make_control_message(ControlMessage::Kind::kFailure, {cause.code(), message});
+          : make_control_message(ControlMessage::Kind::kFailure, {cause.code(), text});
   message.kind = ControlMessage::Kind::kFailure;
-  if (cause.code() == ErrorCode::kTimeout) message += transport_->advice();
-  failure_.emplace(cause.code(), message);
+  if (cause.code() == ErrorCode::kTimeout) text += transport_->advice();
+  failure_.emplace(cause.code(), text);
   shut_down(message, is_unreported);
   for (Channel* other : rank_state_->watched) {
     if (!message.ends_all_meshes || other->is_control_ || other->failure_) continue;

@@ -63,10 +63,9 @@ class Exchange {
     int64_t offset;  // The offset within its stream.
     int64_t bytes;
     int next = kNone;
-    int source =
-        // What a receive copies from: a segment that the rank sends itself, or one of
-        // `remote_regions_`.
-        kNone;
+    // What a receive copies from: a segment that the rank sends itself, or one of
+    // `remote_regions_`.
+    int source = kNone;
   };
 
   struct Stream {

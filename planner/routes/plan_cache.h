@@ -14,6 +14,9 @@
 namespace shardtensor::internal {
 
 /// A bounded cache of the most recently used routes. Thread-safe.
+///
+/// It has a hash index, since `LruCache` searches a list, which takes microseconds at 1,024
+/// entries.
 class PlanCache {
  public:
   explicit PlanCache(size_t capacity) : capacity_(capacity) {}

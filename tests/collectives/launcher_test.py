@@ -77,14 +77,14 @@ class LauncherTest(ProgramTest):
         self.check_alone(*PLACE, env={**step(1, 2), **hydra(0, 1)})
 
     def test_tasks_connect_through_a_directory_by_the_innermost_launchers_numbers(self):
-        rendezvous = {"SHARDTENSOR_RENDEZVOUS": "rendezvous"}
+        directory = {"SHARDTENSOR_RENDEZVOUS": "shared"}
         for name, variables in WITH_A_COUNT.items():
             with self.subTest(name):
-                tasks = [self.start(*PLACE, env={**rendezvous, **variables(n, 3)}) for n in range(3)]
+                tasks = [self.start(*PLACE, env={**directory, **variables(n, 3)}) for n in range(3)]
                 self.check_ranks("".join(self.check_success(finish(task)) for task in tasks), 3)
 
     def test_a_launcher_that_gives_no_count_needs_world_size_for_a_directory(self):
-        env = {"SHARDTENSOR_RENDEZVOUS": "rendezvous", **step(0, 1), "PMI_ID": "1"}
+        env = {"SHARDTENSOR_RENDEZVOUS": "shared", **step(0, 1), "PMI_ID": "1"}
         self.refuse(*PLACE, env=env, saying=["RANK is not set"])
 
     def test_an_mpi_that_starts_each_task_alone_is_caught(self):
@@ -117,7 +117,7 @@ class LauncherTest(ProgramTest):
     def test_mpirun_ignores_the_step_of_its_daemons(self):
         in_step = ("env", "SLURM_PROCID=1", "SLURM_STEP_NUM_TASKS=4")
         for count in (1, 2):
-            for env in ({}, {"SHARDTENSOR_RENDEZVOUS": "rendezvous"}):
+            for env in ({}, {"SHARDTENSOR_RENDEZVOUS": "shared"}):
                 self.check_ranks(self.succeed(*in_step, *PLACE, ranks=count, env=env), count)
 
     def test_an_application_may_give_each_rank_a_world_of_its_own(self):
@@ -136,4 +136,4 @@ class LauncherTest(ProgramTest):
             self.assertNotEqual(result.returncode, 0)
             self.assertNotIn("rank 0 of 1", result.stdout)
             self.assertIn("SHARDTENSOR_RENDEZVOUS", result.stderr)
-        self.check_ranks(self.succeed(*words, *PLACE, env={"SHARDTENSOR_RENDEZVOUS": "rendezvous"}), 3)
+        self.check_ranks(self.succeed(*words, *PLACE, env={"SHARDTENSOR_RENDEZVOUS": "shared"}), 3)

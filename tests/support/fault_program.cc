@@ -218,7 +218,7 @@ std::map<std::string, Fault> departures() {
          std::exit(0);
        }},
       {"return", [] { throw Leave(); }},
-      {"throw", [] { throw std::runtime_error("the culprit gives up"); }},
+      {"throw", [] { throw std::runtime_error("the faulty rank gives up"); }},
       {"exit", [] { std::exit(0); }},
       {"crash", [] { _exit(3); }},
       {"kill", [] { kill(getpid(), SIGKILL); }},
