@@ -3,8 +3,8 @@
 #include <absl/flags/flag.h>
 #include <absl/strings/numbers.h>
 
+#include "examples/common/errors.h"
 #include "examples/film/model.h"
-#include "shardtensor/base/util/fail.h"
 
 ABSL_FLAG(uint32_t, window, 48, "the rows that it imputes at once");
 ABSL_FLAG(std::vector<std::string>, orders, {"32"},
@@ -14,8 +14,6 @@ ABSL_FLAG(std::vector<std::string>, scales, std::vector<std::string>({"1", "2", 
 
 namespace examples {
 namespace {
-
-using shardtensor::internal::fail_argument;
 
 std::vector<int64_t> positive_numbers(const char* flag, const std::vector<std::string>& words) {
   std::vector<int64_t> numbers(words.size());

@@ -4,10 +4,10 @@
 
 #include <optional>
 
+#include "examples/common/errors.h"
 #include "examples/fits/forecasting.h"
 #include "examples/fits/model.h"
 #include "examples/series/imputation.h"
-#include "shardtensor/base/util/fail.h"
 #include "shardtensor/nn/layers.h"
 #include "shardtensor/ops/shapes.h"
 
@@ -50,12 +50,11 @@ void run(const Job& job) {
   const int64_t length = absl::GetFlag(imputes ? FLAGS_window : FLAGS_look_back);
   const int64_t horizon = imputes ? 0 : positive("--horizon", absl::GetFlag(FLAGS_horizon));
   const int64_t cut_off = absl::GetFlag(FLAGS_cut_off).value_or(default_cut_off(length));
-  if (length < 2)
-    st::internal::fail_argument("%s has to be 2 or more", imputes ? "--window" : "--look-back");
+  if (length < 2) fail_argument("%s has to be 2 or more", imputes ? "--window" : "--look-back");
   window_starts("training", job.series.training, length + horizon);
   if (cut_off < 1 || cut_off > length / 2 + 1)
-    st::internal::fail_argument("--cut-off is %d, and %d rows have 1 to %d frequencies", cut_off,
-                                length, length / 2 + 1);
+    fail_argument("--cut-off is %d, and %d rows have 1 to %d frequencies", cut_off, length,
+                  length / 2 + 1);
   const FitsOptions options = {length, horizon, cut_off, /*normalises=*/!imputes, job.dtype};
   if (imputes) {
     FitsImputer imputer(job, options);

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "shardtensor/base/util/fail.h"
+#include "examples/common/errors.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/nn/losses.h"
 #include "shardtensor/ops/elementwise.h"
@@ -62,8 +62,8 @@ struct Forecasting {
       count += st::sum(is_known).item<double>();
     });
     if (count == 0)
-      st::internal::fail_argument("there are no values to score from row %d on; change --split",
-                                  starts[0] + look_back + 1);
+      fail_argument("there are no values to score from row %d on; change --split",
+                    starts[0] + look_back + 1);
     return {total.squared / count, total.absolute / count};
   }
 

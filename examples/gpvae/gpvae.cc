@@ -5,8 +5,8 @@
 #include <cmath>
 #include <optional>
 
+#include "examples/common/errors.h"
 #include "examples/gpvae/model.h"
-#include "shardtensor/base/util/fail.h"
 
 ABSL_FLAG(uint32_t, window, 48, "the rows that it imputes at once");
 ABSL_FLAG(uint32_t, latents, 8, "the number of latent series");
@@ -22,8 +22,6 @@ ABSL_FLAG(uint32_t, importance_samples, 1,
 
 namespace examples {
 namespace {
-
-using shardtensor::internal::fail_argument;
 
 double covariance(const std::string& kernel, double length, double distance) {
   const double scaled = distance / length;

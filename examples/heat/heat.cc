@@ -9,10 +9,10 @@
 #include <string>
 #include <utility>
 
+#include "examples/common/program.h"
+#include "examples/common/progress.h"
 #include "examples/heat/field.h"
 #include "examples/heat/step.h"
-#include "tools/common/program.h"
-#include "tools/common/progress.h"
 
 ABSL_FLAG(std::string, input, "", "a 2-D .npy file to start from, instead of the built-in field");
 ABSL_FLAG(int64_t, size, 512, "the built-in field's side, in cells; a resumed run keeps its own");
@@ -87,7 +87,7 @@ void simulate(st::World& world) {
   u = st::with_halo(u, {.width = {1, 1}, .boundary = {st::Periodic(), st::Periodic()}});
   st::ShardTensor next = st::empty_like(u);
   const heat::Loops loops = heat::loops_for(mesh.device());
-  st::tools::Progress progress(world, steps);
+  examples::Progress progress(world, steps);
   for (int64_t step = done + 1; step <= steps; ++step) {
     loops.step(next, u);
     std::swap(u, next);
@@ -118,7 +118,7 @@ void simulate(st::World& world) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return st::tools::run_program(st::tools::Job::kLaunched, argc, argv,
-                                "usage: heat [OPTIONS]\nDiffuses heat on a periodic grid.",
-                                simulate);
+  return examples::run_program(examples::WorldKind::kLaunched, argc, argv,
+                               "usage: heat [OPTIONS]\nDiffuses heat on a periodic grid.",
+                               simulate);
 }

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "tools/common/program.h"
+#include "examples/common/program.h"
 
 ABSL_FLAG(int64_t, size, 64, "the field's side, in cells");
 ABSL_FLAG(uint32_t, steps, 100, "the number of time steps");
@@ -122,8 +122,8 @@ void recover(st::World& world) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return st::tools::run_program(
-      st::tools::Job::kLaunched, argc, argv,
+  return examples::run_program(
+      examples::WorldKind::kLaunched, argc, argv,
       "usage: inverse_heat [OPTIONS]\nRecovers a field from what diffusion has left of it.",
       recover);
 }

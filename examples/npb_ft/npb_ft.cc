@@ -10,8 +10,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "examples/common/program.h"
 #include "examples/npb_ft/problem.h"
-#include "tools/common/program.h"
 
 ABSL_FLAG(std::string, class, "S", "the problem's size: S, W or A");
 ABSL_FLAG(std::string, backend, "gloo", "gloo, mpi or nccl");
@@ -108,8 +108,8 @@ void run(st::World& world) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return st::tools::run_program(
-      st::tools::Job::kLaunched, argc, argv,
+  return examples::run_program(
+      examples::WorldKind::kLaunched, argc, argv,
       "usage: npb_ft [OPTIONS]\nRuns NAS FT, and checks it against NASA's published checksums.",
       run);
 }

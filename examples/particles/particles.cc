@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "tools/common/program.h"
+#include "examples/common/program.h"
 
 ABSL_FLAG(uint32_t, count, 1000000, "the number of particles");
 ABSL_FLAG(uint32_t, steps, 200, "the number of time steps");
@@ -108,7 +108,7 @@ void simulate(st::World& world) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return st::tools::run_program(
-      st::tools::Job::kLaunched, argc, argv,
+  return examples::run_program(
+      examples::WorldKind::kLaunched, argc, argv,
       "usage: particles [OPTIONS]\nMoves particles, and migrates them between ranks.", simulate);
 }

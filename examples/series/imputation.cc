@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "shardtensor/base/util/fail.h"
+#include "examples/common/errors.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/nn/losses.h"
 #include "shardtensor/ops/elementwise.h"
@@ -60,8 +60,8 @@ struct Imputation {
       count += st::sum(batch.is_hidden).item<double>();
     });
     if (count == 0)
-      st::internal::fail_argument(
-          "there are too few values from row %d on to hide any; change --split", starts[0] + 1);
+      fail_argument("there are too few values from row %d on to hide any; change --split",
+                    starts[0] + 1);
     return {total.of_model / count, total.of_mean / count};
   }
 
@@ -129,7 +129,7 @@ void impute(const Job& job, Imputer& imputer, int64_t window) {
   const st::World& world = job.mesh.world();
   const double hidden_share = absl::GetFlag(FLAGS_hide);
   if (!(hidden_share >= 0 && hidden_share < 1))
-    st::internal::fail_argument("--hide is %g, and has to be 0 or more, and below 1", hidden_share);
+    fail_argument("--hide is %g, and has to be 0 or more, and below 1", hidden_share);
   st::nn::DataParallel model(imputer, job.mesh);
   const Imputation imputation = {series, model, window};
   const std::vector<int64_t> training = window_starts("training", series.training, window);

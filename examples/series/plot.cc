@@ -8,8 +8,8 @@
 #include <array>
 #include <cmath>
 
+#include "examples/series/files.h"
 #include "examples/series/records.h"
-#include "shardtensor/base/util/file.h"
 
 namespace examples {
 namespace {
@@ -84,9 +84,7 @@ void save_plot(const std::string& path, const std::vector<Panel>& panels, int64_
   svg += label(kLeft + kWidth, bottom + 16,
                std::to_string(first_row + std::ssize(curves[0].values) - 1), "end");
   svg += "</svg>\n";
-  shardtensor::internal::OutputFile file("--plot", path);
-  file.write(svg.data(), std::ssize(svg));
-  file.commit();
+  write_file("--plot", path, svg);
 }
 
 }  // namespace examples

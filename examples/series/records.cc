@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <array>
 
-#include "shardtensor/base/util/fail.h"
-#include "shardtensor/base/util/file.h"
+#include "examples/common/errors.h"
+#include "examples/series/files.h"
 
 namespace examples {
 
@@ -46,7 +46,7 @@ std::string recoded(std::string_view bytes, const char* encoding) {
   std::array left = {input.size(), output.size()};
   iconv_t converter = iconv_open("UTF-8//IGNORE", encoding);
   if (reinterpret_cast<intptr_t>(converter) == -1)
-    st::internal::fail(st::ErrorCode::kUnavailable, "iconv lacks %s; install it", encoding);
+    fail_argument("iconv lacks %s; install it", encoding);
   // It may stop at what it drops.
   for (size_t before = 0; before != left[0] && left[0] != 0;) {
     before = left[0];
@@ -58,15 +58,11 @@ std::string recoded(std::string_view bytes, const char* encoding) {
 }
 
 std::string read_text(const std::string& path) {
-  st::internal::InputFile file("--data", path);
-  std::string text;
-  std::array<char, 1 << 16> block = {};
-  while (const int64_t count = file.read(block.data(), block.size()))
-    text.append(block.data(), count);
+  std::string text = read_file("--data", path);
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = recoded(text, "UTF-16");
   if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
   if (text.find('\0') != std::string::npos) {
-    st::internal::fail_argument(
+    fail_argument(
         "\"%s\" is not text: it has NUL bytes, as workbooks and archives do; save it as CSV in "
         "UTF-8",
         path);

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "examples/common/errors.h"
 #include "examples/series/dates.h"
 #include "examples/series/numbers.h"
-#include "shardtensor/base/util/fail.h"
 
 namespace examples {
 namespace {
@@ -96,15 +96,14 @@ bool do_dates_fall(const Layout& layout, size_t column, const std::vector<DateRe
     odd_row = std::max(odd_row, trend.odd_row);
   }
   if (rises && falls) {
-    shardtensor::internal::fail_argument(
+    fail_argument(
         "\"%s\": %s and %s, so the dates are ambiguous: they rise or fall, by which number is the "
         "day; write them as 2024-12-31",
         path, cell_at(0), cell_at(layout.rows.size() - 1));
   }
   if (!rises && !falls && must_be_ordered) {
-    shardtensor::internal::fail_argument(
-        "\"%s\": %s, so the dates neither rise nor fall; sort the rows by date", path,
-        cell_at(odd_row));
+    fail_argument("\"%s\": %s, so the dates neither rise nor fall; sort the rows by date", path,
+                  cell_at(odd_row));
   }
   return falls;
 }

@@ -7,8 +7,8 @@
 #include <numbers>
 #include <random>
 
+#include "examples/common/errors.h"
 #include "examples/series/table.h"
-#include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/scatter.h"
 
@@ -26,7 +26,6 @@ ABSL_FLAG(
 namespace examples {
 
 namespace st = shardtensor;
-using st::internal::fail_argument;
 
 namespace {
 

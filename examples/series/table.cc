@@ -8,15 +8,13 @@
 #include <array>
 #include <cmath>
 
+#include "examples/common/errors.h"
 #include "examples/series/layout.h"
 #include "examples/series/numbers.h"
 #include "examples/series/row_order.h"
-#include "shardtensor/base/util/fail.h"
 
 namespace examples {
 namespace {
-
-using shardtensor::internal::fail_argument;
 
 // Safe to print on a terminal.
 std::string in_quotes(const std::string& text) {

@@ -9,10 +9,12 @@
 #include <optional>
 #include <random>
 
+#include "examples/common/errors.h"
 #include "examples/common/precision.h"
+#include "examples/common/program.h"
+#include "examples/common/progress.h"
+#include "examples/series/files.h"
 #include "examples/series/imputation.h"
-#include "shardtensor/base/util/fail.h"
-#include "shardtensor/base/util/file.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/io/checkpoint.h"
 #include "shardtensor/nn/optimizers.h"
@@ -20,8 +22,6 @@
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/random.h"
 #include "shardtensor/tensor/npy.h"
-#include "tools/common/program.h"
-#include "tools/common/progress.h"
 
 ABSL_FLAG(std::optional<int64_t>, epochs, {}, "the most passes over the training windows");
 ABSL_FLAG(std::optional<int64_t>, steps, {}, "a number of steps to stop after");
@@ -40,7 +40,6 @@ ABSL_FLAG(std::string, checkpoint, "",
 namespace examples {
 
 namespace st = shardtensor;
-using st::internal::fail_argument;
 
 namespace {
 
@@ -104,22 +103,20 @@ void save_weights(const st::World& world, const st::nn::Module& model) {
 int run_series_program(int argc, char** argv, const char* usage,
                        const std::function<void(const Job&)>& body, const char* caller_file) {
   const auto run = [&](st::World& world) {
-    const st::DType dtype = examples::parse_precision(absl::GetFlag(FLAGS_dtype));
+    const st::DType dtype = parse_precision(absl::GetFlag(FLAGS_dtype));
     const st::DeviceMesh mesh(world, {-1},
                               {.backend = st::parse_backend(absl::GetFlag(FLAGS_backend))});
     world.agree([&] {
       // So that a path that cannot be written does not cost the training.
       for (const std::string& path : {absl::GetFlag(FLAGS_output), absl::GetFlag(FLAGS_plot)}) {
-        if (world.rank() == 0 && !path.empty())
-          const st::internal::OutputFile trial("--output or --plot", path);
+        if (world.rank() == 0 && !path.empty()) check_writable("--output or --plot", path);
       }
     });
     st::manual_seed(world, absl::GetFlag(FLAGS_seed));
     body({mesh, dtype, Series::from_flags(mesh, dtype)});
   };
-  return st::tools::run_program(
-      st::tools::Job::kLaunched, argc, argv, usage, run,
-      {caller_file, __FILE__, Series::flags_file(), imputation_flags_file()});
+  return run_program(WorldKind::kLaunched, argc, argv, usage, run,
+                     {caller_file, __FILE__, Series::flags_file(), imputation_flags_file()});
 }
 
 int64_t positive(const char* flag, int64_t value) {
@@ -148,7 +145,7 @@ void train(const Job& job, st::nn::DataParallel& model, const Training& training
                  std::mt19937_64(absl::GetFlag(FLAGS_seed) * 1000003 + epoch));
     const int64_t steps = std::min(std::ssize(starts) / batch, most_steps - standing.steps);
     standing.steps += steps;
-    st::tools::Progress progress(world, steps, /*delay=*/std::chrono::seconds(1));
+    Progress progress(world, steps, /*delay=*/std::chrono::seconds(1));
     double total = 0;
     model.train();
     for (int64_t step = 0; step < steps; ++step) {

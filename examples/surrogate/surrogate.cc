@@ -6,11 +6,11 @@
 
 #include <cstdio>
 
+#include "examples/common/errors.h"
 #include "examples/common/picture.h"
 #include "examples/common/precision.h"
+#include "examples/common/program.h"
 #include "examples/surrogate/model.h"
-#include "shardtensor/base/util/fail.h"
-#include "tools/common/program.h"
 
 ABSL_FLAG(uint32_t, size, 64, "the fields' side, a multiple of 4");
 ABSL_FLAG(uint32_t, width, 8, "the channels of the U-Net's top level, a multiple of 4");
@@ -29,7 +29,7 @@ namespace {
 
 namespace st = shardtensor;
 namespace nn = st::nn;
-using st::internal::fail_argument;
+using examples::fail_argument;
 
 // Explicit steps, with cold walls.
 st::ShardTensor diffused(st::ShardTensor fields, int steps) {
@@ -123,7 +123,7 @@ void train(st::World& world) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return st::tools::run_program(
-      st::tools::Job::kLaunched, argc, argv,
+  return examples::run_program(
+      examples::WorldKind::kLaunched, argc, argv,
       "usage: surrogate [OPTIONS]\nTrains a U-Net to take 24 heat steps at once.", train);
 }

@@ -155,9 +155,10 @@ class InstallTest(ProgramTest):
                 [True] * (backend == "mpi"),
             )
 
-    def build_with_cmake(self, source, prefix):
-        run("cmake", "-S", source, "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=self.folder)
-        run("cmake", "--build", "build", cwd=self.folder)
+    def build_with_cmake(self, source, prefix, *options):
+        options = (f"-DCMAKE_PREFIX_PATH={prefix}", *options)
+        run("cmake", "-S", source, "-B", "build", *options, cwd=self.folder)
+        run("cmake", "--build", "build", "--parallel", 2, cwd=self.folder)
 
     def test_a_host_builds_with_pkg_config(self):
         search = str(self.prefix / "lib/pkgconfig")
@@ -218,6 +219,17 @@ class InstallTest(ProgramTest):
         self.assertEqual(version, prefix.name.replace("-", " ") + "\n")
         self.build_with_cmake(ROOT / "examples/embed", prefix)
         self.assertIn("wrote embed.npy", self.succeed("build/embed", ranks=3))
+
+    def test_a_copy_of_the_examples_builds_on_the_prefix(self):
+        copy = shutil.copytree(ROOT / "examples", self.folder / "my examples")
+        # This build type neither optimises nor adds debug information, so it compiles fastest.
+        self.build_with_cmake(copy, self.prefix, "-DCMAKE_BUILD_TYPE=None")
+        names = {path.stem for path in copy.glob("*/*.cc") if path.stem == path.parent.name}
+        programs = {path.name for path in (self.folder / "build/bin").iterdir()}
+        # The folder series holds a library, although it has a series.cc.
+        self.assertEqual(programs, names - {"series"})
+        output = self.succeed("build/bin/heat", "--size=20", "--steps=10", ranks=2)
+        self.assertLess(float(output.split("exact solution:")[1]), 1e-13)
 
     def test_the_library_is_versioned_and_exports_just_the_interface(self):
         library = self.prefix / "lib/libshardtensor.so"

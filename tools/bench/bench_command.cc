@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "examples/common/program.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/file.h"
 #include "shardtensor/collectives/transports/gloo/connect.h"
@@ -16,7 +17,6 @@
 #include "shardtensor/kernels/cpu/openblas.h"
 #include "shardtensor/mesh/mesh_state.h"
 #include "tools/bench/case_table.h"
-#include "tools/common/program.h"
 
 ABSL_FLAG(int32_t, rounds, 21, "the number of samples of each contender");
 ABSL_FLAG(int64_t, size, 4096, "the large matrices' side, which the other sizes follow");
@@ -132,7 +132,7 @@ void bench(World& world) {
 }  // namespace
 
 int bench_command(int argc, char** argv) {
-  return run_program(Job::kLaunched, argc, argv, kUsage, bench);
+  return examples::run_program(examples::WorldKind::kLaunched, argc, argv, kUsage, bench);
 }
 
 }  // namespace shardtensor::tools

@@ -9,9 +9,9 @@
 #include <cstring>
 #include <filesystem>
 
+#include "examples/common/program.h"
 #include "shardtensor/io.h"
 #include "tools/bench/run_benchmark.h"
-#include "tools/common/program.h"
 
 namespace shardtensor::tools {
 namespace {
@@ -66,7 +66,7 @@ void time_reading(const World& world, const std::string& path) {
 int main(int argc, char** argv) {
   namespace tools = shardtensor::tools;
   std::vector<std::string> paths;
-  return tools::run_program(
-      tools::Job::kLaunched, argc, argv, "usage: mpirun read_bench PATH",
+  return examples::run_program(
+      examples::WorldKind::kLaunched, argc, argv, "usage: mpirun read_bench PATH",
       [&](shardtensor::World& world) { tools::time_reading(world, paths.at(0)); }, {}, &paths);
 }

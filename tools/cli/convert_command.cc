@@ -2,11 +2,11 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 
+#include "examples/common/program.h"
+#include "examples/common/progress.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/io/arrays.h"
 #include "tools/cli/file_commands.h"
-#include "tools/common/program.h"
-#include "tools/common/progress.h"
 
 ABSL_FLAG(std::string, member, "", "the array or group to take from a file of several");
 ABSL_FLAG(std::string, chunks, "", "the shape of Zarr's chunks, as in 512x512");
@@ -36,7 +36,7 @@ int convert_command(int argc, char** argv) {
   const auto body = [&](World& world) {
     if (paths.size() != 2)
       internal::fail_argument("convert: got %d paths; give IN and OUT", paths.size());
-    std::optional<Progress> progress;
+    std::optional<examples::Progress> progress;
     const auto show = [&](int64_t done, int64_t total) {
       if (!progress) progress.emplace(world, total);
       progress->update(done);
@@ -46,7 +46,8 @@ int convert_command(int argc, char** argv) {
              absl::GetFlag(FLAGS_zstd_level), show, absl::GetFlag(FLAGS_raw)});
     if (world.rank() == 0) absl::PrintF("wrote %s\n", paths[1]);
   };
-  return run_program(Job::kLaunched, argc, argv, kUsage, body, {__FILE__}, &paths);
+  return examples::run_program(examples::WorldKind::kLaunched, argc, argv, kUsage, body, {__FILE__},
+                               &paths);
 }
 
 }  // namespace shardtensor::tools

@@ -1,9 +1,9 @@
 #include <absl/strings/escaping.h>
 
+#include "examples/common/program.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/io/arrays.h"
 #include "tools/cli/file_commands.h"
-#include "tools/common/program.h"
 
 namespace shardtensor::tools {
 namespace {
@@ -39,7 +39,7 @@ int inspect_command(int argc, char** argv) {
     if (paths.size() != 1) internal::fail_argument("inspect: got %d paths; give one", paths.size());
     for (const StoredEntry& entry : inspect(paths[0])) print_entry(paths[0], entry);
   };
-  return run_program(Job::kAlone, argc, argv, kUsage, body, {}, &paths);
+  return examples::run_program(examples::WorldKind::kAlone, argc, argv, kUsage, body, {}, &paths);
 }
 
 }  // namespace shardtensor::tools

@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
+#include "examples/common/program.h"
 #include "shardtensor/base/util/fail.h"
 #include "tools/cli/plan_report.h"
-#include "tools/common/program.h"
 
 ABSL_FLAG(std::string, shape, "", "the tensor's shape, such as 48x48");
 ABSL_FLAG(std::string, mesh, "", "the mesh's shape, such as 2x2");
@@ -85,7 +85,7 @@ void plan(World& /*alone*/) {
 }  // namespace
 
 int plan_command(int argc, char** argv) {
-  return run_program(Job::kAlone, argc, argv, kUsage, plan);
+  return examples::run_program(examples::WorldKind::kAlone, argc, argv, kUsage, plan);
 }
 
 }  // namespace shardtensor::tools

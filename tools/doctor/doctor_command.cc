@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "examples/common/program.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/collectives/bootstrap/interfaces.h"
 #include "shardtensor/collectives/metadata.h"
@@ -16,7 +17,6 @@
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/mesh/mesh_state.h"
 #include "shardtensor/tensor/tensor.h"
-#include "tools/common/program.h"
 #include "tools/doctor/collective_checks.h"
 #include "tools/doctor/site.h"
 
@@ -170,7 +170,7 @@ void doctor(World& world) {
 }  // namespace
 
 int doctor_command(int argc, char** argv) {
-  return run_program(Job::kLaunched, argc, argv, kUsage, doctor);
+  return examples::run_program(examples::WorldKind::kLaunched, argc, argv, kUsage, doctor);
 }
 
 }  // namespace shardtensor::tools

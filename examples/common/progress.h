@@ -5,13 +5,13 @@
 
 #include "shardtensor/collectives/world.h"
 
-namespace shardtensor::tools {
+namespace examples {
 
 /// A progress bar on rank 0's standard error, if that ends on a terminal.
 class Progress {
  public:
   /// Work that ends within `delay` shows none.
-  Progress(const World& world, int64_t total, std::chrono::milliseconds delay = {});
+  Progress(const shardtensor::World& world, int64_t total, std::chrono::milliseconds delay = {});
 
   void update(int64_t done);
 
@@ -22,4 +22,4 @@ class Progress {
   std::chrono::steady_clock::time_point next_draw_;
 };
 
-}  // namespace shardtensor::tools
+}  // namespace examples

@@ -7,9 +7,9 @@
 
 #include "shardtensor/collectives/world.h"
 
-namespace shardtensor::tools {
+namespace examples {
 
-enum class Job : uint8_t {
+enum class WorldKind : uint8_t {
   kLaunched,  ///< The ranks that mpirun started, if it did.
   kAlone,
 };
@@ -19,9 +19,9 @@ enum class Job : uint8_t {
 /// status. Errors of arguments and files, which `body` has to throw on every rank, are printed
 /// once under mpirun.
 /// Words that are not options go to `operands`, if it takes any.
-int run_program(Job job, int argc, char** argv, const char* usage,
-                const std::function<void(World&)>& body,
+int run_program(WorldKind kind, int argc, char** argv, const char* usage,
+                const std::function<void(shardtensor::World&)>& body,
                 const std::vector<const char*>& flag_files = {__builtin_FILE()},
                 std::vector<std::string>* operands = nullptr);
 
-}  // namespace shardtensor::tools
+}  // namespace examples

@@ -1,19 +1,22 @@
-#include "tools/common/program.h"
+#include "examples/common/program.h"
 
 #include <absl/flags/commandlineflag.h>
 #include <absl/flags/reflection.h>
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <exception>
 #include <map>
 #include <string>
 #include <vector>
 
-#include "shardtensor/base/util/fail.h"
-#include "shardtensor/collectives/world_state.h"
+#include "examples/common/errors.h"
 
-namespace shardtensor::tools {
+namespace examples {
+
+namespace st = shardtensor;
+
 namespace {
 
 using Flags = std::map<std::string, absl::CommandLineFlag*>;
@@ -52,32 +55,39 @@ void set_flags(const std::vector<std::string>& words, const Flags& flags,
     }
     const size_t equals = word.find('=');
     const auto found = flags.find(word.substr(0, equals));
-    if (found == flags.end()) internal::fail_argument("unknown option \"%s\"; see --help", word);
+    if (found == flags.end()) fail_argument("unknown option \"%s\"; see --help", word);
     const auto& [name, flag] = *found;
     std::string value = "true";
     if (equals != std::string::npos) {
       value = word.substr(equals + 1);
     } else if (!flag->IsOfType<bool>()) {
-      if (next == words.size()) internal::fail_argument("%s needs a value: %s", name, flag->Help());
+      if (next == words.size()) fail_argument("%s needs a value: %s", name, flag->Help());
       value = words[next++];
     }
     if (std::string reason; !flag->ParseFrom(value, &reason)) {
-      internal::fail_argument("%s cannot be \"%s\"; it is %s", name, value, flag->Help());
+      fail_argument("%s cannot be \"%s\"; it is %s", name, value, flag->Help());
     }
   }
 }
 
+// Ranks that meet through a folder, and not through MPI, may each have a terminal of their own.
+bool uses_rendezvous() {
+  const char* folder = std::getenv("SHARDTENSOR_RENDEZVOUS");
+  return folder != nullptr && *folder != '\0';
+}
+
 }  // namespace
 
-int run_program(Job job, int argc, char** argv, const char* usage,
-                const std::function<void(World&)>& body, const std::vector<const char*>& flag_files,
-                std::vector<std::string>* operands) {
+int run_program(WorldKind kind, int argc, char** argv, const char* usage,
+                const std::function<void(st::World&)>& body,
+                const std::vector<const char*>& flag_files, std::vector<std::string>* operands) {
   const std::vector<std::string> words(argv + 1, argv + argc);
   const Flags flags = flags_of(flag_files);
-  bool repeats_rank_0 = false;  // In one terminal, under mpirun.
+  // Under mpirun all ranks print to one terminal, so only rank 0 reports an error that all share.
+  bool repeats_rank_0 = false;
   try {
-    World world = job == Job::kAlone ? World::alone() : World::init(argc, argv);
-    repeats_rank_0 = world.rank() != 0 && world.state().is_on_mpi();
+    st::World world = kind == WorldKind::kAlone ? st::World::alone() : st::World::init(argc, argv);
+    repeats_rank_0 = world.rank() != 0 && !uses_rendezvous();
     if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") != 0) {
       if (world.rank() == 0) print_help(usage, flags);
       return 0;
@@ -86,13 +96,14 @@ int run_program(Job job, int argc, char** argv, const char* usage,
     body(world);
     return 0;
   } catch (const std::exception& error) {
-    const auto* ours = dynamic_cast<const Error*>(&error);
-    const bool is_on_all_ranks = ours != nullptr && (ours->code() == ErrorCode::kInvalidArgument ||
-                                                     ours->code() == ErrorCode::kIo ||
-                                                     ours->code() == ErrorCode::kUnavailable);
+    const auto* ours = dynamic_cast<const st::Error*>(&error);
+    const bool is_on_all_ranks =
+        ours != nullptr &&
+        (ours->code() == st::ErrorCode::kInvalidArgument || ours->code() == st::ErrorCode::kIo ||
+         ours->code() == st::ErrorCode::kUnavailable);
     if (!repeats_rank_0 || !is_on_all_ranks) absl::FPrintF(stderr, "error: %s\n", error.what());
     return 1;
   }
 }
 
-}  // namespace shardtensor::tools
+}  // namespace examples

@@ -1,4 +1,4 @@
-#include "tools/common/progress.h"
+#include "examples/common/progress.h"
 
 #include <absl/strings/str_format.h>
 #include <unistd.h>
@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-namespace shardtensor::tools {
+namespace examples {
 namespace {
 
 constexpr int64_t kBarWidth = 40;
@@ -26,7 +26,7 @@ bool is_on_terminal() {
 
 }  // namespace
 
-Progress::Progress(const World& world, int64_t total, std::chrono::milliseconds delay)
+Progress::Progress(const shardtensor::World& world, int64_t total, std::chrono::milliseconds delay)
     : total_(total),
       is_shown_(world.rank() == 0 && total > 0 && is_on_terminal()),
       next_draw_(std::chrono::steady_clock::now() + delay) {}
@@ -42,4 +42,4 @@ void Progress::update(int64_t done) {
                 done < total_ ? "" : "\n");
 }
 
-}  // namespace shardtensor::tools
+}  // namespace examples
