@@ -9,7 +9,7 @@
 #include <cmath>
 
 #include "examples/series/files.h"
-#include "examples/series/records.h"
+#include "examples/series/text.h"
 
 namespace examples {
 namespace {
@@ -22,7 +22,7 @@ constexpr std::array kColours = {"#555555", "#d95f02", "#1b6ec2"};
 
 std::string label(double x, double y, const std::string& text, const char* anchor = "start",
                   const char* colour = "black") {
-  std::string shown = recoded(text, "UTF-8");
+  std::string shown = valid_utf8(text);
   // XML has no way to write most of these.
   std::ranges::replace_if(shown, absl::ascii_iscntrl, ' ');
   absl::StrReplaceAll(

@@ -1,22 +1,19 @@
 #include "examples/series/records.h"
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/str_replace.h>
-#include <iconv.h>
+#include <csv.h>
 
 #include <algorithm>
 #include <array>
-
-#include "examples/common/errors.h"
-#include "examples/series/files.h"
+#include <memory>
+#include <optional>
+#include <string_view>
 
 namespace examples {
-
-namespace st = shardtensor;
-
 namespace {
 
-// A first column may be named "#", and a first cell may be a spreadsheet's error.
+// A line that starts with "#" is data if that is the name of the first column, or the start of a
+// spreadsheet's error value.
 bool is_blank_or_comment(std::string_view line, char separator) {
   if (line.find_first_not_of(" \t\x1a") == std::string_view::npos) return true;
   const auto starts = [&](const char* error) { return line.starts_with(error); };
@@ -27,83 +24,69 @@ bool is_blank_or_comment(std::string_view line, char separator) {
          (separator == ' ' || line.find(separator) != 1);
 }
 
-// The quote that ends the cell that starts with one at `open`, if there is such.
-size_t closing_quote(std::string_view text, size_t open, char separator) {
-  size_t quote = text.find('"', open + 1);
-  while (quote != std::string_view::npos && text.substr(quote).starts_with("\"\""))
-    quote = text.find('"', quote + 2);
-  if (quote == std::string_view::npos || quote + 1 == text.size()) return quote;
-  const char next = text[quote + 1];
-  return next == separator || absl::ascii_isspace(next) ? quote : std::string_view::npos;
+enum class Quoting : uint8_t {
+  kStrict,   ///< Quotes follow RFC 4180, and a quoted cell may span lines.
+  kLenient,  ///< A cell may also have stray quotes, as in `5" pipe`.
+  kNone,     ///< A quote is an ordinary character.
+};
+
+// libcsv's callbacks fill this in.
+struct ParsedRecord {
+  static void add_cell(void* data, size_t size, void* self) {
+    auto& record = *static_cast<ParsedRecord*>(self);
+    // libcsv passes null for an empty cell with no quotes, which a run of spaces has many of.
+    if (data == nullptr && record.separator == ' ') return;
+    std::string& cell = record.cells.emplace_back();
+    if (data != nullptr) cell.assign(static_cast<const char*>(data), size);
+    absl::StripAsciiWhitespace(&cell);
+  }
+  static void end(int /*terminator*/, void* self) {
+    static_cast<ParsedRecord*>(self)->has_ended = true;
+  }
+
+  char separator;
+  std::vector<std::string> cells = {};
+  size_t bytes = 0;
+  bool has_ended = false;
+};
+
+// Parses the record at the start of `text`, or returns nothing if `quoting` does not fit it. Only a
+// strictly quoted record may span lines, because a stray quote would swallow the rows after it.
+std::optional<ParsedRecord> parse_record(std::string_view text, char separator, Quoting quoting) {
+  csv_parser parser = {};
+  csv_init(&parser, CSV_EMPTY_IS_NULL | (quoting == Quoting::kStrict ? CSV_STRICT : 0));
+  const std::unique_ptr<csv_parser, void (*)(csv_parser*)> cleanup(&parser, csv_free);
+  csv_set_delim(&parser, separator);
+  if (quoting == Quoting::kNone) csv_set_quote(&parser, '\0');
+  ParsedRecord record = {separator};
+  do {
+    const size_t length = text.find('\n', record.bytes) + 1 - record.bytes;
+    if (csv_parse(&parser, &text[record.bytes], length, ParsedRecord::add_cell, ParsedRecord::end,
+                  &record) != length)
+      break;
+    record.bytes += length;
+    if (record.has_ended) return record;
+  } while (quoting == Quoting::kStrict && record.bytes < text.size());
+  return std::nullopt;
 }
 
 }  // namespace
 
-std::string recoded(std::string_view bytes, const char* encoding) {
-  std::string input(bytes);
-  std::string output(2 * input.size(), '\0');
-  std::array next = {input.data(), output.data()};
-  std::array left = {input.size(), output.size()};
-  iconv_t converter = iconv_open("UTF-8//IGNORE", encoding);
-  if (reinterpret_cast<intptr_t>(converter) == -1)
-    fail_argument("iconv lacks %s; install it", encoding);
-  // It may stop at what it drops.
-  for (size_t before = 0; before != left[0] && left[0] != 0;) {
-    before = left[0];
-    iconv(converter, &next[0], &left[0], &next[1], &left[1]);
-  }
-  iconv_close(converter);
-  output.resize(output.size() - left[1]);
-  return output;
-}
-
-std::string read_text(const std::string& path) {
-  std::string text = read_file("--data", path);
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = recoded(text, "UTF-16");
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
-  if (text.find('\0') != std::string::npos) {
-    fail_argument(
-        "\"%s\" is not text: it has NUL bytes, as workbooks and archives do; save it as CSV in "
-        "UTF-8",
-        path);
-  }
-  return absl::StrReplaceAll(text, {{"\r\r\n", "\n"}, {"\r\n", "\n"}, {"\r", "\n"}});
-}
-
-std::vector<Record> split_records(std::string_view text, char separator) {
-  const std::string ends = separator == ' ' ? " \t\n" : std::string{separator, '\n'};
-  const char* padding = separator == '\t' ? " " : " \t";
-  const auto skip_padding = [&](size_t from) {
-    return std::min(text.find_first_not_of(padding, from), text.size());
-  };
+std::vector<Record> split_records(std::string text, char separator) {
+  if (separator == ' ') std::ranges::replace(text, '\t', ' ');
   std::vector<Record> records;
   int64_t line = 1;
-  for (size_t at = 0; at < text.size(); ++at, ++line) {
-    const size_t line_end = std::min(text.find('\n', at), text.size());
-    if (is_blank_or_comment(text.substr(at, line_end - at), separator)) {
-      at = line_end;
-      continue;
+  for (std::string_view rest = text; !rest.empty();) {
+    size_t length = rest.find('\n') + 1;
+    if (!is_blank_or_comment(rest.substr(0, length - 1), separator)) {
+      std::optional<ParsedRecord> record = parse_record(rest, separator, Quoting::kStrict);
+      if (!record) record = parse_record(rest, separator, Quoting::kLenient);
+      if (!record) record = parse_record(rest, separator, Quoting::kNone);
+      records.push_back({line, std::move(record.value().cells)});
+      length = record->bytes;
     }
-    Record& record = records.emplace_back(Record{line, {}});
-    for (;; ++at) {
-      at = skip_padding(at);
-      std::string cell;
-      const size_t close = text.substr(at).starts_with('"') ? closing_quote(text, at, separator)
-                                                            : std::string_view::npos;
-      if (close != std::string_view::npos) {
-        cell =
-            absl::StrReplaceAll(std::string(text.substr(at + 1, close - at - 1)), {{"\"\"", "\""}});
-        line += std::ranges::count(cell, '\n');
-        at = close + 1;
-      }
-      const size_t end = std::min(text.find_first_of(ends, at), text.size());
-      cell += text.substr(at, end - at);
-      absl::StripAsciiWhitespace(&cell);
-      record.cells.push_back(std::move(cell));
-      at = separator == ' ' ? skip_padding(end) : end;
-      if (at == text.size() || text[at] == '\n') break;
-      if (separator == ' ') --at;
-    }
+    line += std::ranges::count(rest.substr(0, length), '\n');
+    rest.remove_prefix(length);
   }
   return records;
 }

@@ -19,6 +19,7 @@ ABSL_FLAG(std::vector<std::string>, columns, {},
 ABSL_FLAG(std::string, separator, "",
           "the character between its cells, or tab, if not the one found");
 ABSL_FLAG(std::string, decimal, "", "its decimal mark, . or , if not the one found");
+ABSL_FLAG(std::string, encoding, "", "its encoding, such as UTF-16 or WINDOWS-1252, if not UTF-8");
 ABSL_FLAG(
     std::vector<std::string>, split, {},
     "the rows for training, validation and test, as counts or as fractions such as 0.7,0.1,0.2");
@@ -53,10 +54,14 @@ Table table_from_flags() {
   const std::string path = absl::GetFlag(FLAGS_data);
   const std::string separator = absl::GetFlag(FLAGS_separator);
   const std::string decimal = absl::GetFlag(FLAGS_decimal);
+  const std::string encoding = absl::GetFlag(FLAGS_encoding);
   CsvOptions options = {.columns = absl::GetFlag(FLAGS_columns)};
   if (path.empty() && !(separator.empty() && decimal.empty() && options.columns.empty()))
     fail_argument("--columns, --separator and --decimal describe a file; name one with --data");
+  if (path.empty() && !encoding.empty())
+    fail_argument("--encoding describes a file; name one with --data");
   if (path.empty()) return built_in_table();
+  if (!encoding.empty()) options.encoding = encoding;
   const bool is_tab = separator == "tab" || separator == "\\t";
   if (separator.size() > 1 && !is_tab)
     fail_argument("--separator is \"%s\"; give one character, or tab", separator);

@@ -12,6 +12,7 @@
 #include "examples/series/layout.h"
 #include "examples/series/numbers.h"
 #include "examples/series/row_order.h"
+#include "examples/series/text.h"
 
 namespace examples {
 namespace {
@@ -19,13 +20,15 @@ namespace {
 // Safe to print on a terminal.
 std::string in_quotes(const std::string& text) {
   constexpr size_t kLongest = 60;
-  return '"' + absl::Utf8SafeCEscape(recoded(text.substr(0, kLongest), "UTF-8")) + '"';
+  return '"' + absl::Utf8SafeCEscape(valid_utf8(text.substr(0, kLongest))) + '"';
 }
 
 class CsvReader {
  public:
   CsvReader(const std::string& path, const CsvOptions& options)
-      : path_(path), options_(options), layout_(find_layout(read_text(path), options.separator)) {}
+      : path_(path),
+        options_(options),
+        layout_(find_layout(read_text(path, options.encoding), options.separator)) {}
 
   Table read() {
     if (layout_.rows.empty())

@@ -21,6 +21,8 @@ struct CsvOptions {
   std::optional<char> decimal = {};
   /// Names, or positions from 1. By default, all that have numbers and are not the clock.
   std::vector<std::string> columns = {};
+  /// The file's encoding, as iconv names it. UTF-8 and other extensions of ASCII need none.
+  std::optional<std::string> encoding = {};
 };
 
 /// Throws, with the line and the cause, where a file is wrong or could be read in two ways.

@@ -47,13 +47,14 @@ TEST_CASE("one table reads the same however it was saved") {
       "# made by hand\n  a     b\n  1.5  -2\n  nan  1234.5\n  3\t4\n",
       ",a,b\n0,1.5,-2\n1,,1234.5\n,a,b\n2,3,4\n",
       "\"a\",\"b\"\n\"1\",1.5,-2\n\"2\",NA,1234.5\n\"3\",3,4\n",
-      "date, a, b\n2020-01-03, 3, 4\n2020-01-02, , \"1,234.5\"\n2020-01-01, 1.5, -2\n",
-      in_utf16("time\ta\tb\r\n10\t1,5\t-2\r\n20\t\t1234,5\r\n30\t3\t4\r\n")};
+      "date, a, b\n2020-01-03, 3, 4\n2020-01-02, , \"1,234.5\"\n2020-01-01, 1.5, -2\n"};
   // NOLINTEND(bugprone-suspicious-missing-comma)
   for (const std::string& text : texts) {
     CAPTURE(text);
     CHECK(read(text) == "a: 1.5 nan 3; b: -2 1234.5 4");
   }
+  CHECK(read(in_utf16("time\ta\tb\r\n10\t1,5\t-2\r\n20\t\t1234,5\r\n30\t3\t4\r\n"),
+             {.encoding = "UTF-16"}) == "a: 1.5 nan 3; b: -2 1234.5 4");
   CHECK(read("1.5,2\n,\n3,4\n") == "column 1: 1.5 nan 3; column 2: 2 nan 4");
   CHECK(read("Readings\nlevel\n1.5\nNA\n3\n") == "level: 1.5 nan 3");
   CHECK(read(",0,1\n0,5,6\n1,7,8\n") == "0: 5 7; 1: 6 8");
@@ -62,6 +63,26 @@ TEST_CASE("one table reads the same however it was saved") {
   CHECK(read("a,b\n1.234,5\n") == "a: 1.234; b: 5");
   CHECK(read("T,p\n5,6\n4,8\n") == "T: 5 4; p: 6 8");
   CHECK(read("id,a,b\n7,1,2\n9,3,4\n", {.columns = {"b", "1"}}) == "b: 2 4; id: 7 9");
+}
+
+TEST_CASE("a stray quote swallows no row") {
+  for (const char* label : {"5\" pipe", "\"5\" pipe", "\"pipe", "\"", "\"two\n\n# lines\""}) {
+    CAPTURE(label);
+    CHECK(read(absl::StrCat("part,a\n", label, ",1\nnut,2\n\"bolt\",3\n")) == "a: 1 2 3");
+    CHECK(read(absl::StrCat("part,a\n\"nut\",1\nbolt,2\n", label, ",3\n")) == "a: 1 2 3");
+  }
+  CHECK(read("part;a\n5\" pipe;\"1,5\"\nnut;2\n") == "a: 1.5 2");
+  CHECK(read(" \"wind speed\"  b \n 1 \t2\n 3  \"\"\n") == "wind speed: 1 3; b: 2 nan");
+  EXPECT_ERROR(read("part,a\n\"two\nlines\",1\nnut,2\nbolt,\"3\nwasher,4\n"), "line 5");
+}
+
+TEST_CASE("an encoding is needed only if it does not extend ASCII, and a wrong one is an error") {
+  const std::string windows = "\xb0\x43,b\n1,2\n";
+  CHECK(read(windows) == "\xb0\x43: 1; b: 2");
+  CHECK(read(windows, {.encoding = "WINDOWS-1252"}) == "°C: 1; b: 2");
+  EXPECT_ERROR(read(in_utf16("a,b\n1,2\n")), "--encoding UTF-16");
+  EXPECT_ERROR(read("a,b\n1,\x96\x32\n", {.encoding = "UTF-8"}), "line 2", "--encoding");
+  EXPECT_ERROR(read(windows, {.encoding = "Klingon"}), "Klingon", "iconv --list");
 }
 
 TEST_CASE("rows are taken from the oldest, however their dates are written") {
