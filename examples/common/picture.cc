@@ -32,7 +32,8 @@ Colour heat_colour(double level) {
 }  // namespace
 
 void save_png(const std::string& path, const shardtensor::Tensor& field) {
-  // Halved, so that the range cannot overflow.
+  // The values are halved, so that the difference between the highest and the lowest cannot
+  // overflow.
   std::vector<double> values = field.to_vector<double>();
   double low = std::numeric_limits<double>::max();
   double high = -low;

@@ -7,7 +7,7 @@
 
 namespace examples {
 
-/// The value of --dtype, for the examples that train.
+/// Parses the value of --dtype, for the examples that train.
 inline shardtensor::DType parse_precision(const std::string& name) {
   if (name != "float32" && name != "float64")
     fail_argument("--dtype is \"%s\"; give float32 or float64", name);

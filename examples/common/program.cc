@@ -21,7 +21,8 @@ namespace {
 
 using Flags = std::map<std::string, absl::CommandLineFlag*>;
 
-// Abseil's own parser would take the flags of every subcommand, and exit on every rank.
+// Returns the flags that `files` define. Abseil's own parser is not used, because it would accept
+// the flags of every subcommand, and would print and exit on every rank.
 Flags flags_of(const std::vector<const char*>& files) {
   Flags flags;
   for (const auto& [name, flag] : absl::GetAllFlags()) {

@@ -7,10 +7,10 @@
 
 namespace examples {
 
-/// A progress bar on rank 0's standard error, if that ends on a terminal.
+/// A progress bar on rank 0's standard error. It is drawn only if that output goes to a terminal.
 class Progress {
  public:
-  /// Work that ends within `delay` shows none.
+  /// No bar is drawn for work that ends within `delay`.
   Progress(const shardtensor::World& world, int64_t total, std::chrono::milliseconds delay = {});
 
   void update(int64_t done);

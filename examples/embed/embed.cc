@@ -1,5 +1,6 @@
-// An MPI solver that hands shardtensor its array, with no copy. shardtensor fills the ghost cells,
-// and now and then moves the field to other ranks, which analyse it while the solver goes on.
+// This example is an MPI solver that hands shardtensor its array, with no copy. shardtensor fills
+// the ghost cells, and now and then moves the field to other ranks, which analyse it while the
+// solver goes on.
 
 #include <mpi.h>
 #include <shardtensor/mpi.h>
@@ -23,7 +24,8 @@ namespace {
 constexpr int kSteps = 400;
 constexpr int kStepsPerReport = 100;
 
-// Collective over the world. Ranks without a solver get a tensor that is only metadata.
+// Wraps the solver's array as a sharded tensor. It is collective over the world, and ranks without
+// a solver get a tensor that is only metadata.
 st::ShardTensor adopt(const st::World& world, std::optional<Solver>& solver,
                       const st::MeshOptions& options) {
   st::Box box;
@@ -38,7 +40,8 @@ st::ShardTensor adopt(const st::World& world, std::optional<Solver>& solver,
                                   {.width = {1, 1}, .boundary = {st::Periodic(), st::Keep()}});
 }
 
-// Returns the field's sum. Collective over the ranks that hold it.
+// Prints the field's sum and peak, and returns the sum. It is collective over the ranks that hold
+// the field.
 double analyse(int step, const st::ShardTensor& field) {
   const auto total = st::sum(field).item<double>();
   const auto peak = st::max(field).item<double>();
@@ -53,7 +56,7 @@ void run(st::Backend backend) {
   int size = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
-  // A third of the ranks analyse. A lone rank does both jobs.
+  // A third of the ranks analyse, and the others solve. A lone rank does both.
   std::vector<int> analysts(std::max(size / 3, 1));
   std::iota(analysts.begin(), analysts.end(), size - static_cast<int>(analysts.size()));
   const bool solves = rank < std::max(analysts.front(), 1);
@@ -80,7 +83,7 @@ void run(st::Backend backend) {
     if (mesh.is_member()) total = analyse(step, snapshot);
   }
 
-  // The host's own MPI calls work as before.
+  // The program's own MPI calls work as before.
   MPI_Bcast(&total, 1, MPI_DOUBLE, size - 1, MPI_COMM_WORLD);
   if (solver && std::abs(solver->total_heat() - total) > 1e-9) {
     throw std::runtime_error("embed: the analysis saw another field than the solver has");

@@ -15,18 +15,18 @@ class Solver {
  public:
   static constexpr std::array<int, 2> kSize = {50, 37};
 
-  /// Cuts the plate over the ranks of `comm`. Collective.
+  /// Divides the plate among the ranks of `comm`. Collective.
   explicit Solver(MPI_Comm comm);
 
-  /// This rank's cells: where they begin in the plate, and how many there are along x and y.
+  /// These say where this rank's cells begin in the plate, and how many there are along x and y.
   const std::array<int, 2>& start() const { return start_; }
   const std::array<int, 2>& count() const { return count_; }
-  /// The first ghost cell. It stays in place.
+  /// Returns the address of the array, which starts with a ghost cell and never moves.
   double* data() { return cells_.data(); }
 
-  /// Needs the ghost cells filled.
+  /// Takes one time step. The caller has to fill the ghost cells first.
   void step();
-  /// The sum over the plate. Collective.
+  /// Returns the sum over the whole plate. Collective.
   double total_heat();
 
  private:

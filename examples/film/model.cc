@@ -26,7 +26,8 @@ st::ShardSpec whole(const Job& job, const st::Shape& shape) {
   return st::ShardSpec(job.mesh, shape, {st::Replicate()});
 }
 
-// [time, order]: the memory after one unit input, with steps of `delta` by the bilinear rule.
+// Returns the memory's states after one unit input, as [time, order]. Steps of `delta` are taken by
+// the bilinear rule.
 st::ShardTensor impulse_response(const Job& job, int64_t window, int64_t order, double delta) {
   const auto sign = [](int64_t power) { return power % 2 == 0 ? 1 : -1; };
   const st::ShardTensor a =
@@ -42,7 +43,8 @@ st::ShardTensor impulse_response(const Job& job, int64_t window, int64_t order, 
   return st::stack(states);
 }
 
-// [input's time, order, mode]: what a mode of the memory adds to it at the window's last step.
+// Returns what each Fourier mode of the memory adds to its state at the window's last step, as
+// [input's time, order, mode].
 st::ShardTensor mode_responses(const Job& job, const st::ShardTensor& impulse, int64_t modes) {
   const int64_t window = impulse.shape()[0];
   std::vector<st::ShardTensor> spectra;

@@ -8,14 +8,14 @@ namespace examples {
 
 struct FilmOptions {
   int64_t window;
-  /// There is a branch for each pair of these.
+  /// The model has a branch for each pair of an order and a scale.
   std::vector<int64_t> orders;
   std::vector<int64_t> scales;
 };
 
-/// FiLM (Zhou et al., NeurIPS 2022) between two linear layers. Each branch keeps a window in a
-/// memory of Legendre polynomials, and filters that memory's lowest frequencies with complex
-/// weights.
+/// This imputer puts FiLM (Zhou et al., NeurIPS 2022) between two linear layers. Each branch keeps
+/// a window in a memory of Legendre polynomials, and filters that memory's lowest frequencies with
+/// complex weights.
 class FilmImputer : public Imputer {
  public:
   FilmImputer(const Job& job, const FilmOptions& options);

@@ -14,7 +14,8 @@ namespace st = shardtensor;
 
 namespace {
 
-// A gap takes the value before it, so that nothing leaks from the future, or at the start the mean.
+// Fills each gap with the value before it, so that nothing leaks from the future. A gap at the
+// start gets the mean, which is 0 in standard units.
 st::Tensor carried_forward(const st::Tensor& values) {
   const st::Tensor filled = values.to(st::Device::cpu()).astype(st::DType::kFloat64);
   for (int64_t channel = 0; channel < filled.shape()[0]; ++channel) {
@@ -41,7 +42,7 @@ struct Forecasting {
                       model.input_spec({starts.size(), series.channels(), horizon}));
   }
 
-  // Those whose horizons lie within `part`.
+  // Returns the first rows of the windows whose horizons lie within `part`.
   std::vector<int64_t> starts_for(const char* name, Rows part) const {
     std::vector<int64_t> starts = window_starts(name, part, horizon);
     for (int64_t& start : starts) start -= look_back;
@@ -67,7 +68,8 @@ struct Forecasting {
     return {total.squared / count, total.absolute / count};
   }
 
-  // Plots the last rows, with the forecasts of their final horizon and of the next.
+  // Saves the forecast beyond the last row. The plot shows the last rows, with the forecasts of
+  // their final horizon and of the next one.
   void save(const Job& job) const {
     const int64_t last = series.rows() - look_back;
     const st::Tensor both = predicted(std::array{last - horizon, last}).full_tensor();

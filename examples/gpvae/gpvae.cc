@@ -39,7 +39,7 @@ void run(const Job& job) {
                                       : kernel == "rbf"     ? 1.5
                                                             : 7);
   const double beta = absl::GetFlag(FLAGS_beta);
-  // Beyond these, the covariance is not positive definite in single precision.
+  // Beyond these lengths, the covariance is not positive definite in single precision.
   const double longest = kernel == "diffusion" ? 0.5 : kernel == "rbf" ? 2.5 : HUGE_VAL;
   if (!(length > 0 && length < longest))
     fail_argument("--length-scale is %g, and for %s has to be above 0 and below %g", length, kernel,

@@ -28,7 +28,8 @@ st::ShardTensor finite_or_zero(const st::ShardTensor& x) {
   return st::where(st::isfinite(x), x, 0);
 }
 
-// The inverse of the transposed bidiagonal factor of a precision, from [..., time] of each band.
+// Returns the inverse of the transposed bidiagonal factor of a precision matrix. Each of the
+// factor's two bands is given as [..., time].
 st::ShardTensor covariance_factor(const st::ShardTensor& diagonal, const st::ShardTensor& beside) {
   const int64_t window = diagonal.shape()[diagonal.ndim() - 1];
   const auto band = [&](int64_t offset) {
@@ -48,7 +49,7 @@ GpVae::GpVae(const Job& job, GpVaeOptions options) : options_(std::move(options)
   const auto linear = [&](int64_t inputs, int64_t outputs) {
     return nn::Linear(job.mesh, inputs, outputs, {.dtype = job.dtype});
   };
-  // Braces draw the layers' weights in order.
+  // Braces construct the layers from left to right, so their weights are drawn in a fixed order.
   encoder_ = &register_module(
       "encoder",
       nn::Sequential{
@@ -82,7 +83,8 @@ nn::Value GpVae::call(const nn::Arguments& arguments) {
   const st::ShardTensor features = (*encoder_)(x);
   if (!is_training()) return (*decoder_)((*mean_head_)(features));
 
-  // The posterior is [batch, latent, time], and samples are [sample, draw] of that.
+  // The posterior has the shape [batch, latent, time], and its samples have [sample, draw] in front
+  // of that.
   const st::ShardTensor mean = turned((*mean_head_)(features));
   const st::ShardTensor bands = turned(st::sigmoid((*precision_head_)(features)));
   const st::ShardTensor diagonal = 1 + st::slice(bands, 1, 0, st::kEnd, 2);

@@ -10,16 +10,16 @@ namespace examples {
 struct GpVaeOptions {
   int64_t window;
   int64_t latents;
-  /// The prior's covariance between two steps of one latent series.
+  /// The kernel gives the prior's covariance between two steps of one latent series.
   std::function<double(int64_t latent, double distance)> kernel;
-  /// The weight of the KL term.
+  /// The loss multiplies its KL term by this weight.
   double beta;
   int64_t draws;
-  /// With more than 1, the loss is the importance-weighted one.
+  /// With more than one sample, the loss is the importance-weighted one.
   int64_t importance_samples;
 };
 
-/// GP-VAE (Fortuin et al., AISTATS 2020): a variational autoencoder whose latent series have a
+/// GP-VAE (Fortuin et al., AISTATS 2020) is a variational autoencoder whose latent series have a
 /// Gaussian process as their prior. In training mode it returns each window's loss.
 class GpVae : public Imputer {
  public:

@@ -14,7 +14,7 @@ namespace {
 
 namespace st = shardtensor;
 
-// amplitude * cos(2 pi ky y / size + phase) * cos(2 pi kx x / size)
+// A wave has the value amplitude * cos(2 pi ky y / size + phase) * cos(2 pi kx x / size).
 struct Wave {
   int ky;
   int kx;

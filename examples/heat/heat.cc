@@ -1,4 +1,4 @@
-// Heat diffusion on a periodic 2-D grid. Any number of ranks gives the same bits.
+// This example diffuses heat on a periodic 2-D grid. Any number of ranks gives the same bits.
 
 #include <absl/flags/flag.h>
 #include <shardtensor/io.h>
@@ -81,7 +81,7 @@ void simulate(st::World& world) {
         .add("is_built_in", is_built_in)
         .save(checkpoint);
   };
-  // So that a bad path shows before the work.
+  // Saving at the start reveals a bad path before the work is done.
   if (done == 0) save(0);
 
   u = st::with_halo(u, {.width = {1, 1}, .boundary = {st::Periodic(), st::Periodic()}});
@@ -100,7 +100,8 @@ void simulate(st::World& world) {
   const auto high = st::max(u).item<double>();
   if (is_root) std::cout << "min " << low << ", mean " << mean << ", max " << high << '\n';
 
-  // Whole rows arrive on rank 0 as one block per rank.
+  // The field is first sharded by whole rows, so that each rank's shard arrives on rank 0 as one
+  // block.
   const st::Tensor result = u.redistribute({st::Shard(0), st::Shard(0)}).gather(/*dst=*/0);
   world.agree([&] {
     if (!is_root) return;

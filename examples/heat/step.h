@@ -4,17 +4,17 @@
 
 namespace heat {
 
-/// The example's two loops.
+/// The example's two loops, compiled for one kind of device.
 struct Loops {
-  /// One time step from `u`, which has a halo, to `next`.
+  /// Takes one time step from `u`, which has ghost cells, to `next`.
   void (*step)(const shardtensor::ShardTensor& next, const shardtensor::ShardTensor& u);
-  /// out = |a - b|.
+  /// Sets `out` to |a - b|.
   void (*distance)(const shardtensor::ShardTensor& out, const shardtensor::ShardTensor& a,
                    const shardtensor::ShardTensor& b);
 };
 
-/// nvcc calls a lambda on the CPU through a pointer, which is slow. So step.cc is compiled twice,
-/// and this picks the version for a device.
+/// Returns the loops for a device. step.cc is compiled twice, by nvcc for GPUs and by the C++
+/// compiler for CPUs, because nvcc calls a lambda on the CPU through a pointer, which is slow.
 Loops loops_for(shardtensor::Device device);
 
 Loops loops_from_nvcc();

@@ -24,7 +24,7 @@ namespace {
 constexpr double kAlpha = 0.1;
 constexpr int64_t kStepsPerCheckpoint = 10;
 
-// One rank's step, on its part with the ghost cells around it.
+// Takes one time step on one rank's shard, which comes with its ghost cells around it.
 st::ShardTensor step_part(const std::vector<st::ShardTensor>& parts) {
   const st::ShardTensor& padded = parts[0];
   const auto at = [&](int64_t dy, int64_t dx) {
@@ -52,7 +52,8 @@ st::ShardTensor diffuse(st::ShardTensor u, int64_t steps) {
   return u;
 }
 
-// Of half the squared distance from `observed`, once `start` has diffused.
+// Returns the gradient, with respect to `start`, of half the squared distance between `observed`
+// and the field that `start` diffuses into.
 st::ShardTensor gradient_at(const st::ShardTensor& start, const st::Operand& observed,
                             int64_t steps) {
   const st::ShardTensor u = start.detach().set_requires_grad(true);
@@ -61,7 +62,7 @@ st::ShardTensor gradient_at(const st::ShardTensor& start, const st::Operand& obs
   return u.grad();
 }
 
-// Two hot spots and a cold one, close enough to blur into each other.
+// The field has two hot spots and a cold one, which are close enough to blur into each other.
 st::ShardTensor true_field(const st::ShardSpec& spec) {
   const auto size = static_cast<double>(spec.shape()[0]);
   return st::from_function<double>(spec, [=](const st::Shape& i) {

@@ -1,4 +1,5 @@
-// NAS FT: diffusion on a periodic 3-D grid, solved in Fourier space.
+// This example is the NAS benchmark FT, which solves diffusion on a periodic 3-D grid in Fourier
+// space.
 
 #include <absl/flags/flag.h>
 #include <absl/strings/str_format.h>
@@ -31,7 +32,7 @@ st::ShardTensor initial_field(const st::ShardSpec& spec, const npb::Problem& pro
   });
 }
 
-// What one time step multiplies each mode by.
+// Returns the factor by which one time step multiplies each mode.
 st::ShardTensor decay(const st::ShardSpec& modes) {
   const st::ShardTensor exponent =
       st::from_function<double>(modes, [shape = modes.shape()](const st::Shape& i) {
@@ -45,7 +46,7 @@ st::ShardTensor decay(const st::ShardSpec& modes) {
   return st::exp(exponent, /*out=*/exponent);
 }
 
-// How often the checksum counts each point.
+// Returns how often the checksum counts each point of the grid.
 st::ShardTensor visits(const st::ShardSpec& spec, const npb::Problem& problem) {
   const st::ShardTensor j = st::arange(
       st::ShardSpec(spec.mesh(), {npb::kChecksumPoints}, {st::Replicate(), st::Replicate()}),

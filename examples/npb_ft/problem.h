@@ -1,7 +1,7 @@
 #pragma once
 
-// The problem FT of the NAS Parallel Benchmarks 3.4, by NASA Ames (reports NAS-95-020 and
-// NAS-02-007), whose published checksums these are.
+// This file describes the problem FT of the NAS Parallel Benchmarks 3.4, by NASA Ames (reports
+// NAS-95-020 and NAS-02-007). The checksums are the published ones.
 
 #include <array>
 #include <complex>
@@ -55,10 +55,11 @@ inline constexpr std::array<Problem, 3> kProblems = {{
        {509.1487099959, 510.7917842803}}}},
 }};
 
-/// The benchmark's generator. Reading it in order is quickest, but it can jump anywhere.
+/// The benchmark's sequence of random numbers. Reading it in order is quickest, but it can jump
+/// anywhere.
 class Sequence {
  public:
-  /// Counted from 1.
+  /// Returns number `n` of the sequence, counted from 1.
   double at(uint64_t n) {
     uint64_t jump = n - n_;
     if (n < n_) {

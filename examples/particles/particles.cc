@@ -32,7 +32,8 @@ struct Particles {
   st::ShardTensor velocity;
 };
 
-// Evenly spread over [-0.5, 0.5): multiples of an irrational number, modulo 1.
+// Returns values that are spread evenly over [-0.5, 0.5). They are multiples of an irrational
+// number, modulo 1.
 st::ShardTensor scattered(const st::ShardSpec& spec, int first_prime) {
   return st::from_function<double>(spec, [=](const st::Shape& i) {
     constexpr std::array kPrimes = {2.0, 3.0, 5.0, 7.0};

@@ -13,7 +13,8 @@ namespace {
 constexpr const char* kDigits = "0123456789";
 constexpr const char* kLetters = "abcdefghijklmnopqrstuvwxyz";
 
-// Counts from 1, and is 0 unless `word` is one of the names or at least three letters of its start.
+// Returns the position, counted from 1, of the name that `word` equals or abbreviates to at least
+// three letters. It returns 0 if there is none.
 int position_among(const std::string& word, std::initializer_list<std::string_view> names) {
   const auto* found = std::ranges::find_if(
       names, [&](std::string_view name) { return word.size() >= 3 && name.starts_with(word); });
@@ -63,7 +64,8 @@ DateCell::DateCell(const std::string& cell) {
   }
 }
 
-// A zone is dropped with the time, since it moves few rows past others.
+// Parses the time of day in `text`, and removes it from there. A time zone is dropped with it,
+// since zones move few rows past others.
 void DateCell::take_time(std::string& text) {
   const size_t colon = text.find(':');
   if (colon == std::string::npos || colon == 0 || !absl::ascii_isdigit(text[colon - 1])) return;
@@ -91,7 +93,8 @@ std::optional<Moment> DateCell::read_as(std::string_view order) const {
   constexpr double kFirstShortYear = 69;
   if (order.size() != fields_.size() || (order.empty() && !second_)) return std::nullopt;
   const bool has_full_year = std::ranges::count(fields_, 4, &Field::digits) != 0;
-  // Beside a full year, other words are as in "Q4 2024". Elsewhere they make it a label.
+  // Beside a four-digit year, other words are part of a date, as in "Q4 2024". Without one, they
+  // make the cell a label.
   if (has_other_words_ && !has_full_year) return std::nullopt;
   Moment moment = {0, 0, 0, second_.value_or(0)};
   for (size_t index = 0; index < order.size(); ++index) {
@@ -103,7 +106,8 @@ std::optional<Moment> DateCell::read_as(std::string_view order) const {
       if (digits == 0 || value < 1 || value > 31) return std::nullopt;
       moment[2] = value;
     } else {
-      // Beside a full year alone, it may also be a quarter, a week or a day of that year.
+      // If the only other number is a four-digit year, this one may also be a quarter, a week or a
+      // day of that year.
       if (value < 1 || value > (has_full_year && order.size() == 2 ? 366 : 12)) return std::nullopt;
       moment[1] = value;
     }

@@ -8,7 +8,8 @@
 
 namespace examples {
 
-/// A year, month, day and second of the day. Those that a cell lacks are 0.
+/// A timestamp holds a year, a month, a day and the second of the day. Parts that a cell lacks are
+/// 0.
 using Moment = std::array<double, 4>;
 
 /// A cell that may be a date, a time of day or both, before it is known which number is which.
@@ -16,14 +17,14 @@ class DateCell {
  public:
   explicit DateCell(const std::string& cell);
 
-  /// Takes the numbers in `order`, which has the letters y, m and d, as in "mdy". It is empty for a
-  /// time alone. The result is nothing if that gives no date.
+  /// Reads the cell's numbers in `order`, which has the letters y, m and d, as in "mdy", and is
+  /// empty for a time alone. It returns nothing if that order gives no valid date.
   std::optional<Moment> read_as(std::string_view order) const;
 
  private:
   struct Field {
     double value;
-    /// It is 0 for a month's name.
+    /// The count of digits is 0 for a month's name.
     size_t digits;
   };
 

@@ -20,11 +20,11 @@ namespace st = shardtensor;
 
 namespace {
 
-// For validation and the test, whatever --hide says.
+// Validation and the test hide this share of the values, whatever --hide says.
 constexpr double kHiddenShare = 0.2;
 constexpr int64_t kPlottedWindows = 4;
 
-// Mean absolute errors on hidden values, in standard units.
+// These are mean absolute errors on hidden values, in standard units.
 struct Errors {
   double of_model = 0;
   double of_mean = 0;
@@ -47,7 +47,7 @@ struct Imputation {
     return model({.positional = {batch.input, batch.is_visible}}).tensor();
   }
 
-  // It hides the same values each time.
+  // Scores the windows at `starts`. Every call hides the same values of them.
   Errors errors_in(const std::vector<int64_t>& starts) const {
     const st::Generator generator(starts[0]);
     Errors total;
@@ -65,7 +65,8 @@ struct Imputation {
     return {total.of_model / count, total.of_mean / count};
   }
 
-  // On rank 0: [channels, rows], from windows that lie end to end, and a last one that may overlap.
+  // Returns the series with its gaps filled, as [channels, rows]. The result is valid on rank 0
+  // only. The windows lie end to end, except that the last may overlap the one before.
   st::Tensor filled() const {
     std::vector<int64_t> starts = window_starts("whole", {0, series.rows()}, window, window);
     if (series.rows() % window != 0) starts.push_back(series.rows() - window);
@@ -85,7 +86,8 @@ struct Imputation {
     return result;
   }
 
-  // The first test windows, with some of their values hidden.
+  // Saves the filled series. The plot shows the first test windows, with some of their values
+  // hidden.
   void save(const Job& job, std::span<const int64_t> starts) const {
     const Masked batch = masked(starts.first(std::min<size_t>(starts.size(), kPlottedWindows)),
                                 kHiddenShare, st::Generator());

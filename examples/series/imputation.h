@@ -4,12 +4,12 @@
 
 namespace examples {
 
-/// Windows of [batch, time, channels].
+/// A batch of windows with some values hidden. Each tensor is [batch, time, channels].
 struct Masked {
-  /// Zero where the model may not look.
+  /// The input is zero wherever the model may not look.
   shardtensor::ShardTensor input;
   shardtensor::ShardTensor is_visible;
-  /// Values that are known, but kept from the model.
+  /// This marks the values that are known, but kept from the model.
   shardtensor::ShardTensor is_hidden;
   shardtensor::ShardTensor truth;
 };
@@ -18,20 +18,22 @@ struct Masked {
 /// an estimate of every value.
 class Imputer : public shardtensor::nn::Module {
  public:
-  /// Of what it returns in training mode. By default that is an estimate too, and this is its mean
-  /// absolute error over the visible values plus that over the hidden ones.
+  /// Returns the loss of what the module returns in training mode. By default that output is an
+  /// estimate too, and the loss is its mean absolute error over the visible values plus that over
+  /// the hidden ones.
   virtual shardtensor::ShardTensor loss(const shardtensor::ShardTensor& output,
                                         const Masked& batch) const;
 
  protected:
-  /// The input beside its mask, as [batch, time, 2 * channels].
+  /// Returns the input beside its mask, as [batch, time, 2 * channels].
   static shardtensor::ShardTensor with_mask(const shardtensor::nn::Arguments& arguments);
 };
 
+/// Returns the name of the source file that defines --hide.
 const char* imputation_flags_file();
 
-/// Trains, fills the gaps of the whole series, and prints the error on values hidden in its test
-/// part.
+/// Trains the imputer, fills the gaps of the whole series, and prints the error on values that were
+/// hidden in the test rows.
 void impute(const Job& job, Imputer& imputer, int64_t window);
 
 }  // namespace examples

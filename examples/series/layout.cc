@@ -11,7 +11,7 @@
 namespace examples {
 namespace {
 
-// Of the numeric columns' cells in one record.
+// These counts cover one record's cells in the numeric columns.
 struct Tally {
   size_t numbers = 0;
   size_t texts = 0;
@@ -29,7 +29,7 @@ Tally tally_of(const Record& record, const std::vector<bool>& is_numeric) {
   return tally;
 }
 
-// The commonest among the records that have a number.
+// Returns the commonest number of cells among the records that have a number.
 size_t width_of(const std::vector<Record>& records) {
   std::map<size_t, int64_t> counts = {{0, 0}};
   for (const Record& record : records)
@@ -78,7 +78,7 @@ bool is_summary(const Record& record) {
   return std::ranges::count(kLabels, label) != 0;
 }
 
-// Of those that have a digit.
+// Counts the lines that have both a digit and `letter`.
 int64_t lines_with(std::string_view text, char letter) {
   int64_t count = 0;
   bool is_counted = false;
@@ -111,7 +111,7 @@ Layout layout_with(const std::string& text, char separator) {
   };
   if (std::ranges::count(layout.is_numeric, true) == 0) return layout;
 
-  // Of the text rows above the numbers, the first of the fullest has the names.
+  // The header is the first of the fullest text rows above the numbers.
   auto first = std::ranges::find_if(records, is_full);
   auto header = records.end();
   for (auto next = records.begin(); next != first; ++next) {
@@ -165,7 +165,7 @@ Layout layout_with(const std::string& text, char separator) {
 
 Layout find_layout(std::string text, std::optional<char> separator) {
   text += '\n';
-  // Excel's hint.
+  // Excel takes a first line such as "sep=;" to name the separator.
   if (text.starts_with("sep=") && text.size() > 5 && text[5] == '\n') {
     separator = separator.value_or(text[4]);
     text.erase(0, 5);

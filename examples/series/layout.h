@@ -8,18 +8,20 @@
 
 namespace examples {
 
-/// Where the table is in a file's text.
+/// Says where the table is in a file's text.
 struct Layout {
   char separator = ',';
-  /// One for each column, and empty where it has none.
+  /// There is one name for each column. It is empty if the header gives none.
   std::vector<std::string> names = {};
-  /// By column: whether it has more numbers than text.
+  /// This says for each column whether it has more numbers than text.
   std::vector<bool> is_numeric = {};
-  /// Without titles, headers and footnotes. One may still have the wrong number of cells.
+  /// The rows leave out titles, headers and footnotes. A row may still have the wrong number of
+  /// cells.
   std::vector<Record> rows = {};
 };
 
-/// It has no rows if no column has numbers.
+/// Finds the table in `text`, and its separator unless one is given. The result has no rows if no
+/// column has numbers.
 Layout find_layout(std::string text, std::optional<char> separator);
 
 }  // namespace examples

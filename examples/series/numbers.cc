@@ -12,7 +12,8 @@
 namespace examples {
 namespace {
 
-// Takes out the marks between groups of three digits. False if they are anywhere else.
+// Removes the marks between groups of three digits. It returns false if such a mark is anywhere
+// else.
 bool ungroup(std::string& number, char decimal) {
   const size_t first_digit = std::min(number.find_first_not_of("+-"), number.size());
   const size_t first_mark = number.find_first_of(decimal == '.' ? ", '" : ". '");

@@ -23,7 +23,7 @@ constexpr std::array kColours = {"#555555", "#d95f02", "#1b6ec2"};
 std::string label(double x, double y, const std::string& text, const char* anchor = "start",
                   const char* colour = "black") {
   std::string shown = valid_utf8(text);
-  // XML has no way to write most of these.
+  // XML has no way to write most control characters.
   std::ranges::replace_if(shown, absl::ascii_iscntrl, ' ');
   absl::StrReplaceAll(
       {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\ufffe", " "}, {"\uffff", " "}}, &shown);

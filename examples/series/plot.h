@@ -8,7 +8,7 @@ namespace examples {
 
 struct Curve {
   std::string label;
-  /// One for each row of the plot, and NaN where it has none.
+  /// There is one value for each row of the plot. It is NaN where the curve has a gap.
   std::vector<double> values;
   bool is_dotted = false;
 };

@@ -13,19 +13,19 @@
 namespace examples {
 namespace {
 
-// This has an entry for each row, which is nothing where the row has no date.
+// This list has an entry for each row, which is empty if the row has no date.
 using Moments = std::vector<std::optional<Moment>>;
 
 enum class Direction : uint8_t { kRising, kFalling, kNone };
 
 struct Trend {
   Direction direction = Direction::kNone;
-  /// This is the first row that goes against most others.
+  /// This is the first row that goes against the direction of most others.
   size_t odd_row = 0;
 };
 
-// A tenth of the steps may go the other way, as when clocks are put back. Dates with no year wrap
-// round, so their first and last say nothing.
+// Finds whether timestamps rise or fall. A tenth of the steps may go the other way, as when clocks
+// are put back. Dates with no year wrap round, so their first and last are not compared.
 Trend trend_of(const Moments& moments, bool has_year) {
   std::vector<size_t> rises;
   std::vector<size_t> falls;
@@ -51,7 +51,8 @@ struct DateReading {
   Moments moments = {};
 };
 
-// Gives the ways to read a column that fit the most cells, if those are over half of them.
+// Returns the orders of year, month and day that fit the most cells of a column, if they fit over
+// half of its cells.
 std::vector<DateReading> readings_of(const Layout& layout, size_t column) {
   std::vector<DateCell> cells;
   cells.reserve(layout.rows.size());
@@ -108,8 +109,8 @@ bool do_dates_fall(const Layout& layout, size_t column, const std::vector<DateRe
   return falls;
 }
 
-// A clock of numbers is one column, or a year and its parts. A column called "time" may also hold
-// durations, so disorder is no error here.
+// Returns whether the numeric columns that give the time fall. They are one column, or a year and
+// its parts. A column called "time" may also hold durations, so disorder is no error here.
 bool does_clock_fall(const Layout& layout) {
   const auto column_named = [&](std::string_view name) -> size_t {
     return std::ranges::find_if(
@@ -141,7 +142,8 @@ bool does_clock_fall(const Layout& layout) {
 }  // namespace
 
 bool is_newest_first(const Layout& layout, const std::string& path) {
-  // These are of the first column of dates, and of the first with times of day alone.
+  // These are the readings of the first column of dates, and of the first column with times of day
+  // alone.
   std::vector<DateReading> dates;
   std::vector<DateReading> times;
   size_t date_column = 0;

@@ -6,8 +6,9 @@
 
 namespace examples {
 
-/// Whether the table's dates, or else the numbers of its clock, fall. Throws, naming `path`, if its
-/// dates are in no order, or rise when read in one way and fall in another.
+/// Returns whether the table's dates fall, or if it has none, its numeric columns of times. It
+/// throws an error that names `path` if the dates are in no order, or if they rise when read in one
+/// way and fall in another.
 bool is_newest_first(const Layout& layout, const std::string& path);
 
 }  // namespace examples

@@ -30,7 +30,8 @@ namespace st = shardtensor;
 
 namespace {
 
-// Daily and weekly waves in hourly rows, with noise, and with a twentieth of the cells missing.
+// The built-in series has daily and weekly waves in hourly rows, with noise, and with a twentieth
+// of its cells missing.
 Table built_in_table() {
   constexpr int kRows = 3000;
   std::mt19937_64 engine(1);  // NOLINT(cert-msc51-cpp)

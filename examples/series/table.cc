@@ -17,7 +17,7 @@
 namespace examples {
 namespace {
 
-// Safe to print on a terminal.
+// Quotes and escapes a text, so that it is safe to print on a terminal.
 std::string in_quotes(const std::string& text) {
   constexpr size_t kLongest = 60;
   return '"' + absl::Utf8SafeCEscape(valid_utf8(text.substr(0, kLongest))) + '"';
@@ -100,7 +100,8 @@ class CsvReader {
     }
   }
 
-  // With one column, that is how a missing cell is saved, unless the file is double-spaced.
+  // In a file of one column, a missing cell is saved as a blank line, unless the file is
+  // double-spaced.
   void keep_blank_lines(std::vector<std::string>& notes) {
     const auto are_adjacent = [](const Record& a, const Record& b) { return b.line == a.line + 1; };
     if (std::ranges::adjacent_find(layout_.rows, are_adjacent) == layout_.rows.end()) return;
@@ -170,14 +171,15 @@ class CsvReader {
   }
 
   char find_decimal(const std::vector<size_t>& columns) const {
-    // The first cell that needs a point, that needs a comma, and that has a value under each.
+    // These describe the first cell that needs a decimal point, the first that needs a decimal
+    // comma, and the first that has a different value under each.
     std::array<std::string, 3> examples;
     for (const Record& row : layout_.rows) {
       for (const size_t column : columns) {
         const std::optional<double> with_point = parse_number(row.cells[column], '.');
         std::optional<double> with_comma = parse_number(row.cells[column], ',');
         if (with_point == with_comma) continue;
-        // Between commas, a point is a decimal one.
+        // If commas separate the cells, a point is a decimal point.
         if (with_point && layout_.separator == ',' &&
             row.cells[column].find(',') == std::string::npos)
           with_comma.reset();

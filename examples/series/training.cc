@@ -52,7 +52,7 @@ st::nn::StateDict copy_of(st::nn::StateDict state) {
   return state;
 }
 
-// How far a run has come, besides its model and optimiser.
+// A checkpoint holds this state of a run, besides the model and the optimiser.
 struct Standing {
   int64_t epochs = 0;
   int64_t steps = 0;
@@ -107,7 +107,7 @@ int run_series_program(int argc, char** argv, const char* usage,
     const st::DeviceMesh mesh(world, {-1},
                               {.backend = st::parse_backend(absl::GetFlag(FLAGS_backend))});
     world.agree([&] {
-      // So that a path that cannot be written does not cost the training.
+      // The paths are checked first, so that a bad one does not waste the training.
       for (const std::string& path : {absl::GetFlag(FLAGS_output), absl::GetFlag(FLAGS_plot)}) {
         if (world.rank() == 0 && !path.empty()) check_writable("--output or --plot", path);
       }

@@ -9,43 +9,44 @@
 
 namespace examples {
 
-/// What a model is built from.
+/// Holds what every model is built from.
 struct Job {
-  /// All ranks, along one axis.
+  /// The mesh has all ranks along one axis.
   shardtensor::DeviceMesh mesh;
   shardtensor::DType dtype;
   Series series;
 };
 
-/// `run_program`, with the flags that the three models share.
+/// Calls `run_program` with the flags that the three models share.
 int run_series_program(int argc, char** argv, const char* usage,
                        const std::function<void(const Job&)>& body,
                        const char* caller_file = __builtin_FILE());
 
-/// Returns `value`, or throws in the name of its flag.
+/// Returns `value` if it is positive, and otherwise throws an error that names `flag`.
 int64_t positive(const char* flag, int64_t value);
 
 struct Training {
-  // For where the flags are silent.
+  // These three are the defaults of --epochs, --batch and --rate.
   int64_t epochs;
   int64_t batch;
   double rate;
-  /// The first rows of the training windows.
+  /// These are the first rows of the training windows.
   std::vector<int64_t> starts;
   std::function<shardtensor::ShardTensor(std::span<const int64_t> starts)> loss;
-  /// Lower is better. It is called in eval mode, without gradients.
+  /// This returns the validation score, for which lower is better. It is called in eval mode,
+  /// without gradients.
   std::function<double()> validate;
 };
 
-/// Runs Adam over shuffled whole batches. Leaves the model in eval mode, with the weights of its
-/// best epoch, which --weights also gets.
+/// Runs Adam over shuffled whole batches. It leaves the model in eval mode with the weights of its
+/// best epoch, and writes those for --weights.
 void train(const Job& job, shardtensor::nn::DataParallel& model, const Training& training);
 
 /// Calls `fn` on runs of `starts` that are short enough to evaluate at once.
 void in_batches(std::span<const int64_t> starts,
                 const std::function<void(std::span<const int64_t>)>& fn);
 
-/// On rank 0, writes `result`, of [channels, rows], for --output, and the panels of the first
+/// On rank 0, writes `result`, which is [channels, rows], for --output, and plots the first
 /// channels for --plot. Collective.
 void save_results(const Job& job, const shardtensor::Tensor& result, int64_t first_plotted_row,
                   const std::function<std::vector<Curve>(int64_t channel)>& curves_of);

@@ -4,8 +4,8 @@
 
 namespace examples {
 
-/// A U-Net from [batch, 1, height, width] to the same, with three levels. The sides are multiples
-/// of 4, and so is `width`, the channels of the top level.
+/// A U-Net of three levels, which maps [batch, 1, rows, columns] to the same shape. The rows and
+/// columns are multiples of 4. So is `width`, the number of channels at the top level.
 class UNet : public shardtensor::nn::Module {
  public:
   UNet(const shardtensor::DeviceMesh& mesh, int64_t width, shardtensor::DType dtype);
@@ -14,7 +14,7 @@ class UNet : public shardtensor::nn::Module {
   shardtensor::ShardTensor forward(const shardtensor::ShardTensor& x) override;
 
  private:
-  // In the order of use.
+  // Each list is in the order in which `forward` uses it.
   std::vector<Module*> down_;
   std::vector<Module*> widen_;
   std::vector<Module*> up_;

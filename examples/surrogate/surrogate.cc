@@ -1,5 +1,5 @@
-// Trains a U-Net to take many heat steps at once. The mesh's first axis cuts the batch, and its
-// second the fields.
+// Trains a U-Net to take many heat steps at once. The mesh's first axis shards the batch, and its
+// second shards each field.
 
 #include <absl/flags/flag.h>
 #include <shardtensor/shardtensor.h>
@@ -31,7 +31,7 @@ namespace st = shardtensor;
 namespace nn = st::nn;
 using examples::fail_argument;
 
-// Explicit steps, with cold walls.
+// Takes explicit time steps, with the walls held at 0.
 st::ShardTensor diffused(st::ShardTensor fields, int steps) {
   constexpr double kAlpha = 0.2;
   const st::Tensor stencil =
@@ -44,7 +44,7 @@ st::ShardTensor diffused(st::ShardTensor fields, int steps) {
 }
 
 struct Fields {
-  // Smoothed noise of about unit variance, and what it becomes.
+  // The start is smoothed noise of about unit variance, and the end is what that diffuses into.
   Fields(const st::ShardSpec& spec, st::DType dtype)
       : start(diffused(st::normal(spec, {.stddev = 6, .dtype = dtype}), 8)),
         end(diffused(start, 24)) {}

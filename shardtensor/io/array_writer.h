@@ -8,26 +8,29 @@ namespace shardtensor::internal {
 
 enum class Format : uint8_t { kNpy, kZarr };
 
-/// From its name.
+/// Chooses the format of a new array from its path, or throws if the path implies none.
 Format format_for(const std::string& path);
 
-/// A chunk's elements, compact and on the CPU, and cut off at the array's ends.
+/// A chunk's elements are contiguous and on the CPU. A chunk at the array's edge is cut off there.
 struct Chunk {
   Shape place;
   Tensor values;
 };
 
-/// A new array under a key. One rank writes its `metadata` first, and then any may write chunks.
+/// Writes a new array under a key of a folder. One rank calls `create` first, and then any rank may
+/// write chunks.
 class ArrayWriter {
  public:
-  /// Throws if the options do not suit `entry`, whose own chunks do not count.
+  /// Throws if the options do not suit `entry`. The chunk shape of `entry` itself is ignored.
   ArrayWriter(Format format, std::string key, StoredEntry entry, const WriteOptions& options);
 
   const ChunkGrid& grid() const { return grid_; }
   const std::string& metadata() const { return metadata_; }
 
+  /// Writes the array's metadata.
   void create(const Folder& folder) const;
-  /// They are on the disk once it returns. For Zarr, the result is their sum of `digest_of_chunk`.
+  /// Writes the chunks, and returns once they are on the disk. For Zarr, the result is the sum of
+  /// `digest_of_chunk` over them.
   uint64_t write(const Folder& folder, const std::vector<Chunk>& chunks) const;
 
  private:

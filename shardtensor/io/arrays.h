@@ -1,7 +1,7 @@
 #pragma once
 
-// Zarr, NumPy and HDF5 arrays, on a file system that all ranks share. No rank holds a whole array,
-// and a failure on any rank throws on all.
+// These functions read and write Zarr, NumPy and HDF5 arrays on a file system that all ranks share.
+// No rank holds a whole array, and a failure on any rank throws on every rank.
 
 #include <functional>
 #include <optional>
@@ -13,74 +13,80 @@
 namespace shardtensor {
 
 struct ReadOptions {
-  /// The array within a group or an archive, as in "fields/u". It can be left out if there is only
-  /// one.
+  /// This names the array within a group or an archive, as in "fields/u". It can be left out if
+  /// there is only one array.
   std::string member = {};
+  /// These say where the result's sharded dimensions are cut.
   Cuts cuts = {};
-  /// The part to read, instead of all.
+  /// If a box is given, only that part of the array is read.
   std::optional<Box> box = {};
-  /// Whether to give the elements as they are stored, and not decoded.
+  /// If this is true, the elements are returned as they are stored, without being decoded.
   bool raw = false;
 };
 
-/// Each rank reads the bytes or chunks of its own part. The format is found from the content.
+/// Reads an array as a sharded tensor. Each rank reads only the bytes or chunks of its own shard.
+/// The format is found from the file's content.
 /// The attributes scale_factor, add_offset, _Unsigned, _FillValue and missing_value are applied as
-/// xarray applies them, so packed integers become floating-point values, and missing values NaN.
-/// Collective over the world, or for a sub-mesh over its members.
+/// xarray applies them, so packed integers become floating-point values, and missing values become
+/// NaN.
+/// Collective: every rank of the world calls this, or for a sub-mesh every member.
 ShardTensor load(const std::string& path, const DeviceMesh& mesh, std::vector<Placement> placements,
                  const ReadOptions& options = {});
 
-/// For Zarr only.
+/// These options apply to Zarr only.
 struct WriteOptions {
-  /// By default they have up to 2 MiB, and nearly equal sides.
+  /// This is the shape of a chunk. By default a chunk has up to 2 MiB, and nearly equal sides.
   Shape chunks = {};
-  /// From 1 to 22, or 0 for no compression.
+  /// The compression level is from 1 to 22, or 0 for no compression.
   int zstd_level = 1;
 };
 
-/// Writes a ".npy" file or a Zarr v3 array, whose name ends in ".zarr" or whose folder is a Zarr
-/// group. It appears whole or not at all, and replaces only another array. Collective, as `load`
-/// is.
+/// Writes a ".npy" file or a Zarr v3 array. The format is Zarr if the name ends in ".zarr", or if
+/// its folder is a Zarr group. The array appears whole or not at all, and it replaces nothing but
+/// another array.
+/// Collective: every rank of the world calls this, or for a sub-mesh every member.
 void save(const std::string& path, const ShardTensor& tensor, const WriteOptions& options = {});
 
-/// An array or a group.
+/// Describes one array or group of a file.
 struct StoredEntry {
-  /// Empty for the file itself.
+  /// The name is a path within the file, and is empty for the file itself.
   std::string name;
   bool is_array = false;
-  /// As in "Zarr v3, bytes, zstd".
+  /// The format is described for people to read, as in "Zarr v3, bytes, zstd".
   std::string format = {};
-  /// A JSON object.
+  /// The attributes are the text of a JSON object.
   std::string attributes = "{}";
   Shape shape = {};
   /// This is the stored dtype. `load` may decode it to another.
   DType dtype = DType::kFloat64;
-  /// Empty unless it has such.
+  /// The chunk shape is empty if the array is not chunked.
   Shape chunks = {};
-  /// Why it cannot be read, if so.
+  /// This says why the entry cannot be read, and is empty if it can.
   std::string problem = {};
-  /// Of a Zarr array that has them. A dimension with no name has an empty one.
+  /// Only a Zarr array can have a fill value and names of dimensions. A dimension with no name gets
+  /// an empty string.
   std::optional<Scalar> fill_value = {};
   std::vector<std::string> dimension_names = {};
 };
 
-/// All that a file holds, each group before its members. Local.
+/// Lists everything that a file holds, with each group before its members. It does not communicate.
 std::vector<StoredEntry> inspect(const std::string& path);
 
 struct ConvertOptions {
-  /// An array or a group within the source.
+  /// This names an array or a group within the source. By default the whole source is converted.
   std::string member = {};
   Shape chunks = {};
   int zstd_level = 1;
-  /// Called as this rank gets through its blocks.
+  /// This function is called as the calling rank works through the blocks.
   std::function<void(int64_t done, int64_t total)> progress = {};
-  /// Whether a ".npy" file gets the elements as they are stored. Zarr always does.
+  /// If this is true, a ".npy" file gets the elements as they are stored. Zarr always gets them so.
   bool raw = false;
 };
 
-/// Copies an array to what `save` writes, a block at a time on each rank. A group of several arrays
-/// becomes a new Zarr group. Zarr gets the stored elements with their attributes, fill values and
-/// names of dimensions, and a ".npy" file the values that `load` gives. Collective.
+/// Copies an array into a format that `save` writes. Each rank copies one block at a time. A group
+/// of several arrays becomes a new Zarr group. Zarr gets the stored elements with their attributes,
+/// fill values and names of dimensions, and a ".npy" file gets the values that `load` returns.
+/// Collective: every rank of the world calls this.
 void convert(const World& world, const std::string& source, const std::string& target,
              const ConvertOptions& options = {});
 

@@ -14,7 +14,7 @@ constexpr int64_t kWidestGap = 4096;
 constexpr int64_t kLongestStaging = 1 << 20;
 
 struct DenseReader {
-  // Halves the box until each part is one read.
+  // Halves the box until each part can be fetched with one read.
   void read(const Box& box, const Region& to) const {
     int64_t offset = 0;
     int64_t span = item_size(to.dtype);

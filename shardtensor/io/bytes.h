@@ -11,15 +11,15 @@
 
 namespace shardtensor::internal {
 
-/// Something to read at any offset.
+/// A sequence of bytes that can be read at any offset, such as a file or a member of an archive.
 class Bytes {
  public:
   virtual ~Bytes() = default;
 
   virtual int64_t size() const = 0;
-  /// The range lies within `size()`.
+  /// Fills `into` with the bytes from `offset` on. That range has to lie within `size()`.
   virtual void read(int64_t offset, std::span<std::byte> into) const = 0;
-  /// These are as those of `Stored`.
+  /// These two mean the same as the functions of `StoreNode` with the same names.
   virtual bool has_overall_checksum() const { return false; }
   virtual uint32_t checksum_term(int /*part*/, int /*parts*/) const { return 0; }
 };
@@ -35,6 +35,7 @@ class MemoryBytes final : public Bytes {
   std::span<const std::byte> bytes_;
 };
 
+/// A contiguous part of another source, which has to outlive it.
 class PartOfBytes final : public Bytes {
  public:
   PartOfBytes(const Bytes& whole, int64_t offset, int64_t size)
@@ -51,11 +52,12 @@ class PartOfBytes final : public Bytes {
   int64_t size_;
 };
 
-/// Reads `box` of a row-major array of `shape`, in rising order. Gaps of up to a page are read too.
+/// Reads `box` of a row-major array of `shape` into `to`, at rising offsets. Gaps of up to a page
+/// are read too, which saves calls.
 void read_dense(const Bytes& bytes, const Shape& shape, bool is_byte_swapped, const Box& box,
                 const Region& to);
 
-/// Entry i of the result is entry `order[i]`.
+/// Reorders dimensions, so that dimension i of the result is dimension `order[i]` of the input.
 Shape permuted(const Shape& shape, const std::vector<int>& order);
 Box permuted(const Box& box, const std::vector<int>& order);
 Region permuted(Region region, const std::vector<int>& order);

@@ -1,7 +1,7 @@
 #pragma once
 
-// All ranks of the world make every call here that touches a file, and a failure on any throws on
-// all.
+// Every call here that touches a file is collective: all ranks of the world make it, and a failure
+// on any rank throws on every rank.
 
 #include <map>
 #include <memory>
@@ -17,9 +17,10 @@ class BackgroundSave;
 struct OpenCheckpoint;
 }  // namespace internal
 
-/// A save that is under way. It is published by `wait`, by assigning another to it, or by its
-/// destructor, and each of those is collective and throws if the save failed. It is abandoned only
-/// by `abandon`, or by an exception that destroys it.
+/// A handle on a save that is under way. The checkpoint is published, which makes it appear at its
+/// path, by `wait`, by assigning another handle to this one, or by the destructor. Each of those is
+/// collective, and throws if the save failed. The save is abandoned only by `abandon`, or by an
+/// exception that destroys the handle.
 class [[nodiscard]] PendingSave {
  public:
   PendingSave();
@@ -28,9 +29,10 @@ class [[nodiscard]] PendingSave {
   PendingSave& operator=(PendingSave&& other) noexcept(false);
   ~PendingSave() noexcept(false);
 
-  /// Publishes the checkpoint once all ranks have written. Does nothing if none is under way.
+  /// Publishes the checkpoint once all ranks have written their parts. It does nothing if no save
+  /// is under way.
   void wait();
-  /// Discards the save, and leaves what was at its path. Does nothing if none is under way.
+  /// Discards the save, and leaves what was at its path. It does nothing if no save is under way.
   void abandon();
 
  private:
@@ -39,24 +41,25 @@ class [[nodiscard]] PendingSave {
   std::unique_ptr<internal::BackgroundSave> save_;
 };
 
-/// What to save, by name. It keeps handles on tensors, and the values of everything else.
+/// Collects named values and saves them as a checkpoint. It keeps handles on tensors, so it saves
+/// their values as they are when the save starts. It copies everything else at once.
 class CheckpointWriter {
  public:
   explicit CheckpointWriter(World world) : world_(std::move(world)) {}
 
-  // Each throws if a name is taken. The parts of a state are named "name.part", and nothing else
-  // may be.
+  // Each `add` throws if the name is taken. The parts of a state are named "name.part", and no
+  // other entry may have a name of that form.
   CheckpointWriter& add(const std::string& name, const ShardTensor& tensor);
-  /// That of rank 0 counts.
+  /// The value that rank 0 passes is the one that is saved.
   CheckpointWriter& add(const std::string& name, const Scalar& value);
   CheckpointWriter& add(const std::string& name, const nn::StateDict& state);
   CheckpointWriter& add(const std::string& name, const Generator& generator);
 
-  /// Writes a Zarr v3 group, which replaces only another checkpoint. Whenever the job is killed or
-  /// the disk fills, either that one or this is there, whole.
+  /// Writes a Zarr v3 group, which replaces nothing but another checkpoint. If the job is killed or
+  /// the disk fills at any moment, either the old checkpoint or the new one is there, whole.
   void save(const std::string& path) const;
-  /// Likewise, but returns once it has copied the values, and writes them on a thread. It first
-  /// publishes an earlier `start_save` to the same path.
+  /// Saves as `save` does, but returns once it has copied the values, and writes them on a thread.
+  /// If an earlier `start_save` to the same path is under way, that one is published first.
   PendingSave start_save(const std::string& path) const;
 
  private:
@@ -68,40 +71,42 @@ class CheckpointWriter {
   std::vector<std::string> state_prefixes_;
 };
 
-/// A saved checkpoint, for any number of ranks and any layouts. Whatever is read is checked against
-/// its checksums, and never converted.
+/// Reads a checkpoint on any number of ranks and into any layouts. Whatever is read is checked
+/// against its checksums, and is never converted to another dtype.
 class CheckpointReader {
  public:
-  /// Whether there is anything at `path` but an empty folder. Files such as .DS_Store do not count.
+  /// Returns whether there is anything at `path` other than an empty folder. Files such as
+  /// .DS_Store do not count.
   static bool exists(const World& world, const std::string& path);
 
   CheckpointReader(const World& world, const std::string& path);
 
-  // These are local.
+  // These five functions do not communicate.
   std::vector<std::string> names() const;
   bool contains(const std::string& name) const;
   const Shape& shape(const std::string& name) const;
   DType dtype(const std::string& name) const;
-  /// Those that it was saved with.
+  /// Returns the cuts that the tensor had when it was saved.
   Cuts cuts(const std::string& name) const;
 
-  /// With its saved shape and dtype.
+  /// Reads a tensor, which gets its saved shape and dtype.
   ShardTensor tensor(const std::string& name, const DeviceMesh& mesh,
                      std::vector<Placement> placements, const Cuts& cuts = {}) const;
-  /// Throws if `T` cannot hold it.
+  /// Reads a number, and throws if `T` cannot hold it.
   template <typename T>
   T scalar(const std::string& name) const {
     return stored_scalar(name).to<T>("CheckpointReader::scalar");
   }
 
-  // Each reads all that it needs before it changes anything. Shapes and dtypes have to be the saved
-  // ones.
+  // Each `restore` reads all that it needs before it changes anything. The shapes and dtypes of its
+  // target have to be the saved ones.
   void restore(const std::string& name, const ShardTensor& tensor) const;
   void restore(const std::string& name, const nn::Module& module) const;
   void restore(const std::string& name, nn::Optimizer& optimizer) const;
   void restore(const std::string& name, const Generator& generator) const;
 
-  /// New tensors that are laid out as those of `like`, which has the saved state's names.
+  /// Reads a saved state into new tensors that are laid out as those of `like` are. `like` has to
+  /// have the same names as the saved state.
   nn::StateDict state(const std::string& name, const nn::StateDict& like) const;
 
  private:

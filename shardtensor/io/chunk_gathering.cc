@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kRoundBytes = 32 << 20;
 constexpr int64_t kMostChunksPerRound = 4096;
 
-// The places of the chunks whose first elements are in `box`.
+// Returns the indices of the chunks whose first elements lie in `box`.
 Box places_starting_in(const ChunkGrid& grid, const Box& box) {
   Box places = box;
   for (int dim = 0; dim < box.shape.size(); ++dim) {
@@ -24,7 +24,7 @@ Box places_starting_in(const ChunkGrid& grid, const Box& box) {
   return places;
 }
 
-// On any rank.
+// Returns the most chunks that start in the shard of any one rank.
 int64_t most_chunks_starting(const ChunkGrid& grid, const Layout& layout) {
   int64_t most = 1;
   for (int dim = 0; dim < layout.ndim(); ++dim) {
@@ -45,7 +45,7 @@ void gather_chunks(const char* operation, const ShardTensor& tensor, const Chunk
   const MeshState& mesh = tensor.mesh().state();
   if (!mesh.coordinate) return;
   const Layout& layout = tensor.spec().layout();
-  // The ranks of one replica match `pattern`.
+  // The ranks that together hold one copy of the tensor have coordinates that match `pattern`.
   Coordinate pattern = *mesh.coordinate;
   int64_t replica = 0;
   int64_t replicas = 1;
@@ -63,7 +63,8 @@ void gather_chunks(const char* operation, const ShardTensor& tensor, const Chunk
     return tensor.local().slice(relative_to(box, own.offset));
   };
 
-  // By the chunk's number among those of its writer.
+  // These are the parts of this shard that belong to chunks which other ranks write. Each has its
+  // writer's rank, and its key is the chunk's number among those that start in the writer's shard.
   std::multimap<int64_t, std::pair<int, Box>> owed;
   const Box met = grid.places_in(own);
   for (int64_t number = 0; number < met.shape.numel(); ++number) {

@@ -4,13 +4,14 @@
 
 namespace shardtensor::internal {
 
-/// Gives each chunk of a tensor that is not `Partial` to one member of its mesh: one that holds its
-/// first element, with replicas taking turns. `take` gets copies, about 32 MiB at a time, and must
-/// not throw. Collective over the members.
+/// Assembles each chunk of a tensor on one member of its mesh. That member holds the chunk's first
+/// element, and replicas take turns. The tensor must not be `Partial`. `take` gets copies, about 32
+/// MiB at a time, and must not throw. It is collective over the mesh's members.
 void gather_chunks(const char* operation, const ShardTensor& tensor, const ChunkGrid& grid,
                    absl::FunctionRef<void(std::vector<Chunk>)> take);
 
-/// `tensor`, or if it is `Partial` its value. Collective.
+/// Returns `tensor` with every `Partial` placement reduced, or `tensor` itself if it has none.
+/// Collective.
 ShardTensor without_partial(const ShardTensor& tensor);
 
 }  // namespace shardtensor::internal

@@ -28,7 +28,7 @@ void CollectiveIo::require_same(const std::string& text) const {
   if (other == hashes.end()) return;
   const std::vector<std::string> texts = gather_texts(*group_, operation_, text);
   const std::string& theirs = texts[other - hashes.begin()];
-  // From the line on which they part.
+  // The message quotes both texts from the first line on which they differ.
   const size_t start =
       texts[0]
           .substr(0, std::ranges::mismatch(texts[0], theirs).in1 - texts[0].begin())

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the ranks of one call do in step.
+// These types keep the ranks of one file operation in step, so that they succeed or fail together.
 
 #include <functional>
 #include <memory>
@@ -12,6 +12,8 @@
 
 namespace shardtensor::internal {
 
+/// Runs the steps of one call on every rank of a group, and makes any rank's error that of all.
+/// Each error's message starts with `subject`.
 class CollectiveIo {
  public:
   CollectiveIo(const char* operation, ProcessGroup& group, std::string subject)
@@ -19,13 +21,14 @@ class CollectiveIo {
 
   bool is_first() const { return group_->index() == 0; }
 
-  /// Runs `fn` unless something has failed here, and keeps its error for `agree`.
+  /// Runs `fn` unless an earlier step has failed on this rank, and keeps its error for `agree`. It
+  /// does not communicate.
   void attempt(absl::FunctionRef<void()> fn);
-  /// Likewise, and then throws the first of any rank's errors.
+  /// Attempts `fn`, and then throws on every rank the error of the lowest rank that has failed.
   void agree(absl::FunctionRef<void()> fn = [] {});
   /// Throws unless all ranks have the same `text`.
   void require_same(const std::string& text) const;
-  /// Of all ranks' `terms`, modulo 2^64.
+  /// Returns the elementwise sums of all ranks' `terms`, modulo 2^64.
   std::vector<uint64_t> sums(const std::vector<uint64_t>& terms) const;
   /// Compares the overall checksum of `array`, if it has one. The ranks share the work.
   void verify(const Stored& array);
@@ -37,14 +40,15 @@ class CollectiveIo {
   std::optional<Error> error_;
 };
 
-/// A file or folder that the ranks build under `kStagedKey` of `folder()`, and then publish.
+/// A file or folder that the ranks build together under the key `kStagedKey` of `folder()`, and
+/// then move to its path with `publish`.
 class JointOutput {
  public:
-  /// Throws if what is at the path that it is given must not be replaced.
+  /// A check throws if what is at the given path must not be replaced.
   using Check = std::function<void(const std::string& path)>;
 
-  /// The first rank runs `check` before it touches anything and again before it publishes, and
-  /// `create` before others go on.
+  /// The first rank runs `check` before it touches anything, and again before it publishes. It also
+  /// runs `create` before the other ranks go on.
   JointOutput(CollectiveIo& ranks, const std::string& path, Check check,
               absl::FunctionRef<void(const Folder&)> create);
 
@@ -53,13 +57,15 @@ class JointOutput {
 
  private:
   Check check_;
-  // It is absolute, since the program may change its folder while a save is under way.
+  // The path is absolute, since the program may change its working folder while a save is under
+  // way.
   std::string path_;
   std::unique_ptr<Staging> staging_;
   Folder folder_;
 };
 
-/// `array`, from `origin` on, under `spec`. Does not communicate.
+/// Reads this rank's shard of the part of `array` that starts at `origin` and is laid out by
+/// `spec`. It does not communicate.
 ShardTensor read_own_part(const Stored& array, const Shape& origin, const ShardSpec& spec);
 
 }  // namespace shardtensor::internal

@@ -19,7 +19,8 @@ namespace {
 constexpr int64_t kBlockBytes = 32 << 20;
 constexpr int64_t kMostChunksPerBlock = 4096;
 
-// Whole chunks of the target, and if they fit enough of them to cover one of the source.
+// Returns the grid of blocks in which an array is copied. A block consists of whole chunks of the
+// target, and if memory allows it has enough of them to cover a chunk of the source.
 ChunkGrid blocks_for(const StoredEntry& source, const Shape& chunks) {
   const int64_t item = item_size(source.dtype);
   const Shape unit =
@@ -126,8 +127,8 @@ void convert(const World& world, const std::string& source, const std::string& t
     for (const Copy& copy : copies) copy.writer.create(folder);
   });
 
-  // Ranks meet now and then, so that an error ends all soon, and none waits long enough to time
-  // out.
+  // The ranks compare errors now and then, so that an error stops all of them soon, and none waits
+  // long enough to time out.
   constexpr int64_t kRoundsPerMeeting = 16;
   int64_t done = 0;
   for (const Copy& copy : copies) {

@@ -77,7 +77,7 @@ bool Folder::has_folder(const std::string& key) const {
 }
 
 std::unique_ptr<Bytes> Folder::open(const std::string& key) const {
-  // A pipe would block.
+  // Without O_NONBLOCK, opening a pipe would block.
   Descriptor file(openat(descriptor_.number(), key.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status = {};
   if (file.number() < 0 && errno == ENOENT) {

@@ -6,10 +6,10 @@
 
 namespace shardtensor::internal {
 
-/// Of a file of metadata.
+/// A file of metadata may have at most this many bytes.
 inline constexpr int64_t kLongestText = 16 << 20;
 
-/// Owns an open file, or nothing if negative.
+/// Owns an open file descriptor, or nothing if its number is negative.
 class Descriptor {
  public:
   explicit Descriptor(int number = -1) : number_(number) {}
@@ -29,31 +29,32 @@ class Descriptor {
   int number_;
 };
 
-/// An open folder, which stays the same one if it is renamed. A *key* is a path from it.
+/// An open folder, which stays the same folder if it is renamed. A *key* is a path relative to it.
 class Folder {
  public:
-  /// The current folder.
+  /// Refers to the process's working folder.
   Folder();
   explicit Folder(const std::string& path);
 
   bool has_folder(const std::string& key) const;
-  /// Null if there is none such. Throws unless it is a regular file.
+  /// Opens a file to read, or returns null if there is none. It throws unless the file is a regular
+  /// one.
   std::unique_ptr<Bytes> open(const std::string& key) const;
-  /// Of a file of limited size.
+  /// Returns the content of a file of metadata, or nothing if there is no such file.
   std::optional<std::string> text(const std::string& key) const;
-  /// Tells what is at `key` now, under the path that this was opened by, from anything that
-  /// replaces it.
+  /// Returns a number that identifies what is at `key` now, and that changes if it is replaced. The
+  /// key is looked up under the path by which this folder was opened.
   uint64_t identity_of(const std::string& key) const;
-  /// Sorted.
+  /// Returns the sorted names in the folder at `key`.
   std::vector<std::string> names_in(const std::string& key) const;
 
-  /// Makes the folders on the way to a new file too, and syncs them all. The file is first given
-  /// `room` more bytes, for later writes.
+  /// Writes a new file, creates the folders on the way to it, and syncs them all. The file is first
+  /// made `spare_bytes` longer than its content, for later writes.
   void write(const std::string& key, std::span<const std::byte> bytes, int64_t room = 0) const;
   void write(const std::string& key, const std::string& text, int64_t room = 0) const {
     write(key, std::as_bytes(std::span(text)), room);
   }
-  /// An existing file.
+  /// Opens an existing file for writing.
   Descriptor open_to_write(const std::string& key) const;
 
  private:
@@ -61,7 +62,7 @@ class Folder {
   std::string path_ = ".";
 };
 
-/// With a slash between, unless `parent` is empty.
+/// Joins two keys with a slash, or returns `name` if `parent` is empty.
 std::string joined_key(const std::string& parent, const std::string& name);
 
 }  // namespace shardtensor::internal

@@ -1,7 +1,7 @@
 #pragma once
 
-// Within this folder, an error's text is the rest of a sentence about the file, until `about`
-// starts it.
+// Code in this folder throws errors whose text is the rest of a sentence about a file, as in "is
+// empty". A caller then puts the sentence's subject in front with `with_error_subject`.
 
 #include <absl/functional/function_ref.h>
 
@@ -17,19 +17,20 @@ template <typename... Args>
   fail(ErrorCode::kIo, format, args...);
 }
 
-/// As in "cannot be read: " and the text of `errno`.
+/// Throws `kIo` with `what`, such as "cannot be read", followed by the text of `errno`.
 [[noreturn]] void fail_system(const std::string& what);
 
-/// With what is not printable escaped, and cut short if it is long.
+/// Returns `text` in quotes, with unprintable bytes escaped, and cut short if it is long.
 std::string in_quotes(std::string_view text);
 
-/// The first few, in quotes.
+/// Lists the first few names, each in quotes.
 std::string some_of(const std::vector<std::string>& names);
 
-/// Starts the errors of `fn` with `subject`, unless that is empty.
+/// Runs `fn`, and puts `subject` in front of the message of any error that it throws. An empty
+/// subject leaves errors as they are.
 void about(const std::string& subject, absl::FunctionRef<void()> fn);
 
-/// As in `load: "a.zarr", member "u",`.
+/// Returns a subject for error messages, as in `load: "a.zarr", member "u",`.
 std::string subject_of(const char* operation, const std::string& path,
                        const std::string& member = {});
 

@@ -39,7 +39,8 @@ void check_surroundings(const std::string& path) {
   }
 }
 
-// Whether `key` names a chunk or a folder of chunks, as "c/0/1" does, or "0.1" with no prefix.
+// Returns whether `key` names a chunk or a folder of chunks, as "c/0/1" does, or as "0.1" does if
+// keys have no prefix.
 bool is_chunk_key(const std::string& key, bool has_prefix) {
   const std::vector<std::string> parts = absl::StrSplit(key, absl::ByAnyChar("./"));
   const auto is_index = [](const std::string& part) {

@@ -1,6 +1,7 @@
 #pragma once
 
-// A save replaces only what is of its own kind, and deletes nothing else. These throw otherwise.
+// A save replaces only what is of its own kind, and deletes nothing else. These checks enforce
+// that.
 
 #include <string>
 

@@ -22,7 +22,8 @@ namespace fs = std::filesystem;
 // NFS passes a lock on to its server only for a regular file that is open for writing.
 constexpr const char* kLockKey = "lock";
 
-// With links followed, even to nothing, so that they stay links.
+// Returns `path` with its links followed, even if they point to nothing, so that a save replaces a
+// link's target and keeps the link.
 fs::path target_of(const std::string& path) {
   constexpr int kMostLinks = 40;
   fs::path target = path;
@@ -103,7 +104,8 @@ Staging::~Staging() {
   rmdir(folder_.c_str());
 }
 
-// A save that is just ending removes its lock file and the folder, and then this returns false.
+// Returns false if the attempt has to be repeated, because another save that was just ending has
+// removed the lock file or the folder.
 bool Staging::try_lock() {
   if (mkdir(folder_.c_str(), 0777) != 0 && errno != EEXIST)
     fail_system("cannot be written in " + in_quotes(fs::path(target_).parent_path().string()));

@@ -6,9 +6,9 @@
 
 namespace shardtensor::internal {
 
-/// A hidden folder beside a path, in which its replacement is built under the key `kStagedKey`. One
-/// rank makes it, which locks out other saves and clears what a killed job left there. Whatever is
-/// not published is removed.
+/// A hidden folder beside a path, in which the path's replacement is built under the key
+/// `kStagedKey`. One rank creates it, which locks out other saves and clears what a killed job left
+/// there. The destructor removes whatever has not been published.
 class Staging {
  public:
   explicit Staging(const std::string& path);
@@ -16,7 +16,8 @@ class Staging {
   Staging& operator=(const Staging&) = delete;
   ~Staging();
 
-  /// At any moment, `surviving_path` finds the old content or the new.
+  /// Moves the staged content to the path. At any moment, `recovered_path` finds either the old
+  /// content or the new.
   void publish() const;
 
  private:
@@ -30,21 +31,22 @@ class Staging {
 
 inline constexpr const char* kStagedKey = "new";
 
-/// The folder that `Staging` uses for `path`.
+/// Returns the folder that `Staging` uses for `path`.
 std::string staging_path(const std::string& path);
 
 /// Throws if `path` is a mount point, which `Staging` cannot replace.
 void check_not_mounted(const std::string& path);
 
-/// Whether file managers or file systems leave files of this name unasked, as with ".DS_Store".
+/// Returns whether file managers or file systems leave files of this name unasked, as with
+/// ".DS_Store".
 bool is_system_file(std::string_view name);
 
-/// Whether there is anything but a folder that is empty, system files aside. Throws if it cannot
-/// tell.
+/// Returns whether there is anything at `path` other than a folder that is empty but for system
+/// files. It throws if it cannot tell.
 bool has_content(const std::string& path);
 
-/// `path`, unless a job was killed between two renames, on a file system that cannot swap two
-/// names.
+/// Returns where the content that was last saved to `path` is. That is `path` itself, unless a job
+/// was killed between the two renames that a file system needs if it cannot swap two names.
 std::string surviving_path(const std::string& path);
 
 }  // namespace shardtensor::internal

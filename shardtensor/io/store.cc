@@ -10,7 +10,7 @@
 namespace shardtensor::internal {
 namespace {
 
-// Links can make a group its own member.
+// Links can make a group its own member, so a listing is limited in depth and length.
 constexpr int kDeepestGroup = 32;
 constexpr size_t kMostEntries = 1000000;
 
@@ -35,7 +35,7 @@ std::unique_ptr<Stored> open_file(const std::string& path) {
   };
   if (has_at(0, "\x93NUM")) return open_npy(std::move(file));
   if (has_at(0, "PK")) return open_npz(path);
-  // A block of the user's may come first.
+  // An HDF5 file may start with a user block, whose size is 512 bytes or a larger power of two.
   for (int64_t offset = 0; offset < file->size(); offset = std::max<int64_t>(2 * offset, 512)) {
     if (has_at(offset, "\x89HDF\r\n\x1a\n")) return open_hdf5(path);
   }

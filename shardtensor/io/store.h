@@ -14,26 +14,27 @@ class Stored {
  public:
   virtual ~Stored() = default;
 
-  /// With no name.
+  /// Describes this array or group. The entry's name is empty.
   const StoredEntry& entry() const { return entry_; }
 
-  /// Of an array. `box` lies within it, and `to` is on the CPU.
+  /// Reads `box` of an array into `to`. The box has to lie within the array, and `to` on the CPU.
   virtual void read(const Box& box, const Region& to) const;
 
-  /// Whether one checksum covers all of the array, so that reading a part does not compare it.
+  /// Returns whether one checksum covers the whole array, so that reading a part does not compare
+  /// it.
   virtual bool has_overall_checksum() const { return false; }
-  /// Does one of `parts` shares of the work of comparing that checksum. The exclusive or of all
-  /// shares' terms is 0 if the array is sound. It may also throw if the array is not.
+  /// Does one of `parts` shares of the work of comparing the overall checksum. The exclusive or of
+  /// all shares' results is 0 if the array is intact. It may also throw if the array is damaged.
   virtual uint32_t checksum_term(int /*part*/, int /*parts*/) const { return 0; }
-  /// Compares that checksum with no help from other ranks.
+  /// Compares the overall checksum with no help from other ranks.
   void verify() const;
 
-  /// The dtype that a numeric attribute has in the file. JSON's numbers count as float64.
+  /// Returns the dtype that a numeric attribute has in the file. JSON's numbers count as float64.
   virtual DType attribute_dtype(const std::string& /*name*/) const { return DType::kFloat64; }
 
-  /// Of a group, sorted.
+  /// Returns the sorted names of a group's members.
   virtual std::vector<std::string> members() const { return {}; }
-  /// Null if there is none such.
+  /// Opens a member of a group, or returns null if there is none of that name.
   virtual std::unique_ptr<Stored> open(const std::string& name) const;
 
  protected:
@@ -42,27 +43,30 @@ class Stored {
 
 [[noreturn]] void fail_overall_checksum();
 
-/// A file, or the `member` within it, which may have slashes.
+/// Opens a file, or the `member` within it. A member's name may have slashes.
 std::unique_ptr<Stored> open_stored(const std::string& path, const std::string& member = {});
 
-/// `stored` and all below it. A member that cannot be opened has a `problem`.
+/// Describes `stored` and everything below it. A member that cannot be opened has a `problem`.
 std::vector<StoredEntry> entries_of(const Stored& stored);
 
-/// `stored` if it is an array, or else the only array below it.
+/// Returns `stored` if it is an array, or else the only array below it. It throws if there is not
+/// exactly one.
 std::unique_ptr<Stored> only_array(std::unique_ptr<Stored> stored);
 
+/// Opens a member at any depth. If it is missing, this throws, or with `may_be_missing` returns
+/// null.
 std::unique_ptr<Stored> open_below(const Stored& stored, const std::string& member,
                                    bool may_be_missing = false);
 
-// The formats.
+// Each of the remaining functions opens one format.
 std::unique_ptr<Stored> open_npy(std::unique_ptr<Bytes> bytes);
 std::unique_ptr<Stored> open_npz(const std::string& path);
 std::unique_ptr<Stored> open_hdf5(const std::string& path);
-/// TensorDict's memory-mapped folders. Null if `key` has no meta.json.
+/// Opens one of TensorDict's memory-mapped folders, or returns null if `key` has no meta.json.
 std::unique_ptr<Stored> open_memmaps(const std::shared_ptr<const Folder>& folder,
                                      const std::string& key);
-/// Null if `key` has no Zarr metadata. A missing chunk is an error if `needs_all_chunks`, or if
-/// this library wrote the array.
+/// Opens a Zarr array or group, or returns null if `key` has no Zarr metadata. A missing chunk is
+/// an error if `needs_all_chunks` is true, or if this library wrote the array.
 std::unique_ptr<Stored> open_zarr(const std::shared_ptr<const Folder>& folder,
                                   const std::string& key, bool needs_all_chunks = false);
 

@@ -4,7 +4,7 @@ from tests.support.programs import BACKENDS, EMBED, ProgramTest
 
 
 def plate_after(steps):
-    """Indexed by x, then y."""
+    """Returns the expected plate, indexed by x and then y."""
     plate = np.zeros((50, 37))
     plate[:10, 20:30] = 1
     for _ in range(steps):

@@ -71,7 +71,7 @@ def gpvae_imputer(weights, x, _mask):
 
 
 def gpvae_losses(weights, x, mask, kernels, beta, samples, draws):
-    """One for each of the draws."""
+    """Returns one loss for each of the draws."""
     features, steps = encode(weights, x), len(x)
     means = layer(weights, "mean", features)
     bands = 1 / (1 + np.exp(-layer(weights, "precision", features)))

@@ -41,7 +41,7 @@ class SeriesTest(ProgramTest):
         return output, weights, np.load(self.folder / "out.npy")
 
     def train_on_any_ranks(self, *words):
-        """20 steps, of a batch that no number of ranks divides."""
+        """Trains for 20 steps on 1, 3 and 4 ranks, with a batch that neither 3 nor 4 divides."""
         words = [*words, "--steps=20", "--batch=5"]
         output, weights, result = self.train(*words)
         for ranks, backend in [(3, "gloo"), (4, "mpi")]:

@@ -1,4 +1,5 @@
-// libFuzzer's entry to the parsers that are our own. SHARDTENSOR_FUZZ names one; see tools/fuzz.
+// This file is libFuzzer's entry to the parsers that are our own. SHARDTENSOR_FUZZ names one; see
+// tools/fuzz.
 
 #include <cstdlib>
 #include <fstream>
@@ -18,7 +19,7 @@ namespace {
 using namespace shardtensor;
 using namespace shardtensor::internal;
 
-// The far corner of an array, which may claim to be huge.
+// Returns a small box at the far corner of an array, which may claim to be huge.
 Box corner_of(const Shape& shape) {
   Box box = whole(shape);
   for (int dim = 0; dim < shape.size(); ++dim) {
@@ -37,7 +38,7 @@ void fuzz_npy(const std::string& input) {
   read_corner(*open_npy(std::make_unique<MemoryBytes>(std::as_bytes(std::span(input)))));
 }
 
-// TensorDict's meta.json, beside one file of values.
+// The input is TensorDict's meta.json, which is put beside one file of values.
 void fuzz_memmaps(const std::string& input) {
   std::ofstream("meta.json", std::ios::binary) << input;
   std::ofstream("x.memmap", std::ios::binary) << std::string(24, 'x');
@@ -66,7 +67,8 @@ void fuzz_attribute(const std::string& input) {
   for (const Json& value : parse_object(input, "")) attribute_tensor(value);
 }
 
-// Metadata of either version or of a checkpoint, a NUL, and a chunk.
+// The input is the metadata of either Zarr version or of a checkpoint, then a NUL, and then a
+// chunk.
 void fuzz_zarr(const std::string& input) {
   const std::string text = input.substr(0, input.find('\0'));
   if (is_manifest(text)) parse_manifest(text);

@@ -103,7 +103,7 @@ def clone_working_tree(top):
 
 
 def symbols(*words, kinds):
-    """The mangled names that nm lists, with their readable forms."""
+    """Maps the mangled names that nm lists to their readable forms."""
     listings = [run("nm", "-p", "--defined-only", *form, *words, cwd="/") for form in ([], ["-C"])]
     found = [re.findall(rf"(?m)^\w+ [{kinds}] (.*)$", listing) for listing in listings]
     return dict(zip(*found, strict=True))
@@ -245,7 +245,7 @@ class InstallTest(ProgramTest):
         needed = run("nm", "-DCu", library.with_name("libshardtensor_io.so"), cwd="/")
         for_io = set(re.findall(r" U shardtensor::internal::(\w+)", needed))
         self.assertEqual({match[1] for match in helpers if match}, TEMPLATE_HELPERS | for_io)
-        # That one has the whole library in it, with nothing hidden.
+        # The DLPack bridge has the whole library in it, with nothing hidden.
         defined = symbols("-D", BRIDGE, kinds="T")
         public = {
             key for key, name in defined.items() if re.match("shardtensor::(?!internal)", name)

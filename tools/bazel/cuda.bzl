@@ -3,7 +3,8 @@
 load("@shardtensor_cuda//:toolkit.bzl", "NVCC", "RELEASE")
 load(":rules.bzl", "support_library")
 
-# Machine code for each, and PTX of the last for newer GPUs. Override: --define=cuda_archs=90,100.
+# Each architecture gets machine code, and the last also gets PTX for newer GPUs. To choose others,
+# pass --define=cuda_archs=90,100.
 _DEFAULT_ARCHS = "75,80,90"
 
 def if_cuda(values, otherwise = []):
@@ -12,7 +13,7 @@ def if_cuda(values, otherwise = []):
         "//conditions:default": values if NVCC else otherwise,
     })
 
-# For `target_compatible_with`.
+# As a target's `target_compatible_with`, this skips the target in a build without CUDA.
 NEEDS_CUDA = if_cuda([], [Label("//tools/bazel:missing_cuda")])
 
 def _nvcc_object_impl(ctx):
@@ -45,7 +46,7 @@ def _nvcc_object_impl(ctx):
     )
     return [DefaultInfo(files = depset([output]))]
 
-# An object file for `srcs`. What links it needs @shardtensor_cuda//:runtime.
+# This rule compiles `src` to an object file. Whatever links that needs @shardtensor_cuda//:runtime.
 nvcc_object = rule(
     _nvcc_object_impl,
     attrs = {
@@ -57,7 +58,9 @@ nvcc_object = rule(
 )
 
 def two_device_library(name, src, hdrs, deps, **kwargs):
-    """A file compiled for the CPU and, if SHARDTENSOR_WITH_NVCC is defined there, by nvcc too.
+    """Compiles a file for the CPU, and in a build with CUDA by nvcc too.
+
+    The CPU's version has SHARDTENSOR_WITH_NVCC defined if the other version exists.
 
     Args:
       name: The target's name.

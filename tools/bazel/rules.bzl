@@ -63,7 +63,7 @@ def batched(name, srcs, size = 8):
     return ["%s_batch_%d.cc" % (name, index) for index in range(count)]
 
 def library(name, copts = [], **kwargs):
-    """A part of the product: its headers are included as "shardtensor/...".
+    """Declares a part of the product, whose headers are included as "shardtensor/...".
 
     Args:
       name: The target's name.
@@ -73,7 +73,7 @@ def library(name, copts = [], **kwargs):
     is_under_prefix = native.package_name().split("/")[0] == "shardtensor"
     native.cc_library(
         name = name,
-        # So that the shared library has all of it.
+        # Without this, the shared library would lack the objects that nothing in it calls.
         alwayslink = True,
         copts = _COPTS + _OPTIMISE + copts,
         include_prefix = "shardtensor",
@@ -83,9 +83,9 @@ def library(name, copts = [], **kwargs):
     )
 
 def support_library(name, copts = [], **kwargs):
-    """Code of a tool, example or test: its headers are included by their path in the tree."""
+    """Declares code of a tool, example or test, whose headers are included by their full path."""
     native.cc_library(name = name, copts = _COPTS + copts, linkstatic = True, **kwargs)
 
 def program(name, copts = [], **kwargs):
-    """An executable."""
+    """Declares an executable with the project's flags."""
     native.cc_binary(name = name, copts = _COPTS + copts, **kwargs)

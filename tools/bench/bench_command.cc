@@ -119,7 +119,7 @@ void bench(World& world) {
   if (members.empty()) {
     internal::fail_argument("bench: no case's name has \"%s\"; try \"P to R\" or \"heat\"", only);
   }
-  // Agreeing also keeps plain Gloo from hanging up on a slower rank.
+  // `agree` is a barrier too, which keeps plain Gloo from closing its connections to a slower rank.
   world.agree([&] {
     if (!is_root || absl::GetFlag(FLAGS_report).empty()) return;
     const std::string json = absl::StrFormat("{\n%s\n}\n", absl::StrJoin(members, ",\n"));

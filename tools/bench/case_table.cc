@@ -78,7 +78,7 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
                 [=](const BenchContext& context) { return run_benchmark(context, side); },
                 std::move(comparisons)};
   };
-  // Without the same-host path, each backend is held to its own plain form.
+  // Without the same-host path, each backend is compared with hand-written code on that backend.
   const auto move = [&](Pattern pattern, int64_t side, const std::vector<Comparison>& within_host,
                         double mpi_target, std::optional<double> gloo_target) {
     return square(

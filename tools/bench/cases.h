@@ -19,7 +19,7 @@ class Context;
 
 namespace shardtensor::tools {
 
-/// What the cases run on: all ranks, along one axis.
+/// The cases run on these meshes, which have all ranks along one axis.
 struct BenchContext {
   DeviceMesh mpi_mesh;
   DeviceMesh gloo_mesh;
@@ -28,48 +28,51 @@ struct BenchContext {
 };
 
 enum class Pattern : uint8_t { kS0ToS1, kS0ToR, kPToR, kPToS0 };
-/// Whose memory the input is in.
+/// Says whether the input is in the library's memory pool, or in memory borrowed from the program.
 enum class Input : uint8_t { kPooled, kBorrowed };
 
-/// Redistributes a float32 matrix, whose side the number of ranks divides.
+/// Times a redistribution of a float32 matrix. The number of ranks has to divide its side.
 Times race_move(const BenchContext& context, Pattern pattern, int64_t side);
-/// The same with plain MPI as the only baseline.
+/// Times a redistribution as `time_move` does, with plain MPI as the only baseline.
 Times race_move_against_mpi(const BenchContext& context, Pattern pattern, int64_t side,
                             Input input);
 
-/// Takes heat steps on a periodic float64 grid, whose side the number of ranks divides.
+/// Times heat steps on a periodic float64 grid. The number of ranks has to divide its side.
 Times race_heat(const BenchContext& context, int64_t side);
 
-/// Takes wave steps on a float32 cube. The number of ranks divides its side, and leaves each 8
-/// planes.
+/// Times wave steps on a float32 cube. The number of ranks has to divide its side, and leave each
+/// rank at least 8 planes.
 Times race_wave(const BenchContext& context, int64_t side);
 
-// Operators on float32 matrices that are sharded by rows. The product's second one is replicated.
+// These time operators on float32 matrices that are sharded by rows. The product's second matrix is
+// replicated.
 Times race_add(const BenchContext& context, int64_t side);
 Times race_scale(const BenchContext& context, int64_t side);
 Times race_sum(const BenchContext& context, int64_t side);
 Times race_matmul(const BenchContext& context, int64_t side);
 
-/// A 3-D complex128 transform. Only builds with FFTW have it.
+/// Times a 3-D complex128 transform. Only builds with FFTW have this case.
 Times race_fft(const BenchContext& context, const Shape& shape);
 
-// On all ranks and on one: a 3x3 convolution with its gradients, and attention.
+// These time a 3x3 convolution with its gradients, and attention, on all ranks and on one.
 Times race_convolution(const BenchContext& context, int64_t side);
 Times race_attention(const BenchContext& context, int64_t tokens);
-// Their peak tensor memory per rank, in bytes.
+// These measure the peak tensor memory per rank of the same two operators, in bytes.
 Times weigh_convolution(const BenchContext& context, int64_t side);
 Times weigh_attention(const BenchContext& context, int64_t tokens);
 
-/// The neighbours of all points, and of an eighth as many.
+/// Times the search for the neighbours of `count` points, and of an eighth as many.
 Times race_knn(const BenchContext& context, int64_t count);
 
-// Training, on all ranks and on one: an epoch of FITS over a series, and a step of a U-Net.
+// These time an epoch of FITS over a series, and a training step of a U-Net, on all ranks and on
+// one.
 Times race_fits(const BenchContext& context, int64_t rows);
 Times race_unet(const BenchContext& context, int64_t side);
-/// The bytes of that U-Net's Adam state on the fullest rank, sharded and replicated.
+/// Measures the bytes of the U-Net's Adam state on the fullest rank, both sharded and replicated.
 Times weigh_optimizer(const BenchContext& context);
 
-/// The slowest of a few ranks' median times to plan a halo, on meshes of 65,536 ranks.
+/// Times the planning of a halo on meshes of 65,536 ranks, and returns the slowest of a few ranks'
+/// medians.
 double time_halo_planning();
 
 }  // namespace shardtensor::tools

@@ -19,7 +19,7 @@ from torch.nn import functional
 RANKS = 2
 WARM_UP_ROUNDS = 2
 ROUNDS = 11
-# The most that our time on Gloo may be over DDP's.
+# Each target is the highest allowed ratio of our time on Gloo to DDP's.
 TARGETS = {"FITS epoch, 7x8640 float32": 0.7, "U-Net step, 8x1x128x128 float32": 1.0}
 LOOK_BACK, HORIZON, CUT_OFF, BATCH = 360, 96, 106, 128
 LENGTH = LOOK_BACK + HORIZON

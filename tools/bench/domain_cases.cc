@@ -1,4 +1,5 @@
-// Operators on one large sample, on one rank and on all. PyTorch's side is in pytorch.py.
+// These cases run operators on one large sample, on one rank and on all. PyTorch's side is in
+// pytorch.py.
 
 #include <mpi.h>
 
@@ -17,7 +18,8 @@ constexpr int64_t kHeads = 8;
 constexpr int64_t kWidth = 64;
 constexpr int64_t kNeighbors = 8;
 
-// From -0.5 to 0.5, so that any rank can check any result.
+// Returns a value from -0.5 to 0.5 that depends only on its arguments, so that any rank can check
+// any result.
 float noise(int64_t seed, int64_t a, int64_t b = 0, int64_t c = 0, int64_t d = 0) {
   auto bits = static_cast<uint64_t>(seed);
   for (const int64_t index : {a, b, c, d, seed})
@@ -32,7 +34,8 @@ ShardTensor noisy(const DeviceMesh& mesh, const Shape& shape, Placement placemen
   });
 }
 
-// Whether the first and last elements of this rank's part, which lie at its cuts, are as expected.
+// Returns whether the first and last elements of this rank's shard, which lie at its cuts, are as
+// expected.
 bool has_corners(const ShardTensor& x, const std::function<double(const Shape&)>& expected) {
   const Box box = x.local_box();
   if (box.empty()) return true;
@@ -173,7 +176,7 @@ Variant variant(const char* name, const DeviceMesh& mesh, int64_t size) {
   return {name, [=] { state->run(); }, [=] { return state->is_right(); }};
 }
 
-// These take about a second each.
+// These cases get a third of the rounds, since each call takes about a second.
 int rounds_of(const BenchContext& context) { return (context.rounds + 2) / 3; }
 
 template <typename Run>
@@ -184,7 +187,7 @@ Times race_ranks(const BenchContext& context, int64_t size) {
                        rounds_of(context), 1);
 }
 
-// The most that any rank has in use, its inputs included.
+// Measures the most memory that any rank has in use, its inputs included.
 template <typename Run>
 double peak_bytes(const DeviceMesh& mesh, int64_t size) {
   const int64_t before = memory_stats().bytes_in_use;

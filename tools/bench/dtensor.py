@@ -19,7 +19,7 @@ RANKS = 2
 WARM_UP_ROUNDS = 2
 ROUNDS = 11
 PLACEMENTS = {"S0": Shard(0), "S1": Shard(1), "R": Replicate(), "P": Partial()}
-# How many times faster than DTensor our Gloo backend is to be.
+# Each target says how many times faster than DTensor our Gloo backend should be.
 TARGETS = {
     "S0 to S1, 4096x4096 float32": 6 if os.environ.get("SHARDTENSOR_SAME_HOST") == "0" else 20,
     "P to S0, 4096x4096 float32": 3,
@@ -28,7 +28,7 @@ TARGETS = {
 
 
 def median_time(run: Callable[[], torch.Tensor], calls: int, expected: torch.Tensor) -> float:
-    """Of one call on the slowest rank, with its result checked."""
+    """Returns the seconds of one call on the slowest rank, and checks its result."""
     samples: list[float] = []
     for _ in range(WARM_UP_ROUNDS + ROUNDS):
         dist.barrier()
@@ -44,7 +44,7 @@ def median_time(run: Callable[[], torch.Tensor], calls: int, expected: torch.Ten
 
 
 def time_case(mesh: object, name: str) -> float | None:
-    """None for a case that DTensor is not timed on."""
+    """Returns None for a case that DTensor is not timed on."""
     case = re.match(r"(?:(\w+) to (\w+)|a \+ b), (\d+)x", name)
     if case is None:
         return None

@@ -8,7 +8,7 @@
 
 namespace shardtensor::tools {
 
-// Both go from slabs of the first dimension to slabs of the second, out of place.
+// Both variants go from slabs of the first dimension to slabs of the second, out of place.
 Times race_fft(const BenchContext& context, const Shape& shape) {
   using Number = std::complex<double>;
   const auto field_on = [&](const DeviceMesh& mesh) {

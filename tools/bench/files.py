@@ -48,7 +48,7 @@ def compare(name: str, path: str, total: float) -> None:
 def main() -> None:
     # Both sides get the same two cores.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    # A smooth field with noise, kept to three decimals so that it compresses somewhat.
+    # The array is a smooth field with noise, kept to three decimals so that it compresses somewhat.
     wave = np.sin(np.arange(SIDE, dtype=np.float32) / 300)
     field = np.random.default_rng(0).random((SIDE, SIDE), np.float32) / 10
     field = np.round(field + 1 + np.outer(wave, wave), 3)

@@ -2,7 +2,7 @@
 
 namespace shardtensor::tools {
 
-/// `shardtensor bench-gpu`. Returns the exit status.
+/// Runs `shardtensor bench-gpu`, and returns the exit status.
 int gpu_bench_command(int argc, char** argv);
 
 }  // namespace shardtensor::tools

@@ -22,8 +22,8 @@ SHARDTENSOR_ANY_VECTORS void update_row(double* __restrict out, const double* __
   }
 }
 
-// The loop that an expert writes: slabs of rows, ghost cells in place, messages hidden behind the
-// interior, and vector code. Its arrays are on huge pages, like ours.
+// This is the loop that an expert writes. It has slabs of rows, ghost cells in place, messages
+// hidden behind the interior, and vector code. Its arrays are on huge pages, like ours.
 class HandWritten {
  public:
   HandWritten(const World& world, int64_t side)
@@ -104,7 +104,7 @@ Times race_heat(const BenchContext& context, int64_t side) {
   HandWritten by_hand(context.mpi_mesh.world(), side);
   Ours on_mpi(context.mpi_mesh, side);
   Ours on_gloo(context.gloo_mesh, side);
-  // All take the same steps, so they end with the same bits.
+  // All variants take the same steps, so they end with the same bits.
   const auto matches = [&](const Ours& ours) {
     return ours.owned().to_vector<double>() == by_hand.owned().to_vector<double>();
   };

@@ -1,5 +1,5 @@
 #include <cstdint>
-//
+// This comment keeps <cstdint> ahead of Gloo's headers when the includes are sorted.
 #include <gloo/allgather.h>
 #include <gloo/allreduce.h>
 #include <gloo/alltoall.h>
@@ -18,7 +18,7 @@
 namespace shardtensor::tools {
 namespace {
 
-// Small whole numbers, so that sums are exact.
+// The values are small whole numbers, so that sums are exact.
 float term(int64_t row, int64_t column, int rank) {
   return static_cast<float>((row * 31 + column * 7 + rank) % 1009);
 }
@@ -142,7 +142,7 @@ class MoveCase {
     }
   }
 
-  // One block of columns per rank.
+  // Packs the input into one block of columns for each rank.
   float* pack() const {
     const auto* input = input_.data<float>();
     auto* packed = packed_.data<float>();

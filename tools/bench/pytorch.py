@@ -13,7 +13,7 @@ from torch.nn import functional
 
 WARM_UP_ROUNDS = 2
 ROUNDS = 7
-# The most that our time on one rank may be over PyTorch's.
+# Each target is the highest allowed ratio of our time on one rank to PyTorch's.
 TARGETS = {
     "conv and backward, 1x32x1024x1024 float32": 0.8,
     "attention, 1x8x8192x64 float32": 1.25,

@@ -18,7 +18,7 @@ namespace {
 
 constexpr int kRounds = 7;
 
-// Into memory that it keeps, of the same kind as ours.
+// This baseline reads into memory that it keeps, which is of the same kind as ours.
 Variant plain_read(const std::string& path, const ShardTensor& loaded) {
   const Tensor part = Tensor::empty(loaded.local().shape(), loaded.dtype());
   const int64_t row = loaded.shape().numel() / loaded.shape()[0] * item_size(loaded.dtype());
@@ -49,7 +49,7 @@ void time_reading(const World& world, const std::string& path) {
   int64_t beyond_shard = usage.ru_maxrss * 1024 - loaded.local().storage_bytes();
   MPI_Allreduce(MPI_IN_PLACE, &beyond_shard, 1, MPI_INT64_T, MPI_MAX, MPI_COMM_WORLD);
 
-  // The script checks the sum.
+  // This variant needs no check here, because files.py checks the sum.
   std::vector<Variant> variants = {{kOurs, run, [] { return true; }}};
   if (path.ends_with(".npy")) variants.push_back(plain_read(path, loaded));
   std::string times;

@@ -27,7 +27,8 @@ Times run_benchmark(const std::vector<Variant>& variants, int rounds, int calls)
   std::vector<std::vector<double>> samples(variants.size());
   std::vector<size_t> order(variants.size());
   std::iota(order.begin(), order.end(), 0);
-  // Nobody always inherits the same neighbour's cache. All ranks shuffle alike.
+  // The order is shuffled so that no variant always finds the caches as the same other variant left
+  // them. All ranks shuffle alike.
   std::mt19937 random(1);
   for (int round = -kWarmUpRounds; round < rounds; ++round) {
     std::ranges::shuffle(order, random);

@@ -7,7 +7,7 @@
 
 namespace shardtensor::tools {
 
-// The contenders' names.
+// These are the names of the variants.
 inline constexpr const char* kOurs = "ours";
 inline constexpr const char* kOursMpi = "ours on MPI";
 inline constexpr const char* kOursGloo = "ours on Gloo";
@@ -19,25 +19,27 @@ inline constexpr const char* kFftwMpi = "FFTW-MPI";
 inline constexpr const char* kFloor = "floor";
 inline constexpr const char* kOneRank = "one rank";
 inline constexpr const char* kReplicated = "replicated";
-/// What a smaller run of ours predicts.
+/// These two name the times that a smaller run of ours predicts.
 inline constexpr const char* kNLogN = "n log n";
 inline constexpr const char* kLinear = "linear";
-/// No time, but what PyTorch has to get too if it does the same training.
+/// This figure is a loss and not a time. PyTorch has to get the same one if it does the same
+/// training.
 inline constexpr const char* kThirdLoss = "third loss";
 
 /// One way to do a case's work. Every rank of MPI_COMM_WORLD calls both functions.
 struct Variant {
   std::string name;
   std::function<void()> run;
-  /// Whether this rank's latest result is right.
+  /// Returns whether this rank's latest result is right.
   std::function<bool()> check;
 };
 
-/// Seconds per call, by contender.
+/// This maps each variant's name to its seconds per call.
 using Times = std::map<std::string, double>;
 
-/// Times the contenders in turns, `rounds` times over in shuffled order. A sample is `calls`
-/// calls on the slowest rank; the result is the median. Throws on all ranks if a check fails.
+/// Times the variants in turns, `rounds` times over in shuffled order, and returns each one's
+/// median. A sample is the time of `calls` calls on the slowest rank. It throws on all ranks if a
+/// check fails.
 Times run_benchmark(const std::vector<Variant>& variants, int rounds, int calls);
 
 }  // namespace shardtensor::tools

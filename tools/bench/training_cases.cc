@@ -1,4 +1,5 @@
-// The examples' models under DataParallel. ddp.py trains them from the same numbers in PyTorch.
+// These cases train the examples' models under DataParallel. ddp.py trains them from the same
+// numbers in PyTorch.
 
 #include <mpi.h>
 
@@ -20,7 +21,7 @@ ShardTensor wave(const ShardSpec& spec, double pace) {
   return astype(sin(pace * position + 0.3 * (position * position % 1009)), DType::kFloat32);
 }
 
-// What both models' runs share.
+// This class holds what the runs of both models share.
 class Trainer {
  public:
   Trainer(nn::Module& module, const DeviceMesh& mesh, bool is_sharded = false)
@@ -54,7 +55,7 @@ class Trainer {
   }
 };
 
-// With the sizes of ETTh1's protocol.
+// FITS is trained with the sizes of the usual protocol for ETTh1.
 struct FitsRun {
   static constexpr int64_t kChannels = 7;
   static constexpr int64_t kLookBack = 360;

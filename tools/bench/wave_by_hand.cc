@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kGhosts = kWaveRadius;
 
-// Both levels have fused multiply-adds, which this file may use.
+// Both of these x86-64 levels have fused multiply-adds, which this file may use.
 #ifdef __x86_64__
 __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
 #endif

@@ -53,7 +53,8 @@ Times race_wave(const BenchContext& context, int64_t side) {
   WaveByHand by_hand(context.mpi_mesh.world(), side);
   OurWave on_mpi(context.mpi_mesh, side);
   OurWave on_gloo(context.gloo_mesh, side);
-  // All take the same steps. The hand-written loop fuses multiply-adds, so its rounding differs.
+  // All variants take the same steps. The hand-written loop fuses multiply-adds, so its rounding
+  // differs.
   const auto matches = [&](const OurWave& ours) {
     return std::ranges::equal(ours.owned().to_vector<float>(), by_hand.owned().to_vector<float>(),
                               [](float a, float b) { return std::abs(a - b) < 1e-3F; });

@@ -2,7 +2,7 @@
 
 namespace shardtensor::tools {
 
-/// `shardtensor plan`. Returns the exit status.
+/// Runs `shardtensor plan`, and returns the exit status.
 int plan_command(int argc, char** argv);
 
 }  // namespace shardtensor::tools

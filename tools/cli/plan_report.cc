@@ -56,7 +56,7 @@ PlanReport::PlanReport(internal::Layout from, internal::Layout to, DType element
       ++count.messages;
     }
   };
-  // Gloo's chunks are the larger ones.
+  // The bound on staging uses Gloo's chunks, which are larger than MPI's.
   const internal::MessageSizes sizes(internal::kGlooTraits, ranks);
   const auto staging_for = [&](int rank, const internal::Round& round) {
     int64_t streams = 0;

@@ -9,7 +9,7 @@
 
 namespace shardtensor::tools {
 
-/// A move, planned for every rank of its mesh.
+/// Describes one redistribution, as planned for every rank of its mesh.
 struct PlanReport {
   /// A step lists no more than this many of its messages.
   static constexpr size_t kMostListed = 4096;
@@ -33,7 +33,7 @@ struct PlanReport {
     int64_t bytes = 0;
   };
 
-  /// Hosts have consecutive ranks.
+  /// Each host is taken to have `its_ranks_per_host` consecutive ranks.
   PlanReport(internal::Layout from, internal::Layout to, DType element_type,
              int its_ranks_per_host);
 
@@ -44,10 +44,10 @@ struct PlanReport {
   int ranks_per_host;
   Count within_hosts;
   Count between_hosts;
-  // The most of any rank.
+  // Each of these three is the largest value of any rank.
   int64_t most_messages_sent = 0;
-  int64_t tensor_bytes = 0;  ///< Its parts before and after.
-  int64_t peak_bytes = 0;    ///< Those, and at most what it stages for other hosts.
+  int64_t tensor_bytes = 0;  ///< This counts a rank's shards before and after.
+  int64_t peak_bytes = 0;    ///< This adds the most that a rank stages for other hosts.
 
   Count total() const {
     return {within_hosts.messages + between_hosts.messages,

@@ -39,7 +39,8 @@ std::string list_boxes(const Layout& layout) {
   return text;
 }
 
-// The headings of a dimension's pieces, or one blank if there is no such dimension.
+// Returns a heading for each shard along a dimension, or one blank heading if there is no such
+// dimension.
 std::vector<std::string> headings(const Layout& layout, int dim) {
   if (dim < 0) return {""};
   std::vector<std::string> ranges(layout.pieces(dim));
@@ -50,7 +51,8 @@ std::vector<std::string> headings(const Layout& layout, int dim) {
   return ranges;
 }
 
-// A table of who holds which pieces, or nothing if two dimensions or a screen cannot show that.
+// Draws a table of which ranks hold which shards. It returns nothing if two dimensions or a screen
+// cannot show that.
 std::string draw(const Layout& layout) {
   std::vector<int> dims;
   for (int dim = 0; dim < layout.ndim(); ++dim) {

@@ -15,7 +15,8 @@ using internal::Region;
 constexpr internal::Signature kCall = {.operation = "doctor"};
 constexpr int kAll = -1;
 
-// The data from one rank to another. Its length is uneven, and its values tell where it belongs.
+// Makes the data that one rank sends to another. Its length is uneven, and its values tell where it
+// belongs.
 class Letters {
  public:
   Letters(const ProcessGroup& group, int64_t length)
@@ -23,7 +24,8 @@ class Letters {
         size_(group.size()),
         length_(std::max<int64_t>(length / size_, 1)) {}
 
-  // The sum of those from all ranks if `from` is kAll.
+  // Returns the data from one rank to another, or if `from` is kAll the sum of the data from all
+  // ranks.
   Tensor written(int from, int to) const {
     const Tensor letter = Tensor::empty(shape_for(to), DType::kInt64);
     const int64_t count = from == kAll ? size_ : 1;
@@ -41,7 +43,7 @@ class Letters {
     return letter.to_vector<int64_t>() == written(from, to).to_vector<int64_t>();
   }
 
-  // One tensor per rank, and their regions.
+  // This holds one tensor for each rank, and the tensors' regions.
   struct Pile {
     std::vector<Tensor> tensors;
     std::vector<Region> regions;

@@ -14,7 +14,7 @@ struct CollectiveCheck {
   std::function<bool(internal::ProcessGroup& group, int64_t length)> passes;
 };
 
-/// One for each collective of a group of all ranks.
+/// Returns a check for each collective of a group of all ranks.
 std::vector<CollectiveCheck> collective_checks();
 
 }  // namespace shardtensor::tools

@@ -32,7 +32,8 @@ constexpr const char* kUsage =
     "usage: mpirun -n RANKS shardtensor doctor [OPTIONS]\n"
     "Describes the job, checks every collective, and measures latency and bandwidth.";
 
-// In int64 elements: within a first message, and in many chunks.
+// These lengths count int64 elements. The first fits in one message, and the second takes many
+// chunks.
 constexpr std::array<int64_t, 2> kCheckedLengths = {8, 1 << 20};
 constexpr int64_t kLargeMessage = 16 << 20;
 constexpr size_t kMostHostsMeasured = 16;
@@ -61,7 +62,7 @@ bool check_collectives(const World& world, ProcessGroup& group) {
   return are_all_right;
 }
 
-// Half the median time of a message to the other rank of a pair and back.
+// Returns half the median time of a message to the other rank of a pair and back.
 Seconds one_way_time(ProcessGroup& pair, int64_t bytes, int trips) {
   constexpr internal::Signature kCall = {.operation = "doctor"};
   const Tensor message = Tensor::zeros({bytes}, DType::kUInt8, pair.device());

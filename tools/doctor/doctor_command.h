@@ -2,7 +2,7 @@
 
 namespace shardtensor::tools {
 
-/// `shardtensor doctor`. Returns the exit status.
+/// Runs `shardtensor doctor`, and returns the exit status.
 int doctor_command(int argc, char** argv);
 
 }  // namespace shardtensor::tools

@@ -25,7 +25,7 @@
 namespace shardtensor::tools {
 namespace {
 
-// As in "0-3, 8".
+// Formats ranks as ranges, as in "0-3, 8".
 std::string runs_text(const std::vector<int>& ranks) {
   std::vector<std::string> runs;
   for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
@@ -35,7 +35,7 @@ std::string runs_text(const std::vector<int>& ranks) {
   return absl::StrCat(ranks.size() == 1 ? "rank " : "ranks ", absl::StrJoin(runs, ", "));
 }
 
-// The ranks that gave each text, in order of their first.
+// Groups the ranks that gave the same text. The groups are in the order of their first ranks.
 std::vector<std::vector<int>> group_alike(const std::vector<std::string>& texts) {
   std::map<std::string, size_t> places;
   std::vector<std::vector<int>> groups;
@@ -78,7 +78,7 @@ std::string processor() {
   return "";
 }
 
-// A line for the limits on this rank, if it has any.
+// Returns a line that gives this rank's limits, if it has any.
 std::string limits() {
   std::vector<std::string> found;
   const auto add_bytes = [&](const char* what, int64_t bytes) {
@@ -104,7 +104,7 @@ std::string hardware() {
       CPU_COUNT(&allowed), bytes / (1 << 30));
 }
 
-// How many there are, and a line for each or one that says why there is none.
+// Returns the number of GPUs, with a line for each, or with one line that says why there is none.
 std::pair<int, std::string> gpus() try {
   internal::cuda::Driver& driver = internal::cuda::driver();
   const int count = driver.device_count();
@@ -123,7 +123,7 @@ std::pair<int, std::string> gpus() try {
 Site survey_site(const World& world, bool looks_for_gpus) {
   const internal::Gather gather = internal::gather_on(world.state().control(), "doctor");
   Site site = {group_alike(gather(internal::host_identity())), ""};
-  // One line if the ranks are alike, as they should be.
+  // Each title gets one line if the ranks are alike, as they should be.
   for (const auto& [title, own] : {std::pair("versions", versions()), {"settings", settings()}}) {
     const std::vector<std::string> texts = gather(own);
     const std::vector<std::vector<int>> groups = group_alike(texts);

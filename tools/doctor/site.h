@@ -7,16 +7,17 @@
 
 namespace shardtensor::tools {
 
-/// Where a job runs.
+/// Describes the machines that a job runs on.
 struct Site {
-  /// The ranks of each host, rank 0's first.
+  /// This lists the ranks of each host. Rank 0's host comes first.
   std::vector<std::vector<int>> hosts;
-  /// Versions, hosts, interfaces and devices, for people to read.
+  /// This text gives versions, hosts, interfaces and devices, for people to read.
   std::string description;
   bool has_a_gpu_per_rank = true;
 };
 
-/// Collective. Unless it `looks_for_gpus`, it makes no CUDA call.
+/// Gathers the description from all ranks. It is collective, and makes no CUDA call unless
+/// `looks_for_gpus` is true.
 Site survey_site(const World& world, bool looks_for_gpus);
 
 }  // namespace shardtensor::tools

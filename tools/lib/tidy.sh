@@ -22,7 +22,7 @@ flags="-std=c++20 -I. -I$include -isystem$mpi_include -DOMPI_SKIP_MPICXX -fopenm
 flags+=" -DSHARDTENSOR_WITH_FFTW -DSHARDTENSOR_VERSION=__FILE__ -idirafter$cuda_include"
 export cache include settings flags
 
-# The file whose existence says that this one has passed.
+# Prints the path of a marker file, which exists if the given source has passed.
 mark_of() {
   local words
   read -ra words <<<"$flags"

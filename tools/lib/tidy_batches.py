@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 MOST_FILES = 12
-# What a file defines at its left margin: a type, a constant, a flag or a function.
+# This matches what a file defines at its left margin: a type, a constant, a flag or a function.
 DEFINITION = re.compile(
     r"^(?:(?:struct|class|enum class|#define) (\w+)|ABSL_FLAG\([^,]+, (\w+)"
     r"|[\w\[][^(=\n]*[ *&](\w+)(?:\(| =| \{|;))",

@@ -16,17 +16,17 @@ namespace {
 
 struct SavesUnderWay {
   std::mutex mutex;
-  // These are in the order in which they began, which is the same on all ranks.
+  // The saves are in the order in which they began, which is the same on all ranks.
   std::vector<BackgroundSave*> saves;
 };
 
-// It is never destroyed, since a static `PendingSave` may need it at exit.
+// The list is never destroyed, since a static `PendingSave` may need it at exit.
 SavesUnderWay& saves_under_way() {
   static auto& instance = *new SavesUnderWay;
   return instance;
 }
 
-// It is the same for all ways to write a path without links.
+// Returns the same text for all spellings of a path that has no links.
 std::string place_of(const std::string& path) {
   std::error_code ignored;
   return (std::filesystem::absolute(path, ignored) / "").lexically_normal();
@@ -47,7 +47,7 @@ BackgroundSave::BackgroundSave(std::unique_ptr<CheckpointWrite> write, Snapshot 
       std::async(std::launch::async, [to = write_.get(), all = std::move(snapshot)]() mutable {
         for (auto& [name, chunks] : all) to->write(name, std::exchange(chunks, {}));
       });
-  // This comes after the world's own handler, and so runs before MPI is finalised.
+  // This handler is registered after the world's own, and so runs before MPI is finalised.
   [[maybe_unused]] static const int kRegistered = std::atexit(publish_at_exit);
   const std::lock_guard lock(saves_under_way().mutex);
   saves_under_way().saves.push_back(this);

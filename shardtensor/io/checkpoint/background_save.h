@@ -10,11 +10,11 @@
 
 namespace shardtensor::internal {
 
-/// A checkpoint that a thread is writing, which stands behind a `PendingSave`. One that is still
+/// The state behind a `PendingSave`: a checkpoint that a thread is writing. A save that is still
 /// under way when the program calls `exit` is published then.
 class BackgroundSave {
  public:
-  /// This holds copies of a rank's chunks, by the tensor's name.
+  /// A snapshot holds copies of one rank's chunks, with the name of their tensor.
   using Snapshot = std::vector<std::pair<std::string, std::vector<Chunk>>>;
 
   BackgroundSave(std::unique_ptr<CheckpointWrite> write, Snapshot snapshot);
@@ -23,13 +23,14 @@ class BackgroundSave {
   /// Abandons the save without communicating, if it is still under way.
   ~BackgroundSave();
 
-  // These two are collective, and do nothing once either has been called.
+  // `publish` and `abandon` are collective, and do nothing once either has been called.
   void publish();
   void abandon();
 
-  /// Whether an exception is unwinding the stack that was not when the save began.
+  /// Returns whether an exception that was thrown after the save began is unwinding the stack.
   bool is_unwinding() const { return std::uncaught_exceptions() > exceptions_before_; }
-  /// Whether this is a copy in a forked child, which must leave the parent's save alone.
+  /// Returns whether this object is a copy in a forked child, which must leave the parent's save
+  /// alone.
   bool is_inherited() const { return getpid() != process_; }
 
   /// Publishes the save to `path` that `world` has under way, if there is one. Collective.
@@ -45,7 +46,7 @@ class BackgroundSave {
   std::thread::id thread_ = std::this_thread::get_id();
   std::string place_;
   std::unique_ptr<CheckpointWrite> write_;
-  // This comes last, so that the thread ends before the rest.
+  // This member comes last, so that the thread ends before the other members are destroyed.
   std::future<void> writing_;
 };
 

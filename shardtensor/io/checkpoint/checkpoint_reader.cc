@@ -28,7 +28,7 @@ struct OpenCheckpoint {
     return found->second;
   }
 
-  // Of this rank's share of the chunks.
+  // Returns the sum of `digest_of_chunk` over this rank's share of the array's chunks.
   uint64_t digest_of(const std::string& name, const StoredEntry& array) const {
     const Box places = ChunkGrid{array.shape, array.chunks}.places_in(whole(array.shape));
     uint64_t digest = 0;
@@ -41,7 +41,7 @@ struct OpenCheckpoint {
     return digest;
   }
 
-  // Collective.
+  // Opens a saved array, calls `fn` on it, and checks it against the manifest. Collective.
   void with_array(const std::string& name, absl::FunctionRef<void(const Stored&)> fn) const {
     const TracedCall call(world, kReader);
     CollectiveIo ranks(kReader, world.state().control(), subject(name));
@@ -68,6 +68,7 @@ struct OpenCheckpoint {
       fail_io("%s has chunks of another save, tensor or place; restore it", subject(name));
   }
 
+  // Reads a saved array into a new tensor with the spec of `model`. Collective.
   ShardTensor like(const std::string& name, const ShardTensor& model) const {
     model.state(kReader);
     ShardTensor tensor;

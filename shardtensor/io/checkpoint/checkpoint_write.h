@@ -11,20 +11,23 @@
 
 namespace shardtensor::internal {
 
-/// One rank's part in writing a checkpoint. Destroying it unpublished leaves what was at the path.
+/// One rank's state while it writes a checkpoint. If this is destroyed before `publish`, what was
+/// at the path stays.
 struct CheckpointWrite {
   CheckpointWrite(const char* operation, const World& its_world, std::string its_path);
 
-  /// Does not communicate, and keeps any error for `publish`.
+  /// Writes chunks of the tensor `name`. It does not communicate, and keeps any error for `publish`
+  /// to throw.
   void write(const std::string& name, const std::vector<Chunk>& chunks);
-  /// Collective. Throws on all ranks if any has failed.
+  /// Writes the manifest and moves the checkpoint to its path. It is collective, and throws on all
+  /// ranks if any has failed.
   void publish();
 
   World world;
   std::string path;
   CollectiveIo ranks;
   std::map<std::string, ArrayWriter> writers;
-  /// Until `publish`, its digests are of this rank's chunks only.
+  /// Until `publish`, the manifest's digests cover this rank's chunks only.
   Manifest manifest;
   std::unique_ptr<JointOutput> output;
 };

@@ -14,7 +14,8 @@ namespace {
 
 constexpr size_t kLongestKey = 255;
 
-// Hands each rank's chunks to `take`.
+// Creates a checkpoint's arrays in the staging folder, and passes the chunks that this rank has to
+// write to `take`. Collective.
 std::unique_ptr<CheckpointWrite> begin_write(
     const char* operation, const World& world, const std::string& path,
     const std::map<std::string, ShardTensor>& tensors, const std::map<std::string, Scalar>& scalars,

@@ -13,28 +13,29 @@ namespace shardtensor::internal {
 struct ManifestEntry {
   Shape shape;
   DType dtype;
-  /// The pieces' lengths, by dimension.
+  /// These are the lengths of the saved shards along each dimension.
   std::vector<std::vector<int64_t>> cuts;
-  /// Of its zarr.json.
+  /// This is the CRC-32C of the array's zarr.json.
   uint32_t checksum;
-  /// The sum of `digest_of_chunk` over its chunks.
+  /// This is the sum of `digest_of_chunk` over the array's chunks.
   uint64_t digest = 0;
 };
 
-/// What a checkpoint holds, by name.
+/// A manifest lists the arrays of a checkpoint by name.
 using Manifest = std::map<std::string, ManifestEntry>;
 
-/// To and from the checkpoint's own zarr.json.
+/// These convert a manifest to and from the text of the checkpoint's own zarr.json.
 std::string format_manifest(const Manifest& manifest);
 Manifest parse_manifest(const std::string& text);
 bool is_manifest(const std::string& text);
 
-/// The name of a tensor's array, which is safe as that of a folder.
+/// Returns the key of a tensor's array, which is its name escaped so that it is safe as a folder's.
 std::string array_key(const std::string& name);
 
 uint32_t checksum_of(const std::string& text);
 
-/// Ties a chunk's content, by the CRC that ends its file, to its number in row-major order.
+/// Returns a number that ties a chunk's content to its position, from the CRC that ends its file
+/// and the chunk's `number` in row-major order.
 uint64_t digest_of_chunk(const Bytes& file, int64_t number);
 
 }  // namespace shardtensor::internal

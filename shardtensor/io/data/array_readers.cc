@@ -16,7 +16,7 @@ using namespace internal;
 
 namespace {
 
-// Null if there is none such.
+// Returns the array `name` of a group, or null if the group has no such array.
 Field array_in(const Stored& group, const std::string& name) {
   Field found;
   about("has a field " + in_quotes(name) + " that",
@@ -77,11 +77,11 @@ class ArraySource final : public SampleSource {
   }
 
  private:
-  // This is the index of a file, and the name of an array in it.
+  // A key is the index of a file, and the name of an array in that file.
   using ArrayKey = std::pair<int64_t, std::string>;
 
-  // The checksum is compared after the read, which so counts towards it, and costs nothing more if
-  // that was of the whole array.
+  // Makes the first read of `array` compare its checksum. The comparison follows the read and
+  // continues from it, so it costs nothing more if the whole array was read.
   Field verified_once(const Field& array, const ArrayKey& key) const {
     return followed_by(array, [this, array, key] {
       std::unique_lock lock(mutex_);

@@ -5,7 +5,7 @@
 
 namespace shardtensor::internal {
 
-/// A number or nested lists of them, as bool, int64 or float32.
+/// Converts a number, or nested lists of numbers, to a tensor of bool, int64 or float32.
 Tensor attribute_tensor(const Json& value);
 
 }  // namespace shardtensor::internal

@@ -78,7 +78,7 @@ Field rows_of(const Field& field, const std::shared_ptr<const std::vector<int64_
   const int64_t per_read = field->entry().chunks.empty() ? kRowsPerRead : field->entry().chunks[0];
   return with_rows(field, std::ssize(*rows), [=](const Box& box, const Region& to) {
     const std::span wanted = std::span(*rows).subspan(box.offset[0], box.shape[0]);
-    // Those of one chunk are read together.
+    // The rows that lie in one chunk are read together.
     for (auto next = wanted.begin(); next != wanted.end();) {
       const int64_t first = *next;
       const auto end = std::lower_bound(next, wanted.end(), (first / per_read + 1) * per_read);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Arrays that are read only once it is known which part a rank needs.
+// A field is an array of a sample. It is read only once it is known which part a rank needs.
 
 #include <functional>
 #include <memory>
@@ -13,14 +13,14 @@ namespace shardtensor::internal {
 
 using Field = std::shared_ptr<const Stored>;
 
-/// Rows `start`, `start + 1` and so on, modulo `length`.
+/// A window has `count` rows: `start`, `start + 1` and so on, modulo `length`.
 struct RowWindow {
   int64_t start;
   int64_t count;
   int64_t length;
 };
 
-/// One sample's random numbers.
+/// Generates the random numbers of one sample in one epoch.
 class Draws {
  public:
   Draws(uint64_t seed, int64_t epoch, int64_t index)
@@ -29,22 +29,24 @@ class Draws {
   int64_t below(int64_t bound) {
     return static_cast<int64_t>(hash_.add(1).value() % static_cast<uint64_t>(bound));
   }
-  /// Every row is as likely to be in it. A window of all rows starts at 0.
+  /// Draws a window of `count` rows, in which every row is equally likely to be. A window of all
+  /// rows starts at 0.
   RowWindow window(int64_t count, int64_t length);
 
  private:
   Hash hash_;
 };
 
-/// On the CPU.
+/// Returns a field that reads from `tensor`, which has to be on the CPU.
 Field field_of(const Tensor& tensor);
-/// Without dimension 0.
+/// Returns entry `index` along dimension 0 of `stack`, without that dimension.
 Field layer_of(const Field& stack, int64_t index);
+/// Returns the rows of `field` that `window` selects.
 Field rows_of(const Field& field, const RowWindow& window);
-/// `rows` rise.
+/// Returns the listed rows of `field`. The list has to be in ascending order.
 Field rows_of(const Field& field, const std::shared_ptr<const std::vector<int64_t>>& rows);
 
-/// Calls `after` once any part of `field` has been read.
+/// Returns a field that reads as `field` does, and calls `after` following each read.
 Field followed_by(const Field& field, std::function<void()> after);
 
 Tensor read_whole(const Stored& field);

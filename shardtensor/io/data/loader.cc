@@ -18,10 +18,11 @@ namespace {
 
 constexpr int64_t kSideStreams = 4;
 
-// What one seed is for.
+// The user's one seed is hashed with each of these, so that its uses are independent.
 enum class Purpose : uint8_t { kOrder, kWindows, kTransform };
 
-// Tensors that were made on them may outlive any loader, so they last as long as the process.
+// Side streams last as long as the process, because tensors that were made on them may outlive any
+// loader.
 Stream side_stream(Device device, int64_t turn) {
   static std::mutex mutex;
   static auto& streams = *new std::map<std::pair<std::string, int64_t>, Stream>;
@@ -58,8 +59,8 @@ class LoaderState {
           "different axes of one mesh");
     if (mesh) options_.device = mesh->device();
     if (mesh || options_.replicas) world_ = (mesh ? *mesh : *options_.replicas).world();
-    // Each replica reads only its piece of a batch, so the rest of a rank's own files would be
-    // lost.
+    // All ranks have to name the same files. Each replica reads only its share of a batch, so the
+    // rest of a rank's own files would be lost.
     if (world_) {
       CollectiveIo("Loader", world_->state().control(), "")
           .require_same(reader_.size() > 0 ? reader_.state().source->path_of(0) : "no samples");
@@ -128,7 +129,8 @@ class LoaderState {
 
   void together(absl::FunctionRef<void()> fn) const { world_ ? world_->agree(fn) : fn(); }
 
-  // The pieces are those of the default cuts.
+  // Returns the indices of this replica's samples of a batch, which is shared out by the default
+  // cuts.
   std::span<const int64_t> own_indices(int64_t batch) const {
     const int64_t first = batch * options_.batch_size;
     const int64_t count = std::min(options_.batch_size, reader_.size() - first);
@@ -140,7 +142,8 @@ class LoaderState {
 
   void start() {
     threads_ = std::make_unique<ReadingThreads>(options_.workers);
-    // A transform may use what the program has made by now.
+    // The side streams wait for the current one, since a transform may use what the program has
+    // computed so far.
     for (int64_t turn = 0; turn < kSideStreams && !options_.device.is_cpu(); ++turn)
       cuda::Event(current_stream(options_.device)).hold(side_stream(options_.device, turn));
   }
@@ -191,12 +194,12 @@ class LoaderState {
   int64_t epoch_ = 0;
   bool has_reported_end_ = false;
   std::vector<int64_t> order_;
-  // Of batches.
+  // These two count the batches that have been queued for reading, and those that `next` has taken.
   int64_t submitted_ = 0;
   int64_t taken_ = 0;
   int64_t turn_ = 0;
   std::deque<std::vector<std::future<HostSample>>> ahead_;
-  // Last, so that they end first.
+  // This member comes last, so that the threads end before the other members are destroyed.
   std::unique_ptr<ReadingThreads> threads_;
 };
 

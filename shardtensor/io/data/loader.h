@@ -13,29 +13,31 @@ namespace data {
 using Batch = std::vector<Sample>;
 
 struct LoaderOptions {
-  /// Over all replicas.
+  /// This is the number of samples in a batch, over all replicas together.
   int64_t batch_size = 1;
   bool shuffle = false;
-  /// Whether to leave out a last batch that is short.
+  /// If this is true, a last batch that is short is left out.
   bool drop_last = false;
-  /// With the epoch, it decides the order, the reader's windows and the transform's generators.
+  /// The seed and the epoch decide the order, the reader's windows and the transform's generators.
   uint64_t seed = 0;
-  /// A mesh of one axis, such as `mesh["data"]`, whose members each get their piece of every batch.
-  /// No sample is repeated, so a piece may be empty.
+  /// The members of this mesh each get their share of every batch. It has one axis, as
+  /// `mesh["data"]` does. No sample is repeated, so a share may be empty.
   std::optional<DeviceMesh> replicas = {};
-  /// Threads that read.
+  /// This is the number of threads that read.
   int workers = 2;
-  /// The batches to read ahead.
+  /// This is the number of batches to read ahead.
   int prefetch_factor = 2;
-  /// Where `Tensor`s go. For a GPU, or a reader's mesh of GPUs, they are read into pinned memory,
-  /// and copied and transformed on side streams, which the current stream then waits for.
+  /// Plain `Tensor` fields are put on this device. If it is a GPU, or if the reader has a mesh of
+  /// GPUs, fields are read into pinned memory. They are then copied and transformed on side
+  /// streams, which the current stream waits for.
   Device device = {};
-  /// Called in order, on the thread that takes the batch, with a generator of that sample's own.
+  /// The transform is called on each sample in order, on the thread that takes the batch. Each
+  /// sample gets a generator of its own.
   std::function<Sample(Sample, const Generator&)> transform = {};
 };
 
-/// Reads batches ahead of their use. With replicas, or a reader that has a mesh, all ranks of the
-/// world make every call, and a failure on any throws on all.
+/// Reads batches ahead of their use. If it has replicas, or its reader has a mesh, every call is
+/// collective over the world, and a failure on any rank throws on every rank.
 class Loader {
  public:
   explicit Loader(Reader reader, LoaderOptions options = {});
@@ -43,12 +45,12 @@ class Loader {
   Loader& operator=(Loader&&) noexcept;
   ~Loader();
 
-  /// The batches of an epoch.
+  /// Returns the number of batches in an epoch.
   int64_t size() const;
-  /// Starts that epoch, from its batch `first_batch`. A new loader is at the start of epoch 0.
+  /// Starts the given epoch at its batch `first_batch`. A new loader is at the start of epoch 0.
   void set_epoch(int64_t epoch, int64_t first_batch = 0);
-  /// Gives nothing at the end of an epoch, and the call after that starts the next epoch. If a
-  /// sample cannot be read, it throws, and the next call goes on after that batch.
+  /// Returns the next batch, or nothing at the end of an epoch. The call after that starts the next
+  /// epoch. If a sample cannot be read, this throws, and the next call goes on after that batch.
   std::optional<Batch> next();
   /// Ends the epoch, waits for the threads, and closes the reader.
   void close();
@@ -57,11 +59,12 @@ class Loader {
   std::unique_ptr<internal::LoaderState> state_;
 };
 
-/// One `Tensor` field of all replicas' samples, along a new dimension 0, which `replicas` shards.
-/// Collective.
+/// Stacks one `Tensor` field of all replicas' samples along a new dimension 0, which is sharded
+/// over `replicas`. Collective.
 ShardTensor stack_field(const Batch& batch, const std::string& field, const DeviceMesh& replicas);
 
-/// `Tensor::record_stream` on every tensor within `value`, or on this rank's part of it.
+/// Calls `Tensor::record_stream` on every tensor within `value`, or for a sharded tensor on this
+/// rank's shard.
 void record_stream(const nn::Value& value, Stream stream);
 
 }  // namespace data

@@ -21,7 +21,8 @@ namespace fs = std::filesystem;
 using Fields = std::map<FieldPath, Field>;
 using Numbers = std::vector<int64_t>;
 
-// The map `name` of a group, which may lack it, and all within that.
+// Adds the map `name` of a group to `fields`, with everything within it. The map is empty if the
+// group lacks it.
 void add_dictionary(const Stored& group, const std::string& name, Fields& fields) {
   fields[{name}] = nullptr;
   const std::unique_ptr<Stored> dictionary = open_below(group, name, /*may_be_missing=*/true);
@@ -37,6 +38,7 @@ void add_dictionary(const Stored& group, const std::string& name, Fields& fields
   }
 }
 
+// The fields to read of one geometric mesh, which can be narrowed to some of its cells or points.
 class MeshPlan {
  public:
   explicit MeshPlan(const Stored& group) {

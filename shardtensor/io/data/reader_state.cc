@@ -41,7 +41,8 @@ void find_matches(const fs::path& folder, std::span<const std::string> pattern,
   }
 }
 
-// Those given for the field or for the nearest map around it, whose name `used` gets.
+// Returns the placements that were given for a field, or else for the nearest map around it, and
+// adds the name that matched to `used`. The default is to replicate.
 std::vector<Placement> placements_of(FieldPath path, const data::ReaderOptions& options, int axes,
                                      std::set<std::string>& used) {
   for (; !path.empty(); path.pop_back()) {
@@ -53,8 +54,8 @@ std::vector<Placement> placements_of(FieldPath path, const data::ReaderOptions& 
   return std::vector<Placement>(axes);
 }
 
-// The parts are sorted, so each map's own follow it. Takes those at `depth` from the front of
-// `rest`.
+// Builds a nested map from the parts at the front of `rest` that lie at `depth` or below, and
+// removes them from `rest`. The parts are sorted, so the members of a map follow that map.
 nn::Map nested(std::span<const HostSample::Part>& rest, size_t depth, Device device) {
   nn::Map map;
   while (!rest.empty() && rest[0].path.size() > depth) {

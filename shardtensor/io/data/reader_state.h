@@ -1,6 +1,7 @@
 #pragma once
 
-// A sample is planned by its format, read on any thread, and finished on the program's own.
+// A sample is made in three steps. Its format plans which fields it has, any thread reads those
+// into host memory, and the program's own thread turns them into a `Sample`.
 
 #include <atomic>
 
@@ -9,38 +10,39 @@
 
 namespace shardtensor::internal {
 
-/// A name for each map on the way, and the field's own.
+/// A field's path has the name of each map around the field, and then the field's own name.
 using FieldPath = std::vector<std::string>;
 
 struct SamplePlan {
-  /// Null for a map, which so is there even if it is empty.
+  /// A map has a null entry of its own, so that it appears in the sample even if it is empty.
   std::map<FieldPath, Field> fields;
   nn::Map metadata;
 };
 
+/// The part of a reader that depends on the format.
 class SampleSource {
  public:
   virtual ~SampleSource() = default;
 
   virtual int64_t size() const = 0;
-  /// The file that errors name.
+  /// Returns the path that error messages give for a sample.
   virtual std::string path_of(int64_t index) const = 0;
-  /// Thread-safe.
+  /// Lists the fields and metadata of a sample. Several threads may call this at once.
   virtual SamplePlan plan(int64_t index, Draws& draws) const = 0;
   virtual void close() {}
 };
 
-/// This rank's parts of a sample, on the host.
+/// This rank's shards of a sample's fields, in host memory.
 struct HostSample {
   struct Part {
     FieldPath path;
-    /// Undefined for a map.
+    /// The tensor is undefined if the part is a map.
     Tensor values = {};
     std::optional<ShardSpec> spec = {};
   };
 
-  /// With its plain tensors on `device`, and sharded ones on their mesh's. It does not wait for a
-  /// GPU.
+  /// Builds the sample, with its plain tensors on `device` and its sharded ones on their mesh's
+  /// device. It does not wait for a GPU.
   data::Sample finished(Device device) const;
 
   std::vector<Part> parts;
@@ -48,7 +50,8 @@ struct HostSample {
 };
 
 struct ReaderState {
-  /// Does not communicate. `index` is within the size.
+  /// Reads this rank's parts of a sample, without communicating. `index` has to be below the
+  /// source's size.
   HostSample read(int64_t index, Draws draws, Device pin_for) const;
 
   const char* name;
@@ -57,16 +60,17 @@ struct ReaderState {
   std::atomic<int64_t> epoch = 0;
 };
 
-/// Names `path` in the errors of `open`. With a mesh it is collective.
+/// Makes a reader from the source that `open` returns, and names `path` in the errors of `open`. It
+/// is collective if the options have a mesh.
 data::Reader make_reader(const char* name, const std::string& path,
                          const data::ReaderOptions& options,
                          absl::FunctionRef<std::unique_ptr<SampleSource>()> open);
 
-/// The paths below `folder` that match, sorted as text. Hidden ones match only a dot. Throws if
-/// there are none.
+/// Returns the paths below `folder` that match `pattern`, sorted as text, and throws if there are
+/// none. A hidden name matches only a pattern that starts with a dot.
 std::vector<std::string> paths_matching(const std::string& folder, const std::string& pattern);
 
-/// "source_file" and "source_filename".
+/// Returns the metadata "source_file" and "source_filename" of the sample at `path`.
 nn::Map file_metadata(const std::string& path);
 
 }  // namespace shardtensor::internal

@@ -1,6 +1,6 @@
 #pragma once
 
-// Data sets in files, as numbered samples of named tensors.
+// A reader presents a data set in files as numbered samples of named tensors.
 
 #include <functional>
 #include <map>
@@ -19,30 +19,33 @@ struct ReaderState;
 namespace data {
 
 struct Sample {
-  /// Throws if there is none such.
+  /// Returns a field, and throws if the sample has none of that name.
   const nn::Value& operator[](const std::string& field) const;
 
-  /// `Tensor`s, or from a reader with a mesh `ShardTensor`s, and maps of them.
+  /// The fields are `Tensor`s and maps of them. If the reader has a mesh, they are `ShardTensor`s
+  /// instead.
   nn::Map fields = {};
   nn::Map metadata = {};
 };
 
-/// What all readers take.
+/// Every reader takes these options.
 struct ReaderOptions {
-  /// Which entries of the folder are samples, with * and ? in names and ** for any folders between.
-  /// Each reader has its own default.
+  /// The entries of the folder that match this pattern are the samples. Names may have * and ?, and
+  /// ** stands for any folders between. Each reader has its own default.
   std::string pattern = {};
-  /// With the epoch and a sample's index, it decides that sample's windows.
+  /// The seed, the epoch and a sample's index decide that sample's windows.
   uint64_t seed = 0;
-  /// Whether the metadata have the "index".
+  /// If this is true, a sample's metadata include its "index".
   bool include_index = true;
-  /// A GPU to pin the tensors' memory for.
+  /// If this is a GPU, the tensors' memory is pinned for copies to it.
   Device pin_for = {};
-  /// Makes the fields `ShardTensor`s, of which each rank reads only its part.
+  /// With a mesh, the fields are `ShardTensor`s, of which each rank reads only its shard.
   std::optional<DeviceMesh> mesh = {};
-  /// By field, or by map of fields as in "interior/point_data". Others are replicated.
+  /// A key names a field, or a map of fields as in "interior/point_data". Other fields are
+  /// replicated.
   std::map<std::string, std::vector<Placement>> placements = {};
-  /// Whether to give arrays as they are stored, and not decoded as `load` decodes them.
+  /// If this is true, arrays are returned as they are stored, and not decoded as `load` decodes
+  /// them.
   bool raw = false;
 };
 
@@ -50,15 +53,17 @@ struct ReaderOptions {
 class Reader {
  public:
   int64_t size() const;
-  /// Counts from the end if negative. With a mesh it is collective, as `load` is.
+  /// Reads a sample. A negative index counts from the end. With a mesh this is collective, as
+  /// `load` is.
   Sample operator[](int64_t index) const;
 
-  /// Chooses the windows of `operator[]`. It starts at 0. A `Loader` has an epoch of its own.
+  /// Sets the epoch, which decides the windows of `operator[]`, and is 0 at first. A `Loader` has
+  /// an epoch of its own.
   void set_epoch(int64_t epoch) const;
-  /// Closes the files that it keeps open. A later read opens them again.
+  /// Closes the files that the reader keeps open. A later read opens them again.
   void close() const;
 
-  // For the library's own use.
+  // These two are for the library's own use.
   explicit Reader(std::shared_ptr<internal::ReaderState> state) : state_(std::move(state)) {}
   internal::ReaderState& state() const { return *state_; }
 
@@ -66,24 +71,27 @@ class Reader {
   std::shared_ptr<internal::ReaderState> state_;
 };
 
-/// Keeps one cyclic window of rows, the same for all targets that a sample has as arrays.
+/// Subsampling keeps one cyclic window of `n_points` rows. The window is the same for all the
+/// targets that a sample has as arrays.
 struct Subsampling {
   std::optional<int64_t> n_points = {};
   std::vector<std::string> target_keys = {};
 };
 
 struct FieldOptions {
-  /// By default, the first sample's own arrays. Each is an array, or else an attribute, or else a
-  /// default.
+  /// These are the fields to read, by default the first sample's own arrays. Each name is looked up
+  /// among a sample's arrays, then its attributes, and then `defaults`.
   std::vector<std::string> fields = {};
   std::map<std::string, Tensor> defaults = {};
-  /// In a stack, the array whose length counts, instead of the first.
+  /// In a stack, the length of this array gives the number of samples. By default the first array's
+  /// does.
   std::string index_key = {};
   Subsampling subsampling = {};
 };
 
-// `path` is a folder with a group or file for each sample ("*.zarr", "*.npz" or "*.h5"), or is
-// itself one, a *stack*, whose arrays have the samples along dimension 0.
+// For these three readers, `path` is a folder with a group or file for each sample ("*.zarr",
+// "*.npz" or "*.h5"). It may also be one such group or file, a *stack*, whose arrays have the
+// samples along dimension 0.
 Reader zarr_reader(const std::string& path, const FieldOptions& fields = {},
                    const ReaderOptions& options = {});
 Reader numpy_reader(const std::string& path, const FieldOptions& fields = {},
@@ -92,44 +100,47 @@ Reader hdf5_reader(const std::string& path, const FieldOptions& fields = {},
                    const ReaderOptions& options = {});
 
 struct StlOptions {
-  /// By default all of "stl_coordinates", "stl_faces", "stl_centers", "stl_areas" and
-  /// "surface_normals".
+  /// These are the fields to compute, by default all of "stl_coordinates", "stl_faces",
+  /// "stl_centers", "stl_areas" and "surface_normals".
   std::vector<std::string> fields = {};
-  /// Files whose names have any of these are passed over.
+  /// Files whose names contain any of these texts are skipped.
   std::vector<std::string> exclude = {"single_solid"};
 };
 
-/// Each folder within `path` that has an STL file is a sample, of which the first is read. Equal
-/// vertices are merged.
+/// Reads surfaces. Each folder within `path` that has an STL file is a sample, and the first such
+/// file in it is read. Equal vertices are merged.
 Reader stl_reader(const std::string& path, const StlOptions& stl = {},
                   const ReaderOptions& options = {});
 
-/// Windows of cells first, and then of points.
+/// The most cells and points to keep of a mesh. A window of cells is taken first, and then a window
+/// of points.
 struct MeshLimits {
   std::optional<int64_t> cells = {};
   std::optional<int64_t> points = {};
 };
 
-/// PhysicsNeMo's meshes ("**/*.pmsh"), memory-mapped or as Zarr. A sample has "points" and "cells",
-/// and the maps "point_data", "cell_data" and "global_data".
+/// Reads PhysicsNeMo's meshes ("**/*.pmsh"), stored as memory-mapped files or as Zarr. A sample has
+/// "points" and "cells", and the maps "point_data", "cell_data" and "global_data".
 Reader mesh_reader(const std::string& path, const MeshLimits& limits = {},
                    const ReaderOptions& options = {});
 
 struct DomainOptions {
-  /// For the interior and for each stored boundary.
+  /// The limits apply to the interior, and to each stored boundary.
   MeshLimits limits = {};
   bool drop_interior_cells = false;
   bool drop_stored_boundaries = false;
-  /// By name, a pattern from the folder that the sample is in. These meshes are read whole.
+  /// This maps the name of each further boundary to a pattern, which is relative to the folder that
+  /// the sample is in. These meshes are read whole.
   std::map<std::string, std::string> extra_boundaries = {};
 };
 
-/// Its domains ("**/*.pdmsh"). A sample has the mesh "interior", a map of "boundaries", and
-/// "global_data".
+/// Reads PhysicsNeMo's domains ("**/*.pdmsh"). A sample has the mesh "interior", a map of
+/// "boundaries", and "global_data".
 Reader domain_mesh_reader(const std::string& path, const DomainOptions& domain = {},
                           const ReaderOptions& options = {});
 
-/// Samples of `Tensor`s from a function, which a `Loader` calls on several threads.
+/// Reads samples of `Tensor`s by calling a function. A `Loader` calls it on several threads at
+/// once.
 Reader function_reader(int64_t size, std::function<Sample(int64_t index)> read,
                        const ReaderOptions& options = {});
 

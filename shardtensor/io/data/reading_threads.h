@@ -10,7 +10,8 @@
 
 namespace shardtensor::internal {
 
-/// Runs reads in the order given. Those that have not begun when it ends never do.
+/// A pool of threads that start reads in the order of their submission. Reads that have not begun
+/// when the pool is destroyed never run.
 class ReadingThreads {
  public:
   explicit ReadingThreads(int count) {

@@ -24,7 +24,7 @@ bool is_finite(const Vertex& vertex) {
 std::vector<Vertex> parse_binary_stl(std::string_view bytes, size_t triangles) {
   std::vector<Vertex> corners(3 * triangles);
   for (size_t index = 0; index < corners.size(); ++index) {
-    // A normal comes first.
+    // Each triangle starts with its normal, which is skipped.
     std::memcpy(
         &corners[index],
         &bytes[kStlHeaderBytes + index / 3 * kTriangleBytes + (1 + index % 3) * sizeof(Vertex)],

@@ -8,7 +8,8 @@ namespace shardtensor::internal {
 
 using Vertex = std::array<float, 3>;
 
-/// The corners of a binary or text STL file's triangles, three by three. All are finite.
+/// Returns the corners of the triangles in a binary or text STL file, three for each triangle. It
+/// throws unless all are finite.
 std::vector<Vertex> parse_stl(std::string_view bytes);
 
 }  // namespace shardtensor::internal

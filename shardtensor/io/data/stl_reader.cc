@@ -17,7 +17,7 @@ using namespace internal;
 
 namespace {
 
-// 0 and -0 are one.
+// Adding 0 turns -0 into 0, so that these equal values get the same hash.
 struct VertexHash {
   size_t operator()(const Vertex& vertex) const {
     Hash hash;
@@ -71,7 +71,8 @@ class StlSource final : public SampleSource {
     refresh_path(path);
     for (const std::string& folder : paths_matching(path, pattern)) {
       if (!std::filesystem::is_directory(folder)) continue;
-      // An STL file goes before those of VTK, which make a sample that cannot be read.
+      // STL files sort before VTK files. A folder with only VTK files is a sample that cannot be
+      // read.
       std::set<std::pair<bool, std::string>> files;
       for (const std::filesystem::directory_entry& entry :
            std::filesystem::directory_iterator(folder)) {

@@ -59,7 +59,7 @@ bool is_fill_value_missing(const StoredEntry& array, const Json& attributes) {
          !attributes.contains(kFillValue) && array.fill_value->to<std::complex<double>>("") != 0.0;
 }
 
-// The attributes as xarray sees them, in whichever format.
+// Returns an array's attributes as xarray sees them, whatever the array's format.
 Json cf_attributes_of(const StoredEntry& array) {
   Json attributes = Json::parse(array.attributes);
   // NetCDF keeps a single number as a list of one.
@@ -161,13 +161,14 @@ CfEncoding cf_encoding_of(const Stored& array) {
 
 std::string attributes_for_zarr3(const StoredEntry& array) {
   Json attributes = cf_attributes_of(array);
-  // Zarr v3 has a field of its own for these.
+  // Zarr v3 has a field of its own for the names of dimensions.
   if (array.format.starts_with("Zarr v2") &&
       std::ssize(array.dimension_names) == array.shape.size())
     attributes.erase(kDimensionNames);
   const std::optional<double> fill = number_in(field_of(attributes, kFillValue));
   if (fill && is_inexact(array.dtype)) attributes[kFillValue] = fill_attribute(*fill, array.dtype);
-  // A NaN here marks nothing, but as a text it would change how xarray reads the rest.
+  // A NaN in missing_value marks nothing, but as a text it would change how xarray reads the other
+  // values.
   if (field_of(attributes, kMissingValue).is_array())
     std::erase(attributes[kMissingValue].get_ref<Json::array_t&>(), "NaN");
   for (const char* name : {kFillValue, kMissingValue}) {

@@ -6,17 +6,18 @@
 
 namespace shardtensor::internal {
 
-/// Zarr's codecs from bytes to bytes.
+/// These are the supported Zarr codecs that turn bytes into bytes.
 enum class ByteCodec : uint8_t { kZlib, kZstd, kBlosc, kCrc32c };
 
-/// Returns the start of `room` that it has filled. Throws if the result would be longer.
+/// Decompresses into `output`, and returns the part of it that has been filled. It throws if the
+/// result does not fit.
 std::span<std::byte> decompress(ByteCodec codec, std::span<const std::byte> packed,
                                 std::span<std::byte> room);
 
-/// `stored` without the checksum at its end. Throws unless that is right.
+/// Returns `stored` without the CRC-32C at its end, and throws if that checksum is wrong.
 std::span<std::byte> without_checksum(std::span<std::byte> stored);
 
-/// Through zstd, unless the level is 0, and then with a checksum.
+/// Compresses a chunk with zstd, unless the level is 0, and appends a CRC-32C.
 std::vector<std::byte> packed_chunk(std::span<const std::byte> bytes, int zstd_level);
 
 uint32_t crc32c(std::span<const std::byte> bytes);

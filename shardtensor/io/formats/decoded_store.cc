@@ -30,7 +30,8 @@ class DecodedArray final : public Stored {
     elements.dtype = stored;
     stored_->read(box, elements);
     elements.dtype = encoding_.element_dtype;
-    // A change of sign alone keeps the bits, which a way through float64 would not.
+    // If only the signedness changes, the bits are already right, and converting through float64
+    // would lose some.
     if (!is_inexact(to.dtype)) return;
     const ChunkGrid blocks = {box.shape, contiguous_chunks(box.shape, sizeof(double), kBlockBytes)};
     const Box places = blocks.places_in(whole(box.shape));

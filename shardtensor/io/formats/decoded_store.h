@@ -6,8 +6,8 @@
 
 namespace shardtensor::internal {
 
-/// An array that gives the values which its `CfEncoding` describes, or a group whose arrays do.
-/// With `raw`, it is `stored` itself.
+/// Wraps an array so that reading gives the values which its `CfEncoding` describes, or a group so
+/// that its arrays do. If `raw` is true, it returns `stored` itself.
 std::unique_ptr<Stored> decoded_unless(bool raw, std::unique_ptr<Stored> stored);
 
 }  // namespace shardtensor::internal

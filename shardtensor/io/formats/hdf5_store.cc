@@ -1,4 +1,4 @@
-// The only file that uses HDF5.
+// This is the only file that uses the HDF5 library.
 
 #include <absl/strings/ascii.h>
 #include <hdf5/serial/hdf5.h>
@@ -20,7 +20,7 @@ namespace {
 
 constexpr hssize_t kMostAttributeValues = 1 << 20;
 
-// Keeps other threads out, and the library from printing its errors.
+// While this lock is held, no other thread calls HDF5, and HDF5 does not print its errors.
 class Hdf5Turn {
  public:
   Hdf5Turn() : lock_(mutex()) {
@@ -161,7 +161,7 @@ Json texts_of(hid_t attribute, hid_t type, size_t count) {
   return texts;
 }
 
-// Null if it is of a type that JSON lacks.
+// Returns an attribute's value, or null if it is of a type that JSON lacks.
 Json attribute_value(hid_t attribute) {
   const Id type(H5Aget_type(attribute));
   const Id space(H5Aget_space(attribute));
@@ -208,8 +208,8 @@ std::string attributes_of(hid_t object) {
   return text_of(attributes);
 }
 
-// The filters of a dataset whose chunks we decode, since HDF5 takes any length that deflate gives
-// on trust. Empty for others.
+// Returns a dataset's filters if this file decodes its chunks, and an empty list if HDF5 has to.
+// Decoding here is safer, since HDF5 trusts whatever length deflate gives.
 std::vector<H5Z_filter_t> own_filters(hid_t properties) {
   std::vector<H5Z_filter_t> filters;
   for (int index = 0; index < H5Pget_nfilters(properties); ++index) {
@@ -288,7 +288,7 @@ class Hdf5Array final : public Stored {
     {
       const Hdf5Turn turn;
       hsize_t size = 0;
-      // It was never written, or else the library says what is wrong.
+      // Either the chunk was never written, or HDF5 will report what is wrong with it.
       if (H5Dget_chunk_storage_size(dataset_, offset.data(), &size) < 0 || size == 0)
         return read_by_library(part, to);
       if (std::cmp_greater(size, 2 * count * item + 1024))
@@ -333,7 +333,7 @@ class Hdf5Array final : public Stored {
     if (!extents.empty())
       checked(H5Sselect_hyperslab(in_file, H5S_SELECT_SET, offset.data(), nullptr, extents.data(),
                                   nullptr));
-    // HDF5 may leave what was never written as it finds it.
+    // For elements that were never written, HDF5 may leave the memory as it finds it.
     std::fill_n(to.data, to.bytes(), std::byte());
     checked(H5Dread(dataset_, type_, in_memory, in_file, H5P_DEFAULT, to.data));
     normalise_elements({to.data, to.data + to.bytes()}, to.dtype, elements_.is_byte_swapped);

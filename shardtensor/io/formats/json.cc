@@ -7,7 +7,7 @@
 namespace shardtensor::internal {
 
 Json parse_object(std::string_view text, const std::string& name) {
-  // Copying, comparing and printing recurse.
+  // The depth is limited because the JSON library recurses when it copies, compares and prints.
   constexpr int kDeepest = 64;
   std::string strict;
   int depth = 0;

@@ -10,18 +10,19 @@ namespace shardtensor::internal {
 
 using Json = nlohmann::json;
 
-/// An object of limited depth. Python's bare NaN and Infinity become texts. `name` is for errors.
+/// Parses a JSON object of limited depth. The bare NaN and Infinity that Python writes become
+/// strings. Errors call the text `name`.
 Json parse_object(std::string_view text, const std::string& name);
 
-/// Null if there is none such.
+/// Returns a member of an object, or JSON's null if it has no such member.
 const Json& field_of(const Json& object, const char* name);
-/// A text, or the "name" of an object.
+/// Returns the name of a Zarr extension, which is either a string or an object with a "name".
 std::string name_of(const Json& extension);
 Shape extents_in(const char* field, const Json& list);
 DType dtype_named(const std::string& name);
 [[noreturn]] void fail_field(const char* field, const Json& value, const char* wanted);
 
-/// Bytes that are not UTF-8 are replaced.
+/// Formats a value as JSON. Bytes that are not UTF-8 are replaced.
 std::string text_of(const Json& value, int indent = -1);
 
 }  // namespace shardtensor::internal

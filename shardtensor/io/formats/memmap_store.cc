@@ -32,7 +32,7 @@ class MemmapArray final : public Stored {
   }
 
  private:
-  // Null if it has no elements.
+  // This is null if the array has no elements.
   std::unique_ptr<Bytes> bytes_;
 };
 
@@ -72,7 +72,7 @@ class MemmapGroup final : public Stored {
 
 std::unique_ptr<Stored> open_memmaps(const std::shared_ptr<const Folder>& folder,
                                      const std::string& key) {
-  // A class keeps its tensors one folder down.
+  // A tensorclass keeps its tensors one folder down.
   const std::string inner = joined_key(key, "_tensordict");
   const std::string& own = folder->has_folder(inner) ? inner : key;
   const std::optional<std::string> text = folder->text(joined_key(own, "meta.json"));

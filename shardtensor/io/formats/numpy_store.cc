@@ -1,4 +1,4 @@
-// .npy files, and zip archives of them.
+// This file reads .npy files, and zip archives of them.
 
 #include <zip.h>
 #include <zlib.h>
@@ -62,7 +62,7 @@ struct Archive {
   std::mutex mutex;
 };
 
-// A deflated member can only be read onwards, so going back starts it again.
+// A deflated member can only be read forwards, so reading an earlier offset starts it again.
 class ZipMember final : public Bytes {
  public:
   ZipMember(std::shared_ptr<Archive> archive, zip_uint64_t index) : archive_(std::move(archive)) {
@@ -101,7 +101,7 @@ class ZipMember final : public Bytes {
     while (position_ < offset)
       take(std::span(skipped).first(std::min<size_t>(skipped.size(), offset - position_)));
     take(into);
-    // Meeting the end makes libzip compare the checksum, if it has seen every byte.
+    // Reading past the end makes libzip compare the checksum, if it has seen every byte.
     if (position_ == size() && zip_fread(file_.get(), skipped.data(), 1) != 0)
       fail_zip(zip_file_strerror(file_.get()));
   }
@@ -116,13 +116,15 @@ class ZipMember final : public Bytes {
     }
     const Box share = part_of(whole({size()}), 0, parts, part);
     const int64_t end = share.offset[0] + share.shape[0];
-    // A CRC is linear: that of the whole is the sum of its shares', each moved to its place.
+    // A CRC is linear, so the whole member's is the exclusive or of its shares' CRCs, each shifted
+    // to its offset.
     const uLong term = crc32_combine(crc_of(share.offset[0], end), 0, size() - end);
     return static_cast<uint32_t>(term) ^ (part == 0 ? status_.crc : 0);
   }
 
  private:
-  // Has libzip compare the checksum, going on from an earlier read where that has skipped nothing.
+  // Reads to the end, so that libzip compares the checksum. It continues an earlier read if that
+  // one skipped nothing.
   void read_through() const {
     std::unique_lock lock(archive_->mutex);
     const int64_t start = has_skipped_ ? 0 : position_;

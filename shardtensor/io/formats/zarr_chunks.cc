@@ -16,7 +16,7 @@ int64_t dense_bytes(const ChunkCoding& coding) {
   return coding.shape.numel() * item_size(coding.fill.dtype());
 }
 
-// What no sound encoder exceeds, at any stage.
+// Returns a size that no correctly encoded chunk exceeds, at any stage of its codecs.
 int64_t most_bytes(const ChunkCoding& coding) {
   const int64_t dense = std::min(dense_bytes(coding), kLargestChunk);
   const int64_t overhead = coding.index != nullptr ? 16 * dense_bytes(*coding.index) : 0;

@@ -9,27 +9,27 @@
 
 namespace shardtensor::internal {
 
-/// Of a chunk that is decoded at once.
+/// A chunk that is decoded in one piece may have at most this many bytes.
 inline constexpr int64_t kLargestChunk = INT32_MAX;
 
-/// How one Zarr chunk becomes bytes: transposed, then dense or as a shard of smaller chunks, and
-/// then through the `byte_codecs`.
+/// Says how one Zarr chunk becomes bytes. It is transposed, then laid out densely or as a Zarr
+/// shard of smaller chunks, and then passed through the `byte_codecs`.
 struct ChunkCoding {
-  /// `to` has the dtype of `fill`.
+  /// Reads `box` of the chunk in `stored` into `to`, which has the dtype of `fill`.
   void read(const Bytes& stored, const Box& box, const Region& to) const;
-  /// About the most memory that `read` takes.
+  /// Estimates the most memory that `read` takes.
   int64_t working_bytes() const;
 
   Scalar fill;
   std::vector<int> order;
-  /// Once transposed.
+  /// This is the chunk's shape after the transposition.
   Shape shape;
   bool is_byte_swapped = false;
   std::vector<ByteCodec> byte_codecs = {};
 
-  // For a shard.
+  // The remaining members are set only for a Zarr shard.
   std::unique_ptr<ChunkCoding> inner = {};
-  /// Before their own transposition.
+  /// This is the shape of the inner chunks, before their own transposition.
   Shape inner_shape = {};
   std::unique_ptr<ChunkCoding> index = {};
   bool is_index_first = false;

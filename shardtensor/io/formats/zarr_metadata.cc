@@ -74,7 +74,7 @@ Json json_of_fill(const Scalar& fill, DType dtype) {
   return Json::array({json_of_real(value.real()), json_of_real(value.imag())});
 }
 
-// None unless there is one for each dimension.
+// Returns the names in `list`, or an empty list unless there is one for each dimension.
 std::vector<std::string> dimension_names_in(const Json& list, const Shape& shape) {
   std::vector<std::string> names;
   if (!list.is_array() || static_cast<int>(list.size()) != shape.size()) return names;
@@ -212,8 +212,9 @@ void check_extensions(const Json& root) {
   }
 }
 
-// An attribute would be a poor mark of our arrays: xarray would show it, and other writers would
-// copy it to arrays that leave out empty chunks. The text's own layout goes when they rewrite it.
+// Recognises this library's arrays by the exact layout of their zarr.json, which other writers
+// change when they rewrite it. An attribute would be a poor mark: xarray would show it, and other
+// writers would copy it to arrays that leave out empty chunks.
 bool is_written_here(const std::string& text, const Json& root, const StoredEntry& entry) {
   const Json& codecs = root["codecs"];
   if (codecs.size() < 2 || name_of(codecs.back()) != "crc32c") return false;
@@ -289,7 +290,7 @@ ZarrMetadata parse_zarr2(const std::optional<std::string>& array, const std::str
   metadata.separator = separator_in(field_of(root, "dimension_separator"), '.');
   metadata.coding = plain_coding(entry.chunks, fill_in(field_of(root, "fill_value"), entry.dtype));
   if (!field_of(root, "fill_value").is_null()) entry.fill_value = metadata.coding.fill;
-  // Where xarray keeps them.
+  // In Zarr v2, xarray keeps the names of dimensions in this attribute.
   entry.dimension_names =
       dimension_names_in(field_of(parsed_attributes, "_ARRAY_DIMENSIONS"), entry.shape);
   metadata.coding.is_byte_swapped = elements.is_byte_swapped;

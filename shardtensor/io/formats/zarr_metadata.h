@@ -14,22 +14,22 @@ struct ZarrMetadata {
   std::string key_of(const Shape& place) const;
 
   StoredEntry entry;
-  // For an array.
+  // The remaining members are set only for an array.
   ChunkCoding coding = {};
   bool has_key_prefix = false;
   char separator = '.';
-  /// Whether the text is exactly that of `format_zarr3`, whose arrays have every chunk.
+  /// This is true if the text is exactly what `format_zarr3` writes. Such an array has every chunk.
   bool is_ours = false;
 };
 
-/// From zarr.json.
+/// Parses the text of a zarr.json.
 ZarrMetadata parse_zarr3(const std::string& text);
-/// From .zarray, or for a group nothing, and .zattrs.
+/// Parses the texts of a .zarray, which a group lacks, and of a .zattrs.
 ZarrMetadata parse_zarr2(const std::optional<std::string>& array, const std::string& attributes);
 
-/// The zarr.json of a group, or of an array whose chunks are from `packed_chunk`.
+/// Returns the zarr.json of a group, or of an array whose chunks `packed_chunk` encodes.
 std::string format_zarr3(const StoredEntry& entry, int zstd_level = 0);
-/// The key of a chunk of such an array.
+/// Returns the key of a chunk in an array that `format_zarr3` describes.
 std::string written_chunk_key(const Shape& place);
 
 }  // namespace shardtensor::internal

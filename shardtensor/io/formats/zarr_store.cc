@@ -59,7 +59,8 @@ class ZarrNode final : public Stored {
   }
 
  private:
-  // The chunks of an array that a save has replaced seem to be absent.
+  // If a save has replaced the array, its chunks seem to be absent, and would read as the fill
+  // value.
   void check_not_replaced() const {
     if (folder_->identity_of(key_) != identity_)
       fail_io("was replaced while it was read; read it again");

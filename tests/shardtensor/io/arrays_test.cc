@@ -63,7 +63,7 @@ TEST_CASE("a large array is saved in rounds, and only what crosses a cut travels
   });
 }
 
-// One dimension of int8, with the fill value -1.
+// Returns the metadata of a 1-D array of int8, with the fill value -1.
 std::string zarr_json(int64_t length, int64_t chunk, const std::string& codecs) {
   return R"({"zarr_format": 3, "node_type": "array", "data_type": "int8", "fill_value": -1, "chunk_key_encoding": {"name": "default"}, "shape": [)" +
          std::to_string(length) +

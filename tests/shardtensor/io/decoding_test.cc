@@ -16,7 +16,7 @@ void put_packed(const Scratch& scratch, const std::string& fill, const std::stri
   scratch.put("g.zarr/t/0", bytes_in(from_vector<int16_t>({50, -32767, 1025, 0}, {4})));
 }
 
-// NaN equals nothing, so it is given as -1.
+// Replaces each NaN with -1, since NaN equals nothing.
 Values marked(Values values) {
   std::ranges::replace_if(values, [](double value) { return std::isnan(value); }, -1);
   return values;

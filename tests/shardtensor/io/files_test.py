@@ -216,7 +216,7 @@ class FilesTest(ProgramTest):
         self.assert_same(nodes["u"]["values"], np.load(self.folder / "heat.npy"))
 
     def test_a_version_1_checkpoint_opens(self):
-        """It is of `heat --size 8 --steps 3`, which checks its result against the exact one."""
+        """The fixture is from `heat --size 8 --steps 3`, which checks against the exact result."""
         shutil.copytree(FIXTURE, self.folder / "run")
         self.succeed(COMMAND, "convert", "run/u", "u.npy", ranks=2)
         stored = (self.folder / "run/u/c/0/0").read_bytes()[:-4]

@@ -9,7 +9,8 @@ namespace {
 
 data::Sample numbered(int64_t index) { return {{{"x", from_vector({index, -index}, {2})}}}; }
 
-// With a random number of its own after each sample.
+// Returns the values of an epoch's samples, each followed by a random number from its own
+// generator.
 Values epoch_of(const DeviceMesh& mesh, const DeviceMesh& replicas, int64_t epoch,
                 int64_t first_batch = 0) {
   MeshOptions options = on_backend();

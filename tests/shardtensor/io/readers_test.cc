@@ -116,7 +116,8 @@ Stock strip(const std::string& prefix, int64_t triangles) {
           {prefix + "cell_data/id", arange({triangles})}};
 }
 
-// The same in TensorDict's form. Each folder's listing is left open until the end.
+// Writes arrays as TensorDict's memory-mapped files. Each folder's listing is left open until the
+// end.
 void put_memmaps(const Scratch& scratch, const std::string& name, const Stock& arrays) {
   std::map<std::string, std::set<std::string>> listings;
   for (const auto& [key, tensor] : arrays) {
@@ -141,7 +142,7 @@ void put_memmaps(const Scratch& scratch, const std::string& name, const Stock& a
   }
 }
 
-// Every cell still has the points that it had.
+// Checks that every cell of a subsampled strip still has the points that it had.
 void expect_part_of_strip(const nn::Value& mesh) {
   const Values ids = values_at(mesh["point_data"]["ids"]["own"]);
   const Values cells = values_at(mesh["cells"]);

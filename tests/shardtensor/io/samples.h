@@ -18,7 +18,7 @@ inline std::string bytes_in(const Tensor& tensor) {
                                            tensor.numel() * item_size(tensor.dtype()));
 }
 
-/// Names may have slashes. Chunks have three rows.
+/// Writes arrays as a Zarr group, in chunks of three rows. Their names may have slashes.
 inline void put_zarr_group(const Scratch& scratch, const std::string& name, const Stock& arrays,
                            const std::string& attributes = "{}") {
   const auto put_group = [&](const std::string& key, const std::string& own) {

@@ -15,7 +15,7 @@ import zarr
 f4, f8 = np.float32, np.float64
 PACKED = {"scale_factor": 0.01, "add_offset": 280.0}
 NARROW = {"scale_factor": f4(0.01), "add_offset": f4(280.3)}
-# Each has a stored dtype, a _FillValue and other attributes.
+# Each encoding has a stored dtype, a _FillValue and other attributes.
 ENCODINGS = {
     "packed": ("i2", -32767, PACKED),
     "packed_narrow": ("i2", -32767, NARROW),

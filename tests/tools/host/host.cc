@@ -1,4 +1,5 @@
-// A simulation code that runs MPI itself and lends shardtensor its even ranks, in reverse order.
+// This is a simulation code that runs MPI itself, and gives shardtensor its even ranks, in reverse
+// order.
 
 #include <mpi.h>
 #include <shardtensor/mpi.h>
@@ -15,7 +16,7 @@ namespace {
 
 st::ShardTensor outlives_main;
 
-// The sum over the cells of (left neighbour) * (right neighbour), round a ring.
+// Returns the sum over a ring of cells of (left neighbour) * (right neighbour).
 double lend(MPI_Comm half, Mesh& mesh, st::Backend backend) {
   const st::World world = st::world_from_mpi(half);
   mesh = Mesh(world.rank());
@@ -25,7 +26,8 @@ double lend(MPI_Comm half, Mesh& mesh, st::Backend backend) {
       st::from_local_with_halo(st::borrow(mesh.cells.data(), {mesh.cells.size()}), spec,
                                {.width = {1}, .boundary = {st::Periodic()}});
 
-  // The host's own messages, on the communicator that it lent, must not meet ours.
+  // The program's own messages on the communicator that it passed in must not mix with the
+  // library's.
   int token = 0;
   MPI_Request anything = MPI_REQUEST_NULL;
   MPI_Irecv(&token, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, half, &anything);
