@@ -14,19 +14,19 @@
 namespace examples {
 namespace {
 
-using Colour = std::array<uint8_t, 3>;
+using Color = std::array<uint8_t, 3>;
 
-Colour heat_colour(double level) {
-  constexpr std::array<Colour, 5> kStops = {
+Color heat_color(double level) {
+  constexpr std::array<Color, 5> kStops = {
       {{0, 0, 10}, {80, 20, 110}, {190, 50, 80}, {250, 140, 10}, {255, 255, 170}}};
   const double position = level * (kStops.size() - 1);
   const size_t stop = std::min(static_cast<size_t>(position), kStops.size() - 2);
-  Colour colour = {};
-  for (size_t channel = 0; channel < colour.size(); ++channel) {
-    colour[channel] = static_cast<uint8_t>(std::lerp(
+  Color color = {};
+  for (size_t channel = 0; channel < color.size(); ++channel) {
+    color[channel] = static_cast<uint8_t>(std::lerp(
         kStops[stop][channel], kStops[stop + 1][channel], position - static_cast<double>(stop)));
   }
-  return colour;
+  return color;
 }
 
 }  // namespace
@@ -43,10 +43,10 @@ void save_png(const std::string& path, const shardtensor::Tensor& field) {
     low = std::min(low, value);
     high = std::max(high, value);
   }
-  std::vector<Colour> pixels(values.size());
+  std::vector<Color> pixels(values.size());
   std::ranges::transform(values, pixels.begin(), [&](double value) {
-    if (!std::isfinite(value)) return Colour{0, 255, 0};
-    return heat_colour(high > low ? (value - low) / (high - low) : 0.5);
+    if (!std::isfinite(value)) return Color{0, 255, 0};
+    return heat_color(high > low ? (value - low) / (high - low) : 0.5);
   });
 
   png_image image = {};

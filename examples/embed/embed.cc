@@ -26,8 +26,8 @@ constexpr int kStepsPerReport = 100;
 
 // Wraps the solver's array as a sharded tensor. It is collective over the world, and ranks without
 // a solver get a tensor that is only metadata.
-st::ShardTensor adopt(const st::World& world, std::optional<Solver>& solver,
-                      const st::MeshOptions& options) {
+st::ShardTensor wrap_solver_array(const st::World& world, std::optional<Solver>& solver,
+                                  const st::MeshOptions& options) {
   st::Box box;
   st::Tensor array = st::Tensor::empty({0}, st::DType::kFloat64);
   if (solver) {
@@ -42,7 +42,7 @@ st::ShardTensor adopt(const st::World& world, std::optional<Solver>& solver,
 
 // Prints the field's sum and peak, and returns the sum. It is collective over the ranks that hold
 // the field.
-double analyse(int step, const st::ShardTensor& field) {
+double analyze(int step, const st::ShardTensor& field) {
   const auto total = st::sum(field).item<double>();
   const auto peak = st::max(field).item<double>();
   if (field.mesh().coordinate()[0] == 0) {
@@ -57,19 +57,20 @@ void run(st::Backend backend) {
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   // A third of the ranks analyse, and the others solve. A lone rank does both.
-  std::vector<int> analysts(std::max(size / 3, 1));
-  std::iota(analysts.begin(), analysts.end(), size - static_cast<int>(analysts.size()));
-  const bool solves = rank < std::max(analysts.front(), 1);
-  MPI_Comm team = MPI_COMM_NULL;
-  MPI_Comm_split(MPI_COMM_WORLD, solves ? 0 : 1, rank, &team);
+  std::vector<int> analysis_ranks(std::max(size / 3, 1));
+  std::iota(analysis_ranks.begin(), analysis_ranks.end(),
+            size - static_cast<int>(analysis_ranks.size()));
+  const bool solves = rank < std::max(analysis_ranks.front(), 1);
+  MPI_Comm solver_comm = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, solves ? 0 : 1, rank, &solver_comm);
   std::optional<Solver> solver;
-  if (solves) solver.emplace(team);
+  if (solves) solver.emplace(solver_comm);
 
   const st::World world = st::world_from_mpi(MPI_COMM_WORLD);
-  const st::ShardTensor u = adopt(world, solver, {.backend = backend});
-  const auto mesh = st::DeviceMesh::from_ranks(world, {-1}, analysts, {.backend = backend});
+  const st::ShardTensor u = wrap_solver_array(world, solver, {.backend = backend});
+  const auto mesh = st::DeviceMesh::from_ranks(world, {-1}, analysis_ranks, {.backend = backend});
   const st::ShardSpec in_rows(mesh, u.shape(), {st::Shard(0)});
-  if (rank == analysts.front()) {
+  if (rank == analysis_ranks.front()) {
     std::printf("solving on %s\nanalysing on %s\n", to_string(u.spec()).c_str(),
                 to_string(in_rows).c_str());
   }
@@ -80,7 +81,7 @@ void run(st::Backend backend) {
     if (solver) solver->step();
     if (step % kStepsPerReport != 0) continue;
     const st::ShardTensor snapshot = u.redistribute(in_rows);
-    if (mesh.is_member()) total = analyse(step, snapshot);
+    if (mesh.is_member()) total = analyze(step, snapshot);
   }
 
   // The program's own MPI calls work as before.
@@ -88,12 +89,12 @@ void run(st::Backend backend) {
   if (solver && std::abs(solver->total_heat() - total) > 1e-9) {
     throw std::runtime_error("embed: the analysis saw another field than the solver has");
   }
-  const st::Tensor result = u.gather(/*dst=*/analysts.front());
-  if (rank == analysts.front()) {
+  const st::Tensor result = u.gather(/*dst=*/analysis_ranks.front());
+  if (rank == analysis_ranks.front()) {
     st::save_npy("embed.npy", result);
     std::printf("wrote embed.npy\n");
   }
-  MPI_Comm_free(&team);
+  MPI_Comm_free(&solver_comm);
 }
 
 }  // namespace

@@ -26,13 +26,13 @@ std::vector<int64_t> positive_numbers(const char* flag, const std::vector<std::s
   return numbers;
 }
 
-void run(const Job& job) {
+void run(const TrainingContext& context) {
   const int64_t window = absl::GetFlag(FLAGS_window);
   if (window < 2) fail_argument("--window has to be 2 or more");
-  window_starts("training", job.series.training, window);
-  FilmImputer imputer(job, {window, positive_numbers("--orders", absl::GetFlag(FLAGS_orders)),
-                            positive_numbers("--scales", absl::GetFlag(FLAGS_scales))});
-  impute(job, imputer, window);
+  window_starts("training", context.series.training, window);
+  FilmImputer imputer(context, {window, positive_numbers("--orders", absl::GetFlag(FLAGS_orders)),
+                                positive_numbers("--scales", absl::GetFlag(FLAGS_scales))});
+  impute(context, imputer, window);
 }
 
 }  // namespace

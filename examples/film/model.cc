@@ -20,22 +20,24 @@ namespace st = shardtensor;
 namespace {
 
 constexpr int64_t kWidth = 128;
-constexpr int64_t kMostModes = 32;
+constexpr int64_t kMaxModes = 32;
 
-st::ShardSpec whole(const Job& job, const st::Shape& shape) {
-  return st::ShardSpec(job.mesh, shape, {st::Replicate()});
+st::ShardSpec replicated_spec(const TrainingContext& context, const st::Shape& shape) {
+  return st::ShardSpec(context.mesh, shape, {st::Replicate()});
 }
 
 // Returns the memory's states after one unit input, as [time, order]. Steps of `delta` are taken by
 // the bilinear rule.
-st::ShardTensor impulse_response(const Job& job, int64_t window, int64_t order, double delta) {
+st::ShardTensor impulse_response(const TrainingContext& context, int64_t window, int64_t order,
+                                 double delta) {
   const auto sign = [](int64_t power) { return power % 2 == 0 ? 1 : -1; };
   const st::ShardTensor a =
-      st::from_function<double>(whole(job, {order, order}), [&](const st::Shape& i) {
+      st::from_function<double>(replicated_spec(context, {order, order}), [&](const st::Shape& i) {
         return (2 * i[0] + 1) * (i[0] < i[1] ? -1 : sign(i[0] - i[1] + 1));
       });
-  const st::ShardTensor b = st::from_function<double>(
-      whole(job, {order}), [&](const st::Shape& i) { return (2 * i[0] + 1) * sign(i[0]); });
+  const st::ShardTensor b =
+      st::from_function<double>(replicated_spec(context, {order}),
+                                [&](const st::Shape& i) { return (2 * i[0] + 1) * sign(i[0]); });
   const st::ShardTensor implicit = st::eye(a.spec()) - delta / 2 * a;
   const st::ShardTensor step = st::solve(implicit, st::eye(a.spec()) + delta / 2 * a);
   std::vector<st::ShardTensor> states = {st::solve(implicit, delta * b)};
@@ -45,7 +47,8 @@ st::ShardTensor impulse_response(const Job& job, int64_t window, int64_t order, 
 
 // Returns what each Fourier mode of the memory adds to its state at the window's last step, as
 // [input's time, order, mode].
-st::ShardTensor mode_responses(const Job& job, const st::ShardTensor& impulse, int64_t modes) {
+st::ShardTensor mode_responses(const TrainingContext& context, const st::ShardTensor& impulse,
+                               int64_t modes) {
   const int64_t window = impulse.shape()[0];
   std::vector<st::ShardTensor> spectra;
   for (int64_t delay = 0; delay < window; ++delay) {
@@ -54,35 +57,36 @@ st::ShardTensor mode_responses(const Job& job, const st::ShardTensor& impulse, i
     spectra.push_back(st::slice(st::rfft(st::transpose(states)), 1, 0, modes));
   }
   return st::stack(spectra) *
-         st::from_function<std::complex<double>>(whole(job, {modes}), [&](const st::Shape& i) {
-           const auto steps = static_cast<double>(window);
-           return std::polar((i[0] == 0 ? 1 : 2) / steps,
-                             -2 * std::numbers::pi * static_cast<double>(i[0]) / steps);
-         });
+         st::from_function<std::complex<double>>(
+             replicated_spec(context, {modes}), [&](const st::Shape& i) {
+               const auto steps = static_cast<double>(window);
+               return std::polar((i[0] == 0 ? 1 : 2) / steps,
+                                 -2 * std::numbers::pi * static_cast<double>(i[0]) / steps);
+             });
 }
 
 }  // namespace
 
 class FilmImputer::Branch : public st::nn::Module {
  public:
-  Branch(const Job& job, int64_t window, int64_t order, int64_t scale) {
-    const int64_t modes = std::min(kMostModes, window / 2);
+  Branch(const TrainingContext& context, int64_t window, int64_t order, int64_t scale) {
+    const int64_t modes = std::min(kMaxModes, window / 2);
     const double delta = 1 / (static_cast<double>(scale) * static_cast<double>(window));
     const auto part = [&] {
-      return st::uniform(whole(job, {order, order, modes}),
-                         {.high = std::pow(order, -2), .dtype = job.dtype});
+      return st::uniform(replicated_spec(context, {order, order, modes}),
+                         {.high = std::pow(order, -2), .dtype = context.dtype});
     };
     const st::ShardTensor real = part();
     weight_ = register_parameter("weight", st::complex(real, part()));
-    const st::ShardTensor impulse = impulse_response(job, window, order, delta);
-    responses_ = register_buffer("responses",
-                                 st::astype(mode_responses(job, impulse, modes), weight_.dtype()));
-    const st::ShardTensor polynomials =
-        st::from_function<double>(whole(job, {order, window}), [&](const st::Shape& i) {
+    const st::ShardTensor impulse = impulse_response(context, window, order, delta);
+    responses_ = register_buffer(
+        "responses", st::astype(mode_responses(context, impulse, modes), weight_.dtype()));
+    const st::ShardTensor polynomials = st::from_function<double>(
+        replicated_spec(context, {order, window}), [&](const st::Shape& i) {
           return std::legendre(static_cast<unsigned>(i[0]),
                                2 * delta * static_cast<double>(window - i[1]) - 1);
         });
-    polynomials_ = register_buffer("polynomials", st::astype(polynomials, job.dtype));
+    polynomials_ = register_buffer("polynomials", st::astype(polynomials, context.dtype));
   }
 
   // Every step is linear in the window, so the branch is one matrix, whatever the batch.
@@ -96,22 +100,26 @@ class FilmImputer::Branch : public st::nn::Module {
   st::ShardTensor polynomials_;
 };
 
-FilmImputer::FilmImputer(const Job& job, const FilmOptions& options) {
-  const int64_t channels = job.series.channels();
-  const st::nn::LayerOptions typed = {.dtype = job.dtype};
-  embedding_ = &register_module("embedding", st::nn::Linear(job.mesh, 2 * channels, kWidth, typed));
-  gain_ = register_parameter("gain", st::full(whole(job, {kWidth}), 1, job.dtype));
-  shift_ = register_parameter("shift", st::zeros(whole(job, {kWidth}), job.dtype));
+FilmImputer::FilmImputer(const TrainingContext& context, const FilmOptions& options) {
+  const int64_t channels = context.series.channels();
+  const st::nn::LayerOptions typed = {.dtype = context.dtype};
+  embedding_ =
+      &register_module("embedding", st::nn::Linear(context.mesh, 2 * channels, kWidth, typed));
+  gain_ =
+      register_parameter("gain", st::full(replicated_spec(context, {kWidth}), 1, context.dtype));
+  shift_ =
+      register_parameter("shift", st::zeros(replicated_spec(context, {kWidth}), context.dtype));
   for (const int64_t order : options.orders) {
     for (const int64_t scale : options.scales)
       branches_.push_back(&register_module("branch" + std::to_string(branches_.size()),
-                                           Branch(job, options.window, order, scale)));
+                                           Branch(context, options.window, order, scale)));
   }
   const auto& merge =
-      register_module("merge", st::nn::Linear(job.mesh, std::ssize(branches_), 1, typed));
+      register_module("merge", st::nn::Linear(context.mesh, std::ssize(branches_), 1, typed));
   merge_weight_ = merge.weight();
   merge_bias_ = merge.bias();
-  projection_ = &register_module("projection", st::nn::Linear(job.mesh, kWidth, channels, typed));
+  projection_ =
+      &register_module("projection", st::nn::Linear(context.mesh, kWidth, channels, typed));
 }
 
 st::nn::Value FilmImputer::call(const st::nn::Arguments& arguments) {

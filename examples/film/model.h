@@ -18,7 +18,7 @@ struct FilmOptions {
 /// complex weights.
 class FilmImputer : public Imputer {
  public:
-  FilmImputer(const Job& job, const FilmOptions& options);
+  FilmImputer(const TrainingContext& context, const FilmOptions& options);
 
  protected:
   shardtensor::nn::Value call(const shardtensor::nn::Arguments& arguments) override;

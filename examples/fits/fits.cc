@@ -24,15 +24,15 @@ namespace st = shardtensor;
 
 class FitsImputer : public Imputer {
  public:
-  FitsImputer(const Job& job, const FitsOptions& options) {
-    const int64_t channels = job.series.channels();
-    const auto turned = [](const st::ShardTensor& x) { return st::transpose(x, 1, 2); };
+  FitsImputer(const TrainingContext& context, const FitsOptions& options) {
+    const int64_t channels = context.series.channels();
+    const auto swap_last_dims = [](const st::ShardTensor& x) { return st::transpose(x, 1, 2); };
     st::nn::Sequential layers(
-        st::nn::Linear(job.mesh, 2 * channels, channels, {.dtype = job.dtype}));
-    layers.append(st::nn::Lambda(turned));
-    layers.append(Fits(job.mesh, options));
-    layers.append(st::nn::Lambda(turned));
-    layers.append(st::nn::Linear(job.mesh, channels, channels, {.dtype = job.dtype}));
+        st::nn::Linear(context.mesh, 2 * channels, channels, {.dtype = context.dtype}));
+    layers.append(st::nn::Lambda(swap_last_dims));
+    layers.append(Fits(context.mesh, options));
+    layers.append(st::nn::Lambda(swap_last_dims));
+    layers.append(st::nn::Linear(context.mesh, channels, channels, {.dtype = context.dtype}));
     layers_ = &register_module("layers", std::move(layers));
   }
 
@@ -45,23 +45,23 @@ class FitsImputer : public Imputer {
   Module* layers_;
 };
 
-void run(const Job& job) {
+void run(const TrainingContext& context) {
   const bool imputes = absl::GetFlag(FLAGS_impute);
   const int64_t length = absl::GetFlag(imputes ? FLAGS_window : FLAGS_look_back);
   const int64_t horizon = imputes ? 0 : positive("--horizon", absl::GetFlag(FLAGS_horizon));
   const int64_t cut_off = absl::GetFlag(FLAGS_cut_off).value_or(default_cut_off(length));
   if (length < 2) fail_argument("%s has to be 2 or more", imputes ? "--window" : "--look-back");
-  window_starts("training", job.series.training, length + horizon);
+  window_starts("training", context.series.training, length + horizon);
   if (cut_off < 1 || cut_off > length / 2 + 1)
     fail_argument("--cut-off is %d, and %d rows have 1 to %d frequencies", cut_off, length,
                   length / 2 + 1);
-  const FitsOptions options = {length, horizon, cut_off, /*normalises=*/!imputes, job.dtype};
+  const FitsOptions options = {length, horizon, cut_off, /*normalizes=*/!imputes, context.dtype};
   if (imputes) {
-    FitsImputer imputer(job, options);
-    impute(job, imputer, length);
+    FitsImputer imputer(context, options);
+    impute(context, imputer, length);
   } else {
-    Fits fits(job.mesh, options);
-    forecast(job, fits, length, horizon);
+    Fits fits(context.mesh, options);
+    forecast(context, fits, length, horizon);
   }
 }
 

@@ -16,7 +16,7 @@ namespace {
 
 // Fills each gap with the value before it, so that nothing leaks from the future. A gap at the
 // start gets the mean, which is 0 in standard units.
-st::Tensor carried_forward(const st::Tensor& values) {
+st::Tensor forward_filled(const st::Tensor& values) {
   const st::Tensor filled = values.to(st::Device::cpu()).astype(st::DType::kFloat64);
   for (int64_t channel = 0; channel < filled.shape()[0]; ++channel) {
     double last = 0;
@@ -70,12 +70,12 @@ struct Forecasting {
 
   // Saves the forecast beyond the last row. The plot shows the last rows, with the forecasts of
   // their final horizon and of the next one.
-  void save(const Job& job) const {
+  void save(const TrainingContext& context) const {
     const int64_t last = series.rows() - look_back;
     const st::Tensor both = predicted(std::array{last - horizon, last}).full_tensor();
     const std::array forecasts = {series.restored(both.select(0, 0)),
                                   series.restored(both.select(0, 1))};
-    save_results(job, forecasts[1], last - horizon + 1, [&](int64_t channel) {
+    save_results(context, forecasts[1], last - horizon + 1, [&](int64_t channel) {
       const auto from = [&](int64_t first, const st::Tensor& rows) {
         std::vector<double> values(look_back + 2 * horizon, NAN);
         std::ranges::copy(rows.select(0, channel).to_vector<double>(), values.begin() + first);
@@ -97,10 +97,11 @@ struct Forecasting {
 
 }  // namespace
 
-void forecast(const Job& job, st::nn::Module& forecaster, int64_t look_back, int64_t horizon) {
-  const Series& series = job.series;
-  st::nn::DataParallel model(forecaster, job.mesh);
-  const Forecasting forecasting = {series, carried_forward(series.values), model, look_back,
+void forecast(const TrainingContext& context, st::nn::Module& forecaster, int64_t look_back,
+              int64_t horizon) {
+  const Series& series = context.series;
+  st::nn::DataParallel model(forecaster, context.mesh);
+  const Forecasting forecasting = {series, forward_filled(series.values), model, look_back,
                                    horizon};
   const std::vector<int64_t> training =
       window_starts("training", series.training, look_back + horizon);
@@ -112,14 +113,14 @@ void forecast(const Job& job, st::nn::Module& forecaster, int64_t look_back, int
                             {.mask = series.has_gaps ? ~st::isnan(truth) : st::ShardTensor()});
   };
   train(
-      job, model,
+      context, model,
       {.epochs = 50, .batch = 128, .rate = 5e-4, .starts = training, .loss = loss, .validate = [&] {
          return forecasting.errors_in(validation).squared;
        }});
   const st::no_grad guard;
   const Errors errors = forecasting.errors_in(test);
-  forecasting.save(job);
-  if (job.mesh.world().rank() == 0)
+  forecasting.save(context);
+  if (context.mesh.world().rank() == 0)
     absl::PrintF("test_mae=%.6f\ntest_mse=%.6f\n", errors.absolute, errors.squared);
 }
 

@@ -39,7 +39,7 @@ st::ShardTensor Fits::forward(const st::ShardTensor& x) {
     const double stretch = static_cast<double>(length) / static_cast<double>(options_.look_back);
     return stretch * st::slice(whole, -1, -options_.horizon);
   };
-  if (!options_.normalises) return extended(x);
+  if (!options_.normalizes) return extended(x);
   const st::ShardTensor mean = st::mean(x, -1, {.keepdims = true});
   const st::ShardTensor deviation = st::sqrt(st::var(x, -1, {.keepdims = true, .ddof = 1}) + 1e-5);
   return extended((x - mean) / deviation) * deviation + mean;

@@ -10,7 +10,7 @@ struct FitsOptions {
   /// The model keeps this many frequencies, at most look_back / 2 + 1.
   int64_t cut_off;
   /// If this is true, each window is standardised on the way in, and scaled back on the way out.
-  bool normalises = true;
+  bool normalizes = true;
   shardtensor::DType dtype = shardtensor::DType::kFloat32;
 };
 

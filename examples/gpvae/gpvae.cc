@@ -32,7 +32,7 @@ double covariance(const std::string& kernel, double length, double distance) {
   fail_argument("--kernel is \"%s\"; give cauchy, rbf, matern or diffusion", kernel);
 }
 
-void run(const Job& job) {
+void run(const TrainingContext& context) {
   const std::string kernel = absl::GetFlag(FLAGS_kernel);
   const double length = absl::GetFlag(FLAGS_length_scale)
                             .value_or(kernel == "diffusion" ? 0.4
@@ -49,14 +49,14 @@ void run(const Job& job) {
   const int64_t latents = positive("--latents", absl::GetFlag(FLAGS_latents));
   const int64_t scales = positive("--kernel-scales", absl::GetFlag(FLAGS_kernel_scales));
   const int64_t group = (latents + scales - 1) / scales;
-  window_starts("training", job.series.training, window);
+  window_starts("training", context.series.training, window);
   const auto of_latent = [=](int64_t latent, double distance) {
     return covariance(kernel, std::ldexp(length, -static_cast<int>(latent / group)), distance);
   };
-  GpVae model(job,
+  GpVae model(context,
               {window, latents, of_latent, beta, positive("--draws", absl::GetFlag(FLAGS_draws)),
                positive("--importance-samples", absl::GetFlag(FLAGS_importance_samples))});
-  impute(job, model, window);
+  impute(context, model, window);
 }
 
 }  // namespace

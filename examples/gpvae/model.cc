@@ -22,7 +22,7 @@ namespace {
 constexpr int64_t kHidden = 64;
 const double kLogTwoPi = std::log(2 * std::numbers::pi);
 
-st::ShardTensor turned(const st::ShardTensor& x) { return st::transpose(x, -2, -1); }
+st::ShardTensor swap_last_dims(const st::ShardTensor& x) { return st::transpose(x, -2, -1); }
 
 st::ShardTensor finite_or_zero(const st::ShardTensor& x) {
   return st::where(st::isfinite(x), x, 0);
@@ -43,19 +43,19 @@ st::ShardTensor covariance_factor(const st::ShardTensor& diagonal, const st::Sha
 
 }  // namespace
 
-GpVae::GpVae(const Job& job, GpVaeOptions options) : options_(std::move(options)) {
-  const int64_t channels = job.series.channels();
+GpVae::GpVae(const TrainingContext& context, GpVaeOptions options) : options_(std::move(options)) {
+  const int64_t channels = context.series.channels();
   const int64_t latents = options_.latents;
   const auto linear = [&](int64_t inputs, int64_t outputs) {
-    return nn::Linear(job.mesh, inputs, outputs, {.dtype = job.dtype});
+    return nn::Linear(context.mesh, inputs, outputs, {.dtype = context.dtype});
   };
   // Braces construct the layers from left to right, so their weights are drawn in a fixed order.
   encoder_ = &register_module(
       "encoder",
-      nn::Sequential{
-          nn::Lambda(turned),
-          nn::Conv(job.mesh, channels, kHidden, {3}, {.padding = {1}}, {.dtype = job.dtype}),
-          nn::Lambda(turned), linear(kHidden, kHidden), nn::Lambda(st::relu)});
+      nn::Sequential{nn::Lambda(swap_last_dims),
+                     nn::Conv(context.mesh, channels, kHidden, {3}, {.padding = {1}},
+                              {.dtype = context.dtype}),
+                     nn::Lambda(swap_last_dims), linear(kHidden, kHidden), nn::Lambda(st::relu)});
   mean_head_ = &register_module("mean", linear(kHidden, latents));
   precision_head_ = &register_module("precision", linear(kHidden, 2 * latents));
   decoder_ =
@@ -64,17 +64,18 @@ GpVae::GpVae(const Job& job, GpVaeOptions options) : options_(std::move(options)
                                                  linear(kHidden, channels)});
   const int64_t window = options_.window;
   const st::ShardTensor covariance = st::from_function<double>(
-      st::ShardSpec(job.mesh, {latents, window, window}, {st::Replicate()}),
+      st::ShardSpec(context.mesh, {latents, window, window}, {st::Replicate()}),
       [&](const st::Shape& i) {
         return options_.kernel(i[0], static_cast<double>(std::abs(i[1] - i[2])));
       });
   prior_ = &register_module(
-      "prior", nn::MultivariateNormal(
-                   st::zeros(st::ShardSpec(job.mesh, {window}, {st::Replicate()}), job.dtype),
-                   st::astype(covariance, job.dtype)));
+      "prior",
+      nn::MultivariateNormal(
+          st::zeros(st::ShardSpec(context.mesh, {window}, {st::Replicate()}), context.dtype),
+          st::astype(covariance, context.dtype)));
 }
 
-st::ShardTensor GpVae::loss(const st::ShardTensor& output, const Masked& /*batch*/) const {
+st::ShardTensor GpVae::loss(const st::ShardTensor& output, const MaskedBatch& /*batch*/) const {
   return st::mean(output);
 }
 
@@ -85,8 +86,8 @@ nn::Value GpVae::call(const nn::Arguments& arguments) {
 
   // The posterior has the shape [batch, latent, time], and its samples have [sample, draw] in front
   // of that.
-  const st::ShardTensor mean = turned((*mean_head_)(features));
-  const st::ShardTensor bands = turned(st::sigmoid((*precision_head_)(features)));
+  const st::ShardTensor mean = swap_last_dims((*mean_head_)(features));
+  const st::ShardTensor bands = swap_last_dims(st::sigmoid((*precision_head_)(features)));
   const st::ShardTensor diagonal = 1 + st::slice(bands, 1, 0, st::kEnd, 2);
   const st::ShardTensor factor = covariance_factor(diagonal, st::slice(bands, 1, 1, st::kEnd, 2));
   const st::Shape shape = {options_.importance_samples, options_.draws, x.shape()[0],
@@ -95,9 +96,10 @@ nn::Value GpVae::call(const nn::Arguments& arguments) {
       st::normal(st::ShardSpec(x.mesh(), shape, {st::Shard(2)}), {.dtype = x.dtype()});
   const st::ShardTensor z = mean + st::einsum("bdts,jkbds->jkbdt", {factor, noise});
 
-  const st::ShardTensor misses = 0.5 * (st::pow((*decoder_)(turned(z))-x, 2) + kLogTwoPi);
+  const st::ShardTensor nll_terms =
+      0.5 * (st::pow((*decoder_)(swap_last_dims(z))-x, 2) + kLogTwoPi);
   const st::ShardTensor nll =
-      st::sum(st::where(arguments[1].tensor(), finite_or_zero(misses), 0), {-2, -1});
+      st::sum(st::where(arguments[1].tensor(), finite_or_zero(nll_terms), 0), {-2, -1});
   if (options_.importance_samples == 1) {
     const st::ShardTensor kl = st::sum(finite_or_zero(prior_->kl_divergence_of(mean, factor)), -1);
     return st::mean(nll, {0, 1}) + options_.beta * kl;

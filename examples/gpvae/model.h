@@ -23,10 +23,10 @@ struct GpVaeOptions {
 /// Gaussian process as their prior. In training mode it returns each window's loss.
 class GpVae : public Imputer {
  public:
-  GpVae(const Job& job, GpVaeOptions options);
+  GpVae(const TrainingContext& context, GpVaeOptions options);
 
   shardtensor::ShardTensor loss(const shardtensor::ShardTensor& output,
-                                const Masked& batch) const override;
+                                const MaskedBatch& batch) const override;
 
  protected:
   shardtensor::nn::Value call(const shardtensor::nn::Arguments& arguments) override;

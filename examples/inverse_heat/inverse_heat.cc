@@ -25,7 +25,7 @@ constexpr double kAlpha = 0.1;
 constexpr int64_t kStepsPerCheckpoint = 10;
 
 // Takes one time step on one rank's shard, which comes with its ghost cells around it.
-st::ShardTensor step_part(const std::vector<st::ShardTensor>& parts) {
+st::ShardTensor step_shard(const std::vector<st::ShardTensor>& parts) {
   const st::ShardTensor& padded = parts[0];
   const auto at = [&](int64_t dy, int64_t dx) {
     return st::slice(st::slice(padded, 0, 1 + dy, padded.shape()[0] - 1 + dy), 1, 1 + dx,
@@ -43,7 +43,7 @@ st::ShardTensor diffuse(st::ShardTensor u, int64_t steps) {
       for (int64_t step = 0; step < count; ++step) {
         field =
             st::with_halo(field, {.width = {1, 1}, .boundary = {st::Periodic(), st::Periodic()}});
-        field = st::local_map(step_part, {field}, {.with_halo = true});
+        field = st::local_map(step_shard, {field}, {.with_halo = true});
       }
       return field;
     };
@@ -57,8 +57,8 @@ st::ShardTensor diffuse(st::ShardTensor u, int64_t steps) {
 st::ShardTensor gradient_at(const st::ShardTensor& start, const st::Operand& observed,
                             int64_t steps) {
   const st::ShardTensor u = start.detach().set_requires_grad(true);
-  const st::ShardTensor miss = st::subtract(diffuse(u, steps), observed);
-  (st::sum(miss * miss) / 2).backward();
+  const st::ShardTensor difference = st::subtract(diffuse(u, steps), observed);
+  (st::sum(difference * difference) / 2).backward();
   return u.grad();
 }
 
@@ -102,10 +102,10 @@ void recover(st::World& world) {
   const double negligible = 1e-30 * squared;
   for (int64_t iteration = 1; iteration <= absl::GetFlag(FLAGS_iterations) && squared > negligible;
        ++iteration) {
-    const st::ShardTensor curved = gradient_at(direction, 0, steps);
-    const st::ShardTensor length = squared / st::dot(direction, curved);
+    const st::ShardTensor hessian_product = gradient_at(direction, 0, steps);
+    const st::ShardTensor length = squared / st::dot(direction, hessian_product);
     u += length * direction;
-    residual -= length * curved;
+    residual -= length * hessian_product;
     const double before = std::exchange(squared, st::dot(residual, residual).item<double>());
     direction = residual + squared / before * direction;
     if (iteration % 5 == 0) report(absl::StrFormat("iteration %d", iteration), u);

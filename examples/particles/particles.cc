@@ -34,7 +34,7 @@ struct Particles {
 
 // Returns values that are spread evenly over [-0.5, 0.5). They are multiples of an irrational
 // number, modulo 1.
-st::ShardTensor scattered(const st::ShardSpec& spec, int first_prime) {
+st::ShardTensor evenly_spread(const st::ShardSpec& spec, int first_prime) {
   return st::from_function<double>(spec, [=](const st::Shape& i) {
     constexpr std::array kPrimes = {2.0, 3.0, 5.0, 7.0};
     return std::fmod(static_cast<double>(i[0]) * std::sqrt(kPrimes[first_prime + i[1]]), 1.0) - 0.5;
@@ -44,8 +44,8 @@ st::ShardTensor scattered(const st::ShardSpec& spec, int first_prime) {
 // The cloud starts with a drift, so that it sloshes from rank to rank.
 Particles make_particles(const st::DeviceMesh& mesh, int64_t count) {
   const st::ShardSpec pairs(mesh, {count, 2}, {st::Shard(0)});
-  return {st::arange(st::ShardSpec(mesh, {count}, {st::Shard(0)})), scattered(pairs, 0),
-          0.5 * scattered(pairs, 2) + 0.2};
+  return {st::arange(st::ShardSpec(mesh, {count}, {st::Shard(0)})), evenly_spread(pairs, 0),
+          0.5 * evenly_spread(pairs, 2) + 0.2};
 }
 
 Particles advanced(const Particles& now, int ranks) {

@@ -88,7 +88,7 @@ void DateCell::take_time(std::string& text) {
   text.erase(start, end - start);
 }
 
-std::optional<Moment> DateCell::read_as(std::string_view order) const {
+std::optional<Timestamp> DateCell::read_as(std::string_view order) const {
   // POSIX puts the years 69 to 99 in the twentieth century.
   constexpr double kFirstShortYear = 69;
   if (order.size() != fields_.size() || (order.empty() && !second_)) return std::nullopt;
@@ -96,23 +96,23 @@ std::optional<Moment> DateCell::read_as(std::string_view order) const {
   // Beside a four-digit year, other words are part of a date, as in "Q4 2024". Without one, they
   // make the cell a label.
   if (has_other_words_ && !has_full_year) return std::nullopt;
-  Moment moment = {0, 0, 0, second_.value_or(0)};
+  Timestamp timestamp = {0, 0, 0, second_.value_or(0)};
   for (size_t index = 0; index < order.size(); ++index) {
     const auto [value, digits] = fields_[index];
     if (order[index] == 'y') {
       if (digits != (has_full_year ? 4 : 2)) return std::nullopt;
-      moment[0] = has_full_year ? value : value + (value < kFirstShortYear ? 2000 : 1900);
+      timestamp[0] = has_full_year ? value : value + (value < kFirstShortYear ? 2000 : 1900);
     } else if (order[index] == 'd') {
       if (digits == 0 || value < 1 || value > 31) return std::nullopt;
-      moment[2] = value;
+      timestamp[2] = value;
     } else {
       // If the only other number is a four-digit year, this one may also be a quarter, a week or a
       // day of that year.
       if (value < 1 || value > (has_full_year && order.size() == 2 ? 366 : 12)) return std::nullopt;
-      moment[1] = value;
+      timestamp[1] = value;
     }
   }
-  return moment;
+  return timestamp;
 }
 
 }  // namespace examples

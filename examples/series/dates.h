@@ -10,7 +10,7 @@ namespace examples {
 
 /// A timestamp holds a year, a month, a day and the second of the day. Parts that a cell lacks are
 /// 0.
-using Moment = std::array<double, 4>;
+using Timestamp = std::array<double, 4>;
 
 /// A cell that may be a date, a time of day or both, before it is known which number is which.
 class DateCell {
@@ -19,7 +19,7 @@ class DateCell {
 
   /// Reads the cell's numbers in `order`, which has the letters y, m and d, as in "mdy", and is
   /// empty for a time alone. It returns nothing if that order gives no valid date.
-  std::optional<Moment> read_as(std::string_view order) const;
+  std::optional<Timestamp> read_as(std::string_view order) const;
 
  private:
   struct Field {

@@ -31,8 +31,8 @@ struct Errors {
 };
 
 struct Imputation {
-  Masked masked(std::span<const int64_t> starts, double hidden_share,
-                const st::Generator& generator) const {
+  MaskedBatch masked(std::span<const int64_t> starts, double hidden_share,
+                     const st::Generator& generator) const {
     const st::ShardSpec spec = model.input_spec({starts.size(), series.channels(), window});
     const st::ShardTensor values =
         st::clone(st::transpose(windows_at(series.values, starts, spec), 1, 2));
@@ -43,7 +43,7 @@ struct Imputation {
     return {st::where(is_visible, values, 0), is_visible, is_hidden, values};
   }
 
-  st::ShardTensor run(const Masked& batch) const {
+  st::ShardTensor run(const MaskedBatch& batch) const {
     return model({.positional = {batch.input, batch.is_visible}}).tensor();
   }
 
@@ -53,7 +53,7 @@ struct Imputation {
     Errors total;
     double count = 0;
     in_batches(starts, [&](std::span<const int64_t> some) {
-      const Masked batch = masked(some, kHiddenShare, generator);
+      const MaskedBatch batch = masked(some, kHiddenShare, generator);
       const st::nn::LossOptions hidden = {batch.is_hidden, st::nn::LossReduction::kSum};
       total.of_model += st::nn::mae_loss(run(batch), batch.truth, hidden).item<double>();
       total.of_mean += st::nn::mae_loss(batch.truth, 0, hidden).item<double>();
@@ -88,9 +88,9 @@ struct Imputation {
 
   // Saves the filled series. The plot shows the first test windows, with some of their values
   // hidden.
-  void save(const Job& job, std::span<const int64_t> starts) const {
-    const Masked batch = masked(starts.first(std::min<size_t>(starts.size(), kPlottedWindows)),
-                                kHiddenShare, st::Generator());
+  void save(const TrainingContext& context, std::span<const int64_t> starts) const {
+    const MaskedBatch batch = masked(starts.first(std::min<size_t>(starts.size(), kPlottedWindows)),
+                                     kHiddenShare, st::Generator());
     const auto in_rows = [&](const st::ShardTensor& mask, const st::ShardTensor& values) {
       return series.restored(
           st::flatten(st::where(mask, values, NAN), 0, 1).full_tensor().transpose(0, 1));
@@ -98,7 +98,7 @@ struct Imputation {
     const std::array rows = {in_rows(batch.is_visible, batch.truth),
                              in_rows(~batch.is_visible, run(batch)),
                              in_rows(batch.is_hidden, batch.truth)};
-    save_results(job, filled(), starts[0] + 1, [&](int64_t channel) {
+    save_results(context, filled(), starts[0] + 1, [&](int64_t channel) {
       const auto row = [&](int which) {
         return rows[which].select(0, channel).to_vector<double>();
       };
@@ -114,7 +114,7 @@ struct Imputation {
 
 }  // namespace
 
-st::ShardTensor Imputer::loss(const st::ShardTensor& output, const Masked& batch) const {
+st::ShardTensor Imputer::loss(const st::ShardTensor& output, const MaskedBatch& batch) const {
   return st::nn::mae_loss(output, batch.truth, {.mask = batch.is_visible}) +
          st::nn::mae_loss(output, batch.truth, {.mask = batch.is_hidden});
 }
@@ -126,30 +126,30 @@ st::ShardTensor Imputer::with_mask(const st::nn::Arguments& arguments) {
 
 const char* imputation_flags_file() { return __FILE__; }
 
-void impute(const Job& job, Imputer& imputer, int64_t window) {
-  const Series& series = job.series;
-  const st::World& world = job.mesh.world();
+void impute(const TrainingContext& context, Imputer& imputer, int64_t window) {
+  const Series& series = context.series;
+  const st::World& world = context.mesh.world();
   const double hidden_share = absl::GetFlag(FLAGS_hide);
   if (!(hidden_share >= 0 && hidden_share < 1))
     fail_argument("--hide is %g, and has to be 0 or more, and below 1", hidden_share);
-  st::nn::DataParallel model(imputer, job.mesh);
+  st::nn::DataParallel model(imputer, context.mesh);
   const Imputation imputation = {series, model, window};
   const std::vector<int64_t> training = window_starts("training", series.training, window);
   const std::vector<int64_t> validation =
       window_starts("validation", series.validation, window, window);
   const std::vector<int64_t> test = window_starts("test", series.test, window, window);
   const auto loss = [&](std::span<const int64_t> starts) {
-    const Masked batch = imputation.masked(starts, hidden_share, st::Generator::of(world));
+    const MaskedBatch batch = imputation.masked(starts, hidden_share, st::Generator::of(world));
     return imputer.loss(imputation.run(batch), batch);
   };
   train(
-      job, model,
+      context, model,
       {.epochs = 10, .batch = 32, .rate = 0.01, .starts = training, .loss = loss, .validate = [&] {
          return imputation.errors_in(validation).of_model;
        }});
   const st::no_grad guard;
   const Errors errors = imputation.errors_in(test);
-  imputation.save(job, test);
+  imputation.save(context, test);
   if (world.rank() == 0)
     absl::PrintF("mean_fill_mae=%.6f\ntest_mae=%.6f\n", errors.of_mean, errors.of_model);
 }

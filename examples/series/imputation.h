@@ -5,7 +5,7 @@
 namespace examples {
 
 /// A batch of windows with some values hidden. Each tensor is [batch, time, channels].
-struct Masked {
+struct MaskedBatch {
   /// The input is zero wherever the model may not look.
   shardtensor::ShardTensor input;
   shardtensor::ShardTensor is_visible;
@@ -22,7 +22,7 @@ class Imputer : public shardtensor::nn::Module {
   /// estimate too, and the loss is its mean absolute error over the visible values plus that over
   /// the hidden ones.
   virtual shardtensor::ShardTensor loss(const shardtensor::ShardTensor& output,
-                                        const Masked& batch) const;
+                                        const MaskedBatch& batch) const;
 
  protected:
   /// Returns the input beside its mask, as [batch, time, 2 * channels].
@@ -34,6 +34,6 @@ const char* imputation_flags_file();
 
 /// Trains the imputer, fills the gaps of the whole series, and prints the error on values that were
 /// hidden in the test rows.
-void impute(const Job& job, Imputer& imputer, int64_t window);
+void impute(const TrainingContext& context, Imputer& imputer, int64_t window);
 
 }  // namespace examples

@@ -12,21 +12,21 @@ namespace examples {
 namespace {
 
 // These counts cover one record's cells in the numeric columns.
-struct Tally {
+struct CellCounts {
   size_t numbers = 0;
   size_t texts = 0;
   size_t columns = 0;
 };
 
-Tally tally_of(const Record& record, const std::vector<bool>& is_numeric) {
-  Tally tally;
+CellCounts count_cells(const Record& record, const std::vector<bool>& is_numeric) {
+  CellCounts counts;
   for (size_t column = 0; column < is_numeric.size(); ++column) {
     if (!is_numeric[column]) continue;
-    ++tally.columns;
+    ++counts.columns;
     if (column >= record.cells.size() || is_missing(record.cells[column])) continue;
-    ++(is_number(record.cells[column]) ? tally.numbers : tally.texts);
+    ++(is_number(record.cells[column]) ? counts.numbers : counts.texts);
   }
-  return tally;
+  return counts;
 }
 
 // Returns the commonest number of cells among the records that have a number.
@@ -93,18 +93,20 @@ int64_t lines_with(std::string_view text, char letter) {
   return count;
 }
 
-Layout layout_with(const std::string& text, char separator) {
+TableLayout layout_with(const std::string& text, char separator) {
   std::vector<Record> records = split_records(text, separator);
   const size_t width = width_of(records);
-  Layout layout = {separator, {}, numeric_columns(records, width)};
-  const auto tally = [&](const Record& record) { return tally_of(record, layout.is_numeric); };
-  const auto has_data = [&](const Record& record) { return tally(record).numbers > 0; };
+  TableLayout layout = {separator, {}, numeric_columns(records, width)};
+  const auto counts_of = [&](const Record& record) {
+    return count_cells(record, layout.is_numeric);
+  };
+  const auto has_data = [&](const Record& record) { return counts_of(record).numbers > 0; };
   const auto is_header = [&](const Record& record) {
-    const Tally cells = tally(record);
+    const CellCounts cells = counts_of(record);
     return record.cells.size() + 1 >= width && cells.texts > 0 && 2 * cells.texts >= cells.columns;
   };
   const auto is_full = [&](const Record& record) {
-    return record.cells.size() == width && tally(record).numbers == tally(record).columns;
+    return record.cells.size() == width && counts_of(record).numbers == counts_of(record).columns;
   };
   const auto filled = [](const Record& record) {
     return record.cells.size() - std::ranges::count(record.cells, "");
@@ -136,8 +138,9 @@ Layout layout_with(const std::string& text, char separator) {
   layout.names.resize(width);
 
   first = !has_header ? top : std::find_if(header + 1, records.end(), [&](const Record& record) {
-    const bool has_units = tally(record).texts > 0 || (std::ranges::count(record.cells, "-") > 0 &&
-                                                       !has_digit(record.cells[0]));
+    const bool has_units =
+        counts_of(record).texts > 0 ||
+        (std::ranges::count(record.cells, "-") > 0 && !has_digit(record.cells[0]));
     return has_data(record) || !has_units;
   });
   const auto is_dated = [&](const Record& record) {
@@ -163,7 +166,7 @@ Layout layout_with(const std::string& text, char separator) {
 
 }  // namespace
 
-Layout find_layout(std::string text, std::optional<char> separator) {
+TableLayout find_layout(std::string text, std::optional<char> separator) {
   text += '\n';
   // Excel takes a first line such as "sep=;" to name the separator.
   if (text.starts_with("sep=") && text.size() > 5 && text[5] == '\n') {
@@ -174,7 +177,7 @@ Layout find_layout(std::string text, std::optional<char> separator) {
   // Commas and spaces come last, since numbers and dates have them too.
   for (const char candidate : {'\t', ';', '|', ',', ' '}) {
     if (lines_with(text, candidate) <= lines_with(text, '\n') / 2) continue;
-    Layout layout = layout_with(text, candidate);
+    TableLayout layout = layout_with(text, candidate);
     if (layout.names.size() > 1 && !layout.rows.empty()) return layout;
   }
   return layout_with(text, ',');

@@ -9,7 +9,7 @@
 namespace examples {
 
 /// Says where the table is in a file's text.
-struct Layout {
+struct TableLayout {
   char separator = ',';
   /// There is one name for each column. It is empty if the header gives none.
   std::vector<std::string> names = {};
@@ -22,6 +22,6 @@ struct Layout {
 
 /// Finds the table in `text`, and its separator unless one is given. The result has no rows if no
 /// column has numbers.
-Layout find_layout(std::string text, std::optional<char> separator);
+TableLayout find_layout(std::string text, std::optional<char> separator);
 
 }  // namespace examples

@@ -18,17 +18,17 @@ constexpr double kLeft = 80;
 constexpr double kWidth = 800;
 constexpr double kHeight = 110;
 constexpr double kGap = 34;
-constexpr std::array kColours = {"#555555", "#d95f02", "#1b6ec2"};
+constexpr std::array kColors = {"#555555", "#d95f02", "#1b6ec2"};
 
 std::string label(double x, double y, const std::string& text, const char* anchor = "start",
-                  const char* colour = "black") {
+                  const char* color = "black") {
   std::string shown = valid_utf8(text);
   // XML has no way to write most control characters.
   std::ranges::replace_if(shown, absl::ascii_iscntrl, ' ');
   absl::StrReplaceAll(
       {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\ufffe", " "}, {"\uffff", " "}}, &shown);
   return absl::StrFormat("<text x='%g' y='%g' text-anchor='%s' fill='%s'>%s</text>\n", x, y, anchor,
-                         colour, shown);
+                         color, shown);
 }
 
 std::string drawn(const Panel& panel, double top) {
@@ -60,7 +60,7 @@ std::string drawn(const Panel& panel, double top) {
     }
     absl::StrAppendFormat(
         &svg, "<path d='%s' fill='none' stroke='%s' stroke-width='%g' stroke-linecap='round'/>\n",
-        path, kColours[index % kColours.size()], is_dotted ? 5 : 1.3);
+        path, kColors[index % kColors.size()], is_dotted ? 5 : 1.3);
   }
   return svg;
 }
@@ -77,7 +77,7 @@ void save_plot(const std::string& path, const std::vector<Panel>& panels, int64_
   const std::vector<Curve>& curves = panels[0].curves;
   for (size_t index = 0; index < curves.size(); ++index)
     svg += label(kLeft + 120 * static_cast<double>(index), 18, curves[index].label, "start",
-                 kColours[index % kColours.size()]);
+                 kColors[index % kColors.size()]);
   for (size_t index = 0; index < panels.size(); ++index)
     svg += drawn(panels[index], 14 + kGap + static_cast<double>(index) * (kHeight + kGap));
   svg += label(kLeft, bottom + 16, absl::StrFormat("row %d", first_row));

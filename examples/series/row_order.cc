@@ -14,7 +14,7 @@ namespace examples {
 namespace {
 
 // This list has an entry for each row, which is empty if the row has no date.
-using Moments = std::vector<std::optional<Moment>>;
+using Timestamps = std::vector<std::optional<Timestamp>>;
 
 enum class Direction : uint8_t { kRising, kFalling, kNone };
 
@@ -26,15 +26,16 @@ struct Trend {
 
 // Finds whether timestamps rise or fall. A tenth of the steps may go the other way, as when clocks
 // are put back. Dates with no year wrap round, so their first and last are not compared.
-Trend trend_of(const Moments& moments, bool has_year) {
+Trend trend_of(const Timestamps& timestamps, bool has_year) {
   std::vector<size_t> rises;
   std::vector<size_t> falls;
-  std::optional<Moment> first;
-  std::optional<Moment> last;
-  for (size_t row = 0; row < moments.size(); ++row) {
-    if (!moments[row]) continue;
-    if (last && *last != *moments[row]) (*last < *moments[row] ? rises : falls).push_back(row);
-    last = moments[row];
+  std::optional<Timestamp> first;
+  std::optional<Timestamp> last;
+  for (size_t row = 0; row < timestamps.size(); ++row) {
+    if (!timestamps[row]) continue;
+    if (last && *last != *timestamps[row])
+      (*last < *timestamps[row] ? rises : falls).push_back(row);
+    last = timestamps[row];
     if (!first) first = last;
   }
   const bool mostly_falls = falls.size() > rises.size();
@@ -48,12 +49,12 @@ Trend trend_of(const Moments& moments, bool has_year) {
 
 struct DateReading {
   std::string_view order;
-  Moments moments = {};
+  Timestamps timestamps = {};
 };
 
 // Returns the orders of year, month and day that fit the most cells of a column, if they fit over
 // half of its cells.
-std::vector<DateReading> readings_of(const Layout& layout, size_t column) {
+std::vector<DateReading> readings_of(const TableLayout& layout, size_t column) {
   std::vector<DateCell> cells;
   cells.reserve(layout.rows.size());
   for (const Record& row : layout.rows) cells.emplace_back(row.cells[column]);
@@ -61,9 +62,9 @@ std::vector<DateReading> readings_of(const Layout& layout, size_t column) {
   int64_t most = std::ssize(cells) / 2 + 1;
   for (const char* order : {"ymd", "mdy", "dmy", "ym", "my", "md", "dm", ""}) {
     DateReading reading = {order};
-    for (const DateCell& cell : cells) reading.moments.push_back(cell.read_as(order));
+    for (const DateCell& cell : cells) reading.timestamps.push_back(cell.read_as(order));
     const int64_t fits =
-        std::ranges::count(reading.moments, true, &std::optional<Moment>::has_value);
+        std::ranges::count(reading.timestamps, true, &std::optional<Timestamp>::has_value);
     if (fits > most) best.clear();
     if (fits >= most) best.push_back(std::move(reading));
     most = std::max(most, fits);
@@ -71,14 +72,14 @@ std::vector<DateReading> readings_of(const Layout& layout, size_t column) {
   return best;
 }
 
-void add_times_of_day(Moments& dates, const Moments& times) {
+void add_times_of_day(Timestamps& dates, const Timestamps& times) {
   for (size_t row = 0; row < dates.size(); ++row) {
     if (dates[row] && times[row]) dates[row]->back() = times[row]->back();
   }
 }
 
-bool do_dates_fall(const Layout& layout, size_t column, const std::vector<DateReading>& readings,
-                   const std::string& path) {
+bool do_dates_fall(const TableLayout& layout, size_t column,
+                   const std::vector<DateReading>& readings, const std::string& path) {
   const auto cell_at = [&](size_t row) {
     constexpr size_t kLongest = 60;
     return absl::StrFormat("line %d has \"%s\"", layout.rows[row].line,
@@ -88,9 +89,9 @@ bool do_dates_fall(const Layout& layout, size_t column, const std::vector<DateRe
   bool falls = false;
   bool must_be_ordered = true;
   size_t odd_row = 0;
-  for (const auto& [order, moments] : readings) {
+  for (const auto& [order, timestamps] : readings) {
     const bool has_year = order.find('y') != std::string_view::npos;
-    const Trend trend = trend_of(moments, has_year);
+    const Trend trend = trend_of(timestamps, has_year);
     rises |= trend.direction == Direction::kRising;
     falls |= trend.direction == Direction::kFalling;
     must_be_ordered &= has_year;
@@ -111,7 +112,7 @@ bool do_dates_fall(const Layout& layout, size_t column, const std::vector<DateRe
 
 // Returns whether the numeric columns that give the time fall. They are one column, or a year and
 // its parts. A column called "time" may also hold durations, so disorder is no error here.
-bool does_clock_fall(const Layout& layout) {
+bool do_numeric_times_fall(const TableLayout& layout) {
   const auto column_named = [&](std::string_view name) -> size_t {
     return std::ranges::find_if(
                layout.names,
@@ -124,24 +125,24 @@ bool does_clock_fall(const Layout& layout) {
   std::vector<size_t> columns;
   for (const char* name :
        {"timestamp", "datetime", "year", "month", "date", "day", "hour", "time", "epoch", "step"}) {
-    if (has_numbers(column_named(name)) && columns.size() < Moment().size())
+    if (has_numbers(column_named(name)) && columns.size() < Timestamp().size())
       columns.push_back(column_named(name));
   }
-  Moments moments;
+  Timestamps timestamps;
   for (const Record& row : layout.rows) {
-    std::optional<Moment>& moment = moments.emplace_back(Moment());
-    for (size_t part = 0; part < columns.size() && moment; ++part) {
+    std::optional<Timestamp>& timestamp = timestamps.emplace_back(Timestamp());
+    for (size_t part = 0; part < columns.size() && timestamp; ++part) {
       const std::string& cell = row.cells[columns[part]];
-      (*moment)[part] = parse_number(cell, '.').value_or(parse_number(cell, ',').value_or(NAN));
-      if (std::isnan((*moment)[part])) moment.reset();
+      (*timestamp)[part] = parse_number(cell, '.').value_or(parse_number(cell, ',').value_or(NAN));
+      if (std::isnan((*timestamp)[part])) timestamp.reset();
     }
   }
-  return trend_of(moments, /*has_year=*/true).direction == Direction::kFalling;
+  return trend_of(timestamps, /*has_year=*/true).direction == Direction::kFalling;
 }
 
 }  // namespace
 
-bool is_newest_first(const Layout& layout, const std::string& path) {
+bool is_newest_first(const TableLayout& layout, const std::string& path) {
   // These are the readings of the first column of dates, and of the first column with times of day
   // alone.
   std::vector<DateReading> dates;
@@ -159,12 +160,12 @@ bool is_newest_first(const Layout& layout, const std::string& path) {
     }
   }
   if (dates.empty()) {
-    return does_clock_fall(layout) ||
+    return do_numeric_times_fall(layout) ||
            (!times.empty() &&
-            trend_of(times[0].moments, /*has_year=*/false).direction == Direction::kFalling);
+            trend_of(times[0].timestamps, /*has_year=*/false).direction == Direction::kFalling);
   }
   for (DateReading& reading : dates) {
-    if (!times.empty()) add_times_of_day(reading.moments, times[0].moments);
+    if (!times.empty()) add_times_of_day(reading.timestamps, times[0].timestamps);
   }
   return do_dates_fall(layout, date_column, dates, path);
 }

@@ -9,6 +9,6 @@ namespace examples {
 /// Returns whether the table's dates fall, or if it has none, its numeric columns of times. It
 /// throws an error that names `path` if the dates are in no order, or if they rise when read in one
 /// way and fall in another.
-bool is_newest_first(const Layout& layout, const std::string& path);
+bool is_newest_first(const TableLayout& layout, const std::string& path);
 
 }  // namespace examples

@@ -35,7 +35,7 @@ class CsvReader {
       fail_argument(
           "\"%s\" has no column of numbers; check --separator, and take units out of the cells",
           path_);
-    settle_split_decimals();
+    join_split_decimals();
     check_widths();
     Table table;
     table.notes.push_back(absl::StrFormat("the values are on lines %d to %d",
@@ -70,7 +70,7 @@ class CsvReader {
   }
 
   // One column with decimal commas looks like two of whole numbers.
-  void settle_split_decimals() {
+  void join_split_decimals() {
     const auto could_be_one = [](const Record& row) {
       return row.cells.size() == 1 ||
              (row.cells.size() == 2 && is_number(row.cells[0] + "," + row.cells[1]));
@@ -116,7 +116,7 @@ class CsvReader {
     layout_.rows = std::move(rows);
   }
 
-  bool is_clock(size_t column) const {
+  bool is_time_column(size_t column) const {
     constexpr std::array<std::string_view, 17> kNames = {
         "t",   "time", "timestamp", "date",  "datetime", "epoch", "step",   "index",     "id",
         "row", "#",    "year",      "month", "day",      "hour",  "minute", "unnamed: 0"};
@@ -138,7 +138,7 @@ class CsvReader {
     std::vector<size_t> columns;
     std::vector<std::string> left_out;
     for (size_t column = 0; column < layout_.names.size(); ++column) {
-      if (layout_.is_numeric[column] && (numeric == 1 || !is_clock(column))) {
+      if (layout_.is_numeric[column] && (numeric == 1 || !is_time_column(column))) {
         columns.push_back(column);
       } else if (layout_.is_numeric[column] || !layout_.names[column].empty()) {
         left_out.push_back(in_quotes(name_of(column)));
@@ -209,7 +209,7 @@ class CsvReader {
 
   const std::string& path_;
   const CsvOptions& options_;
-  Layout layout_;
+  TableLayout layout_;
 };
 
 }  // namespace

@@ -45,7 +45,7 @@ namespace {
 
 constexpr int64_t kPatience = 20;
 constexpr size_t kEvaluationBatch = 256;
-constexpr int64_t kMostPanels = 12;
+constexpr int64_t kMaxPanels = 12;
 
 st::nn::StateDict copy_of(st::nn::StateDict state) {
   for (auto& [name, tensor] : state) tensor = st::clone(tensor);
@@ -53,7 +53,7 @@ st::nn::StateDict copy_of(st::nn::StateDict state) {
 }
 
 // A checkpoint holds this state of a run, besides the model and the optimiser.
-struct Standing {
+struct TrainingState {
   int64_t epochs = 0;
   int64_t steps = 0;
   st::nn::StateDict best = {};
@@ -62,18 +62,19 @@ struct Standing {
 };
 
 void save_run(const st::World& world, const st::nn::Module& model, st::nn::Optimizer& adam,
-              const Standing& standing) {
+              const TrainingState& run_state) {
   const std::string path = absl::GetFlag(FLAGS_checkpoint);
   if (path.empty()) return;
   st::CheckpointWriter saving(world);
   saving.add("model", model.state_dict())
       .add("adam", adam.state_dict())
       .add("random", st::Generator::of(world));
-  saving.add("epochs", standing.epochs).add("steps", standing.steps).add("best", standing.best);
-  saving.add("best_score", standing.best_score).add("best_epoch", standing.best_epoch).save(path);
+  saving.add("epochs", run_state.epochs).add("steps", run_state.steps).add("best", run_state.best);
+  saving.add("best_score", run_state.best_score).add("best_epoch", run_state.best_epoch).save(path);
 }
 
-Standing resumed_run(const st::World& world, const st::nn::Module& model, st::nn::Optimizer& adam) {
+TrainingState resumed_run(const st::World& world, const st::nn::Module& model,
+                          st::nn::Optimizer& adam) {
   const std::string path = absl::GetFlag(FLAGS_checkpoint);
   if (path.empty() || !st::CheckpointReader::exists(world, path)) return {};
   const st::CheckpointReader saved(world, path);
@@ -101,7 +102,8 @@ void save_weights(const st::World& world, const st::nn::Module& model) {
 }  // namespace
 
 int run_series_program(int argc, char** argv, const char* usage,
-                       const std::function<void(const Job&)>& body, const char* caller_file) {
+                       const std::function<void(const TrainingContext&)>& body,
+                       const char* caller_file) {
   const auto run = [&](st::World& world) {
     const st::DType dtype = parse_precision(absl::GetFlag(FLAGS_dtype));
     const st::DeviceMesh mesh(world, {-1},
@@ -124,8 +126,8 @@ int64_t positive(const char* flag, int64_t value) {
   return value;
 }
 
-void train(const Job& job, st::nn::DataParallel& model, const Training& training) {
-  const st::World& world = job.mesh.world();
+void train(const TrainingContext& context, st::nn::DataParallel& model, const Training& training) {
+  const st::World& world = context.mesh.world();
   const int64_t epochs =
       positive("--epochs", absl::GetFlag(FLAGS_epochs).value_or(training.epochs));
   const int64_t batch =
@@ -135,16 +137,16 @@ void train(const Job& job, st::nn::DataParallel& model, const Training& training
   st::nn::Adam adam(model.parameters(),
                     {.learning_rate = absl::GetFlag(FLAGS_rate).value_or(training.rate)});
   const st::nn::Schedule schedule = st::nn::exponential_schedule(adam.learning_rate(), 0.95);
-  Standing standing = resumed_run(world, model, adam);
-  while (standing.epochs < std::min(epochs, standing.best_epoch + kPatience) &&
-         standing.steps < most_steps) {
-    const int64_t epoch = ++standing.epochs;
+  TrainingState run_state = resumed_run(world, model, adam);
+  while (run_state.epochs < std::min(epochs, run_state.best_epoch + kPatience) &&
+         run_state.steps < most_steps) {
+    const int64_t epoch = ++run_state.epochs;
     adam.set_learning_rate(schedule(std::max<int64_t>(epoch - 2, 0)));
     std::vector<int64_t> starts = training.starts;
     std::shuffle(starts.begin(), starts.end(),
                  std::mt19937_64(absl::GetFlag(FLAGS_seed) * 1000003 + epoch));
-    const int64_t steps = std::min(std::ssize(starts) / batch, most_steps - standing.steps);
-    standing.steps += steps;
+    const int64_t steps = std::min(std::ssize(starts) / batch, most_steps - run_state.steps);
+    run_state.steps += steps;
     Progress progress(world, steps, /*delay=*/std::chrono::seconds(1));
     double total = 0;
     model.train();
@@ -169,12 +171,12 @@ void train(const Job& job, st::nn::DataParallel& model, const Training& training
                    total / static_cast<double>(steps), score);
       std::fflush(stdout);
     }
-    if (score < standing.best_score)
-      standing = {epoch, standing.steps, copy_of(model.state_dict()), score, epoch};
-    if (steps == std::ssize(starts) / batch) save_run(world, model, adam, standing);
+    if (score < run_state.best_score)
+      run_state = {epoch, run_state.steps, copy_of(model.state_dict()), score, epoch};
+    if (steps == std::ssize(starts) / batch) save_run(world, model, adam, run_state);
   }
   model.eval();
-  model.load_state_dict(standing.best);
+  model.load_state_dict(run_state.best);
   save_weights(world, model);
 }
 
@@ -184,18 +186,20 @@ void in_batches(std::span<const int64_t> starts,
     fn(starts.subspan(done, std::min(kEvaluationBatch, starts.size() - done)));
 }
 
-void save_results(const Job& job, const st::Tensor& result, int64_t first_plotted_row,
+void save_results(const TrainingContext& context, const st::Tensor& result,
+                  int64_t first_plotted_row,
                   const std::function<std::vector<Curve>(int64_t channel)>& curves_of) {
-  job.mesh.world().agree([&] {
-    if (job.mesh.world().rank() != 0) return;
+  context.mesh.world().agree([&] {
+    if (context.mesh.world().rank() != 0) return;
     if (const std::string path = absl::GetFlag(FLAGS_output); !path.empty()) {
       st::save_npy(path, result.transpose(0, 1).clone());
       absl::PrintF("wrote %s\n", path);
     }
     if (const std::string path = absl::GetFlag(FLAGS_plot); !path.empty()) {
       std::vector<Panel> panels;
-      for (int64_t channel = 0; channel < std::min(job.series.channels(), kMostPanels); ++channel)
-        panels.push_back({job.series.names[channel], curves_of(channel)});
+      for (int64_t channel = 0; channel < std::min(context.series.channels(), kMaxPanels);
+           ++channel)
+        panels.push_back({context.series.names[channel], curves_of(channel)});
       save_plot(path, panels, first_plotted_row);
       absl::PrintF("wrote %s\n", path);
     }

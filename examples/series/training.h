@@ -10,7 +10,7 @@
 namespace examples {
 
 /// Holds what every model is built from.
-struct Job {
+struct TrainingContext {
   /// The mesh has all ranks along one axis.
   shardtensor::DeviceMesh mesh;
   shardtensor::DType dtype;
@@ -19,7 +19,7 @@ struct Job {
 
 /// Calls `run_program` with the flags that the three models share.
 int run_series_program(int argc, char** argv, const char* usage,
-                       const std::function<void(const Job&)>& body,
+                       const std::function<void(const TrainingContext&)>& body,
                        const char* caller_file = __builtin_FILE());
 
 /// Returns `value` if it is positive, and otherwise throws an error that names `flag`.
@@ -40,7 +40,8 @@ struct Training {
 
 /// Runs Adam over shuffled whole batches. It leaves the model in eval mode with the weights of its
 /// best epoch, and writes those for --weights.
-void train(const Job& job, shardtensor::nn::DataParallel& model, const Training& training);
+void train(const TrainingContext& context, shardtensor::nn::DataParallel& model,
+           const Training& training);
 
 /// Calls `fn` on runs of `starts` that are short enough to evaluate at once.
 void in_batches(std::span<const int64_t> starts,
@@ -48,7 +49,8 @@ void in_batches(std::span<const int64_t> starts,
 
 /// On rank 0, writes `result`, which is [channels, rows], for --output, and plots the first
 /// channels for --plot. Collective.
-void save_results(const Job& job, const shardtensor::Tensor& result, int64_t first_plotted_row,
+void save_results(const TrainingContext& context, const shardtensor::Tensor& result,
+                  int64_t first_plotted_row,
                   const std::function<std::vector<Curve>(int64_t channel)>& curves_of);
 
 }  // namespace examples

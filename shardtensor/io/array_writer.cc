@@ -6,15 +6,15 @@
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/util/file.h"
 #include "shardtensor/io/checkpoint/manifest.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
-#include "shardtensor/io/problems.h"
 #include "shardtensor/tensor/npy_header.h"
 
 namespace shardtensor::internal {
 namespace {
 
 constexpr int64_t kChunkBytes = 2 << 20;
-constexpr int kHighestZstdLevel = 22;
+constexpr int kMaxZstdLevel = 22;
 
 std::span<const std::byte> bytes_of(const Tensor& compact) {
   const Region region = compact.region();
@@ -50,13 +50,13 @@ ArrayWriter::ArrayWriter(Format format, std::string key, StoredEntry entry,
     metadata_ = encode_npy_header(entry.dtype, entry.shape);
     return;
   }
-  if (zstd_level_ < 0 || zstd_level_ > kHighestZstdLevel)
-    fail_argument("cannot have the zstd level %d; give 0 to %d", zstd_level_, kHighestZstdLevel);
+  if (zstd_level_ < 0 || zstd_level_ > kMaxZstdLevel)
+    fail_argument("cannot have the zstd level %d; give 0 to %d", zstd_level_, kMaxZstdLevel);
   if (options.chunks.empty()) grid_.chunks = even_chunks(entry.shape, item, kChunkBytes);
   auto bytes = static_cast<double>(item);
   for (const int64_t extent : grid_.chunks)
     bytes *= static_cast<double>(std::max<int64_t>(extent, 0));
-  if (grid_.chunks.size() != entry.shape.size() || bytes == 0 || bytes > kLargestChunk) {
+  if (grid_.chunks.size() != entry.shape.size() || bytes == 0 || bytes > kMaxChunkBytes) {
     fail_argument(
         "cannot have the chunks %s for the shape %s; give a positive extent for each dimension, "
         "and under 2 GiB in all",
@@ -76,26 +76,26 @@ void ArrayWriter::create(const Folder& folder) const {
 uint64_t ArrayWriter::write(const Folder& folder, const std::vector<Chunk>& chunks) const {
   const int64_t item = item_size(stored_dtype_);
   if (format_ == Format::kNpy) {
-    const Descriptor file = folder.open_to_write(key_);
+    const FileDescriptor file = folder.open_to_write(key_);
     for (const Chunk& chunk : chunks)
       file.write(std::ssize(metadata_) +
-                     item * number_of(whole(grid_.shape), grid_.box_at(chunk.place).offset),
+                     item * ravel_index(whole(grid_.shape), grid_.box_at(chunk.chunk_index).offset),
                  bytes_of(chunk.values));
     file.sync();
     return 0;
   }
   std::atomic<uint64_t> digest = 0;
   for_each_on_threads(std::ssize(chunks), 2 * item * grid_.chunks.numel(), [&](int64_t number) {
-    const auto& [place, values] = chunks[number];
+    const auto& [chunk_index, values] = chunks[number];
     Tensor full = values;
     if (values.shape() != grid_.chunks || values.dtype() != stored_dtype_) {
       full = Tensor::zeros(grid_.chunks, stored_dtype_);
       cast(full.slice(whole(values.shape())).region(), values.region());
     }
     const auto packed = packed_chunk(bytes_of(full), zstd_level_);
-    folder.write(joined_key(key_, written_chunk_key(place)), packed);
-    digest +=
-        digest_of_chunk(MemoryBytes(packed), number_of(grid_.places_in(whole(grid_.shape)), place));
+    folder.write(joined_key(key_, written_chunk_key(chunk_index)), packed);
+    digest += digest_of_chunk(MemoryBytes(packed),
+                              ravel_index(grid_.indices_in(whole(grid_.shape)), chunk_index));
   });
   return digest;
 }

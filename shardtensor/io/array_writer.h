@@ -13,7 +13,7 @@ Format format_for(const std::string& path);
 
 /// A chunk's elements are contiguous and on the CPU. A chunk at the array's edge is cut off there.
 struct Chunk {
-  Shape place;
+  Shape chunk_index;
   Tensor values;
 };
 

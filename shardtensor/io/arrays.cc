@@ -4,8 +4,8 @@
 #include "shardtensor/collectives/trace/traced_call.h"
 #include "shardtensor/io/chunk_gathering.h"
 #include "shardtensor/io/collective_io.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/decoded_store.h"
-#include "shardtensor/io/problems.h"
 #include "shardtensor/io/replacement.h"
 #include "shardtensor/mesh/mesh_state.h"
 
@@ -18,7 +18,7 @@ ShardTensor load(const std::string& path, const DeviceMesh& mesh, std::vector<Pl
   const TracedCall call(mesh.world(), "load", mesh);
   CollectiveIo ranks("load", mesh.state().require_metadata_group("load"),
                      subject_of("load", path, options.member));
-  std::unique_ptr<Stored> array;
+  std::unique_ptr<StoreNode> array;
   std::optional<ShardSpec> spec;
   Box box;
   ranks.agree([&] {
@@ -34,14 +34,14 @@ ShardTensor load(const std::string& path, const DeviceMesh& mesh, std::vector<Pl
       fail_argument("has the shape %s, which does not hold a box of %s at %s; choose one within it",
                     to_string(shape), to_string(box.shape), to_string(box.offset));
     }
-    about("cannot be placed so:",
-          [&] { spec.emplace(mesh, box.shape, std::move(placements), options.cuts); });
+    with_error_subject("cannot be placed so:",
+                       [&] { spec.emplace(mesh, box.shape, std::move(placements), options.cuts); });
   });
   ranks.require_same(absl::StrFormat("%s: %s%s %s of %s, %s", path, options.raw ? "raw " : "",
                                      to_string(array->entry().dtype), to_string(box),
                                      options.member, to_string(spec.value())));
   ShardTensor tensor;
-  ranks.agree([&] { tensor = read_own_part(*array, box.offset, *spec); });
+  ranks.agree([&] { tensor = read_own_shard(*array, box.offset, *spec); });
   ranks.verify(*array);
   return tensor;
 }
@@ -63,7 +63,7 @@ void save(const std::string& path, const ShardTensor& tensor, const WriteOptions
         StoredEntry{.name = "", .is_array = true, .shape = tensor.shape(), .dtype = tensor.dtype()},
         options);
   });
-  JointOutput output(
+  CollectiveOutput output(
       ranks, path, [&](const std::string& target) { check_array_replaceable(target, format); },
       [&](const Folder& folder) { writer->create(folder); });
   gather_chunks("save", without_partial(tensor), writer->grid(),
@@ -76,7 +76,8 @@ void save(const std::string& path, const ShardTensor& tensor, const WriteOptions
 std::vector<StoredEntry> inspect(const std::string& path) {
   std::vector<StoredEntry> entries;
   refresh_path(path);
-  about(subject_of("inspect", path), [&] { entries = entries_of(*open_stored(path)); });
+  with_error_subject(subject_of("inspect", path),
+                     [&] { entries = entries_of(*open_stored(path)); });
   return entries;
 }
 

@@ -10,8 +10,8 @@
 namespace shardtensor::internal {
 namespace {
 
-constexpr int64_t kWidestGap = 4096;
-constexpr int64_t kLongestStaging = 1 << 20;
+constexpr int64_t kMaxGapBytes = 4096;
+constexpr int64_t kMaxStagingBytes = 1 << 20;
 
 struct DenseReader {
   // Halves the box until each part can be fetched with one read.
@@ -29,7 +29,7 @@ struct DenseReader {
     }
     if (widest_gap == 0 && to.is_compact())
       return read_run(offset, {to.data, to.data + span}, to.dtype);
-    if (widest_gap <= kWidestGap && span <= kLongestStaging) {
+    if (widest_gap <= kMaxGapBytes && span <= kMaxStagingBytes) {
       const Buffer staging(span);
       read_run(offset, {staging.data(), staging.data() + span}, to.dtype);
       return copy(to, {staging.data(), to.dtype, box.shape, strides});
@@ -45,7 +45,7 @@ struct DenseReader {
     normalise_elements(into, dtype, is_byte_swapped);
   }
 
-  const Bytes& bytes;
+  const ByteSource& bytes;
   Shape strides;
   bool is_byte_swapped;
 };
@@ -56,7 +56,7 @@ void MemoryBytes::read(int64_t offset, std::span<std::byte> into) const {
   std::ranges::copy(bytes_.subspan(offset, into.size()), into.begin());
 }
 
-void read_dense(const Bytes& bytes, const Shape& shape, bool is_byte_swapped, const Box& box,
+void read_dense(const ByteSource& bytes, const Shape& shape, bool is_byte_swapped, const Box& box,
                 const Region& to) {
   if (!box.empty())
     DenseReader{bytes, compact_region(nullptr, to.dtype, shape).strides, is_byte_swapped}.read(box,

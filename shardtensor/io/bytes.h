@@ -12,9 +12,9 @@
 namespace shardtensor::internal {
 
 /// A sequence of bytes that can be read at any offset, such as a file or a member of an archive.
-class Bytes {
+class ByteSource {
  public:
-  virtual ~Bytes() = default;
+  virtual ~ByteSource() = default;
 
   virtual int64_t size() const = 0;
   /// Fills `into` with the bytes from `offset` on. That range has to lie within `size()`.
@@ -24,7 +24,7 @@ class Bytes {
   virtual uint32_t checksum_term(int /*part*/, int /*parts*/) const { return 0; }
 };
 
-class MemoryBytes final : public Bytes {
+class MemoryBytes final : public ByteSource {
  public:
   explicit MemoryBytes(std::span<const std::byte> bytes) : bytes_(bytes) {}
 
@@ -36,9 +36,9 @@ class MemoryBytes final : public Bytes {
 };
 
 /// A contiguous part of another source, which has to outlive it.
-class PartOfBytes final : public Bytes {
+class ByteRange final : public ByteSource {
  public:
-  PartOfBytes(const Bytes& whole, int64_t offset, int64_t size)
+  ByteRange(const ByteSource& whole, int64_t offset, int64_t size)
       : whole_(whole), offset_(offset), size_(size) {}
 
   int64_t size() const override { return size_; }
@@ -47,14 +47,14 @@ class PartOfBytes final : public Bytes {
   }
 
  private:
-  const Bytes& whole_;
+  const ByteSource& whole_;
   int64_t offset_;
   int64_t size_;
 };
 
 /// Reads `box` of a row-major array of `shape` into `to`, at rising offsets. Gaps of up to a page
 /// are read too, which saves calls.
-void read_dense(const Bytes& bytes, const Shape& shape, bool is_byte_swapped, const Box& box,
+void read_dense(const ByteSource& bytes, const Shape& shape, bool is_byte_swapped, const Box& box,
                 const Region& to);
 
 /// Reorders dimensions, so that dimension i of the result is dimension `order[i]` of the input.

@@ -7,12 +7,12 @@
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/tensor_state.h"
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 
 namespace shardtensor::internal {
 
 void CollectiveIo::attempt(absl::FunctionRef<void()> fn) {
-  if (!error_) error_ = error_from([&] { about(subject_, fn); });
+  if (!error_) error_ = error_from([&] { with_error_subject(subject_, fn); });
 }
 
 void CollectiveIo::agree(absl::FunctionRef<void()> fn) {
@@ -51,18 +51,18 @@ std::vector<uint64_t> CollectiveIo::sums(const std::vector<uint64_t>& terms) con
   return totals;
 }
 
-void CollectiveIo::verify(const Stored& array) {
+void CollectiveIo::verify(const StoreNode& array) {
   if (!array.has_overall_checksum()) return;
   uint32_t own = 0;
   attempt([&] { own = array.checksum_term(group_->index(), group_->size()); });
   uint32_t difference = 0;
   for (const uint32_t term : gather_values(*group_, operation_, own)) difference ^= term;
   agree();
-  if (difference != 0) about(subject_, fail_overall_checksum);
+  if (difference != 0) with_error_subject(subject_, fail_overall_checksum);
 }
 
-JointOutput::JointOutput(CollectiveIo& ranks, const std::string& path, Check check,
-                         absl::FunctionRef<void(const Folder&)> create)
+CollectiveOutput::CollectiveOutput(CollectiveIo& ranks, const std::string& path, Check check,
+                                   absl::FunctionRef<void(const Folder&)> create)
     : check_(std::move(check)) {
   ranks.agree([&] {
     if (!ranks.is_first()) return;
@@ -80,7 +80,7 @@ JointOutput::JointOutput(CollectiveIo& ranks, const std::string& path, Check che
   });
 }
 
-void JointOutput::publish(CollectiveIo& ranks) {
+void CollectiveOutput::publish(CollectiveIo& ranks) {
   ranks.agree();
   ranks.agree([&] {
     const std::unique_ptr<Staging> staging = std::move(staging_);
@@ -92,7 +92,7 @@ void JointOutput::publish(CollectiveIo& ranks) {
   });
 }
 
-ShardTensor read_own_part(const Stored& array, const Shape& origin, const ShardSpec& spec) {
+ShardTensor read_own_shard(const StoreNode& array, const Shape& origin, const ShardSpec& spec) {
   Box box = spec.local_box();
   const ShardTensor tensor =
       wrap(spec, Tensor::empty(box.shape, array.entry().dtype, spec.mesh().device()));

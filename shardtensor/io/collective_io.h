@@ -31,7 +31,7 @@ class CollectiveIo {
   /// Returns the elementwise sums of all ranks' `terms`, modulo 2^64.
   std::vector<uint64_t> sums(const std::vector<uint64_t>& terms) const;
   /// Compares the overall checksum of `array`, if it has one. The ranks share the work.
-  void verify(const Stored& array);
+  void verify(const StoreNode& array);
 
  private:
   const char* operation_;
@@ -42,15 +42,15 @@ class CollectiveIo {
 
 /// A file or folder that the ranks build together under the key `kStagedKey` of `folder()`, and
 /// then move to its path with `publish`.
-class JointOutput {
+class CollectiveOutput {
  public:
   /// A check throws if what is at the given path must not be replaced.
   using Check = std::function<void(const std::string& path)>;
 
   /// The first rank runs `check` before it touches anything, and again before it publishes. It also
   /// runs `create` before the other ranks go on.
-  JointOutput(CollectiveIo& ranks, const std::string& path, Check check,
-              absl::FunctionRef<void(const Folder&)> create);
+  CollectiveOutput(CollectiveIo& ranks, const std::string& path, Check check,
+                   absl::FunctionRef<void(const Folder&)> create);
 
   const Folder& folder() const { return folder_; }
   void publish(CollectiveIo& ranks);
@@ -66,6 +66,6 @@ class JointOutput {
 
 /// Reads this rank's shard of the part of `array` that starts at `origin` and is laid out by
 /// `spec`. It does not communicate.
-ShardTensor read_own_part(const Stored& array, const Shape& origin, const ShardSpec& spec);
+ShardTensor read_own_shard(const StoreNode& array, const Shape& origin, const ShardSpec& spec);
 
 }  // namespace shardtensor::internal

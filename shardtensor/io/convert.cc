@@ -4,10 +4,10 @@
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/io/array_writer.h"
 #include "shardtensor/io/collective_io.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/cf_encoding.h"
 #include "shardtensor/io/formats/decoded_store.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
-#include "shardtensor/io/problems.h"
 #include "shardtensor/io/replacement.h"
 
 namespace shardtensor {
@@ -17,7 +17,7 @@ using namespace internal;
 namespace {
 
 constexpr int64_t kBlockBytes = 32 << 20;
-constexpr int64_t kMostChunksPerBlock = 4096;
+constexpr int64_t kMaxChunksPerBlock = 4096;
 
 // Returns the grid of blocks in which an array is copied. A block consists of whole chunks of the
 // target, and if memory allows it has enough of them to cover a chunk of the source.
@@ -29,8 +29,7 @@ ChunkGrid blocks_for(const StoredEntry& source, const Shape& chunks) {
   for (int dim = 0; dim < chunks.size(); ++dim)
     counts[dim] = ceil_div(std::min(unit[dim], source.shape[dim]), chunks[dim]);
   Shape block = contiguous_chunks(
-      counts, 1,
-      std::clamp<int64_t>(kBlockBytes / (item * chunks.numel()), 1, kMostChunksPerBlock));
+      counts, 1, std::clamp<int64_t>(kBlockBytes / (item * chunks.numel()), 1, kMaxChunksPerBlock));
   for (int dim = 0; dim < chunks.size(); ++dim) block[dim] *= chunks[dim];
   return {source.shape, block};
 }
@@ -41,20 +40,20 @@ bool is_just_one_array(const std::vector<StoredEntry>& entries) {
          entries[1].dimension_names.empty();
 }
 
-struct Copy {
-  int64_t count() const { return blocks.places_in(whole(blocks.shape)).shape.numel(); }
+struct ArrayCopy {
+  int64_t count() const { return blocks.indices_in(whole(blocks.shape)).shape.numel(); }
 
-  std::vector<Chunk> chunks_of(const Stored& array, int64_t number) const {
-    const Box box = blocks.box_at(index_at(blocks.places_in(whole(blocks.shape)), number));
+  std::vector<Chunk> chunks_of(const StoreNode& array, int64_t number) const {
+    const Box box = blocks.box_at(unravel_index(blocks.indices_in(whole(blocks.shape)), number));
     const Tensor block = Tensor::empty(box.shape, array.entry().dtype);
     if (number == 0) array.verify();
     array.read(box, block.region());
-    const Box places = writer.grid().places_in(box);
+    const Box chunk_indices = writer.grid().indices_in(box);
     std::vector<Chunk> chunks;
-    for (int64_t index = 0; index < places.shape.numel(); ++index) {
-      const Shape place = index_at(places, index);
-      const Tensor values = block.slice(relative_to(writer.grid().box_at(place), box.offset));
-      chunks.push_back({place, values.is_contiguous() ? values : values.clone()});
+    for (int64_t index = 0; index < chunk_indices.shape.numel(); ++index) {
+      const Shape chunk_index = unravel_index(chunk_indices, index);
+      const Tensor values = block.slice(relative_to(writer.grid().box_at(chunk_index), box.offset));
+      chunks.push_back({chunk_index, values.is_contiguous() ? values : values.clone()});
     }
     return chunks;
   }
@@ -73,7 +72,7 @@ void convert(const World& world, const std::string& source, const std::string& t
   CollectiveIo writing("convert", world.state().control(), subject_of("convert", target));
   Format format = {};
   writing.agree([&] { format = format_for(target); });
-  std::unique_ptr<Stored> root;
+  std::unique_ptr<StoreNode> root;
   std::vector<StoredEntry> entries;
   reading.agree([&] {
     refresh_path(joined_key(source, options.member));
@@ -93,7 +92,7 @@ void convert(const World& world, const std::string& source, const std::string& t
   const auto key_of = [](const StoredEntry& entry) {
     return entry.name.empty() ? kStagedKey : joined_key(kStagedKey, entry.name);
   };
-  std::vector<Copy> copies;
+  std::vector<ArrayCopy> copies;
   std::string plan = (options.raw ? "raw " : "") + target;
   int64_t total = 0;
   writing.agree([&] {
@@ -102,11 +101,11 @@ void convert(const World& world, const std::string& source, const std::string& t
       const ArrayWriter writer(format, key_of(entry), entry, {options.chunks, options.zstd_level});
       for (const Shape& chunks :
            {writer.grid().chunks, entry.chunks.empty() ? writer.grid().chunks : entry.chunks}) {
-        if (ChunkGrid{entry.shape, chunks}.places_in(whole(entry.shape)).shape.numel() /
+        if (ChunkGrid{entry.shape, chunks}.indices_in(whole(entry.shape)).shape.numel() /
                 world.size() >
-            kMostChunksPerRead)
+            kMaxChunksPerRead)
           fail_io("would take over %d chunks for each rank, for the shape %s in %s; check that",
-                  kMostChunksPerRead, to_string(entry.shape), in_quotes(source));
+                  kMaxChunksPerRead, to_string(entry.shape), in_quotes(source));
       }
       copies.push_back({entry.name, writer, blocks_for(entry, writer.grid().chunks)});
       total += copies.back().count();
@@ -119,20 +118,20 @@ void convert(const World& world, const std::string& source, const std::string& t
       fail_io("exists, and a group replaces nothing; remove it, or choose another name");
     check_array_replaceable(path, format);
   };
-  JointOutput output(writing, target, check, [&](const Folder& folder) {
+  CollectiveOutput output(writing, target, check, [&](const Folder& folder) {
     for (const StoredEntry& entry : entries) {
       if (!entry.is_array)
         folder.write(joined_key(key_of(entry), "zarr.json"), format_zarr3(entry));
     }
-    for (const Copy& copy : copies) copy.writer.create(folder);
+    for (const ArrayCopy& copy : copies) copy.writer.create(folder);
   });
 
   // The ranks compare errors now and then, so that an error stops all of them soon, and none waits
   // long enough to time out.
-  constexpr int64_t kRoundsPerMeeting = 16;
+  constexpr int64_t kRoundsPerErrorCheck = 16;
   int64_t done = 0;
-  for (const Copy& copy : copies) {
-    std::unique_ptr<Stored> member;
+  for (const ArrayCopy& copy : copies) {
+    std::unique_ptr<StoreNode> member;
     for (int64_t number = 0; number < copy.count(); ++number, ++done) {
       if (done % world.size() == world.rank()) {
         std::vector<Chunk> chunks;
@@ -141,14 +140,14 @@ void convert(const World& world, const std::string& source, const std::string& t
             chunks = copy.chunks_of(*root, number);
             return;
           }
-          about("has a member " + in_quotes(copy.name) + " that", [&] {
+          with_error_subject("has a member " + in_quotes(copy.name) + " that", [&] {
             if (member == nullptr) member = open_below(*root, copy.name);
             chunks = copy.chunks_of(*member, number);
           });
         });
         writing.attempt([&] { copy.writer.write(output.folder(), chunks); });
       }
-      if ((done + 1) % (kRoundsPerMeeting * world.size()) == 0 || done + 1 == total) {
+      if ((done + 1) % (kRoundsPerErrorCheck * world.size()) == 0 || done + 1 == total) {
         reading.agree();
         writing.agree();
       }

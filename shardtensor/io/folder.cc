@@ -9,7 +9,7 @@
 #include <cerrno>
 #include <filesystem>
 
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -18,9 +18,9 @@ constexpr int kAsFolder = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
 
 [[noreturn]] void fail_writing() { fail_system("cannot be written, so what was there stays"); }
 
-class FileBytes final : public Bytes {
+class FileBytes final : public ByteSource {
  public:
-  FileBytes(Descriptor file, int64_t size) : file_(std::move(file)), size_(size) {}
+  FileBytes(FileDescriptor file, int64_t size) : file_(std::move(file)), size_(size) {}
 
   int64_t size() const override { return size_; }
 
@@ -35,17 +35,17 @@ class FileBytes final : public Bytes {
   }
 
  private:
-  Descriptor file_;
+  FileDescriptor file_;
   int64_t size_;
 };
 
 }  // namespace
 
-Descriptor::~Descriptor() {
+FileDescriptor::~FileDescriptor() {
   if (number_ >= 0) close(number_);
 }
 
-void Descriptor::write(int64_t offset, std::span<const std::byte> bytes) const {
+void FileDescriptor::write(int64_t offset, std::span<const std::byte> bytes) const {
   while (!bytes.empty()) {
     const ssize_t put = pwrite(number_, bytes.data(), bytes.size(), offset);
     if (put < 0 && errno != EINTR) fail_writing();
@@ -54,7 +54,7 @@ void Descriptor::write(int64_t offset, std::span<const std::byte> bytes) const {
   }
 }
 
-void Descriptor::sync() const {
+void FileDescriptor::sync() const {
   // Some file systems cannot sync a folder.
   if (fsync(number_) != 0 && errno != EINVAL) fail_writing();
 }
@@ -76,9 +76,9 @@ bool Folder::has_folder(const std::string& key) const {
   return fstatat(descriptor_.number(), key.c_str(), &status, 0) == 0 && S_ISDIR(status.st_mode);
 }
 
-std::unique_ptr<Bytes> Folder::open(const std::string& key) const {
+std::unique_ptr<ByteSource> Folder::open(const std::string& key) const {
   // Without O_NONBLOCK, opening a pipe would block.
-  Descriptor file(openat(descriptor_.number(), key.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  FileDescriptor file(openat(descriptor_.number(), key.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status = {};
   if (file.number() < 0 && errno == ENOENT) {
     if (fstatat(descriptor_.number(), key.c_str(), &status, AT_SYMLINK_NOFOLLOW) != 0)
@@ -93,11 +93,11 @@ std::unique_ptr<Bytes> Folder::open(const std::string& key) const {
 }
 
 std::optional<std::string> Folder::text(const std::string& key) const {
-  const std::unique_ptr<Bytes> file = open(key);
+  const std::unique_ptr<ByteSource> file = open(key);
   if (file == nullptr) return std::nullopt;
-  if (file->size() > kLongestText)
+  if (file->size() > kMaxMetadataBytes)
     fail_io("has %d bytes of metadata in %s, over the limit of %d; move them to an array",
-            file->size(), in_quotes(key), kLongestText);
+            file->size(), in_quotes(key), kMaxMetadataBytes);
   std::string text(file->size(), '\0');
   file->read(0, std::as_writable_bytes(std::span(text)));
   return text;
@@ -116,11 +116,12 @@ std::vector<std::string> Folder::names_in(const std::string& key) const {
   return names;
 }
 
-void Folder::write(const std::string& key, std::span<const std::byte> bytes, int64_t room) const {
+void Folder::write(const std::string& key, std::span<const std::byte> bytes,
+                   int64_t spare_bytes) const {
   const int root = descriptor_.number();
   const auto sync_parent = [&](size_t end) {
     const size_t slash = key.rfind('/', end - 1);
-    Descriptor(
+    FileDescriptor(
         openat(root, slash == std::string::npos ? "." : key.substr(0, slash).c_str(), kAsFolder))
         .sync();
   };
@@ -131,16 +132,18 @@ void Folder::write(const std::string& key, std::span<const std::byte> bytes, int
       fail_writing();
     }
   }
-  const Descriptor file(openat(root, key.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  const FileDescriptor file(
+      openat(root, key.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (file.number() < 0) fail_writing();
-  if (room > 0 && ftruncate(file.number(), std::ssize(bytes) + room) != 0) fail_writing();
+  if (spare_bytes > 0 && ftruncate(file.number(), std::ssize(bytes) + spare_bytes) != 0)
+    fail_writing();
   file.write(0, bytes);
   file.sync();
   sync_parent(key.size());
 }
 
-Descriptor Folder::open_to_write(const std::string& key) const {
-  Descriptor file(openat(descriptor_.number(), key.c_str(), O_WRONLY | O_CLOEXEC));
+FileDescriptor Folder::open_to_write(const std::string& key) const {
+  FileDescriptor file(openat(descriptor_.number(), key.c_str(), O_WRONLY | O_CLOEXEC));
   if (file.number() < 0) fail_writing();
   return file;
 }

@@ -7,18 +7,18 @@
 namespace shardtensor::internal {
 
 /// A file of metadata may have at most this many bytes.
-inline constexpr int64_t kLongestText = 16 << 20;
+inline constexpr int64_t kMaxMetadataBytes = 16 << 20;
 
 /// Owns an open file descriptor, or nothing if its number is negative.
-class Descriptor {
+class FileDescriptor {
  public:
-  explicit Descriptor(int number = -1) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
+  explicit FileDescriptor(int number = -1) : number_(number) {}
+  FileDescriptor(FileDescriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  FileDescriptor& operator=(FileDescriptor&& other) noexcept {
     std::swap(number_, other.number_);
     return *this;
   }
-  ~Descriptor();
+  ~FileDescriptor();
 
   int number() const { return number_; }
   void write(int64_t offset, std::span<const std::byte> bytes) const;
@@ -39,7 +39,7 @@ class Folder {
   bool has_folder(const std::string& key) const;
   /// Opens a file to read, or returns null if there is none. It throws unless the file is a regular
   /// one.
-  std::unique_ptr<Bytes> open(const std::string& key) const;
+  std::unique_ptr<ByteSource> open(const std::string& key) const;
   /// Returns the content of a file of metadata, or nothing if there is no such file.
   std::optional<std::string> text(const std::string& key) const;
   /// Returns a number that identifies what is at `key` now, and that changes if it is replaced. The
@@ -50,15 +50,16 @@ class Folder {
 
   /// Writes a new file, creates the folders on the way to it, and syncs them all. The file is first
   /// made `spare_bytes` longer than its content, for later writes.
-  void write(const std::string& key, std::span<const std::byte> bytes, int64_t room = 0) const;
-  void write(const std::string& key, const std::string& text, int64_t room = 0) const {
-    write(key, std::as_bytes(std::span(text)), room);
+  void write(const std::string& key, std::span<const std::byte> bytes,
+             int64_t spare_bytes = 0) const;
+  void write(const std::string& key, const std::string& text, int64_t spare_bytes = 0) const {
+    write(key, std::as_bytes(std::span(text)), spare_bytes);
   }
   /// Opens an existing file for writing.
-  Descriptor open_to_write(const std::string& key) const;
+  FileDescriptor open_to_write(const std::string& key) const;
 
  private:
-  Descriptor descriptor_;
+  FileDescriptor descriptor_;
   std::string path_ = ".";
 };
 

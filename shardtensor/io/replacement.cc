@@ -8,24 +8,24 @@
 #include <set>
 
 #include "shardtensor/io/checkpoint/manifest.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/json.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
-#include "shardtensor/io/problems.h"
 #include "shardtensor/io/staging.h"
 
 namespace shardtensor::internal {
 namespace {
 
 // Throws if `path` is within a Zarr store that a new member would damage, or would be hidden in.
-void check_surroundings(const std::string& path) {
+void check_enclosing_stores(const std::string& path) {
   std::filesystem::path parent = std::filesystem::path(staging_path(path)).parent_path();
   for (; parent.has_relative_path(); parent = parent.parent_path()) {
     const char* what = nullptr;
     if (const std::optional<std::string> text = Folder().text(parent / "zarr.json")) {
       const Json root = parse_object(*text, in_quotes((parent / "zarr.json").string()));
-      if (!field_of(root, "consolidated_metadata").is_null())
+      if (!json_member(root, "consolidated_metadata").is_null())
         what = "a group whose consolidated metadata would no longer be true";
-      if (field_of(root, "node_type") != "group" || is_manifest(*text))
+      if (json_member(root, "node_type") != "group" || is_manifest(*text))
         what = "an array or a checkpoint";
     } else if (std::filesystem::exists(parent / ".zgroup") ||
                std::filesystem::exists(parent / ".zarray")) {
@@ -64,13 +64,13 @@ void check_no_stray_files(const std::filesystem::path& folder,
   std::ranges::sort(strays);
   if (!strays.empty())
     fail_io("also holds %s, which replacing it would delete; move those out of it",
-            some_of(strays));
+            quoted_list(strays));
 }
 
 }  // namespace
 
 void check_array_replaceable(const std::string& path, Format format) {
-  if (format == Format::kZarr) check_surroundings(path);
+  if (format == Format::kZarr) check_enclosing_stores(path);
   if (format == Format::kNpy
           ? !std::filesystem::exists(path) || std::filesystem::is_regular_file(path)
           : !has_content(path))
@@ -89,7 +89,7 @@ void check_array_replaceable(const std::string& path, Format format) {
 }
 
 void check_checkpoint_replaceable(const std::string& path) {
-  check_surroundings(path);
+  check_enclosing_stores(path);
   if (!has_content(path)) return;
   const std::string text =
       std::filesystem::is_directory(path) ? Folder(path).text("zarr.json").value_or("") : "";

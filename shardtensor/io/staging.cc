@@ -12,7 +12,7 @@
 #include <filesystem>
 
 #include "shardtensor/base/util/file.h"
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -25,9 +25,9 @@ constexpr const char* kLockKey = "lock";
 // Returns `path` with its links followed, even if they point to nothing, so that a save replaces a
 // link's target and keeps the link.
 fs::path target_of(const std::string& path) {
-  constexpr int kMostLinks = 40;
+  constexpr int kMaxLinks = 40;
   fs::path target = path;
-  for (int links = 0; links < kMostLinks; ++links) {
+  for (int links = 0; links < kMaxLinks; ++links) {
     target = fs::weakly_canonical(fs::absolute(target));
     if (!target.has_filename()) target = target.parent_path();
     if (!fs::is_symlink(target)) break;
@@ -41,8 +41,8 @@ void rename_or_fail(const std::string& from, const std::string& to) {
     fail_system("cannot be replaced, since " + in_quotes(from) + " cannot be renamed");
 }
 
-Descriptor open_folder(const std::string& path) {
-  return Descriptor(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
+FileDescriptor open_folder(const std::string& path) {
+  return FileDescriptor(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
 }
 
 }  // namespace
@@ -77,7 +77,7 @@ bool has_content(const std::string& path) {
   });
 }
 
-std::string surviving_path(const std::string& path) {
+std::string recovered_path(const std::string& path) {
   if (path.empty() || has_content(path)) return path;
   const std::string old = staging_path(path) + "/old";
   refresh_path(old);
@@ -85,10 +85,10 @@ std::string surviving_path(const std::string& path) {
 }
 
 Staging::Staging(const std::string& path) : target_(target_of(path)), folder_(staging_path(path)) {
-  constexpr int kMostAttempts = 10;
+  constexpr int kMaxAttempts = 10;
   if (fs::exists(target_) && access(target_.c_str(), W_OK) != 0) fail_system("cannot be written");
   for (int attempt = 1; !try_lock(); ++attempt) {
-    if (attempt == kMostAttempts) fail_system("cannot be written through " + in_quotes(folder_));
+    if (attempt == kMaxAttempts) fail_system("cannot be written through " + in_quotes(folder_));
   }
   clear();
 }
@@ -100,7 +100,7 @@ Staging::~Staging() {
   }
   unlink(joined_key(folder_, kLockKey).c_str());
   // NFS keeps a deleted file in its folder until it is closed.
-  lock_ = Descriptor();
+  lock_ = FileDescriptor();
   rmdir(folder_.c_str());
 }
 
@@ -109,9 +109,9 @@ Staging::~Staging() {
 bool Staging::try_lock() {
   if (mkdir(folder_.c_str(), 0777) != 0 && errno != EEXIST)
     fail_system("cannot be written in " + in_quotes(fs::path(target_).parent_path().string()));
-  const Descriptor folder = open_folder(folder_);
+  const FileDescriptor folder = open_folder(folder_);
   if (folder.number() < 0) return false;
-  lock_ = Descriptor(
+  lock_ = FileDescriptor(
       openat(folder.number(), kLockKey, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666));
   if (lock_.number() < 0) return false;
   // Other errors mean that the file system has no locks, which must not keep it from saving.
@@ -146,7 +146,7 @@ void Staging::publish() const {
     open_folder(folder_).sync();
     rename_or_fail(staged, target_);
   }
-  const Descriptor parent = open_folder(fs::path(target_).parent_path());
+  const FileDescriptor parent = open_folder(fs::path(target_).parent_path());
   if (fsync(parent.number()) != 0 && errno != EINVAL)
     fail_system("has been written, but its folder cannot be synced");
 }

@@ -26,7 +26,7 @@ class Staging {
 
   std::string target_;
   std::string folder_;
-  Descriptor lock_;
+  FileDescriptor lock_;
 };
 
 inline constexpr const char* kStagedKey = "new";
@@ -47,6 +47,6 @@ bool has_content(const std::string& path);
 
 /// Returns where the content that was last saved to `path` is. That is `path` itself, unless a job
 /// was killed between the two renames that a file system needs if it cannot swap two names.
-std::string surviving_path(const std::string& path);
+std::string recovered_path(const std::string& path);
 
 }  // namespace shardtensor::internal

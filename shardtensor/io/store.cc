@@ -4,20 +4,20 @@
 
 #include <algorithm>
 
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/staging.h"
 
 namespace shardtensor::internal {
 namespace {
 
 // Links can make a group its own member, so a listing is limited in depth and length.
-constexpr int kDeepestGroup = 32;
-constexpr size_t kMostEntries = 1000000;
+constexpr int kMaxGroupDepth = 32;
+constexpr size_t kMaxEntries = 1000000;
 
-std::unique_ptr<Stored> open_file(const std::string& path) {
+std::unique_ptr<StoreNode> open_file(const std::string& path) {
   if (Folder().has_folder(path)) {
     const auto folder = std::make_shared<const Folder>(path);
-    std::unique_ptr<Stored> stored = open_zarr(folder, "");
+    std::unique_ptr<StoreNode> stored = open_zarr(folder, "");
     if (stored == nullptr) stored = open_memmaps(folder, "");
     if (stored == nullptr)
       fail_io(
@@ -25,7 +25,7 @@ std::unique_ptr<Stored> open_file(const std::string& path) {
           "group");
     return stored;
   }
-  std::unique_ptr<Bytes> file = Folder().open(path);
+  std::unique_ptr<ByteSource> file = Folder().open(path);
   if (file == nullptr) fail_io("does not exist; check the path");
   const auto has_at = [&](int64_t offset, std::string_view mark) {
     std::string found(mark.size(), '\0');
@@ -43,13 +43,13 @@ std::unique_ptr<Stored> open_file(const std::string& path) {
           file->size() == 0 ? "is empty" : "is of no known format");
 }
 
-void list_below(const Stored& group, const std::string& prefix, int depth,
+void list_below(const StoreNode& group, const std::string& prefix, int depth,
                 std::vector<StoredEntry>& entries) {
   for (const std::string& name : group.members()) {
-    if (depth == kDeepestGroup || entries.size() == kMostEntries)
+    if (depth == kMaxGroupDepth || entries.size() == kMaxEntries)
       fail_io("has groups more than %d deep, or over %d members; look for a link that makes a loop",
-              kDeepestGroup, kMostEntries);
-    std::unique_ptr<Stored> member;
+              kMaxGroupDepth, kMaxEntries);
+    std::unique_ptr<StoreNode> member;
     StoredEntry entry = {joined_key(prefix, name)};
     try {
       member = open_below(group, name);
@@ -65,57 +65,57 @@ void list_below(const Stored& group, const std::string& prefix, int depth,
 
 }  // namespace
 
-void Stored::read(const Box& /*box*/, const Region& /*to*/) const {
+void StoreNode::read(const Box& /*box*/, const Region& /*to*/) const {
   fail_io("is a group; name an array within it");
 }
 
-void Stored::verify() const {
+void StoreNode::verify() const {
   if (checksum_term(0, 1) != 0) fail_overall_checksum();
 }
 
 void fail_overall_checksum() { fail_io("fails its CRC-32 checksum; write or copy it again"); }
 
-std::unique_ptr<Stored> Stored::open(const std::string& /*name*/) const { return nullptr; }
+std::unique_ptr<StoreNode> StoreNode::open(const std::string& /*name*/) const { return nullptr; }
 
-std::unique_ptr<Stored> open_below(const Stored& stored, const std::string& member,
-                                   bool may_be_missing) {
-  std::unique_ptr<Stored> found;
+std::unique_ptr<StoreNode> open_below(const StoreNode& stored, const std::string& member,
+                                      bool may_be_missing) {
+  std::unique_ptr<StoreNode> found;
   const std::vector<std::string> names = absl::StrSplit(member, '/', absl::SkipEmpty());
   for (const std::string& name : names) {
     if (name == "." || name == ".." || name.find('\0') != std::string::npos)
       fail_io("has a name that leaves the store; use one without %s", in_quotes(name));
-    const Stored& group = found != nullptr ? *found : stored;
-    std::unique_ptr<Stored> next = group.open(name);
+    const StoreNode& group = found != nullptr ? *found : stored;
+    std::unique_ptr<StoreNode> next = group.open(name);
     if (next == nullptr && may_be_missing) return nullptr;
     if (next == nullptr)
       fail_io("is missing: there is no %s among the members, which are %s", in_quotes(name),
-              some_of(group.members()));
+              quoted_list(group.members()));
     found = std::move(next);
   }
   if (found == nullptr) fail_io("has an empty name; give one that is not");
   return found;
 }
 
-std::unique_ptr<Stored> open_stored(const std::string& path, const std::string& member) {
-  std::unique_ptr<Stored> stored = open_file(surviving_path(path));
+std::unique_ptr<StoreNode> open_stored(const std::string& path, const std::string& member) {
+  std::unique_ptr<StoreNode> stored = open_file(recovered_path(path));
   return member.find_first_not_of('/') == std::string::npos ? std::move(stored)
                                                             : open_below(*stored, member);
 }
 
-std::vector<StoredEntry> entries_of(const Stored& stored) {
+std::vector<StoredEntry> entries_of(const StoreNode& stored) {
   std::vector<StoredEntry> entries = {stored.entry()};
   list_below(stored, "", 0, entries);
   return entries;
 }
 
-std::unique_ptr<Stored> only_array(std::unique_ptr<Stored> stored) {
+std::unique_ptr<StoreNode> only_array(std::unique_ptr<StoreNode> stored) {
   if (stored->entry().is_array) return stored;
   std::vector<std::string> names;
   for (const StoredEntry& entry : entries_of(*stored)) {
     if (entry.is_array || !entry.problem.empty()) names.push_back(entry.name);
   }
   if (names.size() != 1)
-    fail_io("is a group, whose arrays are %s; name one as the member", some_of(names));
+    fail_io("is a group, whose arrays are %s; name one as the member", quoted_list(names));
   return open_below(*stored, names[0]);
 }
 

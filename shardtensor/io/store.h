@@ -10,9 +10,9 @@
 namespace shardtensor::internal {
 
 /// An open array or group, of any format. It keeps its file open, and several threads may use it.
-class Stored {
+class StoreNode {
  public:
-  virtual ~Stored() = default;
+  virtual ~StoreNode() = default;
 
   /// Describes this array or group. The entry's name is empty.
   const StoredEntry& entry() const { return entry_; }
@@ -35,7 +35,7 @@ class Stored {
   /// Returns the sorted names of a group's members.
   virtual std::vector<std::string> members() const { return {}; }
   /// Opens a member of a group, or returns null if there is none of that name.
-  virtual std::unique_ptr<Stored> open(const std::string& name) const;
+  virtual std::unique_ptr<StoreNode> open(const std::string& name) const;
 
  protected:
   StoredEntry entry_;
@@ -44,30 +44,30 @@ class Stored {
 [[noreturn]] void fail_overall_checksum();
 
 /// Opens a file, or the `member` within it. A member's name may have slashes.
-std::unique_ptr<Stored> open_stored(const std::string& path, const std::string& member = {});
+std::unique_ptr<StoreNode> open_stored(const std::string& path, const std::string& member = {});
 
 /// Describes `stored` and everything below it. A member that cannot be opened has a `problem`.
-std::vector<StoredEntry> entries_of(const Stored& stored);
+std::vector<StoredEntry> entries_of(const StoreNode& stored);
 
 /// Returns `stored` if it is an array, or else the only array below it. It throws if there is not
 /// exactly one.
-std::unique_ptr<Stored> only_array(std::unique_ptr<Stored> stored);
+std::unique_ptr<StoreNode> only_array(std::unique_ptr<StoreNode> stored);
 
 /// Opens a member at any depth. If it is missing, this throws, or with `may_be_missing` returns
 /// null.
-std::unique_ptr<Stored> open_below(const Stored& stored, const std::string& member,
-                                   bool may_be_missing = false);
+std::unique_ptr<StoreNode> open_below(const StoreNode& stored, const std::string& member,
+                                      bool may_be_missing = false);
 
 // Each of the remaining functions opens one format.
-std::unique_ptr<Stored> open_npy(std::unique_ptr<Bytes> bytes);
-std::unique_ptr<Stored> open_npz(const std::string& path);
-std::unique_ptr<Stored> open_hdf5(const std::string& path);
+std::unique_ptr<StoreNode> open_npy(std::unique_ptr<ByteSource> bytes);
+std::unique_ptr<StoreNode> open_npz(const std::string& path);
+std::unique_ptr<StoreNode> open_hdf5(const std::string& path);
 /// Opens one of TensorDict's memory-mapped folders, or returns null if `key` has no meta.json.
-std::unique_ptr<Stored> open_memmaps(const std::shared_ptr<const Folder>& folder,
-                                     const std::string& key);
+std::unique_ptr<StoreNode> open_memmaps(const std::shared_ptr<const Folder>& folder,
+                                        const std::string& key);
 /// Opens a Zarr array or group, or returns null if `key` has no Zarr metadata. A missing chunk is
 /// an error if `needs_all_chunks` is true, or if this library wrote the array.
-std::unique_ptr<Stored> open_zarr(const std::shared_ptr<const Folder>& folder,
-                                  const std::string& key, bool needs_all_chunks = false);
+std::unique_ptr<StoreNode> open_zarr(const std::shared_ptr<const Folder>& folder,
+                                     const std::string& key, bool needs_all_chunks = false);
 
 }  // namespace shardtensor::internal

@@ -7,10 +7,10 @@ def layer(weights, name, x):
     return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
 
 
-def fits(weight, bias, x, horizon, normalises):
+def fits(weight, bias, x, horizon, normalizes):
     length = x.shape[-1]
     mean, deviation = 0, 1
-    if normalises:
+    if normalizes:
         mean = x.mean(-1, keepdims=True)
         deviation = np.sqrt(x.var(-1, ddof=1, keepdims=True) + 1e-5)
     low = np.fft.rfft((x - mean) / deviation)[..., : weight.shape[1]]

@@ -29,7 +29,7 @@ Box corner_of(const Shape& shape) {
   return box;
 }
 
-void read_corner(const Stored& array) {
+void read_corner(const StoreNode& array) {
   const Box box = corner_of(array.entry().shape);
   array.read(box, Tensor::empty(box.shape, array.entry().dtype).region());
 }
@@ -42,16 +42,16 @@ void fuzz_npy(const std::string& input) {
 void fuzz_memmaps(const std::string& input) {
   std::ofstream("meta.json", std::ios::binary) << input;
   std::ofstream("x.memmap", std::ios::binary) << std::string(24, 'x');
-  const std::unique_ptr<Stored> group = open_stored(".");
+  const std::unique_ptr<StoreNode> group = open_stored(".");
   for (const StoredEntry& entry : entries_of(*group)) {
     if (entry.is_array && entry.problem.empty()) read_corner(*open_below(*group, entry.name));
   }
 }
 
 // This is an array of zeros with any attributes.
-class Attributed final : public Stored {
+class ZerosWithAttributes final : public StoreNode {
  public:
-  Attributed(const Json& attributes, DType dtype) {
+  ZerosWithAttributes(const Json& attributes, DType dtype) {
     entry_ = {"", true, "HDF5", text_of(attributes), {3}, dtype};
   }
   void read(const Box& /*box*/, const Region& to) const override {
@@ -60,8 +60,8 @@ class Attributed final : public Stored {
 };
 
 void fuzz_attribute(const std::string& input) {
-  auto array = std::make_unique<Attributed>(parse_object(input, ""),
-                                            static_cast<DType>(input.size() % kDTypeCount));
+  auto array = std::make_unique<ZerosWithAttributes>(
+      parse_object(input, ""), static_cast<DType>(input.size() % kDTypeCount));
   attributes_for_zarr3(array->entry());
   read_corner(*decoded_unless(/*raw=*/false, std::move(array)));
   for (const Json& value : parse_object(input, "")) attribute_tensor(value);

@@ -64,12 +64,12 @@ class CommandTest(ProgramTest):
         self.refuse(COMMAND, "frob", saying=["frob", "usage"])
         self.assertIn("--dtype", self.succeed(COMMAND, "plan", "--help"))
 
-    def test_bench_checks_and_times_every_contender(self):
+    def test_bench_checks_and_times_every_variant(self):
         words = ["bench", "--size", 512, "--rounds", 1, "--only", "512x", "--report", "times.json"]
         self.assertEqual(self.succeed(COMMAND, *words, ranks=2).count("ratio"), 11)
         times = json.loads((self.folder / "times.json").read_text())
-        contenders = {"ours on MPI", "ours on Gloo", "plain MPI", "plain Gloo", "floor"}
-        self.assertEqual(set(times["P to R, 512x512 float32"]), contenders)
+        variants = {"ours on MPI", "ours on Gloo", "plain MPI", "plain Gloo", "floor"}
+        self.assertEqual(set(times["P to R, 512x512 float32"]), variants)
         words = ["bench", "--sweep", "--size", 8, "--rounds", 1]
         self.assertEqual(self.succeed(COMMAND, *words, ranks=2).count("ratio"), 4 * 3 * 2 * 2)
         for only, comparisons in (("heat", 4), ("wave", 4), ("matmul", 1), ("fftn", 2), ("8x8", 1)):

@@ -1,4 +1,4 @@
-"""Whole programs on the NCCL backend, with no GPU or with the doubles."""
+"""Whole programs on the NCCL backend, with no GPU or with the fakes."""
 
 import os
 import re
@@ -7,16 +7,16 @@ from pathlib import Path
 
 from tests.support.programs import COMMAND, HEAT, INVERSE_HEAT, ProgramTest
 
-DOUBLE = os.path.abspath("tests/fake_cuda/libfake_cuda.so")
-HAS_CUDA_PART = os.path.exists(DOUBLE)
+FAKE_CUDA = os.path.abspath("tests/fake_cuda/libfake_cuda.so")
+HAS_CUDA_PART = os.path.exists(FAKE_CUDA)
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 class CudaTest(ProgramTest):
-    def on_double(self, *words):
+    def on_fake_gpus(self, *words):
         if not HAS_CUDA_PART:
             self.skipTest("this build has no CUDA part")
-        return self.succeed(*words, env={"SHARDTENSOR_CUDA_LIBRARY": DOUBLE})
+        return self.succeed(*words, env={"SHARDTENSOR_CUDA_LIBRARY": FAKE_CUDA})
 
     def test_with_no_gpu_every_rank_says_why_and_nothing_falls_back(self):
         # A build without the CUDA part may still find that of an earlier one in its runfiles.
@@ -44,7 +44,7 @@ class CudaTest(ProgramTest):
             self.assertNotRegex(result.stderr, r"file=\S*(cuda|nccl)")
 
     def test_doctor_lists_the_gpus_and_checks_nccl(self):
-        report = self.on_double(COMMAND, "doctor")
+        report = self.on_fake_gpus(COMMAND, "doctor")
         self.assertEqual(len(re.findall(r"(?m)^ +cuda:\d \(a test double", report)), 8)
         self.assertEqual(report.split("backend nccl")[1].count(" ok\n"), 9)
 
@@ -70,10 +70,10 @@ class CudaTest(ProgramTest):
 
     def test_inverse_heat_gives_the_cpus_report(self):
         words = [INVERSE_HEAT, "--size=8", "--steps=13", "--iterations=5"]
-        self.assertEqual(self.on_double(*words, "--backend=nccl"), self.succeed(*words))
+        self.assertEqual(self.on_fake_gpus(*words, "--backend=nccl"), self.succeed(*words))
 
     def test_the_benchmark_runs_and_checks_its_results(self):
-        report = self.on_double(COMMAND, "bench-gpu", "--side=64", "--samples=1")
+        report = self.on_fake_gpus(COMMAND, "bench-gpu", "--side=64", "--samples=1")
         self.assertEqual(report.count("target 0.80"), 2)
         self.assertIn("halo exchange", report)
         self.refuse(COMMAND, "bench-gpu", "--side=65", saying=["multiple of 32"])

@@ -16,8 +16,8 @@ BAZEL = Path(os.environ["XDG_CACHE_HOME"], "shardtensor/bin/bazel")
 # Bazel would take itself for part of a test, and use that test's folders.
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("TEST_")}
 NVCC = os.environ.get("SHARDTENSOR_TEST_NVCC")
-DOUBLE = Path("tests/fake_cuda/libfake_cuda.so")
-if DOUBLE.exists():
+FAKE_CUDA = Path("tests/fake_cuda/libfake_cuda.so")
+if FAKE_CUDA.exists():
     ENV["PATH"] += os.pathsep + os.path.dirname(NVCC)
 
 CUDA_HOST = """
@@ -192,7 +192,7 @@ class InstallTest(ProgramTest):
             self.assertRegex(self.succeed(program), "^10.*not a checkpoint")
 
     def test_a_host_builds_with_nvcc_and_finds_the_cuda_part(self):
-        if not DOUBLE.exists():
+        if not FAKE_CUDA.exists():
             self.skipTest("this build has no CUDA part")
         (self.folder / "host.cu").write_text(CUDA_HOST)
         (self.folder / "prefix").symlink_to(self.prefix)

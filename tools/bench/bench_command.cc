@@ -18,7 +18,7 @@
 #include "shardtensor/mesh/mesh_state.h"
 #include "tools/bench/case_table.h"
 
-ABSL_FLAG(int32_t, rounds, 21, "the number of samples of each contender");
+ABSL_FLAG(int32_t, rounds, 21, "the number of samples of each variant");
 ABSL_FLAG(int64_t, size, 4096, "the large matrices' side, which the other sizes follow");
 ABSL_FLAG(std::string, only, "", "a part of the names of the cases to run");
 ABSL_FLAG(bool, sweep, false, "time the moves at all sizes, instead of the usual cases");
@@ -103,7 +103,7 @@ void bench(World& world) {
   const bool sweeps = absl::GetFlag(FLAGS_sweep);
   for (const Case& test : (sweeps ? sweep_cases : all_cases)(size, world.size(), is_within_host)) {
     if (test.name.find(only) == std::string::npos) continue;
-    const Times times = test.run_benchmark(context);
+    const Times times = test.measure(context);
     if (is_root) print_case(test, times, world.size(), size);
     members.push_back(json_member(test.name, times));
   }

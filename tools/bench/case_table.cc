@@ -32,17 +32,17 @@ std::vector<Case> domain_cases(int64_t size) {
   const std::vector<Comparison> speed_up = {{kOursMpi, kOneRank, 1 / kLeastSpeedUp},
                                             {kOursGloo, kOneRank, 1 / kLeastSpeedUp}};
   const Comparison share = {kOursGloo, kOneRank, 0.3, {}, /*target_ranks=*/4};
-  return {{"conv and backward, " + image, of_size(race_convolution, side), speed_up},
-          {"attention, " + sequence, of_size(race_attention, tokens), speed_up},
+  return {{"conv and backward, " + image, of_size(time_convolution, side), speed_up},
+          {"attention, " + sequence, of_size(time_attention, tokens), speed_up},
           {absl::StrFormat("knn, 8 of %d points", points),
-           of_size(race_knn, points),
+           of_size(time_knn, points),
            {{kOursMpi, kNLogN, 1.25}}},
           {"memory of conv and backward, " + image,
-           of_size(weigh_convolution, side),
+           of_size(measure_memory_of_convolution, side),
            {share},
            /*is_memory=*/true},
           {"memory of attention, " + sequence,
-           of_size(weigh_attention, tokens),
+           of_size(measure_memory_of_attention, tokens),
            {share, {kOneRank, kLinear, 1.0}},
            /*is_memory=*/true}};
 }
@@ -54,14 +54,14 @@ std::vector<Case> training_cases(int64_t size) {
 #ifdef SHARDTENSOR_WITH_FFTW
   const int64_t rows = std::max<int64_t>(8640 * size / kTargetSize, 1000);
   cases.push_back({absl::StrFormat("FITS epoch, 7x%d float32", rows),
-                   [=](const BenchContext& context) { return race_fits(context, rows); },
+                   [=](const BenchContext& context) { return time_fits(context, rows); },
                    speed_up});
 #endif
   cases.push_back({absl::StrFormat("U-Net step, 8x1x%dx%d float32", side, side),
-                   [=](const BenchContext& context) { return race_unet(context, side); },
+                   [=](const BenchContext& context) { return time_unet(context, side); },
                    speed_up});
   cases.push_back({"memory of Adam's sharded state, U-Net",
-                   weigh_optimizer,
+                   measure_memory_of_optimizer,
                    {{kOursGloo, kReplicated, 0.3, {}, /*target_ranks=*/4}},
                    /*is_memory=*/true});
   return cases;
@@ -83,7 +83,7 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
                         double mpi_target, std::optional<double> gloo_target) {
     return square(
         name_of(pattern), "float32", side,
-        [=](const BenchContext& context, int64_t n) { return race_move(context, pattern, n); },
+        [=](const BenchContext& context, int64_t n) { return time_move(context, pattern, n); },
         is_within_host ? within_host
                        : std::vector<Comparison>{
                              {kOursMpi, kPlainMpi, mpi_target},
@@ -98,7 +98,7 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
   const auto wave = [&](int64_t wanted) {
     const int64_t side = even(std::max<int64_t>(wanted, 8 * ranks));
     return Case{absl::StrFormat("wave step, %dx%dx%d float32", side, side, side),
-                [=](const BenchContext& context) { return race_wave(context, side); },
+                [=](const BenchContext& context) { return time_wave(context, side); },
                 against(kPlainMpi, 1.1, 1.1)};
   };
   std::vector<Case> cases = {
@@ -107,9 +107,9 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
       move(Pattern::kPToR, even(size), on_both(kPlainMpi, 0.45), 0.6, 1.0),
       move(Pattern::kPToS0, even(size), on_both(kPlainMpi, 0.2), 0.4, std::nullopt),
       move(Pattern::kS0ToS1, even(kSmallSize), on_both(kPlainMpi, 0.75), 1.5, 1.25),
-      square("heat step", "float64", even(std::max<int64_t>(size / 16, 2 * ranks)), race_heat,
+      square("heat step", "float64", even(std::max<int64_t>(size / 16, 2 * ranks)), time_heat,
              against(kPlainMpi, 1.05, std::nullopt)),
-      square("heat step", "float64", even(size / 2), race_heat, against(kPlainMpi, 1.0, 1.05)),
+      square("heat step", "float64", even(size / 2), time_heat, against(kPlainMpi, 1.0, 1.05)),
       wave(size / 41),
       wave(size / 16),
       square("a + b", "float32", 8, race_add, {{kOurs, kPlainLoop, {}, 1e-6}}),
@@ -121,7 +121,7 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
   const int64_t side = even(std::max<int64_t>(size / 16, 2));
   cases.push_back(
       {absl::StrFormat("fftn, %dx%dx%d complex128", side, side, side / 2),
-       [=](const BenchContext& context) { return race_fft(context, {side, side, side / 2}); },
+       [=](const BenchContext& context) { return time_fft(context, {side, side, side / 2}); },
        against(kFftwMpi, 0.8, 0.9)});
 #endif
   std::ranges::copy(domain_cases(size), std::back_inserter(cases));
@@ -142,7 +142,7 @@ std::vector<Case> sweep_cases(int64_t size, int ranks, bool is_within_host) {
                              input == Input::kPooled ? "pooled" : "borrowed", name_of(pattern),
                              side, side),
              [=](const BenchContext& context) {
-               return race_move_against_mpi(context, pattern, side, input);
+               return time_move_against_mpi(context, pattern, side, input);
              },
              on_both(kPlainMpi, is_within_host ? std::optional(kNoise) : std::nullopt)});
       }

@@ -23,7 +23,7 @@ struct Comparison {
 
 struct Case {
   std::string name;
-  std::function<Times(const BenchContext&)> run_benchmark;
+  std::function<Times(const BenchContext&)> measure;
   std::vector<Comparison> comparisons;
   // If this is true, the case's figures are bytes instead of seconds.
   bool is_memory = false;

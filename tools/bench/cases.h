@@ -32,17 +32,17 @@ enum class Pattern : uint8_t { kS0ToS1, kS0ToR, kPToR, kPToS0 };
 enum class Input : uint8_t { kPooled, kBorrowed };
 
 /// Times a redistribution of a float32 matrix. The number of ranks has to divide its side.
-Times race_move(const BenchContext& context, Pattern pattern, int64_t side);
+Times time_move(const BenchContext& context, Pattern pattern, int64_t side);
 /// Times a redistribution as `time_move` does, with plain MPI as the only baseline.
-Times race_move_against_mpi(const BenchContext& context, Pattern pattern, int64_t side,
+Times time_move_against_mpi(const BenchContext& context, Pattern pattern, int64_t side,
                             Input input);
 
 /// Times heat steps on a periodic float64 grid. The number of ranks has to divide its side.
-Times race_heat(const BenchContext& context, int64_t side);
+Times time_heat(const BenchContext& context, int64_t side);
 
 /// Times wave steps on a float32 cube. The number of ranks has to divide its side, and leave each
 /// rank at least 8 planes.
-Times race_wave(const BenchContext& context, int64_t side);
+Times time_wave(const BenchContext& context, int64_t side);
 
 // These time operators on float32 matrices that are sharded by rows. The product's second matrix is
 // replicated.
@@ -52,24 +52,24 @@ Times race_sum(const BenchContext& context, int64_t side);
 Times race_matmul(const BenchContext& context, int64_t side);
 
 /// Times a 3-D complex128 transform. Only builds with FFTW have this case.
-Times race_fft(const BenchContext& context, const Shape& shape);
+Times time_fft(const BenchContext& context, const Shape& shape);
 
 // These time a 3x3 convolution with its gradients, and attention, on all ranks and on one.
-Times race_convolution(const BenchContext& context, int64_t side);
-Times race_attention(const BenchContext& context, int64_t tokens);
+Times time_convolution(const BenchContext& context, int64_t side);
+Times time_attention(const BenchContext& context, int64_t tokens);
 // These measure the peak tensor memory per rank of the same two operators, in bytes.
-Times weigh_convolution(const BenchContext& context, int64_t side);
-Times weigh_attention(const BenchContext& context, int64_t tokens);
+Times measure_memory_of_convolution(const BenchContext& context, int64_t side);
+Times measure_memory_of_attention(const BenchContext& context, int64_t tokens);
 
 /// Times the search for the neighbours of `count` points, and of an eighth as many.
-Times race_knn(const BenchContext& context, int64_t count);
+Times time_knn(const BenchContext& context, int64_t count);
 
 // These time an epoch of FITS over a series, and a training step of a U-Net, on all ranks and on
 // one.
-Times race_fits(const BenchContext& context, int64_t rows);
-Times race_unet(const BenchContext& context, int64_t side);
+Times time_fits(const BenchContext& context, int64_t rows);
+Times time_unet(const BenchContext& context, int64_t side);
 /// Measures the bytes of the U-Net's Adam state on the fullest rank, both sharded and replicated.
-Times weigh_optimizer(const BenchContext& context);
+Times measure_memory_of_optimizer(const BenchContext& context);
 
 /// Times the planning of a halo on meshes of 65,536 ranks, and returns the slowest of a few ranks'
 /// medians.

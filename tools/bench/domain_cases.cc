@@ -180,7 +180,7 @@ Variant variant(const char* name, const DeviceMesh& mesh, int64_t size) {
 int rounds_of(const BenchContext& context) { return (context.rounds + 2) / 3; }
 
 template <typename Run>
-Times race_ranks(const BenchContext& context, int64_t size) {
+Times time_ranks(const BenchContext& context, int64_t size) {
   return run_benchmark({variant<Run>(kOneRank, first_rank_of(context), size),
                         variant<Run>(kOursGloo, context.gloo_mesh, size),
                         variant<Run>(kOursMpi, context.mpi_mesh, size)},
@@ -200,15 +200,15 @@ double peak_bytes(const DeviceMesh& mesh, int64_t size) {
 
 }  // namespace
 
-Times race_convolution(const BenchContext& context, int64_t side) {
-  return race_ranks<ConvolutionRun>(context, side);
+Times time_convolution(const BenchContext& context, int64_t side) {
+  return time_ranks<ConvolutionRun>(context, side);
 }
 
-Times race_attention(const BenchContext& context, int64_t tokens) {
-  return race_ranks<AttentionRun>(context, tokens);
+Times time_attention(const BenchContext& context, int64_t tokens) {
+  return time_ranks<AttentionRun>(context, tokens);
 }
 
-Times race_knn(const BenchContext& context, int64_t count) {
+Times time_knn(const BenchContext& context, int64_t count) {
   const int64_t fewer = count / 8;
   const auto work = [](int64_t points) { return static_cast<double>(points) * std::log(points); };
   Times times = run_benchmark({variant<KnnRun>(kOursMpi, context.mpi_mesh, count),
@@ -218,12 +218,12 @@ Times race_knn(const BenchContext& context, int64_t count) {
   return times;
 }
 
-Times weigh_convolution(const BenchContext& context, int64_t side) {
+Times measure_memory_of_convolution(const BenchContext& context, int64_t side) {
   return {{kOneRank, peak_bytes<ConvolutionRun>(first_rank_of(context), side)},
           {kOursGloo, peak_bytes<ConvolutionRun>(context.gloo_mesh, side)}};
 }
 
-Times weigh_attention(const BenchContext& context, int64_t tokens) {
+Times measure_memory_of_attention(const BenchContext& context, int64_t tokens) {
   const DeviceMesh alone = first_rank_of(context);
   return {{kOneRank, peak_bytes<AttentionRun>(alone, tokens)},
           {kLinear, 4 * peak_bytes<AttentionRun>(alone, tokens / 4)},

@@ -9,7 +9,7 @@
 namespace shardtensor::tools {
 
 // Both variants go from slabs of the first dimension to slabs of the second, out of place.
-Times race_fft(const BenchContext& context, const Shape& shape) {
+Times time_fft(const BenchContext& context, const Shape& shape) {
   using Number = std::complex<double>;
   const auto field_on = [&](const DeviceMesh& mesh) {
     return uniform(ShardSpec(mesh, shape, {Shard(0)}), {.generator = Generator(1)}) *

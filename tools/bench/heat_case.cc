@@ -100,7 +100,7 @@ class Ours {
 
 }  // namespace
 
-Times race_heat(const BenchContext& context, int64_t side) {
+Times time_heat(const BenchContext& context, int64_t side) {
   HandWritten by_hand(context.mpi_mesh.world(), side);
   Ours on_mpi(context.mpi_mesh, side);
   Ours on_gloo(context.gloo_mesh, side);

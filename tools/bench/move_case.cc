@@ -184,7 +184,7 @@ class MoveCase {
 
 }  // namespace
 
-Times race_move(const BenchContext& context, Pattern pattern, int64_t side) {
+Times time_move(const BenchContext& context, Pattern pattern, int64_t side) {
   const MoveCase move(context, pattern, side, Input::kPooled);
   std::vector<Variant> variants = move.against_mpi();
   variants.push_back(move.floor());
@@ -192,7 +192,7 @@ Times race_move(const BenchContext& context, Pattern pattern, int64_t side) {
   return run_benchmark(variants, context.rounds, calls_for(side));
 }
 
-Times race_move_against_mpi(const BenchContext& context, Pattern pattern, int64_t side,
+Times time_move_against_mpi(const BenchContext& context, Pattern pattern, int64_t side,
                             Input input) {
   const int rounds = side > 4096 ? (context.rounds + 2) / 3 : context.rounds;
   return run_benchmark(MoveCase(context, pattern, side, input).against_mpi(), rounds,

@@ -102,7 +102,7 @@ struct UNetRun {
 };
 
 template <typename Run>
-Times race_training(const BenchContext& context, int64_t size, int rounds) {
+Times time_training(const BenchContext& context, int64_t size, int rounds) {
   Run alone(DeviceMesh::from_ranks(context.gloo_mesh.world(), {1}, {0}), size);
   Run on_gloo(context.gloo_mesh, size);
   Run on_mpi(context.mpi_mesh, size);
@@ -118,15 +118,15 @@ Times race_training(const BenchContext& context, int64_t size, int rounds) {
 
 }  // namespace
 
-Times race_fits(const BenchContext& context, int64_t rows) {
-  return race_training<FitsRun>(context, rows, (context.rounds + 2) / 3);
+Times time_fits(const BenchContext& context, int64_t rows) {
+  return time_training<FitsRun>(context, rows, (context.rounds + 2) / 3);
 }
 
-Times race_unet(const BenchContext& context, int64_t side) {
-  return race_training<UNetRun>(context, side, context.rounds);
+Times time_unet(const BenchContext& context, int64_t side) {
+  return time_training<UNetRun>(context, side, context.rounds);
 }
 
-Times weigh_optimizer(const BenchContext& context) {
+Times measure_memory_of_optimizer(const BenchContext& context) {
   const auto most_bytes = [&](bool is_sharded) {
     UNetRun run(context.gloo_mesh, 8, is_sharded);
     const int64_t before = memory_stats().bytes_in_use;

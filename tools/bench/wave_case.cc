@@ -49,7 +49,7 @@ class OurWave {
 
 }  // namespace
 
-Times race_wave(const BenchContext& context, int64_t side) {
+Times time_wave(const BenchContext& context, int64_t side) {
   WaveByHand by_hand(context.mpi_mesh.world(), side);
   OurWave on_mpi(context.mpi_mesh, side);
   OurWave on_gloo(context.gloo_mesh, side);

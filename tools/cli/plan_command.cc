@@ -31,7 +31,7 @@ constexpr const char* kUsage =
     "Shows who holds what before and after a redistribution, and its steps, messages, bytes and "
     "memory.";
 
-constexpr int64_t kMostRanks = 1 << 20;
+constexpr int64_t kMaxRanks = 1 << 20;
 
 Shape parse_extents(const char* option, const std::string& text, int64_t least) {
   if (text.empty()) fail_argument("plan: %s is missing; give extents, such as 4x6", option);
@@ -67,8 +67,8 @@ void plan(World& /*alone*/) {
   const DType dtype = internal::parse_dtype(absl::GetFlag(FLAGS_dtype));
   internal::check_shape("plan --shape", shape, item_size(dtype));
   internal::check_shape("plan --mesh", grid);
-  if (grid.numel() > kMostRanks) {
-    fail_argument("plan: --mesh has %d ranks; use at most %d", grid.numel(), kMostRanks);
+  if (grid.numel() > kMaxRanks) {
+    fail_argument("plan: --mesh has %d ranks; use at most %d", grid.numel(), kMaxRanks);
   }
   const int ranks_per_host = absl::GetFlag(FLAGS_ranks_per_host);
   if (ranks_per_host < 1)

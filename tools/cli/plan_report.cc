@@ -13,9 +13,9 @@
 namespace shardtensor::tools {
 namespace {
 
-constexpr int64_t kMostMessages = 50000000;
+constexpr int64_t kMaxMessages = 50000000;
 
-std::string describe_fetch(const internal::RedistributionRoute& plan, bool is_shared) {
+std::string describe_transfer(const internal::RedistributionRoute& plan, bool is_shared) {
   const std::optional<ReduceOp> reduction = plan.reduction();
   if (!reduction) return "each rank fetches what it needs and does not hold";
   const std::vector<int> axes = plan.reduced_axes();
@@ -47,7 +47,7 @@ PlanReport::PlanReport(internal::Layout from, internal::Layout to, DType element
       if (send.peer == rank) continue;
       const int64_t bytes = bytes_of(send.box);
       checked_sum(total().bytes, bytes);
-      if (step.listed.size() < kMostListed)
+      if (step.listed.size() < kMaxListed)
         step.listed.push_back({rank, send.peer, send.box, bytes});
       step.bytes += bytes;
       ++step.messages;
@@ -75,22 +75,22 @@ PlanReport::PlanReport(internal::Layout from, internal::Layout to, DType element
   for (int rank = 0; rank < ranks; ++rank) {
     const internal::BoundPlan bound = plan.bind(source, target, rank);
     if (steps.empty()) {
-      steps.push_back({describe_fetch(plan, bound.has_all_gather_round)});
+      steps.push_back({describe_transfer(plan, bound.has_all_gather_round)});
       if (bound.has_all_gather_round) steps.push_back({"replicas exchange their shares"});
     }
     const int64_t estimate = std::ssize(bound.transfer_round.sends) * ranks;
     const int64_t messages_before = total().messages;
-    if (rank == 0 ? estimate > kMostMessages : messages_before > kMostMessages) {
+    if (rank == 0 ? estimate > kMaxMessages : messages_before > kMaxMessages) {
       internal::fail_argument(
           "plan: this move has more than %d messages, too many to go through; use a smaller --mesh",
-          kMostMessages);
+          kMaxMessages);
     }
     add_sends(rank, bound.transfer_round, steps.front());
     add_sends(rank, bound.all_gather_round, steps.back());
     most_messages_sent = std::max(most_messages_sent, total().messages - messages_before);
-    const internal::Coordinate place = source.topology().coordinate_at(rank);
+    const internal::Coordinate coordinate = source.topology().coordinate_at(rank);
     const int64_t parts =
-        checked_sum(bytes_of(source.box_at(place)), bytes_of(target.box_at(place)));
+        checked_sum(bytes_of(source.box_at(coordinate)), bytes_of(target.box_at(coordinate)));
     tensor_bytes = std::max(tensor_bytes, parts);
     peak_bytes = std::max(peak_bytes,
                           checked_sum(parts, std::max(staging_for(rank, bound.transfer_round),

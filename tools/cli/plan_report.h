@@ -12,7 +12,7 @@ namespace shardtensor::tools {
 /// Describes one redistribution, as planned for every rank of its mesh.
 struct PlanReport {
   /// A step lists no more than this many of its messages.
-  static constexpr size_t kMostListed = 4096;
+  static constexpr size_t kMaxListed = 4096;
 
   struct Message {
     int from;

@@ -11,7 +11,7 @@ namespace {
 
 using internal::Layout;
 
-constexpr int64_t kMostLines = 32;
+constexpr int64_t kMaxLines = 32;
 constexpr size_t kWidestDrawing = 100;
 
 std::string with_commas(int64_t number) {
@@ -28,13 +28,12 @@ std::string count_of(int64_t messages, int64_t bytes) {
 std::string list_boxes(const Layout& layout) {
   const internal::MeshTopology& topology = layout.topology();
   std::string text;
-  for (int rank = 0; rank < std::min<int64_t>(topology.size(), kMostLines); ++rank) {
+  for (int rank = 0; rank < std::min<int64_t>(topology.size(), kMaxLines); ++rank) {
     absl::StrAppendFormat(&text, "  rank %d: %s\n", rank,
                           to_string(layout.box_at(topology.coordinate_at(rank))));
   }
-  if (topology.size() > kMostLines) {
-    absl::StrAppendFormat(&text, "  and %s more ranks\n",
-                          with_commas(topology.size() - kMostLines));
+  if (topology.size() > kMaxLines) {
+    absl::StrAppendFormat(&text, "  and %s more ranks\n", with_commas(topology.size() - kMaxLines));
   }
   return text;
 }
@@ -58,7 +57,7 @@ std::string draw(const Layout& layout) {
   for (int dim = 0; dim < layout.ndim(); ++dim) {
     if (layout.ndim() <= 2 || layout.pieces(dim) > 1) dims.push_back(dim);
   }
-  if (dims.empty() || dims.size() > 2 || layout.topology().size() > kMostLines * 8) return "";
+  if (dims.empty() || dims.size() > 2 || layout.topology().size() > kMaxLines * 8) return "";
   const int down = dims[0];
   const int across = dims.size() == 2 ? dims[1] : -1;
   const std::vector<std::string> rows = headings(layout, down);
@@ -82,7 +81,7 @@ std::string draw(const Layout& layout) {
     absl::StrAppend(&rule, std::string(width + 2, '-'), "+");
     absl::StrAppendFormat(&text, "  %-*s ", width, column);
   }
-  if (rule.size() > kWidestDrawing || std::ssize(rows) > kMostLines) return "";
+  if (rule.size() > kWidestDrawing || std::ssize(rows) > kMaxLines) return "";
   text.erase(text.find_last_not_of(' ') + 1);
   absl::StrAppend(&text, text.empty() ? "" : "\n", rule, "\n");
   for (size_t row = 0; row < rows.size(); ++row) {
@@ -116,13 +115,13 @@ std::string to_text(const PlanReport& report) {
   for (const PlanReport::Step& step : report.steps) {
     absl::StrAppendFormat(&text, "Step %d: %s (%s)\n", ++number, step.description,
                           count_of(step.messages, step.bytes));
-    for (int64_t index = 0; index < std::min(step.messages, kMostLines); ++index) {
+    for (int64_t index = 0; index < std::min(step.messages, kMaxLines); ++index) {
       const PlanReport::Message& message = step.listed[index];
       absl::StrAppendFormat(&text, "  %d -> %d  %s  %s bytes\n", message.from, message.to,
                             to_string(message.box), with_commas(message.bytes));
     }
-    if (step.messages > kMostLines) {
-      absl::StrAppendFormat(&text, "  and %s more\n", with_commas(step.messages - kMostLines));
+    if (step.messages > kMaxLines) {
+      absl::StrAppendFormat(&text, "  and %s more\n", with_commas(step.messages - kMaxLines));
     }
   }
   const auto text_of = [](const PlanReport::Count& count) {

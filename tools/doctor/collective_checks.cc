@@ -17,56 +17,56 @@ constexpr int kAll = -1;
 
 // Makes the data that one rank sends to another. Its length is uneven, and its values tell where it
 // belongs.
-class Letters {
+class Payloads {
  public:
-  Letters(const ProcessGroup& group, int64_t length)
+  Payloads(const ProcessGroup& group, int64_t length)
       : device_(group.device()),
         size_(group.size()),
         length_(std::max<int64_t>(length / size_, 1)) {}
 
   // Returns the data from one rank to another, or if `from` is kAll the sum of the data from all
   // ranks.
-  Tensor written(int from, int to) const {
-    const Tensor letter = Tensor::empty(shape_for(to), DType::kInt64);
+  Tensor expected(int from, int to) const {
+    const Tensor payload = Tensor::empty(shape_for(to), DType::kInt64);
     const int64_t count = from == kAll ? size_ : 1;
     const int64_t senders = from == kAll ? size_ * (size_ - 1) / 2 : from;
-    int64_t* values = letter.data<int64_t>();
-    for (int64_t i = 0; i < letter.numel(); ++i) {
+    int64_t* values = payload.data<int64_t>();
+    for (int64_t i = 0; i < payload.numel(); ++i) {
       values[i] = count * (i * size_ + to + 1) * size_ + senders;
     }
-    return letter.to(device_);
+    return payload.to(device_);
   }
 
   Tensor blank(int to) const { return Tensor::zeros(shape_for(to), DType::kInt64, device_); }
 
-  bool is(const Tensor& letter, int from, int to) const {
-    return letter.to_vector<int64_t>() == written(from, to).to_vector<int64_t>();
+  bool matches(const Tensor& payload, int from, int to) const {
+    return payload.to_vector<int64_t>() == expected(from, to).to_vector<int64_t>();
   }
 
   // This holds one tensor for each rank, and the tensors' regions.
-  struct Pile {
+  struct PerRank {
     std::vector<Tensor> tensors;
     std::vector<Region> regions;
   };
 
-  Pile pile(const std::function<Tensor(int rank)>& make) const {
-    Pile pile;
+  PerRank per_rank(const std::function<Tensor(int rank)>& make) const {
+    PerRank list;
     for (int rank = 0; rank < size_; ++rank) {
-      pile.regions.push_back(pile.tensors.emplace_back(make(rank)).region());
+      list.regions.push_back(list.tensors.emplace_back(make(rank)).region());
     }
-    return pile;
+    return list;
   }
 
-  Pile blanks(int to) const {
-    return pile([&](int /*from*/) { return blank(to); });
+  PerRank blanks(int to) const {
+    return per_rank([&](int /*from*/) { return blank(to); });
   }
-  Pile all_written(int from) const {
-    return pile([&](int to) { return written(from, to); });
+  PerRank all_expected(int from) const {
+    return per_rank([&](int to) { return expected(from, to); });
   }
-  bool are_from_each(const Pile& pile, int to) const {
+  bool are_from_each(const PerRank& list, int to) const {
     int from = 0;
-    return std::ranges::all_of(pile.tensors,
-                               [&](const Tensor& got) { return is(got, from++, to); });
+    return std::ranges::all_of(list.tensors,
+                               [&](const Tensor& got) { return matches(got, from++, to); });
   }
 
  private:
@@ -90,66 +90,66 @@ bool barrier(ProcessGroup& group, int64_t /*length*/) {
 }
 
 bool broadcast(ProcessGroup& group, int64_t length) {
-  const Letters letters(group, length);
+  const Payloads payloads(group, length);
   const int root = last(group);
-  const Tensor data = group.rank() == root ? letters.written(root, 0) : letters.blank(0);
+  const Tensor data = group.rank() == root ? payloads.expected(root, 0) : payloads.blank(0);
   group.broadcast(kCall, root, data.region());
-  return letters.is(data, root, 0);
+  return payloads.matches(data, root, 0);
 }
 
 bool all_reduce(ProcessGroup& group, int64_t length) {
-  const Letters letters(group, length);
-  const Tensor total = letters.blank(0);
-  group.all_reduce(kCall, ReduceOp::kSum, letters.written(group.rank(), 0).region(),
+  const Payloads payloads(group, length);
+  const Tensor total = payloads.blank(0);
+  group.all_reduce(kCall, ReduceOp::kSum, payloads.expected(group.rank(), 0).region(),
                    total.region());
-  return letters.is(total, kAll, 0);
+  return payloads.matches(total, kAll, 0);
 }
 
 bool reduce_scatter(ProcessGroup& group, int64_t length) {
-  const Letters letters(group, length);
-  const Tensor total = letters.blank(group.rank());
-  group.reduce_scatter(kCall, ReduceOp::kSum, letters.all_written(group.rank()).regions,
+  const Payloads payloads(group, length);
+  const Tensor total = payloads.blank(group.rank());
+  group.reduce_scatter(kCall, ReduceOp::kSum, payloads.all_expected(group.rank()).regions,
                        total.region());
-  return letters.is(total, kAll, group.rank());
+  return payloads.matches(total, kAll, group.rank());
 }
 
 bool all_gather(ProcessGroup& group, int64_t length) {
-  const Letters letters(group, length);
-  const Letters::Pile got = letters.blanks(0);
-  group.all_gather(kCall, letters.written(group.rank(), 0).region(), got.regions);
-  return letters.are_from_each(got, 0);
+  const Payloads payloads(group, length);
+  const Payloads::PerRank got = payloads.blanks(0);
+  group.all_gather(kCall, payloads.expected(group.rank(), 0).region(), got.regions);
+  return payloads.are_from_each(got, 0);
 }
 
 bool gather(ProcessGroup& group, int64_t length) {
-  const Letters letters(group, length);
+  const Payloads payloads(group, length);
   const int root = last(group);
-  const Letters::Pile got = letters.blanks(root);
-  group.gather(kCall, root, letters.written(group.rank(), root).region(), got.regions);
-  return group.rank() != root || letters.are_from_each(got, root);
+  const Payloads::PerRank got = payloads.blanks(root);
+  group.gather(kCall, root, payloads.expected(group.rank(), root).region(), got.regions);
+  return group.rank() != root || payloads.are_from_each(got, root);
 }
 
 bool scatter(ProcessGroup& group, int64_t length) {
-  const Letters letters(group, length);
-  const Tensor got = letters.blank(group.rank());
-  group.scatter(kCall, 0, letters.all_written(0).regions, got.region());
-  return letters.is(got, 0, group.rank());
+  const Payloads payloads(group, length);
+  const Tensor got = payloads.blank(group.rank());
+  group.scatter(kCall, 0, payloads.all_expected(0).regions, got.region());
+  return payloads.matches(got, 0, group.rank());
 }
 
 bool all_to_all(ProcessGroup& group, int64_t length) {
-  const Letters letters(group, length);
-  const Letters::Pile got = letters.blanks(group.rank());
-  group.all_to_all(kCall, letters.all_written(group.rank()).regions, got.regions);
-  return letters.are_from_each(got, group.rank());
+  const Payloads payloads(group, length);
+  const Payloads::PerRank got = payloads.blanks(group.rank());
+  group.all_to_all(kCall, payloads.all_expected(group.rank()).regions, got.regions);
+  return payloads.are_from_each(got, group.rank());
 }
 
 bool send_and_receive(ProcessGroup& group, int64_t length) {
-  const Letters letters(group, length);
+  const Payloads payloads(group, length);
   const int next = (group.rank() + 1) % group.size();
   const int previous = (group.rank() + last(group)) % group.size();
-  const Tensor sent = letters.written(group.rank(), next);
-  const Tensor got = letters.blank(group.rank());
+  const Tensor sent = payloads.expected(group.rank(), next);
+  const Tensor got = payloads.blank(group.rank());
   group.exchange(kCall, {{{next, sent.region()}}, {{previous, got.region()}}});
-  return letters.is(got, previous, group.rank());
+  return payloads.matches(got, previous, group.rank());
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ constexpr const char* kUsage =
 // chunks.
 constexpr std::array<int64_t, 2> kCheckedLengths = {8, 1 << 20};
 constexpr int64_t kLargeMessage = 16 << 20;
-constexpr size_t kMostHostsMeasured = 16;
+constexpr size_t kMaxHostsMeasured = 16;
 
 void print(const World& world, const std::string& text) {
   if (world.rank() != 0) return;
@@ -83,7 +83,7 @@ Seconds one_way_time(ProcessGroup& pair, int64_t bytes, int trips) {
 }
 
 void measure_links(const World& world, ProcessGroup& group, const Site& site) {
-  for (size_t host = 0; host < std::min(site.hosts.size(), kMostHostsMeasured); ++host) {
+  for (size_t host = 0; host < std::min(site.hosts.size(), kMaxHostsMeasured); ++host) {
     const int peer = site.hosts[host].back();
     if (peer == 0) continue;
     if (world.rank() == 0 || world.rank() == peer) {
@@ -153,7 +153,7 @@ void doctor(World& world) {
   std::vector<Backend> backends = {asked.empty() ? Backend::kGloo : parse_backend(asked)};
   if (asked.empty() && world.state().is_on_mpi()) backends.push_back(Backend::kMpi);
 
-  const Site site = survey_site(world, asked.empty() || backends[0] == Backend::kNccl);
+  const Site site = describe_site(world, asked.empty() || backends[0] == Backend::kNccl);
   if (asked.empty() && site.has_a_gpu_per_rank) backends.push_back(Backend::kNccl);
   print(world, site.description);
   std::optional<Error> first;

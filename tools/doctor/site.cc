@@ -120,7 +120,7 @@ std::pair<int, std::string> gpus() try {
 
 }  // namespace
 
-Site survey_site(const World& world, bool looks_for_gpus) {
+Site describe_site(const World& world, bool looks_for_gpus) {
   const internal::Gather gather = internal::gather_on(world.state().control(), "doctor");
   Site site = {group_alike(gather(internal::host_identity())), ""};
   // Each title gets one line if the ranks are alike, as they should be.

@@ -18,6 +18,6 @@ struct Site {
 
 /// Gathers the description from all ranks. It is collective, and makes no CUDA call unless
 /// `looks_for_gpus` is true.
-Site survey_site(const World& world, bool looks_for_gpus);
+Site describe_site(const World& world, bool looks_for_gpus);
 
 }  // namespace shardtensor::tools

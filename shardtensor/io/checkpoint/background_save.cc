@@ -8,32 +8,32 @@
 
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/io/checkpoint.h"
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 
 namespace shardtensor {
 namespace internal {
 namespace {
 
-struct SavesUnderWay {
+struct PendingSaveList {
   std::mutex mutex;
   // The saves are in the order in which they began, which is the same on all ranks.
   std::vector<BackgroundSave*> saves;
 };
 
 // The list is never destroyed, since a static `PendingSave` may need it at exit.
-SavesUnderWay& saves_under_way() {
-  static auto& instance = *new SavesUnderWay;
+PendingSaveList& pending_saves() {
+  static auto& instance = *new PendingSaveList;
   return instance;
 }
 
 // Returns the same text for all spellings of a path that has no links.
-std::string place_of(const std::string& path) {
+std::string normalized_path(const std::string& path) {
   std::error_code ignored;
   return (std::filesystem::absolute(path, ignored) / "").lexically_normal();
 }
 
-BackgroundSave* first_save_that(absl::FunctionRef<bool(const BackgroundSave*)> matches) {
-  SavesUnderWay& list = saves_under_way();
+BackgroundSave* find_pending_save(absl::FunctionRef<bool(const BackgroundSave*)> matches) {
+  PendingSaveList& list = pending_saves();
   const std::lock_guard lock(list.mutex);
   const auto found = std::ranges::find_if(list.saves, matches);
   return found != list.saves.end() ? *found : nullptr;
@@ -42,26 +42,26 @@ BackgroundSave* first_save_that(absl::FunctionRef<bool(const BackgroundSave*)> m
 }  // namespace
 
 BackgroundSave::BackgroundSave(std::unique_ptr<CheckpointWrite> write, Snapshot snapshot)
-    : place_(place_of(write->path)), write_(std::move(write)) {
+    : normalized_path_(normalized_path(write->path)), write_(std::move(write)) {
   writing_ =
       std::async(std::launch::async, [to = write_.get(), all = std::move(snapshot)]() mutable {
         for (auto& [name, chunks] : all) to->write(name, std::exchange(chunks, {}));
       });
   // This handler is registered after the world's own, and so runs before MPI is finalised.
   [[maybe_unused]] static const int kRegistered = std::atexit(publish_at_exit);
-  const std::lock_guard lock(saves_under_way().mutex);
-  saves_under_way().saves.push_back(this);
+  const std::lock_guard lock(pending_saves().mutex);
+  pending_saves().saves.push_back(this);
 }
 
-BackgroundSave::~BackgroundSave() { unlist(); }
+BackgroundSave::~BackgroundSave() { unregister(); }
 
-void BackgroundSave::unlist() {
-  const std::lock_guard lock(saves_under_way().mutex);
-  std::erase(saves_under_way().saves, this);
+void BackgroundSave::unregister() {
+  const std::lock_guard lock(pending_saves().mutex);
+  std::erase(pending_saves().saves, this);
 }
 
 std::unique_ptr<CheckpointWrite> BackgroundSave::finish(const char* outcome) {
-  unlist();
+  unregister();
   std::unique_ptr<CheckpointWrite> write = std::move(write_);
   writing_.get();
   write->ranks.require_same(absl::StrFormat("%s %s", write->path, outcome));
@@ -77,8 +77,9 @@ void BackgroundSave::abandon() {
 }
 
 void BackgroundSave::publish_earlier(const World& world, const std::string& path) {
-  BackgroundSave* earlier = first_save_that([&](const BackgroundSave* save) {
-    return &save->write_->world.state() == &world.state() && save->place_ == place_of(path);
+  BackgroundSave* earlier = find_pending_save([&](const BackgroundSave* save) {
+    return &save->write_->world.state() == &world.state() &&
+           save->normalized_path_ == normalized_path(path);
   });
   if (earlier != nullptr) earlier->publish();
 }
@@ -87,7 +88,7 @@ void BackgroundSave::publish_earlier(const World& world, const std::string& path
 void BackgroundSave::publish_at_exit() {
   const std::optional<Error> error = error_from([] {
     const auto is_own = [](const BackgroundSave* save) { return !save->is_inherited(); };
-    while (BackgroundSave* save = first_save_that(is_own)) {
+    while (BackgroundSave* save = find_pending_save(is_own)) {
       if (save->thread_ != std::this_thread::get_id())
         fail_io(
             "start_save: the program exits while another thread's save is under way; wait "

@@ -38,13 +38,13 @@ class BackgroundSave {
 
  private:
   static void publish_at_exit();
-  void unlist();
+  void unregister();
   std::unique_ptr<CheckpointWrite> finish(const char* outcome);
 
   int exceptions_before_ = std::uncaught_exceptions();
   pid_t process_ = getpid();
   std::thread::id thread_ = std::this_thread::get_id();
-  std::string place_;
+  std::string normalized_path_;
   std::unique_ptr<CheckpointWrite> write_;
   // This member comes last, so that the thread ends before the other members are destroyed.
   std::future<void> writing_;

@@ -6,9 +6,9 @@
 #include "shardtensor/io/checkpoint/background_save.h"
 #include "shardtensor/io/checkpoint/manifest.h"
 #include "shardtensor/io/collective_io.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/chunk_grid.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
-#include "shardtensor/io/problems.h"
 #include "shardtensor/ops/elementwise.h"
 
 namespace shardtensor {
@@ -30,11 +30,12 @@ struct OpenCheckpoint {
 
   // Returns the sum of `digest_of_chunk` over this rank's share of the array's chunks.
   uint64_t digest_of(const std::string& name, const StoredEntry& array) const {
-    const Box places = ChunkGrid{array.shape, array.chunks}.places_in(whole(array.shape));
+    const Box chunk_indices = ChunkGrid{array.shape, array.chunks}.indices_in(whole(array.shape));
     uint64_t digest = 0;
-    for (int64_t number = world.rank(); number < places.shape.numel(); number += world.size()) {
-      const std::string key = written_chunk_key(index_at(places, number));
-      const std::unique_ptr<Bytes> file = folder->open(joined_key(array_key(name), key));
+    for (int64_t number = world.rank(); number < chunk_indices.shape.numel();
+         number += world.size()) {
+      const std::string key = written_chunk_key(unravel_index(chunk_indices, number));
+      const std::unique_ptr<ByteSource> file = folder->open(joined_key(array_key(name), key));
       if (file == nullptr) fail_io("is missing the chunk %s; restore it", key);
       digest += digest_of_chunk(*file, number);
     }
@@ -42,7 +43,7 @@ struct OpenCheckpoint {
   }
 
   // Opens a saved array, calls `fn` on it, and checks it against the manifest. Collective.
-  void with_array(const std::string& name, absl::FunctionRef<void(const Stored&)> fn) const {
+  void with_array(const std::string& name, absl::FunctionRef<void(const StoreNode&)> fn) const {
     const TracedCall call(world, kReader);
     CollectiveIo ranks(kReader, world.state().control(), subject(name));
     ranks.require_same(name);
@@ -56,7 +57,7 @@ struct OpenCheckpoint {
       if (!text) fail_io("is missing its zarr.json; restore it");
       if (checksum_of(*text) != listed.checksum)
         fail_io("has a zarr.json that fails its checksum; restore it");
-      const std::unique_ptr<Stored> array =
+      const std::unique_ptr<StoreNode> array =
           open_zarr(folder, array_key(name), /*needs_all_chunks=*/true);
       if (array == nullptr || !array->entry().is_array || array->entry().shape != listed.shape ||
           array->entry().dtype != listed.dtype)
@@ -72,14 +73,14 @@ struct OpenCheckpoint {
   ShardTensor like(const std::string& name, const ShardTensor& model) const {
     model.state(kReader);
     ShardTensor tensor;
-    with_array(name, [&](const Stored& array) {
+    with_array(name, [&](const StoreNode& array) {
       const StoredEntry& saved = array.entry();
       if (saved.shape != model.shape() || saved.dtype != model.dtype()) {
         fail_io("is %s %s, and the tensor for it is %s %s; read it with tensor(), and convert that",
                 to_string(saved.dtype), to_string(saved.shape), to_string(model.dtype()),
                 to_string(model.shape()));
       }
-      tensor = read_own_part(array, {}, model.spec());
+      tensor = read_own_shard(array, {}, model.spec());
     });
     return tensor;
   }
@@ -101,7 +102,7 @@ bool CheckpointReader::exists(const World& world, const std::string& path) {
   CollectiveIo(kReader, world.state().control(), subject_of(kReader, path)).agree([&] {
     if (world.rank() != 0) return;
     refresh_path(path);
-    is_found = has_content(surviving_path(path));
+    is_found = has_content(recovered_path(path));
   });
   return gather_values(world.state().control(), kReader, static_cast<int>(is_found))[0] != 0;
 }
@@ -113,7 +114,7 @@ CheckpointReader::CheckpointReader(const World& world, const std::string& path) 
   std::string text;
   ranks.agree([&] {
     refresh_path(path);
-    open.folder = std::make_shared<Folder>(surviving_path(path));
+    open.folder = std::make_shared<Folder>(recovered_path(path));
     open.identity = open.folder->identity_of("");
     text = open.folder->text("zarr.json").value_or("");
     if (text.empty()) fail_io("has no zarr.json, and so is not a checkpoint; check the path");
@@ -141,18 +142,19 @@ Cuts CheckpointReader::cuts(const std::string& name) const { return open_->entry
 ShardTensor CheckpointReader::tensor(const std::string& name, const DeviceMesh& mesh,
                                      std::vector<Placement> placements, const Cuts& cuts) const {
   ShardTensor tensor;
-  open_->with_array(name, [&](const Stored& array) {
+  open_->with_array(name, [&](const StoreNode& array) {
     std::optional<ShardSpec> spec;
-    about("cannot be placed so:",
-          [&] { spec.emplace(mesh, array.entry().shape, std::move(placements), cuts); });
-    tensor = read_own_part(array, {}, spec.value());
+    with_error_subject("cannot be placed so:", [&] {
+      spec.emplace(mesh, array.entry().shape, std::move(placements), cuts);
+    });
+    tensor = read_own_shard(array, {}, spec.value());
   });
   return tensor;
 }
 
 Scalar CheckpointReader::stored_scalar(const std::string& name) const {
   Scalar value;
-  open_->with_array(name, [&](const Stored& array) {
+  open_->with_array(name, [&](const StoreNode& array) {
     if (!array.entry().shape.empty())
       fail_io("has the shape %s; read it with tensor()", to_string(array.entry().shape));
     const Tensor element = Tensor::empty({}, array.entry().dtype);

@@ -1,7 +1,7 @@
 #include "shardtensor/io/checkpoint/checkpoint_write.h"
 
 #include "shardtensor/collectives/world_state.h"
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 
 namespace shardtensor::internal {
 
@@ -13,8 +13,9 @@ CheckpointWrite::CheckpointWrite(const char* operation, const World& its_world,
 
 void CheckpointWrite::write(const std::string& name, const std::vector<Chunk>& chunks) {
   ranks.attempt([&] {
-    about("has a tensor " + in_quotes(name) + " that",
-          [&] { manifest.at(name).digest += writers.at(name).write(output->folder(), chunks); });
+    with_error_subject("has a tensor " + in_quotes(name) + " that", [&] {
+      manifest.at(name).digest += writers.at(name).write(output->folder(), chunks);
+    });
   });
 }
 

@@ -29,7 +29,7 @@ struct CheckpointWrite {
   std::map<std::string, ArrayWriter> writers;
   /// Until `publish`, the manifest's digests cover this rank's chunks only.
   Manifest manifest;
-  std::unique_ptr<JointOutput> output;
+  std::unique_ptr<CollectiveOutput> output;
 };
 
 }  // namespace shardtensor::internal

@@ -2,7 +2,7 @@
 #include "shardtensor/io/checkpoint.h"
 #include "shardtensor/io/checkpoint/background_save.h"
 #include "shardtensor/io/chunk_gathering.h"
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/replacement.h"
 #include "shardtensor/mesh/mesh_state.h"
 
@@ -12,7 +12,7 @@ using namespace internal;
 
 namespace {
 
-constexpr size_t kLongestKey = 255;
+constexpr size_t kMaxKeyLength = 255;
 
 // Creates a checkpoint's arrays in the staging folder, and passes the chunks that this rank has to
 // write to `take`. Collective.
@@ -37,11 +37,10 @@ std::unique_ptr<CheckpointWrite> begin_write(
   for (const auto& [name, value] : scalars)
     list(name, {}, value.dtype(), {}, to_string(value.dtype()));
   write->ranks.require_same(contents);
-  write->output = std::make_unique<JointOutput>(write->ranks, path, check_checkpoint_replaceable,
-                                                [&](const Folder& folder) {
-                                                  for (const auto& [name, writer] : write->writers)
-                                                    writer.create(folder);
-                                                });
+  write->output = std::make_unique<CollectiveOutput>(
+      write->ranks, path, check_checkpoint_replaceable, [&](const Folder& folder) {
+        for (const auto& [name, writer] : write->writers) writer.create(folder);
+      });
   for (const auto& entry : tensors) {
     gather_chunks(operation, without_partial(entry.second), write->writers.at(entry.first).grid(),
                   [&](std::vector<Chunk> chunks) { take(*write, entry.first, std::move(chunks)); });
@@ -57,7 +56,7 @@ std::unique_ptr<CheckpointWrite> begin_write(
 }  // namespace
 
 void CheckpointWriter::check_new(const std::string& name) const {
-  if (name.empty() || array_key(name).size() > kLongestKey || tensors_.contains(name) ||
+  if (name.empty() || array_key(name).size() > kMaxKeyLength || tensors_.contains(name) ||
       scalars_.contains(name) ||
       std::ranges::any_of(state_prefixes_,
                           [&](const std::string& prefix) { return name.starts_with(prefix); }))

@@ -2,9 +2,9 @@
 
 #include <absl/strings/ascii.h>
 
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/json.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
-#include "shardtensor/io/problems.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -24,7 +24,7 @@ std::string name_from_key(const std::string& key) {
 
 uint32_t checksum_of(const std::string& text) { return crc32c(std::as_bytes(std::span(text))); }
 
-uint64_t digest_of_chunk(const Bytes& file, int64_t number) {
+uint64_t digest_of_chunk(const ByteSource& file, int64_t number) {
   uint32_t crc = 0;
   const int64_t offset = file.size() - int64_t{sizeof crc};
   if (offset >= 0) file.read(offset, std::as_writable_bytes(std::span(&crc, 1)));

@@ -36,6 +36,6 @@ uint32_t checksum_of(const std::string& text);
 
 /// Returns a number that ties a chunk's content to its position, from the CRC that ends its file
 /// and the chunk's `number` in row-major order.
-uint64_t digest_of_chunk(const Bytes& file, int64_t number);
+uint64_t digest_of_chunk(const ByteSource& file, int64_t number);
 
 }  // namespace shardtensor::internal

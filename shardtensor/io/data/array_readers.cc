@@ -6,9 +6,9 @@
 #include "shardtensor/base/util/file.h"
 #include "shardtensor/io/data/attributes.h"
 #include "shardtensor/io/data/reader_state.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/decoded_store.h"
 #include "shardtensor/io/formats/json.h"
-#include "shardtensor/io/problems.h"
 
 namespace shardtensor {
 
@@ -17,10 +17,10 @@ using namespace internal;
 namespace {
 
 // Returns the array `name` of a group, or null if the group has no such array.
-Field array_in(const Stored& group, const std::string& name) {
+Field array_in(const StoreNode& group, const std::string& name) {
   Field found;
-  about("has a field " + in_quotes(name) + " that",
-        [&] { found = open_below(group, name, /*may_be_missing=*/true); });
+  with_error_subject("has a field " + in_quotes(name) + " that",
+                     [&] { found = open_below(group, name, /*may_be_missing=*/true); });
   return found != nullptr && found->entry().is_array ? found : nullptr;
 }
 
@@ -41,14 +41,14 @@ class ArraySource final : public SampleSource {
     paths_ = is_stack_ ? std::vector{path} : paths_matching(path, pattern);
     size_ = std::ssize(paths_);
     for (auto& [name, tensor] : options_.defaults) tensor = tensor.to(Device::cpu());
-    about(is_stack_ ? "" : "has a first sample " + in_quotes(paths_[0]) + " that",
-          [&] { look_into(*group_at(0)); });
+    with_error_subject(is_stack_ ? "" : "has a first sample " + in_quotes(paths_[0]) + " that",
+                       [&] { infer_fields_and_size(*group_at(0)); });
   }
 
   int64_t size() const override { return size_; }
   std::string path_of(int64_t index) const override { return paths_[is_stack_ ? 0 : index]; }
 
-  SamplePlan plan(int64_t index, Draws& draws) const override {
+  SamplePlan plan(int64_t index, SampleRng& rng) const override {
     const Field group = group_at(is_stack_ ? 0 : index);
     const auto array = [&](const std::string& name) {
       Field found = array_in(*group, name);
@@ -58,9 +58,9 @@ class ArraySource final : public SampleSource {
       if (const Shape& shape = found->entry().shape; shape.empty() || shape[0] != size_)
         fail_io("has a field %s of shape %s, in a stack of %d samples; leave it out of the fields",
                 in_quotes(name), to_string(shape), size_);
-      return layer_of(found, index);
+      return sample_of_stack(found, index);
     };
-    const std::map<std::string, Field> targets = windowed_targets(array, draws);
+    const std::map<std::string, Field> targets = windowed_targets(array, rng);
     SamplePlan plan = {{}, file_metadata(path_of(index))};
     if (is_stack_) plan.metadata["sample_index"] = index;
     for (const std::string& name : options_.fields) {
@@ -83,7 +83,7 @@ class ArraySource final : public SampleSource {
   // Makes the first read of `array` compare its checksum. The comparison follows the read and
   // continues from it, so it costs nothing more if the whole array was read.
   Field verified_once(const Field& array, const ArrayKey& key) const {
-    return followed_by(array, [this, array, key] {
+    return with_read_callback(array, [this, array, key] {
       std::unique_lock lock(mutex_);
       if (verified_.contains(key)) return;
       lock.unlock();
@@ -93,7 +93,7 @@ class ArraySource final : public SampleSource {
     });
   }
 
-  void look_into(const Stored& group) {
+  void infer_fields_and_size(const StoreNode& group) {
     const std::vector<std::string> members = group.members();
     if (options_.fields.empty()) {
       std::ranges::copy_if(
@@ -117,7 +117,7 @@ class ArraySource final : public SampleSource {
   }
 
   Field group_at(int64_t index) const {
-    constexpr size_t kMostOpen = 64;
+    constexpr size_t kMaxOpen = 64;
     std::unique_lock lock(mutex_);
     if (groups_.contains(index)) return groups_.at(index);
     lock.unlock();
@@ -125,12 +125,12 @@ class ArraySource final : public SampleSource {
     if (group->entry().is_array)
       fail_io("is a bare array; put it in a group, or read it with load");
     lock.lock();
-    if (groups_.size() < kMostOpen) groups_[index] = group;
+    if (groups_.size() < kMaxOpen) groups_[index] = group;
     return group;
   }
 
   std::map<std::string, Field> windowed_targets(absl::FunctionRef<Field(const std::string&)> array,
-                                                Draws& draws) const {
+                                                SampleRng& rng) const {
     std::map<std::string, Field> targets;
     std::optional<RowWindow> window;
     for (const std::string& name : options_.subsampling.target_keys) {
@@ -140,22 +140,22 @@ class ArraySource final : public SampleSource {
       if (shape.empty() || (window && shape[0] != window->length))
         fail_io("has a target %s of shape %s; all targets need rows, and as many as the first",
                 in_quotes(name), to_string(shape));
-      if (!window) window = draws.window(*options_.subsampling.n_points, shape[0]);
+      if (!window) window = rng.window(*options_.subsampling.n_points, shape[0]);
       targets[name] = rows_of(target, *window);
     }
     return targets;
   }
 
-  Field substitute_for(const Stored& group, const std::string& name) const {
+  Field substitute_for(const StoreNode& group, const std::string& name) const {
     const Json attributes = Json::parse(group.entry().attributes);
     Tensor tensor = options_.defaults.contains(name) ? options_.defaults.at(name) : Tensor();
     if (attributes.contains(name))
-      about("has an attribute " + in_quotes(name) + " that",
-            [&] { tensor = attribute_tensor(attributes[name]); });
+      with_error_subject("has an attribute " + in_quotes(name) + " that",
+                         [&] { tensor = attribute_tensor(attributes[name]); });
     if (tensor.defined()) return field_of(tensor);
     std::vector<std::string> available = group.members();
     for (const auto& [key, value] : attributes.items()) available.push_back(key);
-    fail_io("has no field %s, but %s; give it a default", in_quotes(name), some_of(available));
+    fail_io("has no field %s, but %s; give it a default", in_quotes(name), quoted_list(available));
   }
 
   data::FieldOptions options_;

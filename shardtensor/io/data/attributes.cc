@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 
 namespace shardtensor::internal {
 namespace {

@@ -2,7 +2,7 @@
 #include "shardtensor/core/from_local.h"
 #include "shardtensor/io/collective_io.h"
 #include "shardtensor/io/data/loader.h"
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/mesh/mesh_state.h"
 #include "shardtensor/tensor/restride.h"
 
@@ -11,7 +11,7 @@ namespace shardtensor::data {
 using namespace internal;
 
 ShardTensor stack_field(const Batch& batch, const std::string& field, const DeviceMesh& replicas) {
-  struct Piece {
+  struct LocalBatchInfo {
     int64_t samples;
     int64_t dtype;
     ShapeRecord shape;
@@ -34,11 +34,11 @@ ShardTensor stack_field(const Batch& batch, const std::string& field, const Devi
     }
   });
   // A replica with no samples learns their shape from the others.
-  const Piece own = {std::ssize(batch), static_cast<int64_t>(local.dtype()),
-                     ShapeRecord(local.shape())};
-  for (const Piece& piece : gather_values(group, "stack_field", own)) {
-    if (!local.defined() && piece.samples > 0)
-      local = Tensor::empty(with_extent(piece.shape.shape(), 0, 0), static_cast<DType>(piece.dtype),
+  const LocalBatchInfo own = {std::ssize(batch), static_cast<int64_t>(local.dtype()),
+                              ShapeRecord(local.shape())};
+  for (const LocalBatchInfo& info : gather_values(group, "stack_field", own)) {
+    if (!local.defined() && info.samples > 0)
+      local = Tensor::empty(with_extent(info.shape.shape(), 0, 0), static_cast<DType>(info.dtype),
                             replicas.device());
   }
   if (!local.defined()) fail_argument("stack_field: no replica has a sample; pass a batch");

@@ -3,13 +3,13 @@
 #include <algorithm>
 
 #include "shardtensor/base/strided/copy.h"
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
 namespace {
 
-class ComputedField final : public Stored {
+class ComputedField final : public StoreNode {
  public:
   using Read = std::function<void(const Box&, const Region&)>;
 
@@ -40,7 +40,7 @@ Box at_rows(Box box, int64_t first, int64_t count) {
 
 }  // namespace
 
-RowWindow Draws::window(int64_t count, int64_t length) {
+RowWindow SampleRng::window(int64_t count, int64_t length) {
   if (count < 0 || count > length)
     fail_argument("has %d rows, and so no window of %d; ask for fewer points", length, count);
   return {count == length ? 0 : below(length), count, length};
@@ -52,7 +52,7 @@ Field field_of(const Tensor& tensor) {
       [tensor](const Box& box, const Region& to) { copy(to, tensor.region().subregion(box)); });
 }
 
-Field layer_of(const Field& stack, int64_t index) {
+Field sample_of_stack(const Field& stack, int64_t index) {
   const StoredEntry& entry = stack->entry();
   return std::make_shared<ComputedField>(
       without_dim(entry.shape, 0), entry.dtype, Shape(), [=](const Box& box, Region to) {
@@ -92,7 +92,7 @@ Field rows_of(const Field& field, const std::shared_ptr<const std::vector<int64_
   });
 }
 
-Field followed_by(const Field& field, std::function<void()> after) {
+Field with_read_callback(const Field& field, std::function<void()> after) {
   const StoredEntry& entry = field->entry();
   return std::make_shared<ComputedField>(
       entry.shape, entry.dtype, entry.chunks,
@@ -102,7 +102,7 @@ Field followed_by(const Field& field, std::function<void()> after) {
       });
 }
 
-Tensor read_whole(const Stored& field) {
+Tensor read_whole(const StoreNode& field) {
   Tensor tensor = Tensor::empty(field.entry().shape, field.entry().dtype);
   field.read(whole(tensor.shape()), tensor.region());
   return tensor;

@@ -11,7 +11,7 @@
 
 namespace shardtensor::internal {
 
-using Field = std::shared_ptr<const Stored>;
+using Field = std::shared_ptr<const StoreNode>;
 
 /// A window has `count` rows: `start`, `start + 1` and so on, modulo `length`.
 struct RowWindow {
@@ -21,9 +21,9 @@ struct RowWindow {
 };
 
 /// Generates the random numbers of one sample in one epoch.
-class Draws {
+class SampleRng {
  public:
-  Draws(uint64_t seed, int64_t epoch, int64_t index)
+  SampleRng(uint64_t seed, int64_t epoch, int64_t index)
       : hash_(Hash().add(seed).add(epoch).add(index)) {}
 
   int64_t below(int64_t bound) {
@@ -40,15 +40,15 @@ class Draws {
 /// Returns a field that reads from `tensor`, which has to be on the CPU.
 Field field_of(const Tensor& tensor);
 /// Returns entry `index` along dimension 0 of `stack`, without that dimension.
-Field layer_of(const Field& stack, int64_t index);
+Field sample_of_stack(const Field& stack, int64_t index);
 /// Returns the rows of `field` that `window` selects.
 Field rows_of(const Field& field, const RowWindow& window);
 /// Returns the listed rows of `field`. The list has to be in ascending order.
 Field rows_of(const Field& field, const std::shared_ptr<const std::vector<int64_t>>& rows);
 
 /// Returns a field that reads as `field` does, and calls `after` following each read.
-Field followed_by(const Field& field, std::function<void()> after);
+Field with_read_callback(const Field& field, std::function<void()> after);
 
-Tensor read_whole(const Stored& field);
+Tensor read_whole(const StoreNode& field);
 
 }  // namespace shardtensor::internal

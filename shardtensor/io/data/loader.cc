@@ -9,7 +9,7 @@
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/io/collective_io.h"
 #include "shardtensor/io/data/reading_threads.h"
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/mesh/mesh_state.h"
 
 namespace shardtensor {
@@ -19,15 +19,15 @@ namespace {
 constexpr int64_t kSideStreams = 4;
 
 // The user's one seed is hashed with each of these, so that its uses are independent.
-enum class Purpose : uint8_t { kOrder, kWindows, kTransform };
+enum class SeedUse : uint8_t { kOrder, kWindows, kTransform };
 
 // Side streams last as long as the process, because tensors that were made on them may outlive any
 // loader.
-Stream side_stream(Device device, int64_t turn) {
+Stream side_stream(Device device, int64_t stream_index) {
   static std::mutex mutex;
   static auto& streams = *new std::map<std::pair<std::string, int64_t>, Stream>;
   const std::lock_guard lock(mutex);
-  const std::pair key(to_string(device), turn % kSideStreams);
+  const std::pair key(to_string(device), stream_index % kSideStreams);
   if (!streams.contains(key)) streams[key] = cuda::driver().create_stream(device);
   return streams[key];
 }
@@ -89,9 +89,9 @@ class LoaderState {
     submitted_ = taken_ = first_batch;
     order_.resize(reader_.size());
     std::iota(order_.begin(), order_.end(), 0);
-    Draws draws(seed_for(Purpose::kOrder), epoch, 0);
+    SampleRng rng(seed_for(SeedUse::kOrder), epoch, 0);
     for (int64_t left = std::ssize(order_); options_.shuffle && left > 1; --left)
-      std::swap(order_[left - 1], order_[draws.below(left)]);
+      std::swap(order_[left - 1], order_[rng.below(left)]);
   }
 
   std::optional<data::Batch> next() {
@@ -104,15 +104,15 @@ class LoaderState {
     ahead_.pop_front();
     const std::span<const int64_t> indices = own_indices(taken_++);
     std::vector<HostSample> samples;
-    together([&] {
+    run_collectively([&] {
       for (std::future<HostSample>& read : reads) samples.push_back(read.get());
     });
     data::Batch batch;
     const auto finish_all = [&] {
       for (const HostSample& sample : samples)
-        batch.push_back(finished(sample, indices[batch.size()]));
+        batch.push_back(prepare_sample(sample, indices[batch.size()]));
     };
-    options_.transform || !options_.device.is_cpu() ? together(finish_all) : finish_all();
+    options_.transform || !options_.device.is_cpu() ? run_collectively(finish_all) : finish_all();
     return batch;
   }
 
@@ -123,11 +123,9 @@ class LoaderState {
   }
 
  private:
-  uint64_t seed_for(Purpose purpose) const {
-    return Hash().add(options_.seed).add(purpose).value();
-  }
+  uint64_t seed_for(SeedUse use) const { return Hash().add(options_.seed).add(use).value(); }
 
-  void together(absl::FunctionRef<void()> fn) const { world_ ? world_->agree(fn) : fn(); }
+  void run_collectively(absl::FunctionRef<void()> fn) const { world_ ? world_->agree(fn) : fn(); }
 
   // Returns the indices of this replica's samples of a batch, which is shared out by the default
   // cuts.
@@ -144,8 +142,9 @@ class LoaderState {
     threads_ = std::make_unique<ReadingThreads>(options_.workers);
     // The side streams wait for the current one, since a transform may use what the program has
     // computed so far.
-    for (int64_t turn = 0; turn < kSideStreams && !options_.device.is_cpu(); ++turn)
-      cuda::Event(current_stream(options_.device)).hold(side_stream(options_.device, turn));
+    for (int64_t stream_index = 0; stream_index < kSideStreams && !options_.device.is_cpu();
+         ++stream_index)
+      cuda::Event(current_stream(options_.device)).hold(side_stream(options_.device, stream_index));
   }
 
   void stop() {
@@ -162,25 +161,26 @@ class LoaderState {
     for (; submitted_ < std::min(size(), taken_ + 1 + batches); ++submitted_) {
       std::vector<std::future<HostSample>>& reads = ahead_.emplace_back();
       for (const int64_t index : own_indices(submitted_)) {
-        const Draws draws(Hash().add(seed_for(Purpose::kWindows)).add(reader.options.seed).value(),
-                          epoch_, index);
+        const SampleRng rng(
+            Hash().add(seed_for(SeedUse::kWindows)).add(reader.options.seed).value(), epoch_,
+            index);
         reads.push_back(
-            threads_->submit([=, &reader] { return reader.read(index, draws, pin_for); }));
+            threads_->submit([=, &reader] { return reader.read(index, rng, pin_for); }));
       }
     }
   }
 
-  data::Sample finished(const HostSample& host, int64_t index) {
+  data::Sample prepare_sample(const HostSample& host, int64_t index) {
     const auto prepared = [&] {
-      data::Sample sample = host.finished(options_.device);
+      data::Sample sample = host.to_sample(options_.device);
       if (!options_.transform) return sample;
       return options_.transform(
           std::move(sample),
-          Generator(Hash().add(seed_for(Purpose::kTransform)).add(epoch_).add(index).value()));
+          Generator(Hash().add(seed_for(SeedUse::kTransform)).add(epoch_).add(index).value()));
     };
     if (options_.device.is_cpu()) return prepared();
     const Stream compute = current_stream(options_.device);
-    const Stream side = side_stream(options_.device, turn_++);
+    const Stream side = side_stream(options_.device, next_stream_++);
     const StreamGuard guard(side);
     data::Sample sample = prepared();
     cuda::Event(side).hold(compute);
@@ -197,7 +197,7 @@ class LoaderState {
   // These two count the batches that have been queued for reading, and those that `next` has taken.
   int64_t submitted_ = 0;
   int64_t taken_ = 0;
-  int64_t turn_ = 0;
+  int64_t next_stream_ = 0;
   std::deque<std::vector<std::future<HostSample>>> ahead_;
   // This member comes last, so that the threads end before the other members are destroyed.
   std::unique_ptr<ReadingThreads> threads_;

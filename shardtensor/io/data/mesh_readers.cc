@@ -6,8 +6,8 @@
 
 #include "shardtensor/base/util/file.h"
 #include "shardtensor/io/data/reader_state.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/decoded_store.h"
-#include "shardtensor/io/problems.h"
 #include "shardtensor/kernels/elementwise.h"
 
 namespace shardtensor {
@@ -23,9 +23,9 @@ using Numbers = std::vector<int64_t>;
 
 // Adds the map `name` of a group to `fields`, with everything within it. The map is empty if the
 // group lacks it.
-void add_dictionary(const Stored& group, const std::string& name, Fields& fields) {
+void add_dictionary(const StoreNode& group, const std::string& name, Fields& fields) {
   fields[{name}] = nullptr;
-  const std::unique_ptr<Stored> dictionary = open_below(group, name, /*may_be_missing=*/true);
+  const std::unique_ptr<StoreNode> dictionary = open_below(group, name, /*may_be_missing=*/true);
   if (dictionary == nullptr) return;
   if (dictionary->entry().is_array) fail_io("has an array as its %s, and needs a group", name);
   for (const StoredEntry& entry : entries_of(*dictionary)) {
@@ -41,7 +41,7 @@ void add_dictionary(const Stored& group, const std::string& name, Fields& fields
 // The fields to read of one geometric mesh, which can be narrowed to some of its cells or points.
 class MeshPlan {
  public:
-  explicit MeshPlan(const Stored& group) {
+  explicit MeshPlan(const StoreNode& group) {
     const Field points = open_below(group, "points", /*may_be_missing=*/true);
     if (points == nullptr || points->entry().shape.size() != 2)
       fail_io("has no \"points\" of two dimensions, and so is not a Mesh");
@@ -75,11 +75,11 @@ class MeshPlan {
     });
   }
 
-  void limit(const data::MeshLimits& limits, Draws& draws) {
+  void limit(const data::MeshLimits& limits, SampleRng& rng) {
     if (limits.cells && *limits.cells < count_of("cells"))
-      keep_cells(draws.window(*limits.cells, count_of("cells")));
+      keep_cells(rng.window(*limits.cells, count_of("cells")));
     if (limits.points && *limits.points < count_of("points"))
-      keep_points(draws.window(*limits.points, count_of("points")));
+      keep_points(rng.window(*limits.points, count_of("points")));
   }
 
   void add_to(SamplePlan& plan, const FieldPath& prefix) const {
@@ -180,21 +180,21 @@ class MeshSource final : public SampleSource {
   int64_t size() const override { return std::ssize(paths_); }
   std::string path_of(int64_t index) const override { return paths_[index]; }
 
-  SamplePlan plan(int64_t index, Draws& draws) const override {
+  SamplePlan plan(int64_t index, SampleRng& rng) const override {
     SamplePlan plan = {{}, {{"source_path", paths_[index]}}};
-    const std::unique_ptr<Stored> root = open_mesh(paths_[index]);
-    const std::unique_ptr<Stored> inner = is_domain_ ? root->open("interior") : nullptr;
+    const std::unique_ptr<StoreNode> root = open_mesh(paths_[index]);
+    const std::unique_ptr<StoreNode> inner = is_domain_ ? root->open("interior") : nullptr;
     if (is_domain_ && inner == nullptr) fail_io("has no \"interior\", and so is not a DomainMesh");
     MeshPlan interior(is_domain_ ? *inner : *root);
     if (options_.drop_interior_cells) interior.drop_cells();
-    interior.limit(options_.limits, draws);
+    interior.limit(options_.limits, rng);
     interior.add_to(plan, is_domain_ ? FieldPath{"interior"} : FieldPath());
     if (!is_domain_) return plan;
 
     add_dictionary(*root, "global_data", plan.fields);
     plan.fields[{"boundaries"}] = nullptr;
     nn::List names;
-    for (const auto& [name, boundary] : boundaries_of(*root, paths_[index], draws)) {
+    for (const auto& [name, boundary] : boundaries_of(*root, paths_[index], rng)) {
       if (boundary.dimensions() != interior.dimensions())
         fail_io("has a boundary %s in %d dimensions, and an interior in %d", in_quotes(name),
                 boundary.dimensions(), interior.dimensions());
@@ -206,36 +206,37 @@ class MeshSource final : public SampleSource {
   }
 
  private:
-  std::unique_ptr<Stored> open_mesh(const std::string& path) const {
+  std::unique_ptr<StoreNode> open_mesh(const std::string& path) const {
     return decoded_unless(raw_, open_stored(path));
   }
 
-  std::map<std::string, MeshPlan> boundaries_of(const Stored& root, const fs::path& path,
-                                                Draws& draws) const {
+  std::map<std::string, MeshPlan> boundaries_of(const StoreNode& root, const fs::path& path,
+                                                SampleRng& rng) const {
     std::map<std::string, MeshPlan> boundaries;
-    const std::unique_ptr<Stored> stored =
+    const std::unique_ptr<StoreNode> stored =
         options_.drop_stored_boundaries ? nullptr : root.open("boundaries");
     for (const std::string& name :
          stored != nullptr ? stored->members() : std::vector<std::string>()) {
-      about("has a boundary " + in_quotes(name) + " that", [&] {
+      with_error_subject("has a boundary " + in_quotes(name) + " that", [&] {
         boundaries.emplace(name, MeshPlan(*open_below(*stored, name)))
-            .first->second.limit(options_.limits, draws);
+            .first->second.limit(options_.limits, rng);
       });
     }
     const std::string folder = path.has_parent_path() ? path.parent_path() : ".";
     for (const auto& extra : options_.extra_boundaries) {
       const std::string name = in_quotes(extra.first);
       std::vector<std::string> matches;
-      about("needs the boundary " + name + " from " + in_quotes(folder) + ", which",
-            [&] { matches = paths_matching(folder, extra.second); });
+      with_error_subject("needs the boundary " + name + " from " + in_quotes(folder) + ", which",
+                         [&] { matches = paths_matching(folder, extra.second); });
       if (matches.size() > 1) {
         absl::FPrintF(
             stderr, "domain_mesh_reader: %d meshes in %s match %s for the boundary %s; taking %s\n",
             matches.size(), in_quotes(folder), in_quotes(extra.second), name,
             in_quotes(matches[0]));
       }
-      about("has a boundary " + in_quotes(matches[0]) + " that",
-            [&] { boundaries.insert_or_assign(extra.first, MeshPlan(*open_mesh(matches[0]))); });
+      with_error_subject("has a boundary " + in_quotes(matches[0]) + " that", [&] {
+        boundaries.insert_or_assign(extra.first, MeshPlan(*open_mesh(matches[0])));
+      });
     }
     return boundaries;
   }

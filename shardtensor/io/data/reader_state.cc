@@ -10,8 +10,8 @@
 
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/io/collective_io.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/chunk_grid.h"
-#include "shardtensor/io/problems.h"
 #include "shardtensor/mesh/mesh_state.h"
 
 namespace shardtensor {
@@ -65,8 +65,9 @@ nn::Map nested(std::span<const HostSample::Part>& rest, size_t depth, Device dev
       map[path[depth]] = nested(rest, depth + 1, device);
       continue;
     }
-    const Device home = spec ? spec->mesh().device() : device;
-    const Tensor local = home.is_cpu() ? values : values.to(home, {.non_blocking = true});
+    const Device target_device = spec ? spec->mesh().device() : device;
+    const Tensor local =
+        target_device.is_cpu() ? values : values.to(target_device, {.non_blocking = true});
     map[path[depth]] = spec ? nn::Value(wrap(*spec, local)) : nn::Value(local);
   }
   return map;
@@ -82,7 +83,7 @@ class FunctionSource final : public SampleSource {
   int64_t size() const override { return size_; }
   std::string path_of(int64_t /*index*/) const override { return "the function"; }
 
-  SamplePlan plan(int64_t index, Draws& /*draws*/) const override {
+  SamplePlan plan(int64_t index, SampleRng& /*rng*/) const override {
     const data::Sample sample = read_(index);
     SamplePlan plan = {{}, sample.metadata};
     add(plan, {}, sample.fields);
@@ -125,47 +126,49 @@ nn::Map file_metadata(const std::string& path) {
            fs::path(path.substr(0, path.find_last_not_of('/') + 1)).filename().string()}};
 }
 
-data::Sample HostSample::finished(Device device) const {
+data::Sample HostSample::to_sample(Device device) const {
   std::span<const Part> rest = parts;
   return {nested(rest, 0, device), metadata};
 }
 
-HostSample ReaderState::read(int64_t index, Draws draws, Device pin_for) const {
+HostSample ReaderState::read(int64_t index, SampleRng rng, Device pin_for) const {
   constexpr int kReadsAtOnce = 4;
   HostSample sample;
-  about(absl::StrFormat("%s: sample %d, %s,", name, index, in_quotes(source->path_of(index))), [&] {
-    SamplePlan plan = source->plan(index, draws);
-    sample.metadata = std::move(plan.metadata);
-    if (options.include_index) sample.metadata["index"] = index;
-    std::set<std::string> used;
-    std::vector<std::function<void()>> reads;
-    int64_t bytes = 0;
-    for (const auto& [path, field] : plan.fields) {
-      HostSample::Part& part = sample.parts.emplace_back(HostSample::Part{path});
-      const std::vector<Placement> placements =
-          placements_of(path, options, options.mesh ? options.mesh->shape().size() : 0, used);
-      if (field == nullptr) continue;
-      const std::string subject = "has a field " + in_quotes(absl::StrJoin(path, "/")) + " that";
-      const StoredEntry& entry = field->entry();
-      if (options.mesh)
-        about(subject + " cannot be placed so:",
-              [&] { part.spec.emplace(*options.mesh, entry.shape, placements); });
-      const Box box = part.spec ? part.spec->local_box() : whole(entry.shape);
-      part.values = Tensor::pinned(box.shape, entry.dtype, pin_for);
-      bytes += part.values.storage_bytes();
-      reads.emplace_back([subject, box, array = field, to = part.values] {
-        about(subject, [&] { array->read(box, to.region()); });
+  with_error_subject(
+      absl::StrFormat("%s: sample %d, %s,", name, index, in_quotes(source->path_of(index))), [&] {
+        SamplePlan plan = source->plan(index, rng);
+        sample.metadata = std::move(plan.metadata);
+        if (options.include_index) sample.metadata["index"] = index;
+        std::set<std::string> used;
+        std::vector<std::function<void()>> reads;
+        int64_t bytes = 0;
+        for (const auto& [path, field] : plan.fields) {
+          HostSample::Part& part = sample.parts.emplace_back(HostSample::Part{path});
+          const std::vector<Placement> placements =
+              placements_of(path, options, options.mesh ? options.mesh->shape().size() : 0, used);
+          if (field == nullptr) continue;
+          const std::string subject =
+              "has a field " + in_quotes(absl::StrJoin(path, "/")) + " that";
+          const StoredEntry& entry = field->entry();
+          if (options.mesh)
+            with_error_subject(subject + " cannot be placed so:",
+                               [&] { part.spec.emplace(*options.mesh, entry.shape, placements); });
+          const Box box = part.spec ? part.spec->local_box() : whole(entry.shape);
+          part.values = Tensor::pinned(box.shape, entry.dtype, pin_for);
+          bytes += part.values.storage_bytes();
+          reads.emplace_back([subject, box, array = field, to = part.values] {
+            with_error_subject(subject, [&] { array->read(box, to.region()); });
+          });
+        }
+        for (const auto& [field, placements] : options.placements) {
+          if (!used.contains(field))
+            fail_argument("has no field %s to place; check its name", in_quotes(field));
+        }
+        const int64_t count = std::max<int64_t>(std::ssize(reads), 1);
+        for_each_on_threads(
+            std::ssize(reads), std::min<int64_t>(bytes / count, 1 << 20),
+            [&](int64_t number) { reads[number](); }, kReadsAtOnce);
       });
-    }
-    for (const auto& [field, placements] : options.placements) {
-      if (!used.contains(field))
-        fail_argument("has no field %s to place; check its name", in_quotes(field));
-    }
-    const int64_t count = std::max<int64_t>(std::ssize(reads), 1);
-    for_each_on_threads(
-        std::ssize(reads), std::min<int64_t>(bytes / count, 1 << 20),
-        [&](int64_t number) { reads[number](); }, kReadsAtOnce);
-  });
   return sample;
 }
 
@@ -189,7 +192,7 @@ data::Reader make_reader(const char* name, const std::string& path,
                                        state->source->size(), options.raw ? " raw" : "",
                                        options.seed));
   } else {
-    about(subject_of(name, path), set_source);
+    with_error_subject(subject_of(name, path), set_source);
   }
   return data::Reader(state);
 }
@@ -217,7 +220,7 @@ Sample Reader::operator[](int64_t index) const {
     if (index < -size() || index >= size())
       fail_argument("%s: there is no sample %d among %d", state_->name, index, size());
     const int64_t own = index < 0 ? index + size() : index;
-    sample = state_->read(own, Draws(options.seed, epoch, own), options.pin_for);
+    sample = state_->read(own, SampleRng(options.seed, epoch, own), options.pin_for);
   };
   if (options.mesh) {
     CollectiveIo ranks(state_->name, options.mesh->state().require_metadata_group(state_->name),
@@ -227,7 +230,7 @@ Sample Reader::operator[](int64_t index) const {
   } else {
     read();
   }
-  return sample.finished(Device::cpu());
+  return sample.to_sample(Device::cpu());
 }
 
 void Reader::set_epoch(int64_t epoch) const { state_->epoch = epoch; }

@@ -28,7 +28,7 @@ class SampleSource {
   /// Returns the path that error messages give for a sample.
   virtual std::string path_of(int64_t index) const = 0;
   /// Lists the fields and metadata of a sample. Several threads may call this at once.
-  virtual SamplePlan plan(int64_t index, Draws& draws) const = 0;
+  virtual SamplePlan plan(int64_t index, SampleRng& rng) const = 0;
   virtual void close() {}
 };
 
@@ -43,7 +43,7 @@ struct HostSample {
 
   /// Builds the sample, with its plain tensors on `device` and its sharded ones on their mesh's
   /// device. It does not wait for a GPU.
-  data::Sample finished(Device device) const;
+  data::Sample to_sample(Device device) const;
 
   std::vector<Part> parts;
   nn::Map metadata;
@@ -52,7 +52,7 @@ struct HostSample {
 struct ReaderState {
   /// Reads this rank's parts of a sample, without communicating. `index` has to be below the
   /// source's size.
-  HostSample read(int64_t index, Draws draws, Device pin_for) const;
+  HostSample read(int64_t index, SampleRng rng, Device pin_for) const;
 
   const char* name;
   std::unique_ptr<SampleSource> source;

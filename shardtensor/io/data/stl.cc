@@ -8,7 +8,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/tensor/npy_header.h"
 
 namespace shardtensor::internal {

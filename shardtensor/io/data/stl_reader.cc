@@ -9,7 +9,7 @@
 #include "shardtensor/base/util/file.h"
 #include "shardtensor/io/data/reader_state.h"
 #include "shardtensor/io/data/stl.h"
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 
 namespace shardtensor {
 
@@ -94,11 +94,11 @@ class StlSource final : public SampleSource {
   int64_t size() const override { return std::ssize(paths_); }
   std::string path_of(int64_t index) const override { return paths_[index]; }
 
-  SamplePlan plan(int64_t index, Draws& /*draws*/) const override {
+  SamplePlan plan(int64_t index, SampleRng& /*rng*/) const override {
     const std::string& path = paths_[index];
     if (!absl::AsciiStrToLower(path).ends_with(".stl"))
       fail_io("is of VTK, which is not supported; export it as STL");
-    const std::unique_ptr<Bytes> file = Folder().open(path);
+    const std::unique_ptr<ByteSource> file = Folder().open(path);
     if (file == nullptr) fail_io("no longer exists; restore it");
     const Tensor bytes = Tensor::empty({file->size()}, DType::kUInt8);
     file->read(0, {bytes.region().data, static_cast<size_t>(file->size())});

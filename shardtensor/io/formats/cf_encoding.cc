@@ -5,8 +5,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/json.h"
-#include "shardtensor/io/problems.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -64,7 +64,7 @@ Json cf_attributes_of(const StoredEntry& array) {
   Json attributes = Json::parse(array.attributes);
   // NetCDF keeps a single number as a list of one.
   for (const char* name : {kFillValue, kMissingValue, kScaleFactor, kAddOffset, kUnsigned}) {
-    const Json& value = field_of(attributes, name);
+    const Json& value = json_member(attributes, name);
     if (array.format == "HDF5" && value.is_array() && value.size() == 1)
       attributes[name] = Json(value[0]);
   }
@@ -74,7 +74,7 @@ Json cf_attributes_of(const StoredEntry& array) {
 }
 
 std::vector<double> numbers_in(const Json& attributes, const char* name) {
-  const Json& value = field_of(attributes, name);
+  const Json& value = json_member(attributes, name);
   std::vector<double> numbers;
   if (value.is_null()) return numbers;
   for (const Json& entry : value.is_array() ? value : Json::array({value})) {
@@ -127,7 +127,7 @@ std::vector<std::complex<double>> fill_values_in(const Json& attributes, DType s
 
 // These are xarray's rules, but for a lone scale_factor of an integer type: xarray then computes in
 // that type, which truncates, overflows and has no NaN.
-DType decoded_dtype_of(const Stored& array, const CfEncoding& encoding) {
+DType decoded_dtype_of(const StoreNode& array, const CfEncoding& encoding) {
   const DType element = encoding.element_dtype;
   if (!encoding.scale_factor && !encoding.add_offset) {
     if (encoding.fill_values.empty() || is_inexact(element)) return element;
@@ -144,10 +144,10 @@ DType decoded_dtype_of(const Stored& array, const CfEncoding& encoding) {
 
 }  // namespace
 
-CfEncoding cf_encoding_of(const Stored& array) {
+CfEncoding cf_encoding_of(const StoreNode& array) {
   const DType stored = array.entry().dtype;
   const Json attributes = cf_attributes_of(array.entry());
-  const DType element = element_dtype_of(stored, field_of(attributes, kUnsigned));
+  const DType element = element_dtype_of(stored, json_member(attributes, kUnsigned));
   CfEncoding encoding = {.element_dtype = element,
                          .decoded_dtype = element,
                          .fill_values = fill_values_in(attributes, stored, element),
@@ -165,14 +165,14 @@ std::string attributes_for_zarr3(const StoredEntry& array) {
   if (array.format.starts_with("Zarr v2") &&
       std::ssize(array.dimension_names) == array.shape.size())
     attributes.erase(kDimensionNames);
-  const std::optional<double> fill = number_in(field_of(attributes, kFillValue));
+  const std::optional<double> fill = number_in(json_member(attributes, kFillValue));
   if (fill && is_inexact(array.dtype)) attributes[kFillValue] = fill_attribute(*fill, array.dtype);
   // A NaN in missing_value marks nothing, but as a text it would change how xarray reads the other
   // values.
-  if (field_of(attributes, kMissingValue).is_array())
+  if (json_member(attributes, kMissingValue).is_array())
     std::erase(attributes[kMissingValue].get_ref<Json::array_t&>(), "NaN");
   for (const char* name : {kFillValue, kMissingValue}) {
-    if (field_of(attributes, name) == "NaN") attributes.erase(name);
+    if (json_member(attributes, name) == "NaN") attributes.erase(name);
   }
   return text_of(attributes);
 }

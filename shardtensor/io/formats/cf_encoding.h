@@ -25,7 +25,7 @@ struct CfEncoding {
 
 /// Reads an array's encoding from its attributes, and throws if one has a value that cannot be
 /// applied.
-CfEncoding cf_encoding_of(const Stored& array);
+CfEncoding cf_encoding_of(const StoreNode& array);
 
 /// Returns the attributes that a Zarr v3 copy of the stored elements needs, so that xarray reads
 /// the same values from it.

@@ -10,19 +10,19 @@
 
 namespace shardtensor::internal {
 
-Box ChunkGrid::places_in(const Box& box) const {
-  Box places = box;
+Box ChunkGrid::indices_in(const Box& box) const {
+  Box chunk_indices = box;
   for (int dim = 0; dim < shape.size(); ++dim) {
-    places.offset[dim] /= chunks[dim];
+    chunk_indices.offset[dim] /= chunks[dim];
     if (box.shape[dim] > 0)
-      places.shape[dim] =
-          (box.offset[dim] + box.shape[dim] - 1) / chunks[dim] + 1 - places.offset[dim];
+      chunk_indices.shape[dim] =
+          (box.offset[dim] + box.shape[dim] - 1) / chunks[dim] + 1 - chunk_indices.offset[dim];
   }
-  return places;
+  return chunk_indices;
 }
 
-Box ChunkGrid::box_at(const Shape& place) const {
-  Box box = {place, chunks};
+Box ChunkGrid::box_at(const Shape& chunk_index) const {
+  Box box = {chunk_index, chunks};
   for (int dim = 0; dim < shape.size(); ++dim) {
     box.offset[dim] *= chunks[dim];
     box.shape[dim] = std::min(chunks[dim], shape[dim] - box.offset[dim]);
@@ -30,14 +30,14 @@ Box ChunkGrid::box_at(const Shape& place) const {
   return box;
 }
 
-Shape index_at(const Box& box, int64_t number) {
+Shape unravel_index(const Box& box, int64_t number) {
   Shape index = box.offset;
   for (int dim = index.size() - 1; dim >= 0; number /= box.shape[dim--])
     index[dim] += number % box.shape[dim];
   return index;
 }
 
-int64_t number_of(const Box& box, const Shape& index) {
+int64_t ravel_index(const Box& box, const Shape& index) {
   int64_t number = 0;
   for (int dim = 0; dim < index.size(); ++dim)
     number = number * box.shape[dim] + index[dim] - box.offset[dim];
@@ -56,20 +56,19 @@ Shape even_chunks(const Shape& shape, int64_t item_bytes, int64_t bytes) {
 
 Shape contiguous_chunks(const Shape& shape, int64_t item_bytes, int64_t bytes) {
   Shape chunks = shape;
-  int64_t room = bytes / item_bytes;
-  for (int dim = shape.size() - 1; dim >= 0; room /= chunks[dim--])
-    chunks[dim] = std::clamp<int64_t>(shape[dim], 1, room);
+  int64_t capacity = bytes / item_bytes;
+  for (int dim = shape.size() - 1; dim >= 0; capacity /= chunks[dim--])
+    chunks[dim] = std::clamp<int64_t>(shape[dim], 1, capacity);
   return chunks;
 }
 
 void for_each_on_threads(int64_t count, int64_t bytes, absl::FunctionRef<void(int64_t)> fn,
-                         int least_cores) {
+                         int min_cores) {
   constexpr int64_t kAllBytes = 64 << 20;
-  constexpr int64_t kLeastBytesPerThread = 256 << 10;
+  constexpr int64_t kMinBytesPerThread = 256 << 10;
   bytes = std::max<int64_t>(bytes, 1);
-  const auto threads =
-      std::min<int64_t>({std::max(kernel_threads(), least_cores), kAllBytes / bytes,
-                         count / ceil_div(kLeastBytesPerThread, bytes)});
+  const auto threads = std::min<int64_t>({std::max(kernel_threads(), min_cores), kAllBytes / bytes,
+                                          count / ceil_div(kMinBytesPerThread, bytes)});
   std::atomic<int64_t> next = 0;
   std::atomic<bool> has_failed = false;
   std::exception_ptr failure;
@@ -81,8 +80,8 @@ void for_each_on_threads(int64_t count, int64_t bytes, absl::FunctionRef<void(in
     }
   };
   {
-    std::vector<std::jthread> helpers;
-    while (std::ssize(helpers) + 1 < threads) helpers.emplace_back(work);
+    std::vector<std::jthread> workers;
+    while (std::ssize(workers) + 1 < threads) workers.emplace_back(work);
     work();
   }
   if (failure) std::rethrow_exception(failure);

@@ -8,15 +8,15 @@ namespace shardtensor::internal {
 
 /// One rank reads at most this many chunks in one call, so that absurd metadata fails at once
 /// instead of after hours.
-inline constexpr int64_t kMostChunksPerRead = 1 << 24;
+inline constexpr int64_t kMaxChunksPerRead = 1 << 24;
 
 /// Divides an array into equal chunks. A *chunk index* is a chunk's position in this grid, along
 /// each dimension.
 struct ChunkGrid {
   /// Returns the box of the indices of the chunks that overlap `box`.
-  Box places_in(const Box& box) const;
+  Box indices_in(const Box& box) const;
   /// Returns the elements that a chunk covers, cut off at the array's ends.
-  Box box_at(const Shape& place) const;
+  Box box_at(const Shape& chunk_index) const;
 
   Shape shape;
   Shape chunks;
@@ -24,8 +24,8 @@ struct ChunkGrid {
 
 /// These convert between an index within `box` and its position `number` in the box's row-major
 /// order.
-Shape index_at(const Box& box, int64_t number);
-int64_t number_of(const Box& box, const Shape& index);
+Shape unravel_index(const Box& box, int64_t number);
+int64_t ravel_index(const Box& box, const Shape& index);
 
 // These return a chunk shape of at most `bytes`. The first has nearly equal sides, and the second
 // makes each chunk contiguous in a row-major file.
@@ -36,6 +36,6 @@ Shape contiguous_chunks(const Shape& shape, int64_t item_bytes, int64_t bytes);
 /// Each call is taken to need `bytes` of memory, and there are few enough threads to need about 64
 /// MiB in all. Calls that mostly wait can count on at least `min_cores` cores.
 void for_each_on_threads(int64_t count, int64_t bytes, absl::FunctionRef<void(int64_t)> fn,
-                         int least_cores = 1);
+                         int min_cores = 1);
 
 }  // namespace shardtensor::internal

@@ -11,7 +11,7 @@
 #include <cstring>
 #include <memory>
 
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -23,41 +23,41 @@ static_assert(std::endian::native == std::endian::little,
   fail_io("is damaged (%s: %s); write or copy it again", codec, reason);
 }
 
-[[noreturn]] void fail_expansion(size_t room) {
-  fail_io("expands beyond the %d bytes that it can hold; write it again", room);
+[[noreturn]] void fail_expansion(size_t capacity) {
+  fail_io("expands beyond the %d bytes that it can hold; write it again", capacity);
 }
 
-size_t by_zlib(std::span<const std::byte> packed, std::span<std::byte> room) {
+size_t decompress_zlib(std::span<const std::byte> packed, std::span<std::byte> output) {
   constexpr int kZlibOrGzip = 32 + MAX_WBITS;
   z_stream stream = {};
   if (inflateInit2(&stream, kZlibOrGzip) != Z_OK) throw std::bad_alloc();
   const std::unique_ptr<z_stream, int (*)(z_streamp)> end(&stream, inflateEnd);
   stream.next_in = reinterpret_cast<const Bytef*>(packed.data());
   stream.avail_in = static_cast<uInt>(packed.size());
-  stream.next_out = reinterpret_cast<Bytef*>(room.data());
-  stream.avail_out = static_cast<uInt>(room.size());
+  stream.next_out = reinterpret_cast<Bytef*>(output.data());
+  stream.avail_out = static_cast<uInt>(output.size());
   // A gzip file may have several members.
   do {
     const int status = inflate(&stream, Z_FINISH);
     if (status == Z_BUF_ERROR && stream.avail_out == 0 && stream.avail_in > 0)
-      fail_expansion(room.size());
+      fail_expansion(output.size());
     if (status != Z_STREAM_END)
       fail_codec("zlib", stream.msg != nullptr ? stream.msg : "it ends too soon");
   } while (stream.avail_in > 0 && inflateReset(&stream) == Z_OK);
-  return room.size() - stream.avail_out;
+  return output.size() - stream.avail_out;
 }
 
-size_t by_zstd(std::span<const std::byte> packed, std::span<std::byte> room) {
+size_t decompress_zstd(std::span<const std::byte> packed, std::span<std::byte> output) {
   thread_local const std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> context(ZSTD_createDCtx(),
                                                                                 ZSTD_freeDCtx);
-  const size_t size =
-      ZSTD_decompressDCtx(context.get(), room.data(), room.size(), packed.data(), packed.size());
-  if (ZSTD_getErrorCode(size) == ZSTD_error_dstSize_tooSmall) fail_expansion(room.size());
+  const size_t size = ZSTD_decompressDCtx(context.get(), output.data(), output.size(),
+                                          packed.data(), packed.size());
+  if (ZSTD_getErrorCode(size) == ZSTD_error_dstSize_tooSmall) fail_expansion(output.size());
   if (ZSTD_isError(size) != 0) fail_codec("zstd", ZSTD_getErrorName(size));
   return size;
 }
 
-size_t by_blosc(std::span<const std::byte> packed, std::span<std::byte> room) {
+size_t decompress_blosc(std::span<const std::byte> packed, std::span<std::byte> output) {
   size_t size = 0;
   size_t length = 0;
   size_t block = 0;
@@ -66,8 +66,8 @@ size_t by_blosc(std::span<const std::byte> packed, std::span<std::byte> room) {
     blosc_cbuffer_sizes(packed.data(), &size, &length, &block);
   if (length > packed.size() || blosc_cbuffer_validate(packed.data(), length, &size) != 0)
     fail_codec("Blosc", "its header does not fit its length");
-  if (size > room.size()) fail_expansion(room.size());
-  if (blosc_decompress_ctx(packed.data(), room.data(), size, 1) != static_cast<int>(size))
+  if (size > output.size()) fail_expansion(output.size());
+  if (blosc_decompress_ctx(packed.data(), output.data(), size, 1) != static_cast<int>(size))
     fail_codec("Blosc", "a block cannot be unpacked");
   return size;
 }
@@ -107,10 +107,10 @@ uint32_t crc32c(std::span<const std::byte> bytes) {
 }
 
 std::span<std::byte> decompress(ByteCodec codec, std::span<const std::byte> packed,
-                                std::span<std::byte> room) {
-  return room.first((codec == ByteCodec::kZlib   ? by_zlib
-                     : codec == ByteCodec::kZstd ? by_zstd
-                                                 : by_blosc)(packed, room));
+                                std::span<std::byte> output) {
+  return output.first((codec == ByteCodec::kZlib   ? decompress_zlib
+                       : codec == ByteCodec::kZstd ? decompress_zstd
+                                                   : decompress_blosc)(packed, output));
 }
 
 std::span<std::byte> without_checksum(std::span<std::byte> stored) {

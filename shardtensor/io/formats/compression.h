@@ -12,7 +12,7 @@ enum class ByteCodec : uint8_t { kZlib, kZstd, kBlosc, kCrc32c };
 /// Decompresses into `output`, and returns the part of it that has been filled. It throws if the
 /// result does not fit.
 std::span<std::byte> decompress(ByteCodec codec, std::span<const std::byte> packed,
-                                std::span<std::byte> room);
+                                std::span<std::byte> output);
 
 /// Returns `stored` without the CRC-32C at its end, and throws if that checksum is wrong.
 std::span<std::byte> without_checksum(std::span<std::byte> stored);

@@ -11,9 +11,9 @@
 namespace shardtensor::internal {
 namespace {
 
-class DecodedArray final : public Stored {
+class DecodedArray final : public StoreNode {
  public:
-  DecodedArray(std::unique_ptr<Stored> stored, CfEncoding encoding)
+  DecodedArray(std::unique_ptr<StoreNode> stored, CfEncoding encoding)
       : stored_(std::move(stored)), encoding_(std::move(encoding)) {
     entry_ = stored_->entry();
     entry_.dtype = encoding_.decoded_dtype;
@@ -34,9 +34,9 @@ class DecodedArray final : public Stored {
     // would lose some.
     if (!is_inexact(to.dtype)) return;
     const ChunkGrid blocks = {box.shape, contiguous_chunks(box.shape, sizeof(double), kBlockBytes)};
-    const Box places = blocks.places_in(whole(box.shape));
-    for_each_on_threads(places.shape.numel(), kBlockBytes, [&](int64_t number) {
-      const Box block = blocks.box_at(index_at(places, number));
+    const Box chunk_indices = blocks.indices_in(whole(box.shape));
+    for_each_on_threads(chunk_indices.shape.numel(), kBlockBytes, [&](int64_t number) {
+      const Box block = blocks.box_at(unravel_index(chunk_indices, number));
       if (is_complex(to.dtype)) {
         decode<std::complex<double>>(to.subregion(block), elements.subregion(block));
       } else {
@@ -81,29 +81,29 @@ class DecodedArray final : public Stored {
     }
   }
 
-  std::unique_ptr<Stored> stored_;
+  std::unique_ptr<StoreNode> stored_;
   CfEncoding encoding_;
 };
 
-class DecodedGroup final : public Stored {
+class DecodedGroup final : public StoreNode {
  public:
-  explicit DecodedGroup(std::unique_ptr<Stored> stored) : stored_(std::move(stored)) {
+  explicit DecodedGroup(std::unique_ptr<StoreNode> stored) : stored_(std::move(stored)) {
     entry_ = stored_->entry();
   }
 
   std::vector<std::string> members() const override { return stored_->members(); }
-  std::unique_ptr<Stored> open(const std::string& name) const override {
-    std::unique_ptr<Stored> member = stored_->open(name);
+  std::unique_ptr<StoreNode> open(const std::string& name) const override {
+    std::unique_ptr<StoreNode> member = stored_->open(name);
     return member != nullptr ? decoded_unless(/*raw=*/false, std::move(member)) : nullptr;
   }
 
  private:
-  std::unique_ptr<Stored> stored_;
+  std::unique_ptr<StoreNode> stored_;
 };
 
 }  // namespace
 
-std::unique_ptr<Stored> decoded_unless(bool raw, std::unique_ptr<Stored> stored) {
+std::unique_ptr<StoreNode> decoded_unless(bool raw, std::unique_ptr<StoreNode> stored) {
   if (raw) return stored;
   if (!stored->entry().is_array) return std::make_unique<DecodedGroup>(std::move(stored));
   CfEncoding encoding = cf_encoding_of(*stored);

@@ -8,6 +8,6 @@ namespace shardtensor::internal {
 
 /// Wraps an array so that reading gives the values which its `CfEncoding` describes, or a group so
 /// that its arrays do. If `raw` is true, it returns `stored` itself.
-std::unique_ptr<Stored> decoded_unless(bool raw, std::unique_ptr<Stored> stored);
+std::unique_ptr<StoreNode> decoded_unless(bool raw, std::unique_ptr<StoreNode> stored);
 
 }  // namespace shardtensor::internal

@@ -8,28 +8,28 @@
 
 #include "shardtensor/base/memory/buffer.h"
 #include "shardtensor/base/strided/copy.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/chunk_grid.h"
 #include "shardtensor/io/formats/json.h"
 #include "shardtensor/io/formats/zarr_chunks.h"
-#include "shardtensor/io/problems.h"
 #include "shardtensor/io/store.h"
 #include "shardtensor/tensor/npy_header.h"
 
 namespace shardtensor::internal {
 namespace {
 
-constexpr hssize_t kMostAttributeValues = 1 << 20;
+constexpr hssize_t kMaxAttributeValues = 1 << 20;
 
 // While this lock is held, no other thread calls HDF5, and HDF5 does not print its errors.
-class Hdf5Turn {
+class Hdf5Lock {
  public:
-  Hdf5Turn() : lock_(mutex()) {
+  Hdf5Lock() : lock_(mutex()) {
     H5Eget_auto2(H5E_DEFAULT, &printer_, &printer_data_);
     H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
   }
-  Hdf5Turn(const Hdf5Turn&) = delete;
-  Hdf5Turn& operator=(const Hdf5Turn&) = delete;
-  ~Hdf5Turn() { H5Eset_auto2(H5E_DEFAULT, printer_, printer_data_); }
+  Hdf5Lock(const Hdf5Lock&) = delete;
+  Hdf5Lock& operator=(const Hdf5Lock&) = delete;
+  ~Hdf5Lock() { H5Eset_auto2(H5E_DEFAULT, printer_, printer_data_); }
 
  private:
   static std::recursive_mutex& mutex() {
@@ -46,22 +46,22 @@ template <typename Result>
 Result checked(Result result) {
   if (result >= 0) return result;
   std::string reason;
-  const auto note = [](unsigned depth, const H5E_error2_t* error, void* text) {
+  const auto collect = [](unsigned depth, const H5E_error2_t* error, void* text) {
     if (depth < 3 && error->desc != nullptr)
       static_cast<std::string*>(text)->append(depth > 0 ? "; " : "").append(error->desc);
     return 0;
   };
-  H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, note, &reason);
+  H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, collect, &reason);
   fail_io("cannot be read by HDF5 (%s); check that it is whole, and that no writer has it open",
           in_quotes(reason));
 }
 
-class Id {
+class Hdf5Handle {
  public:
-  explicit Id(hid_t id) : id_(checked(id)) {}
-  Id(Id&& other) noexcept : id_(std::exchange(other.id_, -1)) {}
-  ~Id() {
-    const Hdf5Turn turn;
+  explicit Hdf5Handle(hid_t id) : id_(checked(id)) {}
+  Hdf5Handle(Hdf5Handle&& other) noexcept : id_(std::exchange(other.id_, -1)) {}
+  ~Hdf5Handle() {
+    const Hdf5Lock lock;
     if (id_ >= 0) H5Idec_ref(id_);
   }
 
@@ -107,7 +107,7 @@ NpyHeader elements_of(hid_t type) {
       H5Tget_member_index(type, "TRUE") >= 0) {
     code = "b1";
   } else if (kind == H5T_ENUM) {
-    return elements_of(Id(H5Tget_super(type)));
+    return elements_of(Hdf5Handle(H5Tget_super(type)));
   } else if (kind == H5T_INTEGER && H5Tget_precision(type) == 8 * size) {
     code = order + (H5Tget_sign(type) == H5T_SGN_NONE ? "u" : "i") + std::to_string(size);
   } else if (kind == H5T_FLOAT &&
@@ -117,14 +117,15 @@ NpyHeader elements_of(hid_t type) {
   } else if (kind == H5T_COMPOUND) {
     std::vector<std::string> fields(checked(H5Tget_nmembers(type)));
     for (unsigned index = 0; index < fields.size(); ++index) fields[index] = member_name(index);
-    const Id part(H5Tget_member_type(type, 0));
+    const Hdf5Handle part(H5Tget_member_type(type, 0));
     if (!are_complex_parts(fields) || H5Tget_class(part) != H5T_FLOAT ||
-        H5Tequal(part, Id(H5Tget_member_type(type, 1))) <= 0 || 2 * H5Tget_size(part) != size ||
-        H5Tget_member_offset(type, 0) != 0 || elements_of(part).dtype == DType::kFloat16) {
+        H5Tequal(part, Hdf5Handle(H5Tget_member_type(type, 1))) <= 0 ||
+        2 * H5Tget_size(part) != size || H5Tget_member_offset(type, 0) != 0 ||
+        elements_of(part).dtype == DType::kFloat16) {
       fail_io(
           "holds a compound type with the fields %s, which no dtype matches; save each field as an "
           "array of its own",
-          some_of(fields));
+          quoted_list(fields));
     }
     code = order + "c" + std::to_string(size);
   } else if (kind == H5T_STRING) {
@@ -163,11 +164,11 @@ Json texts_of(hid_t attribute, hid_t type, size_t count) {
 
 // Returns an attribute's value, or null if it is of a type that JSON lacks.
 Json attribute_value(hid_t attribute) {
-  const Id type(H5Aget_type(attribute));
-  const Id space(H5Aget_space(attribute));
+  const Hdf5Handle type(H5Aget_type(attribute));
+  const Hdf5Handle space(H5Aget_space(attribute));
   const hssize_t count = H5Sget_simple_extent_npoints(space);
-  if (count < 1 || count > kMostAttributeValues ||
-      H5Tget_size(type) > static_cast<size_t>(64 * kMostAttributeValues / count))
+  if (count < 1 || count > kMaxAttributeValues ||
+      H5Tget_size(type) > static_cast<size_t>(64 * kMaxAttributeValues / count))
     return {};
   Json flat;
   const H5T_class_t kind = H5Tget_class(type);
@@ -197,14 +198,14 @@ Json attribute_value(hid_t attribute) {
 
 std::string attributes_of(hid_t object) {
   std::vector<std::string> names;
-  const auto note = [](hid_t, const char* name, const H5A_info_t*, void* found) {
+  const auto collect = [](hid_t, const char* name, const H5A_info_t*, void* found) {
     static_cast<std::vector<std::string>*>(found)->emplace_back(name);
     return 0;
   };
-  checked(H5Aiterate2(object, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, note, &names));
+  checked(H5Aiterate2(object, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, collect, &names));
   Json attributes = Json::object();
   for (const std::string& name : names)
-    attributes[name] = attribute_value(Id(H5Aopen(object, name.c_str(), H5P_DEFAULT)));
+    attributes[name] = attribute_value(Hdf5Handle(H5Aopen(object, name.c_str(), H5P_DEFAULT)));
   return text_of(attributes);
 }
 
@@ -230,11 +231,11 @@ std::vector<H5Z_filter_t> own_filters(hid_t properties) {
                                                                : std::vector<H5Z_filter_t>();
 }
 
-class Hdf5Array final : public Stored {
+class Hdf5Array final : public StoreNode {
  public:
-  explicit Hdf5Array(Id dataset)
+  explicit Hdf5Array(Hdf5Handle dataset)
       : dataset_(std::move(dataset)), type_(H5Dget_type(dataset_)), elements_(elements_of(type_)) {
-    const Id properties(H5Dget_create_plist(dataset_));
+    const Hdf5Handle properties(H5Dget_create_plist(dataset_));
     const H5D_layout_t layout = H5Pget_layout(properties);
     if (layout == H5D_VIRTUAL || H5Pget_external_count(properties) > 0)
       fail_io("keeps its elements under names that leave the file; copy them into it");
@@ -242,7 +243,7 @@ class Hdf5Array final : public Stored {
               true,
               "HDF5",
               attributes_of(dataset_),
-              shape_in(Id(H5Dget_space(dataset_))),
+              shape_in(Hdf5Handle(H5Dget_space(dataset_))),
               elements_.dtype};
     check_shape("cannot be loaded", entry_.shape, item_size(entry_.dtype));
     if (layout != H5D_CHUNKED) return;
@@ -252,7 +253,7 @@ class Hdf5Array final : public Stored {
     check_shape("has absurd chunks", entry_.chunks, item_size(entry_.dtype));
     filters_ = own_filters(properties);
     if (entry_.chunks.numel() == 0 ||
-        entry_.chunks.numel() * item_size(entry_.dtype) > kLargestChunk)
+        entry_.chunks.numel() * item_size(entry_.dtype) > kMaxChunkBytes)
       fail_io("has chunks of %s, which are empty or over 2 GiB; write others",
               to_string(entry_.chunks));
   }
@@ -260,22 +261,25 @@ class Hdf5Array final : public Stored {
   void read(const Box& box, const Region& to) const override {
     if (filters_.empty()) return read_by_library(box, to);
     const ChunkGrid grid = {entry_.shape, entry_.chunks};
-    const Box places = grid.places_in(box);
-    if (places.shape.numel() > kMostChunksPerRead)
-      fail_io("has over %d chunks for one rank; write larger ones", kMostChunksPerRead);
-    for_each_on_threads(
-        places.shape.numel(), 2 * entry_.chunks.numel() * item_size(to.dtype), [&](int64_t number) {
-          const Box chunk = grid.box_at(index_at(places, number));
-          const Box part = intersect(chunk, box);
-          about("has a chunk at " + to_string(chunk) + " that", [&] {
-            read_chunk(chunk.offset, part, to.subregion(relative_to(part, box.offset)));
-          });
-        });
+    const Box chunk_indices = grid.indices_in(box);
+    if (chunk_indices.shape.numel() > kMaxChunksPerRead)
+      fail_io("has over %d chunks for one rank; write larger ones", kMaxChunksPerRead);
+    for_each_on_threads(chunk_indices.shape.numel(),
+                        2 * entry_.chunks.numel() * item_size(to.dtype), [&](int64_t number) {
+                          const Box chunk = grid.box_at(unravel_index(chunk_indices, number));
+                          const Box part = intersect(chunk, box);
+                          with_error_subject("has a chunk at " + to_string(chunk) + " that", [&] {
+                            read_chunk(chunk.offset, part,
+                                       to.subregion(relative_to(part, box.offset)));
+                          });
+                        });
   }
 
   DType attribute_dtype(const std::string& name) const override {
-    const Hdf5Turn turn;
-    return elements_of(Id(H5Aget_type(Id(H5Aopen(dataset_, name.c_str(), H5P_DEFAULT))))).dtype;
+    const Hdf5Lock lock;
+    return elements_of(
+               Hdf5Handle(H5Aget_type(Hdf5Handle(H5Aopen(dataset_, name.c_str(), H5P_DEFAULT)))))
+        .dtype;
   }
 
  private:
@@ -286,7 +290,7 @@ class Hdf5Array final : public Stored {
     std::vector<std::byte> bytes;
     uint32_t skipped = 0;
     {
-      const Hdf5Turn turn;
+      const Hdf5Lock lock;
       hsize_t size = 0;
       // Either the chunk was never written, or HDF5 will report what is wrong with it.
       if (H5Dget_chunk_storage_size(dataset_, offset.data(), &size) < 0 || size == 0)
@@ -323,13 +327,13 @@ class Hdf5Array final : public Stored {
       read_by_library(box, compact);
       return copy(to, compact);
     }
-    const Hdf5Turn turn;
+    const Hdf5Lock lock;
     const std::vector<hsize_t> offset(box.offset.begin(), box.offset.end());
     const std::vector<hsize_t> extents(box.shape.begin(), box.shape.end());
-    const Id in_file(H5Dget_space(dataset_));
-    const Id in_memory(extents.empty()
-                           ? H5Screate(H5S_SCALAR)
-                           : H5Screate_simple(box.shape.size(), extents.data(), nullptr));
+    const Hdf5Handle in_file(H5Dget_space(dataset_));
+    const Hdf5Handle in_memory(extents.empty()
+                                   ? H5Screate(H5S_SCALAR)
+                                   : H5Screate_simple(box.shape.size(), extents.data(), nullptr));
     if (!extents.empty())
       checked(H5Sselect_hyperslab(in_file, H5S_SELECT_SET, offset.data(), nullptr, extents.data(),
                                   nullptr));
@@ -339,33 +343,33 @@ class Hdf5Array final : public Stored {
     normalise_elements({to.data, to.data + to.bytes()}, to.dtype, elements_.is_byte_swapped);
   }
 
-  Id dataset_;
-  Id type_;
+  Hdf5Handle dataset_;
+  Hdf5Handle type_;
   NpyHeader elements_;
   std::vector<H5Z_filter_t> filters_;
 };
 
-class Hdf5Group final : public Stored {
+class Hdf5Group final : public StoreNode {
  public:
-  explicit Hdf5Group(Id group) : group_(std::move(group)) {
+  explicit Hdf5Group(Hdf5Handle group) : group_(std::move(group)) {
     entry_ = {"", false, "HDF5", attributes_of(group_)};
   }
 
   std::vector<std::string> members() const override {
-    const Hdf5Turn turn;
+    const Hdf5Lock lock;
     std::vector<std::string> names;
-    const auto note = [](hid_t, const char* name, const H5L_info_t*, void* found) {
+    const auto collect = [](hid_t, const char* name, const H5L_info_t*, void* found) {
       static_cast<std::vector<std::string>*>(found)->emplace_back(name);
       return 0;
     };
-    checked(H5Literate(group_, H5_INDEX_NAME, H5_ITER_INC, nullptr, note, &names));
+    checked(H5Literate(group_, H5_INDEX_NAME, H5_ITER_INC, nullptr, collect, &names));
     return names;
   }
 
-  std::unique_ptr<Stored> open(const std::string& name) const override {
-    const Hdf5Turn turn;
+  std::unique_ptr<StoreNode> open(const std::string& name) const override {
+    const Hdf5Lock lock;
     if (checked(H5Lexists(group_, name.c_str(), H5P_DEFAULT)) == 0) return nullptr;
-    const Id access(H5Pcreate(H5P_LINK_ACCESS));
+    const Hdf5Handle access(H5Pcreate(H5P_LINK_ACCESS));
     bool leaves = false;
     const auto refuse = [](const char*, const char*, const char*, const char*, unsigned*, hid_t,
                            void* flag) {
@@ -375,23 +379,23 @@ class Hdf5Group final : public Stored {
     checked(H5Pset_elink_cb(access, refuse, &leaves));
     const hid_t opened = H5Oopen(group_, name.c_str(), access);
     if (leaves) fail_io("is a link that leaves the file; open the other file itself");
-    Id object(opened);
+    Hdf5Handle object(opened);
     if (H5Iget_type(object) == H5I_DATASET) return std::make_unique<Hdf5Array>(std::move(object));
     if (H5Iget_type(object) != H5I_GROUP) fail_io("is a named type, and not an array");
     return std::make_unique<Hdf5Group>(std::move(object));
   }
 
  private:
-  Id group_;
+  Hdf5Handle group_;
 };
 
 }  // namespace
 
-std::unique_ptr<Stored> open_hdf5(const std::string& path) {
-  const Hdf5Turn turn;
+std::unique_ptr<StoreNode> open_hdf5(const std::string& path) {
+  const Hdf5Lock lock;
   // The file stays open for as long as anything in it is.
-  const Id file(H5Fopen(path.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT));
-  return std::make_unique<Hdf5Group>(Id(H5Gopen2(file, "/", H5P_DEFAULT)));
+  const Hdf5Handle file(H5Fopen(path.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT));
+  return std::make_unique<Hdf5Group>(Hdf5Handle(H5Gopen2(file, "/", H5P_DEFAULT)));
 }
 
 }  // namespace shardtensor::internal

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 
 namespace shardtensor::internal {
 
 Json parse_object(std::string_view text, const std::string& name) {
   // The depth is limited because the JSON library recurses when it copies, compares and prints.
-  constexpr int kDeepest = 64;
+  constexpr int kMaxDepth = 64;
   std::string strict;
   int depth = 0;
   bool is_in_text = false;
@@ -20,7 +20,7 @@ Json parse_object(std::string_view text, const std::string& name) {
     is_in_text ^= text[0] == '"';
     if (!is_in_text)
       depth += text[0] == '[' || text[0] == '{' ? 1 : text[0] == ']' || text[0] == '}' ? -1 : 0;
-    if (depth > kDeepest) fail_io("has JSON more than %d deep in %s; flatten it", kDeepest, name);
+    if (depth > kMaxDepth) fail_io("has JSON more than %d deep in %s; flatten it", kMaxDepth, name);
     const char* quote = length > 2 ? "\"" : "";
     strict.append(quote).append(text.substr(0, length)).append(quote);
     text.remove_prefix(std::min(length, text.size()));
@@ -38,13 +38,13 @@ void fail_field(const char* field, const Json& value, const char* wanted) {
   fail_io("has the %s %s, and needs %s", field, in_quotes(text_of(value)), wanted);
 }
 
-const Json& field_of(const Json& object, const char* name) {
+const Json& json_member(const Json& object, const char* name) {
   static const Json kAbsent;
   return object.is_object() && object.contains(name) ? object[name] : kAbsent;
 }
 
 std::string name_of(const Json& extension) {
-  const Json& name = extension.is_string() ? extension : field_of(extension, "name");
+  const Json& name = extension.is_string() ? extension : json_member(extension, "name");
   return name.is_string() ? name.get<std::string>() : text_of(extension);
 }
 

@@ -15,7 +15,7 @@ using Json = nlohmann::json;
 Json parse_object(std::string_view text, const std::string& name);
 
 /// Returns a member of an object, or JSON's null if it has no such member.
-const Json& field_of(const Json& object, const char* name);
+const Json& json_member(const Json& object, const char* name);
 /// Returns the name of a Zarr extension, which is either a string or an object with a "name".
 std::string name_of(const Json& extension);
 Shape extents_in(const char* field, const Json& list);

@@ -1,24 +1,25 @@
 #include <algorithm>
 
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/json.h"
-#include "shardtensor/io/problems.h"
 #include "shardtensor/io/store.h"
 #include "shardtensor/tensor/npy_header.h"
 
 namespace shardtensor::internal {
 namespace {
 
-class MemmapArray final : public Stored {
+class MemmapArray final : public StoreNode {
  public:
-  MemmapArray(const Json& description, std::unique_ptr<Bytes> bytes) : bytes_(std::move(bytes)) {
-    const std::string type = name_of(field_of(description, "dtype"));
-    if (field_of(description, "is_nested") == true)
+  MemmapArray(const Json& description, std::unique_ptr<ByteSource> bytes)
+      : bytes_(std::move(bytes)) {
+    const std::string type = name_of(json_member(description, "dtype"));
+    if (json_member(description, "is_nested") == true)
       fail_io("is a nested tensor, which is not supported");
     entry_ = {
         .name = "",
         .is_array = true,
         .format = "TensorDict",
-        .shape = extents_in("shape", field_of(description, "shape")),
+        .shape = extents_in("shape", json_member(description, "shape")),
         .dtype = dtype_named(type.substr(type.starts_with("torch.") ? type.find('.') + 1 : 0))};
     const int64_t needed = entry_.shape.numel() * item_size(entry_.dtype);
     const int64_t present = bytes_ != nullptr ? bytes_->size() : 0;
@@ -33,10 +34,10 @@ class MemmapArray final : public Stored {
 
  private:
   // This is null if the array has no elements.
-  std::unique_ptr<Bytes> bytes_;
+  std::unique_ptr<ByteSource> bytes_;
 };
 
-class MemmapGroup final : public Stored {
+class MemmapGroup final : public StoreNode {
  public:
   MemmapGroup(std::shared_ptr<const Folder> folder, std::string key, Json listing)
       : folder_(std::move(folder)), key_(std::move(key)), listing_(std::move(listing)) {
@@ -51,13 +52,13 @@ class MemmapGroup final : public Stored {
     return names;
   }
 
-  std::unique_ptr<Stored> open(const std::string& name) const override {
-    const Json& description = field_of(listing_, name.c_str());
+  std::unique_ptr<StoreNode> open(const std::string& name) const override {
+    const Json& description = json_member(listing_, name.c_str());
     if (!description.is_object()) return nullptr;
     const std::string key = joined_key(key_, name);
     if (description.contains("dtype"))
       return std::make_unique<MemmapArray>(description, folder_->open(key + ".memmap"));
-    std::unique_ptr<Stored> group = open_memmaps(folder_, key);
+    std::unique_ptr<StoreNode> group = open_memmaps(folder_, key);
     if (group == nullptr) fail_io("is missing %s; restore it", in_quotes(key + "/meta.json"));
     return group;
   }
@@ -70,8 +71,8 @@ class MemmapGroup final : public Stored {
 
 }  // namespace
 
-std::unique_ptr<Stored> open_memmaps(const std::shared_ptr<const Folder>& folder,
-                                     const std::string& key) {
+std::unique_ptr<StoreNode> open_memmaps(const std::shared_ptr<const Folder>& folder,
+                                        const std::string& key) {
   // A tensorclass keeps its tensors one folder down.
   const std::string inner = joined_key(key, "_tensordict");
   const std::string& own = folder->has_folder(inner) ? inner : key;

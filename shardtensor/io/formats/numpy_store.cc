@@ -8,16 +8,16 @@
 #include <map>
 #include <mutex>
 
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/store.h"
 #include "shardtensor/tensor/npy_header.h"
 
 namespace shardtensor::internal {
 namespace {
 
-class NpyArray final : public Stored {
+class NpyArray final : public StoreNode {
  public:
-  explicit NpyArray(std::unique_ptr<Bytes> bytes) : bytes_(std::move(bytes)) {
+  explicit NpyArray(std::unique_ptr<ByteSource> bytes) : bytes_(std::move(bytes)) {
     header_ = read_npy_header([&](char* data, int64_t count) {
       count = std::min(count, bytes_->size() - start_);
       bytes_->read(std::exchange(start_, start_ + count),
@@ -38,7 +38,7 @@ class NpyArray final : public Stored {
   }
 
   void read(const Box& box, const Region& to) const override {
-    const PartOfBytes data(*bytes_, start_, bytes_->size() - start_);
+    const ByteRange data(*bytes_, start_, bytes_->size() - start_);
     std::vector<int> order = reversed_order(box.shape.size());
     if (!header_.is_column_major) std::ranges::reverse(order);
     read_dense(data, permuted(header_.shape, order), header_.is_byte_swapped, permuted(box, order),
@@ -51,7 +51,7 @@ class NpyArray final : public Stored {
   }
 
  private:
-  std::unique_ptr<Bytes> bytes_;
+  std::unique_ptr<ByteSource> bytes_;
   int64_t start_ = 0;
   NpyHeader header_;
 };
@@ -63,15 +63,15 @@ struct Archive {
 };
 
 // A deflated member can only be read forwards, so reading an earlier offset starts it again.
-class ZipMember final : public Bytes {
+class ZipMember final : public ByteSource {
  public:
   ZipMember(std::shared_ptr<Archive> archive, zip_uint64_t index) : archive_(std::move(archive)) {
-    constexpr zip_uint64_t kBestDeflation = 1032;
+    constexpr zip_uint64_t kMaxDeflateRatio = 1032;
     const std::lock_guard lock(archive_->mutex);
     if (zip_stat_index(archive_->zip.get(), index, 0, &status_) != 0)
       fail_zip(zip_strerror(archive_->zip.get()));
     if (size() < 0 || (status_.comp_method <= ZIP_CM_DEFLATE &&
-                       status_.size / kBestDeflation > status_.comp_size))
+                       status_.size / kMaxDeflateRatio > status_.comp_size))
       fail_io("claims %d bytes from %d in the archive; write it again", status_.size,
               status_.comp_size);
   }
@@ -161,7 +161,7 @@ class ZipMember final : public Bytes {
 };
 
 // Slashes in the arrays' names make groups.
-class NpzGroup final : public Stored {
+class NpzGroup final : public StoreNode {
  public:
   using Indices = std::map<std::string, zip_uint64_t>;
 
@@ -178,7 +178,7 @@ class NpzGroup final : public Stored {
     return names;
   }
 
-  std::unique_ptr<Stored> open(const std::string& name) const override {
+  std::unique_ptr<StoreNode> open(const std::string& name) const override {
     if (indices_.contains(name))
       return open_npy(std::make_unique<ZipMember>(archive_, indices_.at(name)));
     Indices below;
@@ -195,11 +195,11 @@ class NpzGroup final : public Stored {
 
 }  // namespace
 
-std::unique_ptr<Stored> open_npy(std::unique_ptr<Bytes> bytes) {
+std::unique_ptr<StoreNode> open_npy(std::unique_ptr<ByteSource> bytes) {
   return std::make_unique<NpyArray>(std::move(bytes));
 }
 
-std::unique_ptr<Stored> open_npz(const std::string& path) {
+std::unique_ptr<StoreNode> open_npz(const std::string& path) {
   const auto archive = std::make_shared<Archive>();
   int code = 0;
   archive->zip.reset(zip_open(path.c_str(), ZIP_RDONLY, &code));

@@ -10,13 +10,13 @@
 namespace shardtensor::internal {
 
 /// A chunk that is decoded in one piece may have at most this many bytes.
-inline constexpr int64_t kLargestChunk = INT32_MAX;
+inline constexpr int64_t kMaxChunkBytes = INT32_MAX;
 
 /// Says how one Zarr chunk becomes bytes. It is transposed, then laid out densely or as a Zarr
 /// shard of smaller chunks, and then passed through the `byte_codecs`.
 struct ChunkCoding {
   /// Reads `box` of the chunk in `stored` into `to`, which has the dtype of `fill`.
-  void read(const Bytes& stored, const Box& box, const Region& to) const;
+  void read(const ByteSource& stored, const Box& box, const Region& to) const;
   /// Estimates the most memory that `read` takes.
   int64_t working_bytes() const;
 

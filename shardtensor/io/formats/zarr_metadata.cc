@@ -7,20 +7,20 @@
 #include <cmath>
 #include <map>
 
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/folder.h"
 #include "shardtensor/io/formats/json.h"
-#include "shardtensor/io/problems.h"
 #include "shardtensor/tensor/npy_header.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
 namespace {
 
-constexpr int64_t kLargestShardIndex = 64 << 20;
-constexpr size_t kMostCodecs = 16;
+constexpr int64_t kMaxShardIndexBytes = 64 << 20;
+constexpr size_t kMaxCodecs = 16;
 
 const Json& setting_of(const Json& extension, const char* name) {
-  return field_of(field_of(extension, "configuration"), name);
+  return json_member(json_member(extension, "configuration"), name);
 }
 
 Shape chunks_in(const Json& list, const Shape& shape) {
@@ -118,9 +118,9 @@ void transpose_by(ChunkCoding& coding, const Json& setting) {
 
 void check_chunk_size(const ChunkCoding& coding) {
   const int64_t bytes = coding.shape.numel() * item_size(coding.fill.dtype());
-  if (!coding.byte_codecs.empty() && bytes > kLargestChunk)
+  if (!coding.byte_codecs.empty() && bytes > kMaxChunkBytes)
     fail_io("has coded chunks of %d bytes, over the limit of %d; write smaller ones", bytes,
-            kLargestChunk);
+            kMaxChunkBytes);
 }
 
 ChunkCoding coding_in(const Json& codecs, const Shape& chunks, const Scalar& fill,
@@ -135,9 +135,9 @@ void shard_by(ChunkCoding& coding, const Json& codec, std::string& format) {
       fail_field("inner chunk shape", inner, "one that divides the shard's");
     counts[dim] /= coding.inner_shape[dim];
   }
-  if (counts.size() == kMaxDims || counts.numel() > kLargestShardIndex / 16)
+  if (counts.size() == kMaxDims || counts.numel() > kMaxShardIndexBytes / 16)
     fail_io("has shards of %s chunks, over the limit of %d; write smaller ones", to_string(counts),
-            kLargestShardIndex / 16);
+            kMaxShardIndexBytes / 16);
   format += " of " + to_string(coding.inner_shape);
   coding.inner = std::make_unique<ChunkCoding>(
       coding_in(setting_of(codec, "codecs"), coding.inner_shape, coding.fill, format));
@@ -157,7 +157,7 @@ void shard_by(ChunkCoding& coding, const Json& codec, std::string& format) {
 
 ChunkCoding coding_in(const Json& codecs, const Shape& chunks, const Scalar& fill,
                       std::string& format) {
-  if (!codecs.is_array() || codecs.size() > kMostCodecs)
+  if (!codecs.is_array() || codecs.size() > kMaxCodecs)
     fail_field("codecs", codecs, "a list of at most 16");
   ChunkCoding coding = plain_coding(chunks, fill);
   bool has_bytes = false;
@@ -193,10 +193,10 @@ char separator_in(const Json& value, char otherwise) {
 
 std::string readable_text(const Json& root) {
   std::string text = text_of(root, 2);
-  if (std::ssize(text) > kLongestText) text = text_of(root);
-  if (std::ssize(text) > kLongestText)
+  if (std::ssize(text) > kMaxMetadataBytes) text = text_of(root);
+  if (std::ssize(text) > kMaxMetadataBytes)
     fail_io("would have %d bytes of metadata, over the limit of %d; leave some out", text.size(),
-            kLongestText);
+            kMaxMetadataBytes);
   return text;
 }
 
@@ -207,7 +207,7 @@ void check_extensions(const Json& root) {
       "consolidated_metadata", "must_understand"};
   for (const auto& [name, value] : root.items()) {
     if (std::ranges::count(kKnown, name) == 0 && !value.empty() &&
-        field_of(value, "must_understand") != false)
+        json_member(value, "must_understand") != false)
       fail_io("uses the extension %s, which is not supported; write it without", in_quotes(name));
   }
 }
@@ -224,43 +224,46 @@ bool is_written_here(const std::string& text, const Json& root, const StoredEntr
 
 }  // namespace
 
-std::string ZarrMetadata::key_of(const Shape& place) const {
-  const std::string numbers = absl::StrJoin(place, std::string(1, separator));
-  if (place.empty()) return has_key_prefix ? "c" : "0";
+std::string ZarrMetadata::key_of(const Shape& chunk_index) const {
+  const std::string numbers = absl::StrJoin(chunk_index, std::string(1, separator));
+  if (chunk_index.empty()) return has_key_prefix ? "c" : "0";
   return has_key_prefix ? std::string{'c', separator} + numbers : numbers;
 }
 
-std::string written_chunk_key(const Shape& place) {
-  return ZarrMetadata{.entry = {}, .has_key_prefix = true, .separator = '/'}.key_of(place);
+std::string written_chunk_key(const Shape& chunk_index) {
+  return ZarrMetadata{.entry = {}, .has_key_prefix = true, .separator = '/'}.key_of(chunk_index);
 }
 
 ZarrMetadata parse_zarr3(const std::string& text) {
   const Json root = parse_object(text, "zarr.json");
-  const Json& type = field_of(root, "node_type");
-  if (field_of(root, "zarr_format") != 3)
-    fail_field("zarr_format", field_of(root, "zarr_format"), "3 in a zarr.json");
+  const Json& type = json_member(root, "node_type");
+  if (json_member(root, "zarr_format") != 3)
+    fail_field("zarr_format", json_member(root, "zarr_format"), "3 in a zarr.json");
   if (type != "array" && type != "group") fail_field("node_type", type, "array or group");
   check_extensions(root);
   ZarrMetadata metadata = {{"", type == "array", "Zarr v3"}};
   StoredEntry& entry = metadata.entry;
-  Json attributes = field_of(root, "attributes").is_object() ? root["attributes"] : Json::object();
+  Json attributes =
+      json_member(root, "attributes").is_object() ? root["attributes"] : Json::object();
   if (entry.is_array) {
-    const Json& grid = field_of(root, "chunk_grid");
-    const Json& keys = field_of(root, "chunk_key_encoding");
+    const Json& grid = json_member(root, "chunk_grid");
+    const Json& keys = json_member(root, "chunk_key_encoding");
     if (name_of(grid) != "regular") fail_field("chunk grid", grid, "a regular one");
     if (name_of(keys) != "default" && name_of(keys) != "v2")
       fail_field("chunk key encoding", keys, "default or v2");
     metadata.has_key_prefix = name_of(keys) == "default";
     metadata.separator =
         separator_in(setting_of(keys, "separator"), metadata.has_key_prefix ? '/' : '.');
-    entry.shape = extents_in("shape", field_of(root, "shape"));
+    entry.shape = extents_in("shape", json_member(root, "shape"));
     entry.chunks = chunks_in(setting_of(grid, "chunk_shape"), entry.shape);
-    entry.dtype = dtype_named(name_of(field_of(root, "data_type")));
-    metadata.coding = coding_in(field_of(root, "codecs"), entry.chunks,
-                                fill_in(field_of(root, "fill_value"), entry.dtype), entry.format);
+    entry.dtype = dtype_named(name_of(json_member(root, "data_type")));
+    metadata.coding =
+        coding_in(json_member(root, "codecs"), entry.chunks,
+                  fill_in(json_member(root, "fill_value"), entry.dtype), entry.format);
     entry.fill_value = metadata.coding.fill;
-    entry.dimension_names = dimension_names_in(field_of(root, "dimension_names"), entry.shape);
-    if (entry.dtype == DType::kFloat32 && field_of(attributes, kNarrowedAttribute) == "bfloat16") {
+    entry.dimension_names = dimension_names_in(json_member(root, "dimension_names"), entry.shape);
+    if (entry.dtype == DType::kFloat32 &&
+        json_member(attributes, kNarrowedAttribute) == "bfloat16") {
       entry.dtype = DType::kBFloat16;
       attributes.erase(kNarrowedAttribute);
     }
@@ -275,29 +278,30 @@ ZarrMetadata parse_zarr2(const std::optional<std::string>& array, const std::str
   ZarrMetadata metadata = {{"", array.has_value(), "Zarr v2", text_of(parsed_attributes)}};
   if (!array) return metadata;
   const Json root = parse_object(*array, ".zarray");
-  const Json& order = field_of(root, "order");
-  const Json& filters = field_of(root, "filters");
-  if (field_of(root, "zarr_format") != 2)
-    fail_field("zarr_format", field_of(root, "zarr_format"), "2 in a .zarray");
+  const Json& order = json_member(root, "order");
+  const Json& filters = json_member(root, "filters");
+  if (json_member(root, "zarr_format") != 2)
+    fail_field("zarr_format", json_member(root, "zarr_format"), "2 in a .zarray");
   if (order != "C" && order != "F") fail_field("order", order, "C or F");
   if (!filters.empty()) fail_field("filters", filters, "none, since they are not supported");
   StoredEntry& entry = metadata.entry;
   NpyHeader elements;
-  parse_npy_type(name_of(field_of(root, "dtype")), elements);
+  parse_npy_type(name_of(json_member(root, "dtype")), elements);
   entry.dtype = elements.dtype;
-  entry.shape = extents_in("shape", field_of(root, "shape"));
-  entry.chunks = chunks_in(field_of(root, "chunks"), entry.shape);
-  metadata.separator = separator_in(field_of(root, "dimension_separator"), '.');
-  metadata.coding = plain_coding(entry.chunks, fill_in(field_of(root, "fill_value"), entry.dtype));
-  if (!field_of(root, "fill_value").is_null()) entry.fill_value = metadata.coding.fill;
+  entry.shape = extents_in("shape", json_member(root, "shape"));
+  entry.chunks = chunks_in(json_member(root, "chunks"), entry.shape);
+  metadata.separator = separator_in(json_member(root, "dimension_separator"), '.');
+  metadata.coding =
+      plain_coding(entry.chunks, fill_in(json_member(root, "fill_value"), entry.dtype));
+  if (!json_member(root, "fill_value").is_null()) entry.fill_value = metadata.coding.fill;
   // In Zarr v2, xarray keeps the names of dimensions in this attribute.
   entry.dimension_names =
-      dimension_names_in(field_of(parsed_attributes, "_ARRAY_DIMENSIONS"), entry.shape);
+      dimension_names_in(json_member(parsed_attributes, "_ARRAY_DIMENSIONS"), entry.shape);
   metadata.coding.is_byte_swapped = elements.is_byte_swapped;
   transpose_by(metadata.coding, order);
   if (order == "F") entry.format += ", Fortran order";
-  if (const Json& compressor = field_of(root, "compressor"); !compressor.is_null()) {
-    const std::string name = name_of(field_of(compressor, "id"));
+  if (const Json& compressor = json_member(root, "compressor"); !compressor.is_null()) {
+    const std::string name = name_of(json_member(compressor, "id"));
     metadata.coding.byte_codecs = {byte_codec_named(name)};
     entry.format += ", " + name;
   }

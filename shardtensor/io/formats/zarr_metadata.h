@@ -11,7 +11,7 @@ namespace shardtensor::internal {
 inline constexpr const char* kNarrowedAttribute = "shardtensor_dtype";
 
 struct ZarrMetadata {
-  std::string key_of(const Shape& place) const;
+  std::string key_of(const Shape& chunk_index) const;
 
   StoredEntry entry;
   // The remaining members are set only for an array.
@@ -30,6 +30,6 @@ ZarrMetadata parse_zarr2(const std::optional<std::string>& array, const std::str
 /// Returns the zarr.json of a group, or of an array whose chunks `packed_chunk` encodes.
 std::string format_zarr3(const StoredEntry& entry, int zstd_level = 0);
 /// Returns the key of a chunk in an array that `format_zarr3` describes.
-std::string written_chunk_key(const Shape& place);
+std::string written_chunk_key(const Shape& chunk_index);
 
 }  // namespace shardtensor::internal

@@ -1,15 +1,15 @@
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/strided/copy.h"
 #include "shardtensor/io/checkpoint/manifest.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/chunk_grid.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
-#include "shardtensor/io/problems.h"
 #include "shardtensor/io/store.h"
 
 namespace shardtensor::internal {
 namespace {
 
-class ZarrNode final : public Stored {
+class ZarrNode final : public StoreNode {
  public:
   ZarrNode(std::shared_ptr<const Folder> folder, std::string key, ZarrMetadata metadata,
            bool needs_all_chunks)
@@ -23,16 +23,16 @@ class ZarrNode final : public Stored {
 
   void read(const Box& box, const Region& to) const override {
     const ChunkGrid grid = {entry_.shape, entry_.chunks};
-    const Box places = grid.places_in(box);
-    if (places.shape.numel() > kMostChunksPerRead)
+    const Box chunk_indices = grid.indices_in(box);
+    if (chunk_indices.shape.numel() > kMaxChunksPerRead)
       fail_io("has %d chunks for one rank, over the limit of %d; write larger ones",
-              places.shape.numel(), kMostChunksPerRead);
-    for_each_on_threads(places.shape.numel(), metadata_.coding.working_bytes(),
+              chunk_indices.shape.numel(), kMaxChunksPerRead);
+    for_each_on_threads(chunk_indices.shape.numel(), metadata_.coding.working_bytes(),
                         [&](int64_t number) {
-                          const Shape place = index_at(places, number);
-                          const Box chunk = grid.box_at(place);
+                          const Shape chunk_index = unravel_index(chunk_indices, number);
+                          const Box chunk = grid.box_at(chunk_index);
                           const Box part = intersect(chunk, box);
-                          read_chunk(metadata_.key_of(place), relative_to(part, chunk.offset),
+                          read_chunk(metadata_.key_of(chunk_index), relative_to(part, chunk.offset),
                                      to.subregion(relative_to(part, box.offset)));
                         });
     check_not_replaced();
@@ -51,7 +51,7 @@ class ZarrNode final : public Stored {
     return names;
   }
 
-  std::unique_ptr<Stored> open(const std::string& name) const override {
+  std::unique_ptr<StoreNode> open(const std::string& name) const override {
     const std::string key = joined_key(key_, name);
     return entry_.is_array || !folder_->has_folder(key)
                ? nullptr
@@ -73,13 +73,13 @@ class ZarrNode final : public Stored {
       read_chunk(name, part, wide.region());
       return cast(to, wide.region());
     }
-    const std::unique_ptr<Bytes> file = folder_->open(joined_key(key_, name));
+    const std::unique_ptr<ByteSource> file = folder_->open(joined_key(key_, name));
     if (file == nullptr && needs_all_chunks_) {
       check_not_replaced();
       fail_io("is missing the chunk %s, which was saved with it; restore it", name);
     }
     if (file == nullptr) return fill(to, coding.fill);
-    about("has a chunk " + name + " that", [&] { coding.read(*file, part, to); });
+    with_error_subject("has a chunk " + name + " that", [&] { coding.read(*file, part, to); });
   }
 
   std::shared_ptr<const Folder> folder_;
@@ -91,8 +91,8 @@ class ZarrNode final : public Stored {
 
 }  // namespace
 
-std::unique_ptr<Stored> open_zarr(const std::shared_ptr<const Folder>& folder,
-                                  const std::string& key, bool needs_all_chunks) {
+std::unique_ptr<StoreNode> open_zarr(const std::shared_ptr<const Folder>& folder,
+                                     const std::string& key, bool needs_all_chunks) {
   const auto text = [&](const char* name) { return folder->text(joined_key(key, name)); };
   if (const std::optional<std::string> current = text("zarr.json"))
     return std::make_unique<ZarrNode>(folder, key, parse_zarr3(*current), needs_all_chunks);

@@ -71,7 +71,8 @@ std::string zarr_json(int64_t length, int64_t chunk, const std::string& codecs) 
          std::to_string(chunk) + R"(]}}, "codecs": [)" + codecs + "]}";
 }
 
-TEST_CASE("pitfall 28: a read goes on into a shard that was never written", "[ranks]") {
+TEST_CASE("a read that reaches a Zarr shard that was never written gets the fill value",
+          "[ranks]") {
   on_ranks({1, 3}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());

@@ -10,8 +10,7 @@
 namespace shardtensor::test {
 namespace {
 
-TEST_CASE("pitfall 27: a checkpoint loads on other ranks, and never as another dtype",
-          "[ranks][devices]") {
+TEST_CASE("a checkpoint loads on other ranks, and never as another dtype", "[ranks][devices]") {
   on_ranks({4}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh all(world, {-1}, on_backend());

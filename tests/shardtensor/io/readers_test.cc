@@ -106,7 +106,7 @@ TEST_CASE("each rank reads only its part of a window, and together they have the
 }
 
 // Triangle i has the points i, i + 1 and i + 2, and point i lies at (2 i, 2 i + 1).
-Stock strip(const std::string& prefix, int64_t triangles) {
+NamedArrays strip(const std::string& prefix, int64_t triangles) {
   std::vector<int32_t> corners(3 * triangles);
   for (int32_t index = 0; index < std::ssize(corners); ++index)
     corners[index] = index / 3 + index % 3;
@@ -118,7 +118,7 @@ Stock strip(const std::string& prefix, int64_t triangles) {
 
 // Writes arrays as TensorDict's memory-mapped files. Each folder's listing is left open until the
 // end.
-void put_memmaps(const Scratch& scratch, const std::string& name, const Stock& arrays) {
+void put_memmaps(const Scratch& scratch, const std::string& name, const NamedArrays& arrays) {
   std::map<std::string, std::set<std::string>> listings;
   for (const auto& [key, tensor] : arrays) {
     std::string folder = name + "/_tensordict";
@@ -196,7 +196,7 @@ TEST_CASE("a mesh keeps whole cells through its limits, in both stored forms", "
 
 TEST_CASE("a domain has its stored and extra boundaries") {
   const Scratch scratch(World::alone());
-  Stock domain = strip("interior/", 9);
+  NamedArrays domain = strip("interior/", 9);
   domain.merge(strip("boundaries/wall/", 6));
   domain.merge(strip("boundaries/inlet/", 2));
   domain["global_data/speed"] = arange({2});

@@ -9,7 +9,7 @@
 
 namespace shardtensor::test {
 
-using Stock = std::map<std::string, Tensor>;
+using NamedArrays = std::map<std::string, Tensor>;
 
 inline std::string bytes_in(const Tensor& tensor) {
   const Tensor compact = tensor.clone();
@@ -19,8 +19,8 @@ inline std::string bytes_in(const Tensor& tensor) {
 }
 
 /// Writes arrays as a Zarr group, in chunks of three rows. Their names may have slashes.
-inline void put_zarr_group(const Scratch& scratch, const std::string& name, const Stock& arrays,
-                           const std::string& attributes = "{}") {
+inline void put_zarr_group(const Scratch& scratch, const std::string& name,
+                           const NamedArrays& arrays, const std::string& attributes = "{}") {
   const auto put_group = [&](const std::string& key, const std::string& own) {
     scratch.put(key + "/zarr.json",
                 R"({"zarr_format": 3, "node_type": "group", "attributes": )" + own + "}");

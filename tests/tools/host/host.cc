@@ -17,7 +17,7 @@ namespace {
 st::ShardTensor outlives_main;
 
 // Returns the sum over a ring of cells of (left neighbour) * (right neighbour).
-double lend(MPI_Comm half, Mesh& mesh, st::Backend backend) {
+double run_on_communicator(MPI_Comm half, Mesh& mesh, st::Backend backend) {
   const st::World world = st::world_from_mpi(half);
   mesh = Mesh(world.rank());
   const st::ShardSpec spec = st::ShardSpec::from_boxes(
@@ -62,7 +62,7 @@ int main(int argc, char** argv) try {
   MPI_Comm_split(MPI_COMM_WORLD, rank % 2, -rank, &half);
   Mesh mesh(0);
   const st::Backend backend = st::parse_backend(argv[1]);
-  double total = rank % 2 == 0 ? lend(half, mesh, backend) : 0;
+  double total = rank % 2 == 0 ? run_on_communicator(half, mesh, backend) : 0;
   const bool is_untouched = is_left_as_found(half);
   MPI_Comm_free(&half);
   MPI_Allreduce(MPI_IN_PLACE, &total, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);

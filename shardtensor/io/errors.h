@@ -24,11 +24,11 @@ template <typename... Args>
 std::string in_quotes(std::string_view text);
 
 /// Lists the first few names, each in quotes.
-std::string some_of(const std::vector<std::string>& names);
+std::string quoted_list(const std::vector<std::string>& names);
 
 /// Runs `fn`, and puts `subject` in front of the message of any error that it throws. An empty
 /// subject leaves errors as they are.
-void about(const std::string& subject, absl::FunctionRef<void()> fn);
+void with_error_subject(const std::string& subject, absl::FunctionRef<void()> fn);
 
 /// Returns a subject for error messages, as in `load: "a.zarr", member "u",`.
 std::string subject_of(const char* operation, const std::string& path,

@@ -1,4 +1,4 @@
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 
 #include <absl/strings/escaping.h>
 
@@ -12,20 +12,20 @@ void fail_system(const std::string& what) {
 }
 
 std::string in_quotes(std::string_view text) {
-  constexpr size_t kLongest = 300;
-  return '"' + absl::Utf8SafeCEscape(std::string(text.substr(0, kLongest))) +
-         (text.size() > kLongest ? "...\"" : "\"");
+  constexpr size_t kMaxLength = 300;
+  return '"' + absl::Utf8SafeCEscape(std::string(text.substr(0, kMaxLength))) +
+         (text.size() > kMaxLength ? "...\"" : "\"");
 }
 
-std::string some_of(const std::vector<std::string>& names) {
-  constexpr size_t kMostShown = 20;
+std::string quoted_list(const std::vector<std::string>& names) {
+  constexpr size_t kMaxShown = 20;
   std::string text = names.empty() ? "none" : "";
-  for (size_t index = 0; index < std::min(names.size(), kMostShown); ++index)
+  for (size_t index = 0; index < std::min(names.size(), kMaxShown); ++index)
     text += (index > 0 ? ", " : "") + in_quotes(names[index]);
-  return text + (names.size() > kMostShown ? " and more" : "");
+  return text + (names.size() > kMaxShown ? " and more" : "");
 }
 
-void about(const std::string& subject, absl::FunctionRef<void()> fn) {
+void with_error_subject(const std::string& subject, absl::FunctionRef<void()> fn) {
   if (subject.empty()) return fn();
   try {
     fn();
