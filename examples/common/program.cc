@@ -71,10 +71,13 @@ void set_flags(const std::vector<std::string>& words, const Flags& flags,
   }
 }
 
-// Ranks that meet through a folder, and not through MPI, may each have a terminal of their own.
-bool uses_rendezvous() {
-  const char* folder = std::getenv("SHARDTENSOR_RENDEZVOUS");
-  return folder != nullptr && *folder != '\0';
+// Returns whether `World::init` has joined the ranks through MPI, and not through a folder.
+bool is_joined_by_mpi() {
+  const auto is_set = [](const char* name) {
+    const char* value = std::getenv(name);
+    return value != nullptr && *value != '\0';
+  };
+  return !is_set("SHARDTENSOR_RENDEZVOUS") || (is_set("OMPI_COMM_WORLD_RANK") && !is_set("RANK"));
 }
 
 }  // namespace
@@ -88,7 +91,7 @@ int run_program(WorldKind kind, int argc, char** argv, const char* usage,
   bool repeats_rank_0 = false;
   try {
     st::World world = kind == WorldKind::kAlone ? st::World::alone() : st::World::init(argc, argv);
-    repeats_rank_0 = world.rank() != 0 && !uses_rendezvous();
+    repeats_rank_0 = world.rank() != 0 && is_joined_by_mpi();
     if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") != 0) {
       if (world.rank() == 0) print_help(usage, flags);
       return 0;
