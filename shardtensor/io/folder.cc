@@ -54,9 +54,13 @@ void FileDescriptor::write(int64_t offset, std::span<const std::byte> bytes) con
   }
 }
 
-void FileDescriptor::sync() const {
+bool FileDescriptor::try_sync() const {
   // Some file systems cannot sync a folder.
-  if (fsync(number_) != 0 && errno != EINVAL) fail_writing();
+  return fsync(number_) == 0 || errno == EINVAL;
+}
+
+void FileDescriptor::sync() const {
+  if (!try_sync()) fail_writing();
 }
 
 Folder::Folder() : descriptor_(AT_FDCWD) {}

@@ -24,6 +24,8 @@ class FileDescriptor {
   void write(int64_t offset, std::span<const std::byte> bytes) const;
   /// Waits until all that was written is on the disk.
   void sync() const;
+  /// Syncs as `sync` does, but returns false and leaves `errno` set instead of throwing.
+  [[nodiscard]] bool try_sync() const;
 
  private:
   int number_;

@@ -147,8 +147,7 @@ void Staging::publish() const {
     rename_or_fail(staged, target_);
   }
   const FileDescriptor parent = open_folder(fs::path(target_).parent_path());
-  if (fsync(parent.number()) != 0 && errno != EINVAL)
-    fail_system("has been written, but its folder cannot be synced");
+  if (!parent.try_sync()) fail_system("has been written, but its folder cannot be synced");
 }
 
 }  // namespace shardtensor::internal
