@@ -12,7 +12,7 @@ namespace {
 using internal::Layout;
 
 constexpr int64_t kMaxLines = 32;
-constexpr size_t kWidestDrawing = 100;
+constexpr size_t kMaxDrawingWidth = 100;
 
 std::string with_commas(int64_t number) {
   std::string text = std::to_string(number);
@@ -81,7 +81,7 @@ std::string draw(const Layout& layout) {
     absl::StrAppend(&rule, std::string(width + 2, '-'), "+");
     absl::StrAppendFormat(&text, "  %-*s ", width, column);
   }
-  if (rule.size() > kWidestDrawing || std::ssize(rows) > kMaxLines) return "";
+  if (rule.size() > kMaxDrawingWidth || std::ssize(rows) > kMaxLines) return "";
   text.erase(text.find_last_not_of(' ') + 1);
   absl::StrAppend(&text, text.empty() ? "" : "\n", rule, "\n");
   for (size_t row = 0; row < rows.size(); ++row) {

@@ -26,7 +26,7 @@ class Payloads {
 
   // Returns the data from one rank to another, or if `from` is kAll the sum of the data from all
   // ranks.
-  Tensor expected(int from, int to) const {
+  Tensor between(int from, int to) const {
     const Tensor payload = Tensor::empty(shape_for(to), DType::kInt64);
     const int64_t count = from == kAll ? size_ : 1;
     const int64_t senders = from == kAll ? size_ * (size_ - 1) / 2 : from;
@@ -40,7 +40,7 @@ class Payloads {
   Tensor blank(int to) const { return Tensor::zeros(shape_for(to), DType::kInt64, device_); }
 
   bool matches(const Tensor& payload, int from, int to) const {
-    return payload.to_vector<int64_t>() == expected(from, to).to_vector<int64_t>();
+    return payload.to_vector<int64_t>() == between(from, to).to_vector<int64_t>();
   }
 
   // This holds one tensor for each rank, and the tensors' regions.
@@ -60,8 +60,8 @@ class Payloads {
   PerRank blanks(int to) const {
     return per_rank([&](int /*from*/) { return blank(to); });
   }
-  PerRank all_expected(int from) const {
-    return per_rank([&](int to) { return expected(from, to); });
+  PerRank all_from(int from) const {
+    return per_rank([&](int to) { return between(from, to); });
   }
   bool are_from_each(const PerRank& list, int to) const {
     int from = 0;
@@ -92,7 +92,7 @@ bool barrier(ProcessGroup& group, int64_t /*length*/) {
 bool broadcast(ProcessGroup& group, int64_t length) {
   const Payloads payloads(group, length);
   const int root = last(group);
-  const Tensor data = group.rank() == root ? payloads.expected(root, 0) : payloads.blank(0);
+  const Tensor data = group.rank() == root ? payloads.between(root, 0) : payloads.blank(0);
   group.broadcast(kCall, root, data.region());
   return payloads.matches(data, root, 0);
 }
@@ -100,7 +100,7 @@ bool broadcast(ProcessGroup& group, int64_t length) {
 bool all_reduce(ProcessGroup& group, int64_t length) {
   const Payloads payloads(group, length);
   const Tensor total = payloads.blank(0);
-  group.all_reduce(kCall, ReduceOp::kSum, payloads.expected(group.rank(), 0).region(),
+  group.all_reduce(kCall, ReduceOp::kSum, payloads.between(group.rank(), 0).region(),
                    total.region());
   return payloads.matches(total, kAll, 0);
 }
@@ -108,7 +108,7 @@ bool all_reduce(ProcessGroup& group, int64_t length) {
 bool reduce_scatter(ProcessGroup& group, int64_t length) {
   const Payloads payloads(group, length);
   const Tensor total = payloads.blank(group.rank());
-  group.reduce_scatter(kCall, ReduceOp::kSum, payloads.all_expected(group.rank()).regions,
+  group.reduce_scatter(kCall, ReduceOp::kSum, payloads.all_from(group.rank()).regions,
                        total.region());
   return payloads.matches(total, kAll, group.rank());
 }
@@ -116,7 +116,7 @@ bool reduce_scatter(ProcessGroup& group, int64_t length) {
 bool all_gather(ProcessGroup& group, int64_t length) {
   const Payloads payloads(group, length);
   const Payloads::PerRank got = payloads.blanks(0);
-  group.all_gather(kCall, payloads.expected(group.rank(), 0).region(), got.regions);
+  group.all_gather(kCall, payloads.between(group.rank(), 0).region(), got.regions);
   return payloads.are_from_each(got, 0);
 }
 
@@ -124,21 +124,21 @@ bool gather(ProcessGroup& group, int64_t length) {
   const Payloads payloads(group, length);
   const int root = last(group);
   const Payloads::PerRank got = payloads.blanks(root);
-  group.gather(kCall, root, payloads.expected(group.rank(), root).region(), got.regions);
+  group.gather(kCall, root, payloads.between(group.rank(), root).region(), got.regions);
   return group.rank() != root || payloads.are_from_each(got, root);
 }
 
 bool scatter(ProcessGroup& group, int64_t length) {
   const Payloads payloads(group, length);
   const Tensor got = payloads.blank(group.rank());
-  group.scatter(kCall, 0, payloads.all_expected(0).regions, got.region());
+  group.scatter(kCall, 0, payloads.all_from(0).regions, got.region());
   return payloads.matches(got, 0, group.rank());
 }
 
 bool all_to_all(ProcessGroup& group, int64_t length) {
   const Payloads payloads(group, length);
   const Payloads::PerRank got = payloads.blanks(group.rank());
-  group.all_to_all(kCall, payloads.all_expected(group.rank()).regions, got.regions);
+  group.all_to_all(kCall, payloads.all_from(group.rank()).regions, got.regions);
   return payloads.are_from_each(got, group.rank());
 }
 
@@ -146,7 +146,7 @@ bool send_and_receive(ProcessGroup& group, int64_t length) {
   const Payloads payloads(group, length);
   const int next = (group.rank() + 1) % group.size();
   const int previous = (group.rank() + last(group)) % group.size();
-  const Tensor sent = payloads.expected(group.rank(), next);
+  const Tensor sent = payloads.between(group.rank(), next);
   const Tensor got = payloads.blank(group.rank());
   group.exchange(kCall, {{{next, sent.region()}}, {{previous, got.region()}}});
   return payloads.matches(got, previous, group.rank());
