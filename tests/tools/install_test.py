@@ -74,7 +74,14 @@ cc_binary(
     deps = ["@shardtensor"],
 )
 """
-TEMPLATE_HELPERS = {"run_map", "run_stencil", "leave_stencil_function", "probed_cell", "checked_temporary", "fill_if_identity"}
+TEMPLATE_HELPERS = {
+    "run_map",
+    "run_stencil",
+    "leave_stencil_function",
+    "probed_cell",
+    "checked_temporary",
+    "fill_if_identity",
+}
 
 
 def run(*words, cwd, **env):

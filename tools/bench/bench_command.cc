@@ -74,7 +74,7 @@ std::string json_member(const std::string& name, const Times& times) {
 }
 
 bool takes_same_host_path(const DeviceMesh& mesh) {
-  return mesh.state().world_group->channel().wire().host != nullptr;
+  return mesh.state().world_group->channel().link_state().host != nullptr;
 }
 
 void bench(World& world) {
