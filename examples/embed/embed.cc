@@ -1,5 +1,6 @@
-// An MPI solver that hands shardtensor its array, with no copy. shardtensor fills the ghost cells,
-// and now and then moves the field to other ranks, which analyse it while the solver goes on.
+// This example is an MPI solver that hands shardtensor its array, with no copy. shardtensor fills
+// the ghost cells, and now and then moves the field to other ranks, which analyse it while the
+// solver goes on.
 
 #include <mpi.h>
 #include <shardtensor/mpi.h>
@@ -23,9 +24,10 @@ namespace {
 constexpr int kSteps = 400;
 constexpr int kStepsPerReport = 100;
 
-// Collective over the world. Ranks without a solver get a tensor that is only metadata.
-st::ShardTensor adopt(const st::World& world, std::optional<Solver>& solver,
-                      const st::MeshOptions& options) {
+// Wraps the solver's array as a sharded tensor. It is collective over the world, and ranks without
+// a solver get a tensor that is only metadata.
+st::ShardTensor wrap_solver_array(const st::World& world, std::optional<Solver>& solver,
+                                  const st::MeshOptions& options) {
   st::Box box;
   st::Tensor array = st::Tensor::empty({0}, st::DType::kFloat64);
   if (solver) {
@@ -38,8 +40,9 @@ st::ShardTensor adopt(const st::World& world, std::optional<Solver>& solver,
                                   {.width = {1, 1}, .boundary = {st::Periodic(), st::Keep()}});
 }
 
-// Returns the field's sum. Collective over the ranks that hold it.
-double analyse(int step, const st::ShardTensor& field) {
+// Prints the field's sum and peak, and returns the sum. It is collective over the ranks that hold
+// the field.
+double analyze(int step, const st::ShardTensor& field) {
   const auto total = st::sum(field).item<double>();
   const auto peak = st::max(field).item<double>();
   if (field.mesh().coordinate()[0] == 0) {
@@ -53,20 +56,21 @@ void run(st::Backend backend) {
   int size = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
-  // A third of the ranks analyse. A lone rank does both jobs.
-  std::vector<int> analysts(std::max(size / 3, 1));
-  std::iota(analysts.begin(), analysts.end(), size - static_cast<int>(analysts.size()));
-  const bool solves = rank < std::max(analysts.front(), 1);
-  MPI_Comm team = MPI_COMM_NULL;
-  MPI_Comm_split(MPI_COMM_WORLD, solves ? 0 : 1, rank, &team);
+  // A third of the ranks analyse, and the others solve. A lone rank does both.
+  std::vector<int> analysis_ranks(std::max(size / 3, 1));
+  std::iota(analysis_ranks.begin(), analysis_ranks.end(),
+            size - static_cast<int>(analysis_ranks.size()));
+  const bool solves = rank < std::max(analysis_ranks.front(), 1);
+  MPI_Comm solver_comm = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, solves ? 0 : 1, rank, &solver_comm);
   std::optional<Solver> solver;
-  if (solves) solver.emplace(team);
+  if (solves) solver.emplace(solver_comm);
 
   const st::World world = st::world_from_mpi(MPI_COMM_WORLD);
-  const st::ShardTensor u = adopt(world, solver, {.backend = backend});
-  const auto mesh = st::DeviceMesh::from_ranks(world, {-1}, analysts, {.backend = backend});
+  const st::ShardTensor u = wrap_solver_array(world, solver, {.backend = backend});
+  const auto mesh = st::DeviceMesh::from_ranks(world, {-1}, analysis_ranks, {.backend = backend});
   const st::ShardSpec in_rows(mesh, u.shape(), {st::Shard(0)});
-  if (rank == analysts.front()) {
+  if (rank == analysis_ranks.front()) {
     std::printf("solving on %s\nanalysing on %s\n", to_string(u.spec()).c_str(),
                 to_string(in_rows).c_str());
   }
@@ -77,20 +81,20 @@ void run(st::Backend backend) {
     if (solver) solver->step();
     if (step % kStepsPerReport != 0) continue;
     const st::ShardTensor snapshot = u.redistribute(in_rows);
-    if (mesh.is_member()) total = analyse(step, snapshot);
+    if (mesh.is_member()) total = analyze(step, snapshot);
   }
 
-  // The host's own MPI calls work as before.
+  // The program's own MPI calls work as before.
   MPI_Bcast(&total, 1, MPI_DOUBLE, size - 1, MPI_COMM_WORLD);
   if (solver && std::abs(solver->total_heat() - total) > 1e-9) {
     throw std::runtime_error("embed: the analysis saw another field than the solver has");
   }
-  const st::Tensor result = u.gather(/*dst=*/analysts.front());
-  if (rank == analysts.front()) {
+  const st::Tensor result = u.gather(/*dst=*/analysis_ranks.front());
+  if (rank == analysis_ranks.front()) {
     st::save_npy("embed.npy", result);
     std::printf("wrote embed.npy\n");
   }
-  MPI_Comm_free(&team);
+  MPI_Comm_free(&solver_comm);
 }
 
 }  // namespace

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <optional>
 
+#include "examples/common/errors.h"
 #include "examples/gpvae/model.h"
-#include "shardtensor/base/util/fail.h"
 
 ABSL_FLAG(uint32_t, window, 48, "the rows that it imputes at once");
 ABSL_FLAG(uint32_t, latents, 8, "the number of latent series");
@@ -23,8 +23,6 @@ ABSL_FLAG(uint32_t, importance_samples, 1,
 namespace examples {
 namespace {
 
-using shardtensor::internal::fail_argument;
-
 double covariance(const std::string& kernel, double length, double distance) {
   const double scaled = distance / length;
   if (kernel == "cauchy") return 1 / (1 + scaled * scaled) + (distance == 0 ? 0.001 : 0);
@@ -34,14 +32,14 @@ double covariance(const std::string& kernel, double length, double distance) {
   fail_argument("--kernel is \"%s\"; give cauchy, rbf, matern or diffusion", kernel);
 }
 
-void run(const Job& job) {
+void run(const TrainingContext& context) {
   const std::string kernel = absl::GetFlag(FLAGS_kernel);
   const double length = absl::GetFlag(FLAGS_length_scale)
                             .value_or(kernel == "diffusion" ? 0.4
                                       : kernel == "rbf"     ? 1.5
                                                             : 7);
   const double beta = absl::GetFlag(FLAGS_beta);
-  // Beyond these, the covariance is not positive definite in single precision.
+  // Beyond these lengths, the covariance is not positive definite in single precision.
   const double longest = kernel == "diffusion" ? 0.5 : kernel == "rbf" ? 2.5 : HUGE_VAL;
   if (!(length > 0 && length < longest))
     fail_argument("--length-scale is %g, and for %s has to be above 0 and below %g", length, kernel,
@@ -51,14 +49,14 @@ void run(const Job& job) {
   const int64_t latents = positive("--latents", absl::GetFlag(FLAGS_latents));
   const int64_t scales = positive("--kernel-scales", absl::GetFlag(FLAGS_kernel_scales));
   const int64_t group = (latents + scales - 1) / scales;
-  window_starts("training", job.series.training, window);
+  window_starts("training", context.series.training, window);
   const auto of_latent = [=](int64_t latent, double distance) {
     return covariance(kernel, std::ldexp(length, -static_cast<int>(latent / group)), distance);
   };
-  GpVae model(job,
+  GpVae model(context,
               {window, latents, of_latent, beta, positive("--draws", absl::GetFlag(FLAGS_draws)),
                positive("--importance-samples", absl::GetFlag(FLAGS_importance_samples))});
-  impute(job, model, window);
+  impute(context, model, window);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Heat diffusion on a periodic 2-D grid. Any number of ranks gives the same bits.
+// This example diffuses heat on a periodic 2-D grid. Any number of ranks gives the same bits.
 
 #include <absl/flags/flag.h>
 #include <shardtensor/io.h>
@@ -9,10 +9,10 @@
 #include <string>
 #include <utility>
 
+#include "examples/common/program.h"
+#include "examples/common/progress.h"
 #include "examples/heat/field.h"
 #include "examples/heat/step.h"
-#include "tools/common/program.h"
-#include "tools/common/progress.h"
 
 ABSL_FLAG(std::string, input, "", "a 2-D .npy file to start from, instead of the built-in field");
 ABSL_FLAG(int64_t, size, 512, "the built-in field's side, in cells; a resumed run keeps its own");
@@ -81,13 +81,13 @@ void simulate(st::World& world) {
         .add("is_built_in", is_built_in)
         .save(checkpoint);
   };
-  // So that a bad path shows before the work.
+  // Saving at the start reveals a bad path before the work is done.
   if (done == 0) save(0);
 
   u = st::with_halo(u, {.width = {1, 1}, .boundary = {st::Periodic(), st::Periodic()}});
   st::ShardTensor next = st::empty_like(u);
   const heat::Loops loops = heat::loops_for(mesh.device());
-  st::tools::Progress progress(world, steps);
+  examples::Progress progress(world, steps);
   for (int64_t step = done + 1; step <= steps; ++step) {
     loops.step(next, u);
     std::swap(u, next);
@@ -100,7 +100,8 @@ void simulate(st::World& world) {
   const auto high = st::max(u).item<double>();
   if (is_root) std::cout << "min " << low << ", mean " << mean << ", max " << high << '\n';
 
-  // Whole rows arrive on rank 0 as one block per rank.
+  // The field is first sharded by whole rows, so that each rank's shard arrives on rank 0 as one
+  // block.
   const st::Tensor result = u.redistribute({st::Shard(0), st::Shard(0)}).gather(/*dst=*/0);
   world.agree([&] {
     if (!is_root) return;
@@ -118,7 +119,7 @@ void simulate(st::World& world) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return st::tools::run_program(st::tools::Job::kLaunched, argc, argv,
-                                "usage: heat [OPTIONS]\nDiffuses heat on a periodic grid.",
-                                simulate);
+  return examples::run_program(examples::WorldKind::kLaunched, argc, argv,
+                               "usage: heat [OPTIONS]\nDiffuses heat on a periodic grid.",
+                               simulate);
 }

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "tools/common/program.h"
+#include "examples/common/program.h"
 
 ABSL_FLAG(int64_t, size, 64, "the field's side, in cells");
 ABSL_FLAG(uint32_t, steps, 100, "the number of time steps");
@@ -24,8 +24,8 @@ namespace {
 constexpr double kAlpha = 0.1;
 constexpr int64_t kStepsPerCheckpoint = 10;
 
-// One rank's step, on its part with the ghost cells around it.
-st::ShardTensor step_part(const std::vector<st::ShardTensor>& parts) {
+// Takes one time step on one rank's shard, which comes with its ghost cells around it.
+st::ShardTensor step_shard(const std::vector<st::ShardTensor>& parts) {
   const st::ShardTensor& padded = parts[0];
   const auto at = [&](int64_t dy, int64_t dx) {
     return st::slice(st::slice(padded, 0, 1 + dy, padded.shape()[0] - 1 + dy), 1, 1 + dx,
@@ -43,7 +43,7 @@ st::ShardTensor diffuse(st::ShardTensor u, int64_t steps) {
       for (int64_t step = 0; step < count; ++step) {
         field =
             st::with_halo(field, {.width = {1, 1}, .boundary = {st::Periodic(), st::Periodic()}});
-        field = st::local_map(step_part, {field}, {.with_halo = true});
+        field = st::local_map(step_shard, {field}, {.with_halo = true});
       }
       return field;
     };
@@ -52,16 +52,17 @@ st::ShardTensor diffuse(st::ShardTensor u, int64_t steps) {
   return u;
 }
 
-// Of half the squared distance from `observed`, once `start` has diffused.
+// Returns the gradient, with respect to `start`, of half the squared distance between `observed`
+// and the field that `start` diffuses into.
 st::ShardTensor gradient_at(const st::ShardTensor& start, const st::Operand& observed,
                             int64_t steps) {
   const st::ShardTensor u = start.detach().set_requires_grad(true);
-  const st::ShardTensor miss = st::subtract(diffuse(u, steps), observed);
-  (st::sum(miss * miss) / 2).backward();
+  const st::ShardTensor difference = st::subtract(diffuse(u, steps), observed);
+  (st::sum(difference * difference) / 2).backward();
   return u.grad();
 }
 
-// Two hot spots and a cold one, close enough to blur into each other.
+// The field has two hot spots and a cold one, which are close enough to blur into each other.
 st::ShardTensor true_field(const st::ShardSpec& spec) {
   const auto size = static_cast<double>(spec.shape()[0]);
   return st::from_function<double>(spec, [=](const st::Shape& i) {
@@ -101,10 +102,10 @@ void recover(st::World& world) {
   const double negligible = 1e-30 * squared;
   for (int64_t iteration = 1; iteration <= absl::GetFlag(FLAGS_iterations) && squared > negligible;
        ++iteration) {
-    const st::ShardTensor curved = gradient_at(direction, 0, steps);
-    const st::ShardTensor length = squared / st::dot(direction, curved);
+    const st::ShardTensor hessian_product = gradient_at(direction, 0, steps);
+    const st::ShardTensor length = squared / st::dot(direction, hessian_product);
     u += length * direction;
-    residual -= length * curved;
+    residual -= length * hessian_product;
     const double before = std::exchange(squared, st::dot(residual, residual).item<double>());
     direction = residual + squared / before * direction;
     if (iteration % 5 == 0) report(absl::StrFormat("iteration %d", iteration), u);
@@ -122,8 +123,8 @@ void recover(st::World& world) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return st::tools::run_program(
-      st::tools::Job::kLaunched, argc, argv,
+  return examples::run_program(
+      examples::WorldKind::kLaunched, argc, argv,
       "usage: inverse_heat [OPTIONS]\nRecovers a field from what diffusion has left of it.",
       recover);
 }

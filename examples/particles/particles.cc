@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "tools/common/program.h"
+#include "examples/common/program.h"
 
 ABSL_FLAG(uint32_t, count, 1000000, "the number of particles");
 ABSL_FLAG(uint32_t, steps, 200, "the number of time steps");
@@ -32,8 +32,9 @@ struct Particles {
   st::ShardTensor velocity;
 };
 
-// Evenly spread over [-0.5, 0.5): multiples of an irrational number, modulo 1.
-st::ShardTensor scattered(const st::ShardSpec& spec, int first_prime) {
+// Returns values that are spread evenly over [-0.5, 0.5). They are multiples of an irrational
+// number, modulo 1.
+st::ShardTensor evenly_spread(const st::ShardSpec& spec, int first_prime) {
   return st::from_function<double>(spec, [=](const st::Shape& i) {
     constexpr std::array kPrimes = {2.0, 3.0, 5.0, 7.0};
     return std::fmod(static_cast<double>(i[0]) * std::sqrt(kPrimes[first_prime + i[1]]), 1.0) - 0.5;
@@ -43,8 +44,8 @@ st::ShardTensor scattered(const st::ShardSpec& spec, int first_prime) {
 // The cloud starts with a drift, so that it sloshes from rank to rank.
 Particles make_particles(const st::DeviceMesh& mesh, int64_t count) {
   const st::ShardSpec pairs(mesh, {count, 2}, {st::Shard(0)});
-  return {st::arange(st::ShardSpec(mesh, {count}, {st::Shard(0)})), scattered(pairs, 0),
-          0.5 * scattered(pairs, 2) + 0.2};
+  return {st::arange(st::ShardSpec(mesh, {count}, {st::Shard(0)})), evenly_spread(pairs, 0),
+          0.5 * evenly_spread(pairs, 2) + 0.2};
 }
 
 Particles advanced(const Particles& now, int ranks) {
@@ -108,7 +109,7 @@ void simulate(st::World& world) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return st::tools::run_program(
-      st::tools::Job::kLaunched, argc, argv,
+  return examples::run_program(
+      examples::WorldKind::kLaunched, argc, argv,
       "usage: particles [OPTIONS]\nMoves particles, and migrates them between ranks.", simulate);
 }

@@ -7,8 +7,8 @@
 #include <numbers>
 #include <random>
 
+#include "examples/common/errors.h"
 #include "examples/series/table.h"
-#include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/scatter.h"
 
@@ -19,6 +19,7 @@ ABSL_FLAG(std::vector<std::string>, columns, {},
 ABSL_FLAG(std::string, separator, "",
           "the character between its cells, or tab, if not the one found");
 ABSL_FLAG(std::string, decimal, "", "its decimal mark, . or , if not the one found");
+ABSL_FLAG(std::string, encoding, "", "its encoding, such as UTF-16 or WINDOWS-1252, if not UTF-8");
 ABSL_FLAG(
     std::vector<std::string>, split, {},
     "the rows for training, validation and test, as counts or as fractions such as 0.7,0.1,0.2");
@@ -26,11 +27,11 @@ ABSL_FLAG(
 namespace examples {
 
 namespace st = shardtensor;
-using st::internal::fail_argument;
 
 namespace {
 
-// Daily and weekly waves in hourly rows, with noise, and with a twentieth of the cells missing.
+// The built-in series has daily and weekly waves in hourly rows, with noise, and with a twentieth
+// of its cells missing.
 Table built_in_table() {
   constexpr int kRows = 3000;
   std::mt19937_64 engine(1);  // NOLINT(cert-msc51-cpp)
@@ -54,10 +55,14 @@ Table table_from_flags() {
   const std::string path = absl::GetFlag(FLAGS_data);
   const std::string separator = absl::GetFlag(FLAGS_separator);
   const std::string decimal = absl::GetFlag(FLAGS_decimal);
+  const std::string encoding = absl::GetFlag(FLAGS_encoding);
   CsvOptions options = {.columns = absl::GetFlag(FLAGS_columns)};
   if (path.empty() && !(separator.empty() && decimal.empty() && options.columns.empty()))
     fail_argument("--columns, --separator and --decimal describe a file; name one with --data");
+  if (path.empty() && !encoding.empty())
+    fail_argument("--encoding describes a file; name one with --data");
   if (path.empty()) return built_in_table();
+  if (!encoding.empty()) options.encoding = encoding;
   const bool is_tab = separator == "tab" || separator == "\\t";
   if (separator.size() > 1 && !is_tab)
     fail_argument("--separator is \"%s\"; give one character, or tab", separator);

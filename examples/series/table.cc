@@ -8,33 +8,34 @@
 #include <array>
 #include <cmath>
 
+#include "examples/common/errors.h"
 #include "examples/series/layout.h"
 #include "examples/series/numbers.h"
 #include "examples/series/row_order.h"
-#include "shardtensor/base/util/fail.h"
+#include "examples/series/text.h"
 
 namespace examples {
 namespace {
 
-using shardtensor::internal::fail_argument;
-
-// Safe to print on a terminal.
+// Quotes and escapes a text, so that it is safe to print on a terminal.
 std::string in_quotes(const std::string& text) {
   constexpr size_t kLongest = 60;
-  return '"' + absl::Utf8SafeCEscape(recoded(text.substr(0, kLongest), "UTF-8")) + '"';
+  return '"' + absl::Utf8SafeCEscape(valid_utf8(text.substr(0, kLongest))) + '"';
 }
 
 class CsvReader {
  public:
   CsvReader(const std::string& path, const CsvOptions& options)
-      : path_(path), options_(options), layout_(find_layout(read_text(path), options.separator)) {}
+      : path_(path),
+        options_(options),
+        layout_(find_layout(read_text(path, options.encoding), options.separator)) {}
 
   Table read() {
     if (layout_.rows.empty())
       fail_argument(
           "\"%s\" has no column of numbers; check --separator, and take units out of the cells",
           path_);
-    settle_split_decimals();
+    join_split_decimals();
     check_widths();
     Table table;
     table.notes.push_back(absl::StrFormat("the values are on lines %d to %d",
@@ -69,7 +70,7 @@ class CsvReader {
   }
 
   // One column with decimal commas looks like two of whole numbers.
-  void settle_split_decimals() {
+  void join_split_decimals() {
     const auto could_be_one = [](const Record& row) {
       return row.cells.size() == 1 ||
              (row.cells.size() == 2 && is_number(row.cells[0] + "," + row.cells[1]));
@@ -99,7 +100,8 @@ class CsvReader {
     }
   }
 
-  // With one column, that is how a missing cell is saved, unless the file is double-spaced.
+  // In a file of one column, a missing cell is saved as a blank line, unless the file is
+  // double-spaced.
   void keep_blank_lines(std::vector<std::string>& notes) {
     const auto are_adjacent = [](const Record& a, const Record& b) { return b.line == a.line + 1; };
     if (std::ranges::adjacent_find(layout_.rows, are_adjacent) == layout_.rows.end()) return;
@@ -114,7 +116,7 @@ class CsvReader {
     layout_.rows = std::move(rows);
   }
 
-  bool is_clock(size_t column) const {
+  bool is_time_column(size_t column) const {
     constexpr std::array<std::string_view, 17> kNames = {
         "t",   "time", "timestamp", "date",  "datetime", "epoch", "step",   "index",     "id",
         "row", "#",    "year",      "month", "day",      "hour",  "minute", "unnamed: 0"};
@@ -136,7 +138,7 @@ class CsvReader {
     std::vector<size_t> columns;
     std::vector<std::string> left_out;
     for (size_t column = 0; column < layout_.names.size(); ++column) {
-      if (layout_.is_numeric[column] && (numeric == 1 || !is_clock(column))) {
+      if (layout_.is_numeric[column] && (numeric == 1 || !is_time_column(column))) {
         columns.push_back(column);
       } else if (layout_.is_numeric[column] || !layout_.names[column].empty()) {
         left_out.push_back(in_quotes(name_of(column)));
@@ -169,14 +171,15 @@ class CsvReader {
   }
 
   char find_decimal(const std::vector<size_t>& columns) const {
-    // The first cell that needs a point, that needs a comma, and that has a value under each.
+    // These describe the first cell that needs a decimal point, the first that needs a decimal
+    // comma, and the first that has a different value under each.
     std::array<std::string, 3> examples;
     for (const Record& row : layout_.rows) {
       for (const size_t column : columns) {
         const std::optional<double> with_point = parse_number(row.cells[column], '.');
         std::optional<double> with_comma = parse_number(row.cells[column], ',');
         if (with_point == with_comma) continue;
-        // Between commas, a point is a decimal one.
+        // If commas separate the cells, a point is a decimal point.
         if (with_point && layout_.separator == ',' &&
             row.cells[column].find(',') == std::string::npos)
           with_comma.reset();
@@ -206,7 +209,7 @@ class CsvReader {
 
   const std::string& path_;
   const CsvOptions& options_;
-  Layout layout_;
+  TableLayout layout_;
 };
 
 }  // namespace

@@ -1,16 +1,16 @@
-// Trains a U-Net to take many heat steps at once. The mesh's first axis cuts the batch, and its
-// second the fields.
+// Trains a U-Net to take many heat steps at once. The mesh's first axis shards the batch, and its
+// second shards each field.
 
 #include <absl/flags/flag.h>
 #include <shardtensor/shardtensor.h>
 
 #include <cstdio>
 
+#include "examples/common/errors.h"
 #include "examples/common/picture.h"
 #include "examples/common/precision.h"
+#include "examples/common/program.h"
 #include "examples/surrogate/model.h"
-#include "shardtensor/base/util/fail.h"
-#include "tools/common/program.h"
 
 ABSL_FLAG(uint32_t, size, 64, "the fields' side, a multiple of 4");
 ABSL_FLAG(uint32_t, width, 8, "the channels of the U-Net's top level, a multiple of 4");
@@ -29,9 +29,9 @@ namespace {
 
 namespace st = shardtensor;
 namespace nn = st::nn;
-using st::internal::fail_argument;
+using examples::fail_argument;
 
-// Explicit steps, with cold walls.
+// Takes explicit time steps, with the walls held at 0.
 st::ShardTensor diffused(st::ShardTensor fields, int steps) {
   constexpr double kAlpha = 0.2;
   const st::Tensor stencil =
@@ -44,7 +44,7 @@ st::ShardTensor diffused(st::ShardTensor fields, int steps) {
 }
 
 struct Fields {
-  // Smoothed noise of about unit variance, and what it becomes.
+  // The start is smoothed noise of about unit variance, and the end is what that diffuses into.
   Fields(const st::ShardSpec& spec, st::DType dtype)
       : start(diffused(st::normal(spec, {.stddev = 6, .dtype = dtype}), 8)),
         end(diffused(start, 24)) {}
@@ -123,7 +123,7 @@ void train(st::World& world) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return st::tools::run_program(
-      st::tools::Job::kLaunched, argc, argv,
+  return examples::run_program(
+      examples::WorldKind::kLaunched, argc, argv,
       "usage: surrogate [OPTIONS]\nTrains a U-Net to take 24 heat steps at once.", train);
 }

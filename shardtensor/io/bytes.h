@@ -11,20 +11,20 @@
 
 namespace shardtensor::internal {
 
-/// Something to read at any offset.
-class Bytes {
+/// A sequence of bytes that can be read at any offset, such as a file or a member of an archive.
+class ByteSource {
  public:
-  virtual ~Bytes() = default;
+  virtual ~ByteSource() = default;
 
   virtual int64_t size() const = 0;
-  /// The range lies within `size()`.
+  /// Fills `into` with the bytes from `offset` on. That range has to lie within `size()`.
   virtual void read(int64_t offset, std::span<std::byte> into) const = 0;
-  /// These are as those of `Stored`.
+  /// These two mean the same as the functions of `StoreNode` with the same names.
   virtual bool has_overall_checksum() const { return false; }
   virtual uint32_t checksum_term(int /*part*/, int /*parts*/) const { return 0; }
 };
 
-class MemoryBytes final : public Bytes {
+class MemoryBytes final : public ByteSource {
  public:
   explicit MemoryBytes(std::span<const std::byte> bytes) : bytes_(bytes) {}
 
@@ -35,9 +35,10 @@ class MemoryBytes final : public Bytes {
   std::span<const std::byte> bytes_;
 };
 
-class PartOfBytes final : public Bytes {
+/// A contiguous part of another source, which has to outlive it.
+class ByteRange final : public ByteSource {
  public:
-  PartOfBytes(const Bytes& whole, int64_t offset, int64_t size)
+  ByteRange(const ByteSource& whole, int64_t offset, int64_t size)
       : whole_(whole), offset_(offset), size_(size) {}
 
   int64_t size() const override { return size_; }
@@ -46,16 +47,17 @@ class PartOfBytes final : public Bytes {
   }
 
  private:
-  const Bytes& whole_;
+  const ByteSource& whole_;
   int64_t offset_;
   int64_t size_;
 };
 
-/// Reads `box` of a row-major array of `shape`, in rising order. Gaps of up to a page are read too.
-void read_dense(const Bytes& bytes, const Shape& shape, bool is_byte_swapped, const Box& box,
+/// Reads `box` of a row-major array of `shape` into `to`, at rising offsets. Gaps of up to a page
+/// are read too, which saves calls.
+void read_dense(const ByteSource& bytes, const Shape& shape, bool is_byte_swapped, const Box& box,
                 const Region& to);
 
-/// Entry i of the result is entry `order[i]`.
+/// Reorders dimensions, so that dimension i of the result is dimension `order[i]` of the input.
 Shape permuted(const Shape& shape, const std::vector<int>& order);
 Box permuted(const Box& box, const std::vector<int>& order);
 Region permuted(Region region, const std::vector<int>& order);

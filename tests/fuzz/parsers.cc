@@ -1,4 +1,5 @@
-// libFuzzer's entry to the parsers that are our own. SHARDTENSOR_FUZZ names one; see tools/fuzz.
+// This file is libFuzzer's entry to the parsers that are our own. SHARDTENSOR_FUZZ names one; see
+// tools/fuzz.
 
 #include <cstdlib>
 #include <fstream>
@@ -18,7 +19,7 @@ namespace {
 using namespace shardtensor;
 using namespace shardtensor::internal;
 
-// The far corner of an array, which may claim to be huge.
+// Returns a small box at the far corner of an array, which may claim to be huge.
 Box corner_of(const Shape& shape) {
   Box box = whole(shape);
   for (int dim = 0; dim < shape.size(); ++dim) {
@@ -28,7 +29,7 @@ Box corner_of(const Shape& shape) {
   return box;
 }
 
-void read_corner(const Stored& array) {
+void read_corner(const StoreNode& array) {
   const Box box = corner_of(array.entry().shape);
   array.read(box, Tensor::empty(box.shape, array.entry().dtype).region());
 }
@@ -37,20 +38,20 @@ void fuzz_npy(const std::string& input) {
   read_corner(*open_npy(std::make_unique<MemoryBytes>(std::as_bytes(std::span(input)))));
 }
 
-// TensorDict's meta.json, beside one file of values.
+// The input is TensorDict's meta.json, which is put beside one file of values.
 void fuzz_memmaps(const std::string& input) {
   std::ofstream("meta.json", std::ios::binary) << input;
   std::ofstream("x.memmap", std::ios::binary) << std::string(24, 'x');
-  const std::unique_ptr<Stored> group = open_stored(".");
+  const std::unique_ptr<StoreNode> group = open_stored(".");
   for (const StoredEntry& entry : entries_of(*group)) {
     if (entry.is_array && entry.problem.empty()) read_corner(*open_below(*group, entry.name));
   }
 }
 
 // This is an array of zeros with any attributes.
-class Attributed final : public Stored {
+class ZerosWithAttributes final : public StoreNode {
  public:
-  Attributed(const Json& attributes, DType dtype) {
+  ZerosWithAttributes(const Json& attributes, DType dtype) {
     entry_ = {"", true, "HDF5", text_of(attributes), {3}, dtype};
   }
   void read(const Box& /*box*/, const Region& to) const override {
@@ -59,14 +60,15 @@ class Attributed final : public Stored {
 };
 
 void fuzz_attribute(const std::string& input) {
-  auto array = std::make_unique<Attributed>(parse_object(input, ""),
-                                            static_cast<DType>(input.size() % kDTypeCount));
+  auto array = std::make_unique<ZerosWithAttributes>(
+      parse_object(input, ""), static_cast<DType>(input.size() % kDTypeCount));
   attributes_for_zarr3(array->entry());
   read_corner(*decoded_unless(/*raw=*/false, std::move(array)));
   for (const Json& value : parse_object(input, "")) attribute_tensor(value);
 }
 
-// Metadata of either version or of a checkpoint, a NUL, and a chunk.
+// The input is the metadata of either Zarr version or of a checkpoint, then a NUL, and then a
+// chunk.
 void fuzz_zarr(const std::string& input) {
   const std::string text = input.substr(0, input.find('\0'));
   if (is_manifest(text)) parse_manifest(text);

@@ -16,8 +16,8 @@ BAZEL = Path(os.environ["XDG_CACHE_HOME"], "shardtensor/bin/bazel")
 # Bazel would take itself for part of a test, and use that test's folders.
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("TEST_")}
 NVCC = os.environ.get("SHARDTENSOR_TEST_NVCC")
-DOUBLE = Path("tests/fake_cuda/libfake_cuda.so")
-if DOUBLE.exists():
+FAKE_CUDA = Path("tests/fake_cuda/libfake_cuda.so")
+if FAKE_CUDA.exists():
     ENV["PATH"] += os.pathsep + os.path.dirname(NVCC)
 
 CUDA_HOST = """
@@ -74,7 +74,14 @@ cc_binary(
     deps = ["@shardtensor"],
 )
 """
-TEMPLATE_HELPERS = {"run_map", "run_stencil", "leave_stencil_function", "probed_cell", "checked_temporary", "fill_if_identity"}
+TEMPLATE_HELPERS = {
+    "run_map",
+    "run_stencil",
+    "leave_stencil_function",
+    "probed_cell",
+    "checked_temporary",
+    "fill_if_identity",
+}
 
 
 def run(*words, cwd, **env):
@@ -103,7 +110,7 @@ def clone_working_tree(top):
 
 
 def symbols(*words, kinds):
-    """The mangled names that nm lists, with their readable forms."""
+    """Maps the mangled names that nm lists to their readable forms."""
     listings = [run("nm", "-p", "--defined-only", *form, *words, cwd="/") for form in ([], ["-C"])]
     found = [re.findall(rf"(?m)^\w+ [{kinds}] (.*)$", listing) for listing in listings]
     return dict(zip(*found, strict=True))
@@ -155,9 +162,10 @@ class InstallTest(ProgramTest):
                 [True] * (backend == "mpi"),
             )
 
-    def build_with_cmake(self, source, prefix):
-        run("cmake", "-S", source, "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=self.folder)
-        run("cmake", "--build", "build", cwd=self.folder)
+    def build_with_cmake(self, source, prefix, *options):
+        options = (f"-DCMAKE_PREFIX_PATH={prefix}", *options)
+        run("cmake", "-S", source, "-B", "build", *options, cwd=self.folder)
+        run("cmake", "--build", "build", "--parallel", 2, cwd=self.folder)
 
     def test_a_host_builds_with_pkg_config(self):
         search = str(self.prefix / "lib/pkgconfig")
@@ -191,7 +199,7 @@ class InstallTest(ProgramTest):
             self.assertRegex(self.succeed(program), "^10.*not a checkpoint")
 
     def test_a_host_builds_with_nvcc_and_finds_the_cuda_part(self):
-        if not DOUBLE.exists():
+        if not FAKE_CUDA.exists():
             self.skipTest("this build has no CUDA part")
         (self.folder / "host.cu").write_text(CUDA_HOST)
         (self.folder / "prefix").symlink_to(self.prefix)
@@ -219,6 +227,17 @@ class InstallTest(ProgramTest):
         self.build_with_cmake(ROOT / "examples/embed", prefix)
         self.assertIn("wrote embed.npy", self.succeed("build/embed", ranks=3))
 
+    def test_a_copy_of_the_examples_builds_on_the_prefix(self):
+        copy = shutil.copytree(ROOT / "examples", self.folder / "my examples")
+        # This build type neither optimises nor adds debug information, so it compiles fastest.
+        self.build_with_cmake(copy, self.prefix, "-DCMAKE_BUILD_TYPE=None")
+        names = {path.stem for path in copy.glob("*/*.cc") if path.stem == path.parent.name}
+        programs = {path.name for path in (self.folder / "build/bin").iterdir()}
+        # The folder series holds a library, although it has a series.cc.
+        self.assertEqual(programs, names - {"series"})
+        output = self.succeed("build/bin/heat", "--size=20", "--steps=10", ranks=2)
+        self.assertLess(float(output.split("exact solution:")[1]), 1e-13)
+
     def test_the_library_is_versioned_and_exports_just_the_interface(self):
         library = self.prefix / "lib/libshardtensor.so"
         self.assertRegex(library.resolve().name, r"\.so\.\d+\.\d+\.\d+$")
@@ -233,7 +252,7 @@ class InstallTest(ProgramTest):
         needed = run("nm", "-DCu", library.with_name("libshardtensor_io.so"), cwd="/")
         for_io = set(re.findall(r" U shardtensor::internal::(\w+)", needed))
         self.assertEqual({match[1] for match in helpers if match}, TEMPLATE_HELPERS | for_io)
-        # That one has the whole library in it, with nothing hidden.
+        # The DLPack bridge has the whole library in it, with nothing hidden.
         defined = symbols("-D", BRIDGE, kinds="T")
         public = {
             key for key, name in defined.items() if re.match("shardtensor::(?!internal)", name)

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "examples/common/program.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/file.h"
 #include "shardtensor/collectives/transports/gloo/connect.h"
@@ -16,9 +17,8 @@
 #include "shardtensor/kernels/cpu/openblas.h"
 #include "shardtensor/mesh/mesh_state.h"
 #include "tools/bench/case_table.h"
-#include "tools/common/program.h"
 
-ABSL_FLAG(int32_t, rounds, 21, "the number of samples of each contender");
+ABSL_FLAG(int32_t, rounds, 21, "the number of samples of each variant");
 ABSL_FLAG(int64_t, size, 4096, "the large matrices' side, which the other sizes follow");
 ABSL_FLAG(std::string, only, "", "a part of the names of the cases to run");
 ABSL_FLAG(bool, sweep, false, "time the moves at all sizes, instead of the usual cases");
@@ -74,7 +74,7 @@ std::string json_member(const std::string& name, const Times& times) {
 }
 
 bool takes_same_host_path(const DeviceMesh& mesh) {
-  return mesh.state().world_group->channel().wire().host != nullptr;
+  return mesh.state().world_group->channel().link_state().host != nullptr;
 }
 
 void bench(World& world) {
@@ -103,7 +103,7 @@ void bench(World& world) {
   const bool sweeps = absl::GetFlag(FLAGS_sweep);
   for (const Case& test : (sweeps ? sweep_cases : all_cases)(size, world.size(), is_within_host)) {
     if (test.name.find(only) == std::string::npos) continue;
-    const Times times = test.run_benchmark(context);
+    const Times times = test.measure(context);
     if (is_root) print_case(test, times, world.size(), size);
     members.push_back(json_member(test.name, times));
   }
@@ -119,7 +119,7 @@ void bench(World& world) {
   if (members.empty()) {
     internal::fail_argument("bench: no case's name has \"%s\"; try \"P to R\" or \"heat\"", only);
   }
-  // Agreeing also keeps plain Gloo from hanging up on a slower rank.
+  // `agree` is a barrier too, which keeps plain Gloo from closing its connections to a slower rank.
   world.agree([&] {
     if (!is_root || absl::GetFlag(FLAGS_report).empty()) return;
     const std::string json = absl::StrFormat("{\n%s\n}\n", absl::StrJoin(members, ",\n"));
@@ -132,7 +132,7 @@ void bench(World& world) {
 }  // namespace
 
 int bench_command(int argc, char** argv) {
-  return run_program(Job::kLaunched, argc, argv, kUsage, bench);
+  return examples::run_program(examples::WorldKind::kLaunched, argc, argv, kUsage, bench);
 }
 
 }  // namespace shardtensor::tools

@@ -8,8 +8,8 @@
 
 namespace shardtensor::tools {
 
-// Both go from slabs of the first dimension to slabs of the second, out of place.
-Times race_fft(const BenchContext& context, const Shape& shape) {
+// Both variants go from slabs of the first dimension to slabs of the second, out of place.
+Times time_fft(const BenchContext& context, const Shape& shape) {
   using Number = std::complex<double>;
   const auto field_on = [&](const DeviceMesh& mesh) {
     return uniform(ShardSpec(mesh, shape, {Shard(0)}), {.generator = Generator(1)}) *

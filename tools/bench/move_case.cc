@@ -1,5 +1,5 @@
 #include <cstdint>
-//
+// This comment keeps <cstdint> ahead of Gloo's headers when the includes are sorted.
 #include <gloo/allgather.h>
 #include <gloo/allreduce.h>
 #include <gloo/alltoall.h>
@@ -18,7 +18,7 @@
 namespace shardtensor::tools {
 namespace {
 
-// Small whole numbers, so that sums are exact.
+// The values are small whole numbers, so that sums are exact.
 float term(int64_t row, int64_t column, int rank) {
   return static_cast<float>((row * 31 + column * 7 + rank) % 1009);
 }
@@ -142,7 +142,7 @@ class MoveCase {
     }
   }
 
-  // One block of columns per rank.
+  // Packs the input into one block of columns for each rank.
   float* pack() const {
     const auto* input = input_.data<float>();
     auto* packed = packed_.data<float>();
@@ -184,7 +184,7 @@ class MoveCase {
 
 }  // namespace
 
-Times race_move(const BenchContext& context, Pattern pattern, int64_t side) {
+Times time_move(const BenchContext& context, Pattern pattern, int64_t side) {
   const MoveCase move(context, pattern, side, Input::kPooled);
   std::vector<Variant> variants = move.against_mpi();
   variants.push_back(move.floor());
@@ -192,7 +192,7 @@ Times race_move(const BenchContext& context, Pattern pattern, int64_t side) {
   return run_benchmark(variants, context.rounds, calls_for(side));
 }
 
-Times race_move_against_mpi(const BenchContext& context, Pattern pattern, int64_t side,
+Times time_move_against_mpi(const BenchContext& context, Pattern pattern, int64_t side,
                             Input input) {
   const int rounds = side > 4096 ? (context.rounds + 2) / 3 : context.rounds;
   return run_benchmark(MoveCase(context, pattern, side, input).against_mpi(), rounds,

@@ -1,4 +1,5 @@
-// The examples' models under DataParallel. ddp.py trains them from the same numbers in PyTorch.
+// These cases train the examples' models under DataParallel. ddp.py trains them from the same
+// numbers in PyTorch.
 
 #include <mpi.h>
 
@@ -20,7 +21,7 @@ ShardTensor wave(const ShardSpec& spec, double pace) {
   return astype(sin(pace * position + 0.3 * (position * position % 1009)), DType::kFloat32);
 }
 
-// What both models' runs share.
+// This class holds what the runs of both models share.
 class Trainer {
  public:
   Trainer(nn::Module& module, const DeviceMesh& mesh, bool is_sharded = false)
@@ -54,7 +55,7 @@ class Trainer {
   }
 };
 
-// With the sizes of ETTh1's protocol.
+// FITS is trained with the sizes of the usual protocol for ETTh1.
 struct FitsRun {
   static constexpr int64_t kChannels = 7;
   static constexpr int64_t kLookBack = 360;
@@ -101,7 +102,7 @@ struct UNetRun {
 };
 
 template <typename Run>
-Times race_training(const BenchContext& context, int64_t size, int rounds) {
+Times time_training(const BenchContext& context, int64_t size, int rounds) {
   Run alone(DeviceMesh::from_ranks(context.gloo_mesh.world(), {1}, {0}), size);
   Run on_gloo(context.gloo_mesh, size);
   Run on_mpi(context.mpi_mesh, size);
@@ -117,15 +118,15 @@ Times race_training(const BenchContext& context, int64_t size, int rounds) {
 
 }  // namespace
 
-Times race_fits(const BenchContext& context, int64_t rows) {
-  return race_training<FitsRun>(context, rows, (context.rounds + 2) / 3);
+Times time_fits(const BenchContext& context, int64_t rows) {
+  return time_training<FitsRun>(context, rows, (context.rounds + 2) / 3);
 }
 
-Times race_unet(const BenchContext& context, int64_t side) {
-  return race_training<UNetRun>(context, side, context.rounds);
+Times time_unet(const BenchContext& context, int64_t side) {
+  return time_training<UNetRun>(context, side, context.rounds);
 }
 
-Times weigh_optimizer(const BenchContext& context) {
+Times measure_memory_of_optimizer(const BenchContext& context) {
   const auto most_bytes = [&](bool is_sharded) {
     UNetRun run(context.gloo_mesh, 8, is_sharded);
     const int64_t before = memory_stats().bytes_in_use;

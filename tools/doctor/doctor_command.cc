@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "examples/common/program.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/collectives/bootstrap/interfaces.h"
 #include "shardtensor/collectives/metadata.h"
@@ -16,7 +17,6 @@
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/mesh/mesh_state.h"
 #include "shardtensor/tensor/tensor.h"
-#include "tools/common/program.h"
 #include "tools/doctor/collective_checks.h"
 #include "tools/doctor/site.h"
 
@@ -32,10 +32,11 @@ constexpr const char* kUsage =
     "usage: mpirun -n RANKS shardtensor doctor [OPTIONS]\n"
     "Describes the job, checks every collective, and measures latency and bandwidth.";
 
-// In int64 elements: within a first message, and in many chunks.
+// These lengths count int64 elements. The first fits in one message, and the second takes many
+// chunks.
 constexpr std::array<int64_t, 2> kCheckedLengths = {8, 1 << 20};
 constexpr int64_t kLargeMessage = 16 << 20;
-constexpr size_t kMostHostsMeasured = 16;
+constexpr size_t kMaxHostsMeasured = 16;
 
 void print(const World& world, const std::string& text) {
   if (world.rank() != 0) return;
@@ -61,7 +62,7 @@ bool check_collectives(const World& world, ProcessGroup& group) {
   return are_all_right;
 }
 
-// Half the median time of a message to the other rank of a pair and back.
+// Returns half the median time of a message to the other rank of a pair and back.
 Seconds one_way_time(ProcessGroup& pair, int64_t bytes, int trips) {
   constexpr internal::Signature kCall = {.operation = "doctor"};
   const Tensor message = Tensor::zeros({bytes}, DType::kUInt8, pair.device());
@@ -82,7 +83,7 @@ Seconds one_way_time(ProcessGroup& pair, int64_t bytes, int trips) {
 }
 
 void measure_links(const World& world, ProcessGroup& group, const Site& site) {
-  for (size_t host = 0; host < std::min(site.hosts.size(), kMostHostsMeasured); ++host) {
+  for (size_t host = 0; host < std::min(site.hosts.size(), kMaxHostsMeasured); ++host) {
     const int peer = site.hosts[host].back();
     if (peer == 0) continue;
     if (world.rank() == 0 || world.rank() == peer) {
@@ -100,7 +101,7 @@ void measure_links(const World& world, ProcessGroup& group, const Site& site) {
 
 std::string describe_same_host_path(const World& world, const DeviceMesh& mesh) {
   if (world.size() == 1) return "not needed on 1 rank";
-  const internal::ShmContext* host = mesh.state().world_group->channel().wire().host;
+  const internal::ShmContext* host = mesh.state().world_group->channel().link_state().host;
   const auto on_how_many = [&](bool holds) {
     const auto all =
         internal::gather_values(world.state().control(), "doctor", static_cast<int>(holds));
@@ -152,7 +153,7 @@ void doctor(World& world) {
   std::vector<Backend> backends = {asked.empty() ? Backend::kGloo : parse_backend(asked)};
   if (asked.empty() && world.state().is_on_mpi()) backends.push_back(Backend::kMpi);
 
-  const Site site = survey_site(world, asked.empty() || backends[0] == Backend::kNccl);
+  const Site site = describe_site(world, asked.empty() || backends[0] == Backend::kNccl);
   if (asked.empty() && site.has_a_gpu_per_rank) backends.push_back(Backend::kNccl);
   print(world, site.description);
   std::optional<Error> first;
@@ -170,7 +171,7 @@ void doctor(World& world) {
 }  // namespace
 
 int doctor_command(int argc, char** argv) {
-  return run_program(Job::kLaunched, argc, argv, kUsage, doctor);
+  return examples::run_program(examples::WorldKind::kLaunched, argc, argv, kUsage, doctor);
 }
 
 }  // namespace shardtensor::tools

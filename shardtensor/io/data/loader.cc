@@ -9,7 +9,7 @@
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/io/collective_io.h"
 #include "shardtensor/io/data/reading_threads.h"
-#include "shardtensor/io/problems.h"
+#include "shardtensor/io/errors.h"
 #include "shardtensor/mesh/mesh_state.h"
 
 namespace shardtensor {
@@ -18,15 +18,16 @@ namespace {
 
 constexpr int64_t kSideStreams = 4;
 
-// What one seed is for.
-enum class Purpose : uint8_t { kOrder, kWindows, kTransform };
+// The user's one seed is hashed with each of these, so that its uses are independent.
+enum class SeedUse : uint8_t { kOrder, kWindows, kTransform };
 
-// Tensors that were made on them may outlive any loader, so they last as long as the process.
-Stream side_stream(Device device, int64_t turn) {
+// Side streams last as long as the process, because tensors that were made on them may outlive any
+// loader.
+Stream side_stream(Device device, int64_t stream_index) {
   static std::mutex mutex;
   static auto& streams = *new std::map<std::pair<std::string, int64_t>, Stream>;
   const std::lock_guard lock(mutex);
-  const std::pair key(to_string(device), turn % kSideStreams);
+  const std::pair key(to_string(device), stream_index % kSideStreams);
   if (!streams.contains(key)) streams[key] = cuda::driver().create_stream(device);
   return streams[key];
 }
@@ -58,8 +59,8 @@ class LoaderState {
           "different axes of one mesh");
     if (mesh) options_.device = mesh->device();
     if (mesh || options_.replicas) world_ = (mesh ? *mesh : *options_.replicas).world();
-    // Each replica reads only its piece of a batch, so the rest of a rank's own files would be
-    // lost.
+    // All ranks have to name the same files. Each replica reads only its share of a batch, so the
+    // rest of a rank's own files would be lost.
     if (world_) {
       CollectiveIo("Loader", world_->state().control(), "")
           .require_same(reader_.size() > 0 ? reader_.state().source->path_of(0) : "no samples");
@@ -88,9 +89,9 @@ class LoaderState {
     submitted_ = taken_ = first_batch;
     order_.resize(reader_.size());
     std::iota(order_.begin(), order_.end(), 0);
-    Draws draws(seed_for(Purpose::kOrder), epoch, 0);
+    SampleRng rng(seed_for(SeedUse::kOrder), epoch, 0);
     for (int64_t left = std::ssize(order_); options_.shuffle && left > 1; --left)
-      std::swap(order_[left - 1], order_[draws.below(left)]);
+      std::swap(order_[left - 1], order_[rng.below(left)]);
   }
 
   std::optional<data::Batch> next() {
@@ -103,15 +104,15 @@ class LoaderState {
     ahead_.pop_front();
     const std::span<const int64_t> indices = own_indices(taken_++);
     std::vector<HostSample> samples;
-    together([&] {
+    run_collectively([&] {
       for (std::future<HostSample>& read : reads) samples.push_back(read.get());
     });
     data::Batch batch;
     const auto finish_all = [&] {
       for (const HostSample& sample : samples)
-        batch.push_back(finished(sample, indices[batch.size()]));
+        batch.push_back(prepare_sample(sample, indices[batch.size()]));
     };
-    options_.transform || !options_.device.is_cpu() ? together(finish_all) : finish_all();
+    options_.transform || !options_.device.is_cpu() ? run_collectively(finish_all) : finish_all();
     return batch;
   }
 
@@ -122,13 +123,12 @@ class LoaderState {
   }
 
  private:
-  uint64_t seed_for(Purpose purpose) const {
-    return Hash().add(options_.seed).add(purpose).value();
-  }
+  uint64_t seed_for(SeedUse use) const { return Hash().add(options_.seed).add(use).value(); }
 
-  void together(absl::FunctionRef<void()> fn) const { world_ ? world_->agree(fn) : fn(); }
+  void run_collectively(absl::FunctionRef<void()> fn) const { world_ ? world_->agree(fn) : fn(); }
 
-  // The pieces are those of the default cuts.
+  // Returns the indices of this replica's samples of a batch, which is shared out by the default
+  // cuts.
   std::span<const int64_t> own_indices(int64_t batch) const {
     const int64_t first = batch * options_.batch_size;
     const int64_t count = std::min(options_.batch_size, reader_.size() - first);
@@ -140,9 +140,11 @@ class LoaderState {
 
   void start() {
     threads_ = std::make_unique<ReadingThreads>(options_.workers);
-    // A transform may use what the program has made by now.
-    for (int64_t turn = 0; turn < kSideStreams && !options_.device.is_cpu(); ++turn)
-      cuda::Event(current_stream(options_.device)).hold(side_stream(options_.device, turn));
+    // The side streams wait for the current one, since a transform may use what the program has
+    // computed so far.
+    for (int64_t stream_index = 0; stream_index < kSideStreams && !options_.device.is_cpu();
+         ++stream_index)
+      cuda::Event(current_stream(options_.device)).hold(side_stream(options_.device, stream_index));
   }
 
   void stop() {
@@ -159,25 +161,26 @@ class LoaderState {
     for (; submitted_ < std::min(size(), taken_ + 1 + batches); ++submitted_) {
       std::vector<std::future<HostSample>>& reads = ahead_.emplace_back();
       for (const int64_t index : own_indices(submitted_)) {
-        const Draws draws(Hash().add(seed_for(Purpose::kWindows)).add(reader.options.seed).value(),
-                          epoch_, index);
+        const SampleRng rng(
+            Hash().add(seed_for(SeedUse::kWindows)).add(reader.options.seed).value(), epoch_,
+            index);
         reads.push_back(
-            threads_->submit([=, &reader] { return reader.read(index, draws, pin_for); }));
+            threads_->submit([=, &reader] { return reader.read(index, rng, pin_for); }));
       }
     }
   }
 
-  data::Sample finished(const HostSample& host, int64_t index) {
+  data::Sample prepare_sample(const HostSample& host, int64_t index) {
     const auto prepared = [&] {
-      data::Sample sample = host.finished(options_.device);
+      data::Sample sample = host.to_sample(options_.device);
       if (!options_.transform) return sample;
       return options_.transform(
           std::move(sample),
-          Generator(Hash().add(seed_for(Purpose::kTransform)).add(epoch_).add(index).value()));
+          Generator(Hash().add(seed_for(SeedUse::kTransform)).add(epoch_).add(index).value()));
     };
     if (options_.device.is_cpu()) return prepared();
     const Stream compute = current_stream(options_.device);
-    const Stream side = side_stream(options_.device, turn_++);
+    const Stream side = side_stream(options_.device, next_stream_++);
     const StreamGuard guard(side);
     data::Sample sample = prepared();
     cuda::Event(side).hold(compute);
@@ -191,12 +194,12 @@ class LoaderState {
   int64_t epoch_ = 0;
   bool has_reported_end_ = false;
   std::vector<int64_t> order_;
-  // Of batches.
+  // These two count the batches that have been queued for reading, and those that `next` has taken.
   int64_t submitted_ = 0;
   int64_t taken_ = 0;
-  int64_t turn_ = 0;
+  int64_t next_stream_ = 0;
   std::deque<std::vector<std::future<HostSample>>> ahead_;
-  // Last, so that they end first.
+  // This member comes last, so that the threads end before the other members are destroyed.
   std::unique_ptr<ReadingThreads> threads_;
 };
 

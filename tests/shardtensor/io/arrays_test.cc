@@ -63,7 +63,7 @@ TEST_CASE("a large array is saved in rounds, and only what crosses a cut travels
   });
 }
 
-// One dimension of int8, with the fill value -1.
+// Returns the metadata of a 1-D array of int8, with the fill value -1.
 std::string zarr_json(int64_t length, int64_t chunk, const std::string& codecs) {
   return R"({"zarr_format": 3, "node_type": "array", "data_type": "int8", "fill_value": -1, "chunk_key_encoding": {"name": "default"}, "shape": [)" +
          std::to_string(length) +
@@ -71,7 +71,8 @@ std::string zarr_json(int64_t length, int64_t chunk, const std::string& codecs) 
          std::to_string(chunk) + R"(]}}, "codecs": [)" + codecs + "]}";
 }
 
-TEST_CASE("pitfall 28: a read goes on into a shard that was never written", "[ranks]") {
+TEST_CASE("a read that reaches a Zarr shard that was never written gets the fill value",
+          "[ranks]") {
   on_ranks({1, 3}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());
