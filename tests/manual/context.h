@@ -1,6 +1,7 @@
 #pragma once
 
-// What the manual's samples take for granted. They are compiled, but never linked.
+// The manual's samples use these names without declaring them. The samples are compiled but never
+// linked, so the names need no definitions.
 
 #include <mpi.h>
 #include <shardtensor/io.h>
@@ -16,6 +17,8 @@ namespace manual {
 namespace st = shardtensor;
 namespace nn = st::nn;
 
+extern int argc;
+extern char** argv;
 extern MPI_Comm comm;
 extern st::World world;
 extern st::DeviceMesh mesh;
@@ -25,6 +28,7 @@ extern int64_t step, row, column, x0, y0, nx, ny;
 extern double alpha, dt, weight;
 extern float gain;
 extern double* pointer;
+extern st::Tensor whole, own_rows, own_counts;
 
 extern nn::DataParallel model;
 extern nn::Adam adam;

@@ -1,8 +1,9 @@
 #!/usr/bin/python3
 """extract_samples.py OUTPUT PAGE...: writes the pages' C++ blocks as one source file.
 
-Blocks that have a `main` among them are a program. Otherwise each becomes a function's body, which
-may use the names in `context.h`. The compiler's messages give the page and its line.
+If one of the blocks has a `main`, they are joined into a program. Otherwise each block becomes the
+body of a function, and may use the names in `context.h`. The compiler's messages give the page and
+its line.
 """
 
 import re
@@ -21,7 +22,7 @@ def blocks_of(page):
 
 def as_functions(blocks):
     includes = sorted({line for block in blocks for line in INCLUDE.findall(block)})
-    # That header is for nvcc alone; the calls that it serves compile without it.
+    # Only nvcc can compile <shardtensor/cuda.h>, and the samples that include it do not need it.
     includes = [line for line in includes if "cuda.h" not in line]
     functions = [
         f"void sample_{number}() {{\n{INCLUDE.sub('', block)}}}"
