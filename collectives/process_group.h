@@ -40,7 +40,7 @@ class ProcessGroup {
 
   virtual Device device() const = 0;
   /// Returns a group of the same ranks for regions on the CPU.
-  virtual ProcessGroup& on_host() { return *this; }
+  virtual ProcessGroup& on_cpu() { return *this; }
   /// Whether the backend has collectives of its own for equal blocks of `dtype`. `op` is given for
   /// those that reduce.
   virtual bool is_native(DType /*dtype*/, std::optional<ReduceOp> /*op*/) const { return false; }

@@ -170,7 +170,7 @@ std::shared_ptr<MeshState> make_sub_mesh(const MeshState& parent, const std::vec
   if (parent.members != nullptr) {
     members = parent.members->subgroup(topology.ranks(),
                                        Hash().add_all(axes).add(topology.hash()).value());
-    metadata_group = {members, &members->on_host()};
+    metadata_group = {members, &members->on_cpu()};
   }
   return std::make_shared<MeshState>(
       MeshState{parent.world, parent.backend, parent.device, topology, parent_topology, names,
@@ -209,7 +209,7 @@ DeviceMesh DeviceMesh::operator[](std::initializer_list<std::string_view> names)
   }
   if (axes.empty()) internal::fail_argument("DeviceMesh[]: got no axes; name at least one");
   const bool is_whole = axes.size() == known.size() && std::ranges::is_sorted(axes);
-  if (is_whole && state_->metadata_group.get() == state_->host_members()) return *this;
+  if (is_whole && state_->metadata_group.get() == state_->cpu_members()) return *this;
   std::shared_ptr<internal::MeshState>& sub_mesh = state_->sub_meshes[axes];
   if (sub_mesh == nullptr) sub_mesh = internal::make_sub_mesh(*state_, axes);
   return DeviceMesh(sub_mesh);

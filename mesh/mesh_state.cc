@@ -37,7 +37,7 @@ void MeshState::check_root(const char* operation, const char* argument, int rank
   }
 }
 
-DeviceMesh mesh_of_some(const DeviceMesh& parent, const std::vector<int>& ranks) {
+DeviceMesh mesh_of_ranks(const DeviceMesh& parent, const std::vector<int>& ranks) {
   MeshState& all = parent.state();
   std::shared_ptr<MeshState>& some = all.selections[ranks];
   if (some != nullptr) return DeviceMesh(some);
@@ -47,7 +47,7 @@ DeviceMesh mesh_of_some(const DeviceMesh& parent, const std::vector<int>& ranks)
   std::shared_ptr<ProcessGroup> metadata_group;
   if (place) {
     members = all.members->subgroup(ranks, topology.hash());
-    metadata_group = {members, &members->on_host()};
+    metadata_group = {members, &members->on_cpu()};
   }
   some = std::make_shared<MeshState>(MeshState{all.world,
                                                all.backend,

@@ -67,7 +67,7 @@ struct MeshState {
   /// others throw when they next communicate with this rank.
   [[noreturn]] void reject(const Error& error) const;
 
-  ProcessGroup* host_members() const { return members != nullptr ? &members->on_host() : nullptr; }
+  ProcessGroup* cpu_members() const { return members != nullptr ? &members->on_cpu() : nullptr; }
 
   /// Returns this rank's coordinate. Throws an error that names `operation` if the rank is not a
   /// member.
@@ -79,11 +79,11 @@ struct MeshState {
 };
 
 /// Returns a one-axis mesh of some members of `parent`, on the same devices. Does not communicate.
-DeviceMesh mesh_of_some(const DeviceMesh& parent, const std::vector<int>& ranks);
+DeviceMesh mesh_of_ranks(const DeviceMesh& parent, const std::vector<int>& ranks);
 
 /// Returns a one-rank mesh that contains only the calling rank, on the same device as `parent`.
 inline DeviceMesh own_mesh(const DeviceMesh& parent) {
-  return mesh_of_some(parent, {parent.world().rank()});
+  return mesh_of_ranks(parent, {parent.world().rank()});
 }
 
 }  // namespace shardtensor::internal

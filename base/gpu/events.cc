@@ -22,15 +22,15 @@ class DeviceChecks {
     return checks;
   }
 
-  void add(Device device, std::weak_ptr<const Sentinel> check) {
+  void add(Device device, std::weak_ptr<const DeviceCheck> check) {
     const std::lock_guard lock(mutex_);
     std::erase_if(checks_, [](const auto& entry) { return entry.second.expired(); });
     checks_.emplace_back(device, std::move(check));
   }
 
-  std::vector<std::shared_ptr<const Sentinel>> of(Device device) {
+  std::vector<std::shared_ptr<const DeviceCheck>> of(Device device) {
     const std::lock_guard lock(mutex_);
-    std::vector<std::shared_ptr<const Sentinel>> found;
+    std::vector<std::shared_ptr<const DeviceCheck>> found;
     for (const auto& [guarded, check] : checks_) {
       if (auto held = check.lock(); held && guarded == device) found.push_back(std::move(held));
     }
@@ -39,7 +39,7 @@ class DeviceChecks {
 
  private:
   std::mutex mutex_;
-  std::vector<std::pair<Device, std::weak_ptr<const Sentinel>>> checks_;
+  std::vector<std::pair<Device, std::weak_ptr<const DeviceCheck>>> checks_;
 };
 
 }  // namespace
@@ -47,7 +47,7 @@ class DeviceChecks {
 Event::Event(Stream stream)
     : device_(stream.device),
       handle_(driver().record(stream), [device = stream.device](CUevent_st* event) {
-        attempt([&] { driver().destroy_event(event, device); });
+        ignore_errors([&] { driver().destroy_event(event, device); });
       }) {}
 
 void poll_until(absl::FunctionRef<bool()> is_done) {
@@ -74,11 +74,11 @@ void wait_for(const char* operation, const Event& end) {
   });
 }
 
-void post_sentinel(Device device, std::weak_ptr<const Sentinel> check) {
+void register_device_check(Device device, std::weak_ptr<const DeviceCheck> check) {
   DeviceChecks::all().add(device, std::move(check));
 }
 
-void attempt(absl::FunctionRef<void()> fn) noexcept {
+void ignore_errors(absl::FunctionRef<void()> fn) noexcept {
   try {
     fn();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)

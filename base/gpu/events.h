@@ -18,7 +18,7 @@ class Event {
   Device device() const { return device_; }
   bool has_happened() const { return driver().has_happened(handle_.get(), device_); }
   /// Makes the later work of `stream` wait for the event. The host does not wait.
-  void hold(Stream stream) const { driver().wait_event(stream, handle_.get()); }
+  void block_stream(Stream stream) const { driver().wait_event(stream, handle_.get()); }
 
  private:
   Device device_;
@@ -35,13 +35,13 @@ void wait_for(const char* operation, const Event& end);
 
 /// A device check throws, naming the operation, if the results on a device cannot be trusted. Any
 /// thread may call it.
-using Sentinel = std::function<void(const char* operation)>;
+using DeviceCheck = std::function<void(const char* operation)>;
 
 /// Makes every wait for `device` run the check, until the check expires.
-void post_sentinel(Device device, std::weak_ptr<const Sentinel> check);
+void register_device_check(Device device, std::weak_ptr<const DeviceCheck> check);
 
 /// Runs `fn` and ignores its errors. This is for clean-up, which must not throw, and which fails
 /// only once CUDA has shut down or the device has failed.
-void attempt(absl::FunctionRef<void()> fn) noexcept;
+void ignore_errors(absl::FunctionRef<void()> fn) noexcept;
 
 }  // namespace shardtensor::internal::cuda

@@ -136,11 +136,11 @@ Memory::Memory(Kind kind, int64_t bytes, Device device)
 }
 
 Memory::~Memory() {
-  attempt([&] {
+  ignore_errors([&] {
     if (is_pinned()) return PinnedCache::instance().put(data_, bytes_, device_, users_);
     if (users_.size() == 1) return driver().free(data_, users_.front());
     const Stream disposal = disposal_stream(device_);
-    for (const Stream& user : users_) Event(user).hold(disposal);
+    for (const Stream& user : users_) Event(user).block_stream(disposal);
     driver().free(data_, disposal);
   });
 }

@@ -18,17 +18,17 @@ class Memory;
 class Storage;
 
 /// A deferred reader holds a storage only to read it later, as the gradient of an operator does.
-class LaterReader {
+class DeferredReader {
  public:
-  LaterReader(const LaterReader&) = delete;
-  LaterReader& operator=(const LaterReader&) = delete;
+  DeferredReader(const DeferredReader&) = delete;
+  DeferredReader& operator=(const DeferredReader&) = delete;
 
   /// The storage calls this just before the program gets its first pointer to the memory.
   virtual void on_exposure() = 0;
 
  protected:
-  LaterReader() = default;
-  virtual ~LaterReader() = default;
+  DeferredReader() = default;
+  virtual ~DeferredReader() = default;
 
   /// Declares that this reader holds `references` references to `storage`. A subclass calls it with
   /// a null `storage` before it drops them.
@@ -39,8 +39,8 @@ class LaterReader {
 
   const Storage* storage_ = nullptr;
   int references_ = 0;
-  LaterReader* previous_ = nullptr;
-  LaterReader* next_ = nullptr;
+  DeferredReader* previous_ = nullptr;
+  DeferredReader* next_ = nullptr;
 };
 
 /// A storage is the memory that tensors share. It comes from a device's pool, is pinned, or is
@@ -92,7 +92,7 @@ class Storage : public std::enable_shared_from_this<Storage> {
   void record_use(Stream stream) const;
 
  private:
-  friend class LaterReader;
+  friend class DeferredReader;
 
   struct CopyMark {
     const char* operation;
@@ -114,7 +114,7 @@ class Storage : public std::enable_shared_from_this<Storage> {
   mutable std::atomic<bool> is_exposed_ = false;
   mutable std::unique_ptr<CopyMark> copy_mark_;
   mutable std::function<void()> finish_transfer_;
-  mutable LaterReader* readers_ = nullptr;
+  mutable DeferredReader* readers_ = nullptr;
   mutable int64_t readers_references_ = 0;
 };
 

@@ -18,7 +18,7 @@ std::recursive_mutex& readers_mutex() {
 
 }  // namespace
 
-void LaterReader::watch(const Storage* storage, int references) {
+void DeferredReader::watch(const Storage* storage, int references) {
   if (storage == nullptr && storage_ == nullptr) return;
   const std::lock_guard lock(readers_mutex());
   if (storage_ != nullptr) {
@@ -38,7 +38,7 @@ void LaterReader::watch(const Storage* storage, int references) {
 void Storage::expose() const {
   if (is_exposed() || is_exposed_.exchange(true)) return;
   const std::lock_guard lock(readers_mutex());
-  for (LaterReader* next = readers_; next != nullptr;)
+  for (DeferredReader* next = readers_; next != nullptr;)
     std::exchange(next, next->next_)->on_exposure();
 }
 

@@ -107,7 +107,7 @@ void Converter::operator()(const Tile& tile) const {
   if (second_ == nullptr) return first_(tile);
   constexpr int64_t kBlock = 256;
   alignas(16) std::array<std::byte, kBlock * 16> block;
-  const Tile::Side between = {block.data(), 0, wide_bytes_};
+  const Tile::Operand between = {block.data(), 0, wide_bytes_};
   for (int64_t row = 0; row < tile.rows; ++row) {
     for (int64_t first = 0; first < tile.columns; first += kBlock) {
       const int64_t count = std::min(kBlock, tile.columns - first);

@@ -24,7 +24,7 @@ void copy_singly(const Tile& tile, int64_t first_row, int64_t rows, int64_t firs
 
 #ifdef __x86_64__
 struct Square {
-  SHARDTENSOR_AVX2 Square(const Tile::Side& from, int64_t row, int64_t column) {
+  SHARDTENSOR_AVX2 Square(const Tile::Operand& from, int64_t row, int64_t column) {
     for (int half = 0; half < kEdge; half += 4) {
       __m256 lines[4];
       for (int line = 0; line < 4; ++line) {

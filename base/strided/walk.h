@@ -13,7 +13,7 @@ namespace shardtensor::internal {
 /// A tile is two dimensions of a pair of regions, which a typed inner loop runs over. Steps are in
 /// bytes.
 struct Tile {
-  struct Side {
+  struct Operand {
     std::byte* data;
     int64_t row_step;
     int64_t step;
@@ -26,8 +26,8 @@ struct Tile {
 
   int64_t rows;
   int64_t columns;
-  Side to;
-  Side from;
+  Operand to;
+  Operand from;
 };
 
 /// Covers two regions of one shape with tiles, in the order that suits the memory of `to`.

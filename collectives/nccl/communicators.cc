@@ -38,7 +38,7 @@ Communicators::Communicators(int rank, Device device)
 
 Communicators::~Communicators() {
   close([] {});
-  cuda::attempt([&] { cuda::driver().destroy_stream(stream_); });
+  cuda::ignore_errors([&] { cuda::driver().destroy_stream(stream_); });
 }
 
 std::optional<Error> Communicators::failure() const {
@@ -84,7 +84,7 @@ cuda::Event Communicators::enqueue(Call call, ncclComm* communicator,
     retire_finished_calls();
     return false;
   });
-  ready.hold(stream_);
+  ready.block_stream(stream_);
   guarded(call.operation, [&] {
     issue(stream_);
     return true;
@@ -177,7 +177,7 @@ void Communicators::abort_locked(const Error& error) {
   for (const auto& entry : std::exchange(by_ranks_, {})) {
     ++*aborts_running_;
     std::thread([communicator = entry.second, device = stream_.device, running = aborts_running_] {
-      cuda::attempt([&] { nccl().destroy(communicator, device, /*aborts=*/true); });
+      cuda::ignore_errors([&] { nccl().destroy(communicator, device, /*aborts=*/true); });
       --*running;
     }).detach();
   }

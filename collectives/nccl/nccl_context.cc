@@ -63,7 +63,7 @@ void NcclContext::open(const char* operation) {
 
 // Only the thread that made the mesh may use the channel.
 void NcclContext::guard_device() {
-  sentinel_ = std::make_shared<const cuda::Sentinel>(
+  device_check_ = std::make_shared<const cuda::DeviceCheck>(
       [weak = weak_from_this(), owner = std::this_thread::get_id()](const char* operation) {
         const std::shared_ptr<NcclContext> context = weak.lock();
         if (context == nullptr) return;
@@ -73,7 +73,7 @@ void NcclContext::guard_device() {
                error->what());
         }
       });
-  cuda::post_sentinel(device_, sentinel_);
+  cuda::register_device_check(device_, device_check_);
 }
 
 ncclComm* NcclContext::communicator(const char* operation, CpuGroup& group) {
@@ -103,8 +103,8 @@ cuda::Event NcclContext::enqueue(Communicators::Call call, ncclComm* communicato
   return communicators_->enqueue(std::move(call), communicator, issue, [&] { check(operation); });
 }
 
-std::shared_ptr<CpuGroup> NcclContext::host_group_of(const std::vector<int>& ranks,
-                                                     Seconds timeout) {
+std::shared_ptr<CpuGroup> NcclContext::cpu_group_of(const std::vector<int>& ranks,
+                                                    Seconds timeout) {
   std::shared_ptr<CpuGroup>& group = cpu_groups_[ranks];
   if (group == nullptr) {
     group = std::make_shared<CpuGroup>(channel_, Hash().add_all(ranks).value(), timeout, ranks);
@@ -154,7 +154,7 @@ void NcclContext::fail_with_current_error(const char* operation) {
 }
 
 void NcclContext::close(bool has_failed) {
-  sentinel_.reset();
+  device_check_.reset();
   if (communicators_ == nullptr) return;
   if (has_failed || channel_->has_failed()) {
     communicators_->abort(
@@ -165,7 +165,7 @@ void NcclContext::close(bool has_failed) {
     channel_->announce_halt(
         peer, {ErrorCode::kTransport, "it has left the job; make this call on every rank"});
   }
-  communicators_->close([&] { cuda::attempt([&] { check("ending the job"); }); });
+  communicators_->close([&] { cuda::ignore_errors([&] { check("ending the job"); }); });
 }
 
 }  // namespace shardtensor::internal

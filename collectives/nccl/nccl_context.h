@@ -35,7 +35,7 @@ class NcclContext : public std::enable_shared_from_this<NcclContext> {
                       absl::FunctionRef<void(Stream)> issue);
 
   /// Returns a group of these ranks that belongs to no mesh. There is one for each list of ranks.
-  std::shared_ptr<CpuGroup> host_group_of(const std::vector<int>& ranks, Seconds timeout);
+  std::shared_ptr<CpuGroup> cpu_group_of(const std::vector<int>& ranks, Seconds timeout);
 
   /// Throws an error that names `operation` if this rank or, as far as is known, any other has
   /// failed.
@@ -58,7 +58,7 @@ class NcclContext : public std::enable_shared_from_this<NcclContext> {
   bool checks_signatures_ = false;
   bool has_joined_ = false;
   std::unique_ptr<Communicators> communicators_;
-  std::shared_ptr<const cuda::Sentinel> sentinel_;
+  std::shared_ptr<const cuda::DeviceCheck> device_check_;
   std::map<std::vector<int>, std::shared_ptr<CpuGroup>> cpu_groups_;
 };
 

@@ -78,7 +78,7 @@ class NcclGroup final : public ProcessGroup {
         cpu_group_(std::move(cpu_group)) {}
 
   Device device() const override { return context_->device(); }
-  ProcessGroup& on_host() override { return *cpu_group_; }
+  ProcessGroup& on_cpu() override { return *cpu_group_; }
   bool is_native(DType dtype, std::optional<ReduceOp> op) const override {
     return !op || native_form(dtype, *op);
   }
@@ -119,7 +119,7 @@ class NcclGroup final : public ProcessGroup {
       pending_.pop_front();
       ++finished_;
       try {
-        if (pending.done) pending.done->hold(current_stream(device()));
+        if (pending.done) pending.done->block_stream(current_stream(device()));
         pending.messages.unpack();
       } catch (const std::exception&) {
         context_->fail_with_current_error(pending.operation);
@@ -240,7 +240,7 @@ class NcclGroup final : public ProcessGroup {
           ->enqueue(
               {signature.operation, cpu_group_->timeout(), ranks()}, communicator,
               [&](Stream stream) { cuda::driver().nccl().run(communicator, collective, stream); })
-          .hold(current_stream(device()));
+          .block_stream(current_stream(device()));
       if (output) output->unpack();
     } catch (const std::exception&) {
       context_->fail_with_current_error(signature.operation);

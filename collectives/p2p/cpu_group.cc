@@ -55,7 +55,7 @@ Header CpuGroup::next_header(const Signature& signature) {
   // Ranks outside a mesh may skip its operators, so only the mesh's own group compares lineages.
   const ThreadContext& context = thread_context;
   const bool has_lineage =
-      context.lineage_group != nullptr && &context.lineage_group->on_host() == this;
+      context.lineage_group != nullptr && &context.lineage_group->on_cpu() == this;
   const Header header(signature, signature.is_among_some ? id_ : history_,
                       has_lineage ? context.lineage : 0);
   if (!signature.is_among_some) history_ = header.hash();

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "shardtensor/base/util/hash.h"
 #include "shardtensor/collectives/process_group.h"
 #include "shardtensor/core/graph.h"
 

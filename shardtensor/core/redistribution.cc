@@ -35,7 +35,7 @@ std::unique_ptr<ProcessGroup> gpus_of_both(const MeshState& mesh, const Layout& 
   std::ranges::sort(ranks);
   ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
   return make_nccl_group(mesh.nccl_context,
-                         mesh.nccl_context->host_group_of(ranks, mesh.world_group->timeout()));
+                         mesh.nccl_context->cpu_group_of(ranks, mesh.world_group->timeout()));
 }
 
 // Both ends are on the device of the group that carries it.
@@ -55,7 +55,7 @@ void execute(const Redistribution& move, ShardView source, ShardView target) {
       .root = move.root,
       .specs = Fingerprint(source.layout.fingerprint()).add(target.layout.fingerprint())};
   std::unique_ptr<ProcessGroup> of_both;
-  ProcessGroup* group = move.is_through_host ? mesh.host_members() : mesh.members.get();
+  ProcessGroup* group = move.is_through_host ? mesh.cpu_members() : mesh.members.get();
   if (!move.is_among_members) {
     for (const MeshState* end : {&mesh, move.other_mesh}) {
       if (end != nullptr && end->members != nullptr) end->members->note(signature);

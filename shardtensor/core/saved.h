@@ -10,7 +10,7 @@
 namespace shardtensor::internal {
 
 /// A tensor that a gradient will need. It notices if the tensor is overwritten before then.
-class Saved final : private LaterReader {
+class Saved final : private DeferredReader {
  public:
   Saved() = default;
   ~Saved() override { watch(nullptr, 0); }

@@ -42,7 +42,7 @@ struct DenseReader {
 
   void read_run(int64_t offset, std::span<std::byte> into, DType dtype) const {
     bytes.read(offset, into);
-    normalise_elements(into, dtype, is_byte_swapped);
+    normalize_elements(into, dtype, is_byte_swapped);
   }
 
   const ByteSource& bytes;

@@ -110,7 +110,7 @@ void gather_chunks(const char* operation, const ShardTensor& tensor, const Chunk
         ops.receives.push_back({mesh.topology.rank_at(holder), target.region()});
       });
     }
-    mesh.host_members()->exchange(signature, ops);
+    mesh.cpu_members()->exchange(signature, ops);
     if (!chunks.empty()) take(std::move(chunks));
   }
 }

@@ -109,8 +109,8 @@ Tensor row_totals(ReduceOp op, const Tensor& terms) {
   return totals;
 }
 
-void exponentiate(const Tensor& values, const Tensor& peaks) {
-  apply(kSubtract, values.dtype(), values, {values, peaks});
+void exponentiate(const Tensor& values, const Tensor& row_max) {
+  apply(kSubtract, values.dtype(), values, {values, row_max});
   apply(kExp, values.dtype(), values, {values});
 }
 
@@ -118,12 +118,12 @@ void exponentiate(const Tensor& values, const Tensor& peaks) {
 // totals and sums to those maxima.
 void update_softmax(const Tensor& scores, const RunningSoftmax& softmax) {
   if (const auto fused = kernels_for(scores.device()).update_softmax)
-    return fused(scores, softmax.peaks, softmax.totals, softmax.sums);
+    return fused(scores, softmax.row_max, softmax.totals, softmax.sums);
   const DType dtype = scores.dtype();
-  const Tensor factors = softmax.peaks.clone();
-  apply(kMaximum, dtype, softmax.peaks, {softmax.peaks, row_totals(ReduceOp::kMax, scores)});
-  exponentiate(factors, softmax.peaks);
-  exponentiate(scores, softmax.peaks);
+  const Tensor factors = softmax.row_max.clone();
+  apply(kMaximum, dtype, softmax.row_max, {softmax.row_max, row_totals(ReduceOp::kMax, scores)});
+  exponentiate(factors, softmax.row_max);
+  exponentiate(scores, softmax.row_max);
   apply(kMultiply, dtype, softmax.sums, {softmax.sums, factors});
   apply(kMultiply, dtype, softmax.totals, {softmax.totals, factors});
   apply(kAdd, dtype, softmax.totals, {softmax.totals, row_totals(ReduceOp::kSum, scores)});
@@ -185,8 +185,8 @@ void attend_by_tiles(const AttentionBlock& attention_block, const RunningSoftmax
     const Tensor is_visible = guards_hidden ? visibility_of(scores) : Tensor();
     const Tensor sums = score_tile.by_query(softmax.sums);
     const Tensor values = score_tile.by_key(attention_block.values);
-    update_softmax(scores,
-                   {score_tile.by_query(softmax.peaks), score_tile.by_query(softmax.totals), sums});
+    update_softmax(
+        scores, {score_tile.by_query(softmax.row_max), score_tile.by_query(softmax.totals), sums});
     guards_hidden ? add_visible_product(sums, scores, is_visible, values)
                   : multiply_into(sums, scores, values, {.accumulates = true});
   });
@@ -198,8 +198,8 @@ RunningSoftmax RunningSoftmax::into(const Tensor& sums) {
   const Shape shape = with_extent(sums.shape(), sums.ndim() - 1, 1);
   RunningSoftmax softmax = {Tensor::empty(shape, sums.dtype(), sums.device()),
                             Tensor::zeros(shape, sums.dtype(), sums.device()), sums};
-  softmax.peaks.fill(sums.dtype() == DType::kFloat32 ? std::numeric_limits<float>::lowest()
-                                                     : std::numeric_limits<double>::lowest());
+  softmax.row_max.fill(sums.dtype() == DType::kFloat32 ? std::numeric_limits<float>::lowest()
+                                                       : std::numeric_limits<double>::lowest());
   sums.fill(0);
   return softmax;
 }
@@ -217,10 +217,10 @@ void attend(const AttentionBlock& attention_block, const RunningSoftmax& softmax
   if (attention_block.values.numel() <= 4 * softmax.sums.numel())
     return attend_by_tiles(attention_block, softmax, !are_finite({attention_block.values}));
   // With few queries, it is quicker to look at the outcome than at the values.
-  const std::array before = {softmax.peaks.clone(), softmax.totals.clone(), softmax.sums.clone()};
+  const std::array before = {softmax.row_max.clone(), softmax.totals.clone(), softmax.sums.clone()};
   attend_by_tiles(attention_block, softmax, /*guards_hidden=*/false);
   if (are_finite({softmax.sums})) return;
-  softmax.peaks.copy_from(before[0]);
+  softmax.row_max.copy_from(before[0]);
   softmax.totals.copy_from(before[1]);
   softmax.sums.copy_from(before[2]);
   attend_by_tiles(attention_block, softmax, /*guards_hidden=*/true);
@@ -245,7 +245,7 @@ void attend_backward(const AttentionBlock& attention_block, const RunningSoftmax
     const Tensor weights = score_tile.scores();
     const Tensor is_visible = guards_hidden ? visibility_of(weights) : Tensor();
     const Tensor grad_rows = score_tile.by_query(grad_sum);
-    exponentiate(weights, score_tile.by_query(softmax.peaks));
+    exponentiate(weights, score_tile.by_query(softmax.row_max));
     if (guards_hidden) apply(kWhere, dtype, weights, {is_visible, weights, 0});
     if (into.values.defined()) {
       const Tensor sums = score_tile.by_key(into.values);

@@ -33,7 +33,7 @@ struct RunningSoftmax {
   void finish() const;
 
   /// This holds each row's largest score, or the lowest finite number before there is one.
-  Tensor peaks;
+  Tensor row_max;
   /// This holds each row's sum of exp(score - row_max).
   Tensor totals;
   /// This holds each row's sum of the values times those exponentials.

@@ -41,9 +41,9 @@ void map_deviations(const Tensor& out, const Tensor& values, const Tensor& coeff
     const auto of = [&](Coefficient which) {
       return slice_broadcast(coefficients.select(0, which), slab);
     };
-    const Tensor terms = applied(kSubtract, dtype, {values.slice(slab), of(kCentre)});
+    const Tensor terms = applied(kSubtract, dtype, {values.slice(slab), of(kCenter)});
     apply(kMultiply, dtype, terms, {terms, of(kScale)});
-    apply(kSubtract, dtype, terms, {terms, of(kRest)});
+    apply(kSubtract, dtype, terms, {terms, of(kResidual)});
     apply(kMultiply, dtype, terms, {terms, of(kSlope)});
     if (extra.defined())
       apply(kAdd, dtype, terms,

@@ -54,7 +54,7 @@ void check_weights(const char* what, const ShardTensor& weights) {
     reduce_into(ReduceOp::kMin, own, values.local());
     least = as_dtype(own, kWide).item<double>();
     if (std::ranges::any_of(values.placements(), &Placement::is_shard)) {
-      for (const double other : gather_values(*mesh.host_members(), operation(), least))
+      for (const double other : gather_values(*mesh.cpu_members(), operation(), least))
         least = combined<ReduceOp::kMin>(least, other);
     }
   }

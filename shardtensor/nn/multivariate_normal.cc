@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "shardtensor/core/align.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/ops/arguments.h"

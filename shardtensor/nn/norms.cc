@@ -4,6 +4,7 @@
 
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/scoped_value.h"
+#include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/spec_builder.h"

@@ -16,7 +16,7 @@ class GpuReport {
  public:
   explicit GpuReport(Device gpu) : memory_(Tensor::pinned({}, DType::kInt32, gpu)) {
     *word() = 0;
-    sentinel_ = std::make_shared<const cuda::Sentinel>([this, gpu](const char* operation) {
+    device_check_ = std::make_shared<const cuda::DeviceCheck>([this, gpu](const char* operation) {
       const int report = *word();
       if (report == 0) return;
       *word() = 0;
@@ -26,7 +26,7 @@ class GpuReport {
           "dimension. On a CPU mesh, the error shows the offsets",
           operation, to_string(gpu), report - 1);
     });
-    cuda::post_sentinel(gpu, sentinel_);
+    cuda::register_device_check(gpu, device_check_);
   }
   GpuReport(const GpuReport&) = delete;
   GpuReport& operator=(const GpuReport&) = delete;
@@ -36,7 +36,7 @@ class GpuReport {
 
  private:
   Tensor memory_;
-  std::shared_ptr<const cuda::Sentinel> sentinel_;
+  std::shared_ptr<const cuda::DeviceCheck> device_check_;
 };
 
 }  // namespace

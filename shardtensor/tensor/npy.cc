@@ -31,7 +31,7 @@ Tensor read_npy(InputFile& file) {
   const std::span data(static_cast<std::byte*>(tensor.raw_data()), bytes);
   if (const int64_t present = file.read(data.data(), bytes); present < bytes)
     internal::fail_truncated(content, bytes, present);
-  internal::normalise_elements(data, header.dtype, header.is_byte_swapped);
+  internal::normalize_elements(data, header.dtype, header.is_byte_swapped);
   if (!header.is_column_major) return tensor;
   std::vector<int> reversed(tensor.ndim());
   std::iota(reversed.rbegin(), reversed.rend(), 0);

@@ -161,7 +161,7 @@ std::string encode_npy_header(DType dtype, const Shape& shape) {
          text;
 }
 
-void normalise_elements(std::span<std::byte> bytes, DType dtype, bool is_byte_swapped) {
+void normalize_elements(std::span<std::byte> bytes, DType dtype, bool is_byte_swapped) {
   const int64_t word = item_size(real_dtype(dtype));
   for (auto first = bytes.begin(); is_byte_swapped && first != bytes.end(); first += word)
     std::reverse(first, first + word);

@@ -35,6 +35,6 @@ void parse_npy_type(std::string_view text, NpyHeader& header);
 std::string encode_npy_header(DType dtype, const Shape& shape);
 
 /// Converts stored elements in place to this machine's byte order, and makes each bool 0 or 1.
-void normalise_elements(std::span<std::byte> bytes, DType dtype, bool is_byte_swapped);
+void normalize_elements(std::span<std::byte> bytes, DType dtype, bool is_byte_swapped);
 
 }  // namespace shardtensor::internal

@@ -164,13 +164,13 @@ TEST_CASE("any number of boxes take one launch, and overlaps keep their order", 
     const Tensor source = arange({3, boxes, 5});
     const Tensor on_gpu = source.to(kGpu);
     const Tensor packed = Tensor::empty({boxes, 3, 5}, DType::kFloat32, kGpu);
-    const int64_t before = doubles() != nullptr ? doubles()->counts().launches : 0;
+    const int64_t before = fakes() != nullptr ? fakes()->counts().launches : 0;
     internal::Assignments assignments;
     for (int box = 0; box < boxes; ++box) {
       assignments.assign(packed.select(0, box).region(), on_gpu.select(1, box).region());
     }
     assignments.finish();
-    if (doubles() != nullptr) CHECK(doubles()->counts().launches == before + 1);
+    if (fakes() != nullptr) CHECK(fakes()->counts().launches == before + 1);
     CHECK(is_same(packed, source.transpose(0, 1)));
   }
 
@@ -205,7 +205,7 @@ TEST_CASE("copies go in the widest unit that their addresses allow") {
 
 TEST_CASE("a tensor of over 2^31 elements is indexed in 64 bits", "[gpu][large]") {
   if (!has_gpu()) return;
-  if (doubles() != nullptr) return skip("it is too slow for the fakes");
+  if (fakes() != nullptr) return skip("it is too slow for the fakes");
   // The fill covers three bytes in four, so that there are two loops and the unit is 1.
   const Tensor bytes = Tensor::zeros({750000000, 4}, DType::kUInt8, kGpu);
   bytes.slice(1, 1, 4).fill(1);

@@ -99,7 +99,7 @@ TEST_CASE("no rank leaves a barrier before the last has come", "[ranks][devices]
     const auto came = now();
     group.barrier(kCall);
     const auto left = now();
-    EXPECT(left >= std::ranges::max(internal::gather_values(group.on_host(), "test", came)));
+    EXPECT(left >= std::ranges::max(internal::gather_values(group.on_cpu(), "test", came)));
   });
 }
 
@@ -212,7 +212,7 @@ TEST_CASE("reductions take the members in order and propagate NaN", "[ranks][dev
         const std::vector<float> got = output.to_vector<float>();
         EXPECT(std::all_of(got.begin(), got.begin() + group.size(),
                            [](float x) { return std::isnan(x); }));
-        const auto all = internal::gather_values(group.on_host(), "test", got.back());
+        const auto all = internal::gather_values(group.on_cpu(), "test", got.back());
         EXPECT_EQ(std::ranges::count(all, got.back()), group.size());
         bool is_exact = true;
         for (int64_t i = group.size(); op == ReduceOp::kSum && i < count; i += 7) {

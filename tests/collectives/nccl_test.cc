@@ -26,17 +26,17 @@ TEST_CASE("a tensor on the wrong device is an error that names both", "[gpu]") {
   on_ranks({1, 2, 3}, [](World& world) {
     const DeviceMesh gpus(world, {-1}, kOnGpus);
     const DeviceMesh cpus(world, {-1});
-    const Tensor on_host = arange({2});
-    const Tensor on_gpu = on_host.to(gpus.device());
-    EXPECT_ERROR(from_local(world.rank() == 0 ? on_host : on_gpu, gpus, {Shard(0)}),
+    const Tensor on_cpu = arange({2});
+    const Tensor on_gpu = on_cpu.to(gpus.device());
+    EXPECT_ERROR(from_local(world.rank() == 0 ? on_cpu : on_gpu, gpus, {Shard(0)}),
                  "rank 0 is on cpu", "nccl mesh is on cuda:0");
-    EXPECT_ERROR(from_local(on_host, ShardSpec(gpus, {2}, {Replicate()})), "cpu", "cuda:");
+    EXPECT_ERROR(from_local(on_cpu, ShardSpec(gpus, {2}, {Replicate()})), "cpu", "cuda:");
     EXPECT_ERROR(from_local(on_gpu, cpus, {Shard(0)}), "is on cuda:0", "gloo mesh is on cpu");
     EXPECT_ERROR(scatter_tensor(on_gpu, 0, cpus, {Shard(0)}), "scatter_tensor", "cuda:0", "cpu");
     EXPECT_ERROR(functions().multiply_add(ones(gpus), ones(cpus), ones(gpus)), "cuda:", "cpu");
     EXPECT_ERROR(map<float>(ones(gpus), [] { return 1; }), "CPU only", "SHARDTENSOR_FN", "nvcc");
 
-    for (const Tensor& source : {on_host, on_gpu}) {
+    for (const Tensor& source : {on_cpu, on_gpu}) {
       const ShardTensor x = scatter_tensor(source, 0, gpus, {Shard(0)});
       EXPECT_EQ(x.local().device(), gpus.device());
       EXPECT_EQ(x.redistribute(ShardSpec(cpus, {2}, {Replicate()})).local().to_vector<float>(),
@@ -59,7 +59,7 @@ TEST_CASE("a rank outside an NCCL mesh needs no GPU", "[gpu]") {
 }
 
 TEST_CASE("a rank's GPU is its index on its host, or the one it chooses", "[gpu]") {
-  if (!has_doubles()) return;
+  if (!has_fakes()) return;
   on_ranks({3}, [](World& world) {
     const DeviceMesh by_index = DeviceMesh::from_ranks(world, {3}, {2, 0, 1}, kOnGpus);
     EXPECT_EQ(by_index.device(), Device::cuda(world.rank()));
@@ -73,11 +73,11 @@ TEST_CASE("a rank's GPU is its index on its host, or the one it chooses", "[gpu]
     const std::optional<Error> error = error_of([&] { DeviceMesh(world, {9}, kOnGpus); });
     if (!error || std::string(error->what()).find("has 8 GPUs") == std::string::npos) std::abort();
   });
-  CHECK(doubles()->counts().communicators_alive == 0);
+  CHECK(fakes()->counts().communicators_alive == 0);
 }
 
 TEST_CASE("a step waits for no GPU, and packs and unpacks in one launch each", "[gpu]") {
-  if (!has_doubles()) return;
+  if (!has_fakes()) return;
   on_ranks({4}, [](World& world) {
     const DeviceMesh mesh(world, {4}, kOnGpus);
     const ShardTensor x = full(ShardSpec(mesh, {8, 8, 8}, {Shard(1)}), 1.0);
@@ -85,9 +85,9 @@ TEST_CASE("a step waits for no GPU, and packs and unpacks in one launch each", "
     const ShardTensor u = with_halo(x, {.width = {1, 1, 2}});
     const auto counts_in = [&](const std::function<void()>& fn) {
       world.agree([] {});
-      const auto before = world.agree([] { return doubles()->counts(); });
+      const auto before = world.agree([] { return fakes()->counts(); });
       world.agree(fn);
-      const auto after = world.agree([] { return doubles()->counts(); });
+      const auto after = world.agree([] { return fakes()->counts(); });
       EXPECT_EQ(after.queries, before.queries);
       return std::vector{(after.launches - before.launches) / 4, (after.groups - before.groups) / 4,
                          (after.collectives - before.collectives) / 4};
@@ -132,11 +132,11 @@ TEST_CASE("a missed deadline aborts the GPU's work, and a new mesh works", "[gpu
 }
 
 TEST_CASE("an error of NCCL's reaches every rank", "[gpu]") {
-  if (!has_doubles()) return;
+  if (!has_fakes()) return;
   on_ranks({3}, [](World& world) {
     const ShardTensor x = ones(DeviceMesh(world, {-1}, kOnGpus));
     world.agree([&] {
-      if (world.rank() == 1) doubles()->cut_off(x.device());
+      if (world.rank() == 1) fakes()->disconnect(x.device());
     });
     const std::optional<Error> error = error_of([&] { x.full_tensor().to_vector<float>(); });
     EXPECT(error && error->code() == ErrorCode::kTransport);
@@ -188,14 +188,14 @@ TEST_CASE("a rank that goes on to agree, or leaves, frees those that wait for th
 }
 
 TEST_CASE("SHARDTENSOR_CHECK names a disagreement, which NCCL itself cannot", "[gpu]") {
-  if (!has_doubles()) return;
+  if (!has_fakes()) return;
   const auto disagree = [](const char* words) {
     on_ranks({2}, [=](World& world) {
       const DeviceMesh mesh(world, {2}, kOnGpus);
       EXPECT_ERROR(ones(mesh, world.rank() == 0 ? 4 : 6).full_tensor().to_vector<float>(), words);
     });
   };
-  EXPECT_EQ(doubles()->violations_in([&] { disagree("NCCL failed"); }),
+  EXPECT_EQ(fakes()->violations_in([&] { disagree("NCCL failed"); }),
             {"NCCL calls that meet differ in kind, count, type or root"});
   setenv("SHARDTENSOR_CHECK", "1", 1);
   disagree("the global shape in full_tensor");

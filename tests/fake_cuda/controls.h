@@ -12,7 +12,7 @@ namespace shardtensor::test {
 /// Tests control the fakes of CUDA and NCCL through this interface. The fakes report 8 GPUs, and do
 /// a stream's work only when something waits for it. Breaking one of CUDA's or NCCL's rules ends
 /// the process, except within `violations_in`.
-class DoubleControls {
+class FakeControls {
  public:
   struct Counts {
     int64_t calls = 0;
@@ -30,12 +30,12 @@ class DoubleControls {
   /// Runs `fn`, and returns the rules that were broken meanwhile.
   virtual std::vector<std::string> violations_in(const std::function<void()>& fn) = 0;
   /// Makes the communicators on a GPU report an error, as after a lost connection.
-  virtual void cut_off(Device device) = 0;
+  virtual void disconnect(Device device) = 0;
 
  protected:
-  ~DoubleControls() = default;
+  ~FakeControls() = default;
 };
 
 }  // namespace shardtensor::test
 
-extern "C" shardtensor::test::DoubleControls* shardtensor_fake_controls();
+extern "C" shardtensor::test::FakeControls* shardtensor_fake_controls();

@@ -78,7 +78,7 @@ void Machine::require(bool holds, const std::string& rule) {
 
 namespace {
 
-class Controls final : public DoubleControls {
+class Controls final : public FakeControls {
  public:
   Counts counts() override {
     const std::lock_guard lock(machine().mutex);
@@ -101,7 +101,7 @@ class Controls final : public DoubleControls {
     return *std::exchange(Call()->violations, std::nullopt);
   }
 
-  void cut_off(Device device) override {
+  void disconnect(Device device) override {
     const Call call;
     disconnect_communicators(device.index);
   }
@@ -110,7 +110,7 @@ class Controls final : public DoubleControls {
 }  // namespace
 }  // namespace shardtensor::test
 
-shardtensor::test::DoubleControls* shardtensor_fake_controls() {
+shardtensor::test::FakeControls* shardtensor_fake_controls() {
   static shardtensor::test::Controls controls;
   return &controls;
 }

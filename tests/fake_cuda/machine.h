@@ -61,7 +61,7 @@ struct Machine {
   std::map<CUstream_st*, std::shared_ptr<Queue>> streams;
   std::map<int, std::shared_ptr<Queue>> default_streams;
   std::optional<std::vector<std::string>> violations;
-  DoubleControls::Counts counts;
+  FakeControls::Counts counts;
 };
 
 /// A `Call` locks the machine for one call of the runtime or NCCL, and counts that call.

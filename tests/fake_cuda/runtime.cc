@@ -125,7 +125,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
   const Call call;
-  std::strcpy(properties->name, "a test double");
+  std::strcpy(properties->name, "a fake GPU");
   properties->totalGlobalMem = cuda::kCapacity;
   return cudaSuccess;
 }

@@ -13,7 +13,7 @@ template <typename Fn>
 struct GpuLauncher<Fn, std::enable_if_t<std::is_class_v<Fn> > > : std::true_type {
   template <typename KernelArgs>
   static void launch(const Geometry& geometry, const KernelArgs& work, CUstream_st* stream) {
-    test::doubles()->enqueue({{}, stream}, [=] {
+    test::fakes()->enqueue({{}, stream}, [=] {
       const int64_t threads_x = int64_t{geometry.grid_x} * geometry.block_x;
       const int64_t threads_y = int64_t{geometry.grid_y} * geometry.block_y;
       for (int64_t thread = threads_x * threads_y * geometry.grid_z; thread-- > 0;) {
@@ -59,7 +59,7 @@ const Functions& functions_from_nvcc() { return kFunctions; }
 #else
 const Functions& functions() {
 #ifdef SHARDTENSOR_WITH_NVCC
-  if (backend() == Backend::kNccl && doubles() == nullptr) return functions_from_nvcc();
+  if (backend() == Backend::kNccl && fakes() == nullptr) return functions_from_nvcc();
 #endif
   return kFunctions;
 }

@@ -10,8 +10,8 @@
 
 namespace shardtensor::test {
 
-DoubleControls* doubles() {
-  static DoubleControls* const controls = []() -> DoubleControls* {
+FakeControls* fakes() {
+  static FakeControls* const controls = []() -> FakeControls* {
     const char* path = std::getenv("SHARDTENSOR_CUDA_LIBRARY");
     void* library = path != nullptr ? dlopen(path, RTLD_NOW) : nullptr;
     void* entry = library != nullptr ? dlsym(library, "shardtensor_fake_controls") : nullptr;
@@ -30,9 +30,9 @@ bool has_gpu() {
   return gpu_count() > 0;
 }
 
-bool has_doubles() {
-  if (doubles() == nullptr) skip("it is for the fakes of CUDA and NCCL");
-  return doubles() != nullptr;
+bool has_fakes() {
+  if (fakes() == nullptr) skip("it is for the fakes of CUDA and NCCL");
+  return fakes() != nullptr;
 }
 
 Tensor moved_to(Device device, const Tensor& tensor) {

@@ -8,18 +8,18 @@ namespace shardtensor::test {
 
 /// Returns the controls of the fakes if SHARDTENSOR_CUDA_LIBRARY names them, and null otherwise. It
 /// makes no CUDA call.
-DoubleControls* doubles();
+FakeControls* fakes();
 
 /// Counts the GPUs, real or fake, that this process can use.
 int gpu_count();
 
 /// Returns how many trials a property test should run. A real NCCL takes a second and much memory
 /// for each new set of ranks.
-inline int nccl_trials() { return doubles() != nullptr ? 100 : 40; }
+inline int nccl_trials() { return fakes() != nullptr ? 100 : 40; }
 
 /// Each of these marks the current test case as skipped if it returns false.
 bool has_gpu();
-bool has_doubles();
+bool has_fakes();
 
 /// Copies the tensor's storage to `device`, and returns a view of it with the same strides and
 /// offset.

@@ -45,7 +45,7 @@ class CudaTest(ProgramTest):
 
     def test_doctor_lists_the_gpus_and_checks_nccl(self):
         report = self.on_fake_gpus(COMMAND, "doctor")
-        self.assertEqual(len(re.findall(r"(?m)^ +cuda:\d \(a test double", report)), 8)
+        self.assertEqual(len(re.findall(r"(?m)^ +cuda:\d \(a fake GPU", report)), 8)
         self.assertEqual(report.split("backend nccl")[1].count(" ok\n"), 9)
 
     def test_the_toolkit_has_every_function_that_is_looked_up(self):

@@ -74,7 +74,7 @@ std::string json_member(const std::string& name, const Times& times) {
 }
 
 bool takes_same_host_path(const DeviceMesh& mesh) {
-  return mesh.state().world_group->channel().link_state().host != nullptr;
+  return mesh.state().world_group->channel().link_state().shm != nullptr;
 }
 
 void bench(World& world) {
@@ -93,7 +93,7 @@ void bench(World& world) {
   internal::cpu::openblas_function<void(int)>("openblas_set_num_threads")(1);
   const BenchContext context = {
       DeviceMesh(world, {-1}, {.backend = Backend::kMpi}), DeviceMesh(world, {-1}),
-      internal::connect_gloo(internal::meeting_of(world.state().control(), "bench"),
+      internal::connect_gloo(internal::participants_of(world.state().control(), "bench"),
                              kDefaultTimeout, {}, internal::IoThread::kDefault),
       rounds};
   const bool is_root = world.rank() == 0;

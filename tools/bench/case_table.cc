@@ -112,11 +112,11 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
       square("heat step", "float64", even(size / 2), time_heat, against(kPlainMpi, 1.0, 1.05)),
       wave(size / 41),
       wave(size / 16),
-      square("a + b", "float32", 8, race_add, {{kOurs, kPlainLoop, {}, 1e-6}}),
-      square("a + b", "float32", even(size), race_add, {{kOurs, kPlainLoop, 1.1}}),
-      square("a * 0.5", "float32", even(size), race_scale, {{kOurs, kPlainLoop, 1.1}}),
-      square("sum", "float32", even(size), race_sum, {{kOursMpi, kPlainLoop, 1.1}}),
-      square("matmul", "float32", even(size / 2), race_matmul, {{kOurs, kPlainBlas, 1.15}})};
+      square("a + b", "float32", 8, time_add, {{kOurs, kPlainLoop, {}, 1e-6}}),
+      square("a + b", "float32", even(size), time_add, {{kOurs, kPlainLoop, 1.1}}),
+      square("a * 0.5", "float32", even(size), time_scale, {{kOurs, kPlainLoop, 1.1}}),
+      square("sum", "float32", even(size), time_sum, {{kOursMpi, kPlainLoop, 1.1}}),
+      square("matmul", "float32", even(size / 2), time_matmul, {{kOurs, kPlainBlas, 1.15}})};
 #ifdef SHARDTENSOR_WITH_FFTW
   const int64_t side = even(std::max<int64_t>(size / 16, 2));
   cases.push_back(

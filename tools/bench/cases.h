@@ -46,10 +46,10 @@ Times time_wave(const BenchContext& context, int64_t side);
 
 // These time operators on float32 matrices that are sharded by rows. The product's second matrix is
 // replicated.
-Times race_add(const BenchContext& context, int64_t side);
-Times race_scale(const BenchContext& context, int64_t side);
-Times race_sum(const BenchContext& context, int64_t side);
-Times race_matmul(const BenchContext& context, int64_t side);
+Times time_add(const BenchContext& context, int64_t side);
+Times time_scale(const BenchContext& context, int64_t side);
+Times time_sum(const BenchContext& context, int64_t side);
+Times time_matmul(const BenchContext& context, int64_t side);
 
 /// Times a 3-D complex128 transform. Only builds with FFTW have this case.
 Times time_fft(const BenchContext& context, const Shape& shape);

@@ -10,10 +10,10 @@
 #include <string>
 #include <vector>
 
+#include "examples/common/program.h"
 #include "shardtensor/base/gpu/driver.h"
 #include "shardtensor/base/strided/assignments.h"
 #include "shardtensor/base/util/fail.h"
-#include "tools/common/program.h"
 
 ABSL_FLAG(int64_t, side, 8192, "the float32 matrix's side, a multiple of 32");
 ABSL_FLAG(int32_t, samples, 15, "the number of samples of each contender");
@@ -140,7 +140,7 @@ void bench(World& world) {
 }  // namespace
 
 int gpu_bench_command(int argc, char** argv) {
-  return run_program(Job::kLaunched, argc, argv, kUsage, bench);
+  return examples::run_program(examples::WorldKind::kLaunched, argc, argv, kUsage, bench);
 }
 
 }  // namespace shardtensor::tools

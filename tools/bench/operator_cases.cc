@@ -37,7 +37,7 @@ SHARDTENSOR_ANY_VECTORS float sum_array(const float* a, int64_t count) {
 }
 
 // Both sides give this rank's part of a matrix, and the plain one writes to memory that it keeps.
-Times race_parts(const BenchContext& context, const ShardTensor& like, const char* baseline,
+Times time_parts(const BenchContext& context, const ShardTensor& like, const char* baseline,
                  int calls, const std::function<ShardTensor()>& ours,
                  const std::function<void(float*)>& plain) {
   const Tensor expected = Tensor::zeros(like.local().shape(), DType::kFloat32);
@@ -60,24 +60,24 @@ int calls_for(int64_t side) {
 
 }  // namespace
 
-Times race_add(const BenchContext& context, int64_t side) {
+Times time_add(const BenchContext& context, int64_t side) {
   const ShardTensor a = matrix(context.gloo_mesh, side, Shard(0), 1);
   const ShardTensor b = matrix(context.gloo_mesh, side, Shard(0), 2);
   const float* left = a.local().data<float>();
   const float* right = b.local().data<float>();
-  return race_parts(
+  return time_parts(
       context, a, kPlainLoop, calls_for(side), [&] { return a + b; },
       [=, count = a.local().numel()](float* out) { add_arrays(out, left, right, count); });
 }
 
-Times race_scale(const BenchContext& context, int64_t side) {
+Times time_scale(const BenchContext& context, int64_t side) {
   const ShardTensor a = matrix(context.gloo_mesh, side, Shard(0), 1);
-  return race_parts(
+  return time_parts(
       context, a, kPlainLoop, calls_for(side), [&] { return a * 0.5; },
       [&](float* out) { scale_array(out, a.local().data<float>(), 0.5F, a.local().numel()); });
 }
 
-Times race_sum(const BenchContext& context, int64_t side) {
+Times time_sum(const BenchContext& context, int64_t side) {
   const ShardTensor a = matrix(context.mpi_mesh, side, Shard(0), 1);
   float ours = NAN;
   float plain = NAN;
@@ -91,12 +91,12 @@ Times race_sum(const BenchContext& context, int64_t side) {
       context.rounds, calls_for(side));
 }
 
-Times race_matmul(const BenchContext& context, int64_t side) {
+Times time_matmul(const BenchContext& context, int64_t side) {
   const ShardTensor a = matrix(context.gloo_mesh, side, Shard(0), 1);
   const ShardTensor b = matrix(context.gloo_mesh, side, Replicate(), 2);
   const auto n = static_cast<int>(side);
   const auto sgemm = internal::cpu::openblas_function<decltype(cblas_sgemm)>("cblas_sgemm");
-  return race_parts(
+  return time_parts(
       context, a, kPlainBlas, 1, [&] { return matmul(a, b); },
       [&](float* out) {
         sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, static_cast<int>(a.local().shape()[0]), n,

@@ -101,7 +101,7 @@ void measure_links(const World& world, ProcessGroup& group, const Site& site) {
 
 std::string describe_same_host_path(const World& world, const DeviceMesh& mesh) {
   if (world.size() == 1) return "not needed on 1 rank";
-  const internal::ShmContext* host = mesh.state().world_group->channel().link_state().host;
+  const internal::ShmContext* host = mesh.state().world_group->channel().link_state().shm;
   const auto on_how_many = [&](bool holds) {
     const auto all =
         internal::gather_values(world.state().control(), "doctor", static_cast<int>(holds));

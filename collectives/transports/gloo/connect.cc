@@ -135,7 +135,7 @@ bool is_lack_of_memory(const std::exception& error) {
 
 }  // namespace
 
-Participants meeting_of(ProcessGroup& control, const char* operation) {
+Participants participants_of(ProcessGroup& control, const char* operation) {
   return {operation, control.rank(), control.size(), gather_on(control, operation)};
 }
 

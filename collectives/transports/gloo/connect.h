@@ -28,7 +28,7 @@ struct Participants {
   Gather gather;
 };
 
-Participants meeting_of(ProcessGroup& control, const char* operation);
+Participants participants_of(ProcessGroup& control, const char* operation);
 
 /// Connects every pair of ranks over TCP, on the addresses that `listening_address` chooses.
 /// Collective. If it fails on one rank, it throws on all.

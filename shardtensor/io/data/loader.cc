@@ -144,7 +144,8 @@ class LoaderState {
     // computed so far.
     for (int64_t stream_index = 0; stream_index < kSideStreams && !options_.device.is_cpu();
          ++stream_index)
-      cuda::Event(current_stream(options_.device)).hold(side_stream(options_.device, stream_index));
+      cuda::Event(current_stream(options_.device))
+          .block_stream(side_stream(options_.device, stream_index));
   }
 
   void stop() {
@@ -183,7 +184,7 @@ class LoaderState {
     const Stream side = side_stream(options_.device, next_stream_++);
     const StreamGuard guard(side);
     data::Sample sample = prepared();
-    cuda::Event(side).hold(compute);
+    cuda::Event(side).block_stream(compute);
     data::record_stream(nn::List{sample.fields, sample.metadata}, compute);
     return sample;
   }

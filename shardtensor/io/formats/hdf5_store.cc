@@ -340,7 +340,7 @@ class Hdf5Array final : public StoreNode {
     // For elements that were never written, HDF5 may leave the memory as it finds it.
     std::fill_n(to.data, to.bytes(), std::byte());
     checked(H5Dread(dataset_, type_, in_memory, in_file, H5P_DEFAULT, to.data));
-    normalise_elements({to.data, to.data + to.bytes()}, to.dtype, elements_.is_byte_swapped);
+    normalize_elements({to.data, to.data + to.bytes()}, to.dtype, elements_.is_byte_swapped);
   }
 
   Hdf5Handle dataset_;

@@ -87,7 +87,7 @@ void read_coded(const ChunkCoding& coding, const ByteSource& stored, const Box& 
   }
   if (!is_dense) return read_shard(coding, MemoryBytes(bytes), box, to);
   check_length(coding, std::ssize(bytes));
-  normalise_elements(bytes, to.dtype, coding.is_byte_swapped);
+  normalize_elements(bytes, to.dtype, coding.is_byte_swapped);
   if (bytes.data() != to.data)
     copy(to, compact_region(bytes.data(), to.dtype, coding.shape).subregion(box));
 }

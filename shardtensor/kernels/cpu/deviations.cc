@@ -109,7 +109,7 @@ void map_as(const Run& run, int64_t coefficient_step) {
   T* out = run.operand<T>(2);
 #pragma omp simd
   for (int64_t i = 0; i < run.length; ++i) {
-    const T term = ((values[i] - of[kCentre]) * of[kScale] - of[kRest]) * of[kSlope];
+    const T term = ((values[i] - of[kCenter]) * of[kScale] - of[kResidual]) * of[kSlope];
     out[i] = (kHasExtra ? term + extra[i] * of[kExtraFactor] : term) + of[kOffset];
   }
 }

@@ -207,7 +207,7 @@ struct Lines {
   }
 
   // Returns an operand's lines from line `index` to the end of the innermost loop.
-  Tile::Side at(int operand, int64_t index) const {
+  Tile::Operand at(int operand, int64_t index) const {
     std::byte* data = operands[operand].data;
     for (int depth = 0; depth < nest.count; index /= nest.loops[depth++].extent) {
       data += index % nest.loops[depth].extent * nest.loops[depth].steps[operand];
@@ -226,7 +226,7 @@ template <size_t kBytes>
 void copy_across(const Tile tile, bool is_reading) {
   constexpr int64_t kAhead = 8;
   using Item = std::array<std::byte, kBytes>;
-  const Tile::Side& far = is_reading ? tile.from : tile.to;
+  const Tile::Operand& far = is_reading ? tile.from : tile.to;
   for (int64_t i = 0; i < tile.columns; ++i) {
     const std::byte* later = far.at<std::byte>(0, std::min(i + kAhead, tile.columns - 1));
     for (int64_t line = 0; line < tile.rows; line += 64 / kBytes)
@@ -239,7 +239,7 @@ void copy_across(const Tile tile, bool is_reading) {
 // This is the input or the output of a transform. It uses the tensor's own memory where FFTW can
 // work on that, and a buffer otherwise.
 struct TransformEnd {
-  bool is_direct(const Tile::Side& lines) const {
+  bool is_direct(const Tile::Operand& lines) const {
     return is_stored_as_such && lines.step == buffer.step &&
            (lines.row_step == buffer.row_step || block.lines == 1) &&
            reinterpret_cast<intptr_t>(lines.data) % 64 == 0;
@@ -253,7 +253,7 @@ struct TransformEnd {
   }
 
   const LineBlock& block;
-  Tile::Side buffer;
+  Tile::Operand buffer;
   bool is_stored_as_such;
   Converter converter;
 };
@@ -301,8 +301,8 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
              ++index) {
           const int64_t within = index % blocks_per_run * block.lines;
           const int64_t count = std::min(block.lines, run - within);
-          const Tile::Side to = lines.at(0, index / blocks_per_run * run + within);
-          const Tile::Side from = lines.at(1, index / blocks_per_run * run + within);
+          const Tile::Operand to = lines.at(0, index / blocks_per_run * run + within);
+          const Tile::Operand from = lines.at(1, index / blocks_per_run * run + within);
           const bool is_whole = count == block.lines && block.gap == 0;
           // FFTW overwrites the input of a transform to real numbers.
           const bool reads_directly = is_whole && input.is_direct(from) &&
@@ -311,7 +311,7 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
           if (count < block.lines) std::memset(input.buffer.data, 0, bytes);
           if (!reads_directly)
             input.copy({count, block.length(false), input.buffer, from}, /*is_reading=*/true);
-          const Tile::Side& result = writes_directly ? to : output.buffer;
+          const Tile::Operand& result = writes_directly ? to : output.buffer;
           plan->run(reads_directly ? from.data : input.buffer.data, result.data, scratch);
           for (int64_t line = 0; scale != 1 && line < count; ++line) {
             for (Real& part :

@@ -44,7 +44,7 @@ LibraryConvolve convolution(const Filter& filter);
 void resample(const CompactArgs<Resampling>& args);
 void attend_to_neighbors(const CompactArgs<Neighborhoods>& args);
 void update(const CompactArgs<Update>& args);
-void update_softmax(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
+void update_softmax(const Tensor& scores, const Tensor& row_max, const Tensor& totals,
                     const Tensor& sums);
 /// Builds a k-d tree of the points.
 PointSearch search_among(const Tensor& points, int64_t first_index);

@@ -52,7 +52,7 @@ void reduce_serially(ReduceOp op, const Region& totals, const Region& terms) {
   StagingBuffer staging(working, terms.dtype);
   for (int64_t tile_index = 0; tile_index < tiling.count(); ++tile_index) {
     const Tiling::JointTile tile = tiling.at(tile_index);
-    const Tile::Side& out = tile.operands[0];
+    const Tile::Operand& out = tile.operands[0];
     const auto* in = static_cast<const std::byte*>(staging.read(tile, 1));
     if (out.step == 0 && out.row_step == 0) {
       loops.fold(tile.rows * tile.columns, out.data, in);
@@ -83,7 +83,7 @@ int outermost_dim(const Tensor& tensor) {
 
 template <typename T>
 void scan_tile(const Tiling::JointTile& tile, T* out, const T* in) {
-  const Tile::Side& totals = tile.operands[2];
+  const Tile::Operand& totals = tile.operands[2];
   for (int64_t row = 0; row < tile.rows; ++row, in += tile.columns, out += tile.columns) {
     if (totals.step == 0) {
       T total = *totals.at<T>(row);

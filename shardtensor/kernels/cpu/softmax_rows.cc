@@ -33,15 +33,15 @@ HWY_INLINE void update_row(T* HWY_RESTRICT scores, int64_t count, T& running_max
   const hn::CappedTag<T, 1> single;
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
   const int64_t bulk = count - count % lanes;
-  auto peaks = hn::Set(d, running_max);
-  for (int64_t i = 0; i < bulk; i += lanes) peaks = hn::Max(hn::LoadU(d, scores + i), peaks);
-  T highest = hn::GetLane(hn::MaxOfLanes(d, peaks));
+  auto row_max = hn::Set(d, running_max);
+  for (int64_t i = 0; i < bulk; i += lanes) row_max = hn::Max(hn::LoadU(d, scores + i), row_max);
+  T highest = hn::GetLane(hn::MaxOfLanes(d, row_max));
   for (int64_t i = bulk; i < count; ++i) highest = std::max(highest, scores[i]);
 
-  peaks = hn::Set(d, highest);
+  row_max = hn::Set(d, highest);
   auto totals = hn::Zero(d);
   for (int64_t i = 0; i < bulk; i += lanes) {
-    const auto powers = exponential(d, hn::Sub(hn::LoadU(d, scores + i), peaks));
+    const auto powers = exponential(d, hn::Sub(hn::LoadU(d, scores + i), row_max));
     hn::StoreU(powers, d, scores + i);
     totals = hn::Add(totals, powers);
   }
@@ -58,25 +58,25 @@ HWY_INLINE void update_row(T* HWY_RESTRICT scores, int64_t count, T& running_max
 }
 
 template <typename T>
-void update_rows(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
+void update_rows(const Tensor& scores, const Tensor& row_max, const Tensor& totals,
                  const Tensor& sums, int64_t begin, int64_t end) {
   const int last = scores.ndim() - 1;
-  const Shape& rows = peaks.shape();
-  const std::array data = {scores.elements<T>(), peaks.elements<T>(), totals.elements<T>(),
+  const Shape& rows = row_max.shape();
+  const std::array data = {scores.elements<T>(), row_max.elements<T>(), totals.elements<T>(),
                            sums.elements<T>()};
   Shape index = rows;
   int64_t rest = begin;
   for (int dim = last; dim >= 0; rest /= rows[dim--]) index[dim] = rest % rows[dim];
   for (int64_t row = begin; row < end; ++row, advance(index, rows)) {
     update_row(data[0] + dot(index, scores.strides()), scores.shape()[last],
-               data[1][dot(index, peaks.strides())], data[2][dot(index, totals.strides())],
+               data[1][dot(index, row_max.strides())], data[2][dot(index, totals.strides())],
                data[3] + dot(index, sums.strides()), sums.shape()[last]);
   }
 }
 
-void update_softmax_range(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
+void update_softmax_range(const Tensor& scores, const Tensor& row_max, const Tensor& totals,
                           const Tensor& sums, int64_t begin, int64_t end) {
-  (scores.dtype() == DType::kFloat32 ? update_rows<float> : update_rows<double>)(scores, peaks,
+  (scores.dtype() == DType::kFloat32 ? update_rows<float> : update_rows<double>)(scores, row_max,
                                                                                  totals, sums,
                                                                                  begin, end);
 }
@@ -89,10 +89,10 @@ namespace shardtensor::internal::cpu {
 
 HWY_EXPORT(update_softmax_range);
 
-void update_softmax(const Tensor& scores, const Tensor& peaks, const Tensor& totals,
+void update_softmax(const Tensor& scores, const Tensor& row_max, const Tensor& totals,
                     const Tensor& sums) {
-  parallel_for(peaks.numel(), scores.numel(), [&](int64_t begin, int64_t end) {
-    HWY_DYNAMIC_DISPATCH(update_softmax_range)(scores, peaks, totals, sums, begin, end);
+  parallel_for(row_max.numel(), scores.numel(), [&](int64_t begin, int64_t end) {
+    HWY_DYNAMIC_DISPATCH(update_softmax_range)(scores, row_max, totals, sums, begin, end);
   });
 }
 

@@ -59,12 +59,12 @@ bool StagingBuffer::is_direct(const Tiling::JointTile& tile, int operand) const 
          (tile.rows == 1 || tile.operands[operand].row_step == tile.columns * item_);
 }
 
-Tile::Side StagingBuffer::buffer_for(const Tiling::JointTile& tile) {
+Tile::Operand StagingBuffer::buffer_for(const Tiling::JointTile& tile) {
   return {buffer_.data(), tile.columns * item_, item_};
 }
 
 const void* StagingBuffer::read(const Tiling::JointTile& tile, int operand) {
-  const Tile::Side& source = tile.operands[operand];
+  const Tile::Operand& source = tile.operands[operand];
   if (is_direct(tile, operand)) return source.data;
   if (held_ != source.data || held_rows_ != tile.rows || held_columns_ != tile.columns) {
     reader_({tile.rows, tile.columns, buffer_for(tile), source});

@@ -15,7 +15,7 @@ class Tiling {
   struct JointTile {
     int64_t rows;
     int64_t columns;
-    std::array<Tile::Side, kMaxLoopOperands> operands;
+    std::array<Tile::Operand, kMaxLoopOperands> operands;
   };
 
   /// The regions must not be empty. Tiles follow the memory of `operands[leader]`. Set
@@ -48,7 +48,7 @@ class StagingBuffer {
 
  private:
   bool is_direct(const Tiling::JointTile& tile, int operand) const;
-  Tile::Side buffer_for(const Tiling::JointTile& tile);
+  Tile::Operand buffer_for(const Tiling::JointTile& tile);
 
   alignas(64) std::array<std::byte, Tiling::kElements * 16> buffer_;
   Converter reader_;

@@ -156,11 +156,11 @@ class Tree {
       : points_(points, first_index),
         index_(static_cast<int>(points_.dims), points_, {kPointsPerLeaf}) {}
 
-  Found search(std::span<const double> queries, int64_t most) const {
+  NeighborLists search(std::span<const double> queries, int64_t most) const {
     const int64_t width = points_.dims + 1;
     const int64_t count = std::ssize(queries) / width;
     const std::vector<int64_t> order = spatial_order(queries.data(), count, width, points_.dims);
-    std::vector<Found> tasks(ceil_div(count, kQueriesPerTask));
+    std::vector<NeighborLists> tasks(ceil_div(count, kQueriesPerTask));
     parallel_for(std::ssize(tasks), count * kSearchCost, [&](int64_t begin, int64_t end) {
       std::vector<Neighbor> heap;
       for (int64_t at = begin * kQueriesPerTask; at < std::min(end * kQueriesPerTask, count); ++at)
@@ -170,7 +170,7 @@ class Tree {
     const auto found_at = [&](int64_t at) {
       return tasks[at / kQueriesPerTask].of(at % kQueriesPerTask);
     };
-    Found all = {std::vector<int64_t>(count + 1), {}};
+    NeighborLists all = {std::vector<int64_t>(count + 1), {}};
     for (int64_t at = 0; at < count; ++at) all.starts[order[at] + 1] = std::ssize(found_at(at));
     std::partial_sum(all.starts.begin(), all.starts.end(), all.starts.begin());
     all.neighbors.resize(all.starts.back());
@@ -181,7 +181,7 @@ class Tree {
 
  private:
   void search_one(const double* query, int64_t most, std::vector<Neighbor>& heap,
-                  Found& found) const {
+                  NeighborLists& found) const {
     Nearest nearest(points_, query, most, heap);
     index_.findNeighbors(nearest, query, {});
     nearest.sort();

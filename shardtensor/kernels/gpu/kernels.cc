@@ -88,12 +88,12 @@ Kernel kernel_for(DType working) {
 }
 
 // The first launch counts the neighbours of each query, and the second stores them.
-Found compare_with_all(const Tensor& points, int64_t first_index, std::span<const double> queries,
-                       int64_t most) {
+NeighborLists compare_with_all(const Tensor& points, int64_t first_index,
+                               std::span<const double> queries, int64_t most) {
   const Device device = points.device();
   const int64_t dims = points.shape()[1];
   const int64_t count = std::ssize(queries) / (dims + 1);
-  Found found;
+  NeighborLists found;
   if (count == 0) return found;
   const Tensor asked = borrow(const_cast<double*>(queries.data()), {queries.size()}).to(device);
   const Tensor starts = Tensor::empty({count}, DType::kInt64, device);

@@ -5,6 +5,14 @@
 namespace shardtensor::internal {
 
 /// These values index the rows of the coefficients of `map_deviations`.
-enum Coefficient : uint8_t { kCentre, kScale, kRest, kSlope, kOffset, kExtraFactor, kCoefficients };
+enum Coefficient : uint8_t {
+  kCenter,
+  kScale,
+  kResidual,
+  kSlope,
+  kOffset,
+  kExtraFactor,
+  kCoefficients
+};
 
 }  // namespace shardtensor::internal

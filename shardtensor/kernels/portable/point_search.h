@@ -9,7 +9,7 @@
 namespace shardtensor::internal {
 
 /// This struct lists each query's neighbours, from the nearest to the farthest.
-struct Found {
+struct NeighborLists {
   std::span<const Neighbor> of(int64_t query) const {
     return {neighbors.data() + starts[query], neighbors.data() + starts[query + 1]};
   }
@@ -20,6 +20,6 @@ struct Found {
 
 /// A point search finds up to `most` points for each query. A query is its coordinates, followed by
 /// the greatest squared distance that it accepts.
-using PointSearch = std::function<Found(std::span<const double> queries, int64_t most)>;
+using PointSearch = std::function<NeighborLists(std::span<const double> queries, int64_t most)>;
 
 }  // namespace shardtensor::internal

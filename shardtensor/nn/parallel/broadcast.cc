@@ -33,7 +33,7 @@ int64_t count_in(std::span<const ShardTensor> tensors) {
 }
 
 Tensors summed_at_source(const BackwardContext& context, const DeviceMesh& mesh, int root) {
-  const DeviceMesh source = mesh_of_some(mesh, {root});
+  const DeviceMesh source = mesh_of_ranks(mesh, {root});
   const std::vector<Placement> pending(mesh.shape().size(), Partial());
   std::vector<ShardTensor> terms;
   std::vector<ShardTensor> sums;

@@ -68,7 +68,7 @@ ShardTensor ReplicaGroup::joined(const char* name, const ShardTensor& x,
     const int64_t layer =
         mark.defined() ? std::ranges::find(tensors, &mark.local().storage()) - tensors.begin() : -1;
     const auto all =
-        gather_values(*mesh.state().host_members(), name, std::array{x.shape()[0], layer});
+        gather_values(*mesh.state().cpu_members(), name, std::array{x.shape()[0], layer});
     for (size_t other = 0; other < all.size(); ++other) {
       if (all[other][1] != all[0][1])
         fail_argument(

@@ -21,9 +21,9 @@ std::shared_ptr<ReplicaGroup> replica_group_for(const ReplicaGrid& grid, int rep
   replica_group->generator.set_state(Generator::of(grid.meshes[0].world()).state());
   for (const DeviceMesh& mesh : grid.meshes) {
     std::vector<int> ranks = mesh.ranks();
-    replica_group->own.push_back(mesh_of_some(mesh, {ranks[replica]}));
+    replica_group->own.push_back(mesh_of_ranks(mesh, {ranks[replica]}));
     ranks.resize(size);
-    replica_group->together.push_back(mesh_of_some(mesh, ranks));
+    replica_group->together.push_back(mesh_of_ranks(mesh, ranks));
   }
   return replica_group;
 }

@@ -51,7 +51,7 @@ class RingAttention final : public Primitive {
     const auto by_query = [&](const Tensor& part) {
       return from_part(spec_with(1), part.dtype(), [&] { return part; });
     };
-    return {result, by_query(softmax.peaks), by_query(softmax.totals)};
+    return {result, by_query(softmax.row_max), by_query(softmax.totals)};
   }
 
   bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
@@ -133,7 +133,7 @@ class RingAttention final : public Primitive {
     }
 
     RunningSoftmax of(const RunningSoftmax& all) const {
-      return {of(all.peaks), of(all.totals), of(all.sums)};
+      return {of(all.row_max), of(all.totals), of(all.sums)};
     }
 
     Tensor of_mask(const Tensor& mask) const {

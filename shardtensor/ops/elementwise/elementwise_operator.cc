@@ -54,7 +54,7 @@ Scalar number_as(const Scalar& number, DType dtype) {
   if (number.dtype() == dtype) return number;
   std::array<double, 2> bytes = {};
   const auto at = [](const void* data) {
-    return Tile::Side{static_cast<std::byte*>(const_cast<void*>(data)), 0, 0};
+    return Tile::Operand{static_cast<std::byte*>(const_cast<void*>(data)), 0, 0};
   };
   Converter(dtype, number.dtype())({1, 1, at(bytes.data()), at(number.data())});
   return {dtype, bytes.data()};

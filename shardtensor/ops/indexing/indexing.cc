@@ -106,7 +106,7 @@ std::vector<int64_t> checked_indices(const ShardTensor& index, int64_t extent) {
   std::vector<std::array<int64_t, 2>> verdicts = {
       {found != values.end(), found != values.end() ? *found : 0}};
   if (index.spec().layout().pieces(0) > 1)
-    verdicts = gather_values(*mesh.host_members(), operation(), verdicts[0]);
+    verdicts = gather_values(*mesh.cpu_members(), operation(), verdicts[0]);
   for (const auto& [is_found, value] : verdicts) {
     if (is_found != 0)
       throw_invalid_argument(

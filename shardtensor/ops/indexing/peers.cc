@@ -41,7 +41,7 @@ void Peers::exchange(std::span<const RowBuffers> row_buffers, const Starts& sent
   }
   const Tensor& first = row_buffers[0].outgoing;
   ProcessGroup& members = *mesh_.state().members;
-  (first.device().is_cpu() ? members.on_host() : members)
+  (first.device().is_cpu() ? members.on_cpu() : members)
       .exchange({.operation = operation(),
                  .dtype = first.dtype(),
                  .specs = specs_,

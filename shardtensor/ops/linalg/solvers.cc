@@ -33,7 +33,7 @@ void require_square(const ShardTensor& a) {
 Tensor agreed(Solution solution, const ShardSpec& spec, const char* problem) {
   std::vector<char> verdicts = {static_cast<char>(solution.is_valid)};
   if (std::ranges::any_of(spec.placements(), &Placement::is_shard))
-    verdicts = gather_values(*spec.mesh().state().host_members(), operation(), verdicts[0]);
+    verdicts = gather_values(*spec.mesh().state().cpu_members(), operation(), verdicts[0]);
   if (std::ranges::count(verdicts, 0) != 0) throw_invalid_argument("a matrix is %s", problem);
   return std::move(solution.values);
 }

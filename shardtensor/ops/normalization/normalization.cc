@@ -51,10 +51,10 @@ class Standardizer {
   Standardizer(const ShardTensor& x, const ShardTensor& mean, const ShardTensor& scale, DType dtype)
       : part_(x.local()), mean_(local_for(mean, x.spec())), scale_(local_for(scale, x.spec())) {
     plain_ = Tensor::zeros(with_dim(mean_.shape(), 0, kCoefficients), dtype, part_.device());
-    const Tensor centre = plain_.select(0, kCentre);
+    const Tensor centre = plain_.select(0, kCenter);
     cast(centre.region(), mean_.region());
     cast(plain_.select(0, kScale).region(), scale_.region());
-    apply(kMultiply, kWide, plain_.select(0, kRest),
+    apply(kMultiply, kWide, plain_.select(0, kResidual),
           {applied(kSubtract, kWide, {mean_, centre}), scale_});
     plain_.select(0, kSlope).fill(1);
   }

@@ -56,8 +56,8 @@ Starts picked(const std::vector<int64_t>& values, const Starts& places) {
 }
 
 // Answer i is for the query `asked[i]`.
-Found merged(const Found& known, const std::vector<int64_t>& asked, const Found& answers,
-             int64_t most) {
+NeighborLists merged(const NeighborLists& known, const std::vector<int64_t>& asked,
+                     const NeighborLists& answers, int64_t most) {
   const int64_t queries = std::ssize(known.starts) - 1;
   std::vector<int64_t> counts(queries);
   for (const int64_t query : asked) ++counts[query];
@@ -67,7 +67,7 @@ Found merged(const Found& known, const std::vector<int64_t>& asked, const Found&
   for (int64_t answer = 0; answer < std::ssize(asked); ++answer)
     by_query[next[asked[answer]]++] = answer;
 
-  Found all;
+  NeighborLists all;
   all.starts.reserve(queries + 1);
   all.neighbors.reserve(known.neighbors.size() + answers.neighbors.size());
   std::vector<Neighbor> earlier;
@@ -136,8 +136,8 @@ double CloudSearch::squared_gap(const double* query, int64_t piece) const {
   return sum;
 }
 
-Found CloudSearch::ask(const Questions& questions, const std::vector<double>& queries,
-                       const Found& known) const {
+NeighborLists CloudSearch::ask(const Questions& questions, const std::vector<double>& queries,
+                               const NeighborLists& known) const {
   const int64_t width = dims_ + 1;
   std::vector<int64_t> asked;
   std::vector<double> outgoing;
@@ -162,14 +162,14 @@ Found CloudSearch::ask(const Questions& questions, const std::vector<double>& qu
   exchange(borrow(outgoing.data(), {sent.back(), width}),
            borrow(incoming.data(), {received.back(), width}), sent, received);
 
-  Found found = own_search_(incoming, most_);
+  NeighborLists found = own_search_(incoming, most_);
   std::vector<int64_t> found_counts(received.back());
   for (int64_t query = 0; query < received.back(); ++query)
     found_counts[query] = std::ssize(found.of(query));
   std::vector<int64_t> counts(sent.back());
   exchange(borrow(found_counts.data(), {found_counts.size()}),
            borrow(counts.data(), {counts.size()}), received, sent, /*is_metadata=*/true);
-  Found answers = {starts_of(counts), {}};
+  NeighborLists answers = {starts_of(counts), {}};
   answers.neighbors.resize(answers.starts.back());
   exchange(words_of(found.neighbors), words_of(answers.neighbors), picked(found.starts, received),
            picked(answers.starts, sent));
@@ -177,7 +177,7 @@ Found CloudSearch::ask(const Questions& questions, const std::vector<double>& qu
 }
 
 // The nearest box is asked first, and its answer tells which others could matter.
-Found CloudSearch::search_all(const std::vector<double>& queries) const {
+NeighborLists CloudSearch::search_all(const std::vector<double>& queries) const {
   if (!holders_) return own_search_(queries, most_);
   const int64_t width = dims_ + 1;
   const int64_t count = std::ssize(queries) / width;
@@ -196,7 +196,7 @@ Found CloudSearch::search_all(const std::vector<double>& queries) const {
     }
     if (could_matter(least, squared_radius_)) questions[homes[query]].push_back(query);
   }
-  const Found first = ask(questions, queries, {std::vector<int64_t>(count + 1), {}});
+  const NeighborLists first = ask(questions, queries, {std::vector<int64_t>(count + 1), {}});
 
   questions.assign(pieces, {});
   for (int64_t query = 0; query < count; ++query) {
@@ -210,7 +210,7 @@ Found CloudSearch::search_all(const std::vector<double>& queries) const {
   return ask(questions, queries, first);
 }
 
-void CloudSearch::run(absl::FunctionRef<void(int64_t, const Found&)> fn) const {
+void CloudSearch::run(absl::FunctionRef<void(int64_t, const NeighborLists&)> fn) const {
   if (!queries_.mesh().is_member()) return;
   const int64_t batch =
       std::max(kQueriesPerRound / points_.spec().layout().pieces(0), kLeastOwnQueriesPerRound);

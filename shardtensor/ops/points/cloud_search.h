@@ -21,16 +21,16 @@ class CloudSearch {
 
   /// Calls `fn` on what some of this rank's queries have found, from the `first` on, in their
   /// order. Collective over the members.
-  void run(absl::FunctionRef<void(int64_t first, const Found&)> fn) const;
+  void run(absl::FunctionRef<void(int64_t first, const NeighborLists&)> fn) const;
 
  private:
   /// By piece of the points, the queries to ask it.
   using Questions = std::vector<std::vector<int64_t>>;
 
   double squared_gap(const double* query, int64_t piece) const;
-  Found search_all(const std::vector<double>& queries) const;
-  Found ask(const Questions& questions, const std::vector<double>& queries,
-            const Found& known) const;
+  NeighborLists search_all(const std::vector<double>& queries) const;
+  NeighborLists ask(const Questions& questions, const std::vector<double>& queries,
+                    const NeighborLists& known) const;
 
   ShardTensor points_;
   ShardTensor queries_;

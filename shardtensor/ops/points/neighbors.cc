@@ -122,14 +122,14 @@ class NearestNeighbors final : public NeighborSearch {
   Tensors evaluate(Inputs inputs) const override {
     const ShardTensor& among = inputs[0];
     const ShardTensor& from = inputs[1];
-    const CloudSearch search(among, from, k_, radius_, among.mesh().state().host_members());
+    const CloudSearch search(among, from, k_, radius_, among.mesh().state().cpu_members());
 
     const ShardSpec spec = SpecBuilder(from.spec()).resize(1, k_).spec();
     const Tensor indices = Tensor::empty(spec.local_box().shape, DType::kInt64);
     const Tensor distances = Tensor::empty(indices.shape(), DType::kFloat64);
     auto* index = indices.elements<int64_t>();
     auto* distance = distances.elements<double>();
-    search.run([&](int64_t /*first*/, const Found& found) {
+    search.run([&](int64_t /*first*/, const NeighborLists& found) {
       for (int64_t query = 0; query + 1 < std::ssize(found.starts); ++query) {
         const std::span<const Neighbor> nearest = found.of(query);
         for (int64_t place = 0; place < k_; ++place) {
@@ -165,7 +165,7 @@ class NeighborsInRadius final : public NeighborSearch {
     std::vector<int64_t> point_indices;
     std::vector<double> distances;
     const int64_t offset = from.local_box().offset[0];
-    search.run([&](int64_t first, const Found& found) {
+    search.run([&](int64_t first, const NeighborLists& found) {
       for (int64_t query = 0; query + 1 < std::ssize(found.starts); ++query) {
         for (const Neighbor& neighbor : found.of(query)) {
           query_indices.push_back(offset + first + query);

@@ -16,7 +16,7 @@ namespace shardtensor::internal {
 
 bool holds_on_any_member(const DeviceMesh& mesh, bool holds) {
   if (!mesh.is_member()) return holds;
-  return std::ranges::count(gather_values(*mesh.state().host_members(), operation(), int{holds}),
+  return std::ranges::count(gather_values(*mesh.state().cpu_members(), operation(), int{holds}),
                             1) != 0;
 }
 

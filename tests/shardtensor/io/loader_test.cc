@@ -119,7 +119,7 @@ TEST_CASE("a loader reads so far ahead and no further, and closes twice") {
 
 TEST_CASE("a batch is pinned, prepared on side streams, and safe to free on the current one",
           "[gpu]") {
-  if (!has_doubles()) return;
+  if (!has_fakes()) return;
   const Device gpu = Device::cuda(0);
   CHECK(data::function_reader(1, numbered, {.pin_for = gpu})[0]["x"].plain().is_pinned());
   const auto use = [&] {
@@ -135,7 +135,7 @@ TEST_CASE("a batch is pinned, prepared on side streams, and safe to free on the 
     for (int index = 0; index < 6; ++index)
       EXPECT_EQ(values_at(copies.at(index)), {1.0 * index, -1.0 * index});
   };
-  EXPECT_EQ(doubles()->violations_in(use), {});
+  EXPECT_EQ(fakes()->violations_in(use), {});
 }
 
 }  // namespace

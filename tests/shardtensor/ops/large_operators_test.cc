@@ -23,7 +23,7 @@ TEST_CASE("large elementwise operators, reductions and scans match plain loops",
     const DeviceMesh mesh(world, {-1}, on_backend());
     for (const auto& [rows, columns] :
          {std::pair<int64_t, int64_t>(601, 503), {100003, 3}, {2, 140001}}) {
-      if (doubles() != nullptr && rows != 601 && world.size() > 1) continue;
+      if (fakes() != nullptr && rows != 601 && world.size() > 1) continue;
       const Values values = whole_numbers(rows * columns, 1);
       Values mixed(values.size());
       Values running(values.size());

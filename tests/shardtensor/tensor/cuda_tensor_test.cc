@@ -71,7 +71,7 @@ TEST_CASE("work goes on the program's stream, and uses its pointers", "[gpu]") {
 }
 
 TEST_CASE("record_stream keeps freed memory until that stream has used it", "[gpu]") {
-  if (!has_doubles()) return;
+  if (!has_fakes()) return;
   const OwnStream side(kGpu);
   const DeviceMesh mesh(World::alone(), {1}, {.backend = Backend::kNccl});
   const auto read_on_side = [&](const std::function<void(const ShardTensor&)>& record) {
@@ -92,7 +92,7 @@ TEST_CASE("record_stream keeps freed memory until that stream has used it", "[gp
   EXPECT_EQ(read_on_side(
                 [&](const ShardTensor& x) { x.local().slice(0, 1, 2).record_stream(side.stream); }),
             {7, 7, 7, 7});
-  EXPECT_EQ(doubles()->violations_in([&] { read_on_side([](const ShardTensor&) {}); }),
+  EXPECT_EQ(fakes()->violations_in([&] { read_on_side([](const ShardTensor&) {}); }),
             {"a kernel touches memory that is freed or not its GPU's"});
 }
 
@@ -107,11 +107,11 @@ TEST_CASE("CPU meshes make no CUDA call, however many GPUs there are", "[gpu]") 
            scatter_tensor(y.gather(0), 0, mesh, {Shard(0)}).device().is_cpu());
     EXPECT_EQ(sum(y).item<int>(), 18);
   };
-  if (doubles() == nullptr) return skip("it is for the fakes of CUDA and NCCL");
+  if (fakes() == nullptr) return skip("it is for the fakes of CUDA and NCCL");
   REQUIRE(gpu_count() == 8);
-  const int64_t before = doubles()->counts().calls;
+  const int64_t before = fakes()->counts().calls;
   on_ranks({2}, use_cpu_mesh);
-  CHECK(doubles()->counts().calls == before);
+  CHECK(fakes()->counts().calls == before);
 }
 
 }  // namespace
