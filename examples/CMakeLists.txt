@@ -59,6 +59,7 @@ add_example(heat shardtensor::io)
 add_example(inverse_heat)
 add_example(npb_ft)
 add_example(particles)
+add_example(pinn)
 add_example(surrogate)
 
 # embed shares no code with the others, and can be copied alone.

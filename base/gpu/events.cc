@@ -69,7 +69,7 @@ void wait_for(const char* operation, const Event& end) {
     // The event is queried before the checks run, since aborting a communicator also makes it
     // happen.
     const bool is_done = end.has_happened();
-    for (const auto& check : checks) (*check)(operation);
+    for (const auto& check : checks) (*check)(operation, is_done);
     return is_done;
   });
 }

@@ -34,8 +34,8 @@ void wait_for(const char* operation, Stream stream);
 void wait_for(const char* operation, const Event& end);
 
 /// A device check throws, naming the operation, if the results on a device cannot be trusted. Any
-/// thread may call it.
-using DeviceCheck = std::function<void(const char* operation)>;
+/// thread may call it. `is_done` says whether the work that is being waited for has finished.
+using DeviceCheck = std::function<void(const char* operation, bool is_done)>;
 
 /// Makes every wait for `device` run the check, until the check expires.
 void register_device_check(Device device, std::weak_ptr<const DeviceCheck> check);

@@ -64,7 +64,8 @@ void NcclContext::open(const char* operation) {
 // Only the thread that made the mesh may use the channel.
 void NcclContext::guard_device() {
   device_check_ = std::make_shared<const cuda::DeviceCheck>(
-      [weak = weak_from_this(), owner = std::this_thread::get_id()](const char* operation) {
+      [weak = weak_from_this(), owner = std::this_thread::get_id()](const char* operation,
+                                                                    bool /*is_done*/) {
         const std::shared_ptr<NcclContext> context = weak.lock();
         if (context == nullptr) return;
         if (std::this_thread::get_id() == owner) return context->check(operation);

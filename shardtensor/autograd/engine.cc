@@ -132,12 +132,13 @@ class BackwardPass {
     std::shared_ptr<Node> node;
     std::vector<GradientSum> sums;
   };
-  using Key = std::pair<const void*, int>;
+  // A key keeps its slot alive, since the leaf may be freed during the pass.
+  using Key = std::pair<std::shared_ptr<const void>, int>;
 
   // A leaf is known by its slot, which a gathered copy of a sharded parameter shares with it.
   static Key key_of(const Node& node, int output) {
     const std::shared_ptr<GradientSlot> slot = node.slot.lock();
-    return slot != nullptr ? Key(slot.get(), 0) : Key(&node, output);
+    return slot != nullptr ? Key(slot, 0) : Key(node.shared_from_this(), output);
   }
 
   // Where the gradient of one output is wanted, or null.

@@ -70,6 +70,9 @@ class PerRankPrimitive : public Primitive {
   PerRankPrimitive(std::vector<Port> inputs, std::vector<Port> outputs)
       : inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
 
+  // Whether its own graph leads into that of an earlier node, which `backward` has yet to reach.
+  virtual bool shares_own_graph() const { return false; }
+
   const DeviceMesh& mesh() const { return inputs_[0].spec.mesh(); }
   const std::vector<Port>& input_ports() const { return inputs_; }
   const std::vector<Port>& output_ports() const { return outputs_; }
@@ -94,6 +97,7 @@ class PerRankGradient final : public PerRankPrimitive {
         accumulates_in_leaves_(context.accumulates_in_leaves) {}
 
   uint64_t hash() const override { return hash_of("PerRankGradient"); }
+  bool shares_own_graph() const override { return true; }
 
   Tensors evaluate(Inputs inputs) const override {
     const size_t count = wanted_.size();
@@ -139,7 +143,9 @@ Tensors PerRankPrimitive::vjp(const BackwardContext& context) const {
   ports.insert(ports.end(), outputs_.begin(), outputs_.end());
   Tensors inputs(context.inputs.begin(), context.inputs.end());
   inputs.insert(inputs.end(), context.gradients.begin(), context.gradients.end());
-  return dispatch_all(PerRankGradient(std::move(ports), inputs_, *graph_, context), inputs);
+  BackwardContext inner = context;
+  inner.retains_graph |= shares_own_graph();
+  return dispatch_all(PerRankGradient(std::move(ports), inputs_, *graph_, inner), inputs);
 }
 
 // Replicas of an input that do different work have terms of its gradient.

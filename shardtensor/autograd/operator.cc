@@ -37,8 +37,8 @@ class OpaqueGradient final : public Primitive {
   [[noreturn]] static void refuse() {
     fail_argument(
         "%s: its gradient function takes values out of the graph, as local(), item(), detach() and "
-        "no_grad do, so it has no second or forward derivative; write that function with operators "
-        "alone",
+        "no_grad do, so it cannot be differentiated, as second and forward derivatives need; write "
+        "that function with operators alone",
         operation());
   }
 };

@@ -24,7 +24,8 @@ struct Operator {
   /// Returns one gradient per input, given that of the output, which alone it may overwrite. One
   /// that is undefined is 0, and one that the input broadcasts to is summed. Without this function,
   /// inputs that need gradients are refused. If it is written with operators alone, it gives second
-  /// and forward derivatives too; otherwise those throw.
+  /// and forward derivatives too. If it takes values out of the graph, those that would be wrong
+  /// throw.
   std::function<std::vector<ShardTensor>(const std::vector<ShardTensor>& inputs,
                                          const ShardTensor& gradient)>
       gradient = {};

@@ -54,6 +54,7 @@ void save(const std::string& path, const ShardTensor& tensor, const WriteOptions
   ranks.require_same(absl::StrFormat("%s in chunks of %s at level %d, %s", path,
                                      to_string(options.chunks), options.zstd_level,
                                      to_string(tensor)));
+  ranks.require_same_lineages({{path, tensor}});
   Format format = {};
   std::unique_ptr<ArrayWriter> writer;
   ranks.agree([&] {

@@ -40,6 +40,48 @@ void CollectiveIo::require_same(const std::string& text) const {
        group_->ranks()[other - hashes.begin()], in_quotes(theirs.substr(start)));
 }
 
+void CollectiveIo::require_same_lineages(const std::map<std::string, ShardTensor>& tensors) const {
+  // Ranks outside a mesh may have skipped its operators, and parallel sub-meshes are not compared.
+  struct Record {
+    uint64_t mesh;
+    uint64_t lineage;
+  };
+  const auto record_of = [](const ShardTensor& tensor) {
+    return tensor.mesh().is_member()
+               ? Record{tensor.mesh().state().topology.hash(), lineage_of(tensor)}
+               : Record{};
+  };
+  const auto first_difference = [&](const Record& own) -> std::optional<std::pair<int, int>> {
+    const std::vector<Record> all = gather_values(*group_, operation_, own);
+    std::map<uint64_t, int> first_member;
+    for (int index = 0; index < std::ssize(all); ++index) {
+      const int first = first_member.try_emplace(all[index].mesh, index).first->second;
+      if (all[first].lineage != all[index].lineage) return {{first, index}};
+    }
+    return std::nullopt;
+  };
+  // One round serves all the tensors, unless something differs.
+  Record summary = {};
+  for (const auto& [name, tensor] : tensors) {
+    const Record own = record_of(tensor);
+    summary = {Hash().add(summary.mesh).add(own.mesh).value(),
+               Hash().add(summary.lineage).add(own.lineage).value()};
+  }
+  const auto is_on_first_mesh = [&](const auto& entry) {
+    return entry.second.mesh() == tensors.begin()->second.mesh();
+  };
+  if (std::ranges::all_of(tensors, is_on_first_mesh) && !first_difference(summary)) return;
+  for (const auto& [name, tensor] : tensors) {
+    const std::optional<std::pair<int, int>> pair = first_difference(record_of(tensor));
+    if (!pair) continue;
+    fail(ErrorCode::kMismatch,
+         "%s: ranks %d and %d have computed %s differently, so nothing was saved: at some earlier "
+         "point they passed different numbers, Tensors, ShardTensors or random seeds, or only one "
+         "of them made a write. Give every rank the same",
+         operation_, group_->ranks()[pair->first], group_->ranks()[pair->second], in_quotes(name));
+  }
+}
+
 std::vector<uint64_t> CollectiveIo::sums(const std::vector<uint64_t>& terms) const {
   std::vector<uint64_t> totals(terms.size());
   const auto region_of = [](const std::vector<uint64_t>& values) {

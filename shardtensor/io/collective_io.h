@@ -3,10 +3,12 @@
 // These types keep the ranks of one file operation in step, so that they succeed or fail together.
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 
 #include "shardtensor/collectives/process_group.h"
+#include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/io/staging.h"
 #include "shardtensor/io/store.h"
 
@@ -28,6 +30,9 @@ class CollectiveIo {
   void agree(absl::FunctionRef<void()> fn = [] {});
   /// Throws unless all ranks have the same `text`.
   void require_same(const std::string& text) const;
+  /// Throws unless the members of each tensor's mesh have computed it alike, as their lineages
+  /// show.
+  void require_same_lineages(const std::map<std::string, ShardTensor>& tensors) const;
   /// Returns the elementwise sums of all ranks' `terms`, modulo 2^64.
   std::vector<uint64_t> sums(const std::vector<uint64_t>& terms) const;
   /// Compares the overall checksum of `array`, if it has one. The ranks share the work.

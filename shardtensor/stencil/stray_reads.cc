@@ -16,9 +16,11 @@ class GpuReport {
  public:
   explicit GpuReport(Device gpu) : memory_(Tensor::pinned({}, DType::kInt32, gpu)) {
     *word() = 0;
-    device_check_ = std::make_shared<const cuda::DeviceCheck>([this, gpu](const char* operation) {
+    device_check_ = std::make_shared<const cuda::DeviceCheck>([this, gpu](const char* operation,
+                                                                          bool is_done) {
+      // Launches that are still running would report the same read again, to a later call.
       const int report = *word();
-      if (report == 0) return;
+      if (report == 0 || !is_done) return;
       *word() = 0;
       fail_argument(
           "%s: an earlier stencil on %s read a cell that its input %d does not have, so its output "

@@ -15,6 +15,7 @@ import numpy as np
 ROW = re.compile(r'^ *\{"(.*?)", "(.*?)", "(.*?)", OURS', re.MULTILINE)
 GRID = 128
 STEP = 1e-6
+SECOND_STEP = 2e-4
 WILD = [0.0, -0.0, 1e-30, -1e-3, 1, -1, 20.5, -60, 88.5, 709, -800, 1e5, 1e30, np.inf, -np.inf]
 
 
@@ -138,6 +139,43 @@ def gradient(expression, inputs, which, weights):
     return slopes
 
 
+def moved_along(inputs, directions, step):
+    return [x if v is None else x + step * v for x, v in zip(inputs, directions, strict=True)]
+
+
+def tangent(expression, inputs, directions):
+    """The derivative of the result along the directions."""
+    ahead, behind = (evaluate(expression, moved_along(inputs, directions, h)) for h in (STEP, -STEP))
+    return np.asarray((ahead - behind) / (2 * STEP))
+
+
+def hessian_product(expression, inputs, which, targets, directions):
+    """One input's part of the Hessian of |result - targets|^2 / 2, times the directions."""
+
+    def difference(index, unit, step):
+        total = 0
+        for along, across in ((1, 1), (1, -1), (-1, 1), (-1, -1)):
+            moved = moved_along(inputs, directions, along * step)
+            values = np.asarray(moved[which])
+            moved[which] = put(values, index, values[index] + across * unit * step)
+            loss = np.sum(np.abs(evaluate(expression, moved) - targets) ** 2) / 2
+            total += along * across * loss
+        return total / (4 * step**2)
+
+    products = np.zeros_like(inputs[which])
+    for index in np.ndindex(products.shape):
+        for unit in (1, 1j) if products.dtype.kind == "c" else (1,):
+            # Richardson's extrapolation cancels the error that is quadratic in the step.
+            fine, coarse = (difference(index, unit, h) for h in (SECOND_STEP, 2 * SECOND_STEP))
+            products[index] += unit * (4 * fine - coarse) / 3
+    return products
+
+
+def normal_like(random, array):
+    parts = random.normal(size=(2, *array.shape))
+    return np.asarray(parts[0] + 1j * parts[1] if array.dtype.kind == "c" else parts[0])
+
+
 def text_of(array):
     if array is None:
         return "none"
@@ -151,14 +189,18 @@ def case_text(row, dtypes, recipe, expression):
     recipes = {name: getattr(maker, name) for name in dir(maker)}
     inputs = list(eval(recipe + ",", {**recipes, "np": np}))
     result = evaluate(expression, inputs)
-    weights, gradients = None, [None] * len(inputs)
+    weights, slope = None, None
+    gradients, directions, products = ([None] * len(inputs) for _ in range(3))
     if maker.is_smooth and set(dtypes.split("+")) <= {"f8", "c16"} and result.dtype.kind in "fc":
-        parts = maker.random.normal(size=(2, *result.shape))
-        weights = np.asarray(parts[0] + 1j * parts[1] if result.dtype.kind == "c" else parts[0])
-        for which, values in enumerate(inputs):
-            if values.dtype.kind in "fc":
-                gradients[which] = gradient(expression, inputs, which, weights)
-    tensors = map(text_of, [result, weights, *inputs, *gradients])
+        weights = normal_like(maker.random, result)
+        variables = [which for which, values in enumerate(inputs) if values.dtype.kind in "fc"]
+        for which in variables:
+            gradients[which] = gradient(expression, inputs, which, weights)
+            directions[which] = normal_like(maker.random, inputs[which]) / 2
+        slope = tangent(expression, inputs, directions)
+        for which in variables:
+            products[which] = hessian_product(expression, inputs, which, weights, directions)
+    tensors = map(text_of, [result, weights, slope, *inputs, *gradients, *directions, *products])
     return " ".join([str(row), dtypes, str(int(maker.is_smooth)), str(len(inputs)), *tensors])
 
 

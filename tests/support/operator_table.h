@@ -19,8 +19,9 @@ struct OperatorRow {
 extern const std::vector<OperatorRow> kOperatorTable;
 
 /// Made by numpy_reference.py. Each has a row's number, the dtypes, whether the values are small
-/// and coarse, the number of inputs, and then tensors: the result, weights for a loss, the inputs,
-/// and the loss's gradients.
+/// and coarse, the number of inputs, and then tensors: the result, weights for a loss, the result's
+/// tangent, and for the inputs their values, the loss's gradients, their tangents, and the Hessian
+/// of the squared distance from the weights times those tangents.
 extern const std::vector<const char*> kNumpyCases;
 
 }  // namespace shardtensor::test

@@ -47,6 +47,8 @@ Times time_wave(const BenchContext& context, int64_t side);
 // These time operators on float32 matrices that are sharded by rows. The product's second matrix is
 // replicated.
 Times time_add(const BenchContext& context, int64_t side);
+Times time_small_operators(const BenchContext& context, int64_t side);
+Times time_slice_gradients(const BenchContext& context, int64_t slices);
 Times time_scale(const BenchContext& context, int64_t side);
 Times time_sum(const BenchContext& context, int64_t side);
 Times time_matmul(const BenchContext& context, int64_t side);

@@ -70,6 +70,56 @@ Times time_add(const BenchContext& context, int64_t side) {
       [=, count = a.local().numel()](float* out) { add_arrays(out, left, right, count); });
 }
 
+Times time_small_operators(const BenchContext& context, int64_t side) {
+  const ShardTensor a = matrix(context.gloo_mesh, side, Shard(0), 1);
+  const ShardTensor b = matrix(context.gloo_mesh, side, Shard(0), 2);
+  const ShardTensor row = full(ShardSpec(context.gloo_mesh, {side}, {Replicate()}), 2.0F);
+  const ShardTensor whole_a = astype(a, DType::kInt32);
+  const ShardTensor whole_b = astype(b, DType::kInt32);
+  const ShardTensor total = clone(a);
+  int64_t additions = 0;
+  // Whether `x` is a + factor * b + offset, by a loop over this rank's elements.
+  const auto is_sum = [&](const ShardTensor& x, float factor, float offset) {
+    std::vector<float> expected = a.local().to_vector<float>();
+    const std::vector<float> terms = b.local().to_vector<float>();
+    for (size_t i = 0; i < terms.size(); ++i) expected[i] += factor * terms[i] + offset;
+    return x.local().astype(DType::kFloat32).to_vector<float>() == expected;
+  };
+  const auto add_in_place = [&] {
+    total += b;
+    ++additions;
+  };
+  return run_benchmark(
+      {{kPlainAdd, [&] { a + b; }, [&] { return is_sum(a + b, 1, 0); }},
+       {kAddRow, [&] { a + row; }, [&] { return is_sum(a + row, 0, 2); }},
+       {kAddInPlace, add_in_place, [&] { return is_sum(total, static_cast<float>(additions), 0); }},
+       {kAddIntegers, [&] { whole_a + whole_b; }, [&] { return is_sum(whole_a + whole_b, 1, 0); }}},
+      context.rounds, calls_for(side));
+}
+
+// Beside the whole, it runs as many tensors of an eighth of the rows as make up the same work.
+Times time_slice_gradients(const BenchContext& context, int64_t slices) {
+  constexpr int64_t kWidth = 256;
+  constexpr int kParts = 8;
+  ShardTensor x;
+  const auto through_rows = [&](int64_t rows) {
+    x = zeros(ShardSpec(context.gloo_mesh, {rows, kWidth}, {Shard(1)})).set_requires_grad();
+    ShardTensor total = slice(x, 0, 0, 1);
+    for (int64_t row = 1; row < rows; ++row) total = total + slice(x, 0, row, row + 1);
+    sum(total).backward();
+  };
+  const auto in_parts = [&] {
+    for (int part = 0; part < kParts; ++part) through_rows(internal::ceil_div(slices, kParts));
+  };
+  const auto is_right = [&] {
+    return std::ranges::all_of(x.grad().local().to_vector<double>(),
+                               [](double slope) { return slope == 1; });
+  };
+  return run_benchmark(
+      {{kOurs, [&] { through_rows(slices); }, is_right}, {kLinear, in_parts, is_right}},
+      context.rounds, 1);
+}
+
 Times time_scale(const BenchContext& context, int64_t side) {
   const ShardTensor a = matrix(context.gloo_mesh, side, Shard(0), 1);
   return time_parts(

@@ -37,6 +37,7 @@ std::unique_ptr<CheckpointWrite> begin_write(
   for (const auto& [name, value] : scalars)
     list(name, {}, value.dtype(), {}, to_string(value.dtype()));
   write->ranks.require_same(contents);
+  write->ranks.require_same_lineages(tensors);
   write->output = std::make_unique<CollectiveOutput>(
       write->ranks, path, check_checkpoint_replaceable, [&](const Folder& folder) {
         for (const auto& [name, writer] : write->writers) writer.create(folder);

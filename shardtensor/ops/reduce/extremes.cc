@@ -104,7 +104,8 @@ class PositionOfExtreme final : public Primitive {
 ShardTensor product_of_others(const ShardTensor& x, int dim) {
   const int64_t extent = x.shape()[dim];
   if (extent <= 1) return full(resolved_spec(x), 1, x.dtype());
-  PerDimension<int64_t> width(x.ndim(), 0);
+  PerDimension<int64_t> width;
+  width.resize(x.ndim(), 0);
   width[dim].after = extent % 2;
   const ShardTensor even = extent % 2 == 0 ? x : pad(x, width, Constant(1));
   const int64_t half = ceil_div(extent, 2);

@@ -114,6 +114,11 @@ class Sum final : public LinearPrimitive {
       return {
           reduction_.result(reproducible_sum(reduction_, part, dtype_, divisor(), slice), dtype_)};
     const bool is_pending = reduction_.leaves_pending(dtype_);
+    const bool may_overflow = is_mean_ && has_range_of_double(input_dtype_);
+    if (may_overflow && !part.device().is_cpu()) {
+      const Tensor share = own_share_of_mean(part);
+      return {reduction_.pending_result(ReduceOp::kSum, share, dtype_, input_dtype_)};
+    }
     const auto finished = [&](const Tensor& own) {
       return divided(is_pending ? own : reduction_.across(ReduceOp::kSum, own, input_dtype_),
                      divisor());
@@ -122,7 +127,7 @@ class Sum final : public LinearPrimitive {
                                  ? reduction_.own(ReduceOp::kSum, part)
                                  : reduction_.own(ReduceOp::kSum, dtype_, part, slice));
     // These totals are either this rank's own, or one that all ranks have.
-    if (is_mean_ && has_range_of_double(input_dtype_) && !are_in_range(totals)) {
+    if (may_overflow && !are_in_range(totals)) {
       const Tensor factors = rescaling_factors(totals);
       totals = unscaled(finished(reduction_.own(ReduceOp::kSum, rescaled(part, factors))), factors);
     }
@@ -139,6 +144,21 @@ class Sum final : public LinearPrimitive {
 
  private:
   double divisor() const { return is_mean_ ? static_cast<double>(reduction_.count()) : 1; }
+
+  // Asking whether a sum has overflowed would make the host wait for a GPU. So the terms are always
+  // summed again, times a factor that is 1 unless it has.
+  Tensor own_share_of_mean(const Tensor& part) const {
+    const Tensor factors = rescaling_factors(reduction_.own(ReduceOp::kSum, part));
+    const Tensor weights = expanded(factors, part.shape());
+    const Tensor totals = reduction_.no_totals(ReduceOp::kSum, input_dtype_);
+    if (is_complex(input_dtype_)) {
+      for (const bool is_imaginary : {false, true})
+        sum_deviations(part_of(totals, is_imaginary), part_of(part, is_imaginary), {}, weights);
+    } else {
+      sum_deviations(totals, part, {}, weights);
+    }
+    return unscaled(divided(totals, divisor()), factors);
+  }
 
   DType dtype_;
   DType input_dtype_;

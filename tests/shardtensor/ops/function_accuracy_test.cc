@@ -163,7 +163,7 @@ TEST_CASE("functions reach the ends of their ranges, and never pass them", "[ran
       };
       EXPECT(is_within(sin, -1, 1) && is_within(cos, -1, 1) && is_within(tanh, -1, 1));
       EXPECT(is_within(sigmoid, 0, 1) && is_within(expm1, -1, HUGE_VAL));
-      EXPECT(is_within(softplus, 0, HUGE_VAL) && is_within(exp, 0, HUGE_VAL));
+      EXPECT(is_within(softplus, 0, HUGE_VAL) && is_within(shardtensor::exp, 0, HUGE_VAL));
     }
     EXPECT_SAME(values_in(acos(cos(along(mesh, {3.16e-6})))), {0});
   });

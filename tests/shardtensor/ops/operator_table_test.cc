@@ -1,4 +1,4 @@
-// Every operator and its gradient against NumPy, under every placement.
+// Every operator and its first and second derivatives against NumPy, under every placement.
 
 #include "tests/support/operator_table.h"
 
@@ -41,7 +41,8 @@ struct Case {
     in >> row >> dtypes >> is_coarse >> count;
     result = read_tensor(in);
     weights = read_tensor(in);
-    for (auto* list : {&inputs, &gradients})
+    tangent = read_tensor(in);
+    for (auto* list : {&inputs, &gradients, &directions, &hessian_products})
       std::generate_n(std::back_inserter(*list), count, [&] { return read_tensor(in); });
   }
 
@@ -52,6 +53,9 @@ struct Case {
   Tensor weights;
   std::vector<Tensor> inputs;
   std::vector<Tensor> gradients;
+  Tensor tangent;
+  std::vector<Tensor> directions;
+  std::vector<Tensor> hessian_products;
 };
 
 const std::vector<Case>& all_cases() {
@@ -127,6 +131,60 @@ void expect_close(const ShardTensor& got, const Tensor& expected, double toleran
   if (!std::ranges::equal(own, wanted, is_close)) EXPECT_EQ(own, wanted);
 }
 
+constexpr double kDerivativeTolerance = 2e-6;
+
+// Checks the forward derivative, and the Hessian's product with a vector by both of its routes.
+void check_higher_derivatives(const Case& test, const std::array<ShardTensor, 3>& inputs,
+                              Arrangement side, const std::string& context, Random& random) {
+  using List = std::vector<ShardTensor>;
+  const auto anywhere = [&](const Tensor& whole) {
+    side.place_at_random(random, whole.shape(), /*allows_partial=*/true);
+    return placed(whole, side, inputs[0].mesh(), /*is_coarse=*/false, random);
+  };
+  std::vector<size_t> places;
+  List variables;
+  List directions;
+  for (size_t index = 0; index < test.inputs.size(); ++index) {
+    if (!test.directions[index].defined()) continue;
+    places.push_back(index);
+    variables.push_back(inputs[index]);
+    directions.push_back(anywhere(test.directions[index]));
+  }
+  const ShardTensor targets = anywhere(test.weights);
+  const auto function = [&](const List& values) {
+    std::array<ShardTensor, 3> all = inputs;
+    for (size_t index = 0; index < places.size(); ++index) all[places[index]] = values[index];
+    return kOperatorTable.at(test.row).ours(all[0], all[1], all[2]);
+  };
+  const auto gradients_at = [&](const List& values, bool create_graph) {
+    const ShardTensor result = function(values);
+    return grad(result, values, {.create_graph = create_graph, .gradient = result - targets});
+  };
+  const auto expect_products = [&](const List& products) {
+    for (size_t index = 0; index < places.size(); ++index)
+      expect_close(products[index], test.hessian_products[places[index]], kDerivativeTolerance,
+                   true);
+  };
+
+  set_context("the tangent of " + context);
+  const auto forward = [&] {
+    const no_grad guard;
+    return jvp(function, variables, directions);
+  }();
+  expect_close(forward.tangent, test.tangent, kDerivativeTolerance, /*is_coarse=*/true);
+
+  set_context("the gradient of the gradient of " + context);
+  const List gradients = gradients_at(variables, /*create_graph=*/true);
+  ShardTensor slope = real(sum(conj(gradients[0]) * directions[0]));
+  for (size_t index = 1; index < places.size(); ++index)
+    slope = slope + real(sum(conj(gradients[index]) * directions[index]));
+  expect_products(grad(slope, variables));
+
+  set_context("the tangent of the gradient of " + context);
+  const auto gradient_function = [&](const List& values) { return gradients_at(values, false); };
+  expect_products(jvp(gradient_function, variables, directions).tangent);
+}
+
 void run_case(const Case& test, const std::vector<Arrangement>& sides, const DeviceMesh& mesh,
               Random& random) {
   const OperatorRow& row = kOperatorTable.at(test.row);
@@ -155,8 +213,10 @@ void run_case(const Case& test, const std::vector<Arrangement>& sides, const Dev
   for (size_t index = 0; index < sides.size(); ++index) {
     if (!test.gradients[index].defined()) continue;
     EXPECT_EQ(inputs[index].grad().spec(), inputs[index].spec());
-    expect_close(inputs[index].grad(), test.gradients[index], 2e-6, /*is_coarse=*/true);
+    expect_close(inputs[index].grad(), test.gradients[index], kDerivativeTolerance,
+                 /*is_coarse=*/true);
   }
+  check_higher_derivatives(test, inputs, side, context, random);
 }
 
 // The `number`-th of all the placements, with uneven and empty pieces. False past the last.
