@@ -18,8 +18,9 @@ constexpr const char* kNotRepeated =
     "backward: a checkpoint's function did not do the same when it ran again; make it depend on "
     "its inputs and on constants only, and capture variables such as the time by value";
 
-// The first run records the graph, and its saved tensors are dropped when it ends. The second run
-// fills those in again, and its own graph is dropped.
+// This class runs a checkpoint's function twice. The first run records the graph, and its saved
+// tensors are dropped when it ends. The second run fills those in again, and its own graph is
+// dropped.
 class Recomputation final : public SavedTensorHooks,
                             public std::enable_shared_from_this<Recomputation> {
  public:
@@ -115,7 +116,7 @@ class Recomputation final : public SavedTensorHooks,
     std::weak_ptr<const Storage> storage;
     uint64_t version = 0;
     Region cells = {};
-    // It is set if the program has a pointer to the cells, through which it may write.
+    // The checksum is set if the program has a pointer to the cells, through which it may write.
     std::optional<uint64_t> checksum = {};
   };
 
@@ -159,7 +160,8 @@ class Recomputation final : public SavedTensorHooks,
 
   TensorFunction fn_;
   std::vector<RecomputeContext> recompute_contexts_ = recompute_contexts();
-  SavedTensorHooks* outer_;  // That of a checkpoint around this one, during the first run.
+  // During the first run, these are the hooks of the enclosing checkpoint.
+  SavedTensorHooks* outer_;
   std::vector<Input> inputs_;
   std::vector<Blank> blanks_;
   std::vector<RandomState> draws_;

@@ -20,7 +20,7 @@ namespace shardtensor::internal {
 
 namespace {
 
-// The adjoint of broadcasting from `shape`.
+// Sums a gradient down to `shape`, which is the adjoint of broadcasting from that shape.
 ShardTensor summed_to(const ShardTensor& gradient, const Shape& shape) {
   if (gradient.shape() == shape) return gradient;
   const int added = gradient.ndim() - shape.size();
@@ -47,7 +47,7 @@ ShardTensor placed_like(const ShardTensor& gradient, const ShardSpec& value) {
   return reshard_if_needed(gradient, builder.spec());
 }
 
-// The gradient of one value, as far as it has been summed.
+// Accumulates the gradient of one value.
 class GradientSum {
  public:
   bool defined() const { return total_.defined() || !parts_.empty(); }
@@ -127,7 +127,7 @@ class BackwardPass {
   }
 
  private:
-  // A node that has got a gradient, and is yet to pass it on.
+  // Holds a node that has received a gradient, and has yet to pass it on.
   struct Waiting {
     std::shared_ptr<Node> node;
     std::vector<GradientSum> sums;
@@ -141,7 +141,7 @@ class BackwardPass {
     return slot != nullptr ? Key(slot, 0) : Key(node.shared_from_this(), output);
   }
 
-  // Where the gradient of one output is wanted, or null.
+  // Returns the slot that wants the gradient of one output, or null if none does.
   std::shared_ptr<GradientSlot> slot_for(const Node& node, int output) const {
     if (!targets_.empty()) {
       if (const auto found = targets_.find(key_of(node, output)); found != targets_.end())
@@ -221,7 +221,7 @@ class BackwardPass {
       if (is_needed(edge) && input < passed.size() && passed[input].defined())
         add(node.name, edge, passed[input]);
     }
-    // A leaf's sum need not wait for its turn.
+    // A leaf is finished as soon as its gradient is complete, ahead of the order of serial numbers.
     for (const GradEdge& edge : node.inputs) {
       if (!is_needed(edge) || !edge.node->is_leaf() || --uses_[edge.node.get()] > 0) continue;
       if (auto leaf = waiting_.extract(edge.node->serial)) finish(std::move(leaf.mapped()));
@@ -294,7 +294,7 @@ class BackwardPass {
   std::vector<std::shared_ptr<GradientSlot>> results_;
   uint64_t oldest_target_ = UINT64_MAX;
   std::map<uint64_t, Waiting> waiting_;
-  // For each node that is needed, the number of edges to it that are yet to be followed.
+  // For each node that is needed, this counts the edges to it that are yet to be followed.
   std::unordered_map<const Node*, int> uses_;
   LeafGradients leaves_;
 };

@@ -9,24 +9,24 @@
 
 namespace shardtensor::internal {
 
-/// A value that a backward pass starts from, with its gradient.
+/// A seed is a value that a backward pass starts from, with its gradient.
 struct Seed {
   GradEdge edge;
   ShardTensor gradient;
 };
 
 /// Goes back from the seeds, and returns the gradient of each target, under the target's spec and
-/// of its dtype. That of a target which the seeds do not depend on is undefined. With
+/// of its dtype. The gradient is undefined if the seeds do not depend on that target. With
 /// `accumulates_in_leaves`, it also adds to the gradient of every other leaf that it reaches.
 Tensors run_backward(const std::vector<Seed>& seeds, std::span<const GradEdge> targets,
                      const BackwardOptions& options, bool accumulates_in_leaves);
 
-/// The forward derivative of a primitive, from its reverse one. That is linear in the gradients, so
-/// differentiating it with respect to them transposes it.
+/// Computes the forward derivative of a primitive from its reverse derivative. The latter is linear
+/// in the gradients, so differentiating it with respect to them transposes it.
 Tensors jvp_from_vjp(const ForwardContext& context);
 
-/// Runs a function of the program's on a member of `mesh`. If it throws, perhaps on this rank
-/// alone, the others learn of that.
+/// Runs a user's function on a member of `mesh`. If it throws, perhaps on this rank alone, the
+/// others learn of that.
 void run_programs_code(const DeviceMesh& mesh, absl::FunctionRef<void()> fn);
 
 }  // namespace shardtensor::internal

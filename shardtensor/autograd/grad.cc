@@ -1,4 +1,4 @@
-// Reverse mode: `backward` and `grad`.
+// This file implements reverse mode: `backward` and `grad`.
 
 #include "shardtensor/autograd/grad.h"
 
@@ -38,7 +38,8 @@ Seed seed_for(const char* name, const ShardTensor& output, const ShardTensor& gr
               : full(replicated_spec(output.mesh(), output.shape()), 1, output.dtype())};
 }
 
-// The source of a gradient that depends on nothing. Its own gradients are then 0, and not an error.
+// This primitive makes a gradient that depends on nothing, so that its own gradients are 0 and not
+// an error.
 class ConstantGradient final : public Primitive {
  public:
   uint64_t hash() const override { return hash_of("ConstantGradient"); }

@@ -9,13 +9,13 @@
 namespace shardtensor {
 
 struct GradOptions {
-  /// Keeps the saved tensors, for another pass through the same operators.
+  /// This keeps the saved tensors, for another pass through the same operators.
   bool retain_graph = false;
-  /// Records how the gradients are computed, so that they can be differentiated in turn. This
+  /// This records how the gradients are computed, so that they can be differentiated in turn. This
   /// retains the graph too.
   bool create_graph = false;
-  /// The gradient of the loss with respect to the output. It is needed unless the output is one
-  /// real number.
+  /// This is the gradient of the loss with respect to the output. It is needed unless the output is
+  /// one real number.
   ShardTensor gradient = {};
 };
 
@@ -30,27 +30,27 @@ struct GradOptions {
 std::vector<ShardTensor> grad(const ShardTensor& output, const std::vector<ShardTensor>& inputs,
                               const GradOptions& options = {});
 
-/// What a function returned, and its derivative along the tangents, which has the same form.
+/// Holds what a function returned, and its derivative along the tangents, which has the same form.
 template <typename T>
 struct JvpResult {
   T value;
   T tangent;
 };
 
-/// Forward mode: returns `fn(primals)` and its derivative in the direction of the `tangents`. There
-/// is one tangent for each primal, with its shape and mesh; an undefined one is 0. `fn` runs once,
-/// on copies of the primals, and nothing is saved unless some tensor needs a gradient.
+/// Returns `fn(primals)` and its derivative in the direction of the `tangents`, by forward mode.
+/// There is one tangent for each primal, with its shape and mesh; an undefined one is 0. `fn` runs
+/// once, on copies of the primals, and nothing is saved unless some tensor needs a gradient.
 ///
 /// Collective. It may be nested in itself, may call `grad`, and its results may be differentiated.
 JvpResult<ShardTensor> jvp(const TensorFunction& fn, const std::vector<ShardTensor>& primals,
                            const std::vector<ShardTensor>& tangents);
 
-/// Likewise for a function with several results.
+/// This overload takes a function with several results.
 JvpResult<std::vector<ShardTensor>> jvp(
     const std::function<std::vector<ShardTensor>(const std::vector<ShardTensor>&)>& fn,
     const std::vector<ShardTensor>& primals, const std::vector<ShardTensor>& tangents);
 
-/// Likewise for a function of one tensor.
+/// This overload takes a function of one tensor.
 JvpResult<ShardTensor> jvp(const std::function<ShardTensor(const ShardTensor&)>& fn,
                            const ShardTensor& primal, const ShardTensor& tangent);
 

@@ -1,4 +1,5 @@
-// Forward mode. Each primitive computes its tangents as it runs; see `record` in core/graph.h.
+// This file implements forward mode. Each primitive computes its tangents as it runs; see `record`
+// in core/graph.h.
 
 #include <array>
 
@@ -33,7 +34,7 @@ class CopyWithHalo final : public Primitive {
   Tensors jvp(const ForwardContext& context) const override { return {context.tangent()}; }
 };
 
-// A copy of `primal` that has `tangent` at `level`, which is not yet in force.
+// Returns a copy of `primal` that has `tangent` at `level`, which is not yet in force.
 ShardTensor with_tangent(const ShardTensor& primal, const ShardTensor& tangent,
                          TangentLevel& level) {
   const std::array operands = {primal, tangent};

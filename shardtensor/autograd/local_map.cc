@@ -21,8 +21,8 @@ ShardTensor on_own_mesh(const DeviceMesh& mesh, const Tensor& part) {
   return wrap(replicated_spec(own_mesh(mesh), part.shape()), part);
 }
 
-// How one tensor passes between the global program and a rank's own. Reading and writing are each
-// other's adjoints, so the gradient of what was read is written, and the other way round.
+// Describes how one tensor passes between the global program and a rank's own. Reading and writing
+// are each other's adjoints, so the gradient of what was read is written, and the other way round.
 struct Port {
   // Returns this rank's part of `x`, which is a derivative.
   Tensor read(const ShardTensor& x) const {
@@ -43,21 +43,23 @@ struct Port {
     return wrap(spec, own.local());
   }
 
-  // It is `Partial` along the axes where ranks that read the same part write terms.
+  // The spec is `Partial` along the axes where ranks that read the same part write terms.
   ShardSpec spec;
   DType dtype;
-  // It is null unless the parts have ghost cells.
+  // The halo is null unless the parts have ghost cells.
   std::shared_ptr<const Halo> halo = nullptr;
 };
 
-// What one rank has computed by itself. Both lists are empty outside the mesh.
+// Holds the inputs and outputs of the graph that one rank has recorded by itself. Both lists are
+// empty outside the mesh.
 struct OwnGraph {
   std::vector<GradEdge> inputs;
   std::vector<GradEdge> outputs;
 };
 
-// A computation whose graph may differ between ranks. All ranks see it as one node, so they make
-// the same collective calls in `backward`. Its gradient is another such computation.
+// This primitive is a computation whose graph may differ between ranks. All ranks see it as one
+// node, so they make the same collective calls in `backward`. Its gradient is another such
+// computation.
 class PerRankPrimitive : public Primitive {
  public:
   // Saving the inputs makes every rank notice together if one is overwritten, or has to be
@@ -70,13 +72,14 @@ class PerRankPrimitive : public Primitive {
   PerRankPrimitive(std::vector<Port> inputs, std::vector<Port> outputs)
       : inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
 
-  // Whether its own graph leads into that of an earlier node, which `backward` has yet to reach.
+  // Returns whether its own graph leads into that of an earlier node, which `backward` has yet to
+  // reach.
   virtual bool shares_own_graph() const { return false; }
 
   const DeviceMesh& mesh() const { return inputs_[0].spec.mesh(); }
   const std::vector<Port>& input_ports() const { return inputs_; }
   const std::vector<Port>& output_ports() const { return outputs_; }
-  // `evaluate` fills it in.
+  // Returns this rank's graph, which `evaluate` fills in.
   OwnGraph& graph() const { return *graph_; }
 
  private:
@@ -85,7 +88,8 @@ class PerRankPrimitive : public Primitive {
   std::shared_ptr<OwnGraph> graph_ = std::make_shared<OwnGraph>();
 };
 
-// Its inputs are those of another such primitive, and then the gradients of that one's outputs.
+// The inputs of this primitive are those of another `PerRankPrimitive`, followed by the gradients
+// of that one's outputs.
 class PerRankGradient final : public PerRankPrimitive {
  public:
   PerRankGradient(std::vector<Port> inputs, std::vector<Port> outputs, OwnGraph forward,

@@ -8,10 +8,11 @@
 namespace shardtensor {
 
 struct LocalMapOptions {
-  /// Of the result. By default, those of the first input.
+  /// These are the spec and dtype of the result. By default, they are those of the first input.
   std::optional<ShardSpec> spec = {};
   std::optional<DType> dtype = {};
-  /// Exchanges the halos of the inputs that have one, and passes their parts with the ghost cells.
+  /// This exchanges the halos of the inputs that have one, and passes their parts with the ghost
+  /// cells.
   bool with_halo = false;
 };
 

@@ -16,7 +16,8 @@ using namespace internal;
 
 namespace {
 
-// Graphs and transports keep the names of calls.
+// Returns a copy of `name` that is never freed, because graphs and transports keep the names of
+// calls.
 const char* lasting(const std::string& name) {
   static std::mutex mutex;
   static auto& names = *new std::set<std::string>;
@@ -24,8 +25,9 @@ const char* lasting(const std::string& name) {
   return names.insert(name.empty() ? "Operator" : name).first->c_str();
 }
 
-// Passes on its first input, which was computed from the others in a way that the graph does not
-// show. Differentiating it throws, where leaving that way out would give a wrong result.
+// This primitive passes on its first input, which was computed from the others in a way that the
+// graph does not show. Differentiating it throws, where leaving that way out would give a wrong
+// result.
 class OpaqueGradient final : public Primitive {
  public:
   uint64_t hash() const override { return hash_of("OpaqueGradient"); }

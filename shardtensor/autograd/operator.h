@@ -10,9 +10,9 @@
 
 namespace shardtensor {
 
-/// An operator of the program's own, which works on any layout as the library's do.
+/// An `Operator` is a user-defined operator, which works on any layout as the library's own do.
 struct Operator {
-  /// For errors and traces.
+  /// The name appears in errors and traces.
   std::string name;
   ShardingRule rule;
 
@@ -21,19 +21,20 @@ struct Operator {
   /// read-only, and have the extent 1 where they broadcast.
   std::function<void(const std::vector<Tensor>& inputs, const Tensor& output)> compute;
 
-  /// Returns one gradient per input, given that of the output, which alone it may overwrite. One
-  /// that is undefined is 0, and one that the input broadcasts to is summed. Without this function,
-  /// inputs that need gradients are refused. If it is written with operators alone, it gives second
-  /// and forward derivatives too. If it takes values out of the graph, those that would be wrong
-  /// throw.
+  /// Returns one gradient per input, given that of the output, which is the only argument that it
+  /// may overwrite. An undefined gradient is 0, and one of a shape that the input broadcasts to is
+  /// summed. Without this function, inputs that need gradients are refused. If it is written with
+  /// operators alone, it gives second and forward derivatives too. If it takes values out of the
+  /// graph, the derivatives that would be wrong throw.
   std::function<std::vector<ShardTensor>(const std::vector<ShardTensor>& inputs,
                                          const ShardTensor& gradient)>
       gradient = {};
 
-  /// Of the output. By default, the inputs are converted to their common dtype, which it gets too.
+  /// This is the dtype of the output. By default, the inputs are converted to their common dtype,
+  /// which the output gets too.
   std::optional<DType> dtype = {};
 
-  /// Collective.
+  /// Runs the operator. Collective over the members of the inputs' mesh.
   ShardTensor operator()(const Operands& inputs) const;
 };
 

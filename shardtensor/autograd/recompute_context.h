@@ -15,14 +15,14 @@ namespace shardtensor::internal {
 /// Runs a function with something in place that it depends on, such as a replica's parameters.
 using RecomputeContext = std::function<void(absl::FunctionRef<void()>)>;
 
-/// One such context that this thread is inside.
+/// Records one `RecomputeContext` that this thread is inside.
 struct RecomputeScope {
   const RecomputeContext& context;
   const RecomputeScope* outer;
 };
 
-/// The contexts that this thread is inside, outermost first. A checkpoint enters them again for its
-/// second run.
+/// Returns the contexts that this thread is inside, outermost first. A checkpoint enters them again
+/// for its second run.
 inline std::vector<RecomputeContext> recompute_contexts() {
   std::vector<RecomputeContext> entered;
   for (const RecomputeScope* scope = thread_context.recompute_scope; scope != nullptr;

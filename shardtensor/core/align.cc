@@ -16,7 +16,7 @@ namespace {
 
 bool is_replicated_scalar(const ShardTensor& x) { return x.ndim() == 0 && !has_partial(x.spec()); }
 
-// Along each `Partial` axis one rank holds a written value, and the others an identity.
+// Along each `Partial` axis, one rank holds the written value and the others hold an identity.
 bool holds_value(const TensorState& tensor) {
   const Coordinate& place = *tensor.mesh().coordinate;
   for (int axis = 0; axis < place.size(); ++axis) {
@@ -32,7 +32,7 @@ void write_part(const TensorState& target, const Tensor& part) {
   cast(to, expanded(source.region(), to.shape));
 }
 
-// Converts, broadcasts and moves a tensor into new storage.
+// This primitive converts, broadcasts and moves a tensor into new storage.
 class CopyAs final : public Primitive {
  public:
   CopyAs(ShardSpec spec, DType dtype) : spec_(std::move(spec)), dtype_(dtype) {}
@@ -47,7 +47,7 @@ class CopyAs final : public Primitive {
     return {result};
   }
 
-  // Derivatives are converted, summed or broadcast by their callers.
+  // The callers convert, sum or broadcast the derivatives.
   Tensors vjp(const BackwardContext& context) const override { return {context.gradient()}; }
   Tensors jvp(const ForwardContext& context) const override { return {context.tangent()}; }
 
@@ -74,7 +74,7 @@ class Expand final : public LinearPrimitive {
   ShardSpec spec_;
 };
 
-// Gives a tensor a spec under which each rank's part lies within its old one.
+// This primitive gives a tensor a spec under which each rank's part lies within its old one.
 class KeepOwnPart final : public Primitive {
  public:
   explicit KeepOwnPart(ShardSpec spec) : spec_(std::move(spec)) {}

@@ -17,8 +17,8 @@ ShardTensor zero_like(const ShardTensor& x) {
   return zeros(replicated_spec(x.mesh(), {}), x.dtype());
 }
 
-// Its inputs are the value and the target. To derivatives, a target that is a view stands for its
-// base, which keeps its other elements.
+// This primitive writes its first input into its second. For derivatives, a target that is a view
+// stands for its base, which keeps its other elements.
 class Overwrite final : public Primitive {
  public:
   explicit Overwrite(std::optional<View> view)

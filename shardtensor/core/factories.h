@@ -6,29 +6,31 @@
 
 namespace shardtensor {
 
-// None of these communicates. Under `Partial`, the first rank along the axis holds the value and
-// the others the reduction's identity.
+// None of these factories communicates. Under `Partial`, the first rank along the axis holds the
+// value and the others the reduction's identity.
 
-/// Leaves the elements unset.
+/// Returns a tensor whose elements are unset.
 ShardTensor empty(const ShardSpec& spec, DType dtype = DType::kFloat64);
 ShardTensor zeros(const ShardSpec& spec, DType dtype = DType::kFloat64);
-/// Of the value's own dtype, or of `dtype`, which has to hold the value.
+/// Returns a tensor filled with `value`. It has the value's own dtype, or else `dtype`; the call
+/// throws if that cannot hold the value.
 ShardTensor full(const ShardSpec& spec, const Scalar& value);
 ShardTensor full(const ShardSpec& spec, const Scalar& value, DType dtype);
 
-/// With the spec, dtype and halo of `other`. Ghost cells get the value too. No exchange would set
-/// those beyond a `Keep()` edge, so `empty_like` copies them.
+/// These return a new tensor with the spec, dtype and halo of `other`. Ghost cells get the value
+/// too. No exchange would set those beyond a `Keep()` edge, so `empty_like` copies them.
 ShardTensor empty_like(const ShardTensor& other);
 ShardTensor zeros_like(const ShardTensor& other);
 ShardTensor full_like(const ShardTensor& other, const Scalar& value);
 
 namespace internal {
-/// Fills the part of a rank that holds only an identity, and says whether this is one.
+/// If this rank holds only an identity of a `Partial` tensor, fills its shard with that and returns
+/// true.
 bool fill_if_identity(const ShardTensor& tensor);
 }  // namespace internal
 
-/// The tensor whose element at each global index is `fn(index)`. A rank computes only its own part,
-/// on the CPU.
+/// Returns the tensor whose element at each global index is `fn(index)`. A rank computes only its
+/// own part, on the CPU.
 ///
 ///     auto ramp = from_function<double>(spec, [](const Shape& i) { return i[0] + 0.5 * i[1]; });
 template <typename T, typename Fn>

@@ -7,8 +7,9 @@
 
 namespace shardtensor {
 
-// Each form makes the ranks' `local` tensors the parts of one tensor, without copying them. It
-// takes on trust that replicas are equal. On the mesh's members, `local` is on the mesh's device.
+// Each form makes the ranks' `local` tensors the shards of one tensor, without copying them. On the
+// mesh's members, `local` is on the mesh's device. Replicas must be equal; only the form that
+// infers the shape checks this, and throws `kMismatch` if they are not.
 
 /// Infers the global shape and the cuts from all the local shapes.
 ///
@@ -18,18 +19,19 @@ namespace shardtensor {
 ShardTensor from_local(const Tensor& local, const DeviceMesh& mesh,
                        std::vector<Placement> placements);
 
-/// Does not communicate. If `local` is not the shape of this rank's box it throws; unless it does
-/// so on every member, the others throw in their next collective call. Outside the mesh only the
-/// dtype of `local` counts.
+/// Wraps `local` without communicating. Throws if `local` does not have the shape of this rank's
+/// box; unless that happens on every member, the others throw in their next collective call.
+/// Outside the mesh, only the dtype of `local` counts.
 ShardTensor from_local(const Tensor& local, const ShardSpec& spec);
 
-/// Likewise, with the default cuts of `global_shape`.
+/// Works like `from_local(local, spec)`, with the default cuts of `global_shape`.
 ShardTensor from_local(const Tensor& local, const DeviceMesh& mesh,
                        std::vector<Placement> placements, const Shape& global_shape);
 
-/// Like `from_local(local, spec)`, for an array that already has ghost cells of `options.width`
-/// around this rank's box. It becomes the result's `local_with_halo()`; nothing is written to it
-/// before the first exchange. With no `options.boundary`, all edges are `Keep()`.
+/// Works like `from_local(local, spec)`, for an array that already has ghost cells of
+/// `options.width` around this rank's box. The array becomes the result's `local_with_halo()`;
+/// nothing is written to it before the first exchange. With no `options.boundary`, all edges are
+/// `Keep()`.
 ShardTensor from_local_with_halo(const Tensor& padded, const ShardSpec& spec, HaloOptions options);
 
 }  // namespace shardtensor

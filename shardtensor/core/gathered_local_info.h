@@ -9,8 +9,8 @@
 
 namespace shardtensor::internal {
 
-/// What local tensor each rank passed to a call that has to learn shapes. All ranks end up with the
-/// same facts, so whatever one finds wrong with them, all do.
+/// Describes the local tensor that each rank passed to a call that has to learn shapes. All ranks
+/// get the same facts, so they all find the same errors.
 class GatheredLocalInfo {
  public:
   struct Answer {
@@ -22,16 +22,17 @@ class GatheredLocalInfo {
     uint64_t checksum;
   };
 
-  /// Collective over the mesh's audience. Throws on all of it unless the arguments after `local`
-  /// are the same throughout.
+  /// Collective over the mesh's metadata group. Throws on all of its ranks unless they pass the
+  /// same `placements`, `src` and `cuts_hash`.
   GatheredLocalInfo(const char* operation, const MeshState& mesh, const Tensor& local,
                     const std::vector<Placement>& placements, int src = 0, uint64_t cuts_hash = 0,
                     uint64_t checksum = 0);
 
-  /// A lineage for the tensor that the call makes. All ranks get the same, and no two calls do.
+  /// Returns a lineage for the tensor that the call makes. All ranks get the same, and no two calls
+  /// do.
   uint64_t lineage() const { return lineage_; }
 
-  /// `rank` is in the audience.
+  /// Returns what `rank`, which is in the metadata group, passed.
   const Answer& of(int rank) const;
   /// Throws unless the tensor of `rank` is on the device that the mesh has there.
   void require_mesh_device(const char* operation, int rank) const;
@@ -42,7 +43,7 @@ class GatheredLocalInfo {
   uint64_t lineage_;
 };
 
-/// For a tensor of `rank` that is on another device than its mesh.
+/// Returns the error for a tensor of `rank` that is on a different device from its mesh.
 Error wrong_device(const char* operation, int rank, Device device, const MeshState& mesh,
                    Device mesh_device);
 

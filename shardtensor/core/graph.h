@@ -1,6 +1,7 @@
 #pragma once
 
-// The graph that operators record for `backward`, and the tangents that they carry for `jvp`.
+// This file declares the graph that operators record for `backward`, and the tangents that they
+// carry for `jvp`.
 
 #include <absl/container/inlined_vector.h>
 
@@ -20,7 +21,7 @@ struct Node;
 
 /// Refers to one result of a node. Without a node, the value is a constant to every derivative.
 struct GradEdge {
-  /// Whether `backward` goes along it. A node may also exist only to hold tangents.
+  /// Returns whether `backward` goes along this edge. A node may also exist only to hold tangents.
   bool needs_gradient() const;
   const ShardSpec& spec() const;
 
@@ -28,15 +29,16 @@ struct GradEdge {
   int output = 0;
 };
 
-/// Where a gradient is added up. A leaf tensor owns one, and its node only observes it, because a
-/// gradient that was made with `create_graph` refers back to that node.
+/// A gradient is accumulated in a slot. A leaf tensor owns one, and its node only observes it,
+/// because a gradient that was made with `create_graph` refers back to that node.
 struct GradientSlot {
   ShardSpec spec;
   DType dtype;
   ShardTensor gradient = {};
 };
 
-/// One call of `jvp` that is in progress. Calls may be nested, and each has its own tangents.
+/// This is one call of `jvp` that is in progress. Calls may be nested, and each has its own
+/// tangents.
 struct TangentLevel {
   TangentLevel();
   TangentLevel(const TangentLevel&) = delete;
@@ -46,11 +48,11 @@ struct TangentLevel {
 
   uint64_t id;
   TangentLevel* outer;
-  /// Nodes that may outlive the call. A tangent that needs a gradient can refer to its own node.
+  /// These nodes may outlive the call. A tangent that needs a gradient can refer to its own node.
   std::vector<std::weak_ptr<Node>> holders;
 };
 
-/// One call of a primitive, or a leaf.
+/// A node stands for one call of a primitive, or for a leaf.
 struct Node : std::enable_shared_from_this<Node> {
   struct Tangent {
     uint64_t level;
@@ -70,19 +72,20 @@ struct Node : std::enable_shared_from_this<Node> {
   bool is_leaf() const { return needs_gradient && primitive == nullptr; }
 
   const char* name;
-  /// It rises with time, so that every rank goes back through its nodes in the same order.
+  /// The serial number rises with time, so that every rank goes back through its nodes in the same
+  /// order.
   uint64_t serial;
   absl::InlinedVector<Output, 1> outputs;
 
-  /// Whether `backward` can reach it. If not, the members below are empty.
+  /// This says whether `backward` can reach the node. If not, the members below are empty.
   bool needs_gradient = false;
   std::shared_ptr<const Primitive> primitive;
   std::vector<GradEdge> inputs;
-  /// The inputs and then the outputs, with null for those that `vjp` does not read. It is empty if
-  /// that reads none.
+  /// This holds the inputs and then the outputs, with null for those that `vjp` does not read. It
+  /// is empty if `vjp` reads none.
   std::vector<std::shared_ptr<Saved>> saved;
   bool has_freed_saved = false;
-  /// Where the gradient of a leaf goes.
+  /// The gradient of a leaf goes into this slot.
   std::weak_ptr<GradientSlot> slot;
 };
 
@@ -92,26 +95,27 @@ inline const ShardSpec& GradEdge::spec() const { return node->outputs[output].sp
 /// Lets a checkpoint follow the operators that run on this thread.
 class SavedTensorHooks {
  public:
-  /// An operator is about to read `operand`.
+  /// This is called before an operator reads `operand`.
   virtual void see(const ShardTensor& operand) = 0;
   /// Returns what keeps `tensor` for a gradient.
   virtual std::shared_ptr<Saved> save(const ShardTensor& tensor) = 0;
   /// Returns the state for one draw from a generator, which it advances.
   virtual RandomState draw(RandomState& generator) = 0;
-  /// Whether these operators have run before, so that their side effects are not wanted again.
+  /// Returns whether these operators have run before, so that their side effects are not wanted
+  /// again.
   virtual bool is_repeating() const = 0;
 
  protected:
   ~SavedTensorHooks() = default;
 };
 
-// In these three, undefined tensors do not count.
+// The next three functions ignore undefined tensors.
 
-/// Whether an operator on these has to record itself for `backward`.
+/// Returns whether an operator on `inputs` has to record itself for `backward`.
 bool needs_gradient(std::span<const ShardTensor> inputs);
-/// Whether one of them has a tangent that an operator has to carry on.
+/// Returns whether one of the `inputs` has a tangent that an operator has to propagate.
 bool has_tangent(std::span<const ShardTensor> inputs);
-/// Whether either of those holds.
+/// Returns whether one of the `inputs` needs a gradient or has a tangent.
 inline bool is_differentiated(std::span<const ShardTensor> inputs) {
   return needs_gradient(inputs) || has_tangent(inputs);
 }
@@ -120,7 +124,7 @@ inline bool needs_gradient(const ShardTensor& input) { return needs_gradient({&i
 inline bool has_tangent(const ShardTensor& input) { return has_tangent({&input, 1}); }
 inline bool is_differentiated(const ShardTensor& input) { return is_differentiated({&input, 1}); }
 
-/// Whether `backward` keeps the gradient of `tensor`.
+/// Returns whether `backward` keeps the gradient of `tensor`.
 bool is_leaf(const ShardTensor& tensor);
 
 /// Throws in the name of `name` if `tensor` has a derivative, which the call would drop.
@@ -131,24 +135,25 @@ void refuse_gradient(const char* name, const ShardTensor& tensor);
 void require_writable(const char* name, const ShardTensor& target,
                       std::span<const ShardTensor> sources = {});
 
-/// Where the present value of `tensor` comes from.
+/// Returns the edge to the node that produced the present value of `tensor`.
 GradEdge grad_edge_of(const ShardTensor& tensor);
 
 /// Adds a call of `primitive` to the graph, and computes the tangents of its `outputs`.
 void record(const std::shared_ptr<const Primitive>& primitive, std::span<const ShardTensor> inputs,
             std::span<const ShardTensor> outputs);
 
-/// The tangent that `edge` has for a call of `jvp`, which is undefined if it is 0.
+/// Returns the tangent that `edge` has for a call of `jvp`, which is undefined if it is 0.
 ShardTensor tangent_of(const GradEdge& edge, const TangentLevel& level);
 void set_tangent(const GradEdge& edge, TangentLevel& level, ShardTensor tangent);
 
-/// The same value in the same storage, with its halo, as the result that `edge` refers to.
+/// Returns a tensor that shares the storage and halo of `tensor`, and is the result that `edge`
+/// refers to.
 ShardTensor attached(const ShardTensor& tensor, GradEdge edge);
-/// Likewise as a constant.
+/// Returns a constant that shares the storage and halo of `tensor`.
 inline ShardTensor detached(const ShardTensor& tensor) { return attached(tensor, {}); }
 
-/// Says that the program is taking the values of `tensor` out of the graph. The gradient function
-/// of an `Operator` that does so cannot be differentiated.
+/// Records that the program is taking the values of `tensor` out of the graph. The gradient
+/// function of an `Operator` that does so cannot be differentiated.
 void note_leaving_graph(const ShardTensor& tensor);
 
 }  // namespace shardtensor::internal

@@ -6,11 +6,11 @@ namespace internal {
 struct TangentLevel;
 }  // namespace internal
 
-// Each holds for its thread while it lives, and is named like std::lock_guard.
+// Each guard applies to its thread for as long as it lives, and is named like std::lock_guard.
 // NOLINTBEGIN(readability-identifier-naming)
 
-/// Operators record nothing for `backward`, and may write to leaves, as an optimiser does. Inside a
-/// `jvp`, their results have no tangents either.
+/// Under this guard, operators record nothing for `backward`, and may write to leaves, as an
+/// optimiser does. Inside a `jvp`, their results have no tangents either.
 class no_grad {
  public:
   [[nodiscard]] no_grad();
@@ -23,8 +23,9 @@ class no_grad {
   internal::TangentLevel* tangent_level_;
 };
 
-/// An operator that would send elements between ranks throws instead, on every rank and before it
-/// sends any. Calls whose purpose is to move data, such as `redistribute` and halo exchanges, work.
+/// Under this guard, an operator that would send elements between ranks throws instead, on every
+/// rank and before it sends any. Calls whose purpose is to move data, such as `redistribute` and
+/// halo exchanges, work.
 class no_communication {
  public:
   [[nodiscard]] no_communication();

@@ -8,29 +8,31 @@
 
 namespace shardtensor {
 
-// All of these are collective: every member of the mesh calls them, in the same order, even with an
-// empty shard. Bad arguments throw on every rank before anything is sent.
+// All of these functions are collective: every member of the mesh calls them, in the same order,
+// even with an empty shard. Bad arguments throw on every rank before anything is sent.
 
-/// A copy of `tensor` whose storage has ghost cells around each rank's part, already filled;
-/// those that the options leave out or keep are 0. `Partial` axes are reduced to `Replicate` first.
+/// Returns a copy of `tensor` whose storage has ghost cells around each rank's part, already
+/// filled; those that the options leave out or keep are 0. `Partial` axes are reduced to
+/// `Replicate` first.
 ShardTensor with_halo(const ShardTensor& tensor, const HaloOptions& options);
 
 /// Fills the ghost cells from the ranks that own them and from the edges. The interior is not
 /// copied.
 void exchange_halo(const ShardTensor& field);
-/// Several fields of one mesh, of any dtypes and shapes, in one round.
+/// Exchanges the halos of several fields of one mesh, of any dtypes and shapes, in one round.
 void exchange_halo(const std::vector<ShardTensor>& fields);
 
-/// A halo exchange under way. It keeps its fields alive, and completes when destroyed.
+/// A `HaloExchange` is a halo exchange in progress. It keeps its fields alive, and completes when
+/// it is destroyed.
 class HaloExchange {
  public:
-  /// One that is already complete.
+  /// Makes an exchange that is already complete.
   HaloExchange() = default;
   HaloExchange(HaloExchange&& other) noexcept;
   HaloExchange& operator=(HaloExchange&& other) noexcept;
   ~HaloExchange();
 
-  /// Returns once the ghost cells are filled; at once if called again.
+  /// Returns once the ghost cells are filled. A second call returns at once.
   void wait();
 
  private:
@@ -54,10 +56,10 @@ class HaloExchange {
 [[nodiscard]] HaloExchange start_halo_exchange(const ShardTensor& field);
 [[nodiscard]] HaloExchange start_halo_exchange(const std::vector<ShardTensor>& fields);
 
-/// The adjoint of `exchange_halo`, as for depositing particles on a grid: adds each ghost cell to
-/// the cell that would have filled it, and then sets all ghost cells to 0. What lies beyond a
-/// constant edge, or in corners that the halo leaves out, is dropped; what lies beyond a `Keep()`
-/// edge stays.
+/// This is the adjoint of `exchange_halo`, as used to deposit particles on a grid. It adds each
+/// ghost cell to the cell that would have filled it, and then sets all ghost cells to 0. What lies
+/// beyond a constant edge, or in corners that the halo leaves out, is dropped; what lies beyond a
+/// `Keep()` edge stays.
 void accumulate_halo(const ShardTensor& field);
 void accumulate_halo(const std::vector<ShardTensor>& fields);
 

@@ -5,7 +5,8 @@
 namespace shardtensor::internal {
 namespace {
 
-// Each lap of a repeating edge is a box of the plan.
+// Each repetition of a periodic or reflected edge adds a box to the plan, so their number is
+// limited.
 constexpr int64_t kMostLaps = 1024;
 
 }  // namespace

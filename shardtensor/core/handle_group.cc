@@ -7,7 +7,7 @@
 namespace shardtensor::internal {
 namespace {
 
-// The deleter of a group's reference count.
+// This is the deleter of a group's reference count.
 struct GroupRelease {
   void operator()(const TensorState* /*state*/) { original.reset(); }
 

@@ -22,8 +22,8 @@
 
 namespace shardtensor::internal {
 
-/// The lineage of one tensor. Copies of it belong to tensors that share their elements, so a write
-/// through one of them changes the lineage of all.
+/// Holds the lineage of one tensor. Copies of this object belong to tensors that share their
+/// elements, so a write through one of them changes the lineage of all.
 class Lineage {
  public:
   Lineage() = default;
@@ -40,14 +40,15 @@ class Lineage {
     view_ = 0;
     is_partial_view_ = false;
   }
-  /// Says that the tensor is a view, which has the hash `view`, of the one that this was copied
-  /// from. A partial view leaves out some elements.
+  /// Records that the tensor is a view of the one that this lineage was copied from. `view` is the
+  /// hash of the view. A partial view leaves out some elements.
   void narrow(uint64_t view, bool is_partial) {
     view_ = Hash().add(view_).add(view).value();
     is_partial_view_ |= is_partial;
   }
-  /// Says that the tensor was overwritten with values of the lineage `written`. Overwriting all the
-  /// elements erases their past, so a buffer that one rank has used for itself can be used again.
+  /// Records that the tensor was overwritten with values of the lineage `written`. Overwriting all
+  /// the elements erases their past, so a buffer that one rank has used for itself can be used
+  /// again.
   void note_write(uint64_t written) {
     word() = is_partial_view_ ? Hash().add(value()).add(written).value() : written + view_;
   }
@@ -97,7 +98,7 @@ class LineageScope {
   ThreadContext* context_;
 };
 
-/// A name whose hash is computed by the compiler.
+/// Holds the hash of a name, which is computed at compile time.
 struct HashedName {
   consteval HashedName(const char* name) {  // NOLINT(google-explicit-constructor)
     for (; *name != '\0'; ++name) hash.add(*name);
@@ -128,7 +129,7 @@ void add_attribute(Hash& hash, const T& value) {
   }
 }
 
-/// The hash of an operation and its attributes, which is the same in every process.
+/// Returns the hash of an operation and its attributes, which is the same in every process.
 template <typename... Attributes>
 uint64_t hash_of(HashedName name, const Attributes&... attributes) {
   (add_attribute(name.hash, attributes), ...);

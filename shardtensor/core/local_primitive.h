@@ -8,7 +8,7 @@
 
 namespace shardtensor::internal {
 
-/// This rank's parts of the inputs of a `LocalPrimitive`. They have the extent 1 where they
+/// Holds this rank's shards of the inputs of a `LocalPrimitive`. They have the extent 1 where they
 /// broadcast, and may be empty or strided.
 class Parts {
  public:
@@ -21,19 +21,20 @@ class Parts {
   std::span<const Tensor* const> parts_;
 };
 
-/// The result that a `LocalPrimitive` is to compute a part of.
+/// Describes the result that a `LocalPrimitive` computes a shard of.
 struct LocalResult {
-  /// A tensor for this rank's part, with its elements unset.
+  /// Returns a tensor for this rank's part, with its elements unset.
   Tensor allocate() const;
 
   const ShardSpec& spec;
   DType dtype;
-  /// The shape of this rank's part.
+  /// This is the shape of this rank's part.
   const Shape& shape;
 };
 
-/// A primitive with one result, which each rank computes from its own parts of the inputs once they
-/// have the right layouts. It gives a sharding rule and a kernel, and never mentions a mesh.
+/// A `LocalPrimitive` has one result, which each rank computes from its own shards of the inputs
+/// once they have the right layouts. A subclass gives a sharding rule and a kernel, and never
+/// mentions a mesh.
 class LocalPrimitive : public Primitive {
  public:
   /// Chooses the layouts, moves the inputs that are elsewhere, and runs the kernel.
@@ -47,9 +48,10 @@ class LocalPrimitive : public Primitive {
   /// Returns this rank's part of the result. It is not called outside the mesh.
   virtual Tensor run_local(Parts parts, const LocalResult& result) const = 0;
 
-  /// The specs of the inputs and, last, of the result. By default they follow from the rule.
+  /// Returns the specs of the inputs and, last, of the result. By default they follow from the
+  /// rule.
   virtual std::vector<ShardSpec> choose_specs(Inputs inputs) const;
-  /// A hash of all that this choice depends on, apart from the layouts of the inputs.
+  /// Returns a hash of all that `choose_specs` depends on, apart from the layouts of the inputs.
   virtual uint64_t choice_key(Inputs inputs) const { return hash_rule(sharding_rule(inputs)); }
 };
 

@@ -11,14 +11,14 @@
 
 namespace shardtensor::internal {
 
-/// The scope of a public operator. Operators are written with each other, so it is the outermost
-/// that errors, traces and signatures name.
+/// An `OperatorCall` is the scope of a public operator. Operators call each other, and errors,
+/// traces and signatures name the outermost one.
 class OperatorCall {
  public:
-  /// Throws unless the operands are defined and on one mesh. They outlive the call.
+  /// Throws unless the operands are defined and on one mesh. They must outlive the call.
   OperatorCall(const char* name, std::span<const ShardTensor> operands);
   OperatorCall(const char* name, const ShardTensor& operand) : OperatorCall(name, {&operand, 1}) {}
-  /// With no operands.
+  /// Begins a call that has no operands.
   OperatorCall(const char* name, const ShardSpec& result);
   OperatorCall(const OperatorCall&) = delete;
   OperatorCall& operator=(const OperatorCall&) = delete;
@@ -42,7 +42,7 @@ class OperatorCall {
   /// Returns `copy`, which is the call's result, and which NumPy writes as `x[index]`. A write to
   /// it throws while it is a temporary.
   ShardTensor in_place_of_subscript(ShardTensor copy) const;
-  /// As in "; got A and B", or nothing.
+  /// Describes the operands, as in "; got A and B". The text is empty if there are none.
   std::string operands_text() const;
 
  private:
@@ -54,16 +54,18 @@ class OperatorCall {
   std::optional<MeshCall> mesh_call_;
 };
 
-/// The name of the outermost call on this thread, of which there is one.
+/// Returns the name of the outermost call on this thread. A call must be in progress.
 inline const char* operation() { return thread_context.operator_call->name(); }
 
-/// Throws `kInvalidArgument` with that name, the problem, and the call's operands.
+/// Throws `kInvalidArgument` with the name of the outermost call, the problem, and the call's
+/// operands.
 [[noreturn]] void fail_operands(const std::string& problem);
 
 /// Under `no_communication`, throws an error that says what the call would do.
 void permit_communication(absl::FunctionRef<std::string()> purpose);
 
-/// Likewise, if that is a move between these layouts that ranks cannot do on their own.
+/// Under `no_communication`, throws if moving from `source` to `target` would send elements between
+/// ranks.
 void permit_move(const char* name, const Layout& source, const Layout& target);
 
 }  // namespace shardtensor::internal

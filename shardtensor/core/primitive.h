@@ -14,8 +14,8 @@
 
 namespace shardtensor::internal {
 
-/// The operands or results of a primitive. An undefined tensor stands for one that is left out, or
-/// for a derivative that is 0.
+/// These types hold the operands or results of a primitive. An undefined tensor stands for one that
+/// is left out, or for a derivative that is 0.
 using Tensors = absl::InlinedVector<ShardTensor, 4>;
 using Inputs = std::span<const ShardTensor>;
 
@@ -28,31 +28,33 @@ struct WantedInputs {
   std::span<const GradEdge> edges;
 };
 
-/// What the reverse derivative of a primitive is computed from.
+/// Holds what the reverse derivative of a primitive is computed from.
 struct BackwardContext {
   const ShardTensor& gradient() const { return gradients[0]; }
   bool wants(int input) const { return wanted[input]; }
-  /// The spec of an input that is wanted.
+  /// Returns the spec of an input that is wanted.
   const ShardSpec& spec_of(int input) const { return edges[input].spec(); }
   /// Returns `fn(input)` for each input that is wanted, and undefined tensors for the others.
   Tensors for_each_wanted(absl::FunctionRef<ShardTensor(int input)> fn) const;
 
-  /// One per output. That of an output which the loss does not depend on is undefined.
+  /// There is one gradient per output. It is undefined if the loss does not depend on that output.
   Inputs gradients;
-  /// The inputs and outputs, of which only those that the primitive saves are defined.
+  /// These are the inputs and outputs, of which only those that the primitive saves are defined.
   Inputs inputs;
   Inputs outputs;
   std::span<const GradEdge> edges;
   std::span<const bool> wanted;
-  /// Whether the gradients will themselves be differentiated, and so have to come from operators.
+  /// This says whether the gradients will themselves be differentiated, and so have to come from
+  /// operators.
   bool is_differentiated = false;
-  /// Whether the graph has to serve another pass.
+  /// This says whether the graph has to serve another pass.
   bool retains_graph = false;
-  /// Whether the pass adds to the gradients of all leaves, as `backward` does and `grad` does not.
+  /// This says whether the pass adds to the gradients of all leaves, as `backward` does and `grad`
+  /// does not.
   bool accumulates_in_leaves = false;
 };
 
-/// What the forward derivative of a primitive is computed from.
+/// Holds what the forward derivative of a primitive is computed from.
 struct ForwardContext {
   const ShardTensor& tangent() const { return tangents[0]; }
   /// Runs the same primitive on other inputs.
@@ -61,15 +63,16 @@ struct ForwardContext {
   const std::shared_ptr<const Primitive>& primitive;
   Inputs inputs;
   Inputs outputs;
-  /// One per input, of its shape and dtype but under any spec. At least one is defined.
+  /// There is one tangent per input, with that input's shape and dtype but under any spec. At least
+  /// one is defined.
   Inputs tangents;
 };
 
-/// An operator with its attributes, as a value. `dispatch` runs it. An operator that can be
-/// composed of others is a plain function instead.
+/// A `Primitive` is an operator with its attributes, as a value. `dispatch` runs it. An operator
+/// that can be composed of others is a plain function instead.
 class Primitive {
  public:
-  /// How the results relate to the inputs.
+  /// Says how the results relate to the inputs.
   enum class Effect : uint8_t {
     /// The results are new tensors.
     kNew,
@@ -81,34 +84,37 @@ class Primitive {
 
   virtual ~Primitive() = default;
 
-  /// A hash of the kind of primitive and of the attributes that its values depend on. It has to be
-  /// the same on every rank of a correct program; see `hash_of`.
+  /// Returns a hash of the kind of primitive and of the attributes that its values depend on. It
+  /// has to be the same on every rank of a correct program; see `hash_of`.
   virtual uint64_t hash() const = 0;
 
   /// Computes the results, each a handle that nothing else has. It may communicate and use
   /// operators, none of which is recorded.
   virtual Tensors evaluate(Inputs inputs) const = 0;
 
-  /// The reverse derivative: one gradient per input, written with operators. Each may have any
-  /// layout and inexact dtype, and any shape that its input broadcasts to. By default it throws.
+  /// Computes the reverse derivative with operators, and returns one gradient per input. Each may
+  /// have any layout and inexact dtype, and any shape that its input broadcasts to. By default it
+  /// throws.
   virtual Tensors vjp(const BackwardContext& context) const;
 
-  /// The forward derivative: one tangent per output, written with operators. Each may have any
-  /// layout and inexact dtype, and any shape that broadcasts to its output. By default it throws.
+  /// Computes the forward derivative with operators, and returns one tangent per output. Each may
+  /// have any layout and inexact dtype, and any shape that broadcasts to its output. By default it
+  /// throws.
   virtual Tensors jvp(const ForwardContext& context) const;
 
   // These say which tensors `vjp` reads. Only those are kept until `backward`.
   virtual bool saves_input(int /*input*/, WantedInputs /*wanted*/) const { return false; }
   virtual bool saves_outputs(WantedInputs /*wanted*/) const { return false; }
-  /// The number of outputs, at the end, that have no derivative and are always saved.
+  /// Returns the number of trailing outputs that have no derivative and are always saved.
   virtual int residual_count() const { return 0; }
 
-  /// Whether ranks have to agree on how the inputs were computed.
+  /// Returns whether ranks have to agree on how the inputs were computed.
   virtual bool passes_on_lineage() const { return true; }
-  /// Whether `output` depends on some input that is being differentiated, given that there is one.
+  /// Returns whether `output` depends on some input that is being differentiated, given that there
+  /// is one.
   virtual bool output_depends_on_inputs(int /*output*/, Inputs /*inputs*/) const { return true; }
-  /// If the outputs are parts of the only input, this has the view that gives each. `backward` then
-  /// adds their gradients straight to their places, and does not call `vjp`.
+  /// If the outputs are parts of the only input, this returns the view that gives each. `backward`
+  /// then adds their gradients straight to their places, and does not call `vjp`.
   virtual std::span<const View> parts_taken() const;
 
   Effect effect() const { return effect_; }
@@ -122,7 +128,8 @@ class Primitive {
   Effect effect_;
 };
 
-/// A primitive that is linear in its inputs taken together, and so is its own forward derivative.
+/// A `LinearPrimitive` is linear in its inputs taken together, and so is its own forward
+/// derivative.
 class LinearPrimitive : public Primitive {
  public:
   Tensors jvp(const ForwardContext& context) const override;
@@ -155,7 +162,7 @@ ShardTensor dispatch(const P& primitive, const ShardTensor& input) {
 }
 
 /// Runs `kernels`, which compute gradients on local parts, and gives the results a lineage. They
-/// cannot be differentiated, so a `vjp` uses this only unless `context.is_differentiated`.
+/// cannot be differentiated, so a `vjp` uses this only if `context.is_differentiated` is false.
 Tensors run_gradient_kernels(const BackwardContext& context, absl::FunctionRef<Tensors()> kernels);
 
 }  // namespace shardtensor::internal

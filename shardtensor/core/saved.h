@@ -9,7 +9,7 @@
 
 namespace shardtensor::internal {
 
-/// A tensor that a gradient will need. It notices if the tensor is overwritten before then.
+/// Holds a tensor that a gradient will need, and notices if it is overwritten before then.
 class Saved final : private DeferredReader {
  public:
   Saved() = default;
@@ -17,10 +17,10 @@ class Saved final : private DeferredReader {
 
   /// Shares the tensor's storage, but not its gradient.
   void keep(const ShardTensor& tensor);
-  /// Leaves it blank until `recompute` has run, which calls `keep`.
+  /// Leaves the value unset until `recompute` has run, which calls `keep`.
   void keep_later(std::function<void()> recompute);
 
-  /// Throws in the name of `name` if it has been overwritten.
+  /// Returns the tensor. Throws in the name of `name` if it has been overwritten.
   const ShardTensor& get(const char* name);
 
  private:
@@ -28,7 +28,7 @@ class Saved final : private DeferredReader {
 
   ShardTensor value_;
   uint64_t version_ = 0;
-  /// It is set if the program has a pointer to the elements, through which it may write.
+  /// The checksum is set if the program has a pointer to the elements, through which it may write.
   std::optional<uint64_t> checksum_;
   std::function<void()> recompute_;
 };

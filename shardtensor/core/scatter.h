@@ -6,8 +6,8 @@
 
 namespace shardtensor {
 
-/// Spreads the `tensor` of world rank `src` over `mesh`. What other ranks pass as `tensor` is
-/// ignored, and `src` need not be a member. It is on the CPU or on the mesh's device.
+/// Scatters the `tensor` of world rank `src` over `mesh`. What other ranks pass as `tensor` is
+/// ignored, and `src` need not be a member. The tensor is on the CPU or on the mesh's device.
 ///
 /// Each rank receives only its own piece, into compact storage of its own: on `src` too, nothing is
 /// shared with `tensor`.

@@ -16,25 +16,25 @@ struct TensorState;
 }  // namespace internal
 
 struct BackwardOptions {
-  /// Keeps the saved tensors, for another `backward` through the same operators.
+  /// This keeps the saved tensors, for another `backward` through the same operators.
   bool retain_graph = false;
-  /// Leaves' gradients are summed over the ranks in buckets of about this size. Each sets out once
-  /// it is full, while `backward` goes on.
+  /// The gradients of leaves are summed over the ranks in buckets of about this size. Each bucket
+  /// is sent once it is full, while `backward` goes on.
   int64_t bucket_bytes = 1 << 20;
-  /// Records how the gradients are computed, so that they can be differentiated in turn. This
+  /// This records how the gradients are computed, so that they can be differentiated in turn. This
   /// retains the graph too.
   bool create_graph = false;
 };
 
-/// One tensor spread over a mesh. It is a cheap handle: copies share the elements, and `const`
-/// fixes the handle, not them. It keeps its storage and its mesh alive.
+/// A `ShardTensor` is one tensor distributed over a mesh. It is a cheap handle: copies share the
+/// elements, and `const` fixes the handle, not them. It keeps its storage and its mesh alive.
 ///
 /// Every member of the mesh makes each collective call, in the same order, even with an empty
 /// shard. On a rank outside the mesh the tensor is metadata: calls pass that on, and reading values
 /// throws.
 class ShardTensor {
  public:
-  /// No tensor yet. All that it allows is assignment and `defined()`.
+  /// Makes an undefined tensor, which allows only assignment and `defined()`.
   ShardTensor() = default;
 
   /// Assignment rebinds a handle, so it does not compile for a temporary. See `assign`.
@@ -50,71 +50,75 @@ class ShardTensor {
   const ShardSpec& spec() const;
   const DeviceMesh& mesh() const { return spec().mesh(); }
   const std::vector<Placement>& placements() const { return spec().placements(); }
-  /// The global shape.
+  /// Returns the global shape.
   const Shape& shape() const { return spec().shape(); }
   int ndim() const { return shape().size(); }
   DType dtype() const;
   Device device() const { return mesh().device(); }
 
-  /// This rank's part, as a view: writes reach the tensor. With a halo it is not contiguous.
+  /// Returns this rank's part, as a view: writes reach the tensor. With a halo it is not
+  /// contiguous.
   const Tensor& local() const&;
   Tensor local() const&& { return local(); }
-  /// Where that part lies in the global tensor.
+  /// Returns where this rank's shard lies in the global tensor.
   Box local_box() const { return spec().local_box(); }
-  /// `local()` with its ghost cells around it, if it has any.
+  /// Returns `local()` with its ghost cells around it, if it has any.
   const Tensor& local_with_halo() const&;
   Tensor local_with_halo() const&& { return local_with_halo(); }
 
-  /// The same value under other placements, in new storage and with no halo. A dimension that the
-  /// same axes go on sharding keeps its cuts; others get the default. Collective.
+  /// Returns the same value under other placements, in new storage and with no halo. A dimension
+  /// that the same axes go on sharding keeps its cuts; others get the default. Collective over the
+  /// mesh's members.
   ShardTensor redistribute(const std::vector<Placement>& placements) const;
-  /// Likewise under any spec of the same shape. Collective over the members of both meshes. To or
-  /// from another mesh, a sub-mesh stands for all those parallel to it, as replicas.
+  /// Returns a copy under any spec of the same shape. Collective over the members of both meshes.
+  /// In a move to or from another mesh, a sub-mesh stands for all those parallel to it, as
+  /// replicas.
   ShardTensor redistribute(const ShardSpec& spec) const;
 
-  /// A copy of the whole tensor on every member. Collective.
+  /// Returns a copy of the whole tensor on every member. Collective.
   Tensor full_tensor() const;
-  /// A copy of the whole tensor on world rank `dst`, and an undefined tensor elsewhere. Collective
-  /// over the members and `dst`. It is on the CPU if `dst` is outside the mesh.
+  /// Returns a copy of the whole tensor on world rank `dst`, and an undefined tensor elsewhere.
+  /// Collective over the members and `dst`. It is on the CPU if `dst` is outside the mesh.
   Tensor gather(int dst) const;
 
-  /// The only element of a replicated tensor, as a `T`. Never communicates, so it throws under any
-  /// other placement.
+  /// Returns the only element of a replicated tensor, as a `T`. This never communicates, so it
+  /// throws under any other placement.
   template <typename T>
   T item() const {
     return replicated_local().item<T>();
   }
 
   /// Makes this tensor, and every copy of the handle, a *leaf*, whose gradient `backward` keeps.
-  /// Returns it.
+  /// Returns the tensor.
   ShardTensor set_requires_grad(bool wanted = true) const;
-  /// Whether it is a leaf, or was computed from one.
+  /// Returns whether the tensor is a leaf, or was computed from one.
   bool requires_grad() const;
 
   /// Adds the gradient of this real, one-element tensor to that of each leaf. Collective over all
   /// ranks that took part in computing it.
   void backward(const BackwardOptions& options = {}) const;
-  /// Likewise for any tensor, given the gradient of the loss with respect to it.
+  /// Runs `backward` from a tensor of any shape, given the gradient of the loss with respect to it.
   void backward(const ShardTensor& gradient, const BackwardOptions& options = {}) const;
 
-  /// A leaf's gradient, under its spec and of its dtype. Undefined until there is one.
+  /// Returns a leaf's gradient, which has the leaf's spec and dtype. It is undefined until
+  /// `backward` has computed one.
   ShardTensor grad() const;
-  /// Makes it undefined again.
+  /// Makes the gradient undefined again.
   void clear_grad() const;
 
-  /// The same storage and halo, needing no gradient.
+  /// Returns a tensor that shares this one's storage and halo, and needs no gradient.
   ShardTensor detach() const;
 
-  /// `Tensor::record_stream` on this rank's part.
+  /// Calls `Tensor::record_stream` on this rank's shard.
   void record_stream(Stream stream) const { local().record_stream(stream); }
 
-  // For the library's own use.
+  // The members below are for the library's own use.
   explicit ShardTensor(std::shared_ptr<const internal::TensorState> state)
       : state_(std::move(state)) {}
   /// Throws in the name of `operation` if the tensor is undefined.
   const internal::TensorState& state(const char* operation) const;
   const std::shared_ptr<const internal::TensorState>& shared_state() const { return state_; }
-  /// Says that this very handle, and not its copies, is the one that a module keeps.
+  /// Records that this very handle, and not its copies, is the one that a module keeps.
   void mark_as_registered() const { is_registered_ = true; }
 
  private:
@@ -127,7 +131,7 @@ class ShardTensor {
 
 inline ShardTensor detach(const ShardTensor& tensor) { return tensor.detach(); }
 
-/// The dtype and the spec, without the values.
+/// Describes the dtype and the spec, without the values.
 std::string to_string(const ShardTensor& tensor);
 std::ostream& operator<<(std::ostream& out, const ShardTensor& tensor);
 

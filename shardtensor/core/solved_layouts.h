@@ -1,6 +1,7 @@
 #pragma once
 
-// Choosing the layouts that an operator runs under. All of it runs inside an `OperatorCall`.
+// These functions choose the layouts that an operator runs under. They run inside an
+// `OperatorCall`.
 
 #include <absl/functional/function_ref.h>
 #include <optional>
@@ -15,41 +16,42 @@
 
 namespace shardtensor::internal {
 
-/// Where one tensor has to be while an operator runs.
+/// Says which layout one tensor must have while an operator runs.
 struct SolvedLayout {
-  /// The spec, on the mesh of the operator's `inputs`.
+  /// Returns the spec, on the mesh of the operator's `inputs`.
   ShardSpec spec(std::span<const ShardTensor> inputs) const {
     return same_as >= 0 ? inputs[same_as].spec() : ShardSpec(inputs[0].mesh(), layout);
   }
 
-  /// An input that has this very layout, or -1. An input that can stay as it is names itself.
+  /// This is the index of an input that has this very layout, or -1. An input that can stay as it
+  /// is names itself.
   int same_as;
   std::shared_ptr<const Layout> layout;
   /// If every rank holds its new part of an input already, this is where it lies in the old one.
   std::optional<Box> within_part;
 };
 
-/// One entry for each input, and last one for the output.
+/// This has one entry for each input, and a last one for the output.
 using SolvedLayouts = std::vector<SolvedLayout>;
 
-/// Returns the specs that `solve` gives. It is called only if this thread has not recently seen
-/// `rule_key` with the same layouts of the `inputs`, which are on one mesh.
+/// Returns the specs that `solve` gives. `solve` is called only if this thread has not recently
+/// seen `rule_key` with the same layouts of the `inputs`, which are on one mesh.
 std::shared_ptr<const SolvedLayouts> cached_layouts(
     uint64_t rule_key, std::span<const ShardTensor> inputs,
     absl::FunctionRef<std::vector<ShardSpec>()> solve);
 
-/// The specs that the solver picks for the inputs of `rule` and, last, for its output. It uses no
-/// cache, and throws if the inputs do not suit the rule.
+/// Returns the specs that the solver picks for the inputs of `rule` and, last, for its output. It
+/// uses no cache, and throws if the inputs do not suit the rule.
 std::vector<ShardSpec> solve_rule(const ShardingRule& rule, std::span<const ShardTensor> inputs);
 
-/// Likewise through the cache.
+/// Returns what `solve_rule` does, through the cache.
 std::vector<ShardSpec> solved_specs(const ShardingRule& rule, std::span<const ShardTensor> inputs);
 
-/// The cheapest spec for an elementwise function of the operands. It is `Partial` only if that
-/// `is_linear` and they all are.
+/// Returns the cheapest spec for an elementwise function of the operands. It is `Partial` only if
+/// `is_linear` is set and all the operands are `Partial`.
 ShardSpec common_spec(std::span<const ShardTensor> operands, bool is_linear = false);
 
-/// The cheapest spec for the value of `x` that is not `Partial`.
+/// Returns the cheapest spec for the value of `x` that is not `Partial`.
 inline ShardSpec resolved_spec(const ShardTensor& x) { return common_spec({&x, 1}); }
 
 }  // namespace shardtensor::internal

@@ -19,14 +19,14 @@ void run_stencil(DType dtype, const ShardTensor& out, std::span<const ShardTenso
 
 }  // namespace internal
 
-/// One input of a stencil, seen from the cell being computed.
+/// An `At` gives access to one input of a stencil, relative to the cell being computed.
 template <typename T>
 class At {
  public:
   SHARDTENSOR_FN explicit At(const internal::NeighborReader<T>& reader) : reader_(reader) {}
 
-  /// The value this far away, with one offset per dimension. If the halo does not have that cell,
-  /// the `stencil` call throws.
+  /// Returns the value at the given distance, with one offset per dimension. If the halo does not
+  /// have that cell, the `stencil` call throws.
   template <std::integral... Offsets>
   SHARDTENSOR_FN SHARDTENSOR_INLINE T operator()(Offsets... offsets) const {
     static_assert(sizeof...(Offsets) <= kMaxDims, "more offsets than a tensor has dimensions");

@@ -63,7 +63,7 @@ bool is_sole_owner(const ShardTensor& tensor) {
          part.storage_bytes() == part.numel() * item_size(part.dtype());
 }
 
-// No state is made const.
+// The cast is safe, because no `TensorState` is created const.
 void rebind(const ShardTensor& handle, TensorState state) {
   state.ungrouped_events = handle.state("rebind").ungrouped_events;
   state.replications = handle.state("rebind").replications;

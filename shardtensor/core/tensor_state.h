@@ -14,57 +14,63 @@
 
 namespace shardtensor::internal {
 
-/// Ghost cells for one spec and dtype, planned once and shared by tensors that are alike.
+/// Describes the ghost cells for one spec and dtype. It is planned once, and shared by tensors that
+/// are alike.
 struct Halo {
-  HaloOptions options;  ///< With a boundary for every dimension, and values of the dtype.
-  HaloPlan plan;        ///< Empty outside the mesh.
-  uint64_t hash;        ///< Of the options.
+  /// The options have a boundary for every dimension, and values of the dtype.
+  HaloOptions options;
+  HaloPlan plan;  ///< The plan is empty outside the mesh.
+  uint64_t hash;  ///< This is a hash of the options.
 };
 
-/// `options` are already as `Halo` wants them. Does not communicate.
+/// Plans a halo, without communicating. The `options` come from `checked_halo_options`.
 std::shared_ptr<const Halo> make_halo(const ShardSpec& spec, HaloOptions options);
 
 struct HandleEvents;
 struct ViewOf;
 
-/// What stands behind a `ShardTensor`.
+/// Holds the state that the copies of a `ShardTensor` handle share.
 struct TensorState {
   TensorState(ShardSpec its_spec, Tensor&& part)
       : spec(std::move(its_spec)), local(std::move(part)) {}
 
   ShardSpec spec;
   Tensor local;
-  Tensor padded;                     ///< Undefined without a halo.
-  std::shared_ptr<const Halo> halo;  ///< Null without one.
-  /// By axis: the coordinate whose term a write sets, if the axis is `Partial`. Empty for all 0.
+  Tensor padded;                     ///< This is undefined without a halo.
+  std::shared_ptr<const Halo> halo;  ///< This is null without a halo.
+  /// For each `Partial` axis, this is the coordinate whose term a write sets. An empty list means 0
+  /// for all axes.
   std::vector<int64_t> holders;
-  /// Of a view: its base's storage, even on a rank that holds only an identity.
+  /// For a view, this is the storage of its base, even on a rank that holds only an identity.
   std::shared_ptr<const Storage> shared;
 
   mutable Lineage lineage;
 
-  /// Where its value comes from. For a view this may be out of date, so use `grad_edge_of`.
+  /// This edge leads to the node that produced the value. For a view it may be out of date, so use
+  /// `grad_edge_of`.
   mutable GradEdge grad_edge;
-  /// Where the gradient of a leaf is kept. It is null for other tensors.
+  /// This slot keeps the gradient of a leaf. It is null for other tensors.
   mutable std::shared_ptr<GradientSlot> gradient_slot;
-  /// It is set for a view that follows the derivative of its base.
+  /// This is set for a view that follows the derivative of its base.
   mutable std::shared_ptr<const ViewOf> view_of;
-  /// The serial number that the node of that base had when `grad_edge` was set.
+  /// This is the serial number that the base's node had when `grad_edge` was set.
   mutable uint64_t base_serial = 0;
-  /// Its base would not learn of a write through it.
+  /// If this is set, the base would not learn of a write through the view.
   mutable bool is_view_under_no_grad = false;
-  /// The storage's version when the ghost cells were last filled.
+  /// This is the storage's version when the ghost cells were last filled.
   mutable std::optional<uint64_t> ghosts_filled_at;
-  /// A version of the storage at which the ghost cells beyond constant edges had their values.
+  /// This is a version of the storage at which the ghost cells beyond constant edges had their
+  /// values.
   mutable std::optional<uint64_t> constant_ghosts_at;
-  /// Those of its handles that are in no group. It is null unless the tensor has a group.
+  /// These are the events of the handles that are in no group. They are null unless the tensor has
+  /// a group.
   mutable std::shared_ptr<HandleEvents> ungrouped_events;
-  /// The operator that gathered it by indices or a mask, if one did.
+  /// This names the operator that gathered the tensor by indices or a mask, if one did.
   mutable const char* gathered_by = nullptr;
-  /// How often a `DataParallel` has given it new storage for good.
+  /// This counts how often a `DataParallel` has permanently given the tensor new storage.
   mutable int replications = 0;
 
-  /// Tensors that alias have the same one, on every rank.
+  /// Returns the storage. Tensors that alias each other have the same one, on every rank.
   const Storage& storage() const { return shared != nullptr ? *shared : local.storage(); }
 
   const Layout& layout() const { return spec.layout(); }
@@ -81,27 +87,30 @@ inline ShardTensor with_lineage(ShardTensor tensor, uint64_t lineage) {
   return tensor;
 }
 
-/// Whether nothing else can reach the elements of `tensor`, and they lie as those of a new one do.
+/// Returns whether nothing else can reach the elements of `tensor`, and they lie as those of a new
+/// one do.
 bool is_sole_owner(const ShardTensor& tensor);
 
-/// A tensor around this rank's `padded` part, which fits `spec` and `halo`, if there is one.
+/// Wraps this rank's `padded` shard in a tensor. The shard fits `spec`, and `halo` if there is one.
 ShardTensor wrap(ShardSpec spec, Tensor padded, std::shared_ptr<const Halo> halo = nullptr);
 
 /// Makes every copy of `handle` stand for another tensor.
 void rebind(const ShardTensor& handle, TensorState state);
 
-/// Sets a term of a `Partial` spec to what leaves the others' bits as they are.
+/// Fills one term of a `Partial` tensor with the value that leaves the bits of the other terms
+/// unchanged.
 void fill_with_identity(const Tensor& term, const ShardSpec& spec);
 
-/// The shape of that part.
+/// Returns the shape of this rank's shard, with the ghost cells of `halo` if there is one.
 Shape padded_shape(const ShardSpec& spec, const Halo* halo);
 
-/// This rank's part of a new tensor, unset. If only this rank runs out of memory, the `partners`
-/// that are about to wait for it, if any, learn of that.
+/// Allocates this rank's shard of a new tensor, with its elements unset. If only this rank runs out
+/// of memory, the `partners` that are about to wait for it, if any, learn of that.
 Tensor allocate_local(const char* operation, ProcessGroup* partners, const Shape& shape,
                       DType dtype, Device device);
 
-/// A new tensor, unset. The `partners` are the members of its mesh unless given.
+/// Allocates a tensor, with its elements unset. The `partners` are the members of its mesh unless
+/// given.
 ShardTensor allocate(const char* operation, const ShardSpec& spec, DType dtype,
                      std::shared_ptr<const Halo> halo = nullptr, ProcessGroup* partners = nullptr);
 

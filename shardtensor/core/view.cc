@@ -15,13 +15,14 @@
 namespace shardtensor::internal {
 namespace {
 
-// How many of the view's indices along a dimension of the base come before `index`.
+// Returns how many of the view's indices along a dimension of the base come before `index`.
 int64_t count_before(const View& view, int dim, int64_t index) {
   return std::min(ceil_div(std::max<int64_t>(index - view.starts[dim], 0), view.steps[dim]),
                   view.counts[dim]);
 }
 
-// Undefined if this rank lacks the index of a dropped dimension.
+// Returns this rank's shard of the view. It is undefined if this rank lacks the index of a dropped
+// dimension.
 Tensor local_view(const ShardTensor& x, const View& view, const Shape& shape) {
   const Tensor& local = x.local();
   if (!x.mesh().is_member() || shape.numel() == 0)

@@ -7,44 +7,44 @@
 
 namespace shardtensor::internal {
 
-/// Any sequence of slices, permutations, squeezes and unsqueezes, as one value.
+/// A `View` describes any sequence of slices, permutations, squeezes and unsqueezes as one value.
 struct View {
-  /// The whole of a tensor, as it is.
+  /// Makes the view of a whole tensor of the shape `base`.
   explicit View(const Shape& base);
 
   View& narrow(int dim, int64_t start, int64_t count, int64_t step = 1);
-  /// As `SpecBuilder::rearrange`. Dimensions that are left out have one index.
+  /// Works like `SpecBuilder::rearrange`. A dimension that is left out must have one index.
   View& rearrange(const std::vector<int>& old_dims);
 
-  /// The view that `outer` is of this one.
+  /// Returns the view that results from applying `outer` to this one.
   View then(const View& outer) const;
-  /// The view of the same elements that keeps the dimensions of the base.
+  /// Returns the view of the same elements that keeps the dimensions of the base.
   View window() const;
 
   uint64_t hash() const;
 
-  /// By dimension of the base.
+  /// These three have one entry per dimension of the base.
   Shape starts;
   Shape steps;
   Shape counts;
-  /// By dimension of the view: that of the base, or `SpecBuilder::kNew`.
+  /// For each dimension of the view, this is the dimension of the base, or `SpecBuilder::kNew`.
   std::vector<int> sources;
   Shape shape;
 };
 
-/// What a tensor is a view of, for its gradient.
+/// Records what a tensor is a view of, for its gradient.
 struct ViewOf {
   ShardTensor base;
   View view;
-  /// Those of the base when the view was made.
+  /// This is the base's count of `replications` when the view was made.
   int replications;
 };
 
-// The rest run inside an `OperatorCall`.
+// The functions below run inside an `OperatorCall`.
 
-/// Shares the storage of `x` and follows its derivative, now and after later writes to either.
-/// Where it drops a sharded dimension, the ranks that did not hold its one index get an identity,
-/// and those axes become `Partial`.
+/// Returns a view that shares the storage of `x` and follows its derivative, now and after later
+/// writes to either. Where it drops a sharded dimension, the ranks that did not hold its one index
+/// get an identity, and those axes become `Partial`.
 ShardTensor apply_view(const ShardTensor& x, const View& view);
 
 inline ShardTensor window(const ShardTensor& x, int dim, int64_t start, int64_t count) {
@@ -54,8 +54,8 @@ inline ShardTensor window(const ShardTensor& x, int dim, int64_t start, int64_t 
 /// Gives `view` a new node, after a write has given its base one.
 void record_view_of_base(const ShardTensor& view);
 
-/// A new tensor under `spec` that is 0 but for the sum of the `parts`, each of which has the shape
-/// and the place of its view. This is the adjoint of taking those views.
+/// Returns a new tensor under `spec` that is 0 but for the sum of the `parts`, each of which has
+/// the shape and the place of its view. This is the adjoint of taking those views.
 ShardTensor scatter_views(const ShardSpec& spec, DType dtype, std::span<const View> views,
                           std::span<const ShardTensor> parts);
 

@@ -11,16 +11,17 @@
 namespace shardtensor::nn {
 
 struct DataParallelOptions {
-  /// The device to gather the outputs on. By default they stay sharded.
+  /// The outputs are gathered on this device. By default they stay sharded.
   std::optional<int> output_device = {};
-  /// On a mesh of several axes, how inputs lie along those besides the data axis. By default, and
-  /// for an input that lacks the dimension, they are replicated.
+  /// On a mesh of several axes, these are the inputs' placements along the axes other than the data
+  /// axis. By default, and if it lacks the dimension, an input is replicated.
   std::vector<Placement> domain = {};
-  /// Shards the parameters along the data axis, and with them their gradients and an optimiser's
-  /// state. A call gathers copies, which last until `backward` has used them.
+  /// This shards the parameters along the data axis, and with them their gradients and an
+  /// optimiser's state. A call gathers copies, which last until `backward` has used them.
   bool shard_parameters = false;
-  /// The world rank whose `Tensor` inputs count, while others may pass `Tensor()`. By default all
-  /// ranks pass the same whole batch, and a call throws if their checksums differ.
+  /// If this is set, only the `Tensor` inputs of this world rank count, and others may pass
+  /// `Tensor()`. By default all ranks pass the same whole batch, and a call throws if their
+  /// checksums differ.
   std::optional<int> src = {};
 };
 
@@ -29,18 +30,20 @@ struct DataParallelOptions {
 class DataParallel : public Module {
  public:
   /// Moves the module's parameters and buffers: every handle on one now stands for a replicated
-  /// tensor, with the first replica's values and no gradient yet. This has the module's names, and
-  /// follows the module if that is moved. Once the module has been destroyed, calls throw.
+  /// tensor, with the first replica's values and no gradient yet. The wrapper has the module's
+  /// parameter names, and follows the module if that is moved. Once the module has been destroyed,
+  /// calls throw.
   DataParallel(Module& module, const Devices& devices, DataParallelOptions options = {});
 
-  /// One for each column of the devices. Inputs go to the first.
+  /// Returns one mesh for each column of the devices. Inputs go to the first.
   const std::vector<DeviceMesh>& meshes() const;
   int replicas() const;
-  /// That of a scattered input, for a program that makes only each rank's part.
+  /// Returns the spec that a scattered input of `shape` has, for a program that makes only each
+  /// rank's shard.
   ShardSpec input_spec(const Shape& shape) const;
 
-  /// What a call does to its inputs. Tensors become `ShardTensor`s, and those of no dimensions are
-  /// replicated. One that is sharded along the data axis already keeps its cuts.
+  /// Scatters a value as a call scatters its inputs. Tensors become `ShardTensor`s, and those of no
+  /// dimensions are replicated. One that is sharded along the data axis already keeps its cuts.
   Value scatter(const Value& value) const;
 
   /// Joins the replicas' own batches, which may have any numbers of rows, into one input or target.
@@ -54,8 +57,8 @@ class DataParallel : public Module {
   using Module::operator();
   ShardTensor operator()(const Tensor& x) { return (*this)({.positional = {x}}).tensor(); }
 
-  /// The tensors of all batches, one after another along dimension 0. Those of no dimensions make a
-  /// vector.
+  /// Holds the tensors of all batches, concatenated along dimension 0. Those of no dimensions make
+  /// a vector.
   struct Joined {
     Value outputs;
     Value targets;

@@ -16,22 +16,22 @@ struct ReplicaGrid;
 
 namespace nn {
 
-/// Where the replicas of a module are. A *device* is a world rank. Lists get meshes with the
-/// backend and options of the module's first tensor.
+/// Says where the replicas of a module are. A *device* is a world rank. A list of devices becomes
+/// meshes with the backend and options of the module's first tensor.
 class Devices {
  public:
   // NOLINTBEGIN(google-explicit-constructor)
-  /// One for each replica, in any order: `{1, 2, 3, 0}`.
+  /// Takes one device for each replica, in any order: `{1, 2, 3, 0}`.
   template <std::integral T>
   Devices(std::initializer_list<T> ranks) : Devices(std::vector<int>(ranks.begin(), ranks.end())) {}
   Devices(const std::vector<int>& ranks) : is_flat_(true) {
     for (const int rank : ranks) replicas_.push_back({rank});
   }
-  /// Several for each: `{{0, 1}, {2, 3}}`. A tensor on `devices[0][j]` goes to each
-  /// `devices[i][j]`.
+  /// Takes several devices for each replica: `{{0, 1}, {2, 3}}`. A tensor on `devices[0][j]` goes
+  /// to each `devices[i][j]`.
   Devices(std::initializer_list<std::vector<int>> replicas) : replicas_(replicas) {}
   Devices(std::vector<std::vector<int>> replicas) : replicas_(std::move(replicas)) {}
-  /// One replica at each position along an axis, by default the first.
+  /// Puts one replica at each position along an axis, by default the first.
   Devices(DeviceMesh mesh, std::string data_axis = {})
       : mesh_(std::move(mesh)), data_axis_(std::move(data_axis)) {}
   // NOLINTEND(google-explicit-constructor)

@@ -17,7 +17,7 @@ using namespace internal;
 
 namespace {
 
-// [first, second / groups, kernel...].
+// Checks the sizes, and returns [first, second / groups, kernel...].
 Shape filter_shape(const char* name, int64_t first, int64_t second, const Shape& kernel,
                    int64_t groups) {
   if (kernel.empty() || kernel.size() > 3)

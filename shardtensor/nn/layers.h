@@ -1,8 +1,8 @@
 #pragma once
 
-// These have PyTorch's meanings and initial values, which they draw from the world's generator.
-// Parameters are replicated on `mesh`, and an input from another mesh is brought there by
-// `to_mesh`.
+// These layers have PyTorch's meanings and initial values, which they draw from the world's
+// generator. Parameters are replicated on `mesh`, and an input from another mesh is brought there
+// by `to_mesh`.
 
 #include <functional>
 
@@ -13,24 +13,25 @@ namespace shardtensor::nn {
 
 struct LayerOptions {
   bool bias = true;
-  /// Floating-point or complex.
+  /// The dtype is floating-point or complex.
   DType dtype = DType::kFloat32;
 };
 
-/// A layer with a "weight" and perhaps a "bias".
+/// This is the base of layers that have a "weight" and perhaps a "bias".
 class Affine : public Module {
  public:
-  /// Undefined if it has none.
+  /// Each of these is undefined if the layer does not have it.
   const ShardTensor& weight() const { return weight_; }
   const ShardTensor& bias() const { return bias_; }
 
  protected:
-  /// Either may be undefined.
+  /// Registers the weight and the bias, either of which may be undefined.
   void register_affine(const ShardTensor& weight, const ShardTensor& bias);
   ShardTensor brought_here(const ShardTensor& x) const {
     return weight_.defined() ? to_mesh(x, weight_.mesh()) : x;
   }
-  /// Draws both, with each part of a number within 1 / sqrt(the inputs of one output).
+  /// Draws the weight and the bias uniformly, with each real or imaginary part within 1 /
+  /// sqrt(fan-in) of 0.
   void draw_affine(const char* name, const DeviceMesh& mesh, const Shape& shape, int64_t outputs,
                    const LayerOptions& options);
 
@@ -39,7 +40,7 @@ class Affine : public Module {
   ShardTensor bias_;
 };
 
-/// From [..., inputs] to [..., outputs]. A complex weight is not conjugated.
+/// Maps [..., inputs] to [..., outputs]. A complex weight is not conjugated.
 class Linear : public Affine {
  public:
   Linear(const DeviceMesh& mesh, int64_t inputs, int64_t outputs, const LayerOptions& options = {});
@@ -73,7 +74,7 @@ class ConvTranspose : public Affine {
   ConvTransposeOptions geometry_;
 };
 
-/// Outside training mode it returns its input.
+/// Outside training mode this layer returns its input.
 class Dropout : public Module {
  public:
   explicit Dropout(double p = 0.5);
@@ -85,7 +86,7 @@ class Dropout : public Module {
   double p_;
 };
 
-/// A function with no parameters of its own: `Lambda(relu)`.
+/// Wraps a function that has no parameters of its own, as in `Lambda(relu)`.
 class Lambda : public Module {
  public:
   explicit Lambda(std::function<ShardTensor(const ShardTensor&)> fn);

@@ -24,7 +24,7 @@ using namespace internal;
 
 namespace {
 
-// Undefined for none.
+// Returns the operand on the mesh of `x`, or an undefined tensor if there is no operand.
 ShardTensor beside(const char* name, const ShardTensor& x, const std::optional<Operand>& operand) {
   if (!operand || (operand->sharded() != nullptr && !operand->sharded()->defined())) return {};
   const DeviceMesh& mesh = x.state(name).spec.mesh();
@@ -40,7 +40,8 @@ void check_mask(const ShardTensor& mask, const Shape& shape) {
                            to_string(mask), to_string(shape));
 }
 
-// The least weight of all is passed as metadata, so `no_communication` allows this.
+// Throws if a weight is negative or NaN. The least weight is passed as metadata, so
+// `no_communication` allows this.
 void check_weights(const char* what, const ShardTensor& weights) {
   if (!weights.defined()) return;
   if (const Kind kind = kind_of(weights.dtype()); kind != Kind::kSigned && kind != Kind::kFloat)
@@ -64,7 +65,8 @@ void check_weights(const char* what, const ShardTensor& weights) {
     throw_invalid_argument("%s include %g; give weights of 0 or more", what, least);
 }
 
-// What a weighted mean divides by. It stays in float64, which a half or a float32 would round.
+// Returns what a weighted mean divides by. It stays in float64, which a half or a float32 would
+// round.
 ShardTensor total_weight(const ShardTensor& weights, int64_t repeats = 1) {
   const ShardTensor total =
       (is_inexact(weights.dtype()) ? sum_as(weights, kWide) : astype(sum(weights), kWide)) *
@@ -103,7 +105,7 @@ ShardTensor distance_loss(const char* name, bool is_squared, const ShardTensor& 
                       real_dtype(dtype));
 }
 
-// Of the shape [classes, 1...], which broadcasts to the logits.
+// Reshapes `per_class` to [classes, 1...], which broadcasts to the logits.
 ShardTensor along_classes(ShardTensor per_class, const ShardTensor& logits) {
   while (per_class.ndim() < logits.ndim() - 1) per_class = unsqueeze(per_class, -1);
   return per_class;
@@ -113,7 +115,8 @@ void check_labels(const ShardTensor& labels, const ShardTensor& counts, int64_t 
   const ShardTensor is_stray = counts & ((labels < 0) | (labels >= classes));
   const ShardTensor found = any(is_stray);
   const MeshState& mesh = labels.mesh().state();
-  // Whether there is one, and which. Ranks outside the mesh have to throw too.
+  // This holds whether a label is out of range, and its value. Ranks outside the mesh have to throw
+  // too.
   std::array<int64_t, 2> stray = {};
   if (mesh.coordinate && found.item<bool>())
     stray = {1, max(where(is_stray, labels, INT64_MIN)).item<int64_t>()};

@@ -18,17 +18,17 @@ namespace shardtensor::nn {
 class Module;
 
 struct NamedTensor {
-  /// With its modules' names before it, as in "encoder.0.weight".
+  /// The name starts with those of the enclosing modules, as in "encoder.0.weight".
   std::string name;
   ShardTensor tensor;
 };
 using NamedTensors = std::vector<NamedTensor>;
 
-/// Shares storage with what it describes.
+/// A `StateDict` shares storage with the module or optimiser that it describes.
 using StateDict = std::map<std::string, ShardTensor>;
 
 struct LoadOptions {
-  /// Whether a name that only one side has is an error.
+  /// This says whether a name that only one side has is an error.
   bool strict = true;
 };
 
@@ -46,12 +46,12 @@ class ModuleRef {
   std::shared_ptr<Module*> place_;
 };
 
-/// A function with parameters, buffers and child modules. Every rank of the world builds the same
-/// one and makes the same calls, even where its tensors are on other ranks.
+/// A `Module` is a function with parameters, buffers and child modules. Every rank of the world
+/// builds the same one and makes the same calls, even where its tensors are on other ranks.
 ///
-/// A subclass registers its parts in its constructor, and overrides `forward` or `call`. It
-/// updates its tensors in place. If it assigns another tensor to the handle of one, then calling it
-/// or asking for its state throws.
+/// A subclass registers its parts in its constructor, and overrides `forward` or `call`. It updates
+/// its tensors in place. If it assigns another tensor to the handle of one, then calling it or
+/// asking for its state throws.
 class Module {
  public:
   Module();
@@ -62,11 +62,12 @@ class Module {
   ShardTensor operator()(const ShardTensor& x) { return (*this)({.positional = {x}}).tensor(); }
   Value operator()(const Arguments& arguments);
 
-  // Of this module and those below it, in the order registered. A shared tensor is listed once.
+  // These return the tensors of this module and those below it, in the order registered. A shared
+  // tensor is listed once.
   NamedTensors parameters() const;
   NamedTensors buffers() const;
 
-  /// The modules directly below it.
+  /// Returns the modules directly below this one.
   const std::vector<std::pair<std::string, std::shared_ptr<Module>>>& children() const;
 
   /// Sets the mode of this module and those below it. They start in training mode.
@@ -77,25 +78,26 @@ class Module {
   /// Makes the parameters' gradients undefined.
   void zero_grad() const;
 
-  /// Parameters and buffers, under every name that they have.
+  /// Returns the parameters and buffers, under every name that they have.
   StateDict state_dict() const;
   /// Copies values in from any mesh and layout. Collective. If a name, shape or dtype does not fit,
   /// it throws before it changes anything.
   void load_state_dict(const StateDict& state, const LoadOptions& options = {}) const;
 
  protected:
-  /// For a module from one tensor to another.
+  /// Override this for a module that maps one tensor to another.
   virtual ShardTensor forward(const ShardTensor& x);
-  /// For any other. By default it passes its one positional argument to `forward`.
+  /// Override this for any other module. By default it passes its one positional argument to
+  /// `forward`.
   virtual Value call(const Arguments& arguments);
 
-  // Each returns what it has registered, for the subclass to keep. A name is new to this module,
-  // and has no dot.
+  // Each function below returns what it has registered, for the subclass to keep. It throws if the
+  // name is empty, has a dot, or is taken in this module.
 
-  /// The result is `value` if that is a leaf, which ties it to other uses, and else a copy that is
-  /// one.
+  /// The result is `value` if that is a leaf, which ties it to its other uses. Otherwise it is a
+  /// copy, made into a leaf.
   ShardTensor register_parameter(const std::string& name, const ShardTensor& value);
-  /// State that gets no gradient.
+  /// Registers state that gets no gradient.
   ShardTensor register_buffer(const std::string& name, const ShardTensor& value);
   template <std::derived_from<Module> T>
   T& register_module(const std::string& name, std::shared_ptr<T> child) {
@@ -122,16 +124,17 @@ class Module {
 
   Registrations parameters_;
   Registrations buffers_;
-  /// The module that this one wraps, if any. It is the first child, with no name.
+  /// This is the module that this one wraps, if any. It is the first child, with no name.
   ModuleRef wrapped_;
-  /// Where this module is, for every `ModuleRef` to it. It is null until there is one.
+  /// This tracks the module's address, for every `ModuleRef` to it. It is null until there is one.
   std::shared_ptr<Module*> place_;
   mutable std::vector<std::pair<std::string, std::shared_ptr<Module>>> children_;
   bool is_training_ = true;
 };
 
-/// `x` on another mesh: placed and cut alike if both have one shape, and else replicated. It is `x`
-/// itself on its own mesh. Collective over both, and gradients flow back.
+/// Returns `x` on another mesh. It keeps its placements and cuts if the meshes have the same shape,
+/// and is otherwise replicated. On its own mesh the result is `x` itself. Collective over both
+/// meshes, and gradients flow back.
 ShardTensor to_mesh(const ShardTensor& x, const DeviceMesh& mesh);
 
 }  // namespace shardtensor::nn

@@ -79,7 +79,7 @@ Value MultiheadAttention::call(const Arguments& arguments) {
   }
   AttentionOptions options = {.is_causal = is_causal_};
   if (mask.defined()) {
-    // Its batch would be taken for the heads.
+    // Without a dimension for the heads, the mask's batch would be taken for them.
     if (mask.ndim() > 2 && mask.ndim() != by_head[0].ndim())
       fail_argument(
           "MultiheadAttention: the mask is %s; pass [queries, keys], or [batch..., heads or 1, "

@@ -10,14 +10,16 @@ struct MultiheadAttentionOptions {
   bool bias = true;
   DType dtype = DType::kFloat32;
   bool is_causal = false;
-  /// Fewer make consecutive heads share their keys and values. By default, as many as the heads.
+  /// With fewer key heads, consecutive heads share their keys and values. By default there are as
+  /// many as heads.
   std::optional<int64_t> key_heads = {};
-  /// Of the tokens that keys and values are made from. By default, the queries'.
+  /// This is the width of the tokens that keys and values are made from. By default it is that of
+  /// the queries.
   std::optional<int64_t> key_width = {};
 };
 
-/// `scaled_dot_product_attention` between the `Linear` children "query", "key", "value" and
-/// "output".
+/// This layer runs `scaled_dot_product_attention` between the `Linear` children "query", "key",
+/// "value" and "output".
 ///
 /// Its positional arguments are the query, the key and the value, each [batch..., tokens, width].
 /// One that is left out is the one before it. The named argument "mask" is that operator's, so a

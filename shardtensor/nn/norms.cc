@@ -19,7 +19,7 @@ using namespace internal;
 
 namespace {
 
-// Out of a checkpoint's sight, like the running statistics.
+// The update is hidden from a checkpoint, as that of the running statistics is.
 void count_batch(const ShardTensor& counter) {
   if (thread_context.saved_tensor_hooks != nullptr &&
       thread_context.saved_tensor_hooks->is_repeating())

@@ -1,20 +1,20 @@
 #pragma once
 
-// The normalisations of <shardtensor/ops/normalization.h>, with parameters that are replicated on
-// `mesh`. Weights start at 1, and biases at 0.
+// These layers apply the normalisations of <shardtensor/ops/normalization.h>, with parameters that
+// are replicated on `mesh`. Weights start at 1, and biases at 0.
 
 #include "shardtensor/nn/layers.h"
 
 namespace shardtensor::nn {
 
 struct NormLayerOptions {
-  /// Whether it has a weight and a bias.
+  /// This says whether the layer has a weight and a bias.
   bool affine = true;
   double eps = 1e-5;
   DType dtype = DType::kFloat32;
 };
 
-/// What the four have in common.
+/// This is the base of the four normalisation layers.
 class Norm : public Affine {
  protected:
   Norm(const char* name, const DeviceMesh& mesh, const Shape& shape,
@@ -50,7 +50,7 @@ class GroupNorm : public Norm {
   int64_t groups_;
 };
 
-/// Unlike PyTorch's, it is affine by default.
+/// Unlike PyTorch's, this layer is affine by default.
 class InstanceNorm : public Norm {
  public:
   InstanceNorm(const DeviceMesh& mesh, int64_t channels, const NormLayerOptions& options = {})
@@ -67,8 +67,9 @@ struct BatchNormLayerOptions {
   double momentum = 0.1;
 };
 
-/// In training mode it uses the statistics of the whole batch, over all replicas, and updates the
-/// buffers "running_mean", "running_var" and "num_batches_tracked". Otherwise it uses those.
+/// In training mode this layer uses the statistics of the whole batch, over all replicas, and
+/// updates the buffers "running_mean", "running_var" and "num_batches_tracked". Otherwise it uses
+/// the running statistics.
 class BatchNorm : public Norm {
  public:
   BatchNorm(const DeviceMesh& mesh, int64_t channels, const BatchNormLayerOptions& options = {});

@@ -1,7 +1,7 @@
 #pragma once
 
-// These have PyTorch's meanings. A complex number counts as two real ones. State is cut as its
-// parameter is, and is float32 for a 16-bit one.
+// These optimisers have PyTorch's meanings. A complex number counts as two real ones. State is cut
+// as its parameter is, and is float32 for a 16-bit one.
 
 #include <array>
 #include <vector>
@@ -21,7 +21,8 @@ class Optimizer {
   Optimizer& operator=(Optimizer&&) = default;
   virtual ~Optimizer();
 
-  /// Updates each parameter that has a gradient, in one pass over its memory. Sends nothing.
+  /// Updates each parameter that has a gradient, in one pass over its memory. It does not
+  /// communicate.
   void step();
   /// Makes the gradients undefined.
   void zero_grad() const;
@@ -29,17 +30,17 @@ class Optimizer {
   double learning_rate() const { return learning_rate_; }
   void set_learning_rate(double rate);
 
-  /// The "learning_rate", and for each parameter its "NAME.step" and its moments, which are shared
-  /// and are zeros before its first step.
+  /// Returns the "learning_rate", and for each parameter its "NAME.step" and its moments. The
+  /// moments share the optimiser's storage, and are zeros before the first step.
   StateDict state_dict();
-  /// As for a `Module`.
+  /// Works like `Module::load_state_dict`.
   void load_state_dict(const StateDict& state, const LoadOptions& options = {});
 
  protected:
   Optimizer(const char* name, const NamedTensors& parameters, double learning_rate,
             std::vector<const char*> moments);
 
-  /// For a parameter's step number `step`, counted from 1.
+  /// Returns the update for a parameter's step number `step`, counted from 1.
   virtual internal::Update update_at(int64_t step) const = 0;
 
  private:

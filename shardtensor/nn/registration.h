@@ -9,9 +9,9 @@
 
 namespace shardtensor::internal {
 
-/// A parameter or buffer of a module. The subclass keeps a handle of its own in a member: the one
-/// that it registered, or the one that it was handed. This notices when that member is pointed at
-/// another tensor, which the module's state would then lack.
+/// Tracks a parameter or buffer of a module. The subclass keeps a handle of its own in a member:
+/// the one that it registered, or the one that it was handed. This notices when that member is
+/// pointed at another tensor, which the module's state would then lack.
 class Registration {
  public:
   /// `value` is what is registered: the subclass's `argument`, or a copy of that.
@@ -19,13 +19,13 @@ class Registration {
 
   const std::string& name() const { return name_; }
   const ShardTensor& tensor() const { return tensor_; }
-  /// The handle for the subclass to keep. It is called once.
+  /// Returns the handle for the subclass to keep. It is called once.
   ShardTensor hand_out();
 
   // These come before and after each call of the module, and throw as `check` does.
   void begin_call();
   void end_call();
-  /// Says that the module has been moved, and its members with it.
+  /// Records that the module has been moved, and its members with it.
   void note_move() { replacements_at_first_call_ = std::nullopt; }
 
   /// Throws if the member has been pointed at another tensor. `prefix` goes before the name.
@@ -39,7 +39,8 @@ class Registration {
   ShardTensor tensor_;
   std::weak_ptr<const TensorState> registered_;
   std::weak_ptr<const TensorState> handed_out_;
-  /// The argument, if a copy of it was registered. It is reset once the result is seen to be kept.
+  /// This is the argument, if a copy of it was registered. It is reset once the result is seen to
+  /// be kept.
   std::weak_ptr<const TensorState> copied_argument_;
   std::shared_ptr<HandleEvents> events_ = std::make_shared<HandleEvents>();
   // A constructor may move handles about, so the count starts later.

@@ -1,6 +1,6 @@
 #pragma once
 
-// All of these are collective over the world. For training, see `DataParallel`.
+// All of these functions are collective over the world. For training, see `DataParallel`.
 
 #include <vector>
 
@@ -10,15 +10,15 @@
 namespace shardtensor::nn {
 
 struct ReplicateOptions {
-  /// Whether the copies need no gradients. Otherwise an original gets the sum of theirs.
+  /// This says whether the copies need no gradients. Otherwise an original gets the sum of theirs.
   bool detach = false;
-  /// Whether to end with `verify_replicas`.
+  /// This says whether to finish by calling `verify_replicas`.
   bool verify = false;
   /// Tensors of one source and dtype travel together, up to this size.
   int64_t bucket_bytes = 16 << 20;
 };
 
-/// Copies of tensors that are on the devices of the first replica, in their order. One on
+/// Returns copies of tensors that are on the devices of the first replica, in their order. One on
 /// `devices[0][j]` becomes a replicated tensor on the mesh of all the `devices[i][j]`.
 std::vector<ShardTensor> broadcast_coalesced(const std::vector<ShardTensor>& tensors,
                                              const Devices& devices,
@@ -28,11 +28,11 @@ std::vector<ShardTensor> broadcast_coalesced(const std::vector<ShardTensor>& ten
 /// tensor have the same bits. Only hashes travel.
 void verify_replicas(const StateDict& state);
 
-/// A module's copies of its parameters and buffers, which it can compute with. The module decides
-/// the mode, and a call throws once the module has been destroyed.
+/// Holds copies of a module's parameters and buffers, which the module can compute with. The module
+/// decides the mode, and a call throws once the module has been destroyed.
 class Replicas {
  public:
-  /// One for each column of the devices.
+  /// Returns one mesh for each column of the devices.
   const std::vector<DeviceMesh>& meshes() const { return meshes_; }
   const NamedTensors& parameters() const { return parameters_; }
   const NamedTensors& buffers() const { return buffers_; }

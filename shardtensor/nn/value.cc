@@ -10,7 +10,7 @@
 namespace shardtensor {
 
 struct internal::ValueState {
-  /// In the order of `Value::Kind`.
+  /// The alternatives are in the order of `Value::Kind`.
   std::variant<std::monostate, ShardTensor, Tensor, Scalar, std::string, nn::List, nn::Map> held;
 };
 

@@ -19,8 +19,8 @@ class Value;
 using List = std::vector<Value>;
 using Map = std::map<std::string, Value>;
 
-/// What a module takes or returns: nothing, a tensor, a number, a text, or a list or map of such.
-/// It is immutable, and copies are cheap.
+/// A `Value` is what a module takes or returns: nothing, a tensor, a number, a text, or a list or
+/// map of such. It is immutable, and copies are cheap.
 class Value {
  public:
   enum class Kind : uint8_t { kNone, kTensor, kPlain, kNumber, kText, kList, kMap };
@@ -41,7 +41,7 @@ class Value {
 
   Kind kind() const;
 
-  // Each throws for a value of another kind.
+  // Each accessor throws for a value of another kind.
   const ShardTensor& tensor() const;
   const Tensor& plain() const;
   template <typename T = double>
@@ -55,7 +55,8 @@ class Value {
   const Value& operator[](int64_t index) const;
   const Value& operator[](const std::string& key) const;
 
-  /// The same value, whose tensors `DataParallel` gives to every replica whole.
+  /// Returns the same value, marked so that `DataParallel` gives its tensors whole to every
+  /// replica.
   Value unsplit() const;
   bool is_unsplit() const { return is_unsplit_; }
 
@@ -64,12 +65,12 @@ class Value {
   bool is_unsplit_ = false;
 };
 
-/// The inputs of one call of a module.
+/// Holds the inputs of one call of a module.
 struct Arguments {
   List positional = {};
   Map named = {};
 
-  /// Throws if there is none such.
+  /// These throw if there is no such argument.
   const Value& operator[](int64_t index) const;
   const Value& operator[](const std::string& name) const;
 };

@@ -19,7 +19,7 @@ int level_of(DType dtype) {
   return kind > static_cast<int>(Kind::kSigned) ? kind - 1 : kind;
 }
 
-// The narrowest floating-point type that NumPy takes to hold a dtype, in bytes.
+// Returns the narrowest floating-point type that NumPy takes to hold a dtype, in bytes.
 int64_t float_bytes(DType dtype) {
   return is_inexact(dtype) ? item_size(real_dtype(dtype))
                            : std::min<int64_t>(2 * item_size(dtype), 8);
@@ -31,8 +31,8 @@ DType with_number(DType dtype, DType number) {
   return is_inexact(number) ? widest(number) : DType::kInt64;
 }
 
-// A hash of all the elements of a small tensor, or of an even sample of a large one. Reading those
-// on a GPU would make the host wait, so there it is 0.
+// Returns a hash of all the elements of a small tensor, or of an even sample of a large one.
+// Reading those on a GPU would make the host wait, so there it is 0.
 uint64_t lineage_of_values(const Tensor& tensor) {
   constexpr int64_t kMostSampled = 256;
   if (!tensor.device().is_cpu()) return 0;
@@ -181,7 +181,7 @@ DType promote_types(DType a, DType b) {
   if (!internal::is_inexact(b)) {
     if (internal::kind_of(a) == internal::kind_of(b)) return b;
     if (b == DType::kUInt64) return DType::kFloat64;
-    // The signed type of twice the width.
+    // The result is the signed type of twice the width.
     return std::max(a, static_cast<DType>(static_cast<int>(b) - static_cast<int>(DType::kUInt8) +
                                           static_cast<int>(DType::kInt16)));
   }

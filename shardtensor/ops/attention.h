@@ -1,6 +1,6 @@
 #pragma once
 
-// Both of these are collective, and compute softmax(scale * query . key) . value.
+// Both attention operators are collective, and compute softmax(scale * query . key) . value.
 
 #include <optional>
 
@@ -9,13 +9,13 @@
 namespace shardtensor {
 
 struct AttentionOptions {
-  /// Broadcasts to [batch..., heads, queries, keys]. Bools say which keys a query sees, and other
-  /// values are added to the scores. A query that sees none gets zeros. What false or minus
-  /// infinity hides has no effect on the result or the gradients, even if it is NaN.
+  /// The mask broadcasts to [batch..., heads, queries, keys]. Bools say which keys a query sees,
+  /// and other values are added to the scores. A query that sees none gets zeros. What false or
+  /// minus infinity hides has no effect on the result or the gradients, even if it is NaN.
   std::optional<Operand> mask = {};
-  /// Whether query i sees only the keys up to i, as well.
+  /// If this is set, query i sees only the keys up to i, in addition to what the mask says.
   bool is_causal = false;
-  /// By default 1 / sqrt(width).
+  /// The default scale is 1 / sqrt(width).
   std::optional<double> scale = {};
 };
 
@@ -30,16 +30,16 @@ ShardTensor scaled_dot_product_attention(const Operand& query, const Operand& ke
                                          const AttentionOptions& options = {});
 
 struct NeighborhoodOptions {
-  /// One entry for each dimension of space, or one for all. By default 1.
+  /// The dilation has one entry for each spatial dimension, or one for all. The default is 1.
   Shape dilation = {};
-  /// By default 1 / sqrt(width).
+  /// The default scale is 1 / sqrt(width).
   std::optional<double> scale = {};
 };
 
-/// As in NATTEN, all three are [batch, 1 to 3 dimensions of space, heads, width], and each query
-/// sees `kernel` keys around it along each dimension, or along all if it has one entry. Windows
-/// shift at the ends so as to stay whole, and an even one has more keys before its query than
-/// after. Ranks exchange only halos.
+/// As in NATTEN, the query, key and value are [batch, 1 to 3 dimensions of space, heads, width],
+/// and each query sees `kernel` keys around it along each dimension, or along all if it has one
+/// entry. Windows shift at the ends so as to stay whole, and an even one has more keys before its
+/// query than after. Ranks exchange only halos.
 ShardTensor neighborhood_attention(const Operand& query, const Operand& key, const Operand& value,
                                    const Shape& kernel, const NeighborhoodOptions& options = {});
 

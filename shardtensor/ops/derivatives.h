@@ -1,6 +1,6 @@
 #pragma once
 
-// What the forward derivatives of several primitives share.
+// This file declares helpers that the forward derivatives of several primitives share.
 
 #include <absl/functional/function_ref.h>
 
@@ -8,12 +8,12 @@
 
 namespace shardtensor::internal {
 
-/// The tangent of a primitive's only output: the sum of `term(input)` over the inputs that have a
-/// tangent. An undefined term is 0.
+/// Returns the tangent of a primitive's only output: the sum of `term(input)` over the inputs that
+/// have a tangent. An undefined term is 0.
 Tensors sum_over_tangents(const ForwardContext& context,
                           absl::FunctionRef<ShardTensor(int input)> term);
 
-/// The tangent of a primitive that is linear in each input alone, as a product is.
+/// Returns the tangent of a primitive that is linear in each input alone, as a product is.
 Tensors multilinear_jvp(const ForwardContext& context);
 
 }  // namespace shardtensor::internal

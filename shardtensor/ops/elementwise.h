@@ -16,12 +16,13 @@ namespace shardtensor {
 ShardTensor add(const Operand& a, const Operand& b, const ShardTensor& out = {});
 ShardTensor subtract(const Operand& a, const Operand& b, const ShardTensor& out = {});
 ShardTensor multiply(const Operand& a, const Operand& b, const ShardTensor& out = {});
-/// Integers give float64.
+/// Dividing integers gives float64.
 ShardTensor divide(const Operand& a, const Operand& b, const ShardTensor& out = {});
 ShardTensor floor_divide(const Operand& a, const Operand& b, const ShardTensor& out = {});
-/// With the sign of `b`.
+/// The remainder has the sign of `b`.
 ShardTensor remainder(const Operand& a, const Operand& b, const ShardTensor& out = {});
-/// An integer to a negative power is an error if that is a number, and else is truncated.
+/// Raising an integer to a negative power throws if the exponent is a number. If it is a tensor,
+/// the result is truncated.
 ShardTensor pow(const Operand& base, const Operand& exponent, const ShardTensor& out = {});
 ShardTensor negative(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor abs(const ShardTensor& x, const ShardTensor& out = {});
@@ -32,7 +33,7 @@ ShardTensor trunc(const ShardTensor& x, const ShardTensor& out = {});
 /// Ties go to the even neighbour.
 ShardTensor round(const ShardTensor& x, const ShardTensor& out = {});
 
-// NaN wins. Equal operands share the gradient evenly.
+// These propagate NaN. Equal operands share the gradient evenly.
 ShardTensor minimum(const Operand& a, const Operand& b, const ShardTensor& out = {});
 ShardTensor maximum(const Operand& a, const Operand& b, const ShardTensor& out = {});
 /// Either bound may be `std::nullopt`.
@@ -55,13 +56,13 @@ ShardTensor logical_not(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor isfinite(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor isnan(const ShardTensor& x, const ShardTensor& out = {});
 
-// For bools and integers.
+// These take bools and integers.
 ShardTensor bitwise_and(const Operand& a, const Operand& b, const ShardTensor& out = {});
 ShardTensor bitwise_or(const Operand& a, const Operand& b, const ShardTensor& out = {});
 ShardTensor bitwise_xor(const Operand& a, const Operand& b, const ShardTensor& out = {});
 ShardTensor invert(const ShardTensor& x, const ShardTensor& out = {});
 
-// Integers give the narrowest floating-point dtype that holds them.
+// For these functions, integers give the narrowest floating-point dtype that holds them.
 ShardTensor sqrt(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor exp(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor expm1(const ShardTensor& x, const ShardTensor& out = {});
@@ -83,15 +84,15 @@ ShardTensor acosh(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor atanh(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor sigmoid(const ShardTensor& x, const ShardTensor& out = {});
 
-// Likewise, and not for complex numbers.
+// These convert integers in the same way, and are not defined for complex numbers.
 ShardTensor atan2(const Operand& y, const Operand& x, const ShardTensor& out = {});
 ShardTensor hypot(const Operand& a, const Operand& b, const ShardTensor& out = {});
 ShardTensor erf(const ShardTensor& x, const ShardTensor& out = {});
-/// The exact form, with the error function.
+/// This is the exact GELU, which uses the error function.
 ShardTensor gelu(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor silu(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor softplus(const ShardTensor& x, const ShardTensor& out = {});
-/// Keeps an integer dtype.
+/// `relu` keeps an integer dtype.
 ShardTensor relu(const ShardTensor& x, const ShardTensor& out = {});
 
 ShardTensor real(const ShardTensor& x, const ShardTensor& out = {});
@@ -100,22 +101,24 @@ ShardTensor conj(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor angle(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor complex(const Operand& real, const Operand& imag, const ShardTensor& out = {});
 
-/// A copy, converted as by `Tensor::astype`.
+/// Returns a copy, converted as by `Tensor::astype`.
 ShardTensor astype(const ShardTensor& x, DType dtype);
-/// A copy under the same spec, with no halo.
+/// Returns a copy under the same spec, with no halo.
 ShardTensor clone(const ShardTensor& x);
 
-/// Stores `value` as an `out` is stored, and returns `target`. For a part of a tensor:
+/// Stores `value` as an `out` is stored, and returns `target`. Pass a view to set a part of a
+/// tensor:
 ///
 ///     assign(slice(x, 0, 1, 4), 0);
 ShardTensor assign(const ShardTensor& target, const Operand& value);
-/// Likewise, but throws for a temporary from `index_select`, `masked_select` or `compress`, since
+/// This overload throws for a temporary from `index_select`, `masked_select` or `compress`, since
 /// the write would not reach their source.
 ShardTensor assign(ShardTensor&& target, const Operand& value);
 
 namespace internal {
 
-/// Returns `target`, or throws in the name of `operation` if it is such a temporary.
+/// Returns `target`, or throws in the name of `operation` if it is a temporary from `index_select`,
+/// `masked_select` or `compress`.
 const ShardTensor& checked_temporary(const char* operation, const ShardTensor& target);
 
 template <typename A, typename B>

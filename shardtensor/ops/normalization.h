@@ -1,7 +1,7 @@
 #pragma once
 
-// Each of these subtracts a mean from `x`, divides by the root of the variance plus `eps`,
-// multiplies by `weight` and adds `bias`, as in PyTorch. The statistics are over all ranks,
+// Each of these operators subtracts a mean from `x`, divides by the root of the variance plus
+// `eps`, multiplies by `weight` and adds `bias`, as in PyTorch. The statistics are over all ranks,
 // whatever is sharded, and only they travel. The result has the cuts of `x`. Collective.
 
 #include <optional>
@@ -10,39 +10,41 @@
 
 namespace shardtensor {
 
-/// An undefined `ShardTensor` counts as none.
+/// An undefined `ShardTensor` counts as no weight or no bias.
 struct NormalizeOptions {
   std::optional<Operand> weight = {};
   std::optional<Operand> bias = {};
   double eps = 1e-5;
 };
 
-/// Over the last dimensions, whose extents are `shape`, as are those of the weight and the bias.
+/// Normalises over the last dimensions, whose extents are `shape`. The weight and the bias have
+/// that shape too.
 ShardTensor layer_norm(const ShardTensor& x, const Shape& shape,
                        const NormalizeOptions& options = {});
 
-// For the rest, `x` is [batch, channels, any others...], and the weight and the bias are
+// For the operators below, `x` is [batch, channels, any others...], and the weight and the bias are
 // [channels].
 
-/// Over each of `groups` runs of channels of each sample.
+/// Normalises over each of `groups` runs of channels of each sample.
 ShardTensor group_norm(const ShardTensor& x, int64_t groups, const NormalizeOptions& options = {});
-/// Over each channel of each sample.
+/// Normalises over each channel of each sample.
 ShardTensor instance_norm(const ShardTensor& x, const NormalizeOptions& options = {});
 
 struct BatchNormOptions {
   std::optional<Operand> weight = {};
   std::optional<Operand> bias = {};
   double eps = 1e-5;
-  /// Both [channels], or neither. With neither, the batch's own statistics are used.
+  /// Either both are [channels], or both are undefined. In that case the batch's own statistics are
+  /// used.
   ShardTensor running_mean = {};
   ShardTensor running_var = {};
-  /// Whether to use the batch's statistics, and move the running ones towards them in place by
-  /// `momentum`, instead of using those. A checkpoint moves them only once.
+  /// This says whether to use the batch's statistics, and move the running ones towards them in
+  /// place by `momentum`, instead of using those. A checkpoint moves them only once.
   bool training = false;
   double momentum = 0.1;
 };
 
-/// Over each channel of all samples.
+/// Normalises over each channel of all samples.
 ShardTensor batch_norm(const ShardTensor& x, const BatchNormOptions& options = {});
 
 }  // namespace shardtensor

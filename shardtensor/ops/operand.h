@@ -14,9 +14,9 @@ namespace internal {
 struct Lender;
 }  // namespace internal
 
-/// An argument that is a `ShardTensor`, a `Tensor` or a number. A `Tensor` is the same on every
-/// rank, is on the mesh's device, and gets no gradient. A number is *weak*, as in NumPy 2: it takes
-/// the dtype of the tensors unless it is of a higher kind, so `x * 0.5` is float32 if `x` is.
+/// An `Operand` is a `ShardTensor`, a `Tensor` or a number. A `Tensor` is the same on every rank,
+/// is on the mesh's device, and gets no gradient. A number is *weak*, as in NumPy 2: it takes the
+/// dtype of the tensors unless it is of a higher kind, so `x * 0.5` is float32 if `x` is.
 class Operand {
  public:
   // NOLINTBEGIN(google-explicit-constructor)
@@ -26,7 +26,7 @@ class Operand {
   Operand(T number) : value_(Scalar(number)) {}
   // NOLINTEND(google-explicit-constructor)
 
-  /// Each is null unless the operand is of that type.
+  /// Each accessor returns null unless the operand is of that type.
   const ShardTensor* sharded() const {
     const auto* lent = std::get_if<const ShardTensor*>(&value_);
     return lent != nullptr ? *lent : std::get_if<ShardTensor>(&value_);
@@ -42,7 +42,8 @@ class Operand {
   std::variant<ShardTensor, const ShardTensor*, Tensor, Scalar> value_;
 };
 
-/// An operand that lives no longer than its argument need not share it.
+/// Makes an operand that borrows its tensor, for use where the operand does not outlive the
+/// argument.
 struct internal::Lender {
   static Operand lend(const ShardTensor& tensor) { return {std::in_place, &tensor}; }
   template <typename T>
@@ -51,7 +52,7 @@ struct internal::Lender {
   }
 };
 
-/// Several, from braces or from a vector.
+/// Holds several operands, from a braced list or a vector.
 struct Operands : std::vector<Operand> {
   Operands(std::initializer_list<Operand> operands) : std::vector<Operand>(operands) {}
   template <std::convertible_to<Operand> T>
@@ -59,8 +60,8 @@ struct Operands : std::vector<Operand> {
       : std::vector<Operand>(operands.begin(), operands.end()) {}
 };
 
-/// One dimension or several, counted from the end if negative. Left out, or as `{}`, it is all of
-/// them; an empty vector is none.
+/// Names one dimension or several, counted from the end if negative. The default, or `{}`, means
+/// all dimensions, and an empty vector means none.
 class Dims {
  public:
   Dims() = default;
@@ -90,8 +91,8 @@ class Dims {
   bool is_all_ = true;
 };
 
-/// The dtype of arithmetic on these two, by NumPy's table. bfloat16 counts as float16 does, and the
-/// two together give float32.
+/// Returns the dtype of arithmetic on these two, by NumPy's table. bfloat16 counts as float16 does,
+/// and the two together give float32.
 DType promote_types(DType a, DType b);
 
 }  // namespace shardtensor

@@ -21,8 +21,8 @@ std::vector<ShardTensor> migrate(const std::vector<ShardTensor>& fields,
 /// Moves the cuts, so that the ranks' counts differ by at most one. The rows keep their order.
 std::vector<ShardTensor> rebalance(const std::vector<ShardTensor>& fields);
 
-/// Likewise, so that the ranks' sums of `weight`, which is finite and not negative, each differ
-/// from the mean by at most the largest weight.
+/// Moves the cuts so that the ranks' sums of `weight`, which is finite and not negative, each
+/// differ from the mean by at most the largest weight.
 std::vector<ShardTensor> rebalance(const std::vector<ShardTensor>& fields,
                                    const ShardTensor& weight);
 

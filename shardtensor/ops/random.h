@@ -11,14 +11,15 @@
 
 namespace shardtensor {
 
-/// A handle on one rank's `RandomState`. All members of a mesh draw from equal states; if they do
-/// not, their next collective call on it throws.
+/// A `Generator` is a handle on one rank's `RandomState`. All members of a mesh must draw from
+/// equal states; if they do not, their next collective call on the mesh throws.
 class Generator {
  public:
   explicit Generator(uint64_t seed = 0)
       : state_(std::make_shared<RandomState>(RandomState{seed})) {}
 
-  /// The one that calls use if given none. It starts with the seed 0.
+  /// Returns the default generator, which calls use if they are given none. It starts with the seed
+  /// 0.
   static Generator of(const World& world);
 
   RandomState state() const { return *state_; }
@@ -40,7 +41,7 @@ struct UniformOptions {
   std::optional<Generator> generator = {};
 };
 
-/// From `low` up to, but not including, `high`, with both rounded to the dtype.
+/// Draws values from `low` up to, but not including, `high`, with both rounded to the dtype.
 ShardTensor uniform(const ShardSpec& spec, const UniformOptions& options = {});
 
 struct NormalOptions {
@@ -58,12 +59,12 @@ struct RandintOptions {
   std::optional<Generator> generator = {};
 };
 
-/// From `low` up to, but not including, `high`.
+/// Draws integers from `low` up to, but not including, `high`.
 ShardTensor randint(const ShardSpec& spec, int64_t low, int64_t high,
                     const RandintOptions& options = {});
 
 struct DropoutOptions {
-  /// If not, the result is a copy and nothing is drawn.
+  /// If this is false, the result is a copy and nothing is drawn.
   bool training = true;
   std::optional<Generator> generator = {};
 };

@@ -1,7 +1,7 @@
 #pragma once
 
-// Each of these fills a spec, of any shape unless it says otherwise, in row-major order. None
-// communicates.
+// Each of these factories fills a spec, of any shape unless it says otherwise, in row-major order.
+// None communicates.
 
 #include <optional>
 
@@ -12,15 +12,16 @@ namespace shardtensor {
 struct ArangeOptions {
   Scalar start = 0;
   Scalar step = 1;
-  /// By default int64 if both are integers, and else float64.
+  /// The default is int64 if `start` and `step` are integers. Otherwise it is float64, or
+  /// complex128 if either is complex.
   std::optional<DType> dtype = {};
 };
 
-/// `start`, `start + step` and so on.
+/// Returns `start`, `start + step` and so on.
 ShardTensor arange(const ShardSpec& spec, const ArangeOptions& options = {});
 
 struct LinspaceOptions {
-  /// Whether the last element is `stop`, or one step short of it.
+  /// This says whether the last element is `stop`, or one step short of it.
   bool endpoint = true;
   DType dtype = DType::kFloat64;
 };
@@ -29,23 +30,23 @@ ShardTensor linspace(const ShardSpec& spec, double start, double stop,
                      const LinspaceOptions& options = {});
 
 struct EyeOptions {
-  /// Of the diagonal, above the main one if positive.
+  /// This is the offset of the diagonal, which is above the main one if positive.
   int64_t offset = 0;
   DType dtype = DType::kFloat64;
 };
 
-/// Identity matrices in the last two dimensions.
+/// Returns identity matrices in the last two dimensions.
 ShardTensor eye(const ShardSpec& spec, const EyeOptions& options = {});
 
 struct FrequencyOptions {
-  /// Between samples.
+  /// This is the distance between samples.
   double spacing = 1;
   DType dtype = DType::kFloat64;
 };
 
-/// The frequencies of an `fft` with as many elements as `spec`.
+/// Returns the frequencies of an `fft` with as many elements as `spec`.
 ShardTensor fftfreq(const ShardSpec& spec, const FrequencyOptions& options = {});
-/// Those of an `rfft` of length `n`, for which `spec` has n / 2 + 1 elements.
+/// Returns the frequencies of an `rfft` of length `n`, for which `spec` has n / 2 + 1 elements.
 ShardTensor rfftfreq(const ShardSpec& spec, int64_t n, const FrequencyOptions& options = {});
 
 }  // namespace shardtensor

@@ -1,7 +1,7 @@
 #pragma once
 
-// These are collective, and have PyTorch's meanings. Ranks exchange only the cells where windows
-// cross their cuts.
+// These operators are collective, and have PyTorch's meanings. Ranks exchange only the cells where
+// windows cross their cuts.
 
 #include <vector>
 
@@ -12,12 +12,13 @@ namespace shardtensor {
 
 /// Each list has an entry for each pooled dimension, or one for all.
 struct MaxPoolOptions {
-  /// By default the kernel.
+  /// The default stride is the kernel.
   Shape stride = {};
-  /// By default 0, and at most half of a window. An entry is a number or `{before, after}`.
+  /// The padding is 0 by default, and at most half of a window. An entry is a number or
+  /// `{before, after}`.
   PerDimension<int64_t> padding = {};
   Shape dilation = {};
-  /// Whether a last window that overhangs the padding counts.
+  /// This says whether a last window that overhangs the padding counts.
   bool ceil_mode = false;
 };
 
@@ -29,7 +30,7 @@ struct AvgPoolOptions {
   Shape stride = {};
   PerDimension<int64_t> padding = {};
   bool ceil_mode = false;
-  /// Whether the padding's zeros count towards the divisor.
+  /// This says whether the padding's zeros count towards the divisor.
   bool count_include_pad = true;
 };
 
@@ -37,7 +38,8 @@ ShardTensor avg_pool(const ShardTensor& x, const Shape& kernel, const AvgPoolOpt
 
 enum class Interpolation : uint8_t {
   kNearest,  ///< Result i is the cell at floor(i / scale).
-  kLinear,   ///< In any number of dimensions: PyTorch's linear, bilinear and trilinear.
+  /// This is PyTorch's linear, bilinear or trilinear mode, by the number of dimensions.
+  kLinear,
   kBicubic,
 };
 
@@ -46,8 +48,8 @@ struct InterpolateOptions {
   Shape size = {};
   std::vector<double> scale_factor = {};
   Interpolation mode = Interpolation::kNearest;
-  /// Whether the centres of the corner cells stay in place, rather than their outer corners. Not
-  /// for `kNearest`.
+  /// This says whether the centres of the corner cells stay in place, rather than their outer
+  /// corners. It cannot be used with `kNearest`.
   bool align_corners = false;
 };
 

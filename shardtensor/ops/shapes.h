@@ -1,6 +1,6 @@
 #pragma once
 
-// Dimensions and indices count from the end if negative. All of these work along sharded
+// Dimensions and indices count from the end if negative. All of these operators work along sharded
 // dimensions, and leave their results sharded.
 
 #include <limits>
@@ -10,9 +10,9 @@
 
 namespace shardtensor {
 
-// These always share the storage of `x`, and never communicate.
+// The operators in this first group always share the storage of `x`, and never communicate.
 
-/// A `stop` beyond any end.
+/// As a `stop`, this value lies beyond the end of any dimension.
 inline constexpr int64_t kEnd = std::numeric_limits<int64_t>::max();
 
 /// As in Python, bounds are clamped. `step` is positive. Each rank keeps what it has of the slice.
@@ -26,8 +26,9 @@ ShardTensor permute(const ShardTensor& x, const Dims& dims);
 ShardTensor squeeze(const ShardTensor& x, const Dims& dims = {});
 ShardTensor unsqueeze(const ShardTensor& x, int dim);
 
-// These always give new storage, and are collective. Where NumPy would make a view, a write to the
-// result throws while `x` is in use, since it would not reach `x`; write to a `clone` of it.
+// The operators below always give new storage, and are collective. Where NumPy would make a view, a
+// write to the result throws while `x` is in use, since it would not reach `x`; write to a `clone`
+// of it.
 
 /// One extent may be -1.
 ShardTensor reshape(const ShardTensor& x, const Shape& shape);
@@ -37,9 +38,9 @@ ShardTensor broadcast_to(const ShardTensor& x, const Shape& shape);
 
 /// Drops `dim`. Axes that sharded it shard another, or replicate a single element.
 ShardTensor select(const ShardTensor& x, int dim, int64_t index);
-/// `select` at each index.
+/// Returns `select(x, dim, i)` for each index i.
 std::vector<ShardTensor> unbind(const ShardTensor& x, int dim = 0);
-/// Into `sections` of one length, or before each of the `indices`.
+/// Splits `x` into `sections` of one length, or before each of the `indices`.
 std::vector<ShardTensor> split(const ShardTensor& x, int64_t sections, int dim = 0);
 std::vector<ShardTensor> split(const ShardTensor& x, const std::vector<int64_t>& indices,
                                int dim = 0);
@@ -51,7 +52,7 @@ inline std::vector<ShardTensor> split(const ShardTensor& x, std::initializer_lis
 ShardTensor concatenate(const Operands& tensors, int dim = 0);
 ShardTensor stack(const Operands& tensors, int dim = 0);
 
-// These two keep the cuts of `x`.
+// `roll` and `flip` keep the cuts of `x`.
 /// Without `dims`, it rolls the elements in row-major order. One shift serves for all `dims`.
 ShardTensor roll(const ShardTensor& x, const Shape& shifts, const Dims& dims = {});
 inline ShardTensor roll(const ShardTensor& x, int64_t shift, const Dims& dims = {}) {
@@ -66,7 +67,8 @@ ShardTensor pad(const ShardTensor& x, const PerDimension<int64_t>& width,
 
 /// Drops the two dimensions, and appends their diagonal. A positive `offset` is above the main one.
 ShardTensor diagonal(const ShardTensor& x, int64_t offset = 0, int dim0 = 0, int dim1 = 1);
-/// Of the last two dimensions, with zeros above or below the diagonal at `offset`.
+/// These zero the elements above (`tril`) or below (`triu`) the diagonal at `offset` in the last
+/// two dimensions.
 ShardTensor tril(const ShardTensor& x, int64_t offset = 0);
 ShardTensor triu(const ShardTensor& x, int64_t offset = 0);
 

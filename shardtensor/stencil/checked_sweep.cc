@@ -7,10 +7,11 @@
 namespace shardtensor::internal {
 namespace {
 
-// It unwinds the user's function. It is no `std::exception`, which that function might catch.
+// This exception unwinds the user's function. It is not a `std::exception`, which that function
+// might catch.
 struct EndlessStrayReads {};
 
-// It is volatile because `probed_cell` tells the compiler that it writes nothing.
+// This flag is volatile because `probed_cell` tells the compiler that it writes nothing.
 thread_local volatile bool probe_needed_value = false;
 
 Reach reach_of(const TensorState& field, int input) {

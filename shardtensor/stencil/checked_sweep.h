@@ -28,7 +28,7 @@ class CheckedSweep {
   RowKernel kernel_;
   Locals locals_;
   absl::InlinedVector<Reach, 8> reaches_;
-  /// It is unset until the first cell has been probed.
+  /// This is unset until the first cell has been probed.
   std::optional<bool> is_safe_;
 };
 

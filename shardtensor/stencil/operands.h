@@ -16,13 +16,13 @@ using Locals = absl::InlinedVector<const Tensor*, 9>;
 void check_operands(const char* operation, DType dtype, const ShardTensor& out,
                     std::span<const ShardTensor* const> inputs);
 
-/// The one for the device of `out`. Throws if there is none.
+/// Returns the kernel for the device of `out`. Throws if there is none.
 RowKernel kernel_for(const char* operation, const Kernels& kernels, const ShardTensor& out);
 
-/// Says that `out` is about to be overwritten with a function of the `inputs`.
+/// Records that `out` is about to be overwritten with a function of the `inputs`.
 void note_lineage_of_write(const ShardTensor& out, std::span<const ShardTensor* const> inputs);
 
-/// The local parts, that of `out` first.
+/// Returns the local parts, that of `out` first.
 Locals locals_of(const ShardTensor& out, const KernelInputs& inputs);
 
 }  // namespace shardtensor::internal

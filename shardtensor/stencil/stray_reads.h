@@ -1,13 +1,13 @@
 #pragma once
 
-// The errors for a stencil that reads a cell which its input does not have.
+// This file reports the errors of a stencil that reads a cell which its input does not have.
 
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/neighbor_reads.h"
 
 namespace shardtensor::internal {
 
-/// The remedy for an input without a halo.
+/// This is the remedy for an input without a halo.
 inline constexpr const char* kHowToKeepGhosts =
     "the results of operators have none, so pass with_halo(value, options), or keep a field that "
     "has them and fill it with assign(field, value)";
@@ -15,8 +15,8 @@ inline constexpr const char* kHowToKeepGhosts =
 /// Throws an error that says why `field` has no cell at the offsets of `read`.
 [[noreturn]] void throw_stray_read(const StrayRead& read, const TensorState& field);
 
-/// The pinned word in which kernels on `gpu` report a stray read. Whatever waits for that GPU next
-/// throws the report.
+/// Returns the pinned word in which kernels on `gpu` report a stray read. Whatever waits for that
+/// GPU next throws the report.
 volatile int* stray_read_report(Device gpu);
 
 }  // namespace shardtensor::internal

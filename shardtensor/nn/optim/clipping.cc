@@ -22,7 +22,7 @@ namespace {
 
 constexpr const char* kClipping = "clip_grad_norm";
 
-// Of replicas, the first counts.
+// Returns whether this rank's shard counts towards the norm. Among replicas, only the first does.
 bool counts_here(const ShardTensor& x) {
   if (!x.mesh().is_member()) return false;
   const Shape place = x.mesh().coordinate();
@@ -32,7 +32,7 @@ bool counts_here(const ShardTensor& x) {
   return true;
 }
 
-// It waits for a GPU once.
+// Returns the norm of this rank's shards taken together. It waits for a GPU only once.
 double norm_of_parts(const std::vector<ShardTensor>& gradients, double ord) {
   std::vector<ShardTensor> norms;
   for (const ShardTensor& gradient : gradients) {
@@ -55,7 +55,7 @@ double norm_of_numbers(const std::vector<double>& numbers, double ord) {
   return largest * std::pow(total, 1 / ord);
 }
 
-// A number would be rounded to the gradient's dtype, where it may be coarse or even 0.
+// An operator would round the factor to the gradient's dtype, where it may be coarse or even 0.
 void scale_gradient(const ShardTensor& gradient, double factor) {
   const bool is_tiny = factor < std::numeric_limits<float>::min();
   const DType working = is_tiny ? widest(gradient.dtype()) : at_least_single(gradient.dtype());

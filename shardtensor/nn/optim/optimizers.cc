@@ -45,8 +45,8 @@ Update adam_update(const AdamOptions& options, double rate, int64_t step, bool i
           .eps = options.eps};
 }
 
-// One step of an optimizer. Its inputs are the gradient, two moments or fewer, which it updates
-// too, and the parameter twice: as what it reads, and as what it overwrites.
+// This primitive is one step of an optimizer. Its inputs are the gradient, two moments or fewer,
+// which it updates too, and the parameter twice: as what it reads, and as what it overwrites.
 class UpdateParameter final : public Primitive {
  public:
   explicit UpdateParameter(const Update& update) : Primitive(Effect::kWrite), update_(update) {}

@@ -15,10 +15,11 @@ namespace shardtensor::internal {
 namespace {
 
 constexpr const char* kChecked = "DataParallel";
-// The digest of tensors that have no elements.
+// This is the digest of tensors that have no elements.
 constexpr uint64_t kNoData = 0;
 
-// Downloading all of a batch would take longer than many models do, so it is thinned out evenly.
+// Downloading all of a batch would take longer than many models do, so an even sample of it is
+// taken.
 Tensor sample_of(Tensor tensor) {
   constexpr int64_t kMostDownloaded = 1 << 16;
   if (tensor.device().is_cpu()) return tensor;

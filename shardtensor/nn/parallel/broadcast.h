@@ -4,8 +4,8 @@
 
 namespace shardtensor::internal {
 
-/// Copies of the tensors, in their order, each replicated on the column of its source. They travel
-/// in buckets of one source and dtype, and so do the sums of their gradients.
+/// Returns copies of the tensors, in their order, each replicated on the column of its source. They
+/// travel in buckets of one source and dtype, and so do the sums of their gradients.
 std::vector<ShardTensor> broadcast(const char* name, const ReplicaGrid& grid,
                                    const nn::NamedTensors& tensors, int64_t bucket_bytes);
 

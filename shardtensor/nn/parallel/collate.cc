@@ -45,7 +45,7 @@ Tensor with_rows(const Value& value) {
   return number;
 }
 
-// In words, all that samples have to agree on.
+// Describes in words all that the samples have to agree on.
 std::string outline_of(const Value& value) {
   using enum Value::Kind;
   std::string text;
@@ -131,7 +131,7 @@ Value merged(const List& values) {
                                  : Value(joined_rows(values));
 }
 
-// As it stands in a batch that has `index` samples and `offset` rows before it.
+// Returns the sample as it stands in a batch that has `index` samples and `offset` rows before it.
 Sample placed_in_batch(Sample sample, int64_t index, int64_t offset,
                        const CollateOptions& options) {
   const int64_t rows = rows_of(sample, options);

@@ -6,7 +6,7 @@
 
 namespace shardtensor::internal {
 
-/// A tensor that a module uses in place of one of its own.
+/// Pairs one of a module's tensors with the tensor that the module uses in its place.
 struct ParameterOverride {
   ShardTensor original;
   ShardTensor substitute;

@@ -28,7 +28,7 @@ constexpr const char* kReady = "DataParallel";
 
 using Report = ReplicaRun::Report;
 
-// What `fn` returns on each rank, by rank. If it throws on any, all throw.
+// Returns what `fn` returns on each rank, by rank. If it throws on any, all throw.
 std::map<int, std::string> gather_results(const DeviceMesh& mesh,
                                           absl::FunctionRef<std::string()> fn) {
   ProcessGroup& group = mesh.state().require_metadata_group(kReady);
@@ -87,7 +87,8 @@ ShardSpec joined_spec(const ReplicaGrid& grid, const std::vector<Report>& report
   return ShardSpec(grid.meshes[first.column], shape, {Shard(0)}, cuts);
 }
 
-// What the first replica has written, the others get, and all generators move on alike.
+// Broadcasts the buffers that were written from the first replica, and advances all generators
+// alike.
 void share_side_effects(const std::vector<ParameterOverride>& whole,
                         const std::vector<Report>& reports, const std::vector<ShardTensor>& own,
                         const World& world) {
@@ -188,7 +189,7 @@ class JoinReplicas final : public Primitive {
   struct Output {
     ShardSpec spec;
     DType dtype;
-    // Whether it needs a gradient on any replica.
+    // This says whether the output needs a gradient on any replica.
     bool needs_gradient;
     GradEdge own_edge;
   };
@@ -196,7 +197,7 @@ class JoinReplicas final : public Primitive {
   DeviceMesh mesh_;
   const ReplicaRun* run_;
   std::vector<Output> outputs_;
-  // It is empty on a rank that has no batch.
+  // This is empty on a rank that has no batch.
   std::vector<GradEdge> leaves_;
 };
 

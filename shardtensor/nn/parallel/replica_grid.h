@@ -8,7 +8,8 @@
 
 namespace shardtensor::internal {
 
-/// `Devices` as meshes. Each *column* of a list is a mesh, with one rank of each replica.
+/// Represents `Devices` as meshes. Each *column* of a list is a mesh, with one rank of each
+/// replica.
 struct ReplicaGrid {
   struct Source {
     friend bool operator==(const Source&, const Source&) = default;
@@ -17,22 +18,23 @@ struct ReplicaGrid {
     int rank;
   };
 
-  /// Collective over the world, for a list. Throws in the name of `name` if the devices are bad.
+  /// Collective over the world if the devices are a list. Throws in the name of `name` if the
+  /// devices are bad.
   ReplicaGrid(const char* name, const nn::Devices& devices, const nn::NamedTensors& tensors);
 
   int replicas() const { return static_cast<int>(meshes[0].shape()[axis]); }
-  /// That of a rank, if it has one.
+  /// Returns the replica that `rank` belongs to, if any.
   std::optional<int> replica_of(int rank) const;
-  /// The device of the first replica that has all of a tensor. There is none for one that is
-  /// sharded over a column's mesh, and any other throws.
+  /// Returns the device of the first replica that holds all of a tensor. Returns nothing for a
+  /// tensor that is sharded over a column's mesh, and throws for any other.
   std::optional<Source> source_of(const char* name, const nn::NamedTensor& named) const;
 
   std::vector<DeviceMesh> meshes;
-  /// Along which the replicas lie.
+  /// The replicas lie along this axis of the meshes.
   int axis = 0;
 };
 
-/// Parameters, then buffers.
+/// Returns the module's parameters, followed by its buffers.
 nn::NamedTensors tensors_of(const nn::Module& module);
 
 }  // namespace shardtensor::internal

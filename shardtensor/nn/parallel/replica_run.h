@@ -11,9 +11,10 @@
 
 namespace shardtensor::internal {
 
-/// What one replica makes of a ready batch, on meshes of single ranks. Its graph is its own.
+/// Runs the module on one replica's ready batch, on meshes of single ranks. The replica records a
+/// graph of its own.
 struct ReplicaRun {
-  /// What the other ranks have to know of it.
+  /// Holds what the other ranks have to know of the run.
   struct Report {
     struct Output {
       int column;
@@ -25,12 +26,13 @@ struct ReplicaRun {
     std::string encoded() const;
     static Report decoded(std::string_view bytes);
 
-    /// The encoded list of the outputs and the targets, and the tensors in it.
+    /// These are the encoded list of the outputs and the targets, and the tensors in it.
     std::string structure;
     std::vector<Output> outputs;
-    /// Among the module's tensors.
+    /// These are the indices, among the module's tensors, of those that were written.
     std::vector<int64_t> written;
-    /// From the generator that the replicas share, and from this one's own.
+    /// These count the draws from the generator that the replicas share, and from this replica's
+    /// own.
     uint64_t shared_draws = 0;
     uint64_t own_draws = 0;
   };
@@ -44,10 +46,10 @@ struct ReplicaRun {
 
   Report report;
   std::vector<ShardTensor> outputs;
-  /// By tensor of the module: what stood for it. Buffers are copies, so that a failure leaves no
-  /// trace.
+  /// For each tensor of the module, this is the one that stood for it. Buffers are copies, so that
+  /// a failure leaves no trace.
   std::vector<ShardTensor> own_tensors;
-  /// By tensor of the module: what gets its gradient here, if it needs one.
+  /// For each tensor of the module, this edge gets its gradient on this replica, if it needs one.
   std::vector<GradEdge> leaves;
 };
 

@@ -32,7 +32,8 @@ NamedTensors copies_on(const char* name, const ReplicaGrid& grid, NamedTensors t
   return tensors;
 }
 
-// A hash of where a rank's part lies, or 0 if it has no replicas, and one of what it holds.
+// A digest has two hashes: of where a rank's shard lies, or 0 if it has no replicas, and of what it
+// holds.
 using Digest = std::array<uint64_t, 2>;
 
 Digest digest_of(const ShardTensor& x) {

@@ -27,8 +27,9 @@ using namespace internal;
 
 namespace {
 
-// Its inputs are the queries, keys, values and perhaps a mask, under the specs that the ring needs.
-// Beside the result it returns each query's largest score and the sum of its exponentials.
+// The inputs of this primitive are the queries, keys, values and perhaps a mask, under the specs
+// that the ring needs. Beside the result it returns each query's largest score and the sum of its
+// exponentials.
 class RingAttention final : public Primitive {
  public:
   // `group` is the number of query heads that share a key head.
@@ -79,7 +80,7 @@ class RingAttention final : public Primitive {
   }
 
  private:
-  // For each query head, the head of the `keys` that it uses.
+  // Returns the head of the `keys` that each query head uses.
   ShardTensor key_heads(const ShardTensor& keys) const {
     const int64_t heads = keys.shape()[keys.ndim() - 3] * group_;
     return floor_divide(arange(replicated_spec(keys.mesh(), {heads})), group_);
@@ -118,9 +119,10 @@ class RingAttention final : public Primitive {
     return results;
   }
 
-  // A block of keys, with one of the heads in each group that shares them.
+  // Pairs a block of keys with one query head from each group that shares them.
   struct Share {
-    // Of a tensor that has a row for each of this rank's queries, or broadcasts to that.
+    // Returns the slice for this block of a tensor that has a row for each of this rank's queries,
+    // or broadcasts to that.
     Tensor of(Tensor tensor) const {
       const int heads = block.box.shape.size() - 2;
       for (int dim = 0; tensor.defined() && dim <= heads; ++dim) {
@@ -209,7 +211,7 @@ ShardSpec key_spec(const ShardSpec& queries, const ShardSpec& keys, const ShardS
   return builder.resize(count, keys.shape()[count], keys.layout().piece_lengths(count)).spec();
 }
 
-// Broadcasts the batch, and returns the heads per key head.
+// Broadcasts the batch, and returns the number of query heads per key head.
 int64_t match_shapes(std::array<ShardTensor, 4>& in) {
   const int count = in[0].ndim() - 2;
   if (count < 0 || in[1].ndim() != in[0].ndim() || in[2].ndim() != in[0].ndim())

@@ -25,10 +25,11 @@ namespace {
 
 using Line = Neighborhoods::Line;
 
-// So that most of a tile's keys are not those of its halo.
+// Tiles are this large so that most of a tile's keys are not in its halo.
 constexpr int64_t kLeastQueriesPerTile = 4096;
 
-// Windows move on with their queries, but those that are `dilation` apart do so on their own.
+// Returns the keys that `queries` see. Windows advance with their queries, but only among queries
+// that are `dilation` apart.
 Range keys_for(const Line& line, Range queries) {
   Range keys = {line.extent, 0};
   for (int64_t phase = 0; phase < std::min(line.dilation, queries.length()); ++phase) {
@@ -38,7 +39,7 @@ Range keys_for(const Line& line, Range queries) {
   return {keys.begin, keys.end + (line.kernel - 1) * line.dilation + 1};
 }
 
-// The operands, which are cut alike, with their halos.
+// Holds the operands, which have the same cuts, with their halos.
 class Neighborhood {
  public:
   Neighborhood(Inputs in, const Neighborhoods& geometry)
@@ -76,7 +77,7 @@ class Neighborhood {
 
  private:
   int dims() const { return queries_.ndim() - 3; }
-  // Of dimension `dim` of the tensors.
+  // Returns the index in `lines` for dimension `dim` of the tensors.
   int line_of(int dim) const { return dim + 2 - dims(); }
 
   WindowFetcher windows_of(const ShardTensor& x) const {
@@ -128,7 +129,7 @@ class Neighborhood {
   WindowFetcher::FetchedWindow values_;
 };
 
-// Its inputs are the queries, keys and values, which are cut alike.
+// The inputs of this primitive are the queries, keys and values, which are cut alike.
 class NeighborhoodAttention final : public Primitive {
  public:
   explicit NeighborhoodAttention(const Neighborhoods& geometry) : geometry_(geometry) {}
@@ -173,12 +174,12 @@ class NeighborhoodAttention final : public Primitive {
     return {unsqueeze(in[0], -2), windows_of(in[1]), windows_of(in[2]), {}, geometry_.scale, false};
   }
 
-  // The line of dimension `dim` of `x`.
+  // Returns the line of dimension `dim` of `x`.
   const Line& line_of(const ShardTensor& x, int dim) const {
     return geometry_.lines[dim + 5 - x.ndim()];
   }
 
-  // The position along `dim` of tap number `tap` of each query's window.
+  // Returns the position along `dim` of tap number `tap` of each query's window.
   ShardTensor positions(const ShardTensor& x, int dim, int64_t tap) const {
     const Line& line = line_of(x, dim);
     return from_function<int64_t>(
@@ -186,7 +187,8 @@ class NeighborhoodAttention final : public Primitive {
         [&](const Shape& query) { return line.first_key_of(query[0]) + tap * line.dilation; });
   }
 
-  // From [batch, space..., heads, width] to [batch, space..., heads, window, width].
+  // Gathers each query's window, from [batch, space..., heads, width] to [batch, space..., heads,
+  // window, width].
   ShardTensor windows_of(const ShardTensor& x) const {
     if (!x.defined()) return x;
     ShardTensor windows = unsqueeze(x, -2);
@@ -199,7 +201,7 @@ class NeighborhoodAttention final : public Primitive {
     return windows;
   }
 
-  // The adjoint of `windows_of(x)`.
+  // This is the adjoint of `windows_of(x)`.
   ShardTensor add_windows(ShardTensor windows, const ShardTensor& x) const {
     for (int dim = x.ndim() - 3; dim >= 1; --dim) {
       const std::vector<ShardTensor> taps = split(windows, line_of(x, dim).kernel, -2);

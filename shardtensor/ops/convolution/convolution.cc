@@ -19,11 +19,11 @@ using namespace internal;
 
 namespace {
 
-// So that reading the weights is a small part of a tile's work.
+// Tiles are this large so that reading the weights is a small part of a tile's work.
 constexpr int64_t kLeastPositionsPerTile = 1024;
 
-// A convolution from `input` to `output`, with its two adjoints. A transposed one runs from
-// `output` to `input`. The specs are not Partial, but results are where they have to be.
+// Runs a convolution from `input` to `output`, with its two adjoints. A transposed one runs from
+// `output` to `input`. The specs are not Partial, but a result is Partial where it has to be.
 struct Convolver {
   using enum ConvolutionPass;
 
@@ -33,8 +33,8 @@ struct Convolver {
     ShardTensor output;
   };
 
-  // Given the weight, it makes the side that `pass` sets. Given both sides, it makes the weight,
-  // from the same tiles.
+  // Given the weight, this computes the side that `pass` sets. Given both sides, it makes the
+  // weight, from the same tiles.
   AllSides run(ConvolutionPass pass, const AllSides& given, const ShardTensor& bias = {}) const {
     const DType dtype = (pass == kForward ? given.input : given.output).dtype();
     const auto part_of = [](const ShardTensor& x, const ShardSpec& spec) {
@@ -83,7 +83,7 @@ struct Convolver {
     return made;
   }
 
-  // `fn` gets a compact tensor.
+  // Lets `fn` fill the `box` of `part`, through a contiguous tensor.
   static void set_tile(const Tensor& part, const Box& box,
                        absl::FunctionRef<void(const Tensor&)> fn) {
     const Tensor view = part.slice(box);
@@ -123,7 +123,7 @@ struct Convolver {
     windows.for_each_tile(elements * item_size(dtype), kLeastPositionsPerTile, fn);
   }
 
-  // This rank's share of the bias, to add to its part of `result`.
+  // Returns this rank's share of the bias, to add to its part of `result`.
   static Tensor offsets_for(const ShardTensor& bias, const ShardSpec& result) {
     if (!bias.defined()) return {};
     SpecBuilder builder(result);
@@ -159,7 +159,8 @@ int64_t checked_channels(const Shape& x, const Shape& weight, int64_t groups, bo
   return is_transposed ? weight[1] * groups : weight[0];
 }
 
-// As if the result had the input's extents in space. Groups keep their channels together.
+// Returns the sharding rule as if the result had the input's extents in space. Groups keep their
+// channels together.
 ShardingRule rule_for(int dims, int64_t groups, int64_t channels, bool is_transposed) {
   const std::string space = std::string("xyz").substr(0, dims);
   const std::string weight = groups > 1 ? "pq" : is_transposed ? "co" : "oc";
@@ -252,7 +253,7 @@ class ConvolutionSide final : public Primitive {
     return {side_ == kInput ? made.input : side_ == kWeight ? made.weight : made.output};
   }
 
-  // Each side is needed only for the other's gradient.
+  // Each input side is needed only for the gradient of the other one.
   bool saves_input(int input, WantedInputs wanted) const override {
     return input != kBias && input != side_ && wanted[third_side(input)];
   }
@@ -318,7 +319,7 @@ class ConvolutionSide final : public Primitive {
     return side == kInput ? kToInput : side == kWeight ? kToWeight : kForward;
   }
 
-  // The side that is neither `side` nor the one that this primitive makes.
+  // Returns the side that is neither `side` nor the one that this primitive makes.
   int third_side(int side) const { return kInput + kWeight + kOutput - side_ - side; }
 
   Convolver convolver_;

@@ -17,16 +17,16 @@ __extension__ using Wide = __int128;
 
 constexpr double kLargestExtent = 0x1p52;
 
-// Keys's cubic convolution kernel, with PyTorch's slope at 1.
+// This is Keys's cubic convolution kernel, with PyTorch's slope at 1.
 double cubic(double distance) {
   constexpr double kSlope = -0.75;
   if (distance <= 1) return ((kSlope + 2) * distance - (kSlope + 3)) * distance * distance + 1;
   return kSlope * (((distance - 5) * distance + 8) * distance - 4);
 }
 
-// From `cells` to `results` along one dimension.
+// Describes the interpolation from `cells` to `results` along one dimension.
 struct Stretch {
-  // Where a result lies among the cells.
+  // Returns where a result lies among the cells.
   double place_of(int64_t result) const {
     const auto index = static_cast<double>(result);
     if (aligns_corners)
@@ -45,7 +45,7 @@ struct Stretch {
                   : static_cast<int64_t>(Wide{result} * cells / results);
   }
 
-  // Of a result, from `cell_before`.
+  // Returns the offsets of a result's taps from `cell_before`.
   Range offsets() const {
     return mode == kNearest ? Range{0, 1} : mode == kLinear ? Range{0, 2} : Range{-1, 3};
   }
@@ -111,7 +111,7 @@ ShardTensor interpolate(const ShardTensor& x, const InterpolateOptions& options)
   std::vector<SeparableResample> maps;
   for (int dim = 2; dim < x.ndim(); ++dim) {
     const Stretch stretch = stretch_of(options, x.shape(), dim);
-    // As in PyTorch, only the linear ignores a factor that leaves the extent as it is.
+    // As in PyTorch, only the linear mode ignores a factor that leaves the extent as it is.
     if (stretch.results == stretch.cells &&
         (options.mode == kLinear || stretch.factor.value_or(1) == 1))
       continue;

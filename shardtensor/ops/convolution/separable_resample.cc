@@ -21,7 +21,8 @@ namespace {
 
 constexpr int64_t kMostTapsPerTile = 1 << 18;
 
-// The taps of one tile after another. Neighbouring tiles mostly have the same.
+// Computes the taps of one tile after another. It keeps the last ones, since neighbouring tiles
+// mostly have the same.
 class TileTaps {
  public:
   TileTaps(const SeparableResample& map, const ShardTensor& like, bool are_transposed)
@@ -68,7 +69,7 @@ void take_along(const Tensor& out, const Tensor& in, int dim, const Tensor& choi
         {applied(kLess, kIndex, {choices, 0}), 0, reshaped(taken, out.shape())});
 }
 
-// One map, between two specs.
+// A stage resamples one dimension, from one spec to another.
 struct Stage {
   ShardTensor forward(const ShardTensor& given) const {
     const ShardTensor x = reshard_if_needed(given, input);
@@ -84,7 +85,7 @@ struct Stage {
     return y;
   }
 
-  // For each result, the element of `values` at the place of the largest tap of `x`.
+  // Returns, for each result, the element of `values` at the place of the largest tap of `x`.
   ShardTensor gather_at_largest(const ShardTensor& values, const ShardTensor& x) const {
     ShardTensor y = allocate(operation(), result, values.dtype());
     const WindowFetcher windows = make_windows();
@@ -159,8 +160,8 @@ struct Stage {
   ShardSpec result;
 };
 
-// A stage as a linear map of its first input, or the adjoint of that. For the largest taps, the
-// second input is the tensor that they are the largest of, and has no derivative.
+// This primitive runs a stage as a linear map of its first input, or the adjoint of that. For the
+// largest taps, the second input is the tensor that they are the largest of, and has no derivative.
 class LinearResample final : public Primitive {
  public:
   LinearResample(Stage stage, bool is_adjoint)
@@ -229,9 +230,9 @@ ShardTensor resample_separably(std::vector<SeparableResample> maps, const ShardT
   if (maps.empty()) return astype(x, dtype);
   ShardTensor y = converted_to(reshard_if_needed(x, resolved_spec(x)),
                                is_inexact(dtype) ? at_least_single(dtype) : DType::kInt64);
-  // What shrinks with no exchange does so first. Otherwise the last dimension, which is the slowest
-  // to map, goes where the tensor is smallest. But the first maximum in row-major order is that of
-  // the first row that has one.
+  // Dimensions that shrink without communication go first. Otherwise the last dimension, which is
+  // the slowest to map, goes where the tensor is smallest. But the first maximum in row-major order
+  // is that of the first row that has one.
   const auto turn_of = [&](const SeparableResample& map) {
     if (merging == Merging::kLargest || map.extent >= x.shape()[map.dim]) return kMaxDims - map.dim;
     return map.dim - (y.spec().layout().pieces(map.dim) == 1 ? 2 : 1) * kMaxDims;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The geometry of sliding windows. All of it runs inside an `OperatorCall`.
+// This file describes the geometry of sliding windows. Its functions run inside an `OperatorCall`.
 
 #include <absl/functional/function_ref.h>
 
@@ -11,19 +11,20 @@
 
 namespace shardtensor::internal {
 
-/// Windows along one dimension.
+/// Describes the windows along one dimension.
 struct WindowGeometry {
   int64_t span() const { return (taps - 1) * dilation + 1; }
   int64_t start_of(int64_t window) const { return window * stride - padding.before; }
-  /// Uneven padding shifts it within the window, so that the same size keeps the same cuts.
+  /// Returns the centre of a window. Uneven padding shifts it, so that a result of the input's size
+  /// keeps the input's cuts.
   int64_t centre_of(int64_t window) const;
   Range positions_for(Range windows) const {
     return {start_of(windows.begin), start_of(windows.end - 1) + span()};
   }
-  /// The first window whose centre is not before `position`.
+  /// Returns the first window whose centre is not before `position`.
   int64_t first_from(int64_t position) const;
-  /// How many fit in dimension `dim` of `shape`. Throws if none does. With `rounds_up`, the last
-  /// may overhang the padding, but not start in it.
+  /// Returns how many windows fit in dimension `dim` of `shape`. Throws if none does. With
+  /// `rounds_up`, the last may overhang the padding, but not start in it.
   int64_t count(const Shape& shape, int dim, bool rounds_up = false) const;
 
   int64_t taps;
@@ -32,11 +33,11 @@ struct WindowGeometry {
   Sides<int64_t> padding;
 };
 
-/// `given` as one value per dimension, from `least` to 2^30. It has that many, or one for all, or
-/// none for `least`.
+/// Returns `given` as one value per dimension, and throws unless each is from `least` to 2^30.
+/// `given` has one entry per dimension, or one for all, or none to mean `least`.
 Shape per_dimension(const char* what, const Shape& given, int dims, int64_t least);
 
-/// One per entry of `taps`.
+/// Checks the options, and returns one geometry per entry of `taps`.
 std::vector<WindowGeometry> checked_geometries(const Shape& taps, const Shape& stride,
                                                const PerDimension<int64_t>& padding,
                                                const Shape& dilation);

@@ -9,7 +9,7 @@ namespace shardtensor::internal {
 
 namespace {
 
-// It has no inputs, so it is never recorded and need not own its function.
+// This primitive has no inputs, so it is never recorded and need not own its function.
 class Generate final : public Primitive {
  public:
   Generate(ShardSpec spec, DType dtype, uint64_t hash, absl::FunctionRef<Tensor(const Tensor&)> fn,

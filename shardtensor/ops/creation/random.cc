@@ -24,7 +24,7 @@ namespace {
 
 constexpr DType kBits = DType::kUInt64;
 
-// The random bits of one tensor.
+// Generates the random bits of one tensor.
 class Draw {
  public:
   Draw(const DeviceMesh& mesh, const std::optional<Generator>& chosen) {
@@ -47,7 +47,7 @@ class Draw {
 
   uint64_t hash() const { return Hash().add(state_.seed).add(state_.calls).value(); }
 
-  // Whole numbers below `count`. The `second` ones are independent of the first.
+  // Returns whole numbers below `count`. The `second` ones are independent of the first.
   Tensor below(const Tensor& positions, uint64_t count, bool second = false) const {
     Tensor bits = applied(
         kPhilox, kBits, {positions, state_.calls ^ (second ? uint64_t{1} << 63 : 0), state_.seed});
@@ -55,7 +55,7 @@ class Draw {
     return bits;
   }
 
-  // Multiples of 2^-digits from 0 up to 1, times `scale`.
+  // Returns multiples of 2^-digits from 0 up to 1, times `scale`.
   Tensor fractions(const Tensor& positions, int digits, double scale, bool second = false) const {
     return applied(kMultiply, kWide,
                    {below(positions, uint64_t{1} << digits, second), std::ldexp(scale, -digits)});
@@ -70,7 +70,7 @@ int digits_of(DType dtype) {
   return dtype == DType::kFloat32 ? 24 : 53;
 }
 
-// The greatest value of `dtype` that is below what `bound` rounds to.
+// Returns the greatest value of `dtype` that is below what `bound` rounds to.
 double greatest_below(double bound, DType dtype) {
   if (dtype == DType::kFloat64) return std::nextafter(bound, -HUGE_VAL);
   if (dtype == DType::kFloat32) return std::nextafter(static_cast<float>(bound), -HUGE_VALF);
@@ -111,7 +111,7 @@ ShardTensor uniform(const ShardSpec& spec, const UniformOptions& options) {
                   });
 }
 
-// By the method of Box and Muller.
+// This uses the Box-Muller transform.
 ShardTensor normal(const ShardSpec& spec, const NormalOptions& options) {
   const OperatorCall call("normal", spec);
   if (!is_inexact(options.dtype))
@@ -168,7 +168,7 @@ ShardTensor dropout(const ShardTensor& x, double p, const DropoutOptions& option
       values.spec(), DType::kBool, hash_of("dropout", draw, p), [&](const Tensor& positions) {
         return applied(kLessEqual, kWide, {p, draw.fractions(positions, 53, 1)});
       });
-  // Rounded to a half, the factor would bias every element.
+  // If the factor were rounded to a 16-bit float, it would bias every element.
   const ShardTensor scaled =
       converted_to(values, at_least_single(x.dtype())) * (p < 1 ? 1 / (1 - p) : 0);
   return converted_to(where(is_kept, scaled, 0), x.dtype());

@@ -1,4 +1,4 @@
-// Arithmetic, choices and logic.
+// This file defines the arithmetic, selection and logical operators.
 
 #include <cmath>
 
@@ -27,7 +27,7 @@ ShardTensor share_of_extreme(const GradArgs& p) {
   return where(is_greater_chosen ? p.a < p.b : p.a > p.b, 0, where(p.a == p.b, p.g / 2, p.g));
 }
 
-// `values` where `condition` is positive, and 0 elsewhere.
+// Returns `values` where `condition` is positive, and 0 elsewhere.
 ShardTensor gate(const Operand& condition, const Operand& values) {
   const auto derivative = [](const GradArgs& p) {
     return p.input == 1 ? gate(p.a, p.g) : ShardTensor();
@@ -43,7 +43,7 @@ std::optional<DType> dtype_of_tensor(const Operand& operand) {
   return operand.plain() != nullptr ? std::optional(operand.plain()->dtype()) : std::nullopt;
 }
 
-// No dtype holds both uint64 and a signed one, so there the sign is looked at first.
+// No dtype holds both uint64 and a signed one, so such a pair is compared by sign first.
 ShardTensor compare(const char* name, Function function, const Operand& a, const Operand& b,
                     const ShardTensor& out) {
   const ElementwiseOperator op = {
@@ -173,7 +173,7 @@ ShardTensor pow(const Operand& base, const Operand& exponent, const ShardTensor&
 ShardTensor sign(const ShardTensor& x, const ShardTensor& out) {
   const auto derivative = [](const GradArgs& p) {
     if (!is_complex(p.a.dtype())) return zero_gradient(p);
-    // Only the part of the gradient across the ray counts.
+    // Only the part of the gradient that is perpendicular to the number's direction counts.
     const ShardTensor ray = sign(p.a);
     return where(p.a == 0, 0, (p.g - ray * real(p.mul_conj(ray))) / abs(p.a));
   };

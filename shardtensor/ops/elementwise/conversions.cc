@@ -1,4 +1,4 @@
-// Copies, casts, and the parts of complex numbers.
+// This file defines copies, casts and the parts of complex numbers.
 
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/core/align.h"
@@ -14,7 +14,8 @@ using namespace internal;
 
 namespace {
 
-// The real or imaginary part of a complex tensor. It may share that tensor's storage.
+// This primitive takes the real or imaginary part of a complex tensor. The result may share that
+// tensor's storage.
 class Component final : public LinearPrimitive {
  public:
   explicit Component(bool is_imaginary) : is_imaginary_(is_imaginary) {}

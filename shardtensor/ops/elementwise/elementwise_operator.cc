@@ -80,8 +80,8 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
          a.strides() == b.strides();
 }
 
-// Whether a derivative rounds no intermediate, so that for halves it needs no wider dtype. The
-// gradient of an operand that was broadcast is an intermediate of its sum.
+// Returns whether a derivative rounds no intermediate, so that for halves it needs no wider dtype.
+// The gradient of an operand that was broadcast is an intermediate of its sum.
 bool is_rounded_once(Function function, bool is_summed) {
   using enum Function;
   constexpr std::array kChoices = {kAbs, kSign, kMinimum, kMaximum, kClip, kWhere};
@@ -90,8 +90,8 @@ bool is_rounded_once(Function function, bool is_summed) {
          (!is_summed && std::ranges::count(kSingleSteps, function) != 0);
 }
 
-// One call of an operator. Its inputs are the operands that are tensors, and last any that it
-// overwrites.
+// This primitive is one call of an elementwise operator. Its inputs are the operands that are
+// tensors, followed by the tensor that it overwrites, if any.
 class Elementwise final : public LocalPrimitive {
  public:
   Elementwise(const ElementwiseOperator& op, std::span<const Operand* const> operands, DType dtype,
@@ -238,7 +238,7 @@ class Elementwise final : public LocalPrimitive {
   DType dtype_;
   int count_;
   bool keeps_pending_sums_ = true;
-  // For each operand, its place among the inputs, or else `kNumber`.
+  // For each operand, this is its index among the inputs, or else `kNumber`.
   std::array<int, kMostOperands> input_of_ = {kNumber, kNumber, kNumber};
   std::array<Scalar, kMostOperands> numbers_;
 };

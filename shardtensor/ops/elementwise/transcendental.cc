@@ -1,4 +1,4 @@
-// Roots, exponentials, trigonometry and activations.
+// This file defines roots, exponentials, trigonometric functions and activations.
 
 #include <numbers>
 
@@ -19,7 +19,7 @@ ElementwiseOperator smooth(const char* name, Function function, int saves,
           .derivative = derivative};
 }
 
-// For a real `x`, nothing cancels near 1.
+// Returns 1 - x^2. For a real `x`, nothing cancels near 1.
 ShardTensor one_minus_square(const ShardTensor& x) {
   return smooth(operation(), Function::kOneMinusSquare, kSaveA,
                 [](const GradArgs& p) { return p.mul_conj(-2 * p.a); })(x);
@@ -155,7 +155,7 @@ ShardTensor sigmoid(const ShardTensor& x, const ShardTensor& out) {
                 [](const GradArgs& p) { return p.mul_conj(p.y * (1 - p.y)); })(x, out);
 }
 
-// At the origin, the gradients of these two are 0.
+// At the origin, the gradients of `atan2` and `hypot` are 0.
 
 ShardTensor atan2(const Operand& y, const Operand& x, const ShardTensor& out) {
   const auto derivative = [](const GradArgs& p) {

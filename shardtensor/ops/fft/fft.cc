@@ -15,7 +15,7 @@ using enum TransformKind;
 
 namespace {
 
-// A transform of one kind along some dimensions, the last of which is the real one if any is.
+// This primitive transforms some dimensions. In a real transform, the last of them is the real one.
 class Fourier final : public LinearPrimitive {
  public:
   Fourier(TransformKind kind, std::vector<int> dims, int64_t real_length, double scale)

@@ -21,8 +21,8 @@ using Number = std::complex<double>;
 
 DType spectrum_dtype(DType dtype) { return promote_types(inexact_dtype(dtype), DType::kComplex64); }
 
-// `fn(index)`, cut as `x` is along the dimensions from `first` to `last`, and of extent 1
-// elsewhere.
+// Returns a table of `fn(index)`. It is cut as `x` is along the dimensions from `first` to `last`,
+// and has the extent 1 elsewhere.
 template <typename Fn>
 ShardTensor table_for(const ShardTensor& x, int first, int last, const Fn& fn) {
   SpecBuilder builder(resolved_spec(x));
@@ -35,7 +35,8 @@ ShardTensor table_for(const ShardTensor& x, int first, int last, const Fn& fn) {
                       is_complex(dtype_of<T>()) ? dtype : real_dtype(dtype));
 }
 
-// The root of unity that is `a * b` steps of `n` round, in the transform's direction.
+// Returns the `n`-th root of unity to the power `a * b`, with the sign of the transform's
+// direction.
 Number root_of_unity(TransformKind kind, int64_t a, int64_t b, int64_t n) {
   const auto steps = static_cast<double>(static_cast<__uint128_t>(a) * static_cast<uint64_t>(b) %
                                          static_cast<uint64_t>(n));
@@ -60,7 +61,8 @@ ShardTensor as_matrix(const ShardTensor& x, TransformStep step, int64_t rows) {
                  x.shape());
 }
 
-// Bluestein's method: the transform is a convolution with a chirp, which any longer length serves.
+// In Bluestein's method the transform is a convolution with a chirp, which can be computed at any
+// longer length.
 ShardTensor by_convolution(const ShardTensor& x, TransformStep step, int64_t least_length) {
   const int dim = step.dim;
   const int64_t n = x.shape()[dim];
@@ -81,7 +83,7 @@ ShardTensor by_convolution(const ShardTensor& x, TransformStep step, int64_t lea
       transformed(product, {{kBackward, dim}}, 0, 1 / static_cast<double>(length)), dim, n));
 }
 
-// For a sharded dimension whose axes no other can take over.
+// Transforms a sharded dimension whose axes no other dimension can take over.
 ShardTensor along_split_lines(const ShardTensor& x, TransformStep step, int64_t real_length) {
   const int dim = step.dim;
   const int64_t n = x.shape()[dim];
@@ -96,7 +98,7 @@ ShardTensor along_split_lines(const ShardTensor& x, TransformStep step, int64_t 
   return rows >= pieces ? as_matrix(x, step, rows) : by_convolution(x, step, 4 * pieces * pieces);
 }
 
-// The spec under which `dim` is whole, unless that would leave ranks idle that need not be.
+// Returns the spec under which `dim` is whole, unless that would leave ranks idle that need not be.
 std::optional<ShardSpec> transposed_spec(const ShardSpec& spec, int dim,
                                          const std::vector<TransformStep>& pending) {
   SpecBuilder builder(spec);
@@ -108,7 +110,8 @@ std::optional<ShardSpec> transposed_spec(const ShardSpec& spec, int dim,
   const auto has_room = [&](int other) {
     return builder.shape[other] / builder.pieces(other) >= pieces;
   };
-  // One that is done with saves a later transpose, even if its parts are less equal.
+  // Sharding a dimension that needs no more transforms saves a later transpose, even if its shards
+  // are less equal.
   const auto roomy = std::ranges::find_if(
       others, [&](int other) { return has_room(other) && builder.pieces(other) == 1; });
   const std::optional<int> new_dim =

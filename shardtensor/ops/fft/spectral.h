@@ -1,6 +1,6 @@
 #pragma once
 
-// The distributed transform behind fft.h. It runs inside an `OperatorCall`.
+// This file declares the distributed transform behind fft.h. It runs inside an `OperatorCall`.
 
 #include <vector>
 
@@ -9,15 +9,15 @@
 
 namespace shardtensor::internal {
 
-/// As the kernel `transform`, along any dimensions. A last step to real numbers gives
+/// Works like the kernel `transform`, along any dimensions. A last step to real numbers gives
 /// `real_length` of them. It is for use in `Primitive::evaluate`.
 ShardTensor transformed(ShardTensor x, std::vector<TransformStep> steps, int64_t real_length,
                         double scale);
 
-/// `x`, cut short or padded with zeros along `dim`, which then has the default cuts.
+/// Returns `x` truncated or padded with zeros along `dim`, which then has the default cuts.
 ShardTensor resized(const ShardTensor& x, int dim, int64_t extent);
 
-/// A half spectrum, with `factor` on the frequencies that also stand for their negatives.
+/// Multiplies by `factor` those frequencies of a half spectrum that also stand for their negatives.
 ShardTensor with_twins_scaled(const ShardTensor& x, int dim, int64_t real_length, double factor);
 
 }  // namespace shardtensor::internal

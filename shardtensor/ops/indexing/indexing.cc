@@ -24,21 +24,22 @@ namespace {
 
 using Addresses = std::vector<RowRoutes::Address>;
 
-// How the rows of a tensor under `source` make up one under `result`.
+// Describes how the rows of a tensor under `source` make up one under `result`.
 struct Selection {
   ShardSpec source;
   ShardSpec result;
-  // None where the rows are the source's elements, in row-major order.
+  // The dimension is unset if the rows are the source's elements, in row-major order.
   std::optional<int> dim;
   std::shared_ptr<const RowRoutes> routes;
   bool may_repeat_rows = false;
-  // The lineage of the indices or the mask.
+  // This is the lineage of the indices or the mask.
   uint64_t lineage = 0;
 
   Tensor rows_of(const Tensor& part) const { return dim ? part : reshaped(part, {part.numel()}); }
 };
 
-// Takes the selected rows of a tensor, or with `is_adjoint` adds rows to their places in zeros.
+// This primitive takes the selected rows of a tensor, or with `is_adjoint` adds rows to their
+// places in zeros.
 class SelectRows final : public LinearPrimitive {
  public:
   SelectRows(Selection selection, bool is_adjoint)
@@ -85,14 +86,15 @@ ShardTensor take_selected(Selection selection, const ShardTensor& x) {
   return dispatch(SelectRows(std::move(selection), /*is_adjoint=*/false), x);
 }
 
-// The spec of a list with an entry for each index along `dim`.
+// Returns the spec of a list with an entry for each index along `dim`.
 ShardSpec list_spec(const ShardSpec& spec, int dim) {
   SpecBuilder builder(spec);
   for (const int other : builder.dims_but(dim)) builder.unshard(other, Replicate());
   return builder.rearrange({dim}).spec();
 }
 
-// This rank's indices, counted from the start. One that is out of range throws on all members.
+// Returns this rank's indices, counted from the start. One that is out of range throws on all
+// members.
 std::vector<int64_t> checked_indices(const ShardTensor& index, int64_t extent) {
   const MeshState& mesh = index.mesh().state();
   if (!mesh.coordinate) return {};
@@ -163,7 +165,8 @@ Selection select_by_index(const ShardTensor& x, int dim, const ShardTensor& inde
           lineage_of(index)};
 }
 
-// Where this rank's part of a one-dimensional mask is true, and how often every piece is.
+// Lists where this rank's shard of a one-dimensional mask is true, and counts the true entries of
+// every shard.
 struct Hits {
   explicit Hits(const ShardTensor& mask) {
     const Tensor values =
@@ -185,7 +188,7 @@ void require_bools(const ShardTensor& mask) {
   if (mask.dtype() != DType::kBool) throw_invalid_argument("the mask has to be of bools");
 }
 
-// Of the element at a row-major position, among the ranks along `axes`.
+// Returns the address, among the ranks along `axes`, of the element at a row-major position.
 RowRoutes::Address address_of(const Layout& layout, const std::vector<int>& axes,
                               int64_t position) {
   Coordinate place = Shape::filled(layout.topology().axes(), 0);

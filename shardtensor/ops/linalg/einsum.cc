@@ -40,13 +40,13 @@ std::vector<int> places_in(std::string_view letters, std::string_view wanted) {
   return places;
 }
 
-// A tensor with a letter for each dimension.
+// A term is a tensor with a letter for each dimension.
 struct Term {
   ShardTensor tensor;
   std::string letters;
 };
 
-// A local tensor as [batch, rows, columns], each of which merges some letters.
+// Reshapes a local tensor to [batch, rows, columns], each of which merges one group of letters.
 Tensor as_matrices(const Tensor& part, const std::string& letters,
                    const std::array<std::string, 3>& groups) {
   Shape shape = {1, 1, 1};
@@ -58,8 +58,8 @@ Tensor as_matrices(const Tensor& part, const std::string& letters,
 
 ShardTensor contract(const Term& a, const Term& b, const std::string& out);
 
-// A product of two tensors, summed over the letters that the result lacks. Each letter is in two of
-// the three, or in all, and once in each.
+// This primitive multiplies two tensors, and sums over the letters that the result lacks. Each
+// letter is in two of the three, or in all, and once in each.
 class Contraction final : public LocalPrimitive {
  public:
   Contraction(std::string a, std::string b, std::string out)

@@ -17,7 +17,7 @@ ShardTensor linear(const Operand& x, const Operand& weight, const Operand& bias)
   if (operands[2].defined() && operands[2].shape() != Shape{shape[0]})
     throw_invalid_argument("the bias has to have the shape [%d]", shape[0]);
   if (!operands[2].defined()) return matmul(operands[0], transpose(operands[1]));
-  // A product of halves is rounded only once it has its bias.
+  // A product of halves is rounded only after the bias is added.
   const DType dtype = promote_types(operands[0].dtype(), operands[1].dtype());
   const ShardTensor input =
       is_half(dtype) ? converted_to(operands[0], DType::kFloat32) : operands[0];

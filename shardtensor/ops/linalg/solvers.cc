@@ -1,4 +1,4 @@
-// Factorisations and linear systems.
+// This file defines factorisations and linear solvers.
 
 #include <algorithm>
 
@@ -38,7 +38,7 @@ Tensor agreed(Solution solution, const ShardSpec& spec, const char* problem) {
   return std::move(solution.values);
 }
 
-// Solves a x = b. Without `triangular`, the matrices are general.
+// This primitive solves a x = b. Without `triangular`, the matrices are general.
 class Solve final : public LocalPrimitive {
  public:
   explicit Solve(std::optional<TriangularOptions> triangular) : triangular_(triangular) {}
@@ -79,7 +79,7 @@ class Solve final : public LocalPrimitive {
   }
 
  private:
-  // The matrices, with 0 for the elements that the solution does not depend on.
+  // Returns the matrices, with 0 for the elements that the solution does not depend on.
   ShardTensor part_read(const ShardTensor& matrices) const {
     if (!triangular_) return matrices;
     const int64_t skipped = triangular_->unit_diagonal ? 1 : 0;
@@ -99,7 +99,7 @@ ShardTensor solution_of(const ShardTensor& matrices, const ShardTensor& sides,
                   std::array{converted_to(matrices, dtype), converted_to(sides, dtype)});
 }
 
-// The lower triangle of the matrices, with half of their diagonal.
+// Returns the lower triangle of the matrices, with half of their diagonal.
 ShardTensor lower_half(const ShardTensor& matrices) {
   return (tril(matrices) + tril(matrices, -1)) / 2;
 }
@@ -108,8 +108,8 @@ ShardTensor hermitian_part(const ShardTensor& matrices) {
   return (matrices + adjoint_of(matrices)) / 2;
 }
 
-// Its result is unset above the diagonal. As in PyTorch, its derivatives are those among Hermitian
-// matrices.
+// The result of this primitive is unset above the diagonal. As in PyTorch, its derivatives are
+// those among Hermitian matrices.
 class Cholesky final : public LocalPrimitive {
  public:
   uint64_t hash() const override { return hash_of("Cholesky"); }

@@ -1,4 +1,4 @@
-// Diagonals and triangles.
+// This file defines the operators on diagonals and triangles.
 
 #include <algorithm>
 
@@ -17,7 +17,7 @@ using namespace internal;
 
 namespace {
 
-// Element i is at (row + i, column + i) of two dimensions.
+// Describes a diagonal, whose element i is at (row + i, column + i) of two dimensions.
 class Diagonal {
  public:
   Diagonal(const Shape& shape, int64_t offset, int dim0, int dim1)
@@ -28,7 +28,8 @@ class Diagonal {
 
   uint64_t hash() const { return hash_of("Diagonal", dims_, starts_); }
 
-  // It is cut as one of the dimensions is. The axes of the other get `elsewhere`.
+  // Returns the diagonal's spec. It is cut as one of the two dimensions is, and the axes of the
+  // other get `elsewhere`.
   ShardSpec spec_in(const ShardSpec& matrices, Placement elsewhere) const {
     SpecBuilder builder(matrices);
     const int side = builder.pieces(dims_[1]) > builder.pieces(dims_[0]) ? 1 : 0;
@@ -45,7 +46,7 @@ class Diagonal {
     return builder.unshard(dims_[1 - side], elsewhere).rearrange(order).spec();
   }
 
-  // The elements that this rank holds, in its part of the `matrices` and of the `diagonal`.
+  // Returns the elements that this rank holds, in its part of the `matrices` and of the `diagonal`.
   std::array<Tensor, 2> parts_of(const ShardTensor& matrices, const ShardTensor& diagonal) const {
     const Box box = matrices.local_box();
     const Tensor& local = matrices.local();
@@ -77,7 +78,8 @@ class Diagonal {
   int64_t length_;
 };
 
-// Takes a diagonal out of matrices under `spec`, or with `is_embedding` puts one into zeros.
+// This primitive takes a diagonal out of matrices under `spec`, or with `is_embedding` puts one
+// into zeros.
 class CopyDiagonal final : public LinearPrimitive {
  public:
   CopyDiagonal(const Diagonal& line, ShardSpec spec, bool is_embedding)

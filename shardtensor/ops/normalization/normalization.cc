@@ -28,11 +28,11 @@ using enum Function;
 
 namespace {
 
-// Of float64, and broadcasting to the input.
+// The moments are float64, and broadcast to the input.
 struct Moments {
   ShardTensor mean;
   ShardTensor variance;
-  // 1 / sqrt(variance + eps), which may fit where the variance does not.
+  // This is 1 / sqrt(variance + eps), which may fit where the variance does not.
   ShardTensor scale = {};
 };
 
@@ -44,8 +44,8 @@ Moments with_scale(Moments moments, double eps) {
   return moments;
 }
 
-// Takes the mean in a narrower dtype: first its rounded value, exactly where it matters, and the
-// rest once scaled.
+// Standardises values in a dtype that is narrower than the mean's. It first subtracts the rounded
+// mean, which is exact where it matters, and subtracts the remainder after scaling.
 class Standardizer {
  public:
   Standardizer(const ShardTensor& x, const ShardTensor& mean, const ShardTensor& scale, DType dtype)
@@ -98,9 +98,9 @@ class Standardizer {
   Tensor plain_;
 };
 
-// What is normalised together: the reduced dimensions of `group` channels.
+// Describes the elements that are normalised together: the reduced dimensions of `group` channels.
 struct Population {
-  // From this rank's totals.
+  // Returns the mean of each population, from this rank's totals.
   ShardTensor average(const Tensor& own) const {
     const Tensor totals = reduction.across(ReduceOp::kSum, own, working);
     const ShardTensor means =
@@ -108,7 +108,7 @@ struct Population {
     return over_groups(means);
   }
 
-  // The mean of each population, from operators alone.
+  // Returns the mean of each population, from operators alone.
   ShardTensor mean_of(const ShardTensor& x) const {
     return expand_to(over_groups(mean(x, reduction.dims(), {.keepdims = true})), reduction.spec());
   }
@@ -138,7 +138,7 @@ struct Population {
             1 / hypot(sqrt(small.variance) / factors, std::sqrt(eps))};
   }
 
-  // Two passes, since a sum of squares about 0 would cancel.
+  // This takes two passes, since a sum of squares about 0 would cancel.
   Moments plain_moments_of(const ShardTensor& x) const {
     const Tensor& part = x.local();
     const ShardTensor mean = average(as_dtype(
@@ -157,7 +157,7 @@ struct Population {
   int64_t group = 1;
 };
 
-// The totals of a parameter's gradient, to which each slab adds.
+// Accumulates the gradient of a parameter, one slab at a time.
 class ParameterGradient {
  public:
   ParameterGradient(const BackwardContext& context, int input, const ShardSpec& of_input) {
@@ -173,7 +173,7 @@ class ParameterGradient {
   void add(const Box& slab, const Tensor& terms) const {
     if (is_wanted()) reduce_into(ReduceOp::kSum, slice_broadcast(part_, slab), terms);
   }
-  // Summed before it is rounded.
+  // Returns the float64 total, so that it is summed over the ranks before it is rounded.
   ShardTensor total() const { return total_; }
 
  private:
@@ -181,9 +181,9 @@ class ParameterGradient {
   Tensor part_;
 };
 
-// Its inputs are the tensor, a weight and a bias that broadcast to it or are left out, and the mean
-// and variance if those are given. Beside the result it returns the mean, the variance and the
-// scale.
+// The inputs of this primitive are the tensor, a weight and a bias that broadcast to it or are left
+// out, and the mean and variance if those are given. Beside the result it returns the mean, the
+// variance and the scale.
 class Normalize final : public Primitive {
  public:
   // With `is_by_channel`, each population has one weight and one bias.
@@ -354,7 +354,7 @@ class Normalize final : public Primitive {
   bool are_moments_given_;
 };
 
-// One public call.
+// Holds the checked operands of one call of a public normalisation.
 class NormalizationCall {
  public:
   NormalizationCall(const char* name, const ShardTensor& x, const NormalizeOptions& options)
@@ -382,7 +382,7 @@ class NormalizationCall {
     return {Reduction(x_.spec(), dims, /*keepdims=*/true), at_least_single(dtype_), group};
   }
 
-  // So that it broadcasts to the input, from dimension `first` on.
+  // Checks a parameter, and reshapes it to broadcast to the input from dimension `first` on.
   ShardTensor spread(const char* what, ShardTensor parameter, int first, int count) const {
     if (!parameter.defined()) return parameter;
     const Shape shape = std::vector(x_.shape().begin() + first, x_.shape().begin() + first + count);
@@ -410,7 +410,8 @@ class NormalizationCall {
   ShardTensor x_;
 };
 
-// Out of a checkpoint's sight, since its function reads nothing that this changes.
+// Updates the running statistics. The update is hidden from a checkpoint, since the checkpointed
+// function reads nothing that it changes.
 void move_running_moments(const BatchNormOptions& options, const Moments& batch, int64_t count) {
   if (count == 0 || (thread_context.saved_tensor_hooks != nullptr &&
                      thread_context.saved_tensor_hooks->is_repeating()))

@@ -13,9 +13,10 @@ using enum Function;
 
 namespace {
 
-// The exponentials of a tensor, less its largest finite value so that they cannot overflow.
+// Holds the exponentials of a tensor. The maximum is subtracted first, if it is finite, so that
+// they cannot overflow.
 struct Exponentials {
-  // With `keeps`, they are left in `values`.
+  // With `keeps`, the exponentials are left in `values`.
   Exponentials(const ShardTensor& x, const Reduction& reduction, bool keeps)
       : dtype(real_result_type({&x, 1})), working(at_least_single(dtype)) {
     part = reshard_if_needed(x, reduction.spec()).local();
@@ -71,8 +72,8 @@ class LogSumExp final : public Primitive {
   Reduction reduction_;
 };
 
-// A softmax or its logarithm. That of halves is float32, since the difference in its gradient would
-// magnify their rounding.
+// This primitive computes a softmax or its logarithm. For 16-bit floats the result is float32,
+// since the difference in its gradient would magnify their rounding.
 class Softmax final : public Primitive {
  public:
   Softmax(Reduction reduction, bool is_log) : reduction_(std::move(reduction)), is_log_(is_log) {}

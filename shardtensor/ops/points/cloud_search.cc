@@ -14,13 +14,14 @@
 namespace shardtensor::internal {
 namespace {
 
-// So that a squared distance is finite.
+// This limit keeps a squared distance finite.
 constexpr double kLargestCoordinate = 1e150;
-// A rank is asked at most about so many queries at once, though all ranks may ask it.
+// A rank is asked at most about this many queries at once, though all ranks may ask it.
 constexpr int64_t kQueriesPerRound = 1 << 20;
 constexpr int64_t kLeastOwnQueriesPerRound = 1 << 12;
 
-// The least and then the greatest of each column. NaN wins, and no rows give an inverted box.
+// Returns the least and then the greatest of each column. NaN wins, and no rows give an inverted
+// box.
 std::vector<double> bounds_of(const Tensor& rows, int64_t dims) {
   std::vector<double> bounds;
   for (const ReduceOp op : {ReduceOp::kMin, ReduceOp::kMax}) {
@@ -41,7 +42,8 @@ void check_bounds(const char* what, int rank, const double* bounds, int64_t dims
   }
 }
 
-// A point whose distance rounds to the radius is within it.
+// Returns the largest square whose root rounds to at most `radius`, since a point whose distance
+// rounds to the radius is within it.
 double largest_square_within(double radius) {
   double square = radius * radius;
   while (square < HUGE_VAL && std::sqrt(std::nextafter(square, HUGE_VAL)) <= radius)
@@ -124,8 +126,8 @@ CloudSearch::CloudSearch(const ShardTensor& points, const ShardTensor& queries, 
   holders_.emplace(points.mesh(), cutting_axes(layout, 0), specs);
 }
 
-// Rounds as `squared_distance` does, so it is never more than that of a point in the box. It is
-// infinite for an empty piece.
+// Returns the squared distance to the bounding box of `piece`. It rounds as `squared_distance`
+// does, so it never exceeds that of a point in the box. It is infinite for an empty piece.
 double CloudSearch::squared_gap(const double* query, int64_t piece) const {
   const double* low = &bounds_[piece * 2 * dims_];
   double sum = 0;

@@ -23,7 +23,7 @@ using namespace internal;
 
 namespace {
 
-// The points and queries of one public call, with only their rows sharded.
+// These are the points and queries of one public call, with only their rows sharded.
 struct Clouds {
   Clouds(const char* name, const Operand& given_points, const Operand& given_queries)
       : operands(on_one_mesh(name, Operands{given_points, given_queries})),
@@ -59,8 +59,9 @@ ShardTensor from_host(const ShardSpec& spec, DType dtype, const Tensor& values) 
   });
 }
 
-// Its inputs are the points and the queries. It returns the distances of the pairs that it finds,
-// their points, and their queries unless each query has a row of the other two.
+// The inputs of this primitive are the points and the queries. It returns the distances of the
+// pairs that it finds, their points, and their queries unless each query has a row of the other
+// two.
 class NeighborSearch : public Primitive {
  public:
   bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
@@ -103,12 +104,12 @@ class NeighborSearch : public Primitive {
       return where(has_no_slope, 0, x / where(has_no_slope, 1, distances));
     }
 
-    // It is true for a pair that coincides, or is missing.
+    // This is true for a pair that coincides, or is missing.
     ShardTensor has_no_slope;
     ShardTensor distances;
-    // For each pair, its row among the points and among the queries.
+    // For each pair, these give its row among the points and among the queries.
     std::array<ShardTensor, 2> rows;
-    // For each pair, the query less the point.
+    // For each pair, this is the query minus the point.
     ShardTensor offsets;
   };
 };

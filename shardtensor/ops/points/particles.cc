@@ -24,14 +24,16 @@ namespace {
 
 using Fields = std::vector<ShardTensor>;
 
-// Of a field that every axis cuts into `counts` rows. A rank's piece is then its place in the mesh.
+// Returns the spec of a field that every axis shards, with `counts` rows per rank. A rank's piece
+// is then its place in the mesh.
 ShardSpec spec_of(const DeviceMesh& mesh, const Shape& shape, const std::vector<int64_t>& counts) {
   std::vector<std::vector<int64_t>> lengths(shape.size());
   lengths[0] = counts;
   return ShardSpec(mesh, shape, std::vector(mesh.shape().size(), Shard(0)), std::move(lengths));
 }
 
-// Where the rows start from: with the first field that is cut so, or else by default.
+// Returns the spec that the rows start under. It has the cuts of the first field whose rows every
+// axis shards, or else the default cuts.
 ShardSpec rows_spec(const Fields& fields) {
   const DeviceMesh& mesh = fields[0].mesh();
   for (const ShardTensor& field : fields) {
@@ -47,7 +49,7 @@ ShardSpec rows_spec(const Fields& fields) {
       found != fields.end() ? found->spec().layout().piece_lengths(0) : std::vector<int64_t>());
 }
 
-// This rank's entries of a tensor that has one per row.
+// Returns this rank's entries of a tensor that has one per row.
 template <typename T>
 std::vector<T> entries_of(const ShardTensor& list, const ShardSpec& rows) {
   const Tensor part = reshard_if_needed(list, rows).local();
@@ -55,10 +57,10 @@ std::vector<T> entries_of(const ShardTensor& list, const ShardSpec& rows) {
       .template to_vector<T>();
 }
 
-// The rows of each rank, on their way to the others.
+// Plans and runs the exchange of rows between the ranks.
 class Migration {
  public:
-  // `pieces` has that of each of this rank's rows.
+  // `pieces` has the destination shard of each of this rank's rows.
   Migration(const Fields& fields, const ShardSpec& rows, const std::vector<int64_t>& pieces)
       : before_(rows.layout().piece_lengths(0)), order_(pieces.size()) {
     const DeviceMesh& mesh = rows.mesh();
@@ -114,20 +116,21 @@ class Migration {
  private:
   bool is_in_order() const { return std::ranges::is_sorted(order_); }
 
-  // The rows of each piece.
+  // These count the rows of each shard, before and after the move.
   std::vector<int64_t> before_;
   std::vector<int64_t> after_;
-  // This rank's rows, by where they go.
+  // This lists this rank's rows, sorted by destination.
   std::vector<int64_t> order_;
   Starts sent_;
   Starts received_ = {0};
   std::optional<Peers> peers_;
 };
 
-// Moves the rows of several fields in one round, or with `is_reversed` moves those of one back.
+// This primitive moves the rows of several fields in one round, or with `is_reversed` moves those
+// of one back.
 class MigrateRows final : public Primitive {
  public:
-  // `lineage` is that of what decided where the rows go.
+  // `lineage` is the lineage of the tensor that decided where the rows go.
   MigrateRows(std::shared_ptr<const Migration> migration, uint64_t lineage, bool is_reversed)
       : migration_(std::move(migration)), lineage_(lineage), is_reversed_(is_reversed) {}
 
@@ -203,7 +206,8 @@ std::vector<int64_t> pieces_by_weight(const ShardSpec& rows, const std::vector<d
   const auto count = static_cast<double>(totals.size());
   std::vector<int64_t> pieces;
   pieces.reserve(weights.size());
-  // Summed as the totals were, so that rounding cannot put a row beyond the next rank's first.
+  // The weights are summed as the totals were, so that rounding cannot put a row beyond the next
+  // rank's first.
   double before = 0;
   for (const double weight : weights) {
     const double middle = start + (before + weight / 2);

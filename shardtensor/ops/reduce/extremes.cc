@@ -1,4 +1,4 @@
-// Products, extremes and their positions.
+// This file defines products, extremes and the positions of extremes.
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
@@ -24,7 +24,7 @@ void require_terms(const Reduction& reduction) {
                 to_string(reduction.spec().shape()));
 }
 
-// The least or the greatest term. Equal ones share the derivative evenly.
+// This primitive finds the least or the greatest term. Equal terms share the derivative evenly.
 class Extreme final : public Primitive {
  public:
   Extreme(ReduceOp op, Reduction reduction) : op_(op), reduction_(std::move(reduction)) {}
@@ -99,8 +99,8 @@ class PositionOfExtreme final : public Primitive {
   Reduction reduction_;
 };
 
-// For each index along `dim`, the product of the others. It multiplies the two halves together and
-// recurses. Nothing is divided, so all its derivatives are right where a term is 0.
+// Returns, for each index along `dim`, the product of the others. It multiplies the two halves
+// together and recurses. Nothing is divided, so all its derivatives are right where a term is 0.
 ShardTensor product_of_others(const ShardTensor& x, int dim) {
   const int64_t extent = x.shape()[dim];
   if (extent <= 1) return full(resolved_spec(x), 1, x.dtype());
@@ -121,7 +121,8 @@ class ProductOfTerms final : public Primitive {
 
   uint64_t hash() const override { return hash_of("ProductOfTerms", reduction_); }
 
-  // Left pending, terms could overflow the dtype although their product does not.
+  // The result is never Partial, because its terms could overflow the dtype although their product
+  // does not.
   Tensors evaluate(Inputs inputs) const override {
     const DType dtype = inputs[0].dtype();
     const Tensor total = wide_product(reshard_if_needed(inputs[0], reduction_.spec()).local());

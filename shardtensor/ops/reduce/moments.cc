@@ -1,4 +1,4 @@
-// Variances and norms.
+// This file defines variances and norms.
 
 #include <cmath>
 
@@ -27,7 +27,8 @@ Tensor magnitudes_of(const Tensor& values) {
              : applied(kAbs, kWide, {values});
 }
 
-// Of the distances from `centre`, or without one from 0, over all ranks.
+// Returns the sums, over all ranks, of the squared distances from `centre`, or from 0 if that is
+// undefined.
 Tensor sums_of_squares(const Reduction& reduction, const Tensor& part, const Tensor& centre) {
   const Tensor own = reduction.no_totals(ReduceOp::kSum, kWide);
   if (is_complex(part.dtype())) {
@@ -47,7 +48,8 @@ bool is_worth_rescaling(const Reduction& reduction, const Tensor& totals, const 
                                        may_have_values_below(part, kLeastSafeTerm));
 }
 
-// Two passes, since a sum of squares about 0 would cancel.
+// Holds the means and the sums of squared deviations. They take two passes, since a sum of squares
+// about 0 would cancel.
 struct Scatter {
   Scatter(const Reduction& reduction, const Tensor& part) {
     const DType wide = widest(inexact_dtype(part.dtype()));
@@ -62,7 +64,7 @@ struct Scatter {
   }
 
   // Deviations from a mean that is not tiny are either 0, or too large for their squares to
-  // underflow. So this is small only where the squares may have.
+  // underflow. So the value that this returns is small only where the squares may have underflowed.
   Tensor extent() const {
     return applied(kAdd, kWide,
                    {squares, applied(kMultiply, kWide, {magnitudes_of(centre), kOverflowFactor})});
@@ -72,14 +74,16 @@ struct Scatter {
   Tensor squares;
 };
 
-// The forward derivative of a real result, from its gradient for a result's gradient of 1.
+// Returns the tangent of a real result, from the `gradient` of that result with respect to its
+// terms.
 ShardTensor along(const Reduction& reduction, const ShardTensor& slope,
                   const ShardTensor& tangent) {
   const ShardTensor terms = conjugated(slope) * tangent;
   return reduction.sum_of(is_complex(terms.dtype()) ? real(terms) : terms);
 }
 
-// A variance, or its root. For a gradient, it also gives the mean and the unrounded result.
+// This primitive computes a variance or its root. If a gradient is needed, it also returns the mean
+// and the unrounded result.
 class Variance final : public Primitive {
  public:
   Variance(const ShardTensor& x, const Dims& dims, const VarianceOptions& options, bool is_root)
@@ -178,7 +182,7 @@ class Variance final : public Primitive {
   bool has_residuals_;
 };
 
-// Of the magnitudes, to the power `ord`, over all ranks.
+// Returns the sums, over all ranks, of the magnitudes to the power `ord`.
 Tensor sums_of_powers(const Reduction& reduction, const Tensor& part, double ord) {
   if (ord == 2) return sums_of_squares(reduction, part, {});
   const Tensor own = reduction.own(ReduceOp::kSum, kWide, part, [&](const Box& slab) {
@@ -188,7 +192,7 @@ Tensor sums_of_powers(const Reduction& reduction, const Tensor& part, double ord
   return reduction.across(ReduceOp::kSum, own, part.dtype());
 }
 
-// Of a finite order other than 0.
+// Returns the norms for a finite order other than 0.
 Tensor norms_of(const Reduction& reduction, const Tensor& part, double ord) {
   const auto roots_of = [&](const Tensor& totals) {
     return ord == 2 ? applied(kSqrt, kWide, {totals}) : applied(kPow, kWide, {totals, 1 / ord});
@@ -213,7 +217,8 @@ Tensor norms_of(const Reduction& reduction, const Tensor& part, double ord) {
   return applied(kMultiply, kWide, {roots_of(sums_of_powers(reduction, sizes, ord)), unit});
 }
 
-// A norm of a finite order other than 0. That of halves also comes unrounded, for its gradient.
+// This primitive computes a norm of a finite order other than 0. For 16-bit floats it also returns
+// the float32 result, for the gradient.
 class VectorNorm final : public Primitive {
  public:
   VectorNorm(Reduction reduction, double ord, DType dtype)
@@ -251,7 +256,8 @@ class VectorNorm final : public Primitive {
     return ord_ == 2 ? terms / length : sign(terms) * pow(abs(terms) / length, ord_ - 1);
   }
 
-  // It is 0 where a term is, without a NaN in its derivatives. Those of order 2 are not 0 there.
+  // Returns a derivative that is 0 where a term is 0, and has no NaN in its own derivatives. For
+  // order 2, those are not 0 there.
   ShardTensor smooth_slope(const ShardTensor& terms, const ShardTensor& result) const {
     const ShardTensor is_zero_length = result == 0;
     const ShardTensor length =

@@ -7,15 +7,15 @@
 
 namespace shardtensor::internal {
 
-/// Whether `holds` is true on any member of the mesh. Collective.
+/// Returns whether `holds` is true on any member of the mesh. Collective.
 bool holds_on_any_member(const DeviceMesh& mesh, bool holds);
 
-/// The steps of reducing some dimensions of tensors under one spec. *Totals* are local tensors of a
-/// widest dtype, with the extent 1 along those dimensions. Outside the mesh they are empty, and no
-/// step does anything.
+/// Provides the steps of reducing some dimensions of tensors under one spec. *Totals* are local
+/// tensors of a widest dtype, with the extent 1 along those dimensions. Outside the mesh they are
+/// empty, and no step does anything.
 class Reduction {
  public:
-  /// The terms within one box of this rank's part.
+  /// This function returns the terms within one box of this rank's shard.
   using Terms = absl::FunctionRef<Tensor(const Box& slab)>;
 
   /// Only sums may be taken under a `Partial` spec, which is a pending sum.
@@ -24,35 +24,38 @@ class Reduction {
   const ShardSpec& spec() const { return spec_; }
   const std::vector<int>& dims() const { return dims_; }
   uint64_t hash() const { return hash_of("Reduction", dims_, keepdims_); }
-  /// The terms of each result.
+  /// Returns the number of terms in each result.
   int64_t count() const;
 
-  /// This rank's totals before they have taken in any terms of `dtype`.
+  /// Returns this rank's totals before they have taken in any terms of `dtype`.
   Tensor no_totals(ReduceOp op, DType dtype) const;
-  /// This rank's totals, of its part or of terms of `dtype` computed from it.
+  /// Returns this rank's totals, either of its shard or of terms of `dtype` that are computed from
+  /// it.
   Tensor own(ReduceOp op, const Tensor& part) const;
   Tensor own(ReduceOp op, DType dtype, const Tensor& part, Terms terms) const;
-  /// The totals over all ranks, of those that `own` gave for an input of `dtype`. Collective.
+  /// Combines over all ranks the totals that `own` gave for an input of `dtype`. Collective.
   Tensor across(ReduceOp op, const Tensor& totals, DType dtype) const;
-  /// Whether something that `holds` of totals from `across` does so on any rank that would have to
-  /// join in another `across`. Collective, but it sends nothing if all have the same totals.
+  /// Given a condition on totals from `across`, returns whether it `holds` on any rank that would
+  /// have to join in another `across`. Collective, but it sends nothing if all ranks have the same
+  /// totals.
   bool holds_anywhere(bool holds) const;
-  /// Likewise for something that `holds` of a rank's own terms.
+  /// Given a condition on a rank's own terms, returns whether it `holds` on any such rank.
   bool holds_for_any_terms(bool holds) const {
     return is_spread_ ? holds_on_any_member(spec_.mesh(), holds) : holds;
   }
 
-  /// The result, from totals that are the same `across` ranks.
+  /// Makes the result from totals that `across` has combined.
   ShardTensor result(const Tensor& totals, DType dtype) const;
-  /// Likewise from this rank's `own`. It leaves a reduction pending where that is allowed.
+  /// Makes the result from this rank's `own` totals. It leaves the reduction pending where that is
+  /// allowed.
   ShardTensor pending_result(ReduceOp op, const Tensor& totals, DType dtype, DType input) const;
   bool leaves_pending(DType dtype) const;
 
-  /// A result, or its gradient, with the reduced dimensions put back so that it broadcasts.
+  /// Returns a result, or its gradient, with the reduced dimensions put back so that it broadcasts.
   ShardTensor unreduced(const ShardTensor& result) const;
-  /// Likewise, and repeated for each of its terms without a copy.
+  /// Returns `unreduced(result)`, repeated for each of its terms without a copy.
   ShardTensor repeated(const ShardTensor& result) const;
-  /// The sum of `terms` over the reduced dimensions, with the shape of a result.
+  /// Returns the sum of `terms` over the reduced dimensions, with the shape of a result.
   ShardTensor sum_of(const ShardTensor& terms) const;
 
  private:
@@ -60,11 +63,11 @@ class Reduction {
   ShardTensor result_under(const ShardSpec& kept, const Tensor& totals, DType dtype) const;
 
   ShardSpec spec_;
-  std::vector<int> dims_;  // Rising.
+  std::vector<int> dims_;  // The dimensions are in ascending order.
   bool keepdims_;
   Shape kept_shape_;
-  bool is_single_;          // Whether the result has one element.
-  bool is_spread_ = false;  // Whether several ranks have terms of one result.
+  bool is_single_;          // This says whether the result has one element.
+  bool is_spread_ = false;  // This says whether several ranks have terms of one result.
 };
 
 }  // namespace shardtensor::internal

@@ -11,7 +11,7 @@
 namespace shardtensor::internal {
 namespace {
 
-// Beyond this many, it is quicker to let a kernel go through them.
+// Beyond this many totals, it is quicker to let a kernel go through them.
 constexpr int64_t kMostTotalsRead = 2048;
 
 }  // namespace

@@ -11,23 +11,25 @@ namespace shardtensor::internal {
 /// A sum of squares below this may have lost terms to underflow.
 inline constexpr double kLeastSafeTotal = 0x1p-900;
 
-/// What terms whose total overflowed are multiplied by. Those whose total underflowed are divided.
+/// Terms whose total overflowed are multiplied by this factor, and those whose total underflowed
+/// are divided by it.
 inline constexpr double kOverflowFactor = 0x1p-600;
 
-/// Whether totals of this dtype's values, or of their squares, can leave the range of a double.
+/// Returns whether totals of this dtype's values, or of their squares, can leave the range of a
+/// double.
 inline bool has_range_of_double(DType dtype) { return real_dtype(dtype) == DType::kFloat64; }
 
-/// Whether all of the float64 or complex128 `totals` are finite and, if `least` is given, no less
-/// than that. It may also be false if their sum overflows. It waits for a GPU.
+/// Returns whether all of the float64 or complex128 `totals` are finite and, if `least` is given,
+/// no less than that. It may also be false if their sum overflows. It waits for a GPU.
 bool are_in_range(const Tensor& totals, double least = 0);
 
-/// The factor for the terms of each total, which is 1 for those that are in range.
+/// Returns the factor for the terms of each total, which is 1 for those that are in range.
 Tensor rescaling_factors(const Tensor& totals, double least = 0);
 
-/// `values` times the real `factors`, which broadcast to them, in a widest dtype.
+/// Returns `values` times the real `factors`, which broadcast to them, in a widest dtype.
 Tensor rescaled(const Tensor& values, const Tensor& factors);
 
-/// The inverse of `rescaled`.
+/// This is the inverse of `rescaled`.
 Tensor unscaled(const Tensor& values, const Tensor& factors);
 
 }  // namespace shardtensor::internal

@@ -1,4 +1,4 @@
-// Sums, means and inner products.
+// This file defines sums, means and inner products.
 
 #include <bit>
 #include <cmath>
@@ -23,7 +23,7 @@ using namespace internal;
 
 namespace {
 
-// How far below the largest term a reproducible sum still counts bits.
+// A reproducible sum counts this many bits below its largest term.
 constexpr int kReproducedBits = 106;
 
 // Each term is cut into whole-number digits, in a unit that follows from the largest. Integers add
@@ -55,7 +55,8 @@ Tensor reproducible_real_sum(const Reduction& reduction, const Tensor& part, DTy
     }
   });
 
-  // From the highest digit down, so that what cancels does so before the lower ones are rounded.
+  // The digits are added from the highest down, so that cancellation happens before the lower ones
+  // are rounded.
   Tensor total = Tensor::zeros(unit.shape(), kWide, unit.device());
   double worth = 1;
   for (const Tensor& digit : digits) {
@@ -93,7 +94,7 @@ Tensor divided(const Tensor& totals, double divisor) {
   return totals;
 }
 
-// A sum or a mean, rounded to a given dtype.
+// This primitive computes a sum or a mean, rounded to a given dtype.
 class Sum final : public LinearPrimitive {
  public:
   Sum(const ShardTensor& x, DType dtype, const Dims& dims, const SumOptions& options, bool is_mean)
@@ -167,7 +168,8 @@ class Sum final : public LinearPrimitive {
   Reduction reduction_;
 };
 
-// Its inputs are the terms, their weights and a divisor, of which the last two may be left out.
+// The inputs of this primitive are the terms, their weights and a divisor, of which the last two
+// may be left out.
 class WideWeightedSum final : public Primitive {
  public:
   WideWeightedSum(const ShardSpec& spec, DType dtype, double divisor)

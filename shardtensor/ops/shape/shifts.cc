@@ -1,5 +1,3 @@
-// Rolling, flipping and padding: each moves windows of a tensor.
-
 #include <algorithm>
 
 #include "shardtensor/core/align.h"
@@ -21,7 +19,8 @@ using namespace internal;
 
 namespace {
 
-// Reversed, each piece is the mirror image's, so the ranks along its axes count backwards.
+// Writes `x` into `target`, reversed along `dims`. A reversed shard belongs at the mirrored
+// position, so the ranks along those axes count backwards.
 void write_flipped(const ShardTensor& target, const ShardTensor& x, const std::vector<int>& dims) {
   const MeshTopology& topology = x.spec().layout().topology();
   SpecBuilder builder(x.spec());
@@ -56,8 +55,8 @@ void write_rolled(const ShardTensor& target, const ShardTensor& x, const Shape& 
   write_rolled(window(target, dim, 0, shift), window(x, dim, rest, shift), shifts, dim + 1);
 }
 
-// By `shift` places in row-major order through the dimensions up to `dim`. What wraps round one of
-// them carries into the one before.
+// Rolls by `shift` places in row-major order through the dimensions up to `dim`. What wraps round
+// one of them carries into the one before.
 void write_rolled_flat(const ShardTensor& target, const ShardTensor& x, int64_t shift, int dim) {
   if (x.shape().numel() == 0) return;
   if (dim < 0 || shift == 0) return write(target, x);
@@ -69,7 +68,8 @@ void write_rolled_flat(const ShardTensor& target, const ShardTensor& x, int64_t 
                     shift / extent + 1, dim - 1);
 }
 
-// The one index of `x` along `dim`, which its holder repeats.
+// Repeats the only index of `x` along `dim` `count` times, on the rank that holds it and without a
+// copy.
 ShardTensor stretched(const ShardTensor& x, int dim, int64_t count) {
   SpecBuilder builder(x.spec());
   for (int64_t& length : builder.lengths[dim]) length *= count;
@@ -78,7 +78,8 @@ ShardTensor stretched(const ShardTensor& x, int dim, int64_t count) {
   return wrap(spec, expanded(x.local(), spec.local_box().shape));
 }
 
-// Cells of a padded dimension that repeat others, from `source` on and moving by `step`.
+// Describes cells of a padded dimension that repeat other cells, starting at `image.source` and
+// moving by `image.step`.
 struct Border {
   int dim;
   int64_t start;
@@ -98,7 +99,8 @@ class Padding {
   Padding(const Shape& shape, const PerDimension<int64_t>& width, Edge::Kind kind)
       : shape_(shape), width_(width), kind_(kind) {}
 
-  // Of a padded tensor: all of the dimensions up to `dim`, and the interior of the rest.
+  // Returns the view of a padded tensor that has all of the dimensions up to `dim`, and the
+  // interior of the rest.
   ShardTensor upto(const ShardTensor& padded, int dim) const {
     View view(padded.shape());
     for (int later = dim + 1; later < shape_.size(); ++later)
@@ -135,8 +137,8 @@ class Padding {
     return all;
   }
 
-  // The adjoint of filling the borders. Halves are summed in float32, in a tensor of which only the
-  // borders and their sources are ever set.
+  // This is the adjoint of filling the borders. Halves are summed in float32, in a tensor of which
+  // only the borders and their sources are ever set.
   void add_borders_to_sources(const ShardTensor& padded) const {
     const std::vector<Border> all = borders();
     const bool is_widened = is_half(padded.dtype());
@@ -240,7 +242,7 @@ class Roll final : public LinearPrimitive {
 
 class Pad final : public Primitive {
  public:
-  // `value` is that of a constant edge, in the tensor's dtype.
+  // `value` fills a constant edge, and has the tensor's dtype.
   Pad(Padding padding, const Scalar& value) : padding_(std::move(padding)), value_(value) {}
 
   uint64_t hash() const override { return hash_of("Pad", padding_, value_); }
@@ -279,7 +281,8 @@ class Pad final : public Primitive {
   Scalar value_;
 };
 
-// The adjoint of padding with repeated cells: it adds them to their sources, and drops them.
+// This primitive is the adjoint of padding with repeated cells. It adds them to their sources, and
+// drops them.
 class Unpad final : public LinearPrimitive {
  public:
   explicit Unpad(Padding padding) : padding_(std::move(padding)) {}

@@ -1,4 +1,4 @@
-// The operators that share storage, and those that copy such a view.
+// This file defines the operators that share storage, and those that copy such a view.
 
 #include <absl/strings/str_join.h>
 
@@ -41,8 +41,8 @@ View inserting(const Shape& shape, int dim) {
   return view.rearrange(dims);
 }
 
-// Copies of some slices of a tensor, which may overlap. With `drops_dim`, each has one index along
-// `dim`, and loses that dimension.
+// This primitive copies some slices of a tensor, which may overlap. With `drops_dim`, each has one
+// index along `dim`, and loses that dimension.
 class CopySlices final : public LinearPrimitive {
  public:
   CopySlices(std::vector<View> slices, int dim, bool drops_dim)

@@ -1,4 +1,4 @@
-// What the table of operators does not show of gradients.
+// These tests cover what the table of operators does not show of gradients.
 
 #include <algorithm>
 #include <cmath>
@@ -257,7 +257,7 @@ TEST_CASE("checkpoints nest, repeat their random numbers, and notice changes", "
   });
 }
 
-// The manual's example.
+// This is the manual's example.
 const Operator kRowLength = {.name = "squared_row_length",
                              .rule = ShardingRule({"mk"}, "m").reduces('k'),
                              .compute =
@@ -325,7 +325,7 @@ TEST_CASE("backward frees as it goes, and checkpoints keep only their inputs") {
   const ShardTensor loss = sum(chain({probe({x})}));
   CHECK(held() == 50);
   loss.backward();
-  // The gradient, and the copy of it that an operator of the program gets.
+  // The two are the gradient and the copy of it that a user-defined operator gets.
   CHECK(held_at_the_end == 2);
   x.clear_grad();
 

@@ -1,4 +1,4 @@
-// Second and forward derivatives, beyond the rows of the table of operators.
+// These tests cover second and forward derivatives beyond the rows of the table of operators.
 
 #include <cmath>
 #include <functional>

@@ -9,11 +9,11 @@ namespace {
 
 constexpr int64_t kRows = 7;
 constexpr int64_t kColumns = 5;
-constexpr double kMine = -1;  // What the host has in all memory but its owned cells.
+constexpr double kMine = -1;  // The host has this in all memory but its owned cells.
 
 double value_at(int64_t row, int64_t column) { return static_cast<double>(100 * row + column); }
 
-// A host's own cuts, with the ranks in reverse column-major order.
+// Returns a host's own cuts, with the ranks in reverse column-major order.
 Box host_box(const World& world) {
   const int columns = world.size() % 2 == 0 ? 2 : 1;
   const int rows = world.size() / columns;
@@ -29,10 +29,11 @@ Box host_box(const World& world) {
 
 enum class Order : uint8_t { kRowMajor, kColumnMajor, kInterleaved };
 
-// Has 2 ghost cells before and 1 after along the rows, and 1 on both sides along the columns.
+// The array has 2 ghost cells before and 1 after along the rows, and 1 on both sides along the
+// columns.
 struct HostArray {
   HostArray(const Box& own, Order order) : box(own), padded({own.shape[0] + 3, own.shape[1] + 2}) {
-    // The third is one of three fields in records, with a leading dimension to spare.
+    // The third order is one of three fields in records, with a leading dimension to spare.
     strides = std::array<Shape, 3>{
         {{padded[1], 1}, {1, padded[0]}, {3, 3 * (padded[0] + 1)}}}[static_cast<int>(order)];
     memory.assign(3 * (padded[0] + 1) * padded[1], kMine);

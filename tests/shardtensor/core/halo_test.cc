@@ -23,7 +23,7 @@ int64_t fold_in(int64_t position, int64_t extent, Edge::Kind edge) {
   return position;
 }
 
-// What a cell of a padded box stands for.
+// Describes what a cell of a padded box stands for.
 struct Origin {
   int ghost_dims = 0;
   std::optional<int64_t> constant;
@@ -74,7 +74,7 @@ struct HaloTrial {
 
   bool is_left_out(const Origin& origin) const { return !options.corners && origin.ghost_dims > 1; }
 
-  // The padded part of the field whose elements are `scale` times their positions.
+  // Returns the padded part of the field whose elements are `scale` times their positions.
   std::vector<double> expected_part(int index, double scale) const {
     std::vector<double> cells;
     for_each_cell(index, [&](const Origin& origin) {
@@ -85,7 +85,7 @@ struct HaloTrial {
     return cells;
   }
 
-  // What ranks deposit. Replicas deposit alike.
+  // Returns what a rank deposits in a cell. Replicas deposit alike.
   double deposit(int index, int64_t cell) const {
     const Shape offset = side.box_at(index).offset;
     return static_cast<double>(1 + (cell + 3 * std::reduce(offset.begin(), offset.end())) % 11);
@@ -132,7 +132,7 @@ void try_halo(World& world, uint64_t seed) {
 
   functions().triple(a);
   functions().negate(b);
-  // The two forms meet each other.
+  // Ranks may use different forms of the call in one exchange.
   if (world.rank() % 2 == 0) {
     exchange_halo({a, b});
   } else {

@@ -134,7 +134,7 @@ TEST_CASE("ghost cells get the values from before a write during their exchange"
   });
 }
 
-// A module with two buffers and a parameter, whose `forward` is any function of its members.
+// This module has two buffers and a parameter, whose `forward` is any function of its members.
 class Stateful : public nn::Module {
  public:
   Stateful(const ShardTensor& initial, std::function<void(Stateful&)> update)

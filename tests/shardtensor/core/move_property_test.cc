@@ -1,4 +1,4 @@
-// Moves random tensors between random specs, and reassembles the result with plain loops.
+// These tests move random tensors between random specs, and reassemble the result with plain loops.
 
 #include <algorithm>
 #include <cstring>
@@ -19,7 +19,7 @@ std::optional<ReduceOp> reduction_of(const Arrangement& side) {
   return found == side.placements.end() ? std::nullopt : std::optional(found->op());
 }
 
-// A rank's row-major place among the axes of one kind, and how many places there are.
+// Returns a rank's row-major place among the axes of one kind, and how many places there are.
 std::pair<int64_t, int64_t> place_among(const Arrangement& side, int index,
                                         bool (Placement::*kind)() const) {
   int64_t place = 0;
@@ -32,7 +32,7 @@ std::pair<int64_t, int64_t> place_among(const Arrangement& side, int index,
   return {place, count};
 }
 
-// A tensor as terms that are small enough for every dtype to reduce exactly.
+// Represents a tensor as terms that are small enough for every dtype to reduce exactly.
 class Terms {
  public:
   Terms(const Arrangement& source, DType dtype)
@@ -109,7 +109,7 @@ int64_t elements_lacking(const Arrangement& source, const Arrangement& target, i
 }
 
 Shape random_shape(Random& random) {
-  // Large enough to be chunked, and for replicas to share a reduction.
+  // This shape is large enough to be chunked, and for replicas to share a reduction.
   if (random.chance(6))
     return {random.between(150, 400), random.between(1, 3), random.between(150, 300)};
   if (random.chance(10)) return {random.between(40, 130), random.between(40, 130)};

@@ -9,7 +9,7 @@
 namespace shardtensor::test {
 namespace {
 
-// The bytes that all ranks together send while `fn` runs.
+// Returns the bytes that all ranks together send while `fn` runs.
 int64_t bytes_moved(const World& world, const std::function<void()>& fn) {
   const int64_t before = world.traffic().bytes_sent;
   fn();

@@ -7,7 +7,7 @@ namespace {
 
 using Counts = std::vector<int64_t>;
 
-// By trying every cut.
+// Finds the least possible size of the largest batch by trying every cut.
 int64_t lightest_heaviest(std::span<const int64_t> sizes, int batches) {
   int64_t best = std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
   int64_t first = 0;

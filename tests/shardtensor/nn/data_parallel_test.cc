@@ -20,7 +20,7 @@ nn::Sequential network(const DeviceMesh& mesh) {
       nn::InstanceNorm(mesh, 4, {.eps = 0.1, .dtype = DType::kFloat64})};
 }
 
-// Three steps of two micro-batches each.
+// Trains for three steps of two micro-batches each.
 Values trained(nn::Module& model, int64_t batch,
                const std::function<ShardTensor(const Tensor&)>& apply) {
   nn::AdamW optimizer(model.parameters(), {.learning_rate = 0.05, .eps = 1e-3});
@@ -199,7 +199,7 @@ TEST_CASE("full buckets of gradients set out while backward goes on", "[ranks]")
     nn::Sequential model;
     for (int layer = 0; layer < 6; ++layer) model.append(nn::Linear(mesh, 8, 8, kDouble));
     nn::DataParallel parallel(model, mesh);
-    // The bytes sent before backward reaches the first layer, and in all.
+    // This returns the bytes sent before backward reaches the first layer, and in all.
     const auto sent_with = [&](int64_t bucket_bytes) {
       const int64_t before = world.traffic().bytes_sent;
       int64_t early = 0;

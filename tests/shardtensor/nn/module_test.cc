@@ -186,13 +186,13 @@ TEST_CASE("a multivariate normal has the textbook's density, divergence and mome
     const auto of = [&](const Values& values, const Shape& shape) {
       return replicated(from_vector(values, shape), mesh);
     };
-    // Its determinant is 8, and its inverse is [3, -2; -2, 4] / 8.
+    // The covariance's determinant is 8, and its inverse is [3, -2; -2, 4] / 8.
     const nn::MultivariateNormal normal(of({1, -1}, {2}), of({4, 2, 2, 3}, {2, 2}));
     EXPECT(normal.parameters().empty() && normal.buffers().size() == 3);
     const double peak = -std::log(2 * std::numbers::pi) - std::log(8) / 2;
     EXPECT_NEAR(values_in(normal.log_prob(of({1, -1, 2, 1}, {2, 2}).redistribute({Shard(0)}))),
                 {peak, peak - 11.0 / 16});
-    // Against the covariance [1, 1; 1, 5], of determinant 4.
+    // The other distribution has the covariance [1, 1; 1, 5], whose determinant is 4.
     EXPECT_NEAR(values_in(normal.kl_divergence_of(of({2, 1}, {2}), of({1, 0, 1, 2}, {2, 2}))),
                 {(19.0 / 8 + 11.0 / 8 - 2 + std::log(2)) / 2});
     const ShardTensor draws =

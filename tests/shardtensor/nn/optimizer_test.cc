@@ -7,7 +7,7 @@ namespace {
 
 struct Rule {
   std::function<std::unique_ptr<nn::Optimizer>(const nn::NamedTensors&)> make;
-  // The new weight at step t, from PyTorch's description of the algorithm.
+  // This returns the new weight at step t, from PyTorch's description of the algorithm.
   std::function<double(double weight, double gradient, double& first, double& second, int t)> plain;
 };
 

@@ -105,7 +105,8 @@ void try_random_attention(Sweep& sweep) {
       shapes);
 }
 
-// Of the positions a multiple of `dilation` away, the `kernel` nearest, and of two the earlier.
+// Of the positions a multiple of `dilation` away, returns the `kernel` nearest. The earlier wins a
+// tie.
 Index window_of(int64_t position, int64_t extent, int64_t kernel, int64_t dilation) {
   Index peers;
   for (int64_t peer = position % dilation; peer < extent; peer += dilation) peers.push_back(peer);

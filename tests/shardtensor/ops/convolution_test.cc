@@ -7,7 +7,7 @@
 namespace shardtensor::test {
 namespace {
 
-// The cell that a position repeats, or -1 for a constant.
+// Returns the cell that a position repeats, or -1 for a constant.
 int64_t cell_at(int64_t position, int64_t extent, Edge::Kind edge) {
   while (position < 0 || position >= extent) {
     if (edge == Edge::Kind::kConstant) return -1;
@@ -197,7 +197,7 @@ TEST_CASE("a complex convolution has the gradients of its real form", "[ranks][d
   });
 }
 
-// Too large for the plain loops' gradients. Small whole numbers keep all sums exact.
+// This case is too large for the plain loops' gradients. Small whole numbers keep all sums exact.
 TEST_CASE("a convolution of many tiles is the sum of shifted products", "[ranks][devices][large]") {
   if (fakes() != nullptr) return skip("the doubles' convolutions are slow");
   on_ranks({1, 2}, [](World& world) {

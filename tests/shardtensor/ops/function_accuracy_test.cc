@@ -1,5 +1,5 @@
-// Elementwise functions and their derivatives, against long double and the special cases of the
-// Python array API standard.
+// These tests compare elementwise functions and their derivatives with long double, and with the
+// special cases of the Python array API standard.
 
 #include <absl/strings/str_format.h>
 
@@ -27,7 +27,7 @@ long double exact_sigmoid(long double x) { return 1 / (1 + expl(-x)); }
 // Even in long double, the tail would magnify the rounding of x / sqrt(2) to an ulp of a double.
 long double exact_normal_cdf(long double x) {
   if (x > -6) return erfcl(-x / std::numbers::sqrt2_v<long double>) / 2;
-  // Laplace's continued fraction, with the square split so that its larger part is exact.
+  // This is Laplace's continued fraction, with the square split so that its larger part is exact.
   long double fraction = -x;
   for (int depth = 60; depth > 0; --depth) fraction = -x + depth / fraction;
   const long double high = static_cast<float>(std::max(x, -1e3L));
@@ -64,7 +64,8 @@ std::vector<Analytic> analytic_functions() {
            [](long double x) { return powl(x, 0.5L); }}};
 }
 
-// Every size, the tails in which results become subnormal, and the zeros of the circular functions.
+// The operands cover every magnitude, the tails in which results become subnormal, and the zeros of
+// the circular functions.
 Values awkward_operands() {
   Random random(4);
   const auto fraction = [&] { return random.between(-1000000000, 1000000000) * 1e-9; };
@@ -151,7 +152,8 @@ TEST_CASE("functions reach the ends of their ranges, and never pass them", "[ran
       for (const RealFunction function : {gelu, silu, softplus})
         EXPECT_SAME(at(function, {40}), {40});
 
-      // Around the peaks of the circular functions, and on to where the others level off.
+      // The operands lie around the peaks of the circular functions, and go on to where the others
+      // level off.
       Values operands;
       for (int turns = -40; turns <= 40; ++turns) {
         for (int step = 0; step < 12; ++step)
@@ -183,7 +185,7 @@ TEST_CASE("derivatives keep their digits where a plain formula would lose them",
       EXPECT_ULPS(x.grad(), expected, ulps);
     };
     for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32}) {
-      // That of a half is computed in float32, and rounded once.
+      // The derivative of a half is computed in float32, and rounded once.
       const double ulps = dtype == DType::kFloat32 ? 8 : 0.51;
       const Values near_one = {dtype == DType::kFloat32 ? 0.99987 : 0.97, -0.93, 0.99};
       check(asin, [](long double x) { return 1 / sqrtl(1 - x * x); }, near_one, dtype, ulps);

@@ -8,7 +8,7 @@
 namespace shardtensor::test {
 namespace {
 
-// Half an ulp, and a little for the rounding of float32 on the way.
+// The tolerance is half an ulp, and a little for the rounding of float32 on the way.
 constexpr double kRoundedOnce = 0.51;
 
 // Adding 1 to this changes nothing in either dtype.
@@ -256,7 +256,7 @@ TEST_CASE("tensors convert between halves and float32 as single elements do") {
     EXPECT_SAME(widened.astype(DType::kFloat64).to_vector<double>(),
                 Values(halves.begin(), halves.end()));
 
-    // Each half, and the floats at and beside the tie with the next.
+    // The inputs are each half, and the floats at and beside the tie with the next.
     std::vector<float> floats = {1e30F, -1e-30F, 1e-45F, 3.4e38F};
     for (const float value : halves) {
       const auto tie =

@@ -1,4 +1,5 @@
-// Sizes at which kernels use tiles, slabs, blocks, several passes and threads, against plain loops.
+// These tests compare with plain loops at sizes where kernels use tiles, slabs, blocks, several
+// passes and threads.
 
 #include <algorithm>
 #include <cmath>

@@ -13,7 +13,7 @@ ShardTensor tokens_of(const DeviceMesh& mesh, const Values& values, int64_t widt
   return sharded(values, spec, DType::kFloat64).set_requires_grad(true);
 }
 
-// As bools, or as what is added to the scores.
+// Returns the mask as bools, or as values to add to the scores.
 ShardTensor attention_mask(const DeviceMesh& mesh, Values sees, const Shape& shape, bool is_added) {
   for (double& each : sees) each = is_added ? std::log(each) : each;
   return sharded(sees, ShardSpec(mesh, shape, {Replicate()}),
@@ -73,7 +73,7 @@ TEST_CASE("in causal attention, NaN and infinity reach only the queries that see
         scaled_dot_product_attention(q, tokens_of(mesh, {0, 1, 2, 3, 4}), v, {.is_causal = true});
     EXPECT_ULPS(y, {1, 2, 2, 3, HUGE_VAL, -HUGE_VAL, HUGE_VAL, NAN, NAN, NAN}, 2);
     sum(y).backward();
-    // The second query's is the covariance of the keys 0 and 1 with the sums 3 and 7.
+    // The second query's gradient is the covariance of the keys 0 and 1 with the sums 3 and 7.
     EXPECT_ULPS(q.grad(), {0, 1, NAN, NAN, NAN}, 2);
   });
 }
@@ -156,7 +156,7 @@ TEST_CASE("the weights of a mask get their gradient", "[ranks][devices]") {
 
 TEST_CASE("a negative or NaN weight in a loss is an error on every rank", "[ranks][devices]") {
   on_any_ranks([](World& world) {
-    // On the second mesh, the last rank is an outsider.
+    // On the second mesh, the last rank is not a member.
     for (const int64_t members : {world.size(), std::max(world.size() - 1, 1)}) {
       std::vector<int> ranks(members);
       std::iota(ranks.begin(), ranks.end(), 0);

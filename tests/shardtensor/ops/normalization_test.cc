@@ -7,7 +7,7 @@
 namespace shardtensor::test {
 namespace {
 
-// Large enough that two nearly equal values do not magnify rounding.
+// This is large enough that two nearly equal values do not magnify rounding.
 constexpr double kEps = 0.01;
 
 using IndexMap = std::function<Index(const Index&)>;
@@ -137,7 +137,7 @@ TEST_CASE("pitfall 10: the statistics of a large mean on uneven shards", "[ranks
     // The mean, 2^23 + 0.2, is not a float32.
     const Values z = values_in(instance_norm(sharded({0, 0, 0, 0, 1}, spec) + 0x1p23, {.eps = 0}));
     EXPECT(std::abs(z[0] + 0.5) < 1e-6 && std::abs(z[4] - 2) < 1e-6);
-    // Nor are these squares.
+    // The squares of these values do not fit a float32.
     EXPECT(std::abs(values_in(instance_norm(sharded({0, 0, 0, 0, 1e25}, spec)))[4] - 2) < 1e-6);
   });
 }

@@ -1,4 +1,5 @@
-// Every operator and its first and second derivatives against NumPy, under every placement.
+// These tests compare every operator and its first and second derivatives with NumPy, under every
+// placement.
 
 #include "tests/support/operator_table.h"
 
@@ -219,7 +220,8 @@ void run_case(const Case& test, const std::vector<Arrangement>& sides, const Dev
   check_higher_derivatives(test, inputs, side, context, random);
 }
 
-// The `number`-th of all the placements, with uneven and empty pieces. False past the last.
+// Gives `side` the `number`-th of all the placements, with uneven and empty pieces. Returns false
+// past the last.
 bool place_in_turn(Arrangement& side, int number, Random& random) {
   const int ndim = side.shape.size();
   for (Placement& placement : side.placements) {

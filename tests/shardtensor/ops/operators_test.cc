@@ -1,4 +1,5 @@
-// What the table of operators does not show: pitfalls, aliasing, traffic and errors.
+// These tests cover what the table of operators does not: known mistakes, aliasing, traffic and
+// errors.
 
 #include <malloc.h>
 
@@ -70,7 +71,7 @@ TEST_CASE("pitfalls 4, 13 and 15, on four ranks", "[ranks][devices]") {
   });
 }
 
-// Both would compile to something else than they seem to say.
+// If these compiled, they would do something other than they seem to.
 static_assert(!std::is_assignable_v<ShardTensor, ShardTensor> &&
               !std::is_convertible_v<double, Dims>);
 
@@ -353,7 +354,7 @@ TEST_CASE("random values are Philox's, and have their distributions", "[ranks][d
   on_ranks({1}, [](World& world) {
     const DeviceMesh mesh(world, {1}, on_backend());
     const ShardSpec spec(mesh, {100000}, {Shard(0)});
-    // Random123's published answer of philox4x32-10 for a counter and a key of zeros.
+    // This is Random123's published answer of philox4x32-10 for a counter and a key of zeros.
     EXPECT_EQ(select(uniform(spec, {.generator = Generator(0)}), 0, 0).item<double>(),
               std::ldexp(0xe169c58d6627e8d5 >> 11, -53));
     const auto is_near = [](const ShardTensor& got, double expected, double margin) {

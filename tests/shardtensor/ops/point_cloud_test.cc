@@ -14,14 +14,14 @@ ShardTensor from_values(const Values& values, const ShardSpec& spec) {
   });
 }
 
-// Whole numbers, so that many distances tie.
+// The coordinates are whole numbers, so that many distances tie.
 Values lattice_points(Random& random, int64_t count, int most) {
   Values values(count);
   for (double& value : values) value = random.between(0, most);
   return values;
 }
 
-// The distances and indices of all points, sorted.
+// Returns the distances and indices of all points, sorted.
 std::vector<std::pair<double, double>> ranking(const Values& points, const double* query,
                                                int64_t dims) {
   std::vector<std::pair<double, double>> all;
@@ -41,7 +41,7 @@ void try_random_search(Sweep& sweep) {
   const int asked = random.between(0, 25);
   const int extent = random.pick<int>({2, 9});
   Values points = lattice_points(random, count * dims, extent);
-  // Sorted, the ranks' boxes are apart.
+  // Sorting the points keeps the ranks' bounding boxes apart.
   if (random.chance(50)) std::ranges::sort(points);
   const Values queries = lattice_points(random, asked * dims, extent + 2);
   const int64_t k = random.between(1, std::min(count, 12));

@@ -9,7 +9,7 @@ namespace {
 
 enum class Pool : uint8_t { kMax, kWithPadding, kWithoutPadding };
 
-// Over whole windows, where the library goes one dimension at a time.
+// This reference pools whole windows, where the library goes one dimension at a time.
 Array plain_pool(const Array& x, const Shape& kernel, const MaxPoolOptions& options, Pool pool) {
   const int first = x.shape.size() - kernel.size();
   Shape shape = x.shape;
@@ -55,7 +55,7 @@ Trial pool_trial(const Shape& kernel, const MaxPoolOptions& options, Pool pool) 
           /*is_coarse=*/true};
 }
 
-// The cells of one result along one dimension, with their weights.
+// Returns the cells of one result along one dimension, with their weights.
 std::vector<std::pair<int64_t, double>> plain_taps(int64_t result, int64_t cells, int64_t results,
                                                    double factor,
                                                    const InterpolateOptions& options) {
@@ -241,7 +241,7 @@ TEST_CASE("pooling and interpolation of special values", "[ranks][devices]") {
     EXPECT_EQ(values_in(max_pool(labels, {2}) - large), {1, 3});
     EXPECT_EQ(values_in(interpolate(labels, {.size = {6}}) - large), {0, 0, 1, 2, 2, 3});
     EXPECT_EQ(values_in(avg_pool(labels - large, {2})), {0.5, 2.5});
-    // What PyTorch gives.
+    // The expected values are PyTorch's.
     const ShardTensor ramp = sharded({1, 2, 3, 4}, ShardSpec(mesh, {1, 1, 2, 2}, {Shard(3)}));
     EXPECT_EQ(
         values_in(slice(interpolate(ramp, {.scale_factor = {2}, .mode = Interpolation::kBicubic}),

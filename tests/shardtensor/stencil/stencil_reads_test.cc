@@ -17,7 +17,7 @@ ShardTensor ones_on(const World& world) {
   return full(ShardSpec(DeviceMesh(world, {-1}, on_backend()), {8, 200}, {Shard(0)}), 1.0);
 }
 
-// It is 0, but for `value` in the last cell of every row.
+// Returns a field that is 0, but for `value` in the last cell of every row.
 ShardTensor marking_last_cells(const ShardTensor& model, double value) {
   return from_function<double>(model.spec(),
                                [=](const Shape& i) { return i[1] == 199 ? value : 0.0; });
@@ -108,7 +108,7 @@ TEST_CASE("a stray read throws when only a branch or the data lead to it", "[ran
   });
 }
 
-// A field of random shape and halo, and what `numpy.pad` makes of it.
+// Holds a field of random shape and halo, and what `numpy.pad` makes of it.
 struct RandomField {
   explicit RandomField(Random& random)
       : shape{random.between(3, 4), random.between(3, 6), random.between(3, 40)} {
@@ -122,7 +122,7 @@ struct RandomField {
 
   double owned(const Index& index) const { return static_cast<double>(position_of(index, shape)); }
 
-  // It is empty if the halo does not have the cell.
+  // Returns nothing if the halo does not have the cell.
   std::optional<double> read(Index index, const std::array<int, 3>& offsets) const {
     if (!options.corners && std::ranges::count(offsets, 0) < 2) return std::nullopt;
     bool is_constant = false;
@@ -216,7 +216,7 @@ inline double box_sum(At<double> at) {
 }
 
 #if defined(__GNUC__) && !defined(__clang__) && !defined(__SANITIZE_ADDRESS__)
-// Whether the probe proves that `fn` reads nothing beyond a halo of width 1.
+// Returns whether the probe proves that `fn` reads nothing beyond a halo of width 1.
 template <typename Fn>
 bool is_proved_within_one_cell(Fn fn) {
   std::array<double, 9> cells = {};

@@ -37,7 +37,7 @@ TEST_CASE("a stencil over several fields gives a plain loop's bits on any layout
           {.width = {{0, 1}, 1, {2, 1}}, .boundary = {Periodic(), Periodic(), Periodic()}});
       const ShardTensor v = with_halo(from_function<double>(spec, make), {.width = {1, 0, 0}});
       const ShardTensor k = full(side.spec(mesh), 0.3);
-      // Column-major on some ranks.
+      // The output is column-major on some ranks.
       const Shape local = spec.local_box().shape;
       const ShardTensor out = from_local(
           moved_to(mesh.device(), tensor_of(std::vector<int64_t>(local.numel()), local,
