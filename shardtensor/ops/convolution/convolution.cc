@@ -4,142 +4,20 @@
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/primitive.h"
 #include "shardtensor/core/tensor_state.h"
-#include "shardtensor/core/window_fetcher.h"
 #include "shardtensor/kernels/convolution.h"
-#include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/convolution/tiled_convolver.h"
 #include "shardtensor/ops/convolution/window_geometry.h"
 #include "shardtensor/ops/derivatives.h"
 #include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
+#include "shardtensor/tensor/restride.h"
 
 namespace shardtensor {
 
 using namespace internal;
 
 namespace {
-
-// Tiles are this large so that reading the weights is a small part of a tile's work.
-constexpr int64_t kLeastPositionsPerTile = 1024;
-
-// Runs a convolution from `input` to `output`, with its two adjoints. A transposed one runs from
-// `output` to `input`. The specs are not Partial, but a result is Partial where it has to be.
-struct Convolver {
-  using enum ConvolutionPass;
-
-  struct AllSides {
-    ShardTensor input;
-    ShardTensor weight;
-    ShardTensor output;
-  };
-
-  // Given the weight, this computes the side that `pass` sets. Given both sides, it makes the
-  // weight, from the same tiles.
-  AllSides run(ConvolutionPass pass, const AllSides& given, const ShardTensor& bias = {}) const {
-    const DType dtype = (pass == kForward ? given.input : given.output).dtype();
-    const auto part_of = [](const ShardTensor& x, const ShardSpec& spec) {
-      return x.defined() ? reshard_if_needed(x, spec).local() : Tensor();
-    };
-    const Tensor inputs = part_of(given.input, input);
-    const Tensor weights =
-        given.weight.defined() ? contiguous(part_of(given.weight, weight)) : Tensor();
-    const Tensor outputs = part_of(given.output, output);
-    AllSides made;
-    if (inputs.defined() && outputs.defined()) {
-      made.weight = allocate(operation(), summed_over(weight, output), dtype);
-      made.weight.local().fill(0);
-    }
-    if (weights.defined() && pass == kForward)
-      made.output = allocate(operation(), summed_over(output, input), dtype);
-    const Tensor offsets = offsets_for(
-        bias, pass == kForward ? summed_over(output, input) : summed_over(input, output));
-    const WindowFetcher windows = make_windows();
-    const auto cells = inputs.defined() ? std::optional(windows.fetch(inputs)) : std::nullopt;
-    const Convolve convolve = convolution(filter());
-    const auto run_tiles = [&](const WindowFetcher::FetchedWindow* sums) {
-      for_each_tile(windows, dtype, [&](const WindowFetcher::Tile& tile) {
-        const Tensor in = cells ? cells->read(tile.positions) : Tensor();
-        const Tensor out = outputs.defined() ? outputs.slice(tile.local) : Tensor();
-        if (made.weight.defined()) convolve(kToWeight, in, made.weight.local(), out);
-        if (made.output.defined())
-          set_tile(made.output.local(), tile.local, [&](const Tensor& values) {
-            convolve(kForward, in, weights, values);
-            if (bias.defined()) apply(Function::kAdd, dtype, values, {values, offsets});
-          });
-        if (sums == nullptr) return;
-        const Tensor terms = Tensor::empty(tile.positions.shape, dtype, out.device());
-        convolve(kToInput, terms, weights, out);
-        sums->add(tile, terms);
-      });
-    };
-    if (!weights.defined() || pass == kForward) {
-      run_tiles(nullptr);
-      return made;
-    }
-    const Tensor sums =
-        windows.sum(dtype, [&](const WindowFetcher::FetchedWindow& into) { run_tiles(&into); });
-    if (bias.defined()) apply(Function::kAdd, dtype, sums, {sums, offsets});
-    made.input = wrap(summed_over(input, output), sums);
-    return made;
-  }
-
-  // Lets `fn` fill the `box` of `part`, through a contiguous tensor.
-  static void set_tile(const Tensor& part, const Box& box,
-                       absl::FunctionRef<void(const Tensor&)> fn) {
-    const Tensor view = part.slice(box);
-    if (view.is_contiguous()) return fn(view);
-    const Tensor values = Tensor::empty(box.shape, part.dtype(), part.device());
-    fn(values);
-    store_tile(part, box, values);
-  }
-
-  WindowFetcher make_windows() const {
-    std::vector receptive_fields = {ReceptiveField::alike(), ReceptiveField::whole_piece()};
-    for (const WindowGeometry& geometry : geometries)
-      receptive_fields.push_back(
-          {[geometry](Range windows) { return geometry.positions_for(windows); }});
-    return {input, output, std::move(receptive_fields), edge};
-  }
-
-  Filter filter() const {
-    Filter filter = {{}, {}, groups};
-    for (const WindowGeometry& geometry : geometries) {
-      filter.stride.push_back(geometry.stride);
-      filter.dilation.push_back(geometry.dilation);
-    }
-    return filter;
-  }
-
-  void for_each_tile(const WindowFetcher& windows, DType dtype,
-                     absl::FunctionRef<void(const WindowFetcher::Tile&)> fn) const {
-    // Other dtypes than float32 copy the input once for each tap.
-    auto cells = static_cast<double>(input.local_box().shape[1]);
-    for (const WindowGeometry& geometry : geometries) {
-      cells *= static_cast<double>(
-          dtype == DType::kFloat32 ? geometry.stride : std::max(geometry.stride, geometry.taps));
-    }
-    const int64_t elements =
-        static_cast<int64_t>(std::min(cells, 1e12)) + output.local_box().shape[1];
-    windows.for_each_tile(elements * item_size(dtype), kLeastPositionsPerTile, fn);
-  }
-
-  // Returns this rank's share of the bias, to add to its part of `result`.
-  static Tensor offsets_for(const ShardTensor& bias, const ShardSpec& result) {
-    if (!bias.defined()) return {};
-    SpecBuilder builder(result);
-    for (const int dim : builder.dims_but(1)) builder.unshard(dim, Replicate());
-    Tensor offsets = reshard_if_needed(bias, builder.rearrange({1}).spec()).local();
-    while (offsets.ndim() < result.shape().size() - 1) offsets = unsqueezed(offsets, 1);
-    return offsets;
-  }
-
-  ShardSpec input;
-  ShardSpec weight;
-  ShardSpec output;
-  std::vector<WindowGeometry> geometries;
-  int64_t groups;
-  Edge edge;
-};
 
 // Returns the result's number of channels.
 int64_t checked_channels(const Shape& x, const Shape& weight, int64_t groups, bool is_transposed) {
@@ -195,8 +73,9 @@ void check_edge(const Edge& edge, const ShardTensor& x, bool is_transposed) {
   }
 }
 
-Convolver convolver_for(const ShardTensor& x, const ShardTensor& weight, const ShardTensor& bias,
-                        const ConvTransposeOptions& options, bool is_transposed) {
+TiledConvolver convolver_for(const ShardTensor& x, const ShardTensor& weight,
+                             const ShardTensor& bias, const ConvTransposeOptions& options,
+                             bool is_transposed) {
   const int dims = x.ndim() - 2;
   const int64_t channels =
       checked_channels(x.shape(), weight.shape(), options.groups, is_transposed);
@@ -219,8 +98,8 @@ Convolver convolver_for(const ShardTensor& x, const ShardTensor& weight, const S
                 return is_transposed ? geometry.centre_of(cut) : geometry.first_from(cut);
               });
   }
-  Convolver convolver = {specs[0],   specs[1],       result.partial_to_replicate().spec(),
-                         geometries, options.groups, options.edge};
+  TiledConvolver convolver = {specs[0],   specs[1],       result.partial_to_replicate().spec(),
+                              geometries, options.groups, options.edge};
   if (is_transposed) std::swap(convolver.input, convolver.output);
   return convolver;
 }
@@ -235,7 +114,8 @@ class ConvolutionSide final : public Primitive {
   static constexpr int kOutput = 2;
   static constexpr int kBias = 3;
 
-  ConvolutionSide(Convolver convolver, int side) : convolver_(std::move(convolver)), side_(side) {}
+  ConvolutionSide(TiledConvolver convolver, int side)
+      : convolver_(std::move(convolver)), side_(side) {}
 
   uint64_t hash() const override {
     Hash windows;
@@ -269,7 +149,7 @@ class ConvolutionSide final : public Primitive {
       }
     }
     // A constant edge belongs to the input, so it is conjugated with that, or is 0 for a gradient.
-    Convolver convolver = convolver_;
+    TiledConvolver convolver = convolver_;
     Scalar& beyond = convolver.edge.value;
     if (side_ == kInput) beyond = 0;
     if (is_complex(beyond.dtype()))
@@ -307,7 +187,7 @@ class ConvolutionSide final : public Primitive {
       std::array<ShardTensor, 4> sides = {
           context.inputs[0], context.inputs[1], context.inputs[2], {}};
       sides[side] = tangent;
-      Convolver convolver = convolver_;
+      TiledConvolver convolver = convolver_;
       if (side == kInput) convolver.edge.value = 0;
       return dispatch(ConvolutionSide(convolver, side_), sides);
     });
@@ -322,14 +202,14 @@ class ConvolutionSide final : public Primitive {
   // Returns the side that is neither `side` nor the one that this primitive makes.
   int third_side(int side) const { return kInput + kWeight + kOutput - side_ - side; }
 
-  Convolver convolver_;
+  TiledConvolver convolver_;
   int side_;
 };
 
 // A transposed convolution makes the input of an ordinary one from its output.
 ShardTensor convolve_batch(const ShardTensor& x, const ShardTensor& weight, const ShardTensor& bias,
                            const ConvTransposeOptions& options, bool is_transposed) {
-  const Convolver convolver = convolver_for(x, weight, bias, options, is_transposed);
+  const TiledConvolver convolver = convolver_for(x, weight, bias, options, is_transposed);
   std::array<ShardTensor, 4> sides;
   sides[is_transposed ? ConvolutionSide::kOutput : ConvolutionSide::kInput] =
       reshard_if_needed(x, is_transposed ? convolver.output : convolver.input);

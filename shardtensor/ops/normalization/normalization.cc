@@ -1,8 +1,7 @@
 #include "shardtensor/ops/normalization.h"
 
-#include <cmath>
+#include <algorithm>
 
-#include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
@@ -10,14 +9,14 @@
 #include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
-#include "shardtensor/kernels/deviations.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/reduce.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/derivatives.h"
 #include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/normalization/population.h"
+#include "shardtensor/ops/normalization/standardizer.h"
 #include "shardtensor/ops/reduce/reduction.h"
-#include "shardtensor/ops/reduce/rescaling.h"
 #include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
 
@@ -27,135 +26,6 @@ using namespace internal;
 using enum Function;
 
 namespace {
-
-// The moments are float64, and broadcast to the input.
-struct Moments {
-  ShardTensor mean;
-  ShardTensor variance;
-  // This is 1 / sqrt(variance + eps), which may fit where the variance does not.
-  ShardTensor scale = {};
-};
-
-Moments with_scale(Moments moments, double eps) {
-  const Tensor scale = applied(kAdd, kWide, {moments.variance.local(), eps});
-  apply(kSqrt, kWide, scale, {scale});
-  apply(kDivide, kWide, scale, {1, scale});
-  moments.scale = wrap(moments.variance.spec(), scale);
-  return moments;
-}
-
-// Standardises values in a dtype that is narrower than the mean's. It first subtracts the rounded
-// mean, which is exact where it matters, and subtracts the remainder after scaling.
-class Standardizer {
- public:
-  Standardizer(const ShardTensor& x, const ShardTensor& mean, const ShardTensor& scale, DType dtype)
-      : part_(x.local()), mean_(local_for(mean, x.spec())), scale_(local_for(scale, x.spec())) {
-    plain_ = Tensor::zeros(with_dim(mean_.shape(), 0, kCoefficients), dtype, part_.device());
-    const Tensor centre = plain_.select(0, kCenter);
-    cast(centre.region(), mean_.region());
-    cast(plain_.select(0, kScale).region(), scale_.region());
-    apply(kMultiply, kWide, plain_.select(0, kResidual),
-          {applied(kSubtract, kWide, {mean_, centre}), scale_});
-    plain_.select(0, kSlope).fill(1);
-  }
-
-  const Tensor& scale() const { return scale_; }
-
-  Tensor of(const Box& slab) const {
-    Box all = slab;
-    all.offset = with_dim(slab.offset, 0, 0);
-    all.shape = with_dim(slab.shape, 0, kCoefficients);
-    Tensor values = Tensor::empty(slab.shape, plain_.dtype(), part_.device());
-    map_deviations(values, part_.slice(slab), slice_broadcast(plain_, all));
-    return values;
-  }
-
-  // Adds the standardised values times `weights` to totals that are 0 so far.
-  void sum_into(const Tensor& totals, const Tensor& weights) const {
-    sum_deviations(totals, part_, mean_, weights);
-    apply(kMultiply, kWide, totals, {totals, scale_});
-  }
-
-  // Sets `out` to the standardised values times `slope`, plus `offset`, plus `extra` times
-  // `factor`. Those three broadcast to the moments.
-  void map(const Tensor& out, const Tensor& slope, const Tensor& offset, const Tensor& extra = {},
-           const Tensor& factor = {}) const {
-    if (out.numel() == 0) return;
-    const Tensor all = plain_.clone();
-    const auto set = [&](Coefficient which, const Tensor& values) {
-      cast(all.select(0, which).region(), expanded(values.region(), mean_.shape()));
-    };
-    set(kSlope, slope);
-    set(kOffset, offset);
-    if (extra.defined()) set(kExtraFactor, factor);
-    map_deviations(out, part_, all, extra);
-  }
-
- private:
-  Tensor part_;
-  Tensor mean_;
-  Tensor scale_;
-  Tensor plain_;
-};
-
-// Describes the elements that are normalised together: the reduced dimensions of `group` channels.
-struct Population {
-  // Returns the mean of each population, from this rank's totals.
-  ShardTensor average(const Tensor& own) const {
-    const Tensor totals = reduction.across(ReduceOp::kSum, own, working);
-    const ShardTensor means =
-        reduction.result(applied(kDivide, kWide, {totals, reduction.count()}), kWide);
-    return over_groups(means);
-  }
-
-  // Returns the mean of each population, from operators alone.
-  ShardTensor mean_of(const ShardTensor& x) const {
-    return expand_to(over_groups(mean(x, reduction.dims(), {.keepdims = true})), reduction.spec());
-  }
-
-  // Replaces the mean of each channel with that of its group.
-  ShardTensor over_groups(const ShardTensor& means) const {
-    if (group <= 1) return means;
-    const Shape shape = means.shape();
-    const Shape grouped = {shape[0], shape[1] / group, group};
-    return reshape(broadcast_to(mean(reshape(means, grouped), 2, {.keepdims = true}), grouped),
-                   shape);
-  }
-
-  Moments moments_of(const ShardTensor& x, double eps) const {
-    Moments moments = with_scale(plain_moments_of(x), eps);
-    if (!has_range_of_double(x.dtype())) return moments;
-    const bool overflows = !are_in_range(moments.variance.local());
-    // Averaging over groups may communicate on any layout, so then all ranks try again together.
-    if (!(group > 1 ? holds_on_any_member(x.mesh(), overflows)
-                    : reduction.holds_anywhere(overflows)))
-      return moments;
-    const ShardTensor factors =
-        wrap(moments.variance.spec(), rescaling_factors(moments.variance.local()));
-    const Moments small =
-        plain_moments_of(wrap(x.spec(), rescaled(x.local(), local_for(factors, x.spec()))));
-    return {small.mean / factors, small.variance / factors / factors,
-            1 / hypot(sqrt(small.variance) / factors, std::sqrt(eps))};
-  }
-
-  // This takes two passes, since a sum of squares about 0 would cancel.
-  Moments plain_moments_of(const ShardTensor& x) const {
-    const Tensor& part = x.local();
-    const ShardTensor mean = average(as_dtype(
-        is_inexact(x.dtype())
-            ? reduction.own(ReduceOp::kSum, part)
-            : reduction.own(ReduceOp::kSum, kWide, part,
-                            [&](const Box& slab) { return part.slice(slab).astype(kWide); }),
-        kWide));
-    const Tensor squares = reduction.no_totals(ReduceOp::kSum, kWide);
-    sum_deviations(squares, part, local_for(mean, x.spec()));
-    return {mean, average(squares)};
-  }
-
-  Reduction reduction;
-  DType working;
-  int64_t group = 1;
-};
 
 // Accumulates the gradient of a parameter, one slab at a time.
 class ParameterGradient {

@@ -9,6 +9,7 @@
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reductions.h"
+#include "shardtensor/ops/shape/flip.h"
 #include "shardtensor/ops/shapes.h"
 #include "shardtensor/planner/routes/halo_plan.h"
 #include "shardtensor/tensor/restride.h"
@@ -18,55 +19,6 @@ namespace shardtensor {
 using namespace internal;
 
 namespace {
-
-// Writes `x` into `target`, reversed along `dims`. A reversed shard belongs at the mirrored
-// position, so the ranks along those axes count backwards.
-void write_flipped(const ShardTensor& target, const ShardTensor& x, const std::vector<int>& dims) {
-  const MeshTopology& topology = x.spec().layout().topology();
-  SpecBuilder builder(x.spec());
-  Tensor local = x.local();
-  for (const int dim : dims) {
-    std::ranges::reverse(builder.lengths[dim]);
-    local = flipped(local, dim);
-  }
-  std::vector<int> ranks(topology.size());
-  for (int index = 0; index < topology.size(); ++index) {
-    Coordinate place = topology.coordinate_at(index);
-    for (int axis = 0; axis < place.size(); ++axis) {
-      const Placement placement = builder.placements[axis];
-      if (placement.is_shard() && std::ranges::count(dims, placement.dim()) != 0)
-        place[axis] = topology.shape()[axis] - 1 - place[axis];
-    }
-    ranks[index] = topology.rank_at(place);
-  }
-  const Layout mirrored(operation(), MeshTopology(topology.shape(), std::move(ranks)),
-                        builder.shape, builder.placements, builder.lengths);
-  write(target, ShardView{mirrored, local});
-}
-
-// `shifts` has one entry per dimension, from 0 to its extent.
-void write_rolled(const ShardTensor& target, const ShardTensor& x, const Shape& shifts,
-                  int dim = 0) {
-  while (dim < x.ndim() && shifts[dim] == 0) ++dim;
-  if (dim == x.ndim()) return write(target, x);
-  const int64_t shift = shifts[dim];
-  const int64_t rest = x.shape()[dim] - shift;
-  write_rolled(window(target, dim, shift, rest), window(x, dim, 0, rest), shifts, dim + 1);
-  write_rolled(window(target, dim, 0, shift), window(x, dim, rest, shift), shifts, dim + 1);
-}
-
-// Rolls by `shift` places in row-major order through the dimensions up to `dim`. What wraps round
-// one of them carries into the one before.
-void write_rolled_flat(const ShardTensor& target, const ShardTensor& x, int64_t shift, int dim) {
-  if (x.shape().numel() == 0) return;
-  if (dim < 0 || shift == 0) return write(target, x);
-  const int64_t extent = x.shape()[dim];
-  const int64_t own = shift % extent;
-  write_rolled_flat(window(target, dim, own, extent - own), window(x, dim, 0, extent - own),
-                    shift / extent, dim - 1);
-  write_rolled_flat(window(target, dim, 0, own), window(x, dim, extent - own, own),
-                    shift / extent + 1, dim - 1);
-}
 
 // Repeats the only index of `x` along `dim` `count` times, on the rank that holds it and without a
 // copy.
@@ -191,55 +143,6 @@ ShardSpec padded_spec(const ShardTensor& x, const PerDimension<int64_t>& width, 
   return builder.spec();
 }
 
-class Flip final : public LinearPrimitive {
- public:
-  explicit Flip(std::vector<int> dims) : dims_(std::move(dims)) {}
-
-  uint64_t hash() const override { return hash_of("Flip", dims_); }
-
-  Tensors evaluate(Inputs inputs) const override {
-    const ShardTensor source = reshard_if_needed(inputs[0], resolved_spec(inputs[0]));
-    const ShardTensor result = allocate(operation(), source.spec(), source.dtype());
-    write_flipped(result, source, dims_);
-    return {result};
-  }
-
-  Tensors vjp(const BackwardContext& context) const override {
-    return {dispatch(*this, context.gradient())};
-  }
-
- private:
-  std::vector<int> dims_;
-};
-
-class Roll final : public LinearPrimitive {
- public:
-  // There is one shift per dimension, or with `is_flat` one through all the elements in row-major
-  // order. Each is from 0 up to the extent that it runs along.
-  Roll(const Shape& shifts, bool is_flat) : shifts_(shifts), is_flat_(is_flat) {}
-
-  uint64_t hash() const override { return hash_of("Roll", shifts_, is_flat_); }
-
-  Tensors evaluate(Inputs inputs) const override {
-    const ShardTensor& x = inputs[0];
-    const ShardTensor result = allocate(operation(), resolved_spec(x), x.dtype());
-    is_flat_ ? write_rolled_flat(result, x, shifts_[0], x.ndim() - 1)
-             : write_rolled(result, x, shifts_);
-    return {result};
-  }
-
-  Tensors vjp(const BackwardContext& context) const override {
-    Shape back = shifts_;
-    for (int64_t& shift : back) shift = -shift;
-    return {
-        roll(context.gradient(), back, is_flat_ ? Dims() : Dims(checked_dims({}, back.size())))};
-  }
-
- private:
-  Shape shifts_;
-  bool is_flat_;
-};
-
 class Pad final : public Primitive {
  public:
   // `value` fills a constant edge, and has the tensor's dtype.
@@ -310,30 +213,6 @@ Tensors Pad::vjp(const BackwardContext& context) const {
 }
 
 }  // namespace
-
-ShardTensor flip(const ShardTensor& x, const Dims& dims) {
-  const OperatorCall call("flip", x);
-  return call.in_place_of_view(dispatch(Flip(checked_dims(dims, x.ndim())), x));
-}
-
-ShardTensor roll(const ShardTensor& x, const Shape& shifts, const Dims& dims) {
-  const OperatorCall call("roll", x);
-  const std::vector<int> listed = dims.is_all() ? std::vector{0} : dims.listed();
-  if (shifts.size() != 1 && shifts.size() != std::ssize(listed))
-    throw_invalid_argument("the shifts %s are neither one nor one per listed dimension",
-                           to_string(shifts));
-  if (dims.is_all()) {
-    const int64_t count = std::max<int64_t>(x.shape().numel(), 1);
-    return dispatch(Roll({(shifts[0] % count + count) % count}, /*is_flat=*/true), x);
-  }
-  Shape totals = Shape::filled(x.ndim(), 0);
-  for (int index = 0; index < std::ssize(listed); ++index) {
-    const int dim = checked_dim(listed[index], x.ndim());
-    const int64_t extent = std::max<int64_t>(x.shape()[dim], 1);
-    totals[dim] = (totals[dim] + shifts[shifts.size() == 1 ? 0 : index] % extent + extent) % extent;
-  }
-  return dispatch(Roll(totals, /*is_flat=*/false), x);
-}
 
 ShardTensor pad(const ShardTensor& x, const PerDimension<int64_t>& width, const Edge& edge) {
   const OperatorCall call("pad", x);
