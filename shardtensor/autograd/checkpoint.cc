@@ -37,11 +37,11 @@ class Recomputation final : public SavedTensorHooks,
   ShardTensor run_first(const std::vector<ShardTensor>& inputs) {
     ShardTensor result = run(inputs);
     outer_ = nullptr;
-    for (const Blank& blank : blanks_) {
-      if (const std::shared_ptr<Saved> saved = blank.saved.lock())
+    for (const Placeholder& placeholder : placeholders_) {
+      if (const std::shared_ptr<Saved> saved = placeholder.saved.lock())
         saved->keep_later([self = shared_from_this()] { self->run_second(); });
     }
-    if (!blanks_.empty()) result_checksum_ = checksum_on_cpu(result);
+    if (!placeholders_.empty()) result_checksum_ = checksum_on_cpu(result);
     return result;
   }
 
@@ -72,14 +72,15 @@ class Recomputation final : public SavedTensorHooks,
     if (!is_second_) {
       // The function itself may call `grad`.
       saved->keep(tensor);
-      blanks_.push_back({saved, tensor.spec(), tensor.dtype()});
+      placeholders_.push_back({saved, tensor.spec(), tensor.dtype()});
       return saved;
     }
-    if (filled_ == blanks_.size() || blanks_[filled_].spec != tensor.spec() ||
-        blanks_[filled_].dtype != tensor.dtype())
+    if (filled_ == placeholders_.size() || placeholders_[filled_].spec != tensor.spec() ||
+        placeholders_[filled_].dtype != tensor.dtype())
       fail_to_repeat();
     saved->keep(tensor);
-    if (const std::shared_ptr<Saved> blank = blanks_[filled_++].saved.lock()) blank->keep(tensor);
+    if (const std::shared_ptr<Saved> placeholder = placeholders_[filled_++].saved.lock())
+      placeholder->keep(tensor);
     return saved;
   }
 
@@ -101,7 +102,7 @@ class Recomputation final : public SavedTensorHooks,
     std::shared_ptr<Saved> saved;
     bool needs_gradient;
   };
-  struct Blank {
+  struct Placeholder {
     std::weak_ptr<Saved> saved;
     ShardSpec spec;
     DType dtype;
@@ -147,11 +148,11 @@ class Recomputation final : public SavedTensorHooks,
     filled_ = drawn_ = 0;
     ShardTensor result;
     run_in_contexts(recompute_contexts_, [&] { result = run(inputs); });
-    if (filled_ != blanks_.size()) fail_to_repeat();
+    if (filled_ != placeholders_.size()) fail_to_repeat();
     if (checksum_on_cpu(result) == result_checksum_) return;
     // The gradient must not use what this run has saved, even in a later backward.
-    for (const Blank& blank : blanks_) {
-      if (const std::shared_ptr<Saved> saved = blank.saved.lock())
+    for (const Placeholder& placeholder : placeholders_) {
+      if (const std::shared_ptr<Saved> saved = placeholder.saved.lock())
         saved->keep_later(fail_to_repeat);
     }
     // The values may differ on this rank alone.
@@ -163,7 +164,7 @@ class Recomputation final : public SavedTensorHooks,
   // During the first run, these are the hooks of the enclosing checkpoint.
   SavedTensorHooks* outer_;
   std::vector<Input> inputs_;
-  std::vector<Blank> blanks_;
+  std::vector<Placeholder> placeholders_;
   std::vector<RandomState> draws_;
   std::map<const Storage*, Seen> seen_;
   uint64_t result_checksum_ = 0;

@@ -346,7 +346,7 @@ Tensors jvp_from_vjp(const ForwardContext& context) {
                       /*accumulates_in_leaves=*/false);
 }
 
-void run_programs_code(const DeviceMesh& mesh, absl::FunctionRef<void()> fn) {
+void run_user_code(const DeviceMesh& mesh, absl::FunctionRef<void()> fn) {
   const char* name = operation();
   const OperatorCall::Pause pause;
   try {

@@ -27,6 +27,6 @@ Tensors jvp_from_vjp(const ForwardContext& context);
 
 /// Runs a user's function on a member of `mesh`. If it throws, perhaps on this rank alone, the
 /// others learn of that.
-void run_programs_code(const DeviceMesh& mesh, absl::FunctionRef<void()> fn);
+void run_user_code(const DeviceMesh& mesh, absl::FunctionRef<void()> fn);
 
 }  // namespace shardtensor::internal

@@ -124,7 +124,7 @@ class PerRankGradient final : public PerRankPrimitive {
       for (size_t input = 0; input < count; ++input) {
         if (wanted_[input]) targets[input] = forward_.inputs[input];
       }
-      run_programs_code(
+      run_user_code(
           mesh(), [&] { found = run_backward(seeds, targets, options_, accumulates_in_leaves_); });
       for (const ShardTensor& gradient : found) graph().outputs.push_back(grad_edge_of(gradient));
     }
@@ -197,7 +197,7 @@ class LocalMap final : public PerRankPrimitive {
     const ScopedValue is_inside(thread_context.is_in_local_map, true);
     const ScopedValue is_recording(thread_context.is_recording, records_);
     ShardTensor returned;
-    run_programs_code(mesh(), [&] { returned = (*fn_)(parts); });
+    run_user_code(mesh(), [&] { returned = (*fn_)(parts); });
     if (!returned.defined() || returned.mesh() != parts[0].mesh() ||
         returned.shape() != spec.local_box().shape || returned.dtype() != dtype) {
       spec.mesh().state().reject(

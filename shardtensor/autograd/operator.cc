@@ -18,7 +18,7 @@ namespace {
 
 // Returns a copy of `name` that is never freed, because graphs and transports keep the names of
 // calls.
-const char* lasting(const std::string& name) {
+const char* interned(const std::string& name) {
   static std::mutex mutex;
   static auto& names = *new std::set<std::string>;
   const std::lock_guard lock(mutex);
@@ -59,7 +59,7 @@ class UserPrimitive final : public LocalPrimitive {
     inputs.reserve(parts.size());
     for (size_t index = 0; index < parts.size(); ++index)
       inputs.push_back(contiguous(parts[index]));
-    run_programs_code(result.spec.mesh(), [&] { op_.compute(inputs, output); });
+    run_user_code(result.spec.mesh(), [&] { op_.compute(inputs, output); });
     return output;
   }
 
@@ -100,7 +100,7 @@ class UserPrimitive final : public LocalPrimitive {
 }  // namespace
 
 ShardTensor Operator::operator()(const Operands& inputs) const {
-  const char* label = lasting(name);
+  const char* label = interned(name);
   const std::vector<ShardTensor> given = on_one_mesh(label, inputs);
   const OperatorCall call(label, given);
   if (!compute) throw_invalid_argument("the operator has no compute function");

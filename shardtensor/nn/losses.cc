@@ -25,7 +25,8 @@ using namespace internal;
 namespace {
 
 // Returns the operand on the mesh of `x`, or an undefined tensor if there is no operand.
-ShardTensor beside(const char* name, const ShardTensor& x, const std::optional<Operand>& operand) {
+ShardTensor on_mesh_of(const char* name, const ShardTensor& x,
+                       const std::optional<Operand>& operand) {
   if (!operand || (operand->sharded() != nullptr && !operand->sharded()->defined())) return {};
   const DeviceMesh& mesh = x.state(name).spec.mesh();
   const Tensor* plain = operand->plain();
@@ -76,9 +77,9 @@ ShardTensor total_weight(const ShardTensor& weights, int64_t repeats = 1) {
 
 ShardTensor distance_loss(const char* name, bool is_squared, const ShardTensor& prediction,
                           const Operand& target, const LossOptions& options) {
-  const ShardTensor mask = beside(name, prediction, options.mask);
+  const ShardTensor mask = on_mesh_of(name, prediction, options.mask);
   const ShardTensor wanted =
-      target.number() != nullptr ? ShardTensor() : beside(name, prediction, target);
+      target.number() != nullptr ? ShardTensor() : on_mesh_of(name, prediction, target);
   const OperatorCall call(name, prediction);
   if (target.number() == nullptr && (!wanted.defined() || wanted.shape() != prediction.shape()))
     throw_invalid_argument("the target is %s, and has to have the prediction's shape",
@@ -89,19 +90,21 @@ ShardTensor distance_loss(const char* name, bool is_squared, const ShardTensor& 
   const Operand minuend = values;
   const Operand subtrahend = wanted.defined() ? Operand(wanted) : target;
   const DType dtype = result_type(std::array{&minuend, &subtrahend});
-  ShardTensor gap = subtract(is_half(dtype) ? astype(values, DType::kFloat32) : values, subtrahend);
-  if (mask.defined()) gap = where(mask != 0, gap, 0);
-  if (!is_squared || is_complex(gap.dtype())) gap = abs(gap);
+  ShardTensor difference =
+      subtract(is_half(dtype) ? astype(values, DType::kFloat32) : values, subtrahend);
+  if (mask.defined()) difference = where(mask != 0, difference, 0);
+  if (!is_squared || is_complex(difference.dtype())) difference = abs(difference);
   const bool has_weights = mask.defined() && mask.dtype() != DType::kBool;
-  const ShardTensor weighted = has_weights ? gap * converted_to(mask, gap.dtype()) : gap;
+  const ShardTensor weighted =
+      has_weights ? difference * converted_to(mask, difference.dtype()) : difference;
   if (options.reduce == LossReduction::kNone)
-    return converted_to(is_squared ? weighted * gap : weighted, real_dtype(dtype));
+    return converted_to(is_squared ? weighted * difference : weighted, real_dtype(dtype));
   const int64_t count = prediction.shape().numel();
   const bool is_mean = options.reduce == LossReduction::kMean && count > 0;
   const Operand divisor = is_mean && mask.defined()
                               ? Operand(total_weight(mask, count / mask.shape().numel()))
                               : Operand(is_mean ? static_cast<double>(count) : 1.0);
-  return converted_to(wide_weighted_sum(weighted, is_squared ? gap : ShardTensor(), divisor),
+  return converted_to(wide_weighted_sum(weighted, is_squared ? difference : ShardTensor(), divisor),
                       real_dtype(dtype));
 }
 
@@ -141,9 +144,9 @@ ShardTensor mae_loss(const ShardTensor& prediction, const Operand& target,
 ShardTensor cross_entropy(const ShardTensor& logits, const Operand& target,
                           const CrossEntropyOptions& options) {
   constexpr const char* kName = "cross_entropy";
-  const std::array operands = {logits, beside(kName, logits, target)};
-  const ShardTensor mask = beside(kName, logits, options.mask);
-  ShardTensor weight = beside(kName, logits, options.weight);
+  const std::array operands = {logits, on_mesh_of(kName, logits, target)};
+  const ShardTensor mask = on_mesh_of(kName, logits, options.mask);
+  ShardTensor weight = on_mesh_of(kName, logits, options.weight);
   const OperatorCall call(kName, operands);
   if (logits.ndim() < 2 || logits.shape()[1] == 0 || kind_of(logits.dtype()) != Kind::kFloat)
     throw_invalid_argument("the logits have to be floating-point, and [batch, classes, ...]");
@@ -168,28 +171,32 @@ ShardTensor cross_entropy(const ShardTensor& logits, const Operand& target,
   const DType dtype = at_least_single(logits.dtype());
   const ShardSpec per_label =
       SpecBuilder(resolved_spec(logits)).unshard(1, Replicate()).remove(1).spec();
-  ShardTensor stakes = full(per_label, 1, dtype);
-  if (mask.defined()) stakes = stakes * converted_to(mask, dtype);
-  ShardTensor shares = operands[1];
+  ShardTensor label_weights = full(per_label, 1, dtype);
+  if (mask.defined()) label_weights = label_weights * converted_to(mask, dtype);
+  ShardTensor probabilities = operands[1];
   if (has_labels) {
     const ShardTensor labels =
         converted_to(reshard_if_needed(operands[1], per_label), DType::kInt64);
-    stakes = where(labels == options.ignore_index, 0, stakes);
-    check_labels(labels, stakes != 0, classes);
-    shares = unsqueeze(labels, 1) ==
-             along_classes(arange(replicated_spec(logits.mesh(), {classes})), logits);
+    label_weights = where(labels == options.ignore_index, 0, label_weights);
+    check_labels(labels, label_weights != 0, classes);
+    probabilities = unsqueeze(labels, 1) ==
+                    along_classes(arange(replicated_spec(logits.mesh(), {classes})), logits);
   }
-  const ShardTensor counts = unsqueeze(stakes != 0, 1);
-  shares = where(counts, converted_to(shares, dtype), 0);
+  const ShardTensor counts = unsqueeze(label_weights != 0, 1);
+  probabilities = where(counts, converted_to(probabilities, dtype), 0);
   if (weight.defined()) weight = along_classes(converted_to(weight, dtype), logits);
-  const ShardTensor counted =
-      has_labels && weight.defined() ? stakes * sum(shares * weight, 1) : stakes;
-  if (smoothing != 0) shares = shares * (1 - smoothing) + smoothing / static_cast<double>(classes);
-  if (weight.defined()) shares = shares * weight;
+  const ShardTensor counted = has_labels && weight.defined()
+                                  ? label_weights * sum(probabilities * weight, 1)
+                                  : label_weights;
+  if (smoothing != 0)
+    probabilities = probabilities * (1 - smoothing) + smoothing / static_cast<double>(classes);
+  if (weight.defined()) probabilities = probabilities * weight;
 
-  // A class that has no share may have a logit of minus infinity.
+  // A class whose probability is 0 may have a logit of minus infinity.
   const ShardTensor logs = log_softmax(where(counts, converted_to(logits, dtype), 0), 1);
-  ShardTensor losses = -sum(shares * where((shares != 0) | isfinite(logs), logs, 0), 1) * stakes;
+  ShardTensor losses =
+      -sum(probabilities * where((probabilities != 0) | isfinite(logs), logs, 0), 1) *
+      label_weights;
   if (options.reduce == LossReduction::kSum) losses = sum(losses);
   if (options.reduce == LossReduction::kMean)
     losses = wide_weighted_sum(losses, {}, total_weight(counted));

@@ -96,10 +96,11 @@ ShardTensor BatchNorm::forward(const ShardTensor& x) {
   };
   if (replica_group == nullptr) return normalised(input);
   // Replicas may differ in every extent but the channels'.
-  const ShardTensor turned = transpose(input, 1, -1);
-  const ShardTensor all = replica_group->joined("BatchNorm", flatten(turned, 0, -2), running_mean_);
-  return transpose(reshape(replica_group->own_rows(normalised(all), all.spec()), turned.shape()), 1,
-                   -1);
+  const ShardTensor channels_last = transpose(input, 1, -1);
+  const ShardTensor all =
+      replica_group->joined("BatchNorm", flatten(channels_last, 0, -2), running_mean_);
+  return transpose(
+      reshape(replica_group->own_rows(normalised(all), all.spec()), channels_last.shape()), 1, -1);
 }
 
 }  // namespace shardtensor::nn

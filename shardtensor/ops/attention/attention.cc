@@ -45,8 +45,8 @@ class RingAttention final : public Primitive {
     };
     const ShardTensor result = allocate(operation(), spec_with(in[2].shape()[last]), in[0].dtype());
     const RunningSoftmax softmax = RunningSoftmax::into(result.local());
-    for_each_attention_block(in, {{}, in[1].local(), in[2].local()}, [&](const Share& share) {
-      attend(share.attention_block(), share.of(softmax));
+    for_each_attention_block(in, {{}, in[1].local(), in[2].local()}, [&](const HeadBlock& head) {
+      attend(head.attention_block(), head.of(softmax));
     });
     softmax.finish();
     const auto by_query = [&](const Tensor& part) {
@@ -111,16 +111,16 @@ class RingAttention final : public Primitive {
       sums[input].fill(0);
     }
     for_each_attention_block(
-        in, {{}, in[1].local(), in[2].local(), sums[1], sums[2]}, [&](const Share& share) {
-          attend_backward(share.attention_block(), share.of(softmax), share.of(gradient),
-                          {share.of(sums[0]), share.block.key_gradient, share.block.value_gradient,
-                           share.of_mask(sums[3])});
+        in, {{}, in[1].local(), in[2].local(), sums[1], sums[2]}, [&](const HeadBlock& head) {
+          attend_backward(head.attention_block(), head.of(softmax), head.of(gradient),
+                          {head.of(sums[0]), head.block.key_gradient, head.block.value_gradient,
+                           head.of_mask(sums[3])});
         });
     return results;
   }
 
   // Pairs a block of keys with one query head from each group that shares them.
-  struct Share {
+  struct HeadBlock {
     // Returns the slice for this block of a tensor that has a row for each of this rank's queries,
     // or broadcasts to that.
     Tensor of(Tensor tensor) const {
@@ -162,7 +162,7 @@ class RingAttention final : public Primitive {
   };
 
   void for_each_attention_block(Inputs in, const RingAttentionSchedule::KeyBlock& own,
-                                absl::FunctionRef<void(const Share&)> fn) const {
+                                absl::FunctionRef<void(const HeadBlock&)> fn) const {
     RingAttentionSchedule(in[0].spec(), in[1].spec(), is_causal_)
         .visit(own, [&](const RingAttentionSchedule::KeyBlock& block) {
           for (int64_t member = 0; member < group_; ++member) fn({*this, in, block, member});

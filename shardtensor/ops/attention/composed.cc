@@ -47,13 +47,13 @@ ComposedAttention::ComposedAttention(const ShardTensor& query, const ShardTensor
   // products without their NaNs, and the queries that really see one get NaN weights instead.
   const ShardTensor is_bad_key = ~(all(isfinite(key), -1) & all(isfinite(value), -1));
   const ShardTensor is_bad_query = ~all(isfinite(query), -1, {.keepdims = true});
-  const ShardTensor is_spoiled =
+  const ShardTensor sees_non_finite =
       any(is_seen_ & (unsqueeze(is_bad_key, -2) | is_bad_query), -1, {.keepdims = true});
   if (is_added) scores = scores + converted_to(where_seen(mask), scores.dtype());
   // A query that sees no key gets equal scores here, and weights of 0 below.
   const ShardTensor sees_any = any(is_seen_, -1, {.keepdims = true});
   const ShardTensor weights = softmax(where(is_seen_ | ~sees_any, scores, -HUGE_VAL), -1);
-  weights_ = where_seen(where(is_spoiled, NAN, weights));
+  weights_ = where_seen(where(sees_non_finite, NAN, weights));
 }
 
 Tensors ComposedAttention::vjp(const ShardTensor& gradient, std::span<const bool> wanted) const {

@@ -25,7 +25,7 @@ double cubic(double distance) {
 }
 
 // Describes the interpolation from `cells` to `results` along one dimension.
-struct Stretch {
+struct LineInterpolation {
   // Returns where a result lies among the cells.
   double place_of(int64_t result) const {
     const auto index = static_cast<double>(result);
@@ -90,17 +90,17 @@ void check_options(const InterpolateOptions& options, int dims) {
     throw_invalid_argument("align_corners is not for nearest");
 }
 
-Stretch stretch_of(const InterpolateOptions& options, const Shape& shape, int dim) {
-  Stretch stretch = {options.mode, options.align_corners, shape[dim]};
+LineInterpolation line_interpolation(const InterpolateOptions& options, const Shape& shape,
+                                     int dim) {
+  LineInterpolation line = {options.mode, options.align_corners, shape[dim]};
   const int entry = options.size.size() + options.scale_factor.size() == 1 ? 0 : dim - 2;
-  if (options.size.empty()) stretch.factor = options.scale_factor[entry];
-  const double results = stretch.factor
-                             ? std::floor(static_cast<double>(shape[dim]) * *stretch.factor)
-                             : static_cast<double>(options.size[entry]);
+  if (options.size.empty()) line.factor = options.scale_factor[entry];
+  const double results = line.factor ? std::floor(static_cast<double>(shape[dim]) * *line.factor)
+                                     : static_cast<double>(options.size[entry]);
   if (shape[dim] == 0 || !(results >= 1 && results <= kLargestExtent))
     throw_invalid_argument("dimension %d cannot go from %d cells to %g", dim, shape[dim], results);
-  stretch.results = static_cast<int64_t>(results);
-  return stretch;
+  line.results = static_cast<int64_t>(results);
+  return line;
 }
 
 }  // namespace
@@ -110,18 +110,17 @@ ShardTensor interpolate(const ShardTensor& x, const InterpolateOptions& options)
   check_options(options, x.ndim() - 2);
   std::vector<SeparableResample> maps;
   for (int dim = 2; dim < x.ndim(); ++dim) {
-    const Stretch stretch = stretch_of(options, x.shape(), dim);
+    const LineInterpolation line = line_interpolation(options, x.shape(), dim);
     // As in PyTorch, only the linear mode ignores a factor that leaves the extent as it is.
-    if (stretch.results == stretch.cells &&
-        (options.mode == kLinear || stretch.factor.value_or(1) == 1))
+    if (line.results == line.cells && (options.mode == kLinear || line.factor.value_or(1) == 1))
       continue;
-    maps.push_back({dim, stretch.results,
+    maps.push_back({dim, line.results,
                     [=](int64_t cut) {
-                      return static_cast<int64_t>(
-                          (Wide{cut} * stretch.results + stretch.cells - 1) / stretch.cells);
+                      return static_cast<int64_t>((Wide{cut} * line.results + line.cells - 1) /
+                                                  line.cells);
                     },
-                    [=](Range results) { return stretch.positions_for(results); },
-                    [=](int64_t result, Taps& taps) { stretch.add_taps(result, taps); }});
+                    [=](Range results) { return line.positions_for(results); },
+                    [=](int64_t result, Taps& taps) { line.add_taps(result, taps); }});
   }
   return resample_separably(std::move(maps), x, Merging::kWeightedSum, options.mode == kNearest);
 }

@@ -110,15 +110,16 @@ struct Stage {
         merging == Merging::kLargest ? std::optional(windows.fetch(x.local())) : std::nullopt;
     TileTaps taps(map, gradient, /*are_transposed=*/false);
     TileTaps reversed(map, gradient, /*are_transposed=*/true);
-    const auto room = [&](const Box& box, DType dtype) {
+    const auto scratch = [&](const Box& box, DType dtype) {
       return Tensor::empty(box.shape, dtype, part.device());
     };
     return wrap(input, windows.sum(part.dtype(), [&](const WindowFetcher::FetchedWindow& sums) {
       for_each_tile(windows, part.dtype(), [&](const WindowFetcher::Tile& tile) {
-        const Tensor terms = room(tile.positions, part.dtype());
+        const Tensor terms = scratch(tile.positions, part.dtype());
         if (cells) {
-          const Tensor choices = room(tile.local, DType::kInt64);
-          taps.of(tile).pick(room(tile.local, part.dtype()), cells->read(tile.positions), choices);
+          const Tensor choices = scratch(tile.local, DType::kInt64);
+          taps.of(tile).pick(scratch(tile.local, part.dtype()), cells->read(tile.positions),
+                             choices);
           reversed.of(tile).route(terms, part.slice(tile.local), choices);
         } else {
           reversed.of(tile).weigh(terms, part.slice(tile.local));
@@ -233,11 +234,11 @@ ShardTensor resample_separably(std::vector<SeparableResample> maps, const ShardT
   // Dimensions that shrink without communication go first. Otherwise the last dimension, which is
   // the slowest to map, goes where the tensor is smallest. But the first maximum in row-major order
   // is that of the first row that has one.
-  const auto turn_of = [&](const SeparableResample& map) {
+  const auto sort_key = [&](const SeparableResample& map) {
     if (merging == Merging::kLargest || map.extent >= x.shape()[map.dim]) return kMaxDims - map.dim;
     return map.dim - (y.spec().layout().pieces(map.dim) == 1 ? 2 : 1) * kMaxDims;
   };
-  std::ranges::sort(maps, {}, turn_of);
+  std::ranges::sort(maps, {}, sort_key);
   for (const SeparableResample& map : maps) {
     y = map.is_mean ? mean(y, map.dim, {.keepdims = true})
                     : mapped(reshard_if_needed(y, resolved_spec(y)), map, merging);

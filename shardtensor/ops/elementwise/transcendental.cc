@@ -25,7 +25,7 @@ ShardTensor one_minus_square(const ShardTensor& x) {
                 [](const GradArgs& p) { return p.mul_conj(-2 * p.a); })(x);
 }
 
-ShardTensor gelu_slope(const ShardTensor& x) {
+ShardTensor gelu_derivative(const ShardTensor& x) {
   const auto derivative = [](const GradArgs& p) {
     constexpr double kPeak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
     // Beyond this the density is 0 in any dtype, and an infinite square would make that NaN.
@@ -36,7 +36,7 @@ ShardTensor gelu_slope(const ShardTensor& x) {
   return smooth("gelu", Function::kGeluSlope, kSaveA, derivative)(x);
 }
 
-ShardTensor silu_slope(const ShardTensor& x) {
+ShardTensor silu_derivative(const ShardTensor& x) {
   const auto derivative = [](const GradArgs& p) {
     const ShardTensor near = clip(p.a, -800, 800);
     const ShardTensor rising = sigmoid(near);
@@ -180,12 +180,12 @@ ShardTensor erf(const ShardTensor& x, const ShardTensor& out) {
 }
 
 ShardTensor gelu(const ShardTensor& x, const ShardTensor& out) {
-  const auto derivative = [](const GradArgs& p) { return p.mul_conj(gelu_slope(p.a)); };
+  const auto derivative = [](const GradArgs& p) { return p.mul_conj(gelu_derivative(p.a)); };
   return smooth("gelu", Function::kGelu, kSaveA, derivative)(x, out);
 }
 
 ShardTensor silu(const ShardTensor& x, const ShardTensor& out) {
-  const auto derivative = [](const GradArgs& p) { return p.mul_conj(silu_slope(p.a)); };
+  const auto derivative = [](const GradArgs& p) { return p.mul_conj(silu_derivative(p.a)); };
   return smooth("silu", Function::kSilu, kSaveA, derivative)(x, out);
 }
 

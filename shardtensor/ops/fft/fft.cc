@@ -39,9 +39,9 @@ class Fourier final : public LinearPrimitive {
     };
     const ShardTensor& gradient = context.gradient();
     if (kind_ == kFromReal)
-      return {as(kToReal, with_twins_scaled(gradient, dims_.back(), real_length_, 0.5))};
+      return {as(kToReal, scale_conjugate_pairs(gradient, dims_.back(), real_length_, 0.5))};
     if (kind_ == kToReal)
-      return {with_twins_scaled(as(kFromReal, gradient), dims_.back(), real_length_, 2)};
+      return {scale_conjugate_pairs(as(kFromReal, gradient), dims_.back(), real_length_, 2)};
     return {as(kind_ == kForward ? kBackward : kForward, gradient)};
   }
 

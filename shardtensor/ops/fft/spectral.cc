@@ -90,8 +90,9 @@ ShardTensor along_split_lines(const ShardTensor& x, TransformStep step, int64_t 
   if (step.kind == kFromReal)
     return resized(along_split_lines(x, {kForward, dim}, 0), dim, n / 2 + 1);
   if (step.kind == kToReal)
-    return real(transformed(resized(with_twins_scaled(x, dim, real_length, 2), dim, real_length),
-                            {{kBackward, dim}}, 0, 1));
+    return real(
+        transformed(resized(scale_conjugate_pairs(x, dim, real_length, 2), dim, real_length),
+                    {{kBackward, dim}}, 0, 1));
   const int64_t pieces = x.spec().layout().pieces(dim);
   auto rows = static_cast<int64_t>(std::sqrt(n));
   while (n % rows != 0) --rows;
@@ -178,7 +179,8 @@ ShardTensor resized(const ShardTensor& x, int dim, int64_t extent) {
   return result;
 }
 
-ShardTensor with_twins_scaled(const ShardTensor& x, int dim, int64_t real_length, double factor) {
+ShardTensor scale_conjugate_pairs(const ShardTensor& x, int dim, int64_t real_length,
+                                  double factor) {
   return x * table_for(x, dim, dim, [&](const Shape& i) {
            return i[dim] == 0 || 2 * i[dim] == real_length ? 1 : factor;
          });

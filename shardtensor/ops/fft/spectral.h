@@ -18,6 +18,7 @@ ShardTensor transformed(ShardTensor x, std::vector<TransformStep> steps, int64_t
 ShardTensor resized(const ShardTensor& x, int dim, int64_t extent);
 
 /// Multiplies by `factor` those frequencies of a half spectrum that also stand for their negatives.
-ShardTensor with_twins_scaled(const ShardTensor& x, int dim, int64_t real_length, double factor);
+ShardTensor scale_conjugate_pairs(const ShardTensor& x, int dim, int64_t real_length,
+                                  double factor);
 
 }  // namespace shardtensor::internal

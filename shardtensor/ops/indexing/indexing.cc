@@ -105,11 +105,11 @@ std::vector<int64_t> checked_indices(const ShardTensor& index, int64_t extent) {
     return value >= extent || value < (is_unsigned ? 0 : -extent);
   };
   const auto found = std::ranges::find_if(values, is_bad);
-  std::vector<std::array<int64_t, 2>> verdicts = {
+  std::vector<std::array<int64_t, 2>> bad_indices = {
       {found != values.end(), found != values.end() ? *found : 0}};
   if (index.spec().layout().pieces(0) > 1)
-    verdicts = gather_values(*mesh.cpu_members(), operation(), verdicts[0]);
-  for (const auto& [is_found, value] : verdicts) {
+    bad_indices = gather_values(*mesh.cpu_members(), operation(), bad_indices[0]);
+  for (const auto& [is_found, value] : bad_indices) {
     if (is_found != 0)
       throw_invalid_argument(
           "the index %s is out of range for the extent %d",
@@ -167,8 +167,8 @@ Selection select_by_index(const ShardTensor& x, int dim, const ShardTensor& inde
 
 // Lists where this rank's shard of a one-dimensional mask is true, and counts the true entries of
 // every shard.
-struct Hits {
-  explicit Hits(const ShardTensor& mask) {
+struct TrueEntries {
+  explicit TrueEntries(const ShardTensor& mask) {
     const Tensor values =
         mask.device().is_cpu() ? contiguous(mask.local()) : mask.local().to(Device::cpu());
     const auto* is_true = values.elements<bool>();
@@ -241,10 +241,10 @@ ShardTensor compress(const Operand& mask, const Operand& x, int dim) {
   if (operands[0].shape() != Shape{values.shape()[dim]})
     throw_invalid_argument("the mask has to have the shape [%d]", values.shape()[dim]);
   const ShardSpec source = resolved_spec(values);
-  const Hits hits(reshard_if_needed(operands[0], list_spec(source, dim)));
+  const TrueEntries selected(reshard_if_needed(operands[0], list_spec(source, dim)));
   const auto routes =
-      std::make_shared<RowRoutes>(values.mesh(), std::vector<int>(), hits.rows, Fingerprint());
-  const ShardSpec result = SpecBuilder(source).resize(dim, hits.total, hits.lengths).spec();
+      std::make_shared<RowRoutes>(values.mesh(), std::vector<int>(), selected.rows, Fingerprint());
+  const ShardSpec result = SpecBuilder(source).resize(dim, selected.total, selected.lengths).spec();
   return call.in_place_of_subscript(take_selected({.source = source,
                                                    .result = result,
                                                    .dim = dim,
@@ -264,7 +264,7 @@ ShardTensor masked_select(const Operand& x, const Operand& mask) {
       shape.numel() <= 1 ? replicated_spec(values.mesh(), shape) : resolved_spec(values);
   const Layout& layout = source.layout();
   const ShardTensor flat = flatten(expand_to(operands[1], source));
-  Hits hits(flat);
+  TrueEntries selected(flat);
   // Unless just the first dimension is cut, a rank's elements are not those of its part of `flat`.
   std::vector<int> axes;
   for (int axis = 0; axis < layout.topology().axes(); ++axis) {
@@ -273,12 +273,13 @@ ShardTensor masked_select(const Operand& x, const Operand& mask) {
   }
   if (!axes.empty() && shape[0] > 1 && axes == cutting_axes(layout, 0)) axes.clear();
   const int64_t origin = flat.local_box().offset[0];
-  for (RowRoutes::Address& address : hits.rows) {
+  for (RowRoutes::Address& address : selected.rows) {
     if (!axes.empty()) address = address_of(layout, axes, origin + address.row);
   }
   const auto routes =
-      std::make_shared<RowRoutes>(values.mesh(), axes, hits.rows, layout.fingerprint());
-  const ShardSpec result = SpecBuilder(flat.spec()).resize(0, hits.total, hits.lengths).spec();
+      std::make_shared<RowRoutes>(values.mesh(), axes, selected.rows, layout.fingerprint());
+  const ShardSpec result =
+      SpecBuilder(flat.spec()).resize(0, selected.total, selected.lengths).spec();
   return call.in_place_of_subscript(take_selected({.source = source,
                                                    .result = result,
                                                    .dim = std::nullopt,

@@ -30,11 +30,11 @@ void require_square(const ShardTensor& a) {
 }
 
 // Only the ranks that hold a bad matrix can tell, so they tell the others.
-Tensor agreed(Solution solution, const ShardSpec& spec, const char* problem) {
-  std::vector<char> verdicts = {static_cast<char>(solution.is_valid)};
+Tensor checked_on_all_ranks(Solution solution, const ShardSpec& spec, const char* problem) {
+  std::vector<char> are_valid = {static_cast<char>(solution.is_valid)};
   if (std::ranges::any_of(spec.placements(), &Placement::is_shard))
-    verdicts = gather_values(*spec.mesh().state().cpu_members(), operation(), verdicts[0]);
-  if (std::ranges::count(verdicts, 0) != 0) throw_invalid_argument("a matrix is %s", problem);
+    are_valid = gather_values(*spec.mesh().state().cpu_members(), operation(), are_valid[0]);
+  if (std::ranges::count(are_valid, 0) != 0) throw_invalid_argument("a matrix is %s", problem);
   return std::move(solution.values);
 }
 
@@ -54,7 +54,8 @@ class Solve final : public LocalPrimitive {
 
   Tensor run_local(Parts parts, const LocalResult& result) const override {
     const Tensor sides = expanded(parts[1], result.shape);
-    if (!triangular_) return agreed(solve_general(parts[0], sides), result.spec, "singular");
+    if (!triangular_)
+      return checked_on_all_ranks(solve_general(parts[0], sides), result.spec, "singular");
     return solve_by_substitution(parts[0], sides, triangular_->upper, triangular_->unit_diagonal);
   }
 
@@ -119,7 +120,7 @@ class Cholesky final : public LocalPrimitive {
   }
 
   Tensor run_local(Parts parts, const LocalResult& result) const override {
-    return agreed(cholesky_factor(parts[0]), result.spec, "not positive definite");
+    return checked_on_all_ranks(cholesky_factor(parts[0]), result.spec, "not positive definite");
   }
 
   bool saves_outputs(WantedInputs /*wanted*/) const override { return true; }

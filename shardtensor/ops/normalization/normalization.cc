@@ -253,7 +253,8 @@ class NormalizationCall {
   }
 
   // Checks a parameter, and reshapes it to broadcast to the input from dimension `first` on.
-  ShardTensor spread(const char* what, ShardTensor parameter, int first, int count) const {
+  ShardTensor aligned_parameter(const char* what, ShardTensor parameter, int first,
+                                int count) const {
     if (!parameter.defined()) return parameter;
     const Shape shape = std::vector(x_.shape().begin() + first, x_.shape().begin() + first + count);
     if (parameter.shape() != shape)
@@ -265,8 +266,8 @@ class NormalizationCall {
 
   // Returns the results of `Normalize`. The parameters are for `count` dimensions from `first` on.
   Tensors run(const Population& population, int first, int count, const Moments& given = {}) const {
-    const ShardTensor weight = spread("weight", operands_[1], first, count);
-    const ShardTensor bias = spread("bias", operands_[2], first, count);
+    const ShardTensor weight = aligned_parameter("weight", operands_[1], first, count);
+    const ShardTensor bias = aligned_parameter("bias", operands_[2], first, count);
     const bool is_by_channel = std::ranges::count(population.reduction.dims(), first) == 0;
     return dispatch_all(Normalize(population, eps_, dtype_, is_by_channel, given.mean.defined()),
                         std::array{x_, weight, bias, given.mean, given.variance});
@@ -354,7 +355,7 @@ ShardTensor batch_norm(const ShardTensor& x, const BatchNormOptions& options) {
   const bool has_running = options.running_mean.defined();
   if (has_running && !options.training) {
     const auto given = [&](const ShardTensor& running) {
-      return call.spread("running statistic", astype(running.detach(), kWide), 1, 1);
+      return call.aligned_parameter("running statistic", astype(running.detach(), kWide), 1, 1);
     };
     return call.run(population, 1, 1, {given(options.running_mean), given(options.running_var)})[0];
   }

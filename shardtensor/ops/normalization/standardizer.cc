@@ -13,21 +13,21 @@ Standardizer::Standardizer(const ShardTensor& x, const ShardTensor& mean, const 
                            DType dtype)
     : part_(x.local()), mean_(local_for(mean, x.spec())), scale_(local_for(scale, x.spec())) {
   using enum Function;
-  plain_ = Tensor::zeros(with_dim(mean_.shape(), 0, kCoefficients), dtype, part_.device());
-  const Tensor centre = plain_.select(0, kCenter);
+  coefficients_ = Tensor::zeros(with_dim(mean_.shape(), 0, kCoefficients), dtype, part_.device());
+  const Tensor centre = coefficients_.select(0, kCenter);
   cast(centre.region(), mean_.region());
-  cast(plain_.select(0, kScale).region(), scale_.region());
-  apply(kMultiply, kWide, plain_.select(0, kResidual),
+  cast(coefficients_.select(0, kScale).region(), scale_.region());
+  apply(kMultiply, kWide, coefficients_.select(0, kResidual),
         {applied(kSubtract, kWide, {mean_, centre}), scale_});
-  plain_.select(0, kSlope).fill(1);
+  coefficients_.select(0, kSlope).fill(1);
 }
 
 Tensor Standardizer::of(const Box& slab) const {
   Box all = slab;
   all.offset = with_dim(slab.offset, 0, 0);
   all.shape = with_dim(slab.shape, 0, kCoefficients);
-  Tensor values = Tensor::empty(slab.shape, plain_.dtype(), part_.device());
-  map_deviations(values, part_.slice(slab), slice_broadcast(plain_, all));
+  Tensor values = Tensor::empty(slab.shape, coefficients_.dtype(), part_.device());
+  map_deviations(values, part_.slice(slab), slice_broadcast(coefficients_, all));
   return values;
 }
 
@@ -40,7 +40,7 @@ void Standardizer::sum_into(const Tensor& totals, const Tensor& weights) const {
 void Standardizer::map(const Tensor& out, const Tensor& slope, const Tensor& offset,
                        const Tensor& extra, const Tensor& factor) const {
   if (out.numel() == 0) return;
-  const Tensor all = plain_.clone();
+  const Tensor all = coefficients_.clone();
   const auto set = [&](Coefficient which, const Tensor& values) {
     cast(all.select(0, which).region(), expanded(values.region(), mean_.shape()));
   };

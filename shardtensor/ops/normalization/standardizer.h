@@ -28,7 +28,7 @@ class Standardizer {
   Tensor part_;
   Tensor mean_;
   Tensor scale_;
-  Tensor plain_;
+  Tensor coefficients_;
 };
 
 }  // namespace shardtensor::internal

@@ -24,8 +24,8 @@ using namespace internal;
 namespace {
 
 // These are the points and queries of one public call, with only their rows sharded.
-struct Clouds {
-  Clouds(const char* name, const Operand& given_points, const Operand& given_queries)
+struct SearchOperands {
+  SearchOperands(const char* name, const Operand& given_points, const Operand& given_queries)
       : operands(on_one_mesh(name, Operands{given_points, given_queries})),
         call(name, operands),
         dtype(real_result_type(operands)) {
@@ -91,7 +91,7 @@ class NeighborSearch : public Primitive {
  private:
   struct PairList {
     PairList(Inputs inputs, Inputs outputs)
-        : has_no_slope((outputs[0] == 0) | (outputs[1] < 0)),
+        : has_zero_gradient((outputs[0] == 0) | (outputs[1] < 0)),
           distances(converted_to(outputs[0], at_least_single(outputs[0].dtype()))) {
       rows[0] = flatten(outputs[1]);
       rows[1] = outputs[2].defined() ? outputs[2]
@@ -101,11 +101,11 @@ class NeighborSearch : public Primitive {
     }
 
     ShardTensor over_distance(const ShardTensor& x) const {
-      return where(has_no_slope, 0, x / where(has_no_slope, 1, distances));
+      return where(has_zero_gradient, 0, x / where(has_zero_gradient, 1, distances));
     }
 
     // This is true for a pair that coincides, or is missing.
-    ShardTensor has_no_slope;
+    ShardTensor has_zero_gradient;
     ShardTensor distances;
     // For each pair, these give its row among the points and among the queries.
     std::array<ShardTensor, 2> rows;
@@ -194,22 +194,22 @@ class NeighborsInRadius final : public NeighborSearch {
 }  // namespace
 
 Neighbors knn(const Operand& points, const Operand& queries, int64_t k, const KnnOptions& options) {
-  const Clouds clouds("knn", points, queries);
-  if (const int64_t count = clouds.operands[0].shape()[0]; k < 1 || k > count)
+  const SearchOperands checked("knn", points, queries);
+  if (const int64_t count = checked.operands[0].shape()[0]; k < 1 || k > count)
     throw_invalid_argument("k is %d, and has to be from 1 to the number of points, %d", k, count);
   const double radius = checked_radius(options.radius.value_or(HUGE_VAL));
-  const Tensors found = dispatch_all(NearestNeighbors(k, radius, clouds.dtype),
-                                     std::array{clouds.in_rows(0), clouds.in_rows(1)});
+  const Tensors found = dispatch_all(NearestNeighbors(k, radius, checked.dtype),
+                                     std::array{checked.in_rows(0), checked.in_rows(1)});
   return {found[1], found[0]};
 }
 
 NeighborPairs radius_search(const Operand& points, const Operand& queries, double radius,
                             const RadiusSearchOptions& options) {
-  const Clouds clouds("radius_search", points, queries);
+  const SearchOperands checked("radius_search", points, queries);
   const int64_t most = options.max_points.value_or(INT64_MAX);
   if (most < 1) throw_invalid_argument("max_points is %d, and has to be at least 1", most);
-  const NeighborsInRadius search(most, checked_radius(radius), clouds.dtype);
-  const Tensors found = dispatch_all(search, std::array{clouds.in_rows(0), clouds.in_rows(1)});
+  const NeighborsInRadius search(most, checked_radius(radius), checked.dtype);
+  const Tensors found = dispatch_all(search, std::array{checked.in_rows(0), checked.in_rows(1)});
   return {found[2], found[1], found[0]};
 }
 

@@ -50,8 +50,8 @@ bool is_worth_rescaling(const Reduction& reduction, const Tensor& totals, const 
 
 // Holds the means and the sums of squared deviations. They take two passes, since a sum of squares
 // about 0 would cancel.
-struct Scatter {
-  Scatter(const Reduction& reduction, const Tensor& part) {
+struct SquaredDeviations {
+  SquaredDeviations(const Reduction& reduction, const Tensor& part) {
     const DType wide = widest(inexact_dtype(part.dtype()));
     const Tensor sums = is_inexact(part.dtype())
                             ? reduction.own(ReduceOp::kSum, part)
@@ -76,9 +76,9 @@ struct Scatter {
 
 // Returns the tangent of a real result, from the `gradient` of that result with respect to its
 // terms.
-ShardTensor along(const Reduction& reduction, const ShardTensor& slope,
-                  const ShardTensor& tangent) {
-  const ShardTensor terms = conjugated(slope) * tangent;
+ShardTensor tangent_from_gradient(const Reduction& reduction, const ShardTensor& gradient,
+                                  const ShardTensor& tangent) {
+  const ShardTensor terms = conjugated(gradient) * tangent;
   return reduction.sum_of(is_complex(terms.dtype()) ? real(terms) : terms);
 }
 
@@ -98,26 +98,26 @@ class Variance final : public Primitive {
     const ShardTensor& x = inputs[0];
     const DType dtype = real_dtype(inexact_dtype(x.dtype()));
     const Tensor part = reshard_if_needed(x, reduction_.spec()).local();
-    Scatter scatter(reduction_, part);
+    SquaredDeviations deviations(reduction_, part);
     // A variance whose squares underflow does so itself.
     const double least = is_root_ ? kLeastSafeTotal : 0;
     Tensor factors;
     if (has_range_of_double(x.dtype()) &&
-        reduction_.holds_anywhere(!are_in_range(scatter.squares, least) &&
-                                  !are_in_range(scatter.extent(), least)) &&
-        is_worth_rescaling(reduction_, scatter.extent(), part)) {
-      factors = rescaling_factors(scatter.extent(), least);
-      scatter = Scatter(reduction_, rescaled(part, factors));
-      scatter.centre = unscaled(scatter.centre, factors);
+        reduction_.holds_anywhere(!are_in_range(deviations.squares, least) &&
+                                  !are_in_range(deviations.extent(), least)) &&
+        is_worth_rescaling(reduction_, deviations.extent(), part)) {
+      factors = rescaling_factors(deviations.extent(), least);
+      deviations = SquaredDeviations(reduction_, rescaled(part, factors));
+      deviations.centre = unscaled(deviations.centre, factors);
     }
-    Tensor values = applied(kDivide, kWide, {scatter.squares, divisor_});
+    Tensor values = applied(kDivide, kWide, {deviations.squares, divisor_});
     if (is_root_) apply(kSqrt, kWide, values, {values});
     if (factors.defined())
       values = unscaled(is_root_ ? values : unscaled(values, factors), factors);
     const ShardTensor result = reduction_.result(values, dtype);
     if (!has_residuals_) return {result};
     return {
-        result, reduction_.result(scatter.centre, scatter.centre.dtype()),
+        result, reduction_.result(deviations.centre, deviations.centre.dtype()),
         is_root_ && is_half(dtype) ? reduction_.result(values, DType::kFloat32) : ShardTensor()};
   }
 
@@ -128,15 +128,17 @@ class Variance final : public Primitive {
   Tensors vjp(const BackwardContext& context) const override {
     if (!context.is_differentiated)
       return run_gradient_kernels(context, [&]() -> Tensors { return {fused_gradient(context)}; });
-    return {reduction_.repeated(context.gradient()) * slope(context.inputs[0], context.outputs[0])};
+    return {reduction_.repeated(context.gradient()) *
+            derivative(context.inputs[0], context.outputs[0])};
   }
 
   Tensors jvp(const ForwardContext& context) const override {
-    return {along(reduction_, slope(context.inputs[0], context.outputs[0]), context.tangent())};
+    return {tangent_from_gradient(reduction_, derivative(context.inputs[0], context.outputs[0]),
+                                  context.tangent())};
   }
 
  private:
-  ShardTensor slope(const ShardTensor& x, const ShardTensor& result) const {
+  ShardTensor derivative(const ShardTensor& x, const ShardTensor& result) const {
     const ShardTensor terms =
         converted_to(reshard_if_needed(x, reduction_.spec()), widest(x.dtype()));
     const ShardTensor deviations =
@@ -241,29 +243,30 @@ class VectorNorm final : public Primitive {
   Tensors vjp(const BackwardContext& context) const override {
     const ShardTensor terms = reshard_if_needed(context.inputs[0], reduction_.spec());
     const ShardTensor gradient = reduction_.repeated(context.gradient());
-    if (context.is_differentiated) return {gradient * smooth_slope(terms, context.outputs[0])};
-    return {where(terms == 0, 0, gradient * slope(terms, context.outputs.back()))};
+    if (context.is_differentiated) return {gradient * safe_derivative(terms, context.outputs[0])};
+    return {where(terms == 0, 0, gradient * derivative(terms, context.outputs.back()))};
   }
 
   Tensors jvp(const ForwardContext& context) const override {
     const ShardTensor terms = reshard_if_needed(context.inputs[0], reduction_.spec());
-    return {along(reduction_, smooth_slope(terms, context.outputs[0]), context.tangent())};
+    return {tangent_from_gradient(reduction_, safe_derivative(terms, context.outputs[0]),
+                                  context.tangent())};
   }
 
  private:
-  ShardTensor slope(const ShardTensor& terms, const ShardTensor& result) const {
+  ShardTensor derivative(const ShardTensor& terms, const ShardTensor& result) const {
     const ShardTensor length = reduction_.repeated(result);
     return ord_ == 2 ? terms / length : sign(terms) * pow(abs(terms) / length, ord_ - 1);
   }
 
   // Returns a derivative that is 0 where a term is 0, and has no NaN in its own derivatives. For
   // order 2, those are not 0 there.
-  ShardTensor smooth_slope(const ShardTensor& terms, const ShardTensor& result) const {
+  ShardTensor safe_derivative(const ShardTensor& terms, const ShardTensor& result) const {
     const ShardTensor is_zero_length = result == 0;
     const ShardTensor length =
         converted_to(where(is_zero_length, 1, result), at_least_single(dtype_));
     const ShardTensor is_flat = ord_ == 2 ? reduction_.repeated(is_zero_length) : terms == 0;
-    return where(is_flat, 0, slope(where(is_flat, 1, terms), length));
+    return where(is_flat, 0, derivative(where(is_flat, 1, terms), length));
   }
 
   Reduction reduction_;

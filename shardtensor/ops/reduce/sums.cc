@@ -58,19 +58,19 @@ Tensor reproducible_real_sum(const Reduction& reduction, const Tensor& part, DTy
   // The digits are added from the highest down, so that cancellation happens before the lower ones
   // are rounded.
   Tensor total = Tensor::zeros(unit.shape(), kWide, unit.device());
-  double worth = 1;
+  double place_value = 1;
   for (const Tensor& digit : digits) {
-    worth /= base;
+    place_value /= base;
     apply(kAdd, kWide, total,
-          {total,
-           applied(kMultiply, kWide, {reduction.across(ReduceOp::kSum, digit, dtype), worth})});
+          {total, applied(kMultiply, kWide,
+                          {reduction.across(ReduceOp::kSum, digit, dtype), place_value})});
   }
   apply(kDivide, kWide, total, {total, divisor});
   apply(kMultiply, kWide, total, {total, unit});
   if (reduction.count() == 0) return total;
-  const Tensor wild = applied(kAdd, kWide, {high, low});
-  apply(kWhere, kWide, wild, {applied(kIsNan, kWide, {wild}), NAN, wild});
-  return applied(kWhere, kWide, {applied(kIsFinite, kWide, {largest}), total, wild});
+  const Tensor non_finite = applied(kAdd, kWide, {high, low});
+  apply(kWhere, kWide, non_finite, {applied(kIsNan, kWide, {non_finite}), NAN, non_finite});
+  return applied(kWhere, kWide, {applied(kIsFinite, kWide, {largest}), total, non_finite});
 }
 
 Tensor reproducible_sum(const Reduction& reduction, const Tensor& part, DType dtype, double divisor,

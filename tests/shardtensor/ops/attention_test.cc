@@ -171,7 +171,7 @@ TEST_CASE("attention and its gradients match plain loops", "[ranks][devices]") {
 
 TEST_CASE("a ring of many blocks gives the softmax of the whole scores",
           "[ranks][devices][large]") {
-  if (fakes() != nullptr) return skip("the doubles' products are slow");
+  if (fakes() != nullptr) return skip("the fakes' products are slow");
   on_ranks({1, 3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
     const auto drawn = [&](int64_t heads, std::vector<int64_t> cuts, int64_t width) {

@@ -199,7 +199,7 @@ TEST_CASE("a complex convolution has the gradients of its real form", "[ranks][d
 
 // This case is too large for the plain loops' gradients. Small whole numbers keep all sums exact.
 TEST_CASE("a convolution of many tiles is the sum of shifted products", "[ranks][devices][large]") {
-  if (fakes() != nullptr) return skip("the doubles' convolutions are slow");
+  if (fakes() != nullptr) return skip("the fakes' convolutions are slow");
   on_ranks({1, 2}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
     for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
