@@ -11,8 +11,7 @@ namespace {
 
 using Tensors = std::vector<ShardTensor>;
 
-TEST_CASE("pitfalls 19 to 21: replicated operands get their gradient summed once",
-          "[ranks][devices]") {
+TEST_CASE("replicated operands get their gradient summed once", "[ranks][devices]") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {2}, on_backend());
     const ShardTensor x = along(mesh, {1, 2, 3, 4}).set_requires_grad(true);

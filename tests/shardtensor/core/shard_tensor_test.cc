@@ -22,7 +22,7 @@ Tensor part_for(const World& world, const std::vector<std::vector<float>>& parts
   return from_vector(parts[world.rank()], {std::ssize(parts[world.rank()])});
 }
 
-TEST_CASE("pitfalls 1 and 3: uneven local parts keep their boxes", "[ranks]") {
+TEST_CASE("uneven local parts keep their boxes", "[ranks]") {
   on_ranks({4}, [](World& world) {
     const DeviceMesh line(world, {4}, on_backend());
     const ShardTensor x =

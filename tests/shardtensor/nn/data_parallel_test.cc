@@ -110,7 +110,7 @@ TEST_CASE("piece i of every argument goes to the i-th device, and outputs come b
   });
 }
 
-TEST_CASE("pitfall 7: a shared argument reaches every replica", "[ranks][devices]") {
+TEST_CASE("a shared argument reaches every replica", "[ranks][devices]") {
   on_ranks({4}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
     Custom model;
@@ -123,7 +123,7 @@ TEST_CASE("pitfall 7: a shared argument reaches every replica", "[ranks][devices
   });
 }
 
-TEST_CASE("pitfall 8: a norm that one rank calls alone names itself and the missing rank") {
+TEST_CASE("a norm that one rank calls alone names itself and the missing rank") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, {.timeout = std::chrono::seconds(1)});
     nn::BatchNorm norm(mesh, 2);
@@ -133,8 +133,7 @@ TEST_CASE("pitfall 8: a norm that one rank calls alone names itself and the miss
   });
 }
 
-TEST_CASE("pitfall 21: a complex weight gets the gradient of the mean over all samples",
-          "[ranks][devices]") {
+TEST_CASE("a complex weight gets the gradient of the mean over all samples", "[ranks][devices]") {
   on_ranks({2, 3}, [](World& world) {
     Custom model;
     const DeviceMesh home = mesh_of_rank(world, 0);

@@ -130,7 +130,7 @@ TEST_CASE("strided convolutions on uneven cuts, and halos wider than a shard", "
   });
 }
 
-TEST_CASE("pitfall 23: an even kernel with a stride and padding", "[ranks][devices]") {
+TEST_CASE("an even kernel with a stride and padding reads across a cut", "[ranks][devices]") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {2}, on_backend());
     const ShardTensor x = sharded({1, 2, 3, 4, 5, 6, 7}, ShardSpec(mesh, {1, 7}, {Shard(1)}));

@@ -129,7 +129,7 @@ TEST_CASE("a norm of many slabs matches plain loops") {
                random);
 }
 
-TEST_CASE("pitfall 10: the statistics of a large mean on uneven shards", "[ranks][devices]") {
+TEST_CASE("statistics stay accurate for a large mean on uneven shards", "[ranks][devices]") {
   on_ranks({2}, [](World& world) {
     const ShardSpec spec(DeviceMesh(world, {2}, on_backend()), {1, 1, 5}, {Shard(2)});
     const Values y = values_in(group_norm(sharded({10000, 10001, 10002, 10003, 10014}, spec), 1));

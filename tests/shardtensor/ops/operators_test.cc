@@ -20,7 +20,8 @@ ShardTensor count_up(const DeviceMesh& mesh, const Shape& shape, std::vector<Pla
                     {.dtype = DType::kFloat32});
 }
 
-TEST_CASE("pitfalls 2, 5, 11, 14, 16, 18, 22 and 24, on two ranks", "[ranks][devices]") {
+TEST_CASE("operators give global results on unequal cuts, terms and overlapping views",
+          "[ranks][devices]") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {2}, on_backend());
     const auto cut = [&](const Values& values, int64_t first) {
@@ -55,7 +56,7 @@ TEST_CASE("pitfalls 2, 5, 11, 14, 16, 18, 22 and 24, on two ranks", "[ranks][dev
   });
 }
 
-TEST_CASE("pitfalls 4, 13 and 15, on four ranks", "[ranks][devices]") {
+TEST_CASE("a permuted mesh keeps its order, and an addend joins a sum once", "[ranks][devices]") {
   on_ranks({4}, [](World& world) {
     const DeviceMesh mesh = DeviceMesh::from_ranks(world, {4}, {2, 0, 3, 1}, on_backend());
     const ShardTensor doubled = scatter_tensor(arange({4}), 0, mesh, {Shard(0)}) +
@@ -85,7 +86,7 @@ TEST_CASE("a term of 0 in a pending sum does not meet an infinity", "[ranks][dev
   });
 }
 
-TEST_CASE("pitfall 25: fresh scalars leave memory and the plan cache flat") {
+TEST_CASE("fresh scalars leave memory and the plan cache flat") {
   const DeviceMesh alone(World::alone(), {1});
   const ShardTensor x = count_up(alone, {200}, {Shard(0)});
   const ShardSpec scalar(alone, {}, {Replicate()});
@@ -326,7 +327,7 @@ TEST_CASE("reproducible sums have the same bits on every layout", "[ranks][devic
   });
 }
 
-TEST_CASE("pitfall 26: random values do not depend on the layout", "[ranks][devices]") {
+TEST_CASE("random values do not depend on the layout", "[ranks][devices]") {
   const auto draws_under = [](const ShardSpec& spec) {
     manual_seed(spec.mesh().world(), 11);
     const ShardTensor first = uniform(spec);

@@ -9,7 +9,8 @@
 namespace shardtensor::test {
 namespace {
 
-TEST_CASE("pitfalls 6, 9 and 12: empty shards, uneven means and NaN", "[ranks][devices]") {
+TEST_CASE("reductions ignore empty shards, weigh uneven ones and propagate NaN",
+          "[ranks][devices]") {
   on_ranks({4}, [](World& world) {
     const DeviceMesh mesh(world, {4}, on_backend());
     const auto spread = [&](const std::vector<float>& values) {
