@@ -2,8 +2,12 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <list>
+#include <type_traits>
+#include <unordered_map>
 #include <utility>
+#include <variant>
 
 namespace shardtensor::internal {
 
@@ -12,15 +16,26 @@ namespace shardtensor::internal {
 template <typename Entry>
 class LruList {
  public:
+  using Position = typename std::list<Entry>::iterator;
+
   explicit LruList(size_t capacity) : capacity_(capacity) {}
+
+  size_t size() const { return entries_.size(); }
+  Position newest() { return entries_.begin(); }
+  /// Returns the entry that the next `add` will drop, or null if there is still room.
+  const Entry* next_to_drop() const { return size() == capacity_ ? &entries_.back() : nullptr; }
+
+  /// Marks the entry at `position` as used, and returns it.
+  Entry& use(Position position) {
+    if (position != entries_.begin()) entries_.splice(entries_.begin(), entries_, position);
+    return *position;
+  }
 
   /// Returns the first entry that `suits` accepts and marks it as used, or returns null.
   template <typename Suits>
   Entry* find(Suits suits) {
     const auto found = std::ranges::find_if(entries_, suits);
-    if (found == entries_.end()) return nullptr;
-    if (found != entries_.begin()) entries_.splice(entries_.begin(), entries_, found);
-    return &*found;
+    return found == entries_.end() ? nullptr : &use(found);
   }
 
   Entry& add(Entry&& entry) {
@@ -34,23 +49,52 @@ class LruList {
   std::list<Entry> entries_;  // The most recently used entry comes first.
 };
 
-/// This cache keeps the few values that were asked for most recently, such as a library's plans. It
-/// is not thread-safe.
+/// This cache keeps the values that were asked for most recently, such as a library's plans. It is
+/// not thread-safe.
+///
+/// Keys that have a `hash()` are found through an index. Others are searched for in a list, which
+/// suits a few dozen entries but takes microseconds at 1,024.
 template <typename Key, typename Value>
 class LruCache {
  public:
   explicit LruCache(size_t capacity) : entries_(capacity) {}
+  // The index of a copy would point into the original.
+  LruCache(const LruCache&) = delete;
+  LruCache& operator=(const LruCache&) = delete;
+
+  size_t size() const { return entries_.size(); }
 
   /// Returns the value for `key`, and calls `make` if there is none yet. The result stays valid
   /// until the next call.
   template <typename Make>
   Value& get(const Key& key, Make make) {
-    auto* found = entries_.find([&](const auto& entry) { return entry.first == key; });
-    return (found != nullptr ? *found : entries_.add({key, make()})).second;
+    if constexpr (kIsIndexed) {
+      const auto found = index_.find(key);
+      if (found != index_.end()) return entries_.use(found->second).second;
+      Entry entry(key, make());
+      if (const Entry* dropped = entries_.next_to_drop()) index_.erase(dropped->first);
+      Entry& added = entries_.add(std::move(entry));
+      index_.emplace(added.first, entries_.newest());
+      return added.second;
+    } else {
+      Entry* found = entries_.find([&](const Entry& entry) { return entry.first == key; });
+      return (found != nullptr ? *found : entries_.add({key, make()})).second;
+    }
   }
 
  private:
-  LruList<std::pair<Key, Value>> entries_;
+  using Entry = std::pair<Key, Value>;
+
+  static constexpr bool kIsIndexed = requires(const Key& key) { key.hash(); };
+
+  struct KeyHash {
+    size_t operator()(const Key& key) const { return key.hash(); }
+  };
+  using Index = std::unordered_map<std::reference_wrapper<const Key>,
+                                   typename LruList<Entry>::Position, KeyHash, std::equal_to<Key>>;
+
+  LruList<Entry> entries_;
+  std::conditional_t<kIsIndexed, Index, std::monostate> index_;
 };
 
 }  // namespace shardtensor::internal

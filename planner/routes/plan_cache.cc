@@ -12,27 +12,20 @@ PlanCache& PlanCache::global() {
 
 std::shared_ptr<const RedistributionRoute> PlanCache::get(const PlanKey& key, bool* was_cached) {
   const std::lock_guard lock(mutex_);
-  const auto found = entries_.find(key);
-  if (was_cached != nullptr) *was_cached = found != entries_.end();
-  if (found != entries_.end()) {
-    ++hits_;
-    uses_.splice(uses_.begin(), uses_, found->second.use);
-    return found->second.plan;
-  }
-  ++misses_;
-  if (entries_.size() == capacity_) {
-    entries_.erase(entries_.find(*uses_.back()));
-    uses_.pop_back();
-  }
-  auto& [stored_key, entry] =
-      *entries_.emplace(key, Entry{std::make_shared<RedistributionRoute>(key), {}}).first;
-  entry.use = uses_.insert(uses_.begin(), &stored_key);
-  return entry.plan;
+  bool is_hit = true;
+  const auto& route = routes_.get(key, [&] {
+    is_hit = false;
+    ++misses_;
+    return std::make_shared<const RedistributionRoute>(key);
+  });
+  if (is_hit) count_hit();
+  if (was_cached != nullptr) *was_cached = is_hit;
+  return route;
 }
 
 PlanCacheStats PlanCache::stats() const {
   const std::lock_guard lock(mutex_);
-  return {hits_, misses_, static_cast<int64_t>(entries_.size())};
+  return {hits_, misses_, static_cast<int64_t>(routes_.size())};
 }
 
 }  // namespace internal

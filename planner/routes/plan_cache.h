@@ -2,11 +2,10 @@
 
 #include <atomic>
 #include <cstddef>
-#include <list>
 #include <memory>
 #include <mutex>
-#include <unordered_map>
 
+#include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/planner/plan_cache_stats.h"
 #include "shardtensor/planner/routes/plan.h"
 #include "shardtensor/planner/routes/plan_key.h"
@@ -14,12 +13,9 @@
 namespace shardtensor::internal {
 
 /// A bounded cache of the most recently used routes. Thread-safe.
-///
-/// It has a hash index, since `LruCache` searches a list, which takes microseconds at 1,024
-/// entries.
 class PlanCache {
  public:
-  explicit PlanCache(size_t capacity) : capacity_(capacity) {}
+  explicit PlanCache(size_t capacity) : routes_(capacity) {}
 
   /// Returns the cache that `plan_cache_stats` reports on.
   static PlanCache& global();
@@ -30,19 +26,8 @@ class PlanCache {
   PlanCacheStats stats() const;
 
  private:
-  struct KeyHash {
-    size_t operator()(const PlanKey& key) const { return key.hash(); }
-  };
-
-  struct Entry {
-    std::shared_ptr<const RedistributionRoute> plan;
-    std::list<const PlanKey*>::iterator use;
-  };
-
-  size_t capacity_;
   mutable std::mutex mutex_;
-  std::unordered_map<PlanKey, Entry, KeyHash> entries_;
-  std::list<const PlanKey*> uses_;  // The most recently used comes first.
+  LruCache<PlanKey, std::shared_ptr<const RedistributionRoute>> routes_;
   std::atomic<int64_t> hits_ = 0;
   int64_t misses_ = 0;
 };
