@@ -22,8 +22,7 @@ void open_each_folder(const std::filesystem::path& path) {
   std::filesystem::path folder;
   for (const std::filesystem::path& name : path) {
     folder /= name;
-    const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (descriptor >= 0) close(descriptor);
+    const FileDescriptor opened(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   }
 }
 
@@ -44,36 +43,62 @@ bool is_mount_point(const std::string& path) {
          (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
 }
 
-InputFile::InputFile(const char* operation, std::string path)
-    : operation_(operation), path_(std::move(path)) {
-  refresh_path(path_);
-  descriptor_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor_ < 0) {
-    fail(ErrorCode::kIo, "%s: cannot open \"%s\": %s; check the path", operation_, path_,
-         last_error());
-  }
+FileDescriptor::~FileDescriptor() {
+  if (number_ >= 0) ::close(number_);
 }
 
-InputFile::~InputFile() { close(descriptor_); }
-
-int64_t InputFile::read(void* data, int64_t bytes) {
+int64_t FileDescriptor::read(std::optional<int64_t> offset, std::span<std::byte> into) const {
   int64_t done = 0;
-  while (done < bytes) {
-    const ssize_t got = ::read(descriptor_, static_cast<char*>(data) + done, bytes - done);
+  while (done < std::ssize(into)) {
+    const std::span rest = into.subspan(done);
+    const ssize_t got = offset ? pread(number_, rest.data(), rest.size(), *offset + done)
+                               : ::read(number_, rest.data(), rest.size());
     if (got == 0) break;
-    if (got < 0 && errno != EINTR) {
-      fail(ErrorCode::kIo, "%s: cannot read \"%s\": %s; check the path", operation_, path_,
-           last_error());
-    }
+    if (got < 0 && errno != EINTR) return -1;
     if (got > 0) done += got;
   }
   return done;
 }
 
+bool FileDescriptor::write(std::optional<int64_t> offset, std::span<const std::byte> bytes) const {
+  for (int64_t done = 0; done < std::ssize(bytes);) {
+    const std::span rest = bytes.subspan(done);
+    const ssize_t put = offset ? pwrite(number_, rest.data(), rest.size(), *offset + done)
+                               : ::write(number_, rest.data(), rest.size());
+    if (put < 0 && errno != EINTR) return false;
+    if (put > 0) done += put;
+  }
+  return true;
+}
+
+bool FileDescriptor::sync() const { return fsync(number_) == 0; }
+
+bool FileDescriptor::close() { return ::close(std::exchange(number_, -1)) == 0; }
+
+InputFile::InputFile(const char* operation, std::string path)
+    : operation_(operation), path_(std::move(path)) {
+  refresh_path(path_);
+  file_ = FileDescriptor(open(path_.c_str(), O_RDONLY | O_CLOEXEC));
+  if (file_.number() < 0) {
+    fail(ErrorCode::kIo, "%s: cannot open \"%s\": %s; check the path", operation_, path_,
+         last_error());
+  }
+}
+
+int64_t InputFile::read(void* data, int64_t bytes) {
+  const int64_t got =
+      file_.read(FileDescriptor::kCurrentPosition, std::span(static_cast<std::byte*>(data), bytes));
+  if (got < 0) {
+    fail(ErrorCode::kIo, "%s: cannot read \"%s\": %s; check the path", operation_, path_,
+         last_error());
+  }
+  return got;
+}
+
 std::optional<int64_t> InputFile::bytes_left() const {
   struct stat status = {};
-  if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
-  return status.st_size - lseek(descriptor_, 0, SEEK_CUR);
+  if (fstat(file_.number(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
+  return status.st_size - lseek(file_.number(), 0, SEEK_CUR);
 }
 
 OutputFile::OutputFile(const char* operation, std::string path)
@@ -82,7 +107,7 @@ OutputFile::OutputFile(const char* operation, std::string path)
   struct stat old = {};
   const bool exists = stat(path_.c_str(), &old) == 0;
   if (exists && !S_ISREG(old.st_mode)) {
-    descriptor_ = open(path_.c_str(), O_WRONLY | O_CLOEXEC);
+    file_ = FileDescriptor(open(path_.c_str(), O_WRONLY | O_CLOEXEC));
   } else if (is_mount_point(path_)) {
     fail(ErrorCode::kIo,
          "%s: \"%s\" is a mount point, which cannot be replaced; mount its folder instead",
@@ -94,29 +119,27 @@ OutputFile::OutputFile(const char* operation, std::string path)
     target_ = target;
     std::random_device random;
     temporary_ = target.replace_filename(absl::StrFormat(".%08x%08x.part", random(), random()));
-    descriptor_ = open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    if (exists && descriptor_ >= 0) fchmod(descriptor_, old.st_mode & 0777);
+    file_ = FileDescriptor(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+    if (exists && file_.number() >= 0) fchmod(file_.number(), old.st_mode & 0777);
   }
-  if (descriptor_ < 0) fail_write();
+  if (file_.number() < 0) fail_write();
 }
 
 OutputFile::~OutputFile() {
-  if (descriptor_ >= 0) close(descriptor_);
+  // NFS keeps a deleted file in its folder until it is closed.
+  file_ = FileDescriptor();
   if (!temporary_.empty()) unlink(temporary_.c_str());
 }
 
 void OutputFile::write(const void* data, int64_t bytes) {
-  for (int64_t done = 0; done < bytes;) {
-    const ssize_t put = ::write(descriptor_, static_cast<const char*>(data) + done, bytes - done);
-    if (put < 0 && errno != EINTR) fail_write();
-    if (put > 0) done += put;
-  }
+  if (!file_.write(FileDescriptor::kCurrentPosition,
+                   std::span(static_cast<const std::byte*>(data), bytes)))
+    fail_write();
 }
 
 void OutputFile::commit() {
   if (temporary_.empty()) return;
-  if (fsync(descriptor_) != 0 || close(std::exchange(descriptor_, -1)) != 0 ||
-      std::rename(temporary_.c_str(), target_.c_str()) != 0) {
+  if (!file_.sync() || !file_.close() || std::rename(temporary_.c_str(), target_.c_str()) != 0) {
     fail_write();
   }
   temporary_.clear();

@@ -78,10 +78,12 @@ uint64_t ArrayWriter::write(const Folder& folder, const std::vector<Chunk>& chun
   if (format_ == Format::kNpy) {
     const FileDescriptor file = folder.open_to_write(key_);
     for (const Chunk& chunk : chunks)
-      file.write(std::ssize(metadata_) +
-                     item * ravel_index(whole(grid_.shape), grid_.box_at(chunk.chunk_index).offset),
-                 bytes_of(chunk.values));
-    file.sync();
+      write_or_fail(
+          file,
+          std::ssize(metadata_) +
+              item * ravel_index(whole(grid_.shape), grid_.box_at(chunk.chunk_index).offset),
+          bytes_of(chunk.values));
+    sync_or_fail(file);
     return 0;
   }
   std::atomic<uint64_t> digest = 0;

@@ -25,13 +25,9 @@ class FileBytes final : public ByteSource {
   int64_t size() const override { return size_; }
 
   void read(int64_t offset, std::span<std::byte> into) const override {
-    while (!into.empty()) {
-      const ssize_t got = pread(file_.number(), into.data(), into.size(), offset);
-      if (got == 0) fail_io("became shorter while it was read; try again");
-      if (got < 0 && errno != EINTR) fail_system("cannot be read");
-      offset += std::max<ssize_t>(got, 0);
-      into = into.subspan(std::max<ssize_t>(got, 0));
-    }
+    const int64_t got = file_.read(offset, into);
+    if (got < 0) fail_system("cannot be read");
+    if (got < std::ssize(into)) fail_io("became shorter while it was read; try again");
   }
 
  private:
@@ -41,26 +37,17 @@ class FileBytes final : public ByteSource {
 
 }  // namespace
 
-FileDescriptor::~FileDescriptor() {
-  if (number_ >= 0) close(number_);
+void write_or_fail(const FileDescriptor& file, int64_t offset, std::span<const std::byte> bytes) {
+  if (!file.write(offset, bytes)) fail_writing();
 }
 
-void FileDescriptor::write(int64_t offset, std::span<const std::byte> bytes) const {
-  while (!bytes.empty()) {
-    const ssize_t put = pwrite(number_, bytes.data(), bytes.size(), offset);
-    if (put < 0 && errno != EINTR) fail_writing();
-    offset += std::max<ssize_t>(put, 0);
-    bytes = bytes.subspan(std::max<ssize_t>(put, 0));
-  }
-}
-
-bool FileDescriptor::try_sync() const {
+bool try_sync(const FileDescriptor& file) {
   // Some file systems cannot sync a folder.
-  return fsync(number_) == 0 || errno == EINVAL;
+  return file.sync() || errno == EINVAL;
 }
 
-void FileDescriptor::sync() const {
-  if (!try_sync()) fail_writing();
+void sync_or_fail(const FileDescriptor& file) {
+  if (!try_sync(file)) fail_writing();
 }
 
 Folder::Folder() : descriptor_(AT_FDCWD) {}
@@ -125,9 +112,8 @@ void Folder::write(const std::string& key, std::span<const std::byte> bytes,
   const int root = descriptor_.number();
   const auto sync_parent = [&](size_t end) {
     const size_t slash = key.rfind('/', end - 1);
-    FileDescriptor(
-        openat(root, slash == std::string::npos ? "." : key.substr(0, slash).c_str(), kAsFolder))
-        .sync();
+    sync_or_fail(FileDescriptor(
+        openat(root, slash == std::string::npos ? "." : key.substr(0, slash).c_str(), kAsFolder)));
   };
   for (size_t slash = key.find('/'); slash != std::string::npos; slash = key.find('/', slash + 1)) {
     if (mkdirat(root, key.substr(0, slash).c_str(), 0777) == 0) {
@@ -141,8 +127,8 @@ void Folder::write(const std::string& key, std::span<const std::byte> bytes,
   if (file.number() < 0) fail_writing();
   if (spare_bytes > 0 && ftruncate(file.number(), std::ssize(bytes) + spare_bytes) != 0)
     fail_writing();
-  file.write(0, bytes);
-  file.sync();
+  write_or_fail(file, 0, bytes);
+  sync_or_fail(file);
   sync_parent(key.size());
 }
 

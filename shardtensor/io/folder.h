@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "shardtensor/base/util/file.h"
 #include "shardtensor/io/bytes.h"
 
 namespace shardtensor::internal {
@@ -9,27 +10,12 @@ namespace shardtensor::internal {
 /// A file of metadata may have at most this many bytes.
 inline constexpr int64_t kMaxMetadataBytes = 16 << 20;
 
-/// Owns an open file descriptor, or nothing if its number is negative.
-class FileDescriptor {
- public:
-  explicit FileDescriptor(int number = -1) : number_(number) {}
-  FileDescriptor(FileDescriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  FileDescriptor& operator=(FileDescriptor&& other) noexcept {
-    std::swap(number_, other.number_);
-    return *this;
-  }
-  ~FileDescriptor();
-
-  int number() const { return number_; }
-  void write(int64_t offset, std::span<const std::byte> bytes) const;
-  /// Waits until all that was written is on the disk.
-  void sync() const;
-  /// Syncs as `sync` does, but returns false and leaves `errno` set instead of throwing.
-  [[nodiscard]] bool try_sync() const;
-
- private:
-  int number_;
-};
+/// Writes `bytes` at `offset`, or throws.
+void write_or_fail(const FileDescriptor& file, int64_t offset, std::span<const std::byte> bytes);
+/// Waits until all that was written to a file or folder is on the disk, or throws.
+void sync_or_fail(const FileDescriptor& file);
+/// Syncs as `sync_or_fail` does, but returns false and leaves `errno` set instead of throwing.
+[[nodiscard]] bool try_sync(const FileDescriptor& file);
 
 /// An open folder, which stays the same folder if it is renamed. A *key* is a path relative to it.
 class Folder {

@@ -143,11 +143,11 @@ void Staging::publish() const {
     rename_or_fail(staged, target_);
   } else if (renameat2(AT_FDCWD, staged.c_str(), AT_FDCWD, target_.c_str(), RENAME_EXCHANGE) != 0) {
     rename_or_fail(target_, folder_ + "/old");
-    open_folder(folder_).sync();
+    sync_or_fail(open_folder(folder_));
     rename_or_fail(staged, target_);
   }
   const FileDescriptor parent = open_folder(fs::path(target_).parent_path());
-  if (!parent.try_sync()) fail_system("has been written, but its folder cannot be synced");
+  if (!try_sync(parent)) fail_system("has been written, but its folder cannot be synced");
 }
 
 }  // namespace shardtensor::internal
