@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <fstream>
 
 #include "shardtensor/base/gpu/task_list.h"
 #include "shardtensor/base/strided/transpose.h"
@@ -63,7 +64,23 @@ void copy_tile(const Tile& tile, int64_t item_bytes, Stores stores) {
   }
 }
 
+// Returns the size of the last-level cache that one core can use. The C library reports that of the
+// whole socket.
+int64_t last_cache_bytes() {
+  int64_t kibibytes = 0;
+  std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kibibytes;
+  return kibibytes << 10;
+}
+
 }  // namespace
+
+Stores stores_for(int64_t bytes, OutputSource source) {
+  constexpr int64_t kLeastStreamedBytes = 8 << 20;
+  if (bytes < kLeastStreamedBytes) return Stores::kCached;
+  if (source == OutputSource::kReceived) return Stores::kStreaming;
+  static const int64_t kCacheBytes = last_cache_bytes();
+  return bytes >= kCacheBytes ? Stores::kStreaming : Stores::kCached;
+}
 
 void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes) {
   int64_t done = 0;

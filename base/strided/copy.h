@@ -14,6 +14,20 @@ enum class Stores : uint8_t {
   kStreaming,
 };
 
+/// This says how an output gets its values, which decides the size from which streaming pays.
+enum class OutputSource : uint8_t {
+  /// An exchange copies it from other ranks. From 8 MiB, such an output has left the cache by the
+  /// time it is read.
+  kReceived,
+  /// A kernel of this rank computes it, and the next one may find it in the cache. It is streamed
+  /// only if it also fills the last-level cache. Below that, a stencil with cached stores is as
+  /// fast as a hand-written loop.
+  kComputed,
+};
+
+/// Chooses the stores for an output of `bytes` in all that is written without being read.
+Stores stores_for(int64_t bytes, OutputSource source);
+
 /// Copies between regions of one shape, dtype and device that do not overlap.
 void copy(const Region& to, const Region& from, Stores stores = Stores::kCached);
 

@@ -1,35 +1,22 @@
 #include "shardtensor/kernels/cpu/streamed_rows.h"
 
 #include <algorithm>
-#include <fstream>
 
 #include "shardtensor/base/strided/copy.h"
 
 namespace shardtensor::internal {
 namespace {
 
-constexpr int64_t kLeastStreamedOutput = 8 << 20;
 // A chunk is small, so that reading the next chunk overlaps the writes of this one.
 constexpr int64_t kStreamedChunk = 1024;
-
-// Returns the size of the last-level cache that one core can use. The C library reports that of the
-// whole socket.
-int64_t last_cache_bytes() {
-  int64_t kibibytes = 0;
-  std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kibibytes;
-  return kibibytes << 10;
-}
 
 }  // namespace
 
 bool is_worth_streaming(std::span<const Tensor* const> operands, const Rows& rows) {
   const Tensor& out = *operands[0];
   const int64_t item = item_size(out.dtype());
-  const int64_t bytes = out.numel() * item;
-  if (!rows.is_dense || rows.length * item < kStreamedChunk || bytes < kLeastStreamedOutput)
-    return false;
-  static const int64_t kCacheBytes = last_cache_bytes();
-  return bytes >= kCacheBytes &&
+  return rows.is_dense && rows.length * item >= kStreamedChunk &&
+         stores_for(out.numel() * item, OutputSource::kComputed) == Stores::kStreaming &&
          std::ranges::count(operands, out.raw_data(), &Tensor::raw_data) == 1;
 }
 
