@@ -4,6 +4,7 @@
 #include <iosfwd>
 #include <string>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/base/shape.h"
 
 namespace shardtensor {
@@ -25,20 +26,20 @@ std::ostream& operator<<(std::ostream& out, const Box& box);
 namespace internal {
 
 /// Returns the box that covers all of `shape`.
-Box whole(const Shape& shape);
+SHARDTENSOR_EXPORT Box whole(const Shape& shape);
 
-Box intersect(const Box& a, const Box& b);
+SHARDTENSOR_EXPORT Box intersect(const Box& a, const Box& b);
 
 /// Returns `box` with its offset counted from `origin`.
-Box relative_to(const Box& box, const Shape& origin);
+SHARDTENSOR_EXPORT Box relative_to(const Box& box, const Shape& origin);
 
 /// Cuts `box` along `dim` into `parts` of length ceil(extent / parts), and returns part `index`.
 /// The last parts may be shorter or empty.
-Box part_of(const Box& box, int dim, int64_t parts, int64_t index);
+SHARDTENSOR_EXPORT Box part_of(const Box& box, int dim, int64_t parts, int64_t index);
 
 /// Chooses the dimension to cut `shape` along, which must have at least one. It takes the first
 /// that gives `parts` nearly equal parts, since that keeps them contiguous, or else the longest.
-int dim_to_split(const Shape& shape, int64_t parts);
+SHARDTENSOR_EXPORT int dim_to_split(const Shape& shape, int64_t parts);
 
 }  // namespace internal
 }  // namespace shardtensor

@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "shardtensor/base/error.h"
+#include "shardtensor/base/export.h"
 #include "shardtensor/base/half.h"
 
 namespace shardtensor {
@@ -102,7 +103,7 @@ DType widest(DType dtype);
 
 /// Returns the dtype that `to_string` calls `name`. If there is none, it throws and lists the
 /// names.
-DType parse_dtype(std::string_view name);
+SHARDTENSOR_EXPORT DType parse_dtype(std::string_view name);
 
 }  // namespace internal
 }  // namespace shardtensor

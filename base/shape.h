@@ -11,6 +11,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "shardtensor/base/export.h"
+
 namespace shardtensor {
 
 inline constexpr int kMaxDims = 16;
@@ -99,7 +101,8 @@ std::ostream& operator<<(std::ostream& out, const Shape& shape);
 namespace internal {
 
 /// Throws, naming `operation`, if an extent is negative or the size in bytes overflows.
-void check_shape(const char* operation, const Shape& shape, int64_t item_bytes = 1);
+SHARDTENSOR_EXPORT void check_shape(const char* operation, const Shape& shape,
+                                    int64_t item_bytes = 1);
 
 /// Maps a dimension in [-ndim, ndim) to [0, ndim). For any other it throws, naming `operation`.
 int normalize_dim(const char* operation, int dim, int ndim);

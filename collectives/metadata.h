@@ -12,6 +12,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/collectives/process_group.h"
 
 namespace shardtensor::internal {
@@ -37,7 +38,8 @@ class ShapeRecord {
 };
 
 /// Concatenates the members' `record`s, which all have the same length.
-std::string gather_records(ProcessGroup& group, const char* operation, std::string_view record);
+SHARDTENSOR_EXPORT std::string gather_records(ProcessGroup& group, const char* operation,
+                                              std::string_view record);
 
 template <typename T>
 std::vector<T> gather_values(ProcessGroup& group, const char* operation, const T& value) {
@@ -50,21 +52,22 @@ std::vector<T> gather_values(ProcessGroup& group, const char* operation, const T
 }
 
 /// Returns every member's text. The texts may have any lengths.
-std::vector<std::string> gather_texts(ProcessGroup& group, const char* operation,
-                                      std::string_view text);
+SHARDTENSOR_EXPORT std::vector<std::string> gather_texts(ProcessGroup& group, const char* operation,
+                                                         std::string_view text);
 
 /// A function that acts as `gather_texts` does, among some ranks and by any means.
 using Gather = std::function<std::vector<std::string>(std::string_view text)>;
 
-Gather gather_on(ProcessGroup& group, const char* operation);
+SHARDTENSOR_EXPORT Gather gather_on(ProcessGroup& group, const char* operation);
 
 /// Returns the exception that is being handled, as an `Error`.
 Error current_error();
 /// Runs `fn`, and returns what it throws, if anything.
-std::optional<Error> error_from(absl::FunctionRef<void()> fn);
+SHARDTENSOR_EXPORT std::optional<Error> error_from(absl::FunctionRef<void()> fn);
 
 /// Returns, on every rank of a world, the error of the lowest rank that has one.
-std::optional<Error> first_error(const Gather& gather, const std::optional<Error>& own);
+SHARDTENSOR_EXPORT std::optional<Error> first_error(const Gather& gather,
+                                                    const std::optional<Error>& own);
 
 /// Runs `fn`. If it throws on any rank, every rank throws the error of the lowest such rank.
 void agree(const Gather& gather, absl::FunctionRef<void()> fn);

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/base/random_state.h"
 #include "shardtensor/collectives/backend.h"
 #include "shardtensor/collectives/bootstrap/bootstrap.h"
@@ -57,7 +58,7 @@ class WorldState {
 
   /// Returns the group of all ranks over the launcher's own transport, which is for metadata only.
   /// Until the next call, its waits last as long as those of making a mesh with this `timeout`.
-  ProcessGroup& control(Seconds timeout = kDefaultTimeout);
+  SHARDTENSOR_EXPORT ProcessGroup& control(Seconds timeout = kDefaultTimeout);
 
   /// Makes a new group of all ranks. Collective. Groups share a route's connections until those
   /// fail on any rank; the next call then makes fresh ones. SHARDTENSOR_TIMEOUT overrides

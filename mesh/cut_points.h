@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/base/shape.h"
 
 namespace shardtensor::internal {
@@ -32,7 +33,7 @@ class CutPoints {
   CutPoints(int64_t extent, int64_t pieces, const Shape& axis_lengths)
       : pieces_(pieces), extent_(extent), axis_lengths_(axis_lengths) {}
 
-  int64_t by_rule(int64_t index) const;
+  SHARDTENSOR_EXPORT int64_t by_rule(int64_t index) const;
 
   const int64_t* list_ = nullptr;
   int64_t pieces_;

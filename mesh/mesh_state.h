@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/collectives/p2p/cpu_group.h"
 #include "shardtensor/mesh/device_mesh.h"
 #include "shardtensor/mesh/topology.h"
@@ -73,7 +74,7 @@ struct MeshState {
   /// member.
   const Coordinate& require_member(const char* operation) const;
   /// Returns `metadata_group`. Throws an error that names `operation` if that is null.
-  ProcessGroup& require_metadata_group(const char* operation) const;
+  SHARDTENSOR_EXPORT ProcessGroup& require_metadata_group(const char* operation) const;
   /// Throws an error that names `operation` and `argument` unless `rank` is in `metadata_group`.
   void check_root(const char* operation, const char* argument, int rank) const;
 };

@@ -11,6 +11,7 @@
 #include <string>
 
 #include "shardtensor/base/dtype.h"
+#include "shardtensor/base/export.h"
 #include "shardtensor/base/reduce_op.h"
 #include "shardtensor/base/stream.h"
 
@@ -120,7 +121,7 @@ class Driver {
 
 /// Returns the driver, and loads its library at the first call. Throws `kUnavailable`, with the
 /// reason, if the library does not load.
-Driver& driver();
+SHARDTENSOR_EXPORT Driver& driver();
 /// Returns the driver if `driver()` has loaded it, and null otherwise.
 Driver* loaded_driver();
 

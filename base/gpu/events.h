@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/base/gpu/driver.h"
 
 namespace shardtensor::internal::cuda {
@@ -13,7 +14,7 @@ namespace shardtensor::internal::cuda {
 /// the same event.
 class Event {
  public:
-  explicit Event(Stream stream);
+  SHARDTENSOR_EXPORT explicit Event(Stream stream);
 
   Device device() const { return device_; }
   bool has_happened() const { return driver().has_happened(handle_.get(), device_); }

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <memory>
 
+#include "shardtensor/base/export.h"
+
 namespace shardtensor::internal {
 
 /// A buffer owns uninitialised host memory from the pool, aligned to 64 bytes.
@@ -11,13 +13,13 @@ class Buffer {
  public:
   Buffer() = default;
   /// Throws `kOutOfMemory` if the memory cannot be had, even with the cache released.
-  explicit Buffer(int64_t bytes);
+  SHARDTENSOR_EXPORT explicit Buffer(int64_t bytes);
 
   std::byte* data() const { return data_.get(); }
 
  private:
   struct Release {
-    void operator()(std::byte* data) const;
+    SHARDTENSOR_EXPORT void operator()(std::byte* data) const;
   };
 
   std::unique_ptr<std::byte, Release> data_;

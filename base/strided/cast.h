@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/base/strided/region.h"
 #include "shardtensor/base/strided/walk.h"
 
@@ -8,7 +9,7 @@ namespace shardtensor::internal {
 /// Converts between regions of one shape that do not overlap. Integers wrap. A floating-point value
 /// rounds once, or truncates and saturates if it becomes an integer, with NaN as 0. Imaginary parts
 /// are dropped.
-void cast(const Region& to, const Region& from);
+SHARDTENSOR_EXPORT void cast(const Region& to, const Region& from);
 
 /// A converter does what `cast` does, for one tile on the CPU.
 class Converter {

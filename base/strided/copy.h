@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/base/scalar.h"
 #include "shardtensor/base/strided/region.h"
 
@@ -29,13 +30,13 @@ enum class OutputSource : uint8_t {
 Stores stores_for(int64_t bytes, OutputSource source);
 
 /// Copies between regions of one shape, dtype and device that do not overlap.
-void copy(const Region& to, const Region& from, Stores stores = Stores::kCached);
+SHARDTENSOR_EXPORT void copy(const Region& to, const Region& from, Stores stores = Stores::kCached);
 
 /// Does a `memcpy` with streaming stores. Other cores may not see them before `finish_streaming`.
 void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes);
 void finish_streaming();
 
 /// Sets every element of `to` to `value`, which has the region's dtype.
-void fill(const Region& to, const Scalar& value);
+SHARDTENSOR_EXPORT void fill(const Region& to, const Scalar& value);
 
 }  // namespace shardtensor::internal

@@ -9,6 +9,7 @@
 #include "shardtensor/base/box.h"
 #include "shardtensor/base/device.h"
 #include "shardtensor/base/dtype.h"
+#include "shardtensor/base/export.h"
 #include "shardtensor/base/shape.h"
 
 namespace shardtensor::internal {
@@ -30,13 +31,14 @@ struct Region {
   int64_t bytes() const { return shape.numel() * item_size(dtype); }
 
   /// Returns whether the elements follow each other in row-major order with no gaps.
-  bool is_compact() const;
+  SHARDTENSOR_EXPORT bool is_compact() const;
 
-  Region subregion(const Box& box) const;
+  SHARDTENSOR_EXPORT Region subregion(const Box& box) const;
 };
 
 /// Returns a row-major region over `data`. The caller has to know whether it may be written.
-Region compact_region(const void* data, DType dtype, const Shape& shape, Device device = {});
+SHARDTENSOR_EXPORT Region compact_region(const void* data, DType dtype, const Shape& shape,
+                                         Device device = {});
 
 /// Returns the offsets from `data` of a region's lowest byte, and of the byte after its highest.
 std::pair<int64_t, int64_t> reach_of(const Region& region);

@@ -7,6 +7,8 @@
 #include <string>
 #include <utility>
 
+#include "shardtensor/base/export.h"
+
 namespace shardtensor::internal {
 
 /// Makes this host see what other hosts have created, renamed or removed on the way to `path`.
@@ -14,10 +16,10 @@ namespace shardtensor::internal {
 /// An NFS client remembers each lookup, even a failed one, for up to a minute. It checks a folder's
 /// lookups again when that folder is opened, so this function opens every folder of the path in
 /// turn.
-void refresh_path(const std::string& path);
+SHARDTENSOR_EXPORT void refresh_path(const std::string& path);
 
 /// Returns whether something is mounted at `path`, so that no rename can replace it.
-bool is_mount_point(const std::string& path);
+SHARDTENSOR_EXPORT bool is_mount_point(const std::string& path);
 
 /// This class owns an open file descriptor, or nothing if its number is negative. Its calls do not
 /// throw: they leave `errno` set, so that each caller can word its own error.
@@ -32,16 +34,18 @@ class FileDescriptor {
     std::swap(number_, other.number_);
     return *this;
   }
-  ~FileDescriptor();
+  SHARDTENSOR_EXPORT ~FileDescriptor();
 
   int number() const { return number_; }
 
   /// Returns the number of bytes read, which falls short only at the end of the file, or -1.
-  [[nodiscard]] int64_t read(std::optional<int64_t> offset, std::span<std::byte> into) const;
+  [[nodiscard]] SHARDTENSOR_EXPORT int64_t read(std::optional<int64_t> offset,
+                                                std::span<std::byte> into) const;
   /// Returns whether all of `bytes` were written.
-  [[nodiscard]] bool write(std::optional<int64_t> offset, std::span<const std::byte> bytes) const;
+  [[nodiscard]] SHARDTENSOR_EXPORT bool write(std::optional<int64_t> offset,
+                                              std::span<const std::byte> bytes) const;
   /// Waits until all that was written is on the disk, and returns whether that succeeded.
-  [[nodiscard]] bool sync() const;
+  [[nodiscard]] SHARDTENSOR_EXPORT bool sync() const;
   /// Closes the file now, and returns whether that succeeded.
   [[nodiscard]] bool close();
 

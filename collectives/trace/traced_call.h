@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/collectives/trace/trace.h"
 #include "shardtensor/collectives/world.h"
 #include "shardtensor/collectives/world_state.h"
@@ -26,8 +27,8 @@ class TracedCall {
   }
 
  private:
-  void begin();
-  void end() noexcept;
+  SHARDTENSOR_EXPORT void begin();
+  SHARDTENSOR_EXPORT void end() noexcept;
 
   Trace* trace_;
   const WorldState& world_;

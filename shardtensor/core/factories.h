@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/core/shard_tensor.h"
 
 namespace shardtensor {
@@ -24,7 +25,7 @@ ShardTensor full_like(const ShardTensor& other, const Scalar& value);
 
 namespace internal {
 /// Fills the part of a rank that holds only an identity, and says whether this is one.
-bool fill_if_identity(const ShardTensor& tensor);
+SHARDTENSOR_EXPORT bool fill_if_identity(const ShardTensor& tensor);
 }  // namespace internal
 
 /// The tensor whose element at each global index is `fn(index)`. A rank computes only its own part,

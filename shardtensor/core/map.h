@@ -6,14 +6,15 @@
 #include <tuple>
 #include <utility>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/kernels/cells.h"
 
 namespace shardtensor {
 namespace internal {
 
-void run_map(DType dtype, const ShardTensor& out, std::span<const ShardTensor* const> inputs,
-             const Kernels& kernels);
+SHARDTENSOR_EXPORT void run_map(DType dtype, const ShardTensor& out,
+                                std::span<const ShardTensor* const> inputs, const Kernels& kernels);
 
 template <typename T>
 struct ReadValue {

@@ -6,6 +6,7 @@
 #include <span>
 #include <utility>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/core/map.h"
 #include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/kernels/cells.h"
@@ -14,8 +15,9 @@
 namespace shardtensor {
 namespace internal {
 
-void run_stencil(DType dtype, const ShardTensor& out, std::span<const ShardTensor* const> inputs,
-                 const Kernels& kernels);
+SHARDTENSOR_EXPORT void run_stencil(DType dtype, const ShardTensor& out,
+                                    std::span<const ShardTensor* const> inputs,
+                                    const Kernels& kernels);
 
 }  // namespace internal
 

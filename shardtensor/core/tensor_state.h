@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/base/memory/storage.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/lineage.h"
@@ -85,7 +86,8 @@ inline ShardTensor with_lineage(ShardTensor tensor, uint64_t lineage) {
 bool is_sole_owner(const ShardTensor& tensor);
 
 /// A tensor around this rank's `padded` part, which fits `spec` and `halo`, if there is one.
-ShardTensor wrap(ShardSpec spec, Tensor padded, std::shared_ptr<const Halo> halo = nullptr);
+SHARDTENSOR_EXPORT ShardTensor wrap(ShardSpec spec, Tensor padded,
+                                    std::shared_ptr<const Halo> halo = nullptr);
 
 /// Makes every copy of `handle` stand for another tensor.
 void rebind(const ShardTensor& handle, TensorState state);
@@ -98,8 +100,8 @@ Shape padded_shape(const ShardSpec& spec, const Halo* halo);
 
 /// This rank's part of a new tensor, unset. If only this rank runs out of memory, the `partners`
 /// that are about to wait for it, if any, learn of that.
-Tensor allocate_local(const char* operation, ProcessGroup* partners, const Shape& shape,
-                      DType dtype, Device device);
+SHARDTENSOR_EXPORT Tensor allocate_local(const char* operation, ProcessGroup* partners,
+                                         const Shape& shape, DType dtype, Device device);
 
 /// A new tensor, unset. The `partners` are the members of its mesh unless given.
 ShardTensor allocate(const char* operation, const ShardSpec& spec, DType dtype,

@@ -3,6 +3,7 @@
 #include <initializer_list>
 #include <span>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/kernels/portable/function.h"
 #include "shardtensor/tensor/restride.h"
 
@@ -43,7 +44,8 @@ inline void apply(Function function, DType dtype, const Tensor& out,
 
 /// Works as `apply` does, into a new tensor of `dtype`, or of bool for a predicate. At least one
 /// operand is a tensor.
-Tensor applied(Function function, DType dtype, std::initializer_list<Argument> operands);
+SHARDTENSOR_EXPORT Tensor applied(Function function, DType dtype,
+                                  std::initializer_list<Argument> operands);
 
 /// Returns an int64 tensor whose element at `index` is `first + dot(index, steps)`.
 Tensor indices(const Shape& shape, int64_t first, const Shape& steps, Device device);

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/base/host_device.h"
 #include "shardtensor/base/shape.h"
 
@@ -40,7 +41,7 @@ struct StrayRead {
 };
 
 /// Throws an exception that passes through the user's function, for the library to catch.
-[[noreturn]] void leave_stencil_function();
+[[noreturn]] SHARDTENSOR_EXPORT void leave_stencil_function();
 
 /// This struct holds upper bounds on the reads that a function makes of one input.
 struct OffsetBounds {
@@ -60,7 +61,7 @@ struct OffsetBounds {
 /// Returns `cell`, and tells the library that the probe has needed a value. Since it is declared to
 /// have no effect, the compiler drops the calls whose values cannot influence any offset. If none
 /// is left, then every cell is read at the offsets of the one that was probed.
-__attribute__((const)) const void* probed_cell(const void* cell) noexcept;
+SHARDTENSOR_EXPORT __attribute__((const)) const void* probed_cell(const void* cell) noexcept;
 
 /// A reader gives access to one input from one cell. It reads unchecked unless `probe` or `stray`
 /// is set. Once a loop is inlined around it, the compiler knows which is set, and keeps only that

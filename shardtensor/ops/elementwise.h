@@ -8,6 +8,7 @@
 
 #include <optional>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/ops/operand.h"
 
 namespace shardtensor {
@@ -116,7 +117,8 @@ ShardTensor assign(ShardTensor&& target, const Operand& value);
 namespace internal {
 
 /// Returns `target`, or throws in the name of `operation` if it is such a temporary.
-const ShardTensor& checked_temporary(const char* operation, const ShardTensor& target);
+SHARDTENSOR_EXPORT const ShardTensor& checked_temporary(const char* operation,
+                                                        const ShardTensor& target);
 
 template <typename A, typename B>
 concept SomeSharded = (std::same_as<A, ShardTensor> || std::same_as<B, ShardTensor>) &&

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "shardtensor/base/dtype.h"
+#include "shardtensor/base/export.h"
 #include "shardtensor/base/shape.h"
 
 namespace shardtensor::internal {
@@ -24,17 +25,20 @@ struct NpyHeader {
 // file.
 
 /// Reads all that precedes the elements. `read` returns fewer bytes than asked only at the end.
-NpyHeader read_npy_header(absl::FunctionRef<int64_t(char* data, int64_t bytes)> read);
+SHARDTENSOR_EXPORT NpyHeader
+read_npy_header(absl::FunctionRef<int64_t(char* data, int64_t bytes)> read);
 
 /// Sets the dtype and the byte order from NumPy's text for them, such as "<f8".
-void parse_npy_type(std::string_view text, NpyHeader& header);
+SHARDTENSOR_EXPORT void parse_npy_type(std::string_view text, NpyHeader& header);
 
-[[noreturn]] void fail_truncated(const std::string& part, int64_t needed, int64_t present);
+[[noreturn]] SHARDTENSOR_EXPORT void fail_truncated(const std::string& part, int64_t needed,
+                                                    int64_t present);
 
 /// Returns the bytes that precede a row-major array in this machine's byte order.
-std::string encode_npy_header(DType dtype, const Shape& shape);
+SHARDTENSOR_EXPORT std::string encode_npy_header(DType dtype, const Shape& shape);
 
 /// Converts stored elements in place to this machine's byte order, and makes each bool 0 or 1.
-void normalize_elements(std::span<std::byte> bytes, DType dtype, bool is_byte_swapped);
+SHARDTENSOR_EXPORT void normalize_elements(std::span<std::byte> bytes, DType dtype,
+                                           bool is_byte_swapped);
 
 }  // namespace shardtensor::internal

@@ -4,14 +4,15 @@
 
 #include <vector>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/base/strided/region.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::internal {
 
-Shape with_extent(Shape shape, int dim, int64_t extent);
-Shape with_dim(const Shape& shape, int dim, int64_t extent);
-Shape without_dim(const Shape& shape, int dim);
+SHARDTENSOR_EXPORT Shape with_extent(Shape shape, int dim, int64_t extent);
+SHARDTENSOR_EXPORT Shape with_dim(const Shape& shape, int dim, int64_t extent);
+SHARDTENSOR_EXPORT Shape without_dim(const Shape& shape, int dim);
 
 /// Returns the strides that broadcast a tensor or region to `target`, by NumPy's rules.
 Shape broadcast_strides(const Shape& shape, const Shape& strides, const Shape& target);

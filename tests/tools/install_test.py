@@ -252,6 +252,8 @@ class InstallTest(ProgramTest):
         needed = run("nm", "-DCu", library.with_name("libshardtensor_io.so"), cwd="/")
         for_io = set(re.findall(r" U shardtensor::internal::(\w+)", needed))
         self.assertEqual({match[1] for match in helpers if match}, TEMPLATE_HELPERS | for_io)
+        internal = [name for name in exported.values() if name.startswith("shardtensor::internal")]
+        self.assertEqual([name for name in internal if "[abi:exported]" not in name], [])
         # The DLPack bridge has the whole library in it, with nothing hidden.
         defined = symbols("-D", BRIDGE, kinds="T")
         public = {

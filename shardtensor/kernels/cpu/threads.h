@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "shardtensor/base/export.h"
+
 namespace shardtensor::internal {
 
-int kernel_threads();
+SHARDTENSOR_EXPORT int kernel_threads();
 
 /// Lowers a count of threads, each of which allocates `bytes_each`, to what a limit on addresses
 /// has room for just now. OpenMP ends the process if it cannot start a thread.
