@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "shardtensor/base/export.h"
 #include "shardtensor/core/shard_tensor.h"
 
 namespace shardtensor {
@@ -26,7 +27,7 @@ ShardTensor full_like(const ShardTensor& other, const Scalar& value);
 namespace internal {
 /// If this rank holds only an identity of a `Partial` tensor, fills its shard with that and returns
 /// true.
-bool fill_if_identity(const ShardTensor& tensor);
+SHARDTENSOR_EXPORT bool fill_if_identity(const ShardTensor& tensor);
 }  // namespace internal
 
 /// Returns the tensor whose element at each global index is `fn(index)`. A rank computes only its
