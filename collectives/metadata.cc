@@ -1,6 +1,7 @@
 #include "shardtensor/collectives/metadata.h"
 
 #include <algorithm>
+#include <array>
 #include <exception>
 #include <memory>
 #include <new>
@@ -9,6 +10,7 @@
 
 #include "shardtensor/base/memory/storage.h"
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/collectives/executor/executor.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -17,17 +19,14 @@ namespace {
 std::string concatenate(ProcessGroup& group, const char* operation, std::string_view own,
                         const std::vector<int64_t>& lengths) {
   const int64_t total = std::accumulate(lengths.begin(), lengths.end(), int64_t{0});
-  const auto storage = std::make_shared<Storage>(total);
-  std::vector<Region> blocks;
-  blocks.reserve(lengths.size());
-  std::byte* next = storage->data();
-  for (const int64_t length : lengths) {
-    blocks.push_back({next, DType::kUInt8, {length}, {1}, storage.get()});
-    next += length;
-  }
-  const Region& input = blocks[group.index()];
-  own.copy(reinterpret_cast<char*>(input.data), own.size());
-  group.all_gather({.operation = operation, .is_metadata = true}, input, blocks);
+  // The rank's own bytes follow the result, in memory that can outlive a failed call.
+  const auto storage = std::make_shared<Storage>(total + std::ssize(own));
+  own.copy(reinterpret_cast<char*>(storage->data()) + total, own.size());
+  const std::array<Region, 2> arrays = {
+      Region{storage->data() + total, DType::kUInt8, {own.size()}, {1}, storage.get()},
+      Region{storage->data(), DType::kUInt8, {total}, {1}, storage.get()}};
+  execute(group, {.operation = operation, .is_metadata = true},
+          plan_flat_all_gather(group.participants(), lengths), arrays);
   return {reinterpret_cast<const char*>(storage->data()), static_cast<size_t>(total)};
 }
 

@@ -90,8 +90,10 @@ WorldState::Connection WorldState::connect(const char* operation, const Route& r
     std::shared_ptr<const ShmContext> shm;
     if (route.backend != Backend::kNccl)
       shm = ShmContext::connect(control_, operation, transport->traits());
-    auto channel = std::make_shared<Channel>(std::move(transport), rank(), size(), rank_state_,
-                                             std::move(shm));
+    auto channel = std::make_shared<Channel>(
+        std::move(transport), rank(), size(), rank_state_, std::move(shm),
+        Network(route.backend == Backend::kMpi ? Backend::kMpi : Backend::kGloo,
+                hosts_of_ranks(control_, operation)));
     std::erase_if(channels_, [](const std::weak_ptr<Channel>& old) { return old.expired(); });
     channels_.push_back(channel);
     auto nccl_context = route.backend == Backend::kNccl
@@ -144,7 +146,7 @@ std::optional<Error> WorldState::review_links(const char* operation) {
       link.nccl_context->close(/*has_failed=*/true);
   }
   std::erase_if(links_, [&](const Link& link) { return is_failed(link.channel.get()); });
-  for (const Link& link : links_) link.channel->reset_error_counts();
+  for (const Link& link : links_) link.channel->faults().reset_error_counts();
   rank_state_->set_missing_a_rank(false);
   return found.error;
 }
@@ -160,7 +162,7 @@ void WorldState::agree(const std::function<void()>& fn) {
     }
   });
   for (const Link& link : links_) {
-    if (own) link.channel->reject(control_.ranks(), *own);
+    if (own) link.channel->faults().reject(control_.ranks(), *own);
   }
   // If a channel has failed, this rank's error may only follow from another rank's, which is the
   // better one to report.
@@ -206,16 +208,16 @@ void WorldState::announce_departure() {
       continue;
     }
     for (Channel* channel : over_mpi) {
-      channel->notify(peer, {.kind = ControlMessage::Kind::kDeparture, .origin = rank()});
+      channel->faults().notify(peer, {.kind = ControlMessage::Kind::kDeparture, .origin = rank()});
     }
   }
 }
 
 void WorldState::close() {
-  if (control_.channel().is_inherited()) return keep_forever(std::exchange(links_, {}));
+  if (control_.channel().faults().is_inherited()) return keep_forever(std::exchange(links_, {}));
   // Disconnecting waits for each peer, which is pointless once one is known not to answer.
   for (const Link& link : links_) {
-    const std::optional<Error>& failure = link.channel->failure();
+    const std::optional<Error>& failure = link.channel->faults().failure();
     if (!failure || failure->code() != ErrorCode::kTimeout) continue;
     for (Channel* channel : rank_state_->watched) channel->abort(*failure);
   }

@@ -89,7 +89,7 @@ class WorldState {
   std::optional<Error> review_links(const char* operation);
   void announce_departure();
 
-  std::shared_ptr<Channel::RankState> rank_state_ = std::make_shared<Channel::RankState>();
+  std::shared_ptr<RankState> rank_state_ = std::make_shared<RankState>();
   decltype(Bootstrap::open_mpi) open_mpi_;
   CpuGroup control_;
   std::vector<Link> links_;  // These are in the same order on every rank.

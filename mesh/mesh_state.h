@@ -47,8 +47,6 @@ struct MeshState {
   std::map<std::vector<int>, std::shared_ptr<MeshState>> sub_meshes = {};
   std::map<std::vector<int>, std::shared_ptr<MeshState>> selections = {};
 
-  /// Each operation reuses these lists in turn, so that a steady state allocates nothing.
-  mutable P2POps scratch = {};
   /// This is null until the first redistribution.
   mutable std::shared_ptr<RedistributionCache> redistribution_cache = {};
 
@@ -56,12 +54,6 @@ struct MeshState {
   /// rank.
   bool has_same_ranks(const MeshState& other) const {
     return topology.axes() == other.topology.axes() && parent_topology == other.parent_topology;
-  }
-
-  P2POps& empty_p2p_ops() const {
-    scratch.sends.clear();
-    scratch.receives.clear();
-    return scratch;
   }
 
   /// Throws an error that perhaps only this rank has met. Unless every member meets it here, the

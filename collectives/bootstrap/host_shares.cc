@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <set>
 
 #include "shardtensor/base/memory/control_group.h"
@@ -58,6 +59,15 @@ int share_of_cores(ProcessGroup& world_group, const char* operation, const std::
   for (size_t at = 0; at < cores.size(); ++at) cores[at] /= sharers[at];
   // This rounds down, since one throttled thread holds up all the others.
   return std::max(static_cast<int>(std::ranges::min(cores)), 1);
+}
+
+std::vector<int> hosts_of_ranks(ProcessGroup& world_group, const char* operation) {
+  std::map<uint64_t, int> numbers;
+  std::vector<int> hosts;
+  for (const uint64_t identity :
+       gather_values(world_group, operation, Hash().add_all(host_identity()).value()))
+    hosts.push_back(numbers.try_emplace(identity, numbers.size()).first->second);
+  return hosts;
 }
 
 void share_memory_limits(ProcessGroup& world_group, const char* operation) {

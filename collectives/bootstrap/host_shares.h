@@ -15,4 +15,7 @@ int share_of_cores(ProcessGroup& world_group, const char* operation, const std::
 /// Collective.
 void share_memory_limits(ProcessGroup& world_group, const char* operation);
 
+/// Returns a number for the host of each rank. Collective.
+std::vector<int> hosts_of_ranks(ProcessGroup& world_group, const char* operation);
+
 }  // namespace shardtensor::internal

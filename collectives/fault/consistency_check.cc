@@ -22,8 +22,9 @@ StreamChecksum checksum_of(const Channel& channel) {
   const auto weight = [](int from, int to) { return Hash().add(from).add(to).value(); };
   StreamChecksum checksum = {.failures = channel.has_failed() ? 1U : 0U};
   for (int peer = 0; peer < channel.size(); ++peer) {
-    checksum.sum += links.to[peer].streams * weight(links.rank, peer) -
-                    links.from[peer].streams * weight(peer, links.rank);
+    const uint64_t on_gpus = links.gpu_calls.calls_with(peer);
+    checksum.sum += (links.to[peer].streams + on_gpus) * weight(links.rank, peer) -
+                    (links.from[peer].streams + on_gpus) * weight(peer, links.rank);
   }
   return checksum;
 }
@@ -31,10 +32,10 @@ StreamChecksum checksum_of(const Channel& channel) {
 Error explain_unmatched_stream(ProcessGroup& control, const char* operation,
                                const Channel& channel) {
   const std::vector<Header> latest =
-      gather_values(control, operation, channel.recent_calls().latest());
+      gather_values(control, operation, channel.faults().recent_calls().latest());
   std::optional<std::string> own;
   for (int peer = 0; peer < control.size() && !own; ++peer) {
-    own = channel.recent_calls().contradiction(latest[peer], peer);
+    own = channel.faults().recent_calls().contradiction(latest[peer], peer);
   }
   const std::vector<std::string> found = gather_texts(control, operation, own.value_or(""));
   const auto first = std::ranges::find_if_not(found, &std::string::empty);

@@ -25,7 +25,7 @@ void DeadlockDetector::tick() {
     if (other != &channel_) read_probes(*other);
   }
   read_probes(channel_);
-  if (channel_.fatal_control_message() != nullptr) throw Error(ErrorCode::kTransport, "");
+  if (channel_.faults().fatal_control_message() != nullptr) throw Error(ErrorCode::kTransport, "");
   check_for_failures();
 
   const auto now = std::chrono::steady_clock::now();
@@ -46,7 +46,7 @@ void DeadlockDetector::tick() {
 }
 
 void DeadlockDetector::read_probes(Channel& source) {
-  for (const ControlMessage& message : source.read_control_messages()) {
+  for (const ControlMessage& message : source.faults().read_control_messages()) {
     if (message.kind == ControlMessage::Kind::kProbe) {
       if (!source.has_posted_for(message.probe.last)) pass_on(message, source);
     } else if (message.probe.id == id_ && message.probe.hops > furthest_answer_.hops) {
@@ -58,7 +58,8 @@ void DeadlockDetector::read_probes(Channel& source) {
 void DeadlockDetector::pass_on(ControlMessage message, Channel& source) {
   Probe& probe = message.probe;
   if (probe.last.call != wait_.call) {
-    message.set_text(channel_.recent_calls().explain(wait_.call, probe.last.call, probe.last.rank));
+    message.set_text(
+        channel_.faults().recent_calls().explain(wait_.call, probe.last.call, probe.last.rank));
   }
   if (message.origin == wait_.rank) {
     if (probe.id == id_) end_deadlock(message.text.data());
@@ -70,7 +71,7 @@ void DeadlockDetector::pass_on(ControlMessage message, Channel& source) {
   if (++probe.hops > 2 * channel_.size()) return;
   probe.last = wait_;
   if (probe.wants_answers) {
-    source.notify(message.origin, {.kind = ControlMessage::Kind::kAnswer, .probe = probe});
+    source.faults().notify(message.origin, {.kind = ControlMessage::Kind::kAnswer, .probe = probe});
   } else if (probe.is_from_control && !channel_.is_control()) {
     // The probe's origin is the rank that fails. This rank takes that role, because losing a mesh
     // is better than losing the world's control channel.
@@ -78,7 +79,7 @@ void DeadlockDetector::pass_on(ControlMessage message, Channel& source) {
     probe.id = id_;
     probe.is_from_control = false;
   }
-  channel_.notify(wait_.peer, message);
+  channel_.faults().notify(wait_.peer, message);
 }
 
 void DeadlockDetector::send_probe(bool wants_answers) {
@@ -87,21 +88,23 @@ void DeadlockDetector::send_probe(bool wants_answers) {
                        absl::StrFormat("it went on to %s without making this call; make the same "
                                        "calls on every rank",
                                        context_.operation));
-    for (Channel* other : channel_.rank_state().watched) other->announce_halt(wait_.peer, reason);
+    for (Channel* other : channel_.rank_state().watched)
+      other->faults().announce_halt(wait_.peer, reason);
   }
-  channel_.notify(wait_.peer, {.kind = ControlMessage::Kind::kProbe,
-                               .origin = wait_.rank,
-                               .probe = {id_, 0, channel_.is_control(), wants_answers, wait_}});
+  channel_.faults().notify(wait_.peer,
+                           {.kind = ControlMessage::Kind::kProbe,
+                            .origin = wait_.rank,
+                            .probe = {id_, 0, channel_.is_control(), wants_answers, wait_}});
 }
 
 // Neither a failure elsewhere nor the peer's departure ends the wait at once, since what the peer
 // sent earlier may still be on its way. The failure of one mesh's channel does not affect
 // another's.
 void DeadlockDetector::check_for_failures() {
-  const Channel::RankState& rank_state = channel_.rank_state();
+  const RankState& rank_state = channel_.rank_state();
   const ControlMessage* failure = nullptr;
   for (const Channel* other : rank_state.watched) {
-    const ControlMessage* reported = other->fatal_control_message();
+    const ControlMessage* reported = other->faults().fatal_control_message();
     if (reported != nullptr && reported->kind == ControlMessage::Kind::kFailure &&
         !other->has_failed() && (other->is_control() || channel_.is_control())) {
       failure = reported;
@@ -109,7 +112,7 @@ void DeadlockDetector::check_for_failures() {
   }
   if (failure == nullptr && !rank_state.departed.contains(wait_.peer)) return;
   if (++ticks_since_failure_ * Transport::kTick < std::min(kGrace, context_.timeout / 2)) return;
-  if (failure != nullptr) throw channel_.error_in(*failure);
+  if (failure != nullptr) throw channel_.faults().error_in(*failure);
   fail(ErrorCode::kTransport,
        "rank %d is waiting for rank %d, which has left the job; make this call on every rank",
        wait_.rank, wait_.peer);
@@ -124,7 +127,7 @@ void DeadlockDetector::end_deadlock(const std::string& difference) const {
                         : absl::StrFormat("ranks %d and %d wait for each other; make the same "
                                           "calls, in the same order, on every rank",
                                           wait_.rank, wait_.peer));
-  channel_.declare_failure(error, /*ends_all_meshes=*/true);
+  channel_.faults().declare_failure(error, /*ends_all_meshes=*/true);
   throw Error(error);
 }
 

@@ -149,7 +149,7 @@ size_t Communicators::retire_finished_calls() try {
 }
 
 Error Communicators::overdue(const Call& call) const {
-  std::vector<int> peers = call.peers;
+  std::vector<int> peers = *call.peers;
   std::ranges::sort(peers);
   peers.erase(std::ranges::unique(peers).begin(), peers.end());
   std::erase(peers, rank_);

@@ -26,7 +26,8 @@ class Communicators {
   struct Call {
     const char* operation;
     Seconds timeout;
-    std::vector<int> peers;  ///< The world ranks that a timeout's error names.
+    /// The world ranks that a timeout's error names.
+    std::shared_ptr<const std::vector<int>> peers;
   };
   /// A function that is called while the CPU waits for NCCL. It has to throw once `failure` is set.
   using Check = absl::FunctionRef<void()>;

@@ -11,6 +11,7 @@
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/collectives/bootstrap/close_at_exit.h"
 #include "shardtensor/collectives/bootstrap/host.h"
+#include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/collectives/metadata.h"
 
 namespace shardtensor::internal {
@@ -27,8 +28,9 @@ std::string_view variable(const char* name) {
 
 NcclContext::NcclContext(ProcessGroup& control, const char* operation,
                          std::shared_ptr<Channel> channel, std::optional<int> gpu)
-    : channel_(std::move(channel)), is_chosen_(gpu.has_value()) {
-  channel_->serve_gpus();
+    : channel_(std::move(channel)),
+      network_(Backend::kNccl, channel_->network().hosts()),
+      is_chosen_(gpu.has_value()) {
   struct Record {
     uint64_t host;
     bool wants_checks;
@@ -84,14 +86,15 @@ ncclComm* NcclContext::communicator(const char* operation, CpuGroup& group) {
     const auto held = std::make_shared<Storage>(sizeof(cuda::Nccl::Id));
     auto& id = *new (held->data()) cuda::Nccl::Id();
     if (group.index() == 0) id = cuda::driver().nccl().make_id();
-    group.broadcast({.operation = operation, .is_metadata = true}, group.ranks().front(),
-                    {held->data(), DType::kUInt8, {id.size()}, {1}, held.get()});
-    ncclComm* joined = communicators_->join({operation, group.timeout(), group.ranks()},
-                                            group.ranks(), id, [&] { check(operation); });
+    broadcast(group, {.operation = operation, .is_metadata = true}, group.ranks().front(),
+              {held->data(), DType::kUInt8, {id.size()}, {1}, held.get()});
+    ncclComm* joined =
+        communicators_->join({operation, group.timeout(), group.participants().ranks},
+                             group.ranks(), id, [&] { check(operation); });
     // Registering at this point makes the context close before NCCL's own clean-up.
     if (!std::exchange(has_joined_, true)) close_at_exit(shared_from_this());
     // This makes each member count as a rank that this one has communicated with.
-    channel_->count_streams_with(group.ranks());
+    ++channel_->link_state().gpu_calls.count_for(group.ranks());
     return joined;
   } catch (const std::exception&) {
     fail_with_current_error(operation);
@@ -139,7 +142,7 @@ void NcclContext::check_unreported(const char* operation) {
   const bool is_named = std::string_view(error->what()).starts_with(operation);
   channel_->abort({error->code(), absl::StrFormat("%s%s%s", is_named ? "" : operation,
                                                   is_named ? "" : ": ", error->what())});
-  throw Error(*channel_->failure());
+  throw Error(*channel_->faults().failure());
 }
 
 void NcclContext::fail_with_current_error(const char* operation) {
@@ -158,12 +161,12 @@ void NcclContext::close(bool has_failed) {
   device_check_.reset();
   if (communicators_ == nullptr) return;
   if (has_failed || channel_->has_failed()) {
-    communicators_->abort(
-        channel_->failure().value_or(Error(ErrorCode::kTransport, "another rank has failed")));
+    communicators_->abort(channel_->faults().failure().value_or(
+        Error(ErrorCode::kTransport, "another rank has failed")));
   }
   for (int peer = 0; peer < channel_->size(); ++peer) {
     if (channel_->link_state().streams_with(peer) == 0) continue;
-    channel_->announce_halt(
+    channel_->faults().announce_halt(
         peer, {ErrorCode::kTransport, "it has left the job; make this call on every rank"});
   }
   communicators_->close([&] { cuda::ignore_errors([&] { check("ending the job"); }); });

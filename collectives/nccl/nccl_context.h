@@ -20,6 +20,7 @@ class NcclContext : public std::enable_shared_from_this<NcclContext> {
 
   /// Returns this rank's GPU. Before `open`, that is the GPU that it would try.
   Device device() const { return device_; }
+  const Network& network() const { return network_; }
   /// Whether SHARDTENSOR_CHECK is set on any rank.
   bool checks_signatures() const { return checks_signatures_; }
 
@@ -53,6 +54,7 @@ class NcclContext : public std::enable_shared_from_this<NcclContext> {
   void guard_device();
 
   std::shared_ptr<Channel> channel_;
+  Network network_;
   Device device_;
   bool is_chosen_;
   bool checks_signatures_ = false;

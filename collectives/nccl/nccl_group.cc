@@ -2,113 +2,134 @@
 
 #include <algorithm>
 #include <deque>
+#include <unordered_map>
 #include <utility>
 
-#include "shardtensor/base/strided/assignments.h"
-#include "shardtensor/base/util/hash.h"
+#include "shardtensor/base/util/lru_cache.h"
+#include "shardtensor/collectives/algorithms/native.h"
+#include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/collectives/nccl/packed_messages.h"
+#include "shardtensor/collectives/p2p/contiguous_blocks.h"
 
 namespace shardtensor::internal {
 namespace {
 
-using Collective = cuda::Nccl::Collective;
+using NcclCall = cuda::Nccl::Collective;
 
-// Returns the dtype and operation with which NCCL gives our result for a reduction, if there are
-// any. NCCL has no bool, 16-bit integers or complex numbers, and its minimum and maximum drop NaN.
-std::optional<std::pair<DType, ReduceOp>> native_form(DType dtype, ReduceOp op) {
-  const bool is_extreme = op == ReduceOp::kMin || op == ReduceOp::kMax;
-  switch (kind_of(dtype)) {
-    case Kind::kBool:
-      return {{DType::kUInt8,
-               op == ReduceOp::kSum || op == ReduceOp::kMax ? ReduceOp::kMax : ReduceOp::kMin}};
-    case Kind::kComplex:
-      if (op != ReduceOp::kSum) return {};
-      return {{dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64, op}};
-    case Kind::kFloat:
-      return is_extreme ? std::nullopt : std::optional(std::pair(dtype, op));
+NcclCall::Kind nccl_kind_of(Pattern pattern) {
+  switch (pattern) {
+    case Pattern::kAllGather:
+      return NcclCall::Kind::kAllGather;
+    case Pattern::kReduceScatter:
+      return NcclCall::Kind::kReduceScatter;
+    case Pattern::kAllReduce:
+      return NcclCall::Kind::kAllReduce;
     default:
-      return item_size(dtype) == 2 ? std::nullopt : std::optional(std::pair(dtype, op));
+      return NcclCall::Kind::kBroadcast;
   }
 }
 
-bool are_even(std::span<const Region> blocks, int members) {
-  return std::ssize(blocks) == members && blocks[0].bytes() > 0 &&
-         std::ranges::count(blocks, blocks[0].bytes(), &Region::bytes) == members;
+// A broadcast works in place, in whichever buffer the rank has. What is not reduced moves as bytes.
+NcclCall nccl_call_for(const NativeCollective& collective, const P2POps& regions,
+                       const ContiguousBlocks& input, const ContiguousBlocks& output) {
+  NcclCall call = {.kind = nccl_kind_of(collective.pattern),
+                   .input = (regions.sends.empty() ? output : input).data(),
+                   .output = (regions.receives.empty() ? input : output).data(),
+                   .count = collective.block_bytes,
+                   .root = collective.root};
+  if (collective.pattern == Pattern::kAllReduce || collective.pattern == Pattern::kReduceScatter) {
+    std::tie(call.dtype, call.op) = *nccl_form(regions.sends[0].region.dtype, collective.op);
+    call.count /= item_size(call.dtype);
+  }
+  return call;
 }
-
-// Presents blocks of equal size as one buffer. That is their own memory if they are consecutive,
-// and otherwise a copy.
-class ContiguousBlocks {
- public:
-  ContiguousBlocks(std::span<const Region> blocks, Device device) : blocks_(blocks) {
-    std::byte* next = blocks[0].data;
-    const bool is_direct = std::ranges::all_of(blocks, [&](const Region& block) {
-      return block.is_compact() && block.data == std::exchange(next, block.data + block.bytes());
-    });
-    if (!is_direct) staging_.emplace(std::ssize(blocks) * blocks[0].bytes(), device);
-  }
-
-  std::byte* data() const { return staging_ ? staging_->data() : blocks_[0].data; }
-  void pack() const { copy_blocks(/*is_packing=*/true); }
-  void unpack() const { copy_blocks(/*is_packing=*/false); }
-
- private:
-  void copy_blocks(bool is_packing) const {
-    Assignments assignments;
-    for (size_t index = 0; staging_ && index < blocks_.size(); ++index) {
-      const Region& block = blocks_[index];
-      const Region packed =
-          compact_region(data() + index * block.bytes(), block.dtype, block.shape, block.device);
-      is_packing ? assignments.assign(packed, block) : assignments.assign(block, packed);
-    }
-    assignments.finish();
-  }
-
-  std::span<const Region> blocks_;
-  std::optional<Storage> staging_;
-};
 
 // Packing and unpacking run on the current stream, and NCCL's work on the context's stream. So what
 // the caller enqueues between `start` and `wait` overlaps the transfer.
 class NcclGroup final : public ProcessGroup {
  public:
   NcclGroup(std::shared_ptr<NcclContext> nccl_context, std::shared_ptr<CpuGroup> cpu_group)
-      : ProcessGroup(cpu_group->ranks(), cpu_group->rank()),
+      : ProcessGroup(cpu_group->participants()),
         context_(std::move(nccl_context)),
-        cpu_group_(std::move(cpu_group)) {}
+        cpu_group_(std::move(cpu_group)),
+        calls_(cpu_group_->channel().link_state().gpu_calls.count_for(ranks())) {}
 
   Device device() const override { return context_->device(); }
+  const Network& network() const override { return context_->network(); }
   ProcessGroup& on_cpu() override { return *cpu_group_; }
-  bool is_native(DType dtype, std::optional<ReduceOp> op) const override {
-    return !op || native_form(dtype, *op);
-  }
 
   std::unique_ptr<ProcessGroup> subgroup(std::vector<int> ranks, uint64_t id) const override {
     return make_nccl_group(context_, cpu_group_->cpu_subgroup(std::move(ranks), id));
   }
 
-  Request start(const Signature& signature, const P2POps& ops) override {
-    ncclComm* communicator = begin(signature);
+  // NCCL cannot tell that ranks make different calls. A barrier on the CPU can, and its round trip
+  // is worth the cost once after an error that may have struck this rank alone.
+  SignedCall sign(const Signature& signature) override {
+    const bool may_have_diverged = std::exchange(resets_at_rejection_, {}) == error_count_resets();
     try {
-      Pending pending = {signature.operation, PackedMessages(ops, rank(), device())};
+      if (may_have_diverged || context_->checks_signatures()) barrier(*cpu_group_, signature);
+    } catch (const Error&) {
+      context_->fail_with_current_error(signature.operation);
+    }
+    if (communicator_ == nullptr)
+      communicator_ = context_->communicator(signature.operation, *cpu_group_);
+    cpu_group_->channel().finish_other_channels();
+    ++calls_;
+    const SignedCall call = cpu_group_->sign(signature);
+    context_->check(signature.operation);
+    return call;
+  }
+
+  Request start(const SignedCall& call, const P2POps& ops) override {
+    try {
+      Pending pending = {.operation = call.operation};
+      const PackedMessages& packed = pending.messages.emplace(ops, rank(), device());
+      pending.traffic = packed.traffic();
       std::vector<cuda::Nccl::Message> messages;
-      std::vector<int> peers;
+      auto peers = std::make_shared<std::vector<int>>();
       for (const bool is_send : {true, false}) {
-        for (const auto& [peer, data, bytes] :
-             is_send ? pending.messages.outgoing() : pending.messages.incoming()) {
+        for (const auto& [peer, data, bytes] : is_send ? packed.outgoing() : packed.incoming()) {
           messages.push_back({place_of(peer), is_send, data, bytes});
-          peers.push_back(peer);
+          peers->push_back(peer);
         }
       }
       if (!messages.empty()) {
-        pending.done = context_->enqueue(
-            {signature.operation, cpu_group_->timeout(), std::move(peers)}, communicator,
-            [&](Stream stream) { cuda::driver().nccl().exchange(communicator, messages, stream); });
+        pending.done =
+            context_->enqueue({call.operation, cpu_group_->timeout(), std::move(peers)},
+                              communicator_, [&](Stream stream) {
+                                cuda::driver().nccl().exchange(communicator_, messages, stream);
+                              });
       }
       pending_.push_back(std::move(pending));
-      pending_.back().messages.copy_own();
+      pending_.back().messages->copy_own();
     } catch (const std::exception&) {
-      context_->fail_with_current_error(signature.operation);
+      context_->fail_with_current_error(call.operation);
+    }
+    return finished_ + pending_.size();
+  }
+
+  Request start_native(const SignedCall& call, const NativeCollective& collective,
+                       const P2POps& regions) override {
+    const Participants& participants = collective.participants;
+    ncclComm* communicator = communicator_of(call.operation, participants);
+    const auto blocks_if = [&](Pattern pattern) {
+      return collective.pattern == pattern ? participants.size() : 1;
+    };
+    try {
+      Pending pending = {.operation = call.operation, .traffic = collective.traffic};
+      pending.input
+          .emplace(regions.sends, blocks_if(Pattern::kReduceScatter), collective.block_bytes)
+          .pack();
+      pending.output.emplace(regions.receives, blocks_if(Pattern::kAllGather),
+                             collective.block_bytes);
+      const NcclCall nccl_call =
+          nccl_call_for(collective, regions, *pending.input, *pending.output);
+      pending.done = context_->enqueue(
+          {call.operation, cpu_group_->timeout(), participants.ranks}, communicator,
+          [&](Stream stream) { cuda::driver().nccl().run(communicator, nccl_call, stream); });
+      pending_.push_back(std::move(pending));
+    } catch (const std::exception&) {
+      context_->fail_with_current_error(call.operation);
     }
     return finished_ + pending_.size();
   }
@@ -120,11 +141,11 @@ class NcclGroup final : public ProcessGroup {
       ++finished_;
       try {
         if (pending.done) pending.done->block_stream(current_stream(device()));
-        pending.messages.unpack();
+        pending.messages ? pending.messages->unpack() : pending.output->unpack();
       } catch (const std::exception&) {
         context_->fail_with_current_error(pending.operation);
       }
-      count(pending.messages.traffic());
+      cpu_group_->channel().rank_state().traffic += pending.traffic;
     }
   }
 
@@ -133,123 +154,51 @@ class NcclGroup final : public ProcessGroup {
 
   void reject(const Error& error) override {
     cpu_group_->reject(error);
-    resets_at_rejection_ = cpu_group_->channel().error_count_resets();
+    resets_at_rejection_ = error_count_resets();
   }
 
   void skip(const char* operation) override {
     cpu_group_->skip(operation);
-    resets_at_rejection_ = cpu_group_->channel().error_count_resets();
-  }
-
-  void barrier(Signature signature) override {
-    cuda::wait_for(signature.operation, current_stream(device()));
-    cpu_group_->barrier(signature);
-  }
-
-  void broadcast(Signature signature, int root, const Region& data) override {
-    signature.root = root;
-    const int place = index_of_root(signature);
-    if (data.bytes() == 0) return ProcessGroup::broadcast(signature, root, data);
-    const std::span<const Region> block(&data, 1);
-    const bool is_root = place == index();
-    run_native(signature, {Collective::Kind::kBroadcast, {}, {}, data.bytes(), {}, {}, place}, {},
-               is_root ? block : block.first(0), is_root ? block.first(0) : block);
-    count(is_root ? Traffic{data.bytes() * (size() - 1), 0} : Traffic{0, data.bytes()});
-  }
-
-  void all_reduce(Signature signature, ReduceOp op, const Region& input,
-                  const Region& output) override {
-    if (input.bytes() == 0 || !is_native(input.dtype, op)) {
-      return ProcessGroup::all_reduce(signature, op, input, output);
-    }
-    run_native(signature, {Collective::Kind::kAllReduce, {}, {}, input.bytes()}, op, {&input, 1},
-               {&output, 1});
-    const int64_t bytes = 2 * input.bytes() * (size() - 1) / size();
-    count({bytes, bytes});
-  }
-
-  void reduce_scatter(Signature signature, ReduceOp op, std::span<const Region> inputs,
-                      const Region& output) override {
-    if (!are_even(inputs, size()) || !is_native(output.dtype, op)) {
-      return ProcessGroup::reduce_scatter(signature, op, inputs, output);
-    }
-    run_native(signature, {Collective::Kind::kReduceScatter, {}, {}, output.bytes()}, op, inputs,
-               {&output, 1});
-    count({output.bytes() * (size() - 1), output.bytes() * (size() - 1)});
-  }
-
-  void all_gather(Signature signature, const Region& input,
-                  std::span<const Region> outputs) override {
-    if (!are_even(outputs, size())) return ProcessGroup::all_gather(signature, input, outputs);
-    run_native(signature, {Collective::Kind::kAllGather, {}, {}, input.bytes()}, {}, {&input, 1},
-               outputs);
-    count({input.bytes() * (size() - 1), input.bytes() * (size() - 1)});
+    resets_at_rejection_ = error_count_resets();
   }
 
  private:
+  // A round has either `messages`, or the `input` and `output` of a collective.
   struct Pending {
     const char* operation;
-    PackedMessages messages;
+    Traffic traffic = {};
+    std::optional<PackedMessages> messages = {};
+    std::optional<ContiguousBlocks> input = {};
+    std::optional<ContiguousBlocks> output = {};
     std::optional<cuda::Event> done = {};
   };
 
-  int place_of(int peer) const {
+  uint64_t error_count_resets() const {
+    return cpu_group_->channel().faults().error_count_resets();
+  }
+
+  int place_of(int peer) {
     if (peer < size() && ranks()[peer] == peer) return peer;
-    return static_cast<int>(std::ranges::find(ranks(), peer) - ranks().begin());
+    for (int place = static_cast<int>(places_.size()); place < size(); ++place)
+      places_[ranks()[place]] = place;
+    return places_.at(peer);
   }
 
-  void count(Traffic moved) { cpu_group_->channel().rank_state().traffic += moved; }
-
-  // NCCL cannot tell that ranks make different calls. A barrier on the CPU can, and its round trip
-  // is worth the cost once after an error that may have struck this rank alone.
-  ncclComm* begin(const Signature& signature) {
-    const bool may_have_diverged =
-        std::exchange(resets_at_rejection_, {}) == cpu_group_->channel().error_count_resets();
-    try {
-      if (may_have_diverged || context_->checks_signatures()) cpu_group_->barrier(signature);
-    } catch (const Error&) {
-      context_->fail_with_current_error(signature.operation);
-    }
-    if (communicator_ == nullptr)
-      communicator_ = context_->communicator(signature.operation, *cpu_group_);
-    cpu_group_->note_carried(signature);
-    context_->check(signature.operation);
-    return communicator_;
-  }
-
-  // `collective.count` is in bytes. A broadcast works in place, in whichever of `inputs` and
-  // `outputs` is given.
-  void run_native(Signature signature, Collective collective, std::optional<ReduceOp> op,
-                  std::span<const Region> inputs, std::span<const Region> outputs) {
-    const DType dtype = (inputs.empty() ? outputs : inputs)[0].dtype;
-    signature.dtype = signature.dtype.value_or(dtype);
-    signature.reduction = op.value_or(signature.reduction);
-    signature.specs.add({.shape = static_cast<uint32_t>(Hash().add(collective.count).value())});
-    std::tie(collective.dtype, collective.op) =
-        op ? *native_form(dtype, *op) : std::pair(DType::kUInt8, ReduceOp::kSum);
-    collective.count /= item_size(collective.dtype);
-    ncclComm* communicator = begin(signature);
-    try {
-      std::optional<ContiguousBlocks> input;
-      std::optional<ContiguousBlocks> output;
-      if (!inputs.empty()) input.emplace(inputs, device()).pack();
-      if (!outputs.empty()) output.emplace(outputs, device());
-      collective.input = (input ? input : output)->data();
-      collective.output = (output ? output : input)->data();
-      context_
-          ->enqueue(
-              {signature.operation, cpu_group_->timeout(), ranks()}, communicator,
-              [&](Stream stream) { cuda::driver().nccl().run(communicator, collective, stream); })
-          .block_stream(current_stream(device()));
-      if (output) output->unpack();
-    } catch (const std::exception&) {
-      context_->fail_with_current_error(signature.operation);
-    }
+  // A collective along some axes of a mesh needs a communicator of just its participants. They make
+  // it the first time.
+  ncclComm* communicator_of(const char* operation, const Participants& participants) {
+    return communicators_.get(participants.ranks, [&] {
+      return context_->communicator(
+          operation, *context_->cpu_group_of(*participants.ranks, cpu_group_->timeout()));
+    });
   }
 
   std::shared_ptr<NcclContext> context_;
   std::shared_ptr<CpuGroup> cpu_group_;
+  uint64_t& calls_;
   ncclComm* communicator_ = nullptr;
+  LruCache<std::shared_ptr<const std::vector<int>>, ncclComm*> communicators_{16};
+  std::unordered_map<int, int> places_;  // This is filled when it is first needed.
   std::deque<Pending> pending_;
   Request finished_ = 0;
   std::optional<uint64_t> resets_at_rejection_;

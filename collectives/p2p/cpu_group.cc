@@ -1,25 +1,34 @@
 #include "shardtensor/collectives/p2p/cpu_group.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/base/util/thread_context.h"
+#include "shardtensor/collectives/algorithms/native.h"
+#include "shardtensor/collectives/p2p/contiguous_blocks.h"
 
 namespace shardtensor::internal {
 namespace {
 
-std::vector<int> all_ranks(int size) {
-  std::vector<int> ranks(size);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  return ranks;
+// MPI runs a collective in pieces of this size, since each has its own deadline and an int count.
+constexpr int64_t kMostBytesPerMpiCall = 32 << 20;
+
+Participants members_of(std::vector<int> ranks, const Channel& channel) {
+  if (ranks.empty()) {
+    ranks.resize(channel.size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+  }
+  const auto index = static_cast<int>(std::ranges::find(ranks, channel.rank()) - ranks.begin());
+  return {std::make_shared<const std::vector<int>>(std::move(ranks)), index};
 }
 
 }  // namespace
 
 CpuGroup::CpuGroup(std::shared_ptr<Channel> channel, uint64_t id, Seconds timeout,
                    std::vector<int> ranks)
-    : ProcessGroup(ranks.empty() ? all_ranks(channel->size()) : std::move(ranks), channel->rank()),
+    : ProcessGroup(members_of(std::move(ranks), *channel)),
       channel_(std::move(channel)),
       id_(id),
       timeout_(timeout),
@@ -29,29 +38,47 @@ std::unique_ptr<ProcessGroup> CpuGroup::subgroup(std::vector<int> ranks, uint64_
   return cpu_subgroup(std::move(ranks), id);
 }
 
-void CpuGroup::note_carried(const Signature& signature) {
-  channel_->finish_other_channels();
-  channel_->count_streams_with(ranks());
-  note(signature);
-}
-
 std::unique_ptr<CpuGroup> CpuGroup::cpu_subgroup(std::vector<int> ranks, uint64_t id) const {
   return std::make_unique<CpuGroup>(channel_, Hash().add(id_).add(id).value(), timeout_,
                                     std::move(ranks));
 }
 
-ProcessGroup::Request CpuGroup::start(const Signature& signature, const P2POps& ops) {
-  return channel_->start({signature.operation, timeout_, signature.is_metadata},
-                         next_header(signature), ops);
+ProcessGroup::Request CpuGroup::start(const SignedCall& call, const P2POps& ops) {
+  return channel_->start({call.operation, timeout_, call.is_metadata}, call.header, ops);
 }
 
-void CpuGroup::exchange(const Signature& signature, const P2POps& ops) {
+void CpuGroup::exchange(const SignedCall& call, const P2POps& ops) {
   channel_->wait(channel_->start(
-      {signature.operation, timeout_, signature.is_metadata, /*waits_at_once=*/true},
-      next_header(signature), ops));
+      {call.operation, timeout_, call.is_metadata, /*waits_at_once=*/true}, call.header, ops));
 }
 
-Header CpuGroup::next_header(const Signature& signature) {
+ProcessGroup::Request CpuGroup::start_native(const SignedCall& call,
+                                             const NativeCollective& collective,
+                                             const P2POps& regions) {
+  const bool is_broadcast = collective.pattern == Pattern::kBroadcast;
+  const DType dtype =
+      is_broadcast ? DType::kUInt8 : *mpi_form(regions.sends[0].region.dtype, collective.op);
+  const int64_t bytes = collective.block_bytes;
+  const ContiguousBlocks input(regions.sends, 1, bytes);
+  const ContiguousBlocks output(regions.receives, 1, bytes);
+  std::byte* results = (regions.receives.empty() ? input : output).data();
+  input.pack();
+  for (int64_t done = 0; done < bytes; done += kMostBytesPerMpiCall) {
+    const int64_t count = std::min(kMostBytesPerMpiCall, bytes - done) / item_size(dtype);
+    channel_->run_collective({call.operation, timeout_}, call.header,
+                             {*collective.participants.ranks,
+                              is_broadcast ? std::optional(collective.root) : std::nullopt,
+                              is_broadcast ? nullptr : input.data() + done, results + done,
+                              static_cast<int>(count), dtype},
+                             {input.storage(), output.storage()});
+  }
+  output.unpack();
+  if (!call.is_metadata) channel_->rank_state().traffic += collective.traffic;
+  // Requests count from 1, so waiting for this one returns at once.
+  return 0;
+}
+
+SignedCall CpuGroup::sign(const Signature& signature) {
   // Ranks outside a mesh may skip its operators, so only the mesh's own group compares lineages.
   const ThreadContext& context = thread_context;
   const bool has_lineage =
@@ -59,7 +86,8 @@ Header CpuGroup::next_header(const Signature& signature) {
   const Header header(signature, signature.is_among_some ? id_ : history_,
                       has_lineage ? context.lineage : 0);
   if (!signature.is_among_some) history_ = header.hash();
-  return header;
+  channel_->faults().remember(header);
+  return {signature.operation, signature.is_metadata, header};
 }
 
 }  // namespace shardtensor::internal

@@ -22,22 +22,21 @@ class CpuGroup final : public ProcessGroup {
   Seconds timeout() const { return timeout_; }
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
   std::unique_ptr<CpuGroup> cpu_subgroup(std::vector<int> ranks, uint64_t id) const;
-  /// Acts as `note` does, for a call whose data a GPU carries. The call counts as an exchange
-  /// between all members, so that rejections and consistency checks see it.
-  void note_carried(const Signature& signature);
-
   Device device() const override { return {}; }
+  const Network& network() const override { return channel_->network(); }
   std::unique_ptr<ProcessGroup> subgroup(std::vector<int> ranks, uint64_t id) const override;
-  Request start(const Signature& signature, const P2POps& ops) override;
-  void exchange(const Signature& signature, const P2POps& ops) override;
+  SignedCall sign(const Signature& signature) override;
+  Request start(const SignedCall& call, const P2POps& ops) override;
+  /// This blocks until the collective is complete.
+  Request start_native(const SignedCall& call, const NativeCollective& collective,
+                       const P2POps& regions) override;
+  void exchange(const SignedCall& call, const P2POps& ops) override;
   void wait(Request request) override { channel_->wait(request); }
-  void note(const Signature& signature) override { channel_->remember(next_header(signature)); }
-  void reject(const Error& error) override { channel_->reject(ranks(), error); }
-  void skip(const char* operation) override { channel_->skip(ranks(), operation); }
+  void note(const Signature& signature) override { sign(signature); }
+  void reject(const Error& error) override { channel_->faults().reject(ranks(), error); }
+  void skip(const char* operation) override { channel_->faults().skip(ranks(), operation); }
 
  private:
-  Header next_header(const Signature& signature);
-
   std::shared_ptr<Channel> channel_;
   uint64_t id_;
   Seconds timeout_;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "shardtensor/collectives/p2p/gpu_call_counts.h"
 #include "shardtensor/collectives/p2p/message_sizes.h"
 #include "shardtensor/collectives/p2p/signature.h"
 #include "shardtensor/collectives/transports/transport.h"
@@ -15,13 +16,17 @@ class ShmContext;
 struct LinkState {
   LinkState(Transport& its_transport, const ShmContext* its_shm, int own_rank, int world_size);
 
+  static constexpr int kNoStream = -1;
+
   /// The counters for one peer in one direction.
   struct PeerCounters {
-    uint64_t streams = 0;  ///< The streams so far. The peer counts the same number at its end.
-    int stream = -1;       ///< Scratch space for grouping transfers by peer.
+    uint64_t streams = 0;    ///< The streams so far. The peer counts the same number at its end.
+    int stream = kNoStream;  ///< Scratch space for grouping transfers by peer.
   };
 
-  uint64_t streams_with(int peer) const { return to[peer].streams + from[peer].streams; }
+  uint64_t streams_with(int peer) const {
+    return to[peer].streams + from[peer].streams + 2 * gpu_calls.calls_with(peer);
+  }
 
   Transport& transport;
   const ShmContext* shm;  ///< This is null without the same-host path.
@@ -30,6 +35,7 @@ struct LinkState {
   MessageSizes sizes;
   std::vector<PeerCounters> to;
   std::vector<PeerCounters> from;
+  GpuCallCounts gpu_calls;
   /// For each peer, the number of calls that this rank rejected and that the peer takes part in.
   /// Headers carry the count, so two ranks go on only if both rejected a call or neither did.
   std::vector<uint64_t> rejections;

@@ -12,8 +12,8 @@ namespace shardtensor::internal {
 /// that for chunks.
 inline constexpr int64_t kStagingBudget = 32 << 20;
 
-/// The sizes of a job's messages. They shrink as the job grows, which bounds the staging memory for
-/// all peers together.
+/// The sizes of messages. They shrink as an exchange's peers grow in number, which bounds the
+/// staging memory for all of those together.
 struct MessageSizes {
   /// How a stream is cut: the bytes in its first message, and the size of the chunks that hold the
   /// rest, which is 0 if there are none.
@@ -24,25 +24,31 @@ struct MessageSizes {
 
   MessageSizes(const Transport::Traits& traits, int world_size);
 
-  /// Cuts a stream. The result depends on the stream's size alone, so both ends, and all the terms
-  /// of a reduction, are cut alike.
-  Cut cut(int64_t bytes) const {
+  /// Cuts a stream of an exchange with that `P2POps::most_peers`. Nothing else matters, so both
+  /// ends, and all the terms of a reduction, are cut alike.
+  Cut cut(int64_t bytes, int most_peers) const {
     // Up to this many messages that need no handshake are quicker than one that does.
     constexpr int64_t kMostEagerMessages = 3;
     constexpr int64_t kHeader = sizeof(Header);
-    if (bytes + kHeader > eager_bytes && bytes + kHeader <= kMostEagerMessages * eager_bytes)
+    if (bytes + kHeader > eager_bytes && bytes + kHeader <= kMostEagerMessages * eager_bytes &&
+        eager_bytes <= chunk_bytes_for(most_peers))
       return {std::min(eager_bytes - kHeader, inline_bytes), eager_bytes};
-    return bytes > inline_bytes ? Cut{0, chunk_bytes} : Cut{bytes, 0};
+    return bytes > inline_bytes ? Cut{0, chunk_bytes_for(most_peers)} : Cut{bytes, 0};
   }
+
+  int64_t chunk_bytes_for(int most_peers) const;
 
   /// Returns the most memory that an exchange takes from the pool for `streams` that go through the
   /// transport, of which `long_streams` do not fit in a first message.
-  int64_t staging_bound(int64_t streams, int64_t long_streams) const;
+  int64_t staging_bound(int64_t streams, int64_t long_streams, int most_peers) const;
 
-  int64_t inline_bytes;  ///< The most that a first message carries beside its header.
-  int64_t chunk_bytes;   ///< No chunk is larger.
+  /// The most that a first message carries beside its header. It follows the size of the job,
+  /// because it has to hold even between ranks that disagree on what the exchange is.
+  int64_t inline_bytes;
+  int64_t largest_chunk_bytes;
   int64_t eager_bytes;
   int window;
+  int world_size;
 };
 
 }  // namespace shardtensor::internal

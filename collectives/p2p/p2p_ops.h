@@ -23,11 +23,13 @@ struct Transfer {
 /// dtype and element count. Elements travel in row-major order, whatever the strides. A rank may be
 /// its own peer; both regions then have the same shape. No receive overlaps a send.
 ///
-/// Receives may overlap each other if they combine. When several peers each deliver just one
-/// region, and it is the same one, they do so in the order listed, and the first may overwrite.
+/// Receives may overlap each other if they combine. When all peers deliver the same list of
+/// regions, they do so in the order listed, and the first may overwrite.
 struct P2POps {
-  std::vector<Transfer> sends;
-  std::vector<Transfer> receives;
+  std::vector<Transfer> sends = {};
+  std::vector<Transfer> receives = {};
+  /// This is as in `CommPlan`, and the same at both ends of each stream.
+  int most_peers = 0;
 };
 
 }  // namespace shardtensor::internal

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <type_traits>
 
 #include "shardtensor/base/dtype.h"
 #include "shardtensor/base/reduce_op.h"
@@ -47,6 +48,14 @@ struct Header {
 };
 
 static_assert(sizeof(Header) == 64, "payloads follow the header, aligned for any dtype");
+static_assert(std::has_unique_object_representations_v<Header>, "headers are compared as bytes");
+
+/// A call that a group has begun. All its rounds have the same header.
+struct SignedCall {
+  const char* operation = "";
+  bool is_metadata = false;
+  Header header;
+};
 
 /// Returns a text such as "gather with root 1".
 std::string describe_call(const Header& call);

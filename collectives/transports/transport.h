@@ -5,7 +5,9 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string_view>
+#include <vector>
 
 #include "shardtensor/collectives/fault/control_message.h"
 #include "shardtensor/collectives/fault/timeout.h"
@@ -34,6 +36,17 @@ class Transport {
     int64_t eager_bytes = 0;
   };
 
+  /// A sum or a broadcast among some ranks, which are given in the same order by all of them.
+  struct Collective {
+    const std::vector<int>& ranks;
+    /// This is set for a broadcast, which works in place in `output`. It is a position in `ranks`.
+    std::optional<int> root;
+    const std::byte* input;
+    std::byte* output;
+    int count;
+    DType dtype;
+  };
+
   Transport() = default;
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
@@ -44,6 +57,9 @@ class Transport {
   /// `peer` is never this rank. A message may be shorter than its receive, but not longer.
   virtual Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) = 0;
   virtual Request receive(int peer, uint64_t tag, std::byte* data, int64_t bytes) = 0;
+  /// Begins a collective of the library beneath. Only MPI's transport has those. All the ranks are
+  /// known to be making this call now.
+  virtual Request start_collective(const Collective& collective);
   /// Returns true if the request is complete, which frees it, or false after a tick.
   virtual bool wait(Request request) = 0;
 

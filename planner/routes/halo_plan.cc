@@ -124,21 +124,21 @@ HaloPlan plan_halo(const Layout& layout, const HaloOptions& options, const Coord
   const auto is_filled = [&](const RunBlock& block) {
     return block.foreign_dims == 1 || (options.corners && block.foreign_dims > 1);
   };
-  const auto owned = [&](const RunBlock& block) {
-    return SourceCells{relative_to(block.cells.box, origin), block.cells.steps};
-  };
+  CommPlan& exchange = plan.exchange;
+  exchange.most_peers = most_neighbors(
+      layout, [&](int dim) { return options.width[dim].before + options.width[dim].after > 0; });
   for_each_block(layout, incoming, place, [&](const RunBlock& block) {
     if (!is_filled(block)) return;
-    const Box ghosts = relative_to(block.positions, origin);
+    const Cells ghosts = {0, relative_to(block.positions, origin)};
     if (block.owner == place) {
-      plan.copies.push_back({owned(block), ghosts});
+      exchange.copies.push_back({cells_from(block, origin), ghosts});
     } else {
-      plan.receives.push_back({topology.rank_at(block.owner), ghosts});
+      exchange.receives.push_back({topology.rank_at(block.owner), ghosts});
     }
   });
   for_each_block(layout, outgoing, place, [&](const RunBlock& block) {
     if (is_filled(block) && block.receiver != place)
-      plan.sends.push_back({topology.rank_at(block.receiver), owned(block)});
+      exchange.sends.push_back({topology.rank_at(block.receiver), cells_from(block, origin)});
   });
   add_fills(layout, options, origin, plan);
   return plan;

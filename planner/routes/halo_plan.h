@@ -10,21 +10,6 @@ namespace shardtensor::internal {
 /// owned box with the ghost cells around it. A rank exchanges only with ranks that have its own
 /// coordinate on the axes that shard nothing.
 struct HaloPlan {
-  struct Send {
-    int peer;
-    SourceCells owned;
-  };
-
-  struct Receive {
-    int peer;
-    Box ghosts;
-  };
-
-  struct Copy {
-    SourceCells owned;
-    Box ghosts;
-  };
-
   struct Fill {
     Scalar value;
     Box ghosts;
@@ -37,9 +22,8 @@ struct HaloPlan {
   /// The cells that are beyond no `Keep()` edge.
   Box managed;
 
-  std::vector<Send> sends;
-  std::vector<Receive> receives;
-  std::vector<Copy> copies;
+  /// This fills the ghost cells that are images of owned cells. Its one array is the padded one.
+  CommPlan exchange;
   std::vector<Fill> fills;  ///< These are applied in order, and may overlap each other.
 };
 

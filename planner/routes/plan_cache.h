@@ -7,8 +7,8 @@
 
 #include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/planner/plan_cache_stats.h"
-#include "shardtensor/planner/routes/plan.h"
 #include "shardtensor/planner/routes/plan_key.h"
+#include "shardtensor/planner/routes/redistribution_route.h"
 
 namespace shardtensor::internal {
 

@@ -46,13 +46,21 @@ void add_runs(const Layout& layout, int dim, int64_t piece, Range range, const S
   }
 }
 
+int most_neighbors(const Layout& layout, absl::FunctionRef<bool(int dim)> reaches_out) {
+  int64_t ranks = 1;
+  for (int dim = 0; dim < layout.ndim(); ++dim) {
+    if (reaches_out(dim)) ranks *= std::min<int64_t>(layout.pieces(dim), 3);
+  }
+  return static_cast<int>(ranks);
+}
+
 void for_each_block(const Layout& layout, const std::vector<std::vector<Run>>& runs,
                     const Coordinate& place, absl::FunctionRef<void(const RunBlock&)> fn) {
   Shape counts;
   for (const std::vector<Run>& line : runs) counts.push_back(std::ssize(line));
   if (counts.numel() == 0) return;
   Shape choice = Shape::filled(layout.ndim(), 0);
-  RunBlock block = {place, place, whole(choice), {whole(choice), choice}, 0};
+  RunBlock block = {place, place, whole(choice), {0, whole(choice), choice}, 0};
   do {
     block.foreign_dims = 0;
     for (int dim = 0; dim < layout.ndim(); ++dim) {

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "shardtensor/collectives/comm_plan.h"
 #include "shardtensor/mesh/halo_options.h"
 #include "shardtensor/mesh/layout.h"
 
@@ -36,13 +37,6 @@ struct Image {
 /// dimension is not empty, and its edge is of a kind that repeats cells.
 Image image_of(int64_t position, int64_t extent, Edge::Kind edge);
 
-/// The cells from `box.offset` on, moving by `steps`. A step is 1, or -1 at a reflecting edge, or 0
-/// at a replicating one.
-struct SourceCells {
-  Box box;
-  Shape steps;
-};
-
 /// A run of consecutive positions that the piece `receiver` wants from the piece `owner`.
 struct Run {
   int64_t receiver;
@@ -65,10 +59,19 @@ struct RunBlock {
   Coordinate receiver;
   Coordinate owner;
   Box positions;
-  SourceCells cells;
+  Cells cells;
   /// How many of its runs are not in place.
   int foreign_dims;
 };
+
+/// Returns the cells of a block within the array 0, whose first cell has the global index `origin`.
+inline Cells cells_from(const RunBlock& block, const Shape& origin) {
+  return {0, relative_to(block.cells.box, origin), block.cells.steps};
+}
+
+/// Returns how many ranks lie around one, if the dimensions that have several pieces and that
+/// `reaches_out` accepts each add a neighbour on both sides.
+int most_neighbors(const Layout& layout, absl::FunctionRef<bool(int dim)> reaches_out);
 
 /// Calls `fn` on each combination of runs, for ranks at `place` on the axes that shard nothing.
 /// Both ends of a message see the combinations between them in the same order.

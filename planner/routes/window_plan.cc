@@ -5,6 +5,7 @@ namespace shardtensor::internal {
 WindowPlan plan_windows(const Layout& layout, const std::vector<std::vector<Range>>& ranges,
                         const Edge& edge, const std::optional<Coordinate>& place) {
   WindowPlan plan;
+  CommPlan& exchange = plan.exchange;
   if (layout.shape().numel() == 0) return plan;
   std::vector<std::vector<Run>> incoming(layout.ndim());
   std::vector<std::vector<Run>> outgoing(layout.ndim());
@@ -16,7 +17,7 @@ WindowPlan plan_windows(const Layout& layout, const std::vector<std::vector<Rang
     for (int64_t piece = 0; piece < std::ssize(ranges[dim]); ++piece)
       add_runs(layout, dim, piece, ranges[dim][piece], edge, runs);
     for (const Run& run : runs) {
-      plan.communicates = plan.communicates || run.receiver != run.owner;
+      if (run.receiver != run.owner) exchange.is_local = false;
       if (run.receiver == own) incoming[dim].push_back(run);
       if (run.owner == own) outgoing[dim].push_back(run);
     }
@@ -24,16 +25,18 @@ WindowPlan plan_windows(const Layout& layout, const std::vector<std::vector<Rang
   if (!place) return plan;
 
   const Shape origin = layout.box_at(*place).offset;
-  const auto patch_of = [&](const Coordinate& peer, const RunBlock& block) {
-    return WindowPlan::Patch{layout.topology().rank_at(peer),
-                             block.positions,
-                             {relative_to(block.cells.box, origin), block.cells.steps}};
-  };
+  const MeshTopology& topology = layout.topology();
+  exchange.most_peers = most_neighbors(layout, [&](int dim) { return !ranges[dim].empty(); });
   for_each_block(layout, incoming, *place, [&](const RunBlock& block) {
-    plan.wanted.push_back(patch_of(block.owner, block));
+    if (block.foreign_dims == 0) return;
+    plan.patches.push_back(block.positions);
+    const Cells patch = {static_cast<int>(plan.patches.size()), whole(block.positions.shape)};
+    if (block.owner == *place) return exchange.copies.push_back({cells_from(block, origin), patch});
+    exchange.receives.push_back({topology.rank_at(block.owner), patch});
   });
   for_each_block(layout, outgoing, *place, [&](const RunBlock& block) {
-    if (block.receiver != *place) plan.served.push_back(patch_of(block.receiver, block));
+    if (block.receiver != *place)
+      exchange.sends.push_back({topology.rank_at(block.receiver), cells_from(block, origin)});
   });
   return plan;
 }

@@ -11,20 +11,11 @@ namespace shardtensor::internal {
 /// the ends. A rank exchanges only with ranks that have its own coordinate on the axes that shard
 /// nothing.
 struct WindowPlan {
-  struct Patch {
-    int peer;
-    /// The global positions, as the rank that wants them counts.
-    Box positions;
-    /// The cells within the owner's shard. They are meaningful only if the owner is this rank.
-    SourceCells cells;
-  };
-
-  /// `wanted` lists what this rank gets, from itself too, and `served` what it sends to others. No
-  /// patch covers the positions beyond a constant edge.
-  std::vector<Patch> wanted;
-  std::vector<Patch> served;
-  /// Whether any rank might send to another.
-  bool communicates = false;
+  /// The *patches* are the boxes of global positions that the rank wants, apart from those that are
+  /// simply its own cells and those beyond a constant edge.
+  std::vector<Box> patches;
+  /// This fills the patches. Array 0 is the rank's shard, and array i + 1 is patch i.
+  CommPlan exchange = {.is_local = true};
 };
 
 /// Plans the window of the rank at `place`. For each dimension, `ranges` lists what each piece

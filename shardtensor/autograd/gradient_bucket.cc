@@ -1,11 +1,13 @@
 #include "shardtensor/autograd/gradient_bucket.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/mesh/mesh_call.h"
+#include "shardtensor/planner/routes/parameter_plans.h"
 #include "shardtensor/planner/sharding/solver.h"
 #include "shardtensor/tensor/flat.h"
 
@@ -13,9 +15,6 @@ namespace shardtensor::internal {
 namespace {
 
 constexpr const char* kSumming = "backward";
-
-// Up to this many bytes in all, one round in which each rank sums everything is quicker.
-constexpr int64_t kSmallBucket = 64 << 10;
 
 }  // namespace
 
@@ -35,14 +34,6 @@ std::optional<GradientBucket::Route> GradientBucket::route_for(const LeafTerm& t
   return route;
 }
 
-GradientBucket::~GradientBucket() {
-  try {
-    if (request_) route_.mesh.state().members->wait(*request_);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-    // The mesh has failed, and says so in the next call.
-  }
-}
-
 void GradientBucket::add(LeafTerm term) {
   bytes_ += term.spec().shape().numel() * item_size(route_.dtype);
   specs_.add(term.gradient.spec().layout().fingerprint()).add(term.spec().layout().fingerprint());
@@ -50,79 +41,56 @@ void GradientBucket::add(LeafTerm term) {
   terms_.push_back(std::move(term));
 }
 
-Tensor GradientBucket::packed_for(int rank) const {
-  std::vector<Tensor> parts;
-  parts.reserve(terms_.size());
+int64_t GradientBucket::add_parts_for(int rank, std::vector<Tensor>& parts) const {
+  int64_t elements = 0;
   for (const LeafTerm& term : terms_) {
     parts.push_back(term.gradient.local().slice(
         relative_to(term.spec().box(rank), term.gradient.local_box().offset)));
+    elements += parts.back().numel();
   }
-  return packed(parts);
-}
-
-Region GradientBucket::share_of(const Tensor& flat, size_t peer) const {
-  return flat.region().subregion(
-      part_of(whole(flat.shape()), 0, std::ssize(peers_), static_cast<int64_t>(peer)));
-}
-
-void GradientBucket::begin_round(const P2POps& ops) {
-  const LineageScope scope(&route_.mesh.state(), lineage_.value());
-  request_ = route_.mesh.state().members->start(
-      {.operation = kSumming, .dtype = route_.dtype, .specs = specs_}, ops);
+  return elements;
 }
 
 void GradientBucket::start() {
   const MeshState& mesh = route_.mesh.state();
-  int64_t count = 1;
-  for (const int axis : route_.axes) count *= mesh.topology.shape()[axis];
-  is_in_shares_ = route_.is_replicated && count > 2 && bytes_ > kSmallBucket / count;
-  if (!mesh.coordinate) return;
-
+  if (!mesh.coordinate) return unpack_sums();
   const MeshCall call(mesh, kSumming, terms_[0].gradient);
-  peers_ = mesh.topology.section(route_.axes, *mesh.coordinate).ranks();
-  const size_t own = std::ranges::find(peers_, mesh.world.rank()) - peers_.begin();
-  for (const int peer : peers_) {
-    outgoing_.push_back(route_.is_replicated && !outgoing_.empty() ? outgoing_[0]
-                                                                   : packed_for(peer));
+  const Participants participants =
+      participants_along(mesh.topology, route_.axes, *mesh.coordinate);
+  std::vector<int64_t> lengths;
+  {
+    std::vector<Tensor> parts;
+    for (int position = 0; position < (route_.is_replicated ? 1 : participants.size()); ++position)
+      lengths.push_back(add_parts_for(participants.rank_at(position), parts));
+    outgoing_ = packed(parts);
   }
   for (LeafTerm& term : terms_) term.gradient = {};
-  sums_ = Tensor::empty(outgoing_[own].shape(), route_.dtype, mesh.device);
-  P2POps ops;
-  for (size_t peer = 0; peer < peers_.size(); ++peer) {
-    ops.sends.push_back(
-        {peers_[peer], is_in_shares_ ? share_of(outgoing_[peer], peer) : outgoing_[peer].region()});
-    ops.receives.push_back({peers_[peer], is_in_shares_ ? share_of(sums_, own) : sums_.region(),
-                            peer > 0 ? std::optional(ReduceOp::kSum) : std::nullopt});
-  }
-  begin_round(ops);
+  sums_ = Tensor::empty({lengths[route_.is_replicated ? 0 : participants.index]}, route_.dtype,
+                        mesh.device);
+  const LineageScope scope(&mesh, lineage_.value());
+  pending_.emplace(
+      *mesh.members, Signature{.operation = kSumming, .dtype = route_.dtype, .specs = specs_},
+      plan_gradient_sums(participants, lengths), std::array{sums_.region(), outgoing_.region()});
 }
 
-bool GradientBucket::advance(std::vector<LeafTerm>& summed) {
-  const MeshState& mesh = route_.mesh.state();
-  if (request_) {
-    const TracedCall call(mesh.world, kSumming, route_.mesh);
-    mesh.members->wait(*std::exchange(request_, std::nullopt));
-    outgoing_.clear();
+void GradientBucket::advance() {
+  if (!pending_) return;
+  {
+    const TracedCall call(route_.mesh.world(), kSumming, route_.mesh);
+    if (!pending_->advance()) return;
   }
-  if (std::exchange(is_in_shares_, false)) {
-    const size_t own = std::ranges::find(peers_, mesh.world.rank()) - peers_.begin();
-    P2POps ops;
-    for (size_t peer = 0; peer < peers_.size(); ++peer) {
-      if (peer == own) continue;
-      ops.sends.push_back({peers_[peer], share_of(sums_, own)});
-      ops.receives.push_back({peers_[peer], share_of(sums_, peer)});
-    }
-    if (mesh.coordinate) begin_round(ops);
-    return false;
-  }
+  pending_.reset();
+  outgoing_ = {};
+  unpack_sums();
+}
+
+void GradientBucket::unpack_sums() {
   std::vector<Tensor> parts;
   for (LeafTerm& term : terms_) {
     term.gradient = with_lineage(allocate(kSumming, term.spec(), route_.dtype), term.lineage);
     parts.push_back(term.gradient.local());
-    summed.push_back(std::move(term));
   }
-  if (mesh.coordinate) unpack(sums_, parts);
-  return true;
+  if (sums_.defined()) unpack(std::exchange(sums_, {}), parts);
 }
 
 }  // namespace shardtensor::internal

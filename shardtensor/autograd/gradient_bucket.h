@@ -5,12 +5,12 @@
 #include <vector>
 
 #include "shardtensor/base/util/hash.h"
-#include "shardtensor/collectives/process_group.h"
+#include "shardtensor/collectives/executor/executor.h"
 #include "shardtensor/core/graph.h"
 
 namespace shardtensor::internal {
 
-/// What one backward pass adds to a gradient that is wanted.
+/// A term that one backward pass adds to a gradient that is wanted.
 struct LeafTerm {
   const ShardSpec& spec() const { return slot->spec; }
 
@@ -19,54 +19,54 @@ struct LeafTerm {
   uint64_t lineage;
 };
 
-/// Pending sums that travel as one. All ranks make the same calls, and those outside the mesh send
-/// nothing. Terms are added in the order of the ranks, so replicas get the same bits.
+/// Gradients whose pending sums travel in one collective. All ranks make the same calls, and those
+/// outside the mesh send nothing.
 class GradientBucket {
  public:
   struct Route {
     friend bool operator==(const Route&, const Route&) = default;
 
     DeviceMesh mesh;
-    /// Those to sum over.
+    /// These are the axes to sum over.
     std::vector<int> axes;
     DType dtype;
-    /// Whether the ranks along them all need the same sums.
+    /// Whether the ranks along those axes all need the same sums.
     bool is_replicated;
   };
 
-  /// None unless sums are all that parts the gradient from its leaf's spec.
+  /// Returns nothing unless the gradient lacks only some sums to have its leaf's spec.
   static std::optional<Route> route_for(const LeafTerm& term);
 
   explicit GradientBucket(Route route) : route_(std::move(route)) {}
   GradientBucket(const GradientBucket&) = delete;
   GradientBucket& operator=(const GradientBucket&) = delete;
-  ~GradientBucket();
 
   const Route& route() const { return route_; }
-  /// Of the global tensors, and so the same on every rank.
+  /// Returns the size of the global tensors, which is the same on every rank.
   int64_t bytes() const { return bytes_; }
 
   void add(LeafTerm term);
   void start();
-  /// Waits for the round in flight. After the last, it appends the sums and returns true.
-  bool advance(std::vector<LeafTerm>& summed);
+  /// Completes the round in flight, and starts the next if there is one.
+  void advance();
+  /// Whether a bucket that has started has its sums. Ranks that sum over different hosts may get
+  /// there after different numbers of rounds.
+  bool is_complete() const { return !pending_; }
+  std::vector<LeafTerm> take_sums() { return std::move(terms_); }
 
  private:
-  Tensor packed_for(int rank) const;
-  Region share_of(const Tensor& flat, size_t peer) const;
-  void begin_round(const P2POps& ops);
+  /// Appends this rank's terms of the sums that `rank` wants, and returns their number of elements.
+  int64_t add_parts_for(int rank, std::vector<Tensor>& parts) const;
+  void unpack_sums();
 
   Route route_;
   std::vector<LeafTerm> terms_;
   int64_t bytes_ = 0;
   Fingerprint specs_;
   Hash lineage_;
-  std::vector<int> peers_;
-  /// Whether each peer sums a share, and a second round has yet to spread those.
-  bool is_in_shares_ = false;
-  std::vector<Tensor> outgoing_;
+  Tensor outgoing_;
   Tensor sums_;
-  std::optional<ProcessGroup::Request> request_;
+  std::optional<PendingPlan> pending_;
 };
 
 }  // namespace shardtensor::internal

@@ -1,7 +1,9 @@
 #include "shardtensor/autograd/leaf_gradients.h"
 
 #include <algorithm>
+#include <iterator>
 #include <set>
+#include <utility>
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/operator_call.h"
@@ -70,14 +72,16 @@ void LeafGradients::launch(Buckets::iterator bucket) {
 }
 
 void LeafGradients::advance() {
-  for (auto bucket = in_flight_.begin(); bucket != in_flight_.end();)
-    bucket = bucket->advance(summed_) ? in_flight_.erase(bucket) : std::next(bucket);
+  for (GradientBucket& bucket : in_flight_) bucket.advance();
 }
 
 void LeafGradients::finish() {
   for (GradientBucket& bucket : filling_) bucket.start();
   in_flight_.splice(in_flight_.end(), filling_);
-  while (!in_flight_.empty()) advance();
+  while (!std::ranges::all_of(in_flight_, &GradientBucket::is_complete)) advance();
+  // The sums are taken in the order in which they started, which is the same on all ranks.
+  for (GradientBucket& bucket : std::exchange(in_flight_, {}))
+    std::ranges::move(bucket.take_sums(), std::back_inserter(summed_));
   if (!is_differentiated_) part_from_totals(summed_);
   for (LeafTerm& term : summed_) {
     const ShardTensor gradient = std::move(term.gradient);

@@ -10,90 +10,56 @@ namespace {
 
 constexpr size_t kMostTransfersKept = 256;
 
-void rebase(std::vector<Transfer>& transfers, const Region& from, const Region& to) {
-  for (Transfer& transfer : transfers) {
-    transfer.region.data = to.data + (transfer.region.data - from.data);
-    transfer.region.storage = to.storage;
-  }
-}
-
-int64_t count_remote(const std::vector<Message>& first, const std::vector<Message>& second,
+int64_t count_remote(const std::optional<BoundPlan>& plan, std::vector<Transfer> P2POps::* list,
                      int rank) {
-  const auto is_remote = [&](const Message& message) { return message.peer != rank; };
-  return std::ranges::count_if(first, is_remote) + std::ranges::count_if(second, is_remote);
+  if (!plan) return 0;
+  int64_t count = 0;
+  for (const BoundPlan::BoundRound& round : plan->rounds()) {
+    count += std::ranges::count_if(round.ops.*list,
+                                   [&](const Transfer& transfer) { return transfer.peer != rank; });
+  }
+  return count;
 }
 
 }  // namespace
 
-BoundRedistribution::End::End(ShardView placed, int rank) : layout(placed.layout) {
-  if (const auto place = layout.topology().coordinate_of(rank)) {
-    is_held = true;
-    origin = layout.box_at(*place).offset;
-    region = placed.local.region();
-  }
-}
-
-bool BoundRedistribution::End::suits(ShardView placed) const {
-  if (placed.layout != layout) return false;
-  if (!is_held) return true;
-  const Tensor& local = placed.local;
-  const auto is_in_bytes = [&](int64_t elements, int64_t bytes) {
-    return elements * item_size(region.dtype) == bytes;
-  };
-  return local.dtype() == region.dtype && local.device() == region.device &&
-         std::ranges::equal(local.strides(), region.strides, is_in_bytes);
-}
-
-BoundRedistribution::BoundRedistribution(const MeshState& mesh, ShardView source, ShardView target)
-    : source_(source, mesh.world.rank()), target_(target, mesh.world.rank()) {
+BoundRedistribution::BoundRedistribution(const MeshState& mesh, const Network& network,
+                                         const Layout& source, const Layout& target,
+                                         const Shards& shards, DType dtype)
+    : network_(&network),
+      source_(source),
+      target_(target),
+      source_strides_(shards[0].strides),
+      target_strides_(shards[1].strides),
+      dtype_(dtype) {
   const int rank = mesh.world.rank();
   Trace* trace = mesh.world.state().trace();
   const auto began = trace != nullptr ? Trace::Clock::now() : Trace::Clock::time_point();
   bool was_cached = false;
-  const std::shared_ptr<const RedistributionRoute> plan =
-      PlanCache::global().get(PlanKey(source.layout, target.layout), &was_cached);
-  const BoundPlan bound = plan->bind(source.layout, target.layout, rank);
-  has_all_gather_round = bound.has_all_gather_round;
-  communicates = bound.communicates;
-  starts_as_identity = bound.starts_as_identity;
-  reduction = plan->reduction().value_or(ReduceOp::kSum);
-  const auto fill_in = [&](P2POps& ops, const Round& round, const End& from) {
-    ops.sends.reserve(round.sends.size());
-    ops.receives.reserve(round.receives.size());
-    for (const Message& send : round.sends) ops.sends.push_back({send.peer, from.at(send.box)});
-    for (const Message& receive : round.receives) {
-      ops.receives.push_back({receive.peer, target_.at(receive.box),
-                              receive.combines ? std::optional(reduction) : std::nullopt});
-    }
-  };
-  fill_in(transfer_round, bound.transfer_round, source_);
-  fill_in(all_gather_round, bound.all_gather_round, target_);
+  const std::shared_ptr<const RedistributionRoute> route =
+      PlanCache::global().get(PlanKey(source, target), &was_cached);
+  reduction = route->reduction().value_or(ReduceOp::kSum);
+  if (std::optional<Layout> between = route->intermediate(source, target, item_size(dtype))) {
+    intermediate = std::make_shared<const Layout>(std::move(*between));
+  } else {
+    const RedistributionPlan bound = route->bind(source, target, rank);
+    plan.emplace(bound.plan, network, shards);
+    starts_as_identity = bound.starts_as_identity;
+  }
+
   if (trace == nullptr) return;
-  trace->span(
-      "plan", "plan", began,
-      {{"from", to_string(source.layout)},
-       {"to", to_string(target.layout)},
-       {"cache", was_cached ? "hit" : "miss"},
-       {"sends", count_remote(bound.transfer_round.sends, bound.all_gather_round.sends, rank)},
-       {"receives",
-        count_remote(bound.transfer_round.receives, bound.all_gather_round.receives, rank)}});
+  trace->span("plan", "plan", began,
+              {{"from", to_string(source)},
+               {"to", to_string(target)},
+               {"cache", was_cached ? "hit" : "miss"},
+               {"sends", count_remote(plan, &P2POps::sends, rank)},
+               {"receives", count_remote(plan, &P2POps::receives, rank)}});
 }
 
-bool BoundRedistribution::suits(ShardView source, ShardView target) const {
-  return source_.suits(source) && target_.suits(target);
-}
-
-void BoundRedistribution::aim_at(ShardView source, ShardView target) {
-  const auto aim = [](End& end, const Tensor& local,
-                      std::initializer_list<std::vector<Transfer>*> lists) {
-    if (!end.is_held) return;
-    const Region region = local.region();
-    for (std::vector<Transfer>* list : lists) rebase(*list, end.region, region);
-    end.region.data = region.data;
-  };
-  aim(source_, source.local, {&transfer_round.sends});
-  aim(target_, target.local,
-      {&transfer_round.receives, &all_gather_round.sends, &all_gather_round.receives});
+bool BoundRedistribution::suits(const Network& network, const Layout& source, const Layout& target,
+                                const Shards& shards, DType dtype) const {
+  return source == source_ && target == target_ && dtype == dtype_ && &network == network_ &&
+         shards[0].strides == source_strides_ && shards[1].strides == target_strides_;
 }
 
 RedistributionCache& RedistributionCache::of(const MeshState& mesh) {
@@ -112,22 +78,25 @@ const std::shared_ptr<const Layout>& RedistributionCache::with_placements(
   return replacements_.add({source, placements, std::move(target)}).target;
 }
 
-const BoundRedistribution& RedistributionCache::bind(const MeshState& mesh, ShardView source,
-                                                     ShardView target) {
-  // A trace shows each move's plan.
-  const bool is_traced = mesh.world.state().trace() != nullptr;
-  if (BoundRedistribution* found = moves_.find([&](const BoundRedistribution& kept) {
-        return !is_traced && kept.suits(source, target);
-      })) {
-    PlanCache::global().count_hit();
-    found->aim_at(source, target);
-    return *found;
+BoundRedistribution& RedistributionCache::bind(const MeshState& mesh, const Network& network,
+                                               const Layout& source, const Layout& target,
+                                               const BoundRedistribution::Shards& shards,
+                                               DType dtype) {
+  // A trace shows the plan of every move.
+  if (mesh.world.state().trace() == nullptr) {
+    const auto suits = [&](const BoundRedistribution& kept) {
+      return kept.suits(network, source, target, shards, dtype);
+    };
+    BoundRedistribution* found = moves_.find(suits);
+    if (found == nullptr) found = wide_moves_.find(suits);
+    if (found != nullptr) {
+      PlanCache::global().count_hit();
+      return *found;
+    }
   }
-  BoundRedistribution move(mesh, source, target);
-  const size_t transfers = move.transfer_round.sends.size() + move.transfer_round.receives.size() +
-                           2 * move.all_gather_round.sends.size();
-  return transfers <= kMostTransfersKept ? moves_.add(std::move(move))
-                                         : wide_move_.emplace(std::move(move));
+  BoundRedistribution move(mesh, network, source, target, shards, dtype);
+  const bool is_wide = move.plan && move.plan->region_count() > kMostTransfersKept;
+  return (is_wide ? wide_moves_ : moves_).add(std::move(move));
 }
 
 }  // namespace shardtensor::internal

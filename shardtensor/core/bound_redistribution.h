@@ -1,60 +1,58 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "shardtensor/base/util/lru_cache.h"
-#include "shardtensor/collectives/p2p/p2p_ops.h"
+#include "shardtensor/collectives/executor/bound_plan.h"
 #include "shardtensor/core/redistribution.h"
-#include "shardtensor/planner/routes/plan.h"
 
 namespace shardtensor::internal {
 
-/// This rank's transfers in a move.
+/// This rank's part in a redistribution between two layouts, ready to run on shards of certain
+/// dtypes and strides.
 class BoundRedistribution {
  public:
-  BoundRedistribution(const MeshState& mesh, ShardView source, ShardView target);
+  /// These are the rank's shards of the source and the target. One that it lacks is left empty.
+  using Shards = std::array<Region, 2>;
 
-  /// Whether it would be the same for these ends, but for where their elements are.
-  bool suits(ShardView source, ShardView target) const;
-  /// Makes the transfers refer to ends that it `suits`.
-  void aim_at(ShardView source, ShardView target);
+  BoundRedistribution(const MeshState& mesh, const Network& network, const Layout& source,
+                      const Layout& target, const Shards& shards, DType dtype);
 
-  P2POps transfer_round;
-  P2POps all_gather_round;
-  // As in `BoundPlan`.
-  bool has_all_gather_round;
-  bool communicates;
-  bool starts_as_identity;
-  ReduceOp reduction;
+  /// Whether this would be the same for these arguments.
+  bool suits(const Network& network, const Layout& source, const Layout& target,
+             const Shards& shards, DType dtype) const;
+
+  /// If this is set, the redistribution is two others, to this layout and from it, and has no plan.
+  std::shared_ptr<const Layout> intermediate;
+  std::optional<BoundPlan> plan;
+  bool starts_as_identity = false;  ///< This is as in `RedistributionPlan`.
+  ReduceOp reduction = ReduceOp::kSum;
 
  private:
-  struct End {
-    End(ShardView placed, int rank);
-    bool suits(ShardView placed) const;
-    Region at(const Box& box) const { return region.subregion(relative_to(box, origin)); }
-
-    Layout layout;
-    bool is_held = false;
-    Shape origin;
-    Region region;
-  };
-
-  End source_;
-  End target_;
+  const Network* network_;
+  Layout source_;
+  Layout target_;
+  Shape source_strides_;
+  Shape target_strides_;
+  DType dtype_;
 };
 
-/// What a mesh keeps of its last few moves, since working those out again would be most of the
-/// cost of a small one.
+/// What a mesh keeps of its last few redistributions, since working those out again would be most
+/// of the cost of a small one.
 class RedistributionCache {
  public:
   static RedistributionCache& of(const MeshState& mesh);
 
-  /// `source.with_placements`.
+  /// Returns `source.with_placements(operation, placements)`.
   const std::shared_ptr<const Layout>& with_placements(const char* operation, const Layout& source,
                                                        const std::vector<Placement>& placements);
-  /// Valid until the next call.
-  const BoundRedistribution& bind(const MeshState& mesh, ShardView source, ShardView target);
+  /// The result is valid until the next call.
+  BoundRedistribution& bind(const MeshState& mesh, const Network& network, const Layout& source,
+                            const Layout& target, const BoundRedistribution::Shards& shards,
+                            DType dtype);
 
  private:
   struct Replacement {
@@ -67,8 +65,8 @@ class RedistributionCache {
 
   LruList<Replacement> replacements_{kKept};
   LruList<BoundRedistribution> moves_{kKept};
-  // One with too many transfers to keep several of.
-  std::optional<BoundRedistribution> wide_move_;
+  // Of the moves that have too many transfers to keep several, only the latest is kept.
+  LruList<BoundRedistribution> wide_moves_{1};
 };
 
 }  // namespace shardtensor::internal

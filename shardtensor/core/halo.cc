@@ -1,9 +1,9 @@
 #include "shardtensor/core/halo.h"
 
 #include <absl/container/inlined_vector.h>
-#include <array>
 
 #include <algorithm>
+#include <array>
 #include <set>
 #include <span>
 #include <utility>
@@ -12,7 +12,6 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/halo_options_check.h"
 #include "shardtensor/core/halo_round.h"
-#include "shardtensor/core/mismatch.h"
 #include "shardtensor/core/primitive.h"
 #include "shardtensor/core/redistribution.h"
 #include "shardtensor/mesh/mesh_call.h"
@@ -23,7 +22,7 @@ namespace {
 
 using Fields = absl::InlinedVector<const TensorState*, 8>;
 
-// The distinct fields, or none on a rank outside their mesh.
+// Returns the distinct fields, or none on a rank outside their mesh.
 Fields checked_fields(const char* operation, std::span<const ShardTensor> tensors) {
   Fields fields;
   for (const ShardTensor& tensor : tensors) {
@@ -48,9 +47,9 @@ void note_ghosts_filled(std::span<const ShardTensor> tensors) {
   }
 }
 
-// Its inputs are a field twice: as what it reads, and as what it overwrites. It adds the ghost
-// cells to their owners. To derivatives, they were filled from the field's value, and filling and
-// then adding is its own adjoint, but for constants.
+// This primitive adds a field's ghost cells to their owners. It takes the field twice, as what it
+// reads and as what it overwrites. For derivatives, the ghost cells count as filled from the
+// field's value. Apart from constant edges, filling and then adding is its own adjoint.
 class AccumulateHalo final : public Primitive {
  public:
   explicit AccumulateHalo(std::shared_ptr<const Halo> halo)
@@ -101,10 +100,8 @@ std::string describe_field(const TensorState& field) {
 }
 
 void fill_ghosts(const char* operation, std::span<const TensorState* const> fields) {
-  const MeshState& mesh = fields[0]->mesh();
-  explaining_mismatch(
-      mesh.world, [&] { mesh.members->wait(start_filling_ghosts(operation, fields)); },
-      [&] { return describe_field(*fields[0]); });
+  const auto describe = [&] { return describe_field(*fields[0]); };
+  GhostFill(operation, fields, PendingPlan::Reads::kUntilComplete, describe).wait(describe);
 }
 
 void exchange(std::span<const ShardTensor> tensors) {
@@ -186,26 +183,23 @@ HaloExchange::HaloExchange(std::vector<ShardTensor> fields) {
   std::set<const internal::Storage*> storages;
   for (const internal::TensorState* field : own) storages.insert(&field->storage());
   for (const internal::Storage* storage : storages) storage->finish_before_writing(nullptr);
-  // Under the name of the blocking form, which other ranks may be using.
-  request_ = internal::start_filling_ghosts("exchange_halo", own, &sent_cells_);
-  const auto finish = [group = std::weak_ptr(own[0]->mesh().members), request = request_] {
-    if (const std::shared_ptr<internal::ProcessGroup> members = group.lock())
-      members->wait(request);
+  // The call has the name of the blocking form, which other ranks may be using.
+  fill_ = std::make_shared<internal::GhostFill>("exchange_halo", own,
+                                                internal::PendingPlan::Reads::kAtStart);
+  const auto finish = [pending = std::weak_ptr(fill_)] {
+    if (const std::shared_ptr<internal::GhostFill> fill = pending.lock()) fill->wait();
   };
   for (const internal::Storage* storage : storages) storage->finish_before_writing(finish);
   fields_ = std::move(fields);
 }
 
 HaloExchange::HaloExchange(HaloExchange&& other) noexcept
-    : fields_(std::exchange(other.fields_, {})),
-      sent_cells_(std::move(other.sent_cells_)),
-      request_(other.request_) {}
+    : fields_(std::exchange(other.fields_, {})), fill_(std::move(other.fill_)) {}
 
 HaloExchange& HaloExchange::operator=(HaloExchange&& other) noexcept {
   wait_quietly();
   fields_ = std::exchange(other.fields_, {});
-  sent_cells_ = std::move(other.sent_cells_);
-  request_ = other.request_;
+  fill_ = std::move(other.fill_);
   return *this;
 }
 
@@ -213,10 +207,10 @@ HaloExchange::~HaloExchange() { wait_quietly(); }
 
 void HaloExchange::wait() {
   const std::vector<ShardTensor> fields = std::exchange(fields_, {});
-  const std::vector<Tensor> sent_cells = std::exchange(sent_cells_, {});
+  const std::shared_ptr<internal::GhostFill> fill = std::move(fill_);
   if (fields.empty()) return;
   const internal::TracedCall call(fields[0].mesh().world(), "HaloExchange::wait", fields[0]);
-  fields[0].mesh().state().members->wait(request_);
+  fill->wait();
 }
 
 void HaloExchange::wait_quietly() noexcept {

@@ -1,12 +1,16 @@
 #pragma once
 
-#include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/mesh/halo_options.h"
 
 namespace shardtensor {
+
+namespace internal {
+class GhostFill;
+}  // namespace internal
 
 // All of these functions are collective: every member of the mesh calls them, in the same order,
 // even with an empty shard. Bad arguments throw on every rank before anything is sent.
@@ -41,8 +45,7 @@ class HaloExchange {
   void wait_quietly() noexcept;
 
   std::vector<ShardTensor> fields_;
-  std::vector<Tensor> sent_cells_;
-  uint64_t request_ = 0;
+  std::shared_ptr<internal::GhostFill> fill_;
 };
 
 /// Starts `exchange_halo`. The ghost cells get the values that the owned cells have now, and can

@@ -1,10 +1,12 @@
-// The operator that moves a tensor to another spec, and the methods of ShardTensor that move data.
+// This file holds the operator that moves a tensor to another spec, and the methods of ShardTensor
+// that move data.
 
 #include <utility>
 
 #include "shardtensor/base/memory/pool.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/thread_context.h"
+#include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/core/bound_redistribution.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/primitive.h"
@@ -50,6 +52,9 @@ class Redistribute final : public Primitive {
     if (move.is_among_members) {
       move.run({source.layout(), source.local}, {spec_.layout(), target});
     } else {
+      // The group that carries this move compares no lineages, and the result has none to go on.
+      if (mesh.members != nullptr && mesh.members->size() > 1)
+        barrier(mesh.members->on_cpu(), {.operation = move.operation, .is_metadata = true});
       move.run({over_parent_topology(source.spec), source.local},
                {over_parent_topology(spec_), target});
     }

@@ -3,29 +3,19 @@
 #include <algorithm>
 #include <utility>
 
-#include "shardtensor/base/strided/assignments.h"
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/strided/combine.h"
 #include "shardtensor/base/strided/copy.h"
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/collectives/executor/executor.h"
 #include "shardtensor/collectives/nccl/nccl_group.h"
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/core/bound_redistribution.h"
-#include "shardtensor/core/mismatch.h"
-#include "shardtensor/core/native_move.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/spec_builder.h"
 
 namespace shardtensor::internal {
 namespace {
-
-void copy_locally(const P2POps& ops) {
-  Assignments assignments;
-  for (size_t i = 0; i < ops.receives.size(); ++i) {
-    assignments.assign(ops.receives[i].region, ops.sends[i].region);
-  }
-  assignments.finish();
-}
 
 // NCCL has no group of the whole world, some of which may have no GPU.
 std::unique_ptr<ProcessGroup> gpus_of_both(const MeshState& mesh, const Layout& a,
@@ -38,41 +28,75 @@ std::unique_ptr<ProcessGroup> gpus_of_both(const MeshState& mesh, const Layout& 
                          mesh.nccl_context->cpu_group_of(ranks, mesh.world_group->timeout()));
 }
 
-// Both ends are on the device of the group that carries it.
-void execute(const Redistribution& move, ShardView source, ShardView target) {
-  const MeshState& mesh = move.mesh;
-  const BoundRedistribution& bound = RedistributionCache::of(mesh).bind(mesh, source, target);
-  if (bound.starts_as_identity) {
-    const auto partial = std::ranges::find_if(target.layout.placements(), &Placement::is_partial);
-    fill(target.local.region(), identity(partial->op(), target.local.dtype()));
-  }
-  if (!bound.communicates) return copy_locally(bound.transfer_round);
+// This class runs the plans of one redistribution, whose ends are on the device that carries it.
+class RedistributionRun {
+ public:
+  RedistributionRun(const Redistribution& move, const Layout& source, const Layout& target)
+      : move_(move), mesh_(move.mesh), source_(source), target_(target) {}
 
-  Signature signature = {
-      .operation = move.operation,
-      .dtype = move.dtype,
-      .reduction = bound.reduction,
-      .root = move.root,
-      .specs = Fingerprint(source.layout.fingerprint()).add(target.layout.fingerprint())};
-  std::unique_ptr<ProcessGroup> of_both;
-  ProcessGroup* group = move.is_through_host ? mesh.cpu_members() : mesh.members.get();
-  if (!move.is_among_members) {
-    for (const MeshState* end : {&mesh, move.other_mesh}) {
+  void run(ShardView source, ShardView target, DType dtype) {
+    const BoundRedistribution::Shards shards = {shard_of(source), shard_of(target)};
+    BoundRedistribution& bound = RedistributionCache::of(mesh_).bind(
+        mesh_, is_on_gpus() ? mesh_.nccl_context->network() : mesh_.world_group->network(),
+        source.layout, target.layout, shards, dtype);
+    if (const std::shared_ptr<const Layout> between = bound.intermediate) {
+      Tensor local;
+      if (const auto place = between->topology().coordinate_of(mesh_.world.rank())) {
+        local = allocate_local(move_.operation, move_.partners(), between->box_at(*place).shape,
+                               dtype, source.local.device());
+      }
+      run(source, {*between, local}, dtype);
+      return run({*between, local}, target, dtype);
+    }
+    if (bound.starts_as_identity) {
+      const auto partial = std::ranges::find_if(target.layout.placements(), &Placement::is_partial);
+      fill(shards[RedistributionPlan::kTarget], identity(partial->op(), dtype));
+    }
+    if (bound.plan->is_local()) return execute_locally(*bound.plan, shards);
+
+    Signature signature = {.operation = move_.operation,
+                           .dtype = move_.dtype,
+                           .reduction = bound.reduction,
+                           .root = move_.root,
+                           .specs = Fingerprint(source_.fingerprint()).add(target_.fingerprint())};
+    execute(group_for(signature), signature, *bound.plan, shards, [&] {
+      return absl::StrFormat("%s %s going from %s to %s", to_string(move_.dtype),
+                             to_string(source_.shape()), to_string(source_), to_string(target_));
+    });
+  }
+
+ private:
+  bool is_on_gpus() const { return mesh_.nccl_context != nullptr && !move_.is_through_host; }
+
+  Region shard_of(ShardView end) const {
+    const bool is_held =
+        end.local.defined() && end.layout.topology().coordinate_of(mesh_.world.rank());
+    return is_held ? end.local.region() : Region();
+  }
+
+  // Returns the group that carries the move. If that is not the mesh's own, this notes the call in
+  // the histories of the meshes at both ends.
+  ProcessGroup& group_for(Signature& signature) {
+    if (move_.is_among_members)
+      return move_.is_through_host ? *mesh_.cpu_members() : *mesh_.members;
+    for (const MeshState* end : {&mesh_, move_.other_mesh}) {
       if (end != nullptr && end->members != nullptr) end->members->note(signature);
     }
-    if (mesh.nccl_context != nullptr && !move.is_through_host) {
-      of_both = gpus_of_both(mesh, source.layout, target.layout);
-    }
-    group = of_both != nullptr ? of_both.get() : mesh.world_group.get();
-    signature.is_among_some = of_both == nullptr;
-  } else if (run_as_native_collective(*group, signature, source, target)) {
-    return;
+    signature.is_among_some = !is_on_gpus();
+    if (!is_on_gpus()) return *mesh_.world_group;
+    if (gpus_of_both_ == nullptr) gpus_of_both_ = gpus_of_both(mesh_, source_, target_);
+    return *gpus_of_both_;
   }
-  group->exchange(signature, bound.transfer_round);
-  if (bound.has_all_gather_round) group->exchange(signature, bound.all_gather_round);
-}
 
-void execute_through_host(const Redistribution& move, ShardView source, ShardView target) {
+  const Redistribution& move_;
+  const MeshState& mesh_;
+  const Layout& source_;
+  const Layout& target_;
+  std::unique_ptr<ProcessGroup> gpus_of_both_;
+};
+
+void execute_through_host(const Redistribution& move, ShardView source, ShardView target,
+                          DType dtype) {
   const int rank = move.mesh.world.rank();
   const auto is_on_gpu = [&](ShardView end) {
     return end.layout.topology().coordinate_of(rank) && !end.local.device().is_cpu();
@@ -82,20 +106,15 @@ void execute_through_host(const Redistribution& move, ShardView source, ShardVie
                         ? allocate_local(move.operation, move.partners(), target.local.shape(),
                                          target.local.dtype(), Device::cpu())
                         : target.local;
-  execute(move, {source.layout, from}, {target.layout, to});
+  RedistributionRun(move, source.layout, target.layout)
+      .run({source.layout, from}, {target.layout, to}, dtype);
   if (is_on_gpu(target)) target.local.copy_from(to);
 }
 
-void execute_on_its_device(const Redistribution& move, ShardView source, ShardView target) {
-  (move.is_through_host ? execute_through_host : execute)(move, source, target);
-}
-
-// Two terms are rounded only once in any dtype.
-bool would_round_repeatedly(DType dtype, const Layout& source, const Layout& target) {
-  if (!is_half(dtype) || pending_terms(source) <= std::max<int64_t>(pending_terms(target), 2))
-    return false;
-  const ReduceOp op = std::ranges::find_if(source.placements(), &Placement::is_partial)->op();
-  return op == ReduceOp::kSum || op == ReduceOp::kProduct;
+void execute_on_its_device(const Redistribution& move, ShardView source, ShardView target,
+                           DType dtype) {
+  if (move.is_through_host) return execute_through_host(move, source, target, dtype);
+  RedistributionRun(move, source.layout, target.layout).run(source, target, dtype);
 }
 
 void execute_as_floats(const Redistribution& move, ShardView source, ShardView target) {
@@ -107,19 +126,11 @@ void execute_as_floats(const Redistribution& move, ShardView source, ShardView t
   const Tensor from = room_for(source);
   const Tensor to = room_for(target);
   if (from.defined()) cast(from.region(), source.local.region());
-  execute_on_its_device(move, {source.layout, from}, {target.layout, to});
+  execute_on_its_device(move, {source.layout, from}, {target.layout, to}, DType::kFloat32);
   if (to.defined()) cast(target.local.region(), to.region());
 }
 
 }  // namespace
-
-int64_t pending_terms(const Layout& layout) {
-  int64_t terms = 1;
-  for (int axis = 0; axis < layout.topology().axes(); ++axis) {
-    if (layout.placements()[axis].is_partial()) terms *= layout.topology().shape()[axis];
-  }
-  return terms;
-}
 
 void Redistribution::run(ShardView source, ShardView target) const {
   const int rank = mesh.world.rank();
@@ -128,15 +139,9 @@ void Redistribution::run(ShardView source, ShardView target) const {
       !target.layout.topology().coordinate_of(rank)) {
     return;
   }
-  const bool widens = would_round_repeatedly(dtype, source.layout, target.layout);
-  explaining_mismatch(
-      mesh.world,
-      [&] { (widens ? execute_as_floats : execute_on_its_device)(*this, source, target); },
-      [&] {
-        return absl::StrFormat("%s %s going from %s to %s", to_string(dtype),
-                               to_string(source.layout.shape()), to_string(source.layout),
-                               to_string(target.layout));
-      });
+  if (carrying_dtype(dtype, source.layout, target.layout) != dtype)
+    return execute_as_floats(*this, source, target);
+  execute_on_its_device(*this, source, target, dtype);
 }
 
 }  // namespace shardtensor::internal

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "shardtensor/core/tensor_state.h"
+#include "shardtensor/planner/routes/redistribution_route.h"
 
 namespace shardtensor::internal {
 
@@ -11,24 +12,22 @@ struct ShardView {
   const Tensor& local;
 };
 
-/// How many terms make up each element under `layout`: 1 unless it is `Partial`.
-int64_t pending_terms(const Layout& layout);
-
 /// A move from or to a mesh.
 struct Redistribution {
   const char* operation;
-  /// Whose groups carry it.
+  /// This mesh's groups carry the move.
   const MeshState& mesh;
   /// Whether the ranks of the two ends together are just the mesh's members.
   bool is_among_members;
   DType dtype;
   int root = -1;
-  /// The one at the other end, if that is a mesh.
+  /// This is the mesh at the other end, if there is one.
   const MeshState* other_mesh = nullptr;
-  /// Whether the CPU carries it, with copies for the ends that are on a GPU. The same on all ranks.
+  /// Whether the CPU carries the move, with copies for the ends that are on a GPU. It is the same
+  /// on all ranks.
   bool is_through_host = false;
 
-  /// The ranks that have to learn if this one drops out. Null if it takes no part.
+  /// Returns the ranks that have to learn if this one drops out, or null if it takes no part.
   ProcessGroup* partners() const {
     return is_among_members ? mesh.members.get() : mesh.world_group.get();
   }
@@ -38,8 +37,9 @@ struct Redistribution {
   void run(ShardView source, ShardView target) const;
 };
 
-/// `tensor` in new storage under `spec`, on any mesh, as the call `operation`. It is allowed under
-/// `no_communication`. The result has `halo`, if that is given, with the ghost cells unset.
+/// Returns `tensor` in new storage under `spec`, on any mesh, as the call `operation`. It is
+/// allowed under `no_communication`. The result has `halo`, if that is given, with the ghost cells
+/// unset.
 ShardTensor redistribute_as(const char* operation, const ShardTensor& tensor, const ShardSpec& spec,
                             std::shared_ptr<const Halo> halo = nullptr);
 

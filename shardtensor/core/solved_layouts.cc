@@ -1,8 +1,8 @@
 #include "shardtensor/core/solved_layouts.h"
 
 #include <algorithm>
-#include <unordered_map>
 
+#include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/core/lineage.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/spec_builder.h"
@@ -14,8 +14,15 @@ namespace shardtensor::internal {
 
 namespace {
 
-// The choice depends on sizes, so a program whose sizes keep changing empties the cache at times.
+// The choice depends on sizes, so a program whose sizes keep changing keeps adding entries.
 constexpr size_t kMostCachedLayouts = 1024;
+
+struct SolutionKey {
+  uint64_t hash() const { return value; }
+  friend bool operator==(SolutionKey, SolutionKey) = default;
+
+  uint64_t value;
+};
 
 SolvedLayouts described(const std::vector<ShardSpec>& specs, std::span<const ShardTensor> inputs) {
   SolvedLayouts layouts;
@@ -49,14 +56,14 @@ uint64_t hash_rule(const ShardingRule& rule) {
 std::shared_ptr<const SolvedLayouts> cached_layouts(
     uint64_t rule_key, std::span<const ShardTensor> inputs,
     absl::FunctionRef<std::vector<ShardSpec>()> solve) {
-  thread_local std::unordered_map<uint64_t, std::shared_ptr<const SolvedLayouts>> cache;
+  thread_local LruCache<SolutionKey, std::shared_ptr<const SolvedLayouts>> cache(
+      kMostCachedLayouts);
   const MeshState& mesh = inputs[0].shared_state()->mesh();
   Hash key = Hash().add(rule_key + mesh.world.state().rank());
   for (const ShardTensor& input : inputs) key.add(input.shared_state()->layout().hash());
-  if (const auto found = cache.find(key.value()); found != cache.end()) return found->second;
-  auto layouts = std::make_shared<const SolvedLayouts>(described(solve(), inputs));
-  if (cache.size() >= kMostCachedLayouts) cache.clear();
-  return cache[key.value()] = std::move(layouts);
+  return cache.get({key.value()}, [&] {
+    return std::make_shared<const SolvedLayouts>(described(solve(), inputs));
+  });
 }
 
 std::vector<ShardSpec> solve_rule(const ShardingRule& rule, std::span<const ShardTensor> inputs) {

@@ -36,9 +36,9 @@ std::shared_ptr<const Halo> make_halo(const ShardSpec& spec, HaloOptions options
     halo->plan = plan_halo(spec.layout(), halo->options, *place);
   }
   if (trace != nullptr) {
-    trace->span(
-        "plan", "halo plan", began,
-        {{"sends", std::ssize(halo->plan.sends)}, {"receives", std::ssize(halo->plan.receives)}});
+    trace->span("plan", "halo plan", began,
+                {{"sends", std::ssize(halo->plan.exchange.sends)},
+                 {"receives", std::ssize(halo->plan.exchange.receives)}});
   }
   return halo;
 }

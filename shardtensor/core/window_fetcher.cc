@@ -7,8 +7,7 @@
 #include "shardtensor/base/strided/copy.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/thread_context.h"
-#include "shardtensor/core/halo_round.h"
-#include "shardtensor/core/mismatch.h"
+#include "shardtensor/collectives/executor/executor.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/cpu/threads.h"
@@ -19,14 +18,13 @@ namespace {
 
 constexpr int64_t kCpuTileBytes = 1 << 21;
 constexpr int64_t kGpuTileBytes = 1 << 28;
-constexpr int64_t kLeastStreamedBytes = 1 << 25;
-// How much longer than the others a tile's last dimension should be. Whole rows come from memory
+// A tile's last dimension should be this much longer than the others. Whole rows come from memory
 // twice as fast as pieces of them.
 constexpr int64_t kRowPreference = 256;
 
 bool contains(const Box& outer, const Box& inner) { return intersect(outer, inner) == inner; }
 
-// Some `cells` of a tensor that holds `all`.
+// Returns some `cells` of a tensor that holds the box `all`.
 Region within(const Tensor& tensor, const Box& all, const Box& cells) {
   return tensor.region().subregion(relative_to(cells, all.offset));
 }
@@ -41,20 +39,16 @@ void for_each_box_around(const Box& outer, const Box& inner,
 
 WindowFetcher::FetchedWindow::FetchedWindow(const WindowFetcher& windows, const Tensor& part)
     : windows_(windows), part_(part) {
-  for (const WindowPlan::Patch& patch : windows.plan_.wanted) {
-    patches_.push_back(contains(windows.own_, patch.positions)
-                           ? Tensor()
-                           : Tensor::empty(patch.positions.shape, part.dtype(), part.device()));
-  }
+  for (const Box& positions : windows.plan_.patches)
+    patches_.push_back(Tensor::empty(positions.shape, part.dtype(), part.device()));
 }
 
-// Calls `fn(ours, others)` on the two regions of each defined patch's share in `positions`.
+// Calls `fn(ours, others)` on the two regions of each patch's share in `positions`.
 template <typename Fn>
 void WindowFetcher::FetchedWindow::for_each_overlap(const Box& positions, const Tensor& other,
                                                     Fn fn) const {
   for (size_t index = 0; index < patches_.size(); ++index) {
-    if (!patches_[index].defined()) continue;
-    const Box& patch = windows_.plan_.wanted[index].positions;
+    const Box& patch = windows_.plan_.patches[index];
     const Box overlap = intersect(patch, positions);
     if (!overlap.empty())
       fn(within(patches_[index], patch, overlap), within(other, positions, overlap));
@@ -103,38 +97,21 @@ void WindowFetcher::FetchedWindow::add(const Tile& tile, const Tensor& terms) co
 }
 
 void WindowFetcher::FetchedWindow::exchange(bool is_adjoint) const {
-  const WindowPlan& plan = windows_.plan_;
+  const CommPlan& plan = windows_.plan_.exchange;
   const MeshState& mesh = windows_.input_.mesh().state();
   if (!mesh.coordinate) return;
-  P2POps& ops = mesh.empty_p2p_ops();
-  for (const WindowPlan::Patch& patch : plan.served)
-    ops.sends.push_back({patch.peer, cells_of(part_.region(), patch.cells)});
-  Assignments repeated;
-  for (size_t index = 0; index < patches_.size(); ++index) {
-    if (!patches_[index].defined()) continue;
-    const WindowPlan::Patch& patch = plan.wanted[index];
-    const Region room = patches_[index].region();
-    if (patch.peer != windows_.input_.mesh().world().rank()) {
-      ops.receives.push_back({patch.peer, room});
-    } else if (is_adjoint) {
-      repeated.assign(cells_of(part_.region(), patch.cells), room, ReduceOp::kSum);
-    } else {
-      repeated.assign(room, cells_of(part_.region(), patch.cells));
-    }
-  }
-  repeated.finish();
-  if (!plan.communicates) return;
-  if (is_adjoint) reverse_into_sums(ops);
+  std::vector<Region> arrays = {part_.region()};
+  for (const Tensor& patch : patches_) arrays.push_back(patch.region());
   const Signature signature = {.operation = operation(),
                                .dtype = part_.dtype(),
                                .specs = Fingerprint(windows_.input_.layout().fingerprint())
                                             .add(windows_.result_.layout().fingerprint())};
-  explaining_mismatch(
-      mesh.world, [&] { mesh.members->exchange(signature, ops); },
-      [&] {
-        return absl::StrFormat("windows of %s for a result of shape %s", to_string(windows_.input_),
-                               to_string(windows_.result_.shape()));
-      });
+  const auto describe = [&] {
+    return absl::StrFormat("windows of %s for a result of shape %s", to_string(windows_.input_),
+                           to_string(windows_.result_.shape()));
+  };
+  if (is_adjoint) return execute(*mesh.members, signature, plan.reversed(), arrays, describe);
+  execute(*mesh.members, signature, plan, arrays, describe);
 }
 
 WindowFetcher::WindowFetcher(ShardSpec input, ShardSpec result,
@@ -156,7 +133,7 @@ WindowFetcher::WindowFetcher(ShardSpec input, ShardSpec result,
     }
   }
   plan_ = plan_windows(input_.layout(), ranges, edge_, input_.mesh().state().coordinate);
-  if (plan_.communicates) permit_communication([] { return "exchange halos"; });
+  if (!plan_.exchange.is_local) permit_communication([] { return "exchange halos"; });
 }
 
 WindowFetcher::FetchedWindow WindowFetcher::fetch(const Tensor& part) const {
@@ -169,9 +146,7 @@ Tensor WindowFetcher::sum(DType dtype, absl::FunctionRef<void(const FetchedWindo
   Tensor part = allocate(operation(), input_, dtype).local();
   if (result_.local_box().empty()) part.fill(0);
   const FetchedWindow sums(*this, part);
-  for (const Tensor& patch : sums.patches_) {
-    if (patch.defined()) patch.fill(0);
-  }
+  for (const Tensor& patch : sums.patches_) patch.fill(0);
   fn(sums);
   sums.exchange(/*is_adjoint=*/true);
   return part;
@@ -189,7 +164,8 @@ Box WindowFetcher::positions_for(const Box& results) const {
   return positions;
 }
 
-// The tiles' homes make up the rank's part, and no tile reaches into that of a later one.
+// A tile's *home* is the box of the input's shard that it is the first to write. The homes make up
+// the shard, and no tile reaches into that of a later one.
 Box WindowFetcher::home_of(const Box& results) const {
   const Box all = result_.local_box();
   Box home = own_;
@@ -251,9 +227,8 @@ void WindowFetcher::for_each_tile(int64_t bytes, int64_t least,
 }
 
 void store_tile(const Tensor& part, const Box& box, const Tensor& values) {
-  const bool is_large = part.numel() * item_size(part.dtype()) >= kLeastStreamedBytes;
   copy(part.region().subregion(box), values.region(),
-       is_large ? Stores::kStreaming : Stores::kCached);
+       stores_for(part.numel() * item_size(part.dtype()), OutputSource::kComputed));
 }
 
 }  // namespace shardtensor::internal

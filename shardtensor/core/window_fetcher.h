@@ -1,8 +1,8 @@
 #pragma once
 
-// For operators whose results each depend on a window of an input. The result is partitioned first,
-// and each rank fetches the box of the input that its part needs. Its own cells stay where they
-// are, and it works through tiles, so no padded copy of a shard is ever made.
+// This file serves operators whose results each depend on a window of an input. The result is
+// partitioned first, and each rank fetches the box of the input that its part needs. Its own cells
+// stay where they are, and it works through tiles, so no padded copy of a shard is ever made.
 
 #include <functional>
 #include <vector>
@@ -12,37 +12,38 @@
 
 namespace shardtensor::internal {
 
-/// How one dimension of a result depends on the same one of an input.
+/// Says how one dimension of a result depends on the same one of an input.
 struct ReceptiveField {
   /// Each result needs the input at its own index.
   static ReceptiveField alike() { return {}; }
-  /// Each needs all of the rank's piece.
+  /// Each result needs all of the rank's piece of the input.
   static ReceptiveField whole_piece() { return {nullptr, true}; }
 
-  /// The positions that some results, at least one, need. It covers those of any fewer.
+  /// Returns the input positions that a non-empty range of results needs. They include those that
+  /// any part of the range needs.
   std::function<Range(Range results)> positions_for = nullptr;
   bool is_whole_piece = false;
   /// The most results that a tile has along the dimension.
   int64_t longest = INT64_MAX;
 };
 
-/// Runs inside an `OperatorCall`, and heeds `no_communication`.
+/// Fetches the windows of an input. It runs inside an `OperatorCall`, and heeds `no_communication`.
 class WindowFetcher {
  public:
   /// A box of this rank's part of the result.
   struct Tile {
     Box local;
     Box global;
-    /// The input's that it needs.
+    /// The positions of the input that the tile needs.
     Box positions;
   };
 
   /// The box of the input that this rank's tiles need, in pieces.
   class FetchedWindow {
    public:
-    /// A view of the rank's part where that has all the positions, and else a compact copy.
+    /// Returns a view of the rank's shard if that has all the positions, and otherwise a copy.
     Tensor read(const Box& positions) const;
-    /// The adjoint of `read`. It is called once for each tile, in their order.
+    /// This is the adjoint of `read`. It is called once for each tile, in their order.
     void add(const Tile& tile, const Tensor& terms) const;
 
    private:
@@ -55,21 +56,22 @@ class WindowFetcher {
 
     const WindowFetcher& windows_;
     Tensor part_;
-    std::vector<Tensor> patches_;  // By wanted patch, and undefined for what is just `part_`.
+    std::vector<Tensor> patches_;  // These hold the plan's patches.
   };
 
-  /// Neither spec is `Partial`. Unless its footprint is a whole piece, a dimension is sharded by
-  /// the same axes in both.
+  /// Neither spec is `Partial`. Unless its receptive field is a whole piece, a dimension is sharded
+  /// by the same axes in both.
   WindowFetcher(ShardSpec input, ShardSpec result, std::vector<ReceptiveField> receptive_fields,
                 Edge edge = {});
 
-  /// Collective. `part` is this rank's, of the input.
+  /// Fetches what this rank's shard `part` of the input lacks. Collective.
   FetchedWindow fetch(const Tensor& part) const;
-  /// The adjoint: this rank's part of the sum of what `fn` adds on all ranks. Collective.
+  /// Returns this rank's shard of the sum of what `fn` adds on all ranks, which is the adjoint of
+  /// `fetch`. Collective.
   Tensor sum(DType dtype, absl::FunctionRef<void(const FetchedWindow&)> fn) const;
 
-  /// Tiles stay in a CPU's cache if an index, whole pieces apart, has so many `bytes` to work on.
-  /// They have `least` indices if they can.
+  /// Calls `fn` on tiles that stay in a CPU's cache if each index takes so many `bytes`. Dimensions
+  /// that need whole pieces do not count as indices. A tile has `least` indices if it can.
   void for_each_tile(int64_t bytes, int64_t least, absl::FunctionRef<void(const Tile&)> fn) const;
 
  private:
@@ -81,7 +83,7 @@ class WindowFetcher {
   ShardSpec result_;
   std::vector<ReceptiveField> receptive_fields_;
   Edge edge_;
-  Box own_;  // Of the input.
+  Box own_;  // This is the box of the rank's shard of the input.
   WindowPlan plan_;
 };
 

@@ -2,7 +2,7 @@
 
 #include "shardtensor/io/arrays.h"
 #include "shardtensor/io/folder.h"
-#include "shardtensor/io/formats/chunk_grid.h"
+#include "shardtensor/io/formats/chunks.h"
 
 namespace shardtensor::internal {
 

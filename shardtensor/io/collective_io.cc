@@ -4,6 +4,7 @@
 
 #include "shardtensor/base/util/file.h"
 #include "shardtensor/base/util/hash.h"
+#include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/tensor_state.h"
@@ -88,8 +89,8 @@ std::vector<uint64_t> CollectiveIo::sums(const std::vector<uint64_t>& terms) con
     return compact_region(reinterpret_cast<const std::byte*>(values.data()), DType::kUInt64,
                           {std::ssize(values)});
   };
-  group_->all_reduce({.operation = operation_, .is_metadata = true}, ReduceOp::kSum,
-                     region_of(terms), region_of(totals));
+  all_reduce(*group_, {.operation = operation_, .is_metadata = true}, ReduceOp::kSum,
+             region_of(terms), region_of(totals));
   return totals;
 }
 

@@ -103,15 +103,15 @@ void run_stencil(DType dtype, const ShardTensor& out, std::span<const ShardTenso
   CheckedSweep checked(out, aligned, kernel);
   const auto compute = [&](const Box& box) { checked.compute(box); };
   const MeshState& mesh = fields[0]->mesh();
-  const ProcessGroup::Request request = start_filling_ghosts(kStencil, fields);
+  GhostFill fill(kStencil, fields);
   try {
     try {
       compute(interior);
     } catch (...) {
-      mesh.members->wait(request);
+      fill.wait();
       throw;
     }
-    mesh.members->wait(request);
+    fill.wait();
     for_each_shell(all, interior, compute);
   } catch (const Error& error) {
     // Ranks with empty shards never ran the function.

@@ -1,4 +1,4 @@
-// These cases check what every ProcessGroup has to do, whatever its backend.
+// These cases check what the executor has to do on every backend.
 
 #include <unistd.h>
 
@@ -7,6 +7,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "shardtensor/base/util/hash.h"
+#include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/mesh/mesh_state.h"
 #include "tests/support/gpus.h"
@@ -16,6 +18,7 @@
 namespace shardtensor::test {
 namespace {
 
+using internal::Pattern;
 using internal::ProcessGroup;
 using internal::Region;
 
@@ -88,6 +91,30 @@ struct Blocks {
   std::vector<Region> regions;
 };
 
+// Runs a plan whose messages are whole regions. A list has one region for `peer`, or if that is
+// kEach one for each member.
+constexpr int kEach = -1;
+struct Regions {
+  int peer;
+  std::vector<Region> regions;
+};
+
+void run_plan(ProcessGroup& group, Pattern pattern, const Regions& sends, const Regions& receives,
+              ReduceOp op = ReduceOp::kSum) {
+  internal::CommPlan plan = {.pattern = pattern, .op = op, .participants = group.participants()};
+  std::vector<Region> arrays;
+  const auto add = [&](std::vector<internal::Message>& messages, const Regions& list) {
+    for (const Region& region : list.regions) {
+      messages.push_back({list.peer == kEach ? group.ranks()[messages.size()] : list.peer,
+                          {static_cast<int>(arrays.size()), internal::whole(region.shape)}});
+      arrays.push_back(region);
+    }
+  };
+  add(plan.sends, sends);
+  add(plan.receives, receives);
+  execute(group, kCall, plan, arrays);
+}
+
 std::vector<int64_t> counts_for(const ProcessGroup& group) {
   return group.size() > 4 ? std::vector<int64_t>{0, 993, 16385} : kCounts;
 }
@@ -97,7 +124,7 @@ TEST_CASE("no rank leaves a barrier before the last has come", "[ranks][devices]
     const auto now = [] { return std::chrono::steady_clock::now().time_since_epoch().count(); };
     if (group.index() == group.size() / 2) usleep(20000);
     const auto came = now();
-    group.barrier(kCall);
+    internal::barrier(group, kCall);
     const auto left = now();
     EXPECT(left >= std::ranges::max(internal::gather_values(group.on_cpu(), "test", came)));
   });
@@ -111,21 +138,20 @@ TEST_CASE("broadcast, scatter and gather work from any root", "[ranks][devices]"
       const int root = group.ranks()[from];
       const int self = group.index();
       const Tensor data = holding(message(self, 0, count), self % 2 == 1);
-      group.broadcast(kCall, root, data.region());
+      internal::broadcast(group, kCall, root, data.region());
       EXPECT_EQ(data.to_vector<int32_t>(), message(from, 0, count));
 
       Blocks parts(group, [&](int to) { return message(from, to, share(count, from, to)); });
-      const std::span<const Region> at_root =
-          self == from ? parts.regions : std::span<const Region>();
+      const Regions at_root = {kEach, self == from ? parts.regions : std::vector<Region>()};
       const Tensor part = Tensor::zeros(parts.tensors[self].shape(), DType::kInt32, device);
-      group.scatter(kCall, root, at_root, part.region());
+      run_plan(group, Pattern::kSparse, at_root, {root, {part.region()}});
       EXPECT_EQ(part.to_vector<int32_t>(), parts.expected[self]);
 
       parts.cleared();
-      group.gather(kCall, root, part.region(), at_root);
+      run_plan(group, Pattern::kSparse, {root, {part.region()}}, at_root);
       if (self == from) parts.check();
     }
-    EXPECT_ERROR(group.broadcast(kCall, 99, {}), "root", "99");
+    EXPECT_ERROR(internal::broadcast(group, kCall, 99, {}), "root", "99");
   });
 }
 
@@ -134,22 +160,26 @@ TEST_CASE("all-gather, all-to-all and reduce-scatter take uneven and empty count
   on_groups([](ProcessGroup& group) {
     const int self = group.index();
     Blocks even(group, [&](int from) { return message(from, 0, 50); });
-    group.all_gather(kCall, holding(even.expected[self], false).region(), even.cleared().regions);
+    run_plan(group, Pattern::kAllGather,
+             {group.rank(), {holding(even.expected[self], false).region()}},
+             {kEach, even.cleared().regions});
     even.check();
     const Tensor least = holding(message(0, 0, 50), true);
-    group.reduce_scatter(kCall, ReduceOp::kMin,
-                         Blocks(group, [&](int to) { return message(self, to, 50); }).regions,
-                         least.region());
+    run_plan(group, Pattern::kReduceScatter,
+             {kEach, Blocks(group, [&](int to) { return message(self, to, 50); }).regions},
+             {group.rank(), {least.region()}}, ReduceOp::kMin);
     EXPECT_EQ(least.to_vector<int32_t>(), message(0, self, 50));
 
     for (const int64_t count : counts_for(group)) {
       Blocks all(group, [&](int from) { return message(from, 0, share(count, from, 0)); });
-      group.all_gather(kCall, holding(all.expected[self], true).region(), all.cleared().regions);
+      run_plan(group, Pattern::kAllGather,
+               {group.rank(), {holding(all.expected[self], true).region()}},
+               {kEach, all.cleared().regions});
       all.check();
 
       const Blocks out(group, [&](int to) { return message(self, to, share(count, self, to)); });
       Blocks in(group, [&](int from) { return message(from, self, share(count, from, self)); });
-      group.all_to_all(kCall, out.regions, in.cleared().regions);
+      run_plan(group, Pattern::kSparse, {kEach, out.regions}, {kEach, in.cleared().regions});
       in.check();
 
       const Blocks terms(group, [&](int to) { return message(self, to, share(count, 0, to)); });
@@ -159,7 +189,8 @@ TEST_CASE("all-gather, all-to-all and reduce-scatter take uneven and empty count
                                expected.begin(), std::plus());
       }
       const Tensor total = Tensor::empty({std::ssize(expected)}, DType::kInt32, device);
-      group.reduce_scatter(kCall, ReduceOp::kSum, terms.regions, total.region());
+      run_plan(group, Pattern::kReduceScatter, {kEach, terms.regions},
+               {group.rank(), {total.region()}}, ReduceOp::kSum);
       EXPECT_EQ(total.to_vector<int32_t>(), expected);
     }
   });
@@ -186,8 +217,9 @@ TEST_CASE("all-reduce does every reduction on every dtype", "[ranks][devices]") 
           if (dtype == DType::kBool) expected[i] = std::min<int64_t>(expected[i], 1);
         }
         const Tensor output = Tensor::empty(shape, dtype, device);
-        group.all_reduce(
-            kCall, op, moved_to(device, tensor_of(own, shape, dtype, group.index() == 1)).region(),
+        internal::all_reduce(
+            group, kCall, op,
+            moved_to(device, tensor_of(own, shape, dtype, group.index() == 1)).region(),
             output.region());
         EXPECT_EQ(values_of(output), expected);
       }
@@ -195,7 +227,7 @@ TEST_CASE("all-reduce does every reduction on every dtype", "[ranks][devices]") 
   });
 }
 
-TEST_CASE("reductions take the members in order and propagate NaN", "[ranks][devices]") {
+TEST_CASE("reductions give all members the same bits, and propagate NaN", "[ranks][devices]") {
   on_groups([](ProcessGroup& group) {
     for (const int64_t count : {20, 100000}) {
       // The sums of these terms depend on their order.
@@ -208,18 +240,23 @@ TEST_CASE("reductions take the members in order and propagate NaN", "[ranks][dev
       for (int64_t i = 0; i < count; ++i) own[i] = term(group.index(), i);
       for (const ReduceOp op : {ReduceOp::kSum, ReduceOp::kMin, ReduceOp::kMax}) {
         const Tensor output = Tensor::empty({count}, DType::kFloat32, device);
-        group.all_reduce(kCall, op, from_vector(own, {count}).to(device).region(), output.region());
+        internal::all_reduce(group, kCall, op, from_vector(own, {count}).to(device).region(),
+                             output.region());
         const std::vector<float> got = output.to_vector<float>();
         EXPECT(std::all_of(got.begin(), got.begin() + group.size(),
                            [](float x) { return std::isnan(x); }));
-        const auto all = internal::gather_values(group.on_cpu(), "test", got.back());
-        EXPECT_EQ(std::ranges::count(all, got.back()), group.size());
+        const uint64_t bits =
+            internal::Hash().add_all(std::as_bytes(std::span(got).subspan(group.size()))).value();
+        EXPECT_EQ(std::ranges::count(internal::gather_values(group.on_cpu(), "test", bits), bits),
+                  group.size());
         bool is_exact = true;
         for (int64_t i = group.size(); op == ReduceOp::kSum && i < count; i += 7) {
           float expected = term(0, i);
           for (int member = 1; member < group.size(); ++member) expected += term(member, i);
-          // NCCL adds in an order of its own.
-          const float tolerance = group.is_native(DType::kFloat32, op) ? 0.01F : 0;
+          // A few ranks on one host add in their order. NCCL, trees and hierarchies do not.
+          const bool is_in_order = device.is_cpu() && group.size() <= internal::kFewRanks &&
+                                   group.network().hosts().empty();
+          const float tolerance = is_in_order ? 0 : 0.01F;
           is_exact = is_exact && std::abs(got[i] - expected) <= tolerance;
         }
         EXPECT(is_exact);
@@ -244,8 +281,8 @@ TEST_CASE("exchanges overlap, mix dtypes and can be awaited in any order", "[ran
       tags.push_back(Tensor::zeros({1}, DType::kUInt8, device));
       received.push_back(Tensor::zeros({counts[turn]}, DType::kInt32, device));
       const int peer = group.ranks()[before];
-      requests.push_back(
-          group.start(kCall, {{{next, tag.region()}, {next, sent.back().region()}},
+      requests.push_back(group.start(
+          group.sign(kCall), {{{next, tag.region()}, {next, sent.back().region()}},
                               {{peer, tags.back().region()}, {peer, received.back().region()}}}));
     }
     if (self % 2 == 0) std::ranges::reverse(requests);
@@ -262,7 +299,7 @@ TEST_CASE("a broadcast view writes only its own elements", "[ranks][devices]") {
     const auto group = group_of(world);
     const Tensor buffer = arange({3, 2}).to(device);
     if (world.rank() == 1) buffer.fill(-1);
-    group->broadcast(kCall, 0, buffer.select(1, 1).region());
+    internal::broadcast(*group, kCall, 0, buffer.select(1, 1).region());
     EXPECT_EQ(buffer.to_vector<float>(), world.rank() == 0
                                              ? std::vector<float>{0, 1, 2, 3, 4, 5}
                                              : std::vector<float>{-1, 1, -1, 3, -1, 5});
@@ -280,7 +317,7 @@ TEST_CASE("a message over 2 GiB arrives whole", "[ranks]") {
     const Tensor data =
         world.rank() == 0 ? borrow(row.data(), shape, {0, 1}) : Tensor::empty(shape, DType::kUInt8);
     const Traffic before = world.traffic();
-    group->broadcast(kCall, 0, data.region());
+    internal::broadcast(*group, kCall, 0, data.region());
     for (int64_t y = 0; y < shape[0]; ++y) {
       EXPECT(std::memcmp(data.select(0, y).raw_data(), row.data(), row.size()) == 0);
     }

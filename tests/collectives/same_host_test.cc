@@ -64,8 +64,8 @@ TEST_CASE("any memory, strides and shapes arrive in row-major order, with many e
           ops.receives.push_back({before, received.back().first.tensor.region(),
                                   adds ? std::optional(ReduceOp::kSum) : std::nullopt});
         }
-        if (round % 2 == 0) last = group->start({.operation = "test"}, ops);
-        if (round % 2 == 1) group->exchange({.operation = "test"}, ops);
+        if (round % 2 == 0) last = group->start(group->sign({.operation = "test"}), ops);
+        if (round % 2 == 1) group->exchange(group->sign({.operation = "test"}), ops);
       }
       group->wait(last);
       for (const auto& [matrix, adds] : received)
@@ -82,9 +82,9 @@ TEST_CASE("a late rank never takes what a sender has given up on and overwritten
     const Tensor data = Tensor::zeros({4 << 20}, DType::kInt32);
     const std::vector<internal::Transfer> transfers = {{1 - world.rank(), data.region()}};
     internal::ProcessGroup& group = *mesh.state().members;
-    const auto request =
-        group.start({.operation = "test"}, world.rank() == 0 ? internal::P2POps{transfers, {}}
-                                                             : internal::P2POps{{}, transfers});
+    const auto request = group.start(
+        group.sign({.operation = "test"}),
+        world.rank() == 0 ? internal::P2POps{transfers, {}} : internal::P2POps{{}, transfers});
     if (world.rank() == 0) {
       EXPECT_ERROR(group.wait(request), "timed out");
       data.fill(1);

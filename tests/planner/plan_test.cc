@@ -1,5 +1,3 @@
-#include "shardtensor/planner/routes/plan.h"
-
 #include <absl/strings/str_split.h>
 
 #include <cstdlib>
@@ -8,12 +6,13 @@
 
 #include "shardtensor/planner/routes/halo_plan.h"
 #include "shardtensor/planner/routes/plan_cache.h"
+#include "shardtensor/planner/routes/redistribution_route.h"
 #include "tests/support/ranks.h"
 
 namespace shardtensor::test {
 namespace {
 
-using internal::BoundPlan;
+using internal::CommPlan;
 using internal::Layout;
 using internal::MeshTopology;
 using internal::PlanKey;
@@ -22,8 +21,8 @@ Layout layout(const Shape& grid, const Shape& shape, const std::vector<Placement
   return {"test", MeshTopology(grid), shape, placements};
 }
 
-BoundPlan bind_for(const Layout& source, const Layout& target, int rank) {
-  return internal::RedistributionRoute(PlanKey(source, target)).bind(source, target, rank);
+CommPlan bind_for(const Layout& source, const Layout& target, int rank) {
+  return internal::RedistributionRoute(PlanKey(source, target)).bind(source, target, rank).plan;
 }
 
 // Consumes `text` up to the end of the next array of that name, and returns its items.
@@ -74,11 +73,11 @@ TEST_CASE("counts beyond 32 bits plan without wrapping") {
   const Shape shape = {65536, 32769};
   int64_t elements = 0;
   for (int rank = 0; rank < 2; ++rank) {
-    const BoundPlan plan =
+    const CommPlan plan =
         bind_for(layout({2}, shape, {Shard(0)}), layout({2}, shape, {Shard(1)}), rank);
-    for (const internal::Message& message : plan.transfer_round.receives) {
-      EXPECT_EQ(message.box.offset, {message.peer * int64_t{32768}, rank * int64_t{16385}});
-      elements += message.box.shape.numel();
+    for (const internal::Message& message : plan.receives) {
+      EXPECT_EQ(message.cells.box.offset, {message.peer * int64_t{32768}, 0});
+      elements += message.cells.box.shape.numel();
     }
   }
   CHECK(elements == 2147549184);
@@ -86,19 +85,20 @@ TEST_CASE("counts beyond 32 bits plan without wrapping") {
 
 TEST_CASE("on 65,536 ranks a plan has only the rank's own peers") {
   const Layout grid = layout({256, 256}, {2560, 2560}, {Shard(0), Shard(1)});
-  const BoundPlan swap =
+  const CommPlan swap =
       bind_for(grid, layout({256, 256}, {2560, 2560}, {Shard(1), Shard(0)}), 3 * 256 + 7);
-  REQUIRE(swap.transfer_round.sends.size() == 1);
-  REQUIRE(swap.transfer_round.receives.size() == 1);
-  CHECK(swap.transfer_round.sends[0].peer == 7 * 256 + 3);
+  REQUIRE(swap.sends.size() == 1);
+  REQUIRE(swap.receives.size() == 1);
+  CHECK(swap.sends[0].peer == 7 * 256 + 3);
+  CHECK(swap.most_peers == 1);
 
   const internal::HaloPlan halo =
       internal::plan_halo(grid, {.width = {1, 1}, .boundary = {Periodic(), Periodic()}}, {0, 0});
   std::vector<int> peers;
-  peers.reserve(halo.receives.size());
-  for (const auto& receive : halo.receives) peers.push_back(receive.peer);
+  peers.reserve(halo.exchange.receives.size());
+  for (const auto& receive : halo.exchange.receives) peers.push_back(receive.peer);
   EXPECT_EQ(peers, {65535, 65280, 65281, 255, 1, 511, 256, 257});
-  CHECK(halo.sends.size() == 8);
+  CHECK(halo.exchange.sends.size() == 8);
   EXPECT_EQ(halo.independent, {{2, 2}, {8, 8}});
 }
 
@@ -107,9 +107,8 @@ TEST_CASE("a dimension that several axes shard needs no list of its pieces") {
   const int64_t side = 1 << 15;
   const Layout nested = layout({side, side}, {3 * side * side}, {Shard(0), Shard(0)});
   EXPECT_EQ(nested.box_at({5, 7}), {{3 * (5 * side + 7)}, {3}});
-  CHECK(
-      internal::plan_halo(nested, {.width = {1}, .boundary = {Periodic()}}, {5, 7}).sends.size() ==
-      2);
+  CHECK(internal::plan_halo(nested, {.width = {1}, .boundary = {Periodic()}}, {5, 7})
+            .exchange.sends.size() == 2);
 
   const auto cut = [](const Cuts& cuts) {
     return Layout("test", MeshTopology({2, 3}), {8}, {Shard(0), Shard(0)}, cuts);

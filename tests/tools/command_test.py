@@ -72,7 +72,7 @@ class CommandTest(ProgramTest):
         self.assertEqual(set(times["P to R, 512x512 float32"]), variants)
         words = ["bench", "--sweep", "--size", 8, "--rounds", 1]
         self.assertEqual(self.succeed(COMMAND, *words, ranks=2).count("ratio"), 4 * 3 * 2 * 2)
-        for only, comparisons in (("heat", 4), ("wave", 4), ("matmul", 1), ("fftn", 2), ("8x8", 1)):
+        for only, comparisons in (("heat", 4), ("wave", 4), ("matmul", 1), ("fftn", 2), ("8x8", 4)):
             words = ["bench", "--size", 600, "--rounds", 1, "--only", only]
             self.assertEqual(self.succeed(COMMAND, *words, ranks=3).count("ratio"), comparisons)
         for only, comparisons in (

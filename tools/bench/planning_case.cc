@@ -22,7 +22,7 @@ double time_halo_planning() {
         const internal::HaloPlan plan =
             internal::plan_halo(layout, options, layout.topology().coordinate_at(rank));
         seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-        if (plan.receives.size() + plan.copies.size() != 26) {
+        if (plan.exchange.receives.size() + plan.exchange.copies.size() != 26) {
           throw std::runtime_error("bench: a 3-D halo has 26 ghost boxes, and the plan has not");
         }
       }

@@ -12,6 +12,7 @@
 #include "examples/common/program.h"
 #include "shardtensor/base/util/fail.h"
 #include "tools/cli/plan_report.h"
+#include "tools/doctor/backend_flag.h"
 
 ABSL_FLAG(std::string, shape, "", "the tensor's shape, such as 48x48");
 ABSL_FLAG(std::string, mesh, "", "the mesh's shape, such as 2x2");
@@ -78,14 +79,17 @@ void plan(World& /*alone*/) {
                               parse_placements("--from", absl::GetFlag(FLAGS_from)));
   const internal::Layout to("plan --to", topology, shape,
                             parse_placements("--to", absl::GetFlag(FLAGS_to)));
-  const PlanReport report(from, to, dtype, ranks_per_host);
+  const std::string backend = absl::GetFlag(FLAGS_backend);
+  const PlanReport report(from, to, dtype, ranks_per_host,
+                          backend.empty() ? Backend::kGloo : parse_backend(backend));
   std::cout << (absl::GetFlag(FLAGS_json) ? to_json(report) : to_text(report));
 }
 
 }  // namespace
 
 int plan_command(int argc, char** argv) {
-  return examples::run_program(examples::WorldKind::kAlone, argc, argv, kUsage, plan);
+  return examples::run_program(examples::WorldKind::kAlone, argc, argv, kUsage, plan,
+                               {__FILE__, backend_flag_file()});
 }
 
 }  // namespace shardtensor::tools

@@ -35,8 +35,8 @@ std::string step_of(const PlanReport::Step& step) {
                                        message.to, box_members(message.box), message.bytes));
   }
   return absl::StrFormat(
-      R"({"description": "%s", "message_count": %d, "bytes": %d, "messages": %s})",
-      step.description, step.messages, step.bytes, array_of(messages, "    "));
+      R"({"description": "%s", "algorithm": "%s", "message_count": %d, "bytes": %d, "messages": %s})",
+      step.description, step.algorithm, step.messages, step.bytes, array_of(messages, "    "));
 }
 
 }  // namespace
@@ -45,10 +45,12 @@ std::string to_json(const PlanReport& report) {
   std::vector<std::string> steps;
   steps.reserve(report.steps.size());
   for (const PlanReport::Step& step : report.steps) steps.push_back(step_of(step));
-  return absl::StrFormat(R"({
+  return absl::StrFormat(
+      R"({
   "shape": %s,
   "mesh": %s,
   "dtype": "%s",
+  "backend": "%s",
   "source_boxes": %s,
   "target_boxes": %s,
   "steps": %s,
@@ -60,13 +62,12 @@ std::string to_json(const PlanReport& report) {
   "most_per_rank": {"messages_sent": %d, "tensor_bytes": %d, "peak_bytes": %d}
 }
 )",
-                         to_string(report.source.shape()),
-                         to_string(report.source.topology().shape()), to_string(report.dtype),
-                         boxes_of(report.source), boxes_of(report.target), array_of(steps, "  "),
-                         report.total().messages, report.total().bytes, report.ranks_per_host,
-                         report.within_hosts.messages, report.within_hosts.bytes,
-                         report.between_hosts.messages, report.between_hosts.bytes,
-                         report.most_messages_sent, report.tensor_bytes, report.peak_bytes);
+      to_string(report.source.shape()), to_string(report.source.topology().shape()),
+      to_string(report.dtype), to_string(report.backend), boxes_of(report.source),
+      boxes_of(report.target), array_of(steps, "  "), report.total().messages, report.total().bytes,
+      report.ranks_per_host, report.within_hosts.messages, report.within_hosts.bytes,
+      report.between_hosts.messages, report.between_hosts.bytes, report.most_messages_sent,
+      report.tensor_bytes, report.peak_bytes);
 }
 
 }  // namespace shardtensor::tools

@@ -115,19 +115,22 @@ std::string to_text(const PlanReport& report) {
   for (const PlanReport::Step& step : report.steps) {
     absl::StrAppendFormat(&text, "Step %d: %s (%s)\n", ++number, step.description,
                           count_of(step.messages, step.bytes));
-    for (int64_t index = 0; index < std::min(step.messages, kMaxLines); ++index) {
+    for (int64_t index = 0; index < std::min(std::ssize(step.listed), kMaxLines); ++index) {
       const PlanReport::Message& message = step.listed[index];
       absl::StrAppendFormat(&text, "  %d -> %d  %s  %s bytes\n", message.from, message.to,
                             to_string(message.box), with_commas(message.bytes));
     }
-    if (step.messages > kMaxLines) {
-      absl::StrAppendFormat(&text, "  and %s more\n", with_commas(step.messages - kMaxLines));
-    }
+    if (std::ssize(step.listed) > kMaxLines) absl::StrAppend(&text, "  and more\n");
   }
   const auto text_of = [](const PlanReport::Count& count) {
     return count_of(count.messages, count.bytes);
   };
-  absl::StrAppendFormat(&text, "\nTotal: %s\n", text_of(report.total()));
+  std::vector<std::string> algorithms;
+  for (const PlanReport::Step& step : report.steps) {
+    if (std::ranges::count(algorithms, step.algorithm) == 0) algorithms.push_back(step.algorithm);
+  }
+  absl::StrAppendFormat(&text, "\nAlgorithm on %s: %s\nTotal: %s\n", to_string(report.backend),
+                        absl::StrJoin(algorithms, " and "), text_of(report.total()));
   if (report.ranks_per_host > 1) {
     absl::StrAppendFormat(&text, "  within hosts of %s ranks: %s\n  between hosts: %s\n",
                           with_commas(report.ranks_per_host), text_of(report.within_hosts),

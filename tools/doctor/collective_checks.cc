@@ -4,11 +4,13 @@
 #include <chrono>
 #include <thread>
 
+#include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::tools {
 namespace {
 
+using internal::Pattern;
 using internal::ProcessGroup;
 using internal::Region;
 
@@ -43,32 +45,6 @@ class Payloads {
     return payload.to_vector<int64_t>() == between(from, to).to_vector<int64_t>();
   }
 
-  // This holds one tensor for each rank, and the tensors' regions.
-  struct PerRank {
-    std::vector<Tensor> tensors;
-    std::vector<Region> regions;
-  };
-
-  PerRank per_rank(const std::function<Tensor(int rank)>& make) const {
-    PerRank list;
-    for (int rank = 0; rank < size_; ++rank) {
-      list.regions.push_back(list.tensors.emplace_back(make(rank)).region());
-    }
-    return list;
-  }
-
-  PerRank blanks(int to) const {
-    return per_rank([&](int /*from*/) { return blank(to); });
-  }
-  PerRank all_from(int from) const {
-    return per_rank([&](int to) { return between(from, to); });
-  }
-  bool are_from_each(const PerRank& list, int to) const {
-    int from = 0;
-    return std::ranges::all_of(list.tensors,
-                               [&](const Tensor& got) { return matches(got, from++, to); });
-  }
-
  private:
   Shape shape_for(int to) const { return {length_ + to % 3}; }
 
@@ -83,9 +59,9 @@ int last(const ProcessGroup& group) { return group.size() - 1; }
 bool barrier(ProcessGroup& group, int64_t /*length*/) {
   constexpr std::chrono::milliseconds kPause{20};
   const auto began = std::chrono::steady_clock::now();
-  group.barrier(kCall);
+  internal::barrier(group, kCall);
   if (group.rank() == last(group)) std::this_thread::sleep_for(kPause);
-  group.barrier(kCall);
+  internal::barrier(group, kCall);
   return std::chrono::steady_clock::now() - began >= kPause * 0.9;
 }
 
@@ -93,63 +69,108 @@ bool broadcast(ProcessGroup& group, int64_t length) {
   const Payloads payloads(group, length);
   const int root = last(group);
   const Tensor data = group.rank() == root ? payloads.between(root, 0) : payloads.blank(0);
-  group.broadcast(kCall, root, data.region());
+  internal::broadcast(group, kCall, root, data.region());
   return payloads.matches(data, root, 0);
 }
 
 bool all_reduce(ProcessGroup& group, int64_t length) {
   const Payloads payloads(group, length);
   const Tensor total = payloads.blank(0);
-  group.all_reduce(kCall, ReduceOp::kSum, payloads.between(group.rank(), 0).region(),
-                   total.region());
+  internal::all_reduce(group, kCall, ReduceOp::kSum, payloads.between(group.rank(), 0).region(),
+                       total.region());
   return payloads.matches(total, kAll, 0);
 }
 
+// This class makes a plan whose messages are whole tensors, and checks what arrives in them.
+class CheckedPlan {
+ public:
+  CheckedPlan(ProcessGroup& group, int64_t length, Pattern pattern = Pattern::kSparse)
+      : group_(group),
+        payloads_(group, length),
+        plan_({.pattern = pattern, .participants = group.participants()}) {}
+
+  // Sends `peer` the data from this rank to the rank `to`.
+  void send(int peer, int to) { add(plan_.sends, peer, payloads_.between(group_.rank(), to)); }
+
+  // Receives from `peer` what has to be the data from the rank `from` to the rank `to`.
+  void receive(int peer, int from, int to) {
+    add(plan_.receives, peer, payloads_.blank(to));
+    expected_.push_back({tensors_.back(), from, to});
+  }
+
+  bool passes() {
+    execute(group_, kCall, plan_, arrays_);
+    return std::ranges::all_of(expected_, [&](const Expected& payload) {
+      return payloads_.matches(payload.tensor, payload.from, payload.to);
+    });
+  }
+
+ private:
+  struct Expected {
+    Tensor tensor;
+    int from;
+    int to;
+  };
+
+  void add(std::vector<internal::Message>& messages, int peer, const Tensor& tensor) {
+    messages.push_back({peer, {static_cast<int>(arrays_.size()), internal::whole(tensor.shape())}});
+    arrays_.push_back(tensors_.emplace_back(tensor).region());
+  }
+
+  ProcessGroup& group_;
+  Payloads payloads_;
+  internal::CommPlan plan_;
+  std::vector<Tensor> tensors_;
+  std::vector<Region> arrays_;
+  std::vector<Expected> expected_;
+};
+
 bool reduce_scatter(ProcessGroup& group, int64_t length) {
-  const Payloads payloads(group, length);
-  const Tensor total = payloads.blank(group.rank());
-  group.reduce_scatter(kCall, ReduceOp::kSum, payloads.all_from(group.rank()).regions,
-                       total.region());
-  return payloads.matches(total, kAll, group.rank());
+  CheckedPlan plan(group, length, Pattern::kReduceScatter);
+  for (const int peer : group.ranks()) plan.send(peer, peer);
+  plan.receive(group.rank(), kAll, group.rank());
+  return plan.passes();
 }
 
 bool all_gather(ProcessGroup& group, int64_t length) {
-  const Payloads payloads(group, length);
-  const Payloads::PerRank got = payloads.blanks(0);
-  group.all_gather(kCall, payloads.between(group.rank(), 0).region(), got.regions);
-  return payloads.are_from_each(got, 0);
+  CheckedPlan plan(group, length, Pattern::kAllGather);
+  plan.send(group.rank(), group.rank());
+  for (const int peer : group.ranks()) plan.receive(peer, peer, peer);
+  return plan.passes();
 }
 
 bool gather(ProcessGroup& group, int64_t length) {
-  const Payloads payloads(group, length);
+  CheckedPlan plan(group, length);
   const int root = last(group);
-  const Payloads::PerRank got = payloads.blanks(root);
-  group.gather(kCall, root, payloads.between(group.rank(), root).region(), got.regions);
-  return group.rank() != root || payloads.are_from_each(got, root);
+  plan.send(root, root);
+  for (int peer = 0; group.rank() == root && peer < group.size(); ++peer)
+    plan.receive(peer, peer, root);
+  return plan.passes();
 }
 
 bool scatter(ProcessGroup& group, int64_t length) {
-  const Payloads payloads(group, length);
-  const Tensor got = payloads.blank(group.rank());
-  group.scatter(kCall, 0, payloads.all_from(0).regions, got.region());
-  return payloads.matches(got, 0, group.rank());
+  CheckedPlan plan(group, length);
+  for (int peer = 0; group.rank() == 0 && peer < group.size(); ++peer) plan.send(peer, peer);
+  plan.receive(0, 0, group.rank());
+  return plan.passes();
 }
 
 bool all_to_all(ProcessGroup& group, int64_t length) {
-  const Payloads payloads(group, length);
-  const Payloads::PerRank got = payloads.blanks(group.rank());
-  group.all_to_all(kCall, payloads.all_from(group.rank()).regions, got.regions);
-  return payloads.are_from_each(got, group.rank());
+  CheckedPlan plan(group, length);
+  for (const int peer : group.ranks()) {
+    plan.send(peer, peer);
+    plan.receive(peer, peer, group.rank());
+  }
+  return plan.passes();
 }
 
 bool send_and_receive(ProcessGroup& group, int64_t length) {
-  const Payloads payloads(group, length);
+  CheckedPlan plan(group, length);
   const int next = (group.rank() + 1) % group.size();
   const int previous = (group.rank() + last(group)) % group.size();
-  const Tensor sent = payloads.between(group.rank(), next);
-  const Tensor got = payloads.blank(group.rank());
-  group.exchange(kCall, {{{next, sent.region()}}, {{previous, got.region()}}});
-  return payloads.matches(got, previous, group.rank());
+  plan.send(next, next);
+  plan.receive(previous, previous, group.rank());
+  return plan.passes();
 }
 
 }  // namespace

@@ -12,15 +12,15 @@
 #include "examples/common/program.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/collectives/bootstrap/interfaces.h"
+#include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/transports/shm/shm_context.h"
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/mesh/mesh_state.h"
 #include "shardtensor/tensor/tensor.h"
+#include "tools/doctor/backend_flag.h"
 #include "tools/doctor/collective_checks.h"
 #include "tools/doctor/site.h"
-
-ABSL_FLAG(std::string, backend, "", "the one to check; by default, all that this job offers");
 
 namespace shardtensor::tools {
 namespace {
@@ -66,15 +66,16 @@ bool check_collectives(const World& world, ProcessGroup& group) {
 Seconds one_way_time(ProcessGroup& pair, int64_t bytes, int trips) {
   constexpr internal::Signature kCall = {.operation = "doctor"};
   const Tensor message = Tensor::zeros({bytes}, DType::kUInt8, pair.device());
-  const std::vector<internal::Transfer> transfer = {
-      {pair.ranks()[1 - pair.index()], message.region()}};
-  const internal::P2POps send = {transfer, {}};
-  const internal::P2POps receive = {{}, transfer};
+  const internal::Region array = message.region();
+  const internal::CommPlan send = {
+      .sends = {{pair.ranks()[1 - pair.index()], {0, internal::whole(array.shape)}}},
+      .is_one_to_one = true};
+  const internal::CommPlan receive = send.reversed();
   std::vector<Seconds> times(trips);
   for (Seconds& time : times) {
     const auto began = std::chrono::steady_clock::now();
-    pair.exchange(kCall, pair.index() == 0 ? send : receive);
-    pair.exchange(kCall, pair.index() == 0 ? receive : send);
+    execute(pair, kCall, pair.index() == 0 ? send : receive, {&array, 1});
+    execute(pair, kCall, pair.index() == 0 ? receive : send, {&array, 1});
     synchronize(current_stream(pair.device()));
     time = std::chrono::steady_clock::now() - began;
   }
@@ -95,7 +96,7 @@ void measure_links(const World& world, ProcessGroup& group, const Site& site) {
                             peer, host == 0 ? "same" : "another", latency.count() * 1e6,
                             kLargeMessage / large.count() / 1e9));
     }
-    group.barrier({.operation = "doctor"});
+    barrier(group, {.operation = "doctor"});
   }
 }
 
@@ -171,7 +172,8 @@ void doctor(World& world) {
 }  // namespace
 
 int doctor_command(int argc, char** argv) {
-  return examples::run_program(examples::WorldKind::kLaunched, argc, argv, kUsage, doctor);
+  return examples::run_program(examples::WorldKind::kLaunched, argc, argv, kUsage, doctor,
+                               {__FILE__, backend_flag_file()});
 }
 
 }  // namespace shardtensor::tools

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdint>
 #include <list>
+#include <map>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -20,6 +21,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int kControlTag = 0;
+constexpr int kSubgroupTag = 1;
 constexpr Seconds kYieldTime{0.01};
 constexpr Seconds kControlSendTimeout{0.001};
 
@@ -81,7 +83,10 @@ struct Communicator::State {
     while (poll() != nullptr) {
     }
     if (!is_complete(counting) || !sweep_outbox()) return false;
-    if (may_be_freed && received == expected) MPI_Comm_free(&comm);
+    if (may_be_freed && received == expected) {
+      for (auto& [ranks, subgroup] : subgroups) MPI_Comm_free(&subgroup);
+      MPI_Comm_free(&comm);
+    }
     return !may_be_freed || comm == MPI_COMM_NULL;
   }
 
@@ -92,6 +97,7 @@ struct Communicator::State {
   int64_t expected = 0;
   MPI_Request counting = MPI_REQUEST_NULL;
   std::list<PendingSend> outbox;
+  std::map<std::vector<int>, MPI_Comm> subgroups;
   std::function<void()> before_end;
   bool may_be_freed = true;
   bool is_open = false;  // This stays false if some rank did not come to make the communicator.
@@ -212,6 +218,22 @@ MPI_Comm Communicator::handle() const { return state_->comm; }
 void Communicator::count_sent(int peer) { ++state_->sent[peer]; }
 
 void Communicator::count_received() { ++state_->received; }
+
+MPI_Comm Communicator::subgroup(const std::vector<int>& ranks) {
+  if (const auto found = state_->subgroups.find(ranks); found != state_->subgroups.end())
+    return found->second;
+  MPI_Group all = MPI_GROUP_NULL;
+  MPI_Group some = MPI_GROUP_NULL;
+  MPI_Comm_group(state_->comm, &all);
+  MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &some);
+  MPI_Comm made = MPI_COMM_NULL;
+  const int code = MPI_Comm_create_group(state_->comm, some, kSubgroupTag, &made);
+  MPI_Group_free(&some);
+  MPI_Group_free(&all);
+  check_mpi(code, "MPI_Comm_create_group");
+  check_mpi(MPI_Comm_set_errhandler(made, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+  return state_->subgroups[ranks] = made;
+}
 
 void Communicator::never_free() { state_->may_be_freed = false; }
 

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "shardtensor/collectives/fault/control_message.h"
 #include "shardtensor/collectives/fault/timeout.h"
@@ -36,11 +37,14 @@ class Communicator {
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
 
-  /// Returns the MPI handle. The caller sends on tags above 0, and counts each message with the two
+  /// Returns the MPI handle. The caller sends on tags above 1, and counts each message with the two
   /// functions below.
   MPI_Comm handle() const;
   void count_sent(int peer);
   void count_received();
+  /// Returns a communicator of these ranks, in this order, for collectives. It lasts as long as
+  /// this one. The first call for a list blocks until all its ranks have made that call.
+  MPI_Comm subgroup(const std::vector<int>& ranks);
   /// Keeps the communicator from being freed, for a caller that has given up on some of its
   /// messages.
   void never_free();

@@ -22,6 +22,21 @@ constexpr int kSpinsPerClockRead = 64;
 constexpr std::chrono::microseconds kSpinTime{200};
 constexpr std::chrono::microseconds kSleep{100};
 
+MPI_Datatype mpi_type_of(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return MPI_FLOAT;
+    case DType::kFloat64:
+      return MPI_DOUBLE;
+    case DType::kUInt32:
+      return MPI_UINT32_T;
+    case DType::kUInt64:
+      return MPI_UINT64_T;
+    default:
+      return MPI_BYTE;
+  }
+}
+
 class MpiTransport final : public Transport {
  public:
   explicit MpiTransport(std::unique_ptr<Communicator> communicator)
@@ -39,7 +54,7 @@ class MpiTransport final : public Transport {
                         &request),
               "MPI_Isend");
     communicator_->count_sent(peer);
-    return requests_.add({request, false});
+    return requests_.add({request, Pending::kSend});
   }
 
   Request receive(int peer, uint64_t tag, std::byte* data, int64_t bytes) override {
@@ -49,7 +64,22 @@ class MpiTransport final : public Transport {
                         &request),
               "MPI_Irecv");
     communicator_->count_received();
-    return requests_.add({request, true});
+    return requests_.add({request, Pending::kReceive});
+  }
+
+  Request start_collective(const Collective& call) override {
+    check_is_running();
+    MPI_Comm comm = communicator_->subgroup(call.ranks);
+    MPI_Datatype type = mpi_type_of(call.dtype);
+    MPI_Request request = MPI_REQUEST_NULL;
+    if (call.root) {
+      check_mpi(MPI_Ibcast(call.output, call.count, type, *call.root, comm, &request),
+                "MPI_Ibcast");
+    } else {
+      check_mpi(MPI_Iallreduce(call.input, call.output, call.count, type, MPI_SUM, comm, &request),
+                "MPI_Iallreduce");
+    }
+    return requests_.add({request, Pending::kCollective});
   }
 
   // The wait spins, then yields, and sleeps in short steps once a whole tick has passed with no
@@ -96,11 +126,12 @@ class MpiTransport final : public Transport {
     bool are_all_stopped = true;
     for (Pending& pending : requests_.take_all()) {
       if (pending.request == MPI_REQUEST_NULL) continue;
-      if (pending.is_receive) MPI_Cancel(&pending.request);
+      if (pending.kind == Pending::kReceive) MPI_Cancel(&pending.request);
       int is_done = 0;
       MPI_Test(&pending.request, &is_done, MPI_STATUS_IGNORE);
       if (is_done == 0) {
-        MPI_Request_free(&pending.request);
+        // MPI forbids freeing the request of a collective.
+        if (pending.kind != Pending::kCollective) MPI_Request_free(&pending.request);
         are_all_stopped = false;
       }
     }
@@ -115,8 +146,10 @@ class MpiTransport final : public Transport {
 
  private:
   struct Pending {
+    enum Kind : uint8_t { kSend, kReceive, kCollective };
+
     MPI_Request request = MPI_REQUEST_NULL;
-    bool is_receive = false;
+    Kind kind = kSend;
   };
 
   bool spin(Request request, int times) {

@@ -33,7 +33,7 @@ void end_mpi(int status, void* /*unused*/) {
   if (getpid() != owner || !is_mpi_running()) return;
   std::fflush(nullptr);
   announce_end_of_mpi();
-  const bool has_failed = status != 0 || Channel::has_lost_a_rank() || has_mpi_stalled();
+  const bool has_failed = status != 0 || RankState::has_lost_a_rank() || has_mpi_stalled();
   const auto deadline = std::chrono::steady_clock::now() + kGraceAtExit;
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Ibarrier(exit_comm, &request);

@@ -27,7 +27,7 @@ struct MailboxLayout {
 
   explicit MailboxLayout(const MessageSizes& sizes)
       : first_bytes(ShmContext::kShmHeaderBytes + sizes.inline_bytes),
-        chunk_bytes(sizes.chunk_bytes),
+        chunk_bytes(sizes.largest_chunk_bytes),
         queues_bytes(round_up(int64_t{sizeof(SharedCount)} + Ring::bytes_for(first_bytes) +
                                   Ring::bytes_for(chunk_bytes),
                               kLargestPage)) {}

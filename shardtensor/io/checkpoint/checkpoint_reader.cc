@@ -7,7 +7,7 @@
 #include "shardtensor/io/checkpoint/manifest.h"
 #include "shardtensor/io/collective_io.h"
 #include "shardtensor/io/errors.h"
-#include "shardtensor/io/formats/chunk_grid.h"
+#include "shardtensor/io/formats/chunks.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/ops/elementwise.h"
 

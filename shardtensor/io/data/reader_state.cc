@@ -11,7 +11,7 @@
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/io/collective_io.h"
 #include "shardtensor/io/errors.h"
-#include "shardtensor/io/formats/chunk_grid.h"
+#include "shardtensor/io/formats/chunks.h"
 #include "shardtensor/mesh/mesh_state.h"
 
 namespace shardtensor {

@@ -6,7 +6,7 @@
 #include "shardtensor/base/memory/buffer.h"
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/io/formats/cf_encoding.h"
-#include "shardtensor/io/formats/chunk_grid.h"
+#include "shardtensor/io/formats/chunks.h"
 
 namespace shardtensor::internal {
 namespace {

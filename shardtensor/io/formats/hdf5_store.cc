@@ -9,7 +9,7 @@
 #include "shardtensor/base/memory/buffer.h"
 #include "shardtensor/base/strided/copy.h"
 #include "shardtensor/io/errors.h"
-#include "shardtensor/io/formats/chunk_grid.h"
+#include "shardtensor/io/formats/chunks.h"
 #include "shardtensor/io/formats/json.h"
 #include "shardtensor/io/formats/zarr_chunks.h"
 #include "shardtensor/io/store.h"

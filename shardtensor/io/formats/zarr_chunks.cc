@@ -5,7 +5,7 @@
 #include "shardtensor/base/memory/buffer.h"
 #include "shardtensor/base/strided/copy.h"
 #include "shardtensor/io/errors.h"
-#include "shardtensor/io/formats/chunk_grid.h"
+#include "shardtensor/io/formats/chunks.h"
 #include "shardtensor/tensor/npy_header.h"
 #include "shardtensor/tensor/restride.h"
 

@@ -2,7 +2,7 @@
 #include "shardtensor/base/strided/copy.h"
 #include "shardtensor/io/checkpoint/manifest.h"
 #include "shardtensor/io/errors.h"
-#include "shardtensor/io/formats/chunk_grid.h"
+#include "shardtensor/io/formats/chunks.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/store.h"
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/primitive.h"
@@ -119,7 +120,7 @@ void broadcast_into(const char* name, std::span<const ShardTensor> targets, int 
   Signature signature = {.operation = name};
   for (const ShardTensor& target : targets)
     signature.specs.add(target.spec().layout().fingerprint());
-  mesh.state().members->broadcast(signature, root, flat.region());
+  broadcast(*mesh.state().members, signature, root, flat.region());
   unpack(flat, parts_in(targets));
 }
 

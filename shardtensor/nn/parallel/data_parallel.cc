@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/from_local.h"
 #include "shardtensor/core/guards.h"
@@ -140,10 +141,9 @@ ShardTensor DataParallel::scattered(const Value& tensor) const {
   const Tensor& whole = tensor.plain();
   if (options_.src) {
     int32_t ndim = whole.ndim();
-    mesh.state()
-        .require_metadata_group(kDataParallel)
-        .broadcast({.operation = kDataParallel, .is_metadata = true}, *options_.src,
-                   borrow(&ndim, {}).region());
+    internal::broadcast(mesh.state().require_metadata_group(kDataParallel),
+                        {.operation = kDataParallel, .is_metadata = true}, *options_.src,
+                        borrow(&ndim, {}).region());
     return scatter_tensor(whole, *options_.src, mesh, placements_for(ndim, !tensor.is_unsplit()));
   }
   if (!whole.defined()) {

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "shardtensor/collectives/executor/executor.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
+#include "shardtensor/planner/routes/parameter_plans.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -13,20 +15,19 @@ void gather_on_one_mesh(const char* name, std::span<const ParameterOverride> ove
   const OperatorCall call(name, overrides[0].original);
   const MeshState& mesh = overrides[0].original.mesh().state();
   if (!mesh.coordinate) return;
-  const std::vector<int> peers = mesh.topology.section({axis}, *mesh.coordinate).ranks();
   Signature signature = {.operation = name};
   Hash lineage;
-  P2POps ops;
+  std::vector<const Layout*> layouts;
+  std::vector<Region> arrays;
   for (const auto& [shard, whole] : overrides) {
-    signature.specs.add(shard.spec().layout().fingerprint());
+    layouts.push_back(&shard.spec().layout());
+    signature.specs.add(layouts.back()->fingerprint());
     lineage.add(lineage_of(shard));
-    for (const int peer : peers) {
-      ops.sends.push_back({peer, shard.local().region()});
-      ops.receives.push_back({peer, whole.local().region().subregion(shard.spec().box(peer))});
-    }
+    arrays.push_back(shard.local().region());
+    arrays.push_back(whole.local().region());
   }
   const LineageScope scope(&mesh, lineage.value());
-  mesh.members->exchange(signature, ops);
+  execute(*mesh.members, signature, plan_parameter_gather(layouts, axis, *mesh.coordinate), arrays);
 }
 
 }  // namespace

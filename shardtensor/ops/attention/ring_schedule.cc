@@ -1,14 +1,15 @@
 #include "shardtensor/ops/attention/ring_schedule.h"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 
 #include "shardtensor/base/strided/combine.h"
-
+#include "shardtensor/collectives/executor/executor.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/kernels/tiles.h"
 #include "shardtensor/mesh/layout.h"
-#include "shardtensor/planner/routes/runs.h"
+#include "shardtensor/planner/routes/ring_plan.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
@@ -20,38 +21,7 @@ constexpr int64_t kMostBlocksPerPiece = 16;
 constexpr int64_t kLeastCpuBlockBytes = 1 << 19;
 constexpr int64_t kLeastGpuBlockBytes = 1 << 25;
 
-// Transfers that are under way. Their memory has to outlive it.
-class Flight {
- public:
-  Flight(const MeshState& mesh, const Signature& signature) : mesh_(mesh), signature_(signature) {}
-  Flight(const Flight&) = delete;
-  Flight& operator=(const Flight&) = delete;
-  ~Flight() {
-    try {
-      wait();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): another error is on its way.
-    }
-  }
-
-  // Each has a batch to itself, and so travels with no packing.
-  void start(const Tensor& outgoing, int to, const Tensor& incoming, int from) {
-    P2POps& ops = mesh_.empty_p2p_ops();
-    if (outgoing.numel() != 0) ops.sends.push_back({to, outgoing.region()});
-    if (incoming.numel() != 0) ops.receives.push_back({from, incoming.region()});
-    request_ = mesh_.members->start(signature_, ops);
-  }
-
-  void wait() {
-    if (const auto request = std::exchange(request_, std::nullopt)) mesh_.members->wait(*request);
-  }
-
- private:
-  const MeshState& mesh_;
-  Signature signature_;
-  std::optional<ProcessGroup::Request> request_;
-};
-
-// Blocks travel as parcels, in which each key is followed by its value.
+// Blocks travel in compact buffers, in which each key is followed by its value.
 struct Packing {
   Tensor room_for(const Box& box) const {
     return Tensor::empty(with_dim(box.shape, box.shape.size(), width + value_width), dtype, device);
@@ -108,23 +78,6 @@ std::vector<Box> RingAttentionSchedule::chunks_for(int64_t bytes_per_key) const 
   return chunks;
 }
 
-RingAttentionSchedule::RingStep RingAttentionSchedule::ring_step(int64_t step, const Box& chunk,
-                                                                 bool is_outgoing) const {
-  const Layout& layout = keys_.layout();
-  const Coordinate& own = *keys_.mesh().state().coordinate;
-  const int64_t pieces = layout.pieces(dim_);
-  Coordinate other = own;
-  layout.move_to_piece(
-      dim_, (layout.piece_at(dim_, own) + (is_outgoing ? step : pieces - step)) % pieces, other);
-  const Box held = layout.box_at(is_outgoing ? own : other);
-  const Range readers = range_of(queries_.layout().box_at(is_outgoing ? other : own), dim_);
-  Shape seen = without_dim(held.shape, dim_ + 1);
-  if (is_causal_) seen[dim_] = std::clamp<int64_t>(readers.end - held.offset[dim_], 0, seen[dim_]);
-  Box box = intersect(chunk, whole(seen));
-  if (box.empty() || readers.length() == 0) box = whole(Shape::filled(dim_ + 1, 0));
-  return {layout.topology().rank_at(other), box, held.offset[dim_] + box.offset[dim_]};
-}
-
 void RingAttentionSchedule::visit(KeyBlock own, absl::FunctionRef<void(const KeyBlock&)> fn) const {
   const MeshState& mesh = keys_.mesh().state();
   const int64_t steps = keys_.layout().pieces(dim_) - 1;
@@ -137,8 +90,10 @@ void RingAttentionSchedule::visit(KeyBlock own, absl::FunctionRef<void(const Key
   const std::vector<Box> chunks =
       chunks_for((packing.width + packing.value_width) * item_size(packing.dtype));
   const int64_t turns = steps * std::ssize(chunks);
-  const auto ring_step_of = [&](int64_t turn, bool is_outgoing) {
-    return ring_step(1 + turn / std::ssize(chunks), chunks[turn % std::ssize(chunks)], is_outgoing);
+  const auto plan_of = [&](int64_t turn) {
+    return plan_ring_turn(queries_.layout(), keys_.layout(), is_causal_,
+                          packing.width + packing.value_width, *mesh.coordinate,
+                          1 + turn / std::ssize(chunks), chunks[turn % std::ssize(chunks)]);
   };
   Signature signature = {
       .operation = operation(),
@@ -150,28 +105,34 @@ void RingAttentionSchedule::visit(KeyBlock own, absl::FunctionRef<void(const Key
   Tensor current;
   Tensor last_gradients;
   for (int64_t turn = -1; turn <= turns; ++turn) {
-    Tensor lent;
+    Tensor sent;
     Tensor next;
     Tensor gradients;
     Tensor returned;
-    Flight flight(mesh, signature);
+    Box returned_box;
+    // The keys and the gradients each have a plan to themselves, and so travel with no packing.
+    std::optional<PendingPlan> fetching;
+    std::optional<PendingPlan> returning;
     if (turn + 1 < turns) {
-      const RingStep out = ring_step_of(turn + 1, true);
-      const RingStep in = ring_step_of(turn + 1, false);
-      lent = packing.packed(own, out.box);
-      next = packing.room_for(in.box);
-      flight.start(lent, out.peer, next, in.peer);
+      const RingPlan ahead = plan_of(turn + 1);
+      sent = packing.packed(own, ahead.outgoing);
+      next = packing.room_for(ahead.incoming);
+      fetching.emplace(*mesh.members, signature, ahead.plan,
+                       std::array{sent.region(), next.region()});
     }
     if (turn > 0 && own.key_gradient.defined()) {
-      const RingStep out = ring_step_of(turn - 1, true);
-      returned = packing.room_for(out.box);
-      flight.start(last_gradients, ring_step_of(turn - 1, false).peer, returned, out.peer);
+      const RingPlan behind = plan_of(turn - 1);
+      returned_box = behind.outgoing;
+      returned = packing.room_for(returned_box);
+      const Region outgoing = last_gradients.defined() ? last_gradients.region() : Region();
+      returning.emplace(*mesh.members, signature, behind.plan.reversed(),
+                        std::array{returned.region(), outgoing});
     }
     if (turn < 0 && !own.box.empty()) fn(own);
     if (current.numel() != 0) {
-      const RingStep in = ring_step_of(turn, false);
-      KeyBlock block = {in.box, packing.keys_in(current), packing.values_in(current)};
-      block.box.offset[dim_] = in.first_key;
+      const RingPlan now = plan_of(turn);
+      KeyBlock block = {now.incoming, packing.keys_in(current), packing.values_in(current)};
+      block.box.offset[dim_] = now.first_incoming_key;
       if (own.key_gradient.defined()) {
         gradients = Tensor::zeros(current.shape(), packing.dtype, packing.device);
         block.key_gradient = packing.keys_in(gradients);
@@ -179,9 +140,9 @@ void RingAttentionSchedule::visit(KeyBlock own, absl::FunctionRef<void(const Key
       }
       fn(block);
     }
-    flight.wait();
-    if (returned.numel() != 0)
-      packing.add_gradients(own, ring_step_of(turn - 1, true).box, returned);
+    if (fetching) fetching->wait();
+    if (returning) returning->wait();
+    if (returned.numel() != 0) packing.add_gradients(own, returned_box, returned);
     current = next;
     last_gradients = gradients;
   }

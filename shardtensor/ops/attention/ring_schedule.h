@@ -16,18 +16,18 @@ namespace shardtensor::internal {
 class RingAttentionSchedule {
  public:
   struct KeyBlock {
-    /// Without the width. It is within the rank's part, but for the keys' indices, which are
-    /// global.
+    /// The box leaves out the width. It counts within the rank's shard, except that the keys'
+    /// indices are global.
     Box box;
     Tensor keys;
     Tensor values;
-    /// To add to. Both are defined, or neither.
+    /// The visitor adds to these. Both are defined, or neither is.
     Tensor key_gradient = {};
     Tensor value_gradient = {};
   };
 
-  /// Both are [..., count, width]. The axes that shard the keys' count shard that of the queries,
-  /// and the dimensions before are sharded by the same axes.
+  /// Both specs have the shape [..., count, width]. The axes that shard the keys' count shard that
+  /// of the queries, and the dimensions before are sharded by the same axes.
   RingAttentionSchedule(ShardSpec queries, ShardSpec keys, bool is_causal);
 
   /// Calls `fn` on this rank's own block, whose box is not needed, and then on each of the others
@@ -35,20 +35,12 @@ class RingAttentionSchedule {
   void visit(KeyBlock own, absl::FunctionRef<void(const KeyBlock&)> fn) const;
 
  private:
-  /// A block that goes to or comes from `peer`, within its holder's part. It may be empty.
-  struct RingStep {
-    int peer;
-    Box box;
-    int64_t first_key;
-  };
-
   std::vector<Box> chunks_for(int64_t bytes_per_key) const;
-  RingStep ring_step(int64_t step, const Box& chunk, bool is_outgoing) const;
 
   ShardSpec queries_;
   ShardSpec keys_;
   bool is_causal_;
-  int dim_;  // Of the keys' count.
+  int dim_;  // This is the dimension of the keys' count.
 };
 
 }  // namespace shardtensor::internal

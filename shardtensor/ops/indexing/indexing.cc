@@ -22,7 +22,7 @@ using namespace internal;
 
 namespace {
 
-using Addresses = std::vector<RowRoutes::Address>;
+using Addresses = std::vector<RowAddress>;
 
 // Describes how the rows of a tensor under `source` make up one under `result`.
 struct Selection {
@@ -189,10 +189,9 @@ void require_bools(const ShardTensor& mask) {
 }
 
 // Returns the address, among the ranks along `axes`, of the element at a row-major position.
-RowRoutes::Address address_of(const Layout& layout, const std::vector<int>& axes,
-                              int64_t position) {
+RowAddress address_of(const Layout& layout, const std::vector<int>& axes, int64_t position) {
   Coordinate place = Shape::filled(layout.topology().axes(), 0);
-  RowRoutes::Address address = {0, 0};
+  RowAddress address = {0, 0};
   int64_t stride = 1;
   for (int dim = layout.ndim() - 1; dim >= 0; position /= layout.shape()[dim--]) {
     const int64_t index = position % layout.shape()[dim];
@@ -273,7 +272,7 @@ ShardTensor masked_select(const Operand& x, const Operand& mask) {
   }
   if (!axes.empty() && shape[0] > 1 && axes == cutting_axes(layout, 0)) axes.clear();
   const int64_t origin = flat.local_box().offset[0];
-  for (RowRoutes::Address& address : selected.rows) {
+  for (RowAddress& address : selected.rows) {
     if (!axes.empty()) address = address_of(layout, axes, origin + address.row);
   }
   const auto routes =

@@ -1,17 +1,11 @@
 #include "shardtensor/ops/indexing/peers.h"
 
 #include <algorithm>
-#include <numeric>
 
+#include "shardtensor/collectives/executor/executor.h"
 #include "shardtensor/mesh/mesh_state.h"
 
 namespace shardtensor::internal {
-
-Starts starts_of(const std::vector<int64_t>& counts) {
-  Starts starts = {0};
-  std::partial_sum(counts.begin(), counts.end(), std::back_inserter(starts));
-  return starts;
-}
 
 Peers::Peers(DeviceMesh mesh, const std::vector<int>& axes, const Fingerprint& specs)
     : mesh_(std::move(mesh)),
@@ -30,23 +24,20 @@ Starts Peers::incoming_for(const Starts& sent) const {
 
 void Peers::exchange(std::span<const RowBuffers> row_buffers, const Starts& sent,
                      const Starts& received, int dim, bool is_metadata) const {
-  P2POps ops;
-  for (int64_t peer = 0; peer < size(); ++peer) {
-    for (const RowBuffers& buffers : row_buffers) {
-      const Tensor out = buffers.outgoing.slice(dim, sent[peer], sent[peer + 1]);
-      const Tensor in = buffers.incoming.slice(dim, received[peer], received[peer + 1]);
-      if (out.numel() != 0) ops.sends.push_back({ranks_[peer], out.region()});
-      if (in.numel() != 0) ops.receives.push_back({ranks_[peer], in.region()});
-    }
+  std::vector<Region> arrays;
+  std::vector<Shape> shapes;
+  for (const RowBuffers& buffers : row_buffers) {
+    arrays.push_back(buffers.outgoing.region());
+    arrays.push_back(buffers.incoming.region());
+    shapes.push_back(buffers.outgoing.shape());
   }
-  const Tensor& first = row_buffers[0].outgoing;
   ProcessGroup& members = *mesh_.state().members;
-  (first.device().is_cpu() ? members.on_cpu() : members)
-      .exchange({.operation = operation(),
-                 .dtype = first.dtype(),
-                 .specs = specs_,
-                 .is_metadata = is_metadata},
-                ops);
+  execute(arrays[0].device.is_cpu() ? members.on_cpu() : members,
+          {.operation = operation(),
+           .dtype = arrays[0].dtype,
+           .specs = specs_,
+           .is_metadata = is_metadata},
+          plan_rows(ranks_, sent, received, shapes, dim), arrays);
 }
 
 }  // namespace shardtensor::internal

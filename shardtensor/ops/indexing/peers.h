@@ -1,6 +1,7 @@
 #pragma once
 
-// For operators whose messages depend on values. All of it runs inside an `OperatorCall`.
+// This file serves operators whose messages depend on values. All of it runs inside an
+// `OperatorCall`.
 
 #include <span>
 #include <vector>
@@ -10,16 +11,12 @@
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/mesh/layout.h"
+#include "shardtensor/planner/routes/row_plan.h"
 
 namespace shardtensor::internal {
 
-/// Where the rows for or from each peer begin, and last where they end.
-using Starts = std::vector<int64_t>;
-
-Starts starts_of(const std::vector<int64_t>& counts);
-
-/// The ranks along some axes from this one, a member, in row-major order. Exchanges are collective
-/// over the mesh.
+/// The ranks along some axes from this one, in row-major order. This rank is a member. Exchanges
+/// are collective over the mesh.
 class Peers {
  public:
   /// Rows that are in order of their peers. Both are on the CPU, or on the mesh's device.
@@ -32,9 +29,9 @@ class Peers {
 
   int64_t size() const { return std::ssize(ranks_); }
 
-  /// Where the rows that the peers have for this rank will begin.
+  /// Returns where the rows that the peers have for this rank will begin.
   Starts incoming_for(const Starts& sent) const;
-  /// In one round. `traffic()` leaves out what `is_metadata`.
+  /// Exchanges the rows of all the buffers in one round. `traffic()` does not count metadata.
   void exchange(std::span<const RowBuffers> row_buffers, const Starts& sent, const Starts& received,
                 int dim = 0, bool is_metadata = false) const;
 
@@ -44,7 +41,8 @@ class Peers {
   std::vector<int> ranks_;
 };
 
-/// The value of a rank that has each piece of `dim`. Collective over the mesh's audience, so that
+/// Returns, for each piece of `dim`, the value of a rank that has it. Collective over the mesh's
+/// metadata group, so that
 /// ranks outside the mesh learn them too.
 template <typename T>
 std::vector<T> gather_by_piece(const ShardSpec& spec, int dim, const T& own) {

@@ -10,7 +10,7 @@
 namespace shardtensor::internal {
 namespace {
 
-// `add_rows` into zeros, in the dtype of the `terms`.
+// Acts as `add_rows` does on zeros, but sums in the dtype of the `terms`.
 void sum_rows(const Tensor& zeros, const Tensor& terms, int dim, const std::vector<int64_t>& rows) {
   if (zeros.dtype() == terms.dtype()) return add_rows(zeros, terms, dim, rows);
   const auto sums_at = [&](int64_t count, const std::vector<int64_t>& places) {
@@ -37,30 +37,15 @@ void sum_rows(const Tensor& zeros, const Tensor& terms, int dim, const std::vect
 }  // namespace
 
 RowRoutes::RowRoutes(const DeviceMesh& mesh, const std::vector<int>& axes,
-                     const std::vector<Address>& wanted, const Fingerprint& specs)
+                     const std::vector<RowAddress>& wanted, const Fingerprint& specs)
     : places_(wanted.size()) {
   if (axes.empty() || !mesh.is_member()) {
-    std::ranges::transform(wanted, places_.begin(), &Address::row);
+    std::ranges::transform(wanted, places_.begin(), &RowAddress::row);
     return;
   }
   holders_.emplace(mesh, axes, specs);
 
-  std::vector<std::pair<std::pair<int64_t, int64_t>, int64_t>> sorted;
-  sorted.reserve(wanted.size());
-  for (const Address& address : wanted)
-    sorted.push_back({{address.holder, address.row}, std::ssize(sorted)});
-  std::ranges::sort(sorted);
-  std::vector<int64_t> counts(holders_->size());
-  for (size_t at = 0; at < sorted.size(); ++at) {
-    const auto& [address, index] = sorted[at];
-    if (at == 0 || address != sorted[at - 1].first) {
-      asked_.rows.push_back(address.second);
-      ++counts[address.first];
-    }
-    places_[index] = std::ssize(asked_.rows) - 1;
-  }
-
-  asked_.starts = starts_of(counts);
+  asked_ = list_distinct_rows(wanted, holders_->size(), places_);
   served_.starts = holders_->incoming_for(asked_.starts);
   const Peers::RowBuffers rows = {from_vector(asked_.rows, {asked_.rows.size()}),
                                   Tensor::empty({served_.starts.back()}, DType::kInt64)};
@@ -70,7 +55,7 @@ RowRoutes::RowRoutes(const DeviceMesh& mesh, const std::vector<int>& axes,
 
 void RowRoutes::fetch(const Tensor& out, const Tensor& held, int dim) const {
   if (!holders_) return take_rows(out, held, dim, places_);
-  const auto room_for = [&](const Listing& listing) {
+  const auto room_for = [&](const RowLists& listing) {
     return Tensor::empty(with_extent(held.shape(), dim, listing.starts.back()), held.dtype(),
                          held.device());
   };

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
-#include "shardtensor/core/mismatch.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
@@ -82,10 +82,8 @@ Tensor Reduction::across(ReduceOp op, const Tensor& totals, DType dtype) const {
   Tensor combined = Tensor::empty(totals.shape(), totals.dtype(), totals.device());
   const Signature signature = {
       .operation = operation(), .dtype = dtype, .specs = spec_.layout().fingerprint()};
-  explaining_mismatch(
-      mesh.world,
-      [&] { mesh.members->all_reduce(signature, op, share.region(), combined.region()); },
-      [&] { return to_string(dtype) + " under " + to_string(spec_); });
+  all_reduce(*mesh.members, signature, op, share.region(), combined.region(),
+             [&] { return to_string(dtype) + " under " + to_string(spec_); });
   return combined;
 }
 

@@ -4,14 +4,16 @@
 
 #include <algorithm>
 
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/collectives/executor/executor.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
-#include "shardtensor/core/mismatch.h"
 #include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/shapes.h"
+#include "shardtensor/planner/routes/reshape_plan.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor {
@@ -19,26 +21,6 @@ namespace shardtensor {
 using namespace internal;
 
 namespace {
-
-// Group g is the dimensions from `bounds[g]` up to `bounds[g + 1]`.
-struct Grouping {
-  Shape shape;
-  std::vector<int> bounds = {0};
-
-  int groups() const { return static_cast<int>(bounds.size()) - 1; }
-  int group_of(int dim) const {
-    return static_cast<int>(std::ranges::upper_bound(bounds, dim) - bounds.begin()) - 1;
-  }
-  Shape part(const Shape& values, int group) const {
-    return std::vector(values.begin() + bounds[group], values.begin() + bounds[group + 1]);
-  }
-  int leading_dim(int group) const {
-    int dim = bounds[group];
-    while (shape[dim] == 1) ++dim;
-    return dim;
-  }
-  int64_t inner(int group) const { return part(shape, group).numel() / shape[leading_dim(group)]; }
-};
 
 // The shapes have the same number of elements, which is 2 or more.
 void find_groups(Grouping& source, Grouping& target) {
@@ -55,7 +37,7 @@ void find_groups(Grouping& source, Grouping& target) {
   }
 }
 
-// The pieces of a merged group, if each is a piece of the layout.
+// Returns the lengths of a merged group's pieces, if each is a piece of the layout.
 std::optional<std::vector<int64_t>> merged_lengths(const Layout& layout, const Grouping& grouping,
                                                    int group) {
   const int leading = grouping.leading_dim(group);
@@ -67,51 +49,8 @@ std::optional<std::vector<int64_t>> merged_lengths(const Layout& layout, const G
   return lengths;
 }
 
-// Calls `fn(box, within)` on the boxes of the grouped shape that make up the box `merged`, and on
-// where each lies in that.
-void for_each_unmerged(const Grouping& grouping, const Box& merged,
-                       absl::FunctionRef<void(const Box&, const Box&)> fn) {
-  if (merged.empty()) return;
-  std::vector<std::vector<std::pair<Box, int64_t>>> runs(grouping.groups());
-  Shape counts;
-  for (int group = 0; group < grouping.groups(); ++group) {
-    int64_t done = 0;
-    for_each_box_in_range(grouping.part(grouping.shape, group), merged.offset[group],
-                          merged.shape[group], [&](const Box& run) {
-                            runs[group].emplace_back(run,
-                                                     std::exchange(done, done + run.shape.numel()));
-                          });
-    counts.push_back(std::ssize(runs[group]));
-  }
-  Shape choice = Shape::filled(counts.size(), 0);
-  do {
-    Box box = whole(grouping.shape);
-    Box within = merged;
-    for (int group = 0; group < grouping.groups(); ++group) {
-      const auto& [run, start] = runs[group][choice[group]];
-      std::ranges::copy(run.offset, box.offset.begin() + grouping.bounds[group]);
-      std::ranges::copy(run.shape, box.shape.begin() + grouping.bounds[group]);
-      within.offset[group] = start;
-      within.shape[group] = run.shape.numel();
-    }
-    fn(box, within);
-  } while (advance(choice, counts));
-}
-
-// The least merged box that holds `box`, which is not empty.
-Box merged_hull(const Grouping& grouping, const Box& box) {
-  Box hull;
-  for (int group = 0; group < grouping.groups(); ++group) {
-    const Shape strides = compact_strides(grouping.part(grouping.shape, group));
-    hull.offset.push_back(internal::dot(grouping.part(box.offset, group), strides));
-    hull.shape.push_back(1 + internal::dot(grouping.part(box.shape, group), strides) -
-                         internal::dot(Shape::filled(strides.size(), 1), strides));
-  }
-  return hull;
-}
-
-// In one round, from `shaped` to `merged` or back. The same axes shard both, and the part of
-// `merged` is compact.
+// Moves the elements from `shaped` to `merged`, or back, in one round. The same axes shard both,
+// and the shard of `merged` is compact.
 void move_between(const Grouping& grouping, const ShardTensor& shaped, const ShardTensor& merged,
                   bool is_merging) {
   const Layout& by_dims = shaped.spec().layout();
@@ -122,42 +61,19 @@ void move_between(const Grouping& grouping, const ShardTensor& shaped, const Sha
   });
   const MeshState& mesh = shaped.mesh().state();
   if (!mesh.coordinate) return;
-  Coordinate pattern = *mesh.coordinate;
-  for (int axis = 0; axis < pattern.size(); ++axis) {
-    if (shaped.placements()[axis].is_shard()) pattern[axis] = Layout::kAny;
-  }
-  P2POps ops;
-  for_each_unmerged(grouping, merged.local_box(), [&](const Box& box, const Box& within) {
-    const Region region = reshaped(merged.local().slice(within), box.shape).region();
-    by_dims.for_each_holder(box, pattern, [&](const Coordinate& place, const Box& overlap) {
-      ops.receives.push_back(
-          {mesh.topology.rank_at(place), region.subregion(relative_to(overlap, box.offset))});
-    });
-  });
-  if (const Box own = shaped.local_box(); !own.empty()) {
-    by_groups.for_each_holder(
-        merged_hull(grouping, own), pattern, [&](const Coordinate& place, const Box& /*overlap*/) {
-          for_each_unmerged(
-              grouping, by_groups.box_at(place), [&](const Box& box, const Box& /*within*/) {
-                const Box overlap = intersect(box, own);
-                if (!overlap.empty())
-                  ops.sends.push_back(
-                      {mesh.topology.rank_at(place),
-                       shaped.local().region().subregion(relative_to(overlap, own.offset))});
-              });
-        });
-  }
-  if (!is_merging) std::swap(ops.sends, ops.receives);
+  const MergePlan merge = plan_merge(grouping, by_dims, by_groups, *mesh.coordinate);
+  std::vector<Region> arrays = {shaped.local().region()};
+  for (const auto& [within, shape] : merge.views)
+    arrays.push_back(reshaped(merged.local().slice(within), shape).region());
   const Signature signature = {
       .operation = operation(),
       .dtype = shaped.dtype(),
       .specs = Fingerprint(by_dims.fingerprint()).add(by_groups.fingerprint())};
-  explaining_mismatch(
-      mesh.world, [&] { mesh.members->exchange(signature, ops); },
-      [&] { return to_string(shaped); });
+  execute(*mesh.members, signature, is_merging ? merge.plan : merge.plan.reversed(), arrays,
+          [&] { return to_string(shaped); });
 }
 
-// Where the axes that shard a group of the source go.
+// Chooses the target dimension for the axes that shard each group of the source.
 ShardSpec target_spec(const ShardSpec& spec, const Grouping& source, const Grouping& target) {
   SpecBuilder builder(replicated_spec(spec.mesh(), target.shape));
   builder.placements = spec.placements();

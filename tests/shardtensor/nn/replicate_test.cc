@@ -89,7 +89,8 @@ TEST_CASE("tensors are broadcast together by source, and come back in their orde
     const DeviceMesh all(world, {-1}, on_backend());
     const auto exchanges_so_far = [&] {
       internal::ProcessGroup& group = *all.state().members;
-      const internal::ProcessGroup::Request request = group.start({.operation = "count"}, {});
+      const internal::ProcessGroup::Request request =
+          group.start(group.sign({.operation = "count"}), {});
       group.wait(request);
       return static_cast<int64_t>(request);
     };

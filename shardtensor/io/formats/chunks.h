@@ -3,29 +3,13 @@
 #include <absl/functional/function_ref.h>
 
 #include "shardtensor/base/box.h"
+#include "shardtensor/planner/routes/chunk_grid.h"
 
 namespace shardtensor::internal {
 
 /// One rank reads at most this many chunks in one call, so that absurd metadata fails at once
 /// instead of after hours.
 inline constexpr int64_t kMaxChunksPerRead = 1 << 24;
-
-/// Divides an array into equal chunks. A *chunk index* is a chunk's position in this grid, along
-/// each dimension.
-struct ChunkGrid {
-  /// Returns the box of the indices of the chunks that overlap `box`.
-  Box indices_in(const Box& box) const;
-  /// Returns the elements that a chunk covers, cut off at the array's ends.
-  Box box_at(const Shape& chunk_index) const;
-
-  Shape shape;
-  Shape chunks;
-};
-
-/// These convert between an index within `box` and its position `number` in the box's row-major
-/// order.
-Shape unravel_index(const Box& box, int64_t number);
-int64_t ravel_index(const Box& box, const Shape& index);
 
 // These return a chunk shape of at most `bytes`. The first has nearly equal sides, and the second
 // makes each chunk contiguous in a row-major file.

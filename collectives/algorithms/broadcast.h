@@ -1,0 +1,24 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include "shardtensor/collectives/algorithms/block_paths.h"
+
+namespace shardtensor::internal {
+
+/// The arguments of a broadcast. The root reads its `cells`, and the other ranks write theirs.
+struct Broadcast {
+  Participants participants;
+  int root;
+  Cells cells;
+};
+
+/// Appends the rounds of a broadcast. The logarithmic form is a binomial tree.
+void add_flat_broadcast(Schedule& schedule, const Broadcast& call, Fanout fanout);
+
+/// `between_hosts` appends a broadcast among one leader of each host, and each leader then sends to
+/// the other ranks of its host.
+void add_hierarchical_broadcast(Schedule& schedule, const Broadcast& call, const HostGroups& groups,
+                                absl::FunctionRef<void(Schedule&, const Broadcast&)> between_hosts);
+
+}  // namespace shardtensor::internal
