@@ -21,7 +21,7 @@ CommPlan sum_at_root(const CommPlan& broadcast) {
 
 }  // namespace
 
-Region region_of(const Region& array, const Cells& cells) {
+Region region_of(const Region& array, const ArrayCells& cells) {
   Region region = array.subregion(cells.box);
   for (int dim = 0; dim < cells.steps.size(); ++dim) region.strides[dim] *= cells.steps[dim];
   return region;
@@ -40,8 +40,8 @@ CommPlan CommPlan::reversed() const {
   return adjoint;
 }
 
-CommPlan plan_all_reduce(Participants participants, ReduceOp op, const Cells& from,
-                         const Cells& to) {
+CommPlan plan_all_reduce(Participants participants, ReduceOp op, const ArrayCells& from,
+                         const ArrayCells& to) {
   const int rank = participants.own_rank();
   return {.sends = {{rank, from}},
           .receives = {{rank, to}},

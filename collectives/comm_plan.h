@@ -22,7 +22,7 @@ inline constexpr int kFewRanks = 8;
 using Arrays = std::span<const Region>;
 
 /// Some cells of one array.
-struct Cells {
+struct ArrayCells {
   int array = 0;
   Box box = {};
   /// If this is not empty, the cells start at `box.offset` and move by these steps. A step is 1, or
@@ -30,20 +30,20 @@ struct Cells {
   Shape steps = {};
 };
 
-Region region_of(const Region& array, const Cells& cells);
+Region region_of(const Region& array, const ArrayCells& cells);
 
 /// Cells that go to, or come from, a world rank, which may be the rank itself.
 struct Message {
   int peer = 0;
-  Cells cells = {};
+  ArrayCells cells = {};
   /// Whether a receive is reduced into its cells instead of overwriting them.
   bool combines = false;
 };
 
 /// Cells that stay within the rank. They are in place by the time that a plan has started.
 struct LocalCopy {
-  Cells from;
-  Cells to;
+  ArrayCells from;
+  ArrayCells to;
   bool combines = false;
 };
 
@@ -102,8 +102,8 @@ struct CommPlan {
 };
 
 /// Plans the reduction of every participant's cells `from` into its cells `to`.
-CommPlan plan_all_reduce(Participants participants, ReduceOp op, const Cells& from,
-                         const Cells& to);
+CommPlan plan_all_reduce(Participants participants, ReduceOp op, const ArrayCells& from,
+                         const ArrayCells& to);
 
 /// Plans an all-gather from the one-dimensional array 0 into array 1, which has the participants'
 /// blocks of these `lengths` one after another. Its reverse is a reduce-scatter.

@@ -118,7 +118,7 @@ std::unique_ptr<Transport> WorldState::open_transport(const char* operation, con
   }
   if (!is_over_mpi(route)) {
     return make_gloo_transport(
-        connect_gloo(participants_of(control_, operation), timeout, route.network_interface));
+        connect_gloo(ranks_to_connect(control_, operation), timeout, route.network_interface));
   }
   try {
     return open_mpi_(operation, timeout);

@@ -70,7 +70,7 @@ const Error& last_resort =
 
 // Abseil's formatting ends the process if its string cannot grow, so this class formats on the
 // stack.
-class Message {
+class ErrorText {
  public:
   template <typename... Args>
   void add(const absl::FormatSpec<Args...>& format, const Args&... args) {
@@ -89,7 +89,7 @@ void fail_out_of_memory(int64_t bytes, const char* purpose) {
   const char* call = thread_context.call_name;
   const ScopedValue<const char*> plain_new(thread_context.call_name, nullptr);
   std::free(emergency_reserve.exchange(nullptr));
-  Message message;
+  ErrorText message;
   if (call != nullptr) message.add("%s: ", call);
   bytes > 0 ? message.add("cannot allocate %d bytes", bytes)
             : message.add("cannot allocate memory");

@@ -61,6 +61,7 @@ class LruCache {
   // The index of a copy would point into the original.
   LruCache(const LruCache&) = delete;
   LruCache& operator=(const LruCache&) = delete;
+  LruCache(LruCache&&) = default;
 
   size_t size() const { return entries_.size(); }
 

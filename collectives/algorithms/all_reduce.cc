@@ -7,11 +7,11 @@
 namespace shardtensor::internal {
 namespace {
 
-Cells share_of(const Cells& cells, int shares, int index) {
+ArrayCells share_of(const ArrayCells& cells, int shares, int index) {
   return {cells.array, part_of(cells.box, dim_to_split(cells.box.shape, shares), shares, index)};
 }
 
-std::vector<Message> all_shares_of(const Cells& cells, const Participants& participants) {
+std::vector<Message> all_shares_of(const ArrayCells& cells, const Participants& participants) {
   std::vector<Message> shares;
   shares.reserve(participants.size());
   for (int index = 0; index < participants.size(); ++index)
@@ -25,7 +25,7 @@ void add_unless_empty(std::vector<Message>& messages, const Message& message) {
 
 }  // namespace
 
-void add_one_round_all_reduce(Schedule& schedule, const AllReduce& call) {
+void add_one_round_all_reduce(Schedule& schedule, const AllReduceCall& call) {
   CommPlan& plan =
       schedule.add_round("each rank fetches all the terms", call.participants.size(), call.op);
   for (const int rank : *call.participants.ranks) {
@@ -36,7 +36,7 @@ void add_one_round_all_reduce(Schedule& schedule, const AllReduce& call) {
 
 // The doubling needs a power of two. So the first ranks form as many pairs as there are ranks too
 // many, and the second of each pair hands over its term and waits for the result.
-void add_recursive_doubling(Schedule& schedule, const AllReduce& call) {
+void add_recursive_doubling(Schedule& schedule, const AllReduceCall& call) {
   const Participants& participants = call.participants;
   const int index = participants.index;
   const auto doublers = std::bit_floor(static_cast<unsigned>(participants.size()));
@@ -48,8 +48,8 @@ void add_recursive_doubling(Schedule& schedule, const AllReduce& call) {
   // Partial results alternate between two places, so that the last one lands in `call.to`. Both
   // ranks of an exchange take the lower one's term first.
   int reductions_left = std::countr_zero(doublers) + (is_paired ? 1 : 0);
-  Cells current = call.from;
-  std::optional<Cells> spare;
+  ArrayCells current = call.from;
+  std::optional<ArrayCells> spare;
   const auto reduce_with = [&](CommPlan& plan, int other) {
     const bool uses_spare = --reductions_left % 2 == 1;
     if (uses_spare && !spare) spare = schedule.add_scratch(call.to);
@@ -80,7 +80,7 @@ void add_recursive_doubling(Schedule& schedule, const AllReduce& call) {
   }
 }
 
-void add_all_reduce_in_shares(Schedule& schedule, const AllReduce& call, Fanout fanout) {
+void add_all_reduce_in_shares(Schedule& schedule, const AllReduceCall& call, Fanout fanout) {
   const BlockPaths paths = flat_paths(call.participants, fanout);
   const std::vector<Message> results = all_shares_of(call.to, call.participants);
   add_reduce_scatter(schedule, paths, call.participants, call.op,
@@ -90,22 +90,23 @@ void add_all_reduce_in_shares(Schedule& schedule, const AllReduce& call, Fanout 
 }
 
 void add_hierarchical_all_reduce(
-    Schedule& schedule, const AllReduce& call, const HostGroups& groups,
-    absl::FunctionRef<void(Schedule&, const AllReduce&)> between_hosts) {
+    Schedule& schedule, const AllReduceCall& call, const HostGroups& groups,
+    absl::FunctionRef<void(Schedule&, const AllReduceCall&)> between_hosts) {
   const Participants& participants = call.participants;
   const int host = groups.host_of[participants.index];
   const std::vector<int>& neighbors = groups.members[host];
   const int place = groups.place_of[participants.index];
   const bool is_in_lane = place < groups.lanes;
   const int lane = is_in_lane ? place : 0;
-  const auto share = [&](const Cells& cells, int of_lane) {
+  const auto share = [&](const ArrayCells& cells, int of_lane) {
     return share_of(cells, groups.lanes, of_lane);
   };
 
   auto lane_ranks = std::make_shared<std::vector<int>>();
   for (const std::vector<int>& members : groups.members)
     lane_ranks->push_back(participants.rank_at(members[lane]));
-  AllReduce in_lane = {{lane_ranks, host}, call.op, share(call.from, lane), share(call.to, lane)};
+  AllReduceCall in_lane = {
+      {lane_ranks, host}, call.op, share(call.from, lane), share(call.to, lane)};
   const bool has_terms_to_fetch = is_in_lane && neighbors.size() > 1;
   if (has_terms_to_fetch) in_lane.from = schedule.add_scratch(in_lane.from);
 

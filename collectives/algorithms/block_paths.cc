@@ -41,7 +41,7 @@ void add_paths_among(BlockPaths& paths, std::span<const int> ranks, std::optiona
 
 // Extends the last message instead if the two together form a box. Sender and receiver see the same
 // boxes in the same order, so they merge alike.
-void append_merging(std::vector<Message>& messages, int peer, const Cells& cells) {
+void append_merging(std::vector<Message>& messages, int peer, const ArrayCells& cells) {
   if (!messages.empty() && messages.back().peer == peer &&
       messages.back().cells.array == cells.array) {
     Box& last = messages.back().cells.box;
@@ -97,7 +97,7 @@ class PartialResults {
     }
   }
 
-  const Cells& accumulator(size_t cell) {
+  const ArrayCells& accumulator(size_t cell) {
     if (!accumulators_[cell]) accumulators_[cell] = schedule_.add_scratch(terms_[cell].cells);
     return *accumulators_[cell];
   }
@@ -128,7 +128,7 @@ class PartialResults {
   std::span<const Message> terms_;
   size_t per_block_;
   std::vector<Place> places_;
-  std::vector<std::optional<Cells>> accumulators_;
+  std::vector<std::optional<ArrayCells>> accumulators_;
 };
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 namespace shardtensor::internal {
 
-void add_flat_broadcast(Schedule& schedule, const Broadcast& call, Fanout fanout) {
+void add_flat_broadcast(Schedule& schedule, const BroadcastCall& call, Fanout fanout) {
   const Participants& participants = call.participants;
   const int count = participants.size();
   // A rank's distance counts from the root, round the end of the list.
@@ -28,8 +28,8 @@ void add_flat_broadcast(Schedule& schedule, const Broadcast& call, Fanout fanout
 }
 
 void add_hierarchical_broadcast(
-    Schedule& schedule, const Broadcast& call, const HostGroups& groups,
-    absl::FunctionRef<void(Schedule&, const Broadcast&)> between_hosts) {
+    Schedule& schedule, const BroadcastCall& call, const HostGroups& groups,
+    absl::FunctionRef<void(Schedule&, const BroadcastCall&)> between_hosts) {
   const Participants& participants = call.participants;
   const int root_host = groups.host_of[call.root];
   const auto leader_of = [&](int host) {
@@ -39,7 +39,7 @@ void add_hierarchical_broadcast(
   for (int host = 0; host < groups.hosts(); ++host) leaders->push_back(leader_of(host));
 
   const int host = groups.host_of[participants.index];
-  const Broadcast among_leaders = {{leaders, host}, root_host, call.cells};
+  const BroadcastCall among_leaders = {{leaders, host}, root_host, call.cells};
   const bool is_leader = leader_of(host) == participants.own_rank();
   if (is_leader) {
     between_hosts(schedule, among_leaders);

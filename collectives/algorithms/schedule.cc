@@ -12,18 +12,18 @@ void Schedule::add_idle_rounds_of(const Schedule& other) {
     rounds.push_back({.purpose = round.purpose, .plan = {}, .runs_on = round.runs_on});
 }
 
-Cells Schedule::add_scratch(const Cells& cells) {
+ArrayCells Schedule::add_scratch(const ArrayCells& cells) {
   constexpr int64_t kAlignment = 64;
   scratch_.push_back({array_of(cells), cells.box, scratch_bytes_});
   scratch_bytes_ += round_up(bytes_of(cells), kAlignment);
   return {static_cast<int>(arrays_.size() + scratch_.size() - 1), cells.box};
 }
 
-const Schedule::Scratch* Schedule::scratch_of(const Cells& cells) const {
+const Schedule::Scratch* Schedule::scratch_of(const ArrayCells& cells) const {
   return cells.array < std::ssize(arrays_) ? nullptr : &scratch_[cells.array - arrays_.size()];
 }
 
-int Schedule::array_of(const Cells& cells) const {
+int Schedule::array_of(const ArrayCells& cells) const {
   const Scratch* scratch = scratch_of(cells);
   return scratch != nullptr ? scratch->like : cells.array;
 }

@@ -52,15 +52,15 @@ class Schedule {
   /// Appends as many rounds as `other` has, in which this rank does nothing.
   void add_idle_rounds_of(const Schedule& other);
   /// Returns cells in new temporary memory, which can stand in for `cells`.
-  Cells add_scratch(const Cells& cells);
+  ArrayCells add_scratch(const ArrayCells& cells);
 
   Arrays arrays() const { return arrays_; }
   /// Returns null unless the cells are in temporary memory.
-  const Scratch* scratch_of(const Cells& cells) const;
+  const Scratch* scratch_of(const ArrayCells& cells) const;
   /// Returns the caller's array that the cells are in, or stand in for.
-  int array_of(const Cells& cells) const;
-  DType dtype_of(const Cells& cells) const { return arrays_[array_of(cells)].dtype; }
-  int64_t bytes_of(const Cells& cells) const {
+  int array_of(const ArrayCells& cells) const;
+  DType dtype_of(const ArrayCells& cells) const { return arrays_[array_of(cells)].dtype; }
+  int64_t bytes_of(const ArrayCells& cells) const {
     return cells.box.shape.numel() * item_size(dtype_of(cells));
   }
   int64_t scratch_bytes() const { return scratch_bytes_; }

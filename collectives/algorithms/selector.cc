@@ -35,8 +35,9 @@ void add_native(Schedule& schedule, const char* purpose, const CommPlan& plan) {
 // MPI hangs or overwrites memory if its ranks disagree, and cannot be stopped. So the ranks first
 // compare their headers in a barrier, and go from there straight into the call.
 void add_mpi_call(Schedule& schedule, const char* purpose, const CommPlan& plan,
-                  const Cells& cells) {
-  const Cells nothing = {schedule.array_of(cells), whole(Shape::filled(cells.box.shape.size(), 0))};
+                  const ArrayCells& cells) {
+  const ArrayCells nothing = {schedule.array_of(cells),
+                              whole(Shape::filled(cells.box.shape.size(), 0))};
   const size_t first = schedule.rounds.size();
   add_recursive_doubling(schedule, {plan.participants, ReduceOp::kSum, nothing, nothing});
   for (size_t round = first; round < schedule.rounds.size(); ++round) {
@@ -46,7 +47,7 @@ void add_mpi_call(Schedule& schedule, const char* purpose, const CommPlan& plan,
   add_native(schedule, purpose, plan);
 }
 
-CommPlan plan_of(const Broadcast& call) {
+CommPlan plan_of(const BroadcastCall& call) {
   CommPlan plan = {
       .pattern = Pattern::kBroadcast, .participants = call.participants, .root = call.root};
   (call.participants.index == call.root ? plan.sends : plan.receives)
@@ -89,7 +90,8 @@ class Selector {
   }
 
   void all_reduce() {
-    const AllReduce call = {participants_, plan_.op, plan_.sends[0].cells, plan_.receives[0].cells};
+    const AllReduceCall call = {participants_, plan_.op, plan_.sends[0].cells,
+                                plan_.receives[0].cells};
     const int64_t bytes = schedule_.bytes_of(call.from);
     if (nccl_takes(bytes, /*reduces=*/true))
       return add_native(schedule_, "ncclAllReduce runs", plan_);
@@ -98,7 +100,7 @@ class Selector {
     if (!is_hierarchy(groups)) return add_all_reduce_between_hosts(schedule_, call, bytes);
     // The shares differ a little in size, but all lanes have to take the same number of rounds.
     add_hierarchical_all_reduce(
-        schedule_, call, *groups, [&](Schedule& schedule, const AllReduce& in_lane) {
+        schedule_, call, *groups, [&](Schedule& schedule, const AllReduceCall& in_lane) {
           add_all_reduce_between_hosts(schedule, in_lane, bytes / groups->lanes);
         });
     schedule_.algorithm = "hierarchical";
@@ -106,15 +108,15 @@ class Selector {
 
   void broadcast() {
     const bool is_root = participants_.index == plan_.root;
-    const Broadcast call = {participants_, plan_.root,
-                            (is_root ? plan_.sends : plan_.receives)[0].cells};
+    const BroadcastCall call = {participants_, plan_.root,
+                                (is_root ? plan_.sends : plan_.receives)[0].cells};
     const int64_t bytes = schedule_.bytes_of(call.cells);
     const HostGroups* groups = hosts_if_large(bytes);
     if (nccl_takes(bytes, /*reduces=*/false)) {
       add_native(schedule_, "ncclBroadcast runs", plan_of(call));
     } else if (is_hierarchy(groups)) {
       add_hierarchical_broadcast(schedule_, call, *groups,
-                                 [&](Schedule& schedule, const Broadcast& among_leaders) {
+                                 [&](Schedule& schedule, const BroadcastCall& among_leaders) {
                                    add_broadcast_between_hosts(schedule, among_leaders);
                                  });
       schedule_.algorithm = "hierarchical";
@@ -152,7 +154,7 @@ class Selector {
     return groups != nullptr && groups->most_on_a_host > 1;
   }
 
-  static void add_flat_all_reduce(Schedule& schedule, const AllReduce& call, int64_t bytes) {
+  static void add_flat_all_reduce(Schedule& schedule, const AllReduceCall& call, int64_t bytes) {
     const int ranks = call.participants.size();
     if (ranks == 1 || (ranks <= kFewRanks && bytes <= kMostBytesInOneRound / ranks / ranks))
       return add_one_round_all_reduce(schedule, call);
@@ -165,7 +167,7 @@ class Selector {
 
   // The next two functions are for participants that each have a host of their own.
 
-  void add_all_reduce_between_hosts(Schedule& schedule, const AllReduce& call,
+  void add_all_reduce_between_hosts(Schedule& schedule, const AllReduceCall& call,
                                     int64_t bytes) const {
     if (backend_ != Backend::kMpi || bytes <= kSmallCollectiveBytes ||
         !mpi_form(schedule.dtype_of(call.from), call.op))
@@ -174,7 +176,7 @@ class Selector {
                  plan_all_reduce(call.participants, call.op, call.from, call.to), call.from);
   }
 
-  void add_broadcast_between_hosts(Schedule& schedule, const Broadcast& call) const {
+  void add_broadcast_between_hosts(Schedule& schedule, const BroadcastCall& call) const {
     if (backend_ == Backend::kMpi)
       return add_mpi_call(schedule, "MPI_Ibcast runs between the hosts", plan_of(call), call.cells);
     add_flat_broadcast(schedule, call, Fanout::kLogarithmic);
@@ -182,7 +184,7 @@ class Selector {
   }
 
   // As a message to the rank itself, the copy overlaps with the other messages.
-  void add_own_copy(const Cells& from, const Cells& to) {
+  void add_own_copy(const ArrayCells& from, const ArrayCells& to) {
     Round& last = schedule_.rounds.back();
     if (last.native) return last.plan.copies.push_back({from, to});
     last.plan.sends.push_back({participants_.own_rank(), from});

@@ -33,7 +33,7 @@ BoundPlan::BoundPlan(const CommPlan& plan, const Network& network, Arrays arrays
   }
 }
 
-void BoundPlan::bind(const Schedule& schedule, const Cells& cells, Region& region) {
+void BoundPlan::bind(const Schedule& schedule, const ArrayCells& cells, Region& region) {
   const Region& array = schedule.arrays()[schedule.array_of(cells)];
   const Schedule::Scratch* scratch = schedule.scratch_of(cells);
   if (scratch == nullptr) {

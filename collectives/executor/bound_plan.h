@@ -51,7 +51,7 @@ class BoundPlan {
     int64_t offset;
   };
 
-  void bind(const Schedule& schedule, const Cells& cells, Region& region);
+  void bind(const Schedule& schedule, const ArrayCells& cells, Region& region);
 
   std::vector<BoundRound> rounds_;
   std::vector<Address> addresses_;

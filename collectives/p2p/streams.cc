@@ -91,7 +91,7 @@ Wait PeerStreams::current_wait() const {
 }
 
 void PeerStreams::for_each_box(
-    const PeerStream& stream, ByteRange range,
+    const PeerStream& stream, StreamRange range,
     absl::FunctionRef<void(const Segment&, const Box&, int64_t)> fn) const {
   for (int index = stream.first_segment; index != kNoSegment; index = segments[index].next) {
     const Segment& segment = segments[index];
@@ -108,7 +108,7 @@ void PeerStreams::for_each_box(
   }
 }
 
-void PeerStreams::pack(const PeerStream& stream, ByteRange range, std::byte* packed) const {
+void PeerStreams::pack(const PeerStream& stream, StreamRange range, std::byte* packed) const {
   const auto pack_whole = [&](const Segment& segment) {
     const Region& region = segment.transfer->region;
     copy(compact_region(packed + segment.offset, region.dtype, region.shape), region);
@@ -120,7 +120,8 @@ void PeerStreams::pack(const PeerStream& stream, ByteRange range, std::byte* pac
   });
 }
 
-void PeerStreams::unpack(const PeerStream& stream, ByteRange range, const std::byte* packed) const {
+void PeerStreams::unpack(const PeerStream& stream, StreamRange range,
+                         const std::byte* packed) const {
   const auto unpack_whole = [&](const Segment& segment) {
     const Region& region = segment.transfer->region;
     deliver(segment, region, compact_region(packed + segment.offset, region.dtype, region.shape));
@@ -147,7 +148,7 @@ void PeerStreams::pair_own_segments(const PeerStream& stream) {
   }
 }
 
-void PeerStreams::copy_own(const PeerStream& stream, ByteRange range) const {
+void PeerStreams::copy_own(const PeerStream& stream, StreamRange range) const {
   const auto copy_whole = [&](const Segment& segment) {
     deliver(segment, segment.transfer->region, segments[segment.source].transfer->region);
   };

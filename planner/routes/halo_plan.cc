@@ -129,7 +129,7 @@ HaloPlan plan_halo(const Layout& layout, const HaloOptions& options, const Coord
       layout, [&](int dim) { return options.width[dim].before + options.width[dim].after > 0; });
   for_each_block(layout, incoming, place, [&](const RunBlock& block) {
     if (!is_filled(block)) return;
-    const Cells ghosts = {0, relative_to(block.positions, origin)};
+    const ArrayCells ghosts = {0, relative_to(block.positions, origin)};
     if (block.owner == place) {
       exchange.copies.push_back({cells_from(block, origin), ghosts});
     } else {

@@ -11,7 +11,7 @@ namespace {
 constexpr const char* kPlanning = "redistribute";
 
 // Returns a box of the global tensor as cells of a shard that holds the box `shard`.
-Cells cells_within(RedistributionPlan::Array array, const Box& box, const Box& shard) {
+ArrayCells cells_within(RedistributionPlan::Array array, const Box& box, const Box& shard) {
   return {array, relative_to(box, shard.offset)};
 }
 
@@ -339,10 +339,11 @@ RedistributionPlan RedistributionRoute::bind(const Layout& source, const Layout&
   }
 
   const SparseBinding binding(*this, source, target);
-  RedistributionPlan bound = {{.op = reduction_.value_or(ReduceOp::kSum),
-                               .most_peers = binding.most_peers(),
-                               .is_local = is_local_ || source == target}};
+  RedistributionPlan bound;
   CommPlan& plan = bound.plan;
+  plan.op = reduction_.value_or(ReduceOp::kSum);
+  plan.most_peers = binding.most_peers();
+  plan.is_local = is_local_ || source == target;
   if (source_place) binding.add_sends(*source_place, plan.sends);
   if (const std::optional<Coordinate> place = target.topology().coordinate_of(rank)) {
     const int64_t fetched = binding.add_receives(*place, plan.receives);

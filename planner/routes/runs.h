@@ -59,13 +59,13 @@ struct RunBlock {
   Coordinate receiver;
   Coordinate owner;
   Box positions;
-  Cells cells;
+  ArrayCells cells;
   /// How many of its runs are not in place.
   int foreign_dims;
 };
 
 /// Returns the cells of a block within the array 0, whose first cell has the global index `origin`.
-inline Cells cells_from(const RunBlock& block, const Shape& origin) {
+inline ArrayCells cells_from(const RunBlock& block, const Shape& origin) {
   return {0, relative_to(block.cells.box, origin), block.cells.steps};
 }
 

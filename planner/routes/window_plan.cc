@@ -30,7 +30,7 @@ WindowPlan plan_windows(const Layout& layout, const std::vector<std::vector<Rang
   for_each_block(layout, incoming, *place, [&](const RunBlock& block) {
     if (block.foreign_dims == 0) return;
     plan.patches.push_back(block.positions);
-    const Cells patch = {static_cast<int>(plan.patches.size()), whole(block.positions.shape)};
+    const ArrayCells patch = {static_cast<int>(plan.patches.size()), whole(block.positions.shape)};
     if (block.owner == *place) return exchange.copies.push_back({cells_from(block, origin), patch});
     exchange.receives.push_back({topology.rank_at(block.owner), patch});
   });

@@ -29,7 +29,7 @@ LineageScope scope_of(std::span<const TensorState* const> fields) {
 // Room for this many fields is on the stack, so that a steady time step allocates nothing.
 constexpr size_t kUsualFields = 8;
 
-void cast_cells(const Region& to, const Region& from, const Cells& cells) {
+void cast_cells(const Region& to, const Region& from, const ArrayCells& cells) {
   cast(region_of(to, cells), region_of(from, cells));
 }
 

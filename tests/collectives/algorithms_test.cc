@@ -15,7 +15,7 @@
 namespace shardtensor::test {
 namespace {
 
-using internal::Cells;
+using internal::ArrayCells;
 using internal::CommPlan;
 using internal::Message;
 using internal::Network;
@@ -52,7 +52,7 @@ class SimulatedJob {
 
  private:
   // Unset cells are NaN, so a result that depends on one is wrong.
-  std::span<double> cells_of(int rank, const Cells& cells) {
+  std::span<double> cells_of(int rank, const ArrayCells& cells) {
     const Schedule::Scratch* scratch = schedules[rank].scratch_of(cells);
     const int64_t start = cells.box.offset[0] - (scratch != nullptr ? scratch->box.offset[0] : 0);
     std::vector<double>& array = arrays[rank][cells.array];
@@ -60,12 +60,12 @@ class SimulatedJob {
     return std::span(array).subspan(start, cells.box.shape[0]);
   }
 
-  std::vector<double> read(int rank, const Cells& cells) {
+  std::vector<double> read(int rank, const ArrayCells& cells) {
     const std::span<double> values = cells_of(rank, cells);
     return {values.begin(), values.end()};
   }
 
-  void write(int rank, const Cells& cells, const std::vector<double>& values, bool adds) {
+  void write(int rank, const ArrayCells& cells, const std::vector<double>& values, bool adds) {
     const std::span<double> target = cells_of(rank, cells);
     if (target.size() != values.size()) FAIL("a receive does not match its send");
     for (size_t at = 0; at < values.size(); ++at) target[at] = values[at] + (adds ? target[at] : 0);

@@ -93,7 +93,7 @@ void bench(World& world) {
   internal::cpu::openblas_function<void(int)>("openblas_set_num_threads")(1);
   const BenchContext context = {
       DeviceMesh(world, {-1}, {.backend = Backend::kMpi}), DeviceMesh(world, {-1}),
-      internal::connect_gloo(internal::participants_of(world.state().control(), "bench"),
+      internal::connect_gloo(internal::ranks_to_connect(world.state().control(), "bench"),
                              kDefaultTimeout, {}, internal::IoThread::kDefault),
       rounds};
   const bool is_root = world.rank() == 0;

@@ -11,8 +11,8 @@ namespace {
 
 constexpr int64_t kSmallSize = 64;
 
-const char* name_of(Pattern pattern) {
-  return std::array{"S0 to S1", "S0 to R", "P to R", "P to S0"}[static_cast<size_t>(pattern)];
+const char* name_of(MoveKind kind) {
+  return std::array{"S0 to S1", "S0 to R", "P to R", "P to S0"}[static_cast<size_t>(kind)];
 }
 
 std::vector<Comparison> on_both(const char* baseline, std::optional<double> target) {
@@ -79,11 +79,11 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
                 std::move(comparisons)};
   };
   // Without the same-host path, each backend is compared with hand-written code on that backend.
-  const auto move = [&](Pattern pattern, int64_t side, const std::vector<Comparison>& within_host,
+  const auto move = [&](MoveKind kind, int64_t side, const std::vector<Comparison>& within_host,
                         double mpi_target, std::optional<double> gloo_target) {
     return square(
-        name_of(pattern), "float32", side,
-        [=](const BenchContext& context, int64_t n) { return time_move(context, pattern, n); },
+        name_of(kind), "float32", side,
+        [=](const BenchContext& context, int64_t n) { return time_move(context, kind, n); },
         is_within_host ? within_host
                        : std::vector<Comparison>{
                              {kOursMpi, kPlainMpi, mpi_target},
@@ -102,11 +102,11 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
                 against(kPlainMpi, 1.1, 1.1)};
   };
   std::vector<Case> cases = {
-      move(Pattern::kS0ToS1, even(size), on_both(kFloor, 1.25), 0.8, 1.1),
-      move(Pattern::kS0ToR, even(size), on_both(kPlainMpi, 0.95), 1.05, 1.1),
-      move(Pattern::kPToR, even(size), on_both(kPlainMpi, 0.45), 0.6, 1.0),
-      move(Pattern::kPToS0, even(size), on_both(kPlainMpi, 0.2), 0.4, std::nullopt),
-      move(Pattern::kS0ToS1, even(kSmallSize), on_both(kPlainMpi, 0.75), 1.5, 1.25),
+      move(MoveKind::kS0ToS1, even(size), on_both(kFloor, 1.25), 0.8, 1.1),
+      move(MoveKind::kS0ToR, even(size), on_both(kPlainMpi, 0.95), 1.05, 1.1),
+      move(MoveKind::kPToR, even(size), on_both(kPlainMpi, 0.45), 0.6, 1.0),
+      move(MoveKind::kPToS0, even(size), on_both(kPlainMpi, 0.2), 0.4, std::nullopt),
+      move(MoveKind::kS0ToS1, even(kSmallSize), on_both(kPlainMpi, 0.75), 1.5, 1.25),
       square("heat step", "float64", even(std::max<int64_t>(size / 16, 2 * ranks)), time_heat,
              against(kPlainMpi, 1.05, std::nullopt)),
       square("heat step", "float64", even(size / 2), time_heat, against(kPlainMpi, 1.0, 1.05)),
@@ -137,17 +137,17 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
 std::vector<Case> sweep_cases(int64_t size, int ranks, bool is_within_host) {
   constexpr double kNoise = 1.1;
   std::vector<Case> cases;
-  for (const Pattern pattern :
-       {Pattern::kS0ToS1, Pattern::kS0ToR, Pattern::kPToR, Pattern::kPToS0}) {
+  for (const MoveKind kind :
+       {MoveKind::kS0ToS1, MoveKind::kS0ToR, MoveKind::kPToR, MoveKind::kPToS0}) {
     for (int64_t elements = 256; elements <= 16 * size * size; elements *= 2) {
       const int64_t side = internal::round_up(std::llround(std::sqrt(elements)), ranks);
       for (const Input input : {Input::kPooled, Input::kBorrowed}) {
         cases.push_back(
             {absl::StrFormat("%s, %s, %dx%d float32",
-                             input == Input::kPooled ? "pooled" : "borrowed", name_of(pattern),
-                             side, side),
+                             input == Input::kPooled ? "pooled" : "borrowed", name_of(kind), side,
+                             side),
              [=](const BenchContext& context) {
-               return time_move_against_mpi(context, pattern, side, input);
+               return time_move_against_mpi(context, kind, side, input);
              },
              on_both(kPlainMpi, is_within_host ? std::optional(kNoise) : std::nullopt)});
       }

@@ -27,15 +27,14 @@ struct BenchContext {
   int rounds;
 };
 
-enum class Pattern : uint8_t { kS0ToS1, kS0ToR, kPToR, kPToS0 };
+enum class MoveKind : uint8_t { kS0ToS1, kS0ToR, kPToR, kPToS0 };
 /// Says whether the input is in the library's memory pool, or in memory borrowed from the program.
 enum class Input : uint8_t { kPooled, kBorrowed };
 
 /// Times a redistribution of a float32 matrix. The number of ranks has to divide its side.
-Times time_move(const BenchContext& context, Pattern pattern, int64_t side);
+Times time_move(const BenchContext& context, MoveKind kind, int64_t side);
 /// Times a redistribution as `time_move` does, with plain MPI as the only baseline.
-Times time_move_against_mpi(const BenchContext& context, Pattern pattern, int64_t side,
-                            Input input);
+Times time_move_against_mpi(const BenchContext& context, MoveKind kind, int64_t side, Input input);
 
 /// Times heat steps on a periodic float64 grid. The number of ranks has to divide its side.
 Times time_heat(const BenchContext& context, int64_t side);

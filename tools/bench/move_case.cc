@@ -1,4 +1,5 @@
 #include <cstdint>
+
 // This comment keeps <cstdint> ahead of Gloo's headers when the includes are sorted.
 #include <gloo/allgather.h>
 #include <gloo/allreduce.h>
@@ -38,16 +39,16 @@ internal::Mapping private_memory(int64_t bytes) {
 // The baselines get what an expert would give them: buffers made once, on huge pages like ours.
 class MoveCase {
  public:
-  MoveCase(const BenchContext& context, Pattern pattern, int64_t side, Input input)
+  MoveCase(const BenchContext& context, MoveKind kind, int64_t side, Input input)
       : context_(context),
-        pattern_(pattern),
+        pattern_(kind),
         side_(side),
         ranks_(context.mpi_mesh.size()),
         part_(side / ranks_),
-        from_(pattern == Pattern::kPToR || pattern == Pattern::kPToS0 ? Partial() : Shard(0)),
-        to_(pattern == Pattern::kS0ToS1  ? Shard(1)
-            : pattern == Pattern::kPToS0 ? Shard(0)
-                                         : Replicate()),
+        from_(kind == MoveKind::kPToR || kind == MoveKind::kPToS0 ? Partial() : Shard(0)),
+        to_(kind == MoveKind::kS0ToS1  ? Shard(1)
+            : kind == MoveKind::kPToS0 ? Shard(0)
+                                       : Replicate()),
         target_(ShardSpec(context.mpi_mesh, {side, side}, {to_}).local_box()) {
     const Box source = ShardSpec(context.mpi_mesh, {side, side}, {from_}).local_box();
     const int rank = from_.is_partial() ? context.mpi_mesh.world().rank() : 0;
@@ -59,7 +60,7 @@ class MoveCase {
       float* values = input_.data<float>() + row * side;
       for (int64_t x = 0; x < side; ++x) values[x] = term(source.offset[0] + row, x, rank);
     }
-    if (pattern == Pattern::kS0ToS1) packed_ = Tensor::zeros(source.shape, DType::kFloat32);
+    if (kind == MoveKind::kS0ToS1) packed_ = Tensor::zeros(source.shape, DType::kFloat32);
   }
 
   Variant ours(const char* name, const DeviceMesh& mesh) const {
@@ -96,17 +97,17 @@ class MoveCase {
     const auto* input = input_.data<float>();
     const auto shard = static_cast<int>(part_ * side_);
     switch (pattern_) {
-      case Pattern::kS0ToS1:
+      case MoveKind::kS0ToS1:
         MPI_Alltoall(pack(), shard / ranks_, MPI_FLOAT, output, shard / ranks_, MPI_FLOAT,
                      MPI_COMM_WORLD);
         break;
-      case Pattern::kS0ToR:
+      case MoveKind::kS0ToR:
         MPI_Allgather(input, shard, MPI_FLOAT, output, shard, MPI_FLOAT, MPI_COMM_WORLD);
         break;
-      case Pattern::kPToR:
+      case MoveKind::kPToR:
         MPI_Allreduce(input, output, shard * ranks_, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
         break;
-      case Pattern::kPToS0:
+      case MoveKind::kPToS0:
         MPI_Reduce_scatter_block(input, output, shard, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
         break;
     }
@@ -120,10 +121,10 @@ class MoveCase {
       return options;
     };
     const std::shared_ptr<gloo::Context>& context = context_.plain_gloo;
-    if (pattern_ == Pattern::kS0ToS1) {
+    if (pattern_ == MoveKind::kS0ToS1) {
       auto options = with_buffers(gloo::AlltoallOptions(context), pack());
       gloo::alltoall(options);
-    } else if (pattern_ == Pattern::kS0ToR) {
+    } else if (pattern_ == MoveKind::kS0ToR) {
       auto options = with_buffers(gloo::AllgatherOptions(context), input_.data<float>());
       gloo::allgather(options);
     } else {
@@ -170,7 +171,7 @@ class MoveCase {
   }
 
   const BenchContext& context_;
-  Pattern pattern_;
+  MoveKind pattern_;
   int64_t side_;
   int ranks_;
   int64_t part_;
@@ -184,19 +185,17 @@ class MoveCase {
 
 }  // namespace
 
-Times time_move(const BenchContext& context, Pattern pattern, int64_t side) {
-  const MoveCase move(context, pattern, side, Input::kPooled);
+Times time_move(const BenchContext& context, MoveKind kind, int64_t side) {
+  const MoveCase move(context, kind, side, Input::kPooled);
   std::vector<Variant> variants = move.against_mpi();
   variants.push_back(move.floor());
-  if (pattern != Pattern::kPToS0) variants.push_back(move.plain(kPlainGloo, &MoveCase::with_gloo));
+  if (kind != MoveKind::kPToS0) variants.push_back(move.plain(kPlainGloo, &MoveCase::with_gloo));
   return run_benchmark(variants, context.rounds, calls_for(side));
 }
 
-Times time_move_against_mpi(const BenchContext& context, Pattern pattern, int64_t side,
-                            Input input) {
+Times time_move_against_mpi(const BenchContext& context, MoveKind kind, int64_t side, Input input) {
   const int rounds = side > 4096 ? (context.rounds + 2) / 3 : context.rounds;
-  return run_benchmark(MoveCase(context, pattern, side, input).against_mpi(), rounds,
-                       calls_for(side));
+  return run_benchmark(MoveCase(context, kind, side, input).against_mpi(), rounds, calls_for(side));
 }
 
 }  // namespace shardtensor::tools

@@ -39,8 +39,8 @@ constexpr int64_t kBytesForConnections = 4 << 20;
 // all-gather.
 class GatheringStore final : public gloo::rendezvous::Store {
  public:
-  GatheringStore(const Participants& participants, const std::vector<std::string>& hosts)
-      : participants_(participants) {
+  GatheringStore(const RanksToConnect& ranks, const std::vector<std::string>& hosts)
+      : participants_(ranks) {
     for (size_t rank = 0; rank < hosts.size(); ++rank) {
       values_["rank_" + std::to_string(rank)] = hosts[rank];
     }
@@ -85,7 +85,7 @@ class GatheringStore final : public gloo::rendezvous::Store {
     return participants_.gather(address);
   }
 
-  const Participants& participants_;
+  const RanksToConnect& participants_;
   std::map<std::string, std::string> values_;
   bool has_shared_ = false;
 };
@@ -108,11 +108,11 @@ std::shared_ptr<gloo::transport::Device> make_device(const std::string& address,
   return std::async(std::launch::async, make).get();
 }
 
-std::shared_ptr<gloo::Context> connect_all(const Participants& participants,
+std::shared_ptr<gloo::Context> connect_all(const RanksToConnect& ranks,
                                            std::shared_ptr<gloo::transport::Device> device,
                                            const std::shared_ptr<GatheringStore>& store,
                                            Seconds timeout) {
-  auto context = std::make_shared<gloo::rendezvous::Context>(participants.rank, participants.size);
+  auto context = std::make_shared<gloo::rendezvous::Context>(ranks.rank, ranks.size);
   // Gloo gives a connection five times its timeout.
   context->setTimeout(
       std::chrono::ceil<std::chrono::milliseconds>(std::min(timeout, kLongestConnect) / 5));
@@ -135,30 +135,30 @@ bool is_lack_of_memory(const std::exception& error) {
 
 }  // namespace
 
-Participants participants_of(ProcessGroup& control, const char* operation) {
+RanksToConnect ranks_to_connect(ProcessGroup& control, const char* operation) {
   return {operation, control.rank(), control.size(), gather_on(control, operation)};
 }
 
-std::shared_ptr<gloo::Context> connect_gloo(const Participants& participants, Seconds timeout,
+std::shared_ptr<gloo::Context> connect_gloo(const RanksToConnect& ranks, Seconds timeout,
                                             const std::string& network_interface,
                                             IoThread io_thread) {
-  const std::vector<std::string> hosts = participants.gather(host_identity());
-  const bool is_one_host = std::ranges::count(hosts, hosts.front()) == participants.size;
+  const std::vector<std::string> hosts = ranks.gather(host_identity());
+  const bool is_one_host = std::ranges::count(hosts, hosts.front()) == ranks.size;
   std::string address;
-  agree(participants.gather, [&] {
-    address = listening_address(participants.operation, is_one_host, network_interface);
-    const ScopedValue call(thread_context.call_name, participants.operation);
+  agree(ranks.gather, [&] {
+    address = listening_address(ranks.operation, is_one_host, network_interface);
+    const ScopedValue call(thread_context.call_name, ranks.operation);
     require_addresses(kThreads * thread_stack_bytes() + kBytesForConnections, "Gloo's threads");
   });
 
   // The final agreement on errors also keeps a quick rank from disconnecting from one that is still
   // connecting.
   std::shared_ptr<gloo::Context> context;
-  const auto store = std::make_shared<GatheringStore>(participants, hosts);
+  const auto store = std::make_shared<GatheringStore>(ranks, hosts);
   std::optional<Error> failure;
   try {
     const SigpipeBlock block;
-    context = connect_all(participants, make_device(address, io_thread), store, timeout);
+    context = connect_all(ranks, make_device(address, io_thread), store, timeout);
   } catch (const GatheringStore::PeerFailed&) {  // NOLINT(bugprone-empty-catch)
   } catch (const Error&) {
     throw;  // The exchange of addresses itself has failed.
@@ -168,17 +168,17 @@ std::shared_ptr<gloo::Context> connect_gloo(const Participants& participants, Se
       failure.emplace(ErrorCode::kOutOfMemory,
                       absl::StrFormat("%s: Gloo has no memory to connect %d ranks (%s); raise the "
                                       "limit on addresses (ulimit)",
-                                      participants.operation, participants.size, error.what()));
+                                      ranks.operation, ranks.size, error.what()));
     } else {
       failure.emplace(
           ErrorCode::kTransport,
           absl::StrFormat("%s: Gloo cannot connect %d ranks from %s (%s); check "
                           "GLOO_SOCKET_IFNAME, and that `ulimit -n` allows a socket per "
                           "pair of ranks",
-                          participants.operation, participants.size, address, error.what()));
+                          ranks.operation, ranks.size, address, error.what()));
     }
   }
-  if (const auto first = first_error(participants.gather, failure)) throw Error(*first);
+  if (const auto first = first_error(ranks.gather, failure)) throw Error(*first);
   return context;
 }
 

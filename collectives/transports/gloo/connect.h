@@ -21,18 +21,18 @@ enum class IoThread : uint8_t {
 
 /// The ranks of a world that are to be connected, and the means by which they exchange addresses
 /// before that.
-struct Participants {
+struct RanksToConnect {
   const char* operation;
   int rank;
   int size;
   Gather gather;
 };
 
-Participants participants_of(ProcessGroup& control, const char* operation);
+RanksToConnect ranks_to_connect(ProcessGroup& control, const char* operation);
 
 /// Connects every pair of ranks over TCP, on the addresses that `listening_address` chooses.
 /// Collective. If it fails on one rank, it throws on all.
-std::shared_ptr<gloo::Context> connect_gloo(const Participants& participants, Seconds timeout,
+std::shared_ptr<gloo::Context> connect_gloo(const RanksToConnect& ranks, Seconds timeout,
                                             const std::string& network_interface = {},
                                             IoThread io_thread = IoThread::kYielding);
 

@@ -258,12 +258,11 @@ void require_no_other_ranks() {
 
 Bootstrap join_directory_job(const RendezvousOptions& options) {
   Rendezvous rendezvous(options);
-  const Participants participants = {
-      kOperation, options.rank, options.size,
-      [&](std::string_view text) { return rendezvous.gather(text); }};
+  const RanksToConnect ranks = {kOperation, options.rank, options.size,
+                                [&](std::string_view text) { return rendezvous.gather(text); }};
   Bootstrap bootstrap = {options.rank,
                          options.size,
-                         make_gloo_transport(connect_gloo(participants, rendezvous.timeout())),
+                         make_gloo_transport(connect_gloo(ranks, rendezvous.timeout())),
                          {}};
   rendezvous.leave();
   return bootstrap;

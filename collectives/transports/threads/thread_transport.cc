@@ -12,7 +12,7 @@
 namespace shardtensor::internal {
 namespace {
 
-struct Message {
+struct QueuedMessage {
   int sender;
   uint64_t tag;
   std::vector<std::byte> bytes;
@@ -20,7 +20,7 @@ struct Message {
 
 struct Mailbox {
   std::condition_variable changed;
-  std::deque<Message> messages;
+  std::deque<QueuedMessage> messages;
   std::deque<ControlMessage> control_messages;
   bool is_closed = false;
 };
@@ -63,11 +63,11 @@ class ThreadTransport final : public Transport {
   bool wait(Request request) override {
     if (request == kSent) return true;
     const Receive wanted = receives_[request];
-    std::deque<Message>& messages = own().messages;
+    std::deque<QueuedMessage>& messages = own().messages;
     std::unique_lock lock(shared_->mutex);
     auto found = messages.end();
     const bool is_ready = own().changed.wait_for(lock, kTick, [&] {
-      found = std::ranges::find_if(messages, [&](const Message& message) {
+      found = std::ranges::find_if(messages, [&](const QueuedMessage& message) {
         return message.sender == wanted.peer && message.tag == wanted.tag;
       });
       return found != messages.end() || shared_->mailboxes[wanted.peer].is_closed;
