@@ -37,6 +37,11 @@ class ManualTest(ProgramTest):
         self.assertEqual(self.succeed(README, ranks=4), f"mean {u.mean():g}\n")
         np.testing.assert_allclose(np.load(self.folder / "later.npy"), u, rtol=1e-12)
 
+    def test_the_page_on_development_shows_the_operator_that_is_tested(self):
+        # The block is marked "c++", which keeps it out of the samples: it is a whole file.
+        (shown,) = re.findall(r"(?s)```c\+\+\n(.*?)```", Path("docs/development.md").read_text())
+        self.assertEqual(shown, Path("tests/shardtensor/ops/example_operator.h").read_text())
+
     def test_links_between_pages_lead_somewhere(self):
         links = [
             (page, *link)
