@@ -18,8 +18,9 @@ constexpr const char* kNotRepeated =
     "backward: a checkpoint's function did not do the same when it ran again; make it depend on "
     "its inputs and on constants only, and capture variables such as the time by value";
 
-// The first run records the graph, and its saved tensors are dropped when it ends. The second run
-// fills those in again, and its own graph is dropped.
+// This class runs a checkpoint's function twice. The first run records the graph, and its saved
+// tensors are dropped when it ends. The second run fills those in again, and its own graph is
+// dropped.
 class Recomputation final : public SavedTensorHooks,
                             public std::enable_shared_from_this<Recomputation> {
  public:
@@ -36,11 +37,11 @@ class Recomputation final : public SavedTensorHooks,
   ShardTensor run_first(const std::vector<ShardTensor>& inputs) {
     ShardTensor result = run(inputs);
     outer_ = nullptr;
-    for (const Blank& blank : blanks_) {
-      if (const std::shared_ptr<Saved> saved = blank.saved.lock())
+    for (const Placeholder& placeholder : placeholders_) {
+      if (const std::shared_ptr<Saved> saved = placeholder.saved.lock())
         saved->keep_later([self = shared_from_this()] { self->run_second(); });
     }
-    if (!blanks_.empty()) result_checksum_ = checksum_on_cpu(result);
+    if (!placeholders_.empty()) result_checksum_ = checksum_on_cpu(result);
     return result;
   }
 
@@ -71,14 +72,15 @@ class Recomputation final : public SavedTensorHooks,
     if (!is_second_) {
       // The function itself may call `grad`.
       saved->keep(tensor);
-      blanks_.push_back({saved, tensor.spec(), tensor.dtype()});
+      placeholders_.push_back({saved, tensor.spec(), tensor.dtype()});
       return saved;
     }
-    if (filled_ == blanks_.size() || blanks_[filled_].spec != tensor.spec() ||
-        blanks_[filled_].dtype != tensor.dtype())
+    if (filled_ == placeholders_.size() || placeholders_[filled_].spec != tensor.spec() ||
+        placeholders_[filled_].dtype != tensor.dtype())
       fail_to_repeat();
     saved->keep(tensor);
-    if (const std::shared_ptr<Saved> blank = blanks_[filled_++].saved.lock()) blank->keep(tensor);
+    if (const std::shared_ptr<Saved> placeholder = placeholders_[filled_++].saved.lock())
+      placeholder->keep(tensor);
     return saved;
   }
 
@@ -100,7 +102,7 @@ class Recomputation final : public SavedTensorHooks,
     std::shared_ptr<Saved> saved;
     bool needs_gradient;
   };
-  struct Blank {
+  struct Placeholder {
     std::weak_ptr<Saved> saved;
     ShardSpec spec;
     DType dtype;
@@ -115,7 +117,7 @@ class Recomputation final : public SavedTensorHooks,
     std::weak_ptr<const Storage> storage;
     uint64_t version = 0;
     Region cells = {};
-    // It is set if the program has a pointer to the cells, through which it may write.
+    // The checksum is set if the program has a pointer to the cells, through which it may write.
     std::optional<uint64_t> checksum = {};
   };
 
@@ -146,11 +148,11 @@ class Recomputation final : public SavedTensorHooks,
     filled_ = drawn_ = 0;
     ShardTensor result;
     run_in_contexts(recompute_contexts_, [&] { result = run(inputs); });
-    if (filled_ != blanks_.size()) fail_to_repeat();
+    if (filled_ != placeholders_.size()) fail_to_repeat();
     if (checksum_on_cpu(result) == result_checksum_) return;
     // The gradient must not use what this run has saved, even in a later backward.
-    for (const Blank& blank : blanks_) {
-      if (const std::shared_ptr<Saved> saved = blank.saved.lock())
+    for (const Placeholder& placeholder : placeholders_) {
+      if (const std::shared_ptr<Saved> saved = placeholder.saved.lock())
         saved->keep_later(fail_to_repeat);
     }
     // The values may differ on this rank alone.
@@ -159,9 +161,10 @@ class Recomputation final : public SavedTensorHooks,
 
   TensorFunction fn_;
   std::vector<RecomputeContext> recompute_contexts_ = recompute_contexts();
-  SavedTensorHooks* outer_;  // That of a checkpoint around this one, during the first run.
+  // During the first run, these are the hooks of the enclosing checkpoint.
+  SavedTensorHooks* outer_;
   std::vector<Input> inputs_;
-  std::vector<Blank> blanks_;
+  std::vector<Placeholder> placeholders_;
   std::vector<RandomState> draws_;
   std::map<const Storage*, Seen> seen_;
   uint64_t result_checksum_ = 0;

@@ -27,8 +27,9 @@ using namespace internal;
 
 namespace {
 
-// Its inputs are the queries, keys, values and perhaps a mask, under the specs that the ring needs.
-// Beside the result it returns each query's largest score and the sum of its exponentials.
+// The inputs of this primitive are the queries, keys, values and perhaps a mask, under the specs
+// that the ring needs. Beside the result it returns each query's largest score and the sum of its
+// exponentials.
 class RingAttention final : public Primitive {
  public:
   // `group` is the number of query heads that share a key head.
@@ -44,8 +45,8 @@ class RingAttention final : public Primitive {
     };
     const ShardTensor result = allocate(operation(), spec_with(in[2].shape()[last]), in[0].dtype());
     const RunningSoftmax softmax = RunningSoftmax::into(result.local());
-    for_each_attention_block(in, {{}, in[1].local(), in[2].local()}, [&](const Share& share) {
-      attend(share.attention_block(), share.of(softmax));
+    for_each_attention_block(in, {{}, in[1].local(), in[2].local()}, [&](const HeadBlock& head) {
+      attend(head.attention_block(), head.of(softmax));
     });
     softmax.finish();
     const auto by_query = [&](const Tensor& part) {
@@ -79,7 +80,7 @@ class RingAttention final : public Primitive {
   }
 
  private:
-  // For each query head, the head of the `keys` that it uses.
+  // Returns the head of the `keys` that each query head uses.
   ShardTensor key_heads(const ShardTensor& keys) const {
     const int64_t heads = keys.shape()[keys.ndim() - 3] * group_;
     return floor_divide(arange(replicated_spec(keys.mesh(), {heads})), group_);
@@ -110,17 +111,18 @@ class RingAttention final : public Primitive {
       sums[input].fill(0);
     }
     for_each_attention_block(
-        in, {{}, in[1].local(), in[2].local(), sums[1], sums[2]}, [&](const Share& share) {
-          attend_backward(share.attention_block(), share.of(softmax), share.of(gradient),
-                          {share.of(sums[0]), share.block.key_gradient, share.block.value_gradient,
-                           share.of_mask(sums[3])});
+        in, {{}, in[1].local(), in[2].local(), sums[1], sums[2]}, [&](const HeadBlock& head) {
+          attend_backward(head.attention_block(), head.of(softmax), head.of(gradient),
+                          {head.of(sums[0]), head.block.key_gradient, head.block.value_gradient,
+                           head.of_mask(sums[3])});
         });
     return results;
   }
 
-  // A block of keys, with one of the heads in each group that shares them.
-  struct Share {
-    // Of a tensor that has a row for each of this rank's queries, or broadcasts to that.
+  // Pairs a block of keys with one query head from each group that shares them.
+  struct HeadBlock {
+    // Returns the slice for this block of a tensor that has a row for each of this rank's queries,
+    // or broadcasts to that.
     Tensor of(Tensor tensor) const {
       const int heads = block.box.shape.size() - 2;
       for (int dim = 0; tensor.defined() && dim <= heads; ++dim) {
@@ -160,7 +162,7 @@ class RingAttention final : public Primitive {
   };
 
   void for_each_attention_block(Inputs in, const RingAttentionSchedule::KeyBlock& own,
-                                absl::FunctionRef<void(const Share&)> fn) const {
+                                absl::FunctionRef<void(const HeadBlock&)> fn) const {
     RingAttentionSchedule(in[0].spec(), in[1].spec(), is_causal_)
         .visit(own, [&](const RingAttentionSchedule::KeyBlock& block) {
           for (int64_t member = 0; member < group_; ++member) fn({*this, in, block, member});
@@ -209,7 +211,7 @@ ShardSpec key_spec(const ShardSpec& queries, const ShardSpec& keys, const ShardS
   return builder.resize(count, keys.shape()[count], keys.layout().piece_lengths(count)).spec();
 }
 
-// Broadcasts the batch, and returns the heads per key head.
+// Broadcasts the batch, and returns the number of query heads per key head.
 int64_t match_shapes(std::array<ShardTensor, 4>& in) {
   const int count = in[0].ndim() - 2;
   if (count < 0 || in[1].ndim() != in[0].ndim() || in[2].ndim() != in[0].ndim())

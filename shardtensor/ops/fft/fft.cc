@@ -15,7 +15,7 @@ using enum TransformKind;
 
 namespace {
 
-// A transform of one kind along some dimensions, the last of which is the real one if any is.
+// This primitive transforms some dimensions. In a real transform, the last of them is the real one.
 class Fourier final : public LinearPrimitive {
  public:
   Fourier(TransformKind kind, std::vector<int> dims, int64_t real_length, double scale)
@@ -39,9 +39,9 @@ class Fourier final : public LinearPrimitive {
     };
     const ShardTensor& gradient = context.gradient();
     if (kind_ == kFromReal)
-      return {as(kToReal, with_twins_scaled(gradient, dims_.back(), real_length_, 0.5))};
+      return {as(kToReal, scale_conjugate_pairs(gradient, dims_.back(), real_length_, 0.5))};
     if (kind_ == kToReal)
-      return {with_twins_scaled(as(kFromReal, gradient), dims_.back(), real_length_, 2)};
+      return {scale_conjugate_pairs(as(kFromReal, gradient), dims_.back(), real_length_, 2)};
     return {as(kind_ == kForward ? kBackward : kForward, gradient)};
   }
 

@@ -24,21 +24,22 @@ namespace {
 
 using Addresses = std::vector<RowRoutes::Address>;
 
-// How the rows of a tensor under `source` make up one under `result`.
+// Describes how the rows of a tensor under `source` make up one under `result`.
 struct Selection {
   ShardSpec source;
   ShardSpec result;
-  // None where the rows are the source's elements, in row-major order.
+  // The dimension is unset if the rows are the source's elements, in row-major order.
   std::optional<int> dim;
   std::shared_ptr<const RowRoutes> routes;
   bool may_repeat_rows = false;
-  // The lineage of the indices or the mask.
+  // This is the lineage of the indices or the mask.
   uint64_t lineage = 0;
 
   Tensor rows_of(const Tensor& part) const { return dim ? part : reshaped(part, {part.numel()}); }
 };
 
-// Takes the selected rows of a tensor, or with `is_adjoint` adds rows to their places in zeros.
+// This primitive takes the selected rows of a tensor, or with `is_adjoint` adds rows to their
+// places in zeros.
 class SelectRows final : public LinearPrimitive {
  public:
   SelectRows(Selection selection, bool is_adjoint)
@@ -85,14 +86,15 @@ ShardTensor take_selected(Selection selection, const ShardTensor& x) {
   return dispatch(SelectRows(std::move(selection), /*is_adjoint=*/false), x);
 }
 
-// The spec of a list with an entry for each index along `dim`.
+// Returns the spec of a list with an entry for each index along `dim`.
 ShardSpec list_spec(const ShardSpec& spec, int dim) {
   SpecBuilder builder(spec);
   for (const int other : builder.dims_but(dim)) builder.unshard(other, Replicate());
   return builder.rearrange({dim}).spec();
 }
 
-// This rank's indices, counted from the start. One that is out of range throws on all members.
+// Returns this rank's indices, counted from the start. One that is out of range throws on all
+// members.
 std::vector<int64_t> checked_indices(const ShardTensor& index, int64_t extent) {
   const MeshState& mesh = index.mesh().state();
   if (!mesh.coordinate) return {};
@@ -103,11 +105,11 @@ std::vector<int64_t> checked_indices(const ShardTensor& index, int64_t extent) {
     return value >= extent || value < (is_unsigned ? 0 : -extent);
   };
   const auto found = std::ranges::find_if(values, is_bad);
-  std::vector<std::array<int64_t, 2>> verdicts = {
+  std::vector<std::array<int64_t, 2>> bad_indices = {
       {found != values.end(), found != values.end() ? *found : 0}};
   if (index.spec().layout().pieces(0) > 1)
-    verdicts = gather_values(*mesh.cpu_members(), operation(), verdicts[0]);
-  for (const auto& [is_found, value] : verdicts) {
+    bad_indices = gather_values(*mesh.cpu_members(), operation(), bad_indices[0]);
+  for (const auto& [is_found, value] : bad_indices) {
     if (is_found != 0)
       throw_invalid_argument(
           "the index %s is out of range for the extent %d",
@@ -163,9 +165,10 @@ Selection select_by_index(const ShardTensor& x, int dim, const ShardTensor& inde
           lineage_of(index)};
 }
 
-// Where this rank's part of a one-dimensional mask is true, and how often every piece is.
-struct Hits {
-  explicit Hits(const ShardTensor& mask) {
+// Lists where this rank's shard of a one-dimensional mask is true, and counts the true entries of
+// every shard.
+struct TrueEntries {
+  explicit TrueEntries(const ShardTensor& mask) {
     const Tensor values =
         mask.device().is_cpu() ? contiguous(mask.local()) : mask.local().to(Device::cpu());
     const auto* is_true = values.elements<bool>();
@@ -185,7 +188,7 @@ void require_bools(const ShardTensor& mask) {
   if (mask.dtype() != DType::kBool) throw_invalid_argument("the mask has to be of bools");
 }
 
-// Of the element at a row-major position, among the ranks along `axes`.
+// Returns the address, among the ranks along `axes`, of the element at a row-major position.
 RowRoutes::Address address_of(const Layout& layout, const std::vector<int>& axes,
                               int64_t position) {
   Coordinate place = Shape::filled(layout.topology().axes(), 0);
@@ -238,10 +241,10 @@ ShardTensor compress(const Operand& mask, const Operand& x, int dim) {
   if (operands[0].shape() != Shape{values.shape()[dim]})
     throw_invalid_argument("the mask has to have the shape [%d]", values.shape()[dim]);
   const ShardSpec source = resolved_spec(values);
-  const Hits hits(reshard_if_needed(operands[0], list_spec(source, dim)));
+  const TrueEntries selected(reshard_if_needed(operands[0], list_spec(source, dim)));
   const auto routes =
-      std::make_shared<RowRoutes>(values.mesh(), std::vector<int>(), hits.rows, Fingerprint());
-  const ShardSpec result = SpecBuilder(source).resize(dim, hits.total, hits.lengths).spec();
+      std::make_shared<RowRoutes>(values.mesh(), std::vector<int>(), selected.rows, Fingerprint());
+  const ShardSpec result = SpecBuilder(source).resize(dim, selected.total, selected.lengths).spec();
   return call.in_place_of_subscript(take_selected({.source = source,
                                                    .result = result,
                                                    .dim = dim,
@@ -261,7 +264,7 @@ ShardTensor masked_select(const Operand& x, const Operand& mask) {
       shape.numel() <= 1 ? replicated_spec(values.mesh(), shape) : resolved_spec(values);
   const Layout& layout = source.layout();
   const ShardTensor flat = flatten(expand_to(operands[1], source));
-  Hits hits(flat);
+  TrueEntries selected(flat);
   // Unless just the first dimension is cut, a rank's elements are not those of its part of `flat`.
   std::vector<int> axes;
   for (int axis = 0; axis < layout.topology().axes(); ++axis) {
@@ -270,12 +273,13 @@ ShardTensor masked_select(const Operand& x, const Operand& mask) {
   }
   if (!axes.empty() && shape[0] > 1 && axes == cutting_axes(layout, 0)) axes.clear();
   const int64_t origin = flat.local_box().offset[0];
-  for (RowRoutes::Address& address : hits.rows) {
+  for (RowRoutes::Address& address : selected.rows) {
     if (!axes.empty()) address = address_of(layout, axes, origin + address.row);
   }
   const auto routes =
-      std::make_shared<RowRoutes>(values.mesh(), axes, hits.rows, layout.fingerprint());
-  const ShardSpec result = SpecBuilder(flat.spec()).resize(0, hits.total, hits.lengths).spec();
+      std::make_shared<RowRoutes>(values.mesh(), axes, selected.rows, layout.fingerprint());
+  const ShardSpec result =
+      SpecBuilder(flat.spec()).resize(0, selected.total, selected.lengths).spec();
   return call.in_place_of_subscript(take_selected({.source = source,
                                                    .result = result,
                                                    .dim = std::nullopt,

@@ -1,4 +1,4 @@
-// Factorisations and linear systems.
+// This file defines factorisations and linear solvers.
 
 #include <algorithm>
 
@@ -30,15 +30,15 @@ void require_square(const ShardTensor& a) {
 }
 
 // Only the ranks that hold a bad matrix can tell, so they tell the others.
-Tensor agreed(Solution solution, const ShardSpec& spec, const char* problem) {
-  std::vector<char> verdicts = {static_cast<char>(solution.is_valid)};
+Tensor checked_on_all_ranks(Solution solution, const ShardSpec& spec, const char* problem) {
+  std::vector<char> are_valid = {static_cast<char>(solution.is_valid)};
   if (std::ranges::any_of(spec.placements(), &Placement::is_shard))
-    verdicts = gather_values(*spec.mesh().state().cpu_members(), operation(), verdicts[0]);
-  if (std::ranges::count(verdicts, 0) != 0) throw_invalid_argument("a matrix is %s", problem);
+    are_valid = gather_values(*spec.mesh().state().cpu_members(), operation(), are_valid[0]);
+  if (std::ranges::count(are_valid, 0) != 0) throw_invalid_argument("a matrix is %s", problem);
   return std::move(solution.values);
 }
 
-// Solves a x = b. Without `triangular`, the matrices are general.
+// This primitive solves a x = b. Without `triangular`, the matrices are general.
 class Solve final : public LocalPrimitive {
  public:
   explicit Solve(std::optional<TriangularOptions> triangular) : triangular_(triangular) {}
@@ -54,7 +54,8 @@ class Solve final : public LocalPrimitive {
 
   Tensor run_local(Parts parts, const LocalResult& result) const override {
     const Tensor sides = expanded(parts[1], result.shape);
-    if (!triangular_) return agreed(solve_general(parts[0], sides), result.spec, "singular");
+    if (!triangular_)
+      return checked_on_all_ranks(solve_general(parts[0], sides), result.spec, "singular");
     return solve_by_substitution(parts[0], sides, triangular_->upper, triangular_->unit_diagonal);
   }
 
@@ -79,7 +80,7 @@ class Solve final : public LocalPrimitive {
   }
 
  private:
-  // The matrices, with 0 for the elements that the solution does not depend on.
+  // Returns the matrices, with 0 for the elements that the solution does not depend on.
   ShardTensor part_read(const ShardTensor& matrices) const {
     if (!triangular_) return matrices;
     const int64_t skipped = triangular_->unit_diagonal ? 1 : 0;
@@ -99,7 +100,7 @@ ShardTensor solution_of(const ShardTensor& matrices, const ShardTensor& sides,
                   std::array{converted_to(matrices, dtype), converted_to(sides, dtype)});
 }
 
-// The lower triangle of the matrices, with half of their diagonal.
+// Returns the lower triangle of the matrices, with half of their diagonal.
 ShardTensor lower_half(const ShardTensor& matrices) {
   return (tril(matrices) + tril(matrices, -1)) / 2;
 }
@@ -108,8 +109,8 @@ ShardTensor hermitian_part(const ShardTensor& matrices) {
   return (matrices + adjoint_of(matrices)) / 2;
 }
 
-// Its result is unset above the diagonal. As in PyTorch, its derivatives are those among Hermitian
-// matrices.
+// The result of this primitive is unset above the diagonal. As in PyTorch, its derivatives are
+// those among Hermitian matrices.
 class Cholesky final : public LocalPrimitive {
  public:
   uint64_t hash() const override { return hash_of("Cholesky"); }
@@ -119,7 +120,7 @@ class Cholesky final : public LocalPrimitive {
   }
 
   Tensor run_local(Parts parts, const LocalResult& result) const override {
-    return agreed(cholesky_factor(parts[0]), result.spec, "not positive definite");
+    return checked_on_all_ranks(cholesky_factor(parts[0]), result.spec, "not positive definite");
   }
 
   bool saves_outputs(WantedInputs /*wanted*/) const override { return true; }

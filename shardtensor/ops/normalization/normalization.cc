@@ -1,8 +1,7 @@
 #include "shardtensor/ops/normalization.h"
 
-#include <cmath>
+#include <algorithm>
 
-#include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
@@ -10,14 +9,14 @@
 #include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
-#include "shardtensor/kernels/deviations.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/reduce.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/derivatives.h"
 #include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/normalization/population.h"
+#include "shardtensor/ops/normalization/standardizer.h"
 #include "shardtensor/ops/reduce/reduction.h"
-#include "shardtensor/ops/reduce/rescaling.h"
 #include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
 
@@ -28,136 +27,7 @@ using enum Function;
 
 namespace {
 
-// Of float64, and broadcasting to the input.
-struct Moments {
-  ShardTensor mean;
-  ShardTensor variance;
-  // 1 / sqrt(variance + eps), which may fit where the variance does not.
-  ShardTensor scale = {};
-};
-
-Moments with_scale(Moments moments, double eps) {
-  const Tensor scale = applied(kAdd, kWide, {moments.variance.local(), eps});
-  apply(kSqrt, kWide, scale, {scale});
-  apply(kDivide, kWide, scale, {1, scale});
-  moments.scale = wrap(moments.variance.spec(), scale);
-  return moments;
-}
-
-// Takes the mean in a narrower dtype: first its rounded value, exactly where it matters, and the
-// rest once scaled.
-class Standardizer {
- public:
-  Standardizer(const ShardTensor& x, const ShardTensor& mean, const ShardTensor& scale, DType dtype)
-      : part_(x.local()), mean_(local_for(mean, x.spec())), scale_(local_for(scale, x.spec())) {
-    plain_ = Tensor::zeros(with_dim(mean_.shape(), 0, kCoefficients), dtype, part_.device());
-    const Tensor centre = plain_.select(0, kCenter);
-    cast(centre.region(), mean_.region());
-    cast(plain_.select(0, kScale).region(), scale_.region());
-    apply(kMultiply, kWide, plain_.select(0, kResidual),
-          {applied(kSubtract, kWide, {mean_, centre}), scale_});
-    plain_.select(0, kSlope).fill(1);
-  }
-
-  const Tensor& scale() const { return scale_; }
-
-  Tensor of(const Box& slab) const {
-    Box all = slab;
-    all.offset = with_dim(slab.offset, 0, 0);
-    all.shape = with_dim(slab.shape, 0, kCoefficients);
-    Tensor values = Tensor::empty(slab.shape, plain_.dtype(), part_.device());
-    map_deviations(values, part_.slice(slab), slice_broadcast(plain_, all));
-    return values;
-  }
-
-  // Adds the standardised values times `weights` to totals that are 0 so far.
-  void sum_into(const Tensor& totals, const Tensor& weights) const {
-    sum_deviations(totals, part_, mean_, weights);
-    apply(kMultiply, kWide, totals, {totals, scale_});
-  }
-
-  // Sets `out` to the standardised values times `slope`, plus `offset`, plus `extra` times
-  // `factor`. Those three broadcast to the moments.
-  void map(const Tensor& out, const Tensor& slope, const Tensor& offset, const Tensor& extra = {},
-           const Tensor& factor = {}) const {
-    if (out.numel() == 0) return;
-    const Tensor all = plain_.clone();
-    const auto set = [&](Coefficient which, const Tensor& values) {
-      cast(all.select(0, which).region(), expanded(values.region(), mean_.shape()));
-    };
-    set(kSlope, slope);
-    set(kOffset, offset);
-    if (extra.defined()) set(kExtraFactor, factor);
-    map_deviations(out, part_, all, extra);
-  }
-
- private:
-  Tensor part_;
-  Tensor mean_;
-  Tensor scale_;
-  Tensor plain_;
-};
-
-// What is normalised together: the reduced dimensions of `group` channels.
-struct Population {
-  // From this rank's totals.
-  ShardTensor average(const Tensor& own) const {
-    const Tensor totals = reduction.across(ReduceOp::kSum, own, working);
-    const ShardTensor means =
-        reduction.result(applied(kDivide, kWide, {totals, reduction.count()}), kWide);
-    return over_groups(means);
-  }
-
-  // The mean of each population, from operators alone.
-  ShardTensor mean_of(const ShardTensor& x) const {
-    return expand_to(over_groups(mean(x, reduction.dims(), {.keepdims = true})), reduction.spec());
-  }
-
-  // Replaces the mean of each channel with that of its group.
-  ShardTensor over_groups(const ShardTensor& means) const {
-    if (group <= 1) return means;
-    const Shape shape = means.shape();
-    const Shape grouped = {shape[0], shape[1] / group, group};
-    return reshape(broadcast_to(mean(reshape(means, grouped), 2, {.keepdims = true}), grouped),
-                   shape);
-  }
-
-  Moments moments_of(const ShardTensor& x, double eps) const {
-    Moments moments = with_scale(plain_moments_of(x), eps);
-    if (!has_range_of_double(x.dtype())) return moments;
-    const bool overflows = !are_in_range(moments.variance.local());
-    // Averaging over groups may communicate on any layout, so then all ranks try again together.
-    if (!(group > 1 ? holds_on_any_member(x.mesh(), overflows)
-                    : reduction.holds_anywhere(overflows)))
-      return moments;
-    const ShardTensor factors =
-        wrap(moments.variance.spec(), rescaling_factors(moments.variance.local()));
-    const Moments small =
-        plain_moments_of(wrap(x.spec(), rescaled(x.local(), local_for(factors, x.spec()))));
-    return {small.mean / factors, small.variance / factors / factors,
-            1 / hypot(sqrt(small.variance) / factors, std::sqrt(eps))};
-  }
-
-  // Two passes, since a sum of squares about 0 would cancel.
-  Moments plain_moments_of(const ShardTensor& x) const {
-    const Tensor& part = x.local();
-    const ShardTensor mean = average(as_dtype(
-        is_inexact(x.dtype())
-            ? reduction.own(ReduceOp::kSum, part)
-            : reduction.own(ReduceOp::kSum, kWide, part,
-                            [&](const Box& slab) { return part.slice(slab).astype(kWide); }),
-        kWide));
-    const Tensor squares = reduction.no_totals(ReduceOp::kSum, kWide);
-    sum_deviations(squares, part, local_for(mean, x.spec()));
-    return {mean, average(squares)};
-  }
-
-  Reduction reduction;
-  DType working;
-  int64_t group = 1;
-};
-
-// The totals of a parameter's gradient, to which each slab adds.
+// Accumulates the gradient of a parameter, one slab at a time.
 class ParameterGradient {
  public:
   ParameterGradient(const BackwardContext& context, int input, const ShardSpec& of_input) {
@@ -173,7 +43,7 @@ class ParameterGradient {
   void add(const Box& slab, const Tensor& terms) const {
     if (is_wanted()) reduce_into(ReduceOp::kSum, slice_broadcast(part_, slab), terms);
   }
-  // Summed before it is rounded.
+  // Returns the float64 total, so that it is summed over the ranks before it is rounded.
   ShardTensor total() const { return total_; }
 
  private:
@@ -181,9 +51,9 @@ class ParameterGradient {
   Tensor part_;
 };
 
-// Its inputs are the tensor, a weight and a bias that broadcast to it or are left out, and the mean
-// and variance if those are given. Beside the result it returns the mean, the variance and the
-// scale.
+// The inputs of this primitive are the tensor, a weight and a bias that broadcast to it or are left
+// out, and the mean and variance if those are given. Beside the result it returns the mean, the
+// variance and the scale.
 class Normalize final : public Primitive {
  public:
   // With `is_by_channel`, each population has one weight and one bias.
@@ -354,7 +224,7 @@ class Normalize final : public Primitive {
   bool are_moments_given_;
 };
 
-// One public call.
+// Holds the checked operands of one call of a public normalisation.
 class NormalizationCall {
  public:
   NormalizationCall(const char* name, const ShardTensor& x, const NormalizeOptions& options)
@@ -382,8 +252,9 @@ class NormalizationCall {
     return {Reduction(x_.spec(), dims, /*keepdims=*/true), at_least_single(dtype_), group};
   }
 
-  // So that it broadcasts to the input, from dimension `first` on.
-  ShardTensor spread(const char* what, ShardTensor parameter, int first, int count) const {
+  // Checks a parameter, and reshapes it to broadcast to the input from dimension `first` on.
+  ShardTensor aligned_parameter(const char* what, ShardTensor parameter, int first,
+                                int count) const {
     if (!parameter.defined()) return parameter;
     const Shape shape = std::vector(x_.shape().begin() + first, x_.shape().begin() + first + count);
     if (parameter.shape() != shape)
@@ -395,8 +266,8 @@ class NormalizationCall {
 
   // Returns the results of `Normalize`. The parameters are for `count` dimensions from `first` on.
   Tensors run(const Population& population, int first, int count, const Moments& given = {}) const {
-    const ShardTensor weight = spread("weight", operands_[1], first, count);
-    const ShardTensor bias = spread("bias", operands_[2], first, count);
+    const ShardTensor weight = aligned_parameter("weight", operands_[1], first, count);
+    const ShardTensor bias = aligned_parameter("bias", operands_[2], first, count);
     const bool is_by_channel = std::ranges::count(population.reduction.dims(), first) == 0;
     return dispatch_all(Normalize(population, eps_, dtype_, is_by_channel, given.mean.defined()),
                         std::array{x_, weight, bias, given.mean, given.variance});
@@ -410,7 +281,8 @@ class NormalizationCall {
   ShardTensor x_;
 };
 
-// Out of a checkpoint's sight, since its function reads nothing that this changes.
+// Updates the running statistics. The update is hidden from a checkpoint, since the checkpointed
+// function reads nothing that it changes.
 void move_running_moments(const BatchNormOptions& options, const Moments& batch, int64_t count) {
   if (count == 0 || (thread_context.saved_tensor_hooks != nullptr &&
                      thread_context.saved_tensor_hooks->is_repeating()))
@@ -483,7 +355,7 @@ ShardTensor batch_norm(const ShardTensor& x, const BatchNormOptions& options) {
   const bool has_running = options.running_mean.defined();
   if (has_running && !options.training) {
     const auto given = [&](const ShardTensor& running) {
-      return call.spread("running statistic", astype(running.detach(), kWide), 1, 1);
+      return call.aligned_parameter("running statistic", astype(running.detach(), kWide), 1, 1);
     };
     return call.run(population, 1, 1, {given(options.running_mean), given(options.running_var)})[0];
   }

@@ -1,4 +1,4 @@
-// Variances and norms.
+// This file defines variances and norms.
 
 #include <cmath>
 
@@ -27,7 +27,8 @@ Tensor magnitudes_of(const Tensor& values) {
              : applied(kAbs, kWide, {values});
 }
 
-// Of the distances from `centre`, or without one from 0, over all ranks.
+// Returns the sums, over all ranks, of the squared distances from `centre`, or from 0 if that is
+// undefined.
 Tensor sums_of_squares(const Reduction& reduction, const Tensor& part, const Tensor& centre) {
   const Tensor own = reduction.no_totals(ReduceOp::kSum, kWide);
   if (is_complex(part.dtype())) {
@@ -47,9 +48,10 @@ bool is_worth_rescaling(const Reduction& reduction, const Tensor& totals, const 
                                        may_have_values_below(part, kLeastSafeTerm));
 }
 
-// Two passes, since a sum of squares about 0 would cancel.
-struct Scatter {
-  Scatter(const Reduction& reduction, const Tensor& part) {
+// Holds the means and the sums of squared deviations. They take two passes, since a sum of squares
+// about 0 would cancel.
+struct SquaredDeviations {
+  SquaredDeviations(const Reduction& reduction, const Tensor& part) {
     const DType wide = widest(inexact_dtype(part.dtype()));
     const Tensor sums = is_inexact(part.dtype())
                             ? reduction.own(ReduceOp::kSum, part)
@@ -62,7 +64,7 @@ struct Scatter {
   }
 
   // Deviations from a mean that is not tiny are either 0, or too large for their squares to
-  // underflow. So this is small only where the squares may have.
+  // underflow. So the value that this returns is small only where the squares may have underflowed.
   Tensor extent() const {
     return applied(kAdd, kWide,
                    {squares, applied(kMultiply, kWide, {magnitudes_of(centre), kOverflowFactor})});
@@ -72,14 +74,16 @@ struct Scatter {
   Tensor squares;
 };
 
-// The forward derivative of a real result, from its gradient for a result's gradient of 1.
-ShardTensor along(const Reduction& reduction, const ShardTensor& slope,
-                  const ShardTensor& tangent) {
-  const ShardTensor terms = conjugated(slope) * tangent;
+// Returns the tangent of a real result, from the `gradient` of that result with respect to its
+// terms.
+ShardTensor tangent_from_gradient(const Reduction& reduction, const ShardTensor& gradient,
+                                  const ShardTensor& tangent) {
+  const ShardTensor terms = conjugated(gradient) * tangent;
   return reduction.sum_of(is_complex(terms.dtype()) ? real(terms) : terms);
 }
 
-// A variance, or its root. For a gradient, it also gives the mean and the unrounded result.
+// This primitive computes a variance or its root. If a gradient is needed, it also returns the mean
+// and the unrounded result.
 class Variance final : public Primitive {
  public:
   Variance(const ShardTensor& x, const Dims& dims, const VarianceOptions& options, bool is_root)
@@ -94,26 +98,26 @@ class Variance final : public Primitive {
     const ShardTensor& x = inputs[0];
     const DType dtype = real_dtype(inexact_dtype(x.dtype()));
     const Tensor part = reshard_if_needed(x, reduction_.spec()).local();
-    Scatter scatter(reduction_, part);
+    SquaredDeviations deviations(reduction_, part);
     // A variance whose squares underflow does so itself.
     const double least = is_root_ ? kLeastSafeTotal : 0;
     Tensor factors;
     if (has_range_of_double(x.dtype()) &&
-        reduction_.holds_anywhere(!are_in_range(scatter.squares, least) &&
-                                  !are_in_range(scatter.extent(), least)) &&
-        is_worth_rescaling(reduction_, scatter.extent(), part)) {
-      factors = rescaling_factors(scatter.extent(), least);
-      scatter = Scatter(reduction_, rescaled(part, factors));
-      scatter.centre = unscaled(scatter.centre, factors);
+        reduction_.holds_anywhere(!are_in_range(deviations.squares, least) &&
+                                  !are_in_range(deviations.extent(), least)) &&
+        is_worth_rescaling(reduction_, deviations.extent(), part)) {
+      factors = rescaling_factors(deviations.extent(), least);
+      deviations = SquaredDeviations(reduction_, rescaled(part, factors));
+      deviations.centre = unscaled(deviations.centre, factors);
     }
-    Tensor values = applied(kDivide, kWide, {scatter.squares, divisor_});
+    Tensor values = applied(kDivide, kWide, {deviations.squares, divisor_});
     if (is_root_) apply(kSqrt, kWide, values, {values});
     if (factors.defined())
       values = unscaled(is_root_ ? values : unscaled(values, factors), factors);
     const ShardTensor result = reduction_.result(values, dtype);
     if (!has_residuals_) return {result};
     return {
-        result, reduction_.result(scatter.centre, scatter.centre.dtype()),
+        result, reduction_.result(deviations.centre, deviations.centre.dtype()),
         is_root_ && is_half(dtype) ? reduction_.result(values, DType::kFloat32) : ShardTensor()};
   }
 
@@ -124,15 +128,17 @@ class Variance final : public Primitive {
   Tensors vjp(const BackwardContext& context) const override {
     if (!context.is_differentiated)
       return run_gradient_kernels(context, [&]() -> Tensors { return {fused_gradient(context)}; });
-    return {reduction_.repeated(context.gradient()) * slope(context.inputs[0], context.outputs[0])};
+    return {reduction_.repeated(context.gradient()) *
+            derivative(context.inputs[0], context.outputs[0])};
   }
 
   Tensors jvp(const ForwardContext& context) const override {
-    return {along(reduction_, slope(context.inputs[0], context.outputs[0]), context.tangent())};
+    return {tangent_from_gradient(reduction_, derivative(context.inputs[0], context.outputs[0]),
+                                  context.tangent())};
   }
 
  private:
-  ShardTensor slope(const ShardTensor& x, const ShardTensor& result) const {
+  ShardTensor derivative(const ShardTensor& x, const ShardTensor& result) const {
     const ShardTensor terms =
         converted_to(reshard_if_needed(x, reduction_.spec()), widest(x.dtype()));
     const ShardTensor deviations =
@@ -178,7 +184,7 @@ class Variance final : public Primitive {
   bool has_residuals_;
 };
 
-// Of the magnitudes, to the power `ord`, over all ranks.
+// Returns the sums, over all ranks, of the magnitudes to the power `ord`.
 Tensor sums_of_powers(const Reduction& reduction, const Tensor& part, double ord) {
   if (ord == 2) return sums_of_squares(reduction, part, {});
   const Tensor own = reduction.own(ReduceOp::kSum, kWide, part, [&](const Box& slab) {
@@ -188,7 +194,7 @@ Tensor sums_of_powers(const Reduction& reduction, const Tensor& part, double ord
   return reduction.across(ReduceOp::kSum, own, part.dtype());
 }
 
-// Of a finite order other than 0.
+// Returns the norms for a finite order other than 0.
 Tensor norms_of(const Reduction& reduction, const Tensor& part, double ord) {
   const auto roots_of = [&](const Tensor& totals) {
     return ord == 2 ? applied(kSqrt, kWide, {totals}) : applied(kPow, kWide, {totals, 1 / ord});
@@ -213,7 +219,8 @@ Tensor norms_of(const Reduction& reduction, const Tensor& part, double ord) {
   return applied(kMultiply, kWide, {roots_of(sums_of_powers(reduction, sizes, ord)), unit});
 }
 
-// A norm of a finite order other than 0. That of halves also comes unrounded, for its gradient.
+// This primitive computes a norm of a finite order other than 0. For 16-bit floats it also returns
+// the float32 result, for the gradient.
 class VectorNorm final : public Primitive {
  public:
   VectorNorm(Reduction reduction, double ord, DType dtype)
@@ -236,28 +243,30 @@ class VectorNorm final : public Primitive {
   Tensors vjp(const BackwardContext& context) const override {
     const ShardTensor terms = reshard_if_needed(context.inputs[0], reduction_.spec());
     const ShardTensor gradient = reduction_.repeated(context.gradient());
-    if (context.is_differentiated) return {gradient * smooth_slope(terms, context.outputs[0])};
-    return {where(terms == 0, 0, gradient * slope(terms, context.outputs.back()))};
+    if (context.is_differentiated) return {gradient * safe_derivative(terms, context.outputs[0])};
+    return {where(terms == 0, 0, gradient * derivative(terms, context.outputs.back()))};
   }
 
   Tensors jvp(const ForwardContext& context) const override {
     const ShardTensor terms = reshard_if_needed(context.inputs[0], reduction_.spec());
-    return {along(reduction_, smooth_slope(terms, context.outputs[0]), context.tangent())};
+    return {tangent_from_gradient(reduction_, safe_derivative(terms, context.outputs[0]),
+                                  context.tangent())};
   }
 
  private:
-  ShardTensor slope(const ShardTensor& terms, const ShardTensor& result) const {
+  ShardTensor derivative(const ShardTensor& terms, const ShardTensor& result) const {
     const ShardTensor length = reduction_.repeated(result);
     return ord_ == 2 ? terms / length : sign(terms) * pow(abs(terms) / length, ord_ - 1);
   }
 
-  // It is 0 where a term is, without a NaN in its derivatives. Those of order 2 are not 0 there.
-  ShardTensor smooth_slope(const ShardTensor& terms, const ShardTensor& result) const {
+  // Returns a derivative that is 0 where a term is 0, and has no NaN in its own derivatives. For
+  // order 2, those are not 0 there.
+  ShardTensor safe_derivative(const ShardTensor& terms, const ShardTensor& result) const {
     const ShardTensor is_zero_length = result == 0;
     const ShardTensor length =
         converted_to(where(is_zero_length, 1, result), at_least_single(dtype_));
     const ShardTensor is_flat = ord_ == 2 ? reduction_.repeated(is_zero_length) : terms == 0;
-    return where(is_flat, 0, slope(where(is_flat, 1, terms), length));
+    return where(is_flat, 0, derivative(where(is_flat, 1, terms), length));
   }
 
   Reduction reduction_;

@@ -1,4 +1,4 @@
-// What the table of operators does not show of gradients.
+// These tests cover what the table of operators does not show of gradients.
 
 #include <algorithm>
 #include <cmath>
@@ -11,8 +11,7 @@ namespace {
 
 using Tensors = std::vector<ShardTensor>;
 
-TEST_CASE("pitfalls 19 to 21: replicated operands get their gradient summed once",
-          "[ranks][devices]") {
+TEST_CASE("replicated operands get their gradient summed once", "[ranks][devices]") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {2}, on_backend());
     const ShardTensor x = along(mesh, {1, 2, 3, 4}).set_requires_grad(true);
@@ -257,7 +256,7 @@ TEST_CASE("checkpoints nest, repeat their random numbers, and notice changes", "
   });
 }
 
-// The manual's example.
+// This is the manual's example.
 const Operator kRowLength = {.name = "squared_row_length",
                              .rule = ShardingRule({"mk"}, "m").reduces('k'),
                              .compute =
@@ -325,7 +324,7 @@ TEST_CASE("backward frees as it goes, and checkpoints keep only their inputs") {
   const ShardTensor loss = sum(chain({probe({x})}));
   CHECK(held() == 50);
   loss.backward();
-  // The gradient, and the copy of it that an operator of the program gets.
+  // The two are the gradient and the copy of it that a user-defined operator gets.
   CHECK(held_at_the_end == 2);
   x.clear_grad();
 

@@ -9,7 +9,7 @@
 namespace shardtensor::test {
 namespace {
 
-// The bytes that all ranks together send while `fn` runs.
+// Returns the bytes that all ranks together send while `fn` runs.
 int64_t bytes_moved(const World& world, const std::function<void()>& fn) {
   const int64_t before = world.traffic().bytes_sent;
   fn();
@@ -22,7 +22,7 @@ Tensor part_for(const World& world, const std::vector<std::vector<float>>& parts
   return from_vector(parts[world.rank()], {std::ssize(parts[world.rank()])});
 }
 
-TEST_CASE("pitfalls 1 and 3: uneven local parts keep their boxes", "[ranks]") {
+TEST_CASE("uneven local parts keep their boxes", "[ranks]") {
   on_ranks({4}, [](World& world) {
     const DeviceMesh line(world, {4}, on_backend());
     const ShardTensor x =

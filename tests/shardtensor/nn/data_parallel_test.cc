@@ -20,7 +20,7 @@ nn::Sequential network(const DeviceMesh& mesh) {
       nn::InstanceNorm(mesh, 4, {.eps = 0.1, .dtype = DType::kFloat64})};
 }
 
-// Three steps of two micro-batches each.
+// Trains for three steps of two micro-batches each.
 Values trained(nn::Module& model, int64_t batch,
                const std::function<ShardTensor(const Tensor&)>& apply) {
   nn::AdamW optimizer(model.parameters(), {.learning_rate = 0.05, .eps = 1e-3});
@@ -110,7 +110,7 @@ TEST_CASE("piece i of every argument goes to the i-th device, and outputs come b
   });
 }
 
-TEST_CASE("pitfall 7: a shared argument reaches every replica", "[ranks][devices]") {
+TEST_CASE("a shared argument reaches every replica", "[ranks][devices]") {
   on_ranks({4}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
     Custom model;
@@ -123,7 +123,7 @@ TEST_CASE("pitfall 7: a shared argument reaches every replica", "[ranks][devices
   });
 }
 
-TEST_CASE("pitfall 8: a norm that one rank calls alone names itself and the missing rank") {
+TEST_CASE("a norm that one rank calls alone names itself and the missing rank") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, {.timeout = std::chrono::seconds(1)});
     nn::BatchNorm norm(mesh, 2);
@@ -133,8 +133,7 @@ TEST_CASE("pitfall 8: a norm that one rank calls alone names itself and the miss
   });
 }
 
-TEST_CASE("pitfall 21: a complex weight gets the gradient of the mean over all samples",
-          "[ranks][devices]") {
+TEST_CASE("a complex weight gets the gradient of the mean over all samples", "[ranks][devices]") {
   on_ranks({2, 3}, [](World& world) {
     Custom model;
     const DeviceMesh home = mesh_of_rank(world, 0);
@@ -199,7 +198,7 @@ TEST_CASE("full buckets of gradients set out while backward goes on", "[ranks]")
     nn::Sequential model;
     for (int layer = 0; layer < 6; ++layer) model.append(nn::Linear(mesh, 8, 8, kDouble));
     nn::DataParallel parallel(model, mesh);
-    // The bytes sent before backward reaches the first layer, and in all.
+    // This returns the bytes sent before backward reaches the first layer, and in all.
     const auto sent_with = [&](int64_t bucket_bytes) {
       const int64_t before = world.traffic().bytes_sent;
       int64_t early = 0;

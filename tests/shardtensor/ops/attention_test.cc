@@ -105,7 +105,8 @@ void try_random_attention(Sweep& sweep) {
       shapes);
 }
 
-// Of the positions a multiple of `dilation` away, the `kernel` nearest, and of two the earlier.
+// Of the positions a multiple of `dilation` away, returns the `kernel` nearest. The earlier wins a
+// tie.
 Index window_of(int64_t position, int64_t extent, int64_t kernel, int64_t dilation) {
   Index peers;
   for (int64_t peer = position % dilation; peer < extent; peer += dilation) peers.push_back(peer);
@@ -170,7 +171,7 @@ TEST_CASE("attention and its gradients match plain loops", "[ranks][devices]") {
 
 TEST_CASE("a ring of many blocks gives the softmax of the whole scores",
           "[ranks][devices][large]") {
-  if (fakes() != nullptr) return skip("the doubles' products are slow");
+  if (fakes() != nullptr) return skip("the fakes' products are slow");
   on_ranks({1, 3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
     const auto drawn = [&](int64_t heads, std::vector<int64_t> cuts, int64_t width) {

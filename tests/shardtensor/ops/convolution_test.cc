@@ -7,7 +7,7 @@
 namespace shardtensor::test {
 namespace {
 
-// The cell that a position repeats, or -1 for a constant.
+// Returns the cell that a position repeats, or -1 for a constant.
 int64_t cell_at(int64_t position, int64_t extent, Edge::Kind edge) {
   while (position < 0 || position >= extent) {
     if (edge == Edge::Kind::kConstant) return -1;
@@ -130,7 +130,7 @@ TEST_CASE("strided convolutions on uneven cuts, and halos wider than a shard", "
   });
 }
 
-TEST_CASE("pitfall 23: an even kernel with a stride and padding", "[ranks][devices]") {
+TEST_CASE("an even kernel with a stride and padding reads across a cut", "[ranks][devices]") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {2}, on_backend());
     const ShardTensor x = sharded({1, 2, 3, 4, 5, 6, 7}, ShardSpec(mesh, {1, 7}, {Shard(1)}));
@@ -197,9 +197,9 @@ TEST_CASE("a complex convolution has the gradients of its real form", "[ranks][d
   });
 }
 
-// Too large for the plain loops' gradients. Small whole numbers keep all sums exact.
+// This case is too large for the plain loops' gradients. Small whole numbers keep all sums exact.
 TEST_CASE("a convolution of many tiles is the sum of shifted products", "[ranks][devices][large]") {
-  if (fakes() != nullptr) return skip("the doubles' convolutions are slow");
+  if (fakes() != nullptr) return skip("the fakes' convolutions are slow");
   on_ranks({1, 2}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
     for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {

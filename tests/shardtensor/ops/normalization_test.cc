@@ -7,7 +7,7 @@
 namespace shardtensor::test {
 namespace {
 
-// Large enough that two nearly equal values do not magnify rounding.
+// This is large enough that two nearly equal values do not magnify rounding.
 constexpr double kEps = 0.01;
 
 using IndexMap = std::function<Index(const Index&)>;
@@ -129,7 +129,7 @@ TEST_CASE("a norm of many slabs matches plain loops") {
                random);
 }
 
-TEST_CASE("pitfall 10: the statistics of a large mean on uneven shards", "[ranks][devices]") {
+TEST_CASE("statistics stay accurate for a large mean on uneven shards", "[ranks][devices]") {
   on_ranks({2}, [](World& world) {
     const ShardSpec spec(DeviceMesh(world, {2}, on_backend()), {1, 1, 5}, {Shard(2)});
     const Values y = values_in(group_norm(sharded({10000, 10001, 10002, 10003, 10014}, spec), 1));
@@ -137,7 +137,7 @@ TEST_CASE("pitfall 10: the statistics of a large mean on uneven shards", "[ranks
     // The mean, 2^23 + 0.2, is not a float32.
     const Values z = values_in(instance_norm(sharded({0, 0, 0, 0, 1}, spec) + 0x1p23, {.eps = 0}));
     EXPECT(std::abs(z[0] + 0.5) < 1e-6 && std::abs(z[4] - 2) < 1e-6);
-    // Nor are these squares.
+    // The squares of these values do not fit a float32.
     EXPECT(std::abs(values_in(instance_norm(sharded({0, 0, 0, 0, 1e25}, spec)))[4] - 2) < 1e-6);
   });
 }
