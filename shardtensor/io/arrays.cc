@@ -2,6 +2,7 @@
 
 #include "shardtensor/base/util/file.h"
 #include "shardtensor/collectives/trace/traced_call.h"
+#include "shardtensor/core/tensor_state.h"
 #include "shardtensor/io/chunk_gathering.h"
 #include "shardtensor/io/collective_io.h"
 #include "shardtensor/io/errors.h"
@@ -43,7 +44,8 @@ ShardTensor load(const std::string& path, const DeviceMesh& mesh, std::vector<Pl
   ShardTensor tensor;
   ranks.agree([&] { tensor = read_own_shard(*array, box.offset, *spec); });
   ranks.verify(*array);
-  return tensor;
+  return with_lineage(std::move(tensor),
+                      hash_of("load", path, options.member, options.raw, box.offset));
 }
 
 void save(const std::string& path, const ShardTensor& tensor, const WriteOptions& options) {

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <optional>
 #include <type_traits>
+#include <typeinfo>
 #include <utility>
 
 #include "shardtensor/kernels/row_loops.h"
@@ -101,8 +102,29 @@ using RowKernel = KernelRef<Neighbors&>;
 /// This struct holds each device's loops around one function of the user's.
 struct Kernels {
   RowKernel on_cpu;
-  std::optional<RowKernel> on_gpu = {};
+  std::optional<RowKernel> on_gpu;
+  /// This is a hash of the function's type, for the lineage of the output.
+  uint64_t function_hash;
 };
+
+/// Returns a hash of a type that is the same in every process of one program, or 0 without RTTI. It
+/// is computed once. The names that are known at compile time would not do, since GCC gives the
+/// same to all the lambdas of one function that have the same parameters.
+template <typename Fn>
+uint64_t hash_of_type() {
+#ifdef __cpp_rtti
+  static const uint64_t value = [] {
+    // This is FNV-1a.
+    uint64_t hash = 0xcbf29ce484222325;
+    for (const char* letter = typeid(Fn).name(); *letter != '\0'; ++letter)
+      hash = (hash ^ static_cast<unsigned char>(*letter)) * 0x100000001b3;
+    return hash;
+  }();
+  return value;
+#else
+  return 0;
+#endif
+}
 
 /// Calls `run` with the loops that set each cell to `fn` of what `Read` makes of the inputs' cells.
 template <typename T, typename Read, typename Fn, typename Run, size_t... kInputs>
@@ -115,9 +137,9 @@ void with_kernels(Fn& fn, std::index_sequence<kInputs...> /*inputs*/, Run run) {
     const auto on_gpu = [&fn](const Rows& rows, Neighbors& neighbors) {
       launch_cells<T, Read, Plain, kInputs...>(rows, neighbors, fn);
     };
-    run(Kernels{RowKernel(on_cpu), RowKernel(on_gpu)});
+    run(Kernels{RowKernel(on_cpu), RowKernel(on_gpu), hash_of_type<Plain>()});
   } else {
-    run(Kernels{RowKernel(on_cpu)});
+    run(Kernels{RowKernel(on_cpu), std::nullopt, hash_of_type<Plain>()});
   }
 }
 

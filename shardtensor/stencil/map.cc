@@ -31,7 +31,7 @@ void run_map(DType dtype, const ShardTensor& out, std::span<const ShardTensor* c
   Neighbors none;
   const auto on_rows = [&](const Rows& rows) { kernel(rows, none); };
   out.state("map").storage().begin_write("map");
-  note_lineage_of_write(out, inputs);
+  note_lineage_of_write(out, inputs, kernels.function_hash);
   sweep(locals_of(out, aligned), whole(target.shape()), /*may_stream=*/true, KernelRef<>(on_rows));
 }
 

@@ -49,8 +49,9 @@ RowKernel kernel_for(const char* operation, const Kernels& kernels, const ShardT
   return *kernels.on_gpu;
 }
 
-void note_lineage_of_write(const ShardTensor& out, std::span<const ShardTensor* const> inputs) {
-  Hash lineage;
+void note_lineage_of_write(const ShardTensor& out, std::span<const ShardTensor* const> inputs,
+                           uint64_t function_hash) {
+  Hash lineage = Hash().add(function_hash);
   for (const ShardTensor* input : inputs) {
     if (input->mesh() == out.mesh()) lineage.add(lineage_of(*input));
   }

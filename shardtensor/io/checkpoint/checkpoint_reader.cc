@@ -2,6 +2,7 @@
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/trace/traced_call.h"
 #include "shardtensor/core/guards.h"
+#include "shardtensor/core/tensor_state.h"
 #include "shardtensor/io/checkpoint.h"
 #include "shardtensor/io/checkpoint/background_save.h"
 #include "shardtensor/io/checkpoint/manifest.h"
@@ -69,6 +70,13 @@ struct OpenCheckpoint {
       fail_io("%s has chunks of another save, tensor or place; restore it", subject(name));
   }
 
+  // Reads this rank's shard of a saved array. Its lineage leaves out the path, which may differ by
+  // rank, but the manifest is known to be the same.
+  ShardTensor read(const std::string& name, const StoreNode& array, const ShardSpec& spec) const {
+    return with_lineage(read_own_shard(array, {}, spec),
+                        hash_of("CheckpointReader", name, entry(name).digest));
+  }
+
   // Reads a saved array into a new tensor with the spec of `model`. Collective.
   ShardTensor like(const std::string& name, const ShardTensor& model) const {
     model.state(kReader);
@@ -80,7 +88,7 @@ struct OpenCheckpoint {
                 to_string(saved.dtype), to_string(saved.shape), to_string(model.dtype()),
                 to_string(model.shape()));
       }
-      tensor = read_own_shard(array, {}, model.spec());
+      tensor = read(name, array, model.spec());
     });
     return tensor;
   }
@@ -147,7 +155,7 @@ ShardTensor CheckpointReader::tensor(const std::string& name, const DeviceMesh& 
     with_error_subject("cannot be placed so:", [&] {
       spec.emplace(mesh, array.entry().shape, std::move(placements), cuts);
     });
-    tensor = read_own_shard(array, {}, spec.value());
+    tensor = open_->read(name, array, spec.value());
   });
   return tensor;
 }

@@ -59,7 +59,7 @@ std::vector<Placement> placements_of(FieldPath path, const data::ReaderOptions& 
 nn::Map nested(std::span<const HostSample::Part>& rest, size_t depth, Device device) {
   nn::Map map;
   while (!rest.empty() && rest[0].path.size() > depth) {
-    const auto& [path, values, spec] = rest[0];
+    const auto& [path, values, spec, lineage] = rest[0];
     rest = rest.subspan(1);
     if (!values.defined()) {
       map[path[depth]] = nested(rest, depth + 1, device);
@@ -68,7 +68,8 @@ nn::Map nested(std::span<const HostSample::Part>& rest, size_t depth, Device dev
     const Device target_device = spec ? spec->mesh().device() : device;
     const Tensor local =
         target_device.is_cpu() ? values : values.to(target_device, {.non_blocking = true});
-    map[path[depth]] = spec ? nn::Value(wrap(*spec, local)) : nn::Value(local);
+    map[path[depth]] =
+        spec ? nn::Value(with_lineage(wrap(*spec, local), lineage)) : nn::Value(local);
   }
   return map;
 }
@@ -147,6 +148,7 @@ HostSample ReaderState::read(int64_t index, SampleRng rng, Device pin_for) const
           const std::vector<Placement> placements =
               placements_of(path, options, options.mesh ? options.mesh->shape().size() : 0, used);
           if (field == nullptr) continue;
+          part.lineage = hash_of("sample", lineage, index, path);
           const std::string subject =
               "has a field " + in_quotes(absl::StrJoin(path, "/")) + " that";
           const StoredEntry& entry = field->entry();
@@ -183,6 +185,7 @@ data::Reader make_reader(const char* name, const std::string& path,
   const auto state = std::make_shared<ReaderState>();
   state->name = name;
   state->options = options;
+  state->lineage = hash_of("Reader", path, options.raw, options.seed);
   const auto set_source = [&] { state->source = open(); };
   if (options.mesh) {
     CollectiveIo ranks(name, options.mesh->state().require_metadata_group(name),

@@ -39,6 +39,7 @@ struct HostSample {
     /// The tensor is undefined if the part is a map.
     Tensor values = {};
     std::optional<ShardSpec> spec = {};
+    uint64_t lineage = 0;
   };
 
   /// Builds the sample, with its plain tensors on `device` and its sharded ones on their mesh's
@@ -57,6 +58,8 @@ struct ReaderState {
   const char* name;
   std::unique_ptr<SampleSource> source;
   data::ReaderOptions options;
+  /// This is a hash of the path and the seed, on which the ranks of a mesh have agreed.
+  uint64_t lineage = 0;
   std::atomic<int64_t> epoch = 0;
 };
 

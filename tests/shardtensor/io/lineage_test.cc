@@ -62,6 +62,21 @@ TEST_CASE("ranks that compute a tensor differently get an error at its next exch
          map<double>(u, u * (is_root ? 1 : 2), [](double value) { return value; });
          return u;
        }},
+      {"a map by another function",
+       [](const ShardTensor& u, bool is_root) {
+         const std::array both = {empty_like(u), empty_like(u)};
+         map<double>(both[0], u, [](double value) { return value; });
+         map<double>(both[1], u, [](double value) { return 100 * value; });
+         return both[is_root ? 0 : 1];
+       }},
+      {"a stencil by another function",
+       [](const ShardTensor& u, bool is_root) {
+         const ShardTensor field = with_halo(u, {.width = {1}});
+         const std::array both = {empty_like(u), empty_like(u)};
+         stencil<double>(both[0], field, [](At<double> at) { return at(-1); });
+         stencil<double>(both[1], field, [](At<double> at) { return at(1); });
+         return both[is_root ? 0 : 1];
+       }},
   };
   using Exchange = std::function<void(const ShardTensor&)>;
   const std::vector<Exchange> exchanges = {
@@ -111,6 +126,60 @@ TEST_CASE("a learning rate that one rank sets is caught before anything is saved
     expect_divergence(
         world, "next step", "computed the tensors",
         [&](const DeviceMesh& mesh, bool is_root) { sum(ones_on(mesh) * trained(mesh, is_root)); });
+  });
+}
+
+TEST_CASE("tensors from different files, entries, samples or fields are told apart", "[ranks]") {
+  on_ranks({2}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh first_mesh(world, {2}, on_backend());
+    const ShardTensor ones = ones_on(first_mesh);
+    save(scratch / "0.npy", ones);
+    save(scratch / "1.npy", 100 * ones);
+    for (const int run : {0, 1}) {
+      CheckpointWriter writer(world);
+      writer.add("0", ones + run);
+      writer.add("1", 100 * ones);
+      writer.save(scratch / ("run" + std::to_string(run)));
+    }
+    const auto saved = [&](const DeviceMesh& mesh, int run, int entry) {
+      return CheckpointReader(world, scratch / ("run" + std::to_string(run)))
+          .tensor(std::to_string(entry), mesh, {Shard(0)});
+    };
+    const auto sampled = [](const DeviceMesh& mesh, int index, int field) {
+      const auto read = [](int64_t number) {
+        const double value = number == 0 ? 1 : 2;
+        return data::Sample{
+            {{"0", from_vector(Values(4, value), {4})}, {"1", from_vector(Values(4, 100), {4})}}};
+      };
+      const data::Reader reader = data::function_reader(
+          2, read, {.mesh = mesh, .placements = {{"0", {Shard(0)}}, {"1", {Shard(0)}}}});
+      return reader[index][std::to_string(field)].tensor();
+    };
+    using Read = std::function<ShardTensor(const DeviceMesh&, int which)>;
+    const std::vector<std::pair<std::string, Read>> reads = {
+        {"files",
+         [&](const DeviceMesh& mesh, int which) {
+           return load(scratch / (std::to_string(which) + ".npy"), mesh, {Shard(0)});
+         }},
+        {"checkpoints", [&](const DeviceMesh& mesh, int which) { return saved(mesh, which, 0); }},
+        {"entries", [&](const DeviceMesh& mesh, int which) { return saved(mesh, 0, which); }},
+        {"samples", [&](const DeviceMesh& mesh, int which) { return sampled(mesh, which, 0); }},
+        {"fields", [&](const DeviceMesh& mesh, int which) { return sampled(mesh, 0, which); }}};
+    for (const auto& entry : reads) {
+      expect_divergence(world, entry.first, "computed the tensors",
+                        [&](const DeviceMesh& mesh, bool is_root) {
+                          const std::array all = {entry.second(mesh, 0), entry.second(mesh, 0),
+                                                  entry.second(mesh, 1)};
+                          // Two reads of the same values are one tensor.
+                          EXPECT_EQ(values_in(mean(all[is_root ? 0 : 1])), {1});
+                          mean(all[is_root ? 0 : 2]);
+                        });
+    }
+
+    // Ranks may reach one checkpoint by different paths.
+    const CheckpointReader reader(world, scratch / (world.rank() == 0 ? "run0" : "./run0"));
+    EXPECT_EQ(values_in(mean(reader.tensor("1", first_mesh, {Shard(0)}))), {100});
   });
 }
 
