@@ -93,7 +93,14 @@ ShardTensor distance_loss(const char* name, bool is_squared, const ShardTensor& 
   ShardTensor difference =
       subtract(is_half(dtype) ? astype(values, DType::kFloat32) : values, subtrahend);
   if (mask.defined()) difference = where(mask != 0, difference, 0);
-  if (!is_squared || is_complex(difference.dtype())) difference = abs(difference);
+  if (is_squared && is_complex(difference.dtype())) {
+    // The square of `abs` would have no second derivative where the difference is 0.
+    LossOptions of_parts = options;
+    if (mask.defined()) of_parts.mask = mask;
+    return distance_loss(name, is_squared, real(difference), 0, of_parts) +
+           distance_loss(name, is_squared, imag(difference), 0, of_parts);
+  }
+  if (!is_squared) difference = abs(difference);
   const bool has_weights = mask.defined() && mask.dtype() != DType::kBool;
   const ShardTensor weighted =
       has_weights ? difference * converted_to(mask, difference.dtype()) : difference;

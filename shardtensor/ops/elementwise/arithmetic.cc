@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "shardtensor/core/graph.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/ops/elementwise/elementwise_operator.h"
 
@@ -35,6 +36,20 @@ ShardTensor gate(const Operand& condition, const Operand& values) {
   return ElementwiseOperator{
       .name = "relu", .function = Function::kGate, .saves = {0, kSaveA}, .derivative = derivative}(
       {&condition, &values});
+}
+
+// The formulas give NaN at some points where the derivative is 0. Masking the result is not enough
+// if it is differentiated again, since 0 times NaN is NaN, so the base is then replaced there too.
+ShardTensor pow_derivative(const GradArgs& p) {
+  ShardTensor is_flat = p.input == 0 ? p.b == 0 : (p.a == 0) & (p.b >= 0);
+  // At b = 0, the derivative by `a` is 0 but has the slope 1 / a along `b`, which a mask would
+  // hide.
+  if (p.input == 0 && is_differentiated(p.b)) {
+    const no_grad guard;
+    is_flat = is_flat & ~(isfinite(p.a) & isfinite(1 / p.a));
+  }
+  const ShardTensor a = is_differentiated(std::array{p.a, p.b, p.g}) ? where(is_flat, 1, p.a) : p.a;
+  return where(is_flat, 0, p.mul_conj(p.input == 0 ? p.b * pow(a, p.b - 1) : pow(a, p.b) * log(a)));
 }
 
 std::optional<DType> dtype_of_tensor(const Operand& operand) {
@@ -159,15 +174,11 @@ ShardTensor pow(const Operand& base, const Operand& exponent, const ShardTensor&
       if (power == -1) return divide(1, base, out);
     }
   }
-  const auto derivative = [](const GradArgs& p) {
-    if (p.input == 0) return where(p.b == 0, 0, p.mul_conj(p.b * pow(p.a, p.b - 1)));
-    return where((p.a == 0) & (p.b >= 0), 0, p.mul_conj(pow(p.a, p.b) * log(p.a)));
-  };
   return ElementwiseOperator{.name = "pow",
                              .function = Function::kPow,
                              .integers = IntegerRule::kBoolAsInt8,
                              .saves = {kSaveA | kSaveB, kSaveA | kSaveB},
-                             .derivative = derivative}({&base, &exponent}, out);
+                             .derivative = pow_derivative}({&base, &exponent}, out);
 }
 
 ShardTensor sign(const ShardTensor& x, const ShardTensor& out) {

@@ -132,8 +132,10 @@ ShardTensor asinh(const ShardTensor& x, const ShardTensor& out) {
   // The cosh of a large result magnifies its rounding, but follows the complex branch cuts.
   const auto derivative = [](const GradArgs& p) {
     if (p.y.defined()) return p.div_conj(cosh(p.y));
+    // The square must not overflow, nor come from `abs`, whose kink would spoil higher derivatives.
     const ShardTensor size = abs(p.a);
-    return p.div_conj(where(size > 0x1p30, size, sqrt(size * size + 1)));
+    const ShardTensor near = clip(p.a, -0x1p30, 0x1p30);
+    return p.div_conj(where(size > 0x1p30, size, sqrt(near * near + 1)));
   };
   const int saves = x.defined() && is_complex(x.dtype()) ? kSaveY : kSaveA;
   return smooth("asinh", Function::kAsinh, saves, derivative)(x, out);

@@ -260,13 +260,17 @@ class VectorNorm final : public Primitive {
   }
 
   // Returns a derivative that is 0 where a term is 0, and has no NaN in its own derivatives. For
-  // order 2, those are not 0 there.
+  // an even order, those are not all 0 there, so it avoids the kink of `abs`.
   ShardTensor safe_derivative(const ShardTensor& terms, const ShardTensor& result) const {
     const ShardTensor is_zero_length = result == 0;
     const ShardTensor length =
         converted_to(where(is_zero_length, 1, result), at_least_single(dtype_));
-    const ShardTensor is_flat = ord_ == 2 ? reduction_.repeated(is_zero_length) : terms == 0;
-    return where(is_flat, 0, derivative(where(is_flat, 1, terms), length));
+    const bool is_even = ord_ > 0 && std::fmod(ord_, 2) == 0;
+    const ShardTensor is_flat = is_even ? reduction_.repeated(is_zero_length) : terms == 0;
+    const ShardTensor safe_terms = where(is_flat, 1, terms);
+    if (!is_even || ord_ == 2) return where(is_flat, 0, derivative(safe_terms, length));
+    const ShardTensor ratio = safe_terms / reduction_.repeated(length);
+    return where(is_flat, 0, ratio * pow(real(ratio * conjugated(ratio)), ord_ / 2 - 1));
   }
 
   Reduction reduction_;
