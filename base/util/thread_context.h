@@ -42,6 +42,9 @@ struct ThreadContext {
 
   /// The innermost `jvp` whose tangents operators carry on, or null.
   TangentLevel* tangent_level = nullptr;
+  /// The innermost `jvp` around the `local_map` whose function is running, or null. Operators
+  /// inside that function do not carry on its tangents.
+  const TangentLevel* level_around_local_map = nullptr;
   /// If it is not null, this flag is set when the program takes values out of the graph, as with
   /// `local()` or `detach()`, from a tensor that is being differentiated.
   bool* has_left_graph = nullptr;

@@ -2,6 +2,7 @@
 
 #include "shardtensor/autograd/grad.h"
 
+#include <algorithm>
 #include <array>
 #include <set>
 
@@ -38,6 +39,14 @@ Seed seed_for(const char* name, const ShardTensor& output, const ShardTensor& gr
               : full(replicated_spec(output.mesh(), output.shape()), 1, output.dtype())};
 }
 
+// Returns whether `input` got its value too late for `output` to be computed from it. Its gradient
+// would be 0, though the program may have used the same elements through another tensor. Two leaves
+// are independent in any order.
+bool is_too_new(const GradEdge& input, const GradEdge& output) {
+  return input.node->serial > output.node->serial &&
+         !(input.node->is_leaf() && output.node->is_leaf());
+}
+
 // This primitive makes a gradient that depends on nothing, so that its own gradients are 0 and not
 // an error.
 class ConstantGradient final : public Primitive {
@@ -66,6 +75,10 @@ std::vector<ShardTensor> grad(const ShardTensor& output, const std::vector<Shard
                               const GradOptions& options) {
   using namespace internal;
   const Seed seed = seed_for("grad", output, options.gradient, options.create_graph);
+  // A function may return one of its arguments, which does not depend on the later ones.
+  const bool is_an_input = std::ranges::any_of(inputs, [&](const ShardTensor& input) {
+    return input.shared_state() == output.shared_state();
+  });
   std::vector<GradEdge> targets;
   for (const ShardTensor& input : inputs) {
     const OperatorCall call("grad", input);
@@ -76,6 +89,13 @@ std::vector<ShardTensor> grad(const ShardTensor& output, const std::vector<Shard
     }
     const ScopedValue is_recording(thread_context.is_recording, true);
     targets.push_back(grad_edge_of(input));
+    if (!is_an_input && is_too_new(targets.back(), seed.edge)) {
+      throw_invalid_argument(
+          "input %d was made, marked or overwritten after the output was computed, or is a view of "
+          "a tensor that was overwritten since; pass the very tensor that the output was computed "
+          "from, and write only to a clone() of it",
+          targets.size() - 1);
+    }
   }
   const Tensors found = run_backward(
       {seed}, targets, {.retain_graph = options.retain_graph, .create_graph = options.create_graph},

@@ -21,7 +21,8 @@ struct GradOptions {
 
 /// Returns the gradient of `output` with respect to each of the `inputs`, and leaves every `grad()`
 /// as it is. The inputs need gradients, and need not be leaves. Each result is a new tensor with
-/// its input's spec and dtype, and is 0 if the output does not depend on that input.
+/// its input's spec and dtype, and is 0 if the output does not depend on that input. Throws if an
+/// input was made, marked or overwritten after the output was computed.
 ///
 /// Collective over all ranks that took part in computing the output.
 ///

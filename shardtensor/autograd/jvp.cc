@@ -56,6 +56,7 @@ ShardTensor take_tangent(const ShardTensor& value, TangentLevel& level) {
   const OperatorCall call("jvp", value);
   const GradEdge edge = [&] {
     const ScopedValue in_level(thread_context.tangent_level, &level);
+    refuse_hidden_tangent(call.name(), value);
     return grad_edge_of(value);
   }();
   level.holders.push_back(edge.node);

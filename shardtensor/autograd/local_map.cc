@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <unordered_set>
 
 #include "shardtensor/autograd/engine.h"
 #include "shardtensor/base/util/scoped_value.h"
@@ -50,12 +51,69 @@ struct Port {
   std::shared_ptr<const Halo> halo = nullptr;
 };
 
-// Holds the inputs and outputs of the graph that one rank has recorded by itself. Both lists are
+// Holds the inputs and outputs of the graph that one rank has recorded by itself. The lists are
 // empty outside the mesh.
 struct OwnGraph {
   std::vector<GradEdge> inputs;
   std::vector<GradEdge> outputs;
+  // These edges lead out of the graph, to tensors that the function captured.
+  std::vector<GradEdge> captured;
 };
+
+// Returns the edges by which the graph of `output` leads to nodes whose serial number is at most
+// `last_outside`.
+std::vector<GradEdge> edges_leaving(const GradEdge& output, uint64_t last_outside) {
+  std::vector<GradEdge> leaving;
+  std::unordered_set<const Node*> seen;
+  for (std::vector<const GradEdge*> edges = {&output}; !edges.empty();) {
+    const GradEdge& edge = *edges.back();
+    edges.pop_back();
+    if (!edge.needs_gradient() || !seen.insert(edge.node.get()).second) continue;
+    if (edge.node->serial <= last_outside) {
+      leaving.push_back(edge);
+    } else {
+      for (const GradEdge& input : edge.node->inputs) edges.push_back(&input);
+    }
+  }
+  return leaving;
+}
+
+// This primitive stands for the dependence of a result, which is its first input, on the tensors
+// that the function captured, which are the others. Only `backward` reaches those, from inside the
+// rank's own graph. Any other pass that wants their gradients throws, where it would miss a term.
+class CaptureCheck final : public Primitive {
+ public:
+  uint64_t hash() const override { return hash_of("CaptureCheck"); }
+  Tensors evaluate(Inputs inputs) const override { return {detached(inputs[0])}; }
+
+  Tensors vjp(const BackwardContext& context) const override {
+    const bool is_served = context.accumulates_in_leaves && context.wants(0);
+    if (!is_served && std::ranges::count(context.wanted.subspan(1), true) != 0) {
+      // The function may have captured the tensor on this rank alone.
+      context.gradient().mesh().state().reject(
+          {ErrorCode::kInvalidArgument,
+           "local_map: its function captured a tensor whose gradient is wanted, which only "
+           "backward "
+           "gives, and only if an input of local_map needs a gradient too; pass the tensor as an "
+           "input, or capture its detach()"});
+    }
+    return {context.gradient()};
+  }
+};
+
+// Returns `result` behind a `CaptureCheck`, if it needs one. That differs between ranks, so the
+// node is not made by `dispatch`, which would change the lineage.
+ShardTensor with_capture_check(ShardTensor result, std::span<const GradEdge> captured) {
+  if (captured.empty() || !result.defined() || !thread_context.is_recording) return result;
+  const GradEdge edge = grad_edge_of(result);
+  auto node = std::make_shared<Node>("local_map", std::span(&result, 1));
+  node->needs_gradient = true;
+  node->primitive = std::make_shared<const CaptureCheck>();
+  node->inputs = {edge};
+  node->inputs.insert(node->inputs.end(), captured.begin(), captured.end());
+  if (edge.node != nullptr) node->outputs[0].tangents = edge.node->outputs[edge.output].tangents;
+  return attached(result, {std::move(node)});
+}
 
 // This primitive is a computation whose graph may differ between ranks. All ranks see it as one
 // node, so they make the same collective calls in `backward`. Its gradient is another such
@@ -66,7 +124,16 @@ class PerRankPrimitive : public Primitive {
   // recomputed.
   bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
   Tensors vjp(const BackwardContext& context) const override;
-  Tensors jvp(const ForwardContext& context) const override { return jvp_from_vjp(context); }
+  Tensors jvp(const ForwardContext& context) const override {
+    return with_capture_checks(jvp_from_vjp(context));
+  }
+
+  // Makes `results`, which come from this rank's graph, depend on what its function captured.
+  Tensors with_capture_checks(Tensors results) const {
+    for (ShardTensor& result : results)
+      result = with_capture_check(std::move(result), graph_->captured);
+    return results;
+  }
 
  protected:
   PerRankPrimitive(std::vector<Port> inputs, std::vector<Port> outputs)
@@ -106,6 +173,7 @@ class PerRankGradient final : public PerRankPrimitive {
   Tensors evaluate(Inputs inputs) const override {
     const size_t count = wanted_.size();
     graph().inputs = forward_.inputs;
+    graph().captured = forward_.captured;
     std::vector<Seed> seeds;
     for (size_t input = count; input < inputs.size(); ++input) {
       const Tensor part =
@@ -149,7 +217,8 @@ Tensors PerRankPrimitive::vjp(const BackwardContext& context) const {
   inputs.insert(inputs.end(), context.gradients.begin(), context.gradients.end());
   BackwardContext inner = context;
   inner.retains_graph |= shares_own_graph();
-  return dispatch_all(PerRankGradient(std::move(ports), inputs_, *graph_, inner), inputs);
+  return with_capture_checks(
+      dispatch_all(PerRankGradient(std::move(ports), inputs_, *graph_, inner), inputs));
 }
 
 // Replicas of an input that do different work have terms of its gradient.
@@ -168,7 +237,9 @@ class LocalMap final : public PerRankPrimitive {
   LocalMap(const TensorFunction& fn, Inputs inputs, std::vector<Port> ports, Port result)
       : PerRankPrimitive(std::move(ports), {std::move(result)}),
         fn_(&fn),
-        records_(thread_context.is_recording || has_tangent(inputs)) {
+        level_(thread_context.tangent_level != nullptr ? thread_context.tangent_level
+                                                       : thread_context.level_around_local_map),
+        records_(thread_context.is_recording || thread_context.tangent_level != nullptr) {
     for (const ShardTensor& input : inputs) is_variable_.push_back(is_differentiated(input));
   }
 
@@ -197,7 +268,11 @@ class LocalMap final : public PerRankPrimitive {
     const ScopedValue is_inside(thread_context.is_in_local_map, true);
     const ScopedValue is_recording(thread_context.is_recording, records_);
     ShardTensor returned;
-    run_user_code(mesh(), [&] { returned = (*fn_)(parts); });
+    const ScopedValue level(thread_context.level_around_local_map, level_);
+    run_user_code(mesh(), [&] {
+      returned = (*fn_)(parts);
+      if (returned.defined()) refuse_hidden_tangent("the result", returned);
+    });
     if (!returned.defined() || returned.mesh() != parts[0].mesh() ||
         returned.shape() != spec.local_box().shape || returned.dtype() != dtype) {
       spec.mesh().state().reject(
@@ -209,11 +284,14 @@ class LocalMap final : public PerRankPrimitive {
                to_string(spec.local_box().shape))});
     }
     graph().outputs = {grad_edge_of(returned)};
+    graph().captured = edges_leaving(graph().outputs[0], nodes_before_);
     return returned.local().clone();
   }
 
   const TensorFunction* fn_;
+  const TangentLevel* level_;
   bool records_;
+  uint64_t nodes_before_ = nodes_made_so_far();
   std::vector<bool> is_variable_;
 };
 
@@ -249,7 +327,8 @@ ShardTensor local_map(const TensorFunction& fn, const Operands& inputs,
     ports.push_back(port_of_input(tensor, spec, options.with_halo));
   if (options.with_halo && std::ranges::all_of(ports, [](const Port& port) { return !port.halo; }))
     throw_invalid_argument("no input has a halo");
-  return dispatch(LocalMap(fn, tensors, std::move(ports), {spec, dtype}), tensors);
+  const LocalMap primitive(fn, tensors, std::move(ports), {spec, dtype});
+  return std::move(primitive.with_capture_checks(dispatch_all(primitive, tensors))[0]);
 }
 
 }  // namespace shardtensor

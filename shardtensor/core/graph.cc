@@ -78,7 +78,10 @@ void compute_tangents(const std::shared_ptr<const Primitive>& primitive, Inputs 
 
 }  // namespace
 
-TangentLevel::TangentLevel() : id(++tangent_levels_made), outer(thread_context.tangent_level) {}
+uint64_t nodes_made_so_far() { return nodes_made; }
+
+TangentLevel::TangentLevel()
+    : id(++tangent_levels_made), outer(thread_context.tangent_level), nodes_before(nodes_made) {}
 
 TangentLevel::~TangentLevel() {
   for (const std::weak_ptr<Node>& holder : holders) {
@@ -138,7 +141,35 @@ bool is_leaf(const ShardTensor& tensor) {
   return node != nullptr && node->is_leaf();
 }
 
+void refuse_hidden_tangent(const char* name, const ShardTensor& tensor) {
+  const ThreadContext& context = thread_context;
+  const TensorState& root = *root_of(tensor).shared_state();
+  const std::shared_ptr<const TensorState> base = root.unfollowed_base.lock();
+  const auto refuse_earlier_view = [&](const TangentLevel& level) {
+    if (base == nullptr || root.unfollowed_since > level.nodes_before ||
+        !tangent_of(base->grad_edge, level).defined())
+      return;
+    fail_argument(
+        "%s: %s is a view that was made under no_grad before jvp began, so it lacks the tangent "
+        "that has been written to its base since; take the view inside the function of jvp",
+        name, to_string(tensor));
+  };
+  for (const TangentLevel* level = context.tangent_level; level != nullptr; level = level->outer)
+    refuse_earlier_view(*level);
+  if (!context.is_recording) return;
+  for (const TangentLevel* level = context.level_around_local_map; level != nullptr;
+       level = level->outer) {
+    refuse_earlier_view(*level);
+    if (!tangent_of(root.grad_edge, *level).defined()) continue;
+    fail_argument(
+        "%s: %s has a tangent, but the function of a local_map has captured it; pass it as an "
+        "input of local_map, or capture its detach()",
+        name, to_string(tensor));
+  }
+}
+
 void refuse_gradient(const char* name, const ShardTensor& tensor) {
+  refuse_hidden_tangent(name, tensor);
   if (!is_differentiated(tensor)) return;
   fail_argument(
       "%s: %s needs a gradient, which this call cannot give; use operators or local_map, or pass "
@@ -221,6 +252,7 @@ ShardTensor attached(const ShardTensor& tensor, GradEdge edge) {
   state->gradient_slot = nullptr;
   state->view_of = nullptr;
   state->is_view_under_no_grad = false;
+  state->unfollowed_base.reset();
   state->ungrouped_events = nullptr;
   state->gathered_by = nullptr;
   return ShardTensor(std::move(state));

@@ -48,6 +48,8 @@ struct TangentLevel {
 
   uint64_t id;
   TangentLevel* outer;
+  /// This is `nodes_made_so_far()` at the start of the call.
+  uint64_t nodes_before;
   /// These nodes may outlive the call. A tangent that needs a gradient can refer to its own node.
   std::vector<std::weak_ptr<Node>> holders;
 };
@@ -92,6 +94,9 @@ struct Node : std::enable_shared_from_this<Node> {
 inline bool GradEdge::needs_gradient() const { return node != nullptr && node->needs_gradient; }
 inline const ShardSpec& GradEdge::spec() const { return node->outputs[output].spec; }
 
+/// Returns the serial number of the latest node. All later nodes have higher ones.
+uint64_t nodes_made_so_far();
+
 /// Lets a checkpoint follow the operators that run on this thread.
 class SavedTensorHooks {
  public:
@@ -129,6 +134,11 @@ bool is_leaf(const ShardTensor& tensor);
 
 /// Throws in the name of `name` if `tensor` has a derivative, which the call would drop.
 void refuse_gradient(const char* name, const ShardTensor& tensor);
+
+/// Throws in the name of `name` if the elements of `tensor` have a tangent that an operator would
+/// not see. That is so for a view that was made under `no_grad` before the `jvp` began, and for a
+/// tensor that the function of a `local_map` has captured.
+void refuse_hidden_tangent(const char* name, const ShardTensor& tensor);
 
 /// Throws unless `target` may be overwritten with something computed from `sources`: it is neither
 /// a leaf nor a view of one.

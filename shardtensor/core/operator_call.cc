@@ -46,6 +46,9 @@ OperatorCall::OperatorCall(const char* name, std::span<const ShardTensor> operan
                   operands_text());
   }
   for (const ShardTensor& operand : operands) refuse_stale_view(name_, operand);
+  if (context_.tangent_level != nullptr || context_.level_around_local_map != nullptr) {
+    for (const ShardTensor& operand : operands) refuse_hidden_tangent(name_, operand);
+  }
   if (SavedTensorHooks* hooks = context_.saved_tensor_hooks) {
     for (const ShardTensor& operand : operands) hooks->see(operand);
   }

@@ -58,6 +58,10 @@ struct TensorState {
   mutable uint64_t base_serial = 0;
   /// If this is set, the base would not learn of a write through the view.
   mutable bool is_view_under_no_grad = false;
+  /// For a view that does not follow the derivative of its base, these are that base, and
+  /// `nodes_made_so_far()` when the view was made.
+  mutable std::weak_ptr<const TensorState> unfollowed_base;
+  mutable uint64_t unfollowed_since = 0;
   /// This is the storage's version when the ghost cells were last filled.
   mutable std::optional<uint64_t> ghosts_filled_at;
   /// This is a version of the storage at which the ghost cells beyond constant edges had their

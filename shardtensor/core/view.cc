@@ -203,8 +203,16 @@ ShardTensor apply_view(const ShardTensor& x, const View& view) {
   const TensorState& state = *result.shared_state();
   const bool follows = thread_context.is_recording || thread_context.tangent_level != nullptr;
   state.is_view_under_no_grad = !follows || source.is_view_under_no_grad;
-  if (!follows || !is_inexact(x.dtype())) return result;
+  if (!is_inexact(x.dtype())) return result;
   const std::shared_ptr<const ViewOf>& inner = source.view_of;
+  if (!follows) {
+    const std::shared_ptr<const TensorState>& root =
+        (inner != nullptr ? inner->base : x).shared_state();
+    state.unfollowed_base = root->unfollowed_base;
+    if (state.unfollowed_base.expired()) state.unfollowed_base = root;
+    state.unfollowed_since = nodes_made_so_far();
+    return result;
+  }
   state.view_of = std::make_shared<const ViewOf>(
       inner != nullptr ? ViewOf{inner->base, inner->view.then(view), inner->replications}
                        : ViewOf{x, view, source.replications});

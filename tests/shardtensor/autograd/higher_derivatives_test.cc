@@ -51,10 +51,13 @@ class DerivativeCheck {
       const ShardTensor y = fn(x);
       return grad(sum(real(y * conj(y)) + sin(real(y))), x, {.create_graph = create_graph});
     };
+    // The points keep their layout, on which the value of `accumulate_halo` depends.
     const auto moved = [&](double step) {
       List x;
-      for (size_t index = 0; index < point.size(); ++index)
-        x.push_back((point[index] + step * direction[index]).detach().set_requires_grad());
+      for (size_t index = 0; index < point.size(); ++index) {
+        const ShardTensor shifted = point[index] + step * direction[index];
+        x.push_back(shifted.redistribute(point[index].spec()).detach().set_requires_grad());
+      }
       return x;
     };
     const auto expect_difference = [&](const ShardTensor& got, const ShardTensor& ahead,
@@ -283,6 +286,134 @@ TEST_CASE("grad takes views, results and unused tensors, and backward can create
     EXPECT_ERROR(grad(x * x, {x}), "grad", "not one real number");
     EXPECT_ERROR(jvp([](const List& y) { return y[0]; }, {x}, {unused}), "jvp", "shape");
     EXPECT_ERROR(jvp([](const List& y) { return y[0]; }, {x}, {}), "1 primals and 0 tangents");
+  });
+}
+
+// Returns the derivative of this order of the sum of `y`, at each element of `x`.
+ShardTensor nth_derivative(ShardTensor y, const ShardTensor& x, int order) {
+  for (; order > 0; --order) y = grad(sum(y), {x}, {.create_graph = true})[0];
+  return y;
+}
+
+TEST_CASE("smooth functions have their higher derivatives at 0", "[ranks][devices]") {
+  on_ranks({1, 3}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const ShardTensor x = doubles_along(mesh, {0, 0, 0, 0}).set_requires_grad();
+    expect_near(nth_derivative(pow(x, doubles_along(mesh, {0, 1, 2, 3})), x, 2), {0, 0, 2, 0});
+    expect_near(nth_derivative(pow(x, 3), x, 3), {6, 6, 6, 6});
+    expect_near(nth_derivative(pow(x, 3), x, 5), {0, 0, 0, 0});
+    // The series of asinh is x - x^3 / 6 + 3 x^5 / 40.
+    expect_near(nth_derivative(asinh(x), x, 3), {-1, -1, -1, -1});
+    expect_near(nth_derivative(asinh(x), x, 5), {9, 9, 9, 9});
+
+    // The slope of a^b by a is b a^(b - 1), and by b it is a^b log(a).
+    const ShardTensor a = doubles_along(mesh, {2, 4, 0, 0}).set_requires_grad();
+    const ShardTensor b = doubles_along(mesh, {0, 0, 2, 3}).set_requires_grad();
+    expect_near(nth_derivative(nth_derivative(pow(a, b), a, 1), b, 1), {0.5, 0.25, 0, 0});
+    expect_near(nth_derivative(nth_derivative(pow(a, b), b, 1), a, 1), {0.5, 0.25, 0, 0});
+    expect_near(nth_derivative(pow(a, b), b, 2),
+                {std::pow(std::log(2), 2), std::pow(std::log(4), 2), 0, 0});
+    const ShardTensor odd = doubles_along(mesh, {0, NAN, HUGE_VAL, 1e-320}).set_requires_grad();
+    expect_near(nth_derivative(pow(odd, x), odd, 1), {0, 0, 0, 0});
+
+    // The series of (1 + t^4)^(1/4) is 1 + t^4 / 4.
+    const ShardTensor t = doubles_along(mesh, {0}).set_requires_grad();
+    const ShardTensor pair = doubles_along(mesh, {1, 0}) + doubles_along(mesh, {0, 1}) * t;
+    expect_near(nth_derivative(norm(pair, {}, {.ord = 4}), t, 4), {6});
+    // This is the mean of four terms 5 x^2.
+    expect_near(nth_derivative(nn::mse_loss(x * std::complex(1.0, 2.0), 0), x, 2),
+                {2.5, 2.5, 2.5, 2.5});
+  });
+}
+
+TEST_CASE("grad refuses an input that is newer than the output", "[ranks]") {
+  on_ranks({2}, [](World& world) {
+    const DeviceMesh mesh(world, {2}, on_backend());
+    const ShardTensor a = doubles_along(mesh, {1, 2, 3, 4}).set_requires_grad();
+    const ShardTensor late = doubles_along(mesh, {1, 1, 1, 1});
+    const ShardTensor b = a * 1;
+    const ShardTensor head = slice(b, 0, 0, 2);
+    const ShardTensor whole = a * 1;
+    const ShardTensor y = sum(a * late) + sum(3 * head) + sum(whole);
+    late.set_requires_grad();
+    whole += 1;
+    slice(b, 0, 2, 4) += 1;
+    for (const ShardTensor& input : {slice(a, 0, 0, 2), late, whole, head})
+      EXPECT_ERROR(grad(y, {a, input}), "grad", "input 1", "after the output");
+    expect_near(grad(y, {a})[0], {5, 5, 2, 2});
+    expect_near(grad(a, {late}, {.gradient = a.detach()})[0], {0, 0, 0, 0});
+  });
+}
+
+TEST_CASE("jvp refuses an earlier view under no_grad whose base has got a tangent", "[ranks]") {
+  on_ranks({2}, [](World& world) {
+    const DeviceMesh mesh(world, {2}, on_backend());
+    const ShardTensor x = doubles_along(mesh, {1, 2, 3, 4});
+    const ShardTensor buffer = doubles_along(mesh, {5, 5, 5, 5});
+    const no_grad guard;
+    const ShardTensor view = slice(slice(buffer, 0, 0, 3), 0, 0, 2);
+    const auto tangent_after_write = [&](const std::function<ShardTensor()>& read) {
+      const auto fn = [&](const ShardTensor& y) {
+        assign(buffer, y);
+        return read();
+      };
+      return jvp(fn, x, x).tangent;
+    };
+    EXPECT_ERROR(tangent_after_write([&] { return view * 1; }), "multiply", "before jvp");
+    EXPECT_ERROR(tangent_after_write([&] { return view; }), "jvp", "before jvp");
+    expect_near(tangent_after_write([&] { return slice(buffer, 0, 0, 2) * 3; }), {3, 6});
+    expect_near(tangent_after_write([&] { return view.detach() * 3; }), {0, 0});
+    const auto constant = [&] {
+      const no_grad inner;
+      return slice(buffer, 0, 0, 2);
+    };
+    expect_near(tangent_after_write([&] { return constant() * 3; }), {0, 0});
+    const auto scaled = [&](const ShardTensor& y) { return slice(y, 0, 0, 2) * view; };
+    expect_near(jvp(scaled, x, x).tangent, {1, 4});
+  });
+}
+
+TEST_CASE("a tensor that local_map captures gets its derivative, or an error", "[ranks]") {
+  on_ranks({1}, [](World& world) {
+    const DeviceMesh mesh(world, {1}, on_backend());
+    const ShardTensor x = doubles_along(mesh, {1, 2}).set_requires_grad();
+    const auto scaled = [](const ShardTensor& input, const ShardTensor& factor) {
+      return local_map([&](const List& parts) { return parts[0] * parts[0] * factor; }, {input});
+    };
+    const ShardTensor weight = doubles_along(mesh, {3, 4}).set_requires_grad();
+    const auto loss = [&](const ShardTensor& input) {
+      return sum(scaled(input, 2 * weight)) + sum(weight);
+    };
+    expect_near(grad(loss(x), {x})[0], {12, 32});
+    expect_near(nth_derivative(loss(x), x, 2), {12, 16});
+    expect_near(jvp(loss, x.detach(), x.detach()).tangent, {76});
+    loss(x).backward();
+    expect_near(weight.grad(), {3, 9});
+
+    EXPECT_ERROR(grad(loss(x), {weight}), "local_map", "captured");
+    EXPECT_ERROR(grad(sum(nth_derivative(loss(x), x, 1)), {weight}), "local_map", "captured");
+    EXPECT_ERROR(loss(x.detach()).backward(), "local_map", "captured");
+    const auto by_factor = [&](const ShardTensor& factor) { return scaled(x.detach(), factor); };
+    const no_grad guard;
+    EXPECT_ERROR(jvp(by_factor, x.detach(), x.detach()), "local_map", "captured");
+  });
+  on_ranks({2}, [](World& world) {
+    const DeviceMesh mesh(world, {2}, on_backend());
+    const ShardTensor x = doubles_along(mesh, {1, 2}).set_requires_grad();
+    ShardTensor own;
+    const auto make_own = [&](const List& parts) {
+      own = full_like(parts[0], 3).set_requires_grad();
+      return parts[0];
+    };
+    local_map(make_own, {x.detach()});
+    const auto on_first_rank = [&](const List& parts) {
+      return world.rank() == 0 ? parts[0] * own : parts[0];
+    };
+    sum(local_map(on_first_rank, {x})).backward();
+    expect_near(x.grad(), {3, 1});
+    if (world.rank() == 0) expect_near(own.grad(), {1});
+    const auto on_all_ranks = [&](const List& parts) { return parts[0] * own; };
+    EXPECT_ERROR(grad(sum(local_map(on_all_ranks, {x})), {own}), "local_map", "captured");
   });
 }
 
