@@ -70,6 +70,7 @@ class LruCache {
   template <typename Make>
   Value& get(const Key& key, Make make) {
     if constexpr (kIsIndexed) {
+      if (size() > 0 && entries_.newest()->first == key) return entries_.newest()->second;
       const auto found = index_.find(key);
       if (found != index_.end()) return entries_.use(found->second).second;
       Entry entry(key, make());

@@ -17,25 +17,28 @@ std::vector<ShardSpec> LocalPrimitive::choose_specs(Inputs inputs) const {
 }
 
 Tensors LocalPrimitive::evaluate(Inputs inputs) const {
-  const std::shared_ptr<const SolvedLayouts> layouts =
+  const std::shared_ptr<const SolvedLayouts>& cached =
       cached_layouts(choice_key(inputs), inputs, [&] { return choose_specs(inputs); });
+  const SolvedLayouts& layouts = *cached;
+  std::shared_ptr<const SolvedLayouts> kept_during_moves;
   const bool is_write = effect() == Effect::kWrite;
   if (is_write) inputs.back().shared_state()->storage().begin_write(operation());
 
   absl::InlinedVector<const Tensor*, 4> parts;
   std::forward_list<Tensor> moved;
   for (const ShardTensor& input : inputs) {
-    const SolvedLayout& layout = (*layouts)[parts.size()];
+    const SolvedLayout& layout = layouts[parts.size()];
     const Tensor* part = &input.shared_state()->local;
     if (layout.within_part) {
       part = &moved.emplace_front(part->slice(*layout.within_part));
     } else if (layout.same_as < 0) {
+      if (kept_during_moves == nullptr) kept_during_moves = cached;
       part = &moved.emplace_front(reshard_if_needed(input, layout.spec(inputs)).local());
     }
     parts.push_back(part);
   }
 
-  const SolvedLayout& output = layouts->back();
+  const SolvedLayout& output = layouts.back();
   ShardSpec spec = output.spec(inputs);
   const DType dtype = result_dtype(inputs);
   Tensors results;

@@ -68,10 +68,8 @@ class RedistributionRun {
  private:
   bool is_on_gpus() const { return mesh_.nccl_context != nullptr && !move_.is_through_host; }
 
-  Region shard_of(ShardView end) const {
-    const bool is_held =
-        end.local.defined() && end.layout.topology().coordinate_of(mesh_.world.rank());
-    return is_held ? end.local.region() : Region();
+  static Region shard_of(ShardView end) {
+    return end.local.defined() ? end.local.region() : Region();
   }
 
   // Returns the group that carries the move. If that is not the mesh's own, this notes the call in

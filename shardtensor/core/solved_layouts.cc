@@ -53,7 +53,7 @@ uint64_t hash_rule(const ShardingRule& rule) {
 }
 
 // The cache holds layouts but no specs, which would keep their meshes alive.
-std::shared_ptr<const SolvedLayouts> cached_layouts(
+const std::shared_ptr<const SolvedLayouts>& cached_layouts(
     uint64_t rule_key, std::span<const ShardTensor> inputs,
     absl::FunctionRef<std::vector<ShardSpec>()> solve) {
   thread_local LruCache<SolutionKey, std::shared_ptr<const SolvedLayouts>> cache(
@@ -82,7 +82,7 @@ std::vector<ShardSpec> solve_rule(const ShardingRule& rule, std::span<const Shar
 }
 
 std::vector<ShardSpec> solved_specs(const ShardingRule& rule, std::span<const ShardTensor> inputs) {
-  const auto layouts =
+  const auto& layouts =
       cached_layouts(hash_rule(rule), inputs, [&] { return solve_rule(rule, inputs); });
   std::vector<ShardSpec> specs;
   specs.reserve(layouts->size());

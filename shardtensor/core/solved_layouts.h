@@ -4,9 +4,9 @@
 // `OperatorCall`.
 
 #include <absl/functional/function_ref.h>
-#include <optional>
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -35,8 +35,9 @@ struct SolvedLayout {
 using SolvedLayouts = std::vector<SolvedLayout>;
 
 /// Returns the specs that `solve` gives. `solve` is called only if this thread has not recently
-/// seen `rule_key` with the same layouts of the `inputs`, which are on one mesh.
-std::shared_ptr<const SolvedLayouts> cached_layouts(
+/// seen `rule_key` with the same layouts of the `inputs`, which are on one mesh. The result is
+/// valid until the next call, unless it is copied.
+const std::shared_ptr<const SolvedLayouts>& cached_layouts(
     uint64_t rule_key, std::span<const ShardTensor> inputs,
     absl::FunctionRef<std::vector<ShardSpec>()> solve);
 

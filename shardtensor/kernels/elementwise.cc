@@ -14,13 +14,19 @@ namespace {
 constexpr int64_t kCpuSlab = 1 << 16;
 constexpr int64_t kGpuSlab = 1 << 24;
 
-bool is_dense(const Tensor& tensor, DType dtype, const Shape& shape) {
-  if (tensor.dtype() != dtype || tensor.ndim() != shape.size()) return false;
-  int64_t stride = 1;
-  for (int dim = shape.size() - 1; dim >= 0; stride *= shape[dim--]) {
-    if (tensor.shape()[dim] != shape[dim] || tensor.strides()[dim] != stride) return false;
+// If `tensor`, broadcast to `shape`, just repeats its own consecutive elements of that dtype, this
+// returns their number. Otherwise it returns 0.
+int64_t dense_period(const Tensor& tensor, DType dtype, const Shape& shape) {
+  if (tensor.dtype() != dtype) return 0;
+  int64_t period = 1;
+  bool repeats = false;
+  for (int dim = tensor.ndim() - 1, of_shape = shape.size() - 1; dim >= 0; --dim, --of_shape) {
+    const int64_t extent = tensor.shape()[dim];
+    if (extent != 1 && (repeats || tensor.strides()[dim] != period)) return 0;
+    repeats = repeats || of_shape < 0 || extent != shape[of_shape];
+    period *= extent;
   }
-  return true;
+  return period;
 }
 
 // Dense operands, the usual case, need no tiles, which would be most of the cost of a small
@@ -28,17 +34,19 @@ bool is_dense(const Tensor& tensor, DType dtype, const Shape& shape) {
 bool apply_if_dense(Function function, DType working, const Tensor& out,
                     std::span<const Argument> operands) {
   if (is_predicate(function) || function == Function::kWhere ||
-      !is_dense(out, working, out.shape()))
+      dense_period(out, working, out.shape()) == 0)
     return false;
   std::array<cpu::DenseOperand, kMostOperands> dense = {};
   for (size_t index = 0; index < operands.size(); ++index) {
     const Tensor* tensor = operands[index].tensor();
     const Scalar& value = operands[index].value();
-    if (tensor != nullptr ? !is_dense(*tensor, working, out.shape()) : value.dtype() != working)
-      return false;
-    dense[index] = {
-        tensor != nullptr ? static_cast<const std::byte*>(tensor->raw_data()) : value.data(),
-        tensor == nullptr};
+    if (tensor != nullptr) {
+      dense[index] = {static_cast<const std::byte*>(tensor->raw_data()),
+                      dense_period(*tensor, working, out.shape())};
+    } else if (value.dtype() == working) {
+      dense[index] = {value.data(), 1};
+    }
+    if (dense[index].period == 0) return false;
   }
   cpu::apply_densely(function, working, out.numel(), static_cast<std::byte*>(out.raw_data()),
                      std::span(dense).first(operands.size()));

@@ -21,7 +21,7 @@ RowKernel kernel_for(const char* operation, const Kernels& kernels, const ShardT
 
 /// Records that `out` is about to be overwritten with a function of the `inputs`.
 void note_lineage_of_write(const ShardTensor& out, std::span<const ShardTensor* const> inputs,
-                           uint64_t function_hash = 0);
+                           uint64_t function_hash);
 
 /// Returns the local parts, that of `out` first.
 Locals locals_of(const ShardTensor& out, const KernelInputs& inputs);

@@ -86,7 +86,7 @@ void run_stencil(DType dtype, const ShardTensor& out, std::span<const ShardTenso
   KernelInputs aligned;
   for (const ShardTensor* input : inputs) aligned.push_back(reshard_with_halo(out, *input));
   begin_writing_owned_cells(out.state(kStencil));
-  note_lineage_of_write(out, inputs);
+  note_lineage_of_write(out, inputs, kernels.function_hash);
   if (!out.mesh().is_member()) return;
 
   const Box all = whole(out.local().shape());

@@ -11,7 +11,8 @@
 namespace shardtensor::internal::cpu {
 namespace {
 
-// A scalar operand is repeated to fill this many bytes, so that a dense loop can read it.
+// An operand with a short period is repeated to fill up to this many bytes, so that a dense loop
+// can read a long run of it.
 constexpr int64_t kRepeatedBytes = 4096;
 
 DenseLoop dense_loop(Function function, DType working) {
@@ -56,22 +57,31 @@ void apply_densely(Function function, DType working, int64_t count, std::byte* o
   const int64_t item = item_size(working);
   parallel_for(count, count, [&](int64_t begin, int64_t end) {
     alignas(64) std::array<std::array<std::byte, kRepeatedBytes>, kMostOperands> repeated;
-    std::array<const void*, kMostOperands> starts = {};
-    int64_t block = end - begin;
+    std::array<DenseOperand, kMostOperands> sources;
+    std::array<int64_t, kMostOperands> phases;
     for (size_t index = 0; index < operands.size(); ++index) {
-      if (!operands[index].is_one_value) continue;
-      block = std::min(block, kRepeatedBytes / item);
+      DenseOperand& source = sources[index] = operands[index];
+      phases[index] = begin < source.period ? begin : begin % source.period;
+      if (source.period == count || 2 * source.period * item > kRepeatedBytes) continue;
       std::byte* copies = repeated[index].data();
-      std::memcpy(copies, operands[index].data, item);
-      for (int64_t bytes = item; bytes < block * item; bytes *= 2)
-        std::memcpy(copies + bytes, copies, bytes);
-      starts[index] = copies;
+      std::memcpy(copies, source.data, source.period * item);
+      for (; source.period < count && 2 * source.period * item <= kRepeatedBytes;
+           source.period *= 2)
+        std::memcpy(copies + source.period * item, copies, source.period * item);
+      source.data = copies;
     }
-    for (int64_t first = begin; first < end; first += block) {
+    std::array<const void*, kMostOperands> starts = {};
+    for (int64_t first = begin; first < end;) {
+      int64_t run = end - first;
       for (size_t index = 0; index < operands.size(); ++index) {
-        if (!operands[index].is_one_value) starts[index] = operands[index].data + first * item;
+        starts[index] = sources[index].data + phases[index] * item;
+        run = std::min(run, sources[index].period - phases[index]);
       }
-      loop(std::min(block, end - first), out + first * item, starts.data());
+      loop(run, out + first * item, starts.data());
+      first += run;
+      for (size_t index = 0; index < operands.size(); ++index) {
+        if ((phases[index] += run) == sources[index].period) phases[index] = 0;
+      }
     }
   });
 }

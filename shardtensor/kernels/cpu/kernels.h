@@ -17,7 +17,8 @@ void apply(Function function, DType working, std::span<const Region> regions);
 
 struct DenseOperand {
   const std::byte* data;
-  bool is_one_value;
+  /// The operand repeats this many consecutive elements: 1 for a number, and a row for a row.
+  int64_t period;
 };
 
 /// Works as `apply` does, on `count` consecutive elements that all have the working dtype.
