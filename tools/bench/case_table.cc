@@ -9,8 +9,6 @@
 namespace shardtensor::tools {
 namespace {
 
-constexpr int64_t kSmallSize = 64;
-
 const char* name_of(MoveKind kind) {
   return std::array{"S0 to S1", "S0 to R", "P to R", "P to S0"}[static_cast<size_t>(kind)];
 }
@@ -80,7 +78,7 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
   };
   // Without the same-host path, each backend is compared with hand-written code on that backend.
   const auto move = [&](MoveKind kind, int64_t side, const std::vector<Comparison>& within_host,
-                        double mpi_target, std::optional<double> gloo_target) {
+                        std::optional<double> mpi_target, std::optional<double> gloo_target) {
     return square(
         name_of(kind), "float32", side,
         [=](const BenchContext& context, int64_t n) { return time_move(context, kind, n); },
@@ -106,7 +104,10 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
       move(MoveKind::kS0ToR, even(size), on_both(kPlainMpi, 0.95), 1.05, 1.1),
       move(MoveKind::kPToR, even(size), on_both(kPlainMpi, 0.45), 0.6, 1.0),
       move(MoveKind::kPToS0, even(size), on_both(kPlainMpi, 0.2), 0.4, std::nullopt),
-      move(MoveKind::kS0ToS1, even(kSmallSize), on_both(kPlainMpi, 0.75), 1.5, 1.25),
+      // Plain MPI's messages have a handshake at 64x64, and none at the smaller sizes.
+      move(MoveKind::kS0ToS1, even(64), on_both(kPlainMpi, 0.75), 1.5, 1.25),
+      move(MoveKind::kS0ToS1, even(is_within_host ? 62 : 60), on_both(kPlainMpi, 1.1), 1.5, 1.25),
+      move(MoveKind::kS0ToS1, even(16), on_both(kPlainMpi, 1.6), std::nullopt, 1.25),
       square("heat step", "float64", even(std::max<int64_t>(size / 16, 2 * ranks)), time_heat,
              against(kPlainMpi, 1.05, std::nullopt)),
       square("heat step", "float64", even(size / 2), time_heat, against(kPlainMpi, 1.0, 1.05)),

@@ -43,8 +43,10 @@ def line(points: list[tuple[float, float]], style: str) -> str:
 
 
 def panel(move: str, curves: Curves, left: int, top: int) -> list[str]:
+    largest = max(size for curve in curves.values() for size in curve)
+
     def x(size: float) -> float:
-        return left + WIDTH * (size - min(SIZE_TICKS)) / (max(SIZE_TICKS) - min(SIZE_TICKS))
+        return left + WIDTH * (size - min(SIZE_TICKS)) / (largest - min(SIZE_TICKS))
 
     def y(level: float) -> float:
         return top + HEIGHT * (HIGHEST - level) / (HIGHEST - LOWEST)
@@ -55,7 +57,8 @@ def panel(move: str, curves: Curves, left: int, top: int) -> list[str]:
         parts.append(line([(left, y(level)), (left + WIDTH, y(level))], style))
         label = str(2**level) if level >= 0 else f"1/{2**-level}"
         parts.append(text(left - 8, y(level) + 4, label, "end"))
-    parts += [text(x(size), top + HEIGHT + 18, label) for size, label in SIZE_TICKS.items()]
+    ticks = {size: label for size, label in SIZE_TICKS.items() if size <= largest}
+    parts += [text(x(size), top + HEIGHT + 18, label) for size, label in ticks.items()]
     for source, (_, style) in INPUTS.items():
         points = [
             (x(size), y(math.log2(statistics.median(ratios))))

@@ -1,6 +1,5 @@
 """Times PyTorch's DDP on the training cases in a report of `shardtensor bench`, on 2 ranks."""
 
-import json
 import math
 import os
 import re
@@ -9,12 +8,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
+from report import add_figures, read_report
 
 RANKS = 2
 WARM_UP_ROUNDS = 2
@@ -147,6 +146,7 @@ def run_rank(rank: int, store: str, report: dict[str, dict[str, float]]) -> None
             is_met = ratios["ours on Gloo"] <= TARGETS[name]
             line += f"   target {TARGETS[name]} {'met' if is_met else 'MISSED'}"
         if rank == 0:
+            add_figures(sys.argv[1], name, {"DDP": seconds})
             print(f"{name}\n  DDP {seconds * 1e3:.1f} ms{line}", flush=True)
     dist.barrier()
     dist.destroy_process_group()
@@ -155,5 +155,5 @@ def run_rank(rank: int, store: str, report: dict[str, dict[str, float]]) -> None
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (f"{folder}/store", json.loads(Path(sys.argv[1]).read_text()))
+        arguments = (f"{folder}/store", read_report(sys.argv[1]))
         torch.multiprocessing.spawn(run_rank, arguments, nprocs=RANKS)

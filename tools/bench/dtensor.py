@@ -1,6 +1,5 @@
 """Times DTensor on cases in a report of `shardtensor bench`: 2 ranks, Gloo, one thread each."""
 
-import json
 import os
 import re
 import statistics
@@ -8,12 +7,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from report import add_figures, read_report
 
 RANKS = 2
 WARM_UP_ROUNDS = 2
@@ -75,6 +74,7 @@ def run_rank(rank: int, store: str, report: dict[str, dict[str, float]]) -> None
         if name in TARGETS:
             is_met = ratios["ours" if "ours" in ratios else "ours on Gloo"] >= TARGETS[name]
             line += f"   target {TARGETS[name]} {'met' if is_met else 'MISSED'}"
+        add_figures(sys.argv[1], name, {"DTensor": seconds})
         print(f"{name}\n  DTensor {seconds * 1e3:.3f} ms{line}", flush=True)
     dist.barrier()
     dist.destroy_process_group()
@@ -83,5 +83,5 @@ def run_rank(rank: int, store: str, report: dict[str, dict[str, float]]) -> None
 if __name__ == "__main__":
     print(f"\nPyTorch {torch.__version__}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (f"{folder}/store", json.loads(Path(sys.argv[1]).read_text()))
+        arguments = (f"{folder}/store", read_report(sys.argv[1]))
         torch.multiprocessing.spawn(run_rank, arguments, nprocs=RANKS)

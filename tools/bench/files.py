@@ -1,4 +1,7 @@
-"""Writes an array as .npy and Zarr, and times zarr-python and the given command on reading it."""
+"""Writes an array as .npy and Zarr, and times zarr-python and a command on reading it.
+
+Usage: files.py REPORT COMMAND...
+"""
 
 import json
 import math
@@ -8,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import zarr
@@ -30,9 +34,9 @@ def time_zarr_python(path: str) -> float:
     return statistics.median(samples[1:])
 
 
-def compare(name: str, path: str, total: float) -> None:
+def compare(name: str, path: str, total: float) -> dict[str, dict[str, float]]:
     os.sync()
-    ours = json.loads(subprocess.check_output([*sys.argv[1:], path]))
+    ours = json.loads(subprocess.check_output([*sys.argv[2:], path]))
     if not math.isclose(ours["sum"], total, rel_tol=1e-6):
         raise RuntimeError(f"the sum is {ours['sum']}, and not {total}")
     peer, target = ("plain read", 1.2) if "plain read" in ours else ("zarr-python", 1.0)
@@ -43,6 +47,7 @@ def compare(name: str, path: str, total: float) -> None:
         f"  MiB beyond the shard {verdict(ours['beyond shard'] / 2**20, SPARE_MEBIBYTES)}",
         flush=True,
     )
+    return {name: {"ours": ours["ours"], peer: seconds, "beyond shard": ours["beyond shard"]}}
 
 
 def main() -> None:
@@ -55,10 +60,12 @@ def main() -> None:
     total = float(field.sum(dtype=np.float64))
     with tempfile.TemporaryDirectory() as folder:
         np.save(f"{folder}/a.npy", field)
-        compare(".npy", f"{folder}/a.npy", total)
+        report = compare(".npy", f"{folder}/a.npy", total)
         for chunks in ((1024, 1024), (320, 320)):
             zarr.create_array(f"{folder}/a.zarr", data=field, chunks=chunks, overwrite=True)
-            compare(f"zstd Zarr in chunks of {chunks}", f"{folder}/a.zarr", total)
+            name = f"zstd Zarr in chunks of {chunks[0]}x{chunks[1]}"
+            report |= compare(name, f"{folder}/a.zarr", total)
+    Path(sys.argv[1]).write_text(json.dumps(report))
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ class MoveCase {
  public:
   MoveCase(const BenchContext& context, MoveKind kind, int64_t side, Input input)
       : context_(context),
-        pattern_(kind),
+        kind_(kind),
         side_(side),
         ranks_(context.mpi_mesh.size()),
         part_(side / ranks_),
@@ -96,7 +96,7 @@ class MoveCase {
   void with_mpi(float* output) const {
     const auto* input = input_.data<float>();
     const auto shard = static_cast<int>(part_ * side_);
-    switch (pattern_) {
+    switch (kind_) {
       case MoveKind::kS0ToS1:
         MPI_Alltoall(pack(), shard / ranks_, MPI_FLOAT, output, shard / ranks_, MPI_FLOAT,
                      MPI_COMM_WORLD);
@@ -121,10 +121,10 @@ class MoveCase {
       return options;
     };
     const std::shared_ptr<gloo::Context>& context = context_.plain_gloo;
-    if (pattern_ == MoveKind::kS0ToS1) {
+    if (kind_ == MoveKind::kS0ToS1) {
       auto options = with_buffers(gloo::AlltoallOptions(context), pack());
       gloo::alltoall(options);
-    } else if (pattern_ == MoveKind::kS0ToR) {
+    } else if (kind_ == MoveKind::kS0ToR) {
       auto options = with_buffers(gloo::AllgatherOptions(context), input_.data<float>());
       gloo::allgather(options);
     } else {
@@ -171,7 +171,7 @@ class MoveCase {
   }
 
   const BenchContext& context_;
-  MoveKind pattern_;
+  MoveKind kind_;
   int64_t side_;
   int ranks_;
   int64_t part_;

@@ -1,15 +1,14 @@
 """Times PyTorch on the one-rank cases in a report of `shardtensor bench`, with one thread."""
 
-import json
 import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch.nn import functional
+from report import add_figures, read_report
 
 WARM_UP_ROUNDS = 2
 ROUNDS = 7
@@ -53,7 +52,7 @@ def median_time(run: Callable[[], object]) -> float:
 def main() -> None:
     torch.set_num_threads(1)
     makers = {"conv and backward": convolution, "attention": attention}
-    for name, times in json.loads(Path(sys.argv[1]).read_text()).items():
+    for name, times in read_report(sys.argv[1]).items():
         case = re.fullmatch(r"(.*), ([\dx]+) float32", name)
         if case is None or case[1] not in makers:
             continue
@@ -62,6 +61,7 @@ def main() -> None:
         line = f"  PyTorch {seconds * 1e3:.1f} ms   one rank over it {ratio:.2f}"
         if name in TARGETS:
             line += f"   target {TARGETS[name]} {'met' if ratio <= TARGETS[name] else 'MISSED'}"
+        add_figures(sys.argv[1], name, {"PyTorch": seconds})
         print(f"{name}\n{line}", flush=True)
 
 
