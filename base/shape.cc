@@ -42,14 +42,5 @@ int normalize_dim(const char* operation, int dim, int ndim) {
                 ndim, remedy);
 }
 
-Shape compact_strides(const Shape& shape, int64_t unit) {
-  Shape strides = shape;
-  for (int dim = shape.size() - 1; dim >= 0; --dim) {
-    strides[dim] = unit;
-    unit *= std::max<int64_t>(shape[dim], 1);
-  }
-  return strides;
-}
-
 }  // namespace internal
 }  // namespace shardtensor

@@ -43,7 +43,10 @@ class Shape {
   Shape(const Shape& other) noexcept { *this = other; }
   Shape& operator=(const Shape& other) noexcept {  // NOLINT(bugprone-unhandled-self-assignment)
     size_ = other.size_;
-    std::memmove(values_.data(), other.values_.data(), kUsualDims * sizeof(int64_t));
+    copy_slot(other, 0);
+    copy_slot(other, 1);
+    copy_slot(other, 2);
+    copy_slot(other, 3);
     if (size_ > kUsualDims) std::memmove(values_.data(), other.values_.data(), sizeof values_);
     return *this;
   }
@@ -83,6 +86,14 @@ class Shape {
  private:
   static constexpr int kUsualDims = 4;
 
+  // Slots have usually just been written one at a time, and a processor stalls if it then reads
+  // several at once. The empty statement keeps the compiler from merging these copies.
+  void copy_slot(const Shape& other, size_t slot) {
+    int64_t value = other.values_[slot];
+    asm("" : "+r"(value));
+    values_[slot] = value;
+  }
+
   template <typename Range>
   void assign(const Range& values) {
     if (values.size() > kMaxDims) fail_too_long(values.size());
@@ -108,7 +119,14 @@ SHARDTENSOR_EXPORT void check_shape(const char* operation, const Shape& shape,
 int normalize_dim(const char* operation, int dim, int ndim);
 
 /// Returns row-major strides in which the last dimension has the stride `unit`.
-Shape compact_strides(const Shape& shape, int64_t unit = 1);
+inline Shape compact_strides(const Shape& shape, int64_t unit = 1) {
+  Shape strides = shape;
+  for (int dim = shape.size() - 1; dim >= 0; --dim) {
+    strides[dim] = unit;
+    unit *= std::max<int64_t>(shape[dim], 1);
+  }
+  return strides;
+}
 
 /// Steps `index` to the next position of `shape` in row-major order. Returns false after the last.
 inline bool advance(Shape& index, const Shape& shape) {

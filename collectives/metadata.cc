@@ -10,7 +10,7 @@
 
 #include "shardtensor/base/memory/storage.h"
 #include "shardtensor/base/util/fail.h"
-#include "shardtensor/collectives/executor/executor.h"
+#include "shardtensor/collectives/executor/group_collectives.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -25,8 +25,12 @@ std::string concatenate(ProcessGroup& group, const char* operation, std::string_
   const std::array<Region, 2> arrays = {
       Region{storage->data() + total, DType::kUInt8, {own.size()}, {1}, storage.get()},
       Region{storage->data(), DType::kUInt8, {total}, {1}, storage.get()}};
-  execute(group, {.operation = operation, .is_metadata = true},
-          plan_flat_all_gather(group.participants(), lengths), arrays);
+  const Signature signature = {.operation = operation, .is_metadata = true};
+  if (std::ranges::count(lengths, lengths[0]) == std::ssize(lengths)) {
+    all_gather(group, signature, arrays[0], arrays[1]);
+  } else {
+    execute(group, signature, plan_flat_all_gather(group.participants(), lengths), arrays);
+  }
   return {reinterpret_cast<const char*>(storage->data()), static_cast<size_t>(total)};
 }
 

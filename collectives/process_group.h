@@ -14,7 +14,7 @@
 
 namespace shardtensor::internal {
 
-struct RecentAllReduces;
+struct RecentCollectives;
 
 /// A set of ranks that communicate, over untyped, strided regions on the group's device. This is
 /// what a backend gives the executor; other code runs plans.
@@ -79,7 +79,7 @@ class ProcessGroup {
 
   /// The executor keeps these between the group's calls.
   P2POps& spare_ops() { return spare_ops_; }
-  std::shared_ptr<RecentAllReduces>& recent_all_reduces() { return recent_all_reduces_; }
+  std::shared_ptr<RecentCollectives>& recent_collectives() { return recent_collectives_; }
 
  protected:
   explicit ProcessGroup(Participants members) : members_(std::move(members)) {}
@@ -87,7 +87,7 @@ class ProcessGroup {
  private:
   Participants members_;
   P2POps spare_ops_;
-  std::shared_ptr<RecentAllReduces> recent_all_reduces_;
+  std::shared_ptr<RecentCollectives> recent_collectives_;
 };
 
 }  // namespace shardtensor::internal

@@ -69,8 +69,17 @@ class LruCache {
   /// until the next call.
   template <typename Make>
   Value& get(const Key& key, Make make) {
+    if (size() > 0 && entries_.newest()->first == key) return entries_.newest()->second;
+    return find_or_make(key, make);
+  }
+
+ private:
+  using Entry = std::pair<Key, Value>;
+
+  // This stays out of line, so that asking again for the latest key costs little.
+  template <typename Make>
+  [[gnu::noinline]] Value& find_or_make(const Key& key, Make& make) {
     if constexpr (kIsIndexed) {
-      if (size() > 0 && entries_.newest()->first == key) return entries_.newest()->second;
       const auto found = index_.find(key);
       if (found != index_.end()) return entries_.use(found->second).second;
       Entry entry(key, make());
@@ -83,9 +92,6 @@ class LruCache {
       return (found != nullptr ? *found : entries_.add({key, make()})).second;
     }
   }
-
- private:
-  using Entry = std::pair<Key, Value>;
 
   static constexpr bool kIsIndexed = requires(const Key& key) { key.hash(); };
 

@@ -10,10 +10,10 @@
 
 namespace shardtensor::internal {
 
-/// A group's last few all-reduces. A solver makes the same ones at every step.
-struct RecentAllReduces {
+/// A group's last few all-reduces and all-gathers. A solver makes the same ones at every step.
+struct RecentCollectives {
   struct Entry {
-    ReduceOp op;
+    std::optional<ReduceOp> op;  ///< This is empty for an all-gather.
     DType dtype;
     Shape shape;
     Shape input_strides;
@@ -31,18 +31,21 @@ void add_array_to(Signature& signature, const Region& array) {
   signature.specs.add({.shape = static_cast<uint32_t>(Hash().add_all(array.shape).value())});
 }
 
-void run_all_reduce(ProcessGroup& group, const Signature& signature, ReduceOp op,
-                    const Region& input, const Region& output, const Describe& describe) {
+// Runs an all-reduce, or without `op` an all-gather.
+void run_repeated(ProcessGroup& group, const Signature& signature, std::optional<ReduceOp> op,
+                  const Region& input, const Region& output, const Describe& describe) {
   const std::array arrays = {input, output};
-  std::shared_ptr<RecentAllReduces>& recent = group.recent_all_reduces();
-  if (recent == nullptr) recent = std::make_shared<RecentAllReduces>();
-  RecentAllReduces::Entry* entry = recent->entries.find([&](const RecentAllReduces::Entry& kept) {
+  std::shared_ptr<RecentCollectives>& recent = group.recent_collectives();
+  if (recent == nullptr) recent = std::make_shared<RecentCollectives>();
+  RecentCollectives::Entry* entry = recent->entries.find([&](const RecentCollectives::Entry& kept) {
     return kept.op == op && kept.dtype == input.dtype && kept.shape == input.shape &&
            kept.input_strides == input.strides && kept.output_strides == output.strides;
   });
   if (entry == nullptr) {
     const Box all = whole(input.shape);
-    const CommPlan plan = plan_all_reduce(group.participants(), op, {0, all}, {1, all});
+    const CommPlan plan =
+        op ? plan_all_reduce(group.participants(), *op, {0, all}, {1, all})
+           : plan_flat_all_gather(group.participants(), std::vector(group.size(), input.shape[0]));
     entry = &recent->entries.add({op, input.dtype, input.shape, input.strides, output.strides,
                                   BoundPlan(plan, group.network(), arrays)});
   }
@@ -54,7 +57,7 @@ void run_all_reduce(ProcessGroup& group, const Signature& signature, ReduceOp op
 void barrier(ProcessGroup& group, const Signature& signature) {
   if (!group.device().is_cpu()) cuda::wait_for(signature.operation, current_stream(group.device()));
   const Region nothing = compact_region(nullptr, DType::kUInt8, {0});
-  run_all_reduce(group.on_cpu(), signature, ReduceOp::kSum, nothing, nothing, {});
+  run_repeated(group.on_cpu(), signature, ReduceOp::kSum, nothing, nothing, {});
 }
 
 void broadcast(ProcessGroup& group, Signature signature, int root, const Region& data) {
@@ -72,11 +75,16 @@ void broadcast(ProcessGroup& group, Signature signature, int root, const Region&
   execute(group, signature, plan, {&data, 1});
 }
 
+void all_gather(ProcessGroup& group, const Signature& signature, const Region& input,
+                const Region& output) {
+  run_repeated(group, signature, std::nullopt, input, output, {});
+}
+
 void all_reduce(ProcessGroup& group, Signature signature, ReduceOp op, const Region& input,
                 const Region& output, const Describe& describe) {
   signature.reduction = op;
   add_array_to(signature, input);
-  run_all_reduce(group, signature, op, input, output, describe);
+  run_repeated(group, signature, op, input, output, describe);
 }
 
 }  // namespace shardtensor::internal

@@ -14,6 +14,10 @@ void barrier(ProcessGroup& group, const Signature& signature);
 /// Copies the `data` of the world rank `root` to that of the other members.
 void broadcast(ProcessGroup& group, Signature signature, int root, const Region& data);
 
+/// Joins the members' one-dimensional inputs, which have the same length, in `output`.
+void all_gather(ProcessGroup& group, const Signature& signature, const Region& input,
+                const Region& output);
+
 /// Gives every member the same bits. `input` and `output` do not overlap.
 SHARDTENSOR_EXPORT void all_reduce(ProcessGroup& group, Signature signature, ReduceOp op,
                                    const Region& input, const Region& output,

@@ -1,6 +1,7 @@
 #include "shardtensor/collectives/p2p/streams.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <cstring>
 
 #include "shardtensor/base/strided/combine.h"
@@ -74,10 +75,12 @@ Header PeerStreams::header_of(const PeerStream& stream) const {
 }
 
 void PeerStreams::check_header(const PeerStream& stream, const std::byte* first_message) const {
-  Header expected = header_of(stream);
-  if (std::memcmp(&expected, first_message, sizeof expected) == 0) return;
   Header header;
   std::memcpy(&header, first_message, sizeof header);
+  if (std::memcmp(&header, &call_, offsetof(Header, history)) == 0 &&
+      header.history == call_.history + stream.rejections && header.bytes == stream.bytes)
+    return;
+  Header expected = header_of(stream);
   expected.history -= stream.rejections;
   header.history -= stream.rejections;
   throw HeaderMismatch{expected, header, stream.peer};

@@ -140,6 +140,7 @@ HaloPlan plan_halo(const Layout& layout, const HaloOptions& options, const Coord
     if (is_filled(block) && block.receiver != place)
       exchange.sends.push_back({topology.rank_at(block.receiver), cells_from(block, origin)});
   });
+  plan.adjoint = exchange.reversed();
   add_fills(layout, options, origin, plan);
   return plan;
 }

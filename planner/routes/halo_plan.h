@@ -24,6 +24,8 @@ struct HaloPlan {
 
   /// This fills the ghost cells that are images of owned cells. Its one array is the padded one.
   CommPlan exchange;
+  CommPlan
+      adjoint;  ///< This is `exchange.reversed()`, which adds those ghost cells to their owners.
   std::vector<Fill> fills;  ///< These are applied in order, and may overlap each other.
 };
 

@@ -2,6 +2,7 @@
 
 #include <absl/container/inlined_vector.h>
 
+#include <array>
 #include <utility>
 
 #include "shardtensor/base/strided/assignments.h"
@@ -85,13 +86,11 @@ GhostFill::GhostFill(const char* operation, std::span<const TensorState* const> 
 void add_ghosts_to_owners(const char* operation, std::span<const TensorState* const> fields) {
   absl::InlinedVector<Tensor, kUsualFields> sums;
   absl::InlinedVector<Region, kUsualFields> arrays;
-  absl::InlinedVector<CommPlan, kUsualFields> adjoints;
-  for (const TensorState* field : fields) {
+  for (const TensorState* field : fields)
     arrays.push_back(sums.emplace_back(array_for_sums(operation, *field)).region());
-    adjoints.push_back(field->halo->plan.exchange.reversed());
-  }
   absl::InlinedVector<PendingPlan::Part, kUsualFields> parts;
-  for (const CommPlan& adjoint : adjoints) parts.push_back({&adjoint, {&arrays[parts.size()], 1}});
+  for (const TensorState* field : fields)
+    parts.push_back({&field->halo->plan.adjoint, {&arrays[parts.size()], 1}});
   const LineageScope scope = scope_of(fields);
   PendingPlan(*fields[0]->mesh().members, signature_of(operation, fields), parts).wait();
 
@@ -104,8 +103,13 @@ void add_ghosts_to_owners(const char* operation, std::span<const TensorState* co
 
 void clear_ghosts(const TensorState& field) {
   const HaloPlan& plan = field.halo->plan;
+  field.storage().begin_write("accumulate_halo");
+  const Region padded = field.padded.region();
+  const Scalar zero(padded.dtype, std::array<uint64_t, 2>().data());
+  Assignments zeros;
   for_each_shell(plan.managed, plan.owned,
-                 [&](const Box& ghosts) { field.padded.slice(ghosts).fill(0); });
+                 [&](const Box& ghosts) { zeros.fill(padded.subregion(ghosts), zero); });
+  zeros.finish();
 }
 
 }  // namespace shardtensor::internal

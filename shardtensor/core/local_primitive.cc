@@ -1,6 +1,7 @@
 #include "shardtensor/core/local_primitive.h"
 
 #include <forward_list>
+#include <optional>
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/solved_layouts.h"
@@ -39,7 +40,9 @@ Tensors LocalPrimitive::evaluate(Inputs inputs) const {
   }
 
   const SolvedLayout& output = layouts.back();
-  ShardSpec spec = output.spec(inputs);
+  std::optional<ShardSpec> new_spec;
+  const ShardSpec& spec = output.same_as >= 0 ? inputs[output.same_as].shared_state()->spec
+                                              : new_spec.emplace(output.spec(inputs));
   const DType dtype = result_dtype(inputs);
   Tensors results;
   if (!spec.mesh().state().coordinate) {
@@ -54,7 +57,7 @@ Tensors LocalPrimitive::evaluate(Inputs inputs) const {
   if (is_write) {
     results.push_back(inputs.back());
   } else {
-    results.emplace_back(std::make_shared<TensorState>(std::move(spec), std::move(part)));
+    results.emplace_back(std::make_shared<TensorState>(spec, std::move(part)));
   }
   return results;
 }

@@ -41,7 +41,8 @@ OperatorCall::OperatorCall(const char* name, std::span<const ShardTensor> operan
   const DeviceMesh& mesh = operands[0].state(name_).spec.mesh();
   if (context_.operator_call == nullptr) mesh_call_.emplace(mesh.state(), name_, operands[0]);
   for (const ShardTensor& operand : operands.subspan(1)) {
-    if (operand.state(name_).spec.mesh() == mesh) continue;
+    const DeviceMesh& other = operand.state(name_).spec.mesh();
+    if (&other.state() == &mesh.state() || other == mesh) continue;
     fail_argument("%s: the operands are on different meshes%s; redistribute them to one", name_,
                   operands_text());
   }

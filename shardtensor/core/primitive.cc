@@ -16,7 +16,7 @@ namespace {
 }
 
 // Ranks outside a mesh may skip its operators, so a lineage does not pass to another mesh.
-void set_lineages(Inputs results, const MeshState* mesh, uint64_t lineage) {
+inline void set_lineages(Inputs results, const MeshState* mesh, uint64_t lineage) {
   for (const ShardTensor& result : results) {
     if (!result.defined()) continue;
     const TensorState& state = *result.shared_state();
@@ -68,8 +68,11 @@ Tensors dispatch_primitive(const Primitive& primitive, Inputs inputs,
   const Primitive::Effect effect = primitive.effect();
   const MeshState* mesh = nullptr;
   bool has_graph = false;
-  const bool passes_on_lineage = primitive.passes_on_lineage();
-  Hash lineage = Hash().add(primitive.hash());
+  // The temporaries inside another primitive need no lineage, since its own takes precedence.
+  const bool has_lineage = context.lineage_group == nullptr || effect == kWrite;
+  const bool passes_on_lineage = has_lineage && primitive.passes_on_lineage();
+  const uint64_t hash = has_lineage ? primitive.hash() : 0;
+  Hash lineage = Hash().add(hash);
   for (const ShardTensor& input : inputs) {
     if (!input.defined()) continue;
     const TensorState& state = *input.shared_state();
@@ -88,11 +91,11 @@ Tensors dispatch_primitive(const Primitive& primitive, Inputs inputs,
 
   if (effect == kWrite) {
     inputs.back().shared_state()->lineage.note_write(lineage.value());
-  } else if (effect == kView) {
+  } else if (has_lineage && effect == kView) {
     Lineage& of_view = results[0].shared_state()->lineage;
     of_view = inputs[0].shared_state()->lineage;
-    of_view.narrow(primitive.hash(), !primitive.parts_taken().empty());
-  } else {
+    of_view.narrow(hash, !primitive.parts_taken().empty());
+  } else if (has_lineage) {
     set_lineages(results, mesh, lineage.value());
   }
   if (has_graph && is_differentiated(inputs)) record(to_keep(), inputs, results);

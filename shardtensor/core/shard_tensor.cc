@@ -34,11 +34,8 @@ void ShardTensor::note_assignment(const ShardTensor& other) {
   if (std::exchange(is_registered_, false)) ++events->replacements;
 }
 
-const internal::TensorState& ShardTensor::state(const char* operation) const {
-  if (!defined()) {
-    internal::fail_argument("%s: the ShardTensor is undefined; assign one to it first", operation);
-  }
-  return *state_;
+void ShardTensor::fail_undefined(const char* operation) {
+  internal::fail_argument("%s: the ShardTensor is undefined; assign one to it first", operation);
 }
 
 const ShardSpec& ShardTensor::spec() const { return state("spec").spec; }

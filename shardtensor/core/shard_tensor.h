@@ -116,12 +116,16 @@ class ShardTensor {
   explicit ShardTensor(std::shared_ptr<const internal::TensorState> state)
       : state_(std::move(state)) {}
   /// Throws in the name of `operation` if the tensor is undefined.
-  const internal::TensorState& state(const char* operation) const;
+  const internal::TensorState& state(const char* operation) const {
+    if (!defined()) fail_undefined(operation);
+    return *state_;
+  }
   const std::shared_ptr<const internal::TensorState>& shared_state() const { return state_; }
   /// Records that this very handle, and not its copies, is the one that a module keeps.
   void mark_as_registered() const { is_registered_ = true; }
 
  private:
+  [[noreturn]] static void fail_undefined(const char* operation);
   const Tensor& replicated_local() const;
   void note_assignment(const ShardTensor& other);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "shardtensor/base/memory/storage.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/device_kernels.h"
 #include "shardtensor/kernels/tiles.h"
@@ -16,7 +17,7 @@ constexpr int64_t kGpuSlab = 1 << 24;
 
 // If `tensor`, broadcast to `shape`, just repeats its own consecutive elements of that dtype, this
 // returns their number. Otherwise it returns 0.
-int64_t dense_period(const Tensor& tensor, DType dtype, const Shape& shape) {
+inline int64_t dense_period(const Tensor& tensor, DType dtype, const Shape& shape) {
   if (tensor.dtype() != dtype) return 0;
   int64_t period = 1;
   bool repeats = false;
@@ -33,22 +34,24 @@ int64_t dense_period(const Tensor& tensor, DType dtype, const Shape& shape) {
 // operation.
 bool apply_if_dense(Function function, DType working, const Tensor& out,
                     std::span<const Argument> operands) {
-  if (is_predicate(function) || function == Function::kWhere ||
-      dense_period(out, working, out.shape()) == 0)
-    return false;
+  const int64_t count = dense_period(out, working, out.shape());
+  if (count == 0 || is_predicate(function) || function == Function::kWhere) return false;
+  const int64_t item = item_size(working);
+  const auto data_of = [&](const Tensor& tensor) {
+    return tensor.storage().data() + tensor.storage_offset() * item;
+  };
   std::array<cpu::DenseOperand, kMostOperands> dense = {};
   for (size_t index = 0; index < operands.size(); ++index) {
     const Tensor* tensor = operands[index].tensor();
     const Scalar& value = operands[index].value();
     if (tensor != nullptr) {
-      dense[index] = {static_cast<const std::byte*>(tensor->raw_data()),
-                      dense_period(*tensor, working, out.shape())};
+      dense[index] = {data_of(*tensor), dense_period(*tensor, working, out.shape())};
     } else if (value.dtype() == working) {
       dense[index] = {value.data(), 1};
     }
     if (dense[index].period == 0) return false;
   }
-  cpu::apply_densely(function, working, out.numel(), static_cast<std::byte*>(out.raw_data()),
+  cpu::apply_densely(function, working, count, data_of(out),
                      std::span(dense).first(operands.size()));
   return true;
 }

@@ -25,6 +25,30 @@ DenseLoop dense_loop(Function function, DType working) {
   return slot;
 }
 
+template <typename Word>
+void fill_words(std::byte* to, const std::byte* value, int64_t count) {
+  Word word;
+  std::memcpy(&word, value, sizeof word);
+#pragma omp simd
+  for (int64_t index = 0; index < count; ++index)
+    std::memcpy(to + index * sizeof word, &word, sizeof word);
+}
+
+// Repeats an operand's elements in `copies`, but not much more often than `count` of them need.
+// Returns the number of elements there.
+int64_t repeat_into(std::byte* copies, const DenseOperand& operand, int64_t item, int64_t count) {
+  if (operand.period == 1 && (item == 4 || item == 8)) {
+    const int64_t words = std::min(count, item == 4 ? kRepeatedBytes / 4 : kRepeatedBytes / 8);
+    (item == 4 ? fill_words<uint32_t> : fill_words<uint64_t>)(copies, operand.data, words);
+    return words;
+  }
+  int64_t period = operand.period;
+  std::memcpy(copies, operand.data, period * item);
+  for (; period < count && 2 * period * item <= kRepeatedBytes; period *= 2)
+    std::memcpy(copies + period * item, copies, period * item);
+  return period;
+}
+
 }  // namespace
 
 void apply(Function function, DType working, std::span<const Region> regions) {
@@ -55,6 +79,14 @@ void apply_densely(Function function, DType working, int64_t count, std::byte* o
                    std::span<const DenseOperand> operands) {
   const DenseLoop loop = dense_loop(function, working);
   const int64_t item = item_size(working);
+  if (std::ranges::all_of(operands, [&](const DenseOperand& x) { return x.period == count; })) {
+    return parallel_for(count, count, [&](int64_t begin, int64_t end) {
+      std::array<const void*, kMostOperands> starts = {};
+      for (size_t index = 0; index < operands.size(); ++index)
+        starts[index] = operands[index].data + begin * item;
+      loop(end - begin, out + begin * item, starts.data());
+    });
+  }
   parallel_for(count, count, [&](int64_t begin, int64_t end) {
     alignas(64) std::array<std::array<std::byte, kRepeatedBytes>, kMostOperands> repeated;
     std::array<DenseOperand, kMostOperands> sources;
@@ -63,12 +95,8 @@ void apply_densely(Function function, DType working, int64_t count, std::byte* o
       DenseOperand& source = sources[index] = operands[index];
       phases[index] = begin < source.period ? begin : begin % source.period;
       if (source.period == count || 2 * source.period * item > kRepeatedBytes) continue;
-      std::byte* copies = repeated[index].data();
-      std::memcpy(copies, source.data, source.period * item);
-      for (; source.period < count && 2 * source.period * item <= kRepeatedBytes;
-           source.period *= 2)
-        std::memcpy(copies + source.period * item, copies, source.period * item);
-      source.data = copies;
+      source.period = repeat_into(repeated[index].data(), source, item, count);
+      source.data = repeated[index].data();
     }
     std::array<const void*, kMostOperands> starts = {};
     for (int64_t first = begin; first < end;) {

@@ -1,9 +1,10 @@
 #include "shardtensor/ops/elementwise/elementwise_operator.h"
 
 #include <absl/container/inlined_vector.h>
-#include <forward_list>
 
 #include <algorithm>
+#include <cstring>
+#include <forward_list>
 
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/util/fail.h"
@@ -17,6 +18,7 @@
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/derivatives.h"
+#include "shardtensor/ops/elementwise/operand_handles.h"
 
 namespace shardtensor {
 namespace internal {
@@ -25,9 +27,16 @@ namespace {
 DType dtype_for(const ElementwiseOperator& op, std::span<const Operand* const> operands,
                 Inputs tensors) {
   const bool has_condition = op.function == Function::kWhere;
-  DType dtype = !has_condition && tensors.size() == operands.size()
-                    ? result_type(tensors)
-                    : result_type(operands.subspan(has_condition ? 1 : 0));
+  DType dtype = tensors[0].shared_state()->local.dtype();
+  // An inexact dtype that all the tensors have stays as it is beside real numbers.
+  const auto keeps_dtype = [&](const Operand* operand) {
+    if (const ShardTensor* tensor = operand->sharded())
+      return tensor->shared_state()->local.dtype() == dtype;
+    return operand->number() != nullptr && is_inexact(dtype) &&
+           !is_complex(operand->number()->dtype());
+  };
+  if (has_condition || !std::ranges::all_of(operands, keeps_dtype))
+    dtype = result_type(operands.subspan(has_condition ? 1 : 0));
   if (is_inexact(dtype)) return dtype;
   if (op.integers == IntegerRule::kBoolAsInt8) return std::max(dtype, DType::kInt8);
   if (op.integers == IntegerRule::kNarrowestFloat) return promote_types(dtype, DType::kFloat16);
@@ -52,6 +61,11 @@ DType dtype_for(const ElementwiseOperator& op, std::span<const Operand* const> o
 Scalar number_as(const Scalar& number, DType dtype) {
   if (!is_inexact(dtype) && dtype != DType::kBool) return number.to(dtype, operation());
   if (number.dtype() == dtype) return number;
+  if (number.dtype() == DType::kFloat64 && dtype == DType::kFloat32) {
+    double value = 0;
+    std::memcpy(&value, number.data(), sizeof value);
+    return static_cast<float>(value);
+  }
   std::array<double, 2> bytes = {};
   const auto at = [](const void* data) {
     return Tile::Operand{static_cast<std::byte*>(const_cast<void*>(data)), 0, 0};
@@ -245,18 +259,18 @@ class Elementwise final : public LocalPrimitive {
 
 // Replaces the operands that a gradient reads, and that `out` is about to overwrite, with copies.
 void copy_if_overwritten(const ElementwiseOperator& op, std::span<const Operand* const> operands,
-                         std::span<ShardTensor> tensors, const ShardTensor& out) {
+                         OperandHandles& handles, const ShardTensor& out) {
   int saved = 0;
   for (size_t index = 0; index < operands.size(); ++index) {
     const ShardTensor* operand = operands[index]->sharded();
     if (operand != nullptr && is_differentiated(*operand)) saved |= op.saves[index];
   }
-  auto tensor = tensors.begin();
-  for (size_t index = 0; index < operands.size(); ++index) {
+  for (size_t index = 0, input = 0; index < operands.size(); ++index) {
     if (operands[index]->number() != nullptr) continue;
-    ShardTensor& x = *tensor++;
+    const ShardTensor& x = handles.all()[input];
     if ((saved >> index & 1) != 0 && &x.shared_state()->storage() == &out.shared_state()->storage())
-      x = copy_as(x, x.spec(), x.dtype());
+      handles.replace(input, copy_as(x, x.spec(), x.dtype()));
+    ++input;
   }
 }
 
@@ -265,33 +279,33 @@ void copy_if_overwritten(const ElementwiseOperator& op, std::span<const Operand*
 ShardTensor ElementwiseOperator::operator()(std::initializer_list<const Operand*> operands,
                                             const ShardTensor& out) const {
   using enum Primitive::Effect;
-  Tensors tensors;
+  OperandHandles handles;
   for (const Operand* operand : operands) {
     if (const ShardTensor* tensor = operand->sharded()) {
-      tensors.push_back(*tensor);
+      handles.borrow(*tensor);
     } else if (operand->plain() != nullptr) {
-      tensors.push_back(
+      handles.keep(
           on_mesh(name, *operand, out.defined() ? out.mesh() : mesh_among(name, operands)));
     }
   }
-  if (tensors.empty()) mesh_among(name, operands);
-  const size_t count = tensors.size();
-  if (out.defined()) tensors.push_back(out);
+  const Inputs inputs = handles.all();
+  if (inputs.empty()) mesh_among(name, operands);
+  if (out.defined()) handles.borrow(out);
+  const Inputs tensors = handles.all();
   const OperatorCall call(name, tensors);
-  const std::span inputs = std::span(tensors).first(count);
+
   const DType dtype = dtype_for(*this, operands, inputs);
   if (!is_defined_for(function, kind_of(dtype)))
     throw_invalid_argument("it is not defined for %s", to_string(dtype));
 
-  if (out.defined()) {
-    const DType result = is_predicate(function) ? DType::kBool : dtype;
-    if (out.dtype() == result && !has_partial(out.spec()) && !is_differentiated(tensors))
-      return dispatch(Elementwise(*this, operands, dtype, tensors, kWrite), tensors);
-    check_target(out, common_spec(inputs).shape(), result, inputs);
-    copy_if_overwritten(*this, operands, inputs, out);
-  }
-  ShardTensor result = dispatch(Elementwise(*this, operands, dtype, inputs, kNew), inputs);
-  return out.defined() ? assign(out, result) : result;
+  if (!out.defined()) return dispatch(Elementwise(*this, operands, dtype, inputs, kNew), inputs);
+
+  const DType result = is_predicate(function) ? DType::kBool : dtype;
+  if (out.dtype() == result && !has_partial(out.spec()) && !is_differentiated(tensors))
+    return dispatch(Elementwise(*this, operands, dtype, tensors, kWrite), tensors);
+  check_target(out, common_spec(inputs).shape(), result, inputs);
+  copy_if_overwritten(*this, operands, handles, out);
+  return assign(out, dispatch(Elementwise(*this, operands, dtype, inputs, kNew), inputs));
 }
 
 const ShardTensor& checked_temporary(const char* operation, const ShardTensor& target) {
