@@ -17,7 +17,9 @@ class Scalar {
 
   template <typename T>
     requires std::is_convertible_v<T, std::complex<double>> || std::is_convertible_v<T, float>
-  Scalar(T value) : Scalar(dtype_of<T>(), &value) {}  // NOLINT(google-explicit-constructor)
+  Scalar(T value) : dtype_(dtype_of<T>()) {  // NOLINT(google-explicit-constructor)
+    std::memcpy(bytes_.data(), &value, sizeof value);
+  }
 
   /// Copies one element of `dtype` from `element`.
   Scalar(DType dtype, const void* element);

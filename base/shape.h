@@ -80,7 +80,9 @@ class Shape {
   }
 
   friend bool operator==(const Shape& a, const Shape& b) {
-    return std::equal(a.begin(), a.end(), b.begin(), b.end());
+    if (a.size_ != b.size_) return false;
+    if (a.size_ > kUsualDims) return std::equal(a.begin(), a.end(), b.begin());
+    return a[0] == b[0] && a[1] == b[1] && a[2] == b[2] && a[3] == b[3];
   }
 
  private:
@@ -102,7 +104,8 @@ class Shape {
   [[noreturn]] static void fail_too_long(size_t count);
 
   int size_ = 0;
-  std::array<int64_t, kMaxDims> values_;  // Slots beyond both `size_` and `kUsualDims` are unset.
+  // The slots from `size_` up to `kUsualDims` are 0, and the remaining ones are unset.
+  std::array<int64_t, kMaxDims> values_;
 };
 
 /// Formats a shape as in "[4, 6]".

@@ -41,7 +41,7 @@ class ProcessGroup {
   int size() const { return members_.size(); }
   /// `index` is this rank's position in `ranks()`, and `rank` is its world rank.
   int index() const { return members_.index; }
-  int rank() const { return members_.own_rank(); }
+  int rank() const { return rank_; }
 
   virtual Device device() const = 0;
   virtual const Network& network() const = 0;
@@ -82,10 +82,12 @@ class ProcessGroup {
   std::shared_ptr<RecentCollectives>& recent_collectives() { return recent_collectives_; }
 
  protected:
-  explicit ProcessGroup(Participants members) : members_(std::move(members)) {}
+  explicit ProcessGroup(Participants members)
+      : members_(std::move(members)), rank_(members_.own_rank()) {}
 
  private:
   Participants members_;
+  int rank_;
   P2POps spare_ops_;
   std::shared_ptr<RecentCollectives> recent_collectives_;
 };

@@ -62,6 +62,9 @@ class Storage : public std::enable_shared_from_this<Storage> {
   int64_t bytes() const { return bytes_; }
   Device device() const { return device_; }
   bool is_pinned() const;
+  /// Shares ownership, for a transport that may touch the memory after a failure. Returns null for
+  /// the storage of a small tensor, whose elements always travel inside a message's own buffer.
+  std::shared_ptr<const Storage> keep_alive() const { return weak_from_this().lock(); }
   /// Returns whether the memory comes from a pool and only one tensor uses it.
   bool is_private() const;
   /// Counts the library's writes, so that a gradient can tell that a saved tensor has changed.
@@ -77,7 +80,7 @@ class Storage : public std::enable_shared_from_this<Storage> {
   /// Notes that `operation` copied this storage from `source`, where NumPy would have made a view.
   /// Writes then throw for as long as the program uses `source`, or the storage that `source` was
   /// copied from in the same way.
-  void mark_as_copy(const char* operation, const Storage& source) const;
+  void mark_as_copy(const char* operation, const std::shared_ptr<const Storage>& source) const;
   void clear_copy_mark() const { copy_mark_ = nullptr; }
   /// Returns whether a write would throw now because of `mark_as_copy`.
   bool refuses_writes() const;
@@ -93,6 +96,10 @@ class Storage : public std::enable_shared_from_this<Storage> {
 
  private:
   friend class DeferredReader;
+
+  // These do not work for the storage of a small tensor, so ask the tensor instead.
+  using enable_shared_from_this::shared_from_this;
+  using enable_shared_from_this::weak_from_this;
 
   struct CopyMark {
     const char* operation;

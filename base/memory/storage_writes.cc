@@ -48,9 +48,10 @@ bool Storage::is_in_use(const std::weak_ptr<const Storage>& storage) {
   return held != nullptr && held.use_count() - 1 > held->readers_references_;
 }
 
-void Storage::mark_as_copy(const char* operation, const Storage& source) const {
-  auto mark = std::make_unique<CopyMark>(CopyMark{operation, source.weak_from_this(), {}});
-  if (const CopyMark* earlier = source.copy_mark_.get())
+void Storage::mark_as_copy(const char* operation,
+                           const std::shared_ptr<const Storage>& source) const {
+  auto mark = std::make_unique<CopyMark>(CopyMark{operation, source, {}});
+  if (const CopyMark* earlier = source->copy_mark_.get())
     mark->first_source = is_in_use(earlier->first_source) ? earlier->first_source : earlier->source;
   copy_mark_ = std::move(mark);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 namespace shardtensor::internal {
@@ -30,5 +31,11 @@ class Hash {
  private:
   uint64_t state_ = 0;
 };
+
+/// Combines two values that are hashes already, which needs less mixing than `Hash::add` does. The
+/// order matters.
+constexpr uint64_t combine_hashes(uint64_t first, uint64_t second) {
+  return std::rotl(first * 0x9e3779b97f4a7c15, 29) + second;
+}
 
 }  // namespace shardtensor::internal

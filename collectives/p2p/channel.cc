@@ -147,7 +147,7 @@ void Channel::run_collective(const Context& context, const Header& header,
     await(context, last_message, [&] { return transport_->wait(request); });
   } catch (const std::exception&) {
     for (const Storage* storage : memory) {
-      if (storage != nullptr) keep_forever(storage->shared_from_this());
+      if (storage != nullptr) keep_forever(storage->keep_alive());
     }
     fail_operation(context, current_error());
   }

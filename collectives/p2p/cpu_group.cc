@@ -12,8 +12,9 @@
 namespace shardtensor::internal {
 namespace {
 
-// MPI runs a collective in pieces of this size, since each has its own deadline and an int count.
-constexpr int64_t kMostBytesPerMpiCall = 32 << 20;
+// MPI runs a collective in pieces of this size, each with its own deadline. Open MPI allocates a
+// buffer as large as the piece, so larger ones are slower.
+constexpr int64_t kMostBytesPerMpiCall = 4 << 20;
 
 Participants members_of(std::vector<int> ranks, const Channel& channel) {
   if (ranks.empty()) {

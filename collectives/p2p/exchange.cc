@@ -99,7 +99,7 @@ bool Exchange::holds_up(const Wait& wait) const {
 void Exchange::keep_memory_alive() {
   for (const Segment& segment : streams_.segments) {
     if (const Storage* storage = segment.transfer->region.storage)
-      kept_alive_.push_back(storage->shared_from_this());
+      kept_alive_.push_back(storage->keep_alive());
   }
 }
 

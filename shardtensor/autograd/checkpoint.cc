@@ -52,7 +52,8 @@ class Recomputation final : public SavedTensorHooks,
     if (!is_second_) {
       Seen& seen = seen_[&storage];
       if (!seen.storage.expired()) return;
-      seen = {storage.weak_from_this(), storage.version(), operand.shared_state()->local.region()};
+      seen = {operand.shared_state()->shared_storage(), storage.version(),
+              operand.shared_state()->local.region()};
       if (storage.is_exposed() && storage.device().is_cpu() &&
           &operand.shared_state()->local.storage() == &storage)
         seen.checksum = checksum(kCheckpoint, seen.cells);

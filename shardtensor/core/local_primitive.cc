@@ -1,7 +1,6 @@
 #include "shardtensor/core/local_primitive.h"
 
 #include <forward_list>
-#include <optional>
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/solved_layouts.h"
@@ -17,49 +16,51 @@ std::vector<ShardSpec> LocalPrimitive::choose_specs(Inputs inputs) const {
   return solve_rule(sharding_rule(inputs), inputs);
 }
 
-Tensors LocalPrimitive::evaluate(Inputs inputs) const {
-  const std::shared_ptr<const SolvedLayouts>& cached =
-      cached_layouts(choice_key(inputs), inputs, [&] { return choose_specs(inputs); });
-  const SolvedLayouts& layouts = *cached;
-  std::shared_ptr<const SolvedLayouts> kept_during_moves;
-  const bool is_write = effect() == Effect::kWrite;
-  if (is_write) inputs.back().shared_state()->storage().begin_write(operation());
-
-  absl::InlinedVector<const Tensor*, 4> parts;
-  std::forward_list<Tensor> moved;
-  for (const ShardTensor& input : inputs) {
-    const SolvedLayout& layout = layouts[parts.size()];
-    const Tensor* part = &input.shared_state()->local;
-    if (layout.within_part) {
-      part = &moved.emplace_front(part->slice(*layout.within_part));
-    } else if (layout.same_as < 0) {
-      if (kept_during_moves == nullptr) kept_during_moves = cached;
-      part = &moved.emplace_front(reshard_if_needed(input, layout.spec(inputs)).local());
-    }
-    parts.push_back(part);
-  }
-
-  const SolvedLayout& output = layouts.back();
-  std::optional<ShardSpec> new_spec;
-  const ShardSpec& spec = output.same_as >= 0 ? inputs[output.same_as].shared_state()->spec
-                                              : new_spec.emplace(output.spec(inputs));
+inline Tensors LocalPrimitive::run_under(const ShardSpec& spec, const Shape& shape, Inputs inputs,
+                                         Parts parts) const {
   const DType dtype = result_dtype(inputs);
+  const bool is_member = spec.mesh().state().coordinate.has_value();
   Tensors results;
-  if (!spec.mesh().state().coordinate) {
-    results.push_back(is_write ? inputs.back() : allocate(operation(), spec, dtype));
-    return results;
-  }
-  if (output.same_as < 0) check_shape(operation(), spec.shape(), item_size(dtype));
-  Tensor part = run_local(
-      Parts(parts), {spec, dtype,
-                     output.same_as >= 0 ? inputs[output.same_as].shared_state()->local.shape()
-                                         : spec.local_box().shape});
-  if (is_write) {
+  if (effect() == Effect::kWrite) {
+    if (is_member) run_local(parts, {spec, dtype, shape});
     results.push_back(inputs.back());
+  } else if (is_member) {
+    results.emplace_back(
+        std::make_shared<TensorState>(spec, run_local(parts, {spec, dtype, shape})));
   } else {
-    results.emplace_back(std::make_shared<TensorState>(spec, std::move(part)));
+    results.push_back(allocate(operation(), spec, dtype));
   }
   return results;
+}
+
+Tensors LocalPrimitive::evaluate(Inputs inputs) const {
+  const std::shared_ptr<const SolvedLayouts>& layouts =
+      cached_layouts(choice_key(inputs), inputs, [&] { return choose_specs(inputs); });
+  if (effect() == Effect::kWrite) inputs.back().shared_state()->storage().begin_write(operation());
+  for (const SolvedLayout& layout : *layouts) {
+    if (layout.same_as < 0) return move_and_run(layouts, inputs);
+  }
+  const TensorState& model = *inputs[layouts->back().same_as].shared_state();
+  return run_under(model.spec, model.local.shape(), inputs, {inputs, {}});
+}
+
+// `layouts` is a copy, since a move may run operators, which replace what the cache holds.
+Tensors LocalPrimitive::move_and_run(
+    std::shared_ptr<const SolvedLayouts> layouts,  // NOLINT(performance-unnecessary-value-param)
+    Inputs inputs) const {
+  absl::InlinedVector<const Tensor*, 4> moved(inputs.size());
+  std::forward_list<Tensor> kept;
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    const SolvedLayout& layout = (*layouts)[index];
+    if (layout.same_as >= 0) continue;
+    const ShardTensor& input = inputs[index];
+    moved[index] = &kept.emplace_front(layout.within_part
+                                           ? input.shared_state()->local.slice(*layout.within_part)
+                                           : reshard_if_needed(input, layout.spec(inputs)).local());
+  }
+  const ShardSpec spec = layouts->back().spec(inputs);
+  check_shape(operation(), spec.shape(), item_size(result_dtype(inputs)));
+  return run_under(spec, spec.local_box().shape, inputs, {inputs, moved});
 }
 
 }  // namespace shardtensor::internal

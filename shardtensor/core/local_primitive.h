@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "shardtensor/core/primitive.h"
+#include "shardtensor/core/solved_layouts.h"
 #include "shardtensor/planner/sharding_rule.h"
 
 namespace shardtensor::internal {
@@ -12,13 +13,18 @@ namespace shardtensor::internal {
 /// broadcast, and may be empty or strided.
 class Parts {
  public:
-  explicit Parts(std::span<const Tensor* const> parts) : parts_(parts) {}
+  /// `moved` is empty, or has the new shard of each input that was moved and null for the others.
+  Parts(Inputs inputs, std::span<const Tensor* const> moved) : inputs_(inputs), moved_(moved) {}
 
-  const Tensor& operator[](size_t index) const { return *parts_[index]; }
-  size_t size() const { return parts_.size(); }
+  const Tensor& operator[](size_t index) const {
+    const bool is_moved = !moved_.empty() && moved_[index] != nullptr;
+    return is_moved ? *moved_[index] : inputs_[index].shared_state()->local;
+  }
+  size_t size() const { return inputs_.size(); }
 
  private:
-  std::span<const Tensor* const> parts_;
+  Inputs inputs_;
+  std::span<const Tensor* const> moved_;
 };
 
 /// Describes the result that a `LocalPrimitive` computes a shard of.
@@ -53,6 +59,11 @@ class LocalPrimitive : public Primitive {
   virtual std::vector<ShardSpec> choose_specs(Inputs inputs) const;
   /// Returns a hash of all that `choose_specs` depends on, apart from the layouts of the inputs.
   virtual uint64_t choice_key(Inputs inputs) const { return hash_rule(sharding_rule(inputs)); }
+
+ private:
+  /// Runs the kernel, given the spec of the result and the shape of this rank's shard of it.
+  Tensors run_under(const ShardSpec& spec, const Shape& shape, Inputs inputs, Parts parts) const;
+  Tensors move_and_run(std::shared_ptr<const SolvedLayouts> layouts, Inputs inputs) const;
 };
 
 }  // namespace shardtensor::internal

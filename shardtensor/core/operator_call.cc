@@ -22,9 +22,9 @@ namespace {
       thread_context.operator_call != nullptr ? thread_context.operator_call->operands_text() : "");
 }
 
-void refuse_stale_view(const char* name, const ShardTensor& operand) {
+[[gnu::noinline]] void refuse_stale_view(const char* name, const ShardTensor& operand) {
   const ViewOf* view_of = operand.shared_state()->view_of.get();
-  if (view_of == nullptr || view_of->replications == view_of->base.state(name).replications) return;
+  if (view_of->replications == view_of->base.state(name).replications) return;
   fail_argument(
       "%s: %s is a view of a module's tensor from before that was replicated, and still has the "
       "old values; take the view inside forward",
@@ -46,7 +46,9 @@ OperatorCall::OperatorCall(const char* name, std::span<const ShardTensor> operan
     fail_argument("%s: the operands are on different meshes%s; redistribute them to one", name_,
                   operands_text());
   }
-  for (const ShardTensor& operand : operands) refuse_stale_view(name_, operand);
+  for (const ShardTensor& operand : operands) {
+    if (operand.shared_state()->view_of != nullptr) refuse_stale_view(name_, operand);
+  }
   if (context_.tangent_level != nullptr || context_.level_around_local_map != nullptr) {
     for (const ShardTensor& operand : operands) refuse_hidden_tangent(name_, operand);
   }
@@ -74,7 +76,7 @@ OperatorCall::~OperatorCall() {
 
 ShardTensor OperatorCall::in_place_of_view(ShardTensor copy) const {
   if (context_.operator_call == this)
-    copy.state(name_).storage().mark_as_copy(name_, operands_[0].state(name_).storage());
+    copy.state(name_).storage().mark_as_copy(name_, operands_[0].state(name_).shared_storage());
   return copy;
 }
 

@@ -15,13 +15,18 @@ namespace {
                 kind);
 }
 
+[[gnu::noinline]] bool has_same_ranks(const TensorState& state, const MeshState& mesh) {
+  return state.spec.mesh().ranks() == mesh.topology.ranks();
+}
+
 // Ranks outside a mesh may skip its operators, so a lineage does not pass to another mesh.
-inline void set_lineages(Inputs results, const MeshState* mesh, uint64_t lineage) {
+[[gnu::always_inline]] inline void set_lineages(Inputs results, const MeshState* mesh,
+                                                uint64_t lineage) {
   for (const ShardTensor& result : results) {
     if (!result.defined()) continue;
     const TensorState& state = *result.shared_state();
-    const bool is_same_mesh = mesh == nullptr || &state.mesh() == mesh ||
-                              state.spec.mesh().ranks() == mesh->topology.ranks();
+    const bool is_same_mesh =
+        mesh == nullptr || &state.mesh() == mesh || has_same_ranks(state, *mesh);
     state.lineage.reset(is_same_mesh ? lineage : 0);
     ++lineage;
   }
@@ -72,15 +77,16 @@ Tensors dispatch_primitive(const Primitive& primitive, Inputs inputs,
   const bool has_lineage = context.lineage_group == nullptr || effect == kWrite;
   const bool passes_on_lineage = has_lineage && primitive.passes_on_lineage();
   const uint64_t hash = has_lineage ? primitive.hash() : 0;
-  Hash lineage = Hash().add(hash);
+  uint64_t combined = hash;
   for (const ShardTensor& input : inputs) {
     if (!input.defined()) continue;
     const TensorState& state = *input.shared_state();
     if (mesh == nullptr) mesh = &state.mesh();
     has_graph |= state.grad_edge.node != nullptr || state.view_of != nullptr;
     const bool is_read = effect != kWrite || &input != &inputs.back();
-    if (is_read && passes_on_lineage) lineage.add(state.lineage.value());
+    if (is_read && passes_on_lineage) combined = combine_hashes(combined, state.lineage.value());
   }
+  const Hash lineage = Hash().add(combined);
 
   Tensors results = [&] {
     const LineageScope scope(mesh, lineage.value(), context);

@@ -1,7 +1,6 @@
 #include "shardtensor/core/solved_layouts.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/core/lineage.h"
@@ -60,11 +59,9 @@ const std::shared_ptr<const SolvedLayouts>& cached_layouts(
   thread_local LruCache<SolutionKey, std::shared_ptr<const SolvedLayouts>> cache(
       kMostCachedLayouts);
   const MeshState& mesh = inputs[0].shared_state()->mesh();
-  // The terms are hashes already, so they need little mixing.
-  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
   uint64_t key = rule_key + mesh.world.state().rank();
   for (const ShardTensor& input : inputs)
-    key = std::rotl(key * kOdd, 29) + input.shared_state()->layout().hash();
+    key = combine_hashes(key, input.shared_state()->layout().hash());
   return cache.get(
       {key}, [&] { return std::make_shared<const SolvedLayouts>(described(solve(), inputs)); });
 }

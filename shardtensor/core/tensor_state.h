@@ -77,6 +77,9 @@ struct TensorState {
 
   /// Returns the storage. Tensors that alias each other have the same one, on every rank.
   const Storage& storage() const { return shared != nullptr ? *shared : local.storage(); }
+  std::shared_ptr<const Storage> shared_storage() const {
+    return shared != nullptr ? shared : local.shared_storage();
+  }
 
   const Layout& layout() const { return spec.layout(); }
   MeshState& mesh() const { return spec.mesh().state(); }

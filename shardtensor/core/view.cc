@@ -64,7 +64,8 @@ ShardTensor view_of_values(const ShardTensor& x, const View& view) {
   }
   builder.rearrange(view.sources).shape = view.shape;
 
-  TensorState state(builder.spec(), {});
+  auto made = std::make_shared<TensorState>(builder.spec(), Tensor());
+  TensorState& state = *made;
   if (has_partial(state.spec)) state.holders.assign(holders.begin(), holders.end());
   const Shape shape = state.spec.local_box().shape;
   state.local = local_view(x, view, shape);
@@ -73,8 +74,8 @@ ShardTensor view_of_values(const ShardTensor& x, const View& view) {
         allocate_local(operation(), source.mesh().members.get(), shape, x.dtype(), x.device());
     fill_with_identity(state.local, state.spec);
   }
-  state.shared = source.storage().shared_from_this();
-  return ShardTensor(std::make_shared<TensorState>(std::move(state)));
+  state.shared = source.shared_storage();
+  return ShardTensor(std::move(made));
 }
 
 // Undoes the rearrangement of `view`, for a tensor of its shape.

@@ -45,7 +45,10 @@ bool apply_if_dense(Function function, DType working, const Tensor& out,
     const Tensor* tensor = operands[index].tensor();
     const Scalar& value = operands[index].value();
     if (tensor != nullptr) {
-      dense[index] = {data_of(*tensor), dense_period(*tensor, working, out.shape())};
+      const bool is_like_out = tensor->dtype() == working && tensor->shape() == out.shape() &&
+                               tensor->strides() == out.strides();
+      dense[index] = {data_of(*tensor),
+                      is_like_out ? count : dense_period(*tensor, working, out.shape())};
     } else if (value.dtype() == working) {
       dense[index] = {value.data(), 1};
     }

@@ -28,14 +28,20 @@ struct InlineBytes {
 };
 
 // A small storage holds its elements inside itself, which spares a small tensor the pool and its
-// lock.
-struct SmallStorage final : InlineBytes, internal::Storage {
-  explicit SmallStorage(int64_t size) : Storage(start(), size, {}, nullptr) {}
+// lock. As a member, the storage also gets no weak reference to itself, whose atomic counting would
+// take an eighth of the time of a small operator.
+struct SmallStorage : InlineBytes {
+  explicit SmallStorage(int64_t size) : storage(start(), size, {}, nullptr) {}
+
+  internal::Storage storage;
 };
 
 std::shared_ptr<internal::Storage> make_storage(int64_t bytes, Device device) {
-  if (device.is_cpu() && bytes <= InlineBytes::kBytes) return std::make_shared<SmallStorage>(bytes);
-  return std::make_shared<internal::Storage>(bytes, device);
+  if (!device.is_cpu() || bytes > InlineBytes::kBytes)
+    return std::make_shared<internal::Storage>(bytes, device);
+  auto small = std::make_shared<SmallStorage>(bytes);
+  internal::Storage* storage = &small->storage;
+  return {std::move(small), storage};
 }
 
 }  // namespace

@@ -158,6 +158,7 @@ class Tensor {
   }
   void* raw_data() const;
   const internal::Storage& storage() const { return *storage_; }
+  std::shared_ptr<const internal::Storage> shared_storage() const { return storage_; }
   /// Returns another view of the storage, counted in elements of `dtype`. Nothing is checked.
   Tensor restrided(DType dtype, const Shape& shape, const Shape& strides, int64_t offset) const {
     return {storage_, dtype, shape, strides, offset};

@@ -94,6 +94,14 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
          a.strides() == b.strides();
 }
 
+// Returns `part`, or a copy of it that `copies` keeps if writing `out` could change it before it is
+// read.
+const Tensor& unless_overwritten(const Tensor& part, const Tensor& out,
+                                 std::forward_list<Tensor>& copies) {
+  const bool is_overwritten = !is_same_view(part, out) && may_overlap(part.region(), out.region());
+  return is_overwritten ? copies.emplace_front(part.clone()) : part;
+}
+
 // Returns whether a derivative rounds no intermediate, so that for halves it needs no wider dtype.
 // The gradient of an operand that was broadcast is an intermediate of its sum.
 bool is_rounded_once(Function function, bool is_summed) {
@@ -162,12 +170,10 @@ class Elementwise final : public LocalPrimitive {
   }
 
   Tensor run_local(Parts parts, const LocalResult& result) const override {
-    if (effect() == Effect::kWrite) {
-      run_into(parts[parts.size() - 1], parts);
-      return {};
-    }
-    Tensor out = result.allocate();
-    run_into(out, parts);
+    // With one variable to return, the result is never moved.
+    const bool is_write = effect() == Effect::kWrite;
+    Tensor out = is_write ? Tensor() : result.allocate();
+    run_into(is_write ? parts[parts.size() - 1] : out, parts);
     return out;
   }
 
@@ -207,18 +213,14 @@ class Elementwise final : public LocalPrimitive {
 
   void run_into(const Tensor& out, Parts parts) const {
     std::forward_list<Tensor> copies;
-    absl::InlinedVector<Argument, kMostOperands> arguments;
-    for (int index = 0; index < count_; ++index) {
-      if (input_of_[index] == kNumber) {
-        arguments.emplace_back(numbers_[index]);
-        continue;
-      }
+    const auto argument = [&](int index) -> Argument {
+      if (index >= count_) return out;
+      if (input_of_[index] == kNumber) return numbers_[index];
       const Tensor& part = parts[input_of_[index]];
-      const bool is_overwritten = effect() == Effect::kWrite && !is_same_view(part, out) &&
-                                  may_overlap(part.region(), out.region());
-      arguments.emplace_back(is_overwritten ? copies.emplace_front(part.clone()) : part);
-    }
-    apply(op_.function, dtype_, out, arguments);
+      return effect() == Effect::kWrite ? unless_overwritten(part, out, copies) : part;
+    };
+    const std::array<Argument, kMostOperands> arguments = {argument(0), argument(1), argument(2)};
+    apply(op_.function, dtype_, out, std::span(arguments).first(count_));
   }
 
   int saved_for(WantedInputs wanted) const {
