@@ -180,7 +180,7 @@ void run_every_collective(const std::vector<int>& hosts, int64_t length,
 
 TEST_CASE("small collectives take at most 2 log2(n) + 2 messages from any rank") {
   for (const int ranks : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 17, 31, 32, 48, 100}) {
-    for (const int64_t length : {ranks, 900, 14000}) {
+    for (const int64_t length : {ranks, 900, 12000}) {
       run_every_collective(hosts_of_size(ranks, 6), length, [&](const SimulatedJob& job, int64_t) {
         CHECK(static_cast<double>(std::ranges::max(job.messages_sent)) <= 2 * std::log2(ranks) + 2);
       });

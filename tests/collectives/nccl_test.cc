@@ -92,6 +92,8 @@ TEST_CASE("a step waits for no GPU, and packs and unpacks in one launch each", "
       return std::vector{(after.launches - before.launches) / 4, (after.groups - before.groups) / 4,
                          (after.collectives - before.collectives) / 4};
     };
+    // A GPU's first stencil allocates pinned memory, for which the pool polls an event.
+    functions().skewed(x, u, u, u);
     // The third launch copies the rank's own box, while the transfer runs.
     EXPECT_EQ(counts_in([&] { x.redistribute({Shard(2)}); }), {3, 1, 0});
     EXPECT_EQ(counts_in([&] { terms.redistribute({Replicate()}); }), {0, 0, 1});
@@ -99,6 +101,34 @@ TEST_CASE("a step waits for no GPU, and packs and unpacks in one launch each", "
     EXPECT_EQ(counts_in([&] { x.full_tensor(); }), {1, 0, 1});
     EXPECT_EQ(counts_in([&] { functions().skewed(x, u, u, u); })[1], 1);
     EXPECT_EQ(counts_in([&] { mean(x); })[2], 1);
+  });
+}
+
+TEST_CASE("gradients and sharded parameters use NCCL's collectives, also along one axis", "[gpu]") {
+  if (!has_fakes()) return;
+  on_ranks({4}, [](World& world) {
+    const DeviceMesh mesh(world, {2, 2}, {.names = {"data", "other"}, .backend = Backend::kNccl});
+    // Returns the groups of sends and receives, and the collectives, of one rank.
+    const auto calls_in = [&](const std::function<void()>& fn) {
+      const auto before = world.agree([] { return fakes()->counts(); });
+      world.agree(fn);
+      const auto after = world.agree([] { return fakes()->counts(); });
+      return std::vector{(after.groups - before.groups) / 4,
+                         (after.collectives - before.collectives) / 4};
+    };
+    for (const bool is_sharded : {false, true}) {
+      // Neither the weight nor the bias can be cut evenly.
+      nn::Linear layer(mesh, 5, 3);
+      nn::DataParallel model(layer, {mesh, "data"}, {.shard_parameters = is_sharded});
+      const ShardTensor x = full(model.input_spec({6, 5}), 1.0F);
+      ShardTensor y;
+      EXPECT_EQ(calls_in([&] { y = model(x); }), {0, is_sharded ? 1 : 0});
+      EXPECT_EQ(calls_in([&] { y.backward(full_like(y, 1.0F)); }), {0, 1});
+      for (const nn::NamedTensor& parameter : layer.parameters()) {
+        const Tensor gradient = parameter.tensor.grad().full_tensor();
+        EXPECT_EQ(gradient.to_vector<float>(), std::vector<float>(gradient.numel(), 6));
+      }
+    }
   });
 }
 

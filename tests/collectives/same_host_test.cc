@@ -121,8 +121,8 @@ TEST_CASE("every message fits its slot, in a job of any size") {
         {.chunk_bytes = 256 << 10, .window = 2, .has_wide_tags = false, .eager_bytes = 4032},
         ranks);
     for (int64_t bytes = 0; bytes < 1 << 20; bytes += 16 + bytes / 8) {
-      const auto [inlined, chunk_bytes] = sizes.cut(bytes);
-      EXPECT(inlined <= sizes.inline_bytes && chunk_bytes <= sizes.chunk_bytes);
+      const auto [inlined, chunk_bytes] = sizes.cut(bytes, /*most_peers=*/0);
+      EXPECT(inlined <= sizes.inline_bytes && chunk_bytes <= sizes.chunk_bytes_for(0));
       EXPECT(chunk_bytes == 0 ? inlined == bytes : inlined < bytes);
     }
   }

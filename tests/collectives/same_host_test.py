@@ -86,20 +86,26 @@ class SameHostTest(ProgramTest):
         self.assertLessEqual(set(os.listdir("/dev/shm")), before)
 
     def test_plan_counts_what_real_runs_send_and_hold(self):
-        for ranks, columns, per_host, source, target in [
-            (4, 2, 2, "S0,S1", "S1,S1"),
-            (4, 2, 2, "P,S1", "R,S0"),
-            (6, 2, 3, "P,P", "R,R"),
-            (6, 3, 4, "S0,S0", "S1,R"),
-            (4, 1, 4, "S0,R", "S1,R"),
+        for ranks, columns, per_host, side, source, target, algorithm in [
+            (4, 2, 2, SIDE, "S0,S1", "S1,S1", "direct"),
+            (4, 2, 2, SIDE, "P,S1", "R,S0", "direct"),
+            (6, 2, 3, SIDE, "P,P", "R,R", "hierarchical"),
+            (6, 3, 4, SIDE, "S0,S0", "S1,R", "direct"),
+            (4, 1, 4, SIDE, "S0,R", "S1,R", "direct"),
+            (5, 1, 2, SIDE, "P,R", "S1,R", "hierarchical"),
+            (5, 1, 3, SIDE, "S0,R", "R,R", "hierarchical"),
+            (10, 1, 4, 10, "P,R", "R,R", "logarithmic"),
+            (10, 2, 5, 90, "S0,S1", "R,R", "logarithmic"),
         ]:
-            words = [f"--shape={SIDE}x{SIDE}", f"--mesh={ranks // columns}x{columns}"]
+            words = [f"--shape={side}x{side}", f"--mesh={ranks // columns}x{columns}"]
             words += [f"--from={source}", f"--to={target}", f"--ranks-per-host={per_host}"]
-            plan = json.loads(self.succeed(COMMAND, "plan", *words, "--json"))
-            most = plan["most_per_rank"]
             for backend in BACKENDS:
                 with self.subTest(words=words, backend=backend):
-                    move = ["move", backend, SIDE, columns, *f"{source},{target}".split(",")]
+                    options = [f"--backend={backend}", "--json"]
+                    plan = json.loads(self.succeed(COMMAND, "plan", *words, *options))
+                    most = plan["most_per_rank"]
+                    self.assertEqual(plan["steps"][0]["algorithm"], algorithm)
+                    move = ["move", backend, side, columns, *f"{source},{target}".split(",")]
                     report = self.succeed(HOST, *move, ranks=ranks, env=self.hosts_of(per_host))
                     messages, sent, within, peak = np.loadtxt(report.splitlines(), dtype=int).T
                     self.assertEqual(messages.sum(), plan["message_count"])

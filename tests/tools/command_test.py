@@ -1,6 +1,10 @@
 import json
+import re
+from pathlib import Path
 
 from tests.support.programs import COMMAND, ProgramTest
+
+SCALING = Path("docs/scaling.md").absolute()
 
 
 class CommandTest(ProgramTest):
@@ -37,6 +41,28 @@ class CommandTest(ProgramTest):
         text = self.plan("1000x1000", "4", "P(max)", "R")
         self.assertRegex(text, r"Step 1: .* max \(12 messages, 12,000,000 bytes\)")
         self.assertRegex(text, r"Step 2: .* \(12 messages, 12,000,000 bytes\)")
+
+    def test_the_backend_decides_whose_collective_runs(self):
+        for backend, words in [("mpi", "MPI_Iallreduce"), ("nccl", "ncclAllReduce")]:
+            options = ["--ranks-per-host=4", "--backend", backend]
+            self.assertIn(words, self.plan("1000x1000", "8", "P", "R", *options))
+
+    def test_the_page_on_scaling_has_the_figures_that_plan_prints(self):
+        rows = re.findall(r"(?m)^\| `(--shape .*)` \| (.*) \|$", SCALING.read_text())
+        self.assertEqual(len(rows), 12)
+        for options, figures in rows:
+            words = [*options.split(), "--ranks-per-host=64", "--json"]
+            plan = json.loads(self.succeed(COMMAND, "plan", *words))
+            most = plan["most_per_rank"]
+            counted = [
+                plan["steps"][0]["algorithm"],
+                f"{plan['message_count']:,}",
+                f"{most['messages_sent']:,}",
+                f"{plan['within_hosts']['bytes'] / 2**30:,.1f}",
+                f"{plan['between_hosts']['bytes'] / 2**30:,.1f}",
+                f"{most['peak_bytes'] / 2**20:,.0f}",
+            ]
+            self.assertEqual(figures.split(" | "), counted, options)
 
     def test_large_mesh_prints_a_short_report(self):
         text = self.plan("65536x65536", "256x256", "S0,S1", "S1,S0")

@@ -156,8 +156,14 @@ void try_move(World& world, uint64_t seed) {
   const int64_t received = world.traffic().bytes_received;
   const ShardTensor y = x.redistribute(to);
   if (!reduction_of(source) && !reduction_of(target)) {
-    EXPECT_EQ(world.traffic().bytes_received - received,
-              elements_lacking(source, target, world.rank()) * item_size(dtype));
+    const int64_t fetched = world.traffic().bytes_received - received;
+    const int64_t whole_bytes = shape.numel() * item_size(dtype);
+    // On more than 8 ranks, a small tensor may be gathered whole.
+    if (world.size() <= 8 || whole_bytes > (128 << 10) || is_cross_mesh) {
+      EXPECT_EQ(fetched, elements_lacking(source, target, world.rank()) * item_size(dtype));
+    } else {
+      EXPECT(fetched <= whole_bytes);
+    }
   }
   const int index = target.index_of(world.rank());
   if (index >= 0) EXPECT_EQ(y.local_box(), target.box_at(index));
@@ -174,6 +180,13 @@ TEST_CASE("random moves match a single-process reference", "[ranks][devices]") {
                        : world.size() >= 4 && !are_ranks_processes() ? 450
                                                                      : 150;
     for (int trial = 0; trial < trials; ++trial) try_move(world, world.size() * 1000 + trial);
+  });
+}
+
+TEST_CASE("random moves among more ranks than talk directly match the reference", "[devices]") {
+  on_ranks({12}, [](World& world) {
+    for (int trial = 0; trial < (backend() == Backend::kNccl ? 30 : 200); ++trial)
+      try_move(world, 12000 + trial);
   });
 }
 

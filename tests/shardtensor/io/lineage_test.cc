@@ -179,7 +179,8 @@ TEST_CASE("tensors from different files, entries, samples or fields are told apa
 
     // Ranks may reach one checkpoint by different paths.
     const CheckpointReader reader(world, scratch / (world.rank() == 0 ? "run0" : "./run0"));
-    EXPECT_EQ(values_in(mean(reader.tensor("1", first_mesh, {Shard(0)}))), {100});
+    const DeviceMesh last_mesh(world, {2}, on_backend());
+    EXPECT_EQ(values_in(mean(reader.tensor("1", last_mesh, {Shard(0)}))), {100});
   });
 }
 
