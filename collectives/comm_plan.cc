@@ -3,23 +3,6 @@
 #include <utility>
 
 namespace shardtensor::internal {
-namespace {
-
-// The adjoint of a broadcast adds every rank's cells to the root's.
-CommPlan sum_at_root(const CommPlan& broadcast) {
-  const Participants& participants = broadcast.participants;
-  CommPlan sum;
-  for (const Message& receive : broadcast.receives)
-    sum.sends.push_back({participants.rank_at(broadcast.root), receive.cells});
-  if (participants.index != broadcast.root) return sum;
-  for (const int rank : *participants.ranks) {
-    if (rank != participants.own_rank() || !broadcast.receives.empty())
-      sum.receives.push_back({rank, broadcast.sends[0].cells, /*combines=*/true});
-  }
-  return sum;
-}
-
-}  // namespace
 
 Region region_of(const Region& array, const ArrayCells& cells) {
   Region region = array.subregion(cells.box);
@@ -28,7 +11,6 @@ Region region_of(const Region& array, const ArrayCells& cells) {
 }
 
 CommPlan CommPlan::reversed() const {
-  if (pattern == Pattern::kBroadcast) return sum_at_root(*this);
   CommPlan adjoint = *this;
   std::swap(adjoint.sends, adjoint.receives);
   if (pattern == Pattern::kAllGather) adjoint.pattern = Pattern::kReduceScatter;

@@ -55,6 +55,10 @@ struct Participants {
 
   std::shared_ptr<const std::vector<int>> ranks = nullptr;
   int index = 0;  ///< This rank's position in `ranks`.
+  /// If other ranks reduce replicas of the same terms, these are the first of all such
+  /// participants. Their hosts then decide the algorithm, so that all replicas add in the same
+  /// order.
+  std::shared_ptr<const std::vector<int>> first_replicas = nullptr;
 };
 
 /// Says how to read a plan's sends and receives.
@@ -79,8 +83,8 @@ enum class Pattern : uint8_t {
 /// plans, and `execute` runs them.
 struct CommPlan {
   /// Returns the adjoint, which runs on the gradients of the same arrays. It adds to the cells that
-  /// this plan reads, or overwrites them if `is_one_to_one` is set or the plan is a collective
-  /// other than a broadcast. Any reduction in this plan has to be a sum.
+  /// this plan reads, or overwrites them if `is_one_to_one` is set or the plan is a collective. Any
+  /// reduction in this plan has to be a sum, and it must not be a broadcast.
   CommPlan reversed() const;
 
   std::vector<Message> sends = {};

@@ -73,7 +73,10 @@ WorldState::Connection WorldState::connect(const char* operation, const Route& r
 
   if (cores_ == 0) {
     share_memory_limits(control_, operation);
-    cores_ = share_of_cores(control_, operation);
+    // BLAS and LAPACK round differently with another number of threads, so replicas stay equal only
+    // if all ranks have the same.
+    cores_ =
+        std::ranges::min(gather_values(control_, operation, share_of_cores(control_, operation)));
   }
   // Ranks may name different interfaces, so a link may suit one rank and not another.
   std::string suits;

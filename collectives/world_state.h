@@ -48,7 +48,8 @@ class WorldState {
   int size() const { return control_.size(); }
   bool is_on_mpi() const { return open_mpi_ != nullptr; }
   Traffic traffic() const { return rank_state_->traffic; }
-  /// Returns this rank's share of its host's cores, which is known once there is a mesh.
+  /// Returns the smallest share that any rank has of its host's cores, which is known once there is
+  /// a mesh.
   int cores() const { return cores_; }
   /// The state of the rank's default `Generator`.
   const std::shared_ptr<RandomState>& random_state() const { return random_state_; }

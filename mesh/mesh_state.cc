@@ -1,5 +1,7 @@
 #include "shardtensor/mesh/mesh_state.h"
 
+#include <algorithm>
+
 #include "shardtensor/base/util/fail.h"
 
 namespace shardtensor::internal {
@@ -7,6 +9,18 @@ namespace shardtensor::internal {
 void MeshState::reject(const Error& error) const {
   if (members != nullptr) members->reject(error);
   throw Error(error);
+}
+
+void MeshState::align_with_parallel_meshes(Participants& participants) const {
+  if (participants.ranks == nullptr || parent_topology.axes() == topology.axes()) return;
+  std::vector<int> ranks =
+      *(participants.first_replicas != nullptr ? participants.first_replicas : participants.ranks);
+  for (int& rank : ranks) {
+    Coordinate place = *parent_topology.coordinate_of(rank);
+    std::fill(place.begin() + topology.axes(), place.end(), 0);
+    rank = parent_topology.rank_at(place);
+  }
+  participants.first_replicas = std::make_shared<const std::vector<int>>(std::move(ranks));
 }
 
 const Coordinate& MeshState::require_member(const char* operation) const {

@@ -56,6 +56,10 @@ struct MeshState {
     return topology.axes() == other.topology.axes() && parent_topology == other.parent_topology;
   }
 
+  /// Makes a collective among members add in the same order as it does on the parallel sub-meshes,
+  /// which may hold replicas.
+  void align_with_parallel_meshes(Participants& participants) const;
+
   /// Throws an error that perhaps only this rank has met. Unless every member meets it here, the
   /// others throw when they next communicate with this rank.
   [[noreturn]] void reject(const Error& error) const;

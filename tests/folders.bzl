@@ -2,18 +2,19 @@
 
 load("//tools/bazel:rules.bzl", "batched", "program", "support_library")
 
-def folder_tests(folder, deps = [], release_srcs = []):
-    """Makes a test of the C++ cases in a folder, with ranks as threads, named as the folder is.
+def folder_tests(name, folder = None, deps = [], release_srcs = []):
+    """Makes a test of the C++ cases in a folder, with ranks as threads.
 
     Args:
-      folder: The folder, relative to this package.
+      name: The test's name.
+      folder: The folder, relative to this package, if that is not just the name.
       deps: What its cases need beyond //tests/support.
       release_srcs: Files whose cases depend on the optimiser, and so get a release's flags.
 
     Returns:
       The library of the cases.
     """
-    name = folder.split("/")[-1]
+    folder = folder or name
     deps = deps + ["//tests/support"]
     if release_srcs:
         support_library(

@@ -118,13 +118,7 @@ void add_hierarchical_all_reduce(
     if (is_in_lane) add_unless_empty(reduction.receives, {peer, in_lane.from, at > 0});
   }
 
-  if (is_in_lane) {
-    between_hosts(schedule, in_lane);
-  } else {
-    Schedule of_first_lane(schedule.arrays());
-    between_hosts(of_first_lane, in_lane);
-    schedule.add_idle_rounds_of(of_first_lane);
-  }
+  schedule.add_or_idle(is_in_lane, [&](Schedule& rounds) { between_hosts(rounds, in_lane); });
 
   CommPlan& gathering =
       schedule.add_round("the ranks of each host exchange their shares", groups.most_on_a_host);

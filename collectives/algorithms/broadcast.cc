@@ -32,8 +32,10 @@ void add_hierarchical_broadcast(
     absl::FunctionRef<void(Schedule&, const BroadcastCall&)> between_hosts) {
   const Participants& participants = call.participants;
   const int root_host = groups.host_of[call.root];
+  // The leaders are the root's lane, so MPI needs no other communicators than for an all-reduce.
+  const int lane = groups.place_of[call.root] % groups.lanes;
   const auto leader_of = [&](int host) {
-    return participants.rank_at(host == root_host ? call.root : groups.members[host][0]);
+    return participants.rank_at(host == root_host ? call.root : groups.members[host][lane]);
   };
   auto leaders = std::make_shared<std::vector<int>>();
   for (int host = 0; host < groups.hosts(); ++host) leaders->push_back(leader_of(host));
@@ -41,13 +43,7 @@ void add_hierarchical_broadcast(
   const int host = groups.host_of[participants.index];
   const BroadcastCall among_leaders = {{leaders, host}, root_host, call.cells};
   const bool is_leader = leader_of(host) == participants.own_rank();
-  if (is_leader) {
-    between_hosts(schedule, among_leaders);
-  } else {
-    Schedule of_leader(schedule.arrays());
-    between_hosts(of_leader, among_leaders);
-    schedule.add_idle_rounds_of(of_leader);
-  }
+  schedule.add_or_idle(is_leader, [&](Schedule& rounds) { between_hosts(rounds, among_leaders); });
 
   CommPlan& plan =
       schedule.add_round("one rank of each host sends to the others there", groups.most_on_a_host);

@@ -14,12 +14,13 @@ Network::Network(Backend backend, std::vector<int> hosts)
 
 const HostGroups* Network::group_by_host(const Participants& participants) const {
   if (hosts_.empty()) return nullptr;
-  const HostGroups& found = groups_.get(participants.ranks, [&] {
+  const auto& ranks =
+      participants.first_replicas != nullptr ? participants.first_replicas : participants.ranks;
+  const HostGroups& found = groups_.get(ranks, [&] {
     HostGroups groups;
     std::unordered_map<int, int> numbers;
     for (int position = 0; position < participants.size(); ++position) {
-      const auto [entry, is_new] =
-          numbers.try_emplace(hosts_[participants.rank_at(position)], groups.hosts());
+      const auto [entry, is_new] = numbers.try_emplace(hosts_[(*ranks)[position]], groups.hosts());
       if (is_new) groups.members.emplace_back();
       std::vector<int>& members = groups.members[entry->second];
       groups.host_of.push_back(entry->second);

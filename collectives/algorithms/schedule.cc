@@ -7,7 +7,10 @@ CommPlan& Schedule::add_round(const char* purpose, int most_peers, ReduceOp op) 
   return rounds.back().plan;
 }
 
-void Schedule::add_idle_rounds_of(const Schedule& other) {
+void Schedule::add_or_idle(bool takes_part, absl::FunctionRef<void(Schedule&)> add) {
+  if (takes_part) return add(*this);
+  Schedule other(arrays_);
+  add(other);
   for (const Round& round : other.rounds)
     rounds.push_back({.purpose = round.purpose, .plan = {}, .runs_on = round.runs_on});
 }

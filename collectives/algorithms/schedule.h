@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -49,8 +51,9 @@ class Schedule {
 
   /// Appends a round and returns its plan, which is valid until the next round is added.
   CommPlan& add_round(const char* purpose, int most_peers, ReduceOp op = ReduceOp::kSum);
-  /// Appends as many rounds as `other` has, in which this rank does nothing.
-  void add_idle_rounds_of(const Schedule& other);
+  /// Appends the rounds that `add` appends if this rank `takes_part` in them, and otherwise as many
+  /// in which it does nothing.
+  void add_or_idle(bool takes_part, absl::FunctionRef<void(Schedule&)> add);
   /// Returns cells in new temporary memory, which can stand in for `cells`.
   ArrayCells add_scratch(const ArrayCells& cells);
 

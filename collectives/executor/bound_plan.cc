@@ -1,13 +1,20 @@
 #include "shardtensor/collectives/executor/bound_plan.h"
 
+#include <algorithm>
+#include <type_traits>
+
 namespace shardtensor::internal {
 
-BoundPlan::BoundPlan(const CommPlan& plan, const Network& network, Arrays arrays)
-    : is_local_(plan.is_local) {
-  const Schedule schedule = select_algorithm(plan, network, arrays);
-  scratch_bytes_ = schedule.scratch_bytes();
-  // Each list gets its final size first, since `addresses_` points into it.
-  rounds_.reserve(schedule.rounds.size());
+BoundPlan::BoundPlan(std::span<const CommPlan> stages, const Network& network, Arrays arrays)
+    : is_local_(stages.size() == 1 && stages[0].is_local) {
+  for (const CommPlan& stage : stages) add_rounds(select_algorithm(stage, network, arrays));
+}
+
+// Each list of regions gets its final size first, since `addresses_` points into it. Moving a round
+// leaves its regions where they are.
+void BoundPlan::add_rounds(const Schedule& schedule) {
+  static_assert(std::is_nothrow_move_constructible_v<BoundRound>);
+  scratch_bytes_ = std::max(scratch_bytes_, schedule.scratch_bytes());
   for (const auto& [purpose, step, native, runs_on] : schedule.rounds) {
     BoundRound& round =
         rounds_.emplace_back(BoundRound{{}, {.most_peers = step.most_peers}, native, runs_on});

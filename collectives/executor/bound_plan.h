@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "shardtensor/base/memory/storage.h"
@@ -28,7 +29,10 @@ class BoundPlan {
     bool runs_on;
   };
 
-  BoundPlan(const CommPlan& plan, const Network& network, Arrays arrays);
+  BoundPlan(const CommPlan& plan, const Network& network, Arrays arrays)
+      : BoundPlan({&plan, 1}, network, arrays) {}
+  /// Binds plans that run one after another, as one call.
+  BoundPlan(std::span<const CommPlan> stages, const Network& network, Arrays arrays);
   BoundPlan(BoundPlan&&) = default;
   BoundPlan& operator=(BoundPlan&&) = default;
 
@@ -51,6 +55,7 @@ class BoundPlan {
     int64_t offset;
   };
 
+  void add_rounds(const Schedule& schedule);
   void bind(const Schedule& schedule, const ArrayCells& cells, Region& region);
 
   std::vector<BoundRound> rounds_;

@@ -116,11 +116,11 @@ void execute_locally(BoundPlan& plan, Arrays arrays) {
   make_copies(plan.rounds()[0].copies);
 }
 
-PendingPlan::PendingPlan(ProcessGroup& group, const Signature& signature, const CommPlan& plan,
-                         Arrays arrays)
+PendingPlan::PendingPlan(ProcessGroup& group, const Signature& signature,
+                         std::span<const CommPlan> stages, Arrays arrays)
     : PendingPlan(group) {
-  bound_.emplace(plan, group.network(), arrays);
-  if (plan.is_local) {
+  bound_.emplace(stages, group.network(), arrays);
+  if (bound_->is_local()) {
     execute_locally(*bound_, arrays);
     return;
   }

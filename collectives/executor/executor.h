@@ -44,7 +44,12 @@ class PendingPlan {
   /// When the cells that a rank sends are read.
   enum class Reads : uint8_t { kUntilComplete, kAtStart };
 
-  PendingPlan(ProcessGroup& group, const Signature& signature, const CommPlan& plan, Arrays arrays);
+  PendingPlan(ProcessGroup& group, const Signature& signature, const CommPlan& plan, Arrays arrays)
+      : PendingPlan(group, signature, {&plan, 1}, arrays) {}
+  /// Starts plans that run one after another, as one call. Ranks that talk to each other in one
+  /// stage must have had equally many rounds in those before it.
+  PendingPlan(ProcessGroup& group, const Signature& signature, std::span<const CommPlan> stages,
+              Arrays arrays);
   /// Starts several sparse plans as one round, with one message for each peer.
   PendingPlan(ProcessGroup& group, const Signature& signature, std::span<const Part> parts,
               Reads reads = Reads::kUntilComplete, const Describe& describe = {});

@@ -134,6 +134,17 @@ void Channel::run_collective(const Context& context, const Header& header,
                              std::initializer_list<const Storage*> memory) {
   refuse_after_failure(context.operation);
   wait(finished_ + pending_.size());
+  // A late rank gets through one barrier on the messages of ranks that have since given up. It
+  // cannot get through a second.
+  if (transport_->is_first_collective(collective.ranks)) {
+    P2POps barrier = {.most_peers = 1};
+    for (const int peer : collective.ranks) {
+      if (peer != rank())
+        barrier.sends.push_back({peer, compact_region(nullptr, DType::kUInt8, {0})});
+    }
+    barrier.receives = barrier.sends;
+    wait(start({context.operation, context.timeout, /*is_metadata=*/true}, header, barrier));
+  }
   // The library does not say which rank is late. So the wait names a rank that this one has just
   // heard from, and a message that has arrived, which no probe can take for part of a deadlock.
   const auto last_message = [&] {

@@ -67,13 +67,14 @@ std::optional<std::string> describe_difference(const Header& ours, int rank, con
   if (ours.specs.placements != theirs.specs.placements) return differ_in("placements");
   if (ours.specs.cuts != theirs.specs.cuts) return differ_in("cuts");
   if (ours.specs != theirs.specs)
-    return differ_in("mesh, the random generator's state or the halo");
+    return differ_in("mesh, the random generator's state or the halo") +
+           " (for random values, seed all ranks alike, and give a rank's own draws a Generator)";
   if (ours.lineage != theirs.lineage) {
     return absl::StrFormat(
         "ranks %d and %d have computed the tensors in %s differently: at some earlier point they "
         "passed different numbers, Tensors, ShardTensors or random seeds, or only one of them made "
-        "a write. Give every rank the same, and use from_local or local_map for values that differ "
-        "by rank",
+        "a write or a collective call, as inside if (rank == 0). Give every rank the same, and use "
+        "from_local or local_map for values that differ by rank",
         rank, peer, name);
   }
   return std::nullopt;

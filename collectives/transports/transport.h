@@ -60,6 +60,9 @@ class Transport {
   /// Begins a collective of the library beneath. Only MPI's transport has those. All the ranks are
   /// known to be making this call now.
   virtual Request start_collective(const Collective& collective);
+  /// Whether the first collective among these ranks is still to come. That one blocks, with no
+  /// deadline, until they have all started it.
+  virtual bool is_first_collective(const std::vector<int>& /*ranks*/) const { return false; }
   /// Returns true if the request is complete, which frees it, or false after a tick.
   virtual bool wait(Request request) = 0;
 

@@ -5,12 +5,24 @@
 
 namespace shardtensor::internal {
 
+namespace {
+
+// Returns the ranks along `axes` from the one at `place`, in row-major order.
 Participants participants_along(const MeshTopology& topology, const std::vector<int>& axes,
-                                const Coordinate& place) {
-  auto ranks = std::make_shared<const std::vector<int>>(topology.section(axes, place).ranks());
-  const auto index = std::ranges::find(*ranks, topology.rank_at(place)) - ranks->begin();
-  return {std::move(ranks), static_cast<int>(index)};
+                                Coordinate place, const std::vector<int>& replica_axes = {}) {
+  const auto line = [&] {
+    return std::make_shared<const std::vector<int>>(topology.section(axes, place).ranks());
+  };
+  Participants participants = {line()};
+  const std::vector<int>& ranks = *participants.ranks;
+  participants.index =
+      static_cast<int>(std::ranges::find(ranks, topology.rank_at(place)) - ranks.begin());
+  for (const int axis : replica_axes) place[axis] = 0;
+  if (!replica_axes.empty()) participants.first_replicas = line();
+  return participants;
 }
+
+}  // namespace
 
 CommPlan plan_parameter_gather(std::span<const Layout* const> layouts, int axis,
                                const Coordinate& place) {
@@ -28,10 +40,27 @@ CommPlan plan_parameter_gather(std::span<const Layout* const> layouts, int axis,
   return plan;
 }
 
-CommPlan plan_gradient_sums(Participants participants, std::span<const int64_t> lengths) {
-  if (lengths.size() > 1) return plan_flat_all_gather(std::move(participants), lengths).reversed();
-  const Box all = whole({lengths[0]});
-  return plan_all_reduce(std::move(participants), ReduceOp::kSum, {1, all}, {0, all});
+// One reduce-scatter along both kinds of axes would have each replica add in an order of its own.
+std::vector<CommPlan> plan_gradient_sums(const MeshTopology& topology, const BucketAxes& axes,
+                                         const Coordinate& place,
+                                         std::span<const int64_t> lengths) {
+  std::vector<CommPlan> stages;
+  int own = 0;
+  if (!axes.scattered.empty()) {
+    // The ranks that meet in the second stage must get there after the same number of rounds.
+    std::vector<int> alike = axes.replicas;
+    alike.insert(alike.end(), axes.shared.begin(), axes.shared.end());
+    const Participants participants = participants_along(topology, axes.scattered, place, alike);
+    own = participants.index;
+    stages.push_back(plan_flat_all_gather(participants, lengths).reversed());
+  }
+  if (!axes.shared.empty()) {
+    const Box all = whole({lengths[own]});
+    stages.push_back(plan_all_reduce(
+        participants_along(topology, axes.shared, place, axes.replicas), ReduceOp::kSum,
+        {stages.empty() ? kTerms : kScatteredSums, all}, {kSharedSums, all}));
+  }
+  return stages;
 }
 
 }  // namespace shardtensor::internal

@@ -120,6 +120,7 @@ void RedistributionRoute::find_pattern(const PlanKey& key) {
   for (int axis = 0; axis < source.topology.axes(); ++axis) {
     const Placement from = source.placements[axis];
     const Placement to = target.placements[axis];
+    if (reduction_ && from.is_replicate() && to.is_replicate()) replica_axes_.push_back(axis);
     if (source.topology.shape()[axis] == 1 || from == to || (from.is_replicate() && to.is_shard()))
       continue;
     Pattern pattern = Pattern::kSparse;
@@ -178,11 +179,17 @@ Participants RedistributionRoute::participants_at(const MeshTopology& topology,
     first[axis] = 0;
   }
   const std::lock_guard lock(mutex_);
-  std::shared_ptr<const std::vector<int>>& ranks = sections_[topology.rank_at(first)];
-  if (ranks == nullptr)
-    ranks =
-        std::make_shared<const std::vector<int>>(topology.section(pattern_axes_, place).ranks());
-  return {ranks, static_cast<int>(index)};
+  const auto line_from_first = [&] {
+    std::shared_ptr<const std::vector<int>>& ranks = sections_[topology.rank_at(first)];
+    if (ranks == nullptr)
+      ranks =
+          std::make_shared<const std::vector<int>>(topology.section(pattern_axes_, first).ranks());
+    return ranks;
+  };
+  Participants participants = {line_from_first(), static_cast<int>(index)};
+  for (const int axis : replica_axes_) first[axis] = 0;
+  participants.first_replicas = line_from_first();
+  return participants;
 }
 
 CommPlan RedistributionRoute::plan_along_axes(const Layout& source, const Layout& target,

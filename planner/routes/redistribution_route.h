@@ -83,6 +83,7 @@ class RedistributionRoute {
 
   Pattern pattern_ = Pattern::kSparse;
   std::vector<int> pattern_axes_;
+  std::vector<int> replica_axes_;  // Along these, ranks reduce the same terms into the same cells.
   // These are the participants of the collectives so far, by their first ranks.
   mutable std::map<int, std::shared_ptr<const std::vector<int>>> sections_;
   mutable std::mutex mutex_;

@@ -263,7 +263,8 @@ class BackwardPass {
   Tensors take_saved(Node& node) const {
     if (node.has_freed_saved) {
       fail_argument(
-          "backward: an earlier backward has freed what the gradient of %s needs; give that one "
+          "backward: an earlier backward or grad has freed what the gradient of %s needs; give "
+          "that one "
           "{.retain_graph = true}",
           node.name);
     }

@@ -25,8 +25,9 @@ Seed seed_for(const char* name, const ShardTensor& output, const ShardTensor& gr
   const OperatorCall call(name, std::span(operands).first(gradient.defined() ? 2 : 1));
   if (!output.requires_grad()) {
     throw_invalid_argument(
-        "the tensor was not computed from any that needs a gradient, or that was under no_grad, or "
-        "it is a gradient that was made without create_graph");
+        "the tensor was not computed from any that needs a gradient; call set_requires_grad on "
+        "the inputs first, compute it outside no_grad, and if it is a gradient itself, make that "
+        "with {.create_graph = true}");
   }
   if (!gradient.defined() && (output.shape().numel() != 1 || is_complex(output.dtype())))
     throw_invalid_argument("the tensor is not one real number, so pass its gradient");

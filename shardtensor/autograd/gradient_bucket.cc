@@ -21,15 +21,20 @@ constexpr const char* kSumming = "backward";
 std::optional<GradientBucket::Route> GradientBucket::route_for(const LeafTerm& term) {
   const ShardSpec& pending = term.gradient.spec();
   if (!has_partial(pending) || has_partial(term.spec())) return std::nullopt;
-  Route route = {pending.mesh(), {}, term.gradient.dtype(), true};
+  Route route = {pending.mesh(), {}, term.gradient.dtype()};
   for (int axis = 0; axis < route.mesh.shape().size(); ++axis) {
     const Placement placement = pending.placements()[axis];
-    if (!placement.is_partial() || route.mesh.shape()[axis] == 1) continue;
-    if (placement != Partial()) return std::nullopt;
-    route.axes.push_back(axis);
-    route.is_replicated &= term.spec().placements()[axis].is_replicate();
+    if (route.mesh.shape()[axis] == 1) continue;
+    if (placement.is_partial() && placement != Partial()) return std::nullopt;
+    const bool is_replicated = term.spec().placements()[axis].is_replicate();
+    if (placement.is_partial()) {
+      (is_replicated ? route.axes.shared : route.axes.scattered).push_back(axis);
+    } else if (is_replicated) {
+      route.axes.replicas.push_back(axis);
+    }
   }
-  if (route.axes.empty() || !lies_within(without_partial(pending).layout(), term.spec().layout()))
+  if ((route.axes.shared.empty() && route.axes.scattered.empty()) ||
+      !lies_within(without_partial(pending).layout(), term.spec().layout()))
     return std::nullopt;
   return route;
 }
@@ -55,22 +60,31 @@ void GradientBucket::start() {
   const MeshState& mesh = route_.mesh.state();
   if (!mesh.coordinate) return unpack_sums();
   const MeshCall call(mesh, kSumming, terms_[0].gradient);
-  const Participants participants =
-      participants_along(mesh.topology, route_.axes, *mesh.coordinate);
+  const BucketAxes& axes = route_.axes;
+  const int rank = mesh.world.rank();
   std::vector<int64_t> lengths;
-  {
-    std::vector<Tensor> parts;
-    for (int position = 0; position < (route_.is_replicated ? 1 : participants.size()); ++position)
-      lengths.push_back(add_parts_for(participants.rank_at(position), parts));
-    outgoing_ = packed(parts);
+  int64_t own_length = 0;
+  std::vector<Tensor> parts;
+  for (const int receiver : axes.scattered.empty()
+                                ? std::vector{rank}
+                                : mesh.topology.section(axes.scattered, *mesh.coordinate).ranks()) {
+    lengths.push_back(add_parts_for(receiver, parts));
+    if (receiver == rank) own_length = lengths.back();
   }
+  arrays_[kTerms] = packed(std::exchange(parts, {}));
   for (LeafTerm& term : terms_) term.gradient = {};
-  sums_ = Tensor::empty({lengths[route_.is_replicated ? 0 : participants.index]}, route_.dtype,
-                        mesh.device);
+  const auto room_if = [&](const std::vector<int>& summed) {
+    return Tensor::empty({summed.empty() ? 0 : own_length}, route_.dtype, mesh.device);
+  };
+  arrays_[kScatteredSums] = room_if(axes.scattered);
+  arrays_[kSharedSums] = room_if(axes.shared);
+
+  std::vector<CommPlan> stages = plan_gradient_sums(mesh.topology, axes, *mesh.coordinate, lengths);
+  for (CommPlan& stage : stages) mesh.align_with_parallel_meshes(stage.participants);
   const LineageScope scope(&mesh, lineage_.value());
-  pending_.emplace(
-      *mesh.members, Signature{.operation = kSumming, .dtype = route_.dtype, .specs = specs_},
-      plan_gradient_sums(participants, lengths), std::array{sums_.region(), outgoing_.region()});
+  pending_.emplace(*mesh.members,
+                   Signature{.operation = kSumming, .dtype = route_.dtype, .specs = specs_}, stages,
+                   std::array{arrays_[0].region(), arrays_[1].region(), arrays_[2].region()});
 }
 
 void GradientBucket::advance() {
@@ -80,17 +94,18 @@ void GradientBucket::advance() {
     if (!pending_->advance()) return;
   }
   pending_.reset();
-  outgoing_ = {};
   unpack_sums();
 }
 
 void GradientBucket::unpack_sums() {
+  const Tensor sums =
+      std::exchange(arrays_, {})[route_.axes.shared.empty() ? kScatteredSums : kSharedSums];
   std::vector<Tensor> parts;
   for (LeafTerm& term : terms_) {
     term.gradient = with_lineage(allocate(kSumming, term.spec(), route_.dtype), term.lineage);
     parts.push_back(term.gradient.local());
   }
-  if (sums_.defined()) unpack(std::exchange(sums_, {}), parts);
+  if (sums.defined()) unpack(sums, parts);
 }
 
 }  // namespace shardtensor::internal

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -7,6 +8,7 @@
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/collectives/executor/executor.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/planner/routes/parameter_plans.h"
 
 namespace shardtensor::internal {
 
@@ -27,11 +29,8 @@ class GradientBucket {
     friend bool operator==(const Route&, const Route&) = default;
 
     DeviceMesh mesh;
-    /// These are the axes to sum over.
-    std::vector<int> axes;
+    BucketAxes axes;
     DType dtype;
-    /// Whether the ranks along those axes all need the same sums.
-    bool is_replicated;
   };
 
   /// Returns nothing unless the gradient lacks only some sums to have its leaf's spec.
@@ -64,8 +63,7 @@ class GradientBucket {
   int64_t bytes_ = 0;
   Fingerprint specs_;
   Hash lineage_;
-  Tensor outgoing_;
-  Tensor sums_;
+  std::array<Tensor, 3> arrays_;  // `BucketArray` names these.
   std::optional<PendingPlan> pending_;
 };
 

@@ -42,7 +42,8 @@ BoundRedistribution::BoundRedistribution(const MeshState& mesh, const Network& n
   if (std::optional<Layout> between = route->intermediate(source, target, item_size(dtype))) {
     intermediate = std::make_shared<const Layout>(std::move(*between));
   } else {
-    const RedistributionPlan bound = route->bind(source, target, rank);
+    RedistributionPlan bound = route->bind(source, target, rank);
+    if (route->reduction()) mesh.align_with_parallel_meshes(bound.plan.participants);
     plan.emplace(bound.plan, network, shards);
     starts_as_identity = bound.starts_as_identity;
   }

@@ -227,7 +227,7 @@ void record(const std::shared_ptr<const Primitive>& primitive, Inputs inputs, In
   }
   if (node->needs_gradient) {
     node->primitive = primitive;
-    node->inputs = std::move(edges);
+    node->inputs.swap(edges);
     save_for_backward(*node, inputs, outputs);
   }
   compute_tangents(primitive, inputs, node->needs_gradient ? node->inputs : edges,

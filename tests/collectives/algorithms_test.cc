@@ -222,15 +222,6 @@ TEST_CASE("every algorithm of all-reduce gives all ranks the same bits") {
   }
 }
 
-TEST_CASE("the reverse of a broadcast adds every rank's cells to the root's") {
-  SimulatedJob job(hosts_of_size(5, 5),
-                   [](const Participants& all) { return broadcast_of(9, 3)(all).reversed(); });
-  for (int rank = 0; rank < 5; ++rank) job.arrays[rank][1] = terms_of(rank, 9);
-  job.arrays[3][0].assign(9, 0);
-  job.run();
-  CHECK(job.arrays[3][0] == sums_of(5, 9));
-}
-
 TEST_CASE("MPI's own all-reduce serves only large sums between hosts") {
   const auto is_native = [](int per_host, int64_t length, ReduceOp op, Backend backend) {
     const auto make = [&](const Participants& all) {

@@ -145,7 +145,9 @@ def moved_along(inputs, directions, step):
 
 def tangent(expression, inputs, directions):
     """The derivative of the result along the directions."""
-    ahead, behind = (evaluate(expression, moved_along(inputs, directions, h)) for h in (STEP, -STEP))
+    ahead, behind = (
+        evaluate(expression, moved_along(inputs, directions, h)) for h in (STEP, -STEP)
+    )
     return np.asarray((ahead - behind) / (2 * STEP))
 
 

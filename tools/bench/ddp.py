@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from report import add_figures, read_report
 from torch import nn
 from torch.nn import functional
-from report import add_figures, read_report
 
 RANKS = 2
 WARM_UP_ROUNDS = 2

@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from report import add_figures, read_report
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from report import add_figures, read_report
 
 RANKS = 2
 WARM_UP_ROUNDS = 2

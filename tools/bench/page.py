@@ -156,7 +156,12 @@ def operators(main: Report) -> list[Row]:
     rows = against_first(main, r"a \+ b, 8x8", ["DTensor"])
     for name, times in cases(main, "small operators").items():
         rows += [
-            [f"{variant},{name.split(',')[1]}", duration(own), "a + b", *beside(own, times["a + b"])]
+            [
+                f"{variant},{name.split(',')[1]}",
+                duration(own),
+                "a + b",
+                *beside(own, times["a + b"]),
+            ]
             for variant, own in times.items()
             if variant != "a + b"
         ]

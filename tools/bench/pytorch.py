@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 
 import torch
-from torch.nn import functional
 from report import add_figures, read_report
+from torch.nn import functional
 
 WARM_UP_ROUNDS = 2
 ROUNDS = 7

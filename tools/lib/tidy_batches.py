@@ -25,7 +25,8 @@ def family_of(path: str) -> str:
     if "hwy/" in Path(path).read_text():
         return path
     parts = Path(path).parts
-    is_apart = parts[0] == "shardtensor" or parts[1] in ("fake_cuda", "support")
+    # Beside a `main`, what the lambdas of a helper throw would count as leaving `main`.
+    is_apart = parts[0] == "shardtensor" or parts[1] in ("fake_cuda", "support", "series")
     return "/".join(parts[: 2 if is_apart else 1])
 
 

@@ -235,6 +235,10 @@ MPI_Comm Communicator::subgroup(const std::vector<int>& ranks) {
   return state_->subgroups[ranks] = made;
 }
 
+bool Communicator::has_subgroup(const std::vector<int>& ranks) const {
+  return state_->subgroups.contains(ranks);
+}
+
 void Communicator::never_free() { state_->may_be_freed = false; }
 
 void Communicator::notify(int peer, const ControlMessage& message) {

@@ -45,6 +45,7 @@ class Communicator {
   /// Returns a communicator of these ranks, in this order, for collectives. It lasts as long as
   /// this one. The first call for a list blocks until all its ranks have made that call.
   MPI_Comm subgroup(const std::vector<int>& ranks);
+  bool has_subgroup(const std::vector<int>& ranks) const;
   /// Keeps the communicator from being freed, for a caller that has given up on some of its
   /// messages.
   void never_free();

@@ -82,6 +82,10 @@ class MpiTransport final : public Transport {
     return requests_.add({request, Pending::kCollective});
   }
 
+  bool is_first_collective(const std::vector<int>& ranks) const override {
+    return !communicator_->has_subgroup(ranks);
+  }
+
   // The wait spins, then yields, and sleeps in short steps once a whole tick has passed with no
   // progress.
   bool wait(Request request) override {

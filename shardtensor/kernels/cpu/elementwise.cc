@@ -108,7 +108,8 @@ void apply_densely(Function function, DType working, int64_t count, std::byte* o
       loop(run, out + first * item, starts.data());
       first += run;
       for (size_t index = 0; index < operands.size(); ++index) {
-        if ((phases[index] += run) == sources[index].period) phases[index] = 0;
+        phases[index] += run;
+        if (phases[index] == sources[index].period) phases[index] = 0;
       }
     }
   });

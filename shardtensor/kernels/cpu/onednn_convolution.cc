@@ -1,5 +1,7 @@
 // oneDNN runs the convolutions in float32. It picks the formats, and tiles are reordered while they
 // are in cache.
+// Tiles with their channels last would save the reorders, but the weight's gradient would then take
+// 1.7 times as long with AVX2.
 
 #include <omp.h>
 
@@ -101,6 +103,7 @@ struct OneDnnPlan {
           hint);
 #endif
     };
+    // Winograd's method is a fifth quicker, but spreads a NaN to cells that depend on the layout.
     constexpr dnnl::algorithm kDirect = dnnl::algorithm::convolution_direct;
     const std::tuple forward = {make(std::type_identity<dnnl::convolution_forward>(), std::tuple(),
                                      dnnl::prop_kind::forward_training, kDirect)};

@@ -65,7 +65,8 @@ void require_same_batch(const ReplicaGrid& grid, const std::vector<Tensor>& whol
     fail(ErrorCode::kMismatch,
          "%s: ranks %d and %d passed different Tensors, but each takes only its own rows of what "
          "is meant to be one whole batch; for a batch per rank, as under DDP, pass "
-         "model.from_local(x), and do the same for the targets",
+         "model.from_local(x), and do the same for the targets. If only one rank made this call, "
+         "make it on all",
          kChecked, group.ranks()[*first], group.ranks()[member]);
   }
 }
