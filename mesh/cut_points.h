@@ -2,7 +2,6 @@
 
 #include <cstdint>
 
-#include "shardtensor/base/export.h"
 #include "shardtensor/base/shape.h"
 
 namespace shardtensor::internal {
@@ -33,7 +32,7 @@ class CutPoints {
   CutPoints(int64_t extent, int64_t pieces, const Shape& axis_lengths)
       : pieces_(pieces), extent_(extent), axis_lengths_(axis_lengths) {}
 
-  SHARDTENSOR_EXPORT int64_t by_rule(int64_t index) const;
+  int64_t by_rule(int64_t index) const;
 
   const int64_t* list_ = nullptr;
   int64_t pieces_;

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "shardtensor/base/box.h"
-#include "shardtensor/base/export.h"
 #include "shardtensor/base/util/fingerprint.h"
 #include "shardtensor/mesh/cut_points.h"
 #include "shardtensor/mesh/cuts.h"
@@ -59,13 +58,12 @@ class Layout {
   /// Moves `coordinate`, along the axes that shard `dim`, to where `piece` is.
   void move_to_piece(int dim, int64_t piece, Coordinate& coordinate) const;
 
-  SHARDTENSOR_EXPORT Box box_at(const Coordinate& coordinate) const;
+  Box box_at(const Coordinate& coordinate) const;
 
   /// Calls `fn(coordinate, overlap)`, in row-major order, for each coordinate that matches
   /// `pattern` and holds some of `box`. It spends no time on the other coordinates.
-  SHARDTENSOR_EXPORT void for_each_holder(
-      const Box& box, const Coordinate& pattern,
-      absl::FunctionRef<void(const Coordinate&, const Box&)> fn) const;
+  void for_each_holder(const Box& box, const Coordinate& pattern,
+                       absl::FunctionRef<void(const Coordinate&, const Box&)> fn) const;
 
   friend bool operator==(const Layout& a, const Layout& b) {
     return a.hash() == b.hash() && a.topology_ == b.topology_ && a.shape_ == b.shape_ &&
@@ -85,7 +83,7 @@ class Layout {
   bool shards(int axis, int dim) const { return placements_[axis] == Shard(dim); }
   bool has_same_axes(int dim, const Layout& other) const;
   Shape axis_lengths(int dim) const;
-  SHARDTENSOR_EXPORT CutPoints cut_by(Rule rule, int dim) const;
+  CutPoints cut_by(Rule rule, int dim) const;
   void add_cuts(int dim, Rule rule);
   void add_cuts_as_given(const char* operation, int dim, const std::vector<int64_t>& lengths);
 
