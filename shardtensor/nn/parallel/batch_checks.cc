@@ -109,6 +109,7 @@ void require_all_batches_run(const ReplicaGrid& grid, const std::vector<nn::Batc
   if (grid.replicas() == 1) return;
   const std::optional<int> replica = grid.replica_of(group.rank());
   std::vector<uint64_t> held;
+  held.reserve(batches.size());
   for (const nn::Batch& batch : batches) held.push_back(digest_of(batch));
   const bool runs_one = replica && *replica < std::ssize(held) && grid.meshes[0].is_member();
   const std::vector<Digests> digests = gather_values(

@@ -194,6 +194,7 @@ class NeighborhoodAttention final : public Primitive {
     ShardTensor windows = unsqueeze(x, -2);
     for (int dim = 1; dim < x.ndim() - 2; ++dim) {
       std::vector<ShardTensor> taps;
+      taps.reserve(line_of(x, dim).kernel);
       for (int64_t tap = 0; tap < line_of(x, dim).kernel; ++tap)
         taps.push_back(index_select(windows, dim, positions(x, dim, tap)));
       windows = concatenate(taps, -2);

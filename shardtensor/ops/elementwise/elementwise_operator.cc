@@ -312,6 +312,8 @@ ShardTensor ElementwiseOperator::operator()(std::initializer_list<const Operand*
 
 const ShardTensor& checked_temporary(const char* operation, const ShardTensor& target) {
   const char* const maker = target.state(operation).gathered_by;
+  // Callers use the result within the expression that made the temporary.
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter)
   if (maker == nullptr || target.shared_state().use_count() > 1) return target;
   fail_argument(
       "%s: the target is a temporary copy that %s made, so this write would not reach its source; "

@@ -37,7 +37,7 @@ ShardTensor Population::mean_of(const ShardTensor& x) const {
 
 ShardTensor Population::over_groups(const ShardTensor& means) const {
   if (group <= 1) return means;
-  const Shape shape = means.shape();
+  const Shape& shape = means.shape();
   const Shape grouped = {shape[0], shape[1] / group, group};
   return reshape(broadcast_to(mean(reshape(means, grouped), 2, {.keepdims = true}), grouped),
                  shape);

@@ -360,7 +360,7 @@ TEST_CASE("jvp refuses an earlier view under no_grad whose base has got a tangen
       return jvp(fn, x, x).tangent;
     };
     EXPECT_ERROR(tangent_after_write([&] { return view * 1; }), "multiply", "before jvp");
-    EXPECT_ERROR(tangent_after_write([&] { return view; }), "jvp", "before jvp");
+    EXPECT_ERROR(tangent_after_write([&] { return ShardTensor(view); }), "jvp", "before jvp");
     expect_near(tangent_after_write([&] { return slice(buffer, 0, 0, 2) * 3; }), {3, 6});
     expect_near(tangent_after_write([&] { return view.detach() * 3; }), {0, 0});
     const auto constant = [&] {
