@@ -39,7 +39,7 @@ def mebibytes(count: float) -> str:
 
 
 def table(heading: Row, rows: Iterable[Row]) -> str:
-    lines = [f"| {' | '.join(row)} |".replace("|  |", "| |") for row in (heading, *rows)]
+    lines = [f"| {' | '.join(row)} |" for row in (heading, *rows)]
     return "\n".join([lines[0], "|-" * len(heading) + "|", *lines[1:]])
 
 
@@ -69,11 +69,11 @@ def ratio_range(ratios: list[float]) -> str:
     return f"{min(ratios):.2f} to {max(ratios):.2f}"
 
 
-def moves_by_size(sweep: Report) -> str:
+def moves_by_size(report: Report) -> str:
     rows = []
     for move, words in MOVES.items():
         ratios: dict[str, list[float]] = {name: [] for name in SIZE_RANGES}
-        for name, times in cases(sweep, rf"\w+, {move},").items():
+        for name, times in cases(report, rf"(\w+, )?{move},").items():
             size = 4 * int(re.findall(r"(\d+)x", name)[0]) ** 2
             size_range = next(label for label, most in SIZE_RANGES.items() if size <= most)
             ratios[size_range].append(ours(times) / times["plain MPI"])
@@ -202,7 +202,7 @@ def tables(folder: Path) -> dict[str, str]:
     planning = main["halo planning, 65,536 ranks"]["one rank"]
     return {
         "machine": machine(),
-        "moves by size": moves_by_size(read_report(folder / "sweep.json")),
+        "moves by size": moves_by_size(main | read_report(folder / "sweep.json")),
         "headline steps": headline_steps(main),
         "moves": moves(main),
         "moves with the path off": moves_with_path_off(read_report(folder / "path_off.json")),
