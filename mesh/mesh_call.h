@@ -2,9 +2,11 @@
 
 #include <exception>
 
+#include "shardtensor/base/memory/deferred_work.h"
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/base/util/thread_context.h"
+#include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/trace/traced_call.h"
 #include "shardtensor/mesh/mesh_state.h"
 
@@ -24,6 +26,8 @@ class MeshCall {
       thread_context.call_name = nullptr;
       // Other errors are mostly met by all members, and need no message.
       const std::optional<Error> own = out_of_memory_in_flight();
+      // The recorded operators came before this call, and other ranks may have run theirs.
+      if (!own) error_from(run_deferred_exchanges);
       own ? mesh_.members->reject(*own) : mesh_.members->skip(operation_);
     }
   }

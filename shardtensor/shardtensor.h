@@ -14,6 +14,8 @@
 #include "shardtensor/base/memory.h"
 #include "shardtensor/base/version.h"
 #include "shardtensor/collectives/world.h"
+#include "shardtensor/compile/compile.h"
+#include "shardtensor/compile/fusion_report.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/from_local.h"
 #include "shardtensor/core/guards.h"

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "shardtensor/base/memory/buffer.h"
+#include "shardtensor/base/memory/deferred_work.h"
 #include "shardtensor/base/stream.h"
 
 namespace shardtensor::internal {
@@ -14,8 +15,6 @@ namespace shardtensor::internal {
 namespace cuda {
 class Memory;
 }  // namespace cuda
-
-class Storage;
 
 /// A deferred reader holds a storage only to read it later, as the gradient of an operator does.
 class DeferredReader {
@@ -25,6 +24,8 @@ class DeferredReader {
 
   /// The storage calls this just before the program gets its first pointer to the memory.
   virtual void on_exposure() = 0;
+  /// The storage calls this just before the library writes to it.
+  virtual void on_write() {}
 
  protected:
   DeferredReader() = default;
@@ -50,15 +51,22 @@ class Storage : public std::enable_shared_from_this<Storage> {
   struct PinnedFor {
     Device gpu;
   };
+  struct Unallocated {};
 
   /// An empty storage makes no CUDA call, so a rank outside a mesh needs no GPU.
   explicit Storage(int64_t bytes, Device device = {});
   Storage(int64_t bytes, PinnedFor pinned);
+  /// Makes a storage on the CPU that has no memory until `allocate` is called.
+  Storage(int64_t bytes, Unallocated unallocated);
   /// Wraps borrowed memory. If `owner` is not null, it keeps the memory alive.
   Storage(std::byte* borrowed, int64_t bytes, Device device, std::shared_ptr<const void> owner);
   ~Storage();
 
-  std::byte* data() const { return data_; }
+  /// Returns the memory, after running any deferred operators that set it.
+  std::byte* data() const {
+    if (producer_ != nullptr) producer_->produce(*this);
+    return data_;
+  }
   int64_t bytes() const { return bytes_; }
   Device device() const { return device_; }
   bool is_pinned() const;
@@ -73,9 +81,34 @@ class Storage : public std::enable_shared_from_this<Storage> {
   /// storage. It throws, naming `operation`, if this storage is a copy and the write was meant for
   /// the copy's source.
   void begin_write(const char* operation) const {
-    if (copy_mark_ != nullptr || finish_transfer_ != nullptr) prepare_write(operation);
+    if (DeferredWork* work = thread_context.deferred_work) work->before_write(*this);
+    begin_deferred_write(operation);
+  }
+  /// Does what `begin_write` does, for a write that takes its turn among the deferred operators.
+  void begin_deferred_write(const char* operation) const {
+    if (copy_mark_ != nullptr || finish_transfer_ != nullptr ||
+        readers_references_.load(std::memory_order_relaxed) != 0)
+      prepare_write(operation);
     version_.fetch_add(1, std::memory_order_relaxed);
   }
+
+  /// Returns what has yet to set the elements, or null if they are up to date.
+  Producer* producer() const { return producer_; }
+  /// Returns the number under which the producer knows this storage.
+  int producer_index() const { return producer_index_; }
+  void set_producer(Producer* producer, int index = 0) const {
+    producer_ = producer;
+    producer_index_ = index;
+  }
+  /// Sets a producer that an unallocated storage keeps alive.
+  void keep_producer(std::shared_ptr<Producer> producer, int index = 0) const;
+  /// Gives an unallocated storage its memory, with the elements unset, and drops its producer.
+  void allocate() const;
+  /// Exchanges the memory of two storages of one size, if both come from the pool and the program
+  /// has no pointer to either. Returns whether it did.
+  bool swap_memory(const Storage& other) const;
+  /// Returns whether anything but a `DeferredReader` holds the storage.
+  static bool is_in_use(const std::weak_ptr<const Storage>& storage);
 
   /// Notes that `operation` copied this storage from `source`, where NumPy would have made a view.
   /// Writes then throw for as long as the program uses `source`, or the storage that `source` was
@@ -107,14 +140,14 @@ class Storage : public std::enable_shared_from_this<Storage> {
     std::weak_ptr<const Storage> first_source;
   };
 
-  /// Returns whether anything but a `DeferredReader` holds the storage.
-  static bool is_in_use(const std::weak_ptr<const Storage>& storage);
   void prepare_write(const char* operation) const;
 
-  Buffer pooled_;
+  mutable Buffer pooled_;
   std::unique_ptr<cuda::Memory> of_cuda_;
-  std::shared_ptr<const void> owner_;
-  std::byte* data_ = nullptr;
+  mutable std::shared_ptr<const void> owner_;
+  mutable std::byte* data_ = nullptr;
+  mutable Producer* producer_ = nullptr;
+  mutable int producer_index_ = 0;
   int64_t bytes_;
   Device device_;
   mutable std::atomic<uint64_t> version_ = 0;
@@ -122,7 +155,7 @@ class Storage : public std::enable_shared_from_this<Storage> {
   mutable std::unique_ptr<CopyMark> copy_mark_;
   mutable std::function<void()> finish_transfer_;
   mutable DeferredReader* readers_ = nullptr;
-  mutable int64_t readers_references_ = 0;
+  mutable std::atomic<int64_t> readers_references_ = 0;
 };
 
 }  // namespace shardtensor::internal

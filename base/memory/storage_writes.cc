@@ -36,6 +36,7 @@ void DeferredReader::watch(const Storage* storage, int references) {
 }
 
 void Storage::expose() const {
+  if (DeferredWork* work = thread_context.deferred_work) work->before_exposure(*this);
   if (is_exposed() || is_exposed_.exchange(true)) return;
   const std::lock_guard lock(readers_mutex());
   for (DeferredReader* next = readers_; next != nullptr;)
@@ -76,6 +77,9 @@ void Storage::prepare_write(const char* operation) const {
   }
   clear_copy_mark();
   finish_before_writing(nullptr);
+  const std::lock_guard lock(readers_mutex());
+  for (DeferredReader* next = readers_; next != nullptr;)
+    std::exchange(next, next->next_)->on_write();
 }
 
 }  // namespace shardtensor::internal

@@ -8,10 +8,13 @@ class StreamGuard;
 
 namespace internal {
 
+class DeferredWork;
+struct FusionLog;
 class OperatorCall;
 class ProcessGroup;
 class SavedTensorHooks;
 struct RecomputeScope;
+class Recorder;
 struct ReplicaGroup;
 struct TangentLevel;
 
@@ -57,8 +60,17 @@ struct ThreadContext {
   /// The innermost `StreamGuard`, or null.
   const StreamGuard* stream_guard = nullptr;
 
+  /// The recorder that takes the operators of a compiled function, or null if they run at once.
+  Recorder* recorder = nullptr;
+  /// The operators that have been recorded on this thread and have yet to run, or null.
+  DeferredWork* deferred_work = nullptr;
+  /// The log of the innermost `FusionReport`, or null.
+  FusionLog* fusion_log = nullptr;
+
   /// The most results in one tile of a windowed operator. Tests lower it to get many tiles.
   int64_t tile_limit = INT64_MAX;
+  /// Whether fused groups run on the interpreter alone. Tests set it.
+  bool forbids_machine_code = false;
 };
 
 extern constinit thread_local ThreadContext thread_context;

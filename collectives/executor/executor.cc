@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardtensor/base/memory/deferred_work.h"
 #include "shardtensor/base/strided/assignments.h"
 #include "shardtensor/base/util/fail.h"
 
@@ -89,6 +90,7 @@ void execute(ProcessGroup& group, const Signature& signature, const CommPlan& pl
     BoundPlan bound(plan, group.network(), arrays);
     return execute(group, signature, bound, arrays, describe);
   }
+  if (!plan.is_local) run_deferred_exchanges();
   const PendingPlan::Part part = {&plan, arrays};
   make_copies({&part, 1});
   if (plan.is_local) return;
@@ -99,6 +101,7 @@ void execute(ProcessGroup& group, const Signature& signature, const CommPlan& pl
 void execute(ProcessGroup& group, const Signature& signature, BoundPlan& plan, Arrays arrays,
              const Describe& describe) {
   if (plan.is_local()) return execute_locally(plan, arrays);
+  run_deferred_exchanges();
   const std::shared_ptr<Storage> scratch = allocate_scratch(plan.scratch_bytes(), group.device());
   plan.aim_at(arrays, scratch.get());
   explaining_mismatch(group, describe, [&] {
@@ -124,6 +127,7 @@ PendingPlan::PendingPlan(ProcessGroup& group, const Signature& signature,
     execute_locally(*bound_, arrays);
     return;
   }
+  run_deferred_exchanges();
   scratch_ = allocate_scratch(bound_->scratch_bytes(), group.device());
   bound_->aim_at(arrays, scratch_.get());
   call_ = group.sign(signature);
@@ -133,6 +137,7 @@ PendingPlan::PendingPlan(ProcessGroup& group, const Signature& signature,
 PendingPlan::PendingPlan(ProcessGroup& group, const Signature& signature,
                          std::span<const Part> parts, Reads reads, const Describe& describe)
     : PendingPlan(group) {
+  run_deferred_exchanges();
   P2POps& ops = transfers_of(group, parts);
   if (reads == Reads::kAtStart) scratch_ = snapshot(ops.sends, group.device());
   explaining_mismatch(group, describe, [&] { request_ = group.start(group.sign(signature), ops); });
@@ -163,6 +168,7 @@ void PendingPlan::start_next_round() {
 
 bool PendingPlan::advance() {
   if (!request_) return true;
+  run_deferred_exchanges();
   group_.wait(*request_);
   request_.reset();
   if (bound_ && next_round_ < bound_->rounds().size()) {

@@ -7,6 +7,7 @@
 #include "shardtensor/base/strided/checksum.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/operator_call.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/tensor_state.h"
 
 namespace shardtensor {
@@ -52,11 +53,12 @@ class Recomputation final : public SavedTensorHooks,
     if (!is_second_) {
       Seen& seen = seen_[&storage];
       if (!seen.storage.expired()) return;
-      seen = {operand.shared_state()->shared_storage(), storage.version(),
-              operand.shared_state()->local.region()};
+      seen = {operand.shared_state()->shared_storage(), storage.version()};
       if (storage.is_exposed() && storage.device().is_cpu() &&
-          &operand.shared_state()->local.storage() == &storage)
+          &operand.shared_state()->local.storage() == &storage) {
+        seen.cells = operand.shared_state()->local.region();
         seen.checksum = checksum(kCheckpoint, seen.cells);
+      }
     } else if (const auto found = seen_.find(&storage);
                found != seen_.end() && found->second.has_changed()) {
       // A write to a local part may have been this rank's alone.
@@ -136,7 +138,14 @@ class Recomputation final : public SavedTensorHooks,
     const ScopedValue<SavedTensorHooks*> hooks(thread_context.saved_tensor_hooks, this);
     const ScopedValue recording(thread_context.is_recording, true);
     const ScopedValue<TangentLevel*> no_tangents(thread_context.tangent_level, nullptr);
-    return fn_(inputs);
+    // Both runs fuse the same operators, so that their sums have the same bits.
+    flush_recorded();
+    ShardTensor result;
+    RecordingScope(is_compiled_ ? RecordingScope::kRecord : RecordingScope::kRunAtOnce).run([&] {
+      result = fn_(inputs);
+    });
+    flush_recorded();
+    return result;
   }
 
   void run_second() {
@@ -169,6 +178,7 @@ class Recomputation final : public SavedTensorHooks,
   std::vector<RandomState> draws_;
   std::map<const Storage*, Seen> seen_;
   uint64_t result_checksum_ = 0;
+  bool is_compiled_ = thread_context.recorder != nullptr;
   bool is_second_ = false;
   size_t filled_ = 0;
   size_t drawn_ = 0;

@@ -9,6 +9,7 @@
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/view.h"
 #include "shardtensor/ops/arguments.h"
@@ -71,6 +72,11 @@ class GradientSum {
     if (elements_in_parts_ >= value.spec.shape().numel()) add_parts(value);
   }
 
+  // Adds the parts now if they are large, so that they are fused with what made them.
+  void add_large_parts(const Node::Output& value) {
+    if (!parts_.empty() && elements_in_parts_ >= value.spec.shape().numel() / 4) add_parts(value);
+  }
+
   ShardTensor take(const Node::Output& value) {
     if (!parts_.empty()) add_parts(value);
     return std::move(total_);
@@ -117,8 +123,15 @@ class BackwardPass {
       if (is_needed(seed.edge)) add("backward", seed.edge, seed.gradient);
     }
     // The latest node has all its gradient, since only later ones use its results.
-    while (!waiting_.empty())
-      finish(std::move(waiting_.extract(std::prev(waiting_.end())).mapped()));
+    const bool is_all_recorded = thread_context.recorder != nullptr;
+    const RecordingScope scope(RecordingScope::kKeepMode);
+    scope.run([&] {
+      while (!waiting_.empty()) {
+        if (!is_all_recorded) enter_call_of(*waiting_.rbegin()->second.node, scope.recorder());
+        finish(std::move(waiting_.extract(std::prev(waiting_.end())).mapped()));
+      }
+    });
+    if (!is_all_recorded) thread_context.recorder = nullptr;
     leaves_.finish();
     Tensors gradients;
     for (const std::shared_ptr<GradientSlot>& slot : results_)
@@ -184,6 +197,18 @@ class BackwardPass {
     }
   }
 
+  // The gradients of one compiled call are recorded, and run together.
+  void enter_call_of(const Node& node, Recorder& recorder) {
+    if (node.is_leaf() || node.compiled_call == compiled_call_) return;
+    for (const GradEdge& edge : std::exchange(given_parts_, {})) {
+      if (const auto found = waiting_.find(edge.node->serial); found != waiting_.end())
+        found->second.sums[edge.output].add_large_parts(edge.node->outputs[edge.output]);
+    }
+    recorder.flush();
+    compiled_call_ = node.compiled_call;
+    thread_context.recorder = compiled_call_ != 0 ? &recorder : nullptr;
+  }
+
   bool has_needed_input(const Node& node) const {
     return std::ranges::any_of(node.inputs, [&](const GradEdge& edge) { return is_needed(edge); });
   }
@@ -240,6 +265,7 @@ class BackwardPass {
     }
     if (const std::span<const View> parts = node.primitive->parts_taken(); !parts.empty()) {
       const GradEdge& whole = node.inputs[0];
+      if (compiled_call_ != 0) given_parts_.push_back(whole);
       for (size_t part = 0; part < parts.size() && is_needed(whole); ++part) {
         if (gradients[part].defined())
           sum_for(whole).add_part(whole.node->outputs[whole.output], parts[part], gradients[part]);
@@ -298,6 +324,10 @@ class BackwardPass {
   // For each node that is needed, this counts the edges to it that are yet to be followed.
   std::unordered_map<const Node*, int> uses_;
   LeafGradients leaves_;
+  // These are the compiled call that the pass is in, or 0, and the values that it has taken parts
+  // of.
+  uint64_t compiled_call_ = 0;
+  std::vector<GradEdge> given_parts_;
 };
 
 }  // namespace

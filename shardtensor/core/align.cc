@@ -7,6 +7,7 @@
 #include "shardtensor/base/strided/combine.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/primitive.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/planner/sharding/solver.h"
 #include "shardtensor/tensor/restride.h"
@@ -47,6 +48,10 @@ class CopyAs final : public Primitive {
     return {result};
   }
 
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    return {recorder.copy(inputs[0], spec_, dtype_)};
+  }
+
   // The callers convert, sum or broadcast the derivatives.
   Tensors vjp(const BackwardContext& context) const override { return {context.gradient()}; }
   Tensors jvp(const ForwardContext& context) const override { return {context.tangent()}; }
@@ -68,6 +73,10 @@ class Expand final : public LinearPrimitive {
         from_part(spec_, part.dtype(), [&] { return expanded(part, spec_.local_box().shape); })};
   }
 
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    return {recorder.copy(inputs[0], spec_, inputs[0].dtype())};
+  }
+
   Tensors vjp(const BackwardContext& context) const override { return {context.gradient()}; }
 
  private:
@@ -85,6 +94,10 @@ class KeepOwnPart final : public Primitive {
     const ShardTensor& x = inputs[0];
     if (!x.mesh().is_member()) return {wrap(spec_, x.local())};
     return {wrap(spec_, x.local().slice(relative_to(spec_.local_box(), x.local_box().offset)))};
+  }
+
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    return {recorder.copy(inputs[0], spec_, inputs[0].dtype())};
   }
 
   Tensors vjp(const BackwardContext& context) const override { return {context.gradient()}; }

@@ -1,6 +1,7 @@
 #include "shardtensor/core/factories.h"
 
 #include "shardtensor/base/strided/combine.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/tensor_state.h"
 
 namespace shardtensor {
@@ -9,8 +10,13 @@ namespace {
 ShardTensor filled(const char* operation, const ShardSpec& spec, const Scalar& value, DType dtype,
                    const std::shared_ptr<const internal::Halo>& halo) {
   const Scalar element = value.to(dtype, operation);
-  ShardTensor tensor = internal::allocate(operation, spec, dtype, halo);
-  if (!internal::fill_if_identity(tensor)) tensor.local_with_halo().fill(element);
+  internal::Recorder* recorder = internal::thread_context.recorder;
+  ShardTensor tensor;
+  if (recorder != nullptr && halo == nullptr) tensor = recorder->filled(operation, spec, element);
+  if (!tensor.defined()) {
+    tensor = internal::allocate(operation, spec, dtype, halo);
+    if (!internal::fill_if_identity(tensor)) tensor.local_with_halo().fill(element);
+  }
   // Zeros have the lineage of `empty` and `from_local`, which other ranks may use in their place.
   const bool is_zero = element.to<std::complex<double>>(operation) == 0.0;
   return internal::with_lineage(std::move(tensor),

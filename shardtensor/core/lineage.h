@@ -33,6 +33,9 @@ class Lineage {
 
   uint64_t value() const { return view_ == 0 ? word() : Hash().add(word()).add(view_).value(); }
 
+  /// Returns a hash of the views that led to the tensor, which is 0 if it is no view.
+  uint64_t view_hash() const { return view_; }
+
   /// Gives a new tensor its lineage, which it shares with no other.
   void reset(uint64_t value) {
     release();

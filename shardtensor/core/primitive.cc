@@ -3,8 +3,10 @@
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/factories.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/view.h"
+#include "shardtensor/fusion/fusion_log.h"
 
 namespace shardtensor::internal {
 
@@ -32,7 +34,33 @@ namespace {
   }
 }
 
+// Returns the results of a primitive that has been recorded, or none.
+[[gnu::noinline]] Tensors try_to_defer(const Primitive& primitive, Inputs inputs,
+                                       Recorder& recorder) {
+  const bool writes = primitive.effect() == Primitive::Effect::kWrite;
+  const char* reason = recorder.begin_operator(operation(), inputs, writes);
+  if (reason == nullptr) {
+    Tensors results = primitive.defer(inputs, recorder);
+    if (!results.empty() && std::ranges::all_of(results, &ShardTensor::defined)) return results;
+    reason = recorder.graph().refusal();
+  }
+  FusionLog* log = thread_context.fusion_log;
+  if (log != nullptr && primitive.effect() != Primitive::Effect::kView)
+    log->note(&FusionLog::unfused,
+              absl::StrFormat("not fused: %s, because %s", operation(), reason));
+  return {};
+}
+
 }  // namespace
+
+Tensors refused(Recorder& recorder, const char* reason) {
+  recorder.graph().refuse(reason);
+  return {};
+}
+
+Tensors Primitive::defer(Inputs /*inputs*/, Recorder& recorder) const {
+  return refused(recorder, "it has a kernel of its own");
+}
 
 Tensors BackwardContext::for_each_wanted(absl::FunctionRef<ShardTensor(int input)> fn) const {
   Tensors results(wanted.size());
@@ -88,10 +116,23 @@ Tensors dispatch_primitive(const Primitive& primitive, Inputs inputs,
   }
   const Hash lineage = Hash().add(combined);
 
+  Recorder* recorder = context.recorder;
   Tensors results = [&] {
     const LineageScope scope(mesh, lineage.value(), context);
     const ScopedValue is_recording(context.is_recording, false);
     const ScopedValue<TangentLevel*> tangent_level(context.tangent_level, nullptr);
+    const ScopedValue<Recorder*> runs_at_once(context.recorder, nullptr);
+    if (recorder != nullptr) {
+      Tensors deferred = try_to_defer(primitive, inputs, *recorder);
+      if (!deferred.empty()) return deferred;
+      recorder = nullptr;
+    }
+    // A kernel may read its inputs from threads that cannot run a recording.
+    if (context.deferred_work != nullptr && effect != kView) {
+      for (const ShardTensor& input : inputs) {
+        if (input.defined()) input.shared_state()->complete();
+      }
+    }
     return primitive.evaluate(inputs);
   }();
 
@@ -104,7 +145,8 @@ Tensors dispatch_primitive(const Primitive& primitive, Inputs inputs,
   } else if (has_lineage) {
     set_lineages(results, mesh, lineage.value());
   }
-  if (has_graph && is_differentiated(inputs)) record(to_keep(), inputs, results);
+  if (has_graph && is_differentiated(inputs)) record(to_keep(), inputs, results, recorder);
+  if (recorder != nullptr) recorder->end_operator();
   return results;
 }
 

@@ -10,6 +10,7 @@
 #include "shardtensor/core/bound_redistribution.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/primitive.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/redistribution.h"
 #include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/core/spec_builder.h"
@@ -59,6 +60,11 @@ class Redistribute final : public Primitive {
                {over_parent_topology(spec_), target});
     }
     return results;
+  }
+
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    if (halo_ != nullptr) return refused(recorder, "its result has a halo");
+    return {recorder.copy(inputs[0], spec_, inputs[0].dtype())};
   }
 
   Tensors vjp(const BackwardContext& context) const override {

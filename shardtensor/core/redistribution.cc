@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "shardtensor/base/memory/deferred_work.h"
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/strided/combine.h"
 #include "shardtensor/base/strided/copy.h"
@@ -77,6 +78,7 @@ class RedistributionRun {
   ProcessGroup& group_for(Signature& signature) {
     if (move_.is_among_members)
       return move_.is_through_host ? *mesh_.cpu_members() : *mesh_.members;
+    run_deferred_exchanges();
     for (const MeshState* end : {&mesh_, move_.other_mesh}) {
       if (end != nullptr && end->members != nullptr) end->members->note(signature);
     }

@@ -45,12 +45,14 @@ DType ShardTensor::dtype() const { return state("dtype").local.dtype(); }
 const Tensor& ShardTensor::local() const& {
   const internal::TensorState& self = state("local");
   if (self.grad_edge.node != nullptr) internal::note_leaving_graph(*this);
+  self.complete();
   return self.local;
 }
 
 const Tensor& ShardTensor::local_with_halo() const& {
   const internal::TensorState& self = state("local_with_halo");
   internal::note_leaving_graph(*this);
+  self.complete();
   return self.halo != nullptr ? self.padded : self.local;
 }
 

@@ -28,6 +28,7 @@ struct Halo {
 std::shared_ptr<const Halo> make_halo(const ShardSpec& spec, HaloOptions options);
 
 struct HandleEvents;
+struct RecordedView;
 struct ViewOf;
 
 /// Holds the state that the copies of a `ShardTensor` handle share.
@@ -74,6 +75,15 @@ struct TensorState {
   mutable const char* gathered_by = nullptr;
   /// This counts how often a `DataParallel` has permanently given the tensor new storage.
   mutable int replications = 0;
+  /// This says whether a recorder made the tensor, or made it as a view of one that it made.
+  mutable bool is_recorded = false;
+  /// This is set for a view that was taken under a recorder.
+  mutable std::shared_ptr<const RecordedView> recorded_view;
+
+  /// Runs any recorded operators that have yet to set the elements.
+  void complete() const {
+    if (local.defined()) storage().data();
+  }
 
   /// Returns the storage. Tensors that alias each other have the same one, on every rank.
   const Storage& storage() const { return shared != nullptr ? *shared : local.storage(); }

@@ -8,6 +8,7 @@
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/primitive.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/elementwise.h"
@@ -24,7 +25,7 @@ int64_t count_before(const View& view, int dim, int64_t index) {
 // Returns this rank's shard of the view. It is undefined if this rank lacks the index of a dropped
 // dimension.
 Tensor local_view(const ShardTensor& x, const View& view, const Shape& shape) {
-  const Tensor& local = x.local();
+  const Tensor& local = x.shared_state()->local;
   if (!x.mesh().is_member() || shape.numel() == 0)
     return local.restrided(x.dtype(), shape, compact_strides(shape), 0);
   const Box box = x.local_box();
@@ -97,6 +98,11 @@ class TakeView final : public LinearPrimitive {
 
   uint64_t hash() const override { return view_.hash(); }
   Tensors evaluate(Inputs inputs) const override { return {view_of_values(inputs[0], view_)}; }
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    Tensors results = evaluate(inputs);
+    recorder.note_view(results[0], inputs[0], view_);
+    return results;
+  }
 
   std::span<const View> parts_taken() const override {
     return {&view_, has_all_elements_ ? 0U : 1U};
@@ -130,6 +136,20 @@ class ScatterViews final : public LinearPrimitive {
       }
     }
     return {total};
+  }
+
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    ExpressionGraph& graph = recorder.graph();
+    if (std::ranges::any_of(views_, &View::has_steps))
+      return refused(recorder, "a slice has a step");
+    ExpressionId total = kRefused;
+    for (size_t index = 0; index < inputs.size(); ++index) {
+      const ExpressionId term =
+          graph.overlay(kZeros, graph.cast(recorder.read(inputs[index]), dtype_),
+                        views_[index].inverse_map(), spec_);
+      total = index == 0 ? term : graph.apply(Function::kAdd, dtype_, {total, term});
+    }
+    return {recorder.result(total)};
   }
 
   Tensors vjp(const BackwardContext& context) const override {
@@ -196,6 +216,33 @@ View View::window() const {
   return plain;
 }
 
+bool View::has_steps() const { return std::ranges::count(steps, 1) != steps.size(); }
+
+IndexMap View::map() const {
+  IndexMap map = {{}, starts};
+  for (int dim = 0; dim < shape.size(); ++dim) {
+    const int source = sources[dim];
+    if (source == SpecBuilder::kNew) {
+      map.dims.push_back({IndexMap::kNoDim, {{0, shape[dim], 0, 0}}});
+    } else {
+      map.dims.push_back({source, {{0, shape[dim], starts[source], steps[source]}}});
+      map.fixed[source] = 0;
+    }
+  }
+  return map;
+}
+
+IndexMap View::inverse_map() const {
+  IndexMap map = {{}, Shape::filled(shape.size(), 0)};
+  for (int dim = 0; dim < starts.size(); ++dim) {
+    const auto own = std::ranges::find(sources, dim);
+    const bool is_kept = own != sources.end();
+    map.dims.push_back({is_kept ? static_cast<int>(own - sources.begin()) : IndexMap::kNoDim,
+                        {{starts[dim], starts[dim] + counts[dim], 0, is_kept ? 1 : 0}}});
+  }
+  return map;
+}
+
 uint64_t View::hash() const { return hash_of("View", starts, steps, counts, sources); }
 
 ShardTensor apply_view(const ShardTensor& x, const View& view) {
@@ -225,7 +272,7 @@ void record_view_of_base(const ShardTensor& view) {
   const TensorState& state = *view.shared_state();
   const ShardTensor& base = state.view_of->base;
   record(std::make_shared<const TakeView>(state.view_of->view, base.shape()), {&base, 1},
-         {&view, 1});
+         {&view, 1}, thread_context.recorder);
   note_node_of_base(state);
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "shardtensor/core/shard_tensor.h"
+#include "shardtensor/planner/routes/index_map.h"
 
 namespace shardtensor::internal {
 
@@ -20,6 +21,13 @@ struct View {
   View then(const View& outer) const;
   /// Returns the view of the same elements that keeps the dimensions of the base.
   View window() const;
+
+  /// Returns whether the view skips indices between those that it has.
+  bool has_steps() const;
+  /// Returns the map from the indices of the view to those of the base.
+  IndexMap map() const;
+  /// Returns the map from the indices of the base to those of a view that has no steps.
+  IndexMap inverse_map() const;
 
   uint64_t hash() const;
 

@@ -7,6 +7,7 @@
 #include <iosfwd>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "shardtensor/base/box.h"
@@ -159,6 +160,11 @@ class Tensor {
   void* raw_data() const;
   const internal::Storage& storage() const { return *storage_; }
   std::shared_ptr<const internal::Storage> shared_storage() const { return storage_; }
+  /// Returns a row-major tensor that takes up all of `storage`.
+  static Tensor filling(std::shared_ptr<internal::Storage> storage, DType dtype,
+                        const Shape& shape) {
+    return {std::move(storage), dtype, shape, internal::compact_strides(shape), 0};
+  }
   /// Returns another view of the storage, counted in elements of `dtype`. Nothing is checked.
   Tensor restrided(DType dtype, const Shape& shape, const Shape& strides, int64_t offset) const {
     return {storage_, dtype, shape, strides, offset};

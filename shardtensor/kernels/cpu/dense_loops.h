@@ -24,4 +24,12 @@ struct ReduceLoops {
 /// Returns the vectorised loops, which are null if there are none for these terms.
 ReduceLoops vector_reduce_loops(ReduceOp op, DType terms);
 
+namespace cpu {
+
+/// Returns the fastest loop for a function.
+DenseLoop dense_loop(Function function, DType working);
+/// Returns the fastest loops for terms that are float32 or of a widest dtype.
+ReduceLoops reduce_loops(ReduceOp op, DType terms);
+
+}  // namespace cpu
 }  // namespace shardtensor::internal

@@ -15,16 +15,6 @@ namespace {
 // can read a long run of it.
 constexpr int64_t kRepeatedBytes = 4096;
 
-DenseLoop dense_loop(Function function, DType working) {
-  static std::array<std::array<std::atomic<DenseLoop>, kDTypeCount>, kFunctionCount> known;
-  std::atomic<DenseLoop>& slot = known[static_cast<size_t>(function)][static_cast<size_t>(working)];
-  DenseLoop loop = slot.load(std::memory_order_relaxed);
-  if (loop != nullptr) return loop;
-  loop = vector_loop(function, working);
-  slot = loop != nullptr ? loop : scalar_loop(function, working);
-  return slot;
-}
-
 template <typename Word>
 void fill_words(std::byte* to, const std::byte* value, int64_t count) {
   Word word;
@@ -50,6 +40,16 @@ int64_t repeat_into(std::byte* copies, const DenseOperand& operand, int64_t item
 }
 
 }  // namespace
+
+DenseLoop dense_loop(Function function, DType working) {
+  static std::array<std::array<std::atomic<DenseLoop>, kDTypeCount>, kFunctionCount> known;
+  std::atomic<DenseLoop>& slot = known[static_cast<size_t>(function)][static_cast<size_t>(working)];
+  DenseLoop loop = slot.load(std::memory_order_relaxed);
+  if (loop != nullptr) return loop;
+  loop = vector_loop(function, working);
+  slot = loop != nullptr ? loop : scalar_loop(function, working);
+  return slot;
+}
 
 void apply(Function function, DType working, std::span<const Region> regions) {
   const DenseLoop loop = dense_loop(function, working);

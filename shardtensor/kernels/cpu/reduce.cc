@@ -101,6 +101,11 @@ void scan_tile(const Tiling::JointTile& tile, T* out, const T* in) {
 
 }  // namespace
 
+ReduceLoops reduce_loops(ReduceOp op, DType terms) {
+  const ReduceLoops loops = vector_reduce_loops(op, terms);
+  return loops.fold != nullptr ? loops : scalar_reduce_loops(op, terms);
+}
+
 void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms) {
   if (terms.numel() < 2 * kLeastPart) return reduce_serially(op, totals.region(), terms.region());
   const int dim = outermost_dim(terms);

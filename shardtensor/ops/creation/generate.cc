@@ -3,18 +3,21 @@
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/primitive.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/kernels/elementwise.h"
 
 namespace shardtensor::internal {
 
 namespace {
 
-// This primitive has no inputs, so it is never recorded and need not own its function.
 class Generate final : public Primitive {
  public:
-  Generate(ShardSpec spec, DType dtype, uint64_t hash, absl::FunctionRef<Tensor(const Tensor&)> fn,
-           const Shape& steps)
-      : spec_(std::move(spec)), dtype_(dtype), hash_(hash), fn_(fn), steps_(steps) {}
+  Generate(ShardSpec spec, DType dtype, uint64_t hash, Formula formula, const Shape& steps)
+      : spec_(std::move(spec)),
+        dtype_(dtype),
+        hash_(hash),
+        formula_(std::move(formula)),
+        steps_(steps) {}
 
   uint64_t hash() const override { return hash_; }
 
@@ -23,27 +26,34 @@ class Generate final : public Primitive {
     if (!spec_.mesh().is_member() || fill_if_identity(result)) return {result};
     const int64_t origin = dot(steps_, spec_.local_box().offset);
     for_each_slab(result.local(), [&](const Box& slab) {
-      const Tensor values =
-          fn_(indices(slab.shape, origin + dot(steps_, slab.offset), steps_, result.device()));
+      const Tensor values = formula_.evaluate(
+          indices(slab.shape, origin + dot(steps_, slab.offset), steps_, result.device()));
       cast(result.local().region().subregion(slab), values.region());
     });
     return {result};
+  }
+
+  Tensors defer(Inputs /*inputs*/, Recorder& recorder) const override {
+    if (!recorder.accepts(spec_)) return {};
+    ExpressionGraph& graph = recorder.graph();
+    return {
+        recorder.result(graph.cast(formula_.defer(graph, graph.positions(steps_, spec_)), dtype_))};
   }
 
  private:
   ShardSpec spec_;
   DType dtype_;
   uint64_t hash_;
-  absl::FunctionRef<Tensor(const Tensor&)> fn_;
+  Formula formula_;
   Shape steps_;
 };
 
 }  // namespace
 
-ShardTensor generate(const ShardSpec& spec, DType dtype, uint64_t hash,
-                     absl::FunctionRef<Tensor(const Tensor&)> fn, const Shape& steps) {
+ShardTensor generate(const ShardSpec& spec, DType dtype, uint64_t hash, const Formula& formula,
+                     const Shape& steps) {
   return dispatch(
-      Generate(spec, dtype, hash, fn, steps.empty() ? compact_strides(spec.shape()) : steps),
+      Generate(spec, dtype, hash, formula, steps.empty() ? compact_strides(spec.shape()) : steps),
       Inputs());
 }
 

@@ -1,15 +1,14 @@
 #pragma once
 
-#include <absl/functional/function_ref.h>
-
 #include "shardtensor/core/shard_tensor.h"
+#include "shardtensor/ops/creation/formula.h"
 
 namespace shardtensor::internal {
 
-/// Returns the tensor whose element at `index` is `fn` of `dot(index, steps)`, converted to
-/// `dtype`. By default that is its row-major position. `fn` gets a slab of positions at a time, as
-/// int64, and `hash` stands for all else that it depends on. It runs inside an `OperatorCall`.
-ShardTensor generate(const ShardSpec& spec, DType dtype, uint64_t hash,
-                     absl::FunctionRef<Tensor(const Tensor&)> fn, const Shape& steps = {});
+/// Returns the tensor whose element at `index` is the formula of the position `dot(index, steps)`,
+/// converted to `dtype`. By default that is its row-major position. `hash` stands for the formula.
+/// It runs inside an `OperatorCall`.
+ShardTensor generate(const ShardSpec& spec, DType dtype, uint64_t hash, const Formula& formula,
+                     const Shape& steps = {});
 
 }  // namespace shardtensor::internal

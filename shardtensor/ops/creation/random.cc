@@ -4,16 +4,16 @@
 #include <cmath>
 #include <numbers>
 
+#include "shardtensor/base/memory/deferred_work.h"
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/lineage.h"
-#include "shardtensor/kernels/elementwise.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/creation/generate.h"
 #include "shardtensor/ops/elementwise.h"
-#include "shardtensor/tensor/restride.h"
 
 namespace shardtensor {
 
@@ -40,25 +40,30 @@ class Draw {
                  : RandomState{next.seed, next.calls++};
     generator.set_state(next);
     // Ranks that differ here would hold replicas that differ.
-    if (ProcessGroup* members = mesh.state().members.get()) {
-      members->note({.operation = operation(), .specs = {.whole = hash()}});
+    const std::shared_ptr<ProcessGroup>& members = mesh.state().members;
+    if (members == nullptr) return;
+    const Signature signature = {.operation = operation(), .specs = {.whole = hash()}};
+    if (Recorder* recorder = thread_context.recorder; recorder != nullptr) {
+      recorder->note_at_end(members, signature);
+    } else {
+      run_deferred_exchanges();
+      members->note(signature);
     }
   }
 
   uint64_t hash() const { return Hash().add(state_.seed).add(state_.calls).value(); }
 
   // Returns whole numbers below `count`. The `second` ones are independent of the first.
-  Tensor below(const Tensor& positions, uint64_t count, bool second = false) const {
-    Tensor bits = applied(
-        kPhilox, kBits, {positions, state_.calls ^ (second ? uint64_t{1} << 63 : 0), state_.seed});
-    apply(kMultiplyHigh, kBits, bits, {bits, count});
-    return bits;
+  Formula below(uint64_t count, bool second = false) const {
+    const Formula bits(
+        kPhilox, kBits,
+        {Formula::position(), state_.calls ^ (second ? uint64_t{1} << 63 : 0), state_.seed});
+    return {kMultiplyHigh, kBits, {bits, count}};
   }
 
   // Returns multiples of 2^-digits from 0 up to 1, times `scale`.
-  Tensor fractions(const Tensor& positions, int digits, double scale, bool second = false) const {
-    return applied(kMultiply, kWide,
-                   {below(positions, uint64_t{1} << digits, second), std::ldexp(scale, -digits)});
+  Formula fractions(int digits, double scale, bool second = false) const {
+    return {kMultiply, kWide, {below(uint64_t{1} << digits, second), std::ldexp(scale, -digits)}};
   }
 
  private:
@@ -100,15 +105,11 @@ ShardTensor uniform(const ShardSpec& spec, const UniformOptions& options) {
     throw_invalid_argument("there is no finite range from %g up to %g", options.low, options.high);
   const Draw draw(spec.mesh(), options.generator);
   const double greatest = std::max(greatest_below(options.high, options.dtype), options.low);
-  return generate(spec, options.dtype, hash_of("uniform", draw, options.low, options.high),
-                  [&](const Tensor& positions) {
-                    Tensor values = draw.fractions(positions, digits_of(options.dtype), range);
-                    if (options.low != 0) apply(kAdd, kWide, values, {values, options.low});
-                    // Scaling to another range than the default may round up to its end.
-                    if (options.low != 0 || range != 1)
-                      apply(kMinimum, kWide, values, {values, greatest});
-                    return values;
-                  });
+  Formula values = draw.fractions(digits_of(options.dtype), range);
+  if (options.low != 0) values = {kAdd, kWide, {values, options.low}};
+  // Scaling to another range than the default may round up to its end.
+  if (options.low != 0 || range != 1) values = {kMinimum, kWide, {values, greatest}};
+  return generate(spec, options.dtype, hash_of("uniform", draw, options.low, options.high), values);
 }
 
 // This uses the Box-Muller transform.
@@ -121,24 +122,16 @@ ShardTensor normal(const ShardSpec& spec, const NormalOptions& options) {
     throw_invalid_argument("the standard deviation is %g, and has to be 0 or more", options.stddev);
   const Draw draw(spec.mesh(), options.generator);
   const bool has_two_parts = is_complex(options.dtype);
-  return generate(
-      spec, options.dtype, hash_of("normal", draw, options.mean, options.stddev),
-      [&](const Tensor& positions) {
-        const Tensor radius = draw.fractions(positions, 53, 1);
-        apply(kSubtract, kWide, radius, {1, radius});
-        apply(kLog, kWide, radius, {radius});
-        apply(kMultiply, kWide, radius, {radius, has_two_parts ? -1 : -2});
-        apply(kSqrt, kWide, radius, {radius});
-        apply(kMultiply, kWide, radius, {radius, options.stddev});
-        const Tensor angle = draw.fractions(positions, 53, 2 * std::numbers::pi, /*second=*/true);
-        Tensor values = Tensor::empty(angle.shape(), widest(options.dtype), angle.device());
-        const Tensor first = has_two_parts ? part_of(values, false) : values;
-        apply(kMultiply, kWide, first, {radius, applied(kCos, kWide, {angle})});
-        apply(kAdd, kWide, first, {first, options.mean});
-        if (has_two_parts)
-          apply(kMultiply, kWide, part_of(values, true), {radius, applied(kSin, kWide, {angle})});
-        return values;
-      });
+  const Formula logarithm(kLog, kWide, {Formula(kSubtract, kWide, {1, draw.fractions(53, 1)})});
+  const Formula square(kMultiply, kWide, {logarithm, has_two_parts ? -1 : -2});
+  const Formula radius(kMultiply, kWide, {Formula(kSqrt, kWide, {square}), options.stddev});
+  const Formula angle = draw.fractions(53, 2 * std::numbers::pi, /*second=*/true);
+  const auto projection = [&](Function function) {
+    return Formula(kMultiply, kWide, {radius, Formula(function, kWide, {angle})});
+  };
+  const Formula first(kAdd, kWide, {projection(kCos), options.mean});
+  return generate(spec, options.dtype, hash_of("normal", draw, options.mean, options.stddev),
+                  has_two_parts ? Formula::complex(first, projection(kSin)) : first);
 }
 
 ShardTensor randint(const ShardSpec& spec, int64_t low, int64_t high,
@@ -147,12 +140,9 @@ ShardTensor randint(const ShardSpec& spec, int64_t low, int64_t high,
   if (low >= high) throw_invalid_argument("there is no integer from %d up to %d", low, high);
   for (const int64_t end : {low, high - 1}) Scalar(end).to(options.dtype, call.name());
   const Draw draw(spec.mesh(), options.generator);
-  return generate(
-      spec, options.dtype, hash_of("randint", draw, low, high), [&](const Tensor& positions) {
-        return applied(
-            kAdd, DType::kInt64,
-            {draw.below(positions, static_cast<uint64_t>(high) - static_cast<uint64_t>(low)), low});
-      });
+  const Formula offsets = draw.below(static_cast<uint64_t>(high) - static_cast<uint64_t>(low));
+  return generate(spec, options.dtype, hash_of("randint", draw, low, high),
+                  {kAdd, DType::kInt64, {offsets, low}});
 }
 
 ShardTensor dropout(const ShardTensor& x, double p, const DropoutOptions& options) {
@@ -164,14 +154,14 @@ ShardTensor dropout(const ShardTensor& x, double p, const DropoutOptions& option
   if (!options.training) return clone(x);
   const ShardTensor values = reshard_if_needed(x, resolved_spec(x));
   const Draw draw(x.mesh(), options.generator);
-  const ShardTensor is_kept = generate(
-      values.spec(), DType::kBool, hash_of("dropout", draw, p), [&](const Tensor& positions) {
-        return applied(kLessEqual, kWide, {p, draw.fractions(positions, 53, 1)});
-      });
-  // If the factor were rounded to a 16-bit float, it would bias every element.
-  const ShardTensor scaled =
-      converted_to(values, at_least_single(x.dtype())) * (p < 1 ? 1 / (1 - p) : 0);
-  return converted_to(where(is_kept, scaled, 0), x.dtype());
+  return fused_if_large(values, [&] {
+    const ShardTensor is_kept = generate(values.spec(), DType::kBool, hash_of("dropout", draw, p),
+                                         {kLessEqual, kWide, {p, draw.fractions(53, 1)}});
+    // If the factor were rounded to a 16-bit float, it would bias every element.
+    const ShardTensor scaled =
+        converted_to(values, at_least_single(x.dtype())) * (p < 1 ? 1 / (1 - p) : 0);
+    return converted_to(where(is_kept, scaled, 0), x.dtype());
+  });
 }
 
 }  // namespace shardtensor

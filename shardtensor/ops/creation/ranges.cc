@@ -5,7 +5,6 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/lineage.h"
-#include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/creation/generate.h"
 #include "shardtensor/tensor/restride.h"
@@ -17,10 +16,8 @@ using enum Function;
 
 namespace {
 
-Tensor affine(const Tensor& positions, DType dtype, const Scalar& start, const Scalar& step) {
-  Tensor values = applied(kMultiply, dtype, {positions, step});
-  apply(kAdd, dtype, values, {values, start});
-  return values;
+Formula affine(DType dtype, const Scalar& start, const Scalar& step) {
+  return {kAdd, dtype, {Formula(kMultiply, dtype, {Formula::position(), step}), start}};
 }
 
 // Positions from `negative_from` on stand for those `n` lower.
@@ -28,14 +25,12 @@ ShardTensor frequencies(const ShardSpec& spec, int64_t n, int64_t negative_from,
                         const FrequencyOptions& options) {
   if (options.spacing == 0 || !is_inexact(options.dtype))
     throw_invalid_argument("the spacing cannot be 0, nor the dtype an exact one");
-  return generate(
-      spec, options.dtype, hash_of("frequencies", n, negative_from, options.spacing),
-      [&](const Tensor& positions) {
-        const Tensor lowered = applied(kSubtract, DType::kInt64, {positions, n});
-        apply(kWhere, DType::kInt64, lowered,
-              {applied(kLess, DType::kInt64, {positions, negative_from}), positions, lowered});
-        return applied(kMultiply, kWide, {lowered, 1 / (static_cast<double>(n) * options.spacing)});
-      });
+  const Formula position = Formula::position();
+  const Formula cycles(kWhere, DType::kInt64,
+                       {Formula(kLess, DType::kInt64, {position, negative_from}), position,
+                        Formula(kSubtract, DType::kInt64, {position, n})});
+  return generate(spec, options.dtype, hash_of("frequencies", n, negative_from, options.spacing),
+                  {kMultiply, kWide, {cycles, 1 / (static_cast<double>(n) * options.spacing)}});
 }
 
 }  // namespace
@@ -60,8 +55,7 @@ ShardTensor arange(const ShardSpec& spec, const ArangeOptions& options) {
     }
     for (const Scalar& end : {start, Scalar(last)}) end.to(dtype, call.name());
   }
-  return generate(spec, dtype, hash_of("arange", start, step),
-                  [&](const Tensor& positions) { return affine(positions, working, start, step); });
+  return generate(spec, dtype, hash_of("arange", start, step), affine(working, start, step));
 }
 
 ShardTensor linspace(const ShardSpec& spec, double start, double stop,
@@ -70,17 +64,14 @@ ShardTensor linspace(const ShardSpec& spec, double start, double stop,
   const int64_t intervals = std::max<int64_t>(spec.shape().numel() - (options.endpoint ? 1 : 0), 1);
   // Finite ends may be further apart than a double can say.
   const double unit = std::isfinite(stop - start) ? 1 : 2;
-  return generate(spec, options.dtype, hash_of("linspace", start, stop, intervals),
-                  [&](const Tensor& positions) {
-                    Tensor values =
-                        affine(positions, kWide, start / unit,
-                               (stop / unit - start / unit) / static_cast<double>(intervals));
-                    if (unit != 1) apply(kMultiply, kWide, values, {values, unit});
-                    apply(kWhere, kWide, values,
-                          {applied(kEqual, DType::kInt64, {positions, intervals}), stop, values});
-                    if (!is_inexact(options.dtype)) apply(kFloor, kWide, values, {values});
-                    return values;
-                  });
+  Formula values =
+      affine(kWide, start / unit, (stop / unit - start / unit) / static_cast<double>(intervals));
+  if (unit != 1) values = {kMultiply, kWide, {values, unit}};
+  values = {kWhere,
+            kWide,
+            {Formula(kEqual, DType::kInt64, {Formula::position(), intervals}), stop, values}};
+  if (!is_inexact(options.dtype)) values = {kFloor, kWide, {values}};
+  return generate(spec, options.dtype, hash_of("linspace", start, stop, intervals), values);
 }
 
 ShardTensor eye(const ShardSpec& spec, const EyeOptions& options) {
@@ -90,12 +81,8 @@ ShardTensor eye(const ShardSpec& spec, const EyeOptions& options) {
     throw_invalid_argument("the shape %s does not have 2 dimensions or more",
                            to_string(spec.shape()));
   const Shape steps = with_extent(with_extent(Shape::filled(ndim, 0), ndim - 2, -1), ndim - 1, 1);
-  return generate(
-      spec, options.dtype, hash_of("eye", options.offset),
-      [&](const Tensor& offsets) {
-        return applied(kEqual, DType::kInt64, {offsets, options.offset});
-      },
-      steps);
+  return generate(spec, options.dtype, hash_of("eye", options.offset),
+                  {kEqual, DType::kInt64, {Formula::position(), options.offset}}, steps);
 }
 
 ShardTensor fftfreq(const ShardSpec& spec, const FrequencyOptions& options) {

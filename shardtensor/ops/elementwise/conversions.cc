@@ -4,6 +4,7 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/primitive.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/elementwise/elementwise_operator.h"
 #include "shardtensor/tensor/restride.h"
@@ -27,6 +28,13 @@ class Component final : public LinearPrimitive {
     return {wrap(value.spec(), part_of(value.local(), is_imaginary_))};
   }
 
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    const ExpressionId value = recorder.read(inputs[0]);
+    return {recorder.result(
+        recorder.graph().compute(is_imaginary_ ? Opcode::kImaginaryPart : Opcode::kCast,
+                                 real_dtype(inputs[0].dtype()), {&value, 1}))};
+  }
+
   Tensors vjp(const BackwardContext& context) const override {
     return {is_imaginary_ ? complex(0, context.gradient()) : context.gradient()};
   }
@@ -44,18 +52,32 @@ class MakeComplex final : public LinearPrimitive {
   uint64_t hash() const override { return hash_of("MakeComplex"); }
 
   Tensors evaluate(Inputs parts) const override {
-    const ShardTensor result =
-        allocate(operation(), common_spec(parts),
-                 promote_types(inexact_dtype(result_type(parts)), DType::kComplex64));
+    const ShardTensor result = allocate(operation(), common_spec(parts), dtype_for(parts));
     for (const bool is_imaginary : {false, true})
       write(wrap(result.spec(), part_of(result.local(), is_imaginary)),
             parts[is_imaginary ? 1 : 0]);
     return {result};
   }
 
+  Tensors defer(Inputs parts, Recorder& recorder) const override {
+    ExpressionGraph& graph = recorder.graph();
+    const ShardSpec spec = common_spec(parts);
+    const DType dtype = dtype_for(parts);
+    const auto read = [&](const ShardTensor& part) {
+      return graph.cast(graph.broadcast(recorder.read(part), spec), real_dtype(dtype));
+    };
+    return {recorder.result(
+        graph.compute(Opcode::kComplex, dtype, std::array{read(parts[0]), read(parts[1])}))};
+  }
+
   Tensors vjp(const BackwardContext& context) const override {
     return context.for_each_wanted(
         [&](int input) { return component(context.gradient(), input == 1); });
+  }
+
+ private:
+  static DType dtype_for(Inputs parts) {
+    return promote_types(inexact_dtype(result_type(parts)), DType::kComplex64);
   }
 };
 

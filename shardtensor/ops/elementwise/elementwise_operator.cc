@@ -13,6 +13,7 @@
 #include "shardtensor/core/assign.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/local_primitive.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/cpu/threads.h"
@@ -175,6 +176,25 @@ class Elementwise final : public LocalPrimitive {
     Tensor out = is_write ? Tensor() : result.allocate();
     run_into(is_write ? parts[parts.size() - 1] : out, parts);
     return out;
+  }
+
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    ExpressionGraph& graph = recorder.graph();
+    const ShardSpec spec =
+        cached_layouts(choice_key(inputs), inputs, [&] { return choose_specs(inputs); })
+            ->back()
+            .spec(inputs);
+    std::array<ExpressionId, kMostOperands> operands = {};
+    for (int index = 0; index < count_; ++index) {
+      operands[index] = input_of_[index] == kNumber
+                            ? graph.number(numbers_[index], spec)
+                            : graph.broadcast(recorder.read(inputs[input_of_[index]]), spec);
+    }
+    const ExpressionId value = graph.apply(op_.function, dtype_, std::span(operands).first(count_));
+    Tensors results;
+    results.push_back(effect() == Effect::kWrite ? recorder.write(inputs.back(), value)
+                                                 : recorder.result(value));
+    return results;
   }
 
   bool saves_input(int input, WantedInputs wanted) const override {

@@ -1,5 +1,6 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/elementwise.h"
@@ -43,6 +44,29 @@ struct Exponentials {
   Tensor total;
 };
 
+// This is the recorded form of `Exponentials`.
+struct DeferredExponentials {
+  DeferredExponentials(const ShardTensor& x, const Reduction& reduction, Recorder& recorder)
+      : working(at_least_single(real_result_type({&x, 1}))) {
+    ExpressionGraph& graph = recorder.graph();
+    const ExpressionId terms = recorder.read(x);
+    const ExpressionId most =
+        graph.cast(reduction.defer_across(graph, ReduceOp::kMax, terms), working);
+    if (most == kRefused) return;
+    const ExpressionId zero = graph.number(0, ShardSpec(graph.spec_of(most)));
+    shift = graph.apply(kWhere, working, {graph.apply(kIsFinite, working, {most}), most, zero});
+    shifted = graph.apply(kSubtract, working, {terms, graph.broadcast(shift, x.spec())});
+    values = graph.apply(kExp, working, {shifted});
+    total = reduction.defer_across(graph, ReduceOp::kSum, values);
+  }
+
+  DType working;
+  ExpressionId shift = kRefused;
+  ExpressionId shifted = kRefused;
+  ExpressionId values = kRefused;
+  ExpressionId total = kRefused;
+};
+
 class LogSumExp final : public Primitive {
  public:
   explicit LogSumExp(Reduction reduction) : reduction_(std::move(reduction)) {}
@@ -53,6 +77,14 @@ class LogSumExp final : public Primitive {
     const Exponentials powers(inputs[0], reduction_, /*keeps=*/false);
     return {
         reduction_.result(applied(kAdd, kWide, {powers.log_total(), powers.shift}), powers.dtype)};
+  }
+
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    ExpressionGraph& graph = recorder.graph();
+    const DeferredExponentials powers(inputs[0], reduction_, recorder);
+    const ExpressionId log_total = graph.apply(kLog, kWide, {powers.total});
+    return {reduction_.defer_result(recorder, graph.apply(kAdd, kWide, {log_total, powers.shift}),
+                                    real_result_type(inputs))};
   }
 
   bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
@@ -92,6 +124,17 @@ class Softmax final : public Primitive {
       apply(kSubtract, working, values, {values, powers.log_total().astype(working)});
       return values;
     })};
+  }
+
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    ExpressionGraph& graph = recorder.graph();
+    const DeferredExponentials powers(inputs[0], reduction_, recorder);
+    const ExpressionId total = is_log_ ? graph.apply(kLog, kWide, {powers.total}) : powers.total;
+    const ExpressionId of_row =
+        graph.broadcast(graph.cast(total, powers.working), reduction_.spec());
+    return {recorder.result(is_log_
+                                ? graph.apply(kSubtract, powers.working, {powers.shifted, of_row})
+                                : graph.apply(kDivide, powers.working, {powers.values, of_row}))};
   }
 
   bool saves_outputs(WantedInputs /*wanted*/) const override { return true; }

@@ -5,6 +5,7 @@
 #include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
@@ -102,12 +103,16 @@ ShardSpec Reduction::totals_spec(Placement on_reduced_axes) const {
   return (on_reduced_axes.is_partial() ? builder : builder.partial_to_replicate()).spec();
 }
 
+ShardSpec Reduction::result_spec(const ShardSpec& kept) const {
+  if (keepdims_) return kept;
+  SpecBuilder builder(kept);
+  for (size_t left = dims_.size(); left > 0; --left) builder.remove(dims_[left - 1]);
+  return builder.spec();
+}
+
 ShardTensor Reduction::result_under(const ShardSpec& kept, const Tensor& totals,
                                     DType dtype) const {
-  SpecBuilder builder(kept);
-  for (size_t left = keepdims_ ? 0 : dims_.size(); left > 0; --left)
-    builder.remove(dims_[left - 1]);
-  const ShardSpec spec = keepdims_ ? kept : builder.spec();
+  const ShardSpec spec = result_spec(kept);
   return from_part(spec, dtype, [&] { return reshaped(totals, spec.local_box().shape); });
 }
 
@@ -121,6 +126,30 @@ ShardTensor Reduction::pending_result(ReduceOp op, const Tensor& totals, DType d
                                       DType input) const {
   return leaves_pending(dtype) ? result_under(totals_spec(Partial(op)), totals, dtype)
                                : result(across(op, totals, input), dtype);
+}
+
+ExpressionId Reduction::defer_across(ExpressionGraph& graph, ReduceOp op,
+                                     ExpressionId terms) const {
+  if (is_spread_ && !is_single_)
+    return graph.refuse("it reduces a sharded dimension, and keeps another");
+  return graph.reduce(op, terms, totals_spec(Replicate()), is_spread_);
+}
+
+ExpressionId Reduction::defer_totals(ExpressionGraph& graph, ReduceOp op, ExpressionId terms,
+                                     DType dtype) const {
+  return leaves_pending(dtype)
+             ? graph.reduce(op, terms, totals_spec(Partial(op)), /*is_across_ranks=*/false)
+             : defer_across(graph, op, terms);
+}
+
+ShardTensor Reduction::defer_result(Recorder& recorder, ExpressionId totals, DType dtype) const {
+  if (totals == kRefused) return {};
+  ExpressionGraph& graph = recorder.graph();
+  std::vector<int> kept = checked_dims({}, kept_shape_.size());
+  std::erase_if(kept, [&](int dim) { return !keepdims_ && std::ranges::count(dims_, dim) != 0; });
+  const ShardSpec spec = result_spec(graph.spec_of(totals));
+  return recorder.result(
+      graph.cast(graph.gather(totals, View(kept_shape_).rearrange(kept).map(), spec), dtype));
 }
 
 ShardTensor Reduction::unreduced(const ShardTensor& result) const {

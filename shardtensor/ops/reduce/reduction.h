@@ -3,6 +3,7 @@
 #include <absl/functional/function_ref.h>
 
 #include "shardtensor/core/primitive.h"
+#include "shardtensor/fusion/expression_graph.h"
 #include "shardtensor/ops/arguments.h"
 
 namespace shardtensor::internal {
@@ -51,6 +52,15 @@ class Reduction {
   ShardTensor pending_result(ReduceOp op, const Tensor& totals, DType dtype, DType input) const;
   bool leaves_pending(DType dtype) const;
 
+  // The next three methods are the recorded forms of those above.
+
+  /// Returns the totals of `terms`, combined over all ranks.
+  ExpressionId defer_across(ExpressionGraph& graph, ReduceOp op, ExpressionId terms) const;
+  /// Returns the totals that a result of `dtype` is made from, which may be pending.
+  ExpressionId defer_totals(ExpressionGraph& graph, ReduceOp op, ExpressionId terms,
+                            DType dtype) const;
+  ShardTensor defer_result(Recorder& recorder, ExpressionId totals, DType dtype) const;
+
   /// Returns a result, or its gradient, with the reduced dimensions put back so that it broadcasts.
   ShardTensor unreduced(const ShardTensor& result) const;
   /// Returns `unreduced(result)`, repeated for each of its terms without a copy.
@@ -60,6 +70,7 @@ class Reduction {
 
  private:
   ShardSpec totals_spec(Placement on_reduced_axes) const;
+  ShardSpec result_spec(const ShardSpec& kept) const;
   ShardTensor result_under(const ShardSpec& kept, const Tensor& totals, DType dtype) const;
 
   ShardSpec spec_;

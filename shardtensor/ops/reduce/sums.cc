@@ -5,6 +5,7 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/kernels/deviations.h"
 #include "shardtensor/kernels/elementwise.h"
@@ -94,6 +95,25 @@ Tensor divided(const Tensor& totals, double divisor) {
   return totals;
 }
 
+ExpressionId number_like(ExpressionGraph& graph, double value, ExpressionId model) {
+  return model != kRefused ? graph.number(value, ShardSpec(graph.spec_of(model))) : kRefused;
+}
+
+// Returns `quotient_of(terms)`, which is linear in the real `terms`. A sum of doubles may overflow
+// although its quotient would not, so those are summed at a smaller scale too.
+ExpressionId defer_quotient(ExpressionGraph& graph, ExpressionId terms,
+                            absl::FunctionRef<ExpressionId(ExpressionId)> quotient_of) {
+  using enum Function;
+  constexpr double kScale = 0x1p-128;
+  const ExpressionId plain = quotient_of(terms);
+  if (plain == kRefused || !has_range_of_double(graph[terms].dtype)) return plain;
+  const ExpressionId small =
+      quotient_of(graph.apply(kMultiply, kWide, {terms, number_like(graph, kScale, terms)}));
+  return graph.apply(kWhere, kWide,
+                     {graph.apply(kIsFinite, kWide, {plain}), plain,
+                      graph.apply(kDivide, kWide, {small, number_like(graph, kScale, small)})});
+}
+
 // This primitive computes a sum or a mean, rounded to a given dtype.
 class Sum final : public LinearPrimitive {
  public:
@@ -134,6 +154,23 @@ class Sum final : public LinearPrimitive {
     }
     return {is_pending ? reduction_.pending_result(ReduceOp::kSum, totals, dtype_, input_dtype_)
                        : reduction_.result(totals, dtype_)};
+  }
+
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    if (is_reproducible_) return refused(recorder, "it is reproducible");
+    if (is_mean_ && is_complex(dtype_)) return refused(recorder, "it is complex");
+    ExpressionGraph& graph = recorder.graph();
+    const auto sum_of = [&](ExpressionId terms) {
+      if (widest(dtype_) != widest(input_dtype_)) terms = graph.cast(terms, dtype_);
+      return reduction_.defer_totals(graph, ReduceOp::kSum, terms, dtype_);
+    };
+    const auto mean_of = [&](ExpressionId terms) {
+      const ExpressionId sums = sum_of(terms);
+      return graph.apply(Function::kDivide, kWide, {sums, number_like(graph, divisor(), sums)});
+    };
+    const ExpressionId terms = recorder.read(inputs[0]);
+    return {reduction_.defer_result(
+        recorder, is_mean_ ? defer_quotient(graph, terms, mean_of) : sum_of(terms), dtype_)};
   }
 
   Tensors vjp(const BackwardContext& context) const override {
@@ -197,6 +234,26 @@ class WideWeightedSum final : public Primitive {
     return {reduction_.result(quotient, kWide)};
   }
 
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    using enum Function;
+    ExpressionGraph& graph = recorder.graph();
+    const auto read = [&](int input, const ShardSpec& spec) {
+      return graph.broadcast(recorder.read(inputs[input]), spec);
+    };
+    const ExpressionId weights = inputs[1].defined() ? read(1, reduction_.spec()) : kRefused;
+    const auto quotient_of = [&](ExpressionId terms) {
+      if (inputs[1].defined()) terms = graph.apply(kMultiply, kWide, {terms, weights});
+      const ExpressionId total = reduction_.defer_across(graph, ReduceOp::kSum, terms);
+      if (total == kRefused) return kRefused;
+      const ShardSpec spec = graph.spec_of(total);
+      return graph.apply(
+          kDivide, kWide,
+          {total, inputs[2].defined() ? read(2, spec) : graph.number(divisor_, spec)});
+    };
+    return {reduction_.defer_result(
+        recorder, defer_quotient(graph, read(0, reduction_.spec()), quotient_of), kWide)};
+  }
+
   bool saves_input(int input, WantedInputs wanted) const override {
     return input == 2 || wanted[1 - input];
   }
@@ -253,6 +310,18 @@ class Dot final : public Primitive {
       return {reduction_.result(reproducible_sum(reduction_, part, dtype_, 1, products), dtype_)};
     const Tensor own = reduction_.own(ReduceOp::kSum, dtype_, part, products);
     return {reduction_.pending_result(ReduceOp::kSum, own, dtype_, dtype_)};
+  }
+
+  Tensors defer(Inputs pair, Recorder& recorder) const override {
+    if (is_reproducible_) return refused(recorder, "it is reproducible");
+    ExpressionGraph& graph = recorder.graph();
+    const auto read = [&](const ShardTensor& x) {
+      return graph.broadcast(recorder.read(x), reduction_.spec());
+    };
+    const ExpressionId products =
+        graph.apply(Function::kMultiply, at_least_single(dtype_), {read(pair[0]), read(pair[1])});
+    return {reduction_.defer_result(
+        recorder, reduction_.defer_totals(graph, ReduceOp::kSum, products, dtype_), dtype_)};
   }
 
   bool saves_input(int input, WantedInputs wanted) const override { return wanted[1 - input]; }

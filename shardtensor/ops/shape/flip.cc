@@ -5,6 +5,7 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/primitive.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/arguments.h"
@@ -28,6 +29,13 @@ class Flip final : public LinearPrimitive {
     const ShardTensor result = allocate(operation(), source.spec(), source.dtype());
     write_flipped(result, source, dims_);
     return {result};
+  }
+
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    const ShardTensor& x = inputs[0];
+    IndexMap map = IndexMap::identity(x.shape());
+    for (const int dim : dims_) map.dims[dim].runs = {{0, x.shape()[dim], x.shape()[dim] - 1, -1}};
+    return {recorder.result(recorder.graph().gather(recorder.read(x), std::move(map), x.spec()))};
   }
 
   Tensors vjp(const BackwardContext& context) const override {

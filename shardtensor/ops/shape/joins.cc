@@ -3,6 +3,7 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/primitive.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
@@ -24,16 +25,24 @@ class Concatenate final : public LinearPrimitive {
   uint64_t hash() const override { return hash_of("Concatenate", dim_); }
 
   Tensors evaluate(Inputs parts) const override {
-    // The largest part that is not just replicated sets the layout.
-    const ShardTensor& model = *std::ranges::max_element(parts, {}, [](const ShardTensor& part) {
-      return std::pair(!std::ranges::all_of(part.placements(), &Placement::is_replicate),
-                       part.shape().numel());
-    });
-    const ShardSpec spec = SpecBuilder(resolved_spec(model)).resize(dim_, starts_.back()).spec();
-    const ShardTensor result = allocate(operation(), spec, result_type(parts));
+    const ShardTensor result = allocate(operation(), joined_spec(parts), result_type(parts));
     for (size_t index = 0; index < parts.size(); ++index)
       write(place_of(result, index), parts[index]);
     return {result};
+  }
+
+  Tensors defer(Inputs parts, Recorder& recorder) const override {
+    ExpressionGraph& graph = recorder.graph();
+    const ShardSpec spec = joined_spec(parts);
+    const DType dtype = result_type(parts);
+    ExpressionId joined = kZeros;
+    for (size_t index = 0; index < parts.size(); ++index) {
+      IndexMap place = IndexMap::identity(parts[index].shape());
+      place.dims[dim_].runs = {{starts_[index], starts_[index + 1], 0, 1}};
+      joined = graph.overlay(joined, graph.cast(recorder.read(parts[index]), dtype),
+                             std::move(place), spec);
+    }
+    return {recorder.result(joined)};
   }
 
   Tensors vjp(const BackwardContext& context) const override {
@@ -41,6 +50,15 @@ class Concatenate final : public LinearPrimitive {
   }
 
  private:
+  ShardSpec joined_spec(Inputs parts) const {
+    // The largest part that is not just replicated sets the layout.
+    const ShardTensor& model = *std::ranges::max_element(parts, {}, [](const ShardTensor& part) {
+      return std::pair(!std::ranges::all_of(part.placements(), &Placement::is_replicate),
+                       part.shape().numel());
+    });
+    return SpecBuilder(resolved_spec(model)).resize(dim_, starts_.back()).spec();
+  }
+
   ShardTensor place_of(const ShardTensor& whole, size_t index) const {
     return window(whole, dim_, starts_[index], starts_[index + 1] - starts_[index]);
   }

@@ -3,6 +3,7 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/primitive.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
@@ -89,6 +90,21 @@ class Padding {
     return all;
   }
 
+  // Returns the map from the indices of the padded tensor to those that they repeat. It leaves out
+  // a constant border.
+  IndexMap map() const {
+    IndexMap map = IndexMap::identity(shape_);
+    for (int dim = 0; dim < shape_.size(); ++dim)
+      map.dims[dim].runs = {{width_[dim].before, width_[dim].before + shape_[dim], 0, 1}};
+    if (kind_ == Edge::Kind::kConstant) return map;
+    for (const auto& [dim, start, image] : borders()) {
+      map.dims[dim].runs.push_back(
+          {start, start + image.length, image.source - width_[dim].before, image.step});
+    }
+    for (IndexMap::Dim& dim : map.dims) std::ranges::sort(dim.runs, {}, &IndexRun::begin);
+    return map;
+  }
+
   // This is the adjoint of filling the borders. Halves are summed in float32, in a tensor of which
   // only the borders and their sources are ever set.
   void add_borders_to_sources(const ShardTensor& padded) const {
@@ -171,6 +187,16 @@ class Pad final : public Primitive {
     return {result};
   }
 
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    ExpressionGraph& graph = recorder.graph();
+    const ShardSpec spec = padded_spec(inputs[0], padding_.width(), padding_.kind());
+    check_shape(operation(), spec.shape(), item_size(inputs[0].dtype()));
+    const ExpressionId x = recorder.read(inputs[0]);
+    return {recorder.result(is_constant()
+                                ? graph.overlay(graph.number(value_, spec), x, padding_.map(), spec)
+                                : graph.gather(x, padding_.map(), spec))};
+  }
+
   Tensors vjp(const BackwardContext& context) const override;
 
   Tensors jvp(const ForwardContext& context) const override {
@@ -197,6 +223,38 @@ class Unpad final : public LinearPrimitive {
     padding_.add_borders_to_sources(total);
     const ShardTensor interior = padding_.upto(total, -1);
     return {wrap(interior.spec(), interior.local())};
+  }
+
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    constexpr size_t kMostTerms = 32;
+    ExpressionGraph& graph = recorder.graph();
+    const DType dtype = inputs[0].dtype();
+    // Each of these adds cells of the padded tensor to indices of the interior.
+    std::vector<std::pair<int, IndexRun>> terms;
+    for (const auto& [dim, start, image] : padding_.borders()) {
+      const int64_t first = image.source - padding_.width()[dim].before;
+      const int64_t last = image.length - 1;
+      if (image.step > 0) terms.push_back({dim, {first, first + image.length, start, 1}});
+      if (image.step < 0) terms.push_back({dim, {first - last, first + 1, start + last, -1}});
+      for (int64_t cell = 0; image.step == 0 && cell <= last && terms.size() <= kMostTerms; ++cell)
+        terms.push_back({dim, {first, first + 1, start + cell, 1}});
+    }
+    if (terms.size() > kMostTerms) return refused(recorder, "its borders are wide");
+    ExpressionId total = graph.cast(recorder.read(inputs[0]), at_least_single(dtype));
+    for (int dim = inputs[0].ndim() - 1; dim >= 0; --dim) {
+      const ShardSpec spec = padding_.upto(inputs[0], dim - 1).spec();
+      const ExpressionId padded = total;
+      IndexMap map = IndexMap::identity(spec.shape());
+      map.dims[dim].runs[0].start = padding_.width()[dim].before;
+      total = graph.gather(padded, map, spec);
+      for (const auto& [its_dim, run] : terms) {
+        if (its_dim != dim) continue;
+        map.dims[dim].runs = {run};
+        total = graph.apply(Function::kAdd, at_least_single(dtype),
+                            {total, graph.overlay(kZeros, padded, map, spec)});
+      }
+    }
+    return {recorder.result(graph.cast(total, dtype))};
   }
 
   Tensors vjp(const BackwardContext& context) const override {

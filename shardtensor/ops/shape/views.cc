@@ -8,6 +8,7 @@
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/primitive.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
@@ -68,15 +69,30 @@ class CopySlices final : public LinearPrimitive {
     return results;
   }
 
+  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+    Tensors results;
+    for (const View& view : views_) {
+      if (view.shape.numel() == 0) return refused(recorder, "a tensor has no elements");
+      const ShardTensor part = apply_view(inputs[0], view.window());
+      results.push_back(recorder.result(
+          recorder.graph().gather(recorder.read(inputs[0]), view.map(),
+                                  drops_dim_ ? spec_without_dim(part) : part.spec())));
+    }
+    return results;
+  }
+
  private:
-  ShardTensor without_its_dim(const ShardTensor& part) const {
+  ShardSpec spec_without_dim(const ShardTensor& part) const {
     SpecBuilder builder(resolved_spec(part));
     const std::optional<int> new_dim = builder.best_dim_to_shard(dim_, builder.dims_but(dim_));
     builder.unshard(dim_, new_dim ? Shard(*new_dim) : Replicate()).remove(dim_);
-    const ShardSpec spec =
-        builder.shape.numel() == 1 ? replicated_spec(part.mesh(), builder.shape) : builder.spec();
-    ShardTensor result = allocate(operation(), spec, part.dtype());
-    write(apply_view(result, inserting(builder.shape, dim_)), part);
+    return builder.shape.numel() == 1 ? replicated_spec(part.mesh(), builder.shape)
+                                      : builder.spec();
+  }
+
+  ShardTensor without_its_dim(const ShardTensor& part) const {
+    ShardTensor result = allocate(operation(), spec_without_dim(part), part.dtype());
+    write(apply_view(result, inserting(result.shape(), dim_)), part);
     return result;
   }
 

@@ -1,0 +1,33 @@
+#include "shardtensor/core/recipe.h"
+
+#include "shardtensor/core/recorder.h"
+
+namespace shardtensor::internal {
+
+Recipe::Watcher::Watcher(Tensor& input) : input_(input) {
+  input.storage().is_exposed() ? on_write() : watch(&input.storage(), 1);
+}
+
+void Recipe::Watcher::on_write() {
+  Tensor copy = input_.clone();
+  watch(nullptr, 0);
+  input_ = std::move(copy);
+}
+
+Recipe::Recipe(ExpressionGraph graph, std::span<const ExpressionId> saved)
+    : graph_(std::move(graph)) {
+  const std::vector<bool> is_needed = graph_.needed_by(saved);
+  graph_.release_tensors(is_needed, /*keeps_stores=*/false);
+  for (ExpressionId id = 0; id < graph_.size(); ++id) {
+    if (is_needed[id] && graph_[id].kind == Expression::Kind::kInput)
+      watchers_.emplace_front(graph_.tensor_of(id));
+  }
+}
+
+void Recipe::produce(const Storage& storage) {
+  const std::shared_ptr<Recipe> self = shared_from_this();
+  const RecordingScope scope(RecordingScope::kKeepMode);
+  scope.recorder().recompute(*this, storage);
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,304 @@
+#include "shardtensor/core/recorder.h"
+
+#include <algorithm>
+
+#include "shardtensor/core/pointer_writes.h"
+#include "shardtensor/core/recipe.h"
+#include "shardtensor/core/spec_builder.h"
+#include "shardtensor/core/tensor_state.h"
+
+namespace shardtensor::internal {
+namespace {
+
+// A longer graph would take long to plan, and would rarely be seen again.
+constexpr int kMostExpressions = 1024;
+
+const char* obstacle_in(const ShardSpec& spec) {
+  const MeshState& mesh = spec.mesh().state();
+  if (!mesh.device.is_cpu()) return "groups run only on the CPU";
+  if (!mesh.coordinate) return "this rank is outside the mesh";
+  if (spec.shape().numel() == 0) return "a tensor has no elements";
+  return has_partial(spec) ? "a tensor is Partial" : nullptr;
+}
+
+const View* view_of_storage(const TensorState& tensor) {
+  return tensor.recorded_view != nullptr ? &tensor.recorded_view->view : nullptr;
+}
+
+// A storage that has memory, and only waits for a write, has no index.
+bool is_unallocated(const Storage& storage) {
+  return storage.producer() != nullptr && storage.producer_index() >= 0;
+}
+
+}  // namespace
+
+bool Recorder::accepts(const ShardSpec& spec) {
+  if (const char* obstacle = obstacle_in(spec)) {
+    graph_.refuse(obstacle);
+    return false;
+  }
+  if (mesh_ && &mesh_->state() != &spec.mesh().state()) flush();
+  if (!mesh_) mesh_ = spec.mesh();
+  return true;
+}
+
+int Recorder::find_input(const Tensor& shard, const ShardSpec& spec, uint64_t view_hash) const {
+  const auto found = std::ranges::find_if(inputs_, [&](const Input& input) {
+    return &input.shard.storage() == &shard.storage() && input.view_hash == view_hash &&
+           input.shard.storage_offset() == shard.storage_offset() &&
+           input.shard.dtype() == shard.dtype() && input.shard.strides() == shard.strides() &&
+           input.spec == spec;
+  });
+  return found != inputs_.end() ? static_cast<int>(found - inputs_.begin()) : -1;
+}
+
+int Recorder::find_input(const TensorState& tensor, const View*& view) const {
+  const RecordedView* recorded = tensor.recorded_view.get();
+  const bool is_current = recorded != nullptr && recorded->recording == recording_;
+  view = is_current ? &recorded->view : nullptr;
+  return is_current ? recorded->input
+                    : find_input(tensor.local, tensor.spec, tensor.lineage.view_hash());
+}
+
+int Recorder::add_input(const Tensor& shard, const ShardSpec& spec, uint64_t view_hash) {
+  inputs_.push_back({shard, spec, view_hash});
+  return static_cast<int>(inputs_.size()) - 1;
+}
+
+int Recorder::input_of(const TensorState& tensor, const View*& view) {
+  const int found = find_input(tensor, view);
+  return found >= 0 ? found : add_input(tensor.local, tensor.spec, tensor.lineage.view_hash());
+}
+
+bool Recorder::must_flush_before(const TensorState& operand, bool is_written) const {
+  const Storage& storage = operand.local.storage();
+  // The recorder's own references must not count as a use of a copy's source.
+  if (is_written && storage.refuses_writes()) return true;
+  if (storage.producer() == nullptr) return false;
+  const View* view = view_of_storage(operand);
+  if (is_unallocated(storage))
+    return !operand.is_recorded || (is_written && view != nullptr && view->has_steps());
+  // A recorded write can be followed only through the tensor that it was made to, and its views.
+  const int input = find_input(operand, view);
+  return input < 0 || inputs_[input].stores.empty() || inputs_[input].has_unknown_value;
+}
+
+const char* Recorder::begin_operator(const char* name, std::span<const ShardTensor> operands,
+                                     bool writes) {
+  const ShardSpec* checked = nullptr;
+  for (const ShardTensor& operand : operands) {
+    if (!operand.defined()) continue;
+    if (!operand.shared_state()->local.defined()) return "a tensor has no storage";
+    const ShardSpec& spec = operand.shared_state()->spec;
+    if (checked != nullptr && &checked->layout() == &spec.layout()) continue;
+    if (!accepts(spec)) return graph_.refusal();
+    checked = &spec;
+  }
+  for (const ShardTensor& operand : operands) {
+    if (!operand.defined()) continue;
+    const TensorState& state = *operand.shared_state();
+    const bool is_written = writes && &operand == &operands.back();
+    const Storage& storage = state.local.storage();
+    const bool is_foreign = storage.producer() != nullptr && storage.producer() != this &&
+                            (is_written || !is_unallocated(storage));
+    if (!is_foreign && !must_flush_before(state, is_written)) continue;
+    storage.data();
+    flush();
+    mesh_ = state.spec.mesh();
+  }
+  graph_.begin_operator(name, thread_context.lineage);
+  return nullptr;
+}
+
+void Recorder::end_operator() {
+  if (must_flush_ || graph_.size() > kMostExpressions) flush();
+}
+
+ExpressionId Recorder::read_input(int index) {
+  Input& input = inputs_[index];
+  const Storage& storage = input.shard.storage();
+  const bool is_small = input.shard.numel() * item_size(input.shard.dtype()) <= kMostCopiedBytes;
+  if (storage.is_exposed() && is_small) {
+    if (input.in_memory == kRefused ||
+        !has_same_bits(input.shard, graph_.tensor_of(input.in_memory)))
+      input.value = input.in_memory = graph_.input(input.shard.clone(), input.spec);
+    return input.value;
+  }
+  if (input.in_memory == kRefused) {
+    input.in_memory = graph_.input(input.shard, input.spec);
+    if (input.value == kRefused) input.value = input.in_memory;
+  }
+  if (!storage.is_exposed()) return input.value;
+  if (exposed_.contains(&storage)) {
+    must_flush_ = true;
+  } else if (!input.checksum) {
+    input.checksum = hash_elements(input.shard, checks_all_elements_);
+  }
+  return input.value;
+}
+
+ExpressionId Recorder::import(Recipe& recipe, ExpressionId id) {
+  const ExpressionGraph& source = recipe.graph();
+  std::vector<ExpressionId>& known = imports_[recipe.shared_from_this()];
+  known.resize(source.size(), kRefused);
+  if (known[id] != kRefused) return known[id];
+  if (source[id].kind == Expression::Kind::kInput) {
+    const int found = find_input(source.tensor_of(id), source.spec_of(id), 0);
+    return known[id] = read_input(
+               found >= 0 ? found : add_input(source.tensor_of(id), source.spec_of(id), 0));
+  }
+  std::array<ExpressionId, kMostOperands> operands = source[id].operands;
+  for (ExpressionId& operand : operands) {
+    if (operand >= 0) operand = import(recipe, operand);
+  }
+  return known[id] = graph_.import(source, id, operands);
+}
+
+ExpressionId Recorder::read(const ShardTensor& operand) {
+  const TensorState& state = *operand.shared_state();
+  const Storage& storage = state.local.storage();
+  const View* view = view_of_storage(state);
+  ExpressionId base = kRefused;
+  if (!is_unallocated(storage)) {
+    base = read_input(input_of(state, view));
+  } else if (storage.producer() == this) {
+    base = results_[storage.producer_index()].value;
+  } else {
+    base = import(static_cast<Recipe&>(*storage.producer()), storage.producer_index());
+  }
+  first_unowned_ = std::max(first_unowned_, base + 1);
+  return view != nullptr ? graph_.gather(base, view->map(), state.spec) : base;
+}
+
+// Each result needs an expression of its own, which is no input.
+ExpressionId Recorder::unowned(ExpressionId value) {
+  if (value < first_unowned_) value = graph_.copy(value);
+  first_unowned_ = value + 1;
+  return value;
+}
+
+ShardTensor Recorder::result(ExpressionId value) {
+  if (value == kRefused) return {};
+  const ShardSpec spec = graph_.spec_of(value);
+  const DType dtype = graph_[value].dtype;
+  if (spec.shape().numel() == 0) {
+    graph_.refuse("a tensor has no elements");
+    return {};
+  }
+  check_shape(graph_[value].name, spec.shape(), item_size(dtype));
+  if (shard_layout_ != spec.layout().hash()) {
+    shard_layout_ = spec.layout().hash();
+    shard_shape_ = spec.local_box().shape;
+  }
+  auto storage =
+      std::make_shared<Storage>(shard_shape_.numel() * item_size(dtype), Storage::Unallocated());
+  storage->set_producer(this, static_cast<int>(results_.size()));
+  results_.push_back({storage, unowned(value)});
+  auto state =
+      std::make_shared<TensorState>(spec, Tensor::filling(std::move(storage), dtype, shard_shape_));
+  state->is_recorded = true;
+  return ShardTensor(std::move(state));
+}
+
+ShardTensor Recorder::copy(const ShardTensor& operand, const ShardSpec& spec, DType dtype) {
+  const bool is_same_mesh = &spec.mesh().state() == &operand.mesh().state();
+  const char* obstacle = is_same_mesh ? obstacle_in(spec) : "its result is on another mesh";
+  if (obstacle != nullptr) return result(graph_.refuse(obstacle));
+  return result(graph_.cast(graph_.broadcast(read(operand), spec), dtype));
+}
+
+ShardTensor Recorder::filled(const char* name, const ShardSpec& spec, const Scalar& value) {
+  if (!accepts(spec)) return {};
+  graph_.begin_operator(name, 0);
+  return result(graph_.number(value, spec));
+}
+
+void Recorder::write_to_input(const TensorState& target, ExpressionId value) {
+  const View* view = nullptr;
+  const int index = input_of(target, view);
+  const bool is_whole = view == nullptr;
+  const bool is_exposed = target.local.storage().is_exposed();
+  // The program may look at exposed memory at any time.
+  must_flush_ |= is_exposed;
+  if (!is_whole && !is_exposed && !view->has_steps()) {
+    const ExpressionId before = read_input(index);
+    inputs_[index].value = graph_.overlay(before, value, view->inverse_map(), inputs_[index].spec);
+  }
+  Input& input = inputs_[index];
+  if (is_whole) {
+    input.value = value;
+    input.stores.clear();
+  }
+  input.has_unknown_value = !is_whole && view->has_steps();
+  input.stores.push_back(graph_.store(
+      value,
+      {target.local, kRefused, is_whole ? IndexMap::identity(input.spec.shape()) : view->map()}));
+  target.local.storage().set_producer(this, /*index=*/-1);
+}
+
+ShardTensor Recorder::write(const ShardTensor& target, ExpressionId value) {
+  const TensorState& state = *target.shared_state();
+  const Storage& storage = state.local.storage();
+  value = graph_.cast(graph_.broadcast(value, state.spec), target.dtype());
+  if (value == kRefused) return {};
+  storage.begin_deferred_write(graph_.operator_name());
+  if (!is_unallocated(storage)) {
+    write_to_input(state, value);
+    return target;
+  }
+  ExpressionId& own = results_[storage.producer_index()].value;
+  if (const View* view = view_of_storage(state))
+    value = graph_.overlay(own, value, view->inverse_map(), ShardSpec(graph_.spec_of(own)));
+  own = unowned(value);
+  return target;
+}
+
+void Recorder::note_view(const ShardTensor& result, const ShardTensor& base, const View& view) {
+  const TensorState& source = *base.shared_state();
+  const TensorState& state = *result.shared_state();
+  if (obstacle_in(state.spec) != nullptr) return;
+  const View* earlier = view_of_storage(source);
+  const bool is_input = !is_unallocated(source.local.storage());
+  const int input = is_input ? input_of(source, earlier) : 0;
+  state.is_recorded = !is_input;
+  state.recorded_view = std::make_shared<const RecordedView>(RecordedView{
+      earlier != nullptr ? earlier->then(view) : view, is_input ? recording_ : 0, input});
+}
+
+void Recorder::note_at_end(std::shared_ptr<ProcessGroup> group, const Signature& signature) {
+  notes_.emplace_back(std::move(group), signature);
+}
+
+void Recorder::recompute(Recipe& recipe, const Storage& storage) {
+  const ExpressionId id = storage.producer_index();
+  const DeviceMesh& mesh = recipe.graph().spec_of(id).mesh();
+  if (mesh_ && &mesh_->state() != &mesh.state()) flush();
+  mesh_ = mesh;
+  const ExpressionId value = import(recipe, id);
+  first_unowned_ = graph_.size();
+  results_.push_back({storage.keep_alive(), unowned(value), /*is_demanded=*/true});
+  flush();
+}
+
+void Recorder::before_write(const Storage& storage) {
+  const auto is_in = [&](const Input& input) { return &input.shard.storage() == &storage; };
+  // Borrowed memory may have several storages.
+  const auto may_share = [&](const Input& input) {
+    return is_in(input) || (storage.is_exposed() && input.shard.storage().is_exposed());
+  };
+  if (storage.producer() == this || storage.refuses_writes() ||
+      std::ranges::any_of(inputs_, may_share))
+    flush();
+}
+
+void Recorder::before_exposure(const Storage& storage) {
+  exposed_.insert(&storage);
+  const auto is_in = [&](const Input& input) { return &input.shard.storage() == &storage; };
+  if (storage.producer() == this || std::ranges::any_of(inputs_, is_in)) flush();
+}
+
+void Recorder::before_communication() {
+  if (!graph_.communicating().empty()) flush();
+}
+
+}  // namespace shardtensor::internal

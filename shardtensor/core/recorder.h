@@ -1,0 +1,194 @@
+#pragma once
+
+// Inside `compile`, `dispatch` offers each primitive to the thread's `Recorder`. A recorded result
+// is an ordinary tensor in all but one respect: its storage has no memory yet. So views, versions,
+// lineages and the graph for gradients work as they always do.
+//
+// The recorder *flushes* when something needs an element, writes to an input, or communicates. It
+// then computes the results that the program still holds, and leaves those that only gradients hold
+// to a `Recipe`.
+
+#include <absl/functional/function_ref.h>
+
+#include <exception>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "shardtensor/base/memory/storage.h"
+#include "shardtensor/collectives/process_group.h"
+#include "shardtensor/core/shard_tensor.h"
+#include "shardtensor/core/view.h"
+#include "shardtensor/fusion/fusion_plan.h"
+
+namespace shardtensor::internal {
+
+class Recipe;
+
+/// Says what a view that was taken under a recorder is a view of.
+struct RecordedView {
+  View view;
+  /// If the base is in memory, these are the recording that it is an input of, and its index there.
+  /// The first is 0 if the base is all of a storage that has no memory yet.
+  uint64_t recording = 0;
+  int input = 0;
+};
+
+class Recorder final : public Producer, public DeferredWork {
+ public:
+  ExpressionGraph& graph() { return graph_; }
+
+  /// Gets ready for an operator on `operands`, of which the last is overwritten if `writes` is set.
+  /// Returns why the operator cannot be recorded, or null if it can.
+  const char* begin_operator(const char* name, std::span<const ShardTensor> operands, bool writes);
+  /// Flushes if the operator that was just recorded must not wait.
+  void end_operator();
+
+  // The next five methods are for `Primitive::defer`. Each gives an undefined tensor or `kRefused`
+  // if it is given that.
+
+  ExpressionId read(const ShardTensor& operand);
+  /// Returns a new tensor that has the value, spec and dtype of the expression.
+  ShardTensor result(ExpressionId value);
+  /// Returns a new tensor with the value of `operand`, which broadcasts to `spec`.
+  ShardTensor copy(const ShardTensor& operand, const ShardSpec& spec, DType dtype);
+  /// Overwrites `target` with a value that broadcasts to it, and returns the target.
+  ShardTensor write(const ShardTensor& target, ExpressionId value);
+  /// Notes that `result` is this view of `base`.
+  void note_view(const ShardTensor& result, const ShardTensor& base, const View& view);
+
+  /// Returns a tensor that is filled with one number, or an undefined one if it cannot be recorded.
+  ShardTensor filled(const char* name, const ShardSpec& spec, const Scalar& value);
+  /// Returns whether a result with this spec can be recorded, and gets ready for it if so.
+  bool accepts(const ShardSpec& spec);
+  /// Calls `ProcessGroup::note` when the recording ends, which all ranks reach at the same point.
+  void note_at_end(std::shared_ptr<ProcessGroup> group, const Signature& signature);
+
+  /// Runs what has been recorded. Collective if any of that communicates.
+  void flush();
+  /// Gives a storage that `recipe` stands in for its elements.
+  void recompute(Recipe& recipe, const Storage& storage);
+
+  /// Returns a number that is the same for the operators of one compiled call, and is never 0.
+  uint64_t call() const { return call_; }
+
+  void produce(const Storage& /*storage*/) override { flush(); }
+  void before_write(const Storage& storage) override;
+  void before_exposure(const Storage& storage) override;
+  void before_communication() override;
+
+ private:
+  friend class RecordingScope;
+
+  /// A result has a storage with no memory.
+  struct Result {
+    std::weak_ptr<const Storage> storage;
+    ExpressionId value;
+    /// This is set if the result is wanted even though only gradients hold it.
+    bool is_demanded = false;
+  };
+  /// An input is a tensor in memory that recorded operators read or write.
+  struct Input {
+    Tensor shard;
+    ShardSpec spec;
+    uint64_t view_hash;
+    /// These are its elements in memory, and its value after the recorded writes.
+    ExpressionId in_memory = kRefused;
+    ExpressionId value = kRefused;
+    std::vector<ExpressionId> stores = {};
+    /// This is set after a write with steps, whose effect no expression describes.
+    bool has_unknown_value = false;
+    std::optional<uint64_t> checksum = {};
+  };
+
+  int find_input(const Tensor& shard, const ShardSpec& spec, uint64_t view_hash) const;
+  int add_input(const Tensor& shard, const ShardSpec& spec, uint64_t view_hash);
+  /// Returns the input that a tensor is or is a view of, or -1. Sets `view` if it is a view.
+  int find_input(const TensorState& tensor, const View*& view) const;
+  int input_of(const TensorState& tensor, const View*& view);
+  bool must_flush_before(const TensorState& operand, bool is_written) const;
+  ExpressionId read_input(int index);
+  ExpressionId import(Recipe& recipe, ExpressionId id);
+  ExpressionId unowned(ExpressionId value);
+  void write_to_input(const TensorState& target, ExpressionId value);
+
+  // These are in recorder_flush.cc.
+  void run_recorded();
+  void check_pointer_writes() const;
+  void mark_shared_stores();
+  void copy_overwritten_inputs(std::span<const ExpressionId> saved);
+  void fail_results(const std::exception_ptr& failure);
+  void reset();
+  void finish();
+
+  ExpressionGraph graph_;
+  std::vector<Result> results_;
+  std::vector<Input> inputs_;
+  std::optional<DeviceMesh> mesh_;
+  std::map<std::shared_ptr<Recipe>, std::vector<ExpressionId>> imports_;
+  /// This number changes at each flush.
+  uint64_t recording_ = 0;
+  /// No result has an expression from this one on.
+  ExpressionId first_unowned_ = 0;
+  bool must_flush_ = false;
+  /// These are the hash of the layout of the latest result, and the shape of its shard.
+  uint64_t shard_layout_ = 0;
+  Shape shard_shape_;
+
+  // The remaining members last for the whole compiled call.
+  uint64_t call_ = 0;
+  bool checks_all_elements_ = false;
+  /// The program has taken pointers to these during the call.
+  std::set<const Storage*> exposed_;
+  std::vector<std::pair<std::shared_ptr<ProcessGroup>, Signature>> notes_;
+  std::exception_ptr failure_;
+};
+
+/// Sets whether the operators of this thread are recorded. The outermost scope owns the recording.
+class RecordingScope {
+ public:
+  enum Mode : uint8_t { kRecord, kRunAtOnce, kKeepMode };
+
+  explicit RecordingScope(Mode mode);
+  RecordingScope(const RecordingScope&) = delete;
+  RecordingScope& operator=(const RecordingScope&) = delete;
+  ~RecordingScope();
+
+  Recorder& recorder() const { return *recorder_; }
+  /// Makes this call hash every element of the large inputs that the program has pointers to.
+  void check_all_elements() const { recorder_->checks_all_elements_ = true; }
+
+  /// Calls `body`. Unless the code around the scope is recorded too, it then runs what is left,
+  /// even if `body` throws.
+  void run(absl::FunctionRef<void()> body) const;
+
+ private:
+  std::unique_ptr<Recorder> owned_;
+  Recorder* recorder_;
+  Recorder* recorder_before_ = thread_context.recorder;
+};
+
+/// Calls `fn` as `compile` would, and returns its result.
+template <typename Fn>
+auto fused(const Fn& fn) {
+  decltype(fn()) result;
+  RecordingScope(RecordingScope::kRecord).run([&] { result = fn(); });
+  return result;
+}
+
+/// Calls `fn`, which is a chain of operators on tensors like `model`. It fuses them if those are
+/// large enough to make up for the recording.
+template <typename Fn>
+auto fused_if_large(const ShardTensor& model, const Fn& fn) {
+  constexpr int64_t kLeastShard = 1 << 15;
+  const bool is_large = model.shape().numel() / model.mesh().shape().numel() >= kLeastShard;
+  return is_large && model.device().is_cpu() ? fused(fn) : fn();
+}
+
+/// Runs whatever has been recorded on this thread.
+void flush_recorded();
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,187 @@
+#include "shardtensor/fusion/lowering.h"
+
+#include <map>
+#include <set>
+
+namespace shardtensor::internal {
+namespace {
+
+class Lowering {
+ public:
+  using enum Expression::Kind;
+  using Sources = std::vector<Load::Source>;
+
+  Lowering(const ExpressionGraph& graph, const Grouping& grouping, const Grouping::Group& group,
+           MapTable& maps)
+      : graph_(graph), decisions_(grouping.decisions), group_(group), maps_(maps) {}
+
+  LoweredGroup finish() {
+    const int identity = maps_.identity(graph_.spec_of(group_.domain).shape());
+    for (const ExpressionId result : group_.results) {
+      const Expression& expression = graph_[result];
+      members_.insert(result);
+      if (expression.kind == kReduce) {
+        const int terms = value_of(expression.operands[0], identity);
+        const DType own = lowered_.program.instructions[terms].dtype;
+        const DType wanted = working_dtype(own) == DType::kFloat32 ? DType::kFloat32 : widest(own);
+        const int converted =
+            own == wanted ? terms : add({Opcode::kCast, wanted, {}, {terms, -1, -1}});
+        lowered_.program.outputs.push_back({converted, expression.reduction});
+      } else {
+        lowered_.program.outputs.push_back({computed(result, identity)});
+      }
+    }
+    lowered_.members.assign(members_.begin(), members_.end());
+    return std::move(lowered_);
+  }
+
+ private:
+  int add(const Instruction& instruction) {
+    std::vector<Instruction>& all = lowered_.program.instructions;
+    const auto [entry, is_new] =
+        instructions_.try_emplace(instruction, static_cast<int>(all.size()));
+    if (is_new) all.push_back(instruction);
+    return entry->second;
+  }
+
+  int load(DType dtype, const Sources& sources) {
+    if (sources.size() == 1 && sources[0].expression >= 0 &&
+        graph_[sources[0].expression].kind == kNumber && is_everywhere(sources[0].map))
+      return computed(sources[0].expression, sources[0].map);
+    const auto [entry, is_new] = loads_.try_emplace({dtype, sources}, lowered_.program.inputs);
+    if (is_new) {
+      lowered_.loads.push_back({sources});
+      ++lowered_.program.inputs;
+    }
+    return add({Opcode::kLoad, dtype, {}, {entry->second, -1, -1}});
+  }
+
+  bool is_everywhere(int map) const {
+    return maps_[map].count() == graph_.spec_of(group_.domain).shape().numel();
+  }
+
+  // An earlier result is loaded if that takes no message.
+  bool is_in_memory(ExpressionId id, int map) const {
+    const Grouping::Decision& decision = decisions_[id];
+    if (decision.is_loaded) return true;
+    return decision.is_result && decision.level < group_.level && graph_[id].kind == kCompute &&
+           reach_of(maps_[map], graph_.spec_of(group_.domain).layout(),
+                    graph_.spec_of(id).layout()) == Reach::kOwnShard;
+  }
+
+  // Adds the sources of a plain read. They have all the indices of `map`.
+  void add_sources(ExpressionId id, int map, Sources& sources) {
+    while (maps_[map].count() > 0) {
+      if (id == kZeros || decisions_[id].is_loaded || graph_[id].kind == kNumber)
+        return sources.push_back({id, map});
+      members_.insert(id);
+      const int moved = maps_.then(map, graph_.map_of(id));
+      add_sources(graph_[id].operands[0], moved, sources);
+      if (maps_[moved].count() == maps_[map].count()) return;
+      id = graph_[id].operands[1];
+    }
+  }
+
+  int value_of(ExpressionId id, int map) {
+    if (is_in_memory(id, map)) return load(graph_[id].dtype, {{id, map}});
+    const auto found = values_.find({id, map});
+    return found != values_.end() ? found->second : values_[{id, map}] = computed(id, map);
+  }
+
+  int computed(ExpressionId id, int map) {
+    const Expression& expression = graph_[id];
+    members_.insert(id);
+    if (expression.kind == kNumber) {
+      const auto [entry, is_new] = numbers_.try_emplace(id, lowered_.program.numbers);
+      if (is_new) {
+        lowered_.numbers.push_back(id);
+        ++lowered_.program.numbers;
+      }
+      return add({Opcode::kNumber, expression.dtype, {}, {entry->second, -1, -1}});
+    }
+    if (expression.kind == kPositions) return load(expression.dtype, {{id, map}});
+    if (expression.kind == kStore) return value_of(expression.operands[0], map);
+    if (expression.kind == kGather)
+      return value_of(expression.operands[0], maps_.then(map, graph_.map_of(id)));
+    if (expression.kind == kOverlay) return overlaid(id, map);
+    Instruction instruction = {expression.opcode, expression.dtype, expression.function};
+    for (int index = 0; index < kMostOperands && expression.operands[index] >= 0; ++index)
+      instruction.operands[index] = value_of(expression.operands[index], map);
+    return add(instruction);
+  }
+
+  int choose(const Sources& where, int yes, int no) {
+    const DType dtype = lowered_.program.instructions[yes].dtype;
+    const DType working = working_dtype(dtype);
+    const auto converted = [&](int value, DType to) {
+      return dtype == working ? value : add({Opcode::kCast, to, {}, {value, -1, -1}});
+    };
+    const int condition = load(DType::kBool, where);
+    yes = converted(yes, working);
+    no = converted(no, working);
+    return converted(add({Opcode::kApply, working, Function::kWhere, {condition, yes, no}}), dtype);
+  }
+
+  bool is_open_overlay(ExpressionId id) const {
+    return id >= 0 && graph_[id].kind == kOverlay && !decisions_[id].is_loaded;
+  }
+
+  // The plain reads at the top of a stack of overlays become one load.
+  int overlaid(ExpressionId top, int map) {
+    const DType dtype = graph_[top].dtype;
+    Sources sources;
+    Sources covered;
+    ExpressionId id = top;
+    for (; id == top || is_open_overlay(id); id = graph_[id].operands[1]) {
+      members_.insert(id);
+      const int window = maps_.then(map, graph_.map_of(id));
+      if (maps_[window].count() == 0) continue;
+      if (!decisions_[graph_[id].operands[0]].is_plain_read) break;
+      add_sources(graph_[id].operands[0], window, sources);
+      if (maps_[window].count() == maps_[map].count()) return load(dtype, sources);
+      covered.push_back({Load::kTrue, window});
+    }
+    if (id == kZeros || (id != top && decisions_[id].is_plain_read)) {
+      add_sources(id, map, sources);
+      return load(dtype, sources);
+    }
+    const int below = id == top ? with_computed_window(id, map) : value_of(id, map);
+    return sources.empty() ? below : choose(covered, load(dtype, sources), below);
+  }
+
+  int with_computed_window(ExpressionId id, int map) {
+    const ExpressionId base = graph_[id].operands[1];
+    int window = maps_.then(map, graph_.map_of(id));
+    ExpressionId value = graph_[id].operands[0];
+    // The gradient of nested slices has zeros around zeros.
+    while (base == kZeros && is_open_overlay(value) && graph_[value].operands[1] == kZeros) {
+      members_.insert(value);
+      window = maps_.then(window, graph_.map_of(value));
+      value = graph_[value].operands[0];
+    }
+    const int inside = value_of(value, window);
+    if (maps_[window].count() == maps_[map].count()) return inside;
+    const int outside = base == kZeros ? load(graph_[id].dtype, {}) : value_of(base, map);
+    return choose({{Load::kTrue, window}}, inside, outside);
+  }
+
+  const ExpressionGraph& graph_;
+  const std::vector<Grouping::Decision>& decisions_;
+  const Grouping::Group& group_;
+  MapTable& maps_;
+  LoweredGroup lowered_;
+  std::map<Instruction, int> instructions_;
+  std::map<std::pair<DType, Sources>, int> loads_;
+  std::map<ExpressionId, int> numbers_;
+  std::map<std::pair<ExpressionId, int>, int> values_;
+  std::set<ExpressionId> members_;
+};
+
+}  // namespace
+
+LoweredGroup lower_group(const ExpressionGraph& graph, const Grouping& grouping,
+                         const Grouping::Group& group, MapTable& maps) {
+  return Lowering(graph, grouping, group, maps).finish();
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,278 @@
+#include "shardtensor/kernels/cpu/fused_sweep.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "shardtensor/base/memory/buffer.h"
+#include "shardtensor/base/strided/combine.h"
+#include "shardtensor/base/strided/copy.h"
+#include "shardtensor/kernels/cpu/avx2.h"
+#include "shardtensor/kernels/cpu/threads.h"
+
+namespace shardtensor::internal::cpu {
+namespace {
+
+// A reduction is cut into parts by its shape alone, so that threads cannot change its bits.
+constexpr int64_t kLeastPartOfBlock = 1 << 17;
+constexpr int64_t kMostPartsOfBlock = 64;
+// This separates buffers, which keeps them in different cache sets and lets bools overrun.
+constexpr int64_t kBufferGap = 64;
+
+template <size_t kItem>
+[[gnu::always_inline]] inline void copy_items(const Tile& tile) {
+  const auto [rows, columns, to, from] = tile;
+  const bool is_to_dense = to.step == kItem;
+  if (is_to_dense && from.step == kItem && columns * kItem >= 16) {
+    // The last 16 bytes of a row may overlap those before them.
+    const int64_t last = columns * static_cast<int64_t>(kItem) - 16;
+    for (int64_t row = 0; row < rows; ++row) {
+      std::byte* out = to.data + row * to.row_step;
+      const std::byte* in = from.data + row * from.row_step;
+      for (int64_t byte = 0; byte < last; byte += 16) std::memcpy(out + byte, in + byte, 16);
+      std::memcpy(out + last, in + last, 16);
+    }
+  } else if (columns < 8) {
+    for (int64_t i = 0; i < columns; ++i) {
+      for (int64_t row = 0; row < rows; ++row)
+        std::memcpy(to.at<std::byte>(row, i), from.at<std::byte>(row, i), kItem);
+    }
+  } else if (is_to_dense && from.step == 0) {
+    for (int64_t row = 0; row < rows; ++row) {
+      std::array<std::byte, kItem> value;
+      std::memcpy(value.data(), from.at<std::byte>(row), kItem);
+      auto* out = to.at<std::byte>(row);
+      for (int64_t i = 0; i < columns; ++i) std::memcpy(out + i * kItem, value.data(), kItem);
+    }
+  } else {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t i = 0; i < columns; ++i)
+        std::memcpy(to.at<std::byte>(row, i), from.at<std::byte>(row, i), kItem);
+    }
+  }
+}
+
+// Most tiles that are staged are a few columns wide, for which `copy` would take too long to start.
+SHARDTENSOR_ALSO_IN_AVX2 void copy_tile(int64_t item, const Tile& tile) {
+  if (item == 4) return copy_items<4>(tile);
+  if (item == 8) return copy_items<8>(tile);
+  if (item == 1) return copy_items<1>(tile);
+  item == 2 ? copy_items<2>(tile) : copy_items<16>(tile);
+}
+
+void fill_with_number(std::byte* to, int64_t count, const Scalar& number) {
+  const int64_t item = item_size(number.dtype());
+  copy_tile(item, {1, count, {to, 0, item}, {const_cast<std::byte*>(number.data()), 0, 0}});
+}
+
+}  // namespace
+
+// A worker runs units on one thread, and owns the buffers for that.
+class FusedSweep::Worker {
+ public:
+  Worker(const FusedSweep& sweep, std::span<std::byte* const> arrays,
+         std::span<const Scalar> numbers, int64_t elements)
+      : program_(*sweep.program_),
+        arrays_(arrays),
+        first_buffer_(program_.first_buffer()),
+        buffer_bytes_(sweep.capacity_ * program_.widest_item() + kBufferGap),
+        slots_(first_buffer_ + program_.buffers().size()),
+        repeated_(first_buffer_),
+        memory_(std::ssize(slots_) * buffer_bytes_ +
+                std::ssize(numbers) * static_cast<int64_t>(sizeof(NumberLanes))) {
+    numbers_ = reinterpret_cast<NumberLanes*>(buffer(static_cast<int>(slots_.size())));
+    for (size_t index = 0; index < numbers.size(); ++index) {
+      const Scalar& number = numbers[index];
+      const Scalar lane = number.dtype() == DType::kBool ? Scalar(-number.to<int64_t>("")) : number;
+      fill_with_number(numbers_[index].bytes.data(), 32 / item_size(lane.dtype()), lane);
+    }
+    for (int slot = first_buffer_; slot < std::ssize(slots_); ++slot) {
+      slots_[slot].data = buffer(slot);
+      if (const int number = program_.buffers()[slot - first_buffer_].number; number >= 0)
+        fill_with_number(buffer(slot), std::min(sweep.capacity_, elements), numbers[number]);
+    }
+  }
+
+  // Planes change fastest, so that a stencil finds the rows of the last few planes in the cache.
+  void run(const Block& block, int64_t begin, int64_t end) {
+    const int64_t planes = block.planes.numel();
+    const int64_t across = ceil_div(block.columns, block.unit_columns);
+    plane_ = block.planes;
+    for (int64_t unit = begin; unit < end; ++unit) {
+      for (int64_t dim = plane_.size() - 1, rest = unit % planes; dim >= 0; --dim) {
+        const int64_t extent = block.planes[static_cast<int>(dim)];
+        plane_[static_cast<int>(dim)] = rest % extent;
+        rest /= extent;
+      }
+      const int64_t first_row = unit / planes / across * block.unit_rows;
+      const int64_t first_column = unit / planes % across * block.unit_columns;
+      const int64_t rows = std::min(block.unit_rows, block.rows - first_row);
+      // The widest strips go first, and bring the ends of the rows into the cache.
+      for (const bool is_narrow : {false, true}) {
+        for (const Strip& strip : block.strips) {
+          if ((strip.end - strip.begin <= 8) != is_narrow) continue;
+          run_strip(strip, first_row, rows, std::max(strip.begin, first_column),
+                    std::min(strip.end, first_column + block.unit_columns));
+        }
+      }
+    }
+  }
+
+ private:
+  // Says that a staging buffer holds `count` copies of the element at `source`.
+  struct Repeated {
+    const std::byte* source = nullptr;
+    int64_t count = 0;
+  };
+
+  std::byte* buffer(int slot) const { return memory_.data() + slot * buffer_bytes_; }
+
+  int64_t offset_of(const ColumnRun& run, int64_t row, int64_t column) const {
+    int64_t offset = run.offset + column * run.step + row * run.leading_steps.back();
+    for (int dim = 0; dim < plane_.size(); ++dim) offset += plane_[dim] * run.leading_steps[dim];
+    return offset;
+  }
+
+  void run_strip(const Strip& strip, int64_t first_row, int64_t rows, int64_t begin, int64_t end) {
+    const int64_t tile_rows = std::min(strip.tile_rows, rows);
+    for (int64_t row = first_row; row < first_row + rows; row += tile_rows) {
+      for (int64_t column = begin; column < end; column += strip.tile_columns) {
+        run_tile(strip, row, std::min(tile_rows, first_row + rows - row), column,
+                 std::min(strip.tile_columns, end - column));
+      }
+    }
+  }
+
+  void run_tile(const Strip& strip, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+    for (int slot = 0; slot < first_buffer_; ++slot) {
+      const ColumnRun& run = strip.runs[slot];
+      if (run.array == ColumnRun::kPositions) continue;
+      slots_[slot] = {arrays_[run.array] + offset_of(run, row, column), run.leading_steps.back()};
+    }
+    for (int slot = first_buffer_; slot < std::ssize(slots_); ++slot)
+      slots_[slot].row_step = columns * item_size(program_.buffers()[slot - first_buffer_].dtype);
+    const int inputs = program_.source().inputs;
+    for (const Staged& staged : strip.staged) {
+      const int64_t item = item_size(program_.dtype_of_slot(staged.slot));
+      slots_[staged.slot] = {buffer(staged.slot), staged.is_one_row ? 0 : columns * item};
+      if (staged.slot < inputs) stage(staged, row, staged.is_one_row ? 1 : rows, column, columns);
+    }
+    program_.run(slots_.data(), rows, columns, numbers_, strip.total_steps.data());
+    for (const Staged& staged : strip.staged) {
+      if (staged.slot >= inputs) stage(staged, row, rows, column, columns);
+    }
+  }
+
+  // Copies the tile of an input to its buffer, or that of an output from its buffer.
+  void stage(const Staged& staged, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+    const int64_t item = item_size(program_.dtype_of_slot(staged.slot));
+    const Repeated before = std::exchange(repeated_[staged.slot], {});
+    for (const ColumnRun& run : staged.runs) {
+      const int64_t begin = std::max(run.begin, column);
+      const int64_t count = std::min(run.end, column + columns) - begin;
+      if (count <= 0) continue;
+      const Tile::Operand ours = {buffer(staged.slot) + (begin - column) * item, columns * item,
+                                  item};
+      const int64_t offset = offset_of(run, row, begin);
+      const int64_t row_step = run.leading_steps.back();
+      if (run.array == ColumnRun::kPositions) {
+        for (int64_t down = 0; down < rows; ++down) {
+          int64_t* out = ours.at<int64_t>(down);
+          for (int64_t i = 0; i < count; ++i) out[i] = offset + down * row_step + i * run.step;
+        }
+        continue;
+      }
+      const Tile::Operand theirs = {arrays_[run.array] + offset, row_step, run.step};
+      if (staged.slot >= program_.source().inputs) {
+        copy_tile(item, {rows, count, theirs, ours});
+        continue;
+      }
+      if (count == columns && run.step == 0 && row_step == 0) {
+        const bool is_filled = before.source == theirs.data && before.count >= rows * count;
+        repeated_[staged.slot] = is_filled ? before : Repeated{theirs.data, rows * count};
+        if (is_filled) continue;
+      }
+      copy_tile(item, {rows, count, ours, theirs});
+    }
+  }
+
+  const TileProgram& program_;
+  std::span<std::byte* const> arrays_;
+  int first_buffer_;
+  int64_t buffer_bytes_;
+  absl::InlinedVector<TileRows, 48> slots_;
+  absl::InlinedVector<Repeated, 32> repeated_;
+  Buffer memory_;
+  NumberLanes* numbers_ = nullptr;
+  Shape plane_;
+};
+
+void FusedSweep::run_with_own_totals(const Block& block, int64_t parts,
+                                     std::span<std::byte* const> arrays,
+                                     std::span<const Scalar> numbers,
+                                     std::span<const Region> totals) const {
+  const FusedProgram& program = program_->source();
+  std::vector<Buffer> shares(totals.size());
+  const auto share_of = [&](size_t output, int64_t part) {
+    Region share = totals[output];
+    share.data = shares[output].data() + part * share.bytes();
+    return share;
+  };
+  const auto for_each_total = [&](auto fn) {
+    for (size_t output = 0; output < totals.size(); ++output) {
+      if (const std::optional<ReduceOp> op = program.outputs[output].reduction) fn(output, *op);
+    }
+  };
+  for_each_total(
+      [&](size_t output, ReduceOp) { shares[output] = Buffer(parts * totals[output].bytes()); });
+  parallel_for(parts, parts * kLeastPartOfBlock, [&](int64_t begin, int64_t end) {
+    std::vector<std::byte*> own(arrays.begin(), arrays.end());
+    Worker worker(*this, own, numbers, INT64_MAX);
+    for (int64_t part = begin; part < end; ++part) {
+      for_each_total([&](size_t output, ReduceOp op) {
+        const Region share = share_of(output, part);
+        fill(share, identity(op, share.dtype));
+        own[block.strips[0].runs[program.inputs + output].array] = share.data;
+      });
+      worker.run(block, block.units() * part / parts, block.units() * (part + 1) / parts);
+    }
+  });
+  for_each_total([&](size_t output, ReduceOp op) {
+    for (int64_t part = 0; part < parts; ++part)
+      combine(op, totals[output], share_of(output, part));
+  });
+}
+
+void FusedSweep::run(Phase phase, std::span<std::byte* const> arrays,
+                     std::span<const Scalar> numbers, std::span<const Region> totals) const {
+  const auto size_of = [](const Block& block) {
+    int64_t columns = 0;
+    for (const Strip& strip : block.strips) columns += strip.end - strip.begin;
+    return block.planes.numel() * block.rows * columns;
+  };
+  int64_t total_count = 0;
+  for (const Region& region : totals)
+    total_count += region.data != nullptr ? region.shape.numel() : 0;
+  int64_t largest = 0;
+  for (const Block& block : blocks_)
+    largest = std::max(largest, block.phase == phase ? size_of(block) : 0);
+
+  Worker own_worker(*this, arrays, numbers, largest);
+  for (const Block& block : blocks_) {
+    if (block.phase != phase) continue;
+    const int64_t size = size_of(block);
+    const int64_t units = block.units();
+    if (total_count == 0) {
+      parallel_for(units, size, [&](int64_t begin, int64_t end) {
+        if (end - begin == units) return own_worker.run(block, begin, end);
+        Worker(*this, arrays, numbers, size).run(block, begin, end);
+      });
+      continue;
+    }
+    const int64_t parts =
+        std::min({units, size / kLeastPartOfBlock, kMostPartsOfBlock, size / total_count / 128});
+    parts > 1 ? run_with_own_totals(block, parts, arrays, numbers, totals)
+              : own_worker.run(block, 0, units);
+  }
+}
+
+}  // namespace shardtensor::internal::cpu

@@ -1,0 +1,107 @@
+#pragma once
+
+// A fused sweep runs a tile program over a rank's shard. The shard comes cut into *blocks*, and the
+// columns of a block into *strips*. Within a strip, each input and output of the program is one or
+// more runs of columns, each with fixed strides in one array.
+//
+// The program works on memory in place where a run has consecutive elements. Anything else is
+// *staged*: copied through a small buffer.
+
+#include <absl/container/inlined_vector.h>
+
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "shardtensor/kernels/cpu/tile_program.h"
+
+namespace shardtensor::internal::cpu {
+
+/// Says where some columns of a block are. Offsets and steps are in bytes.
+struct ColumnRun {
+  /// The elements of this array are int64, and each is its own offset.
+  static constexpr int kPositions = -1;
+
+  int array = 0;
+  int64_t begin = 0;
+  int64_t end = 0;
+  /// This is where column 0 of the block's first row would be.
+  int64_t offset = 0;
+  int64_t step = 0;
+  /// There is one for each leading dimension of the block.
+  absl::InlinedVector<int64_t, 3> leading_steps = {};
+};
+
+class FusedSweep {
+ public:
+  /// For each input and output of the program, these are its runs in ascending order.
+  using Runs = std::vector<absl::InlinedVector<ColumnRun, 1>>;
+
+  /// Blocks that read what other ranks send run late, after all the others.
+  enum class Phase : uint8_t { kEarly, kLate };
+
+  /// `overwrites_input` says, for each output, whether it is the memory of an input.
+  FusedSweep(std::shared_ptr<const TileProgram> program, std::vector<bool> overwrites_input);
+
+  const TileProgram& program() const { return *program_; }
+
+  /// Adds a block of the shape `leading` times `columns`. A strip is late if it reads an array from
+  /// `first_late_array` on.
+  void add_block(const Shape& leading, int64_t columns, Runs runs, int first_late_array);
+
+  bool has_blocks(Phase phase) const {
+    return std::ranges::count(blocks_, phase, &Block::phase) != 0;
+  }
+
+  /// Runs the blocks of one phase with the rank's threads, whose number does not change any bits.
+  /// `totals` has the region of each output that is a reduction.
+  void run(Phase phase, std::span<std::byte* const> arrays, std::span<const Scalar> numbers,
+           std::span<const Region> totals) const;
+
+ private:
+  class Worker;
+
+  struct Staged {
+    int slot;
+    absl::InlinedVector<ColumnRun, 2> runs;
+    /// If all rows are alike, only one is staged.
+    bool is_one_row;
+  };
+  struct Strip {
+    int64_t begin;
+    int64_t end;
+    /// There is one for each slot, of which those of staged slots are unused.
+    std::vector<ColumnRun> runs = {};
+    std::vector<Staged> staged = {};
+    std::vector<int64_t> total_steps = {};
+    int64_t tile_rows = 0;
+    int64_t tile_columns = 0;
+  };
+  /// A block is run in *units*, each of which has some rows and columns of one plane.
+  struct Block {
+    int64_t units() const {
+      return planes.numel() * ceil_div(rows, unit_rows) * ceil_div(columns, unit_columns);
+    }
+
+    Phase phase;
+    Shape planes;
+    int64_t rows;
+    int64_t columns;
+    int64_t unit_rows;
+    int64_t unit_columns;
+    std::vector<Strip> strips = {};
+  };
+
+  Strip make_strip(const Runs& runs, int64_t begin, int64_t end) const;
+  void run_with_own_totals(const Block& block, int64_t parts, std::span<std::byte* const> arrays,
+                           std::span<const Scalar> numbers, std::span<const Region> totals) const;
+
+  std::shared_ptr<const TileProgram> program_;
+  std::vector<bool> overwrites_input_;
+  /// This is the number of elements in a buffer.
+  int64_t capacity_;
+  std::vector<Block> blocks_;
+};
+
+}  // namespace shardtensor::internal::cpu
