@@ -22,6 +22,16 @@ MOVES = {
 }
 # Each range of sizes has its name and its largest matrix, in bytes.
 SIZE_RANGES = {"1 to 4 KiB": 5 << 10, "8 KiB to 1 MiB": 3 << 19, "2 to 256 MiB": 1 << 40}
+COMPILERS = ["torch.compile", "Devito", "JAX"]
+HEADLINE_COMPILED = {
+    "chain and sum, 4096x4096 float32": "Elementwise chain and sum, 4096x4096",
+    "chain gradient, 4096x4096 float32": "The chain's gradient",
+    "Gray-Scott, 2048x2048 float32": "Gray-Scott reaction-diffusion, 2048x2048",
+    "Gray-Scott gradient, 2048x2048 float32": "Its gradient through 20 steps",
+    "Gray-Scott, 128x128 float32": "Gray-Scott, 128x128",
+    "wave, 256x256x256 float32": "3-D wave of order 8, 256x256x256",
+    "equation of state, 1000x1000 float64": "Equation of state, a million cells in float64",
+}
 
 
 def number(value: float) -> str:
@@ -95,6 +105,39 @@ def headline_steps(main: Report) -> str:
             ["3-D wave stencil", ratios("wave", "plain MPI")],
             ["3-D FFT, beside FFTW-MPI", ratios("fftn", "FFTW-MPI")],
         ],
+    )
+
+
+def over_compilers(times: dict[str, float]) -> str:
+    return ", ".join(
+        f"{ours(times) / times[peer]:.2f} of {peer}" for peer in COMPILERS if peer in times
+    )
+
+
+def headline_compiled_steps(report: Report) -> str:
+    return table(
+        ["Array-style step under `st::compile`", "Our time over the peer's"],
+        ([words, over_compilers(report[name])] for name, words in HEADLINE_COMPILED.items()),
+    )
+
+
+def compiled_steps(report: Report) -> str:
+    def beside_peer(times: dict[str, float], peer: str) -> str:
+        return "{} ({})".format(*beside(ours(times), times[peer])) if peer in times else ""
+
+    rows = (
+        [
+            name,
+            duration(times["uncompiled"]),
+            duration(ours(times)),
+            *(beside_peer(times, peer) for peer in COMPILERS),
+        ]
+        for name, times in report.items()
+    )
+    first_call = max(0, *(times["first call"] for times in report.values()))
+    return (
+        table(["Case", "Without `compile`", "Ours", *COMPILERS], rows)
+        + f"\n\nOur first call took at most {duration(first_call)} more than later ones."
     )
 
 
@@ -197,6 +240,7 @@ def memory(report: Report) -> str:
 
 def tables(folder: Path) -> dict[str, str]:
     main, files = read_report(folder / "main.json"), read_report(folder / "files.json")
+    compiled = read_report(folder / "compile.json")
     compared = ["Case", "Ours", "Baseline", "Its time", "Ratio"]
     reads = against_first(files, "", ["plain read", "zarr-python"])
     planning = main["halo planning, 65,536 ranks"]["one rank"]
@@ -204,6 +248,8 @@ def tables(folder: Path) -> dict[str, str]:
         "machine": machine(),
         "moves by size": moves_by_size(main | read_report(folder / "sweep.json")),
         "headline steps": headline_steps(main),
+        "headline compiled steps": headline_compiled_steps(compiled),
+        "compiled steps": compiled_steps(compiled),
         "moves": moves(main),
         "moves with the path off": moves_with_path_off(read_report(folder / "path_off.json")),
         "stencils": table(compared, against_first(main, "heat|wave", ["plain MPI"]))
