@@ -5,9 +5,12 @@
 #include <shardtensor/shardtensor.h>
 
 #include <algorithm>
+#include <array>
+#include <chrono>
 #include <cmath>
+#include <functional>
 #include <string>
-#include <vector>
+#include <utility>
 
 #include "examples/common/program.h"
 
@@ -22,33 +25,15 @@ namespace st = shardtensor;
 namespace {
 
 constexpr double kAlpha = 0.1;
-constexpr int64_t kStepsPerCheckpoint = 10;
 
-// Takes one time step on one rank's shard, which comes with its ghost cells around it.
-st::ShardTensor step_shard(const std::vector<st::ShardTensor>& parts) {
-  const st::ShardTensor& padded = parts[0];
-  const auto at = [&](int64_t dy, int64_t dx) {
-    return st::slice(st::slice(padded, 0, 1 + dy, padded.shape()[0] - 1 + dy), 1, 1 + dx,
-                     padded.shape()[1] - 1 + dx);
-  };
-  return (1 - 4 * kAlpha) * at(0, 0) + kAlpha * (at(-1, 0) + at(1, 0) + at(0, -1) + at(0, 1));
+st::ShardTensor heat_step(const st::ShardTensor& u) {
+  return (1 - 4 * kAlpha) * u +
+         kAlpha * (st::roll(u, 1, 0) + st::roll(u, -1, 0) + st::roll(u, 1, 1) + st::roll(u, -1, 1));
 }
 
-// Only every tenth field is kept for the gradient. The rest are computed again.
 st::ShardTensor diffuse(st::ShardTensor u, int64_t steps) {
-  for (; steps > 0; steps -= kStepsPerCheckpoint) {
-    const auto advance = [count = std::min(steps, kStepsPerCheckpoint)](
-                             const std::vector<st::ShardTensor>& inputs) {
-      st::ShardTensor field = inputs[0];
-      for (int64_t step = 0; step < count; ++step) {
-        field =
-            st::with_halo(field, {.width = {1, 1}, .boundary = {st::Periodic(), st::Periodic()}});
-        field = st::local_map(step_shard, {field}, {.with_halo = true});
-      }
-      return field;
-    };
-    u = st::checkpoint(advance, {u});
-  }
+  const auto step = st::compile(heat_step);
+  for (int64_t done = 0; done < steps; ++done) u = step(u);
   return u;
 }
 
@@ -74,6 +59,19 @@ st::ShardTensor true_field(const st::ShardSpec& spec) {
     };
     return spot(0.4, 0.35) + 0.8 * spot(0.4, 0.6) - 0.7 * spot(0.6, 0.5);
   });
+}
+
+// Returns the median time of a few runs, in milliseconds.
+double time_of(const std::function<st::ShardTensor()>& run) {
+  std::array<std::chrono::duration<double, std::milli>, 5> times = {};
+  for (auto& time : times) {
+    const auto start = std::chrono::steady_clock::now();
+    // Reading a sum waits for the other ranks, and for a GPU.
+    st::sum(run()).item<double>();
+    time = std::chrono::steady_clock::now() - start;
+  }
+  std::ranges::sort(times);
+  return times[times.size() / 2].count();
 }
 
 void recover(st::World& world) {
@@ -111,6 +109,13 @@ void recover(st::World& world) {
     if (iteration % 5 == 0) report(absl::StrFormat("iteration %d", iteration), u);
   }
   report("recovered", u);
+
+  const double forward = time_of([&] { return diffuse(u, steps); });
+  const double gradient = time_of([&] { return gradient_at(u, observed, steps); });
+  if (world.rank() == 0) {
+    absl::PrintF("a forward run takes %.3f ms, and a gradient %.3f ms, which is %.1f times that\n",
+                 forward, gradient, gradient / forward);
+  }
 
   const st::Tensor result = u.gather(/*dst=*/0);
   world.agree([&] {

@@ -18,6 +18,10 @@ class InverseHeatTest(ProgramTest):
         field, truth = self.recovered("--backend=mpi", ranks=4), true_field(64)
         self.assertLess(np.linalg.norm(field - truth) / np.linalg.norm(truth), 0.01)
 
+    def test_it_reports_the_times_of_a_forward_run_and_of_a_gradient(self):
+        report = self.succeed(INVERSE_HEAT, "--size=8", "--steps=5", "--iterations=1")
+        self.assertRegex(report, r"a forward run takes [\d.]+ ms, and a gradient [\d.]+ ms")
+
     def test_uneven_and_empty_shards_give_the_one_rank_answer(self):
         options = ["--size=4", "--steps=13", "--iterations=2"]
         alone = self.recovered(*options, ranks=0)

@@ -70,7 +70,8 @@ class CudaTest(ProgramTest):
 
     def test_inverse_heat_gives_the_cpus_report(self):
         words = [INVERSE_HEAT, "--size=8", "--steps=13", "--iterations=5"]
-        self.assertEqual(self.on_fake_gpus(*words, "--backend=nccl"), self.succeed(*words))
+        reports = self.on_fake_gpus(*words, "--backend=nccl"), self.succeed(*words)
+        self.assertEqual(*(re.sub("a forward run takes .*", "", report) for report in reports))
 
     def test_the_benchmark_runs_and_checks_its_results(self):
         report = self.on_fake_gpus(COMMAND, "bench-gpu", "--side=64", "--samples=1")
