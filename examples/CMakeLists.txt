@@ -54,6 +54,7 @@ endfunction()
 add_example(film series)
 add_example(fits series)
 add_example(gpvae series)
+add_example(gray_scott)
 # This build of heat runs on CPUs only. For GPUs, nvcc has to compile step.cc too; see step.h.
 add_example(heat shardtensor::io)
 add_example(inverse_heat)

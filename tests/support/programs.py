@@ -8,6 +8,7 @@ import unittest
 from pathlib import Path
 
 HEAT = os.path.abspath("examples/heat/heat")
+GRAY_SCOTT = os.path.abspath("examples/gray_scott/gray_scott")
 PINN = os.path.abspath("examples/pinn/pinn")
 INVERSE_HEAT = os.path.abspath("examples/inverse_heat/inverse_heat")
 NPB_FT = os.path.abspath("examples/npb_ft/npb_ft")
