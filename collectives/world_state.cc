@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "shardtensor/base/memory/deferred_work.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/fork.h"
 #include "shardtensor/collectives/bootstrap/host_shares.h"
@@ -159,7 +160,9 @@ std::optional<Error> WorldState::review_links(const char* operation) {
 void WorldState::agree(const std::function<void()>& fn) {
   constexpr const char* kOperation = "agree";
   const std::optional<Error> own = error_from([&] {
+    run_deferred_exchanges();
     fn();
+    run_deferred_exchanges();
     for (const Link& link : links_) {
       if (link.nccl_context != nullptr) link.nccl_context->check_unreported(kOperation);
     }

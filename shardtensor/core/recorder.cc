@@ -85,6 +85,8 @@ bool Recorder::must_flush_before(const TensorState& operand, bool is_written) co
 
 const char* Recorder::begin_operator(const char* name, std::span<const ShardTensor> operands,
                                      bool writes) {
+  // Completing a transfer may flush, which must not happen halfway through the operator.
+  if (writes) operands.back().shared_state()->storage().finish_before_writing(nullptr);
   const ShardSpec* checked = nullptr;
   for (const ShardTensor& operand : operands) {
     if (!operand.defined()) continue;

@@ -74,10 +74,8 @@ void add_cell(const std::vector<BlockSource>& sources, const Box& cell, Range co
   std::optional<ColumnRun> run;
   for (size_t index = 0; index < sources.size() && !run; ++index)
     run = locate(sources[index], cell, columns.begin);
-  if (!run) {
-    run = {zeros};
-    run->leading_steps.resize(std::max(cell.shape.size() - 1, 0));
-  }
+  if (!run) run.emplace().array = zeros;
+  run->leading_steps.resize(std::max(cell.shape.size() - 1, 0));
   const bool continues = !runs.empty() && runs.back().array == run->array &&
                          runs.back().offset == run->offset && runs.back().step == run->step &&
                          runs.back().leading_steps == run->leading_steps;

@@ -45,7 +45,7 @@ class FusionPlanner {
 
   FusionPlan finish(int64_t& programs_built) {
     plan_.stages.resize(grouping_.groups.back().level + 1);
-    plan_.arrays = {{ArrayKind::kZeros}, {ArrayKind::kTrue}};
+    plan_.arrays = {{ArrayKind::kZero}, {ArrayKind::kTrue}};
     add_results();
     for_each_source([&](const Grouping::Group& group, const Load::Source& source) {
       if (source.expression >= 0 && graph_[source.expression].kind != kPositions)

@@ -28,7 +28,7 @@ struct Request {
 
 struct FusionPlan {
   struct Array {
-    enum class Kind : uint8_t { kZeros, kTrue, kNumber, kInput, kResult, kTarget, kPatch };
+    enum class Kind : uint8_t { kZero, kTrue, kNumber, kInput, kResult, kTarget, kPatch };
 
     Kind kind;
     ExpressionId expression = kRefused;

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <set>
-#include <string_view>
 
 #include "shardtensor/base/memory/storage.h"
 #include "shardtensor/base/strided/combine.h"
@@ -81,7 +80,7 @@ class PlanRun {
     for (size_t index = 0; index < plan.arrays.size(); ++index) {
       const ExpressionId id = plan.arrays[index].expression;
       const ArrayKind kind = plan.arrays[index].kind;
-      if (kind == ArrayKind::kZeros) pointers_[index] = as_array(kZeroElement.data());
+      if (kind == ArrayKind::kZero) pointers_[index] = as_array(kZeroElement.data());
       if (kind == ArrayKind::kTrue) pointers_[index] = as_array(&kTrueElement);
       if (kind == ArrayKind::kNumber) pointers_[index] = as_array(graph.number_of(id).data());
       if (kind == ArrayKind::kInput) given_[index] = &graph.tensor_of(id);
@@ -205,7 +204,7 @@ class PlanRun {
   }
 
   std::string describe_group(const FusionPlan::Group& group) const {
-    std::vector<std::string_view> names;
+    std::vector<std::string> names;
     for (const ExpressionId id : group.members) {
       if (std::ranges::count(names, graph_[id].name) == 0) names.emplace_back(graph_[id].name);
     }

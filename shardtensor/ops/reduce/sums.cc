@@ -104,14 +104,14 @@ ExpressionId number_like(ExpressionGraph& graph, double value, ExpressionId mode
 ExpressionId defer_quotient(ExpressionGraph& graph, ExpressionId terms,
                             absl::FunctionRef<ExpressionId(ExpressionId)> quotient_of) {
   using enum Function;
-  constexpr double kScale = 0x1p-128;
   const ExpressionId plain = quotient_of(terms);
   if (plain == kRefused || !has_range_of_double(graph[terms].dtype)) return plain;
-  const ExpressionId small =
-      quotient_of(graph.apply(kMultiply, kWide, {terms, number_like(graph, kScale, terms)}));
-  return graph.apply(kWhere, kWide,
-                     {graph.apply(kIsFinite, kWide, {plain}), plain,
-                      graph.apply(kDivide, kWide, {small, number_like(graph, kScale, small)})});
+  const ExpressionId small = quotient_of(
+      graph.apply(kMultiply, kWide, {terms, number_like(graph, kOverflowFactor, terms)}));
+  return graph.apply(
+      kWhere, kWide,
+      {graph.apply(kIsFinite, kWide, {plain}), plain,
+       graph.apply(kDivide, kWide, {small, number_like(graph, kOverflowFactor, small)})});
 }
 
 // This primitive computes a sum or a mean, rounded to a given dtype.
