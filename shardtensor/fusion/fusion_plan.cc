@@ -80,12 +80,12 @@ class FusionPlanner {
     return static_cast<int>(plan_.arrays.size()) - 1;
   }
 
+  // A number is read from the graph, even if it is a result too.
   int array_of(ExpressionId id) {
-    const auto [entry, is_new] = arrays_.try_emplace(id);
-    if (is_new) {
-      entry->second =
-          add_array(graph_[id].kind == kNumber ? ArrayKind::kNumber : ArrayKind::kInput, id, {});
-    }
+    const bool is_number = graph_[id].kind == kNumber;
+    const auto [entry, is_new] = (is_number ? numbers_ : arrays_).try_emplace(id);
+    if (is_new)
+      entry->second = add_array(is_number ? ArrayKind::kNumber : ArrayKind::kInput, id, {});
     return entry->second;
   }
 
@@ -167,7 +167,7 @@ class FusionPlanner {
     const ExpressionId id = source.expression;
     const IndexMap* map = &maps_[source.map];
     if (id < 0) return {map, nullptr, {{id == kZeros ? kZerosArray : kTrueArray, {}, {}}}};
-    if (graph_[id].kind == kNumber) return {map, nullptr, {{arrays_.at(id), {}, {}}}};
+    if (graph_[id].kind == kNumber) return {map, nullptr, {{numbers_.at(id), {}, {}}}};
     if (graph_[id].kind == kPositions) {
       const Box all = whole(layout_of(id).shape());
       return {map, nullptr, {{cpu::ColumnRun::kPositions, all, graph_.steps_of(id)}}};
@@ -229,6 +229,7 @@ class FusionPlanner {
   std::vector<LoweredGroup> lowered_;
   FusionPlan plan_;
   std::map<ExpressionId, int> arrays_;
+  std::map<ExpressionId, int> numbers_;
   std::map<ExpressionId, std::vector<ArrayBox>> patches_;
   std::map<int, int> last_levels_;
   int first_patch_ = 0;

@@ -161,7 +161,7 @@ ShardSpec padded_spec(const ShardTensor& x, const PerDimension<int64_t>& width, 
 
 class Pad final : public Primitive {
  public:
-  // `value` fills a constant edge, and has the tensor's dtype.
+  // `value` fills a constant edge.
   Pad(Padding padding, const Scalar& value) : padding_(std::move(padding)), value_(value) {}
 
   uint64_t hash() const override { return hash_of("Pad", padding_, value_); }
@@ -192,9 +192,10 @@ class Pad final : public Primitive {
     const ShardSpec spec = padded_spec(inputs[0], padding_.width(), padding_.kind());
     check_shape(operation(), spec.shape(), item_size(inputs[0].dtype()));
     const ExpressionId x = recorder.read(inputs[0]);
-    return {recorder.result(is_constant()
-                                ? graph.overlay(graph.number(value_, spec), x, padding_.map(), spec)
-                                : graph.gather(x, padding_.map(), spec))};
+    return {recorder.result(
+        is_constant() ? graph.overlay(graph.number(value_.to(inputs[0].dtype(), operation()), spec),
+                                      x, padding_.map(), spec)
+                      : graph.gather(x, padding_.map(), spec))};
   }
 
   Tensors vjp(const BackwardContext& context) const override;
