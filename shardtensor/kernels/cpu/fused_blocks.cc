@@ -1,6 +1,7 @@
 // These methods of `FusedSweep` cut a block into strips and tiles.
 
 #include <algorithm>
+#include <ranges>
 
 #include "shardtensor/kernels/cpu/fused_sweep.h"
 
@@ -8,12 +9,19 @@ namespace shardtensor::internal::cpu {
 namespace {
 
 constexpr int64_t kBufferBytes = 2048;
+// A program of one loop needs few buffers, so they can be larger.
+constexpr int64_t kOneLoopBufferBytes = 8192;
 // Strips begin at multiples of this many columns, so that they have whole vectors.
 constexpr int64_t kStripUnit = 8;
 // A row of fewer columns is one strip, and is not worth a call of a dense loop.
 constexpr int64_t kShortRow = 32;
-constexpr int64_t kUnitBytes = 32 << 10;
+// Copying a short row costs about what two more strips do for this many slots.
+constexpr int64_t kSlotsPerRowCopy = 4;
+constexpr int64_t kUnitBytes = 128 << 10;
+constexpr int64_t kTurnBytes = 32 << 10;
 constexpr int64_t kLeastUnitRows = 16;
+// The processor's own prefetcher stops at each page, and cannot follow the many rows of a stencil.
+constexpr int64_t kPrefetchBytes = 2048;
 constexpr int64_t kMostUnitColumns = 1 << 14;
 
 template <typename Fn>
@@ -72,13 +80,96 @@ std::vector<int64_t> strip_bounds(FusedSweep::Runs& runs, int64_t columns) {
   return bounds;
 }
 
+// Returns the slots that reach new memory first. In each array, that is the one furthest ahead.
+std::vector<int> leading_slots(const std::vector<ColumnRun>& runs) {
+  std::vector<int> slots;
+  for (int slot = 0; slot < std::ssize(runs); ++slot) {
+    const ColumnRun& run = runs[slot];
+    const auto is_ahead = [&](const ColumnRun& other) {
+      return other.array == run.array &&
+             std::pair(other.offset, &run) > std::pair(run.offset, &other);
+    };
+    if (run.step > 0 && run.array != ColumnRun::kPositions && std::ranges::none_of(runs, is_ahead))
+      slots.push_back(slot);
+  }
+  return slots;
+}
+
+// Returns whether two runs give the same elements at the columns that both have.
+bool agree(const ColumnRun& a, const ColumnRun& b) {
+  const auto at = [](const ColumnRun& run, int64_t column) {
+    return run.offset + column * run.step;
+  };
+  const int64_t first = std::max(a.begin, b.begin);
+  const int64_t last = std::min(a.end, b.end) - 1;
+  return first > last || (a.array == b.array && a.leading_steps == b.leading_steps &&
+                          at(a, first) == at(b, first) && at(a, last) == at(b, last));
+}
+
 }  // namespace
 
 FusedSweep::FusedSweep(std::shared_ptr<const TileProgram> program,
                        std::vector<bool> overwrites_input)
     : program_(std::move(program)),
       overwrites_input_(std::move(overwrites_input)),
-      capacity_(kBufferBytes / std::clamp<int64_t>(program_->widest_item(), 4, 8)) {}
+      capacity_((program_->is_one_loop() ? kOneLoopBufferBytes : kBufferBytes) /
+                std::clamp<int64_t>(program_->widest_item(), 4, 8)) {}
+
+bool FusedSweep::Staged::share_with(const Staged& other) {
+  const auto length = [](const ColumnRun& run) { return run.end - run.begin; };
+  const ColumnRun ours = std::ranges::max(runs, {}, length);
+  const ColumnRun theirs = std::ranges::max(other.runs, {}, length);
+  if (is_one_row || other.is_one_row || ours.step == 0 || ours.array != theirs.array) return false;
+  const int64_t shift = (theirs.offset - ours.offset) / ours.step;
+  if (std::abs(shift) > kMostShift || std::abs(shift) >= length(ours)) return false;
+  absl::InlinedVector<ColumnRun, 2> moved = other.runs;
+  for (ColumnRun& run : moved) {
+    run.begin += shift;
+    run.end += shift;
+    run.offset -= shift * run.step;
+    if (!std::ranges::all_of(runs, [&](const ColumnRun& own) { return agree(own, run); }))
+      return false;
+  }
+  const int64_t begin = runs.front().begin;
+  const int64_t end = runs.back().end;
+  const auto continues = [](const ColumnRun& a, const ColumnRun& b) {
+    return a.array == b.array && a.offset == b.offset && a.step == b.step &&
+           a.leading_steps == b.leading_steps;
+  };
+  for (ColumnRun run : moved) {
+    run.begin = std::max(run.begin, end);
+    if (run.begin >= run.end) continue;
+    continues(runs.back(), run) ? void(runs.back().end = run.end) : runs.push_back(run);
+  }
+  for (ColumnRun run : moved | std::views::reverse) {
+    run.end = std::min(run.end, begin);
+    if (run.begin >= run.end) continue;
+    continues(runs.front(), run) ? void(runs.front().begin = run.begin)
+                                 : void(runs.insert(runs.begin(), run));
+  }
+  before = std::max(before, -shift);
+  after = std::max(after, shift);
+  readers.push_back({other.slot, shift});
+  return true;
+}
+
+void FusedSweep::choose_tiles(Strip& strip, bool is_transposed) const {
+  const int64_t columns = strip.end - strip.begin;
+  int64_t margins = 0;
+  int64_t full_buffers = 0;
+  for (const Staged& staged : strip.staged) {
+    margins = std::max(margins, staged.before + staged.after);
+    full_buffers += staged.is_one_row ? 0 : 1;
+  }
+  const bool has_buffers = !program_->buffers().empty();
+  const bool is_staged = has_buffers || !strip.staged.empty();
+  const int64_t room =
+      program_->is_one_loop() ? capacity_ / std::clamp<int64_t>(full_buffers, 1, 4) : capacity_;
+  strip.tile_columns = is_staged ? std::min(columns, is_transposed ? kShortRow : room) : columns;
+  strip.tile_rows = has_buffers || full_buffers > 0
+                        ? std::max<int64_t>(room / (strip.tile_columns + margins), 1)
+                        : INT64_MAX;
+}
 
 FusedSweep::Strip FusedSweep::make_strip(const Runs& runs, int64_t begin, int64_t end) const {
   const TileProgram& program = *program_;
@@ -87,7 +178,6 @@ FusedSweep::Strip FusedSweep::make_strip(const Runs& runs, int64_t begin, int64_
   const bool is_short = columns < (program.is_one_loop() ? kStripUnit / 2 : kShortRow);
   Strip strip = {begin, end};
   bool is_transposed = false;
-  bool fills_buffers = !program.buffers().empty();
   for (int slot = 0; slot < std::ssize(runs); ++slot) {
     Staged staged = {slot, {}, slot < inputs && !is_short};
     for (ColumnRun run : runs[slot]) {
@@ -99,7 +189,8 @@ FusedSweep::Strip FusedSweep::make_strip(const Runs& runs, int64_t begin, int64_
       is_transposed |= row_step != 0 && row_step < std::abs(run.step);
       staged.runs.push_back(run);
     }
-    const ColumnRun& first = strip.runs.emplace_back(staged.runs[0]);
+    const ColumnRun& first = strip.runs.emplace_back(std::ranges::max(
+        staged.runs, {}, [](const ColumnRun& run) { return run.end - run.begin; }));
     if (slot >= inputs) strip.total_steps.push_back(first.step);
     if (program.is_total(slot)) continue;
 
@@ -115,13 +206,18 @@ FusedSweep::Strip FusedSweep::make_strip(const Runs& runs, int64_t begin, int64_
     const bool is_read_later = slot >= inputs && overwrites_input_[slot - inputs] &&
                                !(program.is_one_loop() && overwrites_input_.size() == 1);
     if (is_consecutive && !has_gaps && !is_ragged && !is_read_later) continue;
-    fills_buffers |= !staged.is_one_row;
-    strip.staged.push_back(std::move(staged));
+    const auto shares = [&](Staged& earlier) { return earlier.share_with(staged); };
+    if (slot >= inputs || is_short || std::ranges::none_of(strip.staged, shares))
+      strip.staged.push_back(std::move(staged));
   }
-  const bool has_buffers = fills_buffers || !strip.staged.empty();
-  strip.tile_columns =
-      has_buffers ? std::min(columns, is_transposed ? kShortRow : capacity_) : columns;
-  strip.tile_rows = fills_buffers ? capacity_ / strip.tile_columns : INT64_MAX;
+  choose_tiles(strip, is_transposed);
+  for (const int slot : leading_slots(strip.runs)) {
+    const ColumnRun& run = strip.runs[slot];
+    const int64_t row_bytes = columns * run.step;
+    strip.prefetches.push_back({slot, row_bytes > kPrefetchBytes
+                                          ? kPrefetchBytes
+                                          : kPrefetchBytes / row_bytes * run.leading_steps.back()});
+  }
   return strip;
 }
 
@@ -130,10 +226,14 @@ void FusedSweep::add_block(const Shape& leading, int64_t columns, Runs runs, int
   merge_dimensions(merged, columns, runs);
   Shape planes;
   for (int dim = 0; dim + 1 < merged.size(); ++dim) planes.push_back(merged[dim]);
-  const int64_t unit_rows =
-      std::max(kUnitBytes / program_->widest_item() / columns, kLeastUnitRows);
-  Block early = {Phase::kEarly, planes,    merged[planes.size()],
-                 columns,       unit_rows, kMostUnitColumns};
+  const int64_t row_bytes = columns * program_->widest_item();
+  Block early = {.phase = Phase::kEarly,
+                 .planes = planes,
+                 .rows = merged[planes.size()],
+                 .columns = columns,
+                 .unit_rows = std::max(kUnitBytes / row_bytes, kLeastUnitRows),
+                 .unit_columns = kMostUnitColumns,
+                 .turn_rows = std::max(kTurnBytes / row_bytes, kLeastUnitRows)};
   Block late = early;
   late.phase = Phase::kLate;
 
@@ -145,6 +245,14 @@ void FusedSweep::add_block(const Shape& leading, int64_t columns, Runs runs, int
           run.array >= first_late_array && run.begin < bounds[index + 1] && run.end > bounds[index];
     });
     (is_late ? late : early).strips.push_back(make_strip(runs, bounds[index], bounds[index + 1]));
+  }
+  // The ends of a short row cost more as strips of their own than a copy of the whole row does.
+  if (early.strips.empty() != late.strips.empty() && bounds.size() > 2 &&
+      row_bytes <= kBufferBytes) {
+    Strip whole = make_strip(runs, 0, columns);
+    const auto copies = std::ranges::count(whole.staged, false, &Staged::is_one_row);
+    if (copies * kSlotsPerRowCopy <= std::ssize(runs))
+      (early.strips.empty() ? late : early).strips = {std::move(whole)};
   }
   for (Block* block : {&early, &late}) {
     if (!block->strips.empty()) blocks_.push_back(std::move(*block));

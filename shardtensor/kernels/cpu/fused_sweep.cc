@@ -18,19 +18,30 @@ constexpr int64_t kMostPartsOfBlock = 64;
 // This separates buffers, which keeps them in different cache sets and lets bools overrun.
 constexpr int64_t kBufferGap = 64;
 
+// The last piece of a row may overlap the one before it.
+template <int64_t kPiece>
+[[gnu::always_inline]] inline void copy_rows(const Tile& tile, int64_t row_bytes) {
+  using Piece [[gnu::vector_size(kPiece), gnu::aligned(1), gnu::may_alias]] = char;
+  const auto [rows, columns, to, from] = tile;
+  for (int64_t row = 0; row < rows; ++row) {
+    std::byte* out = to.data + row * to.row_step;
+    const std::byte* in = from.data + row * from.row_step;
+    const auto copy_piece = [&](int64_t byte) {
+      *reinterpret_cast<Piece*>(out + byte) = *reinterpret_cast<const Piece*>(in + byte);
+    };
+#pragma GCC unroll 4
+    for (int64_t byte = 0; byte < row_bytes - kPiece; byte += kPiece) copy_piece(byte);
+    copy_piece(row_bytes - kPiece);
+  }
+}
+
 template <size_t kItem>
 [[gnu::always_inline]] inline void copy_items(const Tile& tile) {
   const auto [rows, columns, to, from] = tile;
   const bool is_to_dense = to.step == kItem;
-  if (is_to_dense && from.step == kItem && columns * kItem >= 16) {
-    // The last 16 bytes of a row may overlap those before them.
-    const int64_t last = columns * static_cast<int64_t>(kItem) - 16;
-    for (int64_t row = 0; row < rows; ++row) {
-      std::byte* out = to.data + row * to.row_step;
-      const std::byte* in = from.data + row * from.row_step;
-      for (int64_t byte = 0; byte < last; byte += 16) std::memcpy(out + byte, in + byte, 16);
-      std::memcpy(out + last, in + last, 16);
-    }
+  const int64_t row_bytes = columns * static_cast<int64_t>(kItem);
+  if (is_to_dense && from.step == kItem && row_bytes >= 16) {
+    row_bytes >= 32 ? copy_rows<32>(tile, row_bytes) : copy_rows<16>(tile, row_bytes);
   } else if (columns < 8) {
     for (int64_t i = 0; i < columns; ++i) {
       for (int64_t row = 0; row < rows; ++row)
@@ -74,7 +85,9 @@ class FusedSweep::Worker {
       : program_(*sweep.program_),
         arrays_(arrays),
         first_buffer_(program_.first_buffer()),
-        buffer_bytes_(sweep.capacity_ * program_.widest_item() + kBufferGap),
+        buffer_bytes_(
+            round_up((sweep.capacity_ + 2 * kMostShift) * program_.widest_item(), kBufferGap) +
+            kBufferGap),
         slots_(first_buffer_ + program_.buffers().size()),
         repeated_(first_buffer_),
         memory_(std::ssize(slots_) * buffer_bytes_ +
@@ -105,15 +118,10 @@ class FusedSweep::Worker {
       }
       const int64_t first_row = unit / planes / across * block.unit_rows;
       const int64_t first_column = unit / planes % across * block.unit_columns;
-      const int64_t rows = std::min(block.unit_rows, block.rows - first_row);
-      // The widest strips go first, and bring the ends of the rows into the cache.
-      for (const bool is_narrow : {false, true}) {
-        for (const Strip& strip : block.strips) {
-          if ((strip.end - strip.begin <= 8) != is_narrow) continue;
-          run_strip(strip, first_row, rows, std::max(strip.begin, first_column),
-                    std::min(strip.end, first_column + block.unit_columns));
-        }
-      }
+      const int64_t end_row = std::min(first_row + block.unit_rows, block.rows);
+      const int64_t turn_rows = block.strips.size() > 1 ? block.turn_rows : block.unit_rows;
+      for (int64_t row = first_row; row < end_row; row += turn_rows)
+        run_strips(block, row, std::min(turn_rows, end_row - row), first_column);
     }
   }
 
@@ -132,6 +140,17 @@ class FusedSweep::Worker {
     return offset;
   }
 
+  // The widest strips go first, and bring the ends of the rows into the cache.
+  void run_strips(const Block& block, int64_t row, int64_t rows, int64_t first_column) {
+    for (const bool is_narrow : {false, true}) {
+      for (const Strip& strip : block.strips) {
+        if ((strip.end - strip.begin <= 8) != is_narrow) continue;
+        run_strip(strip, row, rows, std::max(strip.begin, first_column),
+                  std::min(strip.end, first_column + block.unit_columns));
+      }
+    }
+  }
+
   void run_strip(const Strip& strip, int64_t first_row, int64_t rows, int64_t begin, int64_t end) {
     const int64_t tile_rows = std::min(strip.tile_rows, rows);
     for (int64_t row = first_row; row < first_row + rows; row += tile_rows) {
@@ -143,18 +162,31 @@ class FusedSweep::Worker {
   }
 
   void run_tile(const Strip& strip, int64_t row, int64_t rows, int64_t column, int64_t columns) {
-    for (int slot = 0; slot < first_buffer_; ++slot) {
+    const int first_prefetch = program_.first_prefetch();
+    for (int slot = 0; slot < first_prefetch; ++slot) {
       const ColumnRun& run = strip.runs[slot];
       if (run.array == ColumnRun::kPositions) continue;
       slots_[slot] = {arrays_[run.array] + offset_of(run, row, column), run.leading_steps.back()};
+    }
+    // Spare prefetches repeat the first, which costs little.
+    for (int slot = first_prefetch; slot < first_buffer_ && !strip.prefetches.empty(); ++slot) {
+      const size_t index = slot - first_prefetch;
+      const Prefetch& prefetch = strip.prefetches[index < strip.prefetches.size() ? index : 0];
+      slots_[slot] = slots_[prefetch.slot];
+      slots_[slot].data += prefetch.distance;
     }
     for (int slot = first_buffer_; slot < std::ssize(slots_); ++slot)
       slots_[slot].row_step = columns * item_size(program_.buffers()[slot - first_buffer_].dtype);
     const int inputs = program_.source().inputs;
     for (const Staged& staged : strip.staged) {
       const int64_t item = item_size(program_.dtype_of_slot(staged.slot));
-      slots_[staged.slot] = {buffer(staged.slot), staged.is_one_row ? 0 : columns * item};
-      if (staged.slot < inputs) stage(staged, row, staged.is_one_row ? 1 : rows, column, columns);
+      const int64_t width = staged.before + columns + staged.after;
+      const TileRows own = slots_[staged.slot] = {buffer(staged.slot) + staged.before * item,
+                                                  staged.is_one_row ? 0 : width * item};
+      for (const auto& [slot, shift] : staged.readers)
+        slots_[slot] = {own.data + shift * item, own.row_step};
+      if (staged.slot < inputs)
+        stage(staged, row, staged.is_one_row ? 1 : rows, column - staged.before, width);
     }
     program_.run(slots_.data(), rows, columns, numbers_, strip.total_steps.data());
     for (const Staged& staged : strip.staged) {

@@ -62,11 +62,29 @@ class FusedSweep {
  private:
   class Worker;
 
+  /// Inputs that are shifts of each other along the rows share a buffer, whose rows are longer.
   struct Staged {
+    struct Reader {
+      int slot;
+      int64_t shift;
+    };
+
+    /// Adds an input if it is a shift of this buffer's rows, and returns whether it is.
+    bool share_with(const Staged& other);
+
+    /// This slot owns the buffer.
     int slot;
     absl::InlinedVector<ColumnRun, 2> runs;
     /// If all rows are alike, only one is staged.
     bool is_one_row;
+    std::vector<Reader> readers = {};
+    /// The buffer has these many columns before and after those of the tile.
+    int64_t before = 0;
+    int64_t after = 0;
+  };
+  struct Prefetch {
+    int slot;
+    int64_t distance;
   };
   struct Strip {
     int64_t begin;
@@ -75,6 +93,7 @@ class FusedSweep {
     std::vector<ColumnRun> runs = {};
     std::vector<Staged> staged = {};
     std::vector<int64_t> total_steps = {};
+    std::vector<Prefetch> prefetches = {};
     int64_t tile_rows = 0;
     int64_t tile_columns = 0;
   };
@@ -90,9 +109,15 @@ class FusedSweep {
     int64_t columns;
     int64_t unit_rows;
     int64_t unit_columns;
+    /// The strips take turns after this many rows, while those are still in the cache.
+    int64_t turn_rows;
     std::vector<Strip> strips = {};
   };
 
+  /// A buffer has room for this many columns on either side of a tile.
+  static constexpr int64_t kMostShift = 16;
+
+  void choose_tiles(Strip& strip, bool is_transposed) const;
   Strip make_strip(const Runs& runs, int64_t begin, int64_t end) const;
   void run_with_own_totals(const Block& block, int64_t parts, std::span<std::byte* const> arrays,
                            std::span<const Scalar> numbers, std::span<const Region> totals) const;

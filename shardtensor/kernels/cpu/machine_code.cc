@@ -51,15 +51,17 @@ bool is_commutative(Kind kind) {
 // The loop's arguments arrive in rdi, rsi, rdx and rcx. The column is in r8, and rax is scratch.
 class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
  public:
-  Avx2Loop(std::vector<VectorOp> ops, DType dtype)
+  Avx2Loop(std::vector<VectorOp> ops, const Segment& segment)
       : CodeGenerator(4096 + 512 * ops.size(), Xbyak::DontSetProtectRWE),
         ops_(std::move(ops)),
-        is_double_(dtype == DType::kFloat64),
+        prefetches_(segment.prefetches),
+        is_double_(segment.dtype == DType::kFloat64),
         lanes_(is_double_ ? 4 : 8) {
     for (const VectorOp& op : ops_) {
       const bool has_slot = op.kind <= Kind::kBoolInput || op.is_store();
       if (has_slot && std::ranges::count(slots_, op.detail) == 0) slots_.push_back(op.detail);
     }
+    slots_.insert(slots_.end(), prefetches_.begin(), prefetches_.end());
     setDefaultJmpNEAR(true);
     emit_function(vectors_per_turn(ops_));
     emit_constants();
@@ -191,6 +193,11 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
     for (int position = static_cast<int>(values_.size()) - 1; position >= 0; --position) {
       for (const int operand : ops_[position / vectors].operands) {
         if (operand >= 0) values_[value_of(operand, position % vectors)].uses.push_back(position);
+      }
+    }
+    for (const int slot : prefetches_) {
+      for (int vector = 0; vector + 1 < vectors; vector += 2) {
+        prefetcht0(element(slot, vector, kVectorBytes / lanes_));
       }
     }
     for (int position = 0; position < std::ssize(values_); ++position) {
@@ -357,6 +364,7 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
   }
 
   std::vector<VectorOp> ops_;
+  std::vector<int> prefetches_;
   bool is_double_;
   int lanes_;
   std::vector<int> slots_;
@@ -384,7 +392,7 @@ std::unique_ptr<MachineCode> generate_machine_code(const FusedProgram& program,
                                                    const Segment& segment,
                                                    std::span<const int> slots) {
   try {
-    auto code = std::make_unique<Avx2Loop>(to_vector_code(program, segment, slots), segment.dtype);
+    auto code = std::make_unique<Avx2Loop>(to_vector_code(program, segment, slots), segment);
     return code->make_executable() ? std::move(code) : nullptr;
   } catch (const Xbyak::Error& error) {
     if (static_cast<int>(error) != Xbyak::ERR_CANT_ALLOC) throw;

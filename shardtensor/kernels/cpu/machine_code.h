@@ -33,6 +33,8 @@ struct Segment {
   DType dtype;
   std::vector<int> instructions = {};
   std::vector<Store> stores = {};
+  /// The loop asks the cache for the elements of these slots, and does not read them.
+  std::vector<int> prefetches = {};
 };
 
 class MachineCode {

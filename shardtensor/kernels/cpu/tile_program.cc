@@ -70,6 +70,11 @@ class TileProgram::Builder {
     }
     for (int first = 0; first < count;) {
       Segment segment = {DType::kBool};
+      first = std::max(find_segment(first, segment), first + 1);
+      if (!segment.instructions.empty()) ++segments_;
+    }
+    for (int first = 0; first < count;) {
+      Segment segment = {DType::kBool};
       const int end = std::max(find_segment(first, segment), first + 1);
       if (!segment.instructions.empty()) {
         if (!add_machine_code(segment, end)) return false;
@@ -155,6 +160,10 @@ class TileProgram::Builder {
       if (is_output || last_uses_[value] >= end)
         segment.stores.push_back({value, slot_to_write(value)});
     }
+    // The segments share the prefetches, so that memory is busy all the time.
+    for (int slot = built_.first_prefetch() + static_cast<int>(built_.code_.size());
+         slot < built_.first_buffer(); slot += segments_)
+      segment.prefetches.push_back(slot);
     std::unique_ptr<MachineCode> code = generate_machine_code(program_, segment, slots_);
     if (code == nullptr) return false;
     built_.steps_.push_back({.kind = Step::Kind::kMachineCode, .code = code->loop()});
@@ -205,6 +214,7 @@ class TileProgram::Builder {
   std::vector<int> slots_;
   std::vector<int> last_uses_;
   std::vector<int> free_;
+  int segments_ = 0;
 };
 
 std::shared_ptr<const TileProgram> TileProgram::cached(const FusedProgram& program,

@@ -3,6 +3,7 @@
 // A tile program runs a fused program on a tile that stays in the first-level cache. It is a list
 // of steps, each of which is a dense loop or, where there is some, a loop of machine code.
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <span>
@@ -15,7 +16,8 @@
 
 namespace shardtensor::internal::cpu {
 
-/// The steps refer to *slots*. These are the program's inputs, then its outputs, and then buffers.
+/// The steps refer to *slots*. These are the program's inputs, its outputs, the memory that its
+/// machine code prefetches, and then buffers.
 class TileProgram {
  public:
   struct Buffer {
@@ -31,7 +33,10 @@ class TileProgram {
   TileProgram(FusedProgram program, bool may_use_machine_code);
 
   const FusedProgram& source() const { return program_; }
-  int first_buffer() const { return program_.inputs + static_cast<int>(program_.outputs.size()); }
+  int first_prefetch() const { return program_.inputs + static_cast<int>(program_.outputs.size()); }
+  int first_buffer() const {
+    return first_prefetch() + std::min(first_prefetch(), kMostPrefetches);
+  }
   const std::vector<Buffer>& buffers() const { return buffers_; }
   /// Returns the dtype of an input or output, which for a reduction is that of its totals.
   DType dtype_of_slot(int slot) const { return slot_dtypes_[slot]; }
@@ -51,6 +56,8 @@ class TileProgram {
 
  private:
   class Builder;
+
+  static constexpr int kMostPrefetches = 4;
 
   struct Step {
     enum class Kind : uint8_t { kMachineCode, kDenseLoop, kConvert, kReduce };

@@ -69,7 +69,7 @@ HWY_INLINE V compute(D d, V a, V b) {
   if constexpr (kFunction == kGeluSlope) result = vector_gelu_slope(d, a);
   if constexpr (kFunction == kSin) result = sine_or_cosine<false>(d, a);
   if constexpr (kFunction == kCos) result = sine_or_cosine<true>(d, a);
-  if constexpr (kFunction == kTanh) result = hn::Tanh(d, a);
+  if constexpr (kFunction == kTanh) result = hyperbolic_tangent(d, a);
   if constexpr (kFunction == kSigmoid || kFunction == kSilu) {
     result = hn::Div(kFunction == kSilu ? a : one, hn::Add(one, hn::Exp(d, hn::Neg(a))));
   }
@@ -120,7 +120,7 @@ template <Function kFunction, typename D, typename T>
 HWY_INLINE void compute_vector(D d, T* out, const T* a, const T* b) {
   const auto first = hn::LoadU(d, a);
   const auto result = compute<kFunction>(d, first, hn::LoadU(d, b));
-  if constexpr (is_approximated(kFunction)) {
+  if constexpr (is_approximated(kFunction) && kFunction != kTanh) {
     if (const auto is_valid = is_in_range<kFunction>(d, first); !hn::AllTrue(d, is_valid)) {
       std::array<T, hn::MaxLanes(D())> lanes;
       std::array<T, hn::MaxLanes(D())> validity;

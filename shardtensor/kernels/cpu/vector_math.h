@@ -200,6 +200,31 @@ HWY_INLINE V tail_over_gaussian(D d, V x) {
       t);
 }
 
+/// Returns t / (t + 2) for t = exp(2 |x|) - 1, with the sign of `x`. It holds for all `x`.
+template <typename D, typename V>
+HWY_INLINE V hyperbolic_tangent(D d, V x) {
+  using T = hn::TFromD<D>;
+  using Constants = NormalConstants<T>;
+  // The result is 1 from here on. A NaN is not greater, and so passes through.
+  const V limit = hn::Set(d, 20);
+  const V size = hn::IfThenElse(hn::Gt(hn::Abs(x), limit), limit, hn::Abs(x));
+  const V doubled = hn::Add(size, size);
+  // The sum's lowest bits are those of the exponent of a power of two.
+  const V rounder = hn::Set(d, kRounder<T> + (std::numeric_limits<T>::max_exponent - 1));
+  const V rounded = hn::MulAdd(size, hn::Set(d, 2 * std::numbers::log2e_v<T>), rounder);
+  const V exponent = hn::Sub(rounded, rounder);
+  V rest = doubled;
+  for (const T part : Constants::kLn2) rest = hn::NegMulAdd(exponent, hn::Set(d, part), rest);
+  std::array<T, Constants::kExponential.size() - 2> higher_terms;
+  std::copy_n(Constants::kExponential.begin(), higher_terms.size(), higher_terms.begin());
+  const V of_rest = hn::MulAdd(polynomial(d, rest, higher_terms), hn::Mul(rest, rest), rest);
+  const V scale = bits_shifted_left<std::numeric_limits<T>::digits - 1>(d, rounded);
+  const V one = hn::Set(d, 1);
+  return hn::CopySignToAbs(hn::Div(hn::MulAdd(of_rest, scale, hn::Sub(scale, one)),
+                                   hn::MulAdd(of_rest, scale, hn::Add(scale, one))),
+                           x);
+}
+
 template <typename D, typename V>
 HWY_INLINE V vector_gelu(D d, V x) {
   // The Gaussian is multiplied in last, since the tail alone may be subnormal.
