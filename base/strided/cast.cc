@@ -9,6 +9,7 @@
 #include "shardtensor/base/gpu/task_list.h"
 #include "shardtensor/base/strided/copy.h"
 #include "shardtensor/base/strided/element_math.h"
+#include "shardtensor/base/util/avx2.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -61,7 +62,7 @@ void convert(Float16& to, const float& from) {
 }
 
 template <typename To, typename From>
-void convert_half_tile(const Tile& tile) {
+SHARDTENSOR_ALSO_IN_AVX2 void convert_half_tile(const Tile& tile) {
   for_each_pair<To, From>(tile, [](To& to, const From& from) { convert(to, from); });
 }
 

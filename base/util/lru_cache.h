@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <list>
 #include <type_traits>
@@ -47,6 +48,14 @@ class LruList {
  private:
   size_t capacity_;
   std::list<Entry> entries_;  // The most recently used entry comes first.
+};
+
+/// This key is a 64-bit hash of all that its value depends on.
+struct HashKey {
+  uint64_t hash() const { return value; }
+  friend bool operator==(HashKey, HashKey) = default;
+
+  uint64_t value;
 };
 
 /// This cache keeps the values that were asked for most recently, such as a library's plans. It is

@@ -184,7 +184,8 @@ auto fused(const Fn& fn) {
 template <typename Fn>
 auto fused_if_large(const ShardTensor& model, const Fn& fn) {
   constexpr int64_t kLeastShard = 1 << 15;
-  const bool is_large = model.shape().numel() / model.mesh().shape().numel() >= kLeastShard;
+  const bool is_large =
+      model.defined() && model.shape().numel() / model.mesh().shape().numel() >= kLeastShard;
   return is_large && model.device().is_cpu() ? fused(fn) : fn();
 }
 

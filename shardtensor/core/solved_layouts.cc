@@ -17,13 +17,6 @@ namespace {
 // The choice depends on sizes, so a program whose sizes keep changing keeps adding entries.
 constexpr size_t kMostCachedLayouts = 1024;
 
-struct SolutionKey {
-  uint64_t hash() const { return value; }
-  friend bool operator==(SolutionKey, SolutionKey) = default;
-
-  uint64_t value;
-};
-
 SolvedLayouts described(const std::vector<ShardSpec>& specs, std::span<const ShardTensor> inputs) {
   SolvedLayouts layouts;
   for (const ShardSpec& spec : specs) {
@@ -56,8 +49,7 @@ uint64_t hash_rule(const ShardingRule& rule) {
 const std::shared_ptr<const SolvedLayouts>& cached_layouts(
     uint64_t rule_key, std::span<const ShardTensor> inputs,
     absl::FunctionRef<std::vector<ShardSpec>()> solve) {
-  thread_local LruCache<SolutionKey, std::shared_ptr<const SolvedLayouts>> cache(
-      kMostCachedLayouts);
+  thread_local LruCache<HashKey, std::shared_ptr<const SolvedLayouts>> cache(kMostCachedLayouts);
   const MeshState& mesh = inputs[0].shared_state()->mesh();
   uint64_t key = rule_key + mesh.world.state().rank();
   for (const ShardTensor& input : inputs)

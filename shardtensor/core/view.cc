@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
@@ -45,8 +46,13 @@ Tensor local_view(const ShardTensor& x, const View& view, const Shape& shape) {
   return local.restrided(x.dtype(), shape, strides, offset);
 }
 
-ShardTensor view_of_values(const ShardTensor& x, const View& view) {
-  const TensorState& source = x.state(operation());
+struct ViewLayout {
+  std::shared_ptr<const Layout> layout;
+  std::vector<int64_t> holders;
+};
+
+ViewLayout layout_of_view(const ShardTensor& x, const View& view) {
+  const TensorState& source = *x.shared_state();
   const Layout& layout = source.layout();
   const auto partial = std::ranges::find_if(x.placements(), &Placement::is_partial);
   SpecBuilder builder(x.spec());
@@ -64,10 +70,26 @@ ShardTensor view_of_values(const ShardTensor& x, const View& view) {
     builder.unshard(dim, partial != x.placements().end() ? *partial : Partial());
   }
   builder.rearrange(view.sources).shape = view.shape;
+  const ShardSpec spec = builder.spec();
+  if (!has_partial(spec)) holders = {};
+  return {std::make_shared<const Layout>(spec.layout()), {holders.begin(), holders.end()}};
+}
 
-  auto made = std::make_shared<TensorState>(builder.spec(), Tensor());
+ShardTensor view_of_values(const ShardTensor& x, const View& view) {
+  // A stencil takes the same slices at every step, and their layouts are most of their cost.
+  constexpr size_t kMostCachedViews = 512;
+  thread_local LruCache<HashKey, ViewLayout> cache(kMostCachedViews);
+  const TensorState& source = x.state(operation());
+  const Hash key = Hash()
+                       .add(source.layout().hash())
+                       .add(view.hash())
+                       .add_all(view.shape)
+                       .add_all(source.holders);
+  const ViewLayout& known = cache.get({key.value()}, [&] { return layout_of_view(x, view); });
+
+  auto made = std::make_shared<TensorState>(ShardSpec(x.mesh(), known.layout), Tensor());
   TensorState& state = *made;
-  if (has_partial(state.spec)) state.holders.assign(holders.begin(), holders.end());
+  state.holders = known.holders;
   const Shape shape = state.spec.local_box().shape;
   state.local = local_view(x, view, shape);
   if (!state.local.defined()) {

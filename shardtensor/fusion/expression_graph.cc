@@ -1,6 +1,8 @@
 #include "shardtensor/fusion/expression_graph.h"
 
 #include <algorithm>
+#include <cmath>
+#include <cstring>
 
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/base/util/thread_context.h"
@@ -12,6 +14,15 @@ namespace {
 constexpr const char* kForbidden = "it needs messages, and no_communication is in force";
 
 }  // namespace
+
+bool is_ordinary(const Scalar& number) {
+  const auto holds_as = [&](auto value) {
+    std::memcpy(&value, number.data(), sizeof value);
+    return std::isfinite(value) && value != 0;
+  };
+  return number.dtype() == DType::kFloat32 ? holds_as(0.0F)
+                                           : number.dtype() == DType::kFloat64 && holds_as(0.0);
+}
 
 void ExpressionGraph::begin_operator(const char* name, uint64_t lineage) {
   name_ = name;
@@ -66,7 +77,8 @@ ExpressionId ExpressionGraph::number_under(const Scalar& value, int spec) {
   return add({.kind = Expression::Kind::kNumber,
               .dtype = value.dtype(),
               .spec = spec,
-              .detail = static_cast<int>(numbers_.size()) - 1});
+              .detail = static_cast<int>(numbers_.size()) - 1},
+             is_ordinary(value) ? 1 : 0);
 }
 
 ExpressionId ExpressionGraph::number(const Scalar& value, const ShardSpec& spec) {

@@ -23,6 +23,10 @@ inline constexpr ExpressionId kRefused = -1;
 /// As the base of an overlay, this stands for zeros.
 inline constexpr ExpressionId kZeros = -2;
 
+/// Returns whether a number is a float32 or float64 that is finite and not 0. This is all that a
+/// plan may assume about a number.
+bool is_ordinary(const Scalar& number);
+
 struct Expression {
   enum class Kind : uint8_t {
     /// A tensor that is in memory.

@@ -17,13 +17,6 @@ namespace {
 // A plan depends on sizes, so a program whose sizes keep changing keeps adding plans.
 constexpr size_t kMostCachedPlans = 128;
 
-struct FusionKey {
-  uint64_t hash() const { return value; }
-  friend bool operator==(FusionKey, FusionKey) = default;
-
-  uint64_t value;
-};
-
 Shape in_bytes(Shape strides, DType dtype) {
   for (int64_t& stride : strides) stride *= item_size(dtype);
   return strides;
@@ -243,7 +236,7 @@ uint64_t Request::hash(const ExpressionGraph& graph) const {
 
 std::shared_ptr<const FusionPlan> plan_fusion(const ExpressionGraph& graph, const Request& request,
                                               int64_t& programs_built) {
-  thread_local LruCache<FusionKey, std::shared_ptr<const FusionPlan>> cache(kMostCachedPlans);
+  thread_local LruCache<HashKey, std::shared_ptr<const FusionPlan>> cache(kMostCachedPlans);
   const Hash key = Hash()
                        .add(request.hash(graph))
                        .add(graph.hash_of_memory())

@@ -9,6 +9,8 @@ namespace {
 // Costs count simple vector instructions. Writing a value to memory and reading it again, often
 // after another round of messages, costs about this much.
 constexpr int kCostOfMemory = 64;
+constexpr int kCostOfSlowFunction = 16;
+constexpr int kMostArraysReadAgain = 2;
 // A value that is read at two shifts, as a flux is, is computed twice up to this cost.
 constexpr int kMostCostComputedTwice = 400;
 // Repeated shifts would multiply the reads without these limits.
@@ -24,7 +26,7 @@ int cost_of(const Expression& expression) {
   const Function function = expression.function;
   const bool is_slow = (function >= kExp && function <= kSoftplus) || function == kPow ||
                        function == kAtan2 || function == kHypot || function == kPhilox;
-  return is_slow ? 16 : function == kDivide || function == kSqrt ? 4 : 1;
+  return is_slow ? kCostOfSlowFunction : function == kDivide || function == kSqrt ? 4 : 1;
 }
 
 class Grouper {
@@ -37,7 +39,7 @@ class Grouper {
         is_needed_(graph.needed_by(results)),
         decisions_(graph.size()),
         reads_(graph.size()),
-        visited_for_(graph.size(), kRefused) {
+        visits_(graph.size()) {
     for (const ExpressionId result : results) decisions_[result].is_result = true;
   }
 
@@ -51,6 +53,7 @@ class Grouper {
       set_earliest_level(id);
     });
     delay_results();
+    keep_between_levels();
     std::map<std::pair<int, int>, Grouping::Group> groups;
     for_each_needed([&](ExpressionId id) {
       if (!decisions_[id].is_result) return;
@@ -105,16 +108,28 @@ class Grouper {
     decisions_[id].is_plain_read = is_plain_read(id);
   }
 
-  // Returns the cost of an expression from the nearest shifts and loads.
-  int cost_from_reads(ExpressionId root) {
-    int cost = 0;
+  struct Cost {
+    int instructions = 0;
+    /// This counts the arrays that are read, apart from small ones.
+    int arrays = 0;
+  };
+
+  // Returns the cost of an expression from the nearest loads, or from the nearest shifts too. It
+  // stops counting at any cost that decides the matter.
+  Cost cost_of_inlining(ExpressionId root, bool stops_at_shifts) {
+    Cost cost;
+    ++visit_;
     for (std::vector<ExpressionId> open = {root};
-         !open.empty() && cost <= kMostCostComputedTwice;) {
+         !open.empty() && cost.instructions <= kMostCostComputedTwice;) {
       const ExpressionId id = open.back();
       open.pop_back();
+      if (graph_[id].kind == kNumber || std::exchange(visits_[id], visit_) == visit_) continue;
       const bool is_read = graph_[id].kind == kGather || decisions_[id].is_plain_read;
-      if (is_read || std::exchange(visited_for_[id], root) == root) continue;
-      cost += cost_of(graph_[id]);
+      if (decisions_[id].is_loaded || (is_read && stops_at_shifts)) {
+        if (size_of(id) > size_of(root) / 4) ++cost.arrays;
+        continue;
+      }
+      if (!is_read) cost.instructions += cost_of(graph_[id]);
       graph_[id].for_each_operand([&](ExpressionId operand) { open.push_back(operand); });
     }
     return cost;
@@ -132,9 +147,9 @@ class Grouper {
       if (count > size_of(id) / 4) ++times;
     }
     if (times < 2) return false;
-    const int cost = cost_from_reads(id);
+    const auto [cost, arrays] = cost_of_inlining(id, /*stops_at_shifts=*/true);
     return (times - 2) * cost > kCostOfMemory || cost > kMostCostComputedTwice ||
-           (times > kMostRecomputations && cost > 1);
+           (times > kMostRecomputations && cost + arrays > 2);
   }
 
   void decide_by_readers(ExpressionId id) {
@@ -192,12 +207,39 @@ class Grouper {
     }
   }
 
+  // An expression that several levels need is stored by the first, unless it is cheap. Otherwise a
+  // loop of n steps could compute its first step n times.
+  void keep_between_levels() {
+    std::vector<std::pair<int, int>> levels(graph_.size(), {INT32_MAX, -1});
+    for (ExpressionId id = graph_.size() - 1; id >= 0; --id) {
+      if (!is_needed_[id]) continue;
+      Grouping::Decision& decision = decisions_[id];
+      auto [first, last] = levels[id];
+      if (!decision.is_result && first < last && graph_[id].kind == kCompute) {
+        const Cost cost = cost_of_inlining(id, /*stops_at_shifts=*/false);
+        decision.is_result =
+            cost.arrays > kMostArraysReadAgain || cost.instructions >= kCostOfSlowFunction;
+        if (decision.is_result) decision.level = first;
+      }
+      if (decision.is_result) {
+        const bool is_loaded_later = decision.is_loaded || graph_[id].kind == kCompute;
+        first = decision.level;
+        last = is_loaded_later ? first : std::max(first, last);
+      }
+      graph_[id].for_each_operand([&](ExpressionId operand) {
+        levels[operand] = {std::min(levels[operand].first, first),
+                           std::max(levels[operand].second, last)};
+      });
+    }
+  }
+
   const ExpressionGraph& graph_;
   MapTable& maps_;
   std::vector<bool> is_needed_;
   std::vector<Grouping::Decision> decisions_;
   std::vector<std::set<Read>> reads_;
-  std::vector<ExpressionId> visited_for_;
+  std::vector<int> visits_;
+  int visit_ = 0;
 };
 
 }  // namespace

@@ -60,13 +60,10 @@ class Lowering {
     return maps_[map].count() == graph_.spec_of(group_.domain).shape().numel();
   }
 
-  // An earlier result is loaded if that takes no message.
-  bool is_in_memory(ExpressionId id, int map) const {
+  bool is_in_memory(ExpressionId id) const {
     const Grouping::Decision& decision = decisions_[id];
-    if (decision.is_loaded) return true;
-    return decision.is_result && decision.level < group_.level && graph_[id].kind == kCompute &&
-           reach_of(maps_[map], graph_.spec_of(group_.domain).layout(),
-                    graph_.spec_of(id).layout()) == Reach::kOwnShard;
+    return decision.is_loaded ||
+           (decision.is_result && decision.level < group_.level && graph_[id].kind == kCompute);
   }
 
   // Adds the sources of a plain read. They have all the indices of `map`.
@@ -83,7 +80,7 @@ class Lowering {
   }
 
   int value_of(ExpressionId id, int map) {
-    if (is_in_memory(id, map)) return load(graph_[id].dtype, {{id, map}});
+    if (is_in_memory(id)) return load(graph_[id].dtype, {{id, map}});
     const auto found = values_.find({id, map});
     return found != values_.end() ? found->second : values_[{id, map}] = computed(id, map);
   }
@@ -149,6 +146,36 @@ class Lowering {
     return sources.empty() ? below : choose(covered, load(dtype, sources), below);
   }
 
+  // Loads give zero outside their window, and so do sums and products of them. The gradient of a
+  // slice is mostly of that kind, and then needs no mask.
+  bool is_zero_outside_window(int value) {
+    using enum Function;
+    const Instruction instruction = lowered_.program.instructions[value];
+    if (!instruction.is_computed()) return instruction.opcode == Opcode::kLoad;
+    if (const auto found = is_zero_outside_.find(value); found != is_zero_outside_.end())
+      return found->second;
+    const auto is_zero = [&](int operand) {
+      return is_zero_outside_window(instruction.operands[operand]);
+    };
+    const auto is_factor = [&](int operand) {
+      const Instruction& factor = lowered_.program.instructions[instruction.operands[operand]];
+      return factor.opcode == Opcode::kNumber &&
+             is_ordinary(graph_.number_of(lowered_.numbers[factor.operands[0]]));
+    };
+    const Function function = instruction.function;
+    bool holds = false;
+    if (instruction.opcode != Opcode::kApply || function == kNegative) {
+      holds = instruction.opcode != Opcode::kComplex && is_zero(0);
+    } else if (function == kAdd || function == kSubtract) {
+      holds = is_zero(0) && is_zero(1);
+    } else if (function == kMultiply) {
+      holds = is_zero(0) ? is_zero(1) || is_factor(1) : is_factor(0) && is_zero(1);
+    } else if (function == kDivide) {
+      holds = is_zero(0) && is_factor(1);
+    }
+    return is_zero_outside_[value] = holds;
+  }
+
   int with_computed_window(ExpressionId id, int map) {
     const ExpressionId base = graph_[id].operands[1];
     int window = maps_.then(map, graph_.map_of(id));
@@ -161,6 +188,7 @@ class Lowering {
     }
     const int inside = value_of(value, window);
     if (maps_[window].count() == maps_[map].count()) return inside;
+    if (base == kZeros && is_zero_outside_window(inside)) return inside;
     const int outside = base == kZeros ? load(graph_[id].dtype, {}) : value_of(base, map);
     return choose({{Load::kTrue, window}}, inside, outside);
   }
@@ -174,6 +202,7 @@ class Lowering {
   std::map<std::pair<DType, Sources>, int> loads_;
   std::map<ExpressionId, int> numbers_;
   std::map<std::pair<ExpressionId, int>, int> values_;
+  std::map<int, bool> is_zero_outside_;
   std::set<ExpressionId> members_;
 };
 

@@ -6,6 +6,7 @@
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
+#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/kernels/reduce.h"
 #include "shardtensor/nn/module.h"
@@ -136,20 +137,8 @@ void check_labels(const ShardTensor& labels, const ShardTensor& counts, int64_t 
                            stray[1], classes, classes - 1);
 }
 
-}  // namespace
-
-ShardTensor mse_loss(const ShardTensor& prediction, const Operand& target,
-                     const LossOptions& options) {
-  return distance_loss("mse_loss", /*is_squared=*/true, prediction, target, options);
-}
-
-ShardTensor mae_loss(const ShardTensor& prediction, const Operand& target,
-                     const LossOptions& options) {
-  return distance_loss("mae_loss", /*is_squared=*/false, prediction, target, options);
-}
-
-ShardTensor cross_entropy(const ShardTensor& logits, const Operand& target,
-                          const CrossEntropyOptions& options) {
+ShardTensor composed_cross_entropy(const ShardTensor& logits, const Operand& target,
+                                   const CrossEntropyOptions& options) {
   constexpr const char* kName = "cross_entropy";
   const std::array operands = {logits, on_mesh_of(kName, logits, target)};
   const ShardTensor mask = on_mesh_of(kName, logits, options.mask);
@@ -208,6 +197,27 @@ ShardTensor cross_entropy(const ShardTensor& logits, const Operand& target,
   if (options.reduce == LossReduction::kMean)
     losses = wide_weighted_sum(losses, {}, total_weight(counted));
   return converted_to(losses, logits.dtype());
+}
+
+}  // namespace
+
+ShardTensor mse_loss(const ShardTensor& prediction, const Operand& target,
+                     const LossOptions& options) {
+  return fused_if_large(prediction, [&] {
+    return distance_loss("mse_loss", /*is_squared=*/true, prediction, target, options);
+  });
+}
+
+ShardTensor mae_loss(const ShardTensor& prediction, const Operand& target,
+                     const LossOptions& options) {
+  return fused_if_large(prediction, [&] {
+    return distance_loss("mae_loss", /*is_squared=*/false, prediction, target, options);
+  });
+}
+
+ShardTensor cross_entropy(const ShardTensor& logits, const Operand& target,
+                          const CrossEntropyOptions& options) {
+  return fused_if_large(logits, [&] { return composed_cross_entropy(logits, target, options); });
 }
 
 }  // namespace shardtensor::nn

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "shardtensor/kernels/cpu/avx2.h"
+#include "shardtensor/base/util/avx2.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/portable/neighborhood_item.h"

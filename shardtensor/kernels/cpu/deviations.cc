@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "shardtensor/base/strided/loop_nest.h"
-#include "shardtensor/kernels/cpu/avx2.h"
+#include "shardtensor/base/util/avx2.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/portable/coefficient.h"

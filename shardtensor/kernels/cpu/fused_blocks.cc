@@ -20,6 +20,7 @@ constexpr int64_t kSlotsPerRowCopy = 4;
 constexpr int64_t kUnitBytes = 128 << 10;
 constexpr int64_t kTurnBytes = 32 << 10;
 constexpr int64_t kLeastUnitRows = 16;
+constexpr int64_t kTransposedRows = 64;
 // The processor's own prefetcher stops at each page, and cannot follow the many rows of a stencil.
 constexpr int64_t kPrefetchBytes = 2048;
 constexpr int64_t kMostUnitColumns = 1 << 14;
@@ -153,7 +154,7 @@ bool FusedSweep::Staged::share_with(const Staged& other) {
   return true;
 }
 
-void FusedSweep::choose_tiles(Strip& strip, bool is_transposed) const {
+void FusedSweep::choose_tiles(Strip& strip) const {
   const int64_t columns = strip.end - strip.begin;
   int64_t margins = 0;
   int64_t full_buffers = 0;
@@ -165,7 +166,8 @@ void FusedSweep::choose_tiles(Strip& strip, bool is_transposed) const {
   const bool is_staged = has_buffers || !strip.staged.empty();
   const int64_t room =
       program_->is_one_loop() ? capacity_ / std::clamp<int64_t>(full_buffers, 1, 4) : capacity_;
-  strip.tile_columns = is_staged ? std::min(columns, is_transposed ? kShortRow : room) : columns;
+  strip.tile_columns =
+      is_staged ? std::min(columns, strip.is_transposed ? kShortRow : room) : columns;
   strip.tile_rows = has_buffers || full_buffers > 0
                         ? std::max<int64_t>(room / (strip.tile_columns + margins), 1)
                         : INT64_MAX;
@@ -175,9 +177,10 @@ FusedSweep::Strip FusedSweep::make_strip(const Runs& runs, int64_t begin, int64_
   const TileProgram& program = *program_;
   const int inputs = program.source().inputs;
   const int64_t columns = end - begin;
-  const bool is_short = columns < (program.is_one_loop() ? kStripUnit / 2 : kShortRow);
-  Strip strip = {begin, end};
-  bool is_transposed = false;
+  const bool is_whole_row = columns == runs[0].back().end;
+  const bool is_short = columns < kShortRow &&
+                        (!program.is_one_loop() || (is_whole_row && columns % kStripUnit != 0));
+  Strip strip = {begin, end, is_short};
   for (int slot = 0; slot < std::ssize(runs); ++slot) {
     Staged staged = {slot, {}, slot < inputs && !is_short};
     for (ColumnRun run : runs[slot]) {
@@ -186,7 +189,7 @@ FusedSweep::Strip FusedSweep::make_strip(const Runs& runs, int64_t begin, int64_
       if (run.begin >= run.end) continue;
       const int64_t row_step = std::abs(run.leading_steps.back());
       staged.is_one_row &= row_step == 0;
-      is_transposed |= row_step != 0 && row_step < std::abs(run.step);
+      strip.is_transposed |= row_step != 0 && row_step < std::abs(run.step);
       staged.runs.push_back(run);
     }
     const ColumnRun& first = strip.runs.emplace_back(std::ranges::max(
@@ -210,7 +213,7 @@ FusedSweep::Strip FusedSweep::make_strip(const Runs& runs, int64_t begin, int64_
     if (slot >= inputs || is_short || std::ranges::none_of(strip.staged, shares))
       strip.staged.push_back(std::move(staged));
   }
-  choose_tiles(strip, is_transposed);
+  choose_tiles(strip);
   for (const int slot : leading_slots(strip.runs)) {
     const ColumnRun& run = strip.runs[slot];
     const int64_t row_bytes = columns * run.step;
@@ -255,6 +258,9 @@ void FusedSweep::add_block(const Shape& leading, int64_t columns, Runs runs, int
       (early.strips.empty() ? late : early).strips = {std::move(whole)};
   }
   for (Block* block : {&early, &late}) {
+    // A transposed input is read in pieces of these many elements.
+    if (std::ranges::any_of(block->strips, &Strip::is_transposed))
+      block->unit_rows = block->turn_rows = kTransposedRows;
     if (!block->strips.empty()) blocks_.push_back(std::move(*block));
   }
 }

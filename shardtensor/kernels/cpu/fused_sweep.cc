@@ -1,13 +1,12 @@
 #include "shardtensor/kernels/cpu/fused_sweep.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "shardtensor/base/memory/buffer.h"
 #include "shardtensor/base/strided/combine.h"
 #include "shardtensor/base/strided/copy.h"
-#include "shardtensor/kernels/cpu/avx2.h"
 #include "shardtensor/kernels/cpu/threads.h"
+#include "shardtensor/kernels/cpu/tile_copy.h"
 
 namespace shardtensor::internal::cpu {
 namespace {
@@ -17,58 +16,6 @@ constexpr int64_t kLeastPartOfBlock = 1 << 17;
 constexpr int64_t kMostPartsOfBlock = 64;
 // This separates buffers, which keeps them in different cache sets and lets bools overrun.
 constexpr int64_t kBufferGap = 64;
-
-// The last piece of a row may overlap the one before it.
-template <int64_t kPiece>
-[[gnu::always_inline]] inline void copy_rows(const Tile& tile, int64_t row_bytes) {
-  using Piece [[gnu::vector_size(kPiece), gnu::aligned(1), gnu::may_alias]] = char;
-  const auto [rows, columns, to, from] = tile;
-  for (int64_t row = 0; row < rows; ++row) {
-    std::byte* out = to.data + row * to.row_step;
-    const std::byte* in = from.data + row * from.row_step;
-    const auto copy_piece = [&](int64_t byte) {
-      *reinterpret_cast<Piece*>(out + byte) = *reinterpret_cast<const Piece*>(in + byte);
-    };
-#pragma GCC unroll 4
-    for (int64_t byte = 0; byte < row_bytes - kPiece; byte += kPiece) copy_piece(byte);
-    copy_piece(row_bytes - kPiece);
-  }
-}
-
-template <size_t kItem>
-[[gnu::always_inline]] inline void copy_items(const Tile& tile) {
-  const auto [rows, columns, to, from] = tile;
-  const bool is_to_dense = to.step == kItem;
-  const int64_t row_bytes = columns * static_cast<int64_t>(kItem);
-  if (is_to_dense && from.step == kItem && row_bytes >= 16) {
-    row_bytes >= 32 ? copy_rows<32>(tile, row_bytes) : copy_rows<16>(tile, row_bytes);
-  } else if (columns < 8) {
-    for (int64_t i = 0; i < columns; ++i) {
-      for (int64_t row = 0; row < rows; ++row)
-        std::memcpy(to.at<std::byte>(row, i), from.at<std::byte>(row, i), kItem);
-    }
-  } else if (is_to_dense && from.step == 0) {
-    for (int64_t row = 0; row < rows; ++row) {
-      std::array<std::byte, kItem> value;
-      std::memcpy(value.data(), from.at<std::byte>(row), kItem);
-      auto* out = to.at<std::byte>(row);
-      for (int64_t i = 0; i < columns; ++i) std::memcpy(out + i * kItem, value.data(), kItem);
-    }
-  } else {
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t i = 0; i < columns; ++i)
-        std::memcpy(to.at<std::byte>(row, i), from.at<std::byte>(row, i), kItem);
-    }
-  }
-}
-
-// Most tiles that are staged are a few columns wide, for which `copy` would take too long to start.
-SHARDTENSOR_ALSO_IN_AVX2 void copy_tile(int64_t item, const Tile& tile) {
-  if (item == 4) return copy_items<4>(tile);
-  if (item == 8) return copy_items<8>(tile);
-  if (item == 1) return copy_items<1>(tile);
-  item == 2 ? copy_items<2>(tile) : copy_items<16>(tile);
-}
 
 void fill_with_number(std::byte* to, int64_t count, const Scalar& number) {
   const int64_t item = item_size(number.dtype());
@@ -188,7 +135,7 @@ class FusedSweep::Worker {
       if (staged.slot < inputs)
         stage(staged, row, staged.is_one_row ? 1 : rows, column - staged.before, width);
     }
-    program_.run(slots_.data(), rows, columns, numbers_, strip.total_steps.data());
+    program_.run(slots_.data(), rows, columns, strip.is_dense, numbers_, strip.total_steps.data());
     for (const Staged& staged : strip.staged) {
       if (staged.slot >= inputs) stage(staged, row, rows, column, columns);
     }

@@ -89,7 +89,10 @@ class FusedSweep {
   struct Strip {
     int64_t begin;
     int64_t end;
-    /// There is one for each slot, of which those of staged slots are unused.
+    /// This says whether the program runs on a tile as on one long row.
+    bool is_dense;
+    bool is_transposed = false;
+    /// There is one for each slot, which for a staged slot is its longest.
     std::vector<ColumnRun> runs = {};
     std::vector<Staged> staged = {};
     std::vector<int64_t> total_steps = {};
@@ -117,7 +120,7 @@ class FusedSweep {
   /// A buffer has room for this many columns on either side of a tile.
   static constexpr int64_t kMostShift = 16;
 
-  void choose_tiles(Strip& strip, bool is_transposed) const;
+  void choose_tiles(Strip& strip) const;
   Strip make_strip(const Runs& runs, int64_t begin, int64_t end) const;
   void run_with_own_totals(const Block& block, int64_t parts, std::span<std::byte* const> arrays,
                            std::span<const Scalar> numbers, std::span<const Region> totals) const;

@@ -11,7 +11,7 @@
 #include <numbers>
 
 #include "shardtensor/base/shape.h"
-#include "shardtensor/kernels/cpu/avx2.h"
+#include "shardtensor/base/util/avx2.h"
 
 namespace shardtensor::internal::cpu {
 namespace {

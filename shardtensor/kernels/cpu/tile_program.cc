@@ -6,6 +6,7 @@
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/base/util/thread_context.h"
+#include "shardtensor/kernels/cpu/tile_copy.h"
 
 namespace shardtensor::internal::cpu {
 namespace {
@@ -275,6 +276,23 @@ void TileProgram::run_reduction(const Step& step, const TileRows* slots, int64_t
   const TileRows& terms = slots[step.slots[1]];
   if (total_step == 0 && totals.row_step == 0 && terms.row_step == columns * step.items[1])
     return step.reduce.fold(rows * columns, totals.data, terms.data);
+  // Short rows are added column by column, which fills the vectors.
+  if (total_step == 0 && totals.row_step == step.items[0] && columns < rows && columns <= 16) {
+    alignas(64) std::array<std::byte, 2048> column;
+    const int64_t item = step.items[1];
+    const int64_t most = std::ssize(column) / item;
+    for (int64_t row = 0; row < rows; row += most) {
+      const int64_t count = std::min(most, rows - row);
+      for (int64_t i = 0; i < columns; ++i) {
+        copy_tile(item, {1,
+                         count,
+                         {column.data(), 0, item},
+                         {terms.data + row * terms.row_step + i * item, 0, terms.row_step}});
+        step.reduce.accumulate(count, totals.data + row * totals.row_step, column.data());
+      }
+    }
+    return;
+  }
   const auto combine = total_step == 0 ? step.reduce.fold : step.reduce.accumulate;
   const int64_t run = total_step == 0 || total_step == step.items[0] ? columns : 1;
   for (int64_t row = 0; row < rows; ++row) {
@@ -285,11 +303,11 @@ void TileProgram::run_reduction(const Step& step, const TileRows* slots, int64_t
   }
 }
 
-void TileProgram::run(const TileRows* slots, int64_t rows, int64_t columns,
+void TileProgram::run(const TileRows* slots, int64_t rows, int64_t columns, bool is_dense,
                       const NumberLanes* numbers, const int64_t* total_steps) const {
   for (const Step& step : steps_) {
     if (step.kind == Step::Kind::kMachineCode) {
-      step.code(slots, rows, columns, numbers);
+      step.code(slots, is_dense ? 1 : rows, is_dense ? rows * columns : columns, numbers);
     } else if (step.kind == Step::Kind::kReduce) {
       run_reduction(step, slots, rows, columns, total_steps[step.slots[0] - program_.inputs]);
     } else {

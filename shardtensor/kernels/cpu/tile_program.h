@@ -49,10 +49,11 @@ class TileProgram {
   /// Returns whether one loop of machine code does everything.
   bool is_one_loop() const { return steps_.size() == 1 && has_machine_code(); }
 
-  /// Runs the steps. `total_steps` has, for each output, the bytes between the totals of adjacent
+  /// Runs the steps. With `is_dense`, no slot but that of a reduction has gaps between its rows.
+  /// `total_steps` has, for each output, the bytes between the totals of adjacent
   /// columns.
-  void run(const TileRows* slots, int64_t rows, int64_t columns, const NumberLanes* numbers,
-           const int64_t* total_steps) const;
+  void run(const TileRows* slots, int64_t rows, int64_t columns, bool is_dense,
+           const NumberLanes* numbers, const int64_t* total_steps) const;
 
  private:
   class Builder;

@@ -207,11 +207,16 @@ class Elementwise final : public LocalPrimitive {
 
   Tensors vjp(const BackwardContext& context) const override {
     if (op_.derivative == nullptr) return Primitive::vjp(context);
-    return context.for_each_wanted([&](int input) {
-      const bool is_broadcast = context.spec_of(input).shape() != context.gradient().shape();
-      return derivative(input, context.inputs, context.outputs[0], context.gradient(),
-                        is_broadcast);
-    });
+    const auto gradients = [&] {
+      return context.for_each_wanted([&](int input) {
+        const bool is_broadcast = context.spec_of(input).shape() != context.gradient().shape();
+        return derivative(input, context.inputs, context.outputs[0], context.gradient(),
+                          is_broadcast);
+      });
+    };
+    // These derivatives take one operator at most.
+    const bool is_single_step = op_.is_linear || op_.function == Function::kMultiply;
+    return is_single_step ? gradients() : fused_if_large(context.gradient(), gradients);
   }
 
   Tensors jvp(const ForwardContext& context) const override {

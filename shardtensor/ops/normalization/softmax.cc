@@ -90,7 +90,9 @@ class LogSumExp final : public Primitive {
   bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
 
   Tensors vjp(const BackwardContext& context) const override {
-    return {weights_of(context.inputs[0]) * reduction_.repeated(context.gradient())};
+    const ShardTensor& x = context.inputs[0];
+    return {
+        fused_if_large(x, [&] { return weights_of(x) * reduction_.repeated(context.gradient()); })};
   }
   Tensors jvp(const ForwardContext& context) const override {
     return {reduction_.sum_of(weights_of(context.inputs[0]) * context.tangent())};
@@ -141,9 +143,11 @@ class Softmax final : public Primitive {
 
   Tensors vjp(const BackwardContext& context) const override {
     const ShardTensor& y = context.outputs[0];
-    if (is_log_) return {context.gradient() - exp(y) * total_of(context.gradient())};
-    const ShardTensor weighted = context.gradient() * y;
-    return {weighted - y * total_of(weighted)};
+    return {fused_if_large(y, [&] {
+      if (is_log_) return context.gradient() - exp(y) * total_of(context.gradient());
+      const ShardTensor weighted = context.gradient() * y;
+      return weighted - y * total_of(weighted);
+    })};
   }
 
   Tensors jvp(const ForwardContext& context) const override {
