@@ -26,7 +26,7 @@ class MeshCall {
       thread_context.call_name = nullptr;
       // Other errors are mostly met by all members, and need no message.
       const std::optional<Error> own = out_of_memory_in_flight();
-      // The recorded operators came before this call, and other ranks may have run theirs.
+      // The deferred operators came before this call, and other ranks may have run theirs.
       if (!own) error_from(run_deferred_exchanges);
       own ? mesh_.members->reject(*own) : mesh_.members->skip(operation_);
     }

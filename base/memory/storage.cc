@@ -37,7 +37,6 @@ void Storage::keep_producer(std::shared_ptr<Producer> producer, int index) const
 void Storage::allocate() const {
   pooled_ = Buffer(bytes_);
   data_ = pooled_.data();
-  keep_producer(nullptr);
 }
 
 bool Storage::swap_memory(const Storage& other) const {

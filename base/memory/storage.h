@@ -52,6 +52,7 @@ class Storage : public std::enable_shared_from_this<Storage> {
     Device gpu;
   };
   struct Unallocated {};
+  static constexpr int kNoIndex = -1;
 
   /// An empty storage makes no CUDA call, so a rank outside a mesh needs no GPU.
   explicit Storage(int64_t bytes, Device device = {});
@@ -64,7 +65,7 @@ class Storage : public std::enable_shared_from_this<Storage> {
 
   /// Returns the memory, after running any deferred operators that set it.
   std::byte* data() const {
-    if (producer_ != nullptr) producer_->produce(*this);
+    if (Producer* pending = producer()) pending->produce(*this);
     return data_;
   }
   int64_t bytes() const { return bytes_; }
@@ -92,17 +93,21 @@ class Storage : public std::enable_shared_from_this<Storage> {
     version_.fetch_add(1, std::memory_order_relaxed);
   }
 
+  /// The library calls this before it fills ghost cells, which does not count as a version.
+  void begin_ghost_write() const;
+
   /// Returns what has yet to set the elements, or null if they are up to date.
-  Producer* producer() const { return producer_; }
-  /// Returns the number under which the producer knows this storage.
+  Producer* producer() const { return producer_.load(std::memory_order_acquire); }
+  /// Returns the number under which the producer knows this storage. It is `kNoIndex` if the
+  /// producer cannot describe the elements to another operator.
   int producer_index() const { return producer_index_; }
   void set_producer(Producer* producer, int index = 0) const {
-    producer_ = producer;
     producer_index_ = index;
+    producer_.store(producer, std::memory_order_release);
   }
   /// Sets a producer that an unallocated storage keeps alive.
   void keep_producer(std::shared_ptr<Producer> producer, int index = 0) const;
-  /// Gives an unallocated storage its memory, with the elements unset, and drops its producer.
+  /// Gives an unallocated storage its memory, with the elements unset.
   void allocate() const;
   /// Exchanges the memory of two storages of one size, if both come from the pool and the program
   /// has no pointer to either. Returns whether it did.
@@ -140,13 +145,14 @@ class Storage : public std::enable_shared_from_this<Storage> {
     std::weak_ptr<const Storage> first_source;
   };
 
+  void tell_readers_of_write() const;
   void prepare_write(const char* operation) const;
 
   mutable Buffer pooled_;
   std::unique_ptr<cuda::Memory> of_cuda_;
   mutable std::shared_ptr<const void> owner_;
   mutable std::byte* data_ = nullptr;
-  mutable Producer* producer_ = nullptr;
+  mutable std::atomic<Producer*> producer_ = nullptr;
   mutable int producer_index_ = 0;
   int64_t bytes_;
   Device device_;

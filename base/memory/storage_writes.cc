@@ -77,6 +77,16 @@ void Storage::prepare_write(const char* operation) const {
   }
   clear_copy_mark();
   finish_before_writing(nullptr);
+  tell_readers_of_write();
+}
+
+void Storage::begin_ghost_write() const {
+  if (DeferredWork* work = thread_context.deferred_work) work->before_write(*this);
+  tell_readers_of_write();
+}
+
+void Storage::tell_readers_of_write() const {
+  if (readers_references_ == 0) return;
   const std::lock_guard lock(readers_mutex());
   for (DeferredReader* next = readers_; next != nullptr;)
     std::exchange(next, next->next_)->on_write();

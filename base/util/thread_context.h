@@ -14,7 +14,7 @@ class OperatorCall;
 class ProcessGroup;
 class SavedTensorHooks;
 struct RecomputeScope;
-class Recorder;
+class LazyEvaluator;
 struct ReplicaGroup;
 struct TangentLevel;
 
@@ -60,9 +60,9 @@ struct ThreadContext {
   /// The innermost `StreamGuard`, or null.
   const StreamGuard* stream_guard = nullptr;
 
-  /// The recorder that takes the operators of a compiled function, or null if they run at once.
-  Recorder* recorder = nullptr;
-  /// The operators that have been recorded on this thread and have yet to run, or null.
+  /// The evaluator that takes the operators of a compiled function, or null if they run at once.
+  LazyEvaluator* evaluator = nullptr;
+  /// The operators that have been deferred on this thread and have yet to run, or null.
   DeferredWork* deferred_work = nullptr;
   /// The log of the innermost `FusionReport`, or null.
   FusionLog* fusion_log = nullptr;

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "shardtensor/base/gpu/events.h"
+#include "shardtensor/base/memory/deferred_work.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/base/util/lru_cache.h"
@@ -34,6 +35,8 @@ void add_array_to(Signature& signature, const Region& array) {
 // Runs an all-reduce, or without `op` an all-gather.
 void run_repeated(ProcessGroup& group, const Signature& signature, std::optional<ReduceOp> op,
                   const Region& input, const Region& output, const Describe& describe) {
+  // Those make collectives too, which could push this one out of the cache.
+  run_deferred_exchanges();
   const std::array arrays = {input, output};
   std::shared_ptr<RecentCollectives>& recent = group.recent_collectives();
   if (recent == nullptr) recent = std::make_shared<RecentCollectives>();

@@ -6,8 +6,8 @@
 #include "shardtensor/autograd/recompute_context.h"
 #include "shardtensor/base/strided/checksum.h"
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/operator_call.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/tensor_state.h"
 
 namespace shardtensor {
@@ -138,13 +138,10 @@ class Recomputation final : public SavedTensorHooks,
     const ScopedValue<SavedTensorHooks*> hooks(thread_context.saved_tensor_hooks, this);
     const ScopedValue recording(thread_context.is_recording, true);
     const ScopedValue<TangentLevel*> no_tangents(thread_context.tangent_level, nullptr);
-    // Both runs fuse the same operators, so that their sums have the same bits.
-    flush_recorded();
     ShardTensor result;
-    RecordingScope(is_compiled_ ? RecordingScope::kRecord : RecordingScope::kRunAtOnce).run([&] {
+    LazyScope(is_compiled_ ? LazyScope::kDefer : LazyScope::kRunAtOnce).run([&] {
       result = fn_(inputs);
     });
-    flush_recorded();
     return result;
   }
 
@@ -178,7 +175,7 @@ class Recomputation final : public SavedTensorHooks,
   std::vector<RandomState> draws_;
   std::map<const Storage*, Seen> seen_;
   uint64_t result_checksum_ = 0;
-  bool is_compiled_ = thread_context.recorder != nullptr;
+  bool is_compiled_ = thread_context.evaluator != nullptr;
   bool is_second_ = false;
   size_t filled_ = 0;
   size_t drawn_ = 0;

@@ -9,7 +9,7 @@
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
-#include "shardtensor/core/recorder.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/view.h"
 #include "shardtensor/ops/arguments.h"
@@ -123,15 +123,15 @@ class BackwardPass {
       if (is_needed(seed.edge)) add("backward", seed.edge, seed.gradient);
     }
     // The latest node has all its gradient, since only later ones use its results.
-    const bool is_all_recorded = thread_context.recorder != nullptr;
-    const RecordingScope scope(RecordingScope::kKeepMode);
+    const bool is_all_deferred = thread_context.evaluator != nullptr;
+    const LazyScope scope(LazyScope::kKeepMode);
     scope.run([&] {
       while (!waiting_.empty()) {
-        if (!is_all_recorded) enter_call_of(*waiting_.rbegin()->second.node, scope.recorder());
+        if (!is_all_deferred) enter_call_of(*waiting_.rbegin()->second.node, scope.evaluator());
         finish(std::move(waiting_.extract(std::prev(waiting_.end())).mapped()));
       }
     });
-    if (!is_all_recorded) thread_context.recorder = nullptr;
+    if (!is_all_deferred) thread_context.evaluator = nullptr;
     leaves_.finish();
     Tensors gradients;
     for (const std::shared_ptr<GradientSlot>& slot : results_)
@@ -197,16 +197,16 @@ class BackwardPass {
     }
   }
 
-  // The gradients of one compiled call are recorded, and run together.
-  void enter_call_of(const Node& node, Recorder& recorder) {
+  // The gradients of one compiled call are deferred, and run together.
+  void enter_call_of(const Node& node, LazyEvaluator& evaluator) {
     if (node.is_leaf() || node.compiled_call == compiled_call_) return;
     for (const GradEdge& edge : std::exchange(given_parts_, {})) {
       if (const auto found = waiting_.find(edge.node->serial); found != waiting_.end())
         found->second.sums[edge.output].add_large_parts(edge.node->outputs[edge.output]);
     }
-    recorder.flush();
+    evaluator.flush();
     compiled_call_ = node.compiled_call;
-    thread_context.recorder = compiled_call_ != 0 ? &recorder : nullptr;
+    thread_context.evaluator = compiled_call_ != 0 ? &evaluator : nullptr;
   }
 
   bool has_needed_input(const Node& node) const {

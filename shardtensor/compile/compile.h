@@ -15,7 +15,7 @@
 namespace shardtensor {
 
 namespace internal {
-/// Calls `run(body)` while operators are recorded, and then runs them. `earlier_calls` is the
+/// Calls `run(body)` while operators are deferred, and then runs them. `earlier_calls` is the
 /// number of times that the same compiled function has been called.
 SHARDTENSOR_EXPORT void run_compiled(uint64_t earlier_calls, void (*run)(void*), void* body);
 }  // namespace internal
@@ -68,7 +68,7 @@ class Compiled {
 /// Returns a function that does what `fn` does, in fewer passes over memory and fewer messages.
 ///
 /// `fn` runs at every call, so what it captures is always current. Its elementwise operators,
-/// shifts and reductions are recorded, and run together when it returns or needs a value. Their
+/// shifts and reductions are deferred, and run together when it returns or needs a value. Their
 /// gradients are fused too. Other operators run as they always do.
 template <typename Fn>
 Compiled<Fn> compile(Fn fn) {

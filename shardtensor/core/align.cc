@@ -5,9 +5,9 @@
 #include "shardtensor/base/memory/storage.h"
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/strided/combine.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/primitive.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/planner/sharding/solver.h"
 #include "shardtensor/tensor/restride.h"
@@ -48,8 +48,8 @@ class CopyAs final : public Primitive {
     return {result};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
-    return {recorder.copy(inputs[0], spec_, dtype_)};
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
+    return {evaluator.copy(inputs[0], spec_, dtype_)};
   }
 
   // The callers convert, sum or broadcast the derivatives.
@@ -73,8 +73,8 @@ class Expand final : public LinearPrimitive {
         from_part(spec_, part.dtype(), [&] { return expanded(part, spec_.local_box().shape); })};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
-    return {recorder.copy(inputs[0], spec_, inputs[0].dtype())};
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
+    return {evaluator.copy(inputs[0], spec_, inputs[0].dtype())};
   }
 
   Tensors vjp(const BackwardContext& context) const override { return {context.gradient()}; }
@@ -96,8 +96,8 @@ class KeepOwnPart final : public Primitive {
     return {wrap(spec_, x.local().slice(relative_to(spec_.local_box(), x.local_box().offset)))};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
-    return {recorder.copy(inputs[0], spec_, inputs[0].dtype())};
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
+    return {evaluator.copy(inputs[0], spec_, inputs[0].dtype())};
   }
 
   Tensors vjp(const BackwardContext& context) const override { return {context.gradient()}; }

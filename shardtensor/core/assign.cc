@@ -5,8 +5,8 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/primitive.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/view.h"
 
@@ -32,15 +32,15 @@ class Overwrite final : public Primitive {
     return {inputs[1]};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
-    return {recorder.write(inputs[1], recorder.read(inputs[0]))};
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
+    return {evaluator.write(inputs[1], evaluator.read(inputs[0]))};
   }
 
   Tensors vjp(const BackwardContext& context) const override {
     const ShardTensor& gradient = context.gradient();
     if (!view_) return {gradient, {}};
     if (!context.wants(1)) return {apply_view(gradient, *view_), {}};
-    if (!context.is_differentiated && thread_context.recorder == nullptr)
+    if (!context.is_differentiated && thread_context.evaluator == nullptr)
       return run_gradient_kernels(context, [&] { return split_in_place(gradient); });
     const ShardTensor rest = copy_as(gradient, gradient.spec(), gradient.dtype());
     overwrite(apply_view(rest, *view_), zero_like(rest));

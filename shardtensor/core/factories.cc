@@ -1,7 +1,7 @@
 #include "shardtensor/core/factories.h"
 
 #include "shardtensor/base/strided/combine.h"
-#include "shardtensor/core/recorder.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/tensor_state.h"
 
 namespace shardtensor {
@@ -10,9 +10,9 @@ namespace {
 ShardTensor filled(const char* operation, const ShardSpec& spec, const Scalar& value, DType dtype,
                    const std::shared_ptr<const internal::Halo>& halo) {
   const Scalar element = value.to(dtype, operation);
-  internal::Recorder* recorder = internal::thread_context.recorder;
+  internal::LazyEvaluator* evaluator = internal::thread_context.evaluator;
   ShardTensor tensor;
-  if (recorder != nullptr && halo == nullptr) tensor = recorder->filled(operation, spec, element);
+  if (evaluator != nullptr && halo == nullptr) tensor = evaluator->filled(operation, spec, element);
   if (!tensor.defined()) {
     tensor = internal::allocate(operation, spec, dtype, halo);
     if (!internal::fill_if_identity(tensor)) tensor.local_with_halo().fill(element);

@@ -9,8 +9,8 @@
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/guards.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/primitive.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/view.h"
 
@@ -202,7 +202,7 @@ GradEdge grad_edge_of(const ShardTensor& tensor) {
 }
 
 void record(const std::shared_ptr<const Primitive>& primitive, Inputs inputs, Inputs outputs,
-            const Recorder* recorder) {
+            const LazyEvaluator* evaluator) {
   const bool is_write = primitive->effect() == Primitive::Effect::kWrite;
   // A write through a view gives its base a new value, made from the old one.
   const Inputs results = is_write ? Inputs(&root_of(inputs.back()), 1)
@@ -229,7 +229,7 @@ void record(const std::shared_ptr<const Primitive>& primitive, Inputs inputs, In
   }
   if (node->needs_gradient) {
     node->primitive = primitive;
-    if (recorder != nullptr) node->compiled_call = recorder->call();
+    if (evaluator != nullptr) node->compiled_call = evaluator->call();
     node->inputs.swap(edges);
     save_for_backward(*node, inputs, outputs);
   }

@@ -17,7 +17,7 @@
 namespace shardtensor::internal {
 
 class Primitive;
-class Recorder;
+class LazyEvaluator;
 struct Node;
 
 /// Refers to one result of a node. Without a node, the value is a constant to every derivative.
@@ -87,7 +87,8 @@ struct Node : std::enable_shared_from_this<Node> {
   /// This holds the inputs and then the outputs, with null for those that `vjp` does not read. It
   /// is empty if `vjp` reads none.
   std::vector<std::shared_ptr<Saved>> saved;
-  /// If the primitive was fused, this is `Recorder::call` of its compiled call. Otherwise it is 0.
+  /// If the primitive was fused, this is `LazyEvaluator::call` of its compiled call. Otherwise it
+  /// is 0.
   uint64_t compiled_call = 0;
   bool has_freed_saved = false;
   /// The gradient of a leaf goes into this slot.
@@ -152,9 +153,9 @@ void require_writable(const char* name, const ShardTensor& target,
 GradEdge grad_edge_of(const ShardTensor& tensor);
 
 /// Adds a call of `primitive` to the graph, and computes the tangents of its `outputs`. The
-/// `recorder` is null unless the primitive was deferred.
+/// `evaluator` is null unless the primitive was deferred.
 void record(const std::shared_ptr<const Primitive>& primitive, std::span<const ShardTensor> inputs,
-            std::span<const ShardTensor> outputs, const Recorder* recorder);
+            std::span<const ShardTensor> outputs, const LazyEvaluator* evaluator);
 
 /// Returns the tangent that `edge` has for a call of `jvp`, which is undefined if it is 0.
 ShardTensor tangent_of(const GradEdge& edge, const TangentLevel& level);

@@ -60,6 +60,7 @@ Tensor array_for_sums(const char* operation, const TensorState& field) {
 GhostFill::GhostFill(const char* operation, std::span<const TensorState* const> fields,
                      PendingPlan::Reads reads, const Describe& describe) {
   absl::InlinedVector<Region, kUsualFields> arrays;
+  for (const TensorState* field : fields) field->storage().begin_ghost_write();
   for (const TensorState* field : fields) arrays.push_back(field->padded.region());
   absl::InlinedVector<PendingPlan::Part, kUsualFields> parts;
   for (const TensorState* field : fields)

@@ -4,15 +4,41 @@
 #include <array>
 #include <cstring>
 
+#include "shardtensor/base/memory/storage.h"
 #include "shardtensor/base/strided/checksum.h"
+#include "shardtensor/base/strided/copy.h"
 #include "shardtensor/base/util/hash.h"
+#include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
 
-bool has_same_bits(const Tensor& tensor, const Tensor& copy) {
-  return copy.numel() == 0 ||
-         std::memcmp(contiguous(tensor).raw_data(), copy.raw_data(), copy.storage_bytes()) == 0;
+Tensor snapshot_of(const Tensor& tensor) {
+  struct Snapshot {
+    std::weak_ptr<const Storage> source;
+    uint64_t version = 0;
+    std::weak_ptr<const Storage> copy;
+  };
+  constexpr size_t kMostRemembered = 64;
+  thread_local LruCache<HashKey, Snapshot> snapshots(kMostRemembered);
+  const uint64_t version = tensor.storage().version();
+  const Hash key = Hash()
+                       .add(reinterpret_cast<uintptr_t>(tensor.raw_data()))
+                       .add(tensor.dtype())
+                       .add_all(tensor.shape())
+                       .add_all(tensor.strides());
+  Snapshot& known = snapshots.get({key.value()}, [] { return Snapshot(); });
+  const auto earlier = std::const_pointer_cast<Storage>(known.copy.lock());
+  if (earlier != nullptr && !known.source.expired() && known.version == version &&
+      (earlier->bytes() == 0 ||
+       std::memcmp(contiguous(tensor).raw_data(), earlier->data(), earlier->bytes()) == 0))
+    return Tensor::filling(earlier, tensor.dtype(), tensor.shape());
+  // A copy from the pool frees its memory even while a weak reference is left.
+  const auto made = std::make_shared<Storage>(tensor.numel() * item_size(tensor.dtype()));
+  const Tensor copy = Tensor::filling(made, tensor.dtype(), tensor.shape());
+  internal::copy(copy.region(), tensor.region());
+  known = {tensor.shared_storage(), version, made};
+  return copy;
 }
 
 uint64_t hash_elements(const Tensor& tensor, bool takes_all) {

@@ -6,15 +6,16 @@
 
 namespace shardtensor::internal {
 
-// A program may write through a pointer between a recorded operator and the time that this runs.
-// A recorder copies small tensors that the program has pointers to. Copying or hashing a large one
-// at every call would cost more than fusion gains, so it is mostly sampled.
+// A program may write through a pointer between a deferred operator and the time that this runs.
+// An evaluator copies small tensors that the program has pointers to. Copying or hashing a large
+// one at every call would cost more than fusion gains, so it is mostly sampled.
 
 /// A shard of at most this size is copied.
 inline constexpr int64_t kMostCopiedBytes = 256 << 10;
 
-/// Returns whether the elements of a tensor have the bits of its row-major `copy`.
-bool has_same_bits(const Tensor& tensor, const Tensor& copy);
+/// Returns a row-major copy of a tensor, to which nothing may write. It is the same as an earlier
+/// one if that is still in use and the elements have not changed.
+Tensor snapshot_of(const Tensor& tensor);
 
 /// Hashes all the elements of a tensor on the CPU, or an even sample of them.
 uint64_t hash_elements(const Tensor& tensor, bool takes_all);

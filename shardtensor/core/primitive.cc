@@ -3,7 +3,7 @@
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/factories.h"
-#include "shardtensor/core/recorder.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/view.h"
 #include "shardtensor/fusion/fusion_log.h"
@@ -34,15 +34,15 @@ namespace {
   }
 }
 
-// Returns the results of a primitive that has been recorded, or none.
+// Returns the results of a primitive that has been deferred, or none.
 [[gnu::noinline]] Tensors try_to_defer(const Primitive& primitive, Inputs inputs,
-                                       Recorder& recorder) {
+                                       LazyEvaluator& evaluator) {
   const bool writes = primitive.effect() == Primitive::Effect::kWrite;
-  const char* reason = recorder.begin_operator(operation(), inputs, writes);
+  const char* reason = evaluator.begin_operator(operation(), inputs, writes);
   if (reason == nullptr) {
-    Tensors results = primitive.defer(inputs, recorder);
+    Tensors results = primitive.defer(inputs, evaluator);
     if (!results.empty() && std::ranges::all_of(results, &ShardTensor::defined)) return results;
-    reason = recorder.graph().refusal();
+    reason = evaluator.graph().refusal();
   }
   FusionLog* log = thread_context.fusion_log;
   if (log != nullptr && primitive.effect() != Primitive::Effect::kView)
@@ -53,13 +53,13 @@ namespace {
 
 }  // namespace
 
-Tensors refused(Recorder& recorder, const char* reason) {
-  recorder.graph().refuse(reason);
+Tensors refused(LazyEvaluator& evaluator, const char* reason) {
+  evaluator.graph().refuse(reason);
   return {};
 }
 
-Tensors Primitive::defer(Inputs /*inputs*/, Recorder& recorder) const {
-  return refused(recorder, "it has a kernel of its own");
+Tensors Primitive::defer(Inputs /*inputs*/, LazyEvaluator& evaluator) const {
+  return refused(evaluator, "it has a kernel of its own");
 }
 
 Tensors BackwardContext::for_each_wanted(absl::FunctionRef<ShardTensor(int input)> fn) const {
@@ -116,18 +116,18 @@ Tensors dispatch_primitive(const Primitive& primitive, Inputs inputs,
   }
   const Hash lineage = Hash().add(combined);
 
-  Recorder* recorder = context.recorder;
+  LazyEvaluator* evaluator = context.evaluator;
   Tensors results = [&] {
     const LineageScope scope(mesh, lineage.value(), context);
     const ScopedValue is_recording(context.is_recording, false);
     const ScopedValue<TangentLevel*> tangent_level(context.tangent_level, nullptr);
-    const ScopedValue<Recorder*> runs_at_once(context.recorder, nullptr);
-    if (recorder != nullptr) {
-      Tensors deferred = try_to_defer(primitive, inputs, *recorder);
+    const ScopedValue<LazyEvaluator*> runs_at_once(context.evaluator, nullptr);
+    if (evaluator != nullptr) {
+      Tensors deferred = try_to_defer(primitive, inputs, *evaluator);
       if (!deferred.empty()) return deferred;
-      recorder = nullptr;
+      evaluator = nullptr;
     }
-    // A kernel may read its inputs from threads that cannot run a recording.
+    // A kernel may read its inputs from threads that must not flush.
     if (context.deferred_work != nullptr && effect != kView) {
       for (const ShardTensor& input : inputs) {
         if (input.defined()) input.shared_state()->complete();
@@ -145,8 +145,8 @@ Tensors dispatch_primitive(const Primitive& primitive, Inputs inputs,
   } else if (has_lineage) {
     set_lineages(results, mesh, lineage.value());
   }
-  if (has_graph && is_differentiated(inputs)) record(to_keep(), inputs, results, recorder);
-  if (recorder != nullptr) recorder->end_operator();
+  if (has_graph && is_differentiated(inputs)) record(to_keep(), inputs, results, evaluator);
+  if (context.evaluator != nullptr) context.evaluator->end_operator();
   return results;
 }
 

@@ -19,7 +19,7 @@ namespace shardtensor::internal {
 using Tensors = absl::InlinedVector<ShardTensor, 4>;
 using Inputs = std::span<const ShardTensor>;
 
-class Recorder;
+class LazyEvaluator;
 struct View;
 
 /// Says which inputs of a primitive need a gradient.
@@ -93,10 +93,10 @@ class Primitive {
   /// operators, none of which is recorded.
   virtual Tensors evaluate(Inputs inputs) const = 0;
 
-  /// Inside `compile`, this adds the primitive to the recorder's graph in place of `evaluate`. The
+  /// Inside `compile`, this adds the primitive to the evaluator's graph in place of `evaluate`. The
   /// inputs are on the CPU, and are neither empty nor `Partial`. If it returns no result, or an
   /// undefined one, `evaluate` runs after all. By default it returns none.
-  virtual Tensors defer(Inputs inputs, Recorder& recorder) const;
+  virtual Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const;
 
   /// Computes the reverse derivative with operators, and returns one gradient per input. Each may
   /// have any layout and inexact dtype, and any shape that its input broadcasts to. By default it
@@ -145,7 +145,7 @@ class LinearPrimitive : public Primitive {
 };
 
 /// Returns what `Primitive::defer` does for a primitive that cannot be fused for this `reason`.
-Tensors refused(Recorder& recorder, const char* reason);
+Tensors refused(LazyEvaluator& evaluator, const char* reason);
 
 /// Runs `primitive`, gives its results their lineage, and records it for derivatives. `to_keep`
 /// makes a lasting copy of it, and is called only if that is needed. It runs inside an

@@ -1,6 +1,8 @@
 #include "shardtensor/core/recipe.h"
 
-#include "shardtensor/core/recorder.h"
+#include "shardtensor/base/util/scoped_value.h"
+#include "shardtensor/core/lazy_evaluator.h"
+#include "shardtensor/core/pointer_writes.h"
 
 namespace shardtensor::internal {
 
@@ -9,7 +11,7 @@ Recipe::Watcher::Watcher(Tensor& input) : input_(input) {
 }
 
 void Recipe::Watcher::on_write() {
-  Tensor copy = input_.clone();
+  Tensor copy = snapshot_of(input_);
   watch(nullptr, 0);
   input_ = std::move(copy);
 }
@@ -19,6 +21,7 @@ Recipe::Recipe(ExpressionGraph graph, std::span<const ExpressionId> saved)
   const std::vector<bool> is_needed = graph_.needed_by(saved);
   graph_.release_tensors(is_needed, /*keeps_stores=*/false);
   for (ExpressionId id = 0; id < graph_.size(); ++id) {
+    communicates_ |= is_needed[id] && graph_[id].communicates;
     if (is_needed[id] && graph_[id].kind == Expression::Kind::kInput)
       watchers_.emplace_front(graph_.tensor_of(id));
   }
@@ -26,8 +29,10 @@ Recipe::Recipe(ExpressionGraph graph, std::span<const ExpressionId> saved)
 
 void Recipe::produce(const Storage& storage) {
   const std::shared_ptr<Recipe> self = shared_from_this();
-  const RecordingScope scope(RecordingScope::kKeepMode);
-  scope.recorder().recompute(*this, storage);
+  if (is_producing_) return;
+  const ScopedValue is_producing(is_producing_, true);
+  const LazyScope scope(LazyScope::kKeepMode);
+  scope.evaluator().recompute(*this, storage);
 }
 
 }  // namespace shardtensor::internal

@@ -9,7 +9,7 @@
 
 namespace shardtensor::internal {
 
-/// A recipe stands in for recorded tensors that only gradients still hold. Those are never stored.
+/// A recipe stands in for deferred tensors that only gradients still hold. Those are never stored.
 /// The recipe keeps the graph that they came from with its inputs, and `backward` fuses that graph
 /// into its own. It copies an input just before that is overwritten.
 class Recipe final : public Producer, public std::enable_shared_from_this<Recipe> {
@@ -18,6 +18,8 @@ class Recipe final : public Producer, public std::enable_shared_from_this<Recipe
   Recipe(ExpressionGraph graph, std::span<const ExpressionId> saved);
 
   const ExpressionGraph& graph() const { return graph_; }
+  /// Returns whether any saved tensor is made from an expression that communicates.
+  bool communicates() const { return communicates_; }
 
   /// Computes a tensor after all, for an operator that is not fused. It is collective if the
   /// operators that made the tensor were.
@@ -38,6 +40,8 @@ class Recipe final : public Producer, public std::enable_shared_from_this<Recipe
 
   ExpressionGraph graph_;
   std::forward_list<Watcher> watchers_;
+  bool is_producing_ = false;
+  bool communicates_ = false;
 };
 
 }  // namespace shardtensor::internal

@@ -9,8 +9,8 @@
 #include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/core/bound_redistribution.h"
 #include "shardtensor/core/guards.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/primitive.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/redistribution.h"
 #include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/core/spec_builder.h"
@@ -62,9 +62,9 @@ class Redistribute final : public Primitive {
     return results;
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
-    if (halo_ != nullptr) return refused(recorder, "its result has a halo");
-    return {recorder.copy(inputs[0], spec_, inputs[0].dtype())};
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
+    if (halo_ != nullptr) return refused(evaluator, "its result has a halo");
+    return {evaluator.copy(inputs[0], spec_, inputs[0].dtype())};
   }
 
   Tensors vjp(const BackwardContext& context) const override {

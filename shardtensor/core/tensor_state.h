@@ -28,7 +28,7 @@ struct Halo {
 std::shared_ptr<const Halo> make_halo(const ShardSpec& spec, HaloOptions options);
 
 struct HandleEvents;
-struct RecordedView;
+struct DeferredView;
 struct ViewOf;
 
 /// Holds the state that the copies of a `ShardTensor` handle share.
@@ -75,12 +75,12 @@ struct TensorState {
   mutable const char* gathered_by = nullptr;
   /// This counts how often a `DataParallel` has permanently given the tensor new storage.
   mutable int replications = 0;
-  /// This says whether a recorder made the tensor, or made it as a view of one that it made.
-  mutable bool is_recorded = false;
-  /// This is set for a view that was taken under a recorder.
-  mutable std::shared_ptr<const RecordedView> recorded_view;
+  /// This says whether an evaluator made the tensor, or made it as a view of one that it made.
+  mutable bool is_deferred = false;
+  /// This is set for a view that was taken under an evaluator.
+  mutable std::shared_ptr<const DeferredView> deferred_view;
 
-  /// Runs any recorded operators that have yet to set the elements.
+  /// Runs any deferred operators that have yet to set the elements.
   void complete() const {
     if (local.defined()) storage().data();
   }

@@ -7,9 +7,9 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/primitive.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/elementwise.h"
@@ -120,9 +120,9 @@ class TakeView final : public LinearPrimitive {
 
   uint64_t hash() const override { return view_.hash(); }
   Tensors evaluate(Inputs inputs) const override { return {view_of_values(inputs[0], view_)}; }
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
     Tensors results = evaluate(inputs);
-    recorder.note_view(results[0], inputs[0], view_);
+    evaluator.note_view(results[0], inputs[0], view_);
     return results;
   }
 
@@ -160,18 +160,18 @@ class ScatterViews final : public LinearPrimitive {
     return {total};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
-    ExpressionGraph& graph = recorder.graph();
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
+    ExpressionGraph& graph = evaluator.graph();
     if (std::ranges::any_of(views_, &View::has_steps))
-      return refused(recorder, "a slice has a step");
+      return refused(evaluator, "a slice has a step");
     ExpressionId total = kRefused;
     for (size_t index = 0; index < inputs.size(); ++index) {
       const ExpressionId term =
-          graph.overlay(kZeros, graph.cast(recorder.read(inputs[index]), dtype_),
+          graph.overlay(kZeros, graph.cast(evaluator.read(inputs[index]), dtype_),
                         views_[index].inverse_map(), spec_);
       total = index == 0 ? term : graph.apply(Function::kAdd, dtype_, {total, term});
     }
-    return {recorder.result(total)};
+    return {evaluator.result(total)};
   }
 
   Tensors vjp(const BackwardContext& context) const override {
@@ -294,7 +294,7 @@ void record_view_of_base(const ShardTensor& view) {
   const TensorState& state = *view.shared_state();
   const ShardTensor& base = state.view_of->base;
   record(std::make_shared<const TakeView>(state.view_of->view, base.shape()), {&base, 1},
-         {&view, 1}, thread_context.recorder);
+         {&view, 1}, thread_context.evaluator);
   note_node_of_base(state);
 }
 

@@ -165,7 +165,7 @@ ExpressionId ExpressionGraph::gather(ExpressionId source, IndexMap map, const Sh
                            index_of(spec),
                            {source, kRefused, kRefused}};
   if (!check_reach(expression, map, spec)) return kRefused;
-  // Another rank may hold this number as a tensor, so a read across ranks is recorded all the same.
+  // Another rank may hold this number as a tensor, so a read across ranks is deferred all the same.
   if (expressions_[source].kind == Expression::Kind::kNumber && !expression.communicates)
     return number_under(Scalar(number_of(source)), expression.spec);
   return add_mapped(expression, std::move(map));

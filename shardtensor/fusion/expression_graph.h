@@ -1,6 +1,6 @@
 #pragma once
 
-// An expression graph holds recorded operators in global terms. An expression is a whole tensor
+// An expression graph holds deferred operators in global terms. An expression is a whole tensor
 // with a spec, and never changes, so the graph can be run in any order that respects its edges.
 
 #include <array>
@@ -120,7 +120,8 @@ class ExpressionGraph {
                       const std::array<ExpressionId, kMostOperands>& operands);
   /// Makes an expression an input that has this shard.
   void replace_with_input(ExpressionId id, Tensor shard);
-  /// Drops the tensors of the inputs that are not marked as needed, and those of all stores.
+  /// Drops the tensors of the inputs that are not marked as needed, and unless `keeps_stores` is
+  /// set, the targets of the stores.
   void release_tensors(const std::vector<bool>& is_needed, bool keeps_stores);
   void clear();
 
@@ -141,7 +142,7 @@ class ExpressionGraph {
   std::vector<bool> needed_by(std::span<const ExpressionId> roots) const;
 
   /// Returns a hash of everything but the numbers, the tensors' strides and the names. Ranks that
-  /// have recorded the same operators get the same.
+  /// have deferred the same operators get the same.
   uint64_t hash() const { return hash_; }
   /// Returns a hash of the strides of this rank's tensors, and of what the stores may overwrite.
   uint64_t hash_of_memory() const;

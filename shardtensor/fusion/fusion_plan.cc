@@ -108,7 +108,7 @@ class FusionPlanner {
     }
     for (const ExpressionId id : request_.results) {
       if (graph_[id].kind == kStore && plan_.arrays[arrays_[id]].kind == ArrayKind::kResult)
-        plan_.staged_stores.push_back(arrays_[id]);
+        plan_.indirect_stores.push_back(arrays_[id]);
     }
   }
 
@@ -210,7 +210,7 @@ class FusionPlanner {
       }
     }
     for (const int array : plan_.kept) last_levels_.erase(array);
-    for (const int array : plan_.staged_stores) last_levels_.erase(array);
+    for (const int array : plan_.indirect_stores) last_levels_.erase(array);
     for (const auto& [array, level] : last_levels_) plan_.stages[level].finished.push_back(array);
   }
 

@@ -59,7 +59,7 @@ struct FusionPlan {
   std::vector<Array> arrays;
   std::vector<Stage> stages;
   /// These results are stores that could not go straight to their targets, in order.
-  std::vector<int> staged_stores;
+  std::vector<int> indirect_stores;
   /// These results are kept for `Request::for_later`.
   std::vector<int> kept;
 };

@@ -1,5 +1,6 @@
 #include "shardtensor/fusion/lowering.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -66,17 +67,21 @@ class Lowering {
            (decision.is_result && decision.level < group_.level && graph_[id].kind == kCompute);
   }
 
-  // Adds the sources of a plain read. They have all the indices of `map`.
-  void add_sources(ExpressionId id, int map, Sources& sources) {
-    while (maps_[map].count() > 0) {
-      if (id == kZeros || decisions_[id].is_loaded || graph_[id].kind == kNumber)
-        return sources.push_back({id, map});
+  // Adds the sources of a plain read, which have all the indices of `map`. `complete` holds the
+  // sets of indices for which that has been done, since later sources for those would never be
+  // chosen.
+  void add_sources(ExpressionId id, int map, Sources& sources, std::set<int>& complete) {
+    if (maps_[map].count() == 0) return;
+    const int reached = maps_.id_of_indices(map);
+    for (; !complete.contains(reached); id = graph_[id].operands[1]) {
+      if (id == kZeros || decisions_[id].is_loaded || graph_[id].kind == kNumber) {
+        sources.push_back({id, map});
+        break;
+      }
       members_.insert(id);
-      const int moved = maps_.then(map, graph_.map_of(id));
-      add_sources(graph_[id].operands[0], moved, sources);
-      if (maps_[moved].count() == maps_[map].count()) return;
-      id = graph_[id].operands[1];
+      add_sources(graph_[id].operands[0], maps_.then(map, graph_.map_of(id)), sources, complete);
     }
+    complete.insert(reached);
   }
 
   int value_of(ExpressionId id, int map) {
@@ -128,18 +133,20 @@ class Lowering {
     const DType dtype = graph_[top].dtype;
     Sources sources;
     Sources covered;
+    std::set<int> complete;
     ExpressionId id = top;
     for (; id == top || is_open_overlay(id); id = graph_[id].operands[1]) {
       members_.insert(id);
       const int window = maps_.then(map, graph_.map_of(id));
       if (maps_[window].count() == 0) continue;
       if (!decisions_[graph_[id].operands[0]].is_plain_read) break;
-      add_sources(graph_[id].operands[0], window, sources);
+      add_sources(graph_[id].operands[0], window, sources, complete);
       if (maps_[window].count() == maps_[map].count()) return load(dtype, sources);
-      covered.push_back({Load::kTrue, window});
+      const Load::Source mask = {Load::kTrue, maps_.id_of_indices(window)};
+      if (std::ranges::count(covered, mask) == 0) covered.push_back(mask);
     }
     if (id == kZeros || (id != top && decisions_[id].is_plain_read)) {
-      add_sources(id, map, sources);
+      add_sources(id, map, sources, complete);
       return load(dtype, sources);
     }
     const int below = id == top ? with_computed_window(id, map) : value_of(id, map);
@@ -190,7 +197,7 @@ class Lowering {
     if (maps_[window].count() == maps_[map].count()) return inside;
     if (base == kZeros && is_zero_outside_window(inside)) return inside;
     const int outside = base == kZeros ? load(graph_[id].dtype, {}) : value_of(base, map);
-    return choose({{Load::kTrue, window}}, inside, outside);
+    return choose({{Load::kTrue, maps_.id_of_indices(window)}}, inside, outside);
   }
 
   const ExpressionGraph& graph_;

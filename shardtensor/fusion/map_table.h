@@ -23,6 +23,21 @@ class MapTable {
     return entry->second;
   }
 
+  /// Returns a map that has the same indices as `map` and reads nothing. Maps with equal indices
+  /// get the same one.
+  int id_of_indices(int map) {
+    IndexMap indices = {{}, {}, maps_[map].is_empty};
+    for (const IndexMap::Dim& dim : maps_[map].dims) {
+      auto& runs = indices.dims.emplace_back().runs;
+      for (const IndexRun& run : dim.runs) {
+        if (runs.empty() || runs.back().end != run.begin)
+          runs.push_back({run.begin, run.end, 0, 0});
+        runs.back().end = run.end;
+      }
+    }
+    return id_of(std::move(indices));
+  }
+
  private:
   int id_of(IndexMap map) {
     const auto [entry, is_new] = ids_.try_emplace(map.hash(), static_cast<int>(maps_.size()));

@@ -35,7 +35,7 @@ Tensor empty_shard(const ExpressionGraph& graph, ExpressionId id) {
 }
 
 // Runs the first expression that communicates, on operands that are in memory. Its messages are
-// then the same whatever else a rank has recorded.
+// then the same whatever else a rank has deferred.
 void run_first_exchange(ProcessGroup& members, ExpressionGraph& graph) {
   const ExpressionId id = graph.communicating().front();
   const Expression expression = graph[id];
@@ -75,7 +75,7 @@ void run_graph(ExpressionGraph& graph, Request request, std::span<const Tensor> 
     if (FusionLog* log = thread_context.fusion_log) {
       log->note(&FusionLog::unfused,
                 "not fused: the next shifts and reductions across ranks run one at a time, because "
-                "the ranks recorded or kept different tensors");
+                "the ranks deferred or kept different tensors");
     }
     for (int64_t count = 0; count < agreement.communicating; ++count) {
       run_first_exchange(members, graph);

@@ -96,7 +96,7 @@ class PlanRun {
 
   void run() {
     for (const FusionPlan::Stage& stage : plan_.stages) run_stage(stage);
-    for (const int array : plan_.staged_stores) {
+    for (const int array : plan_.indirect_stores) {
       const Tensor& target = graph_.store_of(plan_.arrays[array].expression).target;
       const bool is_whole = target.storage_offset() == 0 && target.is_contiguous();
       if (!is_whole || !target.storage().swap_memory(*made_[array]))

@@ -6,7 +6,7 @@
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
-#include "shardtensor/core/recorder.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/kernels/reduce.h"
 #include "shardtensor/nn/module.h"

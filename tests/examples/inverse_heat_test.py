@@ -1,6 +1,8 @@
+import json
+
 import numpy as np
 
-from tests.support.programs import INVERSE_HEAT, ProgramTest
+from tests.support.programs import DENY, INVERSE_HEAT, ProgramTest
 
 
 def true_field(size):
@@ -27,3 +29,13 @@ class InverseHeatTest(ProgramTest):
         alone = self.recovered(*options, ranks=0)
         for ranks in (3, 6):
             np.testing.assert_allclose(self.recovered(*options, ranks=ranks), alone, atol=1e-12)
+
+    def test_it_gives_the_same_bits_where_executable_memory_is_refused(self):
+        options = ["--size=20", "--steps=3", "--iterations=1"]
+        usual = self.recovered(*options, ranks=0)
+        self.succeed(DENY, "mprotect", INVERSE_HEAT, *options, env={"SHARDTENSOR_TRACE": "trace"})
+        np.testing.assert_array_equal(np.load(self.folder / "inverse_heat.npy"), usual)
+        events = json.loads((self.folder / "trace/rank-0.json").read_bytes())["traceEvents"]
+        groups = [event["args"]["operators"] for event in events if event["cat"] == "fused"]
+        self.assertTrue(any("roll" in group for group in groups))
+        self.assertTrue(all(group.endswith("interpreted") for group in groups))

@@ -7,8 +7,10 @@
 #include <shardtensor/io.h>
 #include <shardtensor/shardtensor.h>
 
+#include <iostream>
 #include <numeric>
 #include <optional>
+#include <tuple>
 #include <utility>
 #include <vector>
 

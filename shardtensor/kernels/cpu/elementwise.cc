@@ -77,13 +77,21 @@ void apply(Function function, DType working, std::span<const Region> regions) {
 
 void apply_densely(Function function, DType working, int64_t count, std::byte* out,
                    std::span<const DenseOperand> operands) {
-  const DenseLoop loop = dense_loop(function, working);
   const int64_t item = item_size(working);
-  if (std::ranges::all_of(operands, [&](const DenseOperand& x) { return x.period == count; })) {
+  const auto is_whole = [&](const DenseOperand& x) { return x.period == count; };
+  const bool are_all_whole = std::ranges::all_of(operands, is_whole);
+  const int number = operands[0].period == 1 ? 0 : 1;
+  const DenseLoop with_number = !are_all_whole && operands.size() == 2 &&
+                                        operands[number].period == 1 &&
+                                        is_whole(operands[1 - number])
+                                    ? vector_loop_with_number(function, working, number)
+                                    : nullptr;
+  const DenseLoop loop = with_number != nullptr ? with_number : dense_loop(function, working);
+  if (are_all_whole || with_number != nullptr) {
     return parallel_for(count, count, [&](int64_t begin, int64_t end) {
       std::array<const void*, kMostOperands> starts = {};
       for (size_t index = 0; index < operands.size(); ++index)
-        starts[index] = operands[index].data + begin * item;
+        starts[index] = operands[index].data + (is_whole(operands[index]) ? begin * item : 0);
       loop(end - begin, out + begin * item, starts.data());
     });
   }

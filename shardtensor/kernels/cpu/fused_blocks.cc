@@ -164,8 +164,9 @@ void FusedSweep::choose_tiles(Strip& strip) const {
   }
   const bool has_buffers = !program_->buffers().empty();
   const bool is_staged = has_buffers || !strip.staged.empty();
-  const int64_t room =
-      program_->is_one_loop() ? capacity_ / std::clamp<int64_t>(full_buffers, 1, 4) : capacity_;
+  const int64_t shares = program_->is_one_loop() ? std::clamp<int64_t>(full_buffers, 1, 4) : 1;
+  // Only the last tile of a strip may end within a vector.
+  const int64_t room = capacity_ / shares / kStripUnit * kStripUnit;
   strip.tile_columns =
       is_staged ? std::min(columns, strip.is_transposed ? kShortRow : room) : columns;
   strip.tile_rows = has_buffers || full_buffers > 0

@@ -81,6 +81,7 @@ HWY_INLINE V compute(D d, V a, V b) {
   if constexpr (kFunction == kSoftplus) {
     result = hn::Add(hn::Max(a, hn::Zero(d)), hn::Log1p(d, hn::Exp(d, hn::Neg(hn::Abs(a)))));
   }
+  if constexpr (kFunction == kPow) result = power(d, a, b);
   if constexpr (kFunction == kAdd) result = hn::Add(a, b);
   if constexpr (kFunction == kSubtract) result = hn::Sub(a, b);
   if constexpr (kFunction == kMultiply) result = hn::Mul(a, b);
@@ -97,10 +98,11 @@ HWY_INLINE V compute(D d, V a, V b) {
 
 // Returns a mask of the lanes for which the function's approximation holds. It never holds for NaN.
 template <Function kFunction, typename D, typename V>
-HWY_INLINE auto is_in_range(D d, V x) {
+HWY_INLINE auto is_in_range(D d, V x, V second) {
   using T = hn::TFromD<D>;
   using Limits = std::numeric_limits<T>;
   T largest = sizeof(T) == 4 ? 87 : 706;
+  if (kFunction == kPow) return is_easy_power(d, x, second);
   if (kFunction == kExp) return hn::Le(x, hn::Set(d, largest));
   if (kFunction == kLog || kFunction == kLog1p) {
     return hn::And(hn::Ge(x, hn::Set(d, kFunction == kLog ? Limits::min() : 0)),
@@ -113,24 +115,27 @@ HWY_INLINE auto is_in_range(D d, V x) {
 }
 
 constexpr bool is_approximated(Function function) {
-  return function >= kExp && function <= kSoftplus;
+  return (function >= kExp && function <= kSoftplus) || function == kPow;
 }
 
 template <Function kFunction, typename D, typename T>
 HWY_INLINE void compute_vector(D d, T* out, const T* a, const T* b) {
   const auto first = hn::LoadU(d, a);
-  const auto result = compute<kFunction>(d, first, hn::LoadU(d, b));
+  const auto second = hn::LoadU(d, b);
+  const auto result = compute<kFunction>(d, first, second);
   if constexpr (is_approximated(kFunction) && kFunction != kTanh) {
-    if (const auto is_valid = is_in_range<kFunction>(d, first); !hn::AllTrue(d, is_valid)) {
+    if (const auto is_valid = is_in_range<kFunction>(d, first, second); !hn::AllTrue(d, is_valid)) {
       std::array<T, hn::MaxLanes(D())> lanes;
+      std::array<T, hn::MaxLanes(D())> second_lanes;
       std::array<T, hn::MaxLanes(D())> validity;
+      hn::StoreU(second, d, second_lanes.data());
       hn::StoreU(first, d, lanes.data());
       hn::StoreU(hn::IfThenElseZero(is_valid, hn::Set(d, 1)), d, validity.data());
       hn::StoreU(result, d, out);
       for (size_t lane = 0; lane < hn::Lanes(d); ++lane) {
         if (validity[lane] != 0) continue;
-        const void* operand = &lanes[lane];
-        scalar_loop(kFunction, dtype_of<T>())(1, out + lane, &operand);
+        const std::array<const void*, 2> operands = {&lanes[lane], &second_lanes[lane]};
+        scalar_loop(kFunction, dtype_of<T>())(1, out + lane, operands.data());
       }
       return;
     }
@@ -167,6 +172,43 @@ void run(int64_t count, void* results, const void* const* operands) {
   std::copy_n(b + body, tail, second.begin());
   run_whole_vectors<kFunction>(tail, first.data(), first.data(), second.data());
   std::copy_n(first.begin(), tail, out + body);
+}
+
+// The operand `kNumber` is one element. It stays in a register, since loads from a buffer of copies
+// would stall whenever they shared their low address bits with the stores.
+template <Function kFunction, typename T, int kNumber>
+void run_with_number(int64_t count, void* results, const void* const* operands) {
+  const hn::ScalableTag<T> d;
+  const hn::CappedTag<T, 1> single;
+  auto* out = static_cast<T*>(results);
+  const auto* in = static_cast<const T*>(operands[1 - kNumber]);
+  const T number = *static_cast<const T*>(operands[kNumber]);
+  const auto step = [&](auto tag, int64_t i) {
+    const auto values = hn::LoadU(tag, in + i);
+    const auto numbers = hn::Set(tag, number);
+    hn::StoreU(
+        compute<kFunction>(tag, kNumber == 0 ? numbers : values, kNumber == 0 ? values : numbers),
+        tag, out + i);
+  };
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) step(d, i);
+  for (; i < count; ++i) step(single, i);
+}
+
+template <typename T, int kNumber>
+DenseLoop number_loop_for(Function function) {
+  if (function == kAdd) return &run_with_number<kAdd, T, kNumber>;
+  if (function == kSubtract) return &run_with_number<kSubtract, T, kNumber>;
+  if (function == kMultiply) return &run_with_number<kMultiply, T, kNumber>;
+  return function == kDivide ? &run_with_number<kDivide, T, kNumber> : nullptr;
+}
+
+DenseLoop find_number_loop(Function function, DType dtype, int number) {
+  if (dtype == DType::kFloat32)
+    return number == 0 ? number_loop_for<float, 0>(function) : number_loop_for<float, 1>(function);
+  if (dtype != DType::kFloat64) return nullptr;
+  return number == 0 ? number_loop_for<double, 0>(function) : number_loop_for<double, 1>(function);
 }
 
 // The compiler vectorises the next two loops for the instruction set.
@@ -246,7 +288,8 @@ DenseLoop loop_for(Function function) {
         kNegative, kAbs,      kTrunc,  kSqrt,      kPowHalf, kOneMinusSquare, kExp,      kExpm1,
         kLog,      kLog1p,    kSin,    kCos,       kTan,     kAsin,           kAcos,     kAtan,
         kTanh,     kSigmoid,  kSilu,   kSiluSlope, kGelu,    kGeluSlope,      kSoftplus, kAdd,
-        kSubtract, kMultiply, kDivide, kMinimum,   kMaximum, kGate,           kAddMask,  kWeigh};
+        kSubtract, kMultiply, kDivide, kMinimum,   kMaximum, kGate,           kAddMask,  kWeigh,
+        kPow};
     // Without a fused multiply-add, the approximations would miss their bounds.
     constexpr bool kIsAccurate = HWY_NATIVE_FMA != 0 || !is_approximated(kFunction);
     if constexpr (kIsAccurate && std::ranges::count(kByHighway, kFunction) != 0)
@@ -344,10 +387,15 @@ HWY_AFTER_NAMESPACE();
 namespace shardtensor::internal {
 
 HWY_EXPORT(find_loop);
+HWY_EXPORT(find_number_loop);
 HWY_EXPORT(find_reduce_loops);
 
 DenseLoop vector_loop(Function function, DType dtype) {
   return HWY_DYNAMIC_DISPATCH(find_loop)(function, dtype);
+}
+
+DenseLoop vector_loop_with_number(Function function, DType dtype, int number) {
+  return HWY_DYNAMIC_DISPATCH(find_number_loop)(function, dtype, number);
 }
 
 ReduceLoops vector_reduce_loops(ReduceOp op, DType terms) {

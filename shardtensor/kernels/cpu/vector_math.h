@@ -200,6 +200,43 @@ HWY_INLINE V tail_over_gaussian(D d, V x) {
       t);
 }
 
+/// Returns where `power` holds. A whole exponent is left out, since its result may be exact.
+template <typename D, typename V>
+HWY_INLINE auto is_easy_power(D d, V base, V exponent) {
+  using T = hn::TFromD<D>;
+  const T largest = sizeof(T) == 4 ? 0x1p30F : 0x1p120F;
+  const auto is_moderate =
+      hn::And(hn::Ge(base, hn::Set(d, 1 / largest)), hn::Le(base, hn::Set(d, largest)));
+  const auto is_fraction =
+      hn::And(hn::Le(hn::Abs(exponent), hn::Set(d, 4)), hn::Ne(exponent, hn::Trunc(exponent)));
+  return hn::And(is_moderate, is_fraction);
+}
+
+/// Returns exp(y log(x)). The product is kept as a sum of two numbers, since the result would
+/// magnify its rounding. It needs Highway's math-inl.h.
+template <typename D, typename V>
+HWY_INLINE V power(D d, V x, V y) {
+  using T = hn::TFromD<D>;
+  constexpr int kFractionBits = std::numeric_limits<T>::digits - 1;
+  constexpr int kBias = std::numeric_limits<T>::max_exponent - 1;
+  const hn::RebindToUnsigned<D> bits;
+  // This splits x into a power of two and a factor between the square roots of 1/2 and 2.
+  const auto biased = hn::ShiftRight<kFractionBits>(
+      hn::BitCast(bits, hn::Mul(x, hn::Set(d, std::numbers::sqrt2_v<T>))));
+  const V factor = hn::Mul(
+      x, hn::BitCast(d, hn::ShiftLeft<kFractionBits>(hn::Sub(hn::Set(bits, 2 * kBias), biased))));
+  const V exponent = hn::Sub(hn::Or(hn::BitCast(d, biased), hn::Set(d, kRounder<T>)),
+                             hn::Set(d, kRounder<T> + kBias));
+  const V log_high = hn::Mul(exponent, hn::Set(d, NormalConstants<T>::kLn2[0]));
+  const V log_low =
+      hn::MulAdd(exponent, hn::Set(d, NormalConstants<T>::kLn2[1]), hn::Log(d, factor));
+  const V high = hn::Mul(y, log_high);
+  const V low = hn::MulAdd(y, log_low, hn::MulSub(y, log_high, high));
+  const V sum = hn::Add(high, low);
+  const V result = hn::Exp(d, sum);
+  return hn::MulAdd(result, hn::Add(hn::Sub(high, sum), low), result);
+}
+
 /// Returns t / (t + 2) for t = exp(2 |x|) - 1, with the sign of `x`. It holds for all `x`.
 template <typename D, typename V>
 HWY_INLINE V hyperbolic_tangent(D d, V x) {

@@ -60,7 +60,9 @@ class UpdateParameter final : public Primitive {
   Tensors evaluate(Inputs inputs) const override {
     const auto part_of = [](const ShardTensor& x) { return x.defined() ? x.local() : Tensor(); };
     const ShardTensor& parameter = inputs.back();
-    parameter.shared_state()->storage().begin_write(operation());
+    for (const ShardTensor* written : {&parameter, &inputs[1], &inputs[2]}) {
+      if (written->defined()) written->shared_state()->storage().begin_write(operation());
+    }
     apply_update(update_, parameter.local(), inputs[0].local(), part_of(inputs[1]),
                  part_of(inputs[2]));
     return {parameter};

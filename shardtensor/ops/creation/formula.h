@@ -9,7 +9,7 @@
 
 namespace shardtensor::internal {
 
-/// A formula computes an element from its position. It can run at once or be recorded, and gives
+/// A formula computes an element from its position. It can run at once or be deferred, and gives
 /// the same bits either way.
 class Formula {
  public:

@@ -2,8 +2,8 @@
 
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/core/factories.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/primitive.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/kernels/elementwise.h"
 
 namespace shardtensor::internal {
@@ -33,11 +33,11 @@ class Generate final : public Primitive {
     return {result};
   }
 
-  Tensors defer(Inputs /*inputs*/, Recorder& recorder) const override {
-    if (!recorder.accepts(spec_)) return {};
-    ExpressionGraph& graph = recorder.graph();
-    return {
-        recorder.result(graph.cast(formula_.defer(graph, graph.positions(steps_, spec_)), dtype_))};
+  Tensors defer(Inputs /*inputs*/, LazyEvaluator& evaluator) const override {
+    if (!evaluator.accepts(spec_)) return {};
+    ExpressionGraph& graph = evaluator.graph();
+    return {evaluator.result(
+        graph.cast(formula_.defer(graph, graph.positions(steps_, spec_)), dtype_))};
   }
 
  private:

@@ -9,8 +9,8 @@
 #include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/lineage.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/creation/generate.h"
 #include "shardtensor/ops/elementwise.h"
@@ -43,8 +43,8 @@ class Draw {
     const std::shared_ptr<ProcessGroup>& members = mesh.state().members;
     if (members == nullptr) return;
     const Signature signature = {.operation = operation(), .specs = {.whole = hash()}};
-    if (Recorder* recorder = thread_context.recorder; recorder != nullptr) {
-      recorder->note_at_end(members, signature);
+    if (LazyEvaluator* evaluator = thread_context.evaluator; evaluator != nullptr) {
+      evaluator->note_at_end(members, signature);
     } else {
       run_deferred_exchanges();
       members->note(signature);

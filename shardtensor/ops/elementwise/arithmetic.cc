@@ -2,8 +2,10 @@
 
 #include <cmath>
 
+#include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/guards.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/ops/elementwise/elementwise_operator.h"
 
 namespace shardtensor {
@@ -50,6 +52,18 @@ ShardTensor pow_derivative(const GradArgs& p) {
   }
   const ShardTensor a = is_differentiated(std::array{p.a, p.b, p.g}) ? where(is_flat, 1, p.a) : p.a;
   return where(is_flat, 0, p.mul_conj(p.input == 0 ? p.b * pow(a, p.b - 1) : pow(a, p.b) * log(a)));
+}
+
+ShardTensor whole_power_of(const ShardTensor& x, int power) {
+  ShardTensor factor =
+      converted_to(reshard_if_needed(x, resolved_spec(x)), at_least_single(x.dtype()));
+  if (power < 0) factor = 1 / factor;
+  ShardTensor product;
+  for (int bits = std::abs(power); bits != 0; bits /= 2) {
+    if (bits % 2 != 0) product = product.defined() ? product * factor : factor;
+    if (bits > 1) factor = factor * factor;
+  }
+  return converted_to(product, x.dtype());
 }
 
 std::optional<DType> dtype_of_tensor(const Operand& operand) {
@@ -172,6 +186,11 @@ ShardTensor pow(const Operand& base, const Operand& exponent, const ShardTensor&
                                    .derivative = derivative}(*x, out);
       }
       if (power == -1) return divide(1, base, out);
+      // Higher powers would lose too many digits in products.
+      if (power == std::trunc(power) && power >= -4 && power <= 8 && power != 0 &&
+          !is_complex(x->dtype()))
+        return stored(
+            fused_if_large(*x, [&] { return whole_power_of(*x, static_cast<int>(power)); }), out);
     }
   }
   return ElementwiseOperator{.name = "pow",

@@ -3,8 +3,8 @@
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/primitive.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/elementwise/elementwise_operator.h"
 #include "shardtensor/tensor/restride.h"
@@ -28,11 +28,11 @@ class Component final : public LinearPrimitive {
     return {wrap(value.spec(), part_of(value.local(), is_imaginary_))};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
-    const ExpressionId value = recorder.read(inputs[0]);
-    return {recorder.result(
-        recorder.graph().compute(is_imaginary_ ? Opcode::kImaginaryPart : Opcode::kCast,
-                                 real_dtype(inputs[0].dtype()), {&value, 1}))};
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
+    const ExpressionId value = evaluator.read(inputs[0]);
+    return {evaluator.result(
+        evaluator.graph().compute(is_imaginary_ ? Opcode::kImaginaryPart : Opcode::kCast,
+                                  real_dtype(inputs[0].dtype()), {&value, 1}))};
   }
 
   Tensors vjp(const BackwardContext& context) const override {
@@ -59,14 +59,14 @@ class MakeComplex final : public LinearPrimitive {
     return {result};
   }
 
-  Tensors defer(Inputs parts, Recorder& recorder) const override {
-    ExpressionGraph& graph = recorder.graph();
+  Tensors defer(Inputs parts, LazyEvaluator& evaluator) const override {
+    ExpressionGraph& graph = evaluator.graph();
     const ShardSpec spec = common_spec(parts);
     const DType dtype = dtype_for(parts);
     const auto read = [&](const ShardTensor& part) {
-      return graph.cast(graph.broadcast(recorder.read(part), spec), real_dtype(dtype));
+      return graph.cast(graph.broadcast(evaluator.read(part), spec), real_dtype(dtype));
     };
-    return {recorder.result(
+    return {evaluator.result(
         graph.compute(Opcode::kComplex, dtype, std::array{read(parts[0]), read(parts[1])}))};
   }
 

@@ -6,17 +6,17 @@
 #include <cstring>
 #include <forward_list>
 
-#include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/assign.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/local_primitive.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/cpu/threads.h"
+#include "shardtensor/kernels/cpu/tile_program.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/derivatives.h"
 #include "shardtensor/ops/elementwise/operand_handles.h"
@@ -67,12 +67,7 @@ Scalar number_as(const Scalar& number, DType dtype) {
     std::memcpy(&value, number.data(), sizeof value);
     return static_cast<float>(value);
   }
-  std::array<double, 2> bytes = {};
-  const auto at = [](const void* data) {
-    return Tile::Operand{static_cast<std::byte*>(const_cast<void*>(data)), 0, 0};
-  };
-  Converter(dtype, number.dtype())({1, 1, at(bytes.data()), at(number.data())});
-  return {dtype, bytes.data()};
+  return cpu::evaluate_instruction({Opcode::kCast, dtype}, {&number, 1});
 }
 
 void check_shape_fits(const ShardTensor& target, const Shape& shape) {
@@ -178,8 +173,8 @@ class Elementwise final : public LocalPrimitive {
     return out;
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
-    ExpressionGraph& graph = recorder.graph();
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
+    ExpressionGraph& graph = evaluator.graph();
     const ShardSpec spec =
         cached_layouts(choice_key(inputs), inputs, [&] { return choose_specs(inputs); })
             ->back()
@@ -188,12 +183,12 @@ class Elementwise final : public LocalPrimitive {
     for (int index = 0; index < count_; ++index) {
       operands[index] = input_of_[index] == kNumber
                             ? graph.number(numbers_[index], spec)
-                            : graph.broadcast(recorder.read(inputs[input_of_[index]]), spec);
+                            : graph.broadcast(evaluator.read(inputs[input_of_[index]]), spec);
     }
     const ExpressionId value = graph.apply(op_.function, dtype_, std::span(operands).first(count_));
     Tensors results;
-    results.push_back(effect() == Effect::kWrite ? recorder.write(inputs.back(), value)
-                                                 : recorder.result(value));
+    results.push_back(effect() == Effect::kWrite ? evaluator.write(inputs.back(), value)
+                                                 : evaluator.result(value));
     return results;
   }
 

@@ -1,6 +1,6 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
-#include "shardtensor/core/recorder.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/elementwise.h"
@@ -44,12 +44,12 @@ struct Exponentials {
   Tensor total;
 };
 
-// This is the recorded form of `Exponentials`.
+// This is the deferred form of `Exponentials`.
 struct DeferredExponentials {
-  DeferredExponentials(const ShardTensor& x, const Reduction& reduction, Recorder& recorder)
+  DeferredExponentials(const ShardTensor& x, const Reduction& reduction, LazyEvaluator& evaluator)
       : working(at_least_single(real_result_type({&x, 1}))) {
-    ExpressionGraph& graph = recorder.graph();
-    const ExpressionId terms = recorder.read(x);
+    ExpressionGraph& graph = evaluator.graph();
+    const ExpressionId terms = evaluator.read(x);
     const ExpressionId most =
         graph.cast(reduction.defer_across(graph, ReduceOp::kMax, terms), working);
     if (most == kRefused) return;
@@ -79,11 +79,11 @@ class LogSumExp final : public Primitive {
         reduction_.result(applied(kAdd, kWide, {powers.log_total(), powers.shift}), powers.dtype)};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
-    ExpressionGraph& graph = recorder.graph();
-    const DeferredExponentials powers(inputs[0], reduction_, recorder);
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
+    ExpressionGraph& graph = evaluator.graph();
+    const DeferredExponentials powers(inputs[0], reduction_, evaluator);
     const ExpressionId log_total = graph.apply(kLog, kWide, {powers.total});
-    return {reduction_.defer_result(recorder, graph.apply(kAdd, kWide, {log_total, powers.shift}),
+    return {reduction_.defer_result(evaluator, graph.apply(kAdd, kWide, {log_total, powers.shift}),
                                     real_result_type(inputs))};
   }
 
@@ -128,15 +128,15 @@ class Softmax final : public Primitive {
     })};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
-    ExpressionGraph& graph = recorder.graph();
-    const DeferredExponentials powers(inputs[0], reduction_, recorder);
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
+    ExpressionGraph& graph = evaluator.graph();
+    const DeferredExponentials powers(inputs[0], reduction_, evaluator);
     const ExpressionId total = is_log_ ? graph.apply(kLog, kWide, {powers.total}) : powers.total;
     const ExpressionId of_row =
         graph.broadcast(graph.cast(total, powers.working), reduction_.spec());
-    return {recorder.result(is_log_
-                                ? graph.apply(kSubtract, powers.working, {powers.shifted, of_row})
-                                : graph.apply(kDivide, powers.working, {powers.values, of_row}))};
+    return {evaluator.result(is_log_
+                                 ? graph.apply(kSubtract, powers.working, {powers.shifted, of_row})
+                                 : graph.apply(kDivide, powers.working, {powers.values, of_row}))};
   }
 
   bool saves_outputs(WantedInputs /*wanted*/) const override { return true; }

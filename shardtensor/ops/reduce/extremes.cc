@@ -4,7 +4,7 @@
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/guards.h"
-#include "shardtensor/core/recorder.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/elementwise.h"
@@ -37,11 +37,11 @@ class Extreme final : public Primitive {
     return {reduction_.pending_result(op_, reduction_.own(op_, part), part.dtype(), part.dtype())};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
     const DType dtype = inputs[0].dtype();
     const ExpressionId totals =
-        reduction_.defer_totals(recorder.graph(), op_, recorder.read(inputs[0]), dtype);
-    return {reduction_.defer_result(recorder, totals, dtype)};
+        reduction_.defer_totals(evaluator.graph(), op_, evaluator.read(inputs[0]), dtype);
+    return {reduction_.defer_result(evaluator, totals, dtype)};
   }
 
   bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }

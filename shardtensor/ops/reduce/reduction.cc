@@ -5,7 +5,7 @@
 #include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
-#include "shardtensor/core/recorder.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
@@ -128,27 +128,43 @@ ShardTensor Reduction::pending_result(ReduceOp op, const Tensor& totals, DType d
                                : result(across(op, totals, input), dtype);
 }
 
+// The order of a fused sum depends on what it is fused with. That may differ between replicas that
+// do not combine their totals, and between the two runs of a checkpoint, whose bits have to agree.
+ExpressionId Reduction::defer_under(ExpressionGraph& graph, ReduceOp op, ExpressionId terms,
+                                    const ShardSpec& totals, bool is_across_ranks) const {
+  if (terms != kRefused && op == ReduceOp::kSum && is_inexact(graph[terms].dtype)) {
+    if (thread_context.saved_tensor_hooks != nullptr)
+      return graph.refuse("it sums inside a checkpoint");
+    for (int axis = 0; axis < spec_.mesh().shape().size() && !is_across_ranks; ++axis) {
+      if (spec_.placements()[axis].is_replicate() && spec_.mesh().shape()[axis] > 1)
+        return graph.refuse("it sums a replicated tensor");
+    }
+  }
+  return graph.reduce(op, terms, totals, is_across_ranks);
+}
+
 ExpressionId Reduction::defer_across(ExpressionGraph& graph, ReduceOp op,
                                      ExpressionId terms) const {
   if (is_spread_ && !is_single_)
     return graph.refuse("it reduces a sharded dimension, and keeps another");
-  return graph.reduce(op, terms, totals_spec(Replicate()), is_spread_);
+  return defer_under(graph, op, terms, totals_spec(Replicate()), is_spread_);
 }
 
 ExpressionId Reduction::defer_totals(ExpressionGraph& graph, ReduceOp op, ExpressionId terms,
                                      DType dtype) const {
   return leaves_pending(dtype)
-             ? graph.reduce(op, terms, totals_spec(Partial(op)), /*is_across_ranks=*/false)
+             ? defer_under(graph, op, terms, totals_spec(Partial(op)), /*is_across_ranks=*/false)
              : defer_across(graph, op, terms);
 }
 
-ShardTensor Reduction::defer_result(Recorder& recorder, ExpressionId totals, DType dtype) const {
+ShardTensor Reduction::defer_result(LazyEvaluator& evaluator, ExpressionId totals,
+                                    DType dtype) const {
   if (totals == kRefused) return {};
-  ExpressionGraph& graph = recorder.graph();
+  ExpressionGraph& graph = evaluator.graph();
   std::vector<int> kept = checked_dims({}, kept_shape_.size());
   std::erase_if(kept, [&](int dim) { return !keepdims_ && std::ranges::count(dims_, dim) != 0; });
   const ShardSpec spec = result_spec(graph.spec_of(totals));
-  return recorder.result(
+  return evaluator.result(
       graph.cast(graph.gather(totals, View(kept_shape_).rearrange(kept).map(), spec), dtype));
 }
 

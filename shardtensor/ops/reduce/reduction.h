@@ -52,14 +52,14 @@ class Reduction {
   ShardTensor pending_result(ReduceOp op, const Tensor& totals, DType dtype, DType input) const;
   bool leaves_pending(DType dtype) const;
 
-  // The next three methods are the recorded forms of those above.
+  // The next three methods are the deferred forms of those above.
 
   /// Returns the totals of `terms`, combined over all ranks.
   ExpressionId defer_across(ExpressionGraph& graph, ReduceOp op, ExpressionId terms) const;
   /// Returns the totals that a result of `dtype` is made from, which may be pending.
   ExpressionId defer_totals(ExpressionGraph& graph, ReduceOp op, ExpressionId terms,
                             DType dtype) const;
-  ShardTensor defer_result(Recorder& recorder, ExpressionId totals, DType dtype) const;
+  ShardTensor defer_result(LazyEvaluator& evaluator, ExpressionId totals, DType dtype) const;
 
   /// Returns a result, or its gradient, with the reduced dimensions put back so that it broadcasts.
   ShardTensor unreduced(const ShardTensor& result) const;
@@ -70,6 +70,8 @@ class Reduction {
 
  private:
   ShardSpec totals_spec(Placement on_reduced_axes) const;
+  ExpressionId defer_under(ExpressionGraph& graph, ReduceOp op, ExpressionId terms,
+                           const ShardSpec& totals, bool is_across_ranks) const;
   ShardSpec result_spec(const ShardSpec& kept) const;
   ShardTensor result_under(const ShardSpec& kept, const Tensor& totals, DType dtype) const;
 

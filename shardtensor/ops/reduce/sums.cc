@@ -5,7 +5,7 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
-#include "shardtensor/core/recorder.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/kernels/deviations.h"
 #include "shardtensor/kernels/elementwise.h"
@@ -156,10 +156,10 @@ class Sum final : public LinearPrimitive {
                        : reduction_.result(totals, dtype_)};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
-    if (is_reproducible_) return refused(recorder, "it is reproducible");
-    if (is_mean_ && is_complex(dtype_)) return refused(recorder, "it is complex");
-    ExpressionGraph& graph = recorder.graph();
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
+    if (is_reproducible_) return refused(evaluator, "it is reproducible");
+    if (is_mean_ && is_complex(dtype_)) return refused(evaluator, "it is complex");
+    ExpressionGraph& graph = evaluator.graph();
     const auto sum_of = [&](ExpressionId terms) {
       if (widest(dtype_) != widest(input_dtype_)) terms = graph.cast(terms, dtype_);
       return reduction_.defer_totals(graph, ReduceOp::kSum, terms, dtype_);
@@ -168,9 +168,9 @@ class Sum final : public LinearPrimitive {
       const ExpressionId sums = sum_of(terms);
       return graph.apply(Function::kDivide, kWide, {sums, number_like(graph, divisor(), sums)});
     };
-    const ExpressionId terms = recorder.read(inputs[0]);
+    const ExpressionId terms = evaluator.read(inputs[0]);
     return {reduction_.defer_result(
-        recorder, is_mean_ ? defer_quotient(graph, terms, mean_of) : sum_of(terms), dtype_)};
+        evaluator, is_mean_ ? defer_quotient(graph, terms, mean_of) : sum_of(terms), dtype_)};
   }
 
   Tensors vjp(const BackwardContext& context) const override {
@@ -234,11 +234,11 @@ class WideWeightedSum final : public Primitive {
     return {reduction_.result(quotient, kWide)};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
     using enum Function;
-    ExpressionGraph& graph = recorder.graph();
+    ExpressionGraph& graph = evaluator.graph();
     const auto read = [&](int input, const ShardSpec& spec) {
-      return graph.broadcast(recorder.read(inputs[input]), spec);
+      return graph.broadcast(evaluator.read(inputs[input]), spec);
     };
     const ExpressionId weights = inputs[1].defined() ? read(1, reduction_.spec()) : kRefused;
     const auto quotient_of = [&](ExpressionId terms) {
@@ -251,7 +251,7 @@ class WideWeightedSum final : public Primitive {
           {total, inputs[2].defined() ? read(2, spec) : graph.number(divisor_, spec)});
     };
     return {reduction_.defer_result(
-        recorder, defer_quotient(graph, read(0, reduction_.spec()), quotient_of), kWide)};
+        evaluator, defer_quotient(graph, read(0, reduction_.spec()), quotient_of), kWide)};
   }
 
   bool saves_input(int input, WantedInputs wanted) const override {
@@ -312,16 +312,16 @@ class Dot final : public Primitive {
     return {reduction_.pending_result(ReduceOp::kSum, own, dtype_, dtype_)};
   }
 
-  Tensors defer(Inputs pair, Recorder& recorder) const override {
-    if (is_reproducible_) return refused(recorder, "it is reproducible");
-    ExpressionGraph& graph = recorder.graph();
+  Tensors defer(Inputs pair, LazyEvaluator& evaluator) const override {
+    if (is_reproducible_) return refused(evaluator, "it is reproducible");
+    ExpressionGraph& graph = evaluator.graph();
     const auto read = [&](const ShardTensor& x) {
-      return graph.broadcast(recorder.read(x), reduction_.spec());
+      return graph.broadcast(evaluator.read(x), reduction_.spec());
     };
     const ExpressionId products =
         graph.apply(Function::kMultiply, at_least_single(dtype_), {read(pair[0]), read(pair[1])});
     return {reduction_.defer_result(
-        recorder, reduction_.defer_totals(graph, ReduceOp::kSum, products, dtype_), dtype_)};
+        evaluator, reduction_.defer_totals(graph, ReduceOp::kSum, products, dtype_), dtype_)};
   }
 
   bool saves_input(int input, WantedInputs wanted) const override { return wanted[1 - input]; }

@@ -4,8 +4,8 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/primitive.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/arguments.h"
@@ -31,11 +31,12 @@ class Flip final : public LinearPrimitive {
     return {result};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
     const ShardTensor& x = inputs[0];
     IndexMap map = IndexMap::identity(x.shape());
     for (const int dim : dims_) map.dims[dim].runs = {{0, x.shape()[dim], x.shape()[dim] - 1, -1}};
-    return {recorder.result(recorder.graph().gather(recorder.read(x), std::move(map), x.spec()))};
+    return {
+        evaluator.result(evaluator.graph().gather(evaluator.read(x), std::move(map), x.spec()))};
   }
 
   Tensors vjp(const BackwardContext& context) const override {

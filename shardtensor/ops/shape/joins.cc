@@ -2,8 +2,8 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/primitive.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
@@ -31,18 +31,21 @@ class Concatenate final : public LinearPrimitive {
     return {result};
   }
 
-  Tensors defer(Inputs parts, Recorder& recorder) const override {
-    ExpressionGraph& graph = recorder.graph();
+  Tensors defer(Inputs parts, LazyEvaluator& evaluator) const override {
+    // Planning the reads takes time in proportion to the square of their number.
+    constexpr size_t kMostParts = 64;
+    if (parts.size() > kMostParts) return refused(evaluator, "it has many parts");
+    ExpressionGraph& graph = evaluator.graph();
     const ShardSpec spec = joined_spec(parts);
     const DType dtype = result_type(parts);
     ExpressionId joined = kZeros;
     for (size_t index = 0; index < parts.size(); ++index) {
       IndexMap place = IndexMap::identity(parts[index].shape());
       place.dims[dim_].runs = {{starts_[index], starts_[index + 1], 0, 1}};
-      joined = graph.overlay(joined, graph.cast(recorder.read(parts[index]), dtype),
+      joined = graph.overlay(joined, graph.cast(evaluator.read(parts[index]), dtype),
                              std::move(place), spec);
     }
-    return {recorder.result(joined)};
+    return {evaluator.result(joined)};
   }
 
   Tensors vjp(const BackwardContext& context) const override {

@@ -2,8 +2,8 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/primitive.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
@@ -187,12 +187,12 @@ class Pad final : public Primitive {
     return {result};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
-    ExpressionGraph& graph = recorder.graph();
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
+    ExpressionGraph& graph = evaluator.graph();
     const ShardSpec spec = padded_spec(inputs[0], padding_.width(), padding_.kind());
     check_shape(operation(), spec.shape(), item_size(inputs[0].dtype()));
-    const ExpressionId x = recorder.read(inputs[0]);
-    return {recorder.result(
+    const ExpressionId x = evaluator.read(inputs[0]);
+    return {evaluator.result(
         is_constant() ? graph.overlay(graph.number(value_.to(inputs[0].dtype(), operation()), spec),
                                       x, padding_.map(), spec)
                       : graph.gather(x, padding_.map(), spec))};
@@ -226,9 +226,9 @@ class Unpad final : public LinearPrimitive {
     return {wrap(interior.spec(), interior.local())};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
     constexpr size_t kMostTerms = 32;
-    ExpressionGraph& graph = recorder.graph();
+    ExpressionGraph& graph = evaluator.graph();
     const DType dtype = inputs[0].dtype();
     // Each of these adds cells of the padded tensor to indices of the interior.
     std::vector<std::pair<int, IndexRun>> terms;
@@ -240,8 +240,8 @@ class Unpad final : public LinearPrimitive {
       for (int64_t cell = 0; image.step == 0 && cell <= last && terms.size() <= kMostTerms; ++cell)
         terms.push_back({dim, {first, first + 1, start + cell, 1}});
     }
-    if (terms.size() > kMostTerms) return refused(recorder, "its borders are wide");
-    ExpressionId total = graph.cast(recorder.read(inputs[0]), at_least_single(dtype));
+    if (terms.size() > kMostTerms) return refused(evaluator, "its borders are wide");
+    ExpressionId total = graph.cast(evaluator.read(inputs[0]), at_least_single(dtype));
     for (int dim = inputs[0].ndim() - 1; dim >= 0; --dim) {
       const ShardSpec spec = padding_.upto(inputs[0], dim - 1).spec();
       const ExpressionId padded = total;
@@ -255,7 +255,7 @@ class Unpad final : public LinearPrimitive {
                             {total, graph.overlay(kZeros, padded, map, spec)});
       }
     }
-    return {recorder.result(graph.cast(total, dtype))};
+    return {evaluator.result(graph.cast(total, dtype))};
   }
 
   Tensors vjp(const BackwardContext& context) const override {

@@ -2,8 +2,8 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/primitive.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
@@ -56,16 +56,17 @@ class Roll final : public LinearPrimitive {
     return {result};
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
     const ShardTensor& x = inputs[0];
-    if (is_flat_ && x.ndim() != 1) return refused(recorder, "it was given no dimensions");
+    if (is_flat_ && x.ndim() != 1) return refused(evaluator, "it was given no dimensions");
     IndexMap map = IndexMap::identity(x.shape());
     for (int dim = 0; dim < x.ndim(); ++dim) {
       const int64_t shift = shifts_[dim];
       const int64_t extent = x.shape()[dim];
       if (shift != 0) map.dims[dim].runs = {{0, shift, extent - shift, 1}, {shift, extent, 0, 1}};
     }
-    return {recorder.result(recorder.graph().gather(recorder.read(x), std::move(map), x.spec()))};
+    return {
+        evaluator.result(evaluator.graph().gather(evaluator.read(x), std::move(map), x.spec()))};
   }
 
   Tensors vjp(const BackwardContext& context) const override {

@@ -7,8 +7,8 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/primitive.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/core/view.h"
@@ -69,14 +69,14 @@ class CopySlices final : public LinearPrimitive {
     return results;
   }
 
-  Tensors defer(Inputs inputs, Recorder& recorder) const override {
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
     Tensors results;
     for (const View& view : views_) {
-      if (view.shape.numel() == 0) return refused(recorder, "a tensor has no elements");
+      if (view.shape.numel() == 0) return refused(evaluator, "a tensor has no elements");
       const ShardTensor part = apply_view(inputs[0], view.window());
-      results.push_back(recorder.result(
-          recorder.graph().gather(recorder.read(inputs[0]), view.map(),
-                                  drops_dim_ ? spec_without_dim(part) : part.spec())));
+      results.push_back(evaluator.result(
+          evaluator.graph().gather(evaluator.read(inputs[0]), view.map(),
+                                   drops_dim_ ? spec_without_dim(part) : part.spec())));
     }
     return results;
   }

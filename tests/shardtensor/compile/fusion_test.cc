@@ -232,5 +232,47 @@ TEST_CASE("a fusion report names the operators that were not fused", "[ranks][fu
   });
 }
 
+TEST_CASE("a long loop in one compiled call holds few fields", "[ranks][fusion]") {
+  on_ranks({1}, [](World& world) {
+    const DeviceMesh mesh(world, {1}, on_backend());
+    const FusedFields fields = two_fields_on(mesh, {160, 160});
+    const auto extra_fields = [&](const std::function<void()>& step) {
+      const MemoryStats before = pool_at_rest(world, /*resets_peak=*/true);
+      compile([&] {
+        for (int count = 0; count < 100; ++count) step();
+      })();
+      return (pool_at_rest(world).peak_bytes_in_use - before.peak_bytes_in_use) /
+             fields[0].local().storage_bytes();
+    };
+    ShardTensor x = fields[0];
+    EXPECT(extra_fields([&] { x = cumsum(transpose(x), 0); }) < 30);
+    EXPECT(extra_fields([&] {
+             const ShardTensor& u = fields[1];
+             slice(u, 0, 1, -1) += 0.1 * (slice(u, 0, 2) - slice(u, 0, 0, -2));
+           }) < 10);
+  });
+}
+
+TEST_CASE("the gradient of a loop in one compiled call does not repeat its steps",
+          "[ranks][fusion]") {
+  on_ranks({2}, [](World& world) {
+    const DeviceMesh mesh(world, {2}, on_backend());
+    FusedFields fields = two_fields_on(mesh, {32, 32});
+    for (const ShardTensor& field : fields) field.set_requires_grad();
+    const ShardTensor loss = compile([&] {
+      FusedFields now = fields;
+      for (int step = 0; step < 12; ++step) now = gray_scott_after(now, 0.1);
+      return sum(now[1]);
+    })();
+    const FusionReport report;
+    loss.backward();
+    const std::string text = to_string(report);
+    EXPECT(report.groups() > 0);
+    const std::string mark = ", with ";
+    for (size_t at = text.find(mark); at != std::string::npos; at = text.find(mark, at + 1))
+      EXPECT(std::stoi(text.substr(at + mark.size())) < 60);
+  });
+}
+
 }  // namespace
 }  // namespace shardtensor::test

@@ -35,6 +35,13 @@ long double exact_normal_cdf(long double x) {
          sqrtl(2 * std::numbers::pi_v<long double>);
 }
 
+// The exponents are exact in float32.
+template <int kEighths>
+Analytic power_in_eighths(const char* name) {
+  return {name, [](const ShardTensor& x, const ShardTensor&) { return pow(x, kEighths / 8.0); },
+          [](long double x) { return powl(x, kEighths / 8.0L); }};
+}
+
 std::vector<Analytic> analytic_functions() {
   return {{"sqrt", shardtensor::sqrt, sqrtl},
           {"exp", shardtensor::exp, expl},
@@ -60,6 +67,16 @@ std::vector<Analytic> analytic_functions() {
           {"softplus", softplus, [](long double x) { return x > 50 ? x : log1pl(expl(x)); }},
           {"silu", silu, [](long double x) { return x < -1e4 ? -0.0L : x * exact_sigmoid(x); }},
           {"gelu", gelu, [](long double x) { return x < -1e3 ? -0.0L : x * exact_normal_cdf(x); }},
+          power_in_eighths<-32>("pow -4"),
+          power_in_eighths<-31>("pow -3.875"),
+          power_in_eighths<-24>("pow -3"),
+          power_in_eighths<-4>("pow -0.5"),
+          power_in_eighths<3>("pow 0.375"),
+          power_in_eighths<12>("pow 1.5"),
+          power_in_eighths<24>("pow 3"),
+          power_in_eighths<31>("pow 3.875"),
+          power_in_eighths<56>("pow 7"),
+          power_in_eighths<64>("pow 8"),
           {"pow 0.5", [](const ShardTensor& x, const ShardTensor&) { return pow(x, 0.5); },
            [](long double x) { return powl(x, 0.5L); }}};
 }

@@ -1,10 +1,10 @@
 #pragma once
 
-// Inside `compile`, `dispatch` offers each primitive to the thread's `Recorder`. A recorded result
-// is an ordinary tensor in all but one respect: its storage has no memory yet. So views, versions,
-// lineages and the graph for gradients work as they always do.
+// Inside `compile`, `dispatch` offers each primitive to the thread's `LazyEvaluator`. A deferred
+// result is an ordinary tensor in all but one respect: its storage has no memory yet. So views,
+// versions, lineages and the graph for gradients work as they always do.
 //
-// The recorder *flushes* when something needs an element, writes to an input, or communicates. It
+// The evaluator *flushes* when something needs an element, writes to an input, or communicates. It
 // then computes the results that the program still holds, and leaves those that only gradients hold
 // to a `Recipe`.
 
@@ -13,6 +13,7 @@
 #include <exception>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <set>
 #include <span>
@@ -28,23 +29,23 @@ namespace shardtensor::internal {
 
 class Recipe;
 
-/// Says what a view that was taken under a recorder is a view of.
-struct RecordedView {
+/// Says what a view that was taken under an evaluator is a view of.
+struct DeferredView {
   View view;
-  /// If the base is in memory, these are the recording that it is an input of, and its index there.
-  /// The first is 0 if the base is all of a storage that has no memory yet.
-  uint64_t recording = 0;
+  /// If the base is in memory, it is the input of index `input` in this generation of the
+  /// evaluator. If the base is a whole storage that has no memory yet, the generation is 0.
+  uint64_t generation = 0;
   int input = 0;
 };
 
-class Recorder final : public Producer, public DeferredWork {
+class LazyEvaluator final : public Producer, public DeferredWork {
  public:
   ExpressionGraph& graph() { return graph_; }
 
   /// Gets ready for an operator on `operands`, of which the last is overwritten if `writes` is set.
-  /// Returns why the operator cannot be recorded, or null if it can.
+  /// Returns why the operator cannot be deferred, or null if it can.
   const char* begin_operator(const char* name, std::span<const ShardTensor> operands, bool writes);
-  /// Flushes if the operator that was just recorded must not wait.
+  /// Flushes if the latest operator must not wait, or if too much has piled up.
   void end_operator();
 
   // The next five methods are for `Primitive::defer`. Each gives an undefined tensor or `kRefused`
@@ -60,14 +61,15 @@ class Recorder final : public Producer, public DeferredWork {
   /// Notes that `result` is this view of `base`.
   void note_view(const ShardTensor& result, const ShardTensor& base, const View& view);
 
-  /// Returns a tensor that is filled with one number, or an undefined one if it cannot be recorded.
+  /// Returns a tensor that is filled with one number, or an undefined one if it cannot be deferred.
   ShardTensor filled(const char* name, const ShardSpec& spec, const Scalar& value);
-  /// Returns whether a result with this spec can be recorded, and gets ready for it if so.
+  /// Returns whether a result with this spec can be deferred, and gets ready for it if so.
   bool accepts(const ShardSpec& spec);
-  /// Calls `ProcessGroup::note` when the recording ends, which all ranks reach at the same point.
+  /// Calls `ProcessGroup::note` when the compiled call ends, which all ranks reach at the same
+  /// point.
   void note_at_end(std::shared_ptr<ProcessGroup> group, const Signature& signature);
 
-  /// Runs what has been recorded. Collective if any of that communicates.
+  /// Runs what has been deferred. Collective if any of that communicates.
   void flush();
   /// Gives a storage that `recipe` stands in for its elements.
   void recompute(Recipe& recipe, const Storage& storage);
@@ -75,13 +77,14 @@ class Recorder final : public Producer, public DeferredWork {
   /// Returns a number that is the same for the operators of one compiled call, and is never 0.
   uint64_t call() const { return call_; }
 
-  void produce(const Storage& /*storage*/) override { flush(); }
+  /// Any thread may call this while the thread that owns the evaluator waits, or calls it too.
+  void produce(const Storage& storage) override;
   void before_write(const Storage& storage) override;
   void before_exposure(const Storage& storage) override;
   void before_communication() override;
 
  private:
-  friend class RecordingScope;
+  friend class LazyScope;
 
   /// A result has a storage with no memory.
   struct Result {
@@ -90,12 +93,12 @@ class Recorder final : public Producer, public DeferredWork {
     /// This is set if the result is wanted even though only gradients hold it.
     bool is_demanded = false;
   };
-  /// An input is a tensor in memory that recorded operators read or write.
+  /// An input is a tensor in memory that deferred operators read or write.
   struct Input {
     Tensor shard;
     ShardSpec spec;
     uint64_t view_hash;
-    /// These are its elements in memory, and its value after the recorded writes.
+    /// These are its elements in memory, and its value after the deferred writes.
     ExpressionId in_memory = kRefused;
     ExpressionId value = kRefused;
     std::vector<ExpressionId> stores = {};
@@ -111,12 +114,18 @@ class Recorder final : public Producer, public DeferredWork {
   int input_of(const TensorState& tensor, const View*& view);
   bool must_flush_before(const TensorState& operand, bool is_written) const;
   ExpressionId read_input(int index);
+  bool holds_many_dropped_inputs() const;
+  void add_store(Input& input, const Tensor& target, IndexMap part, ExpressionId value);
   ExpressionId import(Recipe& recipe, ExpressionId id);
-  ExpressionId unowned(ExpressionId value);
+  ExpressionId import_once(const ExpressionGraph& source, std::vector<ExpressionId>& known,
+                           ExpressionId id);
+  ExpressionId import_again(const ExpressionGraph& source, std::vector<ExpressionId>& known,
+                            ExpressionId id);
+  ExpressionId distinct(ExpressionId value);
   void write_to_input(const TensorState& target, ExpressionId value);
 
-  // These are in recorder_flush.cc.
-  void run_recorded();
+  // These are in lazy_flush.cc.
+  void run_deferred();
   void check_pointer_writes() const;
   void mark_shared_stores();
   void copy_overwritten_inputs(std::span<const ExpressionId> saved);
@@ -130,10 +139,15 @@ class Recorder final : public Producer, public DeferredWork {
   std::optional<DeviceMesh> mesh_;
   std::map<std::shared_ptr<Recipe>, std::vector<ExpressionId>> imports_;
   /// This number changes at each flush.
-  uint64_t recording_ = 0;
+  uint64_t generation_ = 0;
   /// No result has an expression from this one on.
-  ExpressionId first_unowned_ = 0;
+  ExpressionId first_unused_ = 0;
   bool must_flush_ = false;
+  bool has_new_input_ = false;
+  /// This counts the expressions that came from recipes.
+  int imported_ = 0;
+  std::recursive_mutex flush_mutex_;
+  bool is_flushing_ = false;
   /// These are the hash of the layout of the latest result, and the shape of its shard.
   uint64_t shard_layout_ = 0;
   Shape shard_shape_;
@@ -141,55 +155,53 @@ class Recorder final : public Producer, public DeferredWork {
   // The remaining members last for the whole compiled call.
   uint64_t call_ = 0;
   bool checks_all_elements_ = false;
-  /// The program has taken pointers to these during the call.
+  /// The program has taken pointers to these during the call. Once the set is full, it stands for
+  /// all storages.
   std::set<const Storage*> exposed_;
   std::vector<std::pair<std::shared_ptr<ProcessGroup>, Signature>> notes_;
   std::exception_ptr failure_;
 };
 
-/// Sets whether the operators of this thread are recorded. The outermost scope owns the recording.
-class RecordingScope {
+/// Sets whether the operators of this thread are deferred. The outermost scope owns the evaluator.
+class LazyScope {
  public:
-  enum Mode : uint8_t { kRecord, kRunAtOnce, kKeepMode };
+  enum Mode : uint8_t { kDefer, kRunAtOnce, kKeepMode };
 
-  explicit RecordingScope(Mode mode);
-  RecordingScope(const RecordingScope&) = delete;
-  RecordingScope& operator=(const RecordingScope&) = delete;
-  ~RecordingScope();
+  explicit LazyScope(Mode mode);
+  LazyScope(const LazyScope&) = delete;
+  LazyScope& operator=(const LazyScope&) = delete;
+  ~LazyScope();
 
-  Recorder& recorder() const { return *recorder_; }
+  LazyEvaluator& evaluator() const { return *evaluator_; }
   /// Makes this call hash every element of the large inputs that the program has pointers to.
-  void check_all_elements() const { recorder_->checks_all_elements_ = true; }
+  void check_all_elements() const { evaluator_->checks_all_elements_ = true; }
 
-  /// Calls `body`. Unless the code around the scope is recorded too, it then runs what is left,
+  /// Calls `body`. Unless the code around the scope is deferred too, it then runs what is left,
   /// even if `body` throws.
   void run(absl::FunctionRef<void()> body) const;
 
  private:
-  std::unique_ptr<Recorder> owned_;
-  Recorder* recorder_;
-  Recorder* recorder_before_ = thread_context.recorder;
+  std::unique_ptr<LazyEvaluator> owned_;
+  LazyEvaluator* evaluator_;
+  LazyEvaluator* evaluator_before_ = thread_context.evaluator;
 };
 
 /// Calls `fn` as `compile` would, and returns its result.
 template <typename Fn>
-auto fused(const Fn& fn) {
+auto with_fusion(const Fn& fn) {
   decltype(fn()) result;
-  RecordingScope(RecordingScope::kRecord).run([&] { result = fn(); });
+  LazyScope(LazyScope::kDefer).run([&] { result = fn(); });
   return result;
 }
 
 /// Calls `fn`, which is a chain of operators on tensors like `model`. It fuses them if those are
-/// large enough to make up for the recording.
+/// large enough to make up for deferring them.
 template <typename Fn>
 auto fused_if_large(const ShardTensor& model, const Fn& fn) {
   constexpr int64_t kLeastShard = 1 << 15;
   const bool is_large =
       model.defined() && model.shape().numel() / model.mesh().shape().numel() >= kLeastShard;
-  return is_large && model.device().is_cpu() ? fused(fn) : fn();
+  return is_large && model.device().is_cpu() ? with_fusion(fn) : fn();
 }
-
-/// Runs whatever has been recorded on this thread.
-void flush_recorded();
 
 }  // namespace shardtensor::internal

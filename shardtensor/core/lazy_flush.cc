@@ -1,4 +1,4 @@
-// These methods of `Recorder` run what it has recorded.
+// These methods of `LazyEvaluator` run what it has deferred.
 
 #include <algorithm>
 #include <atomic>
@@ -6,17 +6,17 @@
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/collectives/metadata.h"
+#include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/pointer_writes.h"
 #include "shardtensor/core/recipe.h"
-#include "shardtensor/core/recorder.h"
 #include "shardtensor/fusion/run_graph.h"
 #include "shardtensor/mesh/mesh_call.h"
 
 namespace shardtensor::internal {
 namespace {
 
-// Tensors may pass between threads, so no two recordings in the process have the same number.
-uint64_t next_recording_number() {
+// Tensors may pass between threads, so no two generations in the process have the same number.
+uint64_t next_generation() {
   static std::atomic<uint64_t> count = 0;
   return count.fetch_add(1, std::memory_order_relaxed) + 1;
 }
@@ -32,15 +32,15 @@ class FailedProducer final : public Producer {
   std::exception_ptr failure_;
 };
 
-// A thread keeps one idle recorder, so that a steady step does not grow its lists again.
-std::unique_ptr<Recorder>& idle_recorder() {
-  thread_local std::unique_ptr<Recorder> recorder;
-  return recorder;
+// A thread keeps one idle evaluator, so that a steady step does not grow its lists again.
+std::unique_ptr<LazyEvaluator>& idle_evaluator() {
+  thread_local std::unique_ptr<LazyEvaluator> evaluator;
+  return evaluator;
 }
 
 }  // namespace
 
-void Recorder::check_pointer_writes() const {
+void LazyEvaluator::check_pointer_writes() const {
   for (const Input& input : inputs_) {
     if (!input.checksum || hash_elements(input.shard, checks_all_elements_) == *input.checksum)
       continue;
@@ -53,7 +53,7 @@ void Recorder::check_pointer_writes() const {
   }
 }
 
-void Recorder::mark_shared_stores() {
+void LazyEvaluator::mark_shared_stores() {
   for (const Input& input : inputs_) {
     if (input.stores.empty()) continue;
     const auto shares_memory = [&](const Input& other) {
@@ -70,7 +70,7 @@ void Recorder::mark_shared_stores() {
   }
 }
 
-void Recorder::copy_overwritten_inputs(std::span<const ExpressionId> saved) {
+void LazyEvaluator::copy_overwritten_inputs(std::span<const ExpressionId> saved) {
   const std::vector<bool> is_needed = graph_.needed_by(saved);
   for (const Input& input : inputs_) {
     if (input.in_memory == kRefused || !is_needed[input.in_memory]) continue;
@@ -83,11 +83,8 @@ void Recorder::copy_overwritten_inputs(std::span<const ExpressionId> saved) {
   }
 }
 
-void Recorder::run_recorded() {
+void LazyEvaluator::run_deferred() {
   Request request;
-  for (const Input& input : inputs_) {
-    if (!input.stores.empty()) input.shard.storage().set_producer(nullptr);
-  }
   check_pointer_writes();
   absl::InlinedVector<Tensor, 4> shards;
   std::vector<std::shared_ptr<const Storage>> saved;
@@ -113,44 +110,59 @@ void Recorder::run_recorded() {
 
   run_graph(graph_, std::move(request), shards);
 
+  // Only now may other threads stop waiting for the elements.
+  for (const Tensor& shard : shards) shard.storage().keep_producer(nullptr);
   if (saved.empty()) return;
   const auto recipe = std::make_shared<Recipe>(std::exchange(graph_, {}), for_later);
   for (size_t index = 0; index < saved.size(); ++index)
     saved[index]->keep_producer(recipe, for_later[index]);
 }
 
-void Recorder::fail_results(const std::exception_ptr& failure) {
+void LazyEvaluator::fail_results(const std::exception_ptr& failure) {
   failure_ = failure;
   const auto producer = std::make_shared<FailedProducer>(failure);
   for (const Result& result : results_) {
-    if (const auto storage = result.storage.lock()) storage->keep_producer(producer, /*index=*/-1);
+    if (const auto storage = result.storage.lock())
+      storage->keep_producer(producer, Storage::kNoIndex);
   }
 }
 
-void Recorder::reset() {
+void LazyEvaluator::reset() {
+  for (const Input& input : inputs_) {
+    if (input.shard.storage().producer() == this) input.shard.storage().set_producer(nullptr);
+  }
   graph_.clear();
+  imported_ = 0;
   results_.clear();
   inputs_.clear();
   imports_.clear();
   mesh_.reset();
-  recording_ = next_recording_number();
-  first_unowned_ = 0;
+  generation_ = next_generation();
+  first_unused_ = 0;
   shard_layout_ = 0;
   must_flush_ = false;
 }
 
-void Recorder::flush() {
+void LazyEvaluator::produce(const Storage& storage) {
+  const std::lock_guard lock(flush_mutex_);
+  if (is_flushing_) return;
+  storage.producer() == this ? flush() : void(storage.data());
+}
+
+void LazyEvaluator::flush() {
+  const std::lock_guard lock(flush_mutex_);
   if (!mesh_) return;
   if (graph_.size() == 0) return reset();
   ThreadContext& context = thread_context;
+  const ScopedValue is_flushing(is_flushing_, true);
   const ScopedValue<DeferredWork*> no_hooks(context.deferred_work, nullptr);
-  const ScopedValue<Recorder*> no_recorder(context.recorder, nullptr);
+  const ScopedValue<LazyEvaluator*> no_evaluator(context.evaluator, nullptr);
   const ScopedValue may_communicate(context.is_communication_forbidden, false);
   const DeviceMesh mesh = *mesh_;
   context.kernel_cores = mesh.world().state().cores();
   try {
     const MeshCall call(mesh.state(), "compile", mesh);
-    run_recorded();
+    run_deferred();
   } catch (...) {
     fail_results(std::current_exception());
     reset();
@@ -159,38 +171,39 @@ void Recorder::flush() {
   reset();
 }
 
-void Recorder::finish() {
+void LazyEvaluator::finish() {
   flush();
   for (const auto& [group, signature] : notes_) group->note(signature);
   // Writes were lost, even if the function has caught the error.
   if (failure_) std::rethrow_exception(failure_);
 }
 
-RecordingScope::RecordingScope(Mode mode) {
+LazyScope::LazyScope(Mode mode) {
   ThreadContext& context = thread_context;
   if (context.deferred_work == nullptr) {
-    owned_ = idle_recorder() != nullptr ? std::move(idle_recorder()) : std::make_unique<Recorder>();
-    owned_->call_ = owned_->recording_ = next_recording_number();
+    owned_ = idle_evaluator() != nullptr ? std::move(idle_evaluator())
+                                         : std::make_unique<LazyEvaluator>();
+    owned_->call_ = owned_->generation_ = next_generation();
     context.deferred_work = owned_.get();
   }
-  recorder_ = static_cast<Recorder*>(context.deferred_work);
-  if (mode != kKeepMode) context.recorder = mode == kRecord ? recorder_ : nullptr;
+  evaluator_ = static_cast<LazyEvaluator*>(context.deferred_work);
+  if (mode != kKeepMode) context.evaluator = mode == kDefer ? evaluator_ : nullptr;
 }
 
-RecordingScope::~RecordingScope() {
-  thread_context.recorder = recorder_before_;
+LazyScope::~LazyScope() {
+  thread_context.evaluator = evaluator_before_;
   if (owned_ == nullptr) return;
   thread_context.deferred_work = nullptr;
   owned_->exposed_.clear();
   owned_->notes_.clear();
   owned_->failure_ = nullptr;
   owned_->checks_all_elements_ = false;
-  idle_recorder() = std::move(owned_);
+  idle_evaluator() = std::move(owned_);
 }
 
-void RecordingScope::run(absl::FunctionRef<void()> body) const {
-  if (recorder_before_ != nullptr) return body();
-  const auto finish = [&] { owned_ != nullptr ? recorder_->finish() : recorder_->flush(); };
+void LazyScope::run(absl::FunctionRef<void()> body) const {
+  if (evaluator_before_ != nullptr) return body();
+  const auto finish = [&] { owned_ != nullptr ? evaluator_->finish() : evaluator_->flush(); };
   try {
     body();
   } catch (...) {
@@ -199,10 +212,6 @@ void RecordingScope::run(absl::FunctionRef<void()> body) const {
     throw;
   }
   finish();
-}
-
-void flush_recorded() {
-  if (DeferredWork* work = thread_context.deferred_work) static_cast<Recorder*>(work)->flush();
 }
 
 }  // namespace shardtensor::internal
