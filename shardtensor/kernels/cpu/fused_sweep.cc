@@ -36,6 +36,7 @@ class FusedSweep::Worker {
             round_up((sweep.capacity_ + 2 * kMostShift) * program_.widest_item(), kBufferGap) +
             kBufferGap),
         slots_(first_buffer_ + program_.buffers().size()),
+        origins_(first_buffer_),
         repeated_(first_buffer_),
         memory_(std::ssize(slots_) * buffer_bytes_ +
                 std::ssize(numbers) * static_cast<int64_t>(sizeof(NumberLanes))) {
@@ -99,29 +100,34 @@ class FusedSweep::Worker {
   }
 
   void run_strip(const Strip& strip, int64_t first_row, int64_t rows, int64_t begin, int64_t end) {
-    const int64_t tile_rows = std::min(strip.tile_rows, rows);
-    for (int64_t row = first_row; row < first_row + rows; row += tile_rows) {
-      for (int64_t column = begin; column < end; column += strip.tile_columns) {
-        run_tile(strip, row, std::min(tile_rows, first_row + rows - row), column,
-                 std::min(strip.tile_columns, end - column));
-      }
-    }
-  }
-
-  void run_tile(const Strip& strip, int64_t row, int64_t rows, int64_t column, int64_t columns) {
     const int first_prefetch = program_.first_prefetch();
     for (int slot = 0; slot < first_prefetch; ++slot) {
       const ColumnRun& run = strip.runs[slot];
-      if (run.array == ColumnRun::kPositions) continue;
-      slots_[slot] = {arrays_[run.array] + offset_of(run, row, column), run.leading_steps.back()};
+      origins_[slot] = run.array == ColumnRun::kPositions
+                           ? Tile::Operand()
+                           : Tile::Operand{arrays_[run.array] + offset_of(run, first_row, begin),
+                                           run.leading_steps.back(), run.step};
     }
     // Spare prefetches repeat the first, which costs little.
     for (int slot = first_prefetch; slot < first_buffer_ && !strip.prefetches.empty(); ++slot) {
       const size_t index = slot - first_prefetch;
       const Prefetch& prefetch = strip.prefetches[index < strip.prefetches.size() ? index : 0];
-      slots_[slot] = slots_[prefetch.slot];
-      slots_[slot].data += prefetch.distance;
+      origins_[slot] = origins_[prefetch.slot];
+      origins_[slot].data += prefetch.distance;
     }
+    const int64_t tile_rows = std::min(strip.tile_rows, rows);
+    for (int64_t row = 0; row < rows; row += tile_rows) {
+      for (int64_t column = 0; column < end - begin; column += strip.tile_columns) {
+        TileRows* slot = slots_.data();
+        for (const Tile::Operand& origin : origins_)
+          *slot++ = {origin.at<std::byte>(row, column), origin.row_step};
+        run_tile(strip, first_row + row, std::min(tile_rows, rows - row), begin + column,
+                 std::min(strip.tile_columns, end - begin - column));
+      }
+    }
+  }
+
+  void run_tile(const Strip& strip, int64_t row, int64_t rows, int64_t column, int64_t columns) {
     for (int slot = first_buffer_; slot < std::ssize(slots_); ++slot)
       slots_[slot].row_step = columns * item_size(program_.buffers()[slot - first_buffer_].dtype);
     const int inputs = program_.source().inputs;
@@ -179,6 +185,8 @@ class FusedSweep::Worker {
   int first_buffer_;
   int64_t buffer_bytes_;
   absl::InlinedVector<TileRows, 48> slots_;
+  // These say where the slots are at the start of the strip that is being run.
+  absl::InlinedVector<Tile::Operand, 40> origins_;
   absl::InlinedVector<Repeated, 32> repeated_;
   Buffer memory_;
   NumberLanes* numbers_ = nullptr;
