@@ -137,8 +137,7 @@ void LazyEvaluator::end_operator() {
 ExpressionId LazyEvaluator::read_input(int index) {
   Input& input = inputs_[index];
   const Storage& storage = input.shard.storage();
-  const bool is_small = input.shard.numel() * item_size(input.shard.dtype()) <= kMostCopiedBytes;
-  if (storage.is_exposed() && is_small) {
+  if (storage.is_exposed() && is_cheap_to_copy(input.shard)) {
     const Tensor copy = snapshot_of(input.shard);
     if (input.in_memory == kRefused ||
         &copy.storage() != &graph_.tensor_of(input.in_memory).storage())

@@ -76,6 +76,8 @@ class LazyEvaluator final : public Producer, public DeferredWork {
 
   /// Returns a number that is the same for the operators of one compiled call, and is never 0.
   uint64_t call() const { return call_; }
+  /// Returns a number that changes at each flush, and is never 0.
+  uint64_t generation() const { return generation_; }
 
   /// Any thread may call this while the thread that owns the evaluator waits, or calls it too.
   void produce(const Storage& storage) override;
@@ -138,7 +140,6 @@ class LazyEvaluator final : public Producer, public DeferredWork {
   std::vector<Input> inputs_;
   std::optional<DeviceMesh> mesh_;
   std::map<std::shared_ptr<Recipe>, std::vector<ExpressionId>> imports_;
-  /// This number changes at each flush.
   uint64_t generation_ = 0;
   /// No result has an expression from this one on.
   ExpressionId first_unused_ = 0;

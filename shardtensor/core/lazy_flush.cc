@@ -113,7 +113,7 @@ void LazyEvaluator::run_deferred() {
   // Only now may other threads stop waiting for the elements.
   for (const Tensor& shard : shards) shard.storage().keep_producer(nullptr);
   if (saved.empty()) return;
-  const auto recipe = std::make_shared<Recipe>(std::exchange(graph_, {}), for_later);
+  const auto recipe = std::make_shared<Recipe>(std::exchange(graph_, {}), for_later, generation_);
   for (size_t index = 0; index < saved.size(); ++index)
     saved[index]->keep_producer(recipe, for_later[index]);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "shardtensor/base/memory/storage.h"
 #include "shardtensor/base/strided/checksum.h"
@@ -13,11 +14,12 @@
 
 namespace shardtensor::internal {
 
-Tensor snapshot_of(const Tensor& tensor) {
+Tensor snapshot_of(const Tensor& tensor, uint64_t generation) {
   struct Snapshot {
     std::weak_ptr<const Storage> source;
     uint64_t version = 0;
     std::weak_ptr<const Storage> copy;
+    uint64_t generation = 0;
   };
   constexpr size_t kMostRemembered = 64;
   thread_local LruCache<HashKey, Snapshot> snapshots(kMostRemembered);
@@ -29,15 +31,17 @@ Tensor snapshot_of(const Tensor& tensor) {
                        .add_all(tensor.strides());
   Snapshot& known = snapshots.get({key.value()}, [] { return Snapshot(); });
   const auto earlier = std::const_pointer_cast<Storage>(known.copy.lock());
+  const bool is_same_generation =
+      std::exchange(known.generation, generation) == generation && generation != 0;
   if (earlier != nullptr && !known.source.expired() && known.version == version &&
-      (earlier->bytes() == 0 ||
+      (earlier->bytes() == 0 || is_same_generation ||
        std::memcmp(contiguous(tensor).raw_data(), earlier->data(), earlier->bytes()) == 0))
     return Tensor::filling(earlier, tensor.dtype(), tensor.shape());
   // A copy from the pool frees its memory even while a weak reference is left.
   const auto made = std::make_shared<Storage>(tensor.numel() * item_size(tensor.dtype()));
   const Tensor copy = Tensor::filling(made, tensor.dtype(), tensor.shape());
   internal::copy(copy.region(), tensor.region());
-  known = {tensor.shared_storage(), version, made};
+  known = {tensor.shared_storage(), version, made, generation};
   return copy;
 }
 

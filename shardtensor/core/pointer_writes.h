@@ -10,12 +10,15 @@ namespace shardtensor::internal {
 // An evaluator copies small tensors that the program has pointers to. Copying or hashing a large
 // one at every call would cost more than fusion gains, so it is mostly sampled.
 
-/// A shard of at most this size is copied.
-inline constexpr int64_t kMostCopiedBytes = 256 << 10;
+/// Returns whether a shard is small enough to be copied or compared at every read.
+inline bool is_cheap_to_copy(const Tensor& shard) {
+  return shard.numel() * item_size(shard.dtype()) <= 256 << 10;
+}
 
 /// Returns a row-major copy of a tensor, to which nothing may write. It is the same as an earlier
-/// one if that is still in use and the elements have not changed.
-Tensor snapshot_of(const Tensor& tensor);
+/// one if that is still in use and the elements have not changed. Two calls with the same
+/// `generation` take that for granted, unless it is 0.
+Tensor snapshot_of(const Tensor& tensor, uint64_t generation = 0);
 
 /// Hashes all the elements of a tensor on the CPU, or an even sample of them.
 uint64_t hash_elements(const Tensor& tensor, bool takes_all);

@@ -6,9 +6,7 @@
 
 namespace shardtensor::internal {
 
-Recipe::Watcher::Watcher(Tensor& input) : input_(input) {
-  input.storage().is_exposed() ? on_write() : watch(&input.storage(), 1);
-}
+Recipe::Watcher::Watcher(Tensor& input) : input_(input) { watch(&input.storage(), 1); }
 
 void Recipe::Watcher::on_write() {
   Tensor copy = snapshot_of(input_);
@@ -16,14 +14,19 @@ void Recipe::Watcher::on_write() {
   input_ = std::move(copy);
 }
 
-Recipe::Recipe(ExpressionGraph graph, std::span<const ExpressionId> saved)
+Recipe::Recipe(ExpressionGraph graph, std::span<const ExpressionId> saved, uint64_t generation)
     : graph_(std::move(graph)) {
   const std::vector<bool> is_needed = graph_.needed_by(saved);
   graph_.release_tensors(is_needed, /*keeps_stores=*/false);
   for (ExpressionId id = 0; id < graph_.size(); ++id) {
     communicates_ |= is_needed[id] && graph_[id].communicates;
-    if (is_needed[id] && graph_[id].kind == Expression::Kind::kInput)
-      watchers_.emplace_front(graph_.tensor_of(id));
+    if (!is_needed[id] || graph_[id].kind != Expression::Kind::kInput) continue;
+    Tensor& input = graph_.tensor_of(id);
+    if (input.storage().is_exposed()) {
+      input = snapshot_of(input, generation);
+    } else {
+      watchers_.emplace_front(input);
+    }
   }
 }
 

@@ -14,8 +14,9 @@ namespace shardtensor::internal {
 /// into its own. It copies an input just before that is overwritten.
 class Recipe final : public Producer, public std::enable_shared_from_this<Recipe> {
  public:
-  /// Keeps what the expressions `saved` are made from.
-  Recipe(ExpressionGraph graph, std::span<const ExpressionId> saved);
+  /// Keeps what the expressions `saved` are made from. The graph is that of this `generation`
+  /// of its evaluator.
+  Recipe(ExpressionGraph graph, std::span<const ExpressionId> saved, uint64_t generation);
 
   const ExpressionGraph& graph() const { return graph_; }
   /// Returns whether any saved tensor is made from an expression that communicates.

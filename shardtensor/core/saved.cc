@@ -2,6 +2,8 @@
 
 #include "shardtensor/base/strided/checksum.h"
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/core/lazy_evaluator.h"
+#include "shardtensor/core/pointer_writes.h"
 #include "shardtensor/core/tensor_state.h"
 
 namespace shardtensor::internal {
@@ -18,7 +20,12 @@ void Saved::keep(const ShardTensor& tensor) {
     return part.defined() && &part.storage() == &storage;
   };
   watch(&storage, int{uses(state.local)} + int{uses(state.padded)} + int{state.shared != nullptr});
-  if (storage.is_exposed()) on_exposure();
+  if (!storage.is_exposed()) return;
+  // The operators of a compiled call share one copy, where each would take two checksums.
+  const LazyEvaluator* evaluator = thread_context.evaluator;
+  if (evaluator != nullptr && state.local.device().is_cpu() && !is_cheap_to_copy(state.local))
+    return keep_copy(snapshot_of(state.local, evaluator->generation()));
+  on_exposure();
 }
 
 void Saved::keep_later(std::function<void()> recompute) {
@@ -33,13 +40,18 @@ void Saved::on_exposure() {
     checksum_ = checksum("backward", state.local.region());
   } else if (state.storage().version() == version_) {
     // Comparing checksums would wait for the GPU, and copying does not.
-    TensorState copy(state.spec, state.local.clone());
-    copy.holders = state.holders;
-    copy.lineage.reset(state.lineage.value());
-    watch(nullptr, 0);
-    value_ = ShardTensor(std::make_shared<TensorState>(std::move(copy)));
-    version_ = value_.local().storage().version();
+    keep_copy(state.local.clone());
   }
+}
+
+void Saved::keep_copy(Tensor shard) {
+  const TensorState& state = value_.state("backward");
+  TensorState copy(state.spec, std::move(shard));
+  copy.holders = state.holders;
+  copy.lineage.reset(state.lineage.value());
+  watch(nullptr, 0);
+  value_ = ShardTensor(std::make_shared<TensorState>(std::move(copy)));
+  version_ = value_.local().storage().version();
 }
 
 const ShardTensor& Saved::get(const char* name) {

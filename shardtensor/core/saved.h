@@ -25,6 +25,7 @@ class Saved final : private DeferredReader {
 
  private:
   void on_exposure() override;
+  void keep_copy(Tensor shard);
 
   ShardTensor value_;
   uint64_t version_ = 0;
