@@ -66,6 +66,24 @@ SHARDTENSOR_ALSO_IN_AVX2 void convert_half_tile(const Tile& tile) {
   for_each_pair<To, From>(tile, [](To& to, const From& from) { convert(to, from); });
 }
 
+template <typename To, typename From>
+SHARDTENSOR_ALSO_IN_AVX2 void convert_integer_tile(const Tile& tile) {
+  for_each_pair<To, From>(tile, [](To& to, const From& from) { to = static_cast<To>(from); });
+}
+
+// Narrow integers are computed as int32, so these conversions are frequent too. This returns null
+// for other pairs.
+template <typename... Narrow>
+auto integer_converter(DType to, DType from) {
+  void (*converter)(const Tile&) = nullptr;
+  const auto consider = [&]<typename T>(T) {
+    if (to == DType::kInt32 && from == dtype_of<T>()) converter = &convert_integer_tile<int32_t, T>;
+    if (from == DType::kInt32 && to == dtype_of<T>()) converter = &convert_integer_tile<T, int32_t>;
+  };
+  (consider(Narrow()), ...);
+  return converter;
+}
+
 // Copies a tile within one dtype. A value that is broadcast along a row is stored in vectors too.
 template <typename T>
 void repeat_tile(const Tile& tile) {
@@ -86,6 +104,8 @@ Converter::Converter(DType to, DType from) : wide_bytes_(item_size(widest(from))
     first_ = dispatch_element(to, []<typename T>(T) { return &repeat_tile<T>; });
     return;
   }
+  first_ = integer_converter<int8_t, uint8_t, int16_t, uint16_t>(to, from);
+  if (first_ != nullptr) return;
   if (to == DType::kFloat32 && is_half(from)) {
     first_ = from == DType::kFloat16 ? &convert_half_tile<float, Float16>
                                      : &convert_half_tile<float, BFloat16>;

@@ -3,12 +3,10 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
-#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #include "shardtensor/base/export.h"
 
@@ -20,11 +18,12 @@ namespace internal {
 SHARDTENSOR_EXPORT void run_compiled(uint64_t earlier_calls, void (*run)(void*), void* body);
 }  // namespace internal
 
-/// This is what `compile` returns. It is called as the function is, and holds a copy of it.
+namespace internal {
+
 template <typename Fn>
-class Compiled {
+class CompiledCall {
  public:
-  explicit Compiled(Fn fn) : fn_(std::move(fn)) {}
+  explicit CompiledCall(Fn fn) : fn_(std::move(fn)) {}
 
   template <typename... Args>
   std::invoke_result_t<Fn&, Args...> operator()(Args&&... args) const {
@@ -46,13 +45,6 @@ class Compiled {
     }
   }
 
-  /// This lets a function of a vector be called with a braced list.
-  template <typename T>
-    requires std::is_invocable_v<Fn&, std::vector<T>>
-  decltype(auto) operator()(std::initializer_list<T> tensors) const {
-    return (*this)(std::vector<T>(tensors));
-  }
-
  private:
   template <typename Body>
   void run(Body body) const {
@@ -65,11 +57,40 @@ class Compiled {
   std::shared_ptr<std::atomic<uint64_t>> calls_ = std::make_shared<std::atomic<uint64_t>>(0);
 };
 
+// This is the `std::function` that suits a function, or void if that has no single signature.
+template <typename Fn>
+auto deduce_signature(int) -> decltype(std::function(std::declval<Fn>()));
+template <typename Fn>
+void deduce_signature(...);
+
+}  // namespace internal
+
+/// This is what `compile` returns. It is called as the function is, and holds a copy of it.
+template <typename Fn, typename Signature = decltype(internal::deduce_signature<Fn>(0))>
+class Compiled : public internal::CompiledCall<Fn> {
+ public:
+  using internal::CompiledCall<Fn>::CompiledCall;
+};
+
+/// If the function's parameters are known, its arguments may be braced lists.
+template <typename Fn, typename Result, typename... Parameters>
+class Compiled<Fn, std::function<Result(Parameters...)>> : public internal::CompiledCall<Fn> {
+ public:
+  using internal::CompiledCall<Fn>::CompiledCall;
+  using internal::CompiledCall<Fn>::operator();
+
+  Result operator()(Parameters... arguments) const {
+    return internal::CompiledCall<Fn>::operator()(std::forward<Parameters>(arguments)...);
+  }
+};
+
 /// Returns a function that does what `fn` does, in fewer passes over memory and fewer messages.
 ///
 /// `fn` runs at every call, so what it captures is always current. Its elementwise operators,
 /// shifts and reductions are deferred, and run together when it returns or needs a value. Their
 /// gradients are fused too. Other operators run as they always do.
+///
+/// Inside `fn`, write to a tensor only through a pointer that was taken there too.
 template <typename Fn>
 Compiled<Fn> compile(Fn fn) {
   return Compiled<Fn>(std::move(fn));

@@ -152,7 +152,9 @@ ExpressionId LazyEvaluator::read_input(int index) {
   if (exposed_.contains(&storage) || exposed_.size() == kMostExposed) {
     must_flush_ = true;
   } else if (!input.checksum) {
-    input.checksum = hash_elements(input.shard, checks_all_elements_);
+    input.checksum = quick_hash(input.shard);
+  } else if (checks_every_read_ && !input.has_changed) {
+    input.has_changed = quick_hash(input.shard) != *input.checksum;
   }
   return input.value;
 }

@@ -106,7 +106,9 @@ class LazyEvaluator final : public Producer, public DeferredWork {
     std::vector<ExpressionId> stores = {};
     /// This is set after a write with steps, whose effect no expression describes.
     bool has_unknown_value = false;
+    /// These are for large memory that the program has a pointer to.
     std::optional<uint64_t> checksum = {};
+    bool has_changed = false;
   };
 
   int find_input(const Tensor& shard, const ShardSpec& spec, uint64_t view_hash) const;
@@ -155,7 +157,7 @@ class LazyEvaluator final : public Producer, public DeferredWork {
 
   // The remaining members last for the whole compiled call.
   uint64_t call_ = 0;
-  bool checks_all_elements_ = false;
+  bool checks_every_read_ = false;
   /// The program has taken pointers to these during the call. Once the set is full, it stands for
   /// all storages.
   std::set<const Storage*> exposed_;
@@ -174,8 +176,9 @@ class LazyScope {
   ~LazyScope();
 
   LazyEvaluator& evaluator() const { return *evaluator_; }
-  /// Makes this call hash every element of the large inputs that the program has pointers to.
-  void check_all_elements() const { evaluator_->checks_all_elements_ = true; }
+  /// Makes this call hash a large input that the program has a pointer to at every read, and not
+  /// only at the first read and at the flush.
+  void check_every_read() const { evaluator_->checks_every_read_ = true; }
 
   /// Calls `body`. Unless the code around the scope is deferred too, it then runs what is left,
   /// even if `body` throws.

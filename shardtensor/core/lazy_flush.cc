@@ -42,7 +42,7 @@ std::unique_ptr<LazyEvaluator>& idle_evaluator() {
 
 void LazyEvaluator::check_pointer_writes() const {
   for (const Input& input : inputs_) {
-    if (!input.checksum || hash_elements(input.shard, checks_all_elements_) == *input.checksum)
+    if (!input.checksum || (!input.has_changed && quick_hash(input.shard) == *input.checksum))
       continue;
     mesh_->state().reject(
         {ErrorCode::kInvalidArgument,
@@ -197,7 +197,7 @@ LazyScope::~LazyScope() {
   owned_->exposed_.clear();
   owned_->notes_.clear();
   owned_->failure_ = nullptr;
-  owned_->checks_all_elements_ = false;
+  owned_->checks_every_read_ = false;
   idle_evaluator() = std::move(owned_);
 }
 

@@ -2,17 +2,48 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <utility>
 
 #include "shardtensor/base/memory/storage.h"
 #include "shardtensor/base/strided/checksum.h"
 #include "shardtensor/base/strided/copy.h"
+#include "shardtensor/base/util/avx2.h"
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/base/util/lru_cache.h"
+#include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
+namespace {
+
+// Each step is invertible, so a change to one word always changes its lane.
+SHARDTENSOR_ALSO_IN_AVX2 uint64_t hash_bytes(const std::byte* bytes, int64_t count) {
+  using Lanes [[gnu::vector_size(32)]] = uint32_t;
+  constexpr int64_t kVectors = 8;
+  constexpr int64_t kBlockBytes = kVectors * sizeof(Lanes);
+  Lanes lanes[kVectors] =
+      {};  // NOLINT(modernize-avoid-c-arrays): a template would drop the attribute.
+  const auto add_block = [&](const std::byte* block) {
+#pragma GCC unroll 8
+    for (int64_t index = 0; index < kVectors; ++index) {
+      Lanes words;
+      std::memcpy(&words, block + index * sizeof words, sizeof words);
+      const Lanes mixed = (lanes[index] ^ words) * 0x9e3779b1U;
+      lanes[index] = mixed ^ mixed >> 15;
+    }
+  };
+  for (; count >= kBlockBytes; count -= kBlockBytes, bytes += kBlockBytes) add_block(bytes);
+  std::array<std::byte, kBlockBytes> last = {};
+  std::copy_n(bytes, count, last.begin());
+  add_block(last.data());
+  std::array<uint64_t, kBlockBytes / 8> words;
+  std::memcpy(words.data(), lanes, sizeof words);
+  return Hash().add_all(words).value();
+}
+
+}  // namespace
 
 Tensor snapshot_of(const Tensor& tensor, uint64_t generation) {
   struct Snapshot {
@@ -45,23 +76,20 @@ Tensor snapshot_of(const Tensor& tensor, uint64_t generation) {
   return copy;
 }
 
-uint64_t hash_elements(const Tensor& tensor, bool takes_all) {
-  constexpr int64_t kMostSampled = 256;
+uint64_t quick_hash(const Tensor& tensor) {
+  constexpr int64_t kPartBytes = 256 << 10;
   const Region region = tensor.region();
-  if (takes_all) return checksum("compile", region);
-  const int64_t count = std::min(tensor.numel(), kMostSampled);
-  const int64_t item = item_size(tensor.dtype());
-  uint64_t sum = 0;
-  for (int64_t sample = 0; sample < count; ++sample) {
-    int64_t position = sample == count - 1 ? tensor.numel() - 1 : sample * (tensor.numel() / count);
-    const std::byte* element = region.data;
-    for (int dim = tensor.ndim() - 1; dim > 0; position /= tensor.shape()[dim--])
-      element += position % tensor.shape()[dim] * region.strides[dim];
-    if (tensor.ndim() > 0) element += position * region.strides[0];
-    std::array<uint64_t, 2> words = {};
-    std::memcpy(words.data(), element, item);
-    sum += Hash().add(sample).add(words[0] + 3 * words[1]).value();
-  }
+  const auto [lowest, end] = reach_of(region);
+  const int64_t bytes = end - lowest;
+  if (bytes != region.bytes()) return checksum("compile", region);
+  std::atomic<uint64_t> sum = 0;
+  parallel_for(ceil_div(bytes, kPartBytes), tensor.numel(), [&](int64_t first, int64_t last) {
+    for (int64_t start = first * kPartBytes; start < last * kPartBytes; start += kPartBytes)
+      sum += Hash()
+                 .add(start)
+                 .add(hash_bytes(region.data + lowest + start, std::min(kPartBytes, bytes - start)))
+                 .value();
+  });
   return sum;
 }
 

@@ -6,9 +6,8 @@
 
 namespace shardtensor::internal {
 
-// A program may write through a pointer between a deferred operator and the time that this runs.
-// An evaluator copies small tensors that the program has pointers to. Copying or hashing a large
-// one at every call would cost more than fusion gains, so it is mostly sampled.
+// A program may write through a pointer between a deferred operator and the time that this runs. So
+// the evaluator copies small tensors that the program has pointers to, and hashes large ones.
 
 /// Returns whether a shard is small enough to be copied or compared at every read.
 inline bool is_cheap_to_copy(const Tensor& shard) {
@@ -20,7 +19,8 @@ inline bool is_cheap_to_copy(const Tensor& shard) {
 /// `generation` take that for granted, unless it is 0.
 Tensor snapshot_of(const Tensor& tensor, uint64_t generation = 0);
 
-/// Hashes all the elements of a tensor on the CPU, or an even sample of them.
-uint64_t hash_elements(const Tensor& tensor, bool takes_all);
+/// Hashes the elements of a tensor on the CPU, as fast as the rank can read them. The hash depends
+/// on the strides, and serves only to compare one tensor at two times.
+uint64_t quick_hash(const Tensor& tensor);
 
 }  // namespace shardtensor::internal

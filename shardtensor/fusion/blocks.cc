@@ -1,6 +1,10 @@
 #include "shardtensor/fusion/blocks.h"
 
 #include <algorithm>
+#include <deque>
+#include <functional>
+#include <map>
+#include <numeric>
 #include <optional>
 
 namespace shardtensor::internal {
@@ -83,11 +87,44 @@ void add_cell(const std::vector<BlockSource>& sources, const Box& cell, Range co
   runs.back().end = columns.end;
 }
 
-}  // namespace
+// Returns the bytes between the elements that a source has at adjacent indices of each dimension.
+Shape steps_in_memory(const BlockSource& source) {
+  const Shape& strides = source.boxes[0].strides;
+  Shape steps;
+  for (const IndexMap::Dim& dim : source.map->dims) {
+    const bool moves = dim.source != IndexMap::kNoDim && !strides.empty() && !dim.runs.empty() &&
+                       source.boxes[0].cells.shape[dim.source] > 1;
+    steps.push_back(moves ? std::abs(dim.runs[0].step * strides[dim.source]) : 0);
+  }
+  return steps;
+}
 
-void add_blocks(cpu::FusedSweep& sweep, const Box& shard,
-                const std::vector<std::vector<BlockSource>>& slots, int zeros, int first_patch) {
-  if (shard.empty()) return;
+// Returns the dimensions in the order in which most of the arrays lie in memory, outermost first.
+std::vector<int> best_order(int ndim, const std::vector<std::vector<BlockSource>>& slots) {
+  std::vector<int> usual(ndim);
+  std::iota(usual.begin(), usual.end(), 0);
+  std::map<std::vector<int>, int> votes = {{usual, 0}};
+  for (const std::vector<BlockSource>& sources : slots) {
+    if (sources.empty() || sources[0].boxes[0].array == ColumnRun::kPositions) continue;
+    const Shape steps = steps_in_memory(sources[0]);
+    Shape moving;
+    for (int dim = 0; dim < ndim; ++dim) {
+      if (steps[dim] != 0) moving.push_back(dim);
+    }
+    Shape sorted = moving;
+    std::ranges::stable_sort(sorted, std::greater(),
+                             [&](int64_t dim) { return steps[static_cast<int>(dim)]; });
+    std::vector<int> order = usual;
+    for (int index = 0; index < moving.size(); ++index)
+      order[moving[index]] = static_cast<int>(sorted[index]);
+    if (moving.size() > 1) ++votes[order];
+  }
+  return std::ranges::max_element(votes, {}, &decltype(votes)::value_type::second)->first;
+}
+
+void add_blocks_in_order(cpu::FusedSweep& sweep, const Box& shard,
+                         const std::vector<std::vector<BlockSource>>& slots, int zeros,
+                         int first_patch) {
   const std::vector<std::vector<int64_t>> bounds = cell_bounds(shard, slots);
   const int last = shard.shape.size() - 1;
   const std::vector<int64_t> column_bounds = last >= 0 ? bounds[last] : std::vector<int64_t>{0, 1};
@@ -115,6 +152,30 @@ void add_blocks(cpu::FusedSweep& sweep, const Box& shard,
     }
     sweep.add_block(leading, column_bounds.back() - column_bounds[0], std::move(runs), first_patch);
   } while (advance(choice, counts));
+}
+
+}  // namespace
+
+void add_blocks(cpu::FusedSweep& sweep, const Box& shard,
+                std::vector<std::vector<BlockSource>> slots, int zeros, int first_patch) {
+  if (shard.empty()) return;
+  const std::vector<int> order = best_order(shard.shape.size(), slots);
+  if (std::ranges::is_sorted(order))
+    return add_blocks_in_order(sweep, shard, slots, zeros, first_patch);
+  Box permuted;
+  for (const int dim : order) {
+    permuted.offset.push_back(shard.offset[dim]);
+    permuted.shape.push_back(shard.shape[dim]);
+  }
+  std::deque<IndexMap> maps;
+  for (std::vector<BlockSource>& sources : slots) {
+    for (BlockSource& source : sources) {
+      IndexMap& map = maps.emplace_back(*source.map);
+      for (size_t dim = 0; dim < order.size(); ++dim) map.dims[dim] = source.map->dims[order[dim]];
+      source.map = &map;
+    }
+  }
+  add_blocks_in_order(sweep, permuted, slots, zeros, first_patch);
 }
 
 }  // namespace shardtensor::internal

@@ -28,9 +28,10 @@ struct BlockSource {
   std::vector<ArrayBox> boxes;
 };
 
-/// Adds the blocks that make up `shard`. `slots` has the sources of each input and output of the
-/// program. Where a slot has no source, it reads the array `zeros`.
+/// Adds the blocks that make up `shard`, with its dimensions in the order that suits the memory.
+/// `slots` has the sources of each input and output of the program. Where a slot has no source, it
+/// reads the array `zeros`.
 void add_blocks(cpu::FusedSweep& sweep, const Box& shard,
-                const std::vector<std::vector<BlockSource>>& slots, int zeros, int first_patch);
+                std::vector<std::vector<BlockSource>> slots, int zeros, int first_patch);
 
 }  // namespace shardtensor::internal

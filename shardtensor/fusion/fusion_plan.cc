@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/base/util/lru_cache.h"
@@ -19,6 +20,17 @@ constexpr size_t kMostCachedPlans = 128;
 
 Shape in_bytes(Shape strides, DType dtype) {
   for (int64_t& stride : strides) stride *= item_size(dtype);
+  return strides;
+}
+
+// Returns strides in bytes that leave no gaps, and are in the same order as those of `tensor`.
+Shape strides_like(const Tensor& tensor) {
+  std::vector<int> dims(tensor.ndim());
+  std::iota(dims.rbegin(), dims.rend(), 0);
+  std::ranges::stable_sort(dims, {}, [&](int dim) { return std::abs(tensor.strides()[dim]); });
+  Shape strides = tensor.shape();
+  int64_t bytes = item_size(tensor.dtype());
+  for (const int dim : dims) strides[dim] = std::exchange(bytes, bytes * tensor.shape()[dim]);
   return strides;
 }
 
@@ -69,7 +81,12 @@ class FusionPlanner {
   Box shard_of(ExpressionId id) const { return layout_of(id).box_at(place_); }
 
   int add_array(ArrayKind kind, ExpressionId id, const Shape& shape) {
-    plan_.arrays.push_back({kind, id, graph_[id].dtype, shape});
+    const DType dtype = graph_[id].dtype;
+    Shape strides = compact_strides(shape, item_size(dtype));
+    // A buffer for a store lies as its target does, so that copying it transposes nothing.
+    if (graph_[id].kind == kStore && !graph_.store_of(id).target.is_contiguous())
+      strides = strides_like(graph_.store_of(id).target);
+    plan_.arrays.push_back({kind, id, dtype, shape, strides});
     return static_cast<int>(plan_.arrays.size()) - 1;
   }
 
@@ -140,8 +157,7 @@ class FusionPlanner {
       const int array = add_array(ArrayKind::kPatch, id, patch.cells.shape);
       stage.exchange_arrays.push_back(array);
       last_levels_[array] = last_levels_[source];
-      patches_[id].push_back(
-          {array, patch.cells, compact_strides(patch.cells.shape, item_size(graph_[id].dtype))});
+      patches_[id].push_back({array, patch.cells, plan_.arrays[array].strides});
     }
   }
 
@@ -153,7 +169,7 @@ class FusionPlanner {
       return {array, cells, in_bytes(graph_.tensor_of(id).strides(), dtype)};
     if (plan_.arrays[array].kind == ArrayKind::kTarget)
       return {array, cells, in_bytes(graph_.store_of(id).target.strides(), dtype)};
-    return {array, cells, compact_strides(cells.shape, item_size(dtype))};
+    return {array, cells, plan_.arrays[array].strides};
   }
 
   BlockSource block_source(const Load::Source& source) {
@@ -192,7 +208,7 @@ class FusionPlanner {
     cpu::FusedSweep sweep(cpu::TileProgram::cached(lowered.program, was_built),
                           std::move(overwrites_input));
     programs_built += was_built ? 1 : 0;
-    add_blocks(sweep, shard_of(group.domain), slots, kZerosArray, first_patch_);
+    add_blocks(sweep, shard_of(group.domain), std::move(slots), kZerosArray, first_patch_);
     plan_.stages[group.level].groups.push_back({std::move(sweep), group.domain, std::move(outputs),
                                                 std::move(lowered.numbers),
                                                 std::move(lowered.members)});

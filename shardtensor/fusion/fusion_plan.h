@@ -33,8 +33,9 @@ struct FusionPlan {
     Kind kind;
     ExpressionId expression = kRefused;
     DType dtype = DType::kBool;
-    /// This is the shape of a result or a patch.
+    /// These are for a result or a patch. The strides are in bytes.
     Shape shape = {};
+    Shape strides = {};
   };
   struct Group {
     cpu::FusedSweep sweep;

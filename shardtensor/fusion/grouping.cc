@@ -1,6 +1,7 @@
 #include "shardtensor/fusion/grouping.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 namespace shardtensor::internal {
@@ -9,7 +10,7 @@ namespace {
 // Costs count simple vector instructions. Writing a value to memory and reading it again, often
 // after another round of messages, costs about this much.
 constexpr int kCostOfMemory = 64;
-constexpr int kCostOfSlowFunction = 16;
+constexpr int kCostOfSlowFunction = 72;
 constexpr int kMostArraysReadAgain = 2;
 // A value that is read at two shifts, as a flux is, is computed twice up to this cost.
 constexpr int kMostCostComputedTwice = 400;
@@ -18,15 +19,25 @@ constexpr int kMostRecomputations = 9;
 constexpr size_t kMostReads = 64;
 // A result may wait for this many levels, to share the pass of another.
 constexpr int kMostDelay = 2;
+// The arrays of an expression that waits longer than this are worth freeing.
+constexpr int kMostLevelsWaited = 4;
 
+// The costs must not depend on the processor, since ranks may run on different ones.
 int cost_of(const Expression& expression) {
   using enum Function;
-  if (expression.kind != Expression::Kind::kCompute || expression.opcode != Opcode::kApply)
-    return 1;
+  constexpr std::array kScalarLoops = {kLog2,  kLog10,       kSinh,      kCosh,  kAsinh,
+                                       kAcosh, kAtanh,       kErf,       kPow,   kAtan2,
+                                       kHypot, kFloorDivide, kRemainder, kPhilox};
+  if (expression.kind != Expression::Kind::kCompute) return 1;
+  const DType dtype = expression.dtype;
+  const bool has_machine_code =
+      dtype == DType::kFloat32 || dtype == DType::kFloat64 || dtype == DType::kBool;
   const Function function = expression.function;
-  const bool is_slow = (function >= kExp && function <= kSoftplus) || function == kPow ||
-                       function == kAtan2 || function == kHypot || function == kPhilox;
-  return is_slow ? kCostOfSlowFunction : function == kDivide || function == kSqrt ? 4 : 1;
+  const bool is_transcendental = function >= kExp && function <= kSoftplus;
+  if (std::ranges::count(kScalarLoops, function) != 0 || (is_transcendental && is_complex(dtype)))
+    return kMostCostComputedTwice + 1;
+  if (is_transcendental) return kCostOfSlowFunction;
+  return !has_machine_code || function == kDivide || function == kSqrt ? 8 : 1;
 }
 
 class Grouper {
@@ -208,18 +219,19 @@ class Grouper {
   }
 
   // An expression that several levels need is stored by the first, unless it is cheap. Otherwise a
-  // loop of n steps could compute its first step n times.
+  // loop of n steps could compute its first step n times, or keep the arrays of all its steps.
   void keep_between_levels() {
     std::vector<std::pair<int, int>> levels(graph_.size(), {INT32_MAX, -1});
     for (ExpressionId id = graph_.size() - 1; id >= 0; --id) {
       if (!is_needed_[id]) continue;
       Grouping::Decision& decision = decisions_[id];
       auto [first, last] = levels[id];
-      if (!decision.is_result && first < last && graph_[id].kind == kCompute) {
+      const bool waits_long = first - decision.level > kMostLevelsWaited;
+      if (!decision.is_result && (first < last || waits_long) && graph_[id].kind == kCompute) {
         const Cost cost = cost_of_inlining(id, /*stops_at_shifts=*/false);
         decision.is_result =
             cost.arrays > kMostArraysReadAgain || cost.instructions >= kCostOfSlowFunction;
-        if (decision.is_result) decision.level = first;
+        if (decision.is_result && !waits_long) decision.level = first;
       }
       if (decision.is_result) {
         const bool is_loaded_later = decision.is_loaded || graph_[id].kind == kCompute;

@@ -122,10 +122,8 @@ class PlanRun {
 
   Region region_of_array(int index) const {
     if (given_[index] != nullptr) return given_[index]->region();
-    Region region =
-        compact_region(pointers_[index], plan_.arrays[index].dtype, plan_.arrays[index].shape);
-    region.storage = made_[index].get();
-    return region;
+    const FusionPlan::Array& array = plan_.arrays[index];
+    return {pointers_[index], array.dtype, array.shape, array.strides, made_[index].get()};
   }
 
   const Expression& expression_of(int array) const {
@@ -158,7 +156,12 @@ class PlanRun {
         log->note(&FusionLog::rounds, describe_round(*stage.exchange, regions));
     }
     for (const FusionPlan::Group& group : stage.groups) run_group(group, Phase::kEarly);
-    if (round) round->wait();
+    const auto describe = [] {
+      return std::string(
+          "a compiled function, in which all ranks have to take the same branches, shifts and "
+          "slices");
+    };
+    if (round) round->wait(describe);
     for (const FusionPlan::Group& group : stage.groups) run_group(group, Phase::kLate);
     if (!stage.shared_totals.empty()) share_totals(stage.shared_totals);
     for (const int array : stage.finished) made_[array] = nullptr;
@@ -222,6 +225,7 @@ class PlanRun {
       peers.insert(send.peer);
       bytes += region_of(arrays[send.cells.array], send.cells).bytes();
     }
+    if (peers.empty()) return "round: this rank sends nothing";
     return absl::StrFormat("round: sends %d bytes in %d message(s), to rank(s) [%s]", bytes,
                            peers.size(), absl::StrJoin(peers, ", "));
   }

@@ -1,11 +1,12 @@
 #include "shardtensor/ops/arguments.h"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <numeric>
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
-#include "shardtensor/core/pointer_writes.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/elementwise.h"
@@ -34,7 +35,23 @@ DType with_number(DType dtype, DType number) {
 // Returns a hash of all the elements of a small tensor, or of an even sample of a large one.
 // Reading those on a GPU would make the host wait, so there it is 0.
 uint64_t lineage_of_values(const Tensor& tensor) {
-  return tensor.device().is_cpu() ? hash_elements(tensor, /*takes_all=*/false) : 0;
+  constexpr int64_t kMostSampled = 256;
+  if (!tensor.device().is_cpu()) return 0;
+  const Region region = tensor.region();
+  const int64_t count = std::min(tensor.numel(), kMostSampled);
+  const int64_t item = item_size(tensor.dtype());
+  uint64_t sum = 0;
+  for (int64_t sample = 0; sample < count; ++sample) {
+    int64_t position = sample == count - 1 ? tensor.numel() - 1 : sample * (tensor.numel() / count);
+    const std::byte* element = region.data;
+    for (int dim = tensor.ndim() - 1; dim > 0; position /= tensor.shape()[dim--])
+      element += position % tensor.shape()[dim] * tensor.strides()[dim] * item;
+    if (tensor.ndim() > 0) element += position * tensor.strides()[0] * item;
+    std::array<uint64_t, 2> words = {};
+    std::memcpy(words.data(), element, item);
+    sum += Hash().add(sample).add(words[0] + 3 * words[1]).value();
+  }
+  return sum;
 }
 
 }  // namespace

@@ -262,6 +262,8 @@ void FusedSweep::add_block(const Shape& leading, int64_t columns, Runs runs, int
     // A transposed input is read in pieces of these many elements.
     if (std::ranges::any_of(block->strips, &Strip::is_transposed))
       block->unit_rows = block->turn_rows = kTransposedRows;
+    for (const Strip& strip : block->strips)
+      most_staged_ = std::max(most_staged_, static_cast<int>(strip.staged.size()));
     if (!block->strips.empty()) blocks_.push_back(std::move(*block));
   }
 }

@@ -37,19 +37,20 @@ class FusedSweep::Worker {
             kBufferGap),
         slots_(first_buffer_ + program_.buffers().size()),
         origins_(first_buffer_),
-        repeated_(first_buffer_),
-        memory_(std::ssize(slots_) * buffer_bytes_ +
+        repeated_(sweep.most_staged_),
+        memory_((sweep.most_staged_ + std::ssize(program_.buffers())) * buffer_bytes_ +
                 std::ssize(numbers) * static_cast<int64_t>(sizeof(NumberLanes))) {
-    numbers_ = reinterpret_cast<NumberLanes*>(buffer(static_cast<int>(slots_.size())));
+    numbers_ =
+        reinterpret_cast<NumberLanes*>(buffer(sweep.most_staged_ + std::ssize(program_.buffers())));
     for (size_t index = 0; index < numbers.size(); ++index) {
       const Scalar& number = numbers[index];
       const Scalar lane = number.dtype() == DType::kBool ? Scalar(-number.to<int64_t>("")) : number;
       fill_with_number(numbers_[index].bytes.data(), 32 / item_size(lane.dtype()), lane);
     }
     for (int slot = first_buffer_; slot < std::ssize(slots_); ++slot) {
-      slots_[slot].data = buffer(slot);
+      slots_[slot].data = buffer(sweep.most_staged_ + slot - first_buffer_);
       if (const int number = program_.buffers()[slot - first_buffer_].number; number >= 0)
-        fill_with_number(buffer(slot), std::min(sweep.capacity_, elements), numbers[number]);
+        fill_with_number(slots_[slot].data, std::min(sweep.capacity_, elements), numbers[number]);
     }
   }
 
@@ -74,13 +75,14 @@ class FusedSweep::Worker {
   }
 
  private:
-  // Says that a staging buffer holds `count` copies of the element at `source`.
+  // Says that a staging buffer starts with so many bytes of copies of the element at `source`.
   struct Repeated {
     const std::byte* source = nullptr;
-    int64_t count = 0;
+    int64_t bytes = 0;
   };
 
-  std::byte* buffer(int slot) const { return memory_.data() + slot * buffer_bytes_; }
+  // The buffers for staging come first, and then those of the program.
+  std::byte* buffer(int64_t index) const { return memory_.data() + index * buffer_bytes_; }
 
   int64_t offset_of(const ColumnRun& run, int64_t row, int64_t column) const {
     int64_t offset = run.offset + column * run.step + row * run.leading_steps.back();
@@ -131,32 +133,34 @@ class FusedSweep::Worker {
     for (int slot = first_buffer_; slot < std::ssize(slots_); ++slot)
       slots_[slot].row_step = columns * item_size(program_.buffers()[slot - first_buffer_].dtype);
     const int inputs = program_.source().inputs;
-    for (const Staged& staged : strip.staged) {
+    for (int index = 0; index < std::ssize(strip.staged); ++index) {
+      const Staged& staged = strip.staged[index];
       const int64_t item = item_size(program_.dtype_of_slot(staged.slot));
       const int64_t width = staged.before + columns + staged.after;
-      const TileRows own = slots_[staged.slot] = {buffer(staged.slot) + staged.before * item,
+      const TileRows own = slots_[staged.slot] = {buffer(index) + staged.before * item,
                                                   staged.is_one_row ? 0 : width * item};
       for (const auto& [slot, shift] : staged.readers)
         slots_[slot] = {own.data + shift * item, own.row_step};
       if (staged.slot < inputs)
-        stage(staged, row, staged.is_one_row ? 1 : rows, column - staged.before, width);
+        stage(staged, index, row, staged.is_one_row ? 1 : rows, column - staged.before, width);
     }
     program_.run(slots_.data(), rows, columns, strip.is_dense, numbers_, strip.total_steps.data());
-    for (const Staged& staged : strip.staged) {
-      if (staged.slot >= inputs) stage(staged, row, rows, column, columns);
+    for (int index = 0; index < std::ssize(strip.staged); ++index) {
+      if (strip.staged[index].slot >= inputs)
+        stage(strip.staged[index], index, row, rows, column, columns);
     }
   }
 
   // Copies the tile of an input to its buffer, or that of an output from its buffer.
-  void stage(const Staged& staged, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+  void stage(const Staged& staged, int index, int64_t row, int64_t rows, int64_t column,
+             int64_t columns) {
     const int64_t item = item_size(program_.dtype_of_slot(staged.slot));
-    const Repeated before = std::exchange(repeated_[staged.slot], {});
+    const Repeated before = std::exchange(repeated_[index], {});
     for (const ColumnRun& run : staged.runs) {
       const int64_t begin = std::max(run.begin, column);
       const int64_t count = std::min(run.end, column + columns) - begin;
       if (count <= 0) continue;
-      const Tile::Operand ours = {buffer(staged.slot) + (begin - column) * item, columns * item,
-                                  item};
+      const Tile::Operand ours = {buffer(index) + (begin - column) * item, columns * item, item};
       const int64_t offset = offset_of(run, row, begin);
       const int64_t row_step = run.leading_steps.back();
       if (run.array == ColumnRun::kPositions) {
@@ -172,8 +176,8 @@ class FusedSweep::Worker {
         continue;
       }
       if (count == columns && run.step == 0 && row_step == 0) {
-        const bool is_filled = before.source == theirs.data && before.count >= rows * count;
-        repeated_[staged.slot] = is_filled ? before : Repeated{theirs.data, rows * count};
+        const bool is_filled = before.source == theirs.data && before.bytes >= rows * count * item;
+        repeated_[index] = is_filled ? before : Repeated{theirs.data, rows * count * item};
         if (is_filled) continue;
       }
       copy_tile(item, {rows, count, ours, theirs});

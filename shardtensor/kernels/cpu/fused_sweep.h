@@ -72,7 +72,7 @@ class FusedSweep {
     /// Adds an input if it is a shift of this buffer's rows, and returns whether it is.
     bool share_with(const Staged& other);
 
-    /// This slot owns the buffer.
+    /// This slot reads the buffer without a shift.
     int slot;
     absl::InlinedVector<ColumnRun, 2> runs;
     /// If all rows are alike, only one is staged.
@@ -130,6 +130,8 @@ class FusedSweep {
   /// This is the number of elements in a buffer.
   int64_t capacity_;
   std::vector<Block> blocks_;
+  /// No strip stages more slots than this.
+  int most_staged_ = 0;
 };
 
 }  // namespace shardtensor::internal::cpu

@@ -1,6 +1,7 @@
 #include "shardtensor/kernels/cpu/tile_copy.h"
 
 #include <array>
+#include <cstdlib>
 #include <cstring>
 
 #include "shardtensor/base/strided/transpose.h"
@@ -8,6 +9,10 @@
 
 namespace shardtensor::internal::cpu {
 namespace {
+
+bool is_down_columns(const Tile::Operand& operand) {
+  return operand.row_step != 0 && std::abs(operand.row_step) < std::abs(operand.step);
+}
 
 // The last piece of a row may overlap the one before it.
 template <int64_t kPiece>
@@ -33,7 +38,7 @@ template <size_t kItem>
   const int64_t row_bytes = columns * static_cast<int64_t>(kItem);
   if (is_to_dense && from.step == kItem && row_bytes >= 16) {
     row_bytes >= 32 ? copy_rows<32>(tile, row_bytes) : copy_rows<16>(tile, row_bytes);
-  } else if (columns < 8) {
+  } else if (columns < 8 || is_down_columns(from) || is_down_columns(to)) {
     for (int64_t i = 0; i < columns; ++i) {
       for (int64_t row = 0; row < rows; ++row)
         std::memcpy(to.at<std::byte>(row, i), from.at<std::byte>(row, i), kItem);

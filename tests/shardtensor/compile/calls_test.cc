@@ -37,6 +37,9 @@ TEST_CASE("compile takes functions of any signature", "[ranks][devices]") {
                   std::make_unique<int>(3))),
               {3, 6, 9, 12});
 
+    const auto shifted = compile([](const ShardTensor& a, const Shape& by) { return roll(a, by); });
+    EXPECT_EQ(values_in(shifted(x, {1})), {4, 1, 2, 3});
+
     compile([](const ShardTensor& a) { a += flip(a); })(x);
     EXPECT_EQ(values_in(x), {5, 5, 5, 5});
     ShardTensor handle = x;

@@ -283,6 +283,23 @@ TEST_CASE("a compiled read comes before an optimizer's or an exchange's write", 
   });
 }
 
+TEST_CASE("a compiled step updates a column-major field in place", "[ranks]") {
+  Scenario::check([](Scenario& s) {
+    for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+      const ShardSpec spec(s.mesh, {70, 45}, s.spec.placements());
+      const Shape shape = spec.local_box().shape;
+      const Tensor memory = Tensor::empty({shape[1], shape[0]}, dtype);
+      const ShardTensor u = from_local(memory.transpose(0, 1), spec);
+      assign(u, uniform(spec, {.dtype = dtype}));
+      ShardTensor row_sums;
+      s.run([&] { assign(u, blurred(u)); });
+      s.run([&] { row_sums = max(blurred(u), 1); });
+      s.note(u);
+      s.note(row_sums);
+    }
+  });
+}
+
 TEST_CASE("other threads may read a result inside a compiled function", "[ranks]") {
   Scenario::check(
       [](Scenario& s) {
@@ -308,11 +325,15 @@ TEST_CASE("compile throws if a large input changes through an old pointer", "[ra
     const DeviceMesh mesh(world, {1}, on_backend());
     const ShardTensor x = zeros(ShardSpec(mesh, {100000}, {Shard(0)}), DType::kFloat64);
     auto* const elements = x.local().data<double>();
-    const std::optional<Error> error = error_of(compile([&] {
+    bool writes = false;
+    const auto step = compile([&] {
       const ShardTensor y = x + 1;
-      elements[777] = 5;
-      y.local();
-    }));
+      if (writes) elements[777] = 5;
+      return y + x;
+    });
+    for (int call = 0; call < 5; ++call) step();
+    writes = true;
+    const std::optional<Error> error = error_of([&] { step(); });
     EXPECT(error && std::string(error->what()).find("through a pointer") != std::string::npos);
   });
 }
