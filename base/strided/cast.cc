@@ -100,6 +100,8 @@ void repeat_tile(const Tile& tile) {
 }  // namespace
 
 Converter::Converter(DType to, DType from) : wide_bytes_(item_size(widest(from))) {
+  // A bool is a byte that is 0 or 1, and the compiler vectorises loads of bytes only.
+  if (from == DType::kBool && to != from) from = DType::kInt8;
   if (to == from) {
     first_ = dispatch_element(to, []<typename T>(T) { return &repeat_tile<T>; });
     return;

@@ -24,7 +24,7 @@ uint64_t next_generation() {
 // This stands in for the results of a flush that failed, and throws its error again.
 class FailedProducer final : public Producer {
  public:
-  explicit FailedProducer(std::exception_ptr failure) : failure_(std::move(failure)) {}
+  explicit FailedProducer(const std::exception_ptr& failure) { failure_ = failure; }
 
   void produce(const Storage& /*storage*/) override { std::rethrow_exception(failure_); }
 

@@ -75,6 +75,7 @@ cc_binary(
 )
 """
 TEMPLATE_HELPERS = {
+    "run_compiled",
     "run_map",
     "run_stencil",
     "leave_stencil_function",

@@ -41,7 +41,7 @@ TEST_CASE("views made before a compiled call see its writes", "[ranks][devices]"
     const ShardTensor u = s.field(1);
     const ShardTensor rows = slice(u, 0, 2, 6);
     const ShardTensor turned = transpose(u);
-    const Tensor shard = u.local();
+    const Tensor& shard = u.local();
     ShardTensor seen;
     s.run([&] {
       u *= 2;
@@ -210,7 +210,7 @@ TEST_CASE("a plain Tensor may be overwritten after a compiled function has used 
           "[ranks][devices]") {
   Scenario::check([](Scenario& s) {
     const ShardTensor u = s.field(1);
-    const Tensor shard = u.local();
+    const Tensor& shard = u.local();
     const Tensor other = s.field(2).local();
     const Tensor row = Tensor::zeros({10}, DType::kFloat64, s.mesh.device());
     ShardTensor total = zeros(s.spec);
@@ -309,6 +309,7 @@ TEST_CASE("other threads may read a result inside a compiled function", "[ranks]
         s.run([&] {
           const ShardTensor y = sin(x) * 2;
           std::vector<std::jthread> threads;
+          threads.reserve(seen.size());
           for (Tensor& values : seen) threads.emplace_back([&] { values = y.local().clone(); });
           threads.clear();
           const ShardTensor z = y + 1;
