@@ -225,6 +225,17 @@ FusedSweep::Strip FusedSweep::make_strip(const Runs& runs, int64_t begin, int64_
   return strip;
 }
 
+void FusedSweep::reserve_buffers(const Strip& strip) {
+  most_staged_ = std::max(most_staged_, static_cast<int>(strip.staged.size()));
+  if (!program_->buffers().empty())
+    buffer_elements_ = std::max(buffer_elements_, strip.tile_rows * strip.tile_columns);
+  for (const Staged& staged : strip.staged) {
+    const int64_t width = staged.before + strip.tile_columns + staged.after;
+    buffer_elements_ =
+        std::max(buffer_elements_, staged.is_one_row ? width : strip.tile_rows * width);
+  }
+}
+
 void FusedSweep::add_block(const Shape& leading, int64_t columns, Runs runs, int first_late_array) {
   Shape merged = leading;
   merge_dimensions(merged, columns, runs);
@@ -262,8 +273,7 @@ void FusedSweep::add_block(const Shape& leading, int64_t columns, Runs runs, int
     // A transposed input is read in pieces of these many elements.
     if (std::ranges::any_of(block->strips, &Strip::is_transposed))
       block->unit_rows = block->turn_rows = kTransposedRows;
-    for (const Strip& strip : block->strips)
-      most_staged_ = std::max(most_staged_, static_cast<int>(strip.staged.size()));
+    for (const Strip& strip : block->strips) reserve_buffers(strip);
     if (!block->strips.empty()) blocks_.push_back(std::move(*block));
   }
 }

@@ -32,9 +32,8 @@ class FusedSweep::Worker {
       : program_(*sweep.program_),
         arrays_(arrays),
         first_buffer_(program_.first_buffer()),
-        buffer_bytes_(
-            round_up((sweep.capacity_ + 2 * kMostShift) * program_.widest_item(), kBufferGap) +
-            kBufferGap),
+        buffer_bytes_(round_up(sweep.buffer_elements_ * program_.widest_item(), kBufferGap) +
+                      kBufferGap),
         slots_(first_buffer_ + program_.buffers().size()),
         origins_(first_buffer_),
         repeated_(sweep.most_staged_),
@@ -50,7 +49,8 @@ class FusedSweep::Worker {
     for (int slot = first_buffer_; slot < std::ssize(slots_); ++slot) {
       slots_[slot].data = buffer(sweep.most_staged_ + slot - first_buffer_);
       if (const int number = program_.buffers()[slot - first_buffer_].number; number >= 0)
-        fill_with_number(slots_[slot].data, std::min(sweep.capacity_, elements), numbers[number]);
+        fill_with_number(slots_[slot].data, std::min(sweep.buffer_elements_, elements),
+                         numbers[number]);
     }
   }
 

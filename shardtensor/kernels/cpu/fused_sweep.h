@@ -117,9 +117,10 @@ class FusedSweep {
     std::vector<Strip> strips = {};
   };
 
-  /// A buffer has room for this many columns on either side of a tile.
+  /// Inputs share a buffer only if they are at most this many columns from its own.
   static constexpr int64_t kMostShift = 16;
 
+  void reserve_buffers(const Strip& strip);
   void choose_tiles(Strip& strip) const;
   Strip make_strip(const Runs& runs, int64_t begin, int64_t end) const;
   void run_with_own_totals(const Block& block, int64_t parts, std::span<std::byte* const> arrays,
@@ -127,11 +128,13 @@ class FusedSweep {
 
   std::shared_ptr<const TileProgram> program_;
   std::vector<bool> overwrites_input_;
-  /// This is the number of elements in a buffer.
+  /// A tile that goes through a buffer has at most this many elements, apart from its margins.
   int64_t capacity_;
   std::vector<Block> blocks_;
   /// No strip stages more slots than this.
   int most_staged_ = 0;
+  /// No strip needs more elements in a buffer than this.
+  int64_t buffer_elements_ = 0;
 };
 
 }  // namespace shardtensor::internal::cpu
