@@ -163,7 +163,7 @@ TEST_CASE("ranks divide the CPU quotas of the control groups that they share") {
   for (const bool is_v2 : {false, true}) {
     const FakeGroups groups(is_v2);
     const auto expect_share = [&](int ranks, int expected) {
-      run_ranks(ranks, [&](World& world) {
+      on_ranks({ranks}, [&](World& world) {
         EXPECT_EQ(internal::share_of_cores(world.state().control(), "test", groups.root()),
                   std::max(std::min(expected, cores / ranks), 1));
       });

@@ -11,7 +11,7 @@ using Listener = Catch::TestEventListenerBase;
 
 #include <iostream>
 
-#include "tests/support/ranks.h"
+#include "tests/support/job.h"
 
 namespace {
 

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <iostream>
 #include <mutex>
+#include <thread>
 #include <utility>
 
 #include "shardtensor/base/memory/shared_heap.h"
@@ -19,6 +20,7 @@ std::mutex mutex;
 std::vector<std::string> failures;
 int64_t expectations = 0;
 bool is_skipped = false;
+const std::thread::id main_thread = std::this_thread::get_id();
 thread_local bool is_in_rank = false;
 thread_local std::string context;
 
@@ -89,6 +91,11 @@ void record(bool holds, const char* file, int line, const std::string& what) {
     return std::string(file) + ":" + std::to_string(line) + ": " + what + "\n" + context;
   };
   if (!is_in_rank) {
+    // Catch is not thread-safe, so going on would corrupt its state in some runs only.
+    if (std::this_thread::get_id() != main_thread) {
+      std::cerr << file << ':' << line << ": start the threads that check results with on_ranks\n";
+      std::abort();
+    }
     INFO((holds ? "" : message()));
     CHECK(holds);
     return;

@@ -1,7 +1,7 @@
 #pragma once
 
 // Runs test code on several ranks. Catch's macros are not thread-safe, so that code uses EXPECT*,
-// which also work outside of it.
+// which also work on the main thread.
 
 #include <shardtensor/shardtensor.h>
 
@@ -13,11 +13,9 @@
 #include <vector>
 
 #include "tests/support/catch.h"
+#include "tests/support/job.h"
 
 namespace shardtensor::test {
-
-/// This process's job: that of mpirun, or one rank.
-World& job();
 
 /// The backend under test.
 Backend backend();
@@ -30,10 +28,6 @@ bool are_ranks_processes();
 /// the NCCL backend with no GPU, it marks the case as skipped.
 void on_ranks(std::initializer_list<int> counts, const std::function<void(World&)>& fn);
 void on_any_ranks(const std::function<void(World&)>& fn);
-
-/// Marks the current case as skipped, and reads that mark.
-void skip(const std::string& reason);
-bool take_skip();
 
 /// Describes, in failures on this thread, what is being tried.
 void set_context(std::string text);

@@ -336,7 +336,7 @@ TEST_CASE("backward frees as it goes, and checkpoints keep only their inputs") {
 }
 
 TEST_CASE("a graph of 100,000 nodes is walked and freed without recursion") {
-  run_ranks(1, [](World& world) {
+  on_ranks({1}, [](World& world) {
     const ShardTensor x =
         full(ShardSpec(DeviceMesh(world, {1}), {1}, {Replicate()}), 1.0).set_requires_grad(true);
     ShardTensor y = x;
