@@ -1,0 +1,79 @@
+// Times the pieces of simulation codes beside hand-written loops. The cases are in `*_case.cc`.
+
+#include <absl/flags/flag.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+
+#include <cstdio>
+#include <fstream>
+#include <map>
+
+#include "examples/common/errors.h"
+#include "examples/common/program.h"
+#include "shardtensor/base/memory.h"
+#include "tools/bench/simulation/case.h"
+
+ABSL_FLAG(std::string, only, "", "Runs only the cases whose names contain this text");
+ABSL_FLAG(int, rounds, 11, "The number of samples of each variant");
+ABSL_FLAG(std::string, report, "", "Writes the figures to this JSON file");
+
+namespace shardtensor::tools {
+namespace {
+
+std::map<std::string, SimulationCase>& all_cases() {
+  static std::map<std::string, SimulationCase> cases;
+  return cases;
+}
+
+// Prints a case's times, and returns them as a member of a JSON object.
+std::string report_case(const std::string& name, const Times& times, bool is_root) {
+  std::string line = absl::StrFormat("%-48s %10.4f ms", name, times.at(kOurs) * 1e3);
+  std::vector<std::string> figures;
+  for (const auto& [variant, seconds] : times) {
+    figures.push_back(absl::StrFormat(R"("%s": %g)", variant, seconds));
+    if (variant == kOurs) continue;
+    absl::StrAppendFormat(&line, "   %.2f of %s (%.4f ms)", times.at(kOurs) / seconds, variant,
+                          seconds * 1e3);
+  }
+  if (is_root) {
+    absl::PrintF("%s\n", line);
+    std::fflush(stdout);
+  }
+  return absl::StrFormat(R"("%s": {%s})", name, absl::StrJoin(figures, ", "));
+}
+
+void run_cases(World& world) {
+  const int rounds = absl::GetFlag(FLAGS_rounds);
+  if (rounds < 1) examples::fail_argument("--rounds has to be 1 or more");
+  const std::string only = absl::GetFlag(FLAGS_only);
+  const DeviceMesh mesh(world, {-1}, {.backend = Backend::kMpi});
+  std::vector<std::string> members;
+  for (const auto& [name, one] : all_cases()) {
+    if (name.find(only) == std::string::npos) continue;
+    members.push_back(report_case(name, one.time(mesh, rounds), world.rank() == 0));
+    release_cached_memory();
+  }
+  if (members.empty()) examples::fail_argument("no case has \"%s\" in its name", only);
+
+  const std::string report = absl::GetFlag(FLAGS_report);
+  world.agree([&] {
+    if (world.rank() != 0 || report.empty()) return;
+    if (!(std::ofstream(report) << "{\n" << absl::StrJoin(members, ",\n") << "\n}\n" << std::flush))
+      throw Error(ErrorCode::kIo, "cannot write the report to \"" + report + "\"");
+  });
+}
+
+}  // namespace
+
+SimulationCases::SimulationCases(const std::vector<SimulationCase>& cases) {
+  for (const SimulationCase& one : cases) all_cases().emplace(one.name, one);
+}
+
+}  // namespace shardtensor::tools
+
+int main(int argc, char** argv) {
+  return examples::run_program(
+      examples::WorldKind::kLaunched, argc, argv,
+      "usage: mpirun -n 2 simulation_bench [OPTIONS]\nTimes the pieces of simulation codes.",
+      shardtensor::tools::run_cases);
+}
