@@ -1,7 +1,8 @@
 #pragma once
 
-// This header lets `map` and `stencil` run lambdas marked SHARDTENSOR_FN on CUDA meshes. Include it
-// before the first such call, in a file compiled with `nvcc -std=c++20 --extended-lambda`.
+// This header lets `for_each_cell`, `map` and `stencil` run lambdas marked SHARDTENSOR_FN on CUDA
+// meshes. Include it before the first such call, in a file compiled with `nvcc -std=c++20
+// --extended-lambda`.
 
 #if !defined(__CUDACC__) || !defined(__CUDACC_EXTENDED_LAMBDA__)
 #error "compile a file that includes <shardtensor/cuda.h> with nvcc --extended-lambda"
@@ -18,9 +19,9 @@ namespace shardtensor::internal {
 
 template <typename Body>
 __global__ void run_cells(const __grid_constant__ Body body) {
-  body(int64_t{blockIdx.x} * blockDim.x + threadIdx.x,
-       int64_t{blockIdx.y} * blockDim.y + threadIdx.y, blockIdx.z, int64_t{gridDim.y} * blockDim.y,
-       gridDim.z);
+  body({int64_t{blockIdx.x} * blockDim.x + threadIdx.x,
+        int64_t{blockIdx.y} * blockDim.y + threadIdx.y, blockIdx.z},
+       {int64_t{gridDim.x} * blockDim.x, int64_t{gridDim.y} * blockDim.y, gridDim.z});
 }
 
 template <typename Fn>
@@ -36,7 +37,8 @@ struct GpuLauncher<Fn, std::enable_if_t<__nv_is_extended_host_device_lambda_clos
     const cudaError_t status = cudaLaunchKernelEx(&config, run_cells<Body>, body);
     if (status == cudaSuccess) return;
     throw Error(ErrorCode::kDevice,
-                std::string("map or stencil: the launch failed: ") + cudaGetErrorString(status) +
+                std::string("for_each_cell, map or stencil: the launch failed: ") +
+                    cudaGetErrorString(status) +
                     (status == cudaErrorNoKernelImageForDevice
                          ? "; compile the calling file for this GPU (nvcc -arch)"
                          : "; shardtensor doctor --backend nccl checks the GPU and its driver"));

@@ -2,9 +2,11 @@
 
 #include <absl/strings/str_join.h>
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 #include <span>
+#include <utility>
 
 #include "shardtensor/base/gpu/events.h"
 #include "shardtensor/base/util/fail.h"
@@ -16,18 +18,19 @@ class GpuReport {
  public:
   explicit GpuReport(Device gpu) : memory_(Tensor::pinned({}, DType::kInt32, gpu)) {
     *word() = 0;
-    device_check_ = std::make_shared<const cuda::DeviceCheck>([this, gpu](const char* operation,
-                                                                          bool is_done) {
-      // Launches that are still running would report the same read again, to a later call.
-      const int report = *word();
-      if (report == 0 || !is_done) return;
-      *word() = 0;
-      fail_argument(
-          "%s: an earlier stencil on %s read a cell that its input %d does not have, so its output "
-          "is unset; give that input enough ghost cells and corners, and pass one offset per "
-          "dimension. On a CPU mesh, the error shows the offsets",
-          operation, to_string(gpu), report - 1);
-    });
+    device_check_ =
+        std::make_shared<const cuda::DeviceCheck>([this, gpu](const char* operation, bool is_done) {
+          // Launches that are still running would report the same read again, to a later call.
+          const int report = *word();
+          if (report == 0 || !is_done) return;
+          *word() = 0;
+          fail_argument(
+              "%s: an earlier stencil or for_each_cell on %s read a cell that its input %d does "
+              "not have, so its output "
+              "is unset; give that input enough ghost cells and corners, and pass one offset per "
+              "dimension. On a CPU mesh, the error shows the offsets",
+              operation, to_string(gpu), report - 1);
+        });
     cuda::register_device_check(gpu, device_check_);
   }
   GpuReport(const GpuReport&) = delete;
@@ -41,34 +44,53 @@ class GpuReport {
   std::shared_ptr<const cuda::DeviceCheck> device_check_;
 };
 
+[[noreturn]] void fail_read_of_output(const std::string& call) {
+  fail_argument(
+      "%s could see a cell that is being overwritten, since that input shares memory with an "
+      "output; write to empty_like(input) and swap the two. In place, a function may read offset "
+      "0, "
+      "offsets below the step, or with a color the nearest cells along each dimension",
+      call);
+}
+
 }  // namespace
 
-void throw_stray_read(const StrayRead& read, const TensorState& field) {
+void throw_stray_read(const StrayRead& read, const CellSpace& space) {
+  const KernelField& field = *std::ranges::find_if(space.fields, [&](const KernelField& candidate) {
+    return candidate.parameter.role == Role::kReadAround && candidate.number == read.input;
+  });
   const std::span offsets(read.offsets, read.offset_count);
-  const std::string call =
-      absl::StrFormat("at(%s) on input %d", absl::StrJoin(offsets, ", "), read.input);
-  if (read.offset_count != field.local.ndim()) {
-    fail_argument("stencil: %s has %d offsets, but the field has %d dimensions; pass one each",
-                  call, read.offset_count, field.local.ndim());
+  const std::string call = absl::StrFormat("%s: at(%s) on input %d", space.operation,
+                                           absl::StrJoin(offsets, ", "), read.input);
+  if (read.offset_count != space.shape.size()) {
+    fail_argument("%s has %d offsets, but the cells have %d dimensions; pass one each", call,
+                  read.offset_count, space.shape.size());
   }
-  if (field.halo == nullptr) {
-    fail_argument("stencil: %s exceeds ghost width 0, as input %d has no ghost cells; %s", call,
-                  read.input, kHowToKeepGhosts);
-  }
+  const Halo* halo = field.argument->tensor->state(space.operation).halo.get();
   for (int dim = 0; dim < read.offset_count; ++dim) {
     const int64_t offset = offsets[dim];
-    const auto& [before, after] = field.halo->options.width[dim];
-    if (offset >= -before && offset <= after) continue;
+    const FieldDim& along = field.dims[dim];
+    if (along.is_broadcast() || (offset >= -along.reach.before && offset <= along.reach.after))
+      continue;
+    if (field.is_also_output && !space.is_strided()) fail_read_of_output(call);
+    if (halo == nullptr) {
+      fail_argument("%s exceeds ghost width 0, as input %d has no ghost cells; %s", call,
+                    read.input, kHowToKeepGhosts);
+    }
+    const auto& [before, after] = halo->options.width[along.dim];
+    const int64_t width = offset < 0 ? before : after;
+    const int64_t reach = offset < 0 ? along.reach.before : along.reach.after;
+    const uint64_t distance = offset < 0 ? -static_cast<uint64_t>(offset) : offset;
+    if (field.is_also_output && std::cmp_less_equal(distance, width)) fail_read_of_output(call);
     fail_argument(
-        "stencil: %s exceeds ghost width %d on dimension %d; create the field with a ghost width "
-        "of at least %d",
-        call, offset < 0 ? before : after, dim,
-        offset < 0 ? -static_cast<uint64_t>(offset) : static_cast<uint64_t>(offset));
+        "%s exceeds ghost width %d on dimension %d; create the field with a ghost width of at "
+        "least "
+        "%d",
+        call, width, along.dim, distance + (field.is_also_output ? 0 : width - reach));
   }
+  if (field.is_also_output && space.color) fail_read_of_output(call);
   fail_argument(
-      "stencil: %s reads a corner, which this halo leaves out; create the field with .corners = "
-      "true",
-      call);
+      "%s reads a corner, which this halo leaves out; create the field with .corners = true", call);
 }
 
 volatile int* stray_read_report(Device gpu) {

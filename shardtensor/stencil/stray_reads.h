@@ -1,9 +1,8 @@
 #pragma once
 
-// This file reports the errors of a stencil that reads a cell which its input does not have.
+// This file reports the errors of a kernel that reads a cell which its input does not have.
 
-#include "shardtensor/core/tensor_state.h"
-#include "shardtensor/kernels/neighbor_reads.h"
+#include "shardtensor/stencil/cell_space.h"
 
 namespace shardtensor::internal {
 
@@ -12,8 +11,8 @@ inline constexpr const char* kHowToKeepGhosts =
     "the results of operators have none, so pass with_halo(value, options), or keep a field that "
     "has them and fill it with assign(field, value)";
 
-/// Throws an error that says why `field` has no cell at the offsets of `read`.
-[[noreturn]] void throw_stray_read(const StrayRead& read, const TensorState& field);
+/// Throws an error that says why an input of `space` has no cell at the offsets of `read`.
+[[noreturn]] void throw_stray_read(const StrayRead& read, const CellSpace& space);
 
 /// Returns the pinned word in which kernels on `gpu` report a stray read. Whatever waits for that
 /// GPU next throws the report.

@@ -76,8 +76,8 @@ cc_binary(
 """
 TEMPLATE_HELPERS = {
     "run_compiled",
-    "run_map",
-    "run_stencil",
+    "run_cell_kernel",
+    "fail_subscript",
     "leave_stencil_function",
     "probed_cell",
     "checked_temporary",
@@ -247,7 +247,7 @@ class InstallTest(ProgramTest):
         self.assertNotRegex(dynamic, "RPATH|RUNPATH|hdf5|zstd|blosc|zip")
 
         exported = symbols("-D", library, kinds="A-Za-z")
-        ours = r"_Z(N[KRO]*|T[ISV]N)11shardtensor"
+        ours = r"_Z(N[KRO]*|T[ISV]N)11shardtensor|(_ZGV[b-e]N\d+v+_)?shardtensor_"
         self.assertEqual([name for key, name in exported.items() if not re.match(ours, key)], [])
         helpers = (re.match(r"shardtensor::internal::(\w+)", name) for name in exported.values())
         needed = run("nm", "-DCu", library.with_name("libshardtensor_io.so"), cwd="/")

@@ -223,11 +223,16 @@ bool is_proved_within_one_cell(Fn fn) {
   internal::Reach reach = {{}, {}, {}, 2, 0, true};
   reach.strides[kMaxDims - 2] = 3;
   reach.strides[kMaxDims - 1] = 1;
-  internal::Rows rows = {1, 1, 1, nullptr, true, true, {}};
-  rows.operands[1] = {&cells[4], 3, 1, 0};
+  const internal::Rows::Operand centre = {&cells[4], 1, 3, 0, 0};
+  const std::array operands = {centre, centre};
   internal::ProbedOffsets probed;
-  internal::Neighbors neighbors = {.reaches = &reach, .probed = &probed};
-  internal::RowLoops<double, internal::ReadAround<double>, Fn, 0>::run(rows, fn, neighbors);
+  internal::LoopRequest request = {.reaches = &reach, .probed = &probed};
+  using Out = internal::NumberBinding<double, internal::Role::kWrite>;
+  using In = internal::AtBinding<double, 0>;
+  internal::RowLoops<Fn, internal::Bound<Out, 0, 0, Resolution::kSame>,
+                     internal::Bound<In, 1, 0, Resolution::kSame>>::run({1, 1, 1, true, true,
+                                                                         operands.data(), nullptr},
+                                                                        fn, request);
   return std::ranges::max(probed.possible.before) <= 1 &&
          std::ranges::max(probed.possible.after) <= 1;
 }

@@ -2,7 +2,7 @@
 #include <numeric>
 #include <utility>
 
-#include "shardtensor/kernels/cpu/streamed_rows.h"
+#include "shardtensor/stencil/streamed_rows.h"
 #include "tests/support/allocations.h"
 #include "tests/support/functions.h"
 #include "tests/support/gpus.h"
@@ -133,7 +133,6 @@ TEST_CASE("misuse of map and stencil throws on every rank", "[ranks]") {
     const ShardTensor u = with_halo(plain, kTorus);
     const auto centre = [](At<double> at) { return at(0, 0); };
     const auto same = [](auto x) { return x; };
-    EXPECT_ERROR(stencil<double>(u, u, centre), "stencil", "shares memory", "empty_like");
     EXPECT_ERROR(stencil<double>(u, plain, centre), "ghost cells", "with_halo");
     EXPECT_ERROR(map<float>(plain, u, same), "map", "float32", "float64");
     EXPECT_ERROR(map<double>(zeros(ShardSpec(mesh, {4}, {Shard(0)})), u, same), "[4]", "[2, 2]");
@@ -147,16 +146,23 @@ TEST_CASE("rows written past the cache get every cell and no other, at any align
   std::vector<int32_t> in(3 * kPitch);
   std::iota(in.begin(), in.end(), 1);
   const auto doubling = [](const internal::Rows& rows) {
-    for (int64_t i = 0; i < rows.length; ++i)
-      rows.operands[0].row<int32_t>(0)[i] = 2 * rows.operands[1].row<int32_t>(0)[i];
+    for (int64_t row = 0; row < rows.count; ++row) {
+      const auto start = [&](int operand) {
+        return static_cast<int32_t*>(rows.operands[operand].data) +
+               row * rows.operands[operand].row_step;
+      };
+      for (int64_t i = 0; i < rows.length; ++i) start(0)[i] = 2 * start(1)[i];
+    }
   };
   for (int64_t start = 0; start < 17; ++start) {
     for (const int64_t length : {1, 255, 256, 257, 900}) {
       std::vector<int32_t> out(in.size());
-      internal::Rows rows = {3, length, 1, nullptr, true, true, {}};
-      rows.operands[0] = {&out[start], kPitch, 1, 0};
-      rows.operands[1] = {&in[2 * kPitch], -kPitch, 1, 0};
-      internal::stream_rows_of(rows, 2, sizeof(int32_t), internal::KernelRef<>(doubling));
+      const std::array<internal::Rows::Operand, 2> operands = {
+          {{&out[start], 1, kPitch, 0, 0}, {&in[2 * kPitch], 1, -kPitch, 0, 0}}};
+      const std::array<internal::Parameter, 2> parameters = {
+          {{internal::Role::kWrite, DType::kInt32}, {internal::Role::kRead, DType::kInt32}}};
+      internal::stream_rows_of({length, 3, 1, true, true, operands.data(), nullptr}, parameters,
+                               doubling);
       std::vector<int32_t> expected(in.size());
       for (int64_t row = 0; row < 3; ++row) {
         for (int64_t i = 0; i < length; ++i)

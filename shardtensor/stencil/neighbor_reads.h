@@ -1,6 +1,6 @@
 #pragma once
 
-// This header defines how a stencil reads its neighbours. A *stray* read is one beyond the halo, or
+// This header defines how a kernel reads its neighbours. A *stray* read is one beyond the halo, or
 // into a corner that the halo leaves out.
 //
 // Testing every read would keep the loops from being vectorised. So the user's function is compiled
@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include "shardtensor/base/export.h"
@@ -24,7 +25,7 @@ struct Reach {
   uint64_t before[kMaxDims];  ///< This is the ghost width before the owned cells.
   uint64_t span[kMaxDims];    ///< This is the sum of the ghost widths on both sides.
   int ndim;
-  int input;  ///< This is the input's position among the stencil's inputs.
+  int input;  ///< This is the input's position among the kernel's inputs.
   bool has_corners;
 };
 
@@ -62,6 +63,16 @@ struct OffsetBounds {
 /// have no effect, the compiler drops the calls whose values cannot influence any offset. If none
 /// is left, then every cell is read at the offsets of the one that was probed.
 SHARDTENSOR_EXPORT __attribute__((const)) const void* probed_cell(const void* cell) noexcept;
+
+/// Returns the element at `address`. Compilers do not vectorise loads of bools, so those are bytes.
+template <typename T>
+SHARDTENSOR_FN SHARDTENSOR_INLINE T load_element(const void* address) {
+  if constexpr (std::is_same_v<T, bool>) {
+    return *static_cast<const uint8_t*>(address) != 0;
+  } else {
+    return *static_cast<const T*>(address);
+  }
+}
 
 /// A reader gives access to one input from one cell. It reads unchecked unless `probe` or `stray`
 /// is set. Once a loop is inlined around it, the compiler knows which is set, and keeps only that
@@ -114,10 +125,10 @@ struct NeighborReader {
       raise(probe->spare_dims, OffsetBounds::kDims - kCount);
       raise(probe->offsets, kCount);
       raise(probe->moves, moves);
-      return *static_cast<const T*>(probed_cell(neighbor));
+      return load_element<T>(probed_cell(neighbor));
     }
 #endif
-    return *neighbor;
+    return load_element<T>(neighbor);
   }
 
   SHARDTENSOR_INLINE static void raise(int64_t& bound, int64_t value) {

@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "shardtensor/base/host_device.h"
-#include "shardtensor/kernels/neighbor_reads.h"
+#include "shardtensor/stencil/neighbor_reads.h"
 
 namespace shardtensor::internal {
 

@@ -1,0 +1,198 @@
+#include <algorithm>
+#include <optional>
+
+#include "shardtensor/base/util/fail.h"
+#include "shardtensor/core/halo_round.h"
+#include "shardtensor/core/operator_call.h"
+#include "shardtensor/stencil/alignment.h"
+#include "shardtensor/stencil/cell_kernel.h"
+#include "shardtensor/stencil/checked_loops.h"
+
+namespace shardtensor::internal {
+namespace {
+
+using FieldMemories = absl::InlinedVector<FieldMemory, 8>;
+using HaloFields = absl::InlinedVector<const TensorState*, 8>;
+
+// Returns whether the kernel may communicate even if no field has to move. If not, one rank may
+// call it alone, and an exception on one rank is no concern of the others.
+bool is_collective(const CellKernel& kernel, std::span<const FieldArgument> fields) {
+  return std::ranges::count(kernel.parameters, Role::kReadAround, &Parameter::role) != 0 ||
+         std::ranges::count(kernel.parameters, Role::kReduce, &Parameter::role) != 0 ||
+         std::ranges::count(fields, Resolution::kCoarser, &FieldArgument::resolution) != 0;
+}
+
+void require_loops_for_device(const char* operation, const CellKernel& kernel, Device device) {
+  if (device.is_cpu() || kernel.on_gpu) return;
+  fail_argument(
+      "%s: the function runs on the CPU only, but the mesh is on %s; pass a lambda marked "
+      "SHARDTENSOR_FN, in a file that includes <shardtensor/cuda.h> and is compiled with nvcc "
+      "--extended-lambda",
+      operation, to_string(device));
+}
+
+// Returns a hash of the function, the cells and the inputs. The outputs' past is left out, since
+// the function may not read them, and then one rank may have used them for work of its own.
+uint64_t lineage_of_kernel(const CellSpace& space, const CellKernel& kernel) {
+  Hash lineage = Hash().add(hash_of("CellKernel", kernel.function_hash, space.box.offset,
+                                    space.box.shape, space.step, space.color));
+  for (const KernelField& field : space.fields) {
+    const ShardTensor& given = *field.argument->tensor;
+    if (!is_output(field.parameter.role) && given.mesh() == space.lead().tensor.mesh())
+      lineage.add(lineage_of(given));
+  }
+  return lineage.value();
+}
+
+void begin_writing_owned_cells(const CellSpace& space) {
+  for (const KernelField& field : space.fields) {
+    if (!is_output(field.parameter.role)) continue;
+    const TensorState& state = field.state();
+    const bool has_constant_ghosts = state.constant_ghosts_at == state.storage().version();
+    state.storage().begin_write(space.operation);
+    if (has_constant_ghosts) state.constant_ghosts_at = state.storage().version();
+  }
+}
+
+// Returns whether the ghost cells of an input have to be filled before they are read.
+bool needs_exchange(const char* operation, const KernelField& field) {
+  const TensorState& state = field.state();
+  if (!field.uses_ghosts) return false;
+  if (!field.argument->is_constant || !state.ghosts_filled_at) return true;
+  if (*state.ghosts_filled_at == state.storage().version()) return false;
+  fail_argument(
+      "%s: %s is marked as constant, but has been written to since its ghost cells "
+      "were filled; call exchange_halo on it after each change",
+      operation, name_of(field));
+}
+
+// Returns this rank's part of a field, or a copy of it if the kernel could overwrite that before
+// reading it. Only ranks that hold cells can see that two tensors overlap.
+Tensor part_to_use(const CellSpace& space, const KernelField& field) {
+  const Tensor& part = field.tensor.local();
+  for (const KernelField& output : space.fields) {
+    if (!is_output(output.parameter.role) || &output.state() == &field.state()) continue;
+    const Tensor& written = output.tensor.local();
+    if (!may_overlap((field.uses_ghosts ? field.state().padded : part).region(), written.region()))
+      continue;
+    if (field.uses_ghosts || is_output(field.parameter.role)) {
+      fail_argument(
+          "%s: %s shares memory with %s, whose cells it would overwrite while they "
+          "are still needed; write to empty_like(input) and swap the two",
+          space.operation, name_of(output), name_of(field));
+    }
+    const bool has_same_cells =
+        part.raw_data() == written.raw_data() && part.strides() == written.strides() &&
+        part.dtype() == written.dtype() && field.tensor.spec() == output.tensor.spec() &&
+        field.component_dim == output.component_dim &&
+        field.argument->resolution == Resolution::kSame;
+    if (!has_same_cells) return part.clone();
+  }
+  return part;
+}
+
+// Returns the cells of `own` that need none of the ghost cells which other ranks send to `field`.
+Box cells_before_exchange(Box own, const KernelField& field) {
+  const HaloPlan& plan = field.state().halo->plan;
+  // The exchange may still be reading cells that the kernel is about to change.
+  if (plan.independent.empty() || field.is_also_output)
+    return {own.offset, Shape::filled(own.shape.size(), 0)};
+  const Shape origin = field.tensor.local_box().offset;
+  Box ready = own;
+  for (int dim = 0; dim < own.shape.size(); ++dim) {
+    const FieldDim& along = field.dims[dim];
+    if (along.is_broadcast()) continue;
+    const int64_t start =
+        origin[along.dim] + plan.independent.offset[along.dim] - plan.owned.offset[along.dim];
+    const int64_t stop = start + plan.independent.shape[along.dim] +
+                         field.ghost_width(along).after - along.reach.after;
+    ready.offset[dim] = along.first_cell_from(start);
+    ready.shape[dim] = std::max<int64_t>(along.first_cell_from(stop) - ready.offset[dim], 0);
+  }
+  return intersect(own, ready);
+}
+
+// Fills the inputs' ghost cells and computes the box `own`.
+void compute_own_cells(const CellSpace& space, const CellKernel& kernel, const Box& own,
+                       const RunningTotals& totals) {
+  absl::InlinedVector<Tensor, 8> parts;
+  HaloFields exchanged;
+  Box early = own;
+  for (const KernelField& field : space.fields) {
+    parts.push_back(part_to_use(space, field));
+    if (!needs_exchange(space.operation, field)) continue;
+    early = cells_before_exchange(early, field);
+    if (std::ranges::count(exchanged, &field.state()) == 0) exchanged.push_back(&field.state());
+  }
+  begin_writing_owned_cells(space);
+  FieldMemories memories;
+  for (const KernelField& field : space.fields)
+    memories.emplace_back(field, parts[memories.size()]);
+
+  const Sweep sweep(space, kernel.parameters, memories, totals);
+  CheckedLoops loops(space, kernel, memories, totals);
+  const auto compute = [&](const Box& box) {
+    sweep.run(box, [&](const Rows& rows) { loops.run(rows); });
+  };
+  if (exchanged.empty()) return compute(own);
+  GhostFill fill(space.operation, exchanged);
+  try {
+    compute(early);
+  } catch (...) {
+    fill.wait();
+    throw;
+  }
+  fill.wait();
+  for_each_shell(own, early, compute);
+}
+
+// Records what the kernel has done to its fields. All ranks do this, even outside the mesh.
+void note_effects(const CellSpace& space, uint64_t lineage) {
+  const bool writes_all = !space.is_strided() && space.box.shape == space.shape;
+  for (const KernelField& field : space.fields) {
+    const TensorState& state = *field.argument->tensor->shared_state();
+    if (is_output(field.parameter.role)) {
+      state.lineage.note_write(
+          hash_of("Output", lineage, field.number, writes_all ? 0 : state.lineage.value()));
+    } else if (field.uses_ghosts && !field.is_also_output && !is_copy(field)) {
+      state.ghosts_filled_at = state.storage().version();
+    }
+  }
+}
+
+}  // namespace
+
+void run_cell_kernel(const char* operation, const Cells& cells,
+                     std::span<const FieldArgument> fields, const CellKernel& kernel,
+                     std::span<ShardTensor> reductions) {
+  const ShardTensor& lead = *fields[find_lead(operation, fields, kernel.parameters)].tensor;
+  const MeshState& mesh = lead.state(operation).mesh();
+  std::optional<OperatorCall> collective_call;
+  std::optional<TracedCall> local_call;
+  if (is_collective(kernel, fields)) {
+    collective_call.emplace(operation, lead);
+  } else {
+    local_call.emplace(mesh.world, operation, lead);
+    thread_context.kernel_cores = mesh.world.state().cores();
+  }
+
+  CellSpace space = checked_cell_space(operation, cells, fields, kernel.parameters);
+  require_loops_for_device(operation, kernel, mesh.device);
+  const uint64_t lineage = lineage_of_kernel(space, kernel);
+  align_fields(space);
+  const Box own = mesh.coordinate ? space.own_box() : whole({0});
+  const RunningTotals totals(space, kernel.parameters, own.shape.numel());
+  try {
+    mesh.coordinate ? compute_own_cells(space, kernel, own, totals)
+                    : begin_writing_owned_cells(space);
+  } catch (const Error& error) {
+    // Ranks with empty shards never ran the function.
+    if (collective_call) mesh.reject(error);
+    throw;
+  }
+  store_copied_outputs(space);
+  note_effects(space, lineage);
+  totals.finish(lineage, reductions);
+}
+
+}  // namespace shardtensor::internal
