@@ -51,6 +51,7 @@ function(add_example name)
   target_link_libraries(${name} PRIVATE common ${ARGN})
 endfunction()
 
+add_example(cavity)
 add_example(film series)
 add_example(fits series)
 add_example(gpvae series)

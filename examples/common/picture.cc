@@ -1,5 +1,6 @@
 #include "examples/common/picture.h"
 
+#include <absl/strings/str_format.h>
 #include <png.h>
 
 #include <algorithm>
@@ -58,6 +59,21 @@ void save_png(const std::string& path, const shardtensor::Tensor& field) {
     throw shardtensor::Error(shardtensor::ErrorCode::kIo,
                              "save_png: cannot write \"" + path + "\": " + image.message);
   }
+}
+
+void save_with_picture(const std::string& path, const shardtensor::ShardTensor& field,
+                       const shardtensor::ShardTensor& picture) {
+  const std::string picture_path =
+      path.substr(0, path.size() - (path.ends_with(".npy") ? 4 : 0)) + ".png";
+  const shardtensor::Tensor values = field.gather(/*dst=*/0);
+  const shardtensor::Tensor pixels = picture.gather(/*dst=*/0);
+  const shardtensor::World& world = field.mesh().world();
+  world.agree([&] {
+    if (world.rank() != 0) return;
+    shardtensor::save_npy(path, values.to(shardtensor::Device::cpu()));
+    save_png(picture_path, pixels.to(shardtensor::Device::cpu()));
+    absl::PrintF("wrote %s and %s\n", path, picture_path);
+  });
 }
 
 }  // namespace examples

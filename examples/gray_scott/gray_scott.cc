@@ -75,20 +75,6 @@ Rates make_rates(const st::DeviceMesh& mesh, double feed, double kill) {
   return {st::full(spec, feed), st::full(spec, kill)};
 }
 
-void save(const st::World& world, const st::ShardTensor& field) {
-  const std::string path = absl::GetFlag(FLAGS_output);
-  const std::string picture =
-      path.substr(0, path.size() - (path.ends_with(".npy") ? 4 : 0)) + ".png";
-  const st::Tensor whole = field.gather(/*dst=*/0);
-  world.agree([&] {
-    if (world.rank() != 0) return;
-    const st::Tensor on_cpu = whole.to(st::Device::cpu());
-    st::save_npy(path, on_cpu);
-    examples::save_png(picture, on_cpu);
-    absl::PrintF("wrote %s and %s\n", path, picture);
-  });
-}
-
 // Returns the rates that take `start` to `observed` in `steps` steps.
 Rates recover(const st::World& world, const Fields& start, const Fields& observed, int64_t steps) {
   Rates rates = make_rates(start.u.mesh(), 0.02, 0.05);
@@ -128,7 +114,7 @@ void simulate(st::World& world) {
   const Rates truth = make_rates(mesh, feed, kill);
   const st::ShardSpec spec(mesh, {size, size}, {st::Shard(0), st::Shard(1)});
   const Fields pattern = advance(initial_fields(spec), truth, absl::GetFlag(FLAGS_steps));
-  save(world, pattern.v);
+  examples::save_with_picture(absl::GetFlag(FLAGS_output), pattern.v, pattern.v);
 
   const Rates found = recover(world, pattern, advance(pattern, truth, window), window);
   const auto found_feed = found.feed.item<double>();

@@ -162,6 +162,8 @@ void align_fields(CellSpace& space) {
   settle_lead(space);
   for (KernelField& field : space.fields) {
     if (!is_aligned(space, field)) replace_by_copy(space, field, spec_over_cells(space, field));
+    const TensorState& state = field.state();
+    if (const auto& place = state.mesh().coordinate) field.own_box = state.layout().box_at(*place);
   }
 }
 

@@ -10,12 +10,15 @@
 namespace shardtensor::internal {
 namespace {
 
-// A loop gives the same bits for any count, so a vector and a single number agree.
-template <Function kFunction, typename T>
-SHARDTENSOR_INLINE void apply_to_lanes(int64_t bytes, void* results, const void* a, const void* b) {
-  static const DenseLoop kLoop = cpu::dense_loop(kFunction, dtype_of<T>());
+// All these loops give the same bits, so a vector and a single number agree.
+template <Function kFunction, typename T, int64_t kBytes>
+SHARDTENSOR_INLINE void apply_to_lanes(void* results, const void* a, const void* b) {
+  static const DenseLoop kLoop = [] {
+    const DenseLoop quick = single_vector_loop(kFunction, dtype_of<T>(), kBytes);
+    return quick != nullptr ? quick : cpu::dense_loop(kFunction, dtype_of<T>());
+  }();
   const std::array<const void*, 2> operands = {a, b};
-  kLoop(bytes / int64_t{sizeof(T)}, results, operands.data());
+  kLoop(kBytes / int64_t{sizeof(T)}, results, operands.data());
 }
 
 }  // namespace
@@ -26,13 +29,13 @@ SHARDTENSOR_INLINE void apply_to_lanes(int64_t bytes, void* results, const void*
 #define SHARDTENSOR_FORM_v(form, label, function, T, V, attributes) \
   attributes V form(V x) noexcept asm(label);                       \
   attributes V form(V x) noexcept {                                 \
-    apply_to_lanes<Function::function, T>(sizeof x, &x, &x, &x);    \
+    apply_to_lanes<Function::function, T, sizeof x>(&x, &x, &x);    \
     return x;                                                       \
   }
 #define SHARDTENSOR_FORM_vv(form, label, function, T, V, attributes) \
   attributes V form(V x, V y) noexcept asm(label);                   \
   attributes V form(V x, V y) noexcept {                             \
-    apply_to_lanes<Function::function, T>(sizeof x, &x, &x, &y);     \
+    apply_to_lanes<Function::function, T, sizeof x>(&x, &x, &y);     \
     return x;                                                        \
   }
 

@@ -63,7 +63,8 @@ struct CellIndex : Components<int64_t, kDims> {};
 template <typename T, int kComponents = 0>
 class At {
  public:
-  SHARDTENSOR_FN At(const internal::NeighborReader<T>& first, int64_t component_step)
+  SHARDTENSOR_FN SHARDTENSOR_INLINE At(const internal::NeighborReader<T>& first,
+                                       int64_t component_step)
       : first_(first), component_step_(component_step) {}
 
   SHARDTENSOR_FN SHARDTENSOR_INLINE At<T> operator[](int64_t component) const {
@@ -80,7 +81,8 @@ class At {
 template <typename T>
 class At<T, 0> {
  public:
-  SHARDTENSOR_FN explicit At(const internal::NeighborReader<T>& reader) : reader_(reader) {}
+  SHARDTENSOR_FN SHARDTENSOR_INLINE explicit At(const internal::NeighborReader<T>& reader)
+      : reader_(reader) {}
 
   /// Returns the value at the given distance, with one offset per dimension of the cells. If the
   /// halo does not have that cell, the call that runs the function throws.

@@ -225,7 +225,7 @@ void check_some_neighbors(const CellSpace& space) {
 }  // namespace
 
 Box CellSpace::own_box() const {
-  const Box held = lead().tensor.local_box();
+  const Box& held = lead().own_box;
   Box own;
   for (const FieldDim& along : lead().dims) {
     own.offset.push_back(held.offset[along.dim]);
@@ -253,17 +253,17 @@ size_t find_lead(const char* operation, std::span<const FieldArgument> arguments
 CellSpace checked_cell_space(const char* operation, const Cells& cells,
                              std::span<const FieldArgument> arguments,
                              std::span<const Parameter> parameters) {
-  CellSpace space = {.operation = operation,
-                     .lead_index = find_lead(operation, arguments, parameters)};
+  CellSpace space;
+  space.operation = operation;
+  space.lead_index = find_lead(operation, arguments, parameters);
   int inputs = 0;
   int outputs = 0;
   for (int position = 0; position < std::ssize(parameters); ++position) {
     const Parameter& parameter = parameters[position];
     if (!takes_field(parameter.role)) continue;
     const FieldArgument& argument = arguments[space.fields.size()];
-    KernelField& field =
-        space.fields.emplace_back(*argument.tensor, &argument, parameter, position,
-                                  is_output(parameter.role) ? outputs++ : inputs++);
+    KernelField& field = space.fields.emplace_back(
+        argument, parameter, position, is_output(parameter.role) ? outputs++ : inputs++);
     check_tensor(operation, field, *arguments[space.lead_index].tensor);
     find_components(operation, field);
     const Halo* halo = field.state().halo.get();

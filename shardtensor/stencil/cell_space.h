@@ -34,6 +34,14 @@ struct FieldDim {
 
 /// A field as one kernel uses it.
 struct KernelField {
+  KernelField(const FieldArgument& its_argument, const Parameter& its_parameter, int its_position,
+              int its_number)
+      : tensor(*its_argument.tensor),
+        argument(&its_argument),
+        parameter(its_parameter),
+        position(its_position),
+        number(its_number) {}
+
   const TensorState& state() const { return *tensor.shared_state(); }
   /// Returns the widths of the ghost cells that the kernel may read along a dimension of the cells.
   Sides<int64_t> ghost_width(const FieldDim& along) const {
@@ -46,8 +54,9 @@ struct KernelField {
   Parameter parameter;
   int position;  ///< This is its position among the parameters.
   int number;    ///< Errors call the field "input `number`" or "output `number`".
-  std::optional<int> component_dim = std::nullopt;
-  absl::InlinedVector<FieldDim, 4> dims = {};  ///< There is one for each dimension of the cells.
+  std::optional<int> component_dim;
+  absl::InlinedVector<FieldDim, 4> dims;  ///< There is one for each dimension of the cells.
+  Box own_box;  ///< On a member of the mesh, `align_fields` sets this to the local box of `tensor`.
   bool uses_ghosts = false;
   bool has_corners = true;
   /// This says whether the field is an input that the kernel also writes.
@@ -60,16 +69,17 @@ struct CellSpace {
   const KernelField& lead() const { return fields[lead_index]; }
   /// Returns whether the kernel skips some cells within `box`.
   bool is_strided() const { return color || std::ranges::count(step, 1) != step.size(); }
+  bool has_all_cells() const { return !is_strided() && box.shape == shape; }
   /// Returns the part of `box` that this rank computes. It has to be a member of the mesh.
   Box own_box() const;
 
   const char* operation;
-  Shape shape = {};
-  Box box = {};  ///< Its first and last indices are among those that `step` selects.
-  Shape step = {};
-  std::optional<int> color = std::nullopt;
-  absl::InlinedVector<KernelField, 8> fields = {};
-  size_t lead_index = 0;
+  Shape shape;
+  Box box;  ///< Its first and last indices are among those that `step` selects.
+  Shape step;
+  std::optional<int> color;
+  absl::InlinedVector<KernelField, 8> fields;
+  size_t lead_index;
 };
 
 /// Returns the position among `arguments` of the field whose cells are visited.

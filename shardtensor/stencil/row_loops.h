@@ -201,7 +201,8 @@ class RowLoops {
     const Rows::Operand* const of = rows.operands;
     [[maybe_unused]] const Rows::Index* const along = rows.indices;
     return {{Rows::Operand{of[Bs::kPosition].data, of[Bs::kPosition].step,
-                           of[Bs::kPosition].row_step, 0, of[Bs::kPosition].component_step}...},
+                           of[Bs::kPosition].row_step, 0, of[Bs::kPosition].component_step,
+                           of[Bs::kPosition].row_divisor, of[Bs::kPosition].row_phase}...},
             {Rows::Index{along[kDims].first, along[kDims].step, along[kDims].row_step, 0}...},
             0,
             rows.is_dense,
@@ -257,8 +258,11 @@ class RowLoops {
     } else if constexpr (B::kResolution != Resolution::kSame) {
       along = B::kResolution == Resolution::kFiner ? 2 * along : turn;
     }
+    int64_t across = row.number;
+    if constexpr (B::kResolution == Resolution::kCoarser)
+      across = (across + operand.row_phase) / operand.row_divisor;
     void* const cell =
-        static_cast<typename B::Element*>(operand.data) + row.number * operand.row_step + along;
+        static_cast<typename B::Element*>(operand.data) + across * operand.row_step + along;
     if constexpr (B::kRole != Role::kReadAround)
       return {cell, operand.component_step, nullptr, 0, probe, nullptr};
     const Reach* const reach = row.reaches + B::kReach;

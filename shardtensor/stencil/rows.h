@@ -45,6 +45,10 @@ struct Rows {
     int64_t row_step;
     int64_t plane_step;
     int64_t component_step;
+    /// On the CPU, a coarser field takes a `row_step` only at every `row_divisor` rows, and the
+    /// first row is `row_phase` rows past such a step.
+    int64_t row_divisor = 1;
+    int64_t row_phase = 0;
   };
   /// This is the cells' global index along one dimension.
   struct Index {

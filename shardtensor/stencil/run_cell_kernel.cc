@@ -34,8 +34,9 @@ void require_loops_for_device(const char* operation, const CellKernel& kernel, D
 // Returns a hash of the function, the cells and the inputs. The outputs' past is left out, since
 // the function may not read them, and then one rank may have used them for work of its own.
 uint64_t lineage_of_kernel(const CellSpace& space, const CellKernel& kernel) {
-  Hash lineage = Hash().add(hash_of("CellKernel", kernel.function_hash, space.box.offset,
-                                    space.box.shape, space.step, space.color));
+  Hash lineage = Hash().add(kernel.function_hash);
+  if (!space.has_all_cells())
+    lineage.add(hash_of("Cells", space.box.offset, space.box.shape, space.step, space.color));
   for (const KernelField& field : space.fields) {
     const ShardTensor& given = *field.argument->tensor;
     if (!is_output(field.parameter.role) && given.mesh() == space.lead().tensor.mesh())
@@ -97,7 +98,7 @@ Box cells_before_exchange(Box own, const KernelField& field) {
   // The exchange may still be reading cells that the kernel is about to change.
   if (plan.independent.empty() || field.is_also_output)
     return {own.offset, Shape::filled(own.shape.size(), 0)};
-  const Shape origin = field.tensor.local_box().offset;
+  const Shape& origin = field.own_box.offset;
   Box ready = own;
   for (int dim = 0; dim < own.shape.size(); ++dim) {
     const FieldDim& along = field.dims[dim];
@@ -148,12 +149,11 @@ void compute_own_cells(const CellSpace& space, const CellKernel& kernel, const B
 
 // Records what the kernel has done to its fields. All ranks do this, even outside the mesh.
 void note_effects(const CellSpace& space, uint64_t lineage) {
-  const bool writes_all = !space.is_strided() && space.box.shape == space.shape;
   for (const KernelField& field : space.fields) {
     const TensorState& state = *field.argument->tensor->shared_state();
     if (is_output(field.parameter.role)) {
-      state.lineage.note_write(
-          hash_of("Output", lineage, field.number, writes_all ? 0 : state.lineage.value()));
+      state.lineage.note_write(hash_of("Output", lineage, field.number,
+                                       space.has_all_cells() ? 0 : state.lineage.value()));
     } else if (field.uses_ghosts && !field.is_also_output && !is_copy(field)) {
       state.ghosts_filled_at = state.storage().version();
     }

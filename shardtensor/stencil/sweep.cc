@@ -17,8 +17,13 @@ namespace {
 
 // `Rows` cover this many loops: along a row, across rows and, on a GPU, across planes.
 constexpr int kRowLoops = 3;
-// The tiles of the planes that a 3-D stencil reads fit in the second-level cache together.
-constexpr int64_t kCellsInTile = 8192;
+// A tile has this many cells, which is little for a thread, and enough to hide the cost of
+// starting.
+constexpr int64_t kCellsInTile = 1 << 14;
+// Cutting planes keeps those that a 3-D stencil reads in the last-level cache. Cutting them finely
+// enough for the second level was a fifth slower, since each cut restarts the prefetchers.
+constexpr int64_t kCellsInTileOfPlane = 1 << 17;
+constexpr int64_t kLeastPlanes = 8;
 // A repeated input stays in the first-level cache.
 constexpr int64_t kCellsInRepeatedTile = 1024;
 
@@ -69,7 +74,7 @@ FieldMemory::FieldMemory(const KernelField& its_field, const Tensor& local)
     data = static_cast<std::byte*>(state.padded.raw_data()) +
            dot(state.halo->plan.owned.offset, local.strides()) * item_bytes;
   }
-  const Shape first = field->tensor.local_box().offset;
+  const Shape& first = field->own_box.offset;
   if (field->component_dim) component_step = local.strides()[*field->component_dim];
   for (const FieldDim& along : field->dims) {
     strides.push_back(along.is_broadcast() ? 0 : local.strides()[along.dim]);
@@ -212,8 +217,14 @@ class Sweep::TileWalker {
       const int dim = nest_.loops[loop].dim;
       return dim >= 0 ? dims[dim].index_of(jumps[loop]) * memory.strides[dim] : 0;
     };
-    return {memory.data + offset * memory.item_bytes, step(0), step(1), step(2),
-            memory.component_step};
+    Rows::Operand operand = {memory.data + offset * memory.item_bytes, step(0), step(1), step(2),
+                             memory.component_step};
+    if (const int dim = nest_.loops[1].dim; jumps[1] == 1 && dims[dim].divisor > 1) {
+      operand.row_step = memory.strides[dim];
+      operand.row_divisor = dims[dim].divisor;
+      operand.row_phase = index_[dim] % dims[dim].divisor;
+    }
+    return operand;
   }
 
   const Sweep& sweep_;
@@ -289,13 +300,17 @@ Sweep::Nest Sweep::nest_of(const Box& box) const {
     nest.loops.push_back({dim, counts[dim], repeat / std::gcd(repeat, space_.step[dim])});
   }
   nest.loops.resize(std::max<size_t>(nest.loops.size(), kRowLoops));
+  // The CPU's loops follow a coarser field across rows by themselves, and so go through memory in
+  // order.
+  if (device_.is_cpu() && !space_.is_strided()) nest.loops[1].period = 1;
 
   const Loop& inner = nest.loops[0];
   nest.is_dense = is_dense(inner);
   nest.has_pairs = nest.is_dense && inner.period == 2;
   for (const FieldMemory& memory : memories_)
     nest.repeated_inputs += nest.is_dense && is_repeatable(memory, inner.dim) ? 1 : 0;
-  const int64_t cells = nest.repeated_inputs != 0 ? kCellsInRepeatedTile : kCellsInTile;
+  int64_t cells = nest.loops[2].count >= kLeastPlanes ? kCellsInTileOfPlane : kCellsInTile;
+  if (nest.repeated_inputs != 0) cells = kCellsInRepeatedTile;
   for (const Loop& loop : nest.loops) {
     const int position = nest.tile.size();
     int64_t length = 1;

@@ -8,6 +8,7 @@ import unittest
 from pathlib import Path
 
 HEAT = os.path.abspath("examples/heat/heat")
+CAVITY = os.path.abspath("examples/cavity/cavity")
 GRAY_SCOTT = os.path.abspath("examples/gray_scott/gray_scott")
 PINN = os.path.abspath("examples/pinn/pinn")
 INVERSE_HEAT = os.path.abspath("examples/inverse_heat/inverse_heat")

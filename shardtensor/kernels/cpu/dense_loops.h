@@ -9,6 +9,9 @@ namespace shardtensor::internal {
 /// memory. A result's bits do not depend on its position.
 using DenseLoop = void (*)(int64_t count, void* results, const void* const* operands);
 
+/// Returns a loop for 1 element, or for 32 `bytes` of them, which is quick to call and gives
+/// the bits that `cpu::dense_loop` does. It returns null if there is none.
+DenseLoop single_vector_loop(Function function, DType dtype, int64_t bytes);
 /// Returns the plain loop for a function, in a working dtype for which the function is defined.
 DenseLoop scalar_loop(Function function, DType dtype);
 /// Returns the loop that uses the CPU's widest vectors, or null if there is none.

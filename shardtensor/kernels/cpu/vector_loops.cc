@@ -300,6 +300,37 @@ DenseLoop loop_for(Function function) {
   return loop;
 }
 
+template <Function kFunction, typename T, size_t kLanes>
+void run_single_vector(int64_t /*count*/, void* results, const void* const* operands) {
+  compute_vector<kFunction>(hn::CappedTag<T, kLanes>(), static_cast<T*>(results),
+                            static_cast<const T*>(operands[0]),
+                            static_cast<const T*>(operands[arity_of(kFunction) - 1]));
+}
+
+template <typename T>
+DenseLoop single_vector_loop_for([[maybe_unused]] Function function,
+                                 [[maybe_unused]] int64_t bytes) {
+  DenseLoop loop = nullptr;
+#if HWY_NATIVE_FMA && !HWY_HAVE_SCALABLE
+  dispatch_function<Kind::kFloat>(function, [&]<Function kFunction>(FunctionConstant<kFunction>) {
+    constexpr std::array kInKernels = {kExp, kExpm1, kLog,  kLog1p, kSin,  kCos,
+                                       kTan, kAsin,  kAcos, kAtan,  kTanh, kPow};
+    if constexpr (std::ranges::count(kInKernels, kFunction) != 0) {
+      if (bytes == sizeof(T)) loop = &run_single_vector<kFunction, T, 1>;
+      if constexpr (HWY_MAX_BYTES >= 32) {
+        if (bytes == 32) loop = &run_single_vector<kFunction, T, 32 / sizeof(T)>;
+      }
+    }
+  });
+#endif
+  return loop;
+}
+
+DenseLoop find_single_vector_loop(Function function, DType dtype, int64_t bytes) {
+  return dtype == DType::kFloat32 ? single_vector_loop_for<float>(function, bytes)
+                                  : single_vector_loop_for<double>(function, bytes);
+}
+
 DenseLoop find_loop(Function function, DType dtype) {
   if (dtype == DType::kFloat32) return loop_for<float>(function);
   if (dtype == DType::kFloat64) return loop_for<double>(function);
@@ -387,11 +418,16 @@ HWY_AFTER_NAMESPACE();
 namespace shardtensor::internal {
 
 HWY_EXPORT(find_loop);
+HWY_EXPORT(find_single_vector_loop);
 HWY_EXPORT(find_number_loop);
 HWY_EXPORT(find_reduce_loops);
 
 DenseLoop vector_loop(Function function, DType dtype) {
   return HWY_DYNAMIC_DISPATCH(find_loop)(function, dtype);
+}
+
+DenseLoop single_vector_loop(Function function, DType dtype, int64_t bytes) {
+  return HWY_DYNAMIC_DISPATCH(find_single_vector_loop)(function, dtype, bytes);
 }
 
 DenseLoop vector_loop_with_number(Function function, DType dtype, int number) {
