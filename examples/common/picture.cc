@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "shardtensor/base/error.h"
+#include "shardtensor/tensor/npy.h"
 
 namespace examples {
 namespace {

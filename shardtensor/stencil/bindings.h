@@ -2,6 +2,7 @@
 
 // A *binding* makes one argument of a user's function from memory, and stores it again afterwards.
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -146,6 +147,8 @@ struct Bound : Binding {
   static constexpr Resolution kResolution = kItsResolution;
   static constexpr Role kRole = Binding::kParameter.role;
   static constexpr int kIndexDims = kRole == Role::kIndex ? Binding::kParameter.count : 0;
+  /// This counts the values that a cell has in memory.
+  static constexpr int kArrays = kRole == Role::kIndex ? 0 : std::max(Binding::kParameter.count, 1);
   static constexpr bool kIsStored = is_output(kRole) || kRole == Role::kReduce;
 
   static_assert(!kIsStored || kResolution == Resolution::kSame,

@@ -115,8 +115,7 @@ class GpuCells {
   SHARDTENSOR_FN static void unset(const Cursor& cursor) {
     using T = typename B::Element;
     if constexpr (B::kIsStored && std::is_floating_point_v<T>) {
-      constexpr int kCount = B::kParameter.count > 0 ? B::kParameter.count : 1;
-      for (int component = 0; component < kCount; ++component)
+      for (int component = 0; component < B::kArrays; ++component)
         *cursor.address<T>(component) = static_cast<T>(kUnsetCell);
     }
   }

@@ -11,8 +11,9 @@ namespace shardtensor::internal {
 namespace {
 
 // A row of totals stays in the first-level cache, and costs little beside its block's cells.
-constexpr int64_t kMostTotalsInRow = 512;
-constexpr int64_t kLeastCellsInBlock = 1 << 15;
+constexpr int64_t kFewestTotalsInRow = 256;
+constexpr int64_t kMostTotalsInRow = 2048;
+constexpr int64_t kCellsForEachTotal = 32;
 constexpr int64_t kMostBlocksOfTotals = 128;
 // This many threads keep the largest GPUs busy.
 constexpr int64_t kMostGpuTotals = 1 << 18;
@@ -28,8 +29,9 @@ RunningTotals::RunningTotals(const CellSpace& space, std::span<const Parameter> 
       std::ranges::any_of(lead.placements(), &Placement::is_shard))
     permit_communication([] { return "combine its reductions over the ranks"; });
   if (lead.device().is_cpu()) {
-    blocks_ = std::clamp<int64_t>(cells / kLeastCellsInBlock, 1, kMostBlocksOfTotals);
-    row_length_ = round_up(std::clamp<int64_t>(cells, 1, kMostTotalsInRow), 2);
+    const int64_t totals = round_up(cells / kCellsForEachTotal + 1, kFewestTotalsInRow);
+    row_length_ = std::min(totals, kMostTotalsInRow);
+    blocks_ = std::min(totals / row_length_, kMostBlocksOfTotals);
   } else {
     row_length_ = round_up(std::clamp<int64_t>(cells, 1, kMostGpuTotals), Geometry::kBlockThreads);
   }

@@ -45,6 +45,7 @@
 #define SHARDTENSOR_AVX2_COPY
 #endif
 #ifndef __clang__
+#define SHARDTENSOR_PREFETCHING_COPY
 #define SHARDTENSOR_AVX512_COPY
 #define SHARDTENSOR_AVX512 "avx512f,avx512vl,avx512bw,avx512dq,fma,prefer-vector-width=512"
 #endif
@@ -85,6 +86,12 @@ class RowLoops {
   enum Form : uint8_t { kStrided, kDense, kRowMajor };
 
   static constexpr bool kIsArithmetic = (... && std::is_arithmetic_v<typename Bs::Element>);
+  static constexpr int64_t kLeastElementBytes = std::min({sizeof(typename Bs::Element)...});
+  // Prefetching makes a kernel slower if it has as many arrays as a lattice of 19 speeds, or
+  // strides.
+  static constexpr bool kMayPrefetch = kIsArithmetic && Call::kReaches != 0 &&
+                                       (0 + ... + Bs::kArrays) <= 16 &&
+                                       (... && (Bs::kResolution == Resolution::kSame));
 
   // This holds local copies of what a loop needs, which the loop's stores cannot change.
   struct Row {
@@ -102,8 +109,7 @@ class RowLoops {
     // Short rows would spend their time on remainders. The processors that lack VBMI2 are those
     // that lower their clock for 512-bit vectors.
     if constexpr (kIsArithmetic) {
-      if (rows.length * std::min({sizeof(typename Bs::Element)...}) >= 512 &&
-          __builtin_cpu_supports("avx512vbmi2"))
+      if (rows.length * kLeastElementBytes >= 512 && __builtin_cpu_supports("avx512vbmi2"))
         return dense_avx512<kForm>(rows, fn, reaches);
     }
 #endif
@@ -126,7 +132,7 @@ class RowLoops {
 
   template <Form kForm>
   SHARDTENSOR_DENSE_LOOP static void dense(const Rows& rows, Fn& fn, const Reach* reaches) {
-    loop<kForm>(rows, fn, reaches);
+    loop<kForm, 32>(rows, fn, reaches);
   }
 
 #ifdef SHARDTENSOR_AVX2_COPY
@@ -135,7 +141,7 @@ class RowLoops {
   template <Form kForm>
   SHARDTENSOR_DENSE_LOOP __attribute__((target(SHARDTENSOR_AVX2))) static void dense_avx2_fma(
       const Rows& rows, Fn& fn, const Reach* reaches) {
-    loop<kForm>(rows, fn, reaches);
+    loop<kForm, 32>(rows, fn, reaches);
   }
 
   template <Form kForm>
@@ -149,7 +155,7 @@ class RowLoops {
   template <Form kForm>
   SHARDTENSOR_DENSE_LOOP __attribute__((target(SHARDTENSOR_AVX512))) static void dense_avx512(
       const Rows& rows, Fn& fn, const Reach* reaches) {
-    loop<kForm>(rows, fn, reaches);
+    loop<kForm, 64>(rows, fn, reaches);
   }
 #endif
 
@@ -200,14 +206,15 @@ class RowLoops {
                                           std::index_sequence<kDims...> /*dims*/) {
     const Rows::Operand* const of = rows.operands;
     [[maybe_unused]] const Rows::Index* const along = rows.indices;
-    return {{Rows::Operand{of[Bs::kPosition].data, of[Bs::kPosition].step,
-                           of[Bs::kPosition].row_step, 0, of[Bs::kPosition].component_step,
-                           of[Bs::kPosition].row_divisor, of[Bs::kPosition].row_phase}...},
-            {Rows::Index{along[kDims].first, along[kDims].step, along[kDims].row_step, 0}...},
-            0,
-            rows.is_dense,
-            reaches,
-            stray};
+    return {
+        {Rows::Operand{of[Bs::kPosition].data, of[Bs::kPosition].step, of[Bs::kPosition].row_step,
+                       0, of[Bs::kPosition].component_step, of[Bs::kPosition].row_divisor,
+                       of[Bs::kPosition].row_phase, of[Bs::kPosition].prefetch_bytes}...},
+        {Rows::Index{along[kDims].first, along[kDims].step, along[kDims].row_step, 0}...},
+        0,
+        rows.is_dense,
+        reaches,
+        stray};
   }
   SHARDTENSOR_INLINE static Row first_row(const Rows& rows, const Reach* reaches,
                                           StrayRead* stray) {
@@ -271,31 +278,71 @@ class RowLoops {
             probe, row.stray};
   }
 
-  // GCC's `flatten` would stop at this function if it were `always_inline`.
+  // Computes the cells of one turn. Returns false if the checked loop has to stop.
   template <Form kForm>
+  SHARDTENSOR_AROUND_USER_FUNCTION static bool take_turn(Held<Fn>& fn, const Row& row, int64_t turn,
+                                                         bool is_dry_run = false) {
+    GlobalIndex index = index_at<kForm, 0>(row, turn);
+    const Cursors cursors = {{cursor<kForm, 0, Bs>(row, turn, index)...}};
+    const auto arguments = Call::evaluate(fn, cursors);
+    if (is_dry_run || (row.stray != nullptr && row.stray->reads != 0)) return false;
+    if constexpr (kCellsPerTurn<kForm> == 2) {
+      // Both cells are computed before either is stored, so that they can share their loads.
+      GlobalIndex next_index = index_at<kForm, 1>(row, turn);
+      const Cursors next = {{cursor<kForm, 1, Bs>(row, turn, next_index)...}};
+      const auto next_arguments = Call::evaluate(fn, next);
+      Call::store(cursors, arguments);
+      Call::store(next, next_arguments);
+    } else {
+      Call::store(cursors, arguments);
+    }
+    return true;
+  }
+
+  template <typename B>
+  SHARDTENSOR_INLINE static void prefetch([[maybe_unused]] const Row& row,
+                                          [[maybe_unused]] int64_t turn) {
+    if constexpr (takes_field(B::kRole)) {
+      GlobalIndex unused;
+      const Cursor first = cursor<kRowMajor, 0, B>(row, turn, unused);
+      SHARDTENSOR_UNROLL
+      for (int component = 0; component < B::kArrays; ++component) {
+        const auto address =
+            reinterpret_cast<uintptr_t>(first.address<typename B::Element>(component));
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        __builtin_prefetch(
+            reinterpret_cast<const void*>(address + row.operands[B::kPosition].prefetch_bytes));
+      }
+    }
+  }
+
+  // GCC's `flatten` would stop at this function if it were `always_inline`.
+  template <Form kForm, int kVectorBytes = 0>
   __attribute__((flatten)) static void loop(const Rows& rows, Fn& function, const Reach* given,
                                             StrayRead* stray = nullptr, bool is_dry_run = false) {
     Held<Fn> fn = function;
     const Reaches reaches = copies_of(given, std::make_index_sequence<Call::kReaches>());
     Row row = first_row(rows, reaches.data(), stray);
     const int64_t turns = rows.length / kCellsPerTurn<kForm>;
+    [[maybe_unused]] const bool prefetches = rows.prefetches;
     for (const int64_t count = rows.count; row.number < count; ++row.number) {
-      SHARDTENSOR_INDEPENDENT_ITERATIONS
-      for (int64_t turn = 0; turn < turns; ++turn) {
-        GlobalIndex index = index_at<kForm, 0>(row, turn);
-        const Cursors cursors = {{cursor<kForm, 0, Bs>(row, turn, index)...}};
-        const auto arguments = Call::evaluate(fn, cursors);
-        if (is_dry_run || (stray != nullptr && stray->reads != 0)) return;
-        if constexpr (kCellsPerTurn<kForm> == 2) {
-          // Both cells are computed before either is stored, so that they can share their loads.
-          GlobalIndex next_index = index_at<kForm, 1>(row, turn);
-          const Cursors next = {{cursor<kForm, 1, Bs>(row, turn, next_index)...}};
-          const auto next_arguments = Call::evaluate(fn, next);
-          Call::store(cursors, arguments);
-          Call::store(next, next_arguments);
-        } else {
-          Call::store(cursors, arguments);
+      int64_t turn = 0;
+#ifdef SHARDTENSOR_PREFETCHING_COPY
+      // The processor cannot follow as many streams as a stencil reads, and GCC does not vectorise
+      // a loop that prefetches. So the inner loop here is exactly one vector long.
+      if constexpr (kForm == kRowMajor && kVectorBytes != 0 && kMayPrefetch) {
+        constexpr int64_t kLanes = kVectorBytes / kLeastElementBytes;
+        for (; prefetches && turn + kLanes <= turns; turn += kLanes) {
+          (prefetch<Bs>(row, turn), ...);
+#pragma GCC ivdep
+#pragma GCC unroll 1
+          for (int64_t lane = 0; lane < kLanes; ++lane) take_turn<kForm>(fn, row, turn + lane);
         }
+      }
+#endif
+      SHARDTENSOR_INDEPENDENT_ITERATIONS
+      for (; turn < turns; ++turn) {
+        if (!take_turn<kForm>(fn, row, turn, is_dry_run)) return;
       }
     }
   }

@@ -49,6 +49,8 @@ struct Rows {
     /// first row is `row_phase` rows past such a step.
     int64_t row_divisor = 1;
     int64_t row_phase = 0;
+    /// This is the distance from a cell to memory that will soon be needed for the first time.
+    int64_t prefetch_bytes = 0;
   };
   /// This is the cells' global index along one dimension.
   struct Index {
@@ -68,6 +70,7 @@ struct Rows {
   bool is_row_major;
   const Operand* operands;  ///< There is one for each parameter.
   const Index* indices;     ///< There is one for each dimension, if a parameter needs them.
+  bool prefetches = false;  ///< This is set if the fields are too large for the nearer caches.
 };
 
 /// Tells the loops about the inputs' halos, and selects the loop to run. The CPU runs the unchecked

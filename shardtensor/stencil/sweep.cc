@@ -24,6 +24,9 @@ constexpr int64_t kCellsInTile = 1 << 14;
 // enough for the second level was a fifth slower, since each cut restarts the prefetchers.
 constexpr int64_t kCellsInTileOfPlane = 1 << 17;
 constexpr int64_t kLeastPlanes = 8;
+// Loops prefetch this far ahead, once a rank's fields together have at least the second size.
+constexpr int64_t kPrefetchBytes = 1024;
+constexpr int64_t kLeastPrefetchedBytes = 4 << 20;
 // A repeated input stays in the first-level cache.
 constexpr int64_t kCellsInRepeatedTile = 1024;
 
@@ -188,7 +191,8 @@ class Sweep::TileWalker {
                        is_dense,
                        nest_.loops[0].dim == space.shape.size() - 1,
                        operands_.data(),
-                       indices_.data()};
+                       indices_.data(),
+                       sweep_.prefetches_};
     std::byte* buffer = buffers_.data();
     for (const FieldMemory& memory : sweep_.memories_) {
       Rows::Operand& operand = operands_[memory.field->position] = operand_of(memory, jumps);
@@ -224,6 +228,11 @@ class Sweep::TileWalker {
       operand.row_divisor = dims[dim].divisor;
       operand.row_phase = index_[dim] % dims[dim].divisor;
     }
+    // A stencil first meets a cell at its greatest offset along the outermost loop.
+    const int outer = nest_.loops[nest_.loops[2].dim >= 0 ? 2 : 1].dim;
+    operand.prefetch_bytes =
+        kPrefetchBytes +
+        (outer >= 0 ? dims[outer].reach.after * memory.strides[outer] * memory.item_bytes : 0);
     return operand;
   }
 
@@ -244,7 +253,12 @@ Sweep::Sweep(const CellSpace& space, std::span<const Parameter> parameters,
       totals_(totals),
       device_(space.lead().tensor.device()),
       has_index_(std::ranges::count(parameters, Role::kIndex, &Parameter::role) != 0),
-      may_stream_(device_.is_cpu() && is_worth_streaming(space, memories)) {}
+      may_stream_(device_.is_cpu() && is_worth_streaming(space, memories)) {
+  int64_t bytes = 0;
+  for (const FieldMemory& memory : memories)
+    bytes += memory.field->own_box.shape.numel() * memory.item_bytes;
+  prefetches_ = bytes >= kLeastPrefetchedBytes;
+}
 
 // Returns whether the cells along `dim` carry on, in every field, from those of the `inner` loop.
 bool Sweep::continues(const Loop& inner, int dim) const {

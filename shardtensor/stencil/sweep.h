@@ -63,6 +63,7 @@ class Sweep {
   Device device_;
   bool has_index_;
   bool may_stream_;
+  bool prefetches_;
 };
 
 }  // namespace shardtensor::internal

@@ -51,10 +51,11 @@ std::pair<ShardTensor, ShardTensor> gray_scott(const ShardTensor& u, const Shard
 
 ShardTensor sum_of_squares(const ShardTensor& v) { return st::sum(v * v); }
 
+constexpr int64_t kRadius = 4;
+constexpr std::array<double, kRadius + 1> kWeights = {-205.0 / 72, 8.0 / 5, -1.0 / 5, 8.0 / 315,
+                                                      -1.0 / 560};
+
 ShardTensor wave(const ShardTensor& u, const ShardTensor& before, const ShardTensor& c) {
-  constexpr int64_t kRadius = 4;
-  constexpr std::array<double, kRadius + 1> kWeights = {-205.0 / 72, 8.0 / 5, -1.0 / 5, 8.0 / 315,
-                                                        -1.0 / 560};
   const ShardTensor padded = st::pad(u, {kRadius, kRadius, kRadius});
   const auto shifted = [&](int along, int64_t offset) {
     ShardTensor part = padded;
@@ -70,6 +71,18 @@ ShardTensor wave(const ShardTensor& u, const ShardTensor& before, const ShardTen
                                            shifted(1, k) + shifted(2, -k) + shifted(2, k));
   }
   return 2 * u - before + c * laplacian;
+}
+
+// This takes the same step as a kernel, which overwrites the older field, as the peers do.
+void wave_in_place(const ShardTensor& u, const ShardTensor& before, const ShardTensor& c) {
+  st::for_each_cell(before, u, c, [](float& next, st::At<float> at, float speed) {
+    float laplacian = static_cast<float>(3 * kWeights[0]) * at(0, 0, 0);
+    for (int k = 1; k <= kRadius; ++k) {
+      laplacian += static_cast<float>(kWeights[k]) * (at(-k, 0, 0) + at(k, 0, 0) + at(0, -k, 0) +
+                                                      at(0, k, 0) + at(0, 0, -k) + at(0, 0, k));
+    }
+    next = 2 * at(0, 0, 0) - next + speed * laplacian;
+  });
 }
 
 // This has the form of an equation of state for sea water, in temperature, salinity and pressure.
@@ -238,6 +251,22 @@ double seconds_on_slowest_rank(const std::function<void()>& run) {
   return seconds;
 }
 
+// Returns the seconds for one step of `wave_in_place`, whose first steps have to reach `expected`.
+double time_wave_kernel(const Fields& inputs, int steps, double expected) {
+  const st::HaloOptions halo = {.width = {kRadius, kRadius, kRadius}};
+  ShardTensor u = st::with_halo(inputs[0], halo);
+  ShardTensor before = st::with_halo(inputs[1], halo);
+  const auto step = [&] {
+    wave_in_place(u, before, inputs[2]);
+    std::swap(u, before);
+  };
+  for (int done = 0; done < steps; ++done) step();
+  const bool is_right = std::abs(checksum({u}) / expected - 1) < 1e-5;
+  return st::tools::run_benchmark({{"kernel", step, [=] { return is_right; }}},
+                                  absl::GetFlag(FLAGS_rounds), steps)
+      .at("kernel");
+}
+
 // Prints a case's figures, and returns them as a member of a JSON object.
 std::string run_case(const Case& c, const st::DeviceMesh& mesh, bool is_root) {
   const st::ShardSpec spec(mesh, c.shape, {st::Shard(0)});
@@ -280,6 +309,11 @@ std::string run_case(const Case& c, const st::DeviceMesh& mesh, bool is_root) {
   std::string figures =
       absl::StrFormat(R"("ours": %g, "first call": %g, "steps": %d, "checksum": %.17g)", ours,
                       extra, c.steps, total);
+  if (c.workload.make_sample == wave_sample) {
+    const double seconds = time_wave_kernel(inputs, c.steps, expected);
+    absl::StrAppendFormat(&line, "   as a kernel %.4f ms", seconds * 1e3);
+    absl::StrAppendFormat(&figures, R"(, "kernel": %g)", seconds);
+  }
   if (absl::GetFlag(FLAGS_uncompiled)) {
     const double seconds = seconds_per_step(uncompiled, 3);
     absl::StrAppendFormat(&line, "   uncompiled %.4f ms", seconds * 1e3);

@@ -38,6 +38,8 @@ TARGETS = {
     "nonlinear diffusion": {TORCH: 0.6, "Devito": 1.0},
 }
 FIRST_CALL_TARGET = 0.1
+# The wave is also timed as a kernel, which has this target beside Devito.
+KERNEL_TARGET = 0.85
 CHECKSUM_TOLERANCES = {"float32": 1e-4, "float64": 1e-10}
 INPUT_RANGES: dict[str, list[tuple[float, float]]] = {
     "chain and sum": [(-1, 1), (-1, 1)],
@@ -314,6 +316,9 @@ def compare(report: str) -> None:
             ratio = figures["ours"] / figures[peer]
             times = f"{peer:13} {figures[peer] * 1e3:8.4g} ms   ours over it {ratio:5.2f}"
             print(f"  {times}   {verdict(ratio, target)}")
+        if "kernel" in figures:
+            ratio = figures["kernel"] / figures["Devito"]
+            print(f"  {f'as a kernel, over Devito {ratio:5.2f}':46}   {verdict(ratio, KERNEL_TARGET)}")
         extra = figures["first call"]
         print(f"  {f'first call {extra:+.3f} s':46}   {verdict(extra, FIRST_CALL_TARGET)}")
 
