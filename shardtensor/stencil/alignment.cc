@@ -115,6 +115,13 @@ std::shared_ptr<const Halo> halo_of_copy(const CellSpace& space, const KernelFie
     options.width.resize(field.tensor.ndim());
     options.boundary.assign(field.tensor.ndim(), Constant(Scalar(0).to(field.tensor.dtype(), "")));
   }
+  if (keeps_ghosts(options) && spec == field.tensor.spec()) {
+    fail_argument(
+        "%s: %s has a Keep() edge, and some cells would read ghost cells that it lacks; give it "
+        "corners, "
+        "leave the last cells out with a margin, or cut the finer grid at multiples of the ratio",
+        space.operation, name_of(field));
+  }
   if (keeps_ghosts(options)) {
     fail_argument(
         "%s: %s has a Keep() edge and is under %s, and moving it to %s, where the cells are, would "

@@ -1,6 +1,7 @@
 #pragma once
 
 // A field is *aligned* with the cells if each rank has all of it that the rank's own cells may use.
+// The public `aligned_spec`, which makes such layouts, is defined with these functions.
 
 #include "shardtensor/stencil/cell_space.h"
 

@@ -103,8 +103,7 @@ struct AtBinding {
 
 template <ReduceOp kOp, typename T>
 struct ReducerBinding {
-  using Element = std::conditional_t<std::is_floating_point_v<T>, double,
-                                     std::conditional_t<std::is_signed_v<T>, int64_t, uint64_t>>;
+  using Element = typename Reducer<kOp, T>::Total;
   using Argument = Reducer<kOp, T>;
   static constexpr Parameter kParameter = {Role::kReduce, dtype_of<T>(), 0, kOp};
 

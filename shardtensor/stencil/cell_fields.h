@@ -83,8 +83,9 @@ auto as_constant(const Field& field) {
   return marked;
 }
 
-/// Returns a spec for a staggered or refined grid of this `shape`, whose shards lie over those of
-/// `spec`. A kernel can use fields under both without moving either. It does not communicate.
+/// Returns a spec for a staggered or finer grid of this `shape`, whose shards lie over those of
+/// `spec`. A kernel can use fields under both without moving either. That holds for a coarser
+/// grid only if `spec` is cut at multiples of the ratio. The call does not communicate.
 ShardSpec aligned_spec(const ShardSpec& spec, const Shape& shape);
 
 }  // namespace shardtensor

@@ -31,9 +31,9 @@ extern "C" {
 __attribute__((const)) decltype(__builtin_sqrtf32) __builtin_sqrtf32;
 __attribute__((const)) decltype(__builtin_sqrtf64) __builtin_sqrtf64;
 }
-#define SHARDTENSOR_SQRT(x) (sizeof(x) == 4 ? __builtin_sqrtf32(float(x)) : __builtin_sqrtf64(x))
+#define SHARDTENSOR_SQRT(bits, x) __builtin_sqrtf##bits(x)
 #else
-#define SHARDTENSOR_SQRT(x) std::sqrt(x)
+#define SHARDTENSOR_SQRT(bits, x) std::sqrt(x)
 #endif
 
 // With `simd`, GCC calls forms of a function that take whole vectors, which the library defines.
@@ -45,14 +45,10 @@ __attribute__((const)) decltype(__builtin_sqrtf64) __builtin_sqrtf64;
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #ifdef __CUDA_ARCH__
-#define SHARDTENSOR_CELL_CALL(name, ...) return std::name(__VA_ARGS__)
+#define SHARDTENSOR_CELL_CALL(name, type, ...) return std::name(__VA_ARGS__)
 #else
-#define SHARDTENSOR_CELL_CALL(name, ...)                       \
-  if constexpr (std::is_same_v<T, float>) {                    \
-    return internal::shardtensor_##name##_float(__VA_ARGS__);  \
-  } else {                                                     \
-    return internal::shardtensor_##name##_double(__VA_ARGS__); \
-  }
+#define SHARDTENSOR_CELL_CALL(name, type, ...) \
+  return internal::shardtensor_##name##_##type(__VA_ARGS__)
 #endif
 
 namespace shardtensor {
@@ -60,6 +56,17 @@ namespace internal {
 
 template <typename T>
 concept FloatOrDouble = std::same_as<T, float> || std::same_as<T, double>;
+
+/// Takes a `T` and nothing else. A function with such a parameter ranks below those of <cmath>, so
+/// a program that says `using namespace shardtensor` still gets those for its numbers.
+template <typename T>
+struct Exactly {
+  template <std::same_as<T> U>
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  SHARDTENSOR_FN SHARDTENSOR_INLINE Exactly(U number) : value(number) {}
+
+  T value;
+};
 
 extern "C" {
 #define SHARDTENSOR_DECLARE(name, function)                                \
@@ -73,30 +80,38 @@ SHARDTENSOR_LANEWISE double shardtensor_pow_double(double base, double exponent)
 
 }  // namespace internal
 
-// These are templates, so that a program that says `using namespace shardtensor` still gets the
-// functions of <cmath> for its numbers.
-#define SHARDTENSOR_DEFINE(name, function)        \
-  template <internal::FloatOrDouble T>            \
-  SHARDTENSOR_FN SHARDTENSOR_INLINE T name(T x) { \
-    SHARDTENSOR_CELL_CALL(name, x);               \
+#define SHARDTENSOR_DEFINE_FOR(name, type)                                 \
+  SHARDTENSOR_FN SHARDTENSOR_INLINE type name(internal::Exactly<type> x) { \
+    SHARDTENSOR_CELL_CALL(name, type, x.value);                            \
   }
+#define SHARDTENSOR_DEFINE(name, function) \
+  SHARDTENSOR_DEFINE_FOR(name, float) SHARDTENSOR_DEFINE_FOR(name, double)
 SHARDTENSOR_UNARY_CELL_FUNCTIONS(SHARDTENSOR_DEFINE)
 #undef SHARDTENSOR_DEFINE
+#undef SHARDTENSOR_DEFINE_FOR
 // NOLINTEND(bugprone-macro-parentheses)
 
+/// Both arguments have the same type.
 template <internal::FloatOrDouble T>
-SHARDTENSOR_FN SHARDTENSOR_INLINE T pow(T base, std::type_identity_t<T> exponent) {
-  SHARDTENSOR_CELL_CALL(pow, base, exponent);
+SHARDTENSOR_FN SHARDTENSOR_INLINE T pow(T base, T exponent) {
+  if constexpr (std::is_same_v<T, float>) {
+    SHARDTENSOR_CELL_CALL(pow, float, base, exponent);
+  } else {
+    SHARDTENSOR_CELL_CALL(pow, double, base, exponent);
+  }
 }
 
-template <internal::FloatOrDouble T>
-SHARDTENSOR_FN SHARDTENSOR_INLINE T sqrt(T x) {
-  return static_cast<T>(SHARDTENSOR_SQRT(x));
+SHARDTENSOR_FN SHARDTENSOR_INLINE float sqrt(internal::Exactly<float> x) {
+  return SHARDTENSOR_SQRT(32, x.value);
 }
-
-template <internal::FloatOrDouble T>
-SHARDTENSOR_FN SHARDTENSOR_INLINE T abs(T x) {
-  return std::fabs(x);
+SHARDTENSOR_FN SHARDTENSOR_INLINE double sqrt(internal::Exactly<double> x) {
+  return SHARDTENSOR_SQRT(64, x.value);
+}
+SHARDTENSOR_FN SHARDTENSOR_INLINE float abs(internal::Exactly<float> x) {
+  return std::fabs(x.value);
+}
+SHARDTENSOR_FN SHARDTENSOR_INLINE double abs(internal::Exactly<double> x) {
+  return std::fabs(x.value);
 }
 
 // NOLINTBEGIN(misc-redundant-expression): only NaN differs from itself.

@@ -6,6 +6,7 @@
 #include <concepts>
 #include <cstdint>
 #include <limits>
+#include <type_traits>
 
 #include "shardtensor/base/export.h"
 #include "shardtensor/base/host_device.h"
@@ -104,23 +105,26 @@ class Reducer {
   static_assert(std::is_arithmetic_v<T> && !std::is_same_v<T, bool>,
                 "reduce integers, float or double");
 
+  /// Terms are combined in this type.
+  using Total = std::conditional_t<std::is_floating_point_v<T>, double,
+                                   std::conditional_t<std::is_signed_v<T>, int64_t, uint64_t>>;
+
   /// Adds a term to a `Sum`.
   SHARDTENSOR_FN SHARDTENSOR_INLINE void operator+=(T term)
     requires(kOp == ReduceOp::kSum)
   {
-    value_ = combined(value_, term);
+    value_ = combined(value_, Total{term});
   }
   /// Gives a `Min` or a `Max` another value to consider. NaN wins.
   SHARDTENSOR_FN SHARDTENSOR_INLINE void update(T value)
     requires(kOp != ReduceOp::kSum)
   {
-    value_ = combined(value_, value);
+    value_ = combined(value_, Total{value});
   }
 
   /// Combines this cell's terms into a running `total`. This is for the library's own use.
-  template <typename Total>
   SHARDTENSOR_FN SHARDTENSOR_INLINE void combine_into(Total& total) const {
-    total = combined(total, static_cast<Total>(value_));
+    total = combined(total, value_);
   }
 
  private:
@@ -128,17 +132,16 @@ class Reducer {
   static constexpr T kGreatest = Limits::has_infinity ? Limits::infinity() : Limits::max();
   static constexpr T kLeast = Limits::has_infinity ? -Limits::infinity() : Limits::min();
 
-  template <typename U>
-  SHARDTENSOR_FN SHARDTENSOR_INLINE static U combined(U a, U b) {
-    if constexpr (kOp == ReduceOp::kSum) return static_cast<U>(a + b);
+  SHARDTENSOR_FN SHARDTENSOR_INLINE static Total combined(Total a, Total b) {
+    if constexpr (kOp == ReduceOp::kSum) return a + b;
     // NOLINTNEXTLINE(misc-redundant-expression): only NaN differs from itself.
     return ((kOp == ReduceOp::kMin ? b < a : a < b) | (b != b)) ? b : a;
   }
 
   // The compiler can drop an addition of -0, but not one of 0.
-  T value_ = kOp == ReduceOp::kSum   ? static_cast<T>(-0.0)
-             : kOp == ReduceOp::kMin ? kGreatest
-                                     : kLeast;
+  Total value_ = kOp == ReduceOp::kSum   ? static_cast<T>(-0.0)
+                 : kOp == ReduceOp::kMin ? kGreatest
+                                         : kLeast;
 };
 
 template <typename T>

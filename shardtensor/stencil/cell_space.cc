@@ -292,11 +292,4 @@ std::string name_of(const KernelField& field) {
                          field.number);
 }
 
-void fail_subscript(int64_t subscript, int count) {
-  fail_argument(
-      "for_each_cell: the function uses the subscript %d on %d components or indices; use "
-      "one from 0 to %d",
-      subscript, count, count - 1);
-}
-
 }  // namespace shardtensor::internal

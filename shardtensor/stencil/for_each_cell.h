@@ -3,9 +3,9 @@
 // These calls run a function of yours on each cell of a grid, inlined into one loop. The function
 // has no side effects, since it runs on several threads and may run more than once for a cell.
 //
-// A call is collective if the function takes an `At` or a reduction, or if a field has to be moved
-// to lie over the first output. It fills the ghost cells of all `At`s in one round, while it
-// computes the cells that do not need them. It does not update the outputs' ghost cells.
+// A call is collective if the function takes an `At` or a reduction, or if a field is `coarser` or
+// has to be moved to lie over the first output. It fills the ghost cells of all `At`s in one round,
+// while it computes the cells that do not need them. It does not update the outputs' ghost cells.
 //
 // Bad arguments throw on every rank: a field of the wrong dtype or shape, one that needs a
 // gradient, or a `Partial` output. If the function reads a cell that an input does not have, the
@@ -87,17 +87,25 @@ auto for_each_cell(const First& first, Args&&... fields_then_fn) {
 ///
 ///     stencil<double>(next, u, [] SHARDTENSOR_FN(At<double> at) { return at(1, 0) - at(-1, 0); });
 template <typename T, typename... Args>
+void stencil(const Cells& cells, const ShardTensor& out, Args&&... inputs_then_fn) {
+  internal::assign_each_cell<internal::AtBinding<T, 0>>("stencil", cells, out, inputs_then_fn...);
+}
+template <typename T, typename... Args>
 void stencil(const ShardTensor& out, Args&&... inputs_then_fn) {
-  internal::assign_each_cell<internal::AtBinding<T, 0>>("stencil", {}, out, inputs_then_fn...);
+  stencil<T>(Cells(), out, inputs_then_fn...);
 }
 
 /// `map<T>(out, a, b, ..., fn)` works as `stencil` does, but `fn` takes each input's value:
 ///
 ///     map<double>(y, x, y, [=] SHARDTENSOR_FN(double xi, double yi) { return a * xi + yi; });
 template <typename T, typename... Args>
-void map(const ShardTensor& out, Args&&... inputs_then_fn) {
-  internal::assign_each_cell<internal::NumberBinding<T, internal::Role::kRead>>("map", {}, out,
+void map(const Cells& cells, const ShardTensor& out, Args&&... inputs_then_fn) {
+  internal::assign_each_cell<internal::NumberBinding<T, internal::Role::kRead>>("map", cells, out,
                                                                                 inputs_then_fn...);
+}
+template <typename T, typename... Args>
+void map(const ShardTensor& out, Args&&... inputs_then_fn) {
+  map<T>(Cells(), out, inputs_then_fn...);
 }
 
 }  // namespace shardtensor

@@ -55,33 +55,43 @@ void begin_writing_owned_cells(const CellSpace& space) {
   }
 }
 
-// Returns whether the ghost cells of an input have to be filled before they are read.
-bool needs_exchange(const char* operation, const KernelField& field) {
-  const TensorState& state = field.state();
-  if (!field.uses_ghosts) return false;
-  if (!field.argument->is_constant || !state.ghosts_filled_at) return true;
-  if (*state.ghosts_filled_at == state.storage().version()) return false;
-  fail_argument(
-      "%s: %s is marked as constant, but has been written to since its ghost cells "
-      "were filled; call exchange_halo on it after each change",
-      operation, name_of(field));
+// Throws if the memory of the caller's tensors does not allow the call. Only ranks that hold cells
+// can see that two tensors overlap, and one rank alone may have written to a constant.
+void check_memory(const CellSpace& space) {
+  for (const KernelField& field : space.fields) {
+    if (!field.uses_ghosts && !is_output(field.parameter.role)) continue;
+    const TensorState& state = field.state();
+    if (field.argument->is_constant && field.uses_ghosts && state.ghosts_filled_at &&
+        *state.ghosts_filled_at != state.storage().version()) {
+      fail_argument(
+          "%s: %s is marked as constant, but has been written to since its ghost cells were "
+          "filled; "
+          "call exchange_halo on it after each change",
+          space.operation, name_of(field));
+    }
+    for (const KernelField& output : space.fields) {
+      if (!is_output(output.parameter.role) || &output.state() == &state ||
+          !may_overlap((field.uses_ghosts ? state.padded : state.local).region(),
+                       output.state().local.region()))
+        continue;
+      fail_argument(
+          "%s: %s shares memory with %s, whose cells it would overwrite while they are still "
+          "needed; "
+          "write to empty_like(input) and swap the two",
+          space.operation, name_of(output), name_of(field));
+    }
+  }
 }
 
 // Returns this rank's part of a field, or a copy of it if the kernel could overwrite that before
-// reading it. Only ranks that hold cells can see that two tensors overlap.
+// reading it.
 Tensor part_to_use(const CellSpace& space, const KernelField& field) {
   const Tensor& part = field.tensor.local();
+  if (field.uses_ghosts || is_output(field.parameter.role)) return part;
   for (const KernelField& output : space.fields) {
     if (!is_output(output.parameter.role) || &output.state() == &field.state()) continue;
     const Tensor& written = output.tensor.local();
-    if (!may_overlap((field.uses_ghosts ? field.state().padded : part).region(), written.region()))
-      continue;
-    if (field.uses_ghosts || is_output(field.parameter.role)) {
-      fail_argument(
-          "%s: %s shares memory with %s, whose cells it would overwrite while they "
-          "are still needed; write to empty_like(input) and swap the two",
-          space.operation, name_of(output), name_of(field));
-    }
+    if (!may_overlap(part.region(), written.region())) continue;
     const bool has_same_cells =
         part.raw_data() == written.raw_data() && part.strides() == written.strides() &&
         part.dtype() == written.dtype() && field.tensor.spec() == output.tensor.spec() &&
@@ -121,7 +131,12 @@ void compute_own_cells(const CellSpace& space, const CellKernel& kernel, const B
   Box early = own;
   for (const KernelField& field : space.fields) {
     parts.push_back(part_to_use(space, field));
-    if (!needs_exchange(space.operation, field)) continue;
+    if (!field.uses_ghosts) continue;
+    if (field.argument->is_constant && field.state().ghosts_filled_at) {
+      // The exchange that fills the ghost cells may still be in flight.
+      field.state().storage().finish_before_writing(nullptr);
+      continue;
+    }
     early = cells_before_exchange(early, field);
     if (std::ranges::count(exchanged, &field.state()) == 0) exchanged.push_back(&field.state());
   }
@@ -179,6 +194,11 @@ void run_cell_kernel(const char* operation, const Cells& cells,
   CellSpace space = checked_cell_space(operation, cells, fields, kernel.parameters);
   require_loops_for_device(operation, kernel, mesh.device);
   const uint64_t lineage = lineage_of_kernel(space, kernel);
+  try {
+    if (mesh.coordinate) check_memory(space);
+  } catch (const Error& error) {
+    mesh.reject(error);
+  }
   align_fields(space);
   const Box own = mesh.coordinate ? space.own_box() : whole({0});
   const RunningTotals totals(space, kernel.parameters, own.shape.numel());
@@ -187,7 +207,7 @@ void run_cell_kernel(const char* operation, const Cells& cells,
                     : begin_writing_owned_cells(space);
   } catch (const Error& error) {
     // Ranks with empty shards never ran the function.
-    if (collective_call) mesh.reject(error);
+    if (collective_call || std::ranges::any_of(space.fields, is_copy)) mesh.reject(error);
     throw;
   }
   store_copied_outputs(space);

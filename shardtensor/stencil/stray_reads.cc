@@ -73,9 +73,15 @@ void throw_stray_read(const StrayRead& read, const CellSpace& space) {
     if (along.is_broadcast() || (offset >= -along.reach.before && offset <= along.reach.after))
       continue;
     if (field.is_also_output && !space.is_strided()) fail_read_of_output(call);
+    const int64_t usual_reach =
+        along.multiplier - 1 + (halo != nullptr ? halo->options.width[along.dim].after : 0);
+    const char* const or_else = !field.is_also_output && offset > 0 && offset <= usual_reach
+                                    ? ". Or leave the last cell out with a margin, since every "
+                                      "cell has to have that neighbour"
+                                    : "";
     if (halo == nullptr) {
-      fail_argument("%s exceeds ghost width 0, as input %d has no ghost cells; %s", call,
-                    read.input, kHowToKeepGhosts);
+      fail_argument("%s exceeds ghost width 0, as input %d has no ghost cells; %s%s", call,
+                    read.input, kHowToKeepGhosts, or_else);
     }
     const auto& [before, after] = halo->options.width[along.dim];
     const int64_t width = offset < 0 ? before : after;
@@ -84,13 +90,19 @@ void throw_stray_read(const StrayRead& read, const CellSpace& space) {
     if (field.is_also_output && std::cmp_less_equal(distance, width)) fail_read_of_output(call);
     fail_argument(
         "%s exceeds ghost width %d on dimension %d; create the field with a ghost width of at "
-        "least "
-        "%d",
-        call, width, along.dim, distance + (field.is_also_output ? 0 : width - reach));
+        "least %d%s",
+        call, width, along.dim, distance + (field.is_also_output ? 0 : width - reach), or_else);
   }
   if (field.is_also_output && space.color) fail_read_of_output(call);
   fail_argument(
       "%s reads a corner, which this halo leaves out; create the field with .corners = true", call);
+}
+
+void fail_subscript(int64_t subscript, int count) {
+  fail_argument(
+      "for_each_cell: the function uses the subscript %d on %d components or indices; use "
+      "one from 0 to %d",
+      subscript, count, count - 1);
 }
 
 volatile int* stray_read_report(Device gpu) {

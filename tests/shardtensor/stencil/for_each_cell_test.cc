@@ -298,6 +298,19 @@ TEST_CASE("aligned fields send only ghost cells, in one round, and constants onl
   });
 }
 
+TEST_CASE("a constant waits for the exchange that is filling its ghost cells", "[ranks]") {
+  on_ranks({1, 2}, [](World& world) {
+    const ShardSpec spec(DeviceMesh(world, {-1}, on_backend()), {4}, {Shard(0)});
+    const ShardTensor k = with_halo(zeros(spec), {.width = {1}, .boundary = {Periodic()}});
+    const ShardTensor out = zeros(spec);
+    k += 1;
+    const HaloExchange exchange = start_halo_exchange(k);
+    stencil<double>({.margin = {{1, 0}}}, out, as_constant(k),
+                    [](At<double> at) { return at(-1) + at(1); });
+    EXPECT_EQ(sum(out).item<int>(), 6);
+  });
+}
+
 TEST_CASE("in place, a kernel may read only cells that it does not overwrite", "[ranks]") {
   on_ranks({1, 2}, [](World& world) {
     const ShardSpec spec(DeviceMesh(world, {-1}, on_backend()), {6, 6}, {Shard(0)});
@@ -341,6 +354,8 @@ TEST_CASE("misuse of for_each_cell throws on every rank, and says what to do", "
     EXPECT_ERROR(copy({}, x, astype(x, DType::kFloat32)), "input 0", "float64", "float32");
     EXPECT_ERROR(for_each_cell(x, x, [](double& a, double& b) { a = b = 1; }), "output 0",
                  "output 1", "one tensor");
+    EXPECT_ERROR(for_each_cell(x, transpose(x, 0, 1), [](double& a, double& b) { a = b = 1; }),
+                 "shares memory");
     EXPECT_ERROR(for_each_cell(x, [](CellIndex<3> /*i*/, double& a) { a = 1; }), "CellIndex<2>");
     const auto set = [](const ShardTensor& out, int component) {
       for_each_cell(out, [=](Components<double, 3>& a) { a[component] = 1; });
@@ -350,7 +365,7 @@ TEST_CASE("misuse of for_each_cell throws on every rank, and says what to do", "
     // The last face has a ghost cell at offset 0, and nothing beyond that.
     const ShardTensor centres = with_halo(x, {.width = {1, 1}});
     const auto next = [](At<double> at) { return at(1, 0); };
-    EXPECT_ERROR(stencil<double>(make({5, 4}), centres, next), "at(1, 0)", "at least 2");
+    EXPECT_ERROR(stencil<double>(make({5, 4}), centres, next), "at(1, 0)", "at least 2", "margin");
     EXPECT_EQ(sum(x).item<int>(), 0);
   });
 }
