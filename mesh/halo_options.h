@@ -2,18 +2,43 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
 #include <vector>
 
 #include "shardtensor/base/scalar.h"
 
 namespace shardtensor {
 
-/// A boundary condition, which says what lies beyond one end of a dimension.
+class ShardTensor;
+
+/// Says where a grid's values lie along one dimension, and so where its walls are.
+enum class Centering : uint8_t {
+  /// A wall lies half a spacing beyond the outermost value.
+  kCell,
+  /// A wall passes through the outermost value.
+  kNode,
+};
+
+/// A boundary condition, which says what lies beyond one end of a dimension. The functions below
+/// make edges, and so do `Dirichlet`, `Neumann` and `OddReflect`, whose edges are *walls*.
 struct Edge {
-  enum class Kind : uint8_t { kConstant, kPeriodic, kReflect, kReplicate, kKeep };
+  enum class Kind : uint8_t {
+    kConstant,
+    kPeriodic,
+    kReflect,
+    kReplicate,
+    kKeep,
+    kDirichlet,
+    kNeumann,
+  };
 
   Kind kind = Kind::kConstant;
-  Scalar value = {};  ///< The value of a constant edge.
+  Scalar value = {};  ///< The value of a constant edge, or the number that a wall is held to.
+  // The remaining members are only for walls.
+  Centering centering = Centering::kCell;
+  double spacing = 0;
+  /// If this is set, the wall is held to these values in place of the number.
+  std::shared_ptr<const ShardTensor> values = nullptr;
 };
 
 /// Fills the ghost cells with one value: `v v | a b c | v v`.
@@ -55,7 +80,8 @@ struct HaloOptions {
   PerDimension<int64_t> width = {};
   /// The boundary condition of each dimension. If this is empty, `with_halo` uses `Constant(0)` and
   /// `from_local_with_halo` uses `Keep()`. Where constants meet, the later dimension's wins, as in
-  /// `numpy.pad`. A cell beyond a `Keep()` edge is kept, whatever other edge it is beyond.
+  /// `numpy.pad`. A constant wins over a wall. A cell beyond a `Keep()` edge is kept, whatever
+  /// other edge it is beyond.
   PerDimension<Edge> boundary = {};
   /// Whether to fill cells that are ghosts along several dimensions at once.
   bool corners = true;

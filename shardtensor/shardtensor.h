@@ -24,6 +24,7 @@
 #include "shardtensor/core/scatter.h"
 #include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/core/stencil.h"
+#include "shardtensor/core/walls.h"
 #include "shardtensor/mesh/device_mesh.h"
 #include "shardtensor/mesh/shard_spec.h"
 #include "shardtensor/nn/clipping.h"

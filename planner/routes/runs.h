@@ -33,9 +33,35 @@ struct Image {
   int64_t length;
 };
 
+inline bool is_wall(const Edge& edge) {
+  return edge.kind == Edge::Kind::kDirichlet || edge.kind == Edge::Kind::kNeumann;
+}
+
+inline bool repeats_nothing(const Edge& edge) {
+  return edge.kind == Edge::Kind::kConstant || edge.kind == Edge::Kind::kKeep;
+}
+
+/// Returns `range` without the positions beyond edges that repeat no cells.
+Range repeated_part(Range range, int64_t extent, const Sides<Edge>& edges);
+
 /// Returns the image of the positions from `position` on, which may be beyond the dimension. The
-/// dimension is not empty, and its edge is of a kind that repeats cells.
-Image image_of(int64_t position, int64_t extent, Edge::Kind edge);
+/// dimension is not empty, and its edge on that side is of a kind that repeats cells.
+Image image_of(int64_t position, int64_t extent, const Sides<Edge>& edges);
+
+/// Says how walls make the value at one position: it is plus or minus that of its image, plus each
+/// wall's value times its weight.
+struct Mirror {
+  Image image;
+  bool negates;
+  Sides<double> weights;
+};
+
+/// Returns whether a position beyond the dimension may be mirrored in a wall.
+bool meets_walls(int64_t position, const Sides<Edge>& edges);
+
+/// Mirrors a position that `meets_walls` back and forth until it is inside the dimension. It stops
+/// at the last cell before an edge that is no mirror. A node-centred wall needs two cells.
+Mirror mirror_of(int64_t position, int64_t extent, const Sides<Edge>& edges);
 
 /// A run of consecutive positions that the piece `receiver` wants from the piece `owner`.
 struct Run {

@@ -5,10 +5,12 @@
 #include <unordered_set>
 
 #include "shardtensor/autograd/engine.h"
+#include "shardtensor/autograd/wall_inputs.h"
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/halo.h"
 #include "shardtensor/core/halo_options_check.h"
+#include "shardtensor/core/halo_walls.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/ops/arguments.h"
 
@@ -246,18 +248,24 @@ class LocalMap final : public PerRankPrimitive {
   uint64_t hash() const override { return hash_of("LocalMap"); }
 
   Tensors evaluate(Inputs inputs) const override {
-    std::vector<ShardTensor> parts;
+    std::vector<ShardTensor> values;
     std::vector<ShardTensor> fields;
     for (size_t input = 0; input < inputs.size(); ++input) {
       const Port& port = input_ports()[input];
-      const ShardTensor value = reshard_if_needed(inputs[input], without_partial(port.spec));
-      if (port.halo != nullptr) fields.push_back(value);
-      if (!mesh().is_member()) continue;
-      parts.push_back(
-          on_own_mesh(mesh(), port.halo != nullptr ? value.local_with_halo() : value.local()));
-      graph().inputs.push_back(grad_edge_of(parts.back().set_requires_grad(is_variable_[input])));
+      values.push_back(reshard_if_needed(inputs[input], without_partial(port.spec)));
+      if (port.halo != nullptr) fields.push_back(values.back());
     }
     exchange_halo(fields);
+    std::vector<ShardTensor> parts;
+    for (size_t input = 0; input < inputs.size() && mesh().is_member(); ++input) {
+      const Halo* halo = input_ports()[input].halo.get();
+      const Tensor& part =
+          halo != nullptr ? values[input].local_with_halo() : values[input].local();
+      // A later exchange with other values at the walls would change what the gradient has saved.
+      const bool may_change = records_ && !faces_of(halo).empty();
+      parts.push_back(on_own_mesh(mesh(), may_change ? part.clone() : part));
+      graph().inputs.push_back(grad_edge_of(parts.back().set_requires_grad(is_variable_[input])));
+    }
     const Port& result = output_ports()[0];
     return {from_part(result.spec, result.dtype, [&] { return run_function(parts, result); })};
   }
@@ -320,15 +328,17 @@ ShardTensor local_map(const TensorFunction& fn, const Operands& inputs,
   if (!fn) throw_invalid_argument("the function is empty");
   const ShardSpec spec = options.spec ? *options.spec : without_partial(tensors[0].spec());
   const DType dtype = options.dtype.value_or(tensors[0].dtype());
-  check_result_spec(spec, tensors);
+  std::vector<ShardTensor> all = tensors;
+  const TensorFunction with_walls = options.with_halo ? add_wall_inputs(fn, all) : nullptr;
+  check_result_spec(spec, all);
   std::vector<Port> ports;
-  ports.reserve(tensors.size());
-  for (const ShardTensor& tensor : tensors)
+  ports.reserve(all.size());
+  for (const ShardTensor& tensor : all)
     ports.push_back(port_of_input(tensor, spec, options.with_halo));
   if (options.with_halo && std::ranges::all_of(ports, [](const Port& port) { return !port.halo; }))
     throw_invalid_argument("no input has a halo");
-  const LocalMap primitive(fn, tensors, std::move(ports), {spec, dtype});
-  return std::move(primitive.with_capture_checks(dispatch_all(primitive, tensors))[0]);
+  const LocalMap primitive(with_walls ? with_walls : fn, all, std::move(ports), {spec, dtype});
+  return std::move(primitive.with_capture_checks(dispatch_all(primitive, all))[0]);
 }
 
 }  // namespace shardtensor

@@ -178,8 +178,8 @@ ShardTensor from_local_with_halo(const Tensor& padded, const ShardSpec& spec, Ha
   if (options.boundary.empty()) options.boundary.resize(spec.shape().size(), Keep());
   return internal::adopt(
       kOperation, padded, spec, dtype,
-      internal::make_halo(spec, internal::checked_halo_options(kOperation, std::move(options),
-                                                               spec.shape(), dtype)));
+      internal::make_halo(
+          spec, internal::checked_halo_options(kOperation, std::move(options), spec, dtype)));
 }
 
 }  // namespace shardtensor

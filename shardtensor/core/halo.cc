@@ -10,8 +10,10 @@
 
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/align.h"
+#include "shardtensor/core/guards.h"
 #include "shardtensor/core/halo_options_check.h"
 #include "shardtensor/core/halo_round.h"
+#include "shardtensor/core/halo_walls.h"
 #include "shardtensor/core/primitive.h"
 #include "shardtensor/core/redistribution.h"
 #include "shardtensor/mesh/mesh_call.h"
@@ -49,7 +51,7 @@ void note_ghosts_filled(std::span<const ShardTensor> tensors) {
 
 // This primitive adds a field's ghost cells to their owners. It takes the field twice, as what it
 // reads and as what it overwrites. For derivatives, the ghost cells count as filled from the
-// field's value. Apart from constant edges, filling and then adding is its own adjoint.
+// field's value. Apart from the values of edges, filling and then adding is its own adjoint.
 class AccumulateHalo final : public Primitive {
  public:
   explicit AccumulateHalo(std::shared_ptr<const Halo> halo)
@@ -92,6 +94,20 @@ void require_filled_ghosts(const char* operation, const ShardTensor& tensor) {
       operation, to_string(tensor));
 }
 
+// Ghost cells that have been filled hold the values of the walls, which `AccumulateHalo` takes as
+// constants.
+void require_constant_walls(const char* operation, const ShardTensor& tensor) {
+  const TensorState& field = tensor.state(operation);
+  if (field.ghosts_filled_at != field.storage().version()) return;
+  for (const WallFace& face : faces_of(field.halo.get())) {
+    if (!is_differentiated(face.values)) continue;
+    fail_argument(
+        "%s: the ghost cells hold the values of a wall of dimension %d, whose gradient would be "
+        "lost; give the wall their detach(), or deposit in zeros_like(field)",
+        operation, face.dim);
+  }
+}
+
 std::string describe_field(const TensorState& field) {
   std::string text = to_string(field.spec) + " with halo widths";
   for (const Sides<int64_t>& width : field.halo->options.width)
@@ -101,6 +117,8 @@ std::string describe_field(const TensorState& field) {
 
 void fill_ghosts(const char* operation, std::span<const TensorState* const> fields) {
   const auto describe = [&] { return describe_field(*fields[0]); };
+  // The ghost cells reach the graph only through `local_map`, which follows the walls' values.
+  const no_grad guard;
   GhostFill(operation, fields, PendingPlan::Reads::kUntilComplete, describe).wait(describe);
 }
 
@@ -118,7 +136,10 @@ void accumulate(std::span<const ShardTensor> tensors) {
   if (tensors.empty()) return;
   const OperatorCall call(kOperation, tensors[0]);
   const Fields fields = checked_fields(kOperation, tensors);
-  for (const ShardTensor& tensor : tensors) require_filled_ghosts(kOperation, tensor);
+  for (const ShardTensor& tensor : tensors) {
+    require_filled_ghosts(kOperation, tensor);
+    require_constant_walls(kOperation, tensor);
+  }
   for (const ShardTensor& tensor : tensors)
     tensor.state(kOperation).storage().begin_write(kOperation);
   if (!fields.empty()) add_ghosts_to_owners(kOperation, fields);
@@ -142,8 +163,8 @@ ShardTensor with_halo(const ShardTensor& tensor, const HaloOptions& options) {
                          kOperation, internal::replace_partial(tensor.placements(), Replicate())));
   ShardTensor field = internal::redistribute_as(
       kOperation, tensor, spec,
-      internal::make_halo(spec, internal::checked_halo_options(kOperation, options, tensor.shape(),
-                                                               tensor.dtype())));
+      internal::make_halo(
+          spec, internal::checked_halo_options(kOperation, options, spec, tensor.dtype())));
   if (spec.mesh().is_member()) {
     const internal::TensorState* state = &field.state(kOperation);
     const internal::HaloPlan& plan = state->halo->plan;
@@ -183,6 +204,7 @@ HaloExchange::HaloExchange(std::vector<ShardTensor> fields) {
   std::set<const internal::Storage*> storages;
   for (const internal::TensorState* field : own) storages.insert(&field->storage());
   for (const internal::Storage* storage : storages) storage->finish_before_writing(nullptr);
+  const no_grad guard;
   // The call has the name of the blocking form, which other ranks may be using.
   fill_ = std::make_shared<internal::GhostFill>("exchange_halo", own,
                                                 internal::PendingPlan::Reads::kAtStart);

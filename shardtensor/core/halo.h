@@ -20,8 +20,8 @@ class GhostFill;
 /// `Replicate` first.
 ShardTensor with_halo(const ShardTensor& tensor, const HaloOptions& options);
 
-/// Fills the ghost cells from the ranks that own them and from the edges. The interior is not
-/// copied.
+/// Fills the ghost cells from the ranks that own them and from the edges. Walls read the present
+/// values of their tensors. The interior is not copied.
 void exchange_halo(const ShardTensor& field);
 /// Exchanges the halos of several fields of one mesh, of any dtypes and shapes, in one round.
 void exchange_halo(const std::vector<ShardTensor>& fields);
@@ -62,7 +62,7 @@ class HaloExchange {
 /// This is the adjoint of `exchange_halo`, as used to deposit particles on a grid. It adds each
 /// ghost cell to the cell that would have filled it, and then sets all ghost cells to 0. What lies
 /// beyond a constant edge, or in corners that the halo leaves out, is dropped; what lies beyond a
-/// `Keep()` edge stays.
+/// `Keep()` edge stays. What lies beyond a Dirichlet wall is subtracted.
 void accumulate_halo(const ShardTensor& field);
 void accumulate_halo(const std::vector<ShardTensor>& fields);
 

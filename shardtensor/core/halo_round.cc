@@ -8,6 +8,7 @@
 #include "shardtensor/base/strided/assignments.h"
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/util/hash.h"
+#include "shardtensor/core/halo_walls.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -17,18 +18,27 @@ Signature signature_of(const char* operation, std::span<const TensorState* const
   for (const TensorState* field : fields) {
     specs.add(field->layout().fingerprint());
     specs.whole = Hash().add(specs.whole).add(field->halo->hash).add(field->local.dtype()).value();
+    for (const WallFace& face : faces_of(field->halo.get())) {
+      specs.add(face.values.spec().layout().fingerprint());
+      specs.whole = hash_of("Face", specs.whole, face.dim, face.is_after, face.values.dtype());
+    }
   }
   return {.operation = operation, .dtype = fields[0]->local.dtype(), .specs = specs};
 }
 
 LineageScope scope_of(std::span<const TensorState* const> fields) {
   Hash lineage;
-  for (const TensorState* field : fields) lineage.add(field->lineage.value());
+  for (const TensorState* field : fields) {
+    lineage.add(field->lineage.value());
+    for (const WallFace& face : faces_of(field->halo.get())) lineage.add(lineage_of(face.values));
+  }
   return {&fields[0]->mesh(), lineage.value()};
 }
 
 // Room for this many fields is on the stack, so that a steady time step allocates nothing.
 constexpr size_t kUsualFields = 8;
+// This many is for fields together with the faces of their walls.
+constexpr size_t kUsualArrays = 48;
 
 void cast_cells(const Region& to, const Region& from, const ArrayCells& cells) {
   cast(region_of(to, cells), region_of(from, cells));
@@ -59,13 +69,26 @@ Tensor array_for_sums(const char* operation, const TensorState& field) {
 
 GhostFill::GhostFill(const char* operation, std::span<const TensorState* const> fields,
                      PendingPlan::Reads reads, const Describe& describe) {
-  absl::InlinedVector<Region, kUsualFields> arrays;
-  for (const TensorState* field : fields) field->storage().begin_ghost_write();
-  for (const TensorState* field : fields) arrays.push_back(field->padded.region());
-  absl::InlinedVector<PendingPlan::Part, kUsualFields> parts;
-  for (const TensorState* field : fields)
-    parts.push_back({&field->halo->plan.exchange, {&arrays[parts.size()], 1}});
+  for (const TensorState* field : fields) {
+    for (const WallFace& face : faces_of(field->halo.get()))
+      refuse_gradient(operation, face.values);
+    field->storage().begin_ghost_write();
+    if (field->halo->walls == nullptr) continue;
+    // An exchange that is still in flight would later run its walls on this one's ghost cells.
+    field->storage().finish_before_writing(nullptr);
+    with_walls_.push_back(field);
+  }
   const LineageScope scope = scope_of(fields);
+  absl::InlinedVector<const TensorState*, kUsualArrays> all(fields.begin(), fields.end());
+  for (const TensorState* field : with_walls_) {
+    field->halo->walls->load_faces(operation, *field,
+                                   [&](const TensorState& face) { all.push_back(&face); });
+  }
+  absl::InlinedVector<Region, kUsualArrays> arrays;
+  for (const TensorState* field : all) arrays.push_back(field->padded.region());
+  absl::InlinedVector<PendingPlan::Part, kUsualArrays> parts;
+  for (const TensorState* field : all)
+    parts.push_back({&field->halo->plan.exchange, {&arrays[parts.size()], 1}});
   exchange_.emplace(*fields[0]->mesh().members, signature_of(operation, fields), parts, reads,
                     describe);
 
@@ -82,9 +105,21 @@ GhostFill::GhostFill(const char* operation, std::span<const TensorState* const> 
     }
   }
   local.finish();
+  for (const TensorState* field : with_walls_)
+    field->halo->walls->apply(*field, HaloWalls::Phase::kEarly);
+}
+
+void GhostFill::wait(const Describe& describe) {
+  exchange_->wait(describe);
+  for (const TensorState* field : with_walls_)
+    field->halo->walls->apply(*field, HaloWalls::Phase::kLate);
+  with_walls_.clear();
 }
 
 void add_ghosts_to_owners(const char* operation, std::span<const TensorState* const> fields) {
+  for (const TensorState* field : fields) {
+    if (field->halo->walls != nullptr) field->halo->walls->negate(*field);
+  }
   absl::InlinedVector<Tensor, kUsualFields> sums;
   absl::InlinedVector<Region, kUsualFields> arrays;
   for (const TensorState* field : fields)

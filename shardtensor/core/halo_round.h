@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/container/inlined_vector.h>
+
 #include <span>
 
 #include "shardtensor/collectives/executor/executor.h"
@@ -12,15 +14,19 @@ namespace shardtensor::internal {
 /// An exchange that is filling the ghost cells of some fields.
 class GhostFill {
  public:
-  /// Starts the exchange, and fills the ghost cells that need no other rank.
+  /// Starts the exchange, and fills the ghost cells within reach of `HaloPlan::independent`. The
+  /// fields have to live until `wait` returns. It throws if the values of a wall are being
+  /// differentiated.
   GhostFill(const char* operation, std::span<const TensorState* const> fields,
             PendingPlan::Reads reads = PendingPlan::Reads::kUntilComplete,
             const Describe& describe = {});
 
-  void wait(const Describe& describe = {}) { exchange_->wait(describe); }
+  void wait(const Describe& describe = {});
 
  private:
   std::optional<PendingPlan> exchange_;
+  /// These fields have walls that wait for the exchange.
+  absl::InlinedVector<const TensorState*, 8> with_walls_;
 };
 
 /// Adds the ghost cells of `fields` to their owners.

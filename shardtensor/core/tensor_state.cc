@@ -9,6 +9,7 @@
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/world_state.h"
+#include "shardtensor/core/halo_walls.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -19,6 +20,7 @@ uint64_t hash_halo_options(const HaloOptions& options) {
   for (const Sides<Edge>& edges : options.boundary) {
     for (const Edge& edge : {edges.before, edges.after}) {
       hash.add(edge.kind).add_all(std::span(edge.value.data(), item_size(edge.value.dtype())));
+      if (is_wall(edge)) hash.add(hash_of("Wall", edge.centering, edge.spacing));
     }
   }
   return hash.value();
@@ -35,6 +37,7 @@ std::shared_ptr<const Halo> make_halo(const ShardSpec& spec, HaloOptions options
   if (const std::optional<Coordinate>& place = spec.mesh().state().coordinate) {
     halo->plan = plan_halo(spec.layout(), halo->options, *place);
   }
+  halo->walls = HaloWalls::make(spec, halo->options, halo->plan);
   if (trace != nullptr) {
     trace->span("plan", "halo plan", began,
                 {{"sends", std::ssize(halo->plan.exchange.sends)},

@@ -15,6 +15,9 @@
 
 namespace shardtensor::internal {
 
+class HaloWalls;
+struct FaceBuffers;
+
 /// Describes the ghost cells for one spec and dtype. It is planned once, and shared by tensors that
 /// are alike.
 struct Halo {
@@ -22,6 +25,8 @@ struct Halo {
   HaloOptions options;
   HaloPlan plan;  ///< The plan is empty outside the mesh.
   uint64_t hash;  ///< This is a hash of the options.
+  /// This is null unless walls have more to do than the plan's copies.
+  std::shared_ptr<const HaloWalls> walls;
 };
 
 /// Plans a halo, without communicating. The `options` come from `checked_halo_options`.
@@ -68,6 +73,8 @@ struct TensorState {
   /// This is a version of the storage at which the ghost cells beyond constant edges had their
   /// values.
   mutable std::optional<uint64_t> constant_ghosts_at;
+  /// The first exchange of a field whose walls have tensors of values allocates these.
+  mutable std::shared_ptr<const std::vector<FaceBuffers>> face_buffers;
   /// These are the events of the handles that are in no group. They are null unless the tensor has
   /// a group.
   mutable std::shared_ptr<HandleEvents> ungrouped_events;

@@ -60,10 +60,13 @@ inline ShardTensor roll(const ShardTensor& x, int64_t shift, const Dims& dims = 
 }
 ShardTensor flip(const ShardTensor& x, const Dims& dims = {});
 
-/// `width` has one entry per dimension, a number or `{before, after}`, of any size. `edge` is
-/// `Constant(value)`, `Reflect()`, `ReplicateEdge()` or `Periodic()`. The outer pieces grow.
+/// `width` has one entry per dimension, a number or `{before, after}`, of any size. `edge` is any
+/// edge or wall but `Keep()`. The outer pieces grow.
 ShardTensor pad(const ShardTensor& x, const PerDimension<int64_t>& width,
                 const Edge& edge = Constant());
+/// `boundary` has one entry per dimension, an edge or `{before, after}`, as that of a halo has.
+ShardTensor pad(const ShardTensor& x, const PerDimension<int64_t>& width,
+                const PerDimension<Edge>& boundary);
 
 /// Drops the two dimensions, and appends their diagonal. A positive `offset` is above the main one.
 ShardTensor diagonal(const ShardTensor& x, int64_t offset = 0, int dim0 = 0, int dim1 = 1);

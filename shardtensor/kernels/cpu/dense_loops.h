@@ -17,10 +17,13 @@ DenseLoop vector_loop(Function function, DType dtype);
 DenseLoop vector_loop_with_number(Function function, DType dtype, int number);
 
 /// These loops combine `count` dense terms into totals of their widest dtype. `fold` combines all
-/// into one total, and `accumulate` combines each into its own.
+/// into one total, and `accumulate` combines each into its own. `fold_rows` works as `fold` does,
+/// on dense rows that are `row_step` bytes apart.
 struct ReduceLoops {
   void (*fold)(int64_t count, void* total, const void* terms) = nullptr;
   void (*accumulate)(int64_t count, void* totals, const void* terms) = nullptr;
+  void (*fold_rows)(int64_t rows, int64_t columns, int64_t row_step, void* total,
+                    const void* terms) = nullptr;
 };
 
 /// Returns the vectorised loops, which are null if there are none for these terms.

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <vector>
 
 #include "shardtensor/base/strided/loop_nest.h"
@@ -18,16 +19,19 @@ constexpr int64_t kLongestRun = 1 << 15;
 
 struct Run {
   template <typename T>
-  T* operand(int which) const {
-    return reinterpret_cast<T*>(operands[which]);
+  T* operand(int which, int64_t row = 0) const {
+    return reinterpret_cast<T*>(operands[which] + row * row_steps[which]);
   }
 
+  int64_t rows;
   int64_t length;
   std::array<std::byte*, kMaxLoopOperands> operands;
+  const int64_t* row_steps;
 };
 
 // This class cuts the innermost loop into runs. Along a run, the first `dense` operands advance by
-// one element and the others stay in place.
+// one element and the others stay in place. A run has several rows if those are short, and the
+// others stay in place from row to row too.
 class Runs {
  public:
   Runs(const std::array<Tensor, kMaxLoopOperands>& tensors, int dense) {
@@ -46,20 +50,26 @@ class Runs {
           (operand < dense && tensors[operand].dtype() != dtype))
         return;
     }
-    runs_per_row_ = ceil_div(nest_.loops[0].extent, kLongestRun);
-    count_ = tensors[0].numel() / nest_.loops[0].extent * runs_per_row_;
+    if (nest_.count == 1) nest_.loops[nest_.count++] = {1, {}};
+    const Loop<>& rows = nest_.loops[1];
+    if (std::all_of(rows.steps + dense, std::end(rows.steps), std::logical_not()))
+      rows_per_run_ = std::max<int64_t>(kLongestRun / nest_.loops[0].extent, 1);
+    count_ = tensors[0].numel() / nest_.loops[0].extent / rows.extent *
+             ceil_div(nest_.loops[0].extent, kLongestRun) * ceil_div(rows.extent, rows_per_run_);
   }
 
   // Returns the number of runs, or 0 if the tensors do not have that layout.
   int64_t count() const { return count_; }
 
   Run at(int64_t index) const {
-    int64_t position = index % runs_per_row_ * kLongestRun;
-    Run run = {std::min(kLongestRun, nest_.loops[0].extent - position), origins_};
-    index /= runs_per_row_;
+    Run run = {rows_per_run_, kLongestRun, origins_, nest_.loops[1].steps};
     for (int depth = 0; depth < nest_.count; ++depth) {
       const Loop<>& loop = nest_.loops[depth];
-      if (depth > 0) position = std::exchange(index, index / loop.extent) % loop.extent;
+      int64_t one = 1;
+      int64_t& length = depth == 0 ? run.length : (depth == 1 ? run.rows : one);
+      const int64_t pieces = ceil_div(loop.extent, length);
+      const int64_t position = std::exchange(index, index / pieces) % pieces * length;
+      length = std::min(length, loop.extent - position);
       for (int operand = 0; operand < kMaxLoopOperands; ++operand)
         run.operands[operand] += position * loop.steps[operand];
     }
@@ -69,26 +79,30 @@ class Runs {
  private:
   LoopNest<> nest_;
   std::array<std::byte*, kMaxLoopOperands> origins_ = {};
-  int64_t runs_per_row_ = 1;
+  int64_t rows_per_run_ = 1;
   int64_t count_ = 0;
 };
 
 template <typename T, bool kIsWeighted>
 double sum_as(const Run& run, double center) {
-  const T* values = run.operand<T>(0);
-  const T* weights = run.operand<T>(1);
-  const auto term = [=](int64_t i) {
-    return (values[i] - center) * (kIsWeighted ? weights[i] : values[i] - center);
-  };
+  const int64_t body = run.length / kLanes * kLanes;
   double totals[kLanes] = {};
-  int64_t done = 0;
-  for (; done + kLanes <= run.length; done += kLanes) {
-#pragma omp simd
-    for (int64_t lane = 0; lane < kLanes; ++lane) totals[lane] += term(done + lane);
-  }
   double total = 0;
+  for (int64_t row = 0; row < run.rows; ++row) {
+    const T* values = run.operand<T>(0, row);
+    const T* weights = run.operand<T>(1, row);
+    const auto term = [=](int64_t i) {
+      return (values[i] - center) * (kIsWeighted ? weights[i] : values[i] - center);
+    };
+    for (int64_t done = 0; done < body; done += kLanes) {
+#pragma omp simd
+      for (int64_t lane = 0; lane < kLanes; ++lane) totals[lane] += term(done + lane);
+    }
+    double tail = 0;
+    for (int64_t i = body; i < run.length; ++i) tail += term(i);
+    total += tail;
+  }
   for (const double part : totals) total += part;
-  for (; done < run.length; ++done) total += term(done);
   return total;
 }
 
@@ -104,13 +118,15 @@ void map_as(const Run& run, int64_t coefficient_step) {
   std::array<T, kCoefficients> of;
   for (int which = 0; which < kCoefficients; ++which)
     of[which] = run.operand<T>(3)[which * coefficient_step];
-  const T* values = run.operand<T>(0);
-  const T* extra = run.operand<T>(1);
-  T* out = run.operand<T>(2);
+  for (int64_t row = 0; row < run.rows; ++row) {
+    const T* values = run.operand<T>(0, row);
+    const T* extra = run.operand<T>(1, row);
+    T* out = run.operand<T>(2, row);
 #pragma omp simd
-  for (int64_t i = 0; i < run.length; ++i) {
-    const T term = ((values[i] - of[kCenter]) * of[kScale] - of[kResidual]) * of[kSlope];
-    out[i] = (kHasExtra ? term + extra[i] * of[kExtraFactor] : term) + of[kOffset];
+    for (int64_t i = 0; i < run.length; ++i) {
+      const T term = ((values[i] - of[kCenter]) * of[kScale] - of[kResidual]) * of[kSlope];
+      out[i] = (kHasExtra ? term + extra[i] * of[kExtraFactor] : term) + of[kOffset];
+    }
   }
 }
 

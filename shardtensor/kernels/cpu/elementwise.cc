@@ -39,6 +39,17 @@ int64_t repeat_into(std::byte* copies, const DenseOperand& operand, int64_t item
   return period;
 }
 
+// The first of the `operands` is the result.
+void run_on_rows(DenseLoop loop, int64_t rows, int64_t columns,
+                 const std::array<Tile::Operand, kMaxLoopOperands>& operands) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const std::array<const void*, kMostOperands> starts = {operands[1].at<std::byte>(row),
+                                                           operands[2].at<std::byte>(row),
+                                                           operands[3].at<std::byte>(row)};
+    loop(columns, operands[0].at<std::byte>(row), starts.data());
+  }
+}
+
 }  // namespace
 
 DenseLoop dense_loop(Function function, DType working) {
@@ -51,26 +62,46 @@ DenseLoop dense_loop(Function function, DType working) {
   return slot;
 }
 
+// Operands whose rows are long and dense stay in place, whatever gaps lie between those rows. The
+// others go through buffers.
 void apply(Function function, DType working, std::span<const Region> regions) {
-  const DenseLoop loop = dense_loop(function, working);
-  const Tiling tiling(regions, 0);
-  const DType result = is_predicate(function) ? DType::kBool : working;
-  const Converter writer(regions[0].dtype, result);
-  const int arity = arity_of(function);
-  parallel_for(tiling.count(), regions[0].shape.numel(), [&](int64_t begin, int64_t end) {
-    StagingBuffer out(result, regions[0].dtype);
-    std::array<std::optional<StagingBuffer>, kMostOperands> stagings;
-    for (int index = 0; index < arity; ++index) {
-      stagings[index].emplace(function == Function::kWhere && index == 0 ? DType::kBool : working,
-                              regions[index + 1].dtype);
+  Tiling tiling(regions, 0);
+  const int count = arity_of(function) + 1;
+  std::array<DType, kMaxLoopOperands> dtypes = {
+      is_predicate(function) ? DType::kBool : working,
+      function == Function::kWhere ? DType::kBool : working, working, working};
+  DenseLoop loop = dense_loop(function, working);
+  std::array<bool, kMaxLoopOperands> is_in_place = {};
+  for (int index = 0; index < count && tiling.has_long_rows(); ++index) {
+    if (regions[index].dtype != dtypes[index]) continue;
+    is_in_place[index] = tiling.step_of(index) == item_size(dtypes[index]);
+    if (count != 3 || index == 0 || tiling.step_of(index) != 0 || tiling.step_of(3 - index) == 0)
+      continue;
+    if (const DenseLoop with_number = vector_loop_with_number(function, working, index - 1)) {
+      loop = with_number;
+      is_in_place[index] = true;
     }
-    std::array<const void*, kMostOperands> operands = {};
+  }
+  const auto in_place = std::ranges::count(is_in_place, true);
+  if (in_place == count) tiling.enlarge();
+  parallel_for(tiling.count(), regions[0].shape.numel(), [&](int64_t begin, int64_t end) {
+    std::array<std::optional<StagingBuffer>, kMaxLoopOperands> stagings;
+    for (int index = 0; index < count; ++index) {
+      if (!is_in_place[index]) stagings[index].emplace(dtypes[index], regions[index].dtype);
+    }
     for (int64_t tile_index = begin; tile_index < end; ++tile_index) {
       const Tiling::JointTile tile = tiling.at(tile_index);
-      for (int index = 0; index < arity; ++index)
-        operands[index] = stagings[index]->read(tile, index + 1);
-      loop(tile.rows * tile.columns, out.target(tile, 0), operands.data());
-      out.flush(tile, 0, writer);
+      std::array<Tile::Operand, kMaxLoopOperands> rows = tile.operands;
+      for (int index = 0; index < count; ++index) {
+        if (is_in_place[index]) continue;
+        const void* staged =
+            index == 0 ? stagings[0]->target(tile, 0) : stagings[index]->read(tile, index);
+        rows[index].data = static_cast<std::byte*>(const_cast<void*>(staged));
+        rows[index].row_step = tile.columns * item_size(dtypes[index]);
+      }
+      in_place > 0 ? run_on_rows(loop, tile.rows, tile.columns, rows)
+                   : run_on_rows(loop, 1, tile.rows * tile.columns, rows);
+      if (!is_in_place[0]) stagings[0]->flush(tile, 0, Converter(regions[0].dtype, dtypes[0]));
     }
   });
 }

@@ -25,6 +25,12 @@ void fold(int64_t count, void* total, const void* terms) {
 }
 
 template <ReduceOp kOp, typename T>
+void fold_rows(int64_t rows, int64_t columns, int64_t row_step, void* total, const void* terms) {
+  for (int64_t row = 0; row < rows; ++row)
+    fold<kOp, T>(columns, total, static_cast<const std::byte*>(terms) + row * row_step);
+}
+
+template <ReduceOp kOp, typename T>
 void accumulate(int64_t count, void* totals, const void* terms) {
   auto* __restrict out = static_cast<T*>(totals);
   const auto* __restrict in = static_cast<const T*>(terms);
@@ -34,7 +40,8 @@ void accumulate(int64_t count, void* totals, const void* terms) {
 ReduceLoops scalar_reduce_loops(ReduceOp op, DType wide) {
   return dispatch_element(wide, [op]<typename T>(T) {
     return dispatch_op(op, [](auto chosen) {
-      return ReduceLoops{&fold<chosen(), Widest<T>>, &accumulate<chosen(), Widest<T>>};
+      return ReduceLoops{&fold<chosen(), Widest<T>>, &accumulate<chosen(), Widest<T>>,
+                         &fold_rows<chosen(), Widest<T>>};
     });
   });
 }
@@ -48,17 +55,23 @@ void reduce_serially(ReduceOp op, const Region& totals, const Region& terms) {
   }
   const int64_t item = item_size(working);
   const int64_t total_item = item_size(totals.dtype);
-  const Tiling tiling(std::array{expanded(totals, terms.shape), terms}, 1, working == terms.dtype);
+  Tiling tiling(std::array{expanded(totals, terms.shape), terms}, 1);
+  const bool is_in_place =
+      working == terms.dtype && tiling.step_of(1) == item && tiling.has_long_rows();
+  if (is_in_place) tiling.enlarge();
   StagingBuffer staging(working, terms.dtype);
   for (int64_t tile_index = 0; tile_index < tiling.count(); ++tile_index) {
     const Tiling::JointTile tile = tiling.at(tile_index);
     const Tile::Operand& out = tile.operands[0];
-    const auto* in = static_cast<const std::byte*>(staging.read(tile, 1));
+    const auto* in =
+        is_in_place ? tile.operands[1].data : static_cast<const std::byte*>(staging.read(tile, 1));
+    const int64_t row_step = is_in_place ? tile.operands[1].row_step : tile.columns * item;
     if (out.step == 0 && out.row_step == 0) {
-      loops.fold(tile.rows * tile.columns, out.data, in);
+      is_in_place ? loops.fold_rows(tile.rows, tile.columns, row_step, out.data, in)
+                  : loops.fold(tile.rows * tile.columns, out.data, in);
       continue;
     }
-    for (int64_t row = 0; row < tile.rows; ++row, in += tile.columns * item) {
+    for (int64_t row = 0; row < tile.rows; ++row, in += row_step) {
       if (out.step == 0 || out.step == total_item) {
         (out.step == 0 ? loops.fold : loops.accumulate)(tile.columns, out.at<std::byte>(row), in);
         continue;

@@ -274,8 +274,10 @@ void TileProgram::run_reduction(const Step& step, const TileRows* slots, int64_t
                                 int64_t columns, int64_t total_step) {
   const TileRows& totals = slots[step.slots[0]];
   const TileRows& terms = slots[step.slots[1]];
-  if (total_step == 0 && totals.row_step == 0 && terms.row_step == columns * step.items[1])
-    return step.reduce.fold(rows * columns, totals.data, terms.data);
+  if (total_step == 0 && totals.row_step == 0) {
+    if (terms.row_step == columns * step.items[1]) columns *= std::exchange(rows, 1);
+    return step.reduce.fold_rows(rows, columns, terms.row_step, totals.data, terms.data);
+  }
   // Short rows are added column by column, which fills the vectors.
   if (total_step == 0 && totals.row_step == step.items[0] && columns < rows && columns <= 16) {
     alignas(64) std::array<std::byte, 2048> column;

@@ -8,23 +8,27 @@ namespace {
 
 constexpr int64_t kTransposeEdge = 32;
 // This limit bounds the rounding error of a sum.
-constexpr int64_t kLongestRow = 1 << 15;
+constexpr int64_t kLargestTile = 1 << 15;
+constexpr int64_t kLeastLongRow = 16;
 
 }  // namespace
 
-Tiling::Tiling(std::span<const Region> operands, int leader, bool needs_no_cast)
-    : nest_(loop_nest(operands, leader)) {
+Tiling::Tiling(std::span<const Region> operands, int leader) : nest_(loop_nest(operands, leader)) {
   std::ranges::transform(operands, origins_.begin(), &Region::data);
   while (nest_.count < 2) nest_.loops[nest_.count++] = {1, {}};
   const int64_t widest = pair_transposed_loops(nest_)
                              ? std::max(kTransposeEdge, kElements / nest_.loops[1].extent)
                              : kElements;
-  columns_ = std::min(nest_.loops[0].extent, widest);
-  rows_ = std::min(nest_.loops[1].extent, kElements / columns_);
-  if (needs_no_cast && nest_.loops[0].steps[leader] == item_size(operands[leader].dtype) &&
-      columns_ == kElements) {
-    columns_ = std::min(nest_.loops[0].extent, kLongestRow);
-  }
+  set_tiles(widest, kElements);
+}
+
+bool Tiling::has_long_rows() const { return columns_ >= kLeastLongRow; }
+
+void Tiling::enlarge() { set_tiles(kLargestTile, kLargestTile); }
+
+void Tiling::set_tiles(int64_t most_columns, int64_t most_elements) {
+  columns_ = std::min(nest_.loops[0].extent, most_columns);
+  rows_ = std::min(nest_.loops[1].extent, most_elements / columns_);
   count_ = ceil_div(nest_.loops[0].extent, columns_) * ceil_div(nest_.loops[1].extent, rows_);
   for (int loop = 2; loop < nest_.count; ++loop) count_ *= nest_.loops[loop].extent;
 }

@@ -18,20 +18,27 @@ class Tiling {
     std::array<Tile::Operand, kMaxLoopOperands> operands;
   };
 
-  /// The regions must not be empty. Tiles follow the memory of `operands[leader]`. Set
-  /// `needs_no_cast` if only the leader is staged and it has the working dtype: tiles are then as
-  /// long as its dense rows allow.
-  Tiling(std::span<const Region> operands, int leader, bool needs_no_cast = false);
+  /// The regions must not be empty. Tiles follow the memory of `operands[leader]`.
+  Tiling(std::span<const Region> operands, int leader);
+
+  /// Returns the bytes between the elements in a row of an operand.
+  int64_t step_of(int operand) const { return nest_.loops[0].steps[operand]; }
+  /// Returns whether a call of a dense loop for each row costs less than a copy of the rows.
+  bool has_long_rows() const;
+  /// Makes the tiles larger than a `StagingBuffer`, for operands that need none.
+  void enlarge();
 
   int64_t count() const { return count_; }
   JointTile at(int64_t index) const;
 
  private:
+  void set_tiles(int64_t most_columns, int64_t most_elements);
+
   LoopNest<> nest_;
   std::array<std::byte*, kMaxLoopOperands> origins_ = {};
-  int64_t rows_;
-  int64_t columns_;
-  int64_t count_;
+  int64_t rows_ = 0;
+  int64_t columns_ = 0;
+  int64_t count_ = 0;
 };
 
 /// A staging buffer presents one operand of each tile as a dense array of a loop's working dtype.

@@ -154,7 +154,8 @@ HWY_NOINLINE void run_whole_vectors(int64_t count, T* out, const T* a, const T* 
   }
 }
 
-// The tail is padded, and goes through the same code as the whole vectors.
+// The tail goes through the same code as the whole vectors. It is the end of a last vector, which
+// is computed before its operands may be overwritten, or it is padded if there is no whole one.
 template <Function kFunction, typename T>
 void run(int64_t count, void* results, const void* const* operands) {
   using D = hn::ScalableTag<T>;
@@ -163,15 +164,20 @@ void run(int64_t count, void* results, const void* const* operands) {
   const auto* b = static_cast<const T*>(operands[arity_of(kFunction) - 1]);
   const int64_t tail = count % static_cast<int64_t>(hn::Lanes(D()));
   const int64_t body = count - tail;
-  run_whole_vectors<kFunction>(body, out, a, b);
-  if (tail == 0) return;
+  if (tail == 0) return run_whole_vectors<kFunction>(count, out, a, b);
   std::array<T, hn::MaxLanes(D())> first;
+  if (body > 0) {
+    const int64_t last = count - static_cast<int64_t>(hn::Lanes(D()));
+    run_whole_vectors<kFunction>(1, first.data(), a + last, b + last);
+    run_whole_vectors<kFunction>(body, out, a, b);
+    return hn::StoreU(hn::LoadU(D(), first.data()), D(), out + last);
+  }
   first.fill(1);
   auto second = first;
-  std::copy_n(a + body, tail, first.begin());
-  std::copy_n(b + body, tail, second.begin());
+  std::copy_n(a, tail, first.begin());
+  std::copy_n(b, tail, second.begin());
   run_whole_vectors<kFunction>(tail, first.data(), first.data(), second.data());
-  std::copy_n(first.begin(), tail, out + body);
+  std::copy_n(first.begin(), tail, out);
 }
 
 // The operand `kNumber` is one element. It stays in a register, since loads from a buffer of copies
@@ -183,17 +189,21 @@ void run_with_number(int64_t count, void* results, const void* const* operands) 
   auto* out = static_cast<T*>(results);
   const auto* in = static_cast<const T*>(operands[1 - kNumber]);
   const T number = *static_cast<const T*>(operands[kNumber]);
-  const auto step = [&](auto tag, int64_t i) {
+  const auto result_at = [&](auto tag, int64_t i) {
     const auto values = hn::LoadU(tag, in + i);
     const auto numbers = hn::Set(tag, number);
-    hn::StoreU(
-        compute<kFunction>(tag, kNumber == 0 ? numbers : values, kNumber == 0 ? values : numbers),
-        tag, out + i);
+    return compute<kFunction>(tag, kNumber == 0 ? numbers : values,
+                              kNumber == 0 ? values : numbers);
   };
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
-  int64_t i = 0;
-  for (; i + lanes <= count; i += lanes) step(d, i);
-  for (; i < count; ++i) step(single, i);
+  if (count < lanes) {
+    for (int64_t i = 0; i < count; ++i) hn::StoreU(result_at(single, i), single, out + i);
+    return;
+  }
+  // The last vector may overlap the one before, which may overwrite its operand.
+  const auto last = result_at(d, count - lanes);
+  for (int64_t i = 0; i + lanes < count; i += lanes) hn::StoreU(result_at(d, i), d, out + i);
+  hn::StoreU(last, d, out + count - lanes);
 }
 
 template <typename T, int kNumber>
@@ -336,20 +346,35 @@ void accumulate(int64_t count, void* totals, const void* terms) {
 
 // Several running results hide each other's latency.
 template <Function kFunction, typename T>
-void fold(int64_t count, void* total, const void* terms) {
+HWY_NOINLINE void fold_rows(int64_t rows, int64_t columns, int64_t row_step, void* total,
+                            const void* terms) {
   using D = hn::ScalableTag<double>;
   const D d;
   const hn::CappedTag<double, 1> single;
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
-  const auto* in = static_cast<const T*>(terms);
+  const auto row_at = [&](int64_t row) {
+    return reinterpret_cast<const T*>(static_cast<const std::byte*>(terms) + row * row_step);
+  };
   auto result = hn::Set(single, *static_cast<double*>(total));
-  int64_t i = 0;
-  if (count >= 4 * lanes) {
-    auto first = load_as_doubles(in);
-    auto second = load_as_doubles(in + lanes);
-    auto third = load_as_doubles(in + 2 * lanes);
-    auto fourth = load_as_doubles(in + 3 * lanes);
-    for (i = 4 * lanes; i + 4 * lanes <= count; i += 4 * lanes) {
+  if (columns < lanes || rows * columns < 4 * lanes) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t i = 0; i < columns; ++i)
+        result = compute<kFunction>(single, result, hn::Set(single, row_at(row)[i]));
+    }
+    *static_cast<double*>(total) = hn::GetLane(result);
+    return;
+  }
+  // An extreme does not change if a term counts twice.
+  const auto neutral = hn::Set(d, kFunction == kAdd ? -0.0 : static_cast<double>(*row_at(0)));
+  const auto is_counted = hn::FirstN(d, lanes - columns % lanes);
+  auto first = neutral;
+  auto second = neutral;
+  auto third = neutral;
+  auto fourth = neutral;
+  for (int64_t row = 0; row < rows; ++row) {
+    const T* in = row_at(row);
+    int64_t i = 0;
+    for (; i + 4 * lanes <= columns; i += 4 * lanes) {
       for (int64_t line = 0; line < 4 * lanes; line += 64 / sizeof(T))
         prefetch_after(in + i + line);
       first = compute<kFunction>(d, first, load_as_doubles(in + i));
@@ -357,22 +382,39 @@ void fold(int64_t count, void* total, const void* terms) {
       third = compute<kFunction>(d, third, load_as_doubles(in + i + 2 * lanes));
       fourth = compute<kFunction>(d, fourth, load_as_doubles(in + i + 3 * lanes));
     }
-    std::array<double, hn::MaxLanes(D())> parts;
-    hn::StoreU(compute<kFunction>(d, compute<kFunction>(d, first, second),
-                                  compute<kFunction>(d, third, fourth)),
-               d, parts.data());
-    for (int64_t lane = 0; lane < lanes; ++lane)
-      result = compute<kFunction>(single, result, hn::Set(single, parts[lane]));
+    if (i + lanes <= columns) first = compute<kFunction>(d, first, load_as_doubles(in + i));
+    if (i + 2 * lanes <= columns)
+      second = compute<kFunction>(d, second, load_as_doubles(in + i + lanes));
+    if (i + 3 * lanes <= columns)
+      third = compute<kFunction>(d, third, load_as_doubles(in + i + 2 * lanes));
+    if (columns % lanes == 0) continue;
+    fourth = compute<kFunction>(
+        d, fourth, hn::IfThenElse(is_counted, neutral, load_as_doubles(in + columns - lanes)));
   }
-  for (; i < count; ++i) result = compute<kFunction>(single, result, hn::Set(single, in[i]));
+  std::array<double, hn::MaxLanes(D())> parts;
+  hn::StoreU(compute<kFunction>(d, compute<kFunction>(d, first, second),
+                                compute<kFunction>(d, third, fourth)),
+             d, parts.data());
+  for (int64_t lane = 0; lane < lanes; ++lane)
+    result = compute<kFunction>(single, result, hn::Set(single, parts[lane]));
   *static_cast<double*>(total) = hn::GetLane(result);
+}
+
+template <Function kFunction, typename T>
+void fold(int64_t count, void* total, const void* terms) {
+  fold_rows<kFunction, T>(1, count, 0, total, terms);
+}
+
+template <Function kFunction, typename T>
+ReduceLoops reduce_loops_of() {
+  return {&fold<kFunction, T>, &accumulate<kFunction, T>, &fold_rows<kFunction, T>};
 }
 
 template <typename T>
 ReduceLoops reduce_loops_for(ReduceOp op) {
-  if (op == ReduceOp::kSum) return {&fold<kAdd, T>, &accumulate<kAdd, T>};
-  if (op == ReduceOp::kMin) return {&fold<kMinimum, T>, &accumulate<kMinimum, T>};
-  if (op == ReduceOp::kMax) return {&fold<kMaximum, T>, &accumulate<kMaximum, T>};
+  if (op == ReduceOp::kSum) return reduce_loops_of<kAdd, T>();
+  if (op == ReduceOp::kMin) return reduce_loops_of<kMinimum, T>();
+  if (op == ReduceOp::kMax) return reduce_loops_of<kMaximum, T>();
   return {};
 }
 

@@ -65,6 +65,7 @@ int64_t transposed_extent(const WindowGeometry& geometry, int64_t extent, int64_
 
 void check_edge(const Edge& edge, const ShardTensor& x, bool is_transposed) {
   if (edge.kind == Edge::Kind::kKeep) throw_invalid_argument("Keep() is an edge for halos only");
+  if (is_wall(edge)) throw_invalid_argument("a wall is an edge for halos and pad; use pad first");
   edge.value.to(x.dtype(), operation());
   if (is_transposed && edge.value.to<std::complex<double>>(operation()) != 0.0)
     throw_invalid_argument("a constant edge has to be 0, not %s", to_string(edge.value));

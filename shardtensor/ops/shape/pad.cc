@@ -2,6 +2,7 @@
 
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
+#include "shardtensor/core/halo_options_check.h"
 #include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
@@ -11,6 +12,7 @@
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shape/flip.h"
+#include "shardtensor/ops/shape/wall_steps.h"
 #include "shardtensor/ops/shapes.h"
 #include "shardtensor/planner/routes/halo_plan.h"
 #include "shardtensor/tensor/restride.h"
@@ -47,38 +49,55 @@ struct Border {
   }
 };
 
+// Describes the cells beyond a constant edge.
+struct ConstantBorder {
+  int dim;
+  Range range;
+  Scalar value;
+};
+
+// A padding fills each border with a constant or with copies of cells. Beyond a wall, those are the
+// plain mirror images.
 class Padding {
  public:
-  Padding(const Shape& shape, const PerDimension<int64_t>& width, Edge::Kind kind)
-      : shape_(shape), width_(width), kind_(kind) {}
+  Padding(const Shape& shape, HaloOptions options) : shape_(shape), options_(std::move(options)) {
+    for (Sides<Edge>& edges : options_.boundary) edges.before.values = edges.after.values = nullptr;
+  }
+
+  // Returns the padding of a derivative.
+  Padding linear_part() const { return {shape_, without_constants(options_)}; }
 
   // Returns the view of a padded tensor that has all of the dimensions up to `dim`, and the
   // interior of the rest.
   ShardTensor upto(const ShardTensor& padded, int dim) const {
     View view(padded.shape());
     for (int later = dim + 1; later < shape_.size(); ++later)
-      view.narrow(later, width_[later].before, shape_[later]);
+      view.narrow(later, width()[later].before, shape_[later]);
     return apply_view(padded, view);
   }
 
   uint64_t hash() const {
-    Hash hash = Hash().add(kind_);
-    for (const Sides<int64_t>& sides : width_) hash.add(sides.before).add(sides.after);
+    Hash hash;
+    for (int dim = 0; dim < shape_.size(); ++dim) {
+      hash.add(width()[dim].before).add(width()[dim].after);
+      for (const Edge* edge : {&options_.boundary[dim].before, &options_.boundary[dim].after})
+        hash.add(hash_of("Edge", edge->kind, edge->centering, edge->value));
+    }
     return hash.value();
   }
 
-  const PerDimension<int64_t>& width() const { return width_; }
-  Edge::Kind kind() const { return kind_; }
+  const PerDimension<int64_t>& width() const { return options_.width; }
 
   std::vector<Border> borders() const {
     std::vector<Border> all;
     for (int dim = 0; dim < shape_.size(); ++dim) {
-      const int64_t before = width_[dim].before;
-      for (auto [position, end] : {std::pair<int64_t, int64_t>(-before, 0),
-                                   {shape_[dim], shape_[dim] + width_[dim].after}}) {
+      const int64_t before = width()[dim].before;
+      const Sides<Edge>& edges = options_.boundary[dim];
+      const Range range =
+          repeated_part({-before, shape_[dim] + width()[dim].after}, shape_[dim], edges);
+      for (auto [position, end] : {Range{range.begin, 0}, {shape_[dim], range.end}}) {
         while (position < end) {
-          Image image = kind_ == Edge::Kind::kConstant ? Image{0, 0, end - position}
-                                                       : image_of(position, shape_[dim], kind_);
+          Image image = image_of(position, shape_[dim], edges);
           image.length = std::min(
               {image.length, end - position, image.step > 0 ? shape_[dim] - image.source : kEnd});
           image.source += before;
@@ -90,16 +109,29 @@ class Padding {
     return all;
   }
 
+  // Where these borders meet, the later one wins.
+  std::vector<ConstantBorder> constant_borders() const {
+    std::vector<ConstantBorder> all;
+    for (int dim = 0; dim < shape_.size(); ++dim) {
+      const auto add = [&](const Edge& edge, int64_t start, int64_t length) {
+        if (edge.kind == Edge::Kind::kConstant && length > 0)
+          all.push_back({dim, {start, start + length}, edge.value});
+      };
+      add(options_.boundary[dim].before, 0, width()[dim].before);
+      add(options_.boundary[dim].after, width()[dim].before + shape_[dim], width()[dim].after);
+    }
+    return all;
+  }
+
   // Returns the map from the indices of the padded tensor to those that they repeat. It leaves out
-  // a constant border.
+  // the constant borders.
   IndexMap map() const {
     IndexMap map = IndexMap::identity(shape_);
     for (int dim = 0; dim < shape_.size(); ++dim)
-      map.dims[dim].runs = {{width_[dim].before, width_[dim].before + shape_[dim], 0, 1}};
-    if (kind_ == Edge::Kind::kConstant) return map;
+      map.dims[dim].runs = {{width()[dim].before, width()[dim].before + shape_[dim], 0, 1}};
     for (const auto& [dim, start, image] : borders()) {
       map.dims[dim].runs.push_back(
-          {start, start + image.length, image.source - width_[dim].before, image.step});
+          {start, start + image.length, image.source - width()[dim].before, image.step});
     }
     for (IndexMap::Dim& dim : map.dims) std::ranges::sort(dim.runs, {}, &IndexRun::begin);
     return map;
@@ -135,22 +167,39 @@ class Padding {
 
  private:
   Shape shape_;
-  PerDimension<int64_t> width_;
-  Edge::Kind kind_;
+  HaloOptions options_;
 };
 
-ShardSpec padded_spec(const ShardTensor& x, const PerDimension<int64_t>& width, Edge::Kind kind) {
-  if (std::ssize(width) != x.ndim())
-    throw_invalid_argument("there are %d widths, and there has to be one per dimension",
-                           width.size());
-  if (kind == Edge::Kind::kKeep) throw_invalid_argument("Keep() is an edge for halos only");
+// Returns the options with numbers of the dtype of `x`.
+HaloOptions checked_padding(const ShardTensor& x, HaloOptions options) {
+  const bool has_all_widths = std::ssize(options.width) == x.ndim();
+  if (!has_all_widths || std::ssize(options.boundary) != x.ndim()) {
+    throw_invalid_argument("there are %d %s, and there has to be one per dimension",
+                           has_all_widths ? options.boundary.size() : options.width.size(),
+                           has_all_widths ? "boundaries" : "widths");
+  }
+  check_walls(operation(), options, x.spec(), x.dtype());
+  for (int dim = 0; dim < x.ndim(); ++dim) {
+    const auto [before, after] = options.width[dim];
+    if (std::min(before, after) < 0 || std::max(before, after) > kEnd / 4)
+      throw_invalid_argument("the widths %d and %d are not both from 0 to 2^61", before, after);
+    const auto check_side = [&](Edge& edge, int64_t width) {
+      if (edge.kind == Edge::Kind::kKeep)
+        throw_invalid_argument("Keep() is an edge for halos only");
+      if (width > 0 && x.shape()[dim] == 0 && edge.kind != Edge::Kind::kConstant)
+        throw_invalid_argument("dimension %d has nothing to repeat", dim);
+      edge.value = edge.value.to(x.dtype(), operation());
+    };
+    check_side(options.boundary[dim].before, before);
+    check_side(options.boundary[dim].after, after);
+  }
+  return options;
+}
+
+ShardSpec padded_spec(const ShardTensor& x, const PerDimension<int64_t>& width) {
   SpecBuilder builder(resolved_spec(x));
   for (int dim = 0; dim < x.ndim(); ++dim) {
     const auto [before, after] = width[dim];
-    if (std::min(before, after) < 0 || std::max(before, after) > kEnd / 4)
-      throw_invalid_argument("the widths %d and %d are not both from 0 to 2^61", before, after);
-    if (before + after > 0 && builder.shape[dim] == 0 && kind != Edge::Kind::kConstant)
-      throw_invalid_argument("dimension %d has nothing to repeat", dim);
     builder.shape[dim] += before + after;
     if (builder.lengths[dim].empty()) continue;
     builder.lengths[dim].front() += before;
@@ -159,24 +208,38 @@ ShardSpec padded_spec(const ShardTensor& x, const PerDimension<int64_t>& width, 
   return builder.spec();
 }
 
+// Returns an expression that has the constants of the `borders` in their places.
+ExpressionId defer_constants(ExpressionGraph& graph, std::span<const ConstantBorder> borders,
+                             const ShardSpec& spec, DType dtype) {
+  const auto number_of = [&](const ConstantBorder& border) {
+    return graph.number(border.value.to(dtype, operation()), spec);
+  };
+  ExpressionId all = number_of(borders[0]);
+  bool is_uniform = true;
+  for (const ConstantBorder& border : borders) {
+    is_uniform &= hash_of("Constant", border.value) == hash_of("Constant", borders[0].value);
+    if (is_uniform) continue;
+    IndexMap map = IndexMap::identity(spec.shape());
+    map.dims[border.dim].runs = {{border.range.begin, border.range.end, border.range.begin, 1}};
+    all = graph.overlay(all, number_of(border), std::move(map), spec);
+  }
+  return all;
+}
+
 class Pad final : public Primitive {
  public:
-  // `value` fills a constant edge.
-  Pad(Padding padding, const Scalar& value) : padding_(std::move(padding)), value_(value) {}
+  explicit Pad(Padding padding) : padding_(std::move(padding)) {}
 
-  uint64_t hash() const override { return hash_of("Pad", padding_, value_); }
+  uint64_t hash() const override { return hash_of("Pad", padding_); }
 
   Tensors evaluate(Inputs inputs) const override {
     const ShardTensor& x = inputs[0];
-    const ShardTensor result =
-        allocate(operation(), padded_spec(x, padding_.width(), padding_.kind()), x.dtype());
+    const ShardTensor result = allocate(operation(), padded_spec(x, padding_.width()), x.dtype());
     write(padding_.upto(result, -1), x);
     for (const Border& border : padding_.borders()) {
       const ShardTensor filled = padding_.upto(result, border.dim);
       const ShardTensor cells = border.cells(filled);
-      if (is_constant()) {
-        cells.local().fill(value_);
-      } else if (border.image.step < 0) {
+      if (border.image.step < 0) {
         write_flipped(cells, border.sources(filled), {border.dim});
       } else {
         write(cells, border.image.step > 0
@@ -184,31 +247,32 @@ class Pad final : public Primitive {
                          : stretched(border.sources(filled), border.dim, border.image.length));
       }
     }
+    for (const auto& [dim, range, value] : padding_.constant_borders())
+      window(result, dim, range.begin, range.length()).local().fill(value);
     return {result};
   }
 
   Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
     ExpressionGraph& graph = evaluator.graph();
-    const ShardSpec spec = padded_spec(inputs[0], padding_.width(), padding_.kind());
-    check_shape(operation(), spec.shape(), item_size(inputs[0].dtype()));
+    const DType dtype = inputs[0].dtype();
+    const ShardSpec spec = padded_spec(inputs[0], padding_.width());
+    check_shape(operation(), spec.shape(), item_size(dtype));
     const ExpressionId x = evaluator.read(inputs[0]);
-    return {evaluator.result(
-        is_constant() ? graph.overlay(graph.number(value_.to(inputs[0].dtype(), operation()), spec),
-                                      x, padding_.map(), spec)
-                      : graph.gather(x, padding_.map(), spec))};
+    const std::vector<ConstantBorder> constants = padding_.constant_borders();
+    return {evaluator.result(constants.empty()
+                                 ? graph.gather(x, padding_.map(), spec)
+                                 : graph.overlay(defer_constants(graph, constants, spec, dtype), x,
+                                                 padding_.map(), spec))};
   }
 
   Tensors vjp(const BackwardContext& context) const override;
 
   Tensors jvp(const ForwardContext& context) const override {
-    return {dispatch(Pad(padding_, 0), context.tangent())};
+    return {dispatch(Pad(padding_.linear_part()), context.tangent())};
   }
 
  private:
-  bool is_constant() const { return padding_.kind() == Edge::Kind::kConstant; }
-
   Padding padding_;
-  Scalar value_;
 };
 
 // This primitive is the adjoint of padding with repeated cells. It adds them to their sources, and
@@ -259,7 +323,7 @@ class Unpad final : public LinearPrimitive {
   }
 
   Tensors vjp(const BackwardContext& context) const override {
-    return {dispatch(Pad(padding_, 0), context.gradient())};
+    return {dispatch(Pad(padding_.linear_part()), context.gradient())};
   }
 
  private:
@@ -268,15 +332,31 @@ class Unpad final : public LinearPrimitive {
 
 Tensors Pad::vjp(const BackwardContext& context) const {
   const ShardTensor& gradient = context.gradient();
-  return {is_constant() ? padding_.upto(gradient, -1) : dispatch(Unpad(padding_), gradient)};
+  return {padding_.borders().empty() ? padding_.upto(gradient, -1)
+                                     : dispatch(Unpad(padding_), gradient)};
 }
 
 }  // namespace
 
 ShardTensor pad(const ShardTensor& x, const PerDimension<int64_t>& width, const Edge& edge) {
   const OperatorCall call("pad", x);
-  const Scalar value = edge.value.to(x.dtype(), call.name());
-  return dispatch(Pad(Padding(x.shape(), width, edge.kind), value), x);
+  return pad(x, width, PerDimension<Edge>(std::vector(x.ndim(), edge)));
+}
+
+ShardTensor pad(const ShardTensor& x, const PerDimension<int64_t>& width,
+                const PerDimension<Edge>& boundary) {
+  const OperatorCall call("pad", x);
+  const HaloOptions options = checked_padding(x, {width, boundary});
+  ShardTensor padded = dispatch(Pad(Padding(x.shape(), options)), x);
+  const std::vector<WallFace> faces = wall_faces(x.shape(), options);
+  std::vector<PaddedFace> values;
+  for (const WallFace& face : faces) {
+    PaddedFace& copies = values.emplace_back();
+    for (const HaloOptions& padding : face.paddings)
+      copies.push_back(pad(face.values, padding.width, padding.boundary));
+  }
+  run_wall_steps(padded, wall_steps(x.shape(), options, faces, whole(x.shape())), faces, values);
+  return padded;
 }
 
 }  // namespace shardtensor
