@@ -21,6 +21,7 @@ struct VariableWalls {
 // The exchange has added the walls' values already. This adds zeros that have their derivatives.
 ShardTensor part_with_wall_derivatives(const VariableWalls& variable,
                                        const std::vector<ShardTensor>& parts) {
+  const OperatorCall call("local_map", parts);
   std::vector<PaddedFace> changes;
   for (const std::vector<size_t>& copies : variable.copies) {
     PaddedFace& face = changes.emplace_back();

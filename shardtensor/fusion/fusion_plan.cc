@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/base/util/lru_cache.h"
@@ -57,6 +58,7 @@ class FusionPlanner {
         last_levels_[array_of(source.expression)] = group.level;
     });
     first_patch_ = static_cast<int>(plan_.arrays.size());
+    choose_fetch_levels();
     for (int level = 0; level < std::ssize(plan_.stages); ++level) add_exchange(level);
     for (size_t index = 0; index < lowered_.size(); ++index)
       add_group(grouping_.groups[index], lowered_[index], programs_built);
@@ -133,16 +135,42 @@ class FusionPlanner {
     return id >= 0 && graph_[id].kind != kNumber && graph_[id].kind != kPositions;
   }
 
-  // An array's patches are fetched as soon as it is complete, for all the groups that read it.
+  bool reads_other_shards(const Grouping::Group& group, const Load::Source& source) const {
+    return is_sharded_array(source.expression) &&
+           reach_of(maps_[source.map], layout_of(group.domain), layout_of(source.expression)) !=
+               Reach::kOwnShard;
+  }
+
+  // An array's patches are fetched once, for all the groups that read it. That takes as few rounds
+  // as can be, each of which starts as soon as all its arrays are complete.
+  void choose_fetch_levels() {
+    std::set<std::pair<int, ExpressionId>> needs;
+    for_each_source([&](const Grouping::Group& group, const Load::Source& source) {
+      if (reads_other_shards(group, source)) needs.emplace(group.level, source.expression);
+    });
+    for (const auto& [deadline, first] : needs) {
+      if (fetch_levels_.contains(first)) continue;
+      std::vector<ExpressionId> round;
+      int level = 0;
+      for (const auto& [later, id] : needs) {
+        const int ready = graph_[id].kind == kInput ? 0 : grouping_.decisions[id].level + 1;
+        if (ready > deadline || fetch_levels_.contains(id)) continue;
+        round.push_back(id);
+        level = std::max(level, ready);
+      }
+      for (const ExpressionId id : round) fetch_levels_[id] = level;
+    }
+  }
+
   void add_exchange(int level) {
     FusionPlan::Stage& stage = plan_.stages[level];
     std::vector<MappedRead> reads;
     for_each_source([&](const Grouping::Group& group, const Load::Source& source) {
       const ExpressionId id = source.expression;
-      if (!is_sharded_array(id)) return;
-      if ((graph_[id].kind == kInput ? 0 : grouping_.decisions[id].level + 1) != level) return;
+      const auto fetch = fetch_levels_.find(id);
+      if (fetch == fetch_levels_.end() || fetch->second != level) return;
+      if (!reads_other_shards(group, source)) return;
       const IndexMap& map = maps_[source.map];
-      if (reach_of(map, layout_of(group.domain), layout_of(id)) == Reach::kOwnShard) return;
       std::vector<int>& sources = stage.exchange_arrays;
       const auto position = std::ranges::find(sources, arrays_[id]) - sources.begin();
       if (position == std::ssize(sources)) sources.push_back(arrays_[id]);
@@ -240,6 +268,7 @@ class FusionPlanner {
   std::map<ExpressionId, int> arrays_;
   std::map<ExpressionId, int> numbers_;
   std::map<ExpressionId, std::vector<ArrayBox>> patches_;
+  std::map<ExpressionId, int> fetch_levels_;
   std::map<int, int> last_levels_;
   int first_patch_ = 0;
 };

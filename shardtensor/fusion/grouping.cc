@@ -50,6 +50,7 @@ class Grouper {
         is_needed_(graph.needed_by(results)),
         decisions_(graph.size()),
         reads_(graph.size()),
+        is_overwritten_(graph.size()),
         visits_(graph.size()) {
     for (const ExpressionId result : results) decisions_[result].is_result = true;
   }
@@ -158,6 +159,8 @@ class Grouper {
       if (count > size_of(id) / 4) ++times;
     }
     if (times < 2) return false;
+    // Each read would otherwise take a mask and a choice, as well as the overlay's own elements.
+    if (times > 2 && is_overwritten_[id]) return true;
     const auto [cost, arrays] = cost_of_inlining(id, /*stops_at_shifts=*/true);
     return (times - 2) * cost > kCostOfMemory || cost > kMostCostComputedTwice ||
            (times > kMostRecomputations && cost + arrays > 2);
@@ -179,6 +182,9 @@ class Grouper {
       const bool is_mapped =
           index == 0 && (expression.kind == kGather || expression.kind == kOverlay);
       if (operand < 0 || decisions_[operand].is_loaded || graph_[operand].kind == kNumber) continue;
+      if (is_mapped ? is_overwritten_[id] && !decisions_[id].is_loaded
+                    : expression.kind == kOverlay)
+        is_overwritten_[operand] = true;
       for (const auto& [spec, map] : reads) {
         const int moved = is_mapped ? maps_.then(map, graph_.map_of(id)) : map;
         if (maps_[moved].count() > 0) reads_[operand].insert({spec, moved});
@@ -250,6 +256,8 @@ class Grouper {
   std::vector<bool> is_needed_;
   std::vector<Grouping::Decision> decisions_;
   std::vector<std::set<Read>> reads_;
+  // This marks the expressions that are read, through shifts alone, as the base of an overlay.
+  std::vector<bool> is_overwritten_;
   std::vector<int> visits_;
   int visit_ = 0;
 };

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <optional>
 
+#include "shardtensor/kernels/cpu/arithmetic_rows.h"
 #include "shardtensor/kernels/cpu/dense_loops.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
@@ -50,6 +50,29 @@ void run_on_rows(DenseLoop loop, int64_t rows, int64_t columns,
   }
 }
 
+// Returns false, with nothing done, unless the function is arithmetic on dense rows and numbers.
+bool apply_arithmetic(Function function, DType working, std::span<const Region> regions,
+                      Tiling& tiling) {
+  if (regions.size() != 3 || std::ranges::count(regions, working, &Region::dtype) != 3)
+    return false;
+  int number = kNoNumber;
+  for (int index = 0; index < 3; ++index) {
+    if (tiling.step_of(index) == item_size(working)) continue;
+    if (index == 0 || tiling.step_of(index) != 0 || number != kNoNumber) return false;
+    number = index - 1;
+  }
+  const RowsLoop loop = arithmetic_rows_loop(function, working, number);
+  if (loop == nullptr) return false;
+  tiling.enlarge();
+  parallel_for(tiling.count(), regions[0].shape.numel(), [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      const Tiling::JointTile tile = tiling.at(index);
+      loop(tile.rows, tile.columns, tile.operands.data());
+    }
+  });
+  return true;
+}
+
 }  // namespace
 
 DenseLoop dense_loop(Function function, DType working) {
@@ -66,42 +89,39 @@ DenseLoop dense_loop(Function function, DType working) {
 // others go through buffers.
 void apply(Function function, DType working, std::span<const Region> regions) {
   Tiling tiling(regions, 0);
+  if (apply_arithmetic(function, working, regions, tiling)) return;
+  const DenseLoop loop = dense_loop(function, working);
   const int count = arity_of(function) + 1;
-  std::array<DType, kMaxLoopOperands> dtypes = {
+  const std::array<DType, kMaxLoopOperands> dtypes = {
       is_predicate(function) ? DType::kBool : working,
       function == Function::kWhere ? DType::kBool : working, working, working};
-  DenseLoop loop = dense_loop(function, working);
   std::array<bool, kMaxLoopOperands> is_in_place = {};
   for (int index = 0; index < count && tiling.has_long_rows(); ++index) {
-    if (regions[index].dtype != dtypes[index]) continue;
-    is_in_place[index] = tiling.step_of(index) == item_size(dtypes[index]);
-    if (count != 3 || index == 0 || tiling.step_of(index) != 0 || tiling.step_of(3 - index) == 0)
-      continue;
-    if (const DenseLoop with_number = vector_loop_with_number(function, working, index - 1)) {
-      loop = with_number;
-      is_in_place[index] = true;
-    }
+    is_in_place[index] =
+        regions[index].dtype == dtypes[index] && tiling.step_of(index) == item_size(dtypes[index]);
   }
   const auto in_place = std::ranges::count(is_in_place, true);
   if (in_place == count) tiling.enlarge();
+  const Converter writer(regions[0].dtype, dtypes[0]);
   parallel_for(tiling.count(), regions[0].shape.numel(), [&](int64_t begin, int64_t end) {
-    std::array<std::optional<StagingBuffer>, kMaxLoopOperands> stagings;
-    for (int index = 0; index < count; ++index) {
-      if (!is_in_place[index]) stagings[index].emplace(dtypes[index], regions[index].dtype);
-    }
+    // GCC would clear the whole of an optional buffer, which takes longer than a small operation.
+    const auto staging_for = [&](int index) {
+      return StagingBuffer(dtypes[index], index < count ? regions[index].dtype : dtypes[index]);
+    };
+    std::array stagings = {staging_for(0), staging_for(1), staging_for(2), staging_for(3)};
     for (int64_t tile_index = begin; tile_index < end; ++tile_index) {
       const Tiling::JointTile tile = tiling.at(tile_index);
       std::array<Tile::Operand, kMaxLoopOperands> rows = tile.operands;
       for (int index = 0; index < count; ++index) {
         if (is_in_place[index]) continue;
         const void* staged =
-            index == 0 ? stagings[0]->target(tile, 0) : stagings[index]->read(tile, index);
+            index == 0 ? stagings[0].target(tile, 0) : stagings[index].read(tile, index);
         rows[index].data = static_cast<std::byte*>(const_cast<void*>(staged));
         rows[index].row_step = tile.columns * item_size(dtypes[index]);
       }
       in_place > 0 ? run_on_rows(loop, tile.rows, tile.columns, rows)
                    : run_on_rows(loop, 1, tile.rows * tile.columns, rows);
-      if (!is_in_place[0]) stagings[0]->flush(tile, 0, Converter(regions[0].dtype, dtypes[0]));
+      if (!is_in_place[0]) stagings[0].flush(tile, 0, writer);
     }
   });
 }
@@ -112,18 +132,21 @@ void apply_densely(Function function, DType working, int64_t count, std::byte* o
   const auto is_whole = [&](const DenseOperand& x) { return x.period == count; };
   const bool are_all_whole = std::ranges::all_of(operands, is_whole);
   const int number = operands[0].period == 1 ? 0 : 1;
-  const DenseLoop with_number = !are_all_whole && operands.size() == 2 &&
-                                        operands[number].period == 1 &&
-                                        is_whole(operands[1 - number])
-                                    ? vector_loop_with_number(function, working, number)
-                                    : nullptr;
-  const DenseLoop loop = with_number != nullptr ? with_number : dense_loop(function, working);
+  const RowsLoop with_number = !are_all_whole && operands.size() == 2 &&
+                                       operands[number].period == 1 &&
+                                       is_whole(operands[1 - number])
+                                   ? arithmetic_rows_loop(function, working, number)
+                                   : nullptr;
+  const DenseLoop loop = dense_loop(function, working);
   if (are_all_whole || with_number != nullptr) {
     return parallel_for(count, count, [&](int64_t begin, int64_t end) {
-      std::array<const void*, kMostOperands> starts = {};
-      for (size_t index = 0; index < operands.size(); ++index)
-        starts[index] = operands[index].data + (is_whole(operands[index]) ? begin * item : 0);
-      loop(end - begin, out + begin * item, starts.data());
+      std::array<Tile::Operand, kMaxLoopOperands> row = {{{out + begin * item, 0, 0}}};
+      for (size_t index = 0; index < operands.size(); ++index) {
+        row[index + 1].data = const_cast<std::byte*>(operands[index].data) +
+                              (is_whole(operands[index]) ? begin * item : 0);
+      }
+      with_number != nullptr ? with_number(1, end - begin, row.data())
+                             : run_on_rows(loop, 1, end - begin, row);
     });
   }
   parallel_for(count, count, [&](int64_t begin, int64_t end) {

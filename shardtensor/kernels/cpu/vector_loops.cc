@@ -180,47 +180,6 @@ void run(int64_t count, void* results, const void* const* operands) {
   std::copy_n(first.begin(), tail, out);
 }
 
-// The operand `kNumber` is one element. It stays in a register, since loads from a buffer of copies
-// would stall whenever they shared their low address bits with the stores.
-template <Function kFunction, typename T, int kNumber>
-void run_with_number(int64_t count, void* results, const void* const* operands) {
-  const hn::ScalableTag<T> d;
-  const hn::CappedTag<T, 1> single;
-  auto* out = static_cast<T*>(results);
-  const auto* in = static_cast<const T*>(operands[1 - kNumber]);
-  const T number = *static_cast<const T*>(operands[kNumber]);
-  const auto result_at = [&](auto tag, int64_t i) {
-    const auto values = hn::LoadU(tag, in + i);
-    const auto numbers = hn::Set(tag, number);
-    return compute<kFunction>(tag, kNumber == 0 ? numbers : values,
-                              kNumber == 0 ? values : numbers);
-  };
-  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
-  if (count < lanes) {
-    for (int64_t i = 0; i < count; ++i) hn::StoreU(result_at(single, i), single, out + i);
-    return;
-  }
-  // The last vector may overlap the one before, which may overwrite its operand.
-  const auto last = result_at(d, count - lanes);
-  for (int64_t i = 0; i + lanes < count; i += lanes) hn::StoreU(result_at(d, i), d, out + i);
-  hn::StoreU(last, d, out + count - lanes);
-}
-
-template <typename T, int kNumber>
-DenseLoop number_loop_for(Function function) {
-  if (function == kAdd) return &run_with_number<kAdd, T, kNumber>;
-  if (function == kSubtract) return &run_with_number<kSubtract, T, kNumber>;
-  if (function == kMultiply) return &run_with_number<kMultiply, T, kNumber>;
-  return function == kDivide ? &run_with_number<kDivide, T, kNumber> : nullptr;
-}
-
-DenseLoop find_number_loop(Function function, DType dtype, int number) {
-  if (dtype == DType::kFloat32)
-    return number == 0 ? number_loop_for<float, 0>(function) : number_loop_for<float, 1>(function);
-  if (dtype != DType::kFloat64) return nullptr;
-  return number == 0 ? number_loop_for<double, 0>(function) : number_loop_for<double, 1>(function);
-}
-
 // The compiler vectorises the next two loops for the instruction set.
 template <Function kFunction, typename T>
 void compare(int64_t count, void* results, const void* const* operands) {
@@ -429,15 +388,10 @@ HWY_AFTER_NAMESPACE();
 namespace shardtensor::internal {
 
 HWY_EXPORT(find_loop);
-HWY_EXPORT(find_number_loop);
 HWY_EXPORT(find_reduce_loops);
 
 DenseLoop vector_loop(Function function, DType dtype) {
   return HWY_DYNAMIC_DISPATCH(find_loop)(function, dtype);
-}
-
-DenseLoop vector_loop_with_number(Function function, DType dtype, int number) {
-  return HWY_DYNAMIC_DISPATCH(find_number_loop)(function, dtype, number);
 }
 
 ReduceLoops vector_reduce_loops(ReduceOp op, DType terms) {
