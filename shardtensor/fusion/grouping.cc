@@ -65,6 +65,8 @@ class Grouper {
       set_earliest_level(id);
     });
     delay_results();
+    // An expression that is stored early must still come after the results that it reads.
+    for_each_needed([&](ExpressionId id) { set_earliest_level(id); });
     keep_between_levels();
     std::map<std::pair<int, int>, Grouping::Group> groups;
     for_each_needed([&](ExpressionId id) {

@@ -1,5 +1,6 @@
 #include "shardtensor/kernels/deviations.h"
 
+#include "shardtensor/base/strided/walk.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/device_kernels.h"
 #include "shardtensor/kernels/elementwise.h"
@@ -26,9 +27,17 @@ void sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& ce
 }
 
 bool may_have_values_below(const Tensor& values, double bound) {
-  if (!values.device().is_cpu() || !values.is_contiguous()) return true;
-  const size_t count = values.numel() * item_size(values.dtype()) / sizeof(double);
-  return cpu::has_values_below({static_cast<const double*>(values.raw_data()), count}, bound);
+  if (!values.device().is_cpu()) return true;
+  const Region reals = (is_complex(values.dtype()) ? parts_of(values) : values).region();
+  bool may_have = false;
+  walk(reals, reals, [&](const Tile& tile) {
+    may_have |= tile.columns > 1 && tile.to.step != sizeof(double);
+    for (int64_t row = 0; row < tile.rows && !may_have; ++row) {
+      may_have = cpu::has_values_below({tile.to.at<double>(row), static_cast<size_t>(tile.columns)},
+                                       bound);
+    }
+  });
+  return may_have;
 }
 
 void map_deviations(const Tensor& out, const Tensor& values, const Tensor& coefficients,

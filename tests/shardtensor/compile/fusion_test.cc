@@ -274,5 +274,21 @@ TEST_CASE("the gradient of a loop in one compiled call does not repeat its steps
   });
 }
 
+TEST_CASE("a costly value that waits for many sums is stored after the sum that it reads",
+          "[ranks]") {
+  on_ranks({1}, [](World& world) {
+    const ShardTensor x =
+        full(ShardSpec(DeviceMesh(world, {-1}, on_backend()), {8}, {Shard(0)}), 0.125);
+    const auto chain = [&] {
+      const ShardTensor early = exp(x * sum(x + x));
+      ShardTensor late = sum(x);
+      for (int step = 0; step < 8; ++step) late = sum(x * late);
+      return early * late;
+    };
+    EXPECT_EQ(compile(chain)().full_tensor().to_vector<double>(),
+              chain().full_tensor().to_vector<double>());
+  });
+}
+
 }  // namespace
 }  // namespace shardtensor::test

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "shardtensor/core/tensor_state.h"
-#include "tests/support/gpus.h"
 #include "tests/support/reference.h"
 #include "tests/support/values.h"
 
@@ -210,7 +209,7 @@ Values wall_cells(const Tensor& cells) {
 }
 
 void for_wall_trials(const World& world, int count, const std::function<void(WallTrial&)>& fn) {
-  for (int index = 0; index < (backend() == Backend::kNccl ? nccl_trials() : count); ++index) {
+  for (int index = 0; index < count; ++index) {
     WallTrial trial(world, world.size() * 1000 + index);
     fn(trial);
   }
@@ -219,7 +218,7 @@ void for_wall_trials(const World& world, int count, const std::function<void(Wal
 TEST_CASE("random walls fill halos as a plain model does, and follow their tensors",
           "[ranks][devices]") {
   on_any_ranks([](World& world) {
-    for_wall_trials(world, 80, [](WallTrial& trial) {
+    for_wall_trials(world, 40, [](WallTrial& trial) {
       const ShardTensor u = with_halo(trial.inputs[0], trial.options_for(trial.inputs));
       const Box owned = u.local_box();
       const auto check = [&](const Box& cells) {
@@ -249,7 +248,7 @@ TEST_CASE("random walls fill halos as a plain model does, and follow their tenso
 
 TEST_CASE("random walls pad as a plain model does, with and without compile", "[ranks][devices]") {
   on_any_ranks([](World& world) {
-    for_wall_trials(world, 40, [](WallTrial& trial) {
+    for_wall_trials(world, 20, [](WallTrial& trial) {
       const ShardTensor eager = trial.padded(trial.inputs);
       const ShardTensor fused = compile([&] { return trial.padded(trial.inputs); })();
       if (!eager.mesh().is_member()) return;

@@ -23,7 +23,7 @@ class VectorOperations {
     totals_ = {dot(x_, p_), norm(r_), sum(x_), max(r_)};
   }
 
-  // Every run halves the distance from x to p, so equally many runs give the same totals.
+  // Both sides have run equally often.
   bool matches(const VectorOperations& other) const {
     return std::ranges::equal(totals_, other.totals_, [](const auto& ours, const auto& theirs) {
       const auto expected = theirs.template item<double>();
@@ -53,10 +53,7 @@ SimulationCase halo_operators(const std::string& size, const Shape& shape, bool 
     VectorOperations compact(spec, 0);
     const auto runner = [&](VectorOperations& operations) -> std::function<void()> {
       if (!is_compiled) return [&] { operations.run(); };
-      return [compiled = compile([&] {
-                operations.run();
-                return std::vector<ShardTensor>();
-              })] { compiled(); };
+      return compile([&] { operations.run(); });
     };
     const auto agree = [&] { return padded.matches(compact); };
     return run_benchmark({{kOurs, runner(padded), agree}, {"compact", runner(compact), agree}},
