@@ -15,8 +15,8 @@ void sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& ce
                     const Tensor& weights = {});
 
 /// Returns whether any of the float64 or complex128 `values` has a part that is not 0 and is less
-/// than `bound` in magnitude. It returns true without looking unless they are contiguous and on the
-/// CPU.
+/// than `bound` in magnitude. It returns true without looking unless they are on the CPU and their
+/// rows are dense.
 bool may_have_values_below(const Tensor& values, double bound);
 
 /// Sets `out` to ((values - center) * scale - residual) * slope + offset, plus any `extra` times

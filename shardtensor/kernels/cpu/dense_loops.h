@@ -13,8 +13,6 @@ using DenseLoop = void (*)(int64_t count, void* results, const void* const* oper
 DenseLoop scalar_loop(Function function, DType dtype);
 /// Returns the loop that uses the CPU's widest vectors, or null if there is none.
 DenseLoop vector_loop(Function function, DType dtype);
-/// Returns a loop of two operands, of which that of index `number` is one element, or null.
-DenseLoop vector_loop_with_number(Function function, DType dtype, int number);
 
 /// These loops combine `count` dense terms into totals of their widest dtype. `fold` combines all
 /// into one total, and `accumulate` combines each into its own. `fold_rows` works as `fold` does,
