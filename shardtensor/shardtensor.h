@@ -22,6 +22,7 @@
 #include "shardtensor/core/halo.h"
 #include "shardtensor/core/scatter.h"
 #include "shardtensor/core/shard_tensor.h"
+#include "shardtensor/core/walls.h"
 #include "shardtensor/mesh/device_mesh.h"
 #include "shardtensor/mesh/shard_spec.h"
 #include "shardtensor/nn/clipping.h"

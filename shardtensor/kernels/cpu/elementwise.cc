@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <optional>
 
+#include "shardtensor/kernels/cpu/arithmetic_rows.h"
 #include "shardtensor/kernels/cpu/dense_loops.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
@@ -39,6 +39,40 @@ int64_t repeat_into(std::byte* copies, const DenseOperand& operand, int64_t item
   return period;
 }
 
+// The first of the `operands` is the result.
+void run_on_rows(DenseLoop loop, int64_t rows, int64_t columns,
+                 const std::array<Tile::Operand, kMaxLoopOperands>& operands) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const std::array<const void*, kMostOperands> starts = {operands[1].at<std::byte>(row),
+                                                           operands[2].at<std::byte>(row),
+                                                           operands[3].at<std::byte>(row)};
+    loop(columns, operands[0].at<std::byte>(row), starts.data());
+  }
+}
+
+// Returns false, with nothing done, unless the function is arithmetic on dense rows and numbers.
+bool apply_arithmetic(Function function, DType working, std::span<const Region> regions,
+                      Tiling& tiling) {
+  if (regions.size() != 3 || std::ranges::count(regions, working, &Region::dtype) != 3)
+    return false;
+  int number = kNoNumber;
+  for (int index = 0; index < 3; ++index) {
+    if (tiling.step_of(index) == item_size(working)) continue;
+    if (index == 0 || tiling.step_of(index) != 0 || number != kNoNumber) return false;
+    number = index - 1;
+  }
+  const RowsLoop loop = arithmetic_rows_loop(function, working, number);
+  if (loop == nullptr) return false;
+  tiling.enlarge();
+  parallel_for(tiling.count(), regions[0].shape.numel(), [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      const Tiling::JointTile tile = tiling.at(index);
+      loop(tile.rows, tile.columns, tile.operands.data());
+    }
+  });
+  return true;
+}
+
 }  // namespace
 
 DenseLoop dense_loop(Function function, DType working) {
@@ -51,26 +85,43 @@ DenseLoop dense_loop(Function function, DType working) {
   return slot;
 }
 
+// Operands whose rows are long and dense stay in place, whatever gaps lie between those rows. The
+// others go through buffers.
 void apply(Function function, DType working, std::span<const Region> regions) {
+  Tiling tiling(regions, 0);
+  if (apply_arithmetic(function, working, regions, tiling)) return;
   const DenseLoop loop = dense_loop(function, working);
-  const Tiling tiling(regions, 0);
-  const DType result = is_predicate(function) ? DType::kBool : working;
-  const Converter writer(regions[0].dtype, result);
-  const int arity = arity_of(function);
+  const int count = arity_of(function) + 1;
+  const std::array<DType, kMaxLoopOperands> dtypes = {
+      is_predicate(function) ? DType::kBool : working,
+      function == Function::kWhere ? DType::kBool : working, working, working};
+  std::array<bool, kMaxLoopOperands> is_in_place = {};
+  for (int index = 0; index < count && tiling.has_long_rows(); ++index) {
+    is_in_place[index] =
+        regions[index].dtype == dtypes[index] && tiling.step_of(index) == item_size(dtypes[index]);
+  }
+  const auto in_place = std::ranges::count(is_in_place, true);
+  if (in_place == count) tiling.enlarge();
+  const Converter writer(regions[0].dtype, dtypes[0]);
   parallel_for(tiling.count(), regions[0].shape.numel(), [&](int64_t begin, int64_t end) {
-    StagingBuffer out(result, regions[0].dtype);
-    std::array<std::optional<StagingBuffer>, kMostOperands> stagings;
-    for (int index = 0; index < arity; ++index) {
-      stagings[index].emplace(function == Function::kWhere && index == 0 ? DType::kBool : working,
-                              regions[index + 1].dtype);
-    }
-    std::array<const void*, kMostOperands> operands = {};
+    // GCC would clear the whole of an optional buffer, which takes longer than a small operation.
+    const auto staging_for = [&](int index) {
+      return StagingBuffer(dtypes[index], index < count ? regions[index].dtype : dtypes[index]);
+    };
+    std::array stagings = {staging_for(0), staging_for(1), staging_for(2), staging_for(3)};
     for (int64_t tile_index = begin; tile_index < end; ++tile_index) {
       const Tiling::JointTile tile = tiling.at(tile_index);
-      for (int index = 0; index < arity; ++index)
-        operands[index] = stagings[index]->read(tile, index + 1);
-      loop(tile.rows * tile.columns, out.target(tile, 0), operands.data());
-      out.flush(tile, 0, writer);
+      std::array<Tile::Operand, kMaxLoopOperands> rows = tile.operands;
+      for (int index = 0; index < count; ++index) {
+        if (is_in_place[index]) continue;
+        const void* staged =
+            index == 0 ? stagings[0].target(tile, 0) : stagings[index].read(tile, index);
+        rows[index].data = static_cast<std::byte*>(const_cast<void*>(staged));
+        rows[index].row_step = tile.columns * item_size(dtypes[index]);
+      }
+      in_place > 0 ? run_on_rows(loop, tile.rows, tile.columns, rows)
+                   : run_on_rows(loop, 1, tile.rows * tile.columns, rows);
+      if (!is_in_place[0]) stagings[0].flush(tile, 0, writer);
     }
   });
 }
@@ -81,18 +132,21 @@ void apply_densely(Function function, DType working, int64_t count, std::byte* o
   const auto is_whole = [&](const DenseOperand& x) { return x.period == count; };
   const bool are_all_whole = std::ranges::all_of(operands, is_whole);
   const int number = operands[0].period == 1 ? 0 : 1;
-  const DenseLoop with_number = !are_all_whole && operands.size() == 2 &&
-                                        operands[number].period == 1 &&
-                                        is_whole(operands[1 - number])
-                                    ? vector_loop_with_number(function, working, number)
-                                    : nullptr;
-  const DenseLoop loop = with_number != nullptr ? with_number : dense_loop(function, working);
+  const RowsLoop with_number = !are_all_whole && operands.size() == 2 &&
+                                       operands[number].period == 1 &&
+                                       is_whole(operands[1 - number])
+                                   ? arithmetic_rows_loop(function, working, number)
+                                   : nullptr;
+  const DenseLoop loop = dense_loop(function, working);
   if (are_all_whole || with_number != nullptr) {
     return parallel_for(count, count, [&](int64_t begin, int64_t end) {
-      std::array<const void*, kMostOperands> starts = {};
-      for (size_t index = 0; index < operands.size(); ++index)
-        starts[index] = operands[index].data + (is_whole(operands[index]) ? begin * item : 0);
-      loop(end - begin, out + begin * item, starts.data());
+      std::array<Tile::Operand, kMaxLoopOperands> row = {{{out + begin * item, 0, 0}}};
+      for (size_t index = 0; index < operands.size(); ++index) {
+        row[index + 1].data = const_cast<std::byte*>(operands[index].data) +
+                              (is_whole(operands[index]) ? begin * item : 0);
+      }
+      with_number != nullptr ? with_number(1, end - begin, row.data())
+                             : run_on_rows(loop, 1, end - begin, row);
     });
   }
   parallel_for(count, count, [&](int64_t begin, int64_t end) {
