@@ -52,6 +52,7 @@
 #include "shardtensor/ops/resampling.h"
 #include "shardtensor/ops/shapes.h"
 #include "shardtensor/planner/plan_cache_stats.h"
+#include "shardtensor/solvers/solvers.h"
 #include "shardtensor/tensor/dlpack.h"
 #include "shardtensor/tensor/npy.h"
 #include "shardtensor/tensor/tensor.h"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
@@ -97,13 +98,15 @@ class GradientSum {
   int64_t elements_in_parts_ = 0;
 };
 
+// Says how far back a pass goes.
+enum class PassExtent : uint8_t { kToAllLeaves, kToTargets, kToNearestTargets };
+
 class BackwardPass {
  public:
-  BackwardPass(std::span<const GradEdge> targets, const BackwardOptions& options,
-               bool accumulates_in_leaves)
+  BackwardPass(std::span<const GradEdge> targets, const BackwardOptions& options, PassExtent extent)
       : is_differentiated_(options.create_graph || thread_context.tangent_level != nullptr),
         retains_graph_(options.retain_graph || options.create_graph),
-        accumulates_in_leaves_(accumulates_in_leaves),
+        accumulates_in_leaves_(extent == PassExtent::kToAllLeaves),
         leaves_(options.bucket_bytes, is_differentiated_) {
     for (const GradEdge& edge : targets) {
       results_.emplace_back();
@@ -114,6 +117,7 @@ class BackwardPass {
         slot = std::make_shared<GradientSlot>(GradientSlot{value.spec, value.dtype});
       results_.back() = slot;
       oldest_target_ = std::min(oldest_target_, edge.node->serial);
+      if (extent == PassExtent::kToNearestTargets) last_nodes_.insert(edge.node.get());
     }
   }
 
@@ -183,6 +187,7 @@ class BackwardPass {
     for (const Seed& seed : seeds) reach(seed.edge);
     // NOLINTNEXTLINE(modernize-loop-convert): the list grows meanwhile.
     for (size_t next = 0; next < nodes.size(); ++next) {
+      if (last_nodes_.contains(nodes[next])) continue;
       for (const GradEdge& input : nodes[next]->inputs) {
         if (int* uses = reach(input)) ++*uses;
       }
@@ -210,7 +215,8 @@ class BackwardPass {
   }
 
   bool has_needed_input(const Node& node) const {
-    return std::ranges::any_of(node.inputs, [&](const GradEdge& edge) { return is_needed(edge); });
+    return !last_nodes_.contains(&node) &&
+           std::ranges::any_of(node.inputs, [&](const GradEdge& edge) { return is_needed(edge); });
   }
 
   GradientSum& sum_for(const GradEdge& edge) {
@@ -320,6 +326,8 @@ class BackwardPass {
   std::map<Key, std::shared_ptr<GradientSlot>> targets_;
   std::vector<std::shared_ptr<GradientSlot>> results_;
   uint64_t oldest_target_ = UINT64_MAX;
+  // The pass does not go through these nodes.
+  std::set<const Node*> last_nodes_;
   std::map<uint64_t, Waiting> waiting_;
   // For each node that is needed, this counts the edges to it that are yet to be followed.
   std::unordered_map<const Node*, int> uses_;
@@ -330,17 +338,44 @@ class BackwardPass {
   std::vector<GradEdge> given_parts_;
 };
 
-}  // namespace
-
-Tensors run_backward(const std::vector<Seed>& seeds, std::span<const GradEdge> targets,
-                     const BackwardOptions& options, bool accumulates_in_leaves) {
+Tensors run_pass(const std::vector<Seed>& seeds, std::span<const GradEdge> targets,
+                 const BackwardOptions& options, PassExtent extent) {
   ThreadContext& context = thread_context;
   const OperatorCall::Pause pause;
   const ScopedValue is_recording(context.is_recording, options.create_graph);
   const ScopedValue<bool*> has_left_graph(context.has_left_graph, nullptr);
   const ScopedValue hooks(context.saved_tensor_hooks,
                           options.create_graph ? context.saved_tensor_hooks : nullptr);
-  return BackwardPass(targets, options, accumulates_in_leaves).run(seeds);
+  return BackwardPass(targets, options, extent).run(seeds);
+}
+
+}  // namespace
+
+Tensors run_backward(const std::vector<Seed>& seeds, std::span<const GradEdge> targets,
+                     const BackwardOptions& options, bool accumulates_in_leaves) {
+  return run_pass(seeds, targets, options,
+                  accumulates_in_leaves ? PassExtent::kToAllLeaves : PassExtent::kToTargets);
+}
+
+Tensors run_partial_backward(const std::vector<Seed>& seeds, std::span<const GradEdge> targets,
+                             const BackwardOptions& options) {
+  return run_pass(seeds, targets, options, PassExtent::kToNearestTargets);
+}
+
+std::vector<GradEdge> edges_leaving(const GradEdge& output, uint64_t last_outside) {
+  std::vector<GradEdge> leaving;
+  std::set<std::pair<const Node*, int>> seen;
+  for (std::vector<const GradEdge*> edges = {&output}; !edges.empty();) {
+    const GradEdge& edge = *edges.back();
+    edges.pop_back();
+    if (!edge.needs_gradient() || !seen.emplace(edge.node.get(), edge.output).second) continue;
+    if (edge.node->serial <= last_outside) {
+      leaving.push_back(edge);
+    } else {
+      for (const GradEdge& input : edge.node->inputs) edges.push_back(&input);
+    }
+  }
+  return leaving;
 }
 
 Tensors jvp_from_vjp(const ForwardContext& context) {

@@ -21,6 +21,15 @@ struct Seed {
 Tensors run_backward(const std::vector<Seed>& seeds, std::span<const GradEdge> targets,
                      const BackwardOptions& options, bool accumulates_in_leaves);
 
+/// Works as `run_backward` does, but goes no further back than the targets. So it gives partial
+/// derivatives, even if one target was computed from another.
+Tensors run_partial_backward(const std::vector<Seed>& seeds, std::span<const GradEdge> targets,
+                             const BackwardOptions& options);
+
+/// Returns the distinct edges by which the graph of `output` leads to nodes whose serial number is
+/// at most `last_outside`.
+std::vector<GradEdge> edges_leaving(const GradEdge& output, uint64_t last_outside);
+
 /// Computes the forward derivative of a primitive from its reverse derivative. The latter is linear
 /// in the gradients, so differentiating it with respect to them transposes it.
 Tensors jvp_from_vjp(const ForwardContext& context);

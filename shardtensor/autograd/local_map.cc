@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <unordered_set>
 
 #include "shardtensor/autograd/engine.h"
 #include "shardtensor/base/util/scoped_value.h"
@@ -59,24 +58,6 @@ struct OwnGraph {
   // These edges lead out of the graph, to tensors that the function captured.
   std::vector<GradEdge> captured;
 };
-
-// Returns the edges by which the graph of `output` leads to nodes whose serial number is at most
-// `last_outside`.
-std::vector<GradEdge> edges_leaving(const GradEdge& output, uint64_t last_outside) {
-  std::vector<GradEdge> leaving;
-  std::unordered_set<const Node*> seen;
-  for (std::vector<const GradEdge*> edges = {&output}; !edges.empty();) {
-    const GradEdge& edge = *edges.back();
-    edges.pop_back();
-    if (!edge.needs_gradient() || !seen.insert(edge.node.get()).second) continue;
-    if (edge.node->serial <= last_outside) {
-      leaving.push_back(edge);
-    } else {
-      for (const GradEdge& input : edge.node->inputs) edges.push_back(&input);
-    }
-  }
-  return leaving;
-}
 
 // This primitive stands for the dependence of a result, which is its first input, on the tensors
 // that the function captured, which are the others. Only `backward` reaches those, from inside the

@@ -148,12 +148,13 @@ ExpressionId LazyEvaluator::read_input(int index) {
     input.in_memory = graph_.input(input.shard, input.spec);
     if (input.value == kRefused) input.value = input.in_memory;
   }
-  if (!storage.is_exposed()) return input.value;
-  if (exposed_.contains(&storage) || exposed_.size() == kMostExposed) {
+  if (!storage.is_exposed() || pointer_check_ == PointerCheck::kNone) return input.value;
+  if (pointer_check_ == PointerCheck::kRunAtOnce || exposed_.contains(&storage) ||
+      exposed_.size() == kMostExposed) {
     must_flush_ = true;
   } else if (!input.checksum) {
     input.checksum = quick_hash(input.shard);
-  } else if (checks_every_read_ && !input.has_changed) {
+  } else if (pointer_check_ == PointerCheck::kAtEveryRead && !input.has_changed) {
     input.has_changed = quick_hash(input.shard) != *input.checksum;
   }
   return input.value;

@@ -38,6 +38,20 @@ struct DeferredView {
   int input = 0;
 };
 
+/// Says what an evaluator does about a large input that the program has a pointer to, and so may
+/// change before the operators that read it have run. In nested scopes, the later value wins.
+enum class PointerCheck : uint8_t {
+  /// It does nothing, since none of the program's code runs before the flush.
+  kNone,
+  /// It flushes after each operator that reads such an input. This is for code of the program's
+  /// that was not written for `compile`, and may even free the memory.
+  kRunAtOnce,
+  /// It hashes the input at the first read and at the flush.
+  kAtFlush,
+  /// It hashes the input at every read too.
+  kAtEveryRead,
+};
+
 class LazyEvaluator final : public Producer, public DeferredWork {
  public:
   ExpressionGraph& graph() { return graph_; }
@@ -157,7 +171,7 @@ class LazyEvaluator final : public Producer, public DeferredWork {
 
   // The remaining members last for the whole compiled call.
   uint64_t call_ = 0;
-  bool checks_every_read_ = false;
+  PointerCheck pointer_check_ = PointerCheck::kAtFlush;
   /// The program has taken pointers to these during the call. Once the set is full, it stands for
   /// all storages.
   std::set<const Storage*> exposed_;
@@ -170,31 +184,29 @@ class LazyScope {
  public:
   enum Mode : uint8_t { kDefer, kRunAtOnce, kKeepMode };
 
-  explicit LazyScope(Mode mode);
+  explicit LazyScope(Mode mode, PointerCheck check = PointerCheck::kAtFlush);
   LazyScope(const LazyScope&) = delete;
   LazyScope& operator=(const LazyScope&) = delete;
   ~LazyScope();
 
   LazyEvaluator& evaluator() const { return *evaluator_; }
-  /// Makes this call hash a large input that the program has a pointer to at every read, and not
-  /// only at the first read and at the flush.
-  void check_every_read() const { evaluator_->checks_every_read_ = true; }
 
-  /// Calls `body`. Unless the code around the scope is deferred too, it then runs what is left,
-  /// even if `body` throws.
+  /// Calls `body`. Unless the code around the scope is deferred too, and may leave such work
+  /// pending, it then runs what is left, even if `body` throws.
   void run(absl::FunctionRef<void()> body) const;
 
  private:
   std::unique_ptr<LazyEvaluator> owned_;
   LazyEvaluator* evaluator_;
   LazyEvaluator* evaluator_before_ = thread_context.evaluator;
+  PointerCheck check_before_;
 };
 
-/// Calls `fn` as `compile` would, and returns its result.
+/// Calls `fn` as `compile` would, and returns its result. `fn` runs none of the program's code.
 template <typename Fn>
 auto with_fusion(const Fn& fn) {
   decltype(fn()) result;
-  LazyScope(LazyScope::kDefer).run([&] { result = fn(); });
+  LazyScope(LazyScope::kDefer, PointerCheck::kNone).run([&] { result = fn(); });
   return result;
 }
 

@@ -178,7 +178,7 @@ void LazyEvaluator::finish() {
   if (failure_) std::rethrow_exception(failure_);
 }
 
-LazyScope::LazyScope(Mode mode) {
+LazyScope::LazyScope(Mode mode, PointerCheck check) {
   ThreadContext& context = thread_context;
   if (context.deferred_work == nullptr) {
     owned_ = idle_evaluator() != nullptr ? std::move(idle_evaluator())
@@ -187,22 +187,27 @@ LazyScope::LazyScope(Mode mode) {
     context.deferred_work = owned_.get();
   }
   evaluator_ = static_cast<LazyEvaluator*>(context.deferred_work);
+  check_before_ = evaluator_->pointer_check_;
+  evaluator_->pointer_check_ =
+      evaluator_before_ != nullptr ? std::max(check_before_, check) : check;
   if (mode != kKeepMode) context.evaluator = mode == kDefer ? evaluator_ : nullptr;
 }
 
 LazyScope::~LazyScope() {
   thread_context.evaluator = evaluator_before_;
+  evaluator_->pointer_check_ = check_before_;
   if (owned_ == nullptr) return;
   thread_context.deferred_work = nullptr;
   owned_->exposed_.clear();
   owned_->notes_.clear();
   owned_->failure_ = nullptr;
-  owned_->checks_every_read_ = false;
   idle_evaluator() = std::move(owned_);
 }
 
 void LazyScope::run(absl::FunctionRef<void()> body) const {
-  if (evaluator_before_ != nullptr) return body();
+  const bool returns_to_plain_code =
+      check_before_ == PointerCheck::kRunAtOnce && evaluator_->pointer_check_ != check_before_;
+  if (evaluator_before_ != nullptr && !returns_to_plain_code) return body();
   const auto finish = [&] { owned_ != nullptr ? evaluator_->finish() : evaluator_->flush(); };
   try {
     body();
