@@ -70,16 +70,16 @@ struct Orthogonalized {
 // much.
 Orthogonalized orthogonalize(const VectorSpace& space, const std::vector<ShardTensor>& basis,
                              const ShardTensor& vector, const ShardTensor& next) {
-  const auto with_components = [&](VectorPass& pass, const ShardTensor& x, Traversal traversal) {
+  const auto with_components = [&](VectorPass& pass, const ShardTensor& x) {
     for (const ShardTensor& unit : basis) pass.dot(unit, x);
-    return pass.real_dot(x, x).run(traversal);
+    return pass.real_dot(x, x).run();
   };
   VectorPass measure(space);
-  const VectorPass::Products first = with_components(measure, vector, Traversal::kBackward);
+  const VectorPass::Products first = with_components(measure, vector);
   VectorPass subtract(space);
   for (size_t i = 0; i < basis.size(); ++i)
     subtract.add(next, i == 0 ? vector : next, -first[i], basis[i]);
-  const VectorPass::Products second = with_components(subtract, next, Traversal::kForward);
+  const VectorPass::Products second = with_components(subtract, next);
 
   Numbers components(first.begin(), first.end() - 1);
   double square = second.back().real();
@@ -93,7 +93,7 @@ Orthogonalized orthogonalize(const VectorSpace& space, const std::vector<ShardTe
       components[i] += second[i];
     }
   }
-  finish.scale(next, 1 / std::sqrt(square), next).run(Traversal::kBackward);
+  finish.scale(next, 1 / std::sqrt(square), next).run();
   return {std::move(components), std::sqrt(first.back().real()), std::sqrt(square)};
 }
 

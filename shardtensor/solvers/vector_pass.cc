@@ -42,13 +42,13 @@ VectorPass& VectorPass::real_dot(const ShardTensor& x, const ShardTensor& y) {
   return append(VectorStep::Kind::kRealDot, nullptr, x, y, 1);
 }
 
-VectorPass::Products VectorPass::run(Traversal traversal) {
+VectorPass::Products VectorPass::run() {
   const DeviceMesh& mesh = space_.spec().mesh();
   const Tensor own =
       product_count_ != 0 && mesh.is_member()
           ? fresh_totals(ReduceOp::kSum, {product_count_}, space_.dtype(), mesh.device())
           : Tensor();
-  if (mesh.is_member()) run_vector_steps(steps_, own, traversal);
+  if (mesh.is_member()) run_vector_steps(steps_, own);
   if (product_count_ == 0) return {};
 
   const LineageScope scope(&mesh.state(), lineage_.value());

@@ -33,7 +33,7 @@ class VectorPass {
 
   /// Returns the products that were asked for. Collective if there are any. Outside the mesh, they
   /// are 0.
-  Products run(Traversal traversal = Traversal::kForward);
+  Products run();
 
  private:
   VectorPass& append(VectorStep::Kind kind, const ShardTensor* out, const ShardTensor& x,

@@ -17,6 +17,16 @@ namespace shardtensor::internal {
 namespace {
 
 constexpr int64_t kBlockElements = 2048;
+// The loops take this many real numbers at a time.
+constexpr int64_t kChunk = 16;
+
+// The steps read their vectors in turn, so the processor's own prefetching does not reach the next
+// block.
+template <typename T>
+void prefetch_next_block(const T* chunk) {
+  for (size_t line = 0; line < kChunk * sizeof(T); line += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(chunk + kBlockElements) + line);
+}
 
 // A block is some rows of consecutive elements. It counts a complex number as two real ones.
 struct VectorBlock {
@@ -108,9 +118,19 @@ void update_block(const VectorStep& step, const VectorBlock& block) {
     const T* term = x + row * x_step;
     const T* scaled = y + row * y_step;
     if (block.parts == 1 || imaginary == 0) {
+      const auto update = [&](int64_t first, int64_t count) {
 #pragma omp simd
-      for (int64_t i = 0; i < columns; ++i)
-        to[i] = kAdds ? term[i] + real * scaled[i] : real * scaled[i];
+        for (int64_t i = 0; i < count; ++i)
+          to[first + i] =
+              kAdds ? term[first + i] + real * scaled[first + i] : real * scaled[first + i];
+      };
+      int64_t done = 0;
+      for (; done + kChunk <= columns; done += kChunk) {
+        prefetch_next_block(term + done);
+        prefetch_next_block(scaled + done);
+        update(done, kChunk);
+      }
+      update(done, columns - done);
       continue;
     }
 #pragma omp simd
@@ -139,7 +159,9 @@ double dot_of_block(const VectorStep& step, const VectorBlock& block) {
     const T* a = x + row * x_step;
     const T* b = y + row * y_step;
     int64_t i = 0;
-    for (; i + 16 <= block.columns; i += 16) {
+    for (; i + kChunk <= block.columns; i += kChunk) {
+      prefetch_next_block(a + i);
+      prefetch_next_block(b + i);
       for (int part = 0; part < 4; ++part) add_four(sums[part], a + i + 4 * part, b + i + 4 * part);
     }
     for (; i + 4 <= block.columns; i += 4) add_four(sums[0], a + i, b + i);
@@ -169,16 +191,12 @@ SHARDTENSOR_ALSO_IN_AVX2 void run_block(std::span<const VectorStep> steps, const
                                                      : run_block_as<double>(steps, block, sums);
 }
 
-void run_steps_in_blocks(std::span<const VectorStep> steps, const Tensor& totals,
-                         Traversal traversal) {
+void run_steps_in_blocks(std::span<const VectorStep> steps, const Tensor& totals) {
   const VectorBlocks blocks(steps);
   const int64_t width = totals.numel() * (is_complex(totals.dtype()) ? 2 : 1);
   std::vector<double> sums(blocks.count() * width);
   parallel_for(blocks.count(), steps[0].x->numel(), [&](int64_t begin, int64_t end) {
-    for (int64_t done = 0; done < end - begin; ++done) {
-      const int64_t position = traversal == Traversal::kForward ? begin + done : end - 1 - done;
-      run_block(steps, blocks.at(position), sums.data() + position * width);
-    }
+    for (; begin < end; ++begin) run_block(steps, blocks.at(begin), sums.data() + begin * width);
   });
   auto* total = static_cast<double*>(address_of(totals));
   for (int64_t first = 0; first < std::ssize(sums); first += width) {
@@ -208,12 +226,10 @@ void run_steps_in_turn(std::span<const VectorStep> steps, const Tensor& totals) 
 
 }  // namespace
 
-void run_vector_steps(std::span<const VectorStep> steps, const Tensor& totals,
-                      Traversal traversal) {
+void run_vector_steps(std::span<const VectorStep> steps, const Tensor& totals) {
   const Tensor& any = *steps[0].x;
   if (any.numel() == 0) return;
-  any.device().is_cpu() ? run_steps_in_blocks(steps, totals, traversal)
-                        : run_steps_in_turn(steps, totals);
+  any.device().is_cpu() ? run_steps_in_blocks(steps, totals) : run_steps_in_turn(steps, totals);
 }
 
 }  // namespace shardtensor::internal

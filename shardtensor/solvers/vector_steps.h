@@ -26,12 +26,8 @@ struct VectorStep {
   std::complex<double> factor;
 };
 
-/// Says from which end a pass starts. One that starts where the last ended finds part of its
-/// vectors in the cache. The results are the same.
-enum class Traversal : uint8_t { kForward, kBackward };
-
 /// Runs the steps on tensors of one shape and dtype, and any strides. `totals` has one 0 of the
 /// widest dtype for each product. Their bits depend on shapes and strides, and not on threads.
-void run_vector_steps(std::span<const VectorStep> steps, const Tensor& totals, Traversal traversal);
+void run_vector_steps(std::span<const VectorStep> steps, const Tensor& totals);
 
 }  // namespace shardtensor::internal

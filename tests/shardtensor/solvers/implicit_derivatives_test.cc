@@ -91,21 +91,21 @@ TEST_CASE("a solve has derivatives inside compile and checkpoint, with buffers, 
   on_ranks({2}, [](World& world) {
     const ShardSpec spec = grid_spec(world, {3, 2});
     const SolveInputs point = {seeded_field(spec, 1), seeded_field(spec, 2)};
-    const ShardTensor buffer = zeros(spec);
     const TensorFunction solved = [&](const SolveInputs& in) {
+      const ShardTensor buffer = zeros(spec);
       const auto apply = [&](const ShardTensor& u) {
         assign(buffer, u);
         return grid_operator(buffer, in[1] * in[1]);
       };
       // The solution may be overwritten.
       ShardTensor x = cg(compile(apply), in[0], {.rtol = kTightTolerance}).x;
+      EXPECT(!buffer.requires_grad());
       return x *= 2;
     };
     check_solve_derivatives(compile(solved), point, /*checks_second=*/false);
     check_solve_derivatives([&](const SolveInputs& in) { return checkpoint(solved, in); }, point,
                             /*checks_second=*/false);
     check_solve_derivatives(solved, {0 * point[0], point[1]});
-    EXPECT(!buffer.requires_grad());
   });
 }
 

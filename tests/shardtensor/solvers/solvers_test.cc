@@ -115,6 +115,23 @@ TEST_CASE("a preconditioner, a first guess and atol save iterations", "[ranks][d
   });
 }
 
+TEST_CASE("cg converges as fast with predicted norms as with measured ones", "[ranks]") {
+  on_ranks({1}, [](World& world) {
+    for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+      const ShardSpec spec = grid_spec(world, {20, 20});
+      const ShardTensor k = exp(2 * seeded_field(spec, 2, dtype) - 3);
+      const auto apply = [&](const ShardTensor& u) { return grid_operator(u, k); };
+      const ShardTensor b = seeded_field(spec, 1, dtype);
+      SolverOptions options = {.rtol = dtype == DType::kFloat32 ? 1e-6 : 1e-14};
+      const int64_t predicted = cg(apply, b, options).iterations;
+      options.preconditioner = [](const ShardTensor& r) { return r; };
+      const int64_t measured = cg(apply, b, options).iterations;
+      set_context(std::to_string(predicted) + " and " + std::to_string(measured) + " iterations");
+      EXPECT(measured > 30 && predicted <= measured + measured / 10);
+    }
+  });
+}
+
 TEST_CASE("apply and the preconditioner get the halo of b, and may share a buffer", "[ranks]") {
   on_ranks({1, 3}, [](World& world) {
     const ShardTensor source = seeded_field(grid_spec(world, {7, 37}), 1);
