@@ -62,7 +62,14 @@ void LinearSystem::record() {
 ShardTensor LinearSystem::apply_with_derivatives(const ShardTensor& x) {
   const ShardTensor copy = space_.make_like(x);
   VectorPass(space_).scale(copy, 1, x).run();
-  return apply_.function->with_derivatives(copy);
+  ShardTensor product = apply_.function->with_derivatives(copy);
+  if (!is_differentiated(product)) {
+    fail_argument(
+        "%s: only the first call of apply depended on a tensor that has a derivative; compute what "
+        "it keeps from that call before the solve",
+        operation());
+  }
+  return product;
 }
 
 void LinearSystem::end_call() {

@@ -88,7 +88,7 @@ TEST_CASE("derivatives of a solve reach b and what apply captures", "[ranks][dev
 
 TEST_CASE("a solve has derivatives inside compile and checkpoint, with buffers, and for b = 0",
           "[ranks]") {
-  on_ranks({2}, [](World& world) {
+  on_ranks({3}, [](World& world) {
     const ShardSpec spec = grid_spec(world, {3, 2});
     const SolveInputs point = {seeded_field(spec, 1), seeded_field(spec, 2)};
     const TensorFunction solved = [&](const SolveInputs& in) {
@@ -109,6 +109,26 @@ TEST_CASE("a solve has derivatives inside compile and checkpoint, with buffers, 
   });
 }
 
+TEST_CASE("a solve has derivatives for Partial tensors, halos and a singular matrix", "[ranks]") {
+  on_ranks({3}, [](World& world) {
+    const ShardSpec spec = grid_spec(world, {4, 4});
+    const SolveInputs point = {seeded_field(spec, 1), seeded_field(spec, 2)};
+    const auto dense = [](const SolveInputs& in) {
+      const auto apply = [&](const ShardTensor& u) { return matmul(transpose(in[1]), u); };
+      return gmres(apply, sum(in[0], 0), {.rtol = kTightTolerance}).x;
+    };
+    check_solve_derivatives(dense, point);
+    const auto periodic = [](const SolveInputs& in) {
+      const auto apply = [](const ShardTensor& u) { return grid_stencil(empty_like(u), u, 0); };
+      const ShardTensor b =
+          with_halo(in[0] - mean(in[0]), {.width = {1, 1}, .boundary = {Periodic(), Periodic()}});
+      const ShardTensor x = cg(apply, b, {.rtol = kTightTolerance}).x;
+      return x - mean(x);
+    };
+    check_solve_derivatives(periodic, {point[0]});
+  });
+}
+
 TEST_CASE("a solve has third derivatives", "[ranks]") {
   on_ranks({1}, [](World& world) {
     const ShardSpec spec = grid_spec(world, {1});
@@ -122,7 +142,7 @@ TEST_CASE("a solve has third derivatives", "[ranks]") {
 }
 
 TEST_CASE("backward uses apply as it was in the solve, and does not call it", "[ranks]") {
-  on_ranks({2}, [](World& world) {
+  on_ranks({3}, [](World& world) {
     const ShardSpec spec = grid_spec(world);
     const ShardTensor b = seeded_field(spec, 1).set_requires_grad();
     const ShardTensor weights = seeded_field(spec, 2);
@@ -145,12 +165,19 @@ TEST_CASE("backward uses apply as it was in the solve, and does not call it", "[
       const ShardTensor later = solve(apply, b, {}).x;
       k += 1;
       EXPECT_ERROR(later.backward(weights), "overwritten");
+
+      calls = 0;
+      const auto fills_once = [&](const ShardTensor& u) {
+        if (calls == 0) assign(k, b * b);
+        return apply(u);
+      };
+      EXPECT_ERROR(solve(fills_once, weights, {}), "only the first call");
     }
   });
 }
 
 TEST_CASE("an apply with no derivative of its own is called again, or is refused", "[ranks]") {
-  on_ranks({2}, [](World& world) {
+  on_ranks({3}, [](World& world) {
     const ShardSpec spec = grid_spec(world);
     const ShardTensor b = seeded_field(spec, 1).set_requires_grad();
     const ShardTensor weights = seeded_field(spec, 2);
@@ -198,7 +225,7 @@ TEST_CASE("an apply with no derivative of its own is called again, or is refused
 }
 
 TEST_CASE("apply may take derivatives itself, as in Newton's method", "[ranks]") {
-  on_ranks({2}, [](World& world) {
+  on_ranks({3}, [](World& world) {
     const ShardTensor x = seeded_field(grid_spec(world), 1).set_requires_grad();
     const ShardTensor slope = grad(sum(exp(x)), {x}, {.create_graph = true})[0];
     const auto hessian = [&](const ShardTensor& v) {

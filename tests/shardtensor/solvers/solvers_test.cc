@@ -43,7 +43,7 @@ TEST_CASE("cg and gmres solve on any layout and in any dtype", "[ranks][devices]
 
 TEST_CASE("a solve takes any number of dimensions, Partial tensors and any callable",
           "[ranks][devices]") {
-  on_ranks({2}, [](World& world) {
+  on_ranks({3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
     for (const auto solve : {cg, gmres}) {
       for (const Shape& shape : {Shape{}, Shape{0, 3}, Shape{1}, Shape{2, 3, 2, 3}, Shape{9001}}) {
@@ -84,7 +84,7 @@ TEST_CASE("a solve takes any number of dimensions, Partial tensors and any calla
 }
 
 TEST_CASE("a solve does not depend on the scale of b, which may be 0", "[ranks][devices]") {
-  on_ranks({2}, [](World& world) {
+  on_ranks({3}, [](World& world) {
     const ShardTensor b = seeded_field(grid_spec(world), 1);
     for (const auto solve : {cg, gmres}) {
       for (const double scale : {1e-200, 1e200})
@@ -97,7 +97,7 @@ TEST_CASE("a solve does not depend on the scale of b, which may be 0", "[ranks][
 }
 
 TEST_CASE("a preconditioner, a first guess and atol save iterations", "[ranks][devices]") {
-  on_ranks({2}, [](World& world) {
+  on_ranks({3}, [](World& world) {
     const ShardSpec spec = grid_spec(world, {8, 6});
     const ShardTensor b = seeded_field(spec, 1);
     const ShardTensor k = exp(4 + 2 * seeded_field(spec, 2));
@@ -211,7 +211,7 @@ TEST_CASE("a solve that fails throws on every rank, and the mesh stays usable",
 }
 
 TEST_CASE("the solvers refuse bad arguments", "[ranks]") {
-  on_ranks({2}, [](World& world) {
+  on_ranks({3}, [](World& world) {
     const ShardTensor b = seeded_field(grid_spec(world), 1);
     EXPECT_ERROR(cg({}, b), "cg: apply is empty");
     EXPECT_ERROR(cg(shifted_laplacian, {}), "undefined");
