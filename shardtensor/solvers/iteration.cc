@@ -113,12 +113,12 @@ SolverResult run_cycles(const KrylovSolve& solve, const KrylovOperators& operato
   }
   const double relative = reference != 0 ? residual.norm / reference : 0;
   if (!has_converged() && options.must_converge) {
-    fail_argument(
-        "%s: %s did not converge: after %d iterations the relative residual is %.3g, and %.3g is "
-        "wanted; %s",
-        operation(), solve.is_for_derivative ? "the solve for a derivative" : "the solve",
-        iterations, relative, std::max(options.rtol, options.atol / reference),
-        explain(failure, solve.method, operators));
+    fail(ErrorCode::kNoConvergence,
+         "%s: %s did not converge: after %d iterations the relative residual is %.3g, and %.3g is "
+         "wanted; %s",
+         operation(), solve.is_for_derivative ? "the solve for a derivative" : "the solve",
+         iterations, relative, std::max(options.rtol, options.atol / reference),
+         explain(failure, solve.method, operators));
   }
   return {x, iterations, relative};
 }

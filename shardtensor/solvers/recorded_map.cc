@@ -28,8 +28,10 @@ std::optional<RecordedMap> RecordedMap::adjoint_of(SolverFunction& fn, const Vec
     if (reverse.defined() && sample.matches(MapSample(space, reverse, /*is_of_adjoint=*/true)))
       return map;
   } catch (const Error& error) {
-    // The function has run without an error before, so some call refuses to be differentiated.
-    if (error.code() != ErrorCode::kInvalidArgument) throw;
+    // The function has run without an error before, so some call refuses to be differentiated, or
+    // an inner solve cannot take random values.
+    if (error.code() != ErrorCode::kInvalidArgument && error.code() != ErrorCode::kNoConvergence)
+      throw;
   }
   return std::nullopt;
 }

@@ -75,8 +75,8 @@ struct SolverResult {
 /// return any layout, its argument, or a buffer of its own. If `b` has a halo, so has that
 /// argument.
 ///
-/// Collective over the members of the mesh of `b`. Throws on all of them, with the residual, if the
-/// solve does not converge. Outside the mesh, `iterations` and `residual` are 0.
+/// Collective over the members of the mesh of `b`. Throws `kNoConvergence` on all of them, with the
+/// residual, if the solve does not converge. Outside the mesh, `iterations` and `residual` are 0.
 ///
 /// `x` has derivatives by `b` and by what `apply` captures, each at the cost of one more solve.
 /// Those replay the operators of `apply`. If it uses `stencil`, `map` or pointers, they call a copy

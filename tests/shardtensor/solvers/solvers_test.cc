@@ -196,6 +196,8 @@ TEST_CASE("a solve that fails throws on every rank, and the mesh stays usable",
                    "relative residual is 0.", "max_iterations");
       EXPECT_ERROR(solve(shifted_laplacian, astype(b, DType::kFloat32), {.rtol = 1e-12}),
                    "stopped falling", "float32");
+      const std::optional<Error> error = error_of([&] { solve(vanishing, b, {}); });
+      EXPECT(error && error->code() == ErrorCode::kNoConvergence);
       EXPECT_ERROR(solve(affine, b, {.max_iterations = 8}), "not linear");
       EXPECT_ERROR(solve(singular, b + 1, {}), "range of a singular");
       EXPECT_ERROR(solve(vanishing, b, {}), "broke down", "residual is 1,");
