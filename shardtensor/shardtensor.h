@@ -53,6 +53,7 @@
 #include "shardtensor/planner/plan_cache_stats.h"
 #include "shardtensor/stencil/cell_math.h"
 #include "shardtensor/stencil/for_each_cell.h"
+#include "shardtensor/solvers/solvers.h"
 #include "shardtensor/tensor/dlpack.h"
 #include "shardtensor/tensor/npy.h"
 #include "shardtensor/tensor/tensor.h"
