@@ -29,6 +29,7 @@ enum class Kernel : uint8_t {
   kAddRows,
 
   // These kernels take the `CompactArgs` of their operation.
+  kSparse,
   kResample,
   kNeighborhoods,
   kUpdate,

@@ -3,6 +3,8 @@
 // A *row* is all that a tensor has at one index along `dim`. Lists of rows are on the host.
 
 #include <span>
+#include <utility>
+#include <vector>
 
 #include "shardtensor/tensor/tensor.h"
 
@@ -13,5 +15,33 @@ void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const
 
 /// Adds row i of `source` to row `rows[i]` of `out`, in order of i.
 void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
+
+/// Matches row `places[i]` of a *list* with row `rows[i]` of a *table*, for repeated use. A GPU
+/// gets its copy of the indices only once.
+class RowMap {
+ public:
+  RowMap() = default;
+  /// The places are distinct. If they are left out, they are 0, 1, 2 and so on.
+  explicit RowMap(std::vector<int64_t> rows, std::vector<int64_t> places = {})
+      : rows_(std::move(rows)), places_(std::move(places)) {}
+
+  int64_t size() const { return std::ssize(rows_); }
+  const std::vector<int64_t>& rows() const { return rows_; }
+  const std::vector<int64_t>& places() const { return places_; }
+
+  /// Copies from the table to the list.
+  void take(const Tensor& list, const Tensor& table, int dim) const;
+  /// Copies from the list to the table, whose rows have to be distinct.
+  void put(const Tensor& table, const Tensor& list, int dim) const;
+  /// Adds the list to the table, in order of i.
+  void add(const Tensor& table, const Tensor& list, int dim) const;
+
+ private:
+  std::vector<int64_t> rows_;
+  std::vector<int64_t> places_;
+  mutable Tensor uploaded_to_take_;
+  mutable Tensor uploaded_to_put_;
+  mutable Tensor uploaded_to_add_;
+};
 
 }  // namespace shardtensor::internal

@@ -117,7 +117,7 @@ class ControlGroupTest(ProgramTest):
 
     def test_working_arrays_beyond_the_limit_are_refused(self):
         saying = ["out of memory: index_select:", "working array", "control group"]
-        self.refuse(*self.within_memory(256 * MIB), LIMITED, "index", 64, saying=saying)
+        self.refuse(*self.within_memory(256 * MIB), LIMITED, "index", 140, saying=saying)
 
     def test_a_quota_of_one_core_starts_no_threads(self):
         if len(os.sched_getaffinity(0)) == 1:

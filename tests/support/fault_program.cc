@@ -183,7 +183,7 @@ std::map<std::string, Fault> lone_failures() {
        [=](const FaultContext& context) {
          const st::ShardTensor x = context.rows(1);
          const st::ShardTensor index =
-             st::zeros(st::ShardSpec(context.mesh, {context.mesh.size() << 20}, {st::Shard(0)}),
+             st::zeros(st::ShardSpec(context.mesh, {context.mesh.size() << 22}, {st::Shard(0)}),
                        st::DType::kInt64);
          restrict_memory(context);
          index_select(x, 0, index);

@@ -81,6 +81,10 @@ std::map<std::string, Case> cases() {
       {"unbind", on_numbers({8000, 1}, [](X x) { return unbind(x).back(); })},
       {"index_select", on_numbers<int64_t>({kLong}, [](X x) { return index_select(x, 0, x); })},
       {"index_add", on_numbers<int64_t>({kLong}, [](X x) { return index_add(x, 0, x, x); })},
+      {"from_coo",
+       on_numbers<int64_t>(
+           {kLong},
+           [](X x) { return transpose(st::SparseMatrix::from_coo(x.spec(), x, x, x))(x); })},
       {"masked_select", on_numbers({kLong}, [](X x) { return masked_select(x, x > 5); })},
       {"rebalance", on_numbers({kLong}, [](X x) { return st::rebalance({x}, x)[0]; })},
       {"knn", on_numbers({20000, 3}, [](X x) { return knn(x, x, 8).distances; })},

@@ -9,6 +9,8 @@
 #include "shardtensor/kernels/portable/function.h"
 #include "shardtensor/kernels/portable/libraries.h"
 #include "shardtensor/kernels/portable/point_search.h"
+#include "shardtensor/kernels/portable/row_pairing.h"
+#include "shardtensor/kernels/portable/sparse_args.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal::cpu {
@@ -35,8 +37,9 @@ bool sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& ce
 bool map_deviations(const Tensor& out, const Tensor& values, const Tensor& coefficients,
                     const Tensor& extra);
 void scan(const Tensor& out, const Tensor& terms, int dim, const Tensor& start);
-void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
-void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
+void take_rows(const Tensor& out, const Tensor& source, int dim, const RowPairing& pairing);
+void add_rows(const Tensor& out, const Tensor& source, int dim, const RowPairing& pairing);
+void sparse(const CompactArgs<SparseWork>& args);
 Algebra& algebra();
 /// Returns false, with nothing done, for a product that OpenBLAS does as fast.
 bool multiply_by_onednn(const Algebra::Product& product);

@@ -9,75 +9,142 @@
 namespace shardtensor::internal::cpu {
 namespace {
 
-// A row shorter than this is not worth a call of memcpy.
-constexpr int64_t kLeastRun = 16;
-
-// A pairing matches row i of one tensor with row `rows[i]` of the other.
-struct Pairing {
-  std::span<const int64_t> rows;
-  bool adds;
+// These loops cover a range of the pairs, for one position of any outer dimensions.
+struct RowLoops {
+  RowPairing pairing;
+  int64_t begin;
+  int64_t end;
+  std::byte* to;
+  std::byte* from;
   Loop<> across;  // This loop steps from row to row.
   Loop<> within;
 };
 
-template <typename T>
-void pair_rows(const Pairing& pairing, int64_t begin, int64_t end, std::byte* to, std::byte* from) {
-  const Loop<> within = pairing.within;
-  const bool is_one_run =
-      within.extent >= kLeastRun && within.steps[0] == sizeof(T) && within.steps[1] == sizeof(T);
-  for (int64_t index = begin; index < end; ++index) {
-    const int64_t row = pairing.rows[index];
-    std::byte* target = to + (pairing.adds ? row : index) * pairing.across.steps[0];
-    std::byte* source = from + (pairing.adds ? index : row) * pairing.across.steps[1];
-    const Tile pair = {
-        1, within.extent, {target, 0, within.steps[0]}, {source, 0, within.steps[1]}};
-    if (pairing.adds) {
-      for_each_pair<T, T>(pair,
-                          [](T& sum, const T& term) { sum = combined<ReduceOp::kSum>(sum, term); });
-    } else if (is_one_run) {
-      std::memcpy(target, source, within.extent * sizeof(T));
-    } else {
-      for_each_pair<T, T>(pair, [](T& element, const T& value) { element = value; });
-    }
+using RowKernel = void (*)(const RowLoops&);
+
+// `loops` is a copy, so that the compiler knows that no store changes it.
+template <typename Fn>
+void for_each_row_pair(const RowLoops loops, Fn fn) {
+#pragma GCC unroll 4
+  for (int64_t pair = loops.begin; pair < loops.end; ++pair) {
+    fn(loops.to + loops.pairing.target_row(pair) * loops.across.to_step(),
+       loops.from + loops.pairing.source_row(pair) * loops.across.from_step());
   }
 }
 
-void run(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows,
-         bool adds) {
+template <size_t kBytes>
+void copy_short_rows(const RowLoops& loops) {
+  for_each_row_pair(loops,
+                    [](std::byte* to, const std::byte* from) { std::memcpy(to, from, kBytes); });
+}
+
+void copy_dense_rows(const RowLoops& loops) {
+  for_each_row_pair(loops,
+                    [bytes = loops.within.extent * loops.within.to_step()](
+                        std::byte* to, const std::byte* from) { std::memcpy(to, from, bytes); });
+}
+
+template <typename T, int kLength>
+void add_short_rows(const RowLoops& loops) {
+  for_each_row_pair(loops, [](std::byte* to, const std::byte* from) {
+    T* __restrict sums = reinterpret_cast<T*>(to);
+    const T* __restrict terms = reinterpret_cast<const T*>(from);
+    for (int i = 0; i < kLength; ++i) sums[i] = combined<ReduceOp::kSum>(sums[i], terms[i]);
+  });
+}
+
+template <typename T, bool kAdds>
+void pair_any_rows(const RowLoops& loops) {
+  const Loop<> within = loops.within;
+  for (int64_t pair = loops.begin; pair < loops.end; ++pair) {
+    std::byte* to = loops.to + loops.pairing.target_row(pair) * loops.across.to_step();
+    std::byte* from = loops.from + loops.pairing.source_row(pair) * loops.across.from_step();
+    for_each_pair<T, T>(
+        {1, within.extent, {to, 0, within.to_step()}, {from, 0, within.from_step()}},
+        [](T& target, const T& value) {
+          target = kAdds ? combined<ReduceOp::kSum>(target, value) : value;
+        });
+  }
+}
+
+// Returns the number of elements in a row if both tensors store them side by side, and otherwise 0.
+int64_t dense_length(const Loop<>& within, DType dtype) {
+  const int64_t item = item_size(dtype);
+  const bool is_dense = within.to_step() == item && within.from_step() == item;
+  return within.extent == 1 || is_dense ? within.extent : 0;
+}
+
+RowKernel kernel_to_copy(const Loop<>& within, DType dtype) {
+  switch (dense_length(within, dtype) * item_size(dtype)) {
+    case 0:
+      return dispatch_element(dtype, []<typename T>(T) { return &pair_any_rows<T, false>; });
+    case 1:
+      return copy_short_rows<1>;
+    case 2:
+      return copy_short_rows<2>;
+    case 4:
+      return copy_short_rows<4>;
+    case 8:
+      return copy_short_rows<8>;
+    case 12:
+      return copy_short_rows<12>;
+    case 16:
+      return copy_short_rows<16>;
+    case 24:
+      return copy_short_rows<24>;
+    case 32:
+      return copy_short_rows<32>;
+    default:
+      return copy_dense_rows;
+  }
+}
+
+RowKernel kernel_to_add(const Loop<>& within, DType dtype) {
+  return dispatch_element(dtype, [length = dense_length(within, dtype)]<typename T>(T) {
+    if constexpr (std::is_floating_point_v<T>) {
+      if (length == 2) return &add_short_rows<T, 2>;
+      if (length == 3) return &add_short_rows<T, 3>;
+      if (length == 4) return &add_short_rows<T, 4>;
+    }
+    return length == 1 ? &add_short_rows<T, 1> : &pair_any_rows<T, true>;
+  });
+}
+
+void run(const Tensor& out, const Tensor& source, int dim, const RowPairing& pairing, bool adds) {
   std::array operands = {out.region(), source.region()};
-  Pairing pairing = {
-      rows, adds, {0, {operands[0].strides[dim], operands[1].strides[dim]}}, {1, {}}};
+  const Loop<> across = {0, {operands[0].strides[dim], operands[1].strides[dim]}};
   for (Region& operand : operands) operand.shape[dim] = 1;
   const LoopNest<> nest = loop_nest(operands, 0);
-  const int inner = nest.count > 0 && nest.loops[0].steps[0] < pairing.across.steps[0] ? 1 : 0;
-  if (inner != 0) pairing.within = nest.loops[0];
+  const int inner = nest.count > 0 && nest.loops[0].to_step() < across.to_step() ? 1 : 0;
+  const Loop<> within = inner != 0 ? nest.loops[0] : Loop<>{1, {}};
   Shape extents;
   Shape to_steps;
   Shape from_steps;
   for (int loop = nest.count - 1; loop >= inner; --loop) {
     extents.push_back(nest.loops[loop].extent);
-    to_steps.push_back(nest.loops[loop].steps[0]);
-    from_steps.push_back(nest.loops[loop].steps[1]);
+    to_steps.push_back(nest.loops[loop].to_step());
+    from_steps.push_back(nest.loops[loop].from_step());
   }
-  const auto loop = dispatch_element(out.dtype(), []<typename T>(T) { return &pair_rows<T>; });
+  const RowKernel kernel = (adds ? kernel_to_add : kernel_to_copy)(within, out.dtype());
   // Sums run on one thread, since two of them may go to the same row.
-  parallel_for(std::ssize(rows), adds ? 0 : out.numel(), [&](int64_t begin, int64_t end) {
+  const int64_t elements = adds ? 0 : pairing.size() * operands[0].shape.numel();
+  parallel_for(pairing.size(), elements, [&](int64_t begin, int64_t end) {
     Shape index = Shape::filled(extents.size(), 0);
     do {
-      loop(pairing, begin, end, operands[0].data + dot(index, to_steps),
-           operands[1].data + dot(index, from_steps));
+      kernel({pairing, begin, end, operands[0].data + dot(index, to_steps),
+              operands[1].data + dot(index, from_steps), across, within});
     } while (advance(index, extents));
   });
 }
 
 }  // namespace
 
-void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows) {
-  run(out, source, dim, rows, /*adds=*/false);
+void take_rows(const Tensor& out, const Tensor& source, int dim, const RowPairing& pairing) {
+  run(out, source, dim, pairing, /*adds=*/false);
 }
 
-void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows) {
-  run(out, source, dim, rows, /*adds=*/true);
+void add_rows(const Tensor& out, const Tensor& source, int dim, const RowPairing& pairing) {
+  run(out, source, dim, pairing, /*adds=*/true);
 }
 
 }  // namespace shardtensor::internal::cpu

@@ -70,6 +70,36 @@ Tensor uploaded(std::span<const int64_t> values, Device device) {
   return borrow(const_cast<int64_t*>(values.data()), {values.size()}).to(device);
 }
 
+// Lists the target row and the source row of each pair.
+std::vector<int64_t> pairs_to_copy(const RowPairing& pairing) {
+  std::vector<int64_t> list;
+  list.reserve(2 * pairing.size());
+  for (int64_t pair = 0; pair < pairing.size(); ++pair)
+    list.insert(list.end(), {pairing.target_row(pair), pairing.source_row(pair)});
+  return list;
+}
+
+// Lists the source rows in order of their targets, and then each target row with its range of them.
+std::vector<int64_t> terms_by_target(const RowPairing& pairing) {
+  std::vector<int64_t> list(pairing.size());
+  std::iota(list.begin(), list.end(), 0);
+  std::ranges::stable_sort(list, {}, [&](int64_t pair) { return pairing.target_row(pair); });
+  for (int64_t entry = 0; entry < pairing.size(); ++entry) {
+    const int64_t row = pairing.target_row(list[entry]);
+    list[entry] = pairing.source_row(list[entry]);
+    if (entry == 0 || row != list[list.size() - 3]) list.insert(list.end(), {row, entry, entry});
+    ++list.back();
+  }
+  return list;
+}
+
+Tensor uploaded_once(const RowPairing& pairing, Device device,
+                     std::vector<int64_t> (*list_of)(const RowPairing&)) {
+  if (pairing.uploaded == nullptr) return uploaded(list_of(pairing), device);
+  if (!pairing.uploaded->defined()) *pairing.uploaded = uploaded(list_of(pairing), device);
+  return *pairing.uploaded;
+}
+
 void set_line(StridedArgs& args, const Tensor& out, const Tensor& in, int dim) {
   args.terms.loops[0] = {out.shape()[dim], {out.region().strides[dim], in.region().strides[dim]}};
 }
@@ -203,35 +233,33 @@ void scan(const Tensor& out, const Tensor& terms, int dim, const Tensor& start) 
        starts.slice(dim, blocks, blocks + 1));
 }
 
-void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows) {
-  const Tensor list = uploaded(rows, out.device());
-  StridedArgs args =
-      args_over(std::array{out.region(), stationary_along(source.region(), dim, out.shape()),
-                           list_along(list, dim, out.shape(), 1)});
+void take_rows(const Tensor& out, const Tensor& source, int dim, const RowPairing& pairing) {
+  const Tensor pairs = uploaded_once(pairing, out.device(), pairs_to_copy);
+  const Shape shape = with_extent(out.shape(), dim, pairing.size());
+  // The last operand makes neighbouring threads write neighbouring memory.
+  StridedArgs args = args_over(
+      std::array{stationary_along(out.region(), dim, shape),
+                 stationary_along(source.region(), dim, shape), list_along(pairs, dim, shape, 2),
+                 offsets_only(shape, out.region().strides)},
+      3);
   set_line(args, out, source, dim);
   launch_items(Kernel::kTake, args, out.device());
 }
 
 // One thread adds all the terms of an element, in the CPU's order, so there are no atomics.
-void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows) {
-  std::vector<int64_t> order(rows.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](int64_t index) { return rows[index]; });
-  std::vector<int64_t> groups;
-  for (int64_t entry = 0; entry < std::ssize(order); ++entry) {
-    const int64_t row = rows[order[entry]];
-    if (entry == 0 || row != rows[order[entry - 1]])
-      groups.insert(groups.end(), {row, entry, entry});
-    ++groups.back();
-  }
-  const Tensor group_list = uploaded(groups, out.device());
-  const Tensor order_list = uploaded(order, out.device());
-  const Shape shape = with_extent(out.shape(), dim, std::ssize(groups) / 3);
+void add_rows(const Tensor& out, const Tensor& source, int dim, const RowPairing& pairing) {
+  const Tensor terms = uploaded_once(pairing, out.device(), terms_by_target);
+  const Tensor groups = terms.slice(0, pairing.size(), terms.numel());
+  const Shape shape = with_extent(out.shape(), dim, groups.numel() / 3);
   StridedArgs args = args_over(std::array{
       stationary_along(out.region(), dim, shape), stationary_along(source.region(), dim, shape),
-      list_along(group_list, dim, shape, 3), list_along(order_list, dim, shape, 0)});
+      list_along(groups, dim, shape, 3), list_along(terms, dim, shape, 0)});
   set_line(args, out, source, dim);
   launch_items(Kernel::kAddRows, args, out.device());
+}
+
+void sparse(const CompactArgs<SparseWork>& args) {
+  launch_items(Kernel::kSparse, args, args.device);
 }
 
 void resample(const CompactArgs<Resampling>& args) {

@@ -10,6 +10,8 @@
 #include "shardtensor/kernels/portable/function.h"
 #include "shardtensor/kernels/portable/libraries.h"
 #include "shardtensor/kernels/portable/point_search.h"
+#include "shardtensor/kernels/portable/row_pairing.h"
+#include "shardtensor/kernels/portable/sparse_args.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal::gpu {
@@ -18,8 +20,9 @@ void apply(Function function, DType working, std::span<const Region> operands);
 void fill_indices(const Tensor& out, int64_t first, const Shape& steps);
 void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms);
 void scan(const Tensor& out, const Tensor& terms, int dim, const Tensor& start);
-void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
-void add_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
+void take_rows(const Tensor& out, const Tensor& source, int dim, const RowPairing& pairing);
+void add_rows(const Tensor& out, const Tensor& source, int dim, const RowPairing& pairing);
+void sparse(const CompactArgs<SparseWork>& args);
 void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim, double scale);
 void resample(const CompactArgs<Resampling>& args);
 void attend_to_neighbors(const CompactArgs<Neighborhoods>& args);

@@ -61,13 +61,14 @@ SHARDTENSOR_FN inline void scan_item(const StridedArgs& args, const Position<>& 
   });
 }
 
-/// Copies from the row of operand 1 that operand 2 names.
+/// Operand 2 names a row of operand 0, and then the row of operand 1 to copy to it.
 SHARDTENSOR_FN inline void take_item(const StridedArgs& args, const Position<>& position) {
-  const int64_t row = element_at<int64_t>(args.data[2], position.offsets[2]);
+  const int64_t* pair = &element_at<int64_t>(args.data[2], position.offsets[2]);
+  const int64_t* steps = args.terms.loops[0].steps;
   dispatch_element(args.dtypes[0], [&](auto zero) {
     using T = decltype(zero);
-    element_at<T>(args.data[0], position.offsets[0]) =
-        element_at<T>(args.data[1], position.offsets[1] + row * args.terms.loops[0].steps[1]);
+    element_at<T>(args.data[0], position.offsets[0] + pair[0] * steps[0]) =
+        element_at<T>(args.data[1], position.offsets[1] + pair[1] * steps[1]);
   });
 }
 

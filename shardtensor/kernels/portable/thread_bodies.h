@@ -7,6 +7,7 @@
 #include "shardtensor/kernels/portable/neighborhood_item.h"
 #include "shardtensor/kernels/portable/resample_item.h"
 #include "shardtensor/kernels/portable/search_item.h"
+#include "shardtensor/kernels/portable/sparse_item.h"
 #include "shardtensor/kernels/portable/strided_items.h"
 #include "shardtensor/kernels/portable/update_item.h"
 
@@ -15,6 +16,11 @@ namespace shardtensor::internal::cuda {
 template <Kernel kKernel>
 struct ArgsOf {
   using Type = std::conditional_t<(kKernel <= Kernel::kCast), TaskTable, StridedArgs>;
+};
+
+template <>
+struct ArgsOf<Kernel::kSparse> {
+  using Type = CompactArgs<SparseWork>;
 };
 
 template <>
@@ -43,6 +49,7 @@ using KernelArgs = typename ArgsOf<kKernel>::Type;
 
 template <Kernel kKernel, typename Operation>
 SHARDTENSOR_FN void run_item(const CompactArgs<Operation>& args, int64_t item) {
+  if constexpr (kKernel == Kernel::kSparse) sparse_item(args, item);
   if constexpr (kKernel == Kernel::kResample) resample_item(args, item);
   if constexpr (kKernel == Kernel::kNeighborhoods) neighborhood_item(args, item);
   if constexpr (kKernel == Kernel::kUpdate) update_items(args, item, item + 1);

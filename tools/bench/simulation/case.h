@@ -9,6 +9,9 @@
 
 namespace shardtensor::tools {
 
+/// This figure is not a time, but a sum of our result that a peer has to reach too.
+inline constexpr const char* kChecksum = "checksum";
+
 /// One piece of a simulation code, timed beside what an expert would write.
 struct SimulationCase {
   std::string name;

@@ -30,8 +30,8 @@ std::string report_case(const std::string& name, const Times& times, bool is_roo
   std::string line = absl::StrFormat("%-48s %10.4f ms", name, times.at(kOurs) * 1e3);
   std::vector<std::string> figures;
   for (const auto& [variant, seconds] : times) {
-    figures.push_back(absl::StrFormat(R"("%s": %g)", variant, seconds));
-    if (variant == kOurs) continue;
+    figures.push_back(absl::StrFormat(R"("%s": %.15g)", variant, seconds));
+    if (variant == kOurs || variant == kChecksum) continue;
     absl::StrAppendFormat(&line, "   %.2f of %s (%.4f ms)", times.at(kOurs) / seconds, variant,
                           seconds * 1e3);
   }

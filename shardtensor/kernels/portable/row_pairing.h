@@ -1,0 +1,26 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+
+namespace shardtensor {
+class Tensor;
+}  // namespace shardtensor
+
+namespace shardtensor::internal {
+
+/// Matches row `to[i]` of a target with row `from[i]` of a source. The lists are on the host. One
+/// of them may be empty, and then stands for 0, 1, 2 and so on.
+struct RowPairing {
+  int64_t size() const { return std::max(std::ssize(to), std::ssize(from)); }
+  int64_t target_row(int64_t pair) const { return to.empty() ? pair : to[pair]; }
+  int64_t source_row(int64_t pair) const { return from.empty() ? pair : from[pair]; }
+
+  std::span<const int64_t> to = {};
+  std::span<const int64_t> from = {};
+  /// If this is not null, a GPU keeps its form of the lists here for the same operation's next run.
+  Tensor* uploaded = nullptr;
+};
+
+}  // namespace shardtensor::internal
