@@ -2,18 +2,29 @@
 
 #include <algorithm>
 #include <numeric>
+#include <span>
 
 #include "shardtensor/kernels/device_kernels.h"
+#include "shardtensor/kernels/portable/sparse_item.h"
 
 namespace shardtensor::internal {
 namespace {
 
 // Rows are sorted by length, so that the processor can predict where each ends. They move only
 // within a window of about this many rows and entries, which keeps the dense operands in cache.
-constexpr int64_t kSparseWindow = 1 << 13;
+constexpr int64_t kSparseWindow = 1 << 14;
 
 Tensor int32s_on(Device device, const std::vector<int32_t>& values) {
   return borrow(const_cast<int32_t*>(values.data()), {values.size()}).to(device);
+}
+
+// Calls `fn(row)` on the stored rows in order. The last of the `runs` marks their end.
+template <typename Fn>
+void for_each_stored_row(std::span<const SparseWork::Run> runs, Fn fn) {
+  for (size_t run = 0; run + 1 < runs.size(); ++run) {
+    for (int64_t slot = runs[run].first_slot; slot < runs[run + 1].first_slot; ++slot)
+      fn(sparse_row(&runs[run], slot));
+  }
 }
 
 }  // namespace
@@ -24,10 +35,8 @@ SparseBlock::SparseBlock(const Pattern& pattern, bool adds, Device device,
   const auto length_of = [&](int32_t row) {
     return static_cast<int32_t>(pattern.starts[row + 1] - pattern.starts[row]);
   };
-  std::vector<int32_t> runs;
+  std::vector<SparseWork::Run> runs;
   std::vector<int32_t> rows;
-  std::vector<int32_t> columns(pattern.columns.size());
-  places.resize(columns.size());
   int32_t entry = 0;
   for (int32_t next = 0; next < row_count_;) {
     const auto first = static_cast<int32_t>(rows.size());
@@ -38,24 +47,31 @@ SparseBlock::SparseBlock(const Pattern& pattern, bool adds, Device device,
     }
     std::ranges::stable_sort(rows.begin() + first, rows.end(), {}, length_of);
     for (int32_t slot = first; slot < std::ssize(rows); ++slot) {
-      const int32_t row = rows[slot];
-      if (slot == first || length_of(row) != runs.back())
-        runs.insert(runs.end(), {slot, entry, length_of(row)});
-      for (int64_t given = pattern.starts[row]; given < pattern.starts[row + 1]; ++given) {
-        columns[entry] = pattern.columns[given];
-        places[given] = entry++;
-      }
+      const int32_t length = length_of(rows[slot]);
+      if (slot == first || length != runs.back().length) runs.push_back({slot, entry, length});
+      entry += length;
     }
   }
-  runs.insert(runs.end(), {static_cast<int32_t>(rows.size()), entry, 0});
-  runs_ = unflattened(int32s_on(device, runs), 0, sizeof(SparseWork::Run) / sizeof(int32_t));
+  runs.push_back({static_cast<int32_t>(rows.size()), entry, 0});
+
+  std::vector<int32_t> columns(pattern.columns.size());
+  places.resize(columns.size());
+  for_each_stored_row(runs, [&](const SparseRow& row) {
+    const int64_t first = pattern.starts[rows[row.slot]];
+    for (int64_t index = 0; index < row.length; ++index) {
+      columns[row.entry(index)] = pattern.columns[first + index];
+      places[first + index] = static_cast<int32_t>(row.entry(index));
+    }
+  });
+  runs_ = Tensor::borrow(runs.data(), DType::kInt32, {runs.size(), 3}).to(device);
   rows_ = int32s_on(device, rows);
   columns_ = int32s_on(device, columns);
 }
 
 SparseBlock SparseBlock::transposed() const {
   const Tensor runs_on_host = runs_.to(Device::cpu());
-  const auto* runs = static_cast<const SparseWork::Run*>(runs_on_host.raw_data());
+  const std::span runs(static_cast<const SparseWork::Run*>(runs_on_host.raw_data()),
+                       runs_.shape()[0]);
   const std::vector<int32_t> rows = rows_.to_vector<int32_t>();
   const std::vector<int32_t> columns = columns_.to_vector<int32_t>();
 
@@ -65,15 +81,13 @@ SparseBlock SparseBlock::transposed() const {
   std::partial_sum(pattern.starts.begin(), pattern.starts.end(), pattern.starts.begin());
   std::vector<int64_t> next = pattern.starts;
   std::vector<int32_t> origins(columns.size());
-  int32_t entry = 0;
-  for (int32_t slot = 0; slot < std::ssize(rows); ++slot) {
-    if (slot == runs[1].first_slot) ++runs;
-    for (const int32_t end = entry + runs->length; entry < end; ++entry) {
-      const int64_t given = next[columns[entry]]++;
-      pattern.columns[given] = rows[slot];
-      origins[given] = entry;
+  for_each_stored_row(runs, [&](const SparseRow& row) {
+    for (int64_t index = 0; index < row.length; ++index) {
+      const int64_t given = next[columns[row.entry(index)]]++;
+      pattern.columns[given] = rows[row.slot];
+      origins[given] = static_cast<int32_t>(row.entry(index));
     }
-  }
+  });
 
   std::vector<int32_t> places;
   SparseBlock block(pattern, /*adds=*/false, runs_.device(), places);

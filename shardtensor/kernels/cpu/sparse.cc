@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <cstring>
 #include <span>
 
+#include "shardtensor/base/util/avx2.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/portable/sparse_item.h"
@@ -10,77 +12,95 @@ namespace {
 
 using SparseRuns = std::span<const SparseWork::Run>;
 
-// Rows of one length go through their entries together, which overlaps their chains of additions.
-constexpr int kRowsAtOnce = 4;
+// The values and columns are prefetched this many entries ahead.
+constexpr int64_t kEntriesAhead = 512;
 
-// Calls `many` on groups of `kRowsAtOnce` rows, and `one` on the other rows. Both take a slot, its
-// first entry and its length.
-template <typename Many, typename One>
-void for_each_sparse_row(SparseRuns runs, Many many, One one) {
+template <typename Fn>
+void for_each_sparse_row(SparseRuns runs, Fn fn) {
+  for (const SparseWork::Run& run : runs) {
+    for (int64_t slot = run.first_slot; slot < (&run + 1)->first_slot; ++slot)
+      fn(sparse_row(&run, slot));
+  }
+}
+
+// Multiplies a vector by the slice whose rows start at `slot`, and whose entries start at `entry`.
+// The block has entries up to `last_entry`, at least.
+template <typename T, bool kHasPlaces>
+void multiply_slice(const SparseArrays<T>& arrays, int64_t slot, int64_t entry, int64_t length,
+                    int64_t last_entry) {
+  using Lanes [[gnu::vector_size(kSliceRows * sizeof(T))]] = T;
+  const auto gather = [](Lanes& lanes, const T* elements, const int32_t* at) {
+    lanes = Lanes{elements[at[0]], elements[at[1]], elements[at[2]], elements[at[3]]};
+  };
+  Lanes sums = {};
+  if (arrays.adds) gather(sums, arrays.by_row, arrays.rows + slot);
+  for (const int64_t end = entry + kSliceRows * length; entry < end; entry += kSliceRows) {
+    Lanes values;
+    Lanes factors;
+    if constexpr (kHasPlaces) {
+      gather(values, arrays.values, arrays.places + entry);
+      __builtin_prefetch(arrays.places + entry + 2 * kEntriesAhead);
+      __builtin_prefetch(arrays.values +
+                         arrays.places[std::min(entry + kEntriesAhead, last_entry)]);
+    } else {
+      std::memcpy(&values, arrays.values + entry, sizeof values);
+      __builtin_prefetch(arrays.values + entry + kEntriesAhead);
+    }
+    __builtin_prefetch(arrays.columns + entry + kEntriesAhead);
+    gather(factors, arrays.by_column, arrays.columns + entry);
+    sums += values * factors;
+  }
+  for (int lane = 0; lane < kSliceRows; ++lane)
+    arrays.by_row[arrays.rows[slot + lane]] = sums[lane];
+}
+
+// `arrays` is a copy, whose assignments tell the compiler which members are constants.
+template <typename T, bool kHasPlaces>
+void multiply_vector(SparseArrays<T> arrays, SparseRuns runs) {
+  arrays.width = 1;
+  if (!kHasPlaces) arrays.places = nullptr;
+  const int64_t last_entry = runs.data()[runs.size()].first_entry - 1;
   for (const SparseWork::Run& run : runs) {
     const int64_t end = (&run + 1)->first_slot;
     const int64_t length = run.length;
     int64_t slot = run.first_slot;
     int64_t entry = run.first_entry;
-    for (; slot + kRowsAtOnce <= end; slot += kRowsAtOnce, entry += kRowsAtOnce * length)
-      many(slot, entry, length);
-    for (; slot < end; ++slot, entry += length) one(slot, entry, length);
-  }
-}
-
-// The assignments tell the compiler which of the arrays' members are constants.
-template <typename T, bool kHasPlaces>
-[[gnu::flatten, gnu::noinline]] void multiply_vector(SparseArrays<T> arrays, SparseRuns runs) {
-  arrays.width = 1;
-  if (!kHasPlaces) arrays.places = nullptr;
-  for_each_sparse_row(
-      runs,
-      [&](int64_t slot, int64_t entry, int64_t length) {
-        arrays.template multiply<kRowsAtOnce, 1>(slot, entry, length, 0);
-      },
-      [&](int64_t slot, int64_t entry, int64_t length) {
-        arrays.template multiply<1, 1>(slot, entry, length, 0);
-      });
-}
-
-template <typename Fn>
-void for_each_sparse_row(SparseRuns runs, Fn fn) {
-  for (const SparseWork::Run& run : runs) {
-    int64_t entry = run.first_entry;
-    for (int64_t slot = run.first_slot; slot < (&run + 1)->first_slot; ++slot, entry += run.length)
-      fn(slot, entry, run.length);
+    for (; slot + kSliceRows <= end; slot += kSliceRows, entry += kSliceRows * length)
+      multiply_slice<T, kHasPlaces>(arrays, slot, entry, length, last_entry);
+    for (; slot < end; ++slot, entry += length)
+      arrays.template multiply<1>({slot, entry, 1, length}, 0);
   }
 }
 
 template <typename T>
-[[gnu::flatten, gnu::noinline]] void multiply_matrix(const SparseArrays<T> arrays,
-                                                     SparseRuns runs) {
+void multiply_matrix(const SparseArrays<T> arrays, SparseRuns runs) {
   constexpr int kWidest = 128 / sizeof(T);
-  for_each_sparse_row(runs, [&](int64_t slot, int64_t entry, int64_t length) {
+  for_each_sparse_row(runs, [&](const SparseRow& row) {
     int64_t first = 0;
     for (; first + kWidest <= arrays.width; first += kWidest)
-      arrays.template multiply<1, kWidest>(slot, entry, length, first);
-    for (; first + 4 <= arrays.width; first += 4)
-      arrays.template multiply<1, 4>(slot, entry, length, first);
-    if (arrays.width - first == 3) arrays.template multiply<1, 3>(slot, entry, length, first);
-    if (arrays.width - first == 2) arrays.template multiply<1, 2>(slot, entry, length, first);
-    if (arrays.width - first == 1) arrays.template multiply<1, 1>(slot, entry, length, first);
+      arrays.template multiply<kWidest>(row, first);
+    for (; first + 4 <= arrays.width; first += 4) arrays.template multiply<4>(row, first);
+    if (arrays.width - first == 3) arrays.template multiply<3>(row, first);
+    if (arrays.width - first == 2) arrays.template multiply<2>(row, first);
+    if (arrays.width - first == 1) arrays.template multiply<1>(row, first);
   });
+}
+
+template <typename T>
+SHARDTENSOR_ALSO_IN_AVX2 void multiply_real_vector(const SparseArrays<T>& arrays, SparseRuns runs) {
+  arrays.places != nullptr ? multiply_vector<T, true>(arrays, runs)
+                           : multiply_vector<T, false>(arrays, runs);
 }
 
 template <typename T>
 void work_on_runs(const CompactArgs<SparseWork>& args, SparseRuns runs) {
   const SparseArrays<T> arrays(args);
-  if (args.operation.mode == SparseWork::Mode::kSample) {
-    for_each_sparse_row(runs, [arrays](int64_t slot, int64_t entry, int64_t length) {
-      arrays.sample(slot, entry, length);
-    });
-  } else if (arrays.width != 1) {
-    multiply_matrix(arrays, runs);
-  } else {
-    arrays.places != nullptr ? multiply_vector<T, true>(arrays, runs)
-                             : multiply_vector<T, false>(arrays, runs);
+  if (args.operation.mode == SparseWork::Mode::kSample)
+    return for_each_sparse_row(runs, [arrays](const SparseRow& row) { arrays.sample(row); });
+  if constexpr (std::is_floating_point_v<T>) {
+    if (arrays.width == 1) return multiply_real_vector(arrays, runs);
   }
+  multiply_matrix(arrays, runs);
 }
 
 }  // namespace

@@ -8,6 +8,30 @@
 namespace shardtensor::tools {
 namespace {
 
+Mat assemble(const ProductRows& rows, PetscInt first, PetscInt size, MatType type) {
+  const auto own = static_cast<PetscInt>(rows.starts.size() - 1);
+  std::vector<PetscInt> near(own);
+  std::vector<PetscInt> far(own);
+  for (PetscInt row = 0; row < own; ++row) {
+    for (int entry = rows.starts[row]; entry < rows.starts[row + 1]; ++entry)
+      ++(rows.columns[entry] >= first && rows.columns[entry] < first + own ? near : far)[row];
+  }
+  Mat matrix = nullptr;
+  check(MatCreate(PETSC_COMM_WORLD, &matrix));
+  check(MatSetSizes(matrix, own, own, size, size));
+  check(MatSetType(matrix, type));
+  check(MatMPIAIJSetPreallocation(matrix, 0, near.data(), 0, far.data()));
+  check(MatMPISELLSetPreallocation(matrix, 0, near.data(), 0, far.data()));
+  for (PetscInt row = first; row < first + own; ++row) {
+    const int* start = &rows.starts[row - first];
+    check(MatSetValues(matrix, 1, &row, start[1] - *start, &rows.columns[*start],
+                       &rows.values[*start], INSERT_VALUES));
+  }
+  check(MatAssemblyBegin(matrix, MAT_FINAL_ASSEMBLY));
+  check(MatAssemblyEnd(matrix, MAT_FINAL_ASSEMBLY));
+  return matrix;
+}
+
 void time_mat_mult(const ProductProblem& problem, const char* peer, Mat matrix) {
   Vec x = nullptr;
   Vec y = nullptr;
@@ -38,13 +62,12 @@ void time_case(const std::string& name) {
   check(MPI_Scan(&own, &end, 1, MPIU_INT, MPI_SUM, PETSC_COMM_WORLD));
   const ProductRows rows(*problem, end - own, own);
 
-  Mat matrix = nullptr;
-  check(MatCreateMPIAIJWithArrays(PETSC_COMM_WORLD, own, own, size, size, rows.starts.data(),
-                                  rows.columns.data(), rows.values.data(), &matrix));
-  time_mat_mult(*problem, "PETSc", matrix);
-  check(MatConvert(matrix, MATSELL, MAT_INPLACE_MATRIX, &matrix));
-  time_mat_mult(*problem, "PETSc with MATSELL", matrix);
-  check(MatDestroy(&matrix));
+  for (const auto& [peer, type] :
+       {std::pair<const char*, MatType>("PETSc", MATAIJ), {"PETSc with MATSELL", MATSELL}}) {
+    Mat matrix = assemble(rows, end - own, size, type);
+    time_mat_mult(*problem, peer, matrix);
+    check(MatDestroy(&matrix));
+  }
 }
 
 }  // namespace
