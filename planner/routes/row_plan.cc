@@ -14,7 +14,7 @@ Starts starts_of(const std::vector<int64_t>& counts) {
   return starts;
 }
 
-std::vector<PeerRows> rows_by_peer(const std::vector<int>& peers, const Starts& starts) {
+std::vector<PeerRows> ranges_of_peers(const std::vector<int>& peers, const Starts& starts) {
   std::vector<PeerRows> ranges;
   for (size_t peer = 0; peer < peers.size(); ++peer) {
     if (starts[peer + 1] != starts[peer])
@@ -98,17 +98,17 @@ RowRequests::RowRequests(std::vector<int64_t> wanted, const Starts& holders, int
   HolderFinder holder_of(holders);
   std::vector<int64_t> counts(holders.size() - 1);
   for (const int64_t row : distinct) ++counts[holder_of(row)];
-  starts = starts_of(counts);
-  Starts next = starts;
-  asked.resize(distinct.size());
+  asked.starts = starts_of(counts);
+  Starts next = asked.starts;
+  asked.rows.resize(distinct.size());
   first_places.resize(counts.size());
   bool is_in_ranges = std::ssize(distinct) == others;
   for (int64_t number = 0; number < std::ssize(distinct); ++number) {
     const int64_t holder = holder_of(distinct[number]);
-    const int64_t earlier = next[holder] - starts[holder];
+    const int64_t earlier = next[holder] - asked.starts[holder];
     if (earlier == 0) first_places[holder] = other_places[number];
     is_in_ranges = is_in_ranges && other_places[number] == first_places[holder] + earlier;
-    asked[next[holder]] = distinct[number] - holders[holder];
+    asked.rows[next[holder]] = distinct[number] - holders[holder];
     distinct[number] = next[holder]++;
   }
   if (is_in_ranges) {

@@ -41,7 +41,7 @@ struct PeerRows {
 };
 
 /// Returns the rows of those `peers` that have any.
-std::vector<PeerRows> rows_by_peer(const std::vector<int>& peers, const Starts& starts);
+std::vector<PeerRows> ranges_of_peers(const std::vector<int>& peers, const Starts& starts);
 
 /// Plans an exchange of rows along `dim`. Array 2i holds outgoing rows, and array 2i + 1 gets the
 /// incoming ones. `shapes` has the shape of each outgoing array, and `most_peers` is as in the
@@ -53,6 +53,12 @@ CommPlan plan_rows(std::span<const PeerRows> sent, std::span<const PeerRows> rec
 /// position in that list. No row is negative.
 std::vector<int64_t> number_distinct_rows(std::span<int64_t> rows);
 
+/// A list of row indices for each peer.
+struct RowLists {
+  std::vector<int64_t> rows;
+  Starts starts;
+};
+
 /// Sorts the rows that a rank wants by the peers that hold them. A *place* is a position in the
 /// list of wanted rows, and the rows here count from the start of their holder's.
 struct RowRequests {
@@ -63,13 +69,12 @@ struct RowRequests {
   /// it holds them all.
   std::vector<int64_t> own_rows;
   std::vector<int64_t> own_places;
-  /// These are the distinct rows to ask of the others, and where those of each holder begin.
-  std::vector<int64_t> asked;
-  Starts starts;
+  /// These are the distinct rows to ask of each other holder.
+  RowLists asked;
   /// If the rows of each other holder have consecutive places and do not repeat, this has the first
   /// such place for each holder. Otherwise it is empty.
   std::vector<int64_t> first_places;
-  /// Without `first_places`, the row at `other_places[i]` is `asked[positions[i]]`.
+  /// Without `first_places`, the row at `other_places[i]` is `asked.rows[positions[i]]`.
   std::vector<int64_t> other_places;
   std::vector<int64_t> positions;
 };

@@ -62,7 +62,7 @@ void Peers::exchange(std::span<const RowBuffers> row_buffers, const Starts& sent
     arrays.push_back(buffers.incoming.region());
     shapes.push_back(buffers.outgoing.shape());
   }
-  run(plan_rows(rows_by_peer(ranks_, sent), rows_by_peer(ranks_, received), shapes, dim,
+  run(plan_rows(ranges_of_peers(ranks_, sent), ranges_of_peers(ranks_, received), shapes, dim,
                 static_cast<int>(size())),
       arrays, is_metadata);
 }

@@ -40,16 +40,16 @@ void RowRoutes::ask(std::vector<int64_t> wanted, const Starts& starts) {
   RowRequests requests(std::move(wanted), starts, holders_->own());
   own_ = RowMap(std::move(requests.own_rows), std::move(requests.own_places));
   others_ = RowMap(std::move(requests.positions), std::move(requests.other_places));
-  asked_count_ = std::ssize(requests.asked);
-  const Starts served = holders_->incoming_for(requests.starts);
-  const Peers::RowBuffers rows = {from_vector(requests.asked, {asked_count_}),
+  asked_count_ = std::ssize(requests.asked.rows);
+  const Starts served = holders_->incoming_for(requests.asked.starts);
+  const Peers::RowBuffers rows = {from_vector(requests.asked.rows, {asked_count_}),
                                   Tensor::empty({served.back()}, DType::kInt64)};
-  holders_->exchange({&rows, 1}, requests.starts, served, 0, /*is_metadata=*/true);
+  holders_->exchange({&rows, 1}, requests.asked.starts, served, 0, /*is_metadata=*/true);
   served_ = RowMap(rows.incoming.to_vector<int64_t>());
-  served_to_ = rows_by_peer(holders_->ranks(), served);
+  served_to_ = ranges_of_peers(holders_->ranks(), served);
   for (int64_t holder = 0; holder < holders_->size(); ++holder) {
-    const int64_t first = requests.starts[holder];
-    if (const int64_t count = requests.starts[holder + 1] - first; count != 0)
+    const int64_t first = requests.asked.starts[holder];
+    if (const int64_t count = requests.asked.starts[holder + 1] - first; count != 0)
       asked_of_.push_back(
           {holders_->ranks()[holder], is_direct() ? requests.first_places[holder] : first, count});
   }

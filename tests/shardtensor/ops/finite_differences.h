@@ -15,6 +15,7 @@ inline void expect_derivatives_match_differences(const TensorFunction& fn, const
     return sum(real(y * conj(y)));
   };
   Tensors directions;
+  directions.reserve(inputs.size());
   for (const ShardTensor& input : inputs) directions.push_back(cos(3 * input + 1));
   const auto along_directions = [&](const Tensors& slopes) {
     ShardTensor total = sum(real(slopes[0] * conj(directions[0])));
@@ -24,6 +25,7 @@ inline void expect_derivatives_match_differences(const TensorFunction& fn, const
   };
   const auto moved_by = [&](double step) {
     Tensors moved;
+    moved.reserve(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i)
       moved.push_back((inputs[i] + step * directions[i]).set_requires_grad());
     return moved;
