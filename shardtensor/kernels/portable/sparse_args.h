@@ -8,8 +8,9 @@ namespace shardtensor::internal {
 
 /// This struct describes work on a sparse block and two dense, row-major matrices of one `width`.
 ///
-/// The block's entries are stored row after row, and its rows in any order. A row's position in
-/// that order is its *slot*. Consecutive rows of one length make up a *run*.
+/// The block's rows are stored in any order, and a row's position in that order is its *slot*.
+/// Consecutive rows of one length make up a *run*, whose entries lie together as sparse_item.h
+/// describes. That header also lists the dtypes.
 struct SparseWork {
   enum class Mode : uint8_t {
     kMultiply,     ///< Each stored row of `kByRow` is set to the block's row times `kByColumn`.
