@@ -32,6 +32,8 @@ enum class Kernel : uint8_t {
   kResample,
   kNeighborhoods,
   kUpdate,
+  kGridTransfer,
+  kSurfaceQuery,
   kSearch,
 };
 

@@ -75,6 +75,19 @@ void report(const st::World& world, int64_t step, const Particles& particles) {
                cached);
 }
 
+// Deposits the particles on a grid over [-1, 1] squared, which none of them leaves.
+void report_density(const st::World& world, const Particles& particles) {
+  constexpr int64_t kCells = 32;
+  constexpr double kSpacing = 2.0 / kCells;
+  const st::ShardSpec grid(particles.id.mesh(), {kCells + 1, kCells + 1}, {st::Shard(0)});
+  const st::ShardTensor counts =
+      st::deposit(grid, particles.position, 1, {.origin = {-1}, .spacing = {kSpacing}});
+  const auto total = st::sum(counts).item<double>();
+  const double peak = st::max(counts).item<double>() / (kSpacing * kSpacing);
+  if (world.rank() == 0)
+    absl::PrintF("the grid holds %.0f particles, at most %.6g per unit area\n", total, peak);
+}
+
 void simulate(st::World& world) {
   const int64_t count = absl::GetFlag(FLAGS_count);
   const int64_t steps = absl::GetFlag(FLAGS_steps);
@@ -94,6 +107,7 @@ void simulate(st::World& world) {
   if (!st::all(copies == 1).item<bool>())
     throw std::runtime_error("particles: some have been lost or repeated");
   if (world.rank() == 0) absl::PrintF("each of the %d particles is there once\n", count);
+  report_density(world, particles);
 
   if (output.empty()) return;
   const st::ShardTensor blank = st::zeros(st::ShardSpec(mesh, {count, 2}, {st::Shard(0)}));

@@ -17,6 +17,8 @@ constinit const DeviceKernels kCpuKernels = {
     .attend_to_neighbors = cpu::attend_to_neighbors,
     .update = cpu::update,
     .search_among = cpu::search_among,
+    .transfer_at_points = cpu::transfer_at_points,
+    .query_surface = cpu::query_surface,
     .algebra = cpu::algebra,
     .convolution = cpu::convolution,
     .sum_deviations = cpu::sum_deviations,
@@ -36,6 +38,8 @@ constinit const DeviceKernels kGpuKernels = {
     .attend_to_neighbors = gpu::attend_to_neighbors,
     .update = gpu::update,
     .search_among = gpu::search_among,
+    .transfer_at_points = gpu::transfer_at_points,
+    .query_surface = gpu::query_surface,
     .algebra = gpu::algebra,
     .convolution = gpu::convolution,
 };

@@ -33,7 +33,9 @@ struct DeviceKernels {
   void (*attend_to_neighbors)(const CompactArgs<Neighborhoods>& args);
   void (*update)(const CompactArgs<Update>& args);
   /// The points are compact and float64.
-  PointSearch (*search_among)(const Tensor& points, int64_t first_index);
+  PointSearch (*search_among)(const Tensor& points, const std::vector<double>& periods);
+  std::vector<int64_t> (*transfer_at_points)(const CompactArgs<GridTransfer>& args);
+  void (*query_surface)(const CompactArgs<SurfaceQuery>& args);
   Algebra& (*algebra)();
   LibraryConvolve (*convolution)(const Filter& filter);
 

@@ -21,6 +21,7 @@ class ParticlesTest(ProgramTest):
         count = 100_000 if IS_SANITIZED else 1_000_000
         output = self.succeed(PARTICLES, f"--count={count}", "--backend=mpi", ranks=3)
         self.assertIn(f"each of the {count} particles is there once", output)
+        self.assertIn(f"the grid holds {count} particles", output)
         totals, least, plans, in_use, cached = np.array(re.findall(REPORT, output), float).T
         self.assertEqual(list(totals), [count] * 10)
         self.assertEqual(len(set(least)), 10)

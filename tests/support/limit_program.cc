@@ -84,6 +84,14 @@ std::map<std::string, Case> cases() {
       {"masked_select", on_numbers({kLong}, [](X x) { return masked_select(x, x > 5); })},
       {"rebalance", on_numbers({kLong}, [](X x) { return st::rebalance({x}, x)[0]; })},
       {"knn", on_numbers({20000, 3}, [](X x) { return knn(x, x, 8).distances; })},
+      {"deposit", on_numbers({kLong / 2, 2},
+                             [](X x) { return deposit(x.spec(), x, 1, {.periodic = {true}}); })},
+      {"signed_distance",
+       on_numbers<int64_t>(
+           {10000, 3},
+           [](X x) {
+             return signed_distance(sin(x * x), x % 10000, slice(x, 0, 0, 10)).distances;
+           })},
       {"fft", on_numbers({531441}, [](X x) { return fft(x); })},
       {"fft of a prime length", on_numbers({kPrime}, [](X x) { return fft(x); })},
       {"rfft of rows", on_numbers({2, kPrime}, [](X x) { return rfft(x); })},

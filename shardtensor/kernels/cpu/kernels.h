@@ -48,7 +48,9 @@ void update(const CompactArgs<Update>& args);
 void update_softmax(const Tensor& scores, const Tensor& row_max, const Tensor& totals,
                     const Tensor& sums);
 /// Builds a k-d tree of the points.
-PointSearch search_among(const Tensor& points, int64_t first_index);
+PointSearch search_among(const Tensor& points, const std::vector<double>& periods);
+std::vector<int64_t> transfer_at_points(const CompactArgs<GridTransfer>& args);
+void query_surface(const CompactArgs<SurfaceQuery>& args);
 
 /// Returns whether this build has FFTW.
 bool can_transform();

@@ -1,7 +1,7 @@
 // The CPU searches for neighbours with nanoflann's k-d tree.
 
 #include <algorithm>
-#include <bit>
+#include <cmath>
 #include <limits>
 #include <memory>
 #include <nanoflann.hpp>
@@ -9,6 +9,7 @@
 
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/kernels/cpu/kernels.h"
+#include "shardtensor/kernels/cpu/spatial_order.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/portable/search_item.h"
 
@@ -21,57 +22,18 @@ constexpr int64_t kQueriesPerTask = 1024;
 // One query costs about as much as this many elements of an elementwise kernel.
 constexpr int64_t kSearchCost = 1024;
 
-// Orders the rows along a Z-curve through their first three coordinates, with about eight to a
-// cell. Building and searching in that order keeps a million points in cache. With `joins_equals`,
-// equal rows follow each other, in their original order.
-std::vector<int64_t> spatial_order(const double* rows, int64_t count, int64_t width, int64_t dims,
-                                   bool joins_equals = false) {
-  dims = std::min<int64_t>(dims, 3);
-  const int64_t bits =
-      std::min<int64_t>(std::bit_width(static_cast<uint64_t>(count / 8)), 21) / dims;
-  std::vector<uint32_t> cells(count);
-  for (int64_t dim = 0; dim < dims && bits > 0; ++dim) {
-    double low = rows[dim];
-    double high = low;
-    for (int64_t row = 0; row < count; ++row) {
-      low = std::min(low, rows[row * width + dim]);
-      high = std::max(high, rows[row * width + dim]);
-    }
-    for (int64_t row = 0; row < count && low < high; ++row) {
-      const auto place =
-          static_cast<uint32_t>((rows[row * width + dim] - low) / (high - low) * ((1 << bits) - 1));
-      for (int64_t bit = 0; bit < bits; ++bit)
-        cells[row] |= (place >> bit & 1) << (bit * dims + dim);
-    }
-  }
-  std::vector<int64_t> next((1 << (bits * dims)) + 1);
-  for (const uint32_t cell : cells) ++next[cell + 1];
-  std::partial_sum(next.begin(), next.end(), next.begin());
-  std::vector<int64_t> order(count);
-  for (int64_t row = 0; row < count; ++row) order[next[cells[row]]++] = row;
-  const auto is_before = [&](int64_t a, int64_t b) {
-    const auto [ours, theirs] =
-        std::mismatch(rows + a * width, rows + (a + 1) * width, rows + b * width);
-    return ours == rows + (a + 1) * width ? a < b : *ours < *theirs;
-  };
-  for (size_t cell = 0; joins_equals && cell + 1 < next.size(); ++cell)
-    std::sort(order.begin() + (cell == 0 ? 0 : next[cell - 1]), order.begin() + next[cell],
-              is_before);
-  return order;
-}
-
 // This struct presents the points as nanoflann wants them. Points that coincide, as padding does,
 // are merged, since a search would otherwise visit them all.
 struct PointSet {
-  PointSet(const Tensor& points, int64_t first_index)
+  PointSet(const Tensor& points, std::vector<double> its_periods)
       : dims(points.shape()[1]),
+        periods(std::move(its_periods)),
         indices(spatial_order(points.elements<double>(), points.shape()[0], dims, dims,
                               /*joins_equals=*/true)) {
     const double* given = points.elements<double>();
     coordinates.reserve(points.numel());
     for (int64_t at = 0; at < std::ssize(indices); ++at) {
       const double* row = given + indices[at] * dims;
-      indices[at] += first_index;
       if (at > 0 && std::equal(row, row + dims, coordinates.end() - dims)) continue;
       coordinates.insert(coordinates.end(), row, row + dims);
       starts.push_back(at);
@@ -89,13 +51,15 @@ struct PointSet {
   }
 
   int64_t dims;
+  std::vector<double> periods;
   std::vector<int64_t> indices;
   std::vector<int64_t> starts;  // Each merged point's indices start here in `indices`.
   std::vector<double> coordinates;
 };
 
 // This class collects one query's nearest neighbours. They form a heap once there are `most` of
-// them.
+// them. In a periodic box, the tree is searched from several images of the query, and a point is
+// taken only from the image that is nearest to it.
 class Nearest {
  public:
   using DistanceType = double;
@@ -106,10 +70,22 @@ class Nearest {
     set_bound(query[points.dims]);
   }
 
+  // Says that the next searches are from `image`, whose coordinates may have rounded by `slack`.
+  void use_image(const double* image, double slack) {
+    image_ = image;
+    slack_ = slack;
+    set_bound(full() ? heap_.front().squared : query_[points_.dims]);
+  }
+
   // NOLINTBEGIN(readability-identifier-naming): nanoflann's names.
   bool addPoint(double /*squared*/, size_t point) {
-    const double squared =
-        squared_distance(query_, &points_.coordinates[point * points_.dims], points_.dims);
+    const double* row = &points_.coordinates[point * points_.dims];
+    const double* periods = image_ != nullptr ? points_.periods.data() : nullptr;
+    for (int64_t dim = 0; periods != nullptr && dim < points_.dims; ++dim) {
+      if (is_nearer_across(query_[dim], row[dim], periods[dim]) != (image_[dim] != query_[dim]))
+        return true;
+    }
+    const double squared = squared_distance(query_, row, points_.dims, periods);
     if (squared > query_[points_.dims] || (full() && squared > heap_.front().squared)) return true;
     int64_t at = points_.starts[point];
     while (at < points_.starts[point + 1] && admit({squared, points_.indices[at]})) ++at;
@@ -138,6 +114,7 @@ class Nearest {
   // The bound is widened a little, since the tree leaves out points at the bound itself, and rounds
   // its own bounds either way.
   void set_bound(double squared) {
+    if (slack_ > 0) squared = (std::sqrt(squared) + slack_) * (std::sqrt(squared) + slack_);
     bound_ = squared * (1 + 1e-9) + std::numeric_limits<double>::min();
   }
 
@@ -145,6 +122,8 @@ class Nearest {
   const double* query_;
   int64_t most_;
   std::vector<Neighbor>& heap_;
+  const double* image_ = nullptr;
+  double slack_ = 0;
   double bound_ = 0;
 };
 
@@ -152,8 +131,8 @@ class Nearest {
 template <int kDims>
 class Tree {
  public:
-  Tree(const Tensor& points, int64_t first_index)
-      : points_(points, first_index),
+  Tree(const Tensor& points, const std::vector<double>& periods)
+      : points_(points, periods),
         index_(static_cast<int>(points_.dims), points_, {kPointsPerLeaf}) {}
 
   NeighborLists search(std::span<const double> queries, int64_t most) const {
@@ -163,8 +142,9 @@ class Tree {
     std::vector<NeighborLists> tasks(ceil_div(count, kQueriesPerTask));
     parallel_for(std::ssize(tasks), count * kSearchCost, [&](int64_t begin, int64_t end) {
       std::vector<Neighbor> heap;
+      std::vector<double> image;
       for (int64_t at = begin * kQueriesPerTask; at < std::min(end * kQueriesPerTask, count); ++at)
-        search_one(&queries[order[at] * width], most, heap, tasks[at / kQueriesPerTask]);
+        search_one(&queries[order[at] * width], most, heap, image, tasks[at / kQueriesPerTask]);
     });
 
     const auto found_at = [&](int64_t at) {
@@ -181,12 +161,37 @@ class Tree {
 
  private:
   void search_one(const double* query, int64_t most, std::vector<Neighbor>& heap,
-                  NeighborLists& found) const {
+                  std::vector<double>& image, NeighborLists& found) const {
     Nearest nearest(points_, query, most, heap);
-    index_.findNeighbors(nearest, query, {});
+    if (points_.periods.empty()) {
+      index_.findNeighbors(nearest, query, {});
+    } else {
+      image.assign(query, query + points_.dims);
+      search_images(nearest, image, 0, 0, 0);
+    }
     nearest.sort();
     found.neighbors.insert(found.neighbors.end(), heap.begin(), heap.end());
     found.starts.push_back(std::ssize(found.neighbors));
+  }
+
+  // Searches from `image`, and then from its shifts along the dimensions from `first_dim` on.
+  // `squared_gap` is the squared distance of `image` from the box.
+  void search_images(Nearest& nearest, std::vector<double>& image, int64_t first_dim,
+                     double squared_gap, double slack) const {
+    nearest.use_image(image.data(), slack);
+    index_.findNeighbors(nearest, image.data(), {});
+    for (int64_t dim = first_dim; dim < points_.dims; ++dim) {
+      const double period = points_.periods[dim];
+      const double inside = image[dim];
+      const double gap = std::min(inside, period - inside);
+      const double rounding = slack + 4 * std::numeric_limits<double>::epsilon() * period;
+      if (std::isinf(period)) continue;
+      nearest.use_image(image.data(), rounding);
+      if (squared_gap + gap * gap > nearest.worstDist()) continue;
+      image[dim] += inside < period / 2 ? period : -period;
+      search_images(nearest, image, dim + 1, squared_gap + gap * gap, rounding);
+      image[dim] = inside;
+    }
   }
 
   using Metric = nanoflann::L2_Simple_Adaptor<double, PointSet, double, size_t>;
@@ -196,15 +201,15 @@ class Tree {
 };
 
 template <int kDims>
-PointSearch search_through(const Tensor& points, int64_t first_index) {
-  return [tree = std::make_shared<const Tree<kDims>>(points, first_index)](
+PointSearch search_through(const Tensor& points, const std::vector<double>& periods) {
+  return [tree = std::make_shared<const Tree<kDims>>(points, periods)](
              std::span<const double> queries, int64_t most) { return tree->search(queries, most); };
 }
 
 }  // namespace
 
-PointSearch search_among(const Tensor& points, int64_t first_index) {
-  return (points.shape()[1] == 3 ? search_through<3> : search_through<-1>)(points, first_index);
+PointSearch search_among(const Tensor& points, const std::vector<double>& periods) {
+  return (points.shape()[1] == 3 ? search_through<3> : search_through<-1>)(points, periods);
 }
 
 }  // namespace shardtensor::internal::cpu

@@ -8,7 +8,9 @@
 #include "shardtensor/base/gpu/kernel.h"
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/strided/combine.h"
+#include "shardtensor/kernels/portable/grid_transfer.h"
 #include "shardtensor/kernels/portable/strided_args.h"
+#include "shardtensor/kernels/portable/surface_query.h"
 
 namespace shardtensor::internal::gpu {
 namespace {
@@ -88,7 +90,7 @@ Kernel kernel_for(DType working) {
 }
 
 // The first launch counts the neighbours of each query, and the second stores them.
-NeighborLists compare_with_all(const Tensor& points, int64_t first_index,
+NeighborLists compare_with_all(const Tensor& points, const Tensor& periods,
                                std::span<const double> queries, int64_t most) {
   const Device device = points.device();
   const int64_t dims = points.shape()[1];
@@ -97,11 +99,12 @@ NeighborLists compare_with_all(const Tensor& points, int64_t first_index,
   if (count == 0) return found;
   const Tensor asked = borrow(const_cast<double*>(queries.data()), {queries.size()}).to(device);
   const Tensor starts = Tensor::empty({count}, DType::kInt64, device);
-  CompactArgs<Search> args = {device,
-                              DType::kFloat64,
-                              count,
-                              {nullptr, address_of(points), address_of(asked), address_of(starts)},
-                              {points.shape()[0], dims, first_index, most}};
+  CompactArgs<Search> args = {
+      device,
+      DType::kFloat64,
+      count,
+      {nullptr, address_of(points), address_of(asked), address_of(starts), address_of(periods)},
+      {points.shape()[0], dims, most}};
   launch_items(Kernel::kSearch, args, device);
   const std::vector<int64_t> counts = starts.to_vector<int64_t>();
   std::partial_sum(counts.begin(), counts.end(), std::back_inserter(found.starts));
@@ -116,6 +119,26 @@ NeighborLists compare_with_all(const Tensor& points, int64_t first_index,
   launch_items(Kernel::kSearch, args, device);
   on_host.copy_from(on_gpu);
   return found;
+}
+
+// The host sorts the points by their cells. One thread then adds all the terms of a node, so there
+// are no atomics.
+void deposit_by_node(CompactArgs<GridTransfer> args, const std::vector<int64_t>& cells) {
+  args.item_count = args.operation.window_size();
+  std::vector<int64_t> starts(args.item_count + 1);
+  for (const int64_t cell : cells) {
+    if (cell >= 0) ++starts[cell];
+  }
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  std::vector<int64_t> order(starts.back());
+  for (int64_t point = std::ssize(cells) - 1; point >= 0; --point) {
+    if (cells[point] >= 0) order[--starts[cells[point]]] = point;
+  }
+  const Tensor start_list = uploaded(starts, args.device);
+  const Tensor order_list = uploaded(order, args.device);
+  args.data[GridTransfer::kCells] = address_of(start_list);
+  args.data[GridTransfer::kOrder] = address_of(order_list);
+  launch_items(Kernel::kGridTransfer, args, args.device);
 }
 
 }  // namespace
@@ -244,10 +267,32 @@ void attend_to_neighbors(const CompactArgs<Neighborhoods>& args) {
 
 void update(const CompactArgs<Update>& args) { launch_items(Kernel::kUpdate, args, args.device); }
 
-PointSearch search_among(const Tensor& points, int64_t first_index) {
+PointSearch search_among(const Tensor& points, const std::vector<double>& periods) {
+  const Tensor on_gpu = from_vector(periods, {periods.size()}).to(points.device());
   return [=](std::span<const double> queries, int64_t most) {
-    return compare_with_all(points, first_index, queries, most);
+    return compare_with_all(points, on_gpu, queries, most);
   };
+}
+
+std::vector<int64_t> transfer_at_points(const CompactArgs<GridTransfer>& args) {
+  CompactArgs<GridTransfer> per_point = args;
+  const Tensor found = Tensor::empty({args.item_count}, DType::kInt64, args.device);
+  per_point.data[GridTransfer::kCells] = address_of(found);
+  if (args.operation.pass == GridTransfer::Pass::kDeposit)
+    per_point.operation.pass = GridTransfer::Pass::kFindCells;
+  launch_items(Kernel::kGridTransfer, per_point, args.device);
+  const std::vector<int64_t> cells = found.to_vector<int64_t>();
+  std::vector<int64_t> strays;
+  for (int64_t point = 0; point < args.item_count; ++point) {
+    if (cells[point] < 0) strays.push_back(point);
+  }
+  if (args.operation.pass == GridTransfer::Pass::kDeposit && strays.size() < cells.size())
+    deposit_by_node(args, cells);
+  return strays;
+}
+
+void query_surface(const CompactArgs<SurfaceQuery>& args) {
+  launch_items(Kernel::kSurfaceQuery, args, args.device);
 }
 
 Algebra& algebra() { return cuda::driver().algebra(); }

@@ -24,7 +24,9 @@ void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim,
 void resample(const CompactArgs<Resampling>& args);
 void attend_to_neighbors(const CompactArgs<Neighborhoods>& args);
 void update(const CompactArgs<Update>& args);
-PointSearch search_among(const Tensor& points, int64_t first_index);
+PointSearch search_among(const Tensor& points, const std::vector<double>& periods);
+std::vector<int64_t> transfer_at_points(const CompactArgs<GridTransfer>& args);
+void query_surface(const CompactArgs<SurfaceQuery>& args);
 Algebra& algebra();
 LibraryConvolve convolution(const Filter& filter);
 

@@ -101,13 +101,17 @@ struct Neighbor {
 struct Search {
   /// Without `kFound`, a work item stores in `kStarts` how many points it would find, up to `most`.
   /// With `kFound`, it stores the points there in order, starting at its entry in `kStarts`.
-  enum Array : uint8_t { kFound, kPoints, kQueries, kStarts };
+  /// `kPeriods` has the period of each coordinate, or is null if none has one.
+  enum Array : uint8_t { kFound, kPoints, kQueries, kStarts, kPeriods };
 
   int64_t points;
   int64_t dims;
-  int64_t first_index;
   int64_t most;
 };
+
+// These operations are described in grid_transfer.h and surface_query.h.
+struct GridTransfer;
+struct SurfaceQuery;
 
 /// An update is an optimiser's step, with one work item for each real number of a parameter.
 struct Update {

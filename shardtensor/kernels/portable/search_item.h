@@ -1,14 +1,28 @@
 #pragma once
 
+#include <cmath>
+
 #include "shardtensor/base/host_device.h"
 #include "shardtensor/kernels/portable/compact_args.h"
 
 namespace shardtensor::internal {
 
-/// Every search adds in this order, so that ties do not depend on who finds them.
-SHARDTENSOR_FN inline double squared_distance(const double* a, const double* b, int64_t dims) {
+/// Returns whether the shorter way between two coordinates leads across the end of their period.
+SHARDTENSOR_FN inline bool is_nearer_across(double a, double b, double period) {
+  return period - std::abs(a - b) < std::abs(a - b);
+}
+
+/// Every search adds in this order, so that ties do not depend on who finds them. `periods` may be
+/// null.
+SHARDTENSOR_FN inline double squared_distance(const double* a, const double* b, int64_t dims,
+                                              const double* periods) {
   double sum = 0;
-  for (int64_t dim = 0; dim < dims; ++dim) sum += (a[dim] - b[dim]) * (a[dim] - b[dim]);
+  for (int64_t dim = 0; dim < dims; ++dim) {
+    double gap = std::abs(a[dim] - b[dim]);
+    if (periods != nullptr && is_nearer_across(a[dim], b[dim], periods[dim]))
+      gap = periods[dim] - gap;
+    sum += gap * gap;
+  }
   return sum;
 }
 
@@ -22,8 +36,8 @@ SHARDTENSOR_FN inline void search_item(const CompactArgs<Search>& args, int64_t 
   for (int64_t point = 0; point < search.points; ++point) {
     const Neighbor next = {
         squared_distance(query, args.array<double>(Search::kPoints) + point * search.dims,
-                         search.dims),
-        search.first_index + point};
+                         search.dims, args.array<double>(Search::kPeriods)),
+        point};
     if (next.squared > query[search.dims]) continue;
     if (only_counts) {
       if (++count == search.most) break;

@@ -4,10 +4,12 @@
 // them in turn, as the tests' fake of CUDA does.
 
 #include "shardtensor/base/gpu/task_threads.h"
+#include "shardtensor/kernels/portable/grid_transfer_item.h"
 #include "shardtensor/kernels/portable/neighborhood_item.h"
 #include "shardtensor/kernels/portable/resample_item.h"
 #include "shardtensor/kernels/portable/search_item.h"
 #include "shardtensor/kernels/portable/strided_items.h"
+#include "shardtensor/kernels/portable/surface_query_item.h"
 #include "shardtensor/kernels/portable/update_item.h"
 
 namespace shardtensor::internal::cuda {
@@ -33,6 +35,16 @@ struct ArgsOf<Kernel::kUpdate> {
 };
 
 template <>
+struct ArgsOf<Kernel::kGridTransfer> {
+  using Type = CompactArgs<GridTransfer>;
+};
+
+template <>
+struct ArgsOf<Kernel::kSurfaceQuery> {
+  using Type = CompactArgs<SurfaceQuery>;
+};
+
+template <>
 struct ArgsOf<Kernel::kSearch> {
   using Type = CompactArgs<Search>;
 };
@@ -46,6 +58,8 @@ SHARDTENSOR_FN void run_item(const CompactArgs<Operation>& args, int64_t item) {
   if constexpr (kKernel == Kernel::kResample) resample_item(args, item);
   if constexpr (kKernel == Kernel::kNeighborhoods) neighborhood_item(args, item);
   if constexpr (kKernel == Kernel::kUpdate) update_items(args, item, item + 1);
+  if constexpr (kKernel == Kernel::kGridTransfer) grid_transfer_item(args, item);
+  if constexpr (kKernel == Kernel::kSurfaceQuery) surface_query_item(args, item);
   if constexpr (kKernel == Kernel::kSearch) search_item(args, item);
 }
 

@@ -13,6 +13,8 @@
 #include "shardtensor/kernels/rows.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/indexing/peers.h"
+#include "shardtensor/ops/points/coordinates.h"
+#include "shardtensor/ops/points/rows_by_peer.h"
 #include "shardtensor/planner/routes/runs.h"
 #include "shardtensor/tensor/restride.h"
 
@@ -53,8 +55,7 @@ ShardSpec rows_spec(const Fields& fields) {
 template <typename T>
 std::vector<T> entries_of(const ShardTensor& list, const ShardSpec& rows) {
   const Tensor part = reshard_if_needed(list, rows).local();
-  return as_dtype(part.device().is_cpu() ? part : part.to(Device::cpu()), dtype_of<T>())
-      .template to_vector<T>();
+  return compact_on_cpu(part, dtype_of<T>()).template to_vector<T>();
 }
 
 // Plans and runs the exchange of rows between the ranks.
@@ -62,15 +63,13 @@ class Migration {
  public:
   // `pieces` has the destination shard of each of this rank's rows.
   Migration(const Fields& fields, const ShardSpec& rows, const std::vector<int64_t>& pieces)
-      : before_(rows.layout().piece_lengths(0)), order_(pieces.size()) {
+      : before_(rows.layout().piece_lengths(0)) {
     const DeviceMesh& mesh = rows.mesh();
     if (before_.size() > 1) permit_communication([] { return "move rows between ranks"; });
     if (mesh.is_member()) {
-      std::vector<int64_t> counts(before_.size());
-      for (const int64_t piece : pieces) ++counts[piece];
-      sent_ = starts_of(counts);
-      Starts next = sent_;
-      for (int64_t row = 0; row < std::ssize(pieces); ++row) order_[next[pieces[row]]++] = row;
+      RowLists lists = rows_by_peer(pieces, std::ssize(before_));
+      order_ = std::move(lists.rows);
+      sent_ = std::move(lists.starts);
       Fingerprint specs = rows.layout().fingerprint();
       for (const ShardTensor& field : fields)
         specs.whole = Hash().add(specs.whole).add(field.dtype()).add_all(field.shape()).value();

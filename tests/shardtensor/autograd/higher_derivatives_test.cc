@@ -196,6 +196,26 @@ TEST_CASE("point clouds and losses have second and forward derivatives", "[ranks
   });
 }
 
+TEST_CASE("grid transfers, periodic searches and signed distances match finite differences",
+          "[ranks][devices]") {
+  on_random_meshes([](DerivativeCheck& check) {
+    const GridGeometry geometry = {{0.2, -9, 0}, {0.7, 6, 0.5}, {true, false, true}};
+    check("interpolate_at", {{3, 4, 2, 2}, {6, 3}},
+          [&](const List& x) { return interpolate_at(x[0], x[1], geometry); });
+    const ShardSpec grid(check.mesh(), {5, 4}, std::vector(check.mesh().shape().size(), Shard(0)));
+    check("deposit", {{6, 2}, {6}},
+          [&](const List& x) { return deposit(grid, x[0], x[1], {.periodic = {true}}); });
+    check("periodic knn", {{7, 2}, {5, 2}},
+          [](const List& x) { return knn(x[0], x[1], 3, {.box = {1.5, 0}}).distances; });
+    const Tensor tetrahedron =
+        from_vector({0, 1, 2, 0, 3, 1, 1, 3, 2, 2, 3, 0}, {4, 3}).to(check.mesh().device());
+    check("signed_distance", {{4, 3}, {3, 4, 3}}, [&](const List& x) {
+      const SignedDistance found = signed_distance(x[0], tetrahedron, x[1] / 2);
+      return found.closest_points + unsqueeze(found.distances, -1);
+    });
+  });
+}
+
 TEST_CASE("halos, checkpoints and local_map have second and forward derivatives",
           "[ranks][devices]") {
   on_random_meshes([](DerivativeCheck& check) {

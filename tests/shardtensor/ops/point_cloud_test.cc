@@ -23,11 +23,15 @@ Values lattice_points(Random& random, int64_t count, int most) {
 
 // Returns the distances and indices of all points, sorted.
 std::vector<std::pair<double, double>> ranking(const Values& points, const double* query,
-                                               int64_t dims) {
+                                               const Values& box) {
+  const int64_t dims = std::ssize(box);
   std::vector<std::pair<double, double>> all;
   for (int64_t point = 0; point < std::ssize(points) / dims; ++point) {
     double squared = 0;
-    for (int64_t d = 0; d < dims; ++d) squared += std::pow(points[point * dims + d] - query[d], 2);
+    for (int64_t d = 0; d < dims; ++d) {
+      const double gap = points[point * dims + d] - query[d];
+      squared += std::pow(box[d] > 0 ? std::remainder(gap, box[d]) : gap, 2);
+    }
     all.emplace_back(std::sqrt(squared), point);
   }
   std::ranges::sort(all);
@@ -38,19 +42,23 @@ void try_random_search(Sweep& sweep) {
   Random& random = sweep.random;
   const int64_t dims = random.between(1, 4);
   const int count = random.pick<int>({1, 5, 40, 300});
-  const int asked = random.between(0, 25);
+  const int asked = random.pick<int>({0, 3, 25, 100});
   const int extent = random.pick<int>({2, 9});
   Values points = lattice_points(random, count * dims, extent);
   // Sorting the points keeps the ranks' bounding boxes apart.
   if (random.chance(50)) std::ranges::sort(points);
-  const Values queries = lattice_points(random, asked * dims, extent + 2);
+  Values queries = lattice_points(random, asked * dims, extent + 4);
+  for (double& coordinate : queries) coordinate -= 2;
   const int64_t k = random.between(1, std::min(count, 12));
   const double radius = random.pick<double>({0, 1, std::sqrt(3), 2.5, 5, HUGE_VAL});
   const std::optional<int64_t> most = random.chance(50) ? std::optional(k) : std::nullopt;
+  Values box(dims);
+  if (random.chance(50))
+    std::ranges::generate(box, [&] { return random.pick<double>({0, 1, 4, 9.5, 12}); });
 
   std::array<Values, 5> expected;
   for (int64_t query = 0; query < asked; ++query) {
-    const auto all = ranking(points, &queries[query * dims], dims);
+    const auto all = ranking(points, &queries[query * dims], box);
     for (int64_t place = 0; place < count; ++place) {
       const auto [distance, index] = all[place];
       if (place < k) expected[0].push_back(distance <= radius ? index : -1);
@@ -64,8 +72,8 @@ void try_random_search(Sweep& sweep) {
   const ShardTensor among = from_values(points, sweep.spec({count, dims}));
   const ShardTensor from = from_values(queries, sweep.spec({asked, dims}));
   set_context(to_string(among) + "\n" + to_string(from));
-  const Neighbors nearest = knn(among, from, k, {radius});
-  const NeighborPairs pairs = radius_search(among, from, radius, {most});
+  const Neighbors nearest = knn(among, from, k, {radius, box});
+  const NeighborPairs pairs = radius_search(among, from, radius, {most, box});
   EXPECT(nearest.indices.shape() == Shape{asked, k} &&
          pairs.point_indices.shape() == Shape{expected[3].size()});
   const std::array results = {nearest.indices, nearest.distances, pairs.query_indices,
@@ -136,6 +144,56 @@ TEST_CASE("queries skip the ranks whose bounding box cannot matter", "[ranks][de
     EXPECT_EQ(received_in(world, [&] { knn(points, points, 2); }), expected);
     EXPECT_EQ(received_in(world, [&] { radius_search(points, points, 1.5); }), expected);
     EXPECT_EQ(received_in(world, [&] { radius_search(points, points, 0.5); }), 0);
+  });
+}
+
+// Returns the most bytes that a rank sends, for each point that it has, in a search of an unsorted
+// cloud among itself. It checks the neighbours against those that one rank finds.
+double most_sent_per_point(World& world, bool is_clustered) {
+  constexpr int64_t kPerRank = 1000;
+  const DeviceMesh mesh(world, {-1}, on_backend());
+  const ShardSpec spec(mesh, {kPerRank * world.size(), 3}, {Shard(0)});
+  ShardTensor points = uniform(spec);
+  if (is_clustered) {
+    // These are three clusters of very different sizes, and a few points far from them.
+    const ShardTensor row = floor_divide(shardtensor::arange(spec), 3);
+    points = where(row % 101 == 0, 50 * normal(spec), row % 3 + normal(spec) / pow(10, row % 3));
+  }
+  const KnnOptions options = {.box = {is_clustered ? 0.0 : 1.0}};
+  const int64_t before = world.traffic().bytes_sent;
+  const Neighbors found = knn(points, points, 8, options);
+  const int64_t sent = world.traffic().bytes_sent - before;
+  std::vector<int64_t> lengths(world.size());
+  lengths[0] = spec.shape()[0];
+  const ShardTensor gathered =
+      points.redistribute(ShardSpec(mesh, spec.shape(), {Shard(0)}, {lengths, {}}));
+  EXPECT(all(knn(gathered, gathered, 8, options).indices == found.indices).item<bool>());
+  return max(from_local(from_vector({sent}, {1}).to(mesh.device()), mesh, {Shard(0)}))
+             .item<double>() /
+         kPerRank;
+}
+
+TEST_CASE("what a rank sends in a search of unsorted points is bounded as ranks are added",
+          "[ranks]") {
+  on_ranks({2, 3, 6, 16}, [](World& world) {
+    // A point and a query take 32 bytes each, and 8 neighbours 128. Of those, a rank keeps its own
+    // share. The factor allows for uneven regions, and for queries near their borders.
+    const double once_each = 192.0 * (world.size() - 1) / world.size();
+    for (const bool is_clustered : {false, true}) {
+      const double sent = most_sent_per_point(world, is_clustered);
+      set_context(std::to_string(sent) + " bytes for each point");
+      if (world.rank() == 0) printf("%d %d %g\n", world.size(), is_clustered, sent);
+      EXPECT(sent < 1.75 * once_each);
+    }
+  });
+}
+
+TEST_CASE("a few queries leave unsorted points where they are", "[ranks]") {
+  on_ranks({3}, [](World& world) {
+    const DeviceMesh mesh(world, {3}, on_backend());
+    const ShardTensor points = uniform(ShardSpec(mesh, {3000, 3}, {Shard(0)}));
+    const ShardTensor queries = uniform(ShardSpec(mesh, {3, 3}, {Shard(0)}));
+    EXPECT(received_in(world, [&] { knn(points, queries, 1); }) <= 2 * (32 + 16));
   });
 }
 
@@ -215,6 +273,8 @@ TEST_CASE("searches and migrations that make no sense fail on all ranks", "[rank
                  "nan");
     EXPECT_ERROR(radius_search(points, points, -1), "radius is -1");
     EXPECT_ERROR(radius_search(points, points, 1, {.max_points = 0}), "max_points is 0");
+    EXPECT_ERROR(knn(points, points, 1, {.box = {-2}}), "side -2");
+    EXPECT_ERROR(radius_search(points, points, 1, {.box = {1, 1}}), "box has 2 entries");
     const ShardTensor ranks = astype(line, DType::kInt32);
     EXPECT_ERROR(migrate({points}, ranks), "migrate:", "row 3", "rank 3");
     EXPECT_ERROR(migrate({points}, line), "integer");
