@@ -27,8 +27,8 @@ struct SignedDistanceOptions {
 /// The distances and closest points have gradients, to the points and to the vertices.
 ///
 /// A point is inside if the surface winds around it more than half a time. So vertices need not be
-/// shared and there may be small holes, but all triangles of a body have to turn the same way.
-/// Triangles without area are ignored.
+/// shared, and there may be small holes. Triangles without area are ignored, and those that turn
+/// against most of the surface that they share edges with are flipped.
 ///
 /// Collective. Every rank gets the whole surface, and the points stay where they are. On a GPU it
 /// waits for the stream. It throws on every member of the mesh if an index is out of range, or a

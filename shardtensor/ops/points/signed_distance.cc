@@ -9,6 +9,7 @@
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/indexing.h"
 #include "shardtensor/ops/points/coordinates.h"
+#include "shardtensor/ops/points/surface_orientation.h"
 #include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
 
@@ -52,6 +53,7 @@ std::vector<SurfaceTriangle> checked_triangles(const Tensor& vertices, const Ten
   if (triangles.empty())
     throw_invalid_argument("none of the %d triangles has any area; pass a surface",
                            faces.numel() / 3);
+  orient_alike(triangles);
   return triangles;
 }
 

@@ -182,7 +182,6 @@ TEST_CASE("what a rank sends in a search of unsorted points is bounded as ranks 
     for (const bool is_clustered : {false, true}) {
       const double sent = most_sent_per_point(world, is_clustered);
       set_context(std::to_string(sent) + " bytes for each point");
-      if (world.rank() == 0) printf("%d %d %g\n", world.size(), is_clustered, sent);
       EXPECT(sent < 1.75 * once_each);
     }
   });

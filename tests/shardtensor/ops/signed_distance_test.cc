@@ -63,7 +63,8 @@ double largest_gap(const ShardTensor& a, const Operand& b) {
 
 // Many of these points lie on the faces, edges and corners of boxes, or in line with them.
 ShardTensor lattice_in_space(const ShardSpec& spec) {
-  return from_function<double>(spec, [](const Shape& i) { return (i[i[3]] - 6) / 4.0; });
+  return from_function<double>(
+      spec, [](const Shape& i) { return static_cast<double>(i[static_cast<int>(i[3])] - 6) / 4; });
 }
 
 TEST_CASE("signed distances to a box are exact at its faces, edges and corners",
@@ -77,7 +78,7 @@ TEST_CASE("signed distances to a box are exact at its faces, edges and corners",
       TriangleSoup box;
       box.add({0, 0, 0}, {0, 0, 0}, {0, 0, 0});
       box.add({0, 0, 0}, {1, 1, 1}, {2, 2, 2});
-      box.add({1, 0.5, 0.75}, {-1, 0.5, 0.75}, {0.3, 0.5 - 1e-16, 0.75});
+      box.add({turn, 0.5, 0.75}, {-turn, 0.5, 0.75}, {0.3, 0.5 - 1e-16, 0.75});
       box.add_box({turn, turn * 0.5, turn * 0.75}, turn > 0 ? 1 : 5);
       const ShardTensor moving = clone(points).set_requires_grad();
       const SignedDistance found = box.from(moving);
@@ -103,7 +104,8 @@ TEST_CASE("signed distances to a box are exact at its faces, edges and corners",
   });
 }
 
-TEST_CASE("the sign of a distance survives holes, thin walls and sharp tips", "[ranks][devices]") {
+TEST_CASE("the sign of a distance survives holes, flips, thin walls and sharp tips",
+          "[ranks][devices]") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {2}, on_backend());
     const ShardTensor points = 3 * uniform(ShardSpec(mesh, {2000, 3}, {Shard(0)})) - 1.5;
@@ -116,6 +118,8 @@ TEST_CASE("the sign of a distance survives holes, thin walls and sharp tips", "[
     const ShardTensor expected =
         hypot(norm(slice(points, 1, 0, 2), 1) - 1, select(points, 1, 2)) - 0.4;
     EXPECT(largest_gap(torus.from(points).distances, expected) < 0.005);
+    for (auto corner = torus.vertices.begin(); corner < torus.vertices.begin() + 9000; corner += 9)
+      std::swap_ranges(corner, corner + 3, corner + 3);
     for (int64_t face = 4000; face > 0; face -= 97)
       torus.vertices.erase(torus.vertices.begin() + 9 * face,
                            torus.vertices.begin() + 9 * face + 9);
