@@ -9,7 +9,8 @@
 namespace shardtensor::internal {
 
 /// A rank's window of a grid is its shard, and then the layers along each dimension that has them.
-/// All have the dimensions of space, and then those of the components.
+/// All have the dimensions of space, and then those of the components. The layers are compact. They
+/// have the extent 2 across themselves, and are as long as the window along the other dimensions.
 using GridWindow = std::array<Tensor, 1 + GridTransfer::kMostDims>;
 
 /// Sets `values` from the window, or adds them to it, as the pass says. It works out the strides,

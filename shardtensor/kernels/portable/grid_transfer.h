@@ -25,9 +25,7 @@ struct GridTransfer {
     /// `kCells[i]` in `kOrder`.
     kDeposit,
   };
-  /// The array `kLayers + d` has the two layers along dimension d. Along the others, it is as long
-  /// as the window. A node that is in several layers is kept in the first.
-  enum Array : uint8_t { kValues, kPositions, kCells, kOrder, kShard, kLayers };
+  enum Array : uint8_t { kPositions, kCells, kOrder };
 
   /// A line describes one dimension of space.
   struct Line {
@@ -69,11 +67,15 @@ struct GridTransfer {
     bool is_differentiated;
   };
 
-  /// These strides are in elements.
-  struct Strides {
-    int64_t space[kMostDims];
-    int64_t component;
+  /// A block says where some values are. The strides are in elements.
+  struct Block {
+    void* origin;
+    int64_t strides[kMostDims];
+    int64_t component_stride;
   };
+
+  /// Returns the index in `nodes` of the layer before or after the shard along `dim`.
+  static constexpr int layer_block(int dim, bool is_after) { return 1 + 2 * dim + int{is_after}; }
 
   constexpr int64_t window_size() const {
     int64_t size = 1;
@@ -87,10 +89,11 @@ struct GridTransfer {
   int dims;
   Line lines[kMostDims];
   int64_t components;
-  /// The values have one dimension of points in place of space.
-  Strides value_strides;
-  /// These are the strides of `kShard`, and then of each array of layers.
-  Strides node_strides[1 + kMostDims];
+  /// The points' values have one dimension of points in place of space.
+  Block values;
+  /// These are the shard and then the layers. All are indexed from the start of the shard, so a
+  /// layer has the stride 0 across itself. A node that is in several layers is kept in the first.
+  Block nodes[1 + 2 * kMostDims];
 };
 
 }  // namespace shardtensor::internal

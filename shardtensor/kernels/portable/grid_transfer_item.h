@@ -6,33 +6,39 @@
 
 namespace shardtensor::internal {
 
-/// This struct has the weights of a point at the corners of its cell. Corners are numbered in
-/// row-major order.
-template <typename T, int kDims>
-struct CornerWeights {
-  static constexpr int kCount = 1 << kDims;
+/// This struct has a point's weights in its cell. The corners form *rows* of two along the last
+/// dimension, in row-major order. A corner's weight is that of its row times that of its end.
+template <typename Number, int kDims>
+struct CellWeights {
+  static constexpr int kRows = 1 << (kDims - 1);
 
-  /// Returns 1 if a corner is at the upper end of its cell along `dim`, and otherwise 0.
-  static constexpr int side_of(int corner, int dim) { return corner >> (kDims - 1 - dim) & 1; }
+  /// Returns 1 if a row is at the upper end of the cell along `dim`, and otherwise 0.
+  static constexpr int side_of(int row, int dim) { return 2 * row >> (kDims - 1 - dim) & 1; }
 
-  /// Along each dimension, the upper end has the weight `upper`, and both ends add up to `total`.
-  SHARDTENSOR_FN SHARDTENSOR_INLINE CornerWeights(const T* upper, const T* total) {
-    for (int corner = 0; corner < kCount; ++corner) {
-      T product = 1;
-      for (int dim = 0; dim < kDims; ++dim)
-        product *= side_of(corner, dim) != 0 ? upper[dim] : total[dim] - upper[dim];
-      at[corner] = product;
+  /// The point is at these `fractions` of the cell.
+  SHARDTENSOR_FN SHARDTENSOR_INLINE CellWeights(const GridTransfer::Line* lines,
+                                                const Number* fractions) {
+    for (Number& row : rows) row = Number() + 1;
+    for (int dim = 0; dim < kDims; ++dim) {
+      ends[0] = 1 - fractions[dim];
+      ends[1] = fractions[dim];
+      if (lines[dim].is_differentiated) {
+        ends[1] = Number() + lines[dim].inverse_spacing;
+        ends[0] = -ends[1];
+      }
+      for (int row = 0; row < kRows && dim + 1 < kDims; ++row) rows[row] *= ends[side_of(row, dim)];
     }
   }
 
-  T at[kCount];
+  Number rows[kRows];
+  Number ends[2];
 };
 
 /// This class finds a point's cell in the window, and the elements at its corners.
 template <typename T, int kDims>
 class WindowCell {
  public:
-  using Weights = CornerWeights<T, kDims>;
+  using Weights = CellWeights<double, kDims>;
 
   /// A node's components are `stride` apart.
   struct Node {
@@ -51,15 +57,12 @@ class WindowCell {
                                     ? args_.template array<float>(GridTransfer::kPositions)[at]
                                     : args_.template array<double>(GridTransfer::kPositions)[at];
       int64_t cell = 0;
-      double fraction = 0;
-      if (!line.locate(coordinate, cell, fraction)) return false;
+      if (!line.locate(coordinate, cell, fractions_[dim])) return false;
       cell -= line.first;
       if (cell >= line.length && line.is_periodic) cell -= line.extent;
       if (cell < -line.margin || cell >= line.length || line.length == 0) return false;
       ends_[dim][0] = cell;
       ends_[dim][1] = cell + 1 == line.length + line.margin ? 0 : cell + 1;
-      upper_[dim] = static_cast<T>(line.is_differentiated ? line.inverse_spacing : fraction);
-      total_[dim] = line.is_differentiated ? 0 : 1;
     }
     return true;
   }
@@ -74,63 +77,70 @@ class WindowCell {
     return position;
   }
 
-  SHARDTENSOR_FN Weights weights() const { return {upper_, total_}; }
+  SHARDTENSOR_FN Weights weights() const { return {args_.operation.lines, fractions_}; }
 
   /// Returns the node at `index`, which counts from the start of the shard.
   SHARDTENSOR_FN Node node_at(const int64_t* index) const {
-    const GridTransfer& grid = args_.operation;
-    int layer = -1;
+    int which = 0;
     for (int dim = kDims - 1; dim >= 0; --dim) {
-      if (index[dim] < 0 || index[dim] >= grid.lines[dim].length) layer = dim;
+      if (index[dim] < 0 || index[dim] >= args_.operation.lines[dim].length)
+        which = GridTransfer::layer_block(dim, index[dim] >= 0);
     }
-    const GridTransfer::Strides& strides = grid.node_strides[1 + layer];
+    const GridTransfer::Block& block = args_.operation.nodes[which];
     int64_t offset = 0;
-    for (int dim = 0; dim < kDims; ++dim) {
-      const int64_t place = layer < 0      ? index[dim]
-                            : layer == dim ? int64_t{index[dim] >= 0}
-                                           : index[dim] + grid.lines[dim].margin;
-      offset += place * strides.space[dim];
-    }
-    return {args_.template array<T>(GridTransfer::kLayers + layer) + offset, strides.component};
+    for (int dim = 0; dim < kDims; ++dim) offset += index[dim] * block.strides[dim];
+    return {static_cast<T*>(block.origin) + offset, block.component_stride};
   }
 
-  SHARDTENSOR_FN Node corner(int which) const {
+  SHARDTENSOR_FN Node corner(int row, int end) const {
     int64_t index[kDims];
-    for (int dim = 0; dim < kDims; ++dim) index[dim] = ends_[dim][Weights::side_of(which, dim)];
+    for (int dim = 0; dim < kDims; ++dim)
+      index[dim] = ends_[dim][dim + 1 < kDims ? Weights::side_of(row, dim) : end];
     return node_at(index);
   }
 
   SHARDTENSOR_FN T& value_of(int64_t point, int64_t component) const {
-    const GridTransfer::Strides& strides = args_.operation.value_strides;
-    return args_.template array<T>(
-        GridTransfer::kValues)[point * strides.space[0] + component * strides.component];
+    const GridTransfer::Block& values = args_.operation.values;
+    return static_cast<T*>(
+        values.origin)[point * values.strides[0] + component * values.component_stride];
   }
 
   /// Sets the values of a point. If that is not in the window, they are 0 and this returns false.
   SHARDTENSOR_FN bool interpolate(int64_t point) {
     const int64_t components = args_.operation.components;
-    for (int64_t component = 0; component < components; ++component) value_of(point, component) = 0;
-    if (!find(point)) return false;
-    const Weights shares = weights();
-    for (int which = 0; which < Weights::kCount && components > 0; ++which) {
-      const Node node = corner(which);
+    if (!find(point)) {
       for (int64_t component = 0; component < components; ++component)
-        value_of(point, component) += shares.at[which] * node.first[component * node.stride];
+        value_of(point, component) = 0;
+      return false;
+    }
+    const Weights shares = weights();
+    for (int64_t component = 0; component < components; ++component) {
+      T total = 0;
+      for (int end = 0; end < 2; ++end) {
+        T sum = 0;
+        for (int row = 0; row < Weights::kRows; ++row) {
+          const Node node = corner(row, end);
+          sum += static_cast<T>(shares.rows[row]) * node.first[component * node.stride];
+        }
+        total += static_cast<T>(shares.ends[end]) * sum;
+      }
+      value_of(point, component) = total;
     }
     return true;
   }
 
-  /// Adds `share` times the values of a point to a node.
-  SHARDTENSOR_FN void add_to(const Node& node, T share, int64_t point) const {
+  /// Adds the values of a point to `node`, which is at a corner of its cell.
+  SHARDTENSOR_FN void add_to(const Node& node, double row_weight, double end_weight,
+                             int64_t point) const {
     for (int64_t component = 0; component < args_.operation.components; ++component)
-      node.first[component * node.stride] += share * value_of(point, component);
+      node.first[component * node.stride] +=
+          static_cast<T>(row_weight) * (static_cast<T>(end_weight) * value_of(point, component));
   }
 
  private:
   const CompactArgs<GridTransfer>& args_;
   int64_t ends_[kDims][2] = {};
-  T upper_[kDims] = {};
-  T total_[kDims] = {};
+  double fractions_[kDims] = {};
 };
 
 /// Calls `fn(zero, dims)` with a zero of the element type, and the number of dimensions as a
@@ -149,7 +159,6 @@ SHARDTENSOR_FN void dispatch_grid_transfer(const CompactArgs<GridTransfer>& args
 /// Adds to the node at a row-major position of the window.
 template <typename T, int kDims>
 SHARDTENSOR_FN void deposit_at_node(const CompactArgs<GridTransfer>& args, int64_t position) {
-  using Weights = CornerWeights<T, kDims>;
   const GridTransfer::Line* lines = args.operation.lines;
   int64_t index[kDims];
   for (int dim = kDims - 1; dim >= 0; position /= lines[dim--].window_length())
@@ -157,18 +166,19 @@ SHARDTENSOR_FN void deposit_at_node(const CompactArgs<GridTransfer>& args, int64
   WindowCell<T, kDims> cell(args);
   const auto node = cell.node_at(index);
   const int64_t* starts = args.array<int64_t>(GridTransfer::kCells);
-  for (int corner = 0; corner < Weights::kCount; ++corner) {
+  for (int corner = 0; corner < 1 << kDims; ++corner) {
     // With layers, this wraps to the last cell of the window, which never has a point.
     int64_t number = 0;
     for (int dim = 0; dim < kDims; ++dim) {
-      const int64_t place = index[dim] + lines[dim].margin - Weights::side_of(corner, dim);
+      const int64_t place = index[dim] + lines[dim].margin - (corner >> (kDims - 1 - dim) & 1);
       number = number * lines[dim].window_length() +
                (place < 0 ? lines[dim].window_length() - 1 : place);
     }
     for (int64_t at = starts[number]; at < starts[number + 1]; ++at) {
       const int64_t point = args.array<int64_t>(GridTransfer::kOrder)[at];
       cell.find(point);
-      cell.add_to(node, cell.weights().at[corner], point);
+      const CellWeights<double, kDims> weights = cell.weights();
+      cell.add_to(node, weights.rows[corner / 2], weights.ends[corner % 2], point);
     }
   }
 }
