@@ -24,7 +24,6 @@ constexpr int64_t kPointCost = 8;
 
 using Doubles = double __attribute__((vector_size(kLanes * sizeof(double))));
 using Longs = int64_t __attribute__((vector_size(kLanes * sizeof(int64_t))));
-using Ints = int32_t __attribute__((vector_size(kLanes * sizeof(int32_t))));
 
 template <typename T>
 struct PairOf {
@@ -45,39 +44,50 @@ struct Batch {
   int64_t outer_points[kBatch];
 };
 
+void store_lanes(double* first, const Doubles& lanes) {
+  const Doubles held = lanes;
+  std::memcpy(first, &held, sizeof held);
+}
+
 // The weights have the same bits as those of a `WindowCell`, so that the cuts do not affect them.
 template <typename P, int kDims>
 void place_points(const GridTransfer grid, const P* positions, Batch& batch) {
   // A whole number plus this has that number in its low bits.
   const Doubles shift = Doubles() + 0x1.8p52;
+  const auto one = reinterpret_cast<Longs>(Doubles() + 1);
   const int64_t count = batch.count;
   int64_t at = 0;
   for (; at + kLanes <= count; at += kLanes) {
     Doubles offset = shift;
     Doubles fractions[kDims];
     Longs is_inner = Longs() - 1;
+    const P* const next_batch = positions + (batch.first + at + kBatch) * kDims;
+    __builtin_prefetch(next_batch);
+    __builtin_prefetch(next_batch + kLanes / 2 * kDims);
+    SHARDTENSOR_UNROLL_ON_CPU
     for (int dim = 0; dim < kDims; ++dim) {
       const GridTransfer::Line& line = grid.lines[dim];
       const P* first = positions + (batch.first + at) * kDims + dim;
       const Doubles coordinate = {first[0], first[kDims], first[2 * kDims], first[3 * kDims]};
       const Doubles place =
           (coordinate - line.origin) * line.inverse_spacing - static_cast<double>(line.first);
-      const auto cells = static_cast<double>(std::min<int64_t>(line.length - 1, INT32_MAX));
-      const Longs is_within = (place >= 0) & (place < cells);
+      const Longs is_within = (place >= 0) & (place < static_cast<double>(line.length - 1));
       const auto kept = reinterpret_cast<Doubles>(reinterpret_cast<Longs>(place) & is_within);
-      const Doubles cell = __builtin_convertvector(__builtin_convertvector(kept, Ints), Doubles);
+      const Doubles rounded = kept + shift - shift;
+      const Doubles cell = rounded - reinterpret_cast<Doubles>(one & (rounded > kept));
       fractions[dim] = place - cell;
       offset += cell * static_cast<double>(grid.nodes[0].strides[dim]);
       is_inner &= is_within;
     }
-    const auto store = [&](auto* list, const auto& lanes) {
-      std::memcpy(list + at, &lanes, sizeof lanes);
-    };
     const CellWeights<Doubles, kDims> weights(grid.lines, fractions);
-    for (int row = 0; row < weights.kRows; ++row) store(batch.rows[row], weights.rows[row]);
-    for (int end = 0; end < 2; ++end) store(batch.ends[end], weights.ends[end]);
-    store(batch.offsets, reinterpret_cast<Longs>(offset) - reinterpret_cast<Longs>(shift));
-    store(batch.is_inner, is_inner);
+    SHARDTENSOR_UNROLL_ON_CPU
+    for (int row = 0; row < weights.kRows; ++row)
+      store_lanes(&batch.rows[row][at], weights.rows[row]);
+    store_lanes(&batch.ends[0][at], weights.ends[0]);
+    store_lanes(&batch.ends[1][at], weights.ends[1]);
+    const Longs offsets = reinterpret_cast<Longs>(offset) - reinterpret_cast<Longs>(shift);
+    std::memcpy(&batch.offsets[at], &offsets, sizeof offsets);
+    std::memcpy(&batch.is_inner[at], &is_inner, sizeof is_inner);
   }
   std::fill(batch.is_inner + at, batch.is_inner + count, 0);
 }
@@ -92,6 +102,9 @@ void transfer_inner(const GridTransfer& grid, Batch& batch) {
   const GridTransfer::Block values = grid.values;
   const int64_t components = kIsDense ? 1 : grid.components;
   const int64_t step = kIsDense ? 1 : shard.strides[kDims - 1];
+  // A deposit loads the nodes of a row one by one. A load of both would stall if it overlapped half
+  // of a recent store, as it does when the points are in order.
+  const int64_t load_step = kDeposits ? shard.strides[kDims - 1] : step;
   T* rows[Weights::kRows];
   for (int row = 0; row < Weights::kRows; ++row) {
     rows[row] = static_cast<T*>(shard.origin);
@@ -115,7 +128,7 @@ void transfer_inner(const GridTransfer& grid, Batch& batch) {
       for (int row = 0; row < Weights::kRows; ++row) {
         const auto weight = static_cast<T>(batch.rows[row][at]);
         T* const node = rows[row] + offset;
-        Pair pair = {node[0], node[step]};
+        Pair pair = {node[0], node[load_step]};
         if constexpr (!kDeposits) {
           held += weight * pair;
         } else {
@@ -142,7 +155,7 @@ void transfer_batch(const Args& args, Batch& batch, std::vector<int64_t>& strays
       strays.push_back(point);
     } else if (kDeposits && grid.components > 0) {
       const CellWeights<double, kDims> weights = cell.weights();
-#pragma GCC unroll 8
+      SHARDTENSOR_UNROLL_ON_CPU
       for (int corner = 0; corner < 1 << kDims; ++corner)
         cell.add_to(cell.corner(corner / 2, corner % 2), weights.rows[corner / 2],
                     weights.ends[corner % 2], point);

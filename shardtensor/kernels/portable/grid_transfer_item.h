@@ -4,6 +4,13 @@
 
 #include "shardtensor/kernels/portable/grid_transfer.h"
 
+// Unrolled loops keep small arrays of vectors in registers.
+#ifdef __CUDACC__
+#define SHARDTENSOR_UNROLL_ON_CPU
+#else
+#define SHARDTENSOR_UNROLL_ON_CPU _Pragma("GCC unroll 8")
+#endif
+
 namespace shardtensor::internal {
 
 /// This struct has a point's weights in its cell. The corners form *rows* of two along the last
@@ -18,7 +25,7 @@ struct CellWeights {
   /// The point is at these `fractions` of the cell.
   SHARDTENSOR_FN SHARDTENSOR_INLINE CellWeights(const GridTransfer::Line* lines,
                                                 const Number* fractions) {
-    for (Number& row : rows) row = Number() + 1;
+    SHARDTENSOR_UNROLL_ON_CPU
     for (int dim = 0; dim < kDims; ++dim) {
       ends[0] = 1 - fractions[dim];
       ends[1] = fractions[dim];
@@ -26,7 +33,11 @@ struct CellWeights {
         ends[1] = Number() + lines[dim].inverse_spacing;
         ends[0] = -ends[1];
       }
-      for (int row = 0; row < kRows && dim + 1 < kDims; ++row) rows[row] *= ends[side_of(row, dim)];
+      SHARDTENSOR_UNROLL_ON_CPU
+      for (int row = 0; row < kRows; ++row) {
+        if (dim == 0) rows[row] = Number() + 1;
+        if (dim + 1 < kDims) rows[row] *= ends[side_of(row, dim)];
+      }
     }
   }
 
