@@ -176,7 +176,7 @@ bool CloudSearch::is_worth_sorting(const std::vector<double>& sample) const {
 
 // Returns the points of this rank's region, and updates their indices.
 Tensor CloudSearch::sorted_into_regions(const Tensor& own, const std::vector<double>& sample) {
-  const Regions regions(gather_by_shard(sample), dims_, holders_->size());
+  const CloudRegions regions(gather_by_shard(sample), dims_, holders_->size());
   std::vector<int64_t> destinations(indices_.size());
   const double* rows = own.elements<double>();
   for (int64_t row = 0; row < std::ssize(destinations); ++row)

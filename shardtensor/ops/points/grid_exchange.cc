@@ -41,7 +41,7 @@ ShardSpec point_values_spec(const GridLocator& locator, const ShardSpec& positio
   return builder.spec();
 }
 
-Tensor room_for_rows(const Tensor& like, int64_t rows) {
+Tensor empty_rows_like(const Tensor& like, int64_t rows) {
   return Tensor::empty(with_extent(like.shape(), 0, rows), like.dtype(), like.device());
 }
 
@@ -144,8 +144,8 @@ void GridExchange::transfer(const GridTransfer& description, const GridWindow& w
   for (int64_t& row : sent.rows) row = strays[row];
   const Starts received = peers.incoming_for(sent.starts);
   const auto buffers_for = [&](const Tensor& rows) {
-    return Peers::RowBuffers{room_for_rows(rows, sent.starts.back()),
-                             room_for_rows(rows, received.back())};
+    return Peers::RowBuffers{empty_rows_like(rows, sent.starts.back()),
+                             empty_rows_like(rows, received.back())};
   };
   const std::array buffers = {buffers_for(positions.local()), buffers_for(values)};
   const auto& [own_values, visiting_values] = buffers[1];

@@ -15,11 +15,11 @@ bool is_before_along(int64_t dim, const double* a, const double* b, int64_t dims
 
 }  // namespace
 
-bool Regions::Cut::is_above(const double* point) const {
+bool CloudRegions::Cut::is_above(const double* point) const {
   return !through.empty() && is_before_along(dim, point, through.data(), std::ssize(through));
 }
 
-Regions::Regions(const std::vector<double>& sample, int64_t dims, int64_t count)
+CloudRegions::CloudRegions(const std::vector<double>& sample, int64_t dims, int64_t count)
     : dims_(dims), cuts_(count) {
   std::vector<const double*> points;
   for (size_t at = 0; at < sample.size(); at += dims) points.push_back(&sample[at]);
@@ -28,7 +28,7 @@ Regions::Regions(const std::vector<double>& sample, int64_t dims, int64_t count)
 
 // The dimension to cut is the one in which the middle half of the points is widest, since outliers
 // would otherwise have a cluster cut into thin slabs.
-void Regions::bisect(std::span<const double*> points, int64_t begin, int64_t end) {
+void CloudRegions::bisect(std::span<const double*> points, int64_t begin, int64_t end) {
   if (end - begin == 1 || points.empty()) return;
   const int64_t count = std::ssize(points);
   const auto ranked = [&](int64_t dim, int64_t place) {
@@ -52,7 +52,7 @@ void Regions::bisect(std::span<const double*> points, int64_t begin, int64_t end
   bisect(points.subspan(below), middle, end);
 }
 
-int64_t Regions::region_of(const double* point) const {
+int64_t CloudRegions::region_of(const double* point) const {
   int64_t begin = 0;
   for (int64_t end = std::ssize(cuts_); end - begin > 1;) {
     const int64_t middle = std::midpoint(begin, end);

@@ -8,10 +8,10 @@ namespace shardtensor::internal {
 
 /// Cuts space into boxes that each hold about the same share of a sample of points, by recursive
 /// coordinate bisection. The same sample gives the same regions on every rank.
-class Regions {
+class CloudRegions {
  public:
   /// The sample has `dims` coordinates for each point.
-  Regions(const std::vector<double>& sample, int64_t dims, int64_t count);
+  CloudRegions(const std::vector<double>& sample, int64_t dims, int64_t count);
 
   int64_t region_of(const double* point) const;
 

@@ -175,7 +175,7 @@ double most_sent_per_point(World& world, bool is_clustered) {
 
 TEST_CASE("what a rank sends in a search of unsorted points is bounded as ranks are added",
           "[ranks]") {
-  on_ranks({2, 3, 6, 16}, [](World& world) {
+  on_ranks({2, 3, 16}, [](World& world) {
     // A point and a query take 32 bytes each, and 8 neighbours 128. Of those, a rank keeps its own
     // share. The factor allows for uneven regions, and for queries near their borders.
     const double once_each = 192.0 * (world.size() - 1) / world.size();

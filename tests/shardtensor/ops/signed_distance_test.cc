@@ -57,7 +57,7 @@ ShardTensor distance_to_box(const ShardTensor& points, const Xyz& half_sides) {
   return norm(maximum(beyond, 0), -1) + minimum(max(beyond, -1), 0);
 }
 
-double largest_gap(const ShardTensor& a, const Operand& b) {
+double worst_error(const ShardTensor& a, const Operand& b) {
   return max(abs(subtract(a, b))).item<double>();
 }
 
@@ -83,22 +83,22 @@ TEST_CASE("signed distances to a box are exact at its faces, edges and corners",
       const ShardTensor moving = clone(points).set_requires_grad();
       const SignedDistance found = box.from(moving);
       EXPECT_EQ(found.closest_points.spec(), points.spec());
-      EXPECT(largest_gap(found.distances, expected) < 1e-14);
-      EXPECT(largest_gap(distance_to_box(found.closest_points, half_sides), 0) < 1e-14);
-      EXPECT(largest_gap(norm(points - found.closest_points, -1), abs(expected)) < 1e-14);
+      EXPECT(worst_error(found.distances, expected) < 1e-14);
+      EXPECT(worst_error(distance_to_box(found.closest_points, half_sides), 0) < 1e-14);
+      EXPECT(worst_error(norm(points - found.closest_points, -1), abs(expected)) < 1e-14);
       EXPECT(min(found.faces).item<int64_t>() >= 2);
       // The gradient is a unit vector that points outward, on the surface too.
       const ShardTensor slopes = grad(sum(found.distances), {moving})[0];
-      EXPECT(largest_gap(norm(slopes, -1), 1) < 1e-14);
+      EXPECT(worst_error(norm(slopes, -1), 1) < 1e-14);
       EXPECT(min(dot(slopes, points, -1)).item<double>() > -1e-14);
 
       const SignedDistance band = box.from(moving, {.max_distance = 0.3});
       const ShardTensor is_far = abs(expected) > 0.3;
-      EXPECT(largest_gap(band.distances, clip(expected, -0.3, 0.3)) < 1e-14);
+      EXPECT(worst_error(band.distances, clip(expected, -0.3, 0.3)) < 1e-14);
       EXPECT(all((band.faces == -1) == is_far).item<bool>());
-      EXPECT(largest_gap(band.closest_points,
+      EXPECT(worst_error(band.closest_points,
                          where(unsqueeze(is_far, -1), points, found.closest_points)) == 0);
-      EXPECT(largest_gap(grad(sum(band.distances), {moving})[0],
+      EXPECT(worst_error(grad(sum(band.distances), {moving})[0],
                          where(unsqueeze(is_far, -1), 0, slopes)) == 0);
     }
   });
@@ -117,7 +117,7 @@ TEST_CASE("the sign of a distance survives holes, flips, thin walls and sharp ti
     });
     const ShardTensor expected =
         hypot(norm(slice(points, 1, 0, 2), 1) - 1, select(points, 1, 2)) - 0.4;
-    EXPECT(largest_gap(torus.from(points).distances, expected) < 0.005);
+    EXPECT(worst_error(torus.from(points).distances, expected) < 0.005);
     for (auto corner = torus.vertices.begin(); corner < torus.vertices.begin() + 9000; corner += 9)
       std::swap_ranges(corner, corner + 3, corner + 3);
     for (int64_t face = 4000; face > 0; face -= 97)
