@@ -33,6 +33,8 @@ enum class Kernel : uint8_t {
   kResample,
   kNeighborhoods,
   kUpdate,
+  kGridTransfer,
+  kSurfaceQuery,
   kSearch,
 };
 
