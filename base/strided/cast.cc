@@ -71,6 +71,12 @@ SHARDTENSOR_ALSO_IN_AVX2 void convert_integer_tile(const Tile& tile) {
   for_each_pair<To, From>(tile, [](To& to, const From& from) { to = static_cast<To>(from); });
 }
 
+// A real factor of a complex number is converted first, which is frequent in spectral codes.
+template <typename T>
+SHARDTENSOR_ALSO_IN_AVX2 void convert_to_complex_tile(const Tile& tile) {
+  for_each_pair<Complex<T>, T>(tile, [](Complex<T>& to, const T& from) { to = {from, 0}; });
+}
+
 // Narrow integers are computed as int32, so these conversions are frequent too. This returns null
 // for other pairs.
 template <typename... Narrow>
@@ -108,6 +114,10 @@ Converter::Converter(DType to, DType from) : wide_bytes_(item_size(widest(from))
   }
   first_ = integer_converter<int8_t, uint8_t, int16_t, uint16_t>(to, from);
   if (first_ != nullptr) return;
+  if (is_complex(to) && from == real_dtype(to)) {
+    first_ = from == DType::kFloat32 ? &convert_to_complex_tile<float> : &convert_to_complex_tile<double>;
+    return;
+  }
   if (to == DType::kFloat32 && is_half(from)) {
     first_ = from == DType::kFloat16 ? &convert_half_tile<float, Float16>
                                      : &convert_half_tile<float, BFloat16>;

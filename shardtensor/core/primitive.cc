@@ -34,6 +34,19 @@ namespace {
   }
 }
 
+// Gives each result the history of the first operand that has one and is placed as the result is.
+[[gnu::noinline]] void pass_on_transforms(Inputs operands, Inputs results) {
+  for (const ShardTensor& result : results) {
+    if (!result.defined()) continue;
+    const auto source = std::ranges::find_if(operands, [&](const ShardTensor& x) {
+      return x.defined() && x.shared_state()->transforms != nullptr && x.ndim() == result.ndim() &&
+             x.placements() == result.placements() && x.mesh() == result.mesh();
+    });
+    result.shared_state()->transforms =
+        source != operands.end() ? source->shared_state()->transforms : nullptr;
+  }
+}
+
 // Returns the results of a primitive that has been deferred, or none.
 [[gnu::noinline]] Tensors try_to_defer(const Primitive& primitive, Inputs inputs,
                                        LazyEvaluator& evaluator) {
@@ -101,6 +114,7 @@ Tensors dispatch_primitive(const Primitive& primitive, Inputs inputs,
   const Primitive::Effect effect = primitive.effect();
   const MeshState* mesh = nullptr;
   bool has_graph = false;
+  bool has_transforms = false;
   // The temporaries inside another primitive need no lineage, since its own takes precedence.
   const bool has_lineage = context.lineage_group == nullptr || effect == kWrite;
   const bool passes_on_lineage = has_lineage && primitive.passes_on_lineage();
@@ -111,6 +125,7 @@ Tensors dispatch_primitive(const Primitive& primitive, Inputs inputs,
     const TensorState& state = *input.shared_state();
     if (mesh == nullptr) mesh = &state.mesh();
     has_graph |= state.grad_edge.node != nullptr || state.view_of != nullptr;
+    has_transforms |= state.transforms != nullptr;
     const bool is_read = effect != kWrite || &input != &inputs.back();
     if (is_read && passes_on_lineage) combined = combine_hashes(combined, state.lineage.value());
   }
@@ -145,6 +160,8 @@ Tensors dispatch_primitive(const Primitive& primitive, Inputs inputs,
   } else if (has_lineage) {
     set_lineages(results, mesh, lineage.value());
   }
+  if (has_transforms)
+    pass_on_transforms(inputs.first(inputs.size() - (effect == kWrite ? 1 : 0)), results);
   if (has_graph && is_differentiated(inputs)) record(to_keep(), inputs, results, evaluator);
   if (context.evaluator != nullptr) context.evaluator->end_operator();
   return results;

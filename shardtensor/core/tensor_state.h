@@ -29,6 +29,7 @@ std::shared_ptr<const Halo> make_halo(const ShardSpec& spec, HaloOptions options
 
 struct HandleEvents;
 struct DeferredView;
+struct TransformHistory;
 struct ViewOf;
 
 /// Holds the state that the copies of a `ShardTensor` handle share.
@@ -47,6 +48,9 @@ struct TensorState {
   std::shared_ptr<const Storage> shared;
 
   mutable Lineage lineage;
+  /// This says where the tensor was before the transforms that it has been through, if any.
+  /// Operators hand it on to their results that have the same placements.
+  mutable std::shared_ptr<const TransformHistory> transforms;
 
   /// This edge leads to the node that produced the value. For a view it may be out of date, so use
   /// `grad_edge_of`.

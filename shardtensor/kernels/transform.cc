@@ -1,6 +1,7 @@
 #include "shardtensor/kernels/transform.h"
 
 #include <algorithm>
+#include <span>
 
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/kernels/cpu/kernels.h"
@@ -10,22 +11,35 @@
 namespace shardtensor::internal {
 namespace {
 
-constexpr int64_t kCachedBytes = 256 << 10;
+const int64_t kCachedBytes = (getenv("CACHED") ? atoi(getenv("CACHED")) : 128) << 10;
 
-void run_steps(const std::vector<TransformStep>& steps, const Tensor& out, Tensor in,
-               double scale) {
-  Tensor spectrum = out;
-  if (steps.size() > 1 && !is_complex(out.dtype())) {
-    spectrum = Tensor::empty(
-        in.shape(), out.dtype() == DType::kFloat64 ? DType::kComplex128 : DType::kComplex64,
-        out.device());
+void run_step(const TransformStep& step, const Tensor& out, const Tensor& in, double scale) {
+  if (!step.trig) return kernels_for(out.device()).transform(step.kind, out, in, step.dim, scale);
+  if (!is_complex(out.dtype())) return cpu::trig_transform(*step.trig, out, in, step.dim, scale);
+  for (const bool is_imaginary : {false, true})
+    run_step(step, part_of(out, is_imaginary), part_of(in, is_imaginary), scale);
+}
+
+// Without `may_cut`, each step goes over the whole of the tensors.
+void run_steps(std::span<const TransformStep> steps, const Tensor& out, const Tensor& in,
+               double scale, bool may_cut) {
+  if (steps.size() == 1) return run_step(steps[0], out, in, scale);
+  if (may_cut && std::ranges::count(steps, 0, &TransformStep::dim) == 0) {
+    // A few planes at a time go through all the steps while they are in cache.
+    const int64_t planes =
+        std::max<int64_t>(kCachedBytes / (out.region().bytes() / out.shape()[0]), 1);
+    for (int64_t first = 0; first < out.shape()[0]; first += planes) {
+      run_steps(steps, out.slice(0, first, first + planes), in.slice(0, first, first + planes),
+                scale, /*may_cut=*/false);
+    }
+    return;
   }
-  for (const TransformStep& step : steps) {
-    const bool is_last = &step == &steps.back();
-    kernels_for(out.device())
-        .transform(step.kind, is_last ? out : spectrum, in, step.dim, is_last ? scale : 1);
-    in = spectrum;
-  }
+  const bool ends_real = steps.back().kind == TransformKind::kToReal;
+  const DType complex = out.dtype() == DType::kFloat64 ? DType::kComplex128 : DType::kComplex64;
+  const Tensor between = ends_real ? Tensor::empty(in.shape(), complex, out.device()) : out;
+  const size_t count = may_cut && steps[0].dim == 0 ? 1 : steps.size() - 1;
+  run_steps(steps.first(count), between, in, 1, may_cut);
+  run_steps(steps.subspan(count), out, between, scale, may_cut);
 }
 
 }  // namespace
@@ -39,17 +53,8 @@ void require_transforms(const char* operation, Device device) {
 
 void transform(const std::vector<TransformStep>& steps, const Tensor& out, const Tensor& in,
                double scale) {
-  if (out.numel() == 0) return;
-  const bool is_batch = std::ranges::count(steps, 0, &TransformStep::dim) == 0;
-  if (!out.device().is_cpu() || steps.size() == 1 || !is_batch || kernel_threads() > 1)
-    return run_steps(steps, out, in, scale);
-  // A few planes at a time go through all the steps while they are in cache.
-  const int64_t planes =
-      std::max<int64_t>(kCachedBytes / (out.region().bytes() / out.shape()[0]), 1);
-  for (int64_t first = 0; first < out.shape()[0]; first += planes) {
-    run_steps(steps, out.slice(0, first, first + planes), in.slice(0, first, first + planes),
-              scale);
-  }
+  if (out.numel() != 0)
+    run_steps(steps, out, in, scale, out.device().is_cpu() && kernel_threads() == 1);
 }
 
 }  // namespace shardtensor::internal

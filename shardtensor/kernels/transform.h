@@ -1,8 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "shardtensor/kernels/portable/libraries.h"
+#include "shardtensor/kernels/portable/trig_kind.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::internal {
@@ -10,14 +12,17 @@ namespace shardtensor::internal {
 struct TransformStep {
   TransformKind kind;
   int dim;
+  /// If this is set, the step is a sine or cosine transform, which only the CPU has a kernel for.
+  /// `kind` then says only whether the step counts as forward or backward.
+  std::optional<TrigKind> trig = {};
 };
 
 /// Throws, naming `operation`, if this build cannot do Fourier transforms on `device`.
 void require_transforms(const char* operation, Device device);
 
-/// Sets `out` to `scale` times the Fourier transform of `in`, which may be `out` itself. Only the
-/// first step may be from real numbers. Only the last may be to real numbers, and `out` then gives
-/// their length.
+/// Sets `out` to `scale` times the transform of `in`, which may be `out` itself. Only the first
+/// step may be from real numbers. Only the last may be to real numbers, and `out` then gives their
+/// length. Either all steps are sine or cosine transforms, or none is.
 void transform(const std::vector<TransformStep>& steps, const Tensor& out, const Tensor& in,
                double scale);
 

@@ -1,11 +1,15 @@
 #pragma once
 
-// These Fourier transforms use NumPy's signs, and are collective. Single and half precision give
-// single precision, and all other dtypes give double.
+// These Fourier transforms use NumPy's signs, and the sine and cosine transforms SciPy's. All are
+// collective. Single and half precision give single precision, and all other dtypes give double.
 //
 // To transform a sharded dimension, the tensor is redistributed so that another dimension is
-// sharded instead, and the result is left that way. So `fftn` of [Shard(0)] is [Shard(1)], and
-// `ifftn` of that is [Shard(0)] again.
+// sharded instead, and the result is left that way. So `fftn` of [Shard(0)] is [Shard(1)]. The
+// inverse transform of that result, or of what elementwise operators make of it, returns to the
+// placements that the first transform started from.
+//
+// If `out` is given, the result is written to it and it is returned. It has the result's shape, and
+// keeps its own layout. It may be `x` itself.
 
 #include <optional>
 
@@ -33,17 +37,57 @@ struct FftnOptions {
   FftNorm norm = FftNorm::kBackward;
 };
 
-ShardTensor fft(const ShardTensor& x, const FftOptions& options = {});
-ShardTensor ifft(const ShardTensor& x, const FftOptions& options = {});
+ShardTensor fft(const ShardTensor& x, const FftOptions& options = {}, const ShardTensor& out = {});
+ShardTensor ifft(const ShardTensor& x, const FftOptions& options = {}, const ShardTensor& out = {});
 /// `rfft` takes real numbers to the n / 2 + 1 non-negative frequencies, and `irfft` takes them
 /// back.
-ShardTensor rfft(const ShardTensor& x, const FftOptions& options = {});
-ShardTensor irfft(const ShardTensor& x, const FftOptions& options = {});
+ShardTensor rfft(const ShardTensor& x, const FftOptions& options = {}, const ShardTensor& out = {});
+ShardTensor irfft(const ShardTensor& x, const FftOptions& options = {},
+                  const ShardTensor& out = {});
 
-ShardTensor fftn(const ShardTensor& x, const FftnOptions& options = {});
-ShardTensor ifftn(const ShardTensor& x, const FftnOptions& options = {});
+ShardTensor fftn(const ShardTensor& x, const FftnOptions& options = {},
+                 const ShardTensor& out = {});
+ShardTensor ifftn(const ShardTensor& x, const FftnOptions& options = {},
+                  const ShardTensor& out = {});
 /// These two halve the last of `dims`.
-ShardTensor rfftn(const ShardTensor& x, const FftnOptions& options = {});
-ShardTensor irfftn(const ShardTensor& x, const FftnOptions& options = {});
+ShardTensor rfftn(const ShardTensor& x, const FftnOptions& options = {},
+                  const ShardTensor& out = {});
+ShardTensor irfftn(const ShardTensor& x, const FftnOptions& options = {},
+                   const ShardTensor& out = {});
+
+/// These options serve the sine transforms too. Apart from `type`, they are as in `FftOptions`.
+struct DctOptions {
+  /// This is from 1 to 4. An inverse transform takes the type of the transform that it undoes.
+  int type = 2;
+  std::optional<int64_t> n = {};
+  int dim = -1;
+  /// `kOrtho` also weighs the ends, so that the transform's matrix is orthogonal.
+  FftNorm norm = FftNorm::kBackward;
+};
+
+/// These are the options of `DctOptions`, for several dimensions as in `FftnOptions`.
+struct DctnOptions {
+  int type = 2;
+  Shape n = {};
+  Dims dims = {};
+  FftNorm norm = FftNorm::kBackward;
+};
+
+/// These are the discrete cosine transform and its inverse. Real numbers give real numbers, and the
+/// two parts of complex ones are transformed separately. Type 1 needs a length of 2 or more.
+ShardTensor dct(const ShardTensor& x, const DctOptions& options = {}, const ShardTensor& out = {});
+ShardTensor idct(const ShardTensor& x, const DctOptions& options = {}, const ShardTensor& out = {});
+ShardTensor dctn(const ShardTensor& x, const DctnOptions& options = {},
+                 const ShardTensor& out = {});
+ShardTensor idctn(const ShardTensor& x, const DctnOptions& options = {},
+                  const ShardTensor& out = {});
+
+/// These are the discrete sine transform and its inverse.
+ShardTensor dst(const ShardTensor& x, const DctOptions& options = {}, const ShardTensor& out = {});
+ShardTensor idst(const ShardTensor& x, const DctOptions& options = {}, const ShardTensor& out = {});
+ShardTensor dstn(const ShardTensor& x, const DctnOptions& options = {},
+                 const ShardTensor& out = {});
+ShardTensor idstn(const ShardTensor& x, const DctnOptions& options = {},
+                  const ShardTensor& out = {});
 
 }  // namespace shardtensor

@@ -1,5 +1,6 @@
-// This is the only file that uses FFTW. Lines are transformed a block at a time, in buffers that
-// stay in cache, so a plan depends on the line's length alone.
+// This is the only file that uses FFTW, which takes the lines that lane_fft.h does not. They are
+// transformed a block at a time, in buffers that stay in cache, so a plan depends on the line's
+// length alone.
 
 #include <fftw3.h>
 
@@ -13,10 +14,11 @@
 #include "shardtensor/base/memory/buffer.h"
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/base/strided/cast.h"
-#include "shardtensor/base/strided/loop_nest.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/kernels/cpu/kernels.h"
+#include "shardtensor/kernels/cpu/lane_fft.h"
+#include "shardtensor/kernels/cpu/lines.h"
 #include "shardtensor/kernels/cpu/prime_split.h"
 #include "shardtensor/kernels/cpu/threads.h"
 
@@ -42,9 +44,11 @@ struct Fftw;
     static constexpr auto kPlanComplex = prefix##plan_guru64_dft;            \
     static constexpr auto kPlanFromReal = prefix##plan_guru64_dft_r2c;       \
     static constexpr auto kPlanToReal = prefix##plan_guru64_dft_c2r;         \
+    static constexpr auto kPlanTrig = prefix##plan_guru64_r2r; \
     static constexpr auto kRunComplex = prefix##execute_dft;                 \
     static constexpr auto kRunFromReal = prefix##execute_dft_r2c;            \
     static constexpr auto kRunToReal = prefix##execute_dft_c2r;              \
+    static constexpr auto kRunTrig = prefix##execute_r2r; \
     static constexpr auto kDestroy = prefix##destroy_plan;                   \
     static constexpr auto kExportWisdom = prefix##export_wisdom_to_string;   \
     static constexpr auto kForgetWisdom = prefix##forget_wisdom;             \
@@ -82,6 +86,7 @@ struct LineBlock {
   int64_t n;
   int64_t lines;
   int64_t gap;
+  std::optional<TrigKind> trig;
 
   int64_t length(bool of_output) const {
     return kind == (of_output ? TransformKind::kFromReal : TransformKind::kToReal) ? n / 2 + 1 : n;
@@ -90,6 +95,12 @@ struct LineBlock {
 
   friend bool operator==(const LineBlock&, const LineBlock&) = default;
 };
+
+fftw_r2r_kind fftw_kind_of(TrigKind kind) {
+  constexpr std::array kCosines = {FFTW_REDFT00, FFTW_REDFT10, FFTW_REDFT01, FFTW_REDFT11};
+  constexpr std::array kSines = {FFTW_RODFT00, FFTW_RODFT10, FFTW_RODFT01, FFTW_RODFT11};
+  return (kind.is_sine ? kSines : kCosines)[kind.type - 1];
+}
 
 template <typename Real>
 class FftwPlan {
@@ -100,7 +111,7 @@ class FftwPlan {
   // Replicas have to get the same bits, so the plan is not timed and the host program's wisdom is
   // set aside. Timing would find nothing better for such blocks anyway.
   FftwPlan(const LineBlock& block, std::byte* in, std::byte* out)
-      : block_(block), needs_(block.n, sizeof(Number)) {
+      : block_(block), needs_(block.trig ? block.trig->period(block.n) : block.n, sizeof(Number)) {
     const bool is_real = block.length(false) != block.length(true);
     if (is_real && PrimeSplit<Real>::prime_of(block.n) != 0) split_.emplace(block.n);
     if (needs_.at_least > kSmallNeed) require_group_memory(needs_.at_least, "FFTW's plan");
@@ -117,6 +128,9 @@ class FftwPlan {
       handle_ = Library::kPlanComplex(
           1, &row, 1, &rows, as<Number>(in), as<Number>(out),
           block.kind == TransformKind::kFromReal ? FFTW_FORWARD : FFTW_BACKWARD, flags);
+    } else if (block.trig) {
+      const fftw_r2r_kind kind = fftw_kind_of(*block.trig);
+      handle_ = Library::kPlanTrig(1, &line, 1, &batch, as<Real>(in), as<Real>(out), &kind, flags);
     } else if (block.kind == TransformKind::kFromReal) {
       handle_ = Library::kPlanFromReal(1, &line, 1, &batch, as<Real>(in), as<Number>(out), flags);
     } else if (block.kind == TransformKind::kToReal) {
@@ -155,6 +169,7 @@ class FftwPlan {
 
   void run(std::byte* in, std::byte* out, std::byte* scratch) const {
     if (split_) return run_split(in, out, scratch);
+    if (block_.trig) return Library::kRunTrig(handle_, as<Real>(in), as<Real>(out));
     if (block_.kind == TransformKind::kFromReal)
       return Library::kRunFromReal(handle_, as<Real>(in), as<Number>(out));
     if (block_.kind == TransformKind::kToReal)
@@ -193,31 +208,6 @@ class FftwPlan {
   FftwMemoryNeeds needs_;
   std::optional<PrimeSplit<Real>> split_;
   typename Library::Handle handle_;
-};
-
-// This struct locates the lines of the output, which is operand 0, and of the input.
-struct Lines {
-  Lines(const Tensor& out, const Tensor& in, int dim) : operands{out.region(), in.region()} {
-    for (int operand = 0; operand < 2; ++operand) {
-      steps[operand] = operands[operand].strides[dim];
-      operands[operand].shape[dim] = 1;
-    }
-    nest = loop_nest(operands, 0);
-    if (nest.count == 0) nest.loops[nest.count++] = {1, {}};
-  }
-
-  // Returns an operand's lines from line `index` to the end of the innermost loop.
-  Tile::Operand at(int operand, int64_t index) const {
-    std::byte* data = operands[operand].data;
-    for (int depth = 0; depth < nest.count; index /= nest.loops[depth++].extent) {
-      data += index % nest.loops[depth].extent * nest.loops[depth].steps[operand];
-    }
-    return {data, nest.loops[0].steps[operand], steps[operand]};
-  }
-
-  std::array<Region, 2> operands;
-  std::array<int64_t, 2> steps = {};
-  LoopNest<> nest;
 };
 
 // Copies a tile whose rows are lines that lie side by side in the tensor. The tensor is then
@@ -259,19 +249,19 @@ struct TransformEnd {
 };
 
 template <typename Real>
-void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int dim, Real scale) {
+void transform_as(TransformKind kind, std::optional<TrigKind> trig, const Tensor& out, const Tensor& in, int dim, Real scale) {
   const Lines lines(out, in, dim);
   const int64_t n = (kind == TransformKind::kToReal ? out : in).shape()[dim];
-  const int64_t run = lines.nest.loops[0].extent;
+  const int64_t run = lines.run();
   const bool are_side_by_side = run > 1 && lines.nest.loops[0].steps[0] < lines.steps[0];
   const int64_t most =
       are_side_by_side ? kMostLines : std::clamp<int64_t>(kBlockElements / n, 1, kMostLines);
-  const LineBlock block = {kind, n, std::min(run, most), are_side_by_side ? kGap : 0};
+  const LineBlock block = {kind, n, std::min(run, most), are_side_by_side ? kGap : 0, trig};
   const DType read =
-      kind == TransformKind::kFromReal ? dtype_of<Real>() : dtype_of<std::complex<Real>>();
+      kind == TransformKind::kFromReal || trig ? dtype_of<Real>() : dtype_of<std::complex<Real>>();
 
   const int64_t blocks_per_run = ceil_div(run, block.lines);
-  const int64_t blocks = lines.operands[0].shape.numel() / run * blocks_per_run;
+  const int64_t blocks = lines.count() / run * blocks_per_run;
   const int64_t parts = std::min<int64_t>(blocks, kernel_threads());
   const int64_t bytes =
       ceil_div(block.lines * (n + block.gap) * 2 * int64_t{sizeof(Real)}, 64) * 64;
@@ -324,13 +314,25 @@ void transform_as(TransformKind kind, const Tensor& out, const Tensor& in, int d
       });
 }
 
+void transform_by_fftw(TransformKind kind, std::optional<TrigKind> trig, const Tensor& out,
+                       const Tensor& in, int dim, double scale) {
+  real_dtype(out.dtype()) == DType::kFloat64
+      ? transform_as(kind, trig, out, in, dim, scale)
+      : transform_as(kind, trig, out, in, dim, static_cast<float>(scale));
+}
+
 }  // namespace
 
 bool can_transform() { return true; }
 
 void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim, double scale) {
-  if (real_dtype(out.dtype()) == DType::kFloat64) return transform_as(kind, out, in, dim, scale);
-  transform_as(kind, out, in, dim, static_cast<float>(scale));
+  if (!transform_in_lanes(kind, out, in, dim, scale))
+    transform_by_fftw(kind, std::nullopt, out, in, dim, scale);
+}
+
+void trig_transform(TrigKind kind, const Tensor& out, const Tensor& in, int dim, double scale) {
+  if (!transform_in_lanes(kind, out, in, dim, scale))
+    transform_by_fftw(TransformKind::kForward, kind, out, in, dim, scale);
 }
 
 }  // namespace shardtensor::internal::cpu

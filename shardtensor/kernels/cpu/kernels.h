@@ -9,6 +9,7 @@
 #include "shardtensor/kernels/portable/function.h"
 #include "shardtensor/kernels/portable/libraries.h"
 #include "shardtensor/kernels/portable/point_search.h"
+#include "shardtensor/kernels/portable/trig_kind.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal::cpu {
@@ -41,6 +42,8 @@ Algebra& algebra();
 /// Returns false, with nothing done, for a product that OpenBLAS does as fast.
 bool multiply_by_onednn(const Algebra::Product& product);
 void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim, double scale);
+/// Works as `transform` does, for a sine or cosine transform of real numbers.
+void trig_transform(TrigKind kind, const Tensor& out, const Tensor& in, int dim, double scale);
 LibraryConvolve convolution(const Filter& filter);
 void resample(const CompactArgs<Resampling>& args);
 void attend_to_neighbors(const CompactArgs<Neighborhoods>& args);

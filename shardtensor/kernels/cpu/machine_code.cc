@@ -49,6 +49,7 @@ bool is_commutative(Kind kind) {
 }
 
 // The loop's arguments arrive in rdi, rsi, rdx and rcx. The column is in r8, and rax is scratch.
+// If there are complex numbers in memory, r15 holds twice the column.
 class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
  public:
   Avx2Loop(std::vector<VectorOp> ops, const Segment& segment)
@@ -59,9 +60,11 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
         lanes_(is_double_ ? 4 : 8) {
     for (const VectorOp& op : ops_) {
       const bool has_slot = op.kind <= Kind::kBoolInput || op.is_store();
+      has_complex_ |= op.of_pair >= 0;
       if (has_slot && std::ranges::count(slots_, op.detail) == 0) slots_.push_back(op.detail);
     }
     slots_.insert(slots_.end(), prefetches_.begin(), prefetches_.end());
+    if (has_complex_) pointers_.pop_back();
     setDefaultJmpNEAR(true);
     emit_function(vectors_per_turn(ops_));
     emit_constants();
@@ -78,10 +81,10 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
     int spill = -1;
   };
 
-  // The frame has the mask of the tail, a pointer for each slot, and then the spilled values.
-  Xbyak::Address tail_mask() const { return ptr[rsp]; }
-  Xbyak::Address pointer_in_frame(size_t index) const { return ptr[rsp + 32 + 8 * index]; }
-  size_t spill_offset(int spill) const { return (2 + slots_.size() / 4 + spill) * kVectorBytes; }
+  // The frame has the three masks of the tail, a pointer for each slot, and then the spilled values.
+  Xbyak::Address tail_mask(int of_pair) const { return ptr[rsp + (of_pair + 1) * kVectorBytes]; }
+  Xbyak::Address pointer_in_frame(size_t index) const { return ptr[rsp + 96 + 8 * index]; }
+  size_t spill_offset(int spill) const { return (4 + slots_.size() / 4 + spill) * kVectorBytes; }
 
   void emit_function(int vectors) {
     const std::array saved = {rbp, rbx, r12, r13, r14, r15};
@@ -132,13 +135,16 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
       mov(is_in_register ? pointers_[index] : rax, ptr[rdi + sizeof(TileRows) * slots_[index]]);
       if (!is_in_register) mov(pointer_in_frame(index), rax);
     }
-    // The mask is a window on a vector of ones that is followed by a vector of zeros.
+    // A mask is a window on two vectors of ones that are followed by two vectors of zeros.
     mov(r8, rdx);
     and_(r8, lanes_ - 1);
     neg(r8);
     lea(rax, ptr[rip + tail_table_]);
-    vmovups(ymm15, ptr[rax + r8 * (kVectorBytes / lanes_) + kVectorBytes]);
-    vmovups(tail_mask(), ymm15);
+    for (int of_pair = -1; of_pair < (has_complex_ ? 2 : 0); ++of_pair) {
+      if (of_pair == 0) add(r8, r8);
+      vmovups(ymm15, ptr[rax + r8 * (kVectorBytes / lanes_) + (of_pair == 1 ? 3 : 2) * kVectorBytes]);
+      vmovups(tail_mask(of_pair), ymm15);
+    }
   }
 
   void emit_constants() {
@@ -158,8 +164,7 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
       emit_vector(words[index]);
     }
     L(tail_table_);
-    emit_vector(UINT64_MAX);
-    emit_vector(0);
+    for (int index = 0; index < 4; ++index) emit_vector(index < 2 ? UINT64_MAX : 0);
   }
 
   void emit_loop(int vectors) {
@@ -195,22 +200,26 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
         if (operand >= 0) values_[value_of(operand, position % vectors)].uses.push_back(position);
       }
     }
+    if (has_complex_) lea(r15, ptr[r8 + r8]);
+    // Each prefetch covers two vectors.
+    const int per_line = has_complex_ ? 1 : 2;
     for (const int slot : prefetches_) {
-      for (int vector = 0; vector + 1 < vectors; vector += 2) {
-        prefetcht0(element(slot, vector, kVectorBytes / lanes_));
-      }
+      for (int vector = 0; vector + per_line <= vectors; vector += per_line)
+        prefetcht0(element(slot, vector, kVectorBytes / lanes_, has_complex_ ? 0 : -1));
     }
     for (int position = 0; position < std::ssize(values_); ++position) {
       if (!ops_[position / vectors].is_in_memory()) emit_operation(position);
     }
   }
 
-  Xbyak::Address element(int slot, int vector, int item) {
+  Xbyak::Address element(int slot, int vector, int item, int of_pair = -1) {
     const size_t index = std::ranges::find(slots_, slot) - slots_.begin();
     const bool is_in_register = index < pointers_.size();
     if (!is_in_register && std::exchange(slot_in_rax_, slot) != slot)
       mov(rax, pointer_in_frame(index));
-    return ptr[(is_in_register ? pointers_[index] : rax) + r8 * item + vector * lanes_ * item];
+    const Xbyak::Reg64 row = is_in_register ? pointers_[index] : rax;
+    if (of_pair >= 0) return ptr[row + r15 * item + (2 * vector + of_pair) * kVectorBytes];
+    return ptr[row + r8 * item + vector * lanes_ * item];
   }
 
   Xbyak::Address address_of(int value) {
@@ -219,7 +228,7 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
     if (op.kind == Kind::kConstant) return ptr[rip + constants_[op.detail]];
     if (!op.is_in_memory()) return ptr[rsp + spill_offset(values_[value].spill)];
     return element(op.detail, value % vectors_,
-                   op.kind == Kind::kInput ? kVectorBytes / lanes_ : 1);
+                   op.kind == Kind::kInput ? kVectorBytes / lanes_ : 1, op.of_pair);
   }
 
   // Frees a register if none is free. It takes the one whose value is needed last.
@@ -258,7 +267,7 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
       is_double_ ? vpmovzxbq(reg, address) : vpmovzxbd(reg, address);
       is_double_ ? vpcmpgtq(reg, reg, zero) : vpcmpgtd(reg, reg, zero);
     } else if (kind == Kind::kInput && is_tail_) {
-      vmovups(ymm15, tail_mask());
+      vmovups(ymm15, tail_mask(ops_[value / vectors_].of_pair));
       vmaskmovps(reg, ymm15, address);
     } else {
       vmovups(reg, address);
@@ -314,9 +323,9 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
 
   void emit_store(const VectorOp& op, int vector, const Ymm& value) {
     if (op.kind == Kind::kStore) {
-      const Xbyak::Address address = element(op.detail, vector, kVectorBytes / lanes_);
+      const Xbyak::Address address = element(op.detail, vector, kVectorBytes / lanes_, op.of_pair);
       if (!is_tail_) return vmovups(address, value);
-      vmovups(ymm15, tail_mask());
+      vmovups(ymm15, tail_mask(op.of_pair));
       return vmaskmovps(address, ymm15, value);
     }
     vextracti128(xmm15, value, 1);
@@ -358,6 +367,13 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
         return vxorps(to, a, b);
       case Kind::kCompare:
         return is_double_ ? vcmppd(to, a, b, detail) : vcmpps(to, a, b, detail);
+      case Kind::kHalves:
+        return vperm2f128(to, a, b, detail == 0 ? 0x20 : 0x31);
+      case Kind::kSeparate:
+      case Kind::kInterleave:
+        if (is_double_) return detail == 0 ? vunpcklpd(to, a, b) : vunpckhpd(to, a, b);
+        if (op.kind == Kind::kSeparate) return vshufps(to, a, b, detail == 0 ? 0x88 : 0xdd);
+        return detail == 0 ? vunpcklps(to, a, b) : vunpckhps(to, a, b);
       default:
         return vblendvps(to, a, b, c);
     }
@@ -366,10 +382,11 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
   std::vector<VectorOp> ops_;
   std::vector<int> prefetches_;
   bool is_double_;
+  bool has_complex_ = false;
   int lanes_;
   std::vector<int> slots_;
   // These registers point to the first slots. The pointers to the others are in the frame.
-  const std::array<Xbyak::Reg64, 8> pointers_ = {rbx, r9, r10, r11, r12, r13, r14, r15};
+  std::vector<Xbyak::Reg64> pointers_ = {rbx, r9, r10, r11, r12, r13, r14, r15};
   std::array<Xbyak::Label, VectorOp::kConstantCount> constants_;
   Xbyak::Label tail_table_;
   int most_spills_ = 0;

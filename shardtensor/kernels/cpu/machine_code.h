@@ -23,7 +23,8 @@ struct alignas(32) NumberLanes {
   std::array<std::byte, 32> bytes;
 };
 
-/// A segment is a list of instructions on one floating-point dtype and on bools.
+/// A segment is a list of instructions on one floating-point dtype, on the complex dtype that has
+/// such parts, and on bools.
 struct Segment {
   struct Store {
     int value;

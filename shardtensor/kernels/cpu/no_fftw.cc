@@ -12,4 +12,9 @@ void transform(TransformKind /*kind*/, const Tensor& /*out*/, const Tensor& /*in
   fail(ErrorCode::kUnavailable, "this build has no FFTW");
 }
 
+void trig_transform(TrigKind /*kind*/, const Tensor& /*out*/, const Tensor& /*in*/, int /*dim*/,
+                    double /*scale*/) {
+  fail(ErrorCode::kUnavailable, "this build has no FFTW");
+}
+
 }  // namespace shardtensor::internal::cpu

@@ -17,8 +17,16 @@ bool has_vector_code(Function function, DType operands) {
       kSqrt,     kPowHalf, kIsFinite, kOneMinusSquare, kIsNan,    kEqual,  kNotEqual,
       kLess,     kAdd,     kSubtract, kLessEqual,      kMultiply, kDivide, kMinimum,
       kMaximum,  kGate,    kWeigh,    kWhere,          kClip};
+  constexpr std::array kOfComplex = {kNegative, kConj, kAdd, kSubtract, kMultiply, kWhere};
+  if (is_complex(operands)) return std::ranges::count(kOfComplex, function) != 0;
   return (operands == DType::kBool ? std::ranges::count(kOfBools, function)
                                    : std::ranges::count(kOfFloats, function)) != 0;
+}
+
+// Casts between precisions would change the number of lanes.
+bool has_vector_cast(DType to, DType from) {
+  if (to == DType::kBool) return from != to && !is_complex(from);
+  return from == DType::kBool || (from != to && real_dtype(from) == real_dtype(to));
 }
 
 class Translator {
@@ -26,24 +34,28 @@ class Translator {
   using enum VectorOp::Kind;
 
   Translator(const FusedProgram& program, std::span<const int> slots)
-      : program_(program), slots_(slots), ops_of_(program.instructions.size(), -1) {
+      : program_(program), slots_(slots), ops_of_(program.instructions.size(), -1), parts_of_(program.instructions.size(), {-1, -1}) {
     constants_.fill(-1);
   }
 
   std::vector<VectorOp> translate(const Segment& segment) {
     for (const int value : segment.instructions) {
       const Instruction& instruction = program_.instructions[value];
-      ops_of_[value] = compute(instruction);
+      if (is_complex(instruction.dtype)) {
+        parts_of_[value] = compute_complex(instruction);
+      } else {
+        ops_of_[value] = compute(instruction);
+      }
       for (const Segment::Store& store : segment.stores) {
-        if (store.value != value) continue;
-        add(instruction.dtype == DType::kBool ? kBoolStore : kStore, ops_of_[value], -1,
-            store.slot);
+        if (store.value == value) add_store(value, store.slot);
       }
     }
     return std::move(ops_);
   }
 
  private:
+  using Pair = std::array<int, 2>;
+
   int add(VectorOp::Kind kind, int a = -1, int b = -1, int detail = 0) {
     ops_.push_back({kind, {a, b, -1}, detail});
     return static_cast<int>(ops_.size()) - 1;
@@ -59,6 +71,7 @@ class Translator {
     return constants_[which];
   }
   int magnitude(int a) { return add(kAndNot, constant(VectorOp::kSignBit), a); }
+  int negated(int a) { return add(kXor, a, constant(VectorOp::kSignBit)); }
   int inverted(int a) { return add(kXor, a, constant(VectorOp::kAllBits)); }
 
   int operand(int value) {
@@ -68,6 +81,65 @@ class Translator {
     if (op < 0 && source.opcode == Opcode::kNumber) op = add(kNumber, -1, -1, source.operands[0]);
     if (op < 0) op = add(source.dtype == DType::kBool ? kBoolInput : kInput, -1, -1, slots_[value]);
     return op;
+  }
+
+  Pair rearranged(VectorOp::Kind kind, Pair pair) {
+    return {add(kind, pair[0], pair[1], 0), add(kind, pair[0], pair[1], 1)};
+  }
+
+  // Returns the real and the imaginary parts of a complex value.
+  Pair parts(int value) {
+    const Instruction& source = program_.instructions[value];
+    Pair& pair = parts_of_[value];
+    if (pair[0] >= 0) return pair;
+    if (source.opcode == Opcode::kNumber) {
+      pair.fill(operand(value));
+    } else {
+      for (const int index : {0, 1}) {
+        pair[index] = add(kInput, -1, -1, slots_[value]);
+        ops_.back().of_pair = index;
+      }
+      pair = rearranged(kHalves, pair);
+    }
+    return pair = rearranged(kSeparate, pair);
+  }
+
+  void add_store(int value, int slot) {
+    const DType dtype = program_.instructions[value].dtype;
+    if (!is_complex(dtype))
+      return void(add(dtype == DType::kBool ? kBoolStore : kStore, ops_of_[value], -1, slot));
+    const Pair pair = rearranged(kHalves, rearranged(kInterleave, parts_of_[value]));
+    for (const int index : {0, 1}) {
+      add(kStore, pair[index], -1, slot);
+      ops_.back().of_pair = index;
+    }
+  }
+
+  Pair compute_complex(const Instruction& instruction) {
+    const auto [first, second, third] = instruction.operands;
+    if (instruction.opcode == Opcode::kComplex) return {operand(first), operand(second)};
+    if (instruction.opcode == Opcode::kCast) {
+      const bool is_of_bools = program_.instructions[first].dtype == DType::kBool;
+      return {is_of_bools ? compute(instruction) : operand(first), constant(VectorOp::kZero)};
+    }
+    if (instruction.function == Function::kWhere) {
+      const int condition = operand(first);
+      const Pair yes = parts(second);
+      const Pair no = parts(third);
+      return {choose(condition, yes[0], no[0]), choose(condition, yes[1], no[1])};
+    }
+    const Pair a = parts(first);
+    if (instruction.function == Function::kNegative) return {negated(a[0]), negated(a[1])};
+    if (instruction.function == Function::kConj) return {a[0], negated(a[1])};
+    const Pair b = parts(second);
+    if (instruction.function != Function::kMultiply) {
+      const VectorOp::Kind kind = instruction.function == Function::kAdd ? kAdd : kSubtract;
+      return {add(kind, a[0], b[0]), add(kind, a[1], b[1])};
+    }
+    const Pair straight = {add(kMultiply, a[0], b[0]), add(kMultiply, a[1], b[1])};
+    const int real = add(kSubtract, straight[0], straight[1]);
+    const Pair crossed = {add(kMultiply, a[0], b[1]), add(kMultiply, a[1], b[0])};
+    return {real, add(kAdd, crossed[0], crossed[1])};
   }
 
   // NaN wins, and -0 is less than 0, which the processor's own instructions do not see to.
@@ -88,6 +160,8 @@ class Translator {
   }
 
   int compute(const Instruction& instruction) {
+    if (is_complex(program_.instructions[instruction.operands[0]].dtype))
+      return parts(instruction.operands[0])[instruction.opcode == Opcode::kImaginaryPart ? 1 : 0];
     const int a = operand(instruction.operands[0]);
     const int b = operand(instruction.operands[1]);
     const int c = operand(instruction.operands[2]);
@@ -98,7 +172,7 @@ class Translator {
     }
     switch (instruction.function) {
       case Function::kNegative:
-        return add(kXor, a, constant(VectorOp::kSignBit));
+        return negated(a);
       case Function::kAbs:
         return magnitude(a);
       case Function::kSign:
@@ -172,6 +246,7 @@ class Translator {
   const FusedProgram& program_;
   std::span<const int> slots_;
   std::vector<int> ops_of_;
+  std::vector<Pair> parts_of_;
   std::array<int, VectorOp::kConstantCount> constants_;
   std::vector<VectorOp> ops_;
 };
@@ -179,14 +254,14 @@ class Translator {
 }  // namespace
 
 std::optional<DType> segment_dtype(const FusedProgram& program, const Instruction& instruction) {
-  const bool is_cast = instruction.opcode == Opcode::kCast;
-  if (!is_cast && instruction.opcode != Opcode::kApply) return std::nullopt;
-  const int last = is_cast ? 0 : arity_of(instruction.function) - 1;
+  const bool is_function = instruction.opcode == Opcode::kApply;
+  const int last = is_function ? arity_of(instruction.function) - 1 : 0;
   const DType operands = program.instructions[instruction.operands[last]].dtype;
-  if (!is_vector_dtype(operands) || !is_vector_dtype(instruction.dtype)) return std::nullopt;
-  const bool has_code = is_cast ? (operands == DType::kBool) != (instruction.dtype == DType::kBool)
-                                : has_vector_code(instruction.function, operands);
-  return has_code ? std::optional(std::max(operands, instruction.dtype)) : std::nullopt;
+  const std::array lanes = {real_dtype(operands), real_dtype(instruction.dtype)};
+  const bool has_code = is_function ? has_vector_code(instruction.function, operands)
+                                    : has_vector_cast(instruction.dtype, operands);
+  if (!has_code || !std::ranges::all_of(lanes, is_vector_dtype)) return std::nullopt;
+  return std::ranges::max(lanes);
 }
 
 std::vector<VectorOp> to_vector_code(const FusedProgram& program, const Segment& segment,

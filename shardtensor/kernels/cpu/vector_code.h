@@ -10,7 +10,8 @@
 
 namespace shardtensor::internal::cpu {
 
-/// An operation makes one vector. A bool is a lane with all its bits set or clear.
+/// An operation makes one vector. A bool is a lane with all its bits set or clear. Complex numbers
+/// are computed as a vector of real parts and one of imaginary parts.
 struct VectorOp {
   enum class Kind : uint8_t {
     // These four are in memory. `detail` is a slot, the index of a number, or a `Constant`.
@@ -33,6 +34,10 @@ struct VectorOp {
     kOr,
     kXor,
     kCompare,
+    // These rearrange two vectors. `detail` is 0 for the first result, and 1 for the second.
+    kHalves,      ///< The results are the first halves of both, and the second halves.
+    kSeparate,    ///< Within each half, the results are the even lanes of both, and the odd lanes.
+    kInterleave,  ///< This undoes `kSeparate`.
     /// This takes the value for false, the value for true, and the condition.
     kBlend,
     // These write their operand to the slot `detail`.
@@ -57,6 +62,9 @@ struct VectorOp {
   Kind kind;
   std::array<int, 3> operands = {-1, -1, -1};
   int detail = 0;
+  /// Complex numbers take two vectors in memory. This is 0 or 1 for an input or store of one of
+  /// those, and -1 otherwise.
+  int of_pair = -1;
 };
 
 /// Translates a segment. The arguments are those of `generate_machine_code`.

@@ -241,10 +241,16 @@ void choose(int64_t count, void* results, const void* const* operands) {
   }
 }
 
-// This takes the same steps as `quotient`, and so gives the same bits. The tail, and vectors in
-// which something is not finite, go to `quotient` itself.
-template <typename T>
-void divide_complex(int64_t count, void* results, const void* const* operands) {
+// This serves the functions that treat the two parts of a complex number alike.
+template <Function kFunction, typename T>
+void run_on_parts(int64_t count, void* results, const void* const* operands) {
+  run<kFunction, T>(2 * count, results, operands);
+}
+
+// This multiplies or divides by the same steps as the plain loop, and so gives the same bits. The
+// tail, and quotients in which something is not finite, go to that loop.
+template <Function kFunction, typename T>
+void run_complex(int64_t count, void* results, const void* const* operands) {
   const hn::ScalableTag<T> d;
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
   auto* out = static_cast<T*>(results);
@@ -252,7 +258,7 @@ void divide_complex(int64_t count, void* results, const void* const* operands) {
   const auto* b = static_cast<const T*>(operands[1]);
   const auto one_by_one = [&](int64_t first, int64_t length) {
     const std::array<const void*, 2> rest = {a + 2 * first, b + 2 * first};
-    scalar_loop(kDivide, dtype_of<std::complex<T>>())(length, out + 2 * first, rest.data());
+    scalar_loop(kFunction, dtype_of<std::complex<T>>())(length, out + 2 * first, rest.data());
   };
   int64_t i = 0;
   for (; i + lanes <= count; i += lanes) {
@@ -262,6 +268,13 @@ void divide_complex(int64_t count, void* results, const void* const* operands) {
     hn::Vec<decltype(d)> b_imag;
     hn::LoadInterleaved2(d, a + 2 * i, a_real, a_imag);
     hn::LoadInterleaved2(d, b + 2 * i, b_real, b_imag);
+    if constexpr (kFunction == kMultiply) {
+      prefetch_after(a + 2 * i);
+      prefetch_after(b + 2 * i);
+      hn::StoreInterleaved2(hn::Sub(hn::Mul(a_real, b_real), hn::Mul(a_imag, b_imag)),
+                            hn::Add(hn::Mul(a_real, b_imag), hn::Mul(a_imag, b_real)), d, out + 2 * i);
+      continue;
+    }
     const auto is_turned = hn::Lt(hn::Abs(b_real), hn::Abs(b_imag));
     const auto first = hn::IfThenElse(is_turned, a_imag, a_real);
     const auto second = hn::IfThenElse(is_turned, hn::Neg(a_real), a_imag);
@@ -300,11 +313,20 @@ DenseLoop loop_for(Function function) {
   return loop;
 }
 
+template <typename T>
+DenseLoop complex_loop_for(Function function) {
+  if (function == kNegative) return &run_on_parts<kNegative, T>;
+  if (function == kAdd) return &run_on_parts<kAdd, T>;
+  if (function == kSubtract) return &run_on_parts<kSubtract, T>;
+  if (function == kMultiply) return &run_complex<kMultiply, T>;
+  return function == kDivide ? &run_complex<kDivide, T> : nullptr;
+}
+
 DenseLoop find_loop(Function function, DType dtype) {
   if (dtype == DType::kFloat32) return loop_for<float>(function);
   if (dtype == DType::kFloat64) return loop_for<double>(function);
-  if (function != kDivide || !is_complex(dtype)) return nullptr;
-  return dtype == DType::kComplex64 ? &divide_complex<float> : &divide_complex<double>;
+  if (dtype == DType::kComplex64) return complex_loop_for<float>(function);
+  return dtype == DType::kComplex128 ? complex_loop_for<double>(function) : nullptr;
 }
 
 template <typename T>

@@ -1,12 +1,17 @@
 #include "shardtensor/ops/fft.h"
 
 #include <cmath>
+#include <numbers>
 
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/primitive.h"
+#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/ops/arguments.h"
-#include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/elementwise/elementwise_operator.h"
+#include "shardtensor/ops/fft/composed.h"
+#include "shardtensor/ops/fft/history.h"
 #include "shardtensor/ops/fft/spectral.h"
+#include "shardtensor/tensor/restride.h"
 
 namespace shardtensor {
 
@@ -15,41 +20,70 @@ using enum TransformKind;
 
 namespace {
 
-// This primitive transforms some dimensions. In a real transform, the last of them is the real one.
-class Fourier final : public LinearPrimitive {
- public:
-  Fourier(TransformKind kind, std::vector<int> dims, int64_t real_length, double scale)
-      : kind_(kind), dims_(std::move(dims)), real_length_(real_length), scale_(scale) {}
+// This struct describes a transform along some dimensions.
+struct TransformSpec {
+  bool is_forward() const { return kind == kForward || kind == kFromReal; }
 
-  uint64_t hash() const override { return hash_of("Fourier", kind_, dims_, real_length_, scale_); }
+  // The first dimension is the likeliest to be sharded, so it goes last, or first on the way back.
+  TransformPlan plan() const {
+    std::vector<TransformStep> steps;
+    steps.reserve(dims.size());
+    for (const int dim : dims) steps.push_back({is_forward() ? kForward : kBackward, dim, trig});
+    steps.back().kind = kind;
+    const bool is_real = kind == kFromReal || kind == kToReal;
+    std::ranges::sort(steps.begin(), steps.end() - (is_real ? 1 : 0), {}, &TransformStep::dim);
+    if (is_forward()) std::ranges::reverse(steps);
+    return {std::move(steps), scale, real_length, goal};
+  }
+
+  TransformKind kind;
+  /// This is as in `TransformStep`.
+  std::optional<TrigKind> trig;
+  /// In a real transform, the last of these is the real one, and has the length `real_length`.
+  std::vector<int> dims;
+  int64_t real_length = 0;
+  double scale = 1;
+  std::optional<ShardSpec> goal = {};
+};
+
+// This primitive transforms its first input. If there is a second, the result overwrites that.
+class SpectralTransform final : public LinearPrimitive {
+ public:
+  explicit SpectralTransform(TransformSpec spec, Effect effect = Effect::kNew)
+      : LinearPrimitive(effect), spec_(std::move(spec)) {}
+
+  uint64_t hash() const override {
+    const TrigKind trig = spec_.trig.value_or(TrigKind{false, 0});
+    return hash_of("SpectralTransform", spec_.kind, trig.is_sine, trig.type, spec_.dims,
+                   spec_.real_length, spec_.scale);
+  }
 
   Tensors evaluate(Inputs inputs) const override {
-    const bool is_forward = kind_ == kForward || kind_ == kFromReal;
-    std::vector<TransformStep> steps;
-    steps.reserve(dims_.size());
-    for (const int dim : dims_) steps.push_back({is_forward ? kForward : kBackward, dim});
-    steps.back().kind = kind_;
-    if (kind_ == kFromReal) std::rotate(steps.begin(), steps.end() - 1, steps.end());
-    return {transformed(inputs[0], steps, real_length_, scale_)};
+    if (effect() == Effect::kNew) return {transformed(inputs[0], spec_.plan())};
+    inputs[1].shared_state()->storage().begin_write(operation());
+    return {transformed(inputs[0], spec_.plan(), inputs[1])};
   }
 
   Tensors vjp(const BackwardContext& context) const override {
-    const auto as = [&](TransformKind kind, const ShardTensor& x) {
-      return dispatch(Fourier(kind, dims_, real_length_, scale_), x);
-    };
-    const ShardTensor& gradient = context.gradient();
-    if (kind_ == kFromReal)
-      return {as(kToReal, scale_conjugate_pairs(gradient, dims_.back(), real_length_, 0.5))};
-    if (kind_ == kToReal)
-      return {scale_conjugate_pairs(as(kFromReal, gradient), dims_.back(), real_length_, 2)};
-    return {as(kind_ == kForward ? kBackward : kForward, gradient)};
+    const auto& [kind, trig, dims, real_length, scale, goal] = spec_;
+    TransformSpec adjoint = {spec_.is_forward() ? kBackward : kForward, trig, dims, real_length,
+                             scale};
+    if (kind == kFromReal || kind == kToReal) adjoint.kind = kind == kToReal ? kFromReal : kToReal;
+    if (trig) adjoint.trig = trig->inverse();
+    if (!has_partial(context.spec_of(0))) adjoint.goal = context.spec_of(0);
+
+    ShardTensor gradient = context.gradient();
+    if (kind == kFromReal)
+      gradient = scale_conjugate_pairs(gradient, dims.back(), real_length, 0.5);
+    if (trig) gradient = scale_wall_samples(gradient, trig->inverse(), dims, 2);
+    gradient = dispatch(SpectralTransform(adjoint), gradient);
+    if (trig) gradient = scale_wall_samples(gradient, *trig, dims, 0.5);
+    if (kind == kToReal) gradient = scale_conjugate_pairs(gradient, dims.back(), real_length, 2);
+    return {gradient};
   }
 
  private:
-  TransformKind kind_;
-  std::vector<int> dims_;
-  int64_t real_length_;
-  double scale_;
+  TransformSpec spec_;
 };
 
 std::vector<int> dims_of(const ShardTensor& x, const FftnOptions& options) {
@@ -63,72 +97,161 @@ std::vector<int> dims_of(const ShardTensor& x, const FftnOptions& options) {
   return dims;
 }
 
-ShardTensor run(const char* name, TransformKind kind, const ShardTensor& x,
-                const FftnOptions& options) {
-  const OperatorCall call(name, x);
+// Returns the shape of `x` with the length in space along each transformed dimension.
+Shape shape_in_space(const ShardTensor& x, const TransformSpec& spec, const Shape& lengths) {
+  const int64_t least = spec.trig == TrigKind{false, 1} ? 2 : 1;
+  Shape shape = x.shape();
+  if (spec.kind == kToReal) shape[spec.dims.back()] = 2 * (shape[spec.dims.back()] - 1);
+  for (int index = 0; index < std::ssize(spec.dims); ++index) {
+    const int dim = spec.dims[index];
+    if (!lengths.empty()) shape[dim] = lengths[index];
+    if (shape[dim] < least) {
+      throw_invalid_argument("the length along dimension %d is %d, and has to be %d or more", dim,
+                             shape[dim], least);
+    }
+  }
+  return shape;
+}
+
+double scale_for(FftNorm norm, const TransformSpec& spec, const Shape& in_space) {
+  double size = 1;
+  for (const int dim : spec.dims)
+    size *= static_cast<double>(spec.trig ? spec.trig->period(in_space[dim]) : in_space[dim]);
+  if (norm == FftNorm::kOrtho) return 1 / std::sqrt(size);
+  return (norm == FftNorm::kForward) == spec.is_forward() ? 1 / size : 1;
+}
+
+// Transforms an `x` that has the right lengths.
+ShardTensor dispatch_transform(const TransformSpec& spec, bool is_ortho, const ShardTensor& x,
+                               const ShardTensor& out) {
+  if (spec.trig && is_ortho) {
+    constexpr double kWeight = std::numbers::sqrt2;
+    const ShardTensor result =
+        dispatch(SpectralTransform(spec), scale_wall_samples(x, *spec.trig, spec.dims, kWeight));
+    return stored(scale_wall_samples(result, spec.trig->inverse(), spec.dims, 1 / kWeight), out);
+  }
+  const std::array both = {x, out};
+  if (out.defined() && out.dtype() == spec.plan().result_dtype(x.dtype()) &&
+      !has_partial(out.spec()) && !is_differentiated(both))
+    return dispatch(SpectralTransform(spec, Primitive::Effect::kWrite), both);
+  return stored(dispatch(SpectralTransform(spec), x), out);
+}
+
+// For an inverse sine or cosine transform, `trig` is the transform that it undoes.
+ShardTensor run_transform(const char* name, TransformKind kind, const ShardTensor& x,
+                          const FftnOptions& options, const ShardTensor& out,
+                          std::optional<TrigKind> trig = {}) {
+  const std::array operands = {x, out};
+  const OperatorCall call(name, std::span(operands).first(out.defined() ? 2 : 1));
   require_transforms(call.name(), x.device());
   if (kind == kFromReal && is_complex(x.dtype()))
     throw_invalid_argument("the input has to be real");
-  const std::vector<int> dims = dims_of(x, options);
-  int64_t real_length = 0;
-  ShardTensor input = x;
-  double size = 1;
-  for (int index = 0; index < std::ssize(dims); ++index) {
-    const int dim = dims[index];
-    const bool is_halved = kind == kToReal && dim == dims.back();
-    const int64_t n = !options.n.empty() ? options.n[index]
-                      : is_halved        ? 2 * (x.shape()[dim] - 1)
-                                         : x.shape()[dim];
-    if (n < 1)
-      throw_invalid_argument("the length along dimension %d is %d, and has to be 1 or more", dim,
-                             n);
-    input = resized(input, dim, is_halved ? n / 2 + 1 : n);
-    real_length = n;
-    size *= static_cast<double>(n);
+  if (trig && (trig->type < 1 || trig->type > 4))
+    throw_invalid_argument("the type is %d, and has to be 1, 2, 3 or 4", trig->type);
+  if (trig && kind == kBackward) trig = trig->inverse();
+
+  TransformSpec spec = {kind, trig, dims_of(x, options)};
+  const Shape in_space = shape_in_space(x, spec, options.n);
+  check_shape(call.name(), in_space, item_size(spectrum_dtype(x.dtype())));
+  spec.real_length = in_space[spec.dims.back()];
+  spec.scale = scale_for(options.norm, spec, in_space);
+  const Shape halved = with_extent(in_space, spec.dims.back(), spec.real_length / 2 + 1);
+  const Shape& result_shape = kind == kFromReal ? halved : in_space;
+  if (out.defined() && out.shape() != result_shape) {
+    throw_invalid_argument("out has the shape %s, and needs that of the result, %s",
+                           to_string(out.shape()), to_string(result_shape));
   }
-  const bool is_forward = kind == kForward || kind == kFromReal;
-  double scale = 1;
-  if (options.norm == (is_forward ? FftNorm::kForward : FftNorm::kBackward)) scale = 1 / size;
-  if (options.norm == FftNorm::kOrtho) scale = 1 / std::sqrt(size);
-  return dispatch(Fourier(kind, dims, real_length, scale), input);
+
+  const HistoryUpdate update = history_after(x, spec.dims, !spec.is_forward());
+  spec.goal = out.defined() ? without_partial(out.spec()) : update.origin;
+  ShardTensor input = x;
+  for (const int dim : spec.dims)
+    input = resized(input, dim, (kind == kToReal ? halved : in_space)[dim]);
+  ShardTensor result = dispatch_transform(spec, options.norm == FftNorm::kOrtho, input, out);
+  result.shared_state()->transforms = update.history;
+  return result;
 }
 
 FftnOptions along_one(const FftOptions& options) {
   return {options.n ? Shape{*options.n} : Shape(), options.dim, options.norm};
 }
 
+ShardTensor run_trig(const char* name, TransformKind kind, bool is_sine, const ShardTensor& x,
+                     const DctOptions& options, const ShardTensor& out) {
+  return run_transform(name, kind, x, along_one({options.n, options.dim, options.norm}), out,
+                       TrigKind{is_sine, options.type});
+}
+
+ShardTensor run_trig(const char* name, TransformKind kind, bool is_sine, const ShardTensor& x,
+                     const DctnOptions& options, const ShardTensor& out) {
+  return run_transform(name, kind, x, {options.n, options.dims, options.norm}, out,
+                       TrigKind{is_sine, options.type});
+}
+
 }  // namespace
 
-ShardTensor fft(const ShardTensor& x, const FftOptions& options) {
-  return run("fft", kForward, x, along_one(options));
+ShardTensor fft(const ShardTensor& x, const FftOptions& options, const ShardTensor& out) {
+  return run_transform("fft", kForward, x, along_one(options), out);
 }
 
-ShardTensor ifft(const ShardTensor& x, const FftOptions& options) {
-  return run("ifft", kBackward, x, along_one(options));
+ShardTensor ifft(const ShardTensor& x, const FftOptions& options, const ShardTensor& out) {
+  return run_transform("ifft", kBackward, x, along_one(options), out);
 }
 
-ShardTensor rfft(const ShardTensor& x, const FftOptions& options) {
-  return run("rfft", kFromReal, x, along_one(options));
+ShardTensor rfft(const ShardTensor& x, const FftOptions& options, const ShardTensor& out) {
+  return run_transform("rfft", kFromReal, x, along_one(options), out);
 }
 
-ShardTensor irfft(const ShardTensor& x, const FftOptions& options) {
-  return run("irfft", kToReal, x, along_one(options));
+ShardTensor irfft(const ShardTensor& x, const FftOptions& options, const ShardTensor& out) {
+  return run_transform("irfft", kToReal, x, along_one(options), out);
 }
 
-ShardTensor fftn(const ShardTensor& x, const FftnOptions& options) {
-  return run("fftn", kForward, x, options);
+ShardTensor fftn(const ShardTensor& x, const FftnOptions& options, const ShardTensor& out) {
+  return run_transform("fftn", kForward, x, options, out);
 }
 
-ShardTensor ifftn(const ShardTensor& x, const FftnOptions& options) {
-  return run("ifftn", kBackward, x, options);
+ShardTensor ifftn(const ShardTensor& x, const FftnOptions& options, const ShardTensor& out) {
+  return run_transform("ifftn", kBackward, x, options, out);
 }
 
-ShardTensor rfftn(const ShardTensor& x, const FftnOptions& options) {
-  return run("rfftn", kFromReal, x, options);
+ShardTensor rfftn(const ShardTensor& x, const FftnOptions& options, const ShardTensor& out) {
+  return run_transform("rfftn", kFromReal, x, options, out);
 }
 
-ShardTensor irfftn(const ShardTensor& x, const FftnOptions& options) {
-  return run("irfftn", kToReal, x, options);
+ShardTensor irfftn(const ShardTensor& x, const FftnOptions& options, const ShardTensor& out) {
+  return run_transform("irfftn", kToReal, x, options, out);
+}
+
+ShardTensor dct(const ShardTensor& x, const DctOptions& options, const ShardTensor& out) {
+  return run_trig("dct", kForward, /*is_sine=*/false, x, options, out);
+}
+
+ShardTensor idct(const ShardTensor& x, const DctOptions& options, const ShardTensor& out) {
+  return run_trig("idct", kBackward, /*is_sine=*/false, x, options, out);
+}
+
+ShardTensor dctn(const ShardTensor& x, const DctnOptions& options, const ShardTensor& out) {
+  return run_trig("dctn", kForward, /*is_sine=*/false, x, options, out);
+}
+
+ShardTensor idctn(const ShardTensor& x, const DctnOptions& options, const ShardTensor& out) {
+  return run_trig("idctn", kBackward, /*is_sine=*/false, x, options, out);
+}
+
+ShardTensor dst(const ShardTensor& x, const DctOptions& options, const ShardTensor& out) {
+  return run_trig("dst", kForward, /*is_sine=*/true, x, options, out);
+}
+
+ShardTensor idst(const ShardTensor& x, const DctOptions& options, const ShardTensor& out) {
+  return run_trig("idst", kBackward, /*is_sine=*/true, x, options, out);
+}
+
+ShardTensor dstn(const ShardTensor& x, const DctnOptions& options, const ShardTensor& out) {
+  return run_trig("dstn", kForward, /*is_sine=*/true, x, options, out);
+}
+
+ShardTensor idstn(const ShardTensor& x, const DctnOptions& options, const ShardTensor& out) {
+  return run_trig("idstn", kBackward, /*is_sine=*/true, x, options, out);
 }
 
 }  // namespace shardtensor

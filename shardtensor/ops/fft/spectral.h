@@ -2,6 +2,7 @@
 
 // This file declares the distributed transform behind fft.h. It runs inside an `OperatorCall`.
 
+#include <optional>
 #include <vector>
 
 #include "shardtensor/core/shard_tensor.h"
@@ -9,16 +10,27 @@
 
 namespace shardtensor::internal {
 
-/// Works like the kernel `transform`, along any dimensions. A last step to real numbers gives
-/// `real_length` of them. It is for use in `Primitive::evaluate`.
-ShardTensor transformed(ShardTensor x, std::vector<TransformStep> steps, int64_t real_length,
-                        double scale);
+struct TransformPlan {
+  /// Returns the dtype of the result for an input of `dtype`.
+  DType result_dtype(DType dtype) const;
+
+  /// Apart from a step from or to real numbers, these may run in any order.
+  std::vector<TransformStep> steps;
+  double scale = 1;
+  /// A last step to real numbers gives this many of them.
+  int64_t real_length = 0;
+  /// If this is set, the result gets its placements. Otherwise it stays where the last step ran.
+  std::optional<ShardSpec> goal = {};
+};
+
+/// Works like the kernel `transform`, along any dimensions and on any device. If `out` is given, it
+/// has the result's shape and dtype, and takes the result. This is for `Primitive::evaluate`.
+ShardTensor transformed(ShardTensor x, const TransformPlan& plan, const ShardTensor& out = {});
+
+/// Returns the complex dtype in which numbers of `dtype` are transformed.
+DType spectrum_dtype(DType dtype);
 
 /// Returns `x` truncated or padded with zeros along `dim`, which then has the default cuts.
 ShardTensor resized(const ShardTensor& x, int dim, int64_t extent);
-
-/// Multiplies by `factor` those frequencies of a half spectrum that also stand for their negatives.
-ShardTensor scale_conjugate_pairs(const ShardTensor& x, int dim, int64_t real_length,
-                                  double factor);
 
 }  // namespace shardtensor::internal

@@ -139,3 +139,4 @@ TEST_CASE("real transforms whose lengths have a large prime factor match the pla
 
 }  // namespace
 }  // namespace shardtensor::test
+

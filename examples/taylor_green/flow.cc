@@ -1,0 +1,89 @@
+#include "examples/taylor_green/flow.h"
+
+#include <complex>
+#include <numbers>
+
+namespace taylor_green {
+namespace {
+
+Vector operator+(const Vector& a, const Vector& b) { return {a.x + b.x, a.y + b.y, a.z + b.z}; }
+Vector operator-(const Vector& a, const Vector& b) { return {a.x - b.x, a.y - b.y, a.z - b.z}; }
+Vector operator*(const st::Operand& a, const Vector& b) { return {a * b.x, a * b.y, a * b.z}; }
+
+st::ShardTensor dot(const Vector& a, const Vector& b) { return a.x * b.x + a.y * b.y + a.z * b.z; }
+
+Vector cross(const Vector& a, const Vector& b) {
+  return {a.y * b.z - a.z * b.y, a.z * b.x - a.x * b.z, a.x * b.y - a.y * b.x};
+}
+
+Vector to_spectra(const Vector& a) { return {st::rfftn(a.x), st::rfftn(a.y), st::rfftn(a.z)}; }
+
+double half_mean_square(const Vector& a) { return st::mean(dot(a, a)).item<double>() / 2; }
+
+Vector vortex(const st::ShardSpec& grid) {
+  const double spacing = 2 * std::numbers::pi / static_cast<double>(grid.shape()[0]);
+  const auto position = [&](int dim) {
+    return spacing * st::from_function<double>(grid, [&](const st::Shape& i) { return i[dim]; });
+  };
+  const auto [x, y, z] = Vector{position(0), position(1), position(2)};
+  return {st::sin(x) * st::cos(y) * st::cos(z), -st::cos(x) * st::sin(y) * st::cos(z),
+          st::zeros(grid)};
+}
+
+// Each component has the extent 1 along the other two dimensions. Replicas are cut for free.
+Vector wavenumbers(const st::DeviceMesh& mesh, int64_t n) {
+  const auto spec = [&](const st::Shape& shape) {
+    return st::ShardSpec(mesh, shape, std::vector(mesh.shape().size(), st::Replicate()));
+  };
+  const st::FrequencyOptions whole_waves = {.spacing = 1 / static_cast<double>(n)};
+  return {st::round(st::fftfreq(spec({n, 1, 1}), whole_waves)),
+          st::round(st::fftfreq(spec({1, n, 1}), whole_waves)),
+          st::round(st::rfftfreq(spec({1, 1, n / 2 + 1}), n, whole_waves))};
+}
+
+}  // namespace
+
+Flow::Flow(const st::ShardSpec& grid, double viscosity)
+    : shape_(grid.shape()),
+      viscosity_(viscosity),
+      velocity_(to_spectra(vortex(grid))),
+      k_(wavenumbers(grid.mesh(), shape_[0])) {
+  const st::ShardSpec& modes = velocity_.x.spec();
+  const st::ShardTensor k2 = st::zeros(modes) + dot(k_, k_);
+  inverse_k2_ = st::where(k2 > 0, 1 / k2, 0);
+  const st::ShardTensor highest = st::maximum(st::maximum(st::abs(k_.x), st::abs(k_.y)), k_.z);
+  dealias_ = (3 * highest < shape_[0]).redistribute(modes);
+}
+
+Vector Flow::to_grid(const Vector& spectra) const {
+  const st::FftnOptions options = {.n = shape_};
+  return {st::irfftn(spectra.x, options), st::irfftn(spectra.y, options),
+          st::irfftn(spectra.z, options)};
+}
+
+Vector Flow::curl(const Vector& spectra) const {
+  return std::complex(0.0, 1.0) * cross(k_, spectra);
+}
+
+// The pressure takes away the part of the force that is along k.
+Vector Flow::acceleration(const Vector& velocity) const {
+  const Vector vorticity = to_grid(curl(velocity));
+  const Vector force = dealias_ * to_spectra(cross(to_grid(velocity), vorticity));
+  return force - dot(k_, force) * inverse_k2_ * k_ - viscosity_ * dot(k_, k_) * velocity;
+}
+
+void Flow::advance(double dt) {
+  const auto step = st::compile([&](const Vector& u) {
+    const Vector a = acceleration(u);
+    const Vector b = acceleration(u + dt / 2 * a);
+    const Vector c = acceleration(u + dt / 2 * b);
+    const Vector d = acceleration(u + dt * c);
+    return u + dt / 6 * (a + 2 * (b + c) + d);
+  });
+  velocity_ = step(velocity_);
+}
+
+double Flow::energy() const { return half_mean_square(to_grid(velocity_)); }
+double Flow::enstrophy() const { return half_mean_square(to_grid(curl(velocity_))); }
+
+}  // namespace taylor_green

@@ -1,0 +1,32 @@
+#include "shardtensor/ops/fft/history.h"
+
+#include "shardtensor/core/solved_layouts.h"
+#include "shardtensor/core/tensor_state.h"
+
+namespace shardtensor::internal {
+
+HistoryUpdate history_after(const ShardTensor& x, const std::vector<int>& dims, bool is_inverse) {
+  std::vector<TransformHistory::Entry> entries;
+  if (const auto& history = x.shared_state()->transforms) entries = history->entries;
+  uint32_t own = 0;
+  for (const int dim : dims) own |= 1U << dim;
+  uint32_t undone = 0;
+  for (TransformHistory::Entry& entry : entries) {
+    if (entry.is_inverse != is_inverse) undone |= entry.dims & own;
+    entry.dims &= ~own;
+  }
+
+  HistoryUpdate update;
+  if (undone == own) {
+    for (; !entries.empty() && entries.back().dims == 0; entries.pop_back())
+      update.origin = entries.back().input;
+  } else {
+    std::erase_if(entries, [](const TransformHistory::Entry& entry) { return entry.dims == 0; });
+    entries.push_back({resolved_spec(x), is_inverse, own});
+  }
+  if (!entries.empty())
+    update.history = std::make_shared<const TransformHistory>(TransformHistory{std::move(entries)});
+  return update;
+}
+
+}  // namespace shardtensor::internal
