@@ -62,6 +62,7 @@ add_example(npb_ft)
 add_example(particles)
 add_example(pinn)
 add_example(surrogate)
+add_example(taylor_green)
 
 # embed shares no code with the others, and can be copied alone.
 add_subdirectory(embed)

@@ -6,6 +6,8 @@
 namespace taylor_green {
 namespace {
 
+constexpr double kRungeKutta[4][2] = {{1.0 / 6, 0.5}, {1.0 / 3, 0.5}, {1.0 / 3, 1}, {1.0 / 6, 0}};
+
 Vector operator+(const Vector& a, const Vector& b) { return {a.x + b.x, a.y + b.y, a.z + b.z}; }
 Vector operator-(const Vector& a, const Vector& b) { return {a.x - b.x, a.y - b.y, a.z - b.z}; }
 Vector operator*(const st::Operand& a, const Vector& b) { return {a * b.x, a * b.y, a * b.z}; }
@@ -65,20 +67,29 @@ Vector Flow::curl(const Vector& spectra) const {
   return std::complex(0.0, 1.0) * cross(k_, spectra);
 }
 
+// Returns the velocity times the vorticity, on the grid.
+Vector Flow::advection(const Vector& velocity) const {
+  const Vector vorticity = to_grid(curl(velocity));
+  return cross(to_grid(velocity), vorticity);
+}
+
 // The pressure takes away the part of the force that is along k.
 Vector Flow::acceleration(const Vector& velocity) const {
-  const Vector vorticity = to_grid(curl(velocity));
-  const Vector force = dealias_ * to_spectra(cross(to_grid(velocity), vorticity));
+  const Vector force = dealias_ * to_spectra(advection(velocity));
   return force - dot(k_, force) * inverse_k2_ * k_ - viscosity_ * dot(k_, k_) * velocity;
 }
 
 void Flow::advance(double dt) {
-  const auto step = st::compile([&](const Vector& u) {
-    const Vector a = acceleration(u);
-    const Vector b = acceleration(u + dt / 2 * a);
-    const Vector c = acceleration(u + dt / 2 * b);
-    const Vector d = acceleration(u + dt * c);
-    return u + dt / 6 * (a + 2 * (b + c) + d);
+  // A stage adds its slope to the result with one weight, and sets the next stage with the other.
+  const auto step = st::compile([&](const Vector& start) {
+    Vector result = start;
+    Vector stage = start;
+    for (const auto& [weight, reach] : kRungeKutta) {
+      const Vector slope = acceleration(stage);
+      result = result + weight * dt * slope;
+      stage = start + reach * dt * slope;
+    }
+    return result;
   });
   velocity_ = step(velocity_);
 }

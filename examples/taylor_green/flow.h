@@ -30,6 +30,7 @@ class Flow {
  private:
   Vector to_grid(const Vector& spectra) const;
   Vector curl(const Vector& spectra) const;
+  Vector advection(const Vector& velocity) const;
   Vector acceleration(const Vector& velocity) const;
 
   st::Shape shape_;

@@ -9,6 +9,7 @@ from pathlib import Path
 
 HEAT = os.path.abspath("examples/heat/heat")
 GRAY_SCOTT = os.path.abspath("examples/gray_scott/gray_scott")
+TAYLOR_GREEN = os.path.abspath("examples/taylor_green/taylor_green")
 PINN = os.path.abspath("examples/pinn/pinn")
 INVERSE_HEAT = os.path.abspath("examples/inverse_heat/inverse_heat")
 NPB_FT = os.path.abspath("examples/npb_ft/npb_ft")

@@ -15,6 +15,8 @@ constexpr int64_t kOneLoopBufferBytes = 8192;
 constexpr int64_t kStripUnit = 8;
 // A row of fewer columns is one strip, and is not worth a call of a dense loop.
 constexpr int64_t kShortRow = 32;
+// The rows of a half spectrum end within a vector, and complex numbers make such tails costly.
+const int64_t kShortComplexRow = getenv("DENSE") ? atoi(getenv("DENSE")) : 128;
 // Copying a short row costs about what two more strips do for this many slots.
 constexpr int64_t kSlotsPerRowCopy = 4;
 constexpr int64_t kUnitBytes = 128 << 10;
@@ -94,6 +96,18 @@ std::vector<int> leading_slots(const std::vector<ColumnRun>& runs) {
       slots.push_back(slot);
   }
   return slots;
+}
+
+// Returns whether the outputs are complex, and every slot's rows are either adjacent or broadcast.
+bool is_compact_complex(const TileProgram& program, const FusedSweep::Runs& runs) {
+  for (int slot = 0; slot < std::ssize(runs); ++slot) {
+    const ColumnRun& run = runs[slot][0];
+    const int64_t row_step = run.leading_steps.back();
+    if (slot >= program.source().inputs && !is_complex(program.dtype_of_slot(slot))) return false;
+    if (runs[slot].size() > 1 || (run.step != 0 && row_step != 0 && row_step != run.end * run.step))
+      return false;
+  }
+  return true;
 }
 
 // Returns whether two runs give the same elements at the columns that both have.
@@ -179,8 +193,9 @@ FusedSweep::Strip FusedSweep::make_strip(const Runs& runs, int64_t begin, int64_
   const int inputs = program.source().inputs;
   const int64_t columns = end - begin;
   const bool is_whole_row = columns == runs[0].back().end;
-  const bool is_short = columns < kShortRow &&
-                        (!program.is_one_loop() || (is_whole_row && columns % kStripUnit != 0));
+  const bool has_tails = is_whole_row && columns % kStripUnit != 0;
+  const bool is_short = (columns < kShortRow && (!program.is_one_loop() || has_tails)) ||
+                        (columns < kShortComplexRow && has_tails && is_compact_complex(program, runs));
   Strip strip = {begin, end, is_short};
   for (int slot = 0; slot < std::ssize(runs); ++slot) {
     Staged staged = {slot, {}, slot < inputs && !is_short};

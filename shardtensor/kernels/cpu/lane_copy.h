@@ -23,11 +23,16 @@ class LaneLines {
     const int64_t in_run = lines.run() - first % lines.run();
     const Tile::Operand run = lines.at(operand, first);
     are_adjacent_ = in_run >= kLanes && run.row_step == item_;
+    upcoming_ = {reinterpret_cast<uintptr_t>(run.data) + kGroupsAhead * kLanes * run.row_step,
+                 step_ == item_ ? 64 : step_};
     for (int lane = 0; lane < kLanes; ++lane) {
       const int64_t line = std::min<int64_t>(line_in(lane), count - 1);
       starts_[lane] = line < in_run ? run.at<std::byte>(line) : lines.at(operand, first + line).data;
     }
   }
+
+  /// Returns a guess at the memory of a later group of lines.
+  Upcoming upcoming() const { return upcoming_; }
 
   /// Reads `length` elements of each line.
   SHARDTENSOR_ALSO_IN_AVX2 void load(int64_t length, Lanes<Real>* to) const {
@@ -36,7 +41,6 @@ class LaneLines {
     int64_t done = 0;
     if (are_adjacent_) {
       for (const std::byte* at = starts[0]; done < reals; at += step) {
-        __builtin_prefetch(at + kAhead);
         Lanes<Real> first = *reinterpret_cast<const Whole*>(at);
         if (item == kRealBytes) {
           swap_middle(first, to[done++]);
@@ -52,7 +56,6 @@ class LaneLines {
       Block block;
 #pragma GCC unroll 4
       for (int row = 0; row < kPiece; ++row) {
-        __builtin_prefetch(starts[row] + offset + 1024);
         join(*reinterpret_cast<const Half*>(starts[row] + offset),
              *reinterpret_cast<const Half*>(starts[row + kPiece] + offset), block.rows[row]);
       }
@@ -74,7 +77,6 @@ class LaneLines {
     int64_t done = 0;
     if (are_adjacent_) {
       for (std::byte* at = starts[0]; done < reals; at += step) {
-        __builtin_prefetch(at + kAhead);
         Lanes<Real> first;
         Lanes<Real> second;
         if (item == kRealBytes) {
@@ -111,8 +113,7 @@ class LaneLines {
   /// A piece is half a vector. Shuffles are quickest within one.
   static constexpr int kPiece = kLanes / 2;
   static constexpr bool kIsDouble = sizeof(Real) == 8;
-  /// Lines that lie side by side are read in short runs far apart, which the CPU does not prefetch.
-  static constexpr int64_t kAhead = 128;
+  static inline const int64_t kGroupsAhead = getenv("AHEAD") ? atoi(getenv("AHEAD")) : 2;
 
   using Vector = Lanes<Real>;
   using Whole [[gnu::vector_size(32), gnu::aligned(sizeof(Real)), gnu::may_alias]] = Real;
@@ -193,6 +194,7 @@ class LaneLines {
   int64_t item_;
   /// This says whether each line starts one element after the one before it.
   bool are_adjacent_;
+  Upcoming upcoming_;
 };
 
 }  // namespace shardtensor::internal::cpu

@@ -70,6 +70,9 @@ class LaneGroup {
 
   Lanes<Real>* reals() const { return &numbers_->real; }
 
+  // The first pass will prefetch `input`, and the second `output`.
+  void set_upcoming(Upcoming input, Upcoming output) { upcoming_ = {input, output}; }
+
   // A transform from real numbers gives twice its result.
   void transform(TransformKind kind) {
     using enum TransformKind;
@@ -122,13 +125,15 @@ class LaneGroup {
       const Roots<Real> roots = roots_.every(length == n_ ? 4 * done : 8 * done);
       rest /= radix;
       const bool reverses = rest == 1 && !is_forward;
+      const Upcoming upcoming = std::exchange(upcoming_[0], upcoming_[1]);
+      upcoming_[1].step = 0;
       (radix == 8   ? run_lane_pass<Real, 8>
        : radix == 4 ? run_lane_pass<Real, 4>
        : radix == 2 ? run_lane_pass<Real, 2>
        : radix == 3 ? run_lane_pass<Real, 3>
        : radix == 5 ? run_lane_pass<Real, 5>
                     : run_lane_pass<Real, 7>)(
-          {numbers_, reverses ? spare_ + length : spare_, reverses ? -1 : 1, done, rest, roots});
+          {numbers_, reverses ? spare_ + length : spare_, reverses ? -1 : 1, done, rest, roots, upcoming});
       std::swap(numbers_, spare_);
       if (reverses) numbers_[0] = numbers_[length];
       done *= radix;
@@ -140,6 +145,7 @@ class LaneGroup {
   Buffer memory_;
   Number* numbers_;
   Number* spare_;
+  std::array<Upcoming, 2> upcoming_;
 };
 
 // Passes the lines of `in` through `transform` to `out`, a group at a time.
@@ -157,9 +163,12 @@ void for_each_lane_group(const Tensor& out, const Tensor& in, int dim, Real scal
   parallel_for(ceil_div(count, kLanes), out.numel(), [&](int64_t begin, int64_t end) {
     LaneGroup<Real> group(n, roots);
     for (int64_t first = begin * kLanes; first < end * kLanes; first += kLanes) {
-      LaneLines<Real>(lines, 1, first, count - first).load(in_length, group.reals());
+      const LaneLines<Real> input(lines, 1, first, count - first);
+      const LaneLines<Real> output(lines, 0, first, count - first);
+      input.load(in_length, group.reals());
+      group.set_upcoming(input.upcoming(), output.upcoming());
       transform(group);
-      LaneLines<Real>(lines, 0, first, count - first).store(out_length, group.reals(), scale);
+      output.store(out_length, group.reals(), scale);
     }
   });
 }
@@ -180,6 +189,8 @@ bool transform_in_lanes(TransformKind kind, const Tensor& out, const Tensor& in,
   const int64_t n = (kind == kToReal ? out : in).shape()[dim];
   const bool is_real = kind == kFromReal || kind == kToReal;
   if (is_real ? n % 2 != 0 || !suits_lanes(n / 2) : !suits_lanes(n)) return false;
+  // FFTW is faster on complex lines that are contiguous.
+  if (!is_real && in.strides()[dim] == 1 && out.strides()[dim] == 1) return false;
   const DType real = real_dtype(out.dtype());
   const DType complex = real == DType::kFloat64 ? DType::kComplex128 : DType::kComplex64;
   Tensor input = is_real ? as_dtype(in, kind == kFromReal ? real : complex) : in;

@@ -93,6 +93,12 @@ void butterfly(std::array<LaneComplex<Real>, kRadix>& x,
   }
 }
 
+/// Names evenly spaced cache lines that will soon be needed. The addresses need not be valid.
+struct Upcoming {
+  uintptr_t address = 0;
+  int64_t step = 0;
+};
+
 /// One pass of a transform of the length `done * radix * rest`.
 template <typename Real>
 struct LanePass {
@@ -105,31 +111,44 @@ struct LanePass {
   int64_t rest;
   /// These are for the length `radix * rest`.
   Roots<Real> roots;
+  /// The pass prefetches one of these for each number, so that memory is busy while it computes.
+  Upcoming upcoming;
 };
 
 template <typename Real, size_t kRadix>
 SHARDTENSOR_ALSO_IN_AVX2 void run_lane_pass(const LanePass<Real>& pass) {
-  const auto [from, to, direction, done, rest, roots] = pass;
+  auto [in, out, direction, done, rest, roots, upcoming] = pass;
   std::array<std::complex<Real>, kRadix> own_roots;
   for (size_t k = 0; k < kRadix && kRadix % 2 == 1; ++k) own_roots[k] = roots.every(rest)[k];
   const int64_t in_step = done * rest;
   const int64_t out_step = done * direction;
-  for (int64_t row = 0; row < rest; ++row) {
-    const LaneComplex<Real>* in = from + row * done;
-    LaneComplex<Real>* out = to + row * int64_t{kRadix} * out_step;
-    const Roots<Real> twiddles = roots.every(row);
-    for (int64_t column = 0; column < done; ++column, ++in, out += direction) {
-      std::array<LaneComplex<Real>, kRadix> x;
+  // This is one loop over rows and columns, since the first pass has rows of one column.
+  Roots<Real> twiddles = roots.every(0);
+  for (int64_t left = in_step, column = 0; left > 0; --left, ++in, out += direction) {
+    std::array<LaneComplex<Real>, kRadix> x;
 #pragma GCC unroll 8
-      for (int k = 0; k < int{kRadix}; ++k) x[k] = {in[k * in_step].real, in[k * in_step].imag};
-      butterfly(x, own_roots);
-#pragma GCC unroll 8
-      for (int k = 0; k < int{kRadix}; ++k) {
-        const LaneComplex<Real> result = k == 0 || row == 0 ? x[k] : x[k] * twiddles[k];
-        out[k * out_step].real = result.real;
-        out[k * out_step].imag = result.imag;
-      }
+    for (int k = 0; k < int{kRadix}; ++k, upcoming.address += upcoming.step) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      __builtin_prefetch(reinterpret_cast<const void*>(upcoming.address));
+      x[k] = {in[k * in_step].real, in[k * in_step].imag};
     }
+    butterfly(x, own_roots);
+    const auto put = [&, out = out](int k, const LaneComplex<Real>& result) {
+      out[k * out_step].real = result.real;
+      out[k * out_step].imag = result.imag;
+    };
+    put(0, x[0]);
+    if (twiddles.step == 0) {
+#pragma GCC unroll 8
+      for (int k = 1; k < int{kRadix}; ++k) put(k, x[k]);
+    } else {
+#pragma GCC unroll 8
+      for (int k = 1; k < int{kRadix}; ++k) put(k, x[k] * twiddles[k]);
+    }
+    if (++column < done) continue;
+    column = 0;
+    out += (int{kRadix} - 1) * out_step;
+    twiddles.step += roots.step;
   }
 }
 

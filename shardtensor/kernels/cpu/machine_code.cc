@@ -19,6 +19,7 @@ using Xbyak::Ymm;
 constexpr int kVectorBytes = 32;
 // The last register is left for the mask of a row's tail and for packing bools.
 constexpr int kRegisters = 15;
+const int kPairsAhead = getenv("JPF") ? atoi(getenv("JPF")) : 8;
 
 // Returns the most computed values that are needed at one time.
 int register_pressure(std::span<const VectorOp> ops) {
@@ -63,8 +64,11 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
       has_complex_ |= op.of_pair >= 0;
       if (has_slot && std::ranges::count(slots_, op.detail) == 0) slots_.push_back(op.detail);
     }
+    if (has_complex_) {
+      pointers_.pop_back();
+      prefetches_.clear();
+    }
     slots_.insert(slots_.end(), prefetches_.begin(), prefetches_.end());
-    if (has_complex_) pointers_.pop_back();
     setDefaultJmpNEAR(true);
     emit_function(vectors_per_turn(ops_));
     emit_constants();
@@ -201,13 +205,17 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
       }
     }
     if (has_complex_) lea(r15, ptr[r8 + r8]);
-    // Each prefetch covers two vectors.
-    const int per_line = has_complex_ ? 1 : 2;
     for (const int slot : prefetches_) {
-      for (int vector = 0; vector + per_line <= vectors; vector += per_line)
-        prefetcht0(element(slot, vector, kVectorBytes / lanes_, has_complex_ ? 0 : -1));
+      for (int vector = 0; vector + 1 < vectors; vector += 2) {
+        prefetcht0(element(slot, vector, kVectorBytes / lanes_));
+      }
     }
     for (int position = 0; position < std::ssize(values_); ++position) {
+      // A loop on complex numbers is long, and often has more arrays than the processor follows. So
+      // it prefetches each of them where it first uses it.
+      if (const VectorOp& op = ops_[position / vectors]; op.of_pair == 0 && !is_tail && kPairsAhead) {
+        prefetcht0(element(op.detail, position % vectors + kPairsAhead, kVectorBytes / lanes_, 0));
+      }
       if (!ops_[position / vectors].is_in_memory()) emit_operation(position);
     }
   }
