@@ -115,7 +115,8 @@ Converter::Converter(DType to, DType from) : wide_bytes_(item_size(widest(from))
   first_ = integer_converter<int8_t, uint8_t, int16_t, uint16_t>(to, from);
   if (first_ != nullptr) return;
   if (is_complex(to) && from == real_dtype(to)) {
-    first_ = from == DType::kFloat32 ? &convert_to_complex_tile<float> : &convert_to_complex_tile<double>;
+    first_ = from == DType::kFloat32 ? &convert_to_complex_tile<float>
+                                     : &convert_to_complex_tile<double>;
     return;
   }
   if (to == DType::kFloat32 && is_half(from)) {

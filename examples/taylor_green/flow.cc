@@ -2,10 +2,12 @@
 
 #include <complex>
 #include <numbers>
+#include <vector>
 
 namespace taylor_green {
 namespace {
 
+// Each stage adds its slope to the result with one weight, and starts the next with the other.
 constexpr double kRungeKutta[4][2] = {{1.0 / 6, 0.5}, {1.0 / 3, 0.5}, {1.0 / 3, 1}, {1.0 / 6, 0}};
 
 Vector operator+(const Vector& a, const Vector& b) { return {a.x + b.x, a.y + b.y, a.z + b.z}; }
@@ -32,15 +34,21 @@ Vector vortex(const st::ShardSpec& grid) {
           st::zeros(grid)};
 }
 
-// Each component has the extent 1 along the other two dimensions. Replicas are cut for free.
-Vector wavenumbers(const st::DeviceMesh& mesh, int64_t n) {
-  const auto spec = [&](const st::Shape& shape) {
-    return st::ShardSpec(mesh, shape, std::vector(mesh.shape().size(), st::Replicate()));
+// Each component has the extent 1 along the other two dimensions, and is cut as the modes are.
+Vector wavenumbers(const st::ShardSpec& modes) {
+  const auto along = [&](int dim) {
+    st::Shape shape = {1, 1, 1};
+    shape[dim] = modes.shape()[dim];
+    std::vector<st::Placement> placements;
+    for (const st::Placement& placement : modes.placements())
+      placements.push_back(placement == st::Shard(dim) ? placement : st::Replicate());
+    return st::ShardSpec(modes.mesh(), shape, placements);
   };
+  const int64_t n = modes.shape()[0];
   const st::FrequencyOptions whole_waves = {.spacing = 1 / static_cast<double>(n)};
-  return {st::round(st::fftfreq(spec({n, 1, 1}), whole_waves)),
-          st::round(st::fftfreq(spec({1, n, 1}), whole_waves)),
-          st::round(st::rfftfreq(spec({1, 1, n / 2 + 1}), n, whole_waves))};
+  return {st::round(st::fftfreq(along(0), whole_waves)),
+          st::round(st::fftfreq(along(1), whole_waves)),
+          st::round(st::rfftfreq(along(2), n, whole_waves))};
 }
 
 }  // namespace
@@ -49,12 +57,11 @@ Flow::Flow(const st::ShardSpec& grid, double viscosity)
     : shape_(grid.shape()),
       viscosity_(viscosity),
       velocity_(to_spectra(vortex(grid))),
-      k_(wavenumbers(grid.mesh(), shape_[0])) {
-  const st::ShardSpec& modes = velocity_.x.spec();
-  const st::ShardTensor k2 = st::zeros(modes) + dot(k_, k_);
+      k_(wavenumbers(velocity_.x.spec())) {
+  const st::ShardTensor k2 = dot(k_, k_);
   inverse_k2_ = st::where(k2 > 0, 1 / k2, 0);
   const st::ShardTensor highest = st::maximum(st::maximum(st::abs(k_.x), st::abs(k_.y)), k_.z);
-  dealias_ = (3 * highest < shape_[0]).redistribute(modes);
+  dealias_ = 3 * highest < shape_[0];
 }
 
 Vector Flow::to_grid(const Vector& spectra) const {
@@ -67,7 +74,7 @@ Vector Flow::curl(const Vector& spectra) const {
   return std::complex(0.0, 1.0) * cross(k_, spectra);
 }
 
-// Returns the velocity times the vorticity, on the grid.
+// Returns the cross product of the velocity and the vorticity, on the grid.
 Vector Flow::advection(const Vector& velocity) const {
   const Vector vorticity = to_grid(curl(velocity));
   return cross(to_grid(velocity), vorticity);
@@ -80,7 +87,6 @@ Vector Flow::acceleration(const Vector& velocity) const {
 }
 
 void Flow::advance(double dt) {
-  // A stage adds its slope to the result with one weight, and sets the next stage with the other.
   const auto step = st::compile([&](const Vector& start) {
     Vector result = start;
     Vector stage = start;

@@ -11,7 +11,7 @@
 namespace shardtensor::internal {
 namespace {
 
-const int64_t kCachedBytes = (getenv("CACHED") ? atoi(getenv("CACHED")) : 128) << 10;
+constexpr int64_t kCachedBytes = 64 << 10;
 
 void run_step(const TransformStep& step, const Tensor& out, const Tensor& in, double scale) {
   if (!step.trig) return kernels_for(out.device()).transform(step.kind, out, in, step.dim, scale);

@@ -44,11 +44,11 @@ struct Fftw;
     static constexpr auto kPlanComplex = prefix##plan_guru64_dft;            \
     static constexpr auto kPlanFromReal = prefix##plan_guru64_dft_r2c;       \
     static constexpr auto kPlanToReal = prefix##plan_guru64_dft_c2r;         \
-    static constexpr auto kPlanTrig = prefix##plan_guru64_r2r; \
+    static constexpr auto kPlanTrig = prefix##plan_guru64_r2r;               \
     static constexpr auto kRunComplex = prefix##execute_dft;                 \
     static constexpr auto kRunFromReal = prefix##execute_dft_r2c;            \
     static constexpr auto kRunToReal = prefix##execute_dft_c2r;              \
-    static constexpr auto kRunTrig = prefix##execute_r2r; \
+    static constexpr auto kRunTrig = prefix##execute_r2r;                    \
     static constexpr auto kDestroy = prefix##destroy_plan;                   \
     static constexpr auto kExportWisdom = prefix##export_wisdom_to_string;   \
     static constexpr auto kForgetWisdom = prefix##forget_wisdom;             \
@@ -249,7 +249,8 @@ struct TransformEnd {
 };
 
 template <typename Real>
-void transform_as(TransformKind kind, std::optional<TrigKind> trig, const Tensor& out, const Tensor& in, int dim, Real scale) {
+void transform_as(TransformKind kind, std::optional<TrigKind> trig, const Tensor& out,
+                  const Tensor& in, int dim, Real scale) {
   const Lines lines(out, in, dim);
   const int64_t n = (kind == TransformKind::kToReal ? out : in).shape()[dim];
   const int64_t run = lines.run();

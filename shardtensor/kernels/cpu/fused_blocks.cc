@@ -16,7 +16,7 @@ constexpr int64_t kStripUnit = 8;
 // A row of fewer columns is one strip, and is not worth a call of a dense loop.
 constexpr int64_t kShortRow = 32;
 // The rows of a half spectrum end within a vector, and complex numbers make such tails costly.
-const int64_t kShortComplexRow = getenv("DENSE") ? atoi(getenv("DENSE")) : 128;
+constexpr int64_t kShortComplexRow = 128;
 // Copying a short row costs about what two more strips do for this many slots.
 constexpr int64_t kSlotsPerRowCopy = 4;
 constexpr int64_t kUnitBytes = 128 << 10;
@@ -194,8 +194,9 @@ FusedSweep::Strip FusedSweep::make_strip(const Runs& runs, int64_t begin, int64_
   const int64_t columns = end - begin;
   const bool is_whole_row = columns == runs[0].back().end;
   const bool has_tails = is_whole_row && columns % kStripUnit != 0;
-  const bool is_short = (columns < kShortRow && (!program.is_one_loop() || has_tails)) ||
-                        (columns < kShortComplexRow && has_tails && is_compact_complex(program, runs));
+  const bool is_short =
+      (columns < kShortRow && (!program.is_one_loop() || has_tails)) ||
+      (columns < kShortComplexRow && has_tails && is_compact_complex(program, runs));
   Strip strip = {begin, end, is_short};
   for (int slot = 0; slot < std::ssize(runs); ++slot) {
     Staged staged = {slot, {}, slot < inputs && !is_short};

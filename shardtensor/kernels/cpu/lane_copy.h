@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 #include "shardtensor/kernels/cpu/lane_passes.h"
 #include "shardtensor/kernels/cpu/lines.h"
@@ -17,27 +18,33 @@ class LaneLines {
  public:
   static constexpr int kLanes = 32 / sizeof(Real);
 
+  LaneLines() = default;
   /// Takes an operand's lines from `first` on. Spare lanes repeat the last line.
   LaneLines(const Lines& lines, int operand, int64_t first, int64_t count)
-      : step_(lines.steps[operand]), item_(item_size(lines.operands[operand].dtype)) {
+      : step_(lines.steps[operand]),
+        line_step_(lines.nest.loops[0].steps[operand]),
+        item_(item_size(lines.operands[operand].dtype)) {
     const int64_t in_run = lines.run() - first % lines.run();
     const Tile::Operand run = lines.at(operand, first);
-    are_adjacent_ = in_run >= kLanes && run.row_step == item_;
-    upcoming_ = {reinterpret_cast<uintptr_t>(run.data) + kGroupsAhead * kLanes * run.row_step,
-                 step_ == item_ ? 64 : step_};
+    are_adjacent_ = in_run >= kLanes && line_step_ == item_;
     for (int lane = 0; lane < kLanes; ++lane) {
       const int64_t line = std::min<int64_t>(line_in(lane), count - 1);
-      starts_[lane] = line < in_run ? run.at<std::byte>(line) : lines.at(operand, first + line).data;
+      starts_[lane] =
+          line < in_run ? run.at<std::byte>(line) : lines.at(operand, first + line).data;
     }
   }
 
-  /// Returns a guess at the memory of a later group of lines.
-  Upcoming upcoming() const { return upcoming_; }
+  /// Returns a guess at the memory of the lines that come so many groups later.
+  Upcoming upcoming(int64_t groups, bool is_written) const {
+    return {reinterpret_cast<uintptr_t>(starts_[0]) + groups * kLanes * line_step_,
+            step_ == item_ ? 64 : step_, is_written};
+  }
 
-  /// Reads `length` elements of each line.
-  SHARDTENSOR_ALSO_IN_AVX2 void load(int64_t length, Lanes<Real>* to) const {
-    const auto [starts, step, item] = std::tuple(starts_, step_, item_);
-    const int64_t reals = length * item / kRealBytes;
+  /// Reads the elements from `begin` to `end` of each line to their places in `to`.
+  SHARDTENSOR_ALSO_IN_AVX2 void load(int64_t begin, int64_t end, Lanes<Real>* to) const {
+    const auto [starts, step, item] = std::tuple(starts_at(begin), step_, item_);
+    to += begin * item / kRealBytes;
+    const int64_t reals = (end - begin) * item / kRealBytes;
     int64_t done = 0;
     if (are_adjacent_) {
       for (const std::byte* at = starts[0]; done < reals; at += step) {
@@ -70,10 +77,12 @@ class LaneLines {
     }
   }
 
-  /// Writes `length` elements of each line, times `scale`.
-  SHARDTENSOR_ALSO_IN_AVX2 void store(int64_t length, const Lanes<Real>* from, Real scale) const {
-    const auto [starts, step, item] = std::tuple(starts_, step_, item_);
-    const int64_t reals = length * item / kRealBytes;
+  /// Does the reverse of `load`, and multiplies by `scale`.
+  SHARDTENSOR_ALSO_IN_AVX2 void store(int64_t begin, int64_t end, const Lanes<Real>* from,
+                                      Real scale) const {
+    const auto [starts, step, item] = std::tuple(starts_at(begin), step_, item_);
+    from += begin * item / kRealBytes;
+    const int64_t reals = (end - begin) * item / kRealBytes;
     int64_t done = 0;
     if (are_adjacent_) {
       for (std::byte* at = starts[0]; done < reals; at += step) {
@@ -113,7 +122,6 @@ class LaneLines {
   /// A piece is half a vector. Shuffles are quickest within one.
   static constexpr int kPiece = kLanes / 2;
   static constexpr bool kIsDouble = sizeof(Real) == 8;
-  static inline const int64_t kGroupsAhead = getenv("AHEAD") ? atoi(getenv("AHEAD")) : 2;
 
   using Vector = Lanes<Real>;
   using Whole [[gnu::vector_size(32), gnu::aligned(sizeof(Real)), gnu::may_alias]] = Real;
@@ -128,6 +136,11 @@ class LaneLines {
     return lane + (lane / kQuarter == 1 ? kQuarter : lane / kQuarter == 2 ? -kQuarter : 0);
   }
 
+  std::array<std::byte*, kLanes> starts_at(int64_t element) const {
+    std::array<std::byte*, kLanes> starts;
+    for (int lane = 0; lane < kLanes; ++lane) starts[lane] = starts_[lane] + element * step_;
+    return starts;
+  }
   /// Returns the bytes from one piece of a line to the next, or 0 if pieces are not contiguous.
   int64_t step_of_pieces() const { return step_ == item_ ? 16 : item_ == 16 ? step_ : 0; }
   int64_t offset_of(int64_t real) const {
@@ -191,10 +204,10 @@ class LaneLines {
 
   std::array<std::byte*, kLanes> starts_;
   int64_t step_;
+  int64_t line_step_;
   int64_t item_;
   /// This says whether each line starts one element after the one before it.
   bool are_adjacent_;
-  Upcoming upcoming_;
 };
 
 }  // namespace shardtensor::internal::cpu

@@ -3,7 +3,7 @@
 #include <absl/functional/function_ref.h>
 
 #include <cmath>
-#include <memory>
+#include <span>
 #include <vector>
 
 #include "shardtensor/base/memory/buffer.h"
@@ -17,8 +17,13 @@ namespace shardtensor::internal::cpu {
 namespace {
 
 // Longer lines would not stay in the cache.
-const int64_t kLongestInLanes = getenv("LANES") ? atoi(getenv("LANES")) : 1024;
+constexpr int64_t kLongestInLanes = 1024;
 constexpr size_t kMostLanePlans = 16;
+// Memory is slow if it is visited one cache line at a time. So where a line's elements are far
+// apart, the lines of several groups are copied together, a few elements at a time.
+constexpr int64_t kFarStep = 32 << 10;
+constexpr int64_t kGroupsTogether = 8;
+constexpr int64_t kElementsTogether = 8;
 
 // Returns the radix of the first pass over a length above 1, or 0 if there is none. Radix 2 does
 // too little for a pass of its own, so 16 is 4 times 4.
@@ -53,25 +58,18 @@ std::vector<std::complex<Real>> roots_of_unity(int64_t n) {
   return roots;
 }
 
-// This class holds one group of lines of the length `n`, and transforms it. The numbers go back and
-// forth between two arrays, each of which has room for one more.
+// This class transforms a group of lines of the length `n`, which has one line for each lane. The
+// numbers go back and forth between two arrays, each of which has room for one more.
 template <typename Real>
 class LaneGroup {
  public:
   using Number = LaneComplex<Real>;
 
   // `roots` are for the length 4 * n.
-  LaneGroup(int64_t n, Roots<Real> roots)
-      : n_(n),
-        roots_(roots),
-        memory_(2 * (n + 1) * int64_t{sizeof(Number)}),
-        numbers_(reinterpret_cast<Number*>(memory_.data())),
-        spare_(numbers_ + n + 1) {}
-
-  Lanes<Real>* reals() const { return &numbers_->real; }
-
-  // The first pass will prefetch `input`, and the second `output`.
-  void set_upcoming(Upcoming input, Upcoming output) { upcoming_ = {input, output}; }
+  // The first pass prefetches `upcoming[0]`, and the second `upcoming[1]`.
+  LaneGroup(int64_t n, Roots<Real> roots, Number*& numbers, Number*& spare,
+            const std::array<Upcoming, 2>& upcoming)
+      : n_(n), roots_(roots), numbers_(numbers), spare_(spare), upcoming_(upcoming) {}
 
   // A transform from real numbers gives twice its result.
   void transform(TransformKind kind) {
@@ -87,9 +85,9 @@ class LaneGroup {
   // with the odd samples negated and the results reversed. Type 3 takes these steps backwards.
   SHARDTENSOR_ALSO_IN_AVX2 void reorder_samples(TrigKind kind) {
     const Real sign = kind.is_sine ? -1 : 1;
-    const Lanes<Real>* from = reals();
+    const Lanes<Real>* from = &numbers_->real;
     std::swap(numbers_, spare_);
-    Lanes<Real>* to = reals();
+    Lanes<Real>* to = &numbers_->real;
     for (int64_t j = 0, n = n_; 2 * j < n; ++j) {
       if (kind.type == 2) {
         to[j] = from[2 * j];
@@ -132,8 +130,8 @@ class LaneGroup {
        : radix == 2 ? run_lane_pass<Real, 2>
        : radix == 3 ? run_lane_pass<Real, 3>
        : radix == 5 ? run_lane_pass<Real, 5>
-                    : run_lane_pass<Real, 7>)(
-          {numbers_, reverses ? spare_ + length : spare_, reverses ? -1 : 1, done, rest, roots, upcoming});
+                    : run_lane_pass<Real, 7>)({numbers_, reverses ? spare_ + length : spare_,
+                                               reverses ? -1 : 1, done, rest, roots, upcoming});
       std::swap(numbers_, spare_);
       if (reverses) numbers_[0] = numbers_[length];
       done *= radix;
@@ -142,13 +140,12 @@ class LaneGroup {
 
   int64_t n_;
   Roots<Real> roots_;
-  Buffer memory_;
-  Number* numbers_;
-  Number* spare_;
+  Number*& numbers_;
+  Number*& spare_;
   std::array<Upcoming, 2> upcoming_;
 };
 
-// Passes the lines of `in` through `transform` to `out`, a group at a time.
+// Passes the lines of `in` through `transform` to `out`, in groups.
 template <typename Real>
 void for_each_lane_group(const Tensor& out, const Tensor& in, int dim, Real scale,
                          absl::FunctionRef<void(LaneGroup<Real>&)> transform) {
@@ -160,15 +157,42 @@ void for_each_lane_group(const Tensor& out, const Tensor& in, int dim, Real scal
   const Roots<Real> roots = {tables.get(n, [&] { return roots_of_unity<Real>(4 * n); }).data(), 1};
   const Lines lines(out, in, dim);
   const int64_t count = lines.count();
+  const bool is_far = std::max(lines.steps[0], lines.steps[1]) >= kFarStep;
+  const int64_t together = is_far ? kGroupsTogether : 1;
+  const int64_t ahead = std::max<int64_t>(together, 2);
+  const int64_t stretch = is_far ? kElementsTogether : n;
   parallel_for(ceil_div(count, kLanes), out.numel(), [&](int64_t begin, int64_t end) {
-    LaneGroup<Real> group(n, roots);
-    for (int64_t first = begin * kLanes; first < end * kLanes; first += kLanes) {
-      const LaneLines<Real> input(lines, 1, first, count - first);
-      const LaneLines<Real> output(lines, 0, first, count - first);
-      input.load(in_length, group.reals());
-      group.set_upcoming(input.upcoming(), output.upcoming());
-      transform(group);
-      output.store(out_length, group.reals(), scale);
+    const Buffer memory((together + 1) * (n + 1) * int64_t{sizeof(LaneComplex<Real>)});
+    auto* spare = reinterpret_cast<LaneComplex<Real>*>(memory.data());
+    struct Member {
+      LaneLines<Real> input;
+      LaneLines<Real> output;
+      LaneComplex<Real>* numbers;
+    };
+    std::array<Member, kGroupsTogether> all;
+    for (int64_t index = 0; index < together; ++index)
+      all[index].numbers = spare + (index + 1) * (n + 1);
+    for (int64_t next = begin; next < end;) {
+      const std::span members = std::span(all).first(std::min(together, end - next));
+      for (Member& member : members) {
+        const int64_t first = next++ * kLanes;
+        member.input = {lines, 1, first, count - first};
+        member.output = {lines, 0, first, count - first};
+      }
+      for (int64_t at = 0; at < in_length; at += stretch) {
+        for (const auto& [input, output, numbers] : members)
+          input.load(at, std::min(at + stretch, in_length), &numbers->real);
+      }
+      for (auto& [input, output, numbers] : members) {
+        LaneGroup<Real> group(n, roots, numbers, spare,
+                              {input.upcoming(ahead, /*is_written=*/false),
+                               output.upcoming(ahead, /*is_written=*/true)});
+        transform(group);
+      }
+      for (int64_t at = 0; at < out_length; at += stretch) {
+        for (const auto& [input, output, numbers] : members)
+          output.store(at, std::min(at + stretch, out_length), &numbers->real, scale);
+      }
     }
   });
 }

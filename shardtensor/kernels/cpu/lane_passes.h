@@ -95,8 +95,27 @@ void butterfly(std::array<LaneComplex<Real>, kRadix>& x,
 
 /// Names evenly spaced cache lines that will soon be needed. The addresses need not be valid.
 struct Upcoming {
+  /// Prefetches the next few. A line that another rank has read is slow to write, unless it has
+  /// been prefetched for writing.
+  template <size_t kCount>
+  void prefetch() {
+    // NOLINTBEGIN(performance-no-int-to-ptr)
+#ifdef __x86_64__
+    if (is_written) {
+#pragma GCC unroll 8
+      for (size_t k = 0; k < kCount; ++k, address += step) asm("prefetchw (%0)" : : "r"(address));
+      return;
+    }
+#endif
+#pragma GCC unroll 8
+    for (size_t k = 0; k < kCount; ++k, address += step)
+      __builtin_prefetch(reinterpret_cast<const void*>(address));
+    // NOLINTEND(performance-no-int-to-ptr)
+  }
+
   uintptr_t address = 0;
   int64_t step = 0;
+  bool is_written = false;
 };
 
 /// One pass of a transform of the length `done * radix * rest`.
@@ -125,13 +144,10 @@ SHARDTENSOR_ALSO_IN_AVX2 void run_lane_pass(const LanePass<Real>& pass) {
   // This is one loop over rows and columns, since the first pass has rows of one column.
   Roots<Real> twiddles = roots.every(0);
   for (int64_t left = in_step, column = 0; left > 0; --left, ++in, out += direction) {
+    if (upcoming.step != 0) upcoming.template prefetch<kRadix>();
     std::array<LaneComplex<Real>, kRadix> x;
 #pragma GCC unroll 8
-    for (int k = 0; k < int{kRadix}; ++k, upcoming.address += upcoming.step) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(upcoming.address));
-      x[k] = {in[k * in_step].real, in[k * in_step].imag};
-    }
+    for (int k = 0; k < int{kRadix}; ++k) x[k] = {in[k * in_step].real, in[k * in_step].imag};
     butterfly(x, own_roots);
     const auto put = [&, out = out](int k, const LaneComplex<Real>& result) {
       out[k * out_step].real = result.real;

@@ -19,7 +19,8 @@ using Xbyak::Ymm;
 constexpr int kVectorBytes = 32;
 // The last register is left for the mask of a row's tail and for packing bools.
 constexpr int kRegisters = 15;
-const int kPairsAhead = getenv("JPF") ? atoi(getenv("JPF")) : 8;
+// Complex numbers are prefetched this many cache lines ahead.
+constexpr int kPairsAhead = 8;
 
 // Returns the most computed values that are needed at one time.
 int register_pressure(std::span<const VectorOp> ops) {
@@ -85,7 +86,8 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
     int spill = -1;
   };
 
-  // The frame has the three masks of the tail, a pointer for each slot, and then the spilled values.
+  // The frame has the three masks of the tail, a pointer for each slot, and then the spilled
+  // values.
   Xbyak::Address tail_mask(int of_pair) const { return ptr[rsp + (of_pair + 1) * kVectorBytes]; }
   Xbyak::Address pointer_in_frame(size_t index) const { return ptr[rsp + 96 + 8 * index]; }
   size_t spill_offset(int spill) const { return (4 + slots_.size() / 4 + spill) * kVectorBytes; }
@@ -146,7 +148,8 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
     lea(rax, ptr[rip + tail_table_]);
     for (int of_pair = -1; of_pair < (has_complex_ ? 2 : 0); ++of_pair) {
       if (of_pair == 0) add(r8, r8);
-      vmovups(ymm15, ptr[rax + r8 * (kVectorBytes / lanes_) + (of_pair == 1 ? 3 : 2) * kVectorBytes]);
+      vmovups(ymm15,
+              ptr[rax + r8 * (kVectorBytes / lanes_) + (of_pair == 1 ? 3 : 2) * kVectorBytes]);
       vmovups(tail_mask(of_pair), ymm15);
     }
   }
@@ -211,13 +214,17 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
       }
     }
     for (int position = 0; position < std::ssize(values_); ++position) {
-      // A loop on complex numbers is long, and often has more arrays than the processor follows. So
-      // it prefetches each of them where it first uses it.
-      if (const VectorOp& op = ops_[position / vectors]; op.of_pair == 0 && !is_tail && kPairsAhead) {
-        prefetcht0(element(op.detail, position % vectors + kPairsAhead, kVectorBytes / lanes_, 0));
-      }
+      if (!is_tail) prefetch_pair(ops_[position / vectors], position % vectors);
       if (!ops_[position / vectors].is_in_memory()) emit_operation(position);
     }
+  }
+
+  // A loop on complex numbers is long, and often has more arrays than the processor follows. So it
+  // prefetches each of them where it uses it, in place of the segment's own prefetches.
+  void prefetch_pair(const VectorOp& op, int vector) {
+    if (op.of_pair != 0) return;
+    const Xbyak::Address later = element(op.detail, vector + kPairsAhead, kVectorBytes / lanes_, 0);
+    op.is_store() ? prefetchw(later) : prefetcht0(later);
   }
 
   Xbyak::Address element(int slot, int vector, int item, int of_pair = -1) {
@@ -235,8 +242,8 @@ class Avx2Loop final : public MachineCode, private Xbyak::CodeGenerator {
     if (op.kind == Kind::kNumber) return ptr[rcx + sizeof(NumberLanes) * op.detail];
     if (op.kind == Kind::kConstant) return ptr[rip + constants_[op.detail]];
     if (!op.is_in_memory()) return ptr[rsp + spill_offset(values_[value].spill)];
-    return element(op.detail, value % vectors_,
-                   op.kind == Kind::kInput ? kVectorBytes / lanes_ : 1, op.of_pair);
+    return element(op.detail, value % vectors_, op.kind == Kind::kInput ? kVectorBytes / lanes_ : 1,
+                   op.of_pair);
   }
 
   // Frees a register if none is free. It takes the one whose value is needed last.

@@ -34,7 +34,10 @@ class Translator {
   using enum VectorOp::Kind;
 
   Translator(const FusedProgram& program, std::span<const int> slots)
-      : program_(program), slots_(slots), ops_of_(program.instructions.size(), -1), parts_of_(program.instructions.size(), {-1, -1}) {
+      : program_(program),
+        slots_(slots),
+        ops_of_(program.instructions.size(), -1),
+        parts_of_(program.instructions.size(), {-1, -1}) {
     constants_.fill(-1);
   }
 

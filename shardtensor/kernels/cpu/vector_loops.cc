@@ -272,7 +272,8 @@ void run_complex(int64_t count, void* results, const void* const* operands) {
       prefetch_after(a + 2 * i);
       prefetch_after(b + 2 * i);
       hn::StoreInterleaved2(hn::Sub(hn::Mul(a_real, b_real), hn::Mul(a_imag, b_imag)),
-                            hn::Add(hn::Mul(a_real, b_imag), hn::Mul(a_imag, b_real)), d, out + 2 * i);
+                            hn::Add(hn::Mul(a_real, b_imag), hn::Mul(a_imag, b_real)), d,
+                            out + 2 * i);
       continue;
     }
     const auto is_turned = hn::Lt(hn::Abs(b_real), hn::Abs(b_imag));

@@ -74,8 +74,8 @@ ShardTensor by_convolution(const ShardTensor& x, const TransformStep& step, int6
   });
   const ShardTensor product =
       transformed(signal, {{{kForward, dim}}}) * transformed(filter, {{{kForward, dim}}});
-  return chirped(resized(
-      transformed(product, {{{kBackward, dim}}, 1 / static_cast<double>(length)}), dim, n));
+  return chirped(
+      resized(transformed(product, {{{kBackward, dim}}, 1 / static_cast<double>(length)}), dim, n));
 }
 
 // The shifts of a sine or cosine transform are factors before and after a Fourier transform of one
@@ -105,8 +105,7 @@ ShardTensor composed_step(const ShardTensor& x, const TransformStep& step, int64
   const int dim = step.dim;
   const int64_t n = x.shape()[dim];
   if (step.trig) return by_padded_fourier(x, *step.trig, dim);
-  if (step.kind == kFromReal)
-    return resized(composed_step(x, {kForward, dim}, 0), dim, n / 2 + 1);
+  if (step.kind == kFromReal) return resized(composed_step(x, {kForward, dim}, 0), dim, n / 2 + 1);
   if (step.kind == kToReal)
     return real(
         transformed(resized(scale_conjugate_pairs(x, dim, real_length, 2), dim, real_length),

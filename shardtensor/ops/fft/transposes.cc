@@ -13,9 +13,8 @@ using PendingSteps = std::vector<TransformStep>;
 constexpr int kMovesOfHardStep = 3;
 
 bool have_same_axes(int dim, const std::vector<Placement>& a, const std::vector<Placement>& b) {
-  return std::ranges::equal(a, b, [dim](Placement x, Placement y) {
-    return (x == Shard(dim)) == (y == Shard(dim));
-  });
+  return std::ranges::equal(
+      a, b, [dim](Placement x, Placement y) { return (x == Shard(dim)) == (y == Shard(dim)); });
 }
 
 // Returns the placements in which the axes that cut `dim` have another placement.
@@ -92,8 +91,8 @@ class TransposeSearch {
       const int64_t pieces = spec.pieces(step.dim);
       if (pieces == 1 || (step.kind == TransformKind::kToReal && pending.size() > 1)) continue;
       for (const int to : spec.dims_but(step.dim)) {
-        const bool has_room = spec.shape[to] >= pieces ||
-                              (plan_.goal && plan_.goal->layout().pieces(to) == pieces);
+        const bool has_room =
+            spec.shape[to] >= pieces || (plan_.goal && plan_.goal->layout().pieces(to) == pieces);
         if (has_room && spec.pieces(to) == 1) transposes.push_back({step.dim, to});
       }
       if (step.kind == TransformKind::kFromReal) break;

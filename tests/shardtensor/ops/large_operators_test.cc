@@ -139,4 +139,3 @@ TEST_CASE("real transforms whose lengths have a large prime factor match the pla
 
 }  // namespace
 }  // namespace shardtensor::test
-

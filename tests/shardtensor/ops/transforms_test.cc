@@ -222,7 +222,8 @@ TEST_CASE("sine and cosine transforms solve Poisson's equation between walls", "
       EXPECT_EQ(found.spec(), spec);
       // If no wall fixes a value, the solution is known only up to a constant.
       const ShardTensor error = found - u;
-      EXPECT(largest_gap(error, zeros(spec) + (walls.shift == 0 ? mean(error) : Operand(0))) < 1e-13);
+      EXPECT(largest_gap(error, zeros(spec) + (walls.shift == 0 ? mean(error) : Operand(0))) <
+             1e-13);
     }
   });
 }
@@ -250,9 +251,9 @@ TEST_CASE("a round trip returns to the spec that it started from", "[ranks][devi
         const TransformFn real_trip = [&](const ShardTensor& u) {
           return irfftn(doubled(rfftn(u, {.dims = dims})), {n, dims});
         };
-        for (const ShardTensor& y : {ifftn(doubled(fftn(x, {.dims = dims})), {.dims = dims}),
-                                     idctn(doubled(dctn(x, {.dims = dims})), {.dims = dims}),
-                                     compile(real_trip)(x)}) {
+        for (const ShardTensor& y :
+             {ifftn(doubled(fftn(x, {.dims = dims})), {.dims = dims}),
+              idctn(doubled(dctn(x, {.dims = dims})), {.dims = dims}), compile(real_trip)(x)}) {
           EXPECT_EQ(y.placements(), placements);
           if (shape.size() > 1) EXPECT_EQ(y.spec(), spec);
           EXPECT(largest_gap(y, 2 * x) < 1e-13);

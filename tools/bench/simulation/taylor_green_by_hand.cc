@@ -6,13 +6,13 @@
 #include <array>
 #include <cmath>
 #include <numbers>
+#include <tuple>
 
 namespace shardtensor::tools {
 namespace {
 
 // This stage only prepares the first transforms.
 constexpr int kSetUp = -1;
-const bool kInPlace = getenv("INPLACE");
 
 fftw_complex* as_complex(double* values) { return reinterpret_cast<fftw_complex*>(values); }
 
@@ -34,9 +34,10 @@ TaylorGreenByHand::TaylorGreenByHand(ptrdiff_t side, double viscosity)
       forward_(nullptr, fftw_destroy_plan),
       backward_(nullptr, fftw_destroy_plan) {
   fftw_mpi_init();
+  // Plans in place were no faster.
   double* a = curl_[0].get();
-  double* b = kInPlace ? a : curl_[1].get();
-  const unsigned kFlags = (getenv("PATIENT") ? FFTW_PATIENT : FFTW_MEASURE) | FFTW_DESTROY_INPUT;
+  double* b = spare_[0].get();
+  constexpr unsigned kFlags = FFTW_MEASURE | FFTW_DESTROY_INPUT;
   forward_.reset(fftw_mpi_plan_dft_r2c_3d(n_, n_, n_, a, as_complex(b), MPI_COMM_WORLD,
                                           kFlags | FFTW_MPI_TRANSPOSED_OUT));
   backward_.reset(fftw_mpi_plan_dft_c2r_3d(n_, n_, n_, as_complex(a), b, MPI_COMM_WORLD,
@@ -67,15 +68,15 @@ TaylorGreenByHand::Field TaylorGreenByHand::make_field() const {
 
 void TaylorGreenByHand::to_grid(Field& field) {
   for (Array& array : field) {
-    fftw_mpi_execute_dft_c2r(backward_.get(), as_complex(array.get()), kInPlace ? array.get() : spare_[0].get());
-    if (!kInPlace) std::swap(array, spare_[0]);
+    fftw_mpi_execute_dft_c2r(backward_.get(), as_complex(array.get()), spare_[0].get());
+    std::swap(array, spare_[0]);
   }
 }
 
 void TaylorGreenByHand::to_spectra(Field& field) {
   for (Array& array : field) {
-    fftw_mpi_execute_dft_r2c(forward_.get(), array.get(), as_complex(kInPlace ? array.get() : spare_[0].get()));
-    if (!kInPlace) std::swap(array, spare_[0]);
+    fftw_mpi_execute_dft_r2c(forward_.get(), array.get(), as_complex(spare_[0].get()));
+    std::swap(array, spare_[0]);
   }
 }
 
@@ -112,7 +113,9 @@ void TaylorGreenByHand::finish_stage(double dt) {
   const auto velocity = pairs_of(velocity_);
   const auto curl = pairs_of(curl_);
   const auto [n, modes, viscosity] = std::tuple(n_, modes_, viscosity_);
-  const auto wavenumber = [n = n](ptrdiff_t i) { return static_cast<double>(2 * i < n ? i : i - n); };
+  const auto wavenumber = [n = n](ptrdiff_t i) {
+    return static_cast<double>(2 * i < n ? i : i - n);
+  };
   const double cut_off = static_cast<double>(n) / 3;
   const double scale = 1 / static_cast<double>(n * n * n);
   const double weight = dt / (kStage == 0 || kStage == 3 ? 6 : 3);

@@ -9,7 +9,8 @@ struct fftw_plan_s;
 namespace shardtensor::tools {
 
 /// This is the step of examples/taylor_green on FFTW-MPI's slabs over MPI_COMM_WORLD. Its plans are
-/// measured, its spectra stay transposed, and each stage has one loop in space and one over the spectra.
+/// measured, its spectra stay transposed, and each stage has one loop in space and one over the
+/// spectra.
 class TaylorGreenByHand {
  public:
   TaylorGreenByHand(ptrdiff_t side, double viscosity);
