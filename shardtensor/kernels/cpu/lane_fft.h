@@ -10,7 +10,7 @@
 namespace shardtensor::internal::cpu {
 
 // These two work as `transform` and `trig_transform` do. They return false, with nothing done,
-// for a length or kind that is left to FFTW. A line's bits depend on nothing but that line.
+// for lines that are left to FFTW. A line's bits do not depend on the other lines.
 
 bool transform_in_lanes(TransformKind kind, const Tensor& out, const Tensor& in, int dim,
                         double scale);

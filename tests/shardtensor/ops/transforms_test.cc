@@ -84,8 +84,9 @@ TEST_CASE("Fourier transforms match direct sums for every radix and memory order
       const auto wave = [n = static_cast<double>(n)](double k, double j) {
         return std::polar(1.0, -2 * pi * std::fmod(k * j, n) / n);
       };
-      for (const int dim : {1, 2}) {
-        const Shape shape = dim == 1 ? Shape{2, n, 11} : Shape{3, 3, n};
+      // Along dimension 0, the elements of a line are far apart.
+      for (int dim = n == 18 ? 0 : 1; dim < 3; ++dim) {
+        const Shape shape = std::array{Shape{n, 1, 4099}, Shape{2, n, 11}, Shape{3, 3, n}}[dim];
         const ShardTensor z = complex_signal_under(ShardSpec(mesh, shape, {Shard(0)}));
         for (const DType dtype : {DType::kComplex128, DType::kComplex64}) {
           set_context(to_string(z) + " as " + to_string(dtype));

@@ -26,7 +26,7 @@ SimulationCase taylor_green_case(int64_t side, int most_rounds = INT32_MAX) {
 }
 
 const SimulationCases kTaylorGreenCases({taylor_green_case(48), taylor_green_case(64),
-                                         taylor_green_case(96, 5), taylor_green_case(128, 3)});
+                                         taylor_green_case(96, 3), taylor_green_case(128, 3)});
 
 }  // namespace
 }  // namespace shardtensor::tools
