@@ -3,9 +3,9 @@
 #include <memory>
 #include <vector>
 
+#include "shardtensor/base/comm_plan.h"
 #include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/collectives/backend.h"
-#include "shardtensor/collectives/comm_plan.h"
 
 namespace shardtensor::internal {
 

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "shardtensor/collectives/comm_plan.h"
+#include "shardtensor/base/comm_plan.h"
 #include "shardtensor/collectives/traffic.h"
 
 namespace shardtensor::internal {

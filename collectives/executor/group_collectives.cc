@@ -35,7 +35,8 @@ void add_array_to(Signature& signature, const Region& array) {
 // Runs an all-reduce, or without `op` an all-gather.
 void run_repeated(ProcessGroup& group, const Signature& signature, std::optional<ReduceOp> op,
                   const Region& input, const Region& output, const Describe& describe) {
-  // Those make collectives too, which could push this one out of the cache.
+  // Deferred operators run first, since their collectives could push this one's plan out of the
+  // cache.
   run_deferred_exchanges();
   const std::array arrays = {input, output};
   std::shared_ptr<RecentCollectives>& recent = group.recent_collectives();

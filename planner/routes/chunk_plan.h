@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "shardtensor/base/comm_plan.h"
 #include "shardtensor/base/export.h"
-#include "shardtensor/collectives/comm_plan.h"
 #include "shardtensor/mesh/layout.h"
 #include "shardtensor/planner/routes/chunk_grid.h"
 

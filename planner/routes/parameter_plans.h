@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "shardtensor/collectives/comm_plan.h"
+#include "shardtensor/base/comm_plan.h"
 #include "shardtensor/mesh/layout.h"
 
 namespace shardtensor::internal {

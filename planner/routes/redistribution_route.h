@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "shardtensor/collectives/comm_plan.h"
+#include "shardtensor/base/comm_plan.h"
 #include "shardtensor/mesh/layout.h"
 #include "shardtensor/planner/routes/plan_key.h"
 

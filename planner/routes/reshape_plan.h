@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "shardtensor/collectives/comm_plan.h"
+#include "shardtensor/base/comm_plan.h"
 #include "shardtensor/mesh/layout.h"
 
 namespace shardtensor::internal {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "shardtensor/collectives/comm_plan.h"
+#include "shardtensor/base/comm_plan.h"
 #include "shardtensor/mesh/layout.h"
 
 namespace shardtensor::internal {

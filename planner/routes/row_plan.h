@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "shardtensor/collectives/comm_plan.h"
+#include "shardtensor/base/comm_plan.h"
 
 namespace shardtensor::internal {
 

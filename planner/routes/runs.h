@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "shardtensor/collectives/comm_plan.h"
+#include "shardtensor/base/comm_plan.h"
 #include "shardtensor/mesh/halo_options.h"
 #include "shardtensor/mesh/layout.h"
 

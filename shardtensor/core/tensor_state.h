@@ -96,6 +96,13 @@ struct TensorState {
     if (local.defined()) storage().data();
   }
 
+  /// Begins a write that leaves the ghost cells alone, so that constant edges need no refilling.
+  void begin_writing_owned_cells(const char* operation) const {
+    const bool has_constant_ghosts = constant_ghosts_at == storage().version();
+    storage().begin_write(operation);
+    if (has_constant_ghosts) constant_ghosts_at = storage().version();
+  }
+
   /// Returns the storage. Tensors that alias each other have the same one, on every rank.
   const Storage& storage() const { return shared != nullptr ? *shared : local.storage(); }
   std::shared_ptr<const Storage> shared_storage() const {

@@ -80,10 +80,8 @@ void add_cell(const std::vector<BlockSource>& sources, const Box& cell, Range co
     run = locate(sources[index], cell, columns.begin);
   if (!run) run.emplace().array = zeros;
   run->leading_steps.resize(std::max(cell.shape.size() - 1, 0));
-  const bool continues = !runs.empty() && runs.back().array == run->array &&
-                         runs.back().offset == run->offset && runs.back().step == run->step &&
-                         runs.back().leading_steps == run->leading_steps;
-  if (!continues) runs.emplace_back(std::move(*run)).begin = columns.begin;
+  if (runs.empty() || !runs.back().continues(*run))
+    runs.emplace_back(std::move(*run)).begin = columns.begin;
   runs.back().end = columns.end;
 }
 

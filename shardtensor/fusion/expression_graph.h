@@ -29,21 +29,21 @@ bool is_ordinary(const Scalar& number);
 
 struct Expression {
   enum class Kind : uint8_t {
-    /// A tensor that is in memory.
+    /// The expression reads a tensor that is in memory.
     kInput,
-    /// The same number in every element.
+    /// The expression has the same number in every element.
     kNumber,
-    /// The int64 `dot(index, steps)` at each index.
+    /// The expression has the int64 `dot(index, steps)` at each index.
     kPositions,
-    /// An instruction on operands that have the expression's own spec.
+    /// The expression applies an instruction to operands that have its own spec.
     kCompute,
-    /// The elements of the operand that a map chooses.
+    /// The expression takes the elements of the operand that a map chooses.
     kGather,
-    /// The elements of the first operand where a map has any, and those of the second elsewhere.
+    /// The expression takes the first operand where a map has elements, and the second elsewhere.
     kOverlay,
-    /// The totals of the operand, over the dimensions in which the expression has the extent 1.
+    /// The expression totals the operand over the dimensions in which it has the extent 1.
     kReduce,
-    /// A write of the operand to a tensor that is in memory. It has no value.
+    /// The expression writes the operand to a tensor that is in memory. It has no value.
     kStore,
   };
 

@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "shardtensor/collectives/comm_plan.h"
+#include "shardtensor/base/comm_plan.h"
 #include "shardtensor/fusion/expression_graph.h"
 #include "shardtensor/kernels/cpu/fused_sweep.h"
 

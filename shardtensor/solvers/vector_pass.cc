@@ -12,10 +12,7 @@ VectorPass& VectorPass::append(VectorStep::Kind kind, const ShardTensor* out, co
   const Tensor* target = nullptr;
   if (out != nullptr) {
     const TensorState& state = *out->shared_state();
-    // The ghost cells beyond constant edges need no refilling after this write.
-    const bool has_constant_ghosts = state.constant_ghosts_at == state.storage().version();
-    state.storage().begin_write(operation());
-    if (has_constant_ghosts) state.constant_ghosts_at = state.storage().version();
+    state.begin_writing_owned_cells(operation());
     target = &state.local;
   } else {
     ++product_count_;

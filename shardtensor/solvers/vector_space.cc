@@ -15,8 +15,8 @@ VectorSpace::VectorSpace(const ShardTensor& model, uint64_t lineage)
       lineage_(lineage) {
   const std::shared_ptr<const Halo>& halo = model.shared_state()->halo;
   if (halo == nullptr) return;
-  halo_ = make_halo(spec(), checked_halo_options(operation(), without_constants(halo->options),
-                                                 spec().shape(), dtype_));
+  halo_ = make_halo(
+      spec(), checked_halo_options(operation(), without_constants(halo->options), spec(), dtype_));
 }
 
 double VectorSpace::epsilon() const {

@@ -45,13 +45,9 @@ uint64_t lineage_of_kernel(const CellSpace& space, const CellKernel& kernel) {
   return lineage.value();
 }
 
-void begin_writing_owned_cells(const CellSpace& space) {
+void begin_writing_outputs(const CellSpace& space) {
   for (const KernelField& field : space.fields) {
-    if (!is_output(field.parameter.role)) continue;
-    const TensorState& state = field.state();
-    const bool has_constant_ghosts = state.constant_ghosts_at == state.storage().version();
-    state.storage().begin_write(space.operation);
-    if (has_constant_ghosts) state.constant_ghosts_at = state.storage().version();
+    if (is_output(field.parameter.role)) field.state().begin_writing_owned_cells(space.operation);
   }
 }
 
@@ -140,7 +136,7 @@ void compute_own_cells(const CellSpace& space, const CellKernel& kernel, const B
     early = cells_before_exchange(early, field);
     if (std::ranges::count(exchanged, &field.state()) == 0) exchanged.push_back(&field.state());
   }
-  begin_writing_owned_cells(space);
+  begin_writing_outputs(space);
   FieldMemories memories;
   for (const KernelField& field : space.fields)
     memories.emplace_back(field, parts[memories.size()]);
@@ -203,8 +199,7 @@ void run_cell_kernel(const char* operation, const Cells& cells,
   const Box own = mesh.coordinate ? space.own_box() : whole({0});
   const RunningTotals totals(space, kernel.parameters, own.shape.numel());
   try {
-    mesh.coordinate ? compute_own_cells(space, kernel, own, totals)
-                    : begin_writing_owned_cells(space);
+    mesh.coordinate ? compute_own_cells(space, kernel, own, totals) : begin_writing_outputs(space);
   } catch (const Error& error) {
     // Ranks with empty shards never ran the function.
     if (collective_call || std::ranges::any_of(space.fields, is_copy)) mesh.reject(error);

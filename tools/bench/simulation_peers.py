@@ -16,6 +16,7 @@ CHECKSUM_TOLERANCE = 1e-9
 # Each target is for the cases whose names start with the first text, beside the given peer.
 TARGETS = [
     ("cg, 7-point, 128^3", "matrix-free PETSc", 0.6),
+    ("sparse product", "PETSc", 1.0),
 ]
 
 

@@ -131,12 +131,11 @@ FusedSweep::FusedSweep(std::shared_ptr<const TileProgram> program,
                 std::clamp<int64_t>(program_->widest_item(), 4, 8)) {}
 
 bool FusedSweep::Staged::share_with(const Staged& other) {
-  const auto length = [](const ColumnRun& run) { return run.end - run.begin; };
-  const ColumnRun ours = std::ranges::max(runs, {}, length);
-  const ColumnRun theirs = std::ranges::max(other.runs, {}, length);
+  const ColumnRun ours = std::ranges::max(runs, {}, &ColumnRun::length);
+  const ColumnRun theirs = std::ranges::max(other.runs, {}, &ColumnRun::length);
   if (is_one_row || other.is_one_row || ours.step == 0 || ours.array != theirs.array) return false;
   const int64_t shift = (theirs.offset - ours.offset) / ours.step;
-  if (std::abs(shift) > kMostShift || std::abs(shift) >= length(ours)) return false;
+  if (std::abs(shift) > kMostShift || std::abs(shift) >= ours.length()) return false;
   absl::InlinedVector<ColumnRun, 2> moved = other.runs;
   for (ColumnRun& run : moved) {
     run.begin += shift;
@@ -147,20 +146,16 @@ bool FusedSweep::Staged::share_with(const Staged& other) {
   }
   const int64_t begin = runs.front().begin;
   const int64_t end = runs.back().end;
-  const auto continues = [](const ColumnRun& a, const ColumnRun& b) {
-    return a.array == b.array && a.offset == b.offset && a.step == b.step &&
-           a.leading_steps == b.leading_steps;
-  };
   for (ColumnRun run : moved) {
     run.begin = std::max(run.begin, end);
     if (run.begin >= run.end) continue;
-    continues(runs.back(), run) ? void(runs.back().end = run.end) : runs.push_back(run);
+    runs.back().continues(run) ? void(runs.back().end = run.end) : runs.push_back(run);
   }
   for (ColumnRun run : moved | std::views::reverse) {
     run.end = std::min(run.end, begin);
     if (run.begin >= run.end) continue;
-    continues(runs.front(), run) ? void(runs.front().begin = run.begin)
-                                 : void(runs.insert(runs.begin(), run));
+    runs.front().continues(run) ? void(runs.front().begin = run.begin)
+                                : void(runs.insert(runs.begin(), run));
   }
   before = std::max(before, -shift);
   after = std::max(after, shift);
@@ -209,8 +204,8 @@ FusedSweep::Strip FusedSweep::make_strip(const Runs& runs, int64_t begin, int64_
       strip.is_transposed |= row_step != 0 && row_step < std::abs(run.step);
       staged.runs.push_back(run);
     }
-    const ColumnRun& first = strip.runs.emplace_back(std::ranges::max(
-        staged.runs, {}, [](const ColumnRun& run) { return run.end - run.begin; }));
+    const ColumnRun& first =
+        strip.runs.emplace_back(std::ranges::max(staged.runs, {}, &ColumnRun::length));
     if (slot >= inputs) strip.total_steps.push_back(first.step);
     if (program.is_total(slot)) continue;
 

@@ -30,8 +30,16 @@ struct ColumnRun {
   int64_t offset = 0;
   int64_t step = 0;
   /// There is one for each leading dimension of the block.
-  absl::InlinedVector<int64_t, 3> leading_steps = {};
-};
+  absl::InlinedVector<int64_t, 3> leading_steps = {int64_t length() const {return end - begin;
+}
+  /// Returns whether both runs find any column at the same address, so that one could serve for both.
+  bool continues(const ColumnRun& other) const {
+  return array == other.array && offset == other.offset && step == other.step &&
+         leading_steps == other.leading_steps;
+}
+};  // namespace shardtensor::internal::cpu
+}
+;
 
 class FusedSweep {
  public:

@@ -52,7 +52,7 @@ class Reduction {
   ShardTensor pending_result(ReduceOp op, const Tensor& totals, DType dtype, DType input) const;
   bool leaves_pending(DType dtype) const;
 
-  // The next three methods are the deferred forms of those above.
+  // Under `compile`, these methods defer a reduction instead of running it.
 
   /// Returns the totals of `terms`, combined over all ranks.
   ExpressionId defer_across(ExpressionGraph& graph, ReduceOp op, ExpressionId terms) const;

@@ -1,4 +1,4 @@
-#include "shardtensor/collectives/comm_plan.h"
+#include "shardtensor/base/comm_plan.h"
 
 #include <utility>
 
