@@ -30,24 +30,15 @@ struct ColumnRun {
   int64_t offset = 0;
   int64_t step = 0;
   /// There is one for each leading dimension of the block.
-  absl::InlinedVector<int64_t, 3> leading_steps = {int64_t length() const {return end - begin;
-}
-  /// Returns whether both runs find any column at the same address, so that one could serve for both.
+  absl::InlinedVector<int64_t, 3> leading_steps = {};
+
+  int64_t length() const { return end - begin; }
+  /// Returns whether both runs would find every column at the same address, and so can be joined.
   bool continues(const ColumnRun& other) const {
-  return array == other.array && offset == other.offset && step == other.step &&
-         leading_steps == other.leading_steps;
-}
-};  // namespace shardtensor::internal::cpu
-}
-;
-
-class FusedSweep {
- public:
-  /// For each input and output of the program, these are its runs in ascending order.
-  using Runs = std::vector<absl::InlinedVector<ColumnRun, 1>>;
-
-  /// Blocks that read what other ranks send run late, after all the others.
-  enum class Phase : uint8_t { kEarly, kLate };
+    return array == other.array && offset == other.offset && step == other.step &&
+           leading_steps == other.leading_steps;
+  }
+};
 
   /// `overwrites_input` says, for each output, whether it is the memory of an input.
   FusedSweep(std::shared_ptr<const TileProgram> program, std::vector<bool> overwrites_input);
