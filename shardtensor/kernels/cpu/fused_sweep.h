@@ -40,6 +40,14 @@ struct ColumnRun {
   }
 };
 
+class FusedSweep {
+ public:
+  /// For each input and output of the program, these are its runs in ascending order.
+  using Runs = std::vector<absl::InlinedVector<ColumnRun, 1>>;
+
+  /// Blocks that read what other ranks send run late, after all the others.
+  enum class Phase : uint8_t { kEarly, kLate };
+
   /// `overwrites_input` says, for each output, whether it is the memory of an input.
   FusedSweep(std::shared_ptr<const TileProgram> program, std::vector<bool> overwrites_input);
 
