@@ -141,6 +141,30 @@ def compiled_steps(report: Report) -> str:
     )
 
 
+def simulation(report: Report, compiled: Report) -> str:
+    """Compares each case with all its baselines, and the wave's kernel with Devito."""
+    waves = {
+        name.replace("wave", "wave kernel"): {"ours": times["kernel"], "Devito": times["Devito"]}
+        for name, times in compiled.items()
+        if "kernel" in times
+    }
+
+    def over_baselines(times: dict[str, float]) -> str:
+        return ", ".join(
+            f"{ours(times) / seconds:.2f} of {baseline}"
+            for baseline, seconds in times.items()
+            if baseline not in ("ours", "checksum")
+        )
+
+    return table(
+        ["Case", "Ours", "Ratios"],
+        (
+            [name, duration(ours(times)), over_baselines(times)]
+            for name, times in sorted((report | waves).items(), key=lambda case: case[0].lower())
+        ),
+    )
+
+
 def machine() -> str:
     def first_line(*command: str) -> str:
         return subprocess.check_output(command, text=True).splitlines()[0]
@@ -250,6 +274,7 @@ def tables(folder: Path) -> dict[str, str]:
         "headline steps": headline_steps(main),
         "headline compiled steps": headline_compiled_steps(compiled),
         "compiled steps": compiled_steps(compiled),
+        "simulation": simulation(read_report(folder / "simulation.json"), compiled),
         "moves": moves(main),
         "moves with the path off": moves_with_path_off(read_report(folder / "path_off.json")),
         "stencils": table(compared, against_first(main, "heat|wave", ["plain MPI"]))
