@@ -68,6 +68,16 @@ std::vector<int64_t> number_distinct_rows(std::span<int64_t> rows) {
   return distinct;
 }
 
+RowLists rows_by_peer(const std::vector<int64_t>& destinations, int64_t peers) {
+  std::vector<int64_t> counts(peers);
+  for (const int64_t peer : destinations) ++counts[peer];
+  RowLists lists = {std::vector<int64_t>(destinations.size()), starts_of(counts)};
+  Starts next = lists.starts;
+  for (int64_t row = 0; row < std::ssize(destinations); ++row)
+    lists.rows[next[destinations[row]]++] = row;
+  return lists;
+}
+
 RowRequests::RowRequests(std::vector<int64_t> wanted, const Starts& holders, int64_t own)
     : own_rows(std::move(wanted)) {
   const int64_t first = holders[own];

@@ -59,6 +59,10 @@ struct RowLists {
   Starts starts;
 };
 
+/// Lists the rows that go to each of so many `peers`, in ascending order. Row i goes to the peer
+/// `destinations[i]`.
+RowLists rows_by_peer(const std::vector<int64_t>& destinations, int64_t peers);
+
 /// Sorts the rows that a rank wants by the peers that hold them. A *place* is a position in the
 /// list of wanted rows, and the rows here count from the start of their holder's.
 struct RowRequests {

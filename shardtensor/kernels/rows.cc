@@ -1,6 +1,7 @@
 #include "shardtensor/kernels/rows.h"
 
 #include "shardtensor/kernels/device_kernels.h"
+#include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -16,6 +17,10 @@ void add_paired_rows(const Tensor& out, const Tensor& source, int dim, const Row
 }
 
 }  // namespace
+
+Tensor room_for_rows(int64_t count, const Tensor& like, int dim) {
+  return Tensor::empty(with_extent(like.shape(), dim, count), like.dtype(), like.device());
+}
 
 void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows) {
   copy_paired_rows(out, source, dim, {.from = rows});

@@ -10,6 +10,10 @@
 
 namespace shardtensor::internal {
 
+/// Returns an uninitialised tensor of `count` rows, with the shape, dtype and device that the rows
+/// of `like` have.
+Tensor room_for_rows(int64_t count, const Tensor& like, int dim);
+
 /// Sets row i of `out` to row `rows[i]` of `source`.
 void take_rows(const Tensor& out, const Tensor& source, int dim, std::span<const int64_t> rows);
 

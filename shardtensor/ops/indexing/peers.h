@@ -64,8 +64,7 @@ class Peers {
 int64_t largest_among(ProcessGroup& group, int64_t value);
 
 /// Returns, for each piece of `dim`, the value of a rank that has it. Collective over the mesh's
-/// metadata group, so that
-/// ranks outside the mesh learn them too.
+/// metadata group, so that ranks outside the mesh learn them too.
 template <typename T>
 std::vector<T> gather_by_piece(const ShardSpec& spec, int dim, const T& own) {
   const MeshState& mesh = spec.mesh().state();

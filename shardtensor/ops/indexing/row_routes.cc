@@ -6,13 +6,6 @@
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
-namespace {
-
-Tensor room_for_rows(int64_t count, const Tensor& like, int dim) {
-  return Tensor::empty(with_extent(like.shape(), dim, count), like.dtype(), like.device());
-}
-
-}  // namespace
 
 RowRoutes::RowRoutes(const DeviceMesh& mesh, const std::vector<int>& axes,
                      std::vector<int64_t> wanted, const Starts& starts, const Fingerprint& specs) {

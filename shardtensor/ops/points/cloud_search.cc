@@ -10,7 +10,7 @@
 #include "shardtensor/kernels/rows.h"
 #include "shardtensor/ops/points/coordinates.h"
 #include "shardtensor/ops/points/regions.h"
-#include "shardtensor/ops/points/rows_by_peer.h"
+#include "shardtensor/planner/routes/row_plan.h"
 #include "shardtensor/planner/sharding/solver.h"
 
 namespace shardtensor::internal {

@@ -7,7 +7,7 @@
 #include "shardtensor/kernels/rows.h"
 #include "shardtensor/ops/indexing/peers.h"
 #include "shardtensor/ops/points/coordinates.h"
-#include "shardtensor/ops/points/rows_by_peer.h"
+#include "shardtensor/planner/routes/row_plan.h"
 #include "shardtensor/planner/routes/window_plan.h"
 #include "shardtensor/planner/sharding/solver.h"
 #include "shardtensor/tensor/restride.h"
@@ -39,10 +39,6 @@ ShardSpec point_values_spec(const GridLocator& locator, const ShardSpec& positio
                                                    : std::vector<int64_t>());
   }
   return builder.spec();
-}
-
-Tensor empty_rows_like(const Tensor& like, int64_t rows) {
-  return Tensor::empty(with_extent(like.shape(), 0, rows), like.dtype(), like.device());
 }
 
 }  // namespace
@@ -144,8 +140,8 @@ void GridExchange::transfer(const GridTransfer& description, const GridWindow& w
   for (int64_t& row : sent.rows) row = strays[row];
   const Starts received = peers.incoming_for(sent.starts);
   const auto buffers_for = [&](const Tensor& rows) {
-    return Peers::RowBuffers{empty_rows_like(rows, sent.starts.back()),
-                             empty_rows_like(rows, received.back())};
+    return Peers::RowBuffers{room_for_rows(sent.starts.back(), rows, 0),
+                             room_for_rows(received.back(), rows, 0)};
   };
   const std::array buffers = {buffers_for(positions.local()), buffers_for(values)};
   const auto& [own_values, visiting_values] = buffers[1];

@@ -14,7 +14,7 @@
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/indexing/peers.h"
 #include "shardtensor/ops/points/coordinates.h"
-#include "shardtensor/ops/points/rows_by_peer.h"
+#include "shardtensor/planner/routes/row_plan.h"
 #include "shardtensor/planner/routes/runs.h"
 #include "shardtensor/tensor/restride.h"
 

@@ -32,15 +32,11 @@ class EntryDelivery {
     if (layout.pieces(0) == 1 || !rows.mesh().is_member()) return;
     peers_.emplace(rows.mesh(), cutting_axes(layout, 0), layout.fingerprint());
     const Starts starts = starts_of(layout.piece_lengths(0));
-    HolderFinder holder_of(starts);
-    std::vector<int64_t> counts(peers_->size());
-    for (const int64_t row : entries.rows) ++counts[holder_of(row)];
-    sent_ = starts_of(counts);
-    Starts next = sent_;
-    std::vector<int64_t> order(entries.rows.size());
-    for (int64_t entry = 0; entry < std::ssize(order); ++entry)
-      order[next[holder_of(entries.rows[entry])]++] = entry;
-    order_ = RowMap(std::move(order));
+    std::vector<int64_t> holders(entries.rows.size());
+    std::ranges::transform(entries.rows, holders.begin(), HolderFinder(starts));
+    RowLists sent = rows_by_peer(std::exchange(holders, {}), peers_->size());
+    order_ = RowMap(std::move(sent.rows));
+    sent_ = std::move(sent.starts);
     received_ = peers_->incoming_for(sent_);
     for (std::vector<int64_t>* list : {&entries.rows, &entries.columns}) {
       const Tensor outgoing = Tensor::empty({list->size()}, DType::kInt64);

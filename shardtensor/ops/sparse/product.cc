@@ -72,8 +72,7 @@ class SparseContraction final : public Primitive {
     const auto& [own, ghost] =
         result_ == kByColumn ? pattern_->transposed_blocks() : pattern_->blocks();
     const Tensor ghost_values = values.slice(0, own.entries(), values.numel());
-    RowTransfer ghosts = {Tensor::empty(with_extent(by_column.shape(), 0, pattern_->ghost_count()),
-                                        values.dtype(), values.device())};
+    RowTransfer ghosts = {room_for_rows(pattern_->ghost_count(), by_column, 0)};
     if (result_ == kByColumn) {
       ghost.multiply(ghosts.list, ghost_values, by_row);
       routes.start_sum(ghosts);
