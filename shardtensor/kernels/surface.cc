@@ -18,7 +18,7 @@ class SurfaceHierarchy {
     std::vector<Entry> entries;
     entries.reserve(given.size());
     for (const SurfaceTriangle& triangle : given)
-      entries.push_back({center_of(triangle), std::ssize(entries)});
+      entries.push_back({triangle.center(), std::ssize(entries)});
     triangles.reserve(given.size());
     nodes.reserve(given.size());
     add_subtree(entries);
@@ -41,10 +41,6 @@ class SurfaceHierarchy {
     Vector3 center;
     int64_t triangle;
   };
-
-  static Vector3 center_of(const SurfaceTriangle& triangle) {
-    return 1.0 / 3 * (triangle.corners[0] + triangle.corners[1] + triangle.corners[2]);
-  }
 
   static void halve(std::span<Entry> entries) {
     Vector3 low = entries[0].center;

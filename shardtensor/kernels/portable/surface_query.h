@@ -38,6 +38,7 @@ struct SurfaceTriangle {
   constexpr Vector3 normal() const {
     return (corners[1] - corners[0]).cross(corners[2] - corners[0]);
   }
+  constexpr Vector3 center() const { return 1.0 / 3 * (corners[0] + corners[1] + corners[2]); }
 
   Vector3 corners[3];
   int64_t vertices[3];

@@ -125,6 +125,24 @@ SHARDTENSOR_FN inline bool is_inside_surface(const SurfaceNode* nodes,
   return winding > 0.5;
 }
 
+/// Returns the unit normal of a triangle that points out of its body. Separate bodies may be turned
+/// differently, so this tries both sides. If they are alike, the whole surface's `orientation`
+/// decides.
+SHARDTENSOR_FN inline Vector3 outward_normal(const SurfaceNode* nodes,
+                                             const SurfaceTriangle* triangles,
+                                             const SurfaceTriangle& triangle, double orientation) {
+  const Vector3 across = triangle.normal();
+  const Vector3 normal = orientation / std::sqrt(across.squared()) * across;
+  const Vector3 center = triangle.center();
+  // The step is scaled by a length and not by the area, so that it outgrows rounding at a sliver.
+  double squared_size = 0;
+  for (const Vector3& corner : triangle.corners) squared_size += (corner - center).squared();
+  const Vector3 step = 1e-6 * std::sqrt(squared_size) * normal;
+  const bool points_inward = is_inside_surface(nodes, triangles, center + step) &&
+                             !is_inside_surface(nodes, triangles, center - step);
+  return points_inward ? -1 * normal : normal;
+}
+
 SHARDTENSOR_FN inline void surface_query_item(const CompactArgs<SurfaceQuery>& args, int64_t item) {
   const auto* nodes = args.array<SurfaceNode>(SurfaceQuery::kNodes);
   const auto* triangles = args.array<SurfaceTriangle>(SurfaceQuery::kTriangles);
@@ -154,9 +172,8 @@ SHARDTENSOR_FN inline void surface_query_item(const CompactArgs<SurfaceQuery>& a
   for (; count < 3; ++count) support[count] = support[0];
   // This near, rounding decides in which direction the point lies from the surface.
   const bool is_on_surface = is_found && nearest.squared <= 1e-24 * squared_size;
-  const Vector3 across = triangle.normal();
-  normal =
-      is_on_surface ? args.operation.orientation / std::sqrt(across.squared()) * across : Vector3();
+  normal = is_on_surface ? outward_normal(nodes, triangles, triangle, args.operation.orientation)
+                         : Vector3();
 }
 
 }  // namespace shardtensor::internal

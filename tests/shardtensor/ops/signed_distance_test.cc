@@ -148,6 +148,21 @@ TEST_CASE("the sign of a distance survives holes, flips, thin walls and sharp ti
   });
 }
 
+TEST_CASE("the gradient on a surface points outward for bodies that are turned differently",
+          "[ranks][devices]") {
+  on_ranks({2}, [](World& world) {
+    const DeviceMesh mesh(world, {2}, on_backend());
+    TriangleSoup bodies;
+    bodies.add_box({-1, -1, -1}, 1);
+    for (size_t x = 0; x < bodies.vertices.size(); x += 3) bodies.vertices[x] += 8;
+    bodies.add_box({2, 2, 2}, 1);
+    const ShardTensor points =
+        sharded({2, 0.25, 0.5, 9, 0.25, 0.5}, ShardSpec(mesh, {2, 3}, {Shard(0)}))
+            .set_requires_grad();
+    EXPECT_EQ(values_in(grad(sum(bodies.from(points).distances), {points})[0]), {1, 0, 0, 1, 0, 0});
+  });
+}
+
 // Returns the distance to a triangle, by narrowing down two nested convex searches.
 double distance_by_search(const double* corners, const double* point) {
   const auto least = [](const auto& fn) {
