@@ -146,6 +146,26 @@ TEST_CASE("sparse products have complex, second and forward derivatives, also in
   });
 }
 
+TEST_CASE("a solve with a sparse matrix has derivatives by its values", "[ranks][devices]") {
+  on_ranks({3}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const ShardTensor b = along(mesh, {1, -0.5, 0.75, 2}, DType::kFloat64);
+    const ShardTensor diagonals = along(mesh, {4, 5, 6, 7}, DType::kFloat64);
+    const ShardTensor couplings = along(mesh, {1, -0.5}, DType::kFloat64);
+    const ShardTensor rows = along(mesh, {0, 1, 2, 3, 0, 1, 3, 2}, DType::kInt64);
+    const ShardTensor columns = along(mesh, {0, 1, 2, 3, 3, 2, 0, 1}, DType::kInt64);
+    const auto solution = [&](const Tensors& in) {
+      const SparseMatrix matrix =
+          SparseMatrix::from_coo(b.spec(), rows, columns, concatenate({in[0], in[1], in[1]}, 0));
+      const auto jacobi = [inverse = 1 / diagonal(matrix)](const ShardTensor& r) {
+        return inverse * r;
+      };
+      return cg(matrix, in[2], {.rtol = 1e-13, .preconditioner = jacobi}).x;
+    };
+    expect_derivatives_match_differences(solution, {diagonals, couplings, b});
+  });
+}
+
 TEST_CASE("a sparse product promotes dtypes, and rounds halves once", "[ranks][devices]") {
   on_ranks({1, 3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
