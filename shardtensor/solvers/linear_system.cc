@@ -13,6 +13,21 @@ uint64_t lineage_of_solve(KrylovMethod method, const ShardTensor& b, const Solve
                  options.first_guess.defined() ? lineage_of(options.first_guess) : 0);
 }
 
+// Returns `map` less its value at 0. A solve can converge although `apply` adds a small constant,
+// and that constant has no part in the solves for derivatives.
+LinearMap without_constant_term(const VectorSpace& space, LinearMap map) {
+  const ShardTensor zero = space.make_argument();
+  zero.local().fill(0);
+  const ShardTensor constant = space.make();
+  VectorPass(space).scale(constant, 1, map(zero)).run();
+  if (!(norm_of_vector(space, constant) > 0)) return map;
+  return [&space, map, constant](const ShardTensor& x) {
+    ShardTensor difference = space.make();
+    VectorPass(space).add(difference, map(x), -1, constant).run();
+    return difference;
+  };
+}
+
 }  // namespace
 
 LinearSystem::LinearSystem(KrylovMethod method, const LinearMap& apply, const ShardTensor& b,
@@ -56,6 +71,14 @@ void LinearSystem::record() {
     if (!matrix->adjoint) matrix->function->note_captures(MapSample::argument(space_));
   }
   if (!apply_.adjoint) sample_.emplace(space_, (*apply_.function)(MapSample::argument(space_)));
+}
+
+void LinearSystem::require_wall_derivatives() const {
+  if (apply_.adjoint) return;
+  fail_argument(
+      "%s: the values of a wall of b need a gradient, but %s; read the ghost cells through "
+      "local_map with the option with_halo, or give the wall their detach()",
+      operation(), kUnrecordedApply);
 }
 
 // The gradient gets a copy of `x`, so that the program may write to the solution.
@@ -112,8 +135,9 @@ ShardTensor LinearSystem::solve_for_derivative(bool is_adjoint, const ShardTenso
     preconditioner_.function.reset();
   // The adjoint is the cheaper to replay, and for `cg` it is the same matrix.
   is_adjoint |= method_ == KrylovMethod::kCg;
+  const LinearMap apply = apply_.as_map(space_, is_adjoint);
   return run_cycles({method_, derivative_options_, /*is_for_derivative=*/true},
-                    {space_, apply_.as_map(space_, is_adjoint),
+                    {space_, apply_.adjoint ? apply : without_constant_term(space_, apply),
                      preconditioner_.as_map(space_, is_adjoint)},
                     right_side, space_.make_argument())
       .x;

@@ -24,12 +24,14 @@ class LinearSystem {
 
   const VectorSpace& space() const { return space_; }
 
-  // The next four methods are for the solver's own call, in this order.
+  // The next five methods are for the solver's own call, in this order.
 
   /// Does the solve that the program has asked for, and records no derivatives.
   SolverResult solve(const ShardTensor& b, const SolverOptions& options);
   /// Gets ready for derivatives.
   void record();
+  /// Throws if `apply` may read ghost cells in a way that the graph does not show.
+  void require_wall_derivatives() const;
   /// Returns `apply(x)` with its derivatives by what `apply` captures.
   ShardTensor apply_with_derivatives(const ShardTensor& x);
   /// Drops the functions that were recorded.

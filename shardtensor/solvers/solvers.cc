@@ -1,8 +1,10 @@
 #include "shardtensor/solvers/solvers.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
+#include "shardtensor/core/halo_walls.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/solvers/implicit_derivatives.h"
 
@@ -28,6 +30,11 @@ void check_solver_arguments(const LinearMap& apply, const ShardTensor& b,
     throw_invalid_argument("the first guess has to have the shape of b, and be real if that is");
 }
 
+bool has_differentiated_wall(const ShardTensor& field) {
+  return std::ranges::any_of(faces_of(field.shared_state()->halo.get()),
+                             [](const WallFace& face) { return is_differentiated(face.values); });
+}
+
 SolverResult solve_iteratively(const char* name, KrylovMethod method, const LinearMap& apply,
                                const ShardTensor& b, const SolverOptions& options) {
   const std::array operands = {b, options.first_guess};
@@ -35,9 +42,11 @@ SolverResult solve_iteratively(const char* name, KrylovMethod method, const Line
   check_solver_arguments(apply, b, options);
   const auto system = std::make_shared<LinearSystem>(method, apply, b, options);
   SolverResult result = system->solve(b, options);
-  if (!is_differentiated(b) && !system->has_variables()) return result;
+  const bool walls_vary = has_differentiated_wall(b);
+  if (!is_differentiated(b) && !system->has_variables() && !walls_vary) return result;
 
   system->record();
+  if (walls_vary) system->require_wall_derivatives();
   const ShardTensor residual =
       system->has_variables() ? b - system->apply_with_derivatives(result.x) : b;
   result.x = with_implicit_derivatives(system, /*is_adjoint=*/false, result.x, residual);

@@ -129,6 +129,59 @@ TEST_CASE("a solve has derivatives for Partial tensors, halos and a singular mat
   });
 }
 
+TEST_CASE("derivatives of a solve reach the walls of b, or it throws", "[ranks]") {
+  on_ranks({3}, [](World& world) {
+    const ShardSpec spec = grid_spec(world, {4, 2});
+    const SolveInputs point = {seeded_field(ShardSpec(spec.mesh(), {2}, {Shard(0)}), 1),
+                               seeded_field(ShardSpec(spec.mesh(), {4}, {Shard(0)}), 2),
+                               seeded_field(spec, 3)};
+    const auto walled = [](const SolveInputs& in) {
+      return with_halo(in[2], {.width = {1, 1},
+                               .boundary = {{Dirichlet(in[0]), Dirichlet(1.0)},
+                                            Neumann(in[1], {.spacing = 0.5})}});
+    };
+    const auto by_local_map = [](const ShardTensor& u) {
+      const auto laplace = [](const SolveInputs& parts) {
+        return slice(slice(grid_operator(parts[0], 0), 0, 1, -1), 1, 1, -1);
+      };
+      return local_map(laplace, {u}, {.with_halo = true});
+    };
+    const auto by_stencil = [](const ShardTensor& u) { return grid_stencil(empty_like(u), u, 0); };
+    // This hides the walls from the graph, as `exchange_halo` and a loop over pointers do.
+    const auto unseen = [&](const ShardTensor& u) {
+      const no_grad guard;
+      return by_stencil(u);
+    };
+    for (const auto solve : {cg, gmres}) {
+      const auto solved = [&](const SolveInputs& in) {
+        return solve(by_local_map, walled(in), {.rtol = kTightTolerance}).x;
+      };
+      check_solve_derivatives(solved, point);
+      check_solve_derivatives(
+          [&](const SolveInputs& in) { return solved({in[0], point[1], point[2]}); }, {point[0]},
+          /*checks_second=*/false);
+
+      const ShardTensor b = walled({(1 * point[0]).set_requires_grad(), point[1], point[2]});
+      EXPECT_ERROR(solve(by_stencil, b, {}), "gradient", "detach()");
+      EXPECT_ERROR(solve(unseen, b, {}), "a wall of b", "local_map");
+    }
+    const auto by_source = [&](const SolveInputs& in) {
+      return cg(by_stencil, walled({point[0], point[1], in[0]}), {.rtol = kTightTolerance}).x;
+    };
+    check_solve_derivatives(by_source, {point[2]});
+  });
+}
+
+TEST_CASE("a small constant that apply adds does not reach the derivatives", "[ranks]") {
+  on_ranks({3}, [](World& world) {
+    const ShardTensor b = seeded_field(grid_spec(world), 1).set_requires_grad();
+    const ShardTensor weights = 1e-8 * seeded_field(b.spec(), 2);
+    const auto affine = [](const ShardTensor& u) { return 2 * u + 1e-8; };
+    cg(affine, b).x.backward(weights);
+    EXPECT(distance_between(b.grad(), weights / 2) < 1e-12);
+  });
+}
+
 TEST_CASE("a solve has third derivatives", "[ranks]") {
   on_ranks({1}, [](World& world) {
     const ShardSpec spec = grid_spec(world, {1});

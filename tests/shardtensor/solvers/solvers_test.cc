@@ -132,6 +132,41 @@ TEST_CASE("cg converges as fast with predicted norms as with measured ones", "[r
   });
 }
 
+TEST_CASE("the walls of b are the boundary values of the solution", "[ranks]") {
+  on_ranks({1, 4}, [](World& world) {
+    const DeviceMesh square(world, {world.size() == 4 ? 2 : 1, -1}, on_backend());
+    for (const ShardSpec& spec :
+         {grid_spec(world, {3, 5}), ShardSpec(square, {3, 5}, {Shard(0), Shard(1)})}) {
+      set_context(to_string(spec));
+      const auto laplace = [](const ShardTensor& u) { return grid_stencil(empty_like(u), u, 0); };
+      // Walls are exact for a plane, which solves Laplace's equation.
+      const auto expect_plane = [&](const PerDimension<Edge>& walls, double along_row) {
+        const ShardTensor plane = from_function<double>(
+            spec, [&](const Shape& i) { return double(i[0]) + along_row * double(i[1]); });
+        const ShardTensor b = with_halo(0 * plane, {.width = {1, 1}, .boundary = walls});
+        for (const auto solve : {cg, gmres}) {
+          EXPECT(distance_between(solve(laplace, b, {.rtol = 1e-12}).x, plane) < 1e-9);
+          const SolverOptions options = {
+              .rtol = 1e-12,
+              .preconditioner = [](const ShardTensor& r) { return r / 4; },
+              .first_guess = plane + 1};
+          const ShardTensor x = solve(laplace, b, options).x;
+          EXPECT(distance_between(x, plane) < 1e-9 && distance_between(laplace(x), b) < 1e-9);
+        }
+      };
+      expect_plane({{Dirichlet(-0.5), Dirichlet(2.5)}, Neumann(0)}, 0);
+
+      const ShardSpec line(spec.mesh(), {5}, std::vector(spec.placements().size(), Shard(0)));
+      const ShardTensor values =
+          from_function<double>(line, [](const Shape& i) { return 2 * double(i[0]) - 0.5; });
+      const WallOptions unit = {.spacing = 1};
+      expect_plane({{Dirichlet(values), Neumann(1, unit)},
+                    {Neumann(-2, unit), Neumann(0 * sum(values) + 2, unit)}},
+                   2);
+    }
+  });
+}
+
 TEST_CASE("apply and the preconditioner get the halo of b, and may share a buffer", "[ranks]") {
   on_ranks({1, 3}, [](World& world) {
     const ShardTensor source = seeded_field(grid_spec(world, {7, 37}), 1);
