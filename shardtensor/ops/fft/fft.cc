@@ -162,7 +162,7 @@ ShardTensor run_transform(const char* name, TransformKind kind, const ShardTenso
                            to_string(out.shape()), to_string(result_shape));
   }
 
-  const HistoryUpdate update = history_after(x, spec.dims, !spec.is_forward());
+  const HistoryUpdate update = history_after(x, spec.dims, !spec.is_forward(), result_shape);
   spec.goal = out.defined() ? without_partial(out.spec()) : update.origin;
   ShardTensor input = x;
   for (const int dim : spec.dims)

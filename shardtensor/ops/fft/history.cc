@@ -5,14 +5,19 @@
 
 namespace shardtensor::internal {
 
-HistoryUpdate history_after(const ShardTensor& x, const std::vector<int>& dims, bool is_inverse) {
+HistoryUpdate history_after(const ShardTensor& x, const std::vector<int>& dims, bool is_inverse,
+                            const Shape& result_shape) {
   std::vector<TransformHistory::Entry> entries;
   if (const auto& history = x.shared_state()->transforms) entries = history->entries;
   uint32_t own = 0;
   for (const int dim : dims) own |= 1U << dim;
   uint32_t undone = 0;
   for (TransformHistory::Entry& entry : entries) {
-    if (entry.is_inverse != is_inverse) undone |= entry.dims & own;
+    for (const int dim : dims) {
+      // A forward transform to another length, such as `fftn` after `irfftn`, undoes nothing.
+      const bool fits = is_inverse || entry.input.shape()[dim] == result_shape[dim];
+      if (entry.is_inverse != is_inverse && fits) undone |= entry.dims & (1U << dim);
+    }
     entry.dims &= ~own;
   }
 

@@ -31,7 +31,9 @@ struct HistoryUpdate {
   std::optional<ShardSpec> origin;
 };
 
-/// Returns what follows from transforming `x` along `dims`. It runs inside an `OperatorCall`.
-HistoryUpdate history_after(const ShardTensor& x, const std::vector<int>& dims, bool is_inverse);
+/// Returns what follows from transforming `x` along `dims`, to a result of `result_shape`. It runs
+/// inside an `OperatorCall`.
+HistoryUpdate history_after(const ShardTensor& x, const std::vector<int>& dims, bool is_inverse,
+                            const Shape& result_shape);
 
 }  // namespace shardtensor::internal

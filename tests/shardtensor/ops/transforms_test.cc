@@ -318,6 +318,17 @@ TEST_CASE("a spectrum that was made afresh returns along the usual way", "[ranks
   });
 }
 
+TEST_CASE("a forward transform returns only to a spectrum of its own lengths", "[ranks]") {
+  on_ranks({2}, [](World& world) {
+    const ShardSpec spec(DeviceMesh(world, {-1}, on_backend()), {6, 4}, {Shard(0)});
+    const ShardTensor field = irfftn(complex_signal_under(spec));
+    EXPECT_EQ(field.placements()[0], Shard(0));
+    EXPECT_EQ(rfftn(field).spec(), spec);
+    EXPECT_EQ(fftn(field).placements()[0], Shard(1));
+    EXPECT_EQ(ifftn(fftn(field)).spec(), field.spec());
+  });
+}
+
 TEST_CASE("transforms write to out, under any layout and in place", "[ranks][devices]") {
   on_ranks({1, 3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
