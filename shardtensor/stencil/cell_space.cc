@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/core/halo_walls.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/stencil/stray_reads.h"
 
@@ -24,6 +25,10 @@ void check_tensor(const char* operation, const KernelField& field, const ShardTe
         "%s: %s needs a gradient, which a kernel cannot give; write the step with operators and "
         "wrap it in compile, which fuses it and its gradient, or pass the tensor's detach()",
         operation, to_string(tensor));
+  }
+  if (field.parameter.role == Role::kReadAround) {
+    for (const WallFace& face : faces_of(field.state().halo.get()))
+      refuse_gradient(operation, face.values);
   }
   if (SavedTensorHooks* hooks = thread_context.saved_tensor_hooks) hooks->see(tensor);
   if (tensor.device().type != lead.device().type) {
