@@ -26,6 +26,8 @@ void accumulate_in(GradientSlot& slot, const ShardTensor& gradient, bool is_diff
         can_adopt ? wrap(slot.spec, gradient.local()) : copy_as(gradient, slot.spec, slot.dtype),
         lineage_of(gradient));
   }
+  // Whether a gradient has a spectrum's history depends on how it was fused and adopted.
+  slot.gradient.shared_state()->transforms = nullptr;
 }
 
 // What was passed to `backward` may be a leaf's own gradient, which is about to be added to.

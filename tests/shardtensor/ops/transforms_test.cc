@@ -329,6 +329,20 @@ TEST_CASE("a forward transform returns only to a spectrum of its own lengths", "
   });
 }
 
+TEST_CASE("a gradient has no origin, whether or not it was compiled", "[ranks]") {
+  on_ranks({2}, [](World& world) {
+    const ShardSpec spec(DeviceMesh(world, {-1}, on_backend()), {6, 4}, {Shard(0)});
+    const ShardTensor modes = fft(signal_under(spec), {.dim = 0});
+    const TransformFn loss = [&](const ShardTensor& w) { return sum(real(w * modes)); };
+    for (const TransformFn& fn : {loss, TransformFn(compile(loss))}) {
+      const ShardTensor w = complex_signal_under(modes.spec()).set_requires_grad();
+      EXPECT_EQ(ifft(grad(fn(w), {w})[0], {.dim = 0}).spec(), modes.spec());
+      fn(w).backward();
+      EXPECT_EQ(ifft(w.grad(), {.dim = 0}).spec(), modes.spec());
+    }
+  });
+}
+
 TEST_CASE("transforms write to out, under any layout and in place", "[ranks][devices]") {
   on_ranks({1, 3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
