@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "shardtensor/base/scalar.h"
@@ -57,8 +58,8 @@ inline Edge Keep() { return {Edge::Kind::kKeep}; }
 template <typename T>
 struct Sides {
   Sides() = default;
-  Sides(T both) : before(both), after(both) {}  // NOLINT(google-explicit-constructor)
-  Sides(T low, T high) : before(low), after(high) {}
+  Sides(const T& both) : before(both), after(both) {}  // NOLINT(google-explicit-constructor)
+  Sides(T low, T high) : before(std::move(low)), after(std::move(high)) {}
 
   T before = {};
   T after = {};

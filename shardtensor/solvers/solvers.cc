@@ -41,7 +41,11 @@ SolverResult solve_iteratively(const char* name, KrylovMethod method, const Line
   const OperatorCall call(name, std::span(operands).first(operands[1].defined() ? 2 : 1));
   check_solver_arguments(apply, b, options);
   const auto system = std::make_shared<LinearSystem>(method, apply, b, options);
+  const uint64_t lineage_of_b = lineage_of(b);
   SolverResult result = system->solve(b, options);
+  if (lineage_of(b) != lineage_of_b)
+    throw_invalid_argument(
+        "a function wrote to b during the solve; make its buffer with empty_like(b)");
   const bool walls_vary = has_differentiated_wall(b);
   if (!is_differentiated(b) && !system->has_variables() && !walls_vary) return result;
 

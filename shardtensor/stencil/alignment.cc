@@ -80,9 +80,9 @@ std::vector<int64_t> lengths_over(const CutPoints& cells, const FieldDim& along,
 ShardSpec spec_over_cells(const CellSpace& space, const KernelField& field) {
   const KernelField& lead = space.lead();
   const Shape& shape = field.tensor.shape();
-  std::vector<Placement> placements;
-  for (int axis = 0; axis < lead.tensor.mesh().shape().size(); ++axis)
-    placements.push_back(placement_over_cells(space, field, axis));
+  std::vector<Placement> placements = lead.tensor.placements();
+  for (int axis = 0; axis < std::ssize(placements); ++axis)
+    placements[axis] = placement_over_cells(space, field, axis);
   std::vector<std::vector<int64_t>> lengths(shape.size());
   for (int dim = 0; dim < space.shape.size(); ++dim) {
     const FieldDim& along = field.dims[dim];

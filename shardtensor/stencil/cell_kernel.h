@@ -20,6 +20,7 @@ namespace shardtensor::internal {
 
 /// Refers to a `ShardTensor` or to a `CellField`.
 struct FieldArgument {
+  explicit FieldArgument(const Tensor& field) = delete;  // Pass the ShardTensor, not its local().
   explicit FieldArgument(const ShardTensor& field) : tensor(&field) {}
   template <Resolution kResolution>
   explicit FieldArgument(const CellField<kResolution>& field)
@@ -118,14 +119,15 @@ class KernelRunner {
     const auto on_cpu = [](void* function, const Rows& rows, LoopRequest& request) {
       RowLoops<Fn, Bs...>::run(rows, **static_cast<Fn**>(function), request);
     };
-    CellKernel kernel = {CellCall<Bs...>::kParameters, {on_cpu, fn}, {}, hash_of_type<Plain>()};
+    CellKernel kernel = {
+        CellCall<Bs...>::kParameters, {on_cpu, static_cast<void*>(fn)}, {}, hash_of_type<Plain>()};
     if constexpr (GpuLauncher<Plain>::value) {
       const auto on_gpu = [](void* function, const Rows& rows, LoopRequest& request) {
         GpuLauncher<Plain>::launch(
             Geometry(rows, request.most_threads),
             GpuCells<Plain, Bs...>(rows, **static_cast<Fn**>(function), request), request.stream);
       };
-      kernel.on_gpu = RowKernel{on_gpu, fn};
+      kernel.on_gpu = RowKernel{on_gpu, static_cast<void*>(fn)};
     }
     return kernel;
   }

@@ -101,6 +101,22 @@ SHARDTENSOR_FN SHARDTENSOR_INLINE T pow(T base, T exponent) {
   }
 }
 
+/// Raises `base` to a whole power by multiplying, which is quickest for a small constant.
+SHARDTENSOR_FN SHARDTENSOR_INLINE double pow(double base, internal::Exactly<int> exponent) {
+  double result = 1;
+  for (int rest = exponent.value; rest != 0; rest /= 2) {
+    if (rest % 2 != 0) result *= base;
+    base *= base;
+  }
+  return exponent.value < 0 ? 1 / result : result;
+}
+
+SHARDTENSOR_FN SHARDTENSOR_INLINE float floor(internal::Exactly<float> x) {
+  return std::floor(x.value);
+}
+SHARDTENSOR_FN SHARDTENSOR_INLINE double floor(internal::Exactly<double> x) {
+  return std::floor(x.value);
+}
 SHARDTENSOR_FN SHARDTENSOR_INLINE float sqrt(internal::Exactly<float> x) {
   return SHARDTENSOR_SQRT(32, x.value);
 }

@@ -145,11 +145,17 @@ FieldDim match_dim(const CellSpace& space, const KernelField& field, int cell_di
   // Extents that differ by accident are an error, so staggering needs some other sign of intent.
   const bool may_differ = ratio > 1 || has_ghosts || has_selection;
   if (std::abs(extent * along.divisor - cells * along.multiplier) > (may_differ ? ratio : 0)) {
+    if (along.multiplier > 1)
+      fail_shape(space, field,
+                 "a finer field has the cells' extents times the ratio, to within one coarse cell");
+    if (along.divisor > 1)
+      fail_shape(
+          space, field,
+          "a coarser field has the cells' extents over the ratio, to within one coarse cell");
     fail_shape(space, field,
-               ratio > 1 ? "their extents have to be in the given ratio, to within one coarse cell"
-                         : "make them equal, or mark another grid with finer or coarser. A "
-                           "staggered extent may differ by one if the field is read through an At "
-                           "with ghost cells there, or if the call has a box or a margin");
+               "make them equal, or mark another grid with finer or coarser. A staggered extent "
+               "may differ by one if the field is read through an At with ghost cells there, or if "
+               "the call has a box or a margin");
   }
   if (field.parameter.role == Role::kReadAround)
     along.reach = {width.before, along.multiplier - 1 + width.after};

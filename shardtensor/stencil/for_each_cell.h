@@ -22,11 +22,13 @@
 namespace shardtensor {
 namespace internal {
 
-template <typename Result, typename... Parameters>
-KernelRunner<BindingFor<Parameters>...> runner_for(const std::function<Result(Parameters...)>&) {
+template <typename Fn, typename Result, typename... Parameters>
+auto runner_for(const std::function<Result(Parameters...)>& /*signature*/) {
+  static_assert(std::is_invocable_v<std::add_const_t<Fn>&, Parameters...>,
+                "the function cannot be mutable, since cells are visited in no fixed order");
   static_assert(std::is_void_v<Result>,
                 "set the outputs through T& parameters, and return nothing");
-  return {};
+  return KernelRunner<BindingFor<Parameters>...>();
 }
 
 /// Runs a function that takes an argument of one binding for each input, and returns its output.
@@ -69,8 +71,8 @@ auto for_each_cell(const Cells& cells, Args&&... fields_then_fn) {
         static_assert(
             requires { std::function{fn}; },
             "the last argument is a function with a type, not auto, for each parameter");
-        return decltype(internal::runner_for(std::function{fn}))::run("for_each_cell", cells, fn,
-                                                                      fields...);
+        return decltype(internal::runner_for<std::decay_t<decltype(fn)>>(std::function{fn}))::run(
+            "for_each_cell", cells, fn, fields...);
       },
       fields_then_fn...);
 }

@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/halo_round.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/stencil/alignment.h"
@@ -99,7 +100,7 @@ Tensor part_to_use(const CellSpace& space, const KernelField& field) {
 }
 
 // Returns the cells of `own` that need none of the ghost cells which other ranks send to `field`.
-Box cells_before_exchange(Box own, const KernelField& field) {
+Box cells_before_exchange(const Box& own, const KernelField& field) {
   const HaloPlan& plan = field.state().halo->plan;
   // The exchange may still be reading cells that the kernel is about to change.
   if (plan.independent.empty() || field.is_also_output)
@@ -200,9 +201,11 @@ void run_cell_kernel(const char* operation, const Cells& cells,
   const RunningTotals totals(space, kernel.parameters, own.shape.numel());
   try {
     mesh.coordinate ? compute_own_cells(space, kernel, own, totals) : begin_writing_outputs(space);
-  } catch (const Error& error) {
-    // Ranks with empty shards never ran the function.
-    if (collective_call || std::ranges::any_of(space.fields, is_copy)) mesh.reject(error);
+  } catch (const std::exception&) {
+    // Other ranks may not meet this error, since the function ran on other cells there or not at
+    // all.
+    if (mesh.members != nullptr && (collective_call || std::ranges::any_of(space.fields, is_copy)))
+      mesh.members->reject(current_error());
     throw;
   }
   store_copied_outputs(space);

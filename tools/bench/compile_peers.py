@@ -318,7 +318,9 @@ def compare(report: str) -> None:
             print(f"  {times}   {verdict(ratio, target)}")
         if "kernel" in figures:
             ratio = figures["kernel"] / figures["Devito"]
-            print(f"  {f'as a kernel, over Devito {ratio:5.2f}':46}   {verdict(ratio, KERNEL_TARGET)}")
+            print(
+                f"  {f'as a kernel, over Devito {ratio:5.2f}':46}   {verdict(ratio, KERNEL_TARGET)}"
+            )
         extra = figures["first call"]
         print(f"  {f'first call {extra:+.3f} s':46}   {verdict(extra, FIRST_CALL_TARGET)}")
 

@@ -167,8 +167,9 @@ std::vector<int64_t> checked_indices(const ShardTensor& index, const ShardSpec& 
   // One pass is enough in the usual case, in which no index is negative or too large.
   if (first_outside(indices, 0, extent)) {
     if (const std::optional<int64_t> bad = first_outside(indices, lowest, extent))
-      problem = absl::StrFormat("the index %s is out of range for the extent %d",
-                                index_text(indices[*bad], index.dtype()), extent);
+      problem = absl::StrFormat(
+          "the index %s is out of range for the extent %d; use global indices from %d to %d",
+          index_text(indices[*bad], index.dtype()), extent, lowest, extent - 1);
     for (int64_t& value : indices) value += value < 0 ? extent : 0;
   }
   if (list.layout().pieces(0) > 1) throw_first_problem(*list.mesh().state().cpu_members(), problem);

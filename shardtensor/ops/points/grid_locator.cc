@@ -137,7 +137,8 @@ void GridLocator::fail_outside(int64_t row, int dim, double coordinate) const {
         row, coordinate, dim);
   throw_invalid_argument(
       "point %d has the coordinate %.12g along dimension %d, where the grid reaches from %.12g to "
-      "%.12g; clip the positions, pad the grid, or make that dimension periodic",
+      "%.12g; clip the positions, pad the grid, or make that dimension periodic. A grid's "
+      "components come last",
       row, coordinate, dim, line.origin,
       line.origin + static_cast<double>(line.extent - 1) / line.inverse_spacing);
 }

@@ -262,6 +262,7 @@ TEST_CASE("random walls pad as a plain model does, with and without compile", "[
 // The loss is quadratic, so central differences of it and of its gradient are exact.
 void check_wall_derivatives(WallTrial& trial, const TensorFunction& loss) {
   std::vector<ShardTensor> steps;
+  steps.reserve(trial.inputs.size());
   for (const ShardTensor& x : trial.inputs) steps.push_back(trial.drawn_like(x));
   const auto moved = [&](double length) {
     std::vector<ShardTensor> point;

@@ -47,9 +47,10 @@ TEST_CASE("a solve takes any number of dimensions, Partial tensors and any calla
     const DeviceMesh mesh(world, {-1}, on_backend());
     for (const auto solve : {cg, gmres}) {
       for (const Shape& shape : {Shape{}, Shape{0, 3}, Shape{1}, Shape{2, 3, 2, 3}, Shape{9001}}) {
-        const ShardSpec spec(mesh, shape, {shape.size() == 0 ? Replicate() : Shard(0)});
+        const ShardSpec spec(mesh, shape, {shape.empty() ? Replicate() : Shard(0)});
         const ShardTensor b = seeded_field(spec, 1);
         const SolverResult same =
+            // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter)
             solve([](const auto& u) -> const ShardTensor& { return u; }, b, {});
         EXPECT(same.iterations == (shape.numel() != 0 ? 1 : 0) &&
                distance_between(same.x, b) < 1e-12);
@@ -177,7 +178,7 @@ TEST_CASE("apply and the preconditioner get the halo of b, and may share a buffe
     const auto smooth = [&](const ShardTensor& r) {
       stencil<double>(buffer, r,
                       [](At<double> at) { return 4.5 * at(0, 0) + at(-1, 0) + at(0, -1); });
-      return buffer;
+      return ShardTensor(buffer);
     };
     for (const auto solve : {cg, gmres}) {
       const ShardTensor x =
@@ -260,7 +261,9 @@ TEST_CASE("the solvers refuse bad arguments", "[ranks]") {
     EXPECT_ERROR(cg([](const ShardTensor& u) { return sum(u); }, b), "apply returned",
                  "same shape");
     EXPECT_ERROR(cg([](const ShardTensor& u) { return u * std::complex(0.0, 1.0); }, b), "complex");
-    EXPECT_ERROR(cg([](ShardTensor u) { return u *= 2; }, b), "wrote to its argument");
+    EXPECT_ERROR(cg([](const ShardTensor& u) { return u *= 2; }, b), "wrote to its argument");
+    const ShardTensor reused = clone(b);
+    EXPECT_ERROR(cg([&](const ShardTensor& u) { return assign(reused, u); }, reused), "wrote to b");
     EXPECT_ERROR(cg([](const ShardTensor& u) { return slice(u, 7, 0); }, b), "cg: slice");
     EXPECT(cg(shifted_laplacian, b).residual <= 1e-5);
   });

@@ -398,6 +398,13 @@ TEST_CASE("a large kernel gives the same bits on any number of threads", "[threa
   EXPECT(std::isnan(greatest.item<double>()));
 }
 
+TEST_CASE("whole powers and floor take numbers") {
+  CHECK(shardtensor::pow(-1.5, 3) == -3.375);
+  CHECK(shardtensor::pow(2.0, -5) == 0.03125);
+  CHECK(shardtensor::pow(7.0, 0) == 1);
+  CHECK(shardtensor::floor(-1.5F) == -2);
+}
+
 TEST_CASE("a guarded division raises nothing while floating-point errors trap") {
   const ShardSpec spec(DeviceMesh(World::alone(), {1}), {64}, {Shard(0)});
   const ShardTensor x = from_function<double>(spec, [](const Shape& i) { return i[0] % 2 * 4; });

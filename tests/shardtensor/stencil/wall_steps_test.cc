@@ -122,7 +122,7 @@ TEST_CASE("walls give the ghost cells that the manual lists", "[ranks][devices]"
 
     const ShardTensor deposits = zeros_like(with_halo(
         along(mesh, {0, 0, 0, 0}), {.width = {1}, .boundary = {{Dirichlet(7), Neumann()}}}));
-    const Tensor cells = deposits.local_with_halo();
+    const Tensor& cells = deposits.local_with_halo();
     if (world.rank() == 0) cells.slice(0, 0, 1).fill(3);
     if (world.rank() == world.size() - 1) cells.slice(0, cells.numel() - 1, cells.numel()).fill(5);
     accumulate_halo(deposits);
