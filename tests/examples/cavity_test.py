@@ -46,7 +46,7 @@ class CavityTest(ProgramTest):
 
     def test_it_agrees_on_1_3_and_4_ranks(self):
         for size in (2, 68):
-            options = [f"--size={size}", "--duration=0.1", "--backend=mpi"]
+            options = [f"--size={size}", "--reynolds=20", "--duration=0.1", "--backend=mpi"]
             alone = self.velocity(*options, ranks=1)
             self.assertGreater(np.abs(alone).max(), 1e-3)
             for ranks in (3, 4):

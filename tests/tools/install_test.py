@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
+import unittest
 from pathlib import Path
 
 from tests.support.programs import BACKENDS, BRIDGE, ProgramTest
@@ -15,6 +16,8 @@ ROOT = Path(os.path.realpath("tools/install")).parent.parent
 BAZEL = Path(os.environ["XDG_CACHE_HOME"], "shardtensor/bin/bazel")
 # Bazel would take itself for part of a test, and use that test's folders.
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("TEST_")}
+# Compiling the library or all the examples again takes minutes, so only one target does that.
+BUILDS_ALL_HOSTS = os.environ.get("SHARDTENSOR_TEST_ALL_HOSTS") == "1"
 NVCC = os.environ.get("SHARDTENSOR_TEST_NVCC")
 FAKE_CUDA = Path("tests/fake_cuda/libfake_cuda.so")
 if FAKE_CUDA.exists():
@@ -131,7 +134,8 @@ class InstallTest(ProgramTest):
             (top / "first prefix/lib").symlink_to("lib64")
             run("clone/tools/install", "first prefix", cwd=top)
             run("clone/tools/install", "--archive", "out/a:b.tar.gz", cwd=top)
-            cls.build_with_bazel(top / "workspace")
+            if BUILDS_ALL_HOSTS:
+                cls.build_with_bazel(top / "workspace")
         finally:
             run(BAZEL, "clean", "--expunge", cwd=top / "clone")
         shutil.rmtree(top / "clone")
@@ -216,6 +220,7 @@ class InstallTest(ProgramTest):
         dynamic = run("readelf", "-d", self.prefix / "lib/libshardtensor.so", cwd="/")
         self.assertNotRegex(dynamic, "cuda|nccl")
 
+    @unittest.skipUnless(BUILDS_ALL_HOSTS, "the target install_all runs this")
     def test_a_host_builds_with_bazel(self):
         self.check_host(self.top / "bazel_host")
 
@@ -228,6 +233,7 @@ class InstallTest(ProgramTest):
         self.build_with_cmake(ROOT / "examples/embed", prefix)
         self.assertIn("wrote embed.npy", self.succeed("build/embed", ranks=3))
 
+    @unittest.skipUnless(BUILDS_ALL_HOSTS, "the target install_all runs this")
     def test_a_copy_of_the_examples_builds_on_the_prefix(self):
         copy = shutil.copytree(ROOT / "examples", self.folder / "my examples")
         # This build type neither optimises nor adds debug information, so it compiles fastest.

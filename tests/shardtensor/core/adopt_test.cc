@@ -130,7 +130,7 @@ TEST_CASE("with_halo starts kept cells at 0, and a stencil will not lose them", 
               world.rank() == 0 ? std::vector<double>{0, 5, 5} : std::vector<double>{5, 5, 0});
     EXPECT_ERROR(
         stencil<double>(x.redistribute({Replicate()}), u, [](At<double> at) { return at(1); }),
-        "Keep()", "same spec");
+        "Keep()", "that spec");
   });
 }
 
