@@ -119,7 +119,7 @@ WindowFetcher::WindowFetcher(ShardSpec input, ShardSpec result,
     : input_(std::move(input)),
       result_(std::move(result)),
       receptive_fields_(std::move(receptive_fields)),
-      edge_(edge),
+      edge_(std::move(edge)),
       own_(input_.local_box()) {
   if (result_.shape().numel() == 0) return;
   std::vector<std::vector<Range>> ranges(receptive_fields_.size());
