@@ -28,9 +28,9 @@ class RowOperand {
       return hn::Set(d, first_);
     } else {
       // The CPU's own prefetcher stops at each page. The address need not be valid.
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(row_ + column) + 2048;
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(
-          reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(row_ + column) + 2048));
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead));
       return hn::LoadU(d, row_ + column);
     }
   }
