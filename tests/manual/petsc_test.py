@@ -4,15 +4,15 @@ import re
 import subprocess
 from pathlib import Path
 
-from tests.support.programs import ProgramTest
+from tests.support.programs import BRIDGE, ProgramTest
 
 # The headers come from the working tree, which this link leads to.
 ROOT = Path("README.md").resolve().parent
-LIBRARY = Path("tools/package/libshardtensor.so").resolve()
+# The DLPack bridge has the whole library in it.
+LIBRARY = Path(BRIDGE).resolve()
 BUILD = """
 source "$1/tools/lib/headers.sh" && link_headers "$1" include &&
-ln -s "$2" "$(objdump -p "$2" | awk '$1 == "SONAME" {print $2}')" &&
-mpicxx -std=c++20 -O1 -I. -Iinclude "$1/tests/manual/petsc_host.cc" -o host "$2" -Wl,-rpath,"$PWD" \
+mpicxx -std=c++20 -O1 -I. -Iinclude "$1/tests/manual/petsc_host.cc" -o host "$2" \
   $(pkg-config --cflags --libs PETSc)
 """
 

@@ -1,4 +1,4 @@
-"""Builds CUDA code where there is a toolkit, unless --config=cpu says not to."""
+"""Builds CUDA code where there is a toolkit, unless SHARDTENSOR_CUDA is OFF."""
 
 load("@shardtensor_cuda//:toolkit.bzl", "NVCC", "RELEASE")
 load(":rules.bzl", "support_library")
@@ -8,10 +8,7 @@ load(":rules.bzl", "support_library")
 _DEFAULT_ARCHS = "75,80,90"
 
 def if_cuda(values, otherwise = []):
-    return select({
-        Label("//tools/bazel:cuda_off"): otherwise,
-        "//conditions:default": values if NVCC else otherwise,
-    })
+    return values if NVCC else otherwise
 
 # As a target's `target_compatible_with`, this skips the target in a build without CUDA.
 NEEDS_CUDA = if_cuda([], [Label("//tools/bazel:missing_cuda")])

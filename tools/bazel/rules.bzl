@@ -1,5 +1,8 @@
 """C++ rules with the project's flags and include paths."""
 
+load("@shardtensor_system//:options.bzl", "OPTIONS")
+
+# CMakeLists.txt has the same flags, apart from the warnings.
 _COPTS = [
     "-std=c++20",
     # Fused multiply-adds would make results depend on which cells a vector loop covers.
@@ -14,6 +17,8 @@ _COPTS = [
     "-Wnon-virtual-dtor",
     "-Woverloaded-virtual",
     "-Wold-style-cast",
+    # A file that tests an option without including build_options.h would take it to be off.
+    "-Wundef",
     # GCC 12 misfires on `"text" + std::string` (GCC bug 105329).
     "-Wno-restrict",
 ]
@@ -24,11 +29,9 @@ _OPTIMISE = select({
     "//conditions:default": [],
 })
 
-def if_fftw(values, otherwise = []):
-    return select({
-        Label("//tools/bazel:fftw_off"): otherwise,
-        "//conditions:default": values,
-    })
+def if_option(name, values):
+    """Returns `values` if the option SHARDTENSOR_`name` is on, and otherwise an empty list."""
+    return values if OPTIONS[name] else []
 
 # Files with a using-directive come last, so that it cannot reach a file that lacks it.
 _JOIN = """

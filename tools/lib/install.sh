@@ -12,55 +12,67 @@ die() {
   exit 1
 }
 
-as_root() {
-  if [[ $EUID -eq 0 ]]; then
-    "$@"
-  elif command -v sudo >/dev/null; then
-    sudo "$@"
-  else
-    die "this needs root, and there is no sudo: $*"
-  fi
+# Succeeds if this user can install Debian packages. On a cluster, sudo exists but is not for us.
+can_install_packages() {
+  command -v apt-get >/dev/null || return 1
+  [[ $EUID -eq 0 ]] && return 0
+  command -v sudo >/dev/null && { id -Gn | grep -qwE 'sudo|admin|wheel' || sudo -n true 2>/dev/null; }
 }
 
-# Installs those of the given Debian packages that are missing.
+has_package() { [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed* ]]; }
+
+# Installs those of the given Debian packages that are missing, or ends the script.
 install_packages() {
-  command -v apt-get >/dev/null ||
-    die "set-up needs Debian or Ubuntu; elsewhere, install the equivalents of: $*"
-  local package missing=()
+  local package missing=() as_root=()
   for package in "$@"; do
-    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
-      missing+=("$package")
+    has_package "$package" || missing+=("$package")
   done
   ((${#missing[@]})) || return 0
+  can_install_packages || die "these Debian packages are missing, and cannot be installed without" \
+    "root and apt-get: ${missing[*]}. Load their equivalents, or see docs/clusters.md"
   say "installing with apt-get: ${missing[*]}"
+  [[ $EUID -eq 0 ]] || as_root=(sudo)
   # One unreachable third-party source must not stop us; the install decides.
-  as_root apt-get update -qq >&2 || true
-  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+  "${as_root[@]}" apt-get update -qq >&2 || true
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
     -o DPkg::Lock::Timeout=300 "${missing[@]}" >/dev/null
 }
 
-# conda_install PREFIX PACKAGE...: makes a conda-forge environment. Fails if no manager can.
+# install_programs PROGRAM[:PACKAGE]...: installs the package of each program that is not on PATH.
+install_programs() {
+  local entry packages=()
+  for entry in "$@"; do
+    command -v "${entry%%:*}" >/dev/null || packages+=("${entry#*:}")
+  done
+  install_packages "${packages[@]}"
+}
+
+# Prints the name of the first conda manager on PATH, or fails.
+conda_manager() {
+  local manager
+  for manager in micromamba mamba conda; do
+    command -v "$manager" >/dev/null && echo "$manager" && return 0
+  done
+  return 1
+}
+
+# conda_install PREFIX PACKAGE...: makes a conda-forge environment in the cache, or fails.
 conda_install() {
   local prefix=$1 manager
   shift
   [[ -e $prefix/.complete ]] && return 0
-  for manager in micromamba mamba conda; do
-    command -v "$manager" >/dev/null || continue
-    say "installing with $manager into $prefix: $*"
-    rm -rf "$prefix"
-    if "$manager" create -y -q -p "$prefix" --override-channels -c conda-forge "$@" >&2; then
-      touch "$prefix/.complete"
-      return 0
-    fi
-  done
-  return 1
+  manager=$(conda_manager) || return 1
+  say "installing with $manager into $prefix: $*"
+  rm -rf "$prefix"
+  "$manager" create -y -q -p "$prefix" --override-channels -c conda-forge "$@" >&2 &&
+    touch "$prefix/.complete"
 }
 
 # fetch_program PATH URL SHA256: downloads a program, unless it is there.
 fetch_program() {
   local target=$1 url=$2 sha256=$3
   [[ -x $target ]] && return 0
-  install_packages curl ca-certificates
+  command -v curl >/dev/null || install_packages curl ca-certificates
   say "downloading $url"
   curl -fsSL --connect-timeout 30 --max-time 900 -o "$target.part" "$url" ||
     die "cannot download that; put micromamba, mamba or conda on PATH to use conda-forge instead"

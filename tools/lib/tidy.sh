@@ -14,12 +14,14 @@ source tools/lib/headers.sh
 include=$(mktemp -d)
 trap 'rm -rf "$include"' EXIT
 link_headers "$PWD" "$include"
+mkdir "$include/system"
 
 settings=$(cat .clang-tidy "$0" <(clang-tidy-19 --version) | sha256sum)
-mpi_include=$(mpicc --showme:incdirs | cut -d ' ' -f 1)
+for name in mpi HDF5; do tools/lib/find_library.sh "$name"; done | sed -n 's/^header //p' |
+  xargs -r -d '\n' ln -s -t "$include/system"
 cuda_include=$(dirname "$(realpath "$(command -v nvcc || echo /usr/bin/nvcc)")")/../include
-flags="-std=c++20 -I. -I$include -isystem$mpi_include -DOMPI_SKIP_MPICXX -fopenmp-simd"
-flags+=" -DSHARDTENSOR_WITH_FFTW -DSHARDTENSOR_VERSION=__FILE__ -idirafter$cuda_include"
+flags="-std=c++20 -I. -I$include -isystem$include/system -DOMPI_SKIP_MPICXX -fopenmp-simd"
+flags+=" -DSHARDTENSOR_VERSION=__FILE__ -idirafter$cuda_include"
 export cache include settings flags
 
 # Prints the path of a marker file, which exists if the given source has passed.

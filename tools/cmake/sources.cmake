@@ -1,0 +1,109 @@
+# Lists and compiles the sources.
+
+# Headers are included as "shardtensor/...", so this folder links to them under those names.
+set(shardtensor_include "${PROJECT_BINARY_DIR}/include")
+file(GLOB entries CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/shardtensor/*")
+foreach(folder base collectives mesh planner)
+  list(APPEND entries "${PROJECT_SOURCE_DIR}/${folder}")
+endforeach()
+file(MAKE_DIRECTORY "${shardtensor_include}/shardtensor")
+foreach(entry IN LISTS entries)
+  cmake_path(GET entry FILENAME name)
+  file(CREATE_LINK "${entry}" "${shardtensor_include}/shardtensor/${name}" SYMBOLIC)
+endforeach()
+# These two files hide a build folder inside the checkout from Bazel and from Git.
+file(TOUCH "${shardtensor_include}/shardtensor/DONT_FOLLOW_SYMLINKS_WHEN_TRAVERSING_THIS_DIRECTORY_VIA_A_RECURSIVE_TARGET_PATTERN")
+file(WRITE "${PROJECT_BINARY_DIR}/.gitignore" "*\n")
+
+function(shardtensor_write_build_options)
+  set(text "#pragma once\n")
+  foreach(name IN LISTS shardtensor_options)
+    string(APPEND text "#define SHARDTENSOR_WITH_${name} ${SHARDTENSOR_WITH_${name}}\n")
+  endforeach()
+  file(CONFIGURE OUTPUT "${shardtensor_include}/shardtensor/build_options.h" CONTENT "${text}")
+endfunction()
+
+# Gives a source the flags that the BUILD.bazel of its folder gives it, where the reasons are.
+function(shardtensor_set_flags source)
+  set(optimize "$<$<NOT:$<CONFIG:Debug,MinSizeRel,None>>:-O3>")
+  if(source MATCHES "^base/")
+    set(flags ${optimize} -fno-plt)
+  elseif(source MATCHES "^shardtensor/kernels/cpu/")
+    set(flags ${optimize} -fno-math-errno)
+  elseif(source MATCHES "^shardtensor/(solvers|stencil)/")
+    set(flags ${optimize})
+  elseif(source MATCHES "^tools/bench/wave_case")
+    set(flags -UNDEBUG -ffp-contract=fast)
+  elseif(source MATCHES "^tools/bench/wave_by_hand")
+    set(flags ${optimize} -ffp-contract=fast)
+  else()
+    return()
+  endif()
+  set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "${flags}")
+endfunction()
+
+# Groups the `sources` of each folder, to be compiled 8 to a file, and puts them in that order. Most
+# of the time to compile one goes on its headers.
+function(shardtensor_batch_sources)
+  set(first "")
+  set(last "")
+  foreach(source IN LISTS sources)
+    # Files with a using-directive come last, so that it cannot reach a file that lacks it.
+    file(STRINGS "${source}" directives REGEX "^using namespace")
+    if(directives)
+      list(APPEND last "${source}")
+    else()
+      list(APPEND first "${source}")
+    endif()
+  endforeach()
+  foreach(source IN LISTS first last)
+    # Private names may clash in these folders, which Bazel does not batch either.
+    if(NOT source MATCHES "^(base|collectives/transports|shardtensor/kernels/[^/]*|tools|examples)/")
+      cmake_path(GET source PARENT_PATH folder)
+      string(MAKE_C_IDENTIFIER "${folder}" folder)
+      list(LENGTH in_${folder} count)
+      list(APPEND in_${folder} "${source}")
+      math(EXPR batch "${count} / 8")
+      set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${folder}_${batch}")
+    endif()
+  endforeach()
+  set(sources ${first} ${last} PARENT_SCOPE)
+endfunction()
+
+# shardtensor_objects(TARGET PATH... [EXCLUDE REGEX]) compiles the given files, and every source
+# under the given folders.
+function(shardtensor_objects target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" EXCLUDE "")
+  list(TRANSFORM arg_UNPARSED_ARGUMENTS REPLACE "^[^.]+$" "\\0/*.cc" OUTPUT_VARIABLE patterns)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" ${patterns})
+  if(arg_EXCLUDE)
+    list(FILTER sources EXCLUDE REGEX "${arg_EXCLUDE}")
+  endif()
+  foreach(source IN LISTS sources)
+    shardtensor_set_flags("${source}")
+  endforeach()
+  shardtensor_batch_sources()
+
+  add_library(${target} OBJECT ${sources})
+  set_target_properties(${target} PROPERTIES CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON
+    CXX_EXTENSIONS OFF CXX_SCAN_FOR_MODULES OFF CXX_VISIBILITY_PRESET default
+    POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  target_include_directories(${target} PRIVATE "${shardtensor_include}")
+  target_compile_definitions(${target} PRIVATE SHARDTENSOR_VERSION="${PROJECT_VERSION}")
+  # With no build type, CMake would not optimise.
+  target_compile_options(${target} PRIVATE -ffp-contract=off -fno-semantic-interposition
+    -fopenmp-simd "$<$<CONFIG:>:-O2;-DNDEBUG>")
+endfunction()
+
+# Links `objects` into a library that exports only the public interface.
+function(shardtensor_shared_library target objects)
+  set(exports "${PROJECT_SOURCE_DIR}/tools/package/exports.map")
+  add_library(${target} SHARED)
+  target_link_libraries(${target} PRIVATE ${objects})
+  target_link_options(${target} PRIVATE "LINKER:--version-script=${exports}" LINKER:-z,defs
+    LINKER:--as-needed)
+  set_target_properties(${target} PROPERTIES LINK_DEPENDS "${exports}"
+    VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib" BUILD_RPATH "${shardtensor_run_path}"
+    INSTALL_RPATH "$ORIGIN;${shardtensor_run_path}" INSTALL_RPATH_USE_LINK_PATH ON)
+endfunction()
