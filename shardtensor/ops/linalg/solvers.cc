@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/local_primitive.h"
@@ -12,6 +11,7 @@
 #include "shardtensor/ops/derivatives.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/linalg.h"
+#include "shardtensor/ops/reduce/reduction.h"
 #include "shardtensor/ops/shapes.h"
 
 namespace shardtensor {
@@ -31,10 +31,9 @@ void require_square(const ShardTensor& a) {
 
 // Only the ranks that hold a bad matrix can tell, so they tell the others.
 Tensor checked_on_all_ranks(Solution solution, const ShardSpec& spec, const char* problem) {
-  std::vector<char> are_valid = {static_cast<char>(solution.is_valid)};
-  if (std::ranges::any_of(spec.placements(), &Placement::is_shard))
-    are_valid = gather_values(*spec.mesh().state().cpu_members(), operation(), are_valid[0]);
-  if (std::ranges::count(are_valid, 0) != 0) throw_invalid_argument("a matrix is %s", problem);
+  const bool is_sharded = std::ranges::any_of(spec.placements(), &Placement::is_shard);
+  if (is_sharded ? holds_on_any_member(spec.mesh(), !solution.is_valid) : !solution.is_valid)
+    throw_invalid_argument("a matrix is %s", problem);
   return std::move(solution.values);
 }
 

@@ -1,9 +1,9 @@
 #include "shardtensor/ops/points/coordinates.h"
 
-#include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/solved_layouts.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/kernels/reduce.h"
+#include "shardtensor/ops/indexing/index_lists.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
@@ -28,13 +28,11 @@ void check_coordinates(const char* what, const ShardTensor& points, double limit
     reduce_into(op, total, own);
     if (const auto extreme = total.item<double>(); !(std::abs(extreme) <= limit)) stray = extreme;
   }
-  const std::vector<double> strays = gather_values(*group, operation(), stray);
-  for (int member = 0; member < group->size(); ++member) {
-    if (strays[member] != 0)
-      throw_invalid_argument(
-          "rank %d has a %s with the coordinate %g; they have to be finite, and within %g of 0",
-          group->ranks()[member], what, strays[member], limit);
-  }
+  throw_first_problem(
+      *group, stray == 0 ? ""
+                         : absl::StrFormat("rank %d has a %s with the coordinate %g; they have to "
+                                           "be finite, and within %g of 0",
+                                           points.mesh().world().rank(), what, stray, limit));
 }
 
 }  // namespace shardtensor::internal

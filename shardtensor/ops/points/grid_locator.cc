@@ -4,10 +4,11 @@
 #include <cmath>
 #include <limits>
 
-#include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/lineage.h"
 #include "shardtensor/mesh/layout.h"
 #include "shardtensor/mesh/mesh_state.h"
+#include "shardtensor/ops/indexing/index_lists.h"
+#include "shardtensor/ops/indexing/peers.h"
 #include "shardtensor/ops/points/coordinates.h"
 
 namespace shardtensor::internal {
@@ -90,12 +91,7 @@ uint64_t GridLocator::hash() const {
 
 GridLocator::Owners GridLocator::owners_of(const ShardTensor& positions,
                                            const std::vector<int64_t>& rows) const {
-  struct Report {
-    bool has_asked = false;
-    int dim = 0;
-    int64_t row = -1;  // This is the first point that is not on the grid.
-    double coordinate = 0;
-  } own = {.has_asked = !rows.empty()};
+  std::string problem;
   Owners owners = {std::vector<int64_t>(rows.size())};
   const auto find_all = [&](const auto* coordinates) {
     for (size_t at = 0; at < rows.size(); ++at) {
@@ -104,7 +100,7 @@ GridLocator::Owners GridLocator::owners_of(const ShardTensor& positions,
         int64_t cell = 0;
         double fraction = 0;
         if (!transfer_.lines[dim].locate(coordinate, cell, fraction)) {
-          own = {true, dim, positions.local_box().offset[0] + rows[at], coordinate};
+          problem = describe_outside(positions.local_box().offset[0] + rows[at], dim, coordinate);
           return;
         }
         if (transfer_.lines[dim].margin == 0) continue;
@@ -118,24 +114,28 @@ GridLocator::Owners GridLocator::owners_of(const ShardTensor& positions,
     part.dtype() == DType::kFloat32 ? find_all(part.elements<float>())
                                     : find_all(part.elements<double>());
   }
-  std::vector<Report> reports = {own};
-  if (positions.spec().layout().pieces(0) > 1)
-    reports = gather_values(*grid_.mesh().state().cpu_members(), operation(), own);
-  for (const Report& report : reports) {
-    if (report.row >= 0) fail_outside(report.row, report.dim, report.coordinate);
-    owners.are_any_asked |= report.has_asked;
+
+  // The members agree on the worst of their outcomes, and gather the details only of an error.
+  enum Outcome : uint8_t { kNoneAsked, kAllFound, kSomeOutside };
+  int64_t outcome = !problem.empty() ? kSomeOutside : rows.empty() ? kNoneAsked : kAllFound;
+  if (positions.spec().layout().pieces(0) > 1) {
+    ProcessGroup& members = *grid_.mesh().state().cpu_members();
+    outcome = largest_among(members, outcome);
+    if (outcome == kSomeOutside) throw_first_problem(members, problem);
   }
+  if (!problem.empty()) fail_operands(problem);
+  owners.are_any_asked = outcome == kAllFound;
   return owners;
 }
 
-void GridLocator::fail_outside(int64_t row, int dim, double coordinate) const {
+std::string GridLocator::describe_outside(int64_t row, int dim, double coordinate) const {
   const GridTransfer::Line& line = transfer_.lines[dim];
   if (!std::isfinite(coordinate) || line.is_periodic)
-    throw_invalid_argument(
+    return absl::StrFormat(
         "point %d has the coordinate %g along dimension %d; it has to be a finite number of "
         "spacings from the origin",
         row, coordinate, dim);
-  throw_invalid_argument(
+  return absl::StrFormat(
       "point %d has the coordinate %.12g along dimension %d, where the grid reaches from %.12g to "
       "%.12g; clip the positions, pad the grid, or make that dimension periodic. A grid's "
       "components come last",

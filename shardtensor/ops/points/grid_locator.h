@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "shardtensor/kernels/portable/grid_transfer.h"
@@ -35,7 +36,7 @@ class GridLocator {
   Owners owners_of(const ShardTensor& positions, const std::vector<int64_t>& rows) const;
 
  private:
-  [[noreturn]] void fail_outside(int64_t row, int dim, double coordinate) const;
+  std::string describe_outside(int64_t row, int dim, double coordinate) const;
 
   ShardSpec grid_;
   std::vector<int> axes_;

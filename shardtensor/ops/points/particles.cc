@@ -12,6 +12,7 @@
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/rows.h"
 #include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/indexing/index_lists.h"
 #include "shardtensor/ops/indexing/peers.h"
 #include "shardtensor/ops/points/coordinates.h"
 #include "shardtensor/planner/routes/row_plan.h"
@@ -238,19 +239,15 @@ Fields migrate(const Fields& fields, const ShardTensor& destination) {
   for (int piece = 0; piece < mesh.topology.size(); ++piece)
     piece_of_rank[mesh.topology.rank_at(piece)] = piece;
   std::vector<int64_t> pieces = entries_of<int64_t>(destination, rows);
-  struct Stray {
-    int64_t row = -1;
-    int64_t rank = 0;
-  } stray;
-  for (int64_t row = 0; row < std::ssize(pieces) && stray.row < 0; ++row) {
+  std::string problem;
+  for (int64_t row = 0; row < std::ssize(pieces) && problem.empty(); ++row) {
     const int64_t rank = pieces[row];
     pieces[row] = rank >= 0 && rank < std::ssize(piece_of_rank) ? piece_of_rank[rank] : -1;
-    if (pieces[row] < 0) stray = {rows.local_box().offset[0] + row, rank};
+    if (pieces[row] < 0)
+      problem = absl::StrFormat("row %d is to go to rank %d, which is not in the mesh",
+                                rows.local_box().offset[0] + row, rank);
   }
-  for (const auto [row, rank] : gather_by_piece(rows, 0, stray)) {
-    if (row >= 0)
-      throw_invalid_argument("row %d is to go to rank %d, which is not in the mesh", row, rank);
-  }
+  throw_first_problem(mesh.require_metadata_group(operation()), problem);
   return moved(fields, rows, pieces, lineage_of(destination));
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "shardtensor/collectives/executor/group_collectives.h"
-#include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/spec_builder.h"
@@ -11,14 +10,14 @@
 #include "shardtensor/core/view.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/reduce.h"
+#include "shardtensor/ops/indexing/peers.h"
 #include "shardtensor/ops/reductions.h"
 
 namespace shardtensor::internal {
 
 bool holds_on_any_member(const DeviceMesh& mesh, bool holds) {
   if (!mesh.is_member()) return holds;
-  return std::ranges::count(gather_values(*mesh.state().cpu_members(), operation(), int{holds}),
-                            1) != 0;
+  return largest_among(*mesh.state().cpu_members(), holds ? 1 : 0) != 0;
 }
 
 Reduction::Reduction(const ShardSpec& spec, const Dims& dims, bool keepdims)
