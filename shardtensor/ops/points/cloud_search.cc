@@ -41,7 +41,8 @@ Starts picked(const std::vector<int64_t>& values, const Starts& places) {
   return some;
 }
 
-// Answer i is for the query `asked[i]`.
+// Adds the `answers` to the `known` neighbours, and keeps the `most` nearest for each query. Answer
+// i is for the query `asked[i]`.
 NeighborLists merged(const NeighborLists& known, const std::vector<int64_t>& asked,
                      const NeighborLists& answers, int64_t most) {
   const int64_t queries = std::ssize(known.starts) - 1;
@@ -156,6 +157,7 @@ std::vector<double> CloudSearch::sample_of(const Tensor& own) const {
 
 // A query goes to every shard whose box it is in. The points stand in for the queries here.
 bool CloudSearch::is_worth_sorting(const std::vector<double>& sample) const {
+  // These count the points of the sample, and the boxes that they are in.
   std::vector<double> own = {0, 0};
   for (size_t at = 0; at < sample.size(); at += dims_) {
     ++own[0];

@@ -8,6 +8,7 @@
 #include "shardtensor/kernels/surface.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/indexing.h"
+#include "shardtensor/ops/indexing/index_lists.h"
 #include "shardtensor/ops/points/coordinates.h"
 #include "shardtensor/ops/points/surface_orientation.h"
 #include "shardtensor/ops/reductions.h"
@@ -43,9 +44,7 @@ std::vector<SurfaceTriangle> checked_triangles(const Tensor& vertices, const Ten
       if (vertex < 0 || vertex >= vertices.shape()[0])
         throw_invalid_argument(
             "face %d has the vertex %s, but there are %d vertices, which count from 0", face,
-            faces.dtype() == DType::kUInt64 ? std::to_string(static_cast<uint64_t>(vertex))
-                                            : std::to_string(vertex),
-            vertices.shape()[0]);
+            index_text(vertex, faces.dtype()), vertices.shape()[0]);
       triangle.corners[corner] = {given[3 * vertex], given[3 * vertex + 1], given[3 * vertex + 2]};
     }
     if (std::isnormal(triangle.normal().squared())) triangles.push_back(triangle);
@@ -106,6 +105,8 @@ ShardTensor projected(const ShardTensor& vectors, const ShardTensor& direction) 
   return direction * (dot_of_rows(vectors, direction) / where(squared == 0, 1, squared));
 }
 
+// `found` has the distances, closest points, faces, supports and normals, as in `SurfaceResults`.
+//
 // A small move leaves each closest point inside the same corner, edge or triangle, where it is a
 // projection. So this computes the results again with operators, which have derivatives of every
 // order, and gives those derivatives to the values that were `found`.

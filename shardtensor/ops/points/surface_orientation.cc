@@ -28,6 +28,7 @@ struct EdgeJoin {
 std::vector<EdgeJoin> joins_to_check(const std::vector<SurfaceTriangle>& triangles) {
   std::vector<TriangleEdge> edges;
   edges.reserve(3 * triangles.size());
+  // The keys of two edges that run in opposite directions cancel in this sum.
   uint64_t balance = 0;
   for (const SurfaceTriangle& triangle : triangles) {
     uint64_t ends[3];
@@ -69,6 +70,7 @@ void orient_alike(std::vector<SurfaceTriangle>& triangles) {
     if (turns[first] != 0) continue;
     turns[first] = 1;
     patch = {first};
+    // The patch takes the orientation that most of its area has.
     double vote = 0;
     for (size_t next = 0; next < patch.size(); ++next) {
       const int64_t from = patch[next];

@@ -97,8 +97,11 @@ struct CompressedRows {
         const auto [column, entry] = sorted[at];
         const bool is_own = column >= columns.begin && column < columns.end;
         if (at == starts[row] || column != sorted[at - 1].first) {
-          is_own ? own.columns.push_back(static_cast<int32_t>(column - columns.begin))
-                 : ghost_columns.push_back(column);
+          if (is_own) {
+            own.columns.push_back(static_cast<int32_t>(column - columns.begin));
+          } else {
+            ghost_columns.push_back(column);
+          }
         }
         distinct_of_entry[entry] =
             is_own ? std::ssize(own.columns) - 1 : -std::ssize(ghost_columns);
@@ -166,6 +169,7 @@ SparsePattern::SparsePattern(const RowSpecs::Pair& vectors, const ShardSpec& giv
   const EntryDelivery delivery(rows, entries);
   CompressedRows compressed(std::exchange(entries, {}), range_of(rows.local_box(), 0),
                             range_of(columns.local_box(), 0));
+  // Each rank stores a 0 after its entries, which rows with no entry on the diagonal read.
   const std::vector<int64_t> lengths = gather_by_piece(rows, 0, compressed.size() + 1);
   require_sparse_fits("entries", lengths);
   const ShardSpec stored = SpecBuilder(rows).resize(0, starts_of(lengths).back(), lengths).spec();

@@ -85,6 +85,7 @@ class SparseContraction final : public Primitive {
     routes.finish_fetch(ghosts);
     if (result_ == kByRow) return ghost.multiply(by_row, ghost_values, ghosts.list);
     ghost.sample(ghost_values, by_row, ghosts.list);
+    // The last stored value is the spare 0, which belongs to no entry.
     ghost_values.select(0, -1).fill(0);
   }
 
