@@ -115,8 +115,6 @@ std::vector<ShardTensor> grad(const ShardTensor& output, const std::vector<Shard
       gradient = copy_as(gradient, gradient.spec(), gradient.dtype());
     if (options.create_graph && !gradient.requires_grad())
       gradient = dispatch(ConstantGradient(), gradient.set_requires_grad());
-    // Whether a gradient has a spectrum's history depends on how its operators were fused.
-    gradient.shared_state()->transforms = nullptr;
     gradients.push_back(gradient);
   }
   return gradients;

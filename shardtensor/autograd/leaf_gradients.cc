@@ -26,7 +26,8 @@ void accumulate_in(GradientSlot& slot, const ShardTensor& gradient, bool is_diff
         can_adopt ? wrap(slot.spec, gradient.local()) : copy_as(gradient, slot.spec, slot.dtype),
         lineage_of(gradient));
   }
-  // Whether a gradient has a spectrum's history depends on how it was fused and adopted.
+  // The history of FFTs decides where an inverse transform puts its result. A gradient would keep
+  // it or not depending on how it was fused, so those of both `backward` and `grad` lose it here.
   slot.gradient.shared_state()->transforms = nullptr;
 }
 
