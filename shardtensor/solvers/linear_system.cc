@@ -1,5 +1,7 @@
 #include "shardtensor/solvers/linear_system.h"
 
+#include "shardtensor/solvers/node_walls.h"
+
 namespace shardtensor::internal {
 namespace {
 
@@ -61,6 +63,7 @@ SolverResult LinearSystem::solve(const ShardTensor& b, const SolverOptions& opti
                  {space_, apply_.as_map(space_, false), preconditioner_.as_map(space_, false)}, b,
                  space_.make_like(b));
   has_variables_ = apply_.function->has_variables();
+  check_node_walls(*apply_.function, space_, result.x, options.first_guess.defined());
   return result;
 }
 

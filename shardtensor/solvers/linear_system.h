@@ -11,8 +11,9 @@ namespace shardtensor::internal {
 /// A `LinearSystem` holds the matrix A of one call of a solver, and its preconditioner. The graph
 /// of the solution keeps it, for the solves that derivatives need.
 ///
-/// By then, what the program's functions refer to may have changed or gone. So they are replaced
-/// with `RecordedMap`s where that is possible, and are checked before each solve otherwise.
+/// When `backward` runs, what the program's functions refer to may have changed or gone. So they
+/// are replaced with `RecordedMap`s where that is possible, and are checked before each solve
+/// otherwise.
 ///
 /// The methods run inside an `OperatorCall`, and are collective.
 class LinearSystem {

@@ -168,6 +168,50 @@ TEST_CASE("the walls of b are the boundary values of the solution", "[ranks]") {
   });
 }
 
+TEST_CASE("a solve refuses a wall on nodes that a margin makes it ignore", "[ranks]") {
+  on_ranks({1, 4}, [](World& world) {
+    const ShardSpec spec = grid_spec(world, {6, 5});
+    const auto interior = [](const ShardTensor& u) {
+      ShardTensor out = zeros_like(u);
+      for_each_cell({.margin = {1, 1}}, out, u, [](double& result, At<double> at) {
+        result = 4 * at(0, 0) - at(-1, 0) - at(1, 0) - at(0, -1) - at(0, 1);
+      });
+      return out;
+    };
+    const WallOptions nodes = {.centering = Centering::kNode};
+    const Edge zero = Dirichlet(0, nodes);
+    const auto with_lid = [&](const ShardTensor& field, const Edge& lid) {
+      return with_halo(field, {.width = {1, 1}, .boundary = {{zero, lid}, {zero, zero}}});
+    };
+    const ShardTensor lid = full(ShardSpec(spec.mesh(), {5}, {Shard(0)}), 2, DType::kFloat64);
+    const ShardTensor g = from_function<double>(
+        spec, [](const Shape& i) { return i[0] == 5 && i[1] % 4 != 0 ? 2.0 : 0.0; });
+    const ShardTensor inside = from_function<double>(spec, [](const Shape& i) {
+      return i[0] % 5 != 0 && i[1] % 4 != 0 ? double(i[0] * i[1]) : 0.0;
+    });
+    const ShardTensor b = interior(with_lid(inside + g, zero));
+
+    for (const auto solve : {cg, gmres}) {
+      for (const Edge& wall :
+           {Dirichlet(2, nodes), Dirichlet(lid, nodes), Dirichlet(unsqueeze(lid, 0), nodes)}) {
+        EXPECT_ERROR(solve(interior, with_lid(b, wall), {}), "end of dimension 0", "b - apply(g)");
+        const SolverOptions from_g = {.rtol = 1e-12, .first_guess = g};
+        EXPECT(distance_between(solve(interior, with_lid(b, wall), from_g).x, inside + g) < 1e-9);
+      }
+      EXPECT_ERROR(solve(interior, with_lid(b, Neumann(0, nodes)), {}), "Neumann wall");
+      EXPECT_ERROR(solve(interior, with_lid(b, zero), {.first_guess = g}), "has no effect");
+      const ShardTensor lifted = with_lid(b - interior(with_lid(g, zero)), zero);
+      EXPECT(distance_between(solve(interior, lifted, {.rtol = 1e-12}).x, inside) < 1e-9);
+    }
+
+    // Without a margin, the nodes on the walls are unknowns like the others.
+    const auto everywhere = [](const ShardTensor& u) { return grid_stencil(empty_like(u), u, 0); };
+    const ShardTensor level =
+        with_halo(0 * g, {.width = {1, 1}, .boundary = {Dirichlet(2, nodes), Neumann(0, nodes)}});
+    EXPECT(distance_between(gmres(everywhere, level, {.rtol = 1e-12}).x, level + 2) < 1e-9);
+  });
+}
+
 TEST_CASE("apply and the preconditioner get the halo of b, and may share a buffer", "[ranks]") {
   on_ranks({1, 3}, [](World& world) {
     const ShardTensor source = seeded_field(grid_spec(world, {7, 37}), 1);
