@@ -37,7 +37,7 @@ LineageScope scope_of(std::span<const TensorState* const> fields) {
 
 // Room for this many fields is on the stack, so that a steady time step allocates nothing.
 constexpr size_t kUsualFields = 8;
-// This many is for fields together with the faces of their walls.
+// An exchange has room for this many arrays, which are the fields and the faces of their walls.
 constexpr size_t kUsualArrays = 48;
 
 void cast_cells(const Region& to, const Region& from, const ArrayCells& cells) {
@@ -100,9 +100,8 @@ GhostFill::GhostFill(const char* operation, std::span<const TensorState* const> 
     const bool is_unwritten =
         std::exchange(field->constant_ghosts_at, storage.version()) == storage.version();
     if (is_unwritten && !storage.is_exposed()) continue;
-    for (const HaloPlan::Fill& edge : field->halo->plan.fills) {
+    for (const HaloPlan::Fill& edge : field->halo->plan.fills)
       local.fill(arrays[index].subregion(edge.ghosts), edge.value);
-    }
   }
   local.finish();
   for (const TensorState* field : with_walls_)

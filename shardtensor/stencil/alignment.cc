@@ -46,11 +46,16 @@ bool pieces_cover_cells(const CellSpace& space, const KernelField& field, int di
   return true;
 }
 
+// Returns whether the field has the lead's spec, and its elements lie over the lead's.
+bool lies_as_lead(const CellSpace& space, const KernelField& field) {
+  const KernelField& lead = space.lead();
+  return field.argument->resolution == Resolution::kSame &&
+         field.component_dim == lead.component_dim &&
+         (&field == &lead || field.state().spec == lead.state().spec);
+}
+
 bool is_aligned(const CellSpace& space, const KernelField& field) {
   const KernelField& lead = space.lead();
-  if (field.tensor.spec() == lead.tensor.spec() && field.component_dim == lead.component_dim &&
-      field.argument->resolution == Resolution::kSame)
-    return true;
   if (field.tensor.mesh() != lead.tensor.mesh()) return false;
   const std::vector<Placement>& placements = field.tensor.placements();
   for (int axis = 0; axis < std::ssize(placements); ++axis) {
@@ -79,7 +84,7 @@ std::vector<int64_t> lengths_over(const CutPoints& cells, const FieldDim& along,
 
 ShardSpec spec_over_cells(const CellSpace& space, const KernelField& field) {
   const KernelField& lead = space.lead();
-  const Shape& shape = field.tensor.shape();
+  const Shape& shape = field.shape();
   std::vector<Placement> placements = lead.tensor.placements();
   for (int axis = 0; axis < std::ssize(placements); ++axis)
     placements[axis] = placement_over_cells(space, field, axis);
@@ -118,8 +123,8 @@ std::shared_ptr<const Halo> halo_of_copy(const CellSpace& space, const KernelFie
   if (keeps_ghosts(options) && spec == field.tensor.spec()) {
     fail_argument(
         "%s: %s has a Keep() edge, and some cells would read ghost cells that it lacks; give it "
-        "corners, "
-        "leave the last cells out with a margin, or cut the finer grid at multiples of the ratio",
+        "corners, leave the last cells out with a margin, or cut the finer grid at multiples of "
+        "the ratio",
         space.operation, name_of(field));
   }
   if (keeps_ghosts(options)) {
@@ -128,7 +133,7 @@ std::shared_ptr<const Halo> halo_of_copy(const CellSpace& space, const KernelFie
         "lose the ghost cells that it keeps; give it that spec",
         space.operation, name_of(field), to_string(field.tensor.spec()), to_string(spec));
   }
-  options.corners = options.corners || field.tensor.shape() != space.lead().tensor.shape() ||
+  options.corners = options.corners || field.shape() != space.lead().shape() ||
                     field.argument->resolution != Resolution::kSame;
   // The cells of two ranks may share a coarse cell, which only the later rank owns.
   for (const FieldDim& along : field.dims) {
@@ -153,7 +158,7 @@ void replace_by_copy(const CellSpace& space, KernelField& field, const ShardSpec
 // Each rank has to hold whole values, and all the components of its cells.
 void settle_lead(CellSpace& space) {
   KernelField& lead = space.fields[space.lead_index];
-  const ShardSpec& spec = lead.tensor.spec();
+  const ShardSpec& spec = lead.state().spec;
   const bool splits_components =
       lead.component_dim && spec.layout().pieces(*lead.component_dim) > 1;
   if (!splits_components && !has_partial(spec)) return;
@@ -163,14 +168,23 @@ void settle_lead(CellSpace& space) {
   replace_by_copy(space, lead, builder.partial_to_replicate().spec());
 }
 
+Box own_box_of(const KernelField& field) {
+  const auto& place = field.state().mesh().coordinate;
+  return place ? field.state().layout().box_at(*place) : Box();
+}
+
 }  // namespace
 
 void align_fields(CellSpace& space) {
   settle_lead(space);
+  const Box lead_box = own_box_of(space.lead());
   for (KernelField& field : space.fields) {
+    if (lies_as_lead(space, field)) {
+      field.own_box = lead_box;
+      continue;
+    }
     if (!is_aligned(space, field)) replace_by_copy(space, field, spec_over_cells(space, field));
-    const TensorState& state = field.state();
-    if (const auto& place = state.mesh().coordinate) field.own_box = state.layout().box_at(*place);
+    field.own_box = own_box_of(field);
   }
 }
 

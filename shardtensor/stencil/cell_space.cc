@@ -13,7 +13,7 @@ namespace {
 // A limit on ratios and steps keeps their products with indices within 64 bits.
 constexpr int64_t kLargestRatio = 1 << 16;
 
-void check_tensor(const char* operation, const KernelField& field, const ShardTensor& lead) {
+void check_tensor(const char* operation, const KernelField& field, const DeviceMesh& mesh) {
   const ShardTensor& tensor = field.tensor;
   if (tensor.state(operation).local.dtype() != field.parameter.dtype) {
     fail_argument("%s: the function takes %s as %s, but got %s; make the two dtypes the same",
@@ -31,27 +31,28 @@ void check_tensor(const char* operation, const KernelField& field, const ShardTe
       refuse_gradient(operation, face.values);
   }
   if (SavedTensorHooks* hooks = thread_context.saved_tensor_hooks) hooks->see(tensor);
-  if (tensor.device().type != lead.device().type) {
+  const ShardSpec& spec = field.state().spec;
+  if (spec.mesh().state().device.type != mesh.state().device.type) {
     fail_argument("%s: the cells are on %s and %s on %s; redistribute it to their mesh first",
-                  operation, to_string(lead.device()), name_of(field), to_string(tensor.device()));
+                  operation, to_string(mesh.device()), name_of(field), to_string(tensor.device()));
   }
   if (!is_output(field.parameter.role)) return;
-  if (has_partial(tensor.spec())) {
+  if (has_partial(spec)) {
     fail_argument(
         "%s: %s is placed %s, and would be counted once per term; give it Shard or Replicate "
         "placements",
         operation, name_of(field), to_string(tensor.placements()));
   }
-  if (tensor.mesh() != lead.mesh()) {
+  if (spec.mesh() != mesh) {
     fail_argument("%s: the outputs are on %s and %s; use one call per mesh", operation,
-                  to_string(lead.mesh()), to_string(tensor.mesh()));
+                  to_string(mesh), to_string(tensor.mesh()));
   }
 }
 
 void find_components(const char* operation, KernelField& field) {
   const int count = field.parameter.count;
   if (count == 0) return;
-  const Shape& shape = field.tensor.shape();
+  const Shape& shape = field.shape();
   const int dim = normalize_dim(operation, field.argument->component_dim, shape.size());
   if (shape[dim] != count) {
     fail_argument(
@@ -60,15 +61,6 @@ void find_components(const char* operation, KernelField& field) {
         operation, count, name_of(field), dim, to_string(shape), shape[dim]);
   }
   field.component_dim = dim;
-}
-
-// Returns the field's dimensions other than that of its components.
-Shape grid_dims_of(const KernelField& field) {
-  Shape dims;
-  for (int dim = 0; dim < field.tensor.ndim(); ++dim) {
-    if (dim != field.component_dim) dims.push_back(dim);
-  }
-  return dims;
 }
 
 void check_length(const CellSpace& space, const char* what, size_t length) {
@@ -83,28 +75,32 @@ int64_t checked_factor(const CellSpace& space, const char* what, int64_t factor)
                 kLargestRatio);
 }
 
-void select_cells(const Cells& cells, CellSpace& space) {
+void check_box(const CellSpace& space, const Box& box) {
   const int ndim = space.shape.size();
-  const Box& box = space.box = cells.box ? *cells.box : whole(space.shape);
   bool is_within = box.offset.size() == ndim && box.shape.size() == ndim;
   for (int dim = 0; is_within && dim < ndim; ++dim) {
     is_within = box.offset[dim] >= 0 && box.shape[dim] >= 0 &&
                 box.shape[dim] <= space.shape[dim] - box.offset[dim];
   }
-  if (!is_within) {
-    fail_argument(
-        "%s: the box with offset %s and shape %s does not lie within the cells, which have shape "
-        "%s; give it in global indices",
-        space.operation, to_string(box.offset), to_string(box.shape), to_string(space.shape));
-  }
+  if (is_within) return;
+  fail_argument(
+      "%s: the box with offset %s and shape %s does not lie within the cells, which have shape "
+      "%s; give it in global indices",
+      space.operation, to_string(box.offset), to_string(box.shape), to_string(space.shape));
+}
+
+void select_cells(const Cells& cells, CellSpace& space) {
+  const int ndim = space.shape.size();
+  if (cells.box) check_box(space, *cells.box);
+  space.box = cells.box ? *cells.box : whole(space.shape);
   check_length(space, "the margin", cells.margin.size());
   check_length(space, "the step", cells.step.size());
+  space.is_strided = cells.color.has_value();
   for (int dim = 0; dim < ndim; ++dim) {
     const Sides<int64_t> margin = cells.margin.empty() ? 0 : cells.margin[dim];
     if (std::min(margin.before, margin.after) < 0) {
       fail_argument(
-          "%s: the margin {%d, %d} of dimension %d is negative; ghost cells are never "
-          "visited",
+          "%s: the margin {%d, %d} of dimension %d is negative; ghost cells are never visited",
           space.operation, margin.before, margin.after, dim);
     }
     const int64_t step = cells.step.empty() ? 1 : checked_factor(space, "step", cells.step[dim]);
@@ -114,6 +110,7 @@ void select_cells(const Cells& cells, CellSpace& space) {
     length -= skipped + std::min(margin.after, length - skipped);
     if (length > 0 && step > 1) length -= (length - 1) % step;
     space.step.push_back(step);
+    space.is_strided = space.is_strided || step > 1;
   }
   space.color = cells.color;
   if (cells.color && *cells.color != 0 && *cells.color != 1)
@@ -122,7 +119,7 @@ void select_cells(const Cells& cells, CellSpace& space) {
 
 [[noreturn]] void fail_shape(const CellSpace& space, const KernelField& field, const char* remedy) {
   fail_argument("%s: the cells have shape %s and %s has shape %s; %s", space.operation,
-                to_string(space.shape), name_of(field), to_string(field.tensor.shape()), remedy);
+                to_string(space.shape), name_of(field), to_string(field.shape()), remedy);
 }
 
 // Says how the field's dimension `dim` lies against the dimension `cell_dim` of the cells.
@@ -135,7 +132,7 @@ FieldDim match_dim(const CellSpace& space, const KernelField& field, int cell_di
         argument.ratio->empty() ? 2 : checked_factor(space, "ratio", (*argument.ratio)[cell_dim]);
   }
   const int64_t ratio = along.multiplier * along.divisor;
-  const int64_t extent = field.tensor.shape()[dim];
+  const int64_t extent = field.shape()[dim];
   const int64_t cells = space.shape[cell_dim];
   const Sides<int64_t> width = field.ghost_width(along);
   const bool has_ghosts = width.before + width.after > 0;
@@ -174,25 +171,24 @@ FieldDim match_dim(const CellSpace& space, const KernelField& field, int cell_di
 void match_dims(const CellSpace& space, KernelField& field, bool has_selection) {
   if (field.argument->ratio != nullptr)
     check_length(space, "a ratio", field.argument->ratio->size());
-  const Shape dims = grid_dims_of(field);
-  const int missing = space.shape.size() - dims.size();
+  const int missing = space.shape.size() - field.grid_ndim();
   if (missing < 0 || (missing > 0 && is_output(field.parameter.role))) {
     fail_shape(
         space, field,
         "give both the same number of dimensions, or take its components as Components<T, N> "
         "or At<T, N>");
   }
-  field.dims.resize(missing);
-  for (int index = 0; index < dims.size(); ++index) {
+  for (int dim = 0; dim < space.shape.size(); ++dim) {
     field.dims.push_back(
-        match_dim(space, field, missing + index, static_cast<int>(dims[index]), has_selection));
+        dim < missing ? FieldDim()
+                      : match_dim(space, field, dim, field.grid_dim(dim - missing), has_selection));
   }
 }
 
 // An `At` on an output may read only its own cell, and cells that the kernel does not visit.
 void limit_reads_of_output(const CellSpace& space, KernelField& field) {
   field.is_also_output = true;
-  field.uses_ghosts = field.uses_ghosts && space.is_strided();
+  field.uses_ghosts = field.uses_ghosts && space.is_strided;
   field.has_corners = field.has_corners && !space.color;
   for (int dim = 0; dim < space.shape.size(); ++dim) {
     Sides<int64_t>& reach = field.dims[dim].reach;
@@ -263,10 +259,12 @@ size_t find_lead(const char* operation, std::span<const FieldArgument> arguments
 
 CellSpace checked_cell_space(const char* operation, const Cells& cells,
                              std::span<const FieldArgument> arguments,
-                             std::span<const Parameter> parameters) {
+                             std::span<const Parameter> parameters, size_t lead_index) {
+  const DeviceMesh& mesh = arguments[lead_index].tensor->mesh();
   CellSpace space;
   space.operation = operation;
-  space.lead_index = find_lead(operation, arguments, parameters);
+  space.device = mesh.device();
+  space.lead_index = lead_index;
   int inputs = 0;
   int outputs = 0;
   for (int position = 0; position < std::ssize(parameters); ++position) {
@@ -275,19 +273,19 @@ CellSpace checked_cell_space(const char* operation, const Cells& cells,
     const FieldArgument& argument = arguments[space.fields.size()];
     KernelField& field = space.fields.emplace_back(
         argument, parameter, position, is_output(parameter.role) ? outputs++ : inputs++);
-    check_tensor(operation, field, *arguments[space.lead_index].tensor);
+    check_tensor(operation, field, mesh);
     find_components(operation, field);
     const Halo* halo = field.state().halo.get();
     field.uses_ghosts = parameter.role == Role::kReadAround && halo != nullptr;
     field.has_corners = !field.uses_ghosts || halo->options.corners;
   }
-  for (const int64_t dim : grid_dims_of(space.lead()))
-    space.shape.push_back(space.lead().tensor.shape()[static_cast<int>(dim)]);
+  const KernelField& lead = space.lead();
+  for (int dim = 0; dim < lead.grid_ndim(); ++dim)
+    space.shape.push_back(lead.shape()[lead.grid_dim(dim)]);
   for (const Parameter& parameter : parameters) {
     if (parameter.role != Role::kIndex || parameter.count == space.shape.size()) continue;
     fail_argument(
-        "%s: the function takes a CellIndex<%d>, but the cells have shape %s; use "
-        "CellIndex<%d>",
+        "%s: the function takes a CellIndex<%d>, but the cells have shape %s; use CellIndex<%d>",
         operation, parameter.count, to_string(space.shape), space.shape.size());
   }
   select_cells(cells, space);

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/stencil/cell_kernel.h"
@@ -43,6 +44,13 @@ struct KernelField {
         number(its_number) {}
 
   const TensorState& state() const { return *tensor.shared_state(); }
+  const Shape& shape() const { return state().layout().shape(); }
+  /// Returns the number of its dimensions other than that of its components.
+  int grid_ndim() const { return shape().size() - (component_dim ? 1 : 0); }
+  /// Returns the one of those dimensions that has the position `index` among them.
+  int grid_dim(int index) const {
+    return index + (component_dim && index >= *component_dim ? 1 : 0);
+  }
   /// Returns the widths of the ghost cells that the kernel may read along a dimension of the cells.
   Sides<int64_t> ghost_width(const FieldDim& along) const {
     return uses_ghosts && !along.is_broadcast() ? state().halo->options.width[along.dim] : 0;
@@ -61,23 +69,25 @@ struct KernelField {
   bool has_corners = true;
   /// This says whether the field is an input that the kernel also writes.
   bool is_also_output = false;
+  /// This says whether the field is an input that this rank could overwrite before reading it.
+  bool may_be_overwritten = false;
 };
 
 /// The cells that a kernel visits, and its fields.
 struct CellSpace {
   /// Returns the field whose cells are visited. The ranks that hold them compute them.
   const KernelField& lead() const { return fields[lead_index]; }
-  /// Returns whether the kernel skips some cells within `box`.
-  bool is_strided() const { return color || std::ranges::count(step, 1) != step.size(); }
-  bool has_all_cells() const { return !is_strided() && box.shape == shape; }
+  bool has_all_cells() const { return !is_strided && box.shape == shape; }
   /// Returns the part of `box` that this rank computes. It has to be a member of the mesh.
   Box own_box() const;
 
   const char* operation;
+  Device device;
   Shape shape;
   Box box;  ///< Its first and last indices are among those that `step` selects.
   Shape step;
   std::optional<int> color;
+  bool is_strided;  ///< This says whether the kernel skips some cells within `box`.
   absl::InlinedVector<KernelField, 8> fields;
   size_t lead_index;
 };
@@ -86,10 +96,11 @@ struct CellSpace {
 size_t find_lead(const char* operation, std::span<const FieldArgument> arguments,
                  std::span<const Parameter> parameters);
 
-/// Throws unless the `arguments` suit the `parameters` and the `cells`.
+/// Throws unless the `arguments` suit the `parameters` and the `cells`. `lead_index` is what
+/// `find_lead` returned.
 CellSpace checked_cell_space(const char* operation, const Cells& cells,
                              std::span<const FieldArgument> arguments,
-                             std::span<const Parameter> parameters);
+                             std::span<const Parameter> parameters, size_t lead_index);
 
 /// Returns a text such as "input 2".
 std::string name_of(const KernelField& field);

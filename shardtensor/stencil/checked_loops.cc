@@ -56,7 +56,7 @@ __attribute__((noinline)) const void* probed_cell(const void* cell) noexcept {
 
 CheckedLoops::CheckedLoops(const CellSpace& space, const CellKernel& kernel,
                            std::span<const FieldMemory> memories, const RunningTotals& totals)
-    : space_(space), kernel_(kernel), totals_(totals), device_(space.lead().tensor.device()) {
+    : space_(space), kernel_(kernel), totals_(totals) {
   for (const FieldMemory& memory : memories) {
     if (memory.field->parameter.role == Role::kReadAround) reaches_.push_back(reach_of(memory));
   }
@@ -65,9 +65,9 @@ CheckedLoops::CheckedLoops(const CellSpace& space, const CellKernel& kernel,
 
 void CheckedLoops::run(const Rows& rows) {
   LoopRequest request = {.reaches = reaches_.data()};
-  if (!device_.is_cpu()) {
-    request.stream = current_stream(device_).handle;
-    if (!reaches_.empty()) request.gpu_report = stray_read_report(device_);
+  if (!space_.device.is_cpu()) {
+    request.stream = current_stream(space_.device).handle;
+    if (!reaches_.empty()) request.gpu_report = stray_read_report(space_.device);
     request.most_threads = totals_.row_length();
     return (*kernel_.on_gpu)(rows, request);
   }

@@ -30,7 +30,6 @@ class CheckedLoops {
   const CellSpace& space_;
   const CellKernel& kernel_;
   const RunningTotals& totals_;
-  Device device_;
   absl::InlinedVector<Reach, 8> reaches_;
   std::atomic<Proof> proof_ = Proof::kUntried;
 };

@@ -1,4 +1,7 @@
+#include <absl/container/inlined_vector.h>
+
 #include <algorithm>
+#include <forward_list>
 #include <optional>
 
 #include "shardtensor/base/util/fail.h"
@@ -32,6 +35,10 @@ void require_loops_for_device(const char* operation, const CellKernel& kernel, D
       operation, to_string(device));
 }
 
+bool is_on_mesh_of_cells(const CellSpace& space, const KernelField& field) {
+  return field.state().spec.mesh() == space.lead().state().spec.mesh();
+}
+
 // Returns a hash of the function, the cells and the inputs. The outputs' past is left out, since
 // the function may not read them, and then one rank may have used them for work of its own.
 uint64_t lineage_of_kernel(const CellSpace& space, const CellKernel& kernel) {
@@ -39,9 +46,8 @@ uint64_t lineage_of_kernel(const CellSpace& space, const CellKernel& kernel) {
   if (!space.has_all_cells())
     lineage.add(hash_of("Cells", space.box.offset, space.box.shape, space.step, space.color));
   for (const KernelField& field : space.fields) {
-    const ShardTensor& given = *field.argument->tensor;
-    if (!is_output(field.parameter.role) && given.mesh() == space.lead().tensor.mesh())
-      lineage.add(lineage_of(given));
+    if (!is_output(field.parameter.role) && is_on_mesh_of_cells(space, field))
+      lineage.add(lineage_of(field.tensor));
   }
   return lineage.value();
 }
@@ -52,51 +58,54 @@ void begin_writing_outputs(const CellSpace& space) {
   }
 }
 
-// Throws if the memory of the caller's tensors does not allow the call. Only ranks that hold cells
-// can see that two tensors overlap, and one rank alone may have written to a constant.
-void check_memory(const CellSpace& space) {
-  for (const KernelField& field : space.fields) {
-    if (!field.uses_ghosts && !is_output(field.parameter.role)) continue;
-    const TensorState& state = field.state();
-    if (field.argument->is_constant && field.uses_ghosts && state.ghosts_filled_at &&
-        *state.ghosts_filled_at != state.storage().version()) {
-      fail_argument(
-          "%s: %s is marked as constant, but has been written to since its ghost cells were "
-          "filled; "
-          "call exchange_halo on it after each change",
-          space.operation, name_of(field));
-    }
-    for (const KernelField& output : space.fields) {
-      if (!is_output(output.parameter.role) || &output.state() == &state ||
-          !may_overlap((field.uses_ghosts ? state.padded : state.local).region(),
-                       output.state().local.region()))
-        continue;
-      fail_argument(
-          "%s: %s shares memory with %s, whose cells it would overwrite while they are still "
-          "needed; "
-          "write to empty_like(input) and swap the two",
-          space.operation, name_of(output), name_of(field));
-    }
-  }
+void require_unchanged_constant(const char* operation, const KernelField& field) {
+  const TensorState& state = field.state();
+  if (!field.argument->is_constant || !field.uses_ghosts || !state.ghosts_filled_at ||
+      *state.ghosts_filled_at == state.storage().version())
+    return;
+  fail_argument(
+      "%s: %s is marked as constant, but has been written to since its ghost cells were filled; "
+      "call exchange_halo on it after each change",
+      operation, name_of(field));
 }
 
-// Returns this rank's part of a field, or a copy of it if the kernel could overwrite that before
-// reading it.
-Tensor part_to_use(const CellSpace& space, const KernelField& field) {
-  const Tensor& part = field.tensor.local();
-  if (field.uses_ghosts || is_output(field.parameter.role)) return part;
-  for (const KernelField& output : space.fields) {
-    if (!is_output(output.parameter.role) || &output.state() == &field.state()) continue;
-    const Tensor& written = output.tensor.local();
-    if (!may_overlap(part.region(), written.region())) continue;
-    const bool has_same_cells =
-        part.raw_data() == written.raw_data() && part.strides() == written.strides() &&
-        part.dtype() == written.dtype() && field.tensor.spec() == output.tensor.spec() &&
-        field.component_dim == output.component_dim &&
-        field.argument->resolution == Resolution::kSame;
-    if (!has_same_cells) return part.clone();
+// Returns whether `output` may share memory with what the kernel uses of another tensor, `field`.
+bool shares_memory(const KernelField& field, const KernelField& output) {
+  if (&field.state() == &output.state()) return false;
+  const Tensor& used = field.uses_ghosts ? field.state().padded : field.state().local;
+  return may_overlap(used.region(), output.state().local.region());
+}
+
+// Returns whether each cell reads the very element of `input` that it writes in `output`.
+bool has_same_elements(const KernelField& input, const KernelField& output) {
+  const Tensor& read = input.state().local;
+  const Tensor& written = output.state().local;
+  return read.raw_data() == written.raw_data() && read.strides() == written.strides() &&
+         read.dtype() == written.dtype() && input.state().spec == output.state().spec &&
+         input.component_dim == output.component_dim &&
+         input.argument->resolution == Resolution::kSame;
+}
+
+// Marks the inputs that have to be copied since an output overlaps them, and throws if a copy would
+// not help. Ranks may differ in this: only those that hold cells can see that two tensors overlap,
+// and one rank alone may have written to a constant.
+void check_memory(CellSpace& space) {
+  for (KernelField& field : space.fields) {
+    require_unchanged_constant(space.operation, field);
+    const bool can_be_copied = !field.uses_ghosts && !is_output(field.parameter.role);
+    // An input from another mesh is about to be copied anyway.
+    if (can_be_copied && !is_on_mesh_of_cells(space, field)) continue;
+    for (const KernelField& output : space.fields) {
+      if (!is_output(output.parameter.role) || !shares_memory(field, output)) continue;
+      if (!can_be_copied) {
+        fail_argument(
+            "%s: %s shares memory with %s, whose cells it would overwrite while they are still "
+            "needed; write to empty_like(input) and swap the two",
+            space.operation, name_of(output), name_of(field));
+      }
+      if (!has_same_elements(field, output)) field.may_be_overwritten = true;
+    }
   }
-  return part;
 }
 
 // Returns the cells of `own` that need none of the ghost cells which other ranks send to `field`.
@@ -123,11 +132,15 @@ Box cells_before_exchange(const Box& own, const KernelField& field) {
 // Fills the inputs' ghost cells and computes the box `own`.
 void compute_own_cells(const CellSpace& space, const CellKernel& kernel, const Box& own,
                        const RunningTotals& totals) {
-  absl::InlinedVector<Tensor, 8> parts;
+  std::forward_list<Tensor> saved_inputs;
+  absl::InlinedVector<const Tensor*, 8> parts;
   HaloFields exchanged;
   Box early = own;
   for (const KernelField& field : space.fields) {
-    parts.push_back(part_to_use(space, field));
+    const Tensor& part = field.tensor.local();
+    // A field that has gained ghost cells since it was marked is a copy already.
+    const bool needs_saving = field.may_be_overwritten && !field.uses_ghosts;
+    parts.push_back(needs_saving ? &saved_inputs.emplace_front(part.clone()) : &part);
     if (!field.uses_ghosts) continue;
     if (field.argument->is_constant && field.state().ghosts_filled_at) {
       // The exchange that fills the ghost cells may still be in flight.
@@ -137,10 +150,11 @@ void compute_own_cells(const CellSpace& space, const CellKernel& kernel, const B
     early = cells_before_exchange(early, field);
     if (std::ranges::count(exchanged, &field.state()) == 0) exchanged.push_back(&field.state());
   }
+  // This may run deferred operators, which can move a tensor's memory, so addresses come after it.
   begin_writing_outputs(space);
   FieldMemories memories;
   for (const KernelField& field : space.fields)
-    memories.emplace_back(field, parts[memories.size()]);
+    memories.emplace_back(field, *parts[memories.size()]);
 
   const Sweep sweep(space, kernel.parameters, memories, totals);
   CheckedLoops loops(space, kernel, memories, totals);
@@ -177,7 +191,8 @@ void note_effects(const CellSpace& space, uint64_t lineage) {
 void run_cell_kernel(const char* operation, const Cells& cells,
                      std::span<const FieldArgument> fields, const CellKernel& kernel,
                      std::span<ShardTensor> reductions) {
-  const ShardTensor& lead = *fields[find_lead(operation, fields, kernel.parameters)].tensor;
+  const size_t lead_index = find_lead(operation, fields, kernel.parameters);
+  const ShardTensor& lead = *fields[lead_index].tensor;
   const MeshState& mesh = lead.state(operation).mesh();
   std::optional<OperatorCall> collective_call;
   std::optional<TracedCall> local_call;
@@ -188,7 +203,7 @@ void run_cell_kernel(const char* operation, const Cells& cells,
     thread_context.kernel_cores = mesh.world.state().cores();
   }
 
-  CellSpace space = checked_cell_space(operation, cells, fields, kernel.parameters);
+  CellSpace space = checked_cell_space(operation, cells, fields, kernel.parameters, lead_index);
   require_loops_for_device(operation, kernel, mesh.device);
   const uint64_t lineage = lineage_of_kernel(space, kernel);
   try {
@@ -201,9 +216,9 @@ void run_cell_kernel(const char* operation, const Cells& cells,
   const RunningTotals totals(space, kernel.parameters, own.shape.numel());
   try {
     mesh.coordinate ? compute_own_cells(space, kernel, own, totals) : begin_writing_outputs(space);
-  } catch (const std::exception&) {
-    // Other ranks may not meet this error, since the function ran on other cells there or not at
-    // all.
+  } catch (...) {
+    // The function ran on other cells on the other ranks, so they may not meet this error. They are
+    // told if they could wait for this rank, and the caller gets the exception unchanged.
     if (mesh.members != nullptr && (collective_call || std::ranges::any_of(space.fields, is_copy)))
       mesh.members->reject(current_error());
     throw;

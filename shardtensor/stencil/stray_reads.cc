@@ -18,19 +18,18 @@ class GpuReport {
  public:
   explicit GpuReport(Device gpu) : memory_(Tensor::pinned({}, DType::kInt32, gpu)) {
     *word() = 0;
-    device_check_ =
-        std::make_shared<const cuda::DeviceCheck>([this, gpu](const char* operation, bool is_done) {
-          // Launches that are still running would report the same read again, to a later call.
-          const int report = *word();
-          if (report == 0 || !is_done) return;
-          *word() = 0;
-          fail_argument(
-              "%s: an earlier stencil or for_each_cell on %s read a cell that its input %d does "
-              "not have, so its output "
-              "is unset; give that input enough ghost cells and corners, and pass one offset per "
-              "dimension. On a CPU mesh, the error shows the offsets",
-              operation, to_string(gpu), report - 1);
-        });
+    device_check_ = std::make_shared<const cuda::DeviceCheck>([this, gpu](const char* operation,
+                                                                          bool is_done) {
+      // Launches that are still running would report the same read again, to a later call.
+      const int report = *word();
+      if (report == 0 || !is_done) return;
+      *word() = 0;
+      fail_argument(
+          "%s: an earlier stencil or for_each_cell on %s read a cell that its input %d does not "
+          "have, so its output is unset; give that input enough ghost cells and corners, and pass "
+          "one offset per dimension. On a CPU mesh, the error shows the offsets",
+          operation, to_string(gpu), report - 1);
+    });
     cuda::register_device_check(gpu, device_check_);
   }
   GpuReport(const GpuReport&) = delete;
@@ -48,8 +47,7 @@ class GpuReport {
   fail_argument(
       "%s could see a cell that is being overwritten, since that input shares memory with an "
       "output; write to empty_like(input) and swap the two. In place, a function may read offset "
-      "0, "
-      "offsets below the step, or with a color the nearest cells along each dimension",
+      "0, offsets below the step, or with a color the nearest cells along each dimension",
       call);
 }
 
@@ -72,7 +70,7 @@ void throw_stray_read(const StrayRead& read, const CellSpace& space) {
     const FieldDim& along = field.dims[dim];
     if (along.is_broadcast() || (offset >= -along.reach.before && offset <= along.reach.after))
       continue;
-    if (field.is_also_output && !space.is_strided()) fail_read_of_output(call);
+    if (field.is_also_output && !space.is_strided) fail_read_of_output(call);
     const int64_t usual_reach =
         along.multiplier - 1 + (halo != nullptr ? halo->options.width[along.dim].after : 0);
     const char* const or_else = !field.is_also_output && offset > 0 && offset <= usual_reach
@@ -100,8 +98,8 @@ void throw_stray_read(const StrayRead& read, const CellSpace& space) {
 
 void fail_subscript(int64_t subscript, int count) {
   fail_argument(
-      "for_each_cell: the function uses the subscript %d on %d components or indices; use "
-      "one from 0 to %d",
+      "for_each_cell: the function uses the subscript %d on %d components or indices; use one from "
+      "0 to %d",
       subscript, count, count - 1);
 }
 

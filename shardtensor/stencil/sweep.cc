@@ -17,8 +17,8 @@ namespace {
 
 // `Rows` cover this many loops: along a row, across rows and, on a GPU, across planes.
 constexpr int kRowLoops = 3;
-// A tile has this many cells, which is little for a thread, and enough to hide the cost of
-// starting.
+// A tile has this many cells: few enough to share among threads, and enough to hide the cost of
+// starting its loops.
 constexpr int64_t kCellsInTile = 1 << 14;
 // Cutting planes keeps those that a 3-D stencil reads in the last-level cache. Cutting them finely
 // enough for the second level was a fifth slower, since each cut restarts the prefetchers.
@@ -81,7 +81,7 @@ FieldMemory::FieldMemory(const KernelField& its_field, const Tensor& local)
   if (field->component_dim) component_step = local.strides()[*field->component_dim];
   for (const FieldDim& along : field->dims) {
     strides.push_back(along.is_broadcast() ? 0 : local.strides()[along.dim]);
-    origin.push_back(along.is_broadcast() ? 0 : first[along.dim]);
+    if (!along.is_broadcast()) origin += first[along.dim] * local.strides()[along.dim];
   }
 }
 
@@ -206,17 +206,18 @@ class Sweep::TileWalker {
       const auto step = [&](int loop) { return nest_.loops[loop].dim == dim ? jumps[loop] : 0; };
       indices_[dim] = {index_[dim], step(0), step(1), step(2)};
     }
-    if (!sweep_.device_.is_cpu())
-      return cuda::driver().on_device(sweep_.device_, [&] { visit_(rows); });
-    sweep_.may_stream_&& is_dense ? stream_rows_of(rows, sweep_.parameters_, visit_) : visit_(rows);
+    if (!space.device.is_cpu())
+      return cuda::driver().on_device(space.device, [&] { visit_(rows); });
+    if (sweep_.may_stream_ && is_dense) return stream_rows_of(rows, sweep_.parameters_, visit_);
+    visit_(rows);
   }
 
   Rows::Operand operand_of(const FieldMemory& memory,
                            const std::array<int64_t, kRowLoops>& jumps) const {
-    const auto& dims = memory.field->dims;
-    int64_t offset = 0;
+    const std::span<const FieldDim> dims = memory.field->dims;
+    int64_t offset = -memory.origin;
     for (int dim = 0; dim < index_.size(); ++dim)
-      offset += (dims[dim].index_of(index_[dim]) - memory.origin[dim]) * memory.strides[dim];
+      offset += dims[dim].index_of(index_[dim]) * memory.strides[dim];
     const auto step = [&](int loop) {
       const int dim = nest_.loops[loop].dim;
       return dim >= 0 ? dims[dim].index_of(jumps[loop]) * memory.strides[dim] : 0;
@@ -251,27 +252,27 @@ Sweep::Sweep(const CellSpace& space, std::span<const Parameter> parameters,
       parameters_(parameters),
       memories_(memories),
       totals_(totals),
-      device_(space.lead().tensor.device()),
       has_index_(std::ranges::count(parameters, Role::kIndex, &Parameter::role) != 0),
-      may_stream_(device_.is_cpu() && is_worth_streaming(space, memories)) {
+      may_join_dims_(!has_index_ && !space.is_strided),
+      may_stream_(space.device.is_cpu() && is_worth_streaming(space, memories)) {
   int64_t bytes = 0;
-  for (const FieldMemory& memory : memories)
+  for (const FieldMemory& memory : memories) {
     bytes += memory.field->own_box.shape.numel() * memory.item_bytes;
+    if (memory.field->argument->resolution != Resolution::kSame) may_join_dims_ = false;
+  }
   prefetches_ = bytes >= kLeastPrefetchedBytes;
 }
 
 // Returns whether the cells along `dim` carry on, in every field, from those of the `inner` loop.
 bool Sweep::continues(const Loop& inner, int dim) const {
-  if (has_index_ || space_.is_strided()) return false;
-  return std::ranges::all_of(memories_, [&](const FieldMemory& memory) {
-    return memory.field->argument->resolution == Resolution::kSame &&
-           memory.strides[dim] == memory.strides[inner.dim] * inner.count;
-  });
+  return may_join_dims_ && std::ranges::all_of(memories_, [&](const FieldMemory& memory) {
+           return memory.strides[dim] == memory.strides[inner.dim] * inner.count;
+         });
 }
 
 bool Sweep::is_dense(const Loop& inner) const {
   const int dim = inner.dim;
-  if (!device_.is_cpu() || dim < 0 || space_.color || space_.step[dim] != 1) return false;
+  if (!space_.device.is_cpu() || dim < 0 || space_.color || space_.step[dim] != 1) return false;
   if (has_index_ && std::ranges::max(space_.shape) > INT32_MAX) return false;
   // A dense loop may compute both sides of a branch, such as one that guards a division.
   if (fegetexcept() != 0) return false;
@@ -316,7 +317,7 @@ Sweep::Nest Sweep::nest_of(const Box& box) const {
   nest.loops.resize(std::max<size_t>(nest.loops.size(), kRowLoops));
   // The CPU's loops follow a coarser field across rows by themselves, and so go through memory in
   // order.
-  if (device_.is_cpu() && !space_.is_strided()) nest.loops[1].period = 1;
+  if (space_.device.is_cpu() && !space_.is_strided) nest.loops[1].period = 1;
 
   const Loop& inner = nest.loops[0];
   nest.is_dense = is_dense(inner);
@@ -328,7 +329,7 @@ Sweep::Nest Sweep::nest_of(const Box& box) const {
   for (const Loop& loop : nest.loops) {
     const int position = nest.tile.size();
     int64_t length = 1;
-    if (!device_.is_cpu()) {
+    if (!space_.device.is_cpu()) {
       length = position < kRowLoops ? loop.count : 1;
     } else if (position < 2) {
       length = position == 0 ? std::min(cells, totals_.row_length()) : cells / nest.tile[0];
@@ -343,7 +344,7 @@ void Sweep::run(const Box& box, RowVisitor visit) const {
   const Nest nest = nest_of(box);
   if (nest.loops.empty()) return;
   const int64_t tiles = nest.tiles.numel();
-  if (!device_.is_cpu()) return TileWalker(*this, nest, visit).run(0, tiles, 0);
+  if (!space_.device.is_cpu()) return TileWalker(*this, nest, visit).run(0, tiles, 0);
   const int64_t blocks = totals_.empty() ? tiles : std::min(tiles, totals_.blocks());
   parallel_for(blocks, box.shape.numel(), [&](int64_t first, int64_t stop) {
     TileWalker walker(*this, nest, visit);

@@ -22,9 +22,9 @@ struct FieldMemory {
   std::byte* data;
   int64_t item_bytes;
   int64_t component_step = 0;
-  // These have one entry for each dimension of the cells.
-  Shape strides;
-  Shape origin;  ///< This is the global index of the element at `data`.
+  Shape strides;  ///< There is one for each dimension of the cells.
+  /// This is the dot product of the `strides` with the global index of the element at `data`.
+  int64_t origin = 0;
 };
 
 using RowVisitor = absl::FunctionRef<void(const Rows&)>;
@@ -60,8 +60,8 @@ class Sweep {
   std::span<const Parameter> parameters_;
   std::span<const FieldMemory> memories_;
   const RunningTotals& totals_;
-  Device device_;
   bool has_index_;
+  bool may_join_dims_;  // This says whether one loop may go through several dimensions.
   bool may_stream_;
   bool prefetches_;
 };

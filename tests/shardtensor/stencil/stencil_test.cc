@@ -141,6 +141,30 @@ TEST_CASE("misuse of map and stencil throws on every rank", "[ranks]") {
   });
 }
 
+TEST_CASE("the other ranks learn of any exception that a kernel throws on one", "[ranks]") {
+  on_ranks({2}, [](World& world) {
+    struct BadCell {};
+    const ShardSpec spec(DeviceMesh(world, {-1}, on_backend()), {4}, {Shard(0)});
+    const ShardTensor x = from_function<double>(spec, [](const Shape& i) { return i[0]; });
+    const auto add_up = [&] {
+      for_each_cell(x, [](double value, Sum<double>& total) {
+        if (value == 0) throw BadCell();
+        total += value;
+      });
+    };
+    bool has_own_exception = false;
+    try {
+      if (world.rank() == 0) add_up();
+    } catch (const BadCell&) {
+      has_own_exception = true;
+    }
+    EXPECT_EQ(has_own_exception, world.rank() == 0);
+    // Rank 0 goes on to its next call, while rank 1 waits for it in the reduction.
+    if (world.rank() == 0) EXPECT_ERROR(sum(x).item<int>(), "not a std::exception");
+    if (world.rank() == 1) EXPECT_ERROR(add_up(), "not a std::exception");
+  });
+}
+
 TEST_CASE("rows written past the cache get every cell and no other, at any alignment") {
   constexpr int64_t kPitch = 1003;
   std::vector<int32_t> in(3 * kPitch);
