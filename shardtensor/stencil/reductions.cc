@@ -1,10 +1,13 @@
 #include "shardtensor/stencil/reductions.h"
 
-#include <algorithm>
+#include <absl/container/inlined_vector.h>
 
+#include <algorithm>
+#include <memory>
+
+#include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/operator_call.h"
-#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/kernels/reduce.h"
 
 namespace shardtensor::internal {
@@ -17,6 +20,35 @@ constexpr int64_t kCellsForEachTotal = 32;
 constexpr int64_t kMostBlocksOfTotals = 128;
 // This many threads keep the largest GPUs busy.
 constexpr int64_t kMostGpuTotals = 1 << 18;
+constexpr size_t kMostCachedReductions = 64;
+
+// These layouts serve the reductions that share a message.
+struct ReductionLayouts {
+  std::shared_ptr<const Layout> terms;   // Each rank has its own totals, one for each reduction.
+  std::shared_ptr<const Layout> totals;  // Each rank has the totals of all ranks.
+  std::shared_ptr<const Layout> scalar;  // This is the layout of one result.
+};
+
+// Returns the layouts for `count` reductions by `op` over cells that are placed as `cells` is.
+// Making them would cost as much as the rest of a small kernel, so they are cached.
+ReductionLayouts layouts_for(const Layout& cells, ReduceOp op, int64_t count) {
+  thread_local LruCache<HashKey, ReductionLayouts> cache(kMostCachedReductions);
+  const MeshTopology& topology = cells.topology();
+  const HashKey key = {hash_of("Totals", topology, hash_placements(cells.placements()), op, count)};
+  return cache.get(key, [&] {
+    const auto layout = [&](const Shape& shape, const std::vector<Placement>& placements) {
+      return std::make_shared<const Layout>(operation(), topology, shape, placements);
+    };
+    const std::vector<Placement> replicated(topology.axes(), Replicate());
+    std::vector<Placement> partial = replicated;
+    for (int axis = 0; axis < topology.axes(); ++axis) {
+      if (cells.placements()[axis].is_shard() && topology.shape()[axis] > 1)
+        partial[axis] = Partial(op);
+    }
+    return ReductionLayouts{layout({count}, partial), layout({count}, replicated),
+                            layout({}, replicated)};
+  });
+}
 
 }  // namespace
 
@@ -28,7 +60,7 @@ RunningTotals::RunningTotals(const CellSpace& space, std::span<const Parameter> 
   if (lead.mesh().state().topology.size() > 1 &&
       std::ranges::any_of(lead.placements(), &Placement::is_shard))
     permit_communication([] { return "combine its reductions over the ranks"; });
-  if (lead.device().is_cpu()) {
+  if (space.device.is_cpu()) {
     const int64_t totals = round_up(cells / kCellsForEachTotal + 1, kFewestTotalsInRow);
     row_length_ = std::min(totals, kMostTotalsInRow);
     blocks_ = std::min(totals / row_length_, kMostBlocksOfTotals);
@@ -41,7 +73,7 @@ RunningTotals::RunningTotals(const CellSpace& space, std::span<const Parameter> 
     reductions_.push_back({position, parameter, {}});
     if (!lead.mesh().is_member()) continue;
     reductions_.back().totals =
-        fresh_totals(parameter.op, {blocks_ * row_length_}, parameter.dtype, lead.device());
+        fresh_totals(parameter.op, {blocks_ * row_length_}, parameter.dtype, space.device);
   }
 }
 
@@ -52,41 +84,34 @@ void RunningTotals::bind(std::span<Rows::Operand> operands, int64_t block) const
   }
 }
 
-ShardSpec RunningTotals::spec_of_terms(ReduceOp op, int64_t count) const {
-  const ShardTensor& lead = space_.lead().tensor;
-  std::vector<Placement> placements = lead.placements();
-  for (Placement& placement : placements) {
-    if (placement.is_shard()) placement = Partial(op);
-  }
-  return ShardSpec(lead.mesh(), {count}, std::move(placements));
-}
-
 void RunningTotals::finish(uint64_t lineage, std::span<ShardTensor> results) const {
-  const DeviceMesh& mesh = space_.lead().tensor.mesh();
+  const ShardSpec& cells = space_.lead().state().spec;
+  const DeviceMesh& mesh = cells.mesh();
   for (size_t first = 0; first < reductions_.size(); ++first) {
     if (results[first].defined()) continue;
     // Reductions of one kind share a message.
     const ReduceOp op = reductions_[first].parameter.op;
     const DType wide = widest(reductions_[first].parameter.dtype);
-    std::vector<size_t> alike;
+    absl::InlinedVector<size_t, 8> alike;
     for (size_t index = first; index < reductions_.size(); ++index) {
       const Parameter& parameter = reductions_[index].parameter;
       if (parameter.op == op && widest(parameter.dtype) == wide) alike.push_back(index);
     }
     const int64_t count = std::ssize(alike);
-    const ShardTensor terms = from_part(spec_of_terms(op, count), wide, [&] {
-      Tensor own = fresh_totals(op, {count}, wide, mesh.device());
+    const ReductionLayouts layouts = layouts_for(cells.layout(), op, count);
+    const ShardTensor terms = from_part(ShardSpec(mesh, layouts.terms), wide, [&] {
+      Tensor own = fresh_totals(op, {count}, wide, space_.device);
       for (int64_t slot = 0; slot < count; ++slot)
         reduce_into(op, own.slice(0, slot, slot + 1), reductions_[alike[slot]].totals);
       return own;
     });
     const ShardTensor all =
-        reshard_if_needed(with_lineage(terms, lineage), replicated_spec(mesh, {count}));
+        reshard_if_needed(with_lineage(terms, lineage), ShardSpec(mesh, layouts.totals));
     for (int64_t slot = 0; slot < count; ++slot) {
       const size_t index = alike[slot];
       const DType dtype = reductions_[index].parameter.dtype;
       results[index] =
-          with_lineage(from_part(replicated_spec(mesh, {}), dtype,
+          with_lineage(from_part(ShardSpec(mesh, layouts.scalar), dtype,
                                  [&] { return all.local().select(0, slot).astype(dtype); }),
                        hash_of("Reduction", lineage, index));
     }

@@ -34,8 +34,6 @@ class RunningTotals {
     Tensor totals;
   };
 
-  ShardSpec spec_of_terms(ReduceOp op, int64_t count) const;
-
   const CellSpace& space_;
   int64_t blocks_ = 1;
   int64_t row_length_ = INT64_MAX;
