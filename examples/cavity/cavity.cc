@@ -4,11 +4,11 @@
 #include <absl/strings/str_format.h>
 #include <shardtensor/shardtensor.h>
 
-#include <cmath>
 #include <string>
 
 #include "examples/cavity/flow.h"
 #include "examples/common/errors.h"
+#include "examples/common/mesh_shape.h"
 #include "examples/common/picture.h"
 #include "examples/common/program.h"
 
@@ -45,9 +45,7 @@ void simulate(st::World& world) {
     examples::fail_argument(
         "cavity: got --reynolds %g; use more than 0, and at most 16 times --size", reynolds);
   }
-  int columns = static_cast<int>(std::sqrt(world.size()));
-  while (world.size() % columns != 0) --columns;
-  const st::DeviceMesh mesh(world, {-1, columns},
+  const st::DeviceMesh mesh(world, examples::squarest_mesh_shape(world.size()),
                             {.backend = st::parse_backend(absl::GetFlag(FLAGS_backend))});
 
   cavity::Flow flow(mesh, size, reynolds);

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "examples/common/errors.h"
+#include "examples/common/mesh_shape.h"
 #include "examples/common/picture.h"
 #include "examples/common/program.h"
 
@@ -106,9 +107,7 @@ void simulate(st::World& world) {
     examples::fail_argument("gray_scott: --size and --window have to be 1 or more");
   if (!(feed >= 0 && feed <= 0.2 && kill >= 0 && kill <= 0.2))
     examples::fail_argument("gray_scott: got the rates %g and %g; use 0 to 0.2", feed, kill);
-  int columns = static_cast<int>(std::sqrt(world.size()));
-  while (world.size() % columns != 0) --columns;
-  const st::DeviceMesh mesh(world, {-1, columns},
+  const st::DeviceMesh mesh(world, examples::squarest_mesh_shape(world.size()),
                             {.backend = st::parse_backend(absl::GetFlag(FLAGS_backend))});
 
   const Rates truth = make_rates(mesh, feed, kill);

@@ -3,12 +3,12 @@
 #include <absl/flags/flag.h>
 #include <shardtensor/io.h>
 
-#include <cmath>
 #include <iostream>
 #include <stdexcept>
 #include <string>
 #include <utility>
 
+#include "examples/common/mesh_shape.h"
 #include "examples/common/program.h"
 #include "examples/common/progress.h"
 #include "examples/heat/field.h"
@@ -41,9 +41,7 @@ void simulate(st::World& world) {
     if (is_root) heat::check_output(output);
   });
 
-  int columns = static_cast<int>(std::sqrt(world.size()));
-  while (world.size() % columns != 0) --columns;
-  const st::DeviceMesh mesh(world, {-1, columns},
+  const st::DeviceMesh mesh(world, examples::squarest_mesh_shape(world.size()),
                             {.names = {"y", "x"},
                              .backend = st::parse_backend(absl::GetFlag(FLAGS_backend)),
                              .network_interface = absl::GetFlag(FLAGS_interface)});

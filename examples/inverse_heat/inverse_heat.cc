@@ -12,6 +12,7 @@
 #include <string>
 #include <utility>
 
+#include "examples/common/mesh_shape.h"
 #include "examples/common/program.h"
 
 ABSL_FLAG(int64_t, size, 64, "the field's side, in cells");
@@ -79,9 +80,7 @@ void recover(st::World& world) {
   const int64_t steps = absl::GetFlag(FLAGS_steps);
   if (size < 1)
     throw st::Error(st::ErrorCode::kInvalidArgument, "inverse_heat: --size has to be 1 or more");
-  int columns = static_cast<int>(std::sqrt(world.size()));
-  while (world.size() % columns != 0) --columns;
-  const st::DeviceMesh mesh(world, {-1, columns},
+  const st::DeviceMesh mesh(world, examples::squarest_mesh_shape(world.size()),
                             {.backend = st::parse_backend(absl::GetFlag(FLAGS_backend))});
   const st::ShardTensor truth =
       true_field(st::ShardSpec(mesh, {size, size}, {st::Shard(0), st::Shard(1)}));
