@@ -12,10 +12,18 @@ namespace shardtensor {
 /// meshes live on the CPU, NCCL meshes on CUDA.
 enum class Backend : uint8_t { kGloo, kMpi, kNccl };
 
+/// Leaves the choice between the CPU backends to the mesh; see `MeshOptions::backend`. No mesh has
+/// this value. It is not an enumerator, so that a `switch` over the three backends is complete.
+inline constexpr Backend kAutoBackend{3};
+
+/// Whether this build of the library includes `backend`. The job or the host may still lack what it
+/// needs.
+bool has_backend(Backend backend);
+
 /// How long a rank waits for another, unless a mesh or SHARDTENSOR_TIMEOUT says otherwise.
 inline constexpr std::chrono::minutes kDefaultTimeout{5};
 
-/// Returns "gloo", "mpi" or "nccl".
+/// Returns "gloo", "mpi" or "nccl", or "auto" for `kAutoBackend`.
 std::string to_string(Backend backend);
 std::ostream& operator<<(std::ostream& out, Backend backend);
 

@@ -1,5 +1,6 @@
 #include "shardtensor/collectives/world.h"
 
+#include "shardtensor/base/optional_parts.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/collectives/bootstrap/close_at_exit.h"
 #include "shardtensor/collectives/bootstrap/launcher.h"
@@ -26,6 +27,8 @@ World World::init(int /*argc*/, char** /*argv*/) {
 }
 
 World World::from_directory(const std::string& directory, int rank, int size) {
+  internal::require_part("World: meeting in a directory (SHARDTENSOR_RENDEZVOUS)",
+                         internal::OptionalPart::kGloo);
   if (rank < 0 || rank >= size) {
     internal::fail_argument(
         "World: there is no rank %d in a job of %d; number the ranks (RANK) from 0 to one less "

@@ -30,7 +30,8 @@ class World {
   static World init(int argc = 0, char** argv = nullptr);
 
   /// Joins a job without MPI, whose `size` processes find each other through files in `directory`.
-  /// No other running job may use that directory. Collective. The world has no MPI backend.
+  /// No other running job may use that directory. Collective. The world has no MPI backend. Throws
+  /// `kUnavailable` in a build without Gloo.
   static World from_directory(const std::string& directory, int rank, int size);
 
   /// Makes a job that has only the calling rank, and never touches MPI or the network.
@@ -69,9 +70,9 @@ class World {
   std::shared_ptr<internal::WorldState> state_;
 };
 
-/// Runs `fn` on `count` threads, each a rank of a new job, and joins them. The job needs no MPI,
-/// and has no MPI backend. Rethrows the earliest exception, after the ranks that were waiting for
-/// the thrower have thrown too.
+/// Runs `fn` on `count` threads, each a rank of a new job, and joins them. The job never touches
+/// MPI. Rethrows the earliest exception, after the ranks that were waiting for the thrower have
+/// thrown too.
 void run_ranks(int count, const std::function<void(World&)>& fn);
 
 }  // namespace shardtensor

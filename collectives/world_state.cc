@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "shardtensor/base/memory/deferred_work.h"
+#include "shardtensor/base/optional_parts.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/fork.h"
 #include "shardtensor/collectives/bootstrap/host_shares.h"
@@ -38,6 +39,7 @@ Seconds set_up_timeout(Seconds timeout) {
 
 WorldState::WorldState(Bootstrap bootstrap)
     : open_mpi_(std::move(bootstrap.open_mpi)),
+      open_threads_(std::move(bootstrap.open_threads)),
       control_(
           [&] {
             bootstrap.control->before_forced_end([this] { announce_departure(); });
@@ -63,7 +65,9 @@ ProcessGroup& WorldState::control(Seconds timeout) {
 
 WorldState::Connection WorldState::connect(const char* operation, const Route& route,
                                            Seconds timeout) {
-  if (route.backend == Backend::kMpi && size() > 1 && !is_on_mpi()) {
+  if (route.backend == Backend::kGloo) require_part(operation, OptionalPart::kGloo);
+  // In a build without Gloo, ranks that are threads stand in for MPI with queues of their own.
+  if (route.backend == Backend::kMpi && size() > 1 && !is_on_mpi() && has_backend(Backend::kGloo)) {
     fail(ErrorCode::kUnavailable,
          "%s: the mpi backend needs a job that mpirun started, and these %d ranks are threads or "
          "met in a directory; use kGloo",
@@ -96,7 +100,7 @@ WorldState::Connection WorldState::connect(const char* operation, const Route& r
       shm = ShmContext::connect(control_, operation, transport->traits());
     auto channel = std::make_shared<Channel>(
         std::move(transport), rank(), size(), rank_state_, std::move(shm),
-        Network(route.backend == Backend::kMpi ? Backend::kMpi : Backend::kGloo,
+        Network(route.backend == Backend::kMpi && is_on_mpi() ? Backend::kMpi : Backend::kGloo,
                 hosts_of_ranks(control_, operation)));
     std::erase_if(channels_, [](const std::weak_ptr<Channel>& old) { return old.expired(); });
     channels_.push_back(channel);
@@ -121,6 +125,7 @@ std::unique_ptr<Transport> WorldState::open_transport(const char* operation, con
     return std::move(make_thread_job(1).front().control);
   }
   if (!is_over_mpi(route)) {
+    if (!has_backend(Backend::kGloo)) return open_threads_();
     return make_gloo_transport(
         connect_gloo(ranks_to_connect(control_, operation), timeout, route.network_interface));
   }

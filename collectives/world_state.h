@@ -92,6 +92,7 @@ class WorldState {
 
   std::shared_ptr<RankState> rank_state_ = std::make_shared<RankState>();
   decltype(Bootstrap::open_mpi) open_mpi_;
+  decltype(Bootstrap::open_threads) open_threads_;
   CpuGroup control_;
   std::vector<Link> links_;  // These are in the same order on every rank.
   std::vector<std::weak_ptr<Channel>> channels_;

@@ -7,6 +7,7 @@
 
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/hash.h"
+#include "shardtensor/collectives/bootstrap/launcher.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/nccl/nccl_group.h"
 #include "shardtensor/collectives/trace/traced_call.h"
@@ -18,20 +19,39 @@ namespace {
 
 constexpr const char* kOperation = "DeviceMesh";
 
-// Once the ranks are known to have the same arguments, they all find the same faults in them.
-void require_same_arguments(const World& world, const Shape& shape, const std::vector<int>* ranks,
-                            const MeshOptions& options) {
+// Whether this rank names Gloo, or an interface for it. GLOO_SOCKET_IFNAME may be set for other
+// programs, so a build without Gloo ignores it.
+bool asks_for_gloo(const MeshOptions& options) {
+  return options.backend == Backend::kGloo || !options.network_interface.empty() ||
+         (has_backend(Backend::kGloo) && !environment_variable("GLOO_SOCKET_IFNAME").empty());
+}
+
+Backend default_backend(const World& world, bool is_gloo_asked_for) {
+  if (is_gloo_asked_for) return Backend::kGloo;
+  return world.state().is_on_mpi() || !has_backend(Backend::kGloo) ? Backend::kMpi : Backend::kGloo;
+}
+
+// Returns the mesh's backend, which the ranks choose together since their environments may differ.
+// Once they are known to have the same arguments, they all find the same faults in them.
+Backend agree_on_arguments(const World& world, const Shape& shape, const std::vector<int>* ranks,
+                           const MeshOptions& options) {
   struct Arguments {
     ShapeRecord shape;
     Backend backend;
+    bool asks_for_gloo;
     uint64_t rest;
   };
   Hash rest = Hash().add(options.timeout.count() > 0);
   if (ranks != nullptr) rest.add_all(*ranks);
   for (const std::string& name : options.names) rest.add_all(name);
-  const std::vector<Arguments> all =
-      gather_values(world.state().control(options.timeout), kOperation,
-                    Arguments{ShapeRecord(shape), options.backend, rest.value()});
+  std::vector<Arguments> all = gather_values(
+      world.state().control(options.timeout), kOperation,
+      Arguments{ShapeRecord(shape), options.backend, asks_for_gloo(options), rest.value()});
+  const Backend by_default =
+      default_backend(world, std::ranges::any_of(all, &Arguments::asks_for_gloo));
+  for (Arguments& arguments : all) {
+    if (arguments.backend == kAutoBackend) arguments.backend = by_default;
+  }
   for (int rank = 1; rank < world.size(); ++rank) {
     const bool look_alike = all[rank].shape == all[0].shape && all[rank].backend == all[0].backend;
     if (look_alike && all[rank].rest == all[0].rest) continue;
@@ -42,6 +62,7 @@ void require_same_arguments(const World& world, const Shape& shape, const std::v
          grid_text(all[rank].shape.shape()), to_string(all[rank].backend),
          look_alike ? " with other ranks or options" : "");
   }
+  return all[0].backend;
 }
 
 // Checks a mesh's shape, and replaces a -1 with the length that uses all the `available` ranks.
@@ -122,9 +143,9 @@ std::shared_ptr<ProcessGroup> join_gpus(const World& world, const MeshOptions& o
 }
 
 std::shared_ptr<MeshState> make_mesh(const World& world, const Shape& asked,
-                                     const std::vector<int>* ranks, const MeshOptions& options) {
+                                     const std::vector<int>* ranks, MeshOptions options) {
   const TracedCall call(world, kOperation, asked);
-  require_same_arguments(world, asked, ranks, options);
+  options.backend = agree_on_arguments(world, asked, ranks, options);
   const Shape shape = checked_grid(asked, ranks != nullptr ? std::ssize(*ranks) : world.size());
   if (shape.numel() > world.size()) {
     fail_argument(

@@ -24,7 +24,10 @@ struct MeshState;
 struct MeshOptions {
   /// The names of the axes: one for each, or none at all.
   std::vector<std::string> names = {};
-  Backend backend = Backend::kGloo;
+  /// The default is MPI in a job that was started through MPI, and Gloo in any other. It is also
+  /// Gloo if any rank names an interface for Gloo, here or in GLOO_SOCKET_IFNAME. In a build
+  /// without Gloo it is always MPI. It is never NCCL.
+  Backend backend = kAutoBackend;
   /// The longest wait for another rank. SHARDTENSOR_TIMEOUT, in seconds, overrides it.
   std::chrono::duration<double> timeout = kDefaultTimeout;
   /// The interface for Gloo to use, such as "ib0", instead of the one in GLOO_SOCKET_IFNAME. Ranks
@@ -58,6 +61,7 @@ class DeviceMesh {
   DeviceMesh operator[](std::initializer_list<std::string_view> names) const;
 
   const World& world() const;
+  /// Returns the backend in use, which is never `kAutoBackend`.
   Backend backend() const;
   /// Returns the device that holds this rank's shards. The backend alone decides its type. A rank
   /// outside an NCCL mesh needs no GPU.

@@ -39,7 +39,7 @@ struct MeshState {
   /// The group, on the CPU, of the ranks that hold this mesh and so learn its tensors' shapes. That
   /// is the whole world or, for a sub-mesh, its members. It is null on a rank outside a sub-mesh.
   std::shared_ptr<ProcessGroup> metadata_group;
-  /// The options that the mesh was made with, for making others like it.
+  /// The options that the mesh was made with, and the backend chosen, for making others like it.
   MeshOptions options;
 
   /// The meshes made from this one, keyed by their axes and by their ranks. A group has a history

@@ -16,6 +16,9 @@ struct Bootstrap {
   /// Opens another transport over MPI. Collective; errors name `operation`. The function is empty
   /// if the job does not run on MPI.
   std::function<std::unique_ptr<Transport>(const char* operation, Seconds timeout)> open_mpi;
+  /// Opens another transport between ranks that are threads. All ranks call it equally often. The
+  /// function is empty in any other job.
+  std::function<std::unique_ptr<Transport>()> open_threads;
 };
 
 }  // namespace shardtensor::internal

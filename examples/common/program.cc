@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "examples/common/errors.h"
+#include "shardtensor/collectives/backend.h"
 
 namespace examples {
 
@@ -35,14 +36,23 @@ Flags flags_of(const std::vector<const char*>& files) {
   return flags;
 }
 
+// In a build without Gloo, a --backend that defaults to it leaves the choice to the mesh.
+void replace_missing_backend(const Flags& flags) {
+  const auto found = flags.find("--backend");
+  if (found == flags.end() || st::has_backend(st::Backend::kGloo)) return;
+  if (std::string reason; found->second->CurrentValue() == "gloo")
+    found->second->ParseFrom(to_string(st::kAutoBackend), &reason);
+}
+
+// No flag has been read yet, so the current values are the defaults.
 void print_help(const char* usage, const Flags& flags) {
   absl::PrintF("%s\n\n", usage);
   int width = 0;
   for (const auto& [name, flag] : flags) width = std::max(width, static_cast<int>(name.size()));
   for (const auto& [name, flag] : flags) {
-    const bool has_default = !flag->IsOfType<bool>() && !flag->DefaultValue().empty();
+    const bool has_default = !flag->IsOfType<bool>() && !flag->CurrentValue().empty();
     absl::PrintF("  %-*s  %s%s\n", width, name, flag->Help(),
-                 has_default ? " (default " + flag->DefaultValue() + ")" : "");
+                 has_default ? " (default " + flag->CurrentValue() + ")" : "");
   }
 }
 
@@ -87,6 +97,7 @@ int run_program(WorldKind kind, int argc, char** argv, const char* usage,
                 const std::vector<const char*>& flag_files, std::vector<std::string>* operands) {
   const std::vector<std::string> words(argv + 1, argv + argc);
   const Flags flags = flags_of(flag_files);
+  replace_missing_backend(flags);
   // Under mpirun all ranks print to one terminal, so only rank 0 reports an error that all share.
   bool repeats_rank_0 = false;
   try {

@@ -65,10 +65,28 @@ TEST_CASE("a rank that ends at once loses none of what it sent, and leaves no de
   CHECK(descriptors() == before);
 }
 
+TEST_CASE("the default options' backend can be copied, printed and parsed") {
+  const MeshOptions defaults;
+  const Backend copied = defaults.backend;
+  CHECK(parse_backend(to_string(copied)) == kAutoBackend);
+  const World world = World::alone();
+  const DeviceMesh mesh(world, {1}, {.backend = copied});
+  CHECK(mesh.backend() != kAutoBackend);
+  CHECK(mesh == DeviceMesh(world, {1}, {.backend = mesh.backend()}));
+}
+
 TEST_CASE("the backend decides, and one that cannot run says so") {
   on_ranks({2}, [](World& world) {
     EXPECT(DeviceMesh(world, {2}).device().is_cpu());
-    EXPECT_ERROR(DeviceMesh(world, {2}, {.backend = Backend::kMpi}), "mpirun", "threads");
+    if (has_backend(Backend::kGloo)) {
+      EXPECT_EQ(DeviceMesh(world, {2}).backend(), Backend::kGloo);
+      EXPECT_ERROR(DeviceMesh(world, {2}, {.backend = Backend::kMpi}), "mpirun", "threads");
+    } else {
+      EXPECT_EQ(DeviceMesh(world, {2}).backend(), Backend::kMpi);
+      EXPECT_ERROR(DeviceMesh(world, {2}, {.backend = Backend::kGloo}), "SHARDTENSOR_GLOO");
+      EXPECT_ERROR(DeviceMesh(world, {2}, {.network_interface = "lo"}), "SHARDTENSOR_GLOO");
+      EXPECT_ERROR(World::from_directory("unused", world.rank(), 2), "SHARDTENSOR_GLOO");
+    }
     if (gpu_count() > 0) return;
     EXPECT_ERROR(DeviceMesh(world, {1}, {.backend = Backend::kNccl}), "DeviceMesh",
                  "cannot use cuda:0");

@@ -79,9 +79,11 @@ void plan(World& /*alone*/) {
                               parse_placements("--from", absl::GetFlag(FLAGS_from)));
   const internal::Layout to("plan --to", topology, shape,
                             parse_placements("--to", absl::GetFlag(FLAGS_to)));
-  const std::string backend = absl::GetFlag(FLAGS_backend);
-  const PlanReport report(from, to, dtype, ranks_per_host,
-                          backend.empty() ? Backend::kGloo : parse_backend(backend));
+  const std::string name = absl::GetFlag(FLAGS_backend);
+  const Backend backend = name.empty() ? Backend::kGloo : parse_backend(name);
+  if (backend == kAutoBackend)
+    fail_argument("plan: --backend is auto, which depends on the job; give gloo, mpi or nccl");
+  const PlanReport report(from, to, dtype, ranks_per_host, backend);
   std::cout << (absl::GetFlag(FLAGS_json) ? to_json(report) : to_text(report));
 }
 

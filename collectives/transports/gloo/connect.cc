@@ -1,5 +1,9 @@
 #include "shardtensor/collectives/transports/gloo/connect.h"
 
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_GLOO
+
 // Newer Gloo headers use these types without including them.
 #include <cstdint>
 //
@@ -135,10 +139,6 @@ bool is_lack_of_memory(const std::exception& error) {
 
 }  // namespace
 
-RanksToConnect ranks_to_connect(ProcessGroup& control, const char* operation) {
-  return {operation, control.rank(), control.size(), gather_on(control, operation)};
-}
-
 std::shared_ptr<gloo::Context> connect_gloo(const RanksToConnect& ranks, Seconds timeout,
                                             const std::string& network_interface,
                                             IoThread io_thread) {
@@ -180,6 +180,30 @@ std::shared_ptr<gloo::Context> connect_gloo(const RanksToConnect& ranks, Seconds
   }
   if (const auto first = first_error(ranks.gather, failure)) throw Error(*first);
   return context;
+}
+
+}  // namespace shardtensor::internal
+
+#else
+
+#include "shardtensor/base/optional_parts.h"
+
+namespace shardtensor::internal {
+
+std::shared_ptr<gloo::Context> connect_gloo(const RanksToConnect& ranks, Seconds /*timeout*/,
+                                            const std::string& /*network_interface*/,
+                                            IoThread /*io_thread*/) {
+  fail_missing_part(ranks.operation, OptionalPart::kGloo);
+}
+
+}  // namespace shardtensor::internal
+
+#endif
+
+namespace shardtensor::internal {
+
+RanksToConnect ranks_to_connect(ProcessGroup& control, const char* operation) {
+  return {operation, control.rank(), control.size(), gather_on(control, operation)};
 }
 
 }  // namespace shardtensor::internal

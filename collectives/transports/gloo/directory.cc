@@ -5,17 +5,14 @@
 
 #include "shardtensor/collectives/transports/gloo/directory.h"
 
-// Newer Gloo headers use these types without including them.
-#include <cstdint>
-//
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
-#include <gloo/rendezvous/file_store.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <filesystem>
 #include <fstream>
 #include <numeric>
@@ -23,22 +20,23 @@
 #include <thread>
 #include <vector>
 
+#include "shardtensor/base/optional_parts.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/file.h"
+#include "shardtensor/build_options.h"
 #include "shardtensor/collectives/backend.h"
 #include "shardtensor/collectives/transports/gloo/connect.h"
 #include "shardtensor/collectives/transports/gloo/gloo_transport.h"
 
+// This comes last, since newer Gloo headers use the types of <cstdint> without including it.
+#if SHARDTENSOR_WITH_GLOO
+#include <gloo/rendezvous/file_store.h>
+#endif
+
 namespace shardtensor::internal {
 namespace {
 
-namespace fs = std::filesystem;
-using Clock = std::chrono::steady_clock;
-
-constexpr const char* kOperation = "World";
 constexpr const char* kDirectoryVariable = "SHARDTENSOR_RENDEZVOUS";
-constexpr size_t kTokenLength = 16;
-constexpr size_t kMostRanksNamed = 16;
 
 int number_in(const char* name) {
   int number = 0;
@@ -50,6 +48,41 @@ int number_in(const char* name) {
   }
   return number;
 }
+
+}  // namespace
+
+std::optional<RendezvousOptions> rendezvous_from_environment(const std::optional<Launch>& launch,
+                                                             bool has_mpi) {
+  const std::string directory = environment_variable(kDirectoryVariable);
+  if (directory.empty()) return {};
+  if (environment_variable("RANK").empty() && environment_variable("WORLD_SIZE").empty()) {
+    const bool is_own_mpirun = launch && launch->protocol == Launch::Protocol::kOpenMpi;
+    if (launch && launch->count && !is_own_mpirun)
+      return RendezvousOptions{directory, launch->task, *launch->count};
+    if (has_mpi) return {};
+  }
+  return RendezvousOptions{directory, number_in("RANK"), number_in("WORLD_SIZE")};
+}
+
+void require_no_other_ranks() {
+  const std::string size = environment_variable("WORLD_SIZE");
+  if (environment_variable("RANK").empty() || size.empty() || size == "1") return;
+  fail_argument(
+      "World: RANK and WORLD_SIZE are set, but %s is not; set it to a directory that all %s ranks "
+      "share",
+      kDirectoryVariable, size);
+}
+
+#if SHARDTENSOR_WITH_GLOO
+
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+
+constexpr const char* kOperation = "World";
+constexpr size_t kTokenLength = 16;
+constexpr size_t kMostRanksNamed = 16;
 
 std::string random_token() {
   std::random_device random;
@@ -234,28 +267,6 @@ class Rendezvous {
 
 }  // namespace
 
-std::optional<RendezvousOptions> rendezvous_from_environment(const std::optional<Launch>& launch,
-                                                             bool has_mpi) {
-  const std::string directory = environment_variable(kDirectoryVariable);
-  if (directory.empty()) return {};
-  if (environment_variable("RANK").empty() && environment_variable("WORLD_SIZE").empty()) {
-    const bool is_own_mpirun = launch && launch->protocol == Launch::Protocol::kOpenMpi;
-    if (launch && launch->count && !is_own_mpirun)
-      return RendezvousOptions{directory, launch->task, *launch->count};
-    if (has_mpi) return {};
-  }
-  return RendezvousOptions{directory, number_in("RANK"), number_in("WORLD_SIZE")};
-}
-
-void require_no_other_ranks() {
-  const std::string size = environment_variable("WORLD_SIZE");
-  if (environment_variable("RANK").empty() || size.empty() || size == "1") return;
-  fail_argument(
-      "World: RANK and WORLD_SIZE are set, but %s is not; set it to a directory that all %s ranks "
-      "share",
-      kDirectoryVariable, size);
-}
-
 Bootstrap join_directory_job(const RendezvousOptions& options) {
   Rendezvous rendezvous(options);
   const RanksToConnect ranks = {kOperation, options.rank, options.size,
@@ -263,9 +274,18 @@ Bootstrap join_directory_job(const RendezvousOptions& options) {
   Bootstrap bootstrap = {options.rank,
                          options.size,
                          make_gloo_transport(connect_gloo(ranks, rendezvous.timeout())),
+                         {},
                          {}};
   rendezvous.leave();
   return bootstrap;
 }
+
+#else
+
+Bootstrap join_directory_job(const RendezvousOptions& /*options*/) {
+  fail_missing_part("World", OptionalPart::kGloo);
+}
+
+#endif
 
 }  // namespace shardtensor::internal

@@ -1,5 +1,9 @@
 #include "shardtensor/collectives/transports/gloo/gloo_transport.h"
 
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_GLOO
+
 // Newer Gloo headers use these types without including them.
 #include <cstdint>
 //
@@ -284,3 +288,18 @@ std::unique_ptr<Transport> make_gloo_transport(std::shared_ptr<gloo::Context> co
 }
 
 }  // namespace shardtensor::internal
+
+#else
+
+#include "shardtensor/base/optional_parts.h"
+
+namespace shardtensor::internal {
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the other definition keeps the context.
+std::unique_ptr<Transport> make_gloo_transport(std::shared_ptr<gloo::Context> /*context*/) {
+  fail_missing_part("DeviceMesh", OptionalPart::kGloo);
+}
+
+}  // namespace shardtensor::internal
+
+#endif

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <condition_variable>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <utility>
 
@@ -26,10 +27,31 @@ struct Mailbox {
 };
 
 struct SharedMailboxes {
-  explicit SharedMailboxes(int size) : mailboxes(size) {}
+  explicit SharedMailboxes(int64_t size) : mailboxes(size) {}
 
   std::mutex mutex;
   std::vector<Mailbox> mailboxes;
+};
+
+// The mailboxes of the transports that some ranks of a job have opened, and others have yet to.
+class Openings {
+ public:
+  explicit Openings(int size) : counts_(size) {}
+
+  std::shared_ptr<SharedMailboxes> next_for(int rank) {
+    const std::lock_guard lock(mutex_);
+    std::shared_ptr<SharedMailboxes>& entry = begun_[counts_[rank]];
+    if (entry == nullptr) entry = std::make_shared<SharedMailboxes>(std::ssize(counts_));
+    std::shared_ptr<SharedMailboxes> shared = entry;
+    ++counts_[rank];
+    begun_.erase(begun_.begin(), begun_.lower_bound(std::ranges::min(counts_)));
+    return shared;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<int64_t> counts_;  // How many transports each rank has opened.
+  std::map<int64_t, std::shared_ptr<SharedMailboxes>> begun_;
 };
 
 class ThreadTransport final : public Transport {
@@ -83,6 +105,11 @@ class ThreadTransport final : public Transport {
     return true;
   }
 
+  bool has_lost(int peer) override {
+    const std::lock_guard lock(shared_->mutex);
+    return shared_->mailboxes[peer].is_closed;
+  }
+
   void notify(int peer, const ControlMessage& message) override {
     const std::lock_guard lock(shared_->mutex);
     shared_->mailboxes[peer].control_messages.push_back(message);
@@ -118,10 +145,18 @@ class ThreadTransport final : public Transport {
 
 std::vector<Bootstrap> make_thread_job(int size) {
   const auto shared = std::make_shared<SharedMailboxes>(size);
+  const auto openings = std::make_shared<Openings>(size);
   std::vector<Bootstrap> bootstraps;
   bootstraps.reserve(size);
   for (int rank = 0; rank < size; ++rank) {
-    bootstraps.push_back({rank, size, std::make_unique<ThreadTransport>(shared, rank), {}});
+    const auto open = [=] {
+      return std::make_unique<ThreadTransport>(openings->next_for(rank), rank);
+    };
+    bootstraps.push_back({.rank = rank,
+                          .size = size,
+                          .control = std::make_unique<ThreadTransport>(shared, rank),
+                          .open_mpi = {},
+                          .open_threads = open});
   }
   return bootstraps;
 }
