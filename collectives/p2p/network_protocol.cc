@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "shardtensor/base/memory/storage.h"
 #include "shardtensor/base/util/hash.h"
 
 namespace shardtensor::internal {
@@ -71,10 +72,18 @@ bool NetworkProtocol::allocate_staging() {
       if (uses_transport(stream)) fn(stream, kHeaderBytes + sizes.inline_bytes);
     }
   };
+  for_each_stream(
+      [&](PeerStream& stream, int64_t /*first_message_bytes*/) { prepare_chunks(stream); });
+  // The program may free its own memory after a failure, while a send of it is still pending.
+  for (PeerStream& stream : streams_.outgoing) {
+    if (!uses_transport(stream) || !stream.is_direct) continue;
+    const Storage* storage = streams_.segments[stream.first_segment].transfer->region.storage;
+    stream.is_direct = (storage != nullptr && storage->owns_memory()) ||
+                       streams_.links.transport.traits().can_cancel_sends;
+  }
   int64_t first_messages = 0;
   int64_t one_slot_each = 0;
   for_each_stream([&](PeerStream& stream, int64_t first_message_bytes) {
-    prepare_chunks(stream);
     first_messages += first_message_bytes;
     one_slot_each += slot_bytes(stream);
   });

@@ -34,6 +34,8 @@ class Transport {
     /// The size of the longest message that is sent without a handshake. It is a multiple of 64,
     /// and 0 if there is no such message.
     int64_t eager_bytes = 0;
+    /// Whether `abandon` stops a send. If not, its memory may be read until the job ends.
+    bool can_cancel_sends = true;
   };
 
   /// A sum or a broadcast among some ranks, which are given in the same order by all of them.

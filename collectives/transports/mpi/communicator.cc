@@ -8,6 +8,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <new>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -53,6 +54,11 @@ struct Communicator::State {
     MPI_Request request = MPI_REQUEST_NULL;
   };
 
+  struct Discarded {
+    std::vector<std::byte> bytes;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+
   std::unique_ptr<ControlMessage> poll() {
     int has_come = 0;
     MPI_Message matched = MPI_MESSAGE_NULL;
@@ -69,6 +75,49 @@ struct Communicator::State {
     return outbox.empty();
   }
 
+  // Returns whether a request that was given up on is complete.
+  bool settle(MPI_Request& request) {
+    int is_done = 0;
+    MPI_Status status = {};
+    MPI_Test(&request, &is_done, &status);
+    int was_cancelled = 0;
+    if (is_done != 0) MPI_Test_cancelled(&status, &was_cancelled);
+    if (was_cancelled != 0) --received;
+    return is_done != 0;
+  }
+
+  // Receives the messages that have arrived and that nothing waits for, whatever their tags.
+  void discard_arrivals() {
+    while (true) {
+      int has_come = 0;
+      MPI_Status status = {};
+      MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, comm, &has_come, &status);
+      if (has_come == 0) return;
+      int bytes = 0;
+      MPI_Get_count(&status, MPI_BYTE, &bytes);
+      try {
+        Discarded message = {std::vector<std::byte>(bytes)};
+        Discarded& kept = discarded.emplace_back(std::move(message));
+        MPI_Irecv(kept.bytes.data(), bytes, MPI_BYTE, status.MPI_SOURCE, status.MPI_TAG, comm,
+                  &kept.request);
+      } catch (const std::bad_alloc&) {
+        return;  // A later call tries again.
+      }
+      ++received;
+    }
+  }
+
+  // Advances a retired communicator. Returns whether all that this rank sent, or was sent, has
+  // arrived.
+  bool drain() {
+    discard_arrivals();
+    discarded.remove_if([](Discarded& message) { return is_complete(message.request); });
+    adopted.remove_if([&](MPI_Request& request) { return settle(request); });
+    const bool is_counted = is_complete(counting);
+    return sweep_outbox() && discarded.empty() && adopted.empty() && is_counted &&
+           received == expected;
+  }
+
   void retire() {
     if (!std::exchange(is_open, false)) return;
     is_retired = true;
@@ -79,15 +128,12 @@ struct Communicator::State {
   // Frees a retired communicator if all its messages have arrived. Returns true once there is
   // nothing left to do.
   bool try_free() {
-    if (!is_retired) return false;
-    while (poll() != nullptr) {
-    }
-    if (!is_complete(counting) || !sweep_outbox()) return false;
-    if (may_be_freed && received == expected) {
+    if (!is_retired || !drain()) return false;
+    if (may_be_freed) {
       for (auto& [ranks, subgroup] : subgroups) MPI_Comm_free(&subgroup);
       MPI_Comm_free(&comm);
     }
-    return !may_be_freed || comm == MPI_COMM_NULL;
+    return true;
   }
 
   MPI_Comm comm = MPI_COMM_NULL;
@@ -97,6 +143,8 @@ struct Communicator::State {
   int64_t expected = 0;
   MPI_Request counting = MPI_REQUEST_NULL;
   std::list<PendingSend> outbox;
+  std::list<MPI_Request> adopted;
+  std::list<Discarded> discarded;
   std::map<std::vector<int>, MPI_Comm> subgroups;
   std::function<void()> before_end;
   bool may_be_freed = true;
@@ -161,10 +209,15 @@ class Registry {
     for (const auto& state : states_) retire(*state);
     // This waits for the other ranks. MPI_Finalize would do so anyway, and Open MPI's mpirun can
     // hang if one of them aborts while this one is further into MPI_Finalize.
-    for (const auto& state : states_) {
-      wait_until([&] { return is_complete(state->counting); }, state->timeout);
-    }
-    try_free();
+    // The communicators drain together, since ranks need not have them in the same order.
+    Seconds timeout = {};
+    for (const auto& state : states_) timeout = std::max(timeout, state->timeout);
+    wait_until(
+        [&] {
+          try_free();
+          return std::ranges::none_of(states_, &Communicator::State::is_retired);
+        },
+        timeout);
   }
 
   std::mutex mutex_;
@@ -237,6 +290,17 @@ MPI_Comm Communicator::subgroup(const std::vector<int>& ranks) {
 
 bool Communicator::has_subgroup(const std::vector<int>& ranks) const {
   return state_->subgroups.contains(ranks);
+}
+
+bool Communicator::adopt(MPI_Request request) {
+  if (state_->settle(request)) return true;
+  try {
+    state_->adopted.push_back(request);
+  } catch (const std::bad_alloc&) {
+    MPI_Request_free(&request);
+    never_free();
+  }
+  return false;
 }
 
 void Communicator::never_free() { state_->may_be_freed = false; }

@@ -27,7 +27,8 @@ void announce_end_of_mpi();
 /// A message that arrives after its communicator was freed goes to the next one with the same
 /// context id, which may be the application's. Control messages arrive unasked, so the ranks count
 /// their messages, and after destruction add up the counts in the background. The communicator is
-/// freed once all the messages have arrived.
+/// freed once all the messages have arrived. Those that a failure left without a receive are
+/// discarded, since MPI_Finalize may abort or hang over an unmatched send.
 class Communicator {
  public:
   /// Collective over `parent`. Throws an error that names `operation` if a rank does not arrive in
@@ -46,8 +47,10 @@ class Communicator {
   /// this one. The first call for a list blocks until all its ranks have made that call.
   MPI_Comm subgroup(const std::vector<int>& ranks);
   bool has_subgroup(const std::vector<int>& ranks) const;
-  /// Keeps the communicator from being freed, for a caller that has given up on some of its
-  /// messages.
+  /// Takes over a send, or a cancelled receive, that the caller has given up on. Returns true if it
+  /// is complete already. Otherwise its memory has to stay valid.
+  bool adopt(MPI_Request request);
+  /// Keeps the communicator from being freed, for a caller that has given up on a collective.
   void never_free();
 
   /// These two act as they do in `Transport`.

@@ -44,7 +44,11 @@ class MpiTransport final : public Transport {
 
   Traits traits() const override {
     // Within a host, Open MPI's eager limit is 4 KiB, including its own header.
-    return {.chunk_bytes = 256 << 10, .window = 2, .has_wide_tags = false, .eager_bytes = 4032};
+    return {.chunk_bytes = 256 << 10,
+            .window = 2,
+            .has_wide_tags = false,
+            .eager_bytes = 4032,
+            .can_cancel_sends = false};
   }
 
   Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) override {
@@ -126,18 +130,19 @@ class MpiTransport final : public Transport {
   // Only a receive that has not begun can be cancelled.
   bool abandon(const ControlMessage& /*failure*/) override {
     if (has_mpi_ended()) return true;
-    communicator_->never_free();
     bool are_all_stopped = true;
     for (Pending& pending : requests_.take_all()) {
       if (pending.request == MPI_REQUEST_NULL) continue;
       if (pending.kind == Pending::kReceive) MPI_Cancel(&pending.request);
+      if (pending.kind != Pending::kCollective) {
+        are_all_stopped &= communicator_->adopt(pending.request);
+        continue;
+      }
+      // A collective that some rank has not joined never ends, and MPI forbids freeing its request.
       int is_done = 0;
       MPI_Test(&pending.request, &is_done, MPI_STATUS_IGNORE);
-      if (is_done == 0) {
-        // MPI forbids freeing the request of a collective.
-        if (pending.kind != Pending::kCollective) MPI_Request_free(&pending.request);
-        are_all_stopped = false;
-      }
+      are_all_stopped &= is_done != 0;
+      communicator_->never_free();
     }
     return are_all_stopped;
   }
