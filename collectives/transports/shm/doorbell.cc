@@ -24,6 +24,9 @@ constexpr microseconds kShortSleep{100};
 void relax() {
 #ifdef __x86_64__
   __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  // Most cores ignore `yield`, whereas this takes about as long as x86's pause.
+  asm volatile("isb");
 #endif
 }
 
