@@ -12,7 +12,7 @@ class DoctorTest(ProgramTest):
         version = self.succeed(COMMAND, "--version").strip()
         for text in (
             version,
-            "Open MPI v",
+            "\nleft out: ",
             "Gloo 0.",
             ": ranks 0-2",
             "lo (127.0.0.1)",
@@ -20,6 +20,7 @@ class DoctorTest(ProgramTest):
             "no GPU: ",
         ):
             self.assertIn(text, site)
+        self.assertRegex(site, r"(?m)^mpi: (Open MPI v|MPICH Version: )\d.*, from /.*libmpi")
         self.assertEqual([part.split()[0] for part in backends], ["gloo", "mpi"])
         for part in backends:
             self.assertEqual(re.findall(r"(?m)^  (\w+) +ok$", part), COLLECTIVES.split())

@@ -2,21 +2,28 @@
 
 #include <absl/flags/flag.h>
 #include <absl/strings/str_join.h>
-#include <omp.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "examples/common/program.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/file.h"
+#include "shardtensor/build_options.h"
 #include "shardtensor/collectives/transports/gloo/connect.h"
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/kernels/cpu/openblas.h"
 #include "shardtensor/mesh/mesh_state.h"
 #include "tools/bench/case_table.h"
+
+#if SHARDTENSOR_WITH_OPENMP
+#include <omp.h>
+#endif
 
 ABSL_FLAG(int32_t, rounds, 21, "the number of samples of each variant");
 ABSL_FLAG(int64_t, size, 4096, "the large matrices' side, which the other sizes follow");
@@ -77,6 +84,34 @@ bool takes_same_host_path(const DeviceMesh& mesh) {
   return mesh.state().world_group->channel().link_state().shm != nullptr;
 }
 
+BenchContext make_context(const World& world, int rounds) {
+  const DeviceMesh mpi_mesh(world, {-1}, {.backend = Backend::kMpi});
+  if (!has_backend(Backend::kGloo)) return {mpi_mesh, mpi_mesh, nullptr, rounds};
+  return {mpi_mesh, DeviceMesh(world, {-1}, {.backend = Backend::kGloo}),
+          internal::connect_gloo(internal::ranks_to_connect(world.state().control(), "bench"),
+                                 kDefaultTimeout, {}, internal::IoThread::kDefault),
+          rounds};
+}
+
+// In a build without Gloo, the variant for Gloo runs on MPI. So it is reported under MPI's name if
+// the case has no other, and otherwise not at all.
+Case without_gloo(Case test) {
+  const auto is_on = [](std::string_view variant) {
+    return [=](const Comparison& comparison) { return comparison.ours == variant; };
+  };
+  if (std::ranges::any_of(test.comparisons, is_on(kOursMpi)))
+    std::erase_if(test.comparisons, is_on(kOursGloo));
+  for (Comparison& comparison : test.comparisons) {
+    if (is_on(kOursGloo)(comparison)) comparison.ours = kOursMpi;
+  }
+  test.measure = [measure = test.measure](const BenchContext& context) {
+    Times times = measure(context);
+    if (const auto entry = times.extract(kOursGloo)) times.try_emplace(kOursMpi, entry.mapped());
+    return times;
+  };
+  return test;
+}
+
 void bench(World& world) {
   const int rounds = absl::GetFlag(FLAGS_rounds);
   const int64_t size = absl::GetFlag(FLAGS_size);
@@ -89,20 +124,21 @@ void bench(World& world) {
                             rounds, size, kLargestSize);
   }
   // Both sides of every case get one thread.
+#if SHARDTENSOR_WITH_OPENMP
   omp_set_num_threads(1);
+#endif
+#if SHARDTENSOR_WITH_OPENBLAS
   internal::cpu::openblas_function<void(int)>("openblas_set_num_threads")(1);
-  const BenchContext context = {
-      DeviceMesh(world, {-1}, {.backend = Backend::kMpi}), DeviceMesh(world, {-1}),
-      internal::connect_gloo(internal::ranks_to_connect(world.state().control(), "bench"),
-                             kDefaultTimeout, {}, internal::IoThread::kDefault),
-      rounds};
+#endif
+  const BenchContext context = make_context(world, rounds);
   const bool is_root = world.rank() == 0;
   std::vector<std::string> members;
   const bool is_within_host = takes_same_host_path(context.gloo_mesh);
   if (is_root) absl::PrintF("same-host path: %s\n", is_within_host ? "on" : "off");
   const bool sweeps = absl::GetFlag(FLAGS_sweep);
-  for (const Case& test : (sweeps ? sweep_cases : all_cases)(size, world.size(), is_within_host)) {
+  for (Case& test : (sweeps ? sweep_cases : all_cases)(size, world.size(), is_within_host)) {
     if (test.name.find(only) == std::string::npos) continue;
+    if (!has_backend(Backend::kGloo)) test = without_gloo(std::move(test));
     const Times times = test.measure(context);
     if (is_root) print_case(test, times, world.size(), size);
     members.push_back(json_member(test.name, times));

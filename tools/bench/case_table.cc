@@ -6,6 +6,8 @@
 #include <array>
 #include <cmath>
 
+#include "shardtensor/build_options.h"
+
 namespace shardtensor::tools {
 namespace {
 
@@ -49,7 +51,7 @@ std::vector<Case> training_cases(int64_t size) {
   const int64_t side = internal::ceil_div(size, 128) * 4;
   const std::vector<Comparison> speed_up = {{kOursMpi, kOneRank}, {kOursGloo, kOneRank}};
   std::vector<Case> cases;
-#ifdef SHARDTENSOR_WITH_FFTW
+#if SHARDTENSOR_WITH_FFTW
   const int64_t rows = std::max<int64_t>(8640 * size / kTargetSize, 1000);
   cases.push_back({absl::StrFormat("FITS epoch, 7x%d float32", rows),
                    [=](const BenchContext& context) { return time_fits(context, rows); },
@@ -121,9 +123,12 @@ std::vector<Case> all_cases(int64_t size, int ranks, bool is_within_host) {
        {{kOurs, kLinear, 1.5}}},
       square("a + b", "float32", even(size), time_add, {{kOurs, kPlainLoop, 1.1}}),
       square("a * 0.5", "float32", even(size), time_scale, {{kOurs, kPlainLoop, 1.1}}),
-      square("sum", "float32", even(size), time_sum, {{kOursMpi, kPlainLoop, 1.1}}),
-      square("matmul", "float32", even(size / 2), time_matmul, {{kOurs, kPlainBlas, 1.15}})};
-#ifdef SHARDTENSOR_WITH_FFTW
+      square("sum", "float32", even(size), time_sum, {{kOursMpi, kPlainLoop, 1.1}})};
+#if SHARDTENSOR_WITH_OPENBLAS
+  cases.push_back(
+      square("matmul", "float32", even(size / 2), time_matmul, {{kOurs, kPlainBlas, 1.15}}));
+#endif
+#if SHARDTENSOR_WITH_FFTW && SHARDTENSOR_WITH_FFTW_MPI
   const int64_t side = even(std::max<int64_t>(size / 16, 2));
   cases.push_back(
       {absl::StrFormat("fftn, %dx%dx%d complex128", side, side, side / 2),

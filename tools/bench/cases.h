@@ -19,7 +19,8 @@ class Context;
 
 namespace shardtensor::tools {
 
-/// The cases run on these meshes, which have all ranks along one axis.
+/// The cases run on these meshes, which have all ranks along one axis. In a build without Gloo,
+/// `gloo_mesh` is the MPI mesh and `plain_gloo` is null.
 struct BenchContext {
   DeviceMesh mpi_mesh;
   DeviceMesh gloo_mesh;
@@ -44,7 +45,7 @@ Times time_heat(const BenchContext& context, int64_t side);
 Times time_wave(const BenchContext& context, int64_t side);
 
 // These time operators on float32 matrices that are sharded by rows. The product's second matrix is
-// replicated.
+// replicated, and only builds with OpenBLAS have that case.
 Times time_add(const BenchContext& context, int64_t side);
 Times time_small_operators(const BenchContext& context, int64_t side);
 Times time_slice_gradients(const BenchContext& context, int64_t slices);
@@ -52,7 +53,7 @@ Times time_scale(const BenchContext& context, int64_t side);
 Times time_sum(const BenchContext& context, int64_t side);
 Times time_matmul(const BenchContext& context, int64_t side);
 
-/// Times a 3-D complex128 transform. Only builds with FFTW have this case.
+/// Times a 3-D complex128 transform. Only builds with FFTW-MPI have this case.
 Times time_fft(const BenchContext& context, const Shape& shape);
 
 // These time a 3x3 convolution with its gradients, and attention, on all ranks and on one.

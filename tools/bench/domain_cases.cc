@@ -167,7 +167,8 @@ struct KnnRun {
 };
 
 DeviceMesh first_rank_of(const BenchContext& context) {
-  return DeviceMesh::from_ranks(context.gloo_mesh.world(), {1}, {0});
+  return DeviceMesh::from_ranks(context.gloo_mesh.world(), {1}, {0},
+                                {.backend = context.gloo_mesh.backend()});
 }
 
 template <typename Run>

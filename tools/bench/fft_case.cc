@@ -1,3 +1,7 @@
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_FFTW && SHARDTENSOR_WITH_FFTW_MPI
+
 #include <fftw3-mpi.h>
 
 #include <algorithm>
@@ -55,3 +59,5 @@ Times time_fft(const BenchContext& context, const Shape& shape) {
 }
 
 }  // namespace shardtensor::tools
+
+#endif

@@ -1,20 +1,23 @@
-#include <cstdint>
-
-// This comment keeps <cstdint> ahead of Gloo's headers when the includes are sorted.
-#include <gloo/allgather.h>
-#include <gloo/allreduce.h>
-#include <gloo/alltoall.h>
-#include <gloo/math.h>
 #include <mpi.h>
 #include <shardtensor/shardtensor.h>
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <cstring>
 #include <memory>
 
 #include "shardtensor/base/memory/shared_file.h"
+#include "shardtensor/build_options.h"
 #include "tools/bench/cases.h"
+
+// These come last, since newer Gloo headers use the types of <cstdint> without including it.
+#if SHARDTENSOR_WITH_GLOO
+#include <gloo/allgather.h>
+#include <gloo/allreduce.h>
+#include <gloo/alltoall.h>
+#include <gloo/math.h>
+#endif
 
 namespace shardtensor::tools {
 namespace {
@@ -113,6 +116,7 @@ class MoveCase {
     }
   }
 
+#if SHARDTENSOR_WITH_GLOO
   // Gloo has no reduce-scatter of this kind.
   void with_gloo(float* output) const {
     const auto with_buffers = [&]<typename Options>(Options options, float* input) {
@@ -133,9 +137,10 @@ class MoveCase {
       gloo::allreduce(options);
     }
   }
+#endif
 
  private:
-  static void add(void* sum, const void* a, const void* b, size_t count) {
+  [[maybe_unused]] static void add(void* sum, const void* a, const void* b, size_t count) {
 #pragma omp simd
     for (size_t i = 0; i < count; ++i) {
       static_cast<float*>(sum)[i] =
@@ -189,7 +194,9 @@ Times time_move(const BenchContext& context, MoveKind kind, int64_t side) {
   const MoveCase move(context, kind, side, Input::kPooled);
   std::vector<Variant> variants = move.against_mpi();
   variants.push_back(move.floor());
+#if SHARDTENSOR_WITH_GLOO
   if (kind != MoveKind::kPToS0) variants.push_back(move.plain(kPlainGloo, &MoveCase::with_gloo));
+#endif
   return run_benchmark(variants, context.rounds, calls_for(side));
 }
 

@@ -1,12 +1,16 @@
-#include <cblas.h>
 #include <mpi.h>
 
 #include <algorithm>
 #include <cmath>
 
+#include "shardtensor/build_options.h"
 #include "shardtensor/kernels/cpu/openblas.h"
 #include "shardtensor/shardtensor.h"
 #include "tools/bench/cases.h"
+
+#if SHARDTENSOR_WITH_OPENBLAS
+#include <cblas.h>
+#endif
 
 namespace shardtensor::tools {
 namespace {
@@ -141,6 +145,7 @@ Times time_sum(const BenchContext& context, int64_t side) {
       context.rounds, calls_for(side));
 }
 
+#if SHARDTENSOR_WITH_OPENBLAS
 Times time_matmul(const BenchContext& context, int64_t side) {
   const ShardTensor a = matrix(context.gloo_mesh, side, Shard(0), 1);
   const ShardTensor b = matrix(context.gloo_mesh, side, Replicate(), 2);
@@ -153,5 +158,6 @@ Times time_matmul(const BenchContext& context, int64_t side) {
               n, 1, a.local().data<float>(), n, b.local().data<float>(), n, 0, out, n);
       });
 }
+#endif
 
 }  // namespace shardtensor::tools

@@ -103,7 +103,9 @@ struct UNetRun {
 
 template <typename Run>
 Times time_training(const BenchContext& context, int64_t size, int rounds) {
-  Run alone(DeviceMesh::from_ranks(context.gloo_mesh.world(), {1}, {0}), size);
+  Run alone(DeviceMesh::from_ranks(context.gloo_mesh.world(), {1}, {0},
+                                   {.backend = context.gloo_mesh.backend()}),
+            size);
   Run on_gloo(context.gloo_mesh, size);
   Run on_mpi(context.mpi_mesh, size);
   const auto variant = [](const char* name, Run& run) {

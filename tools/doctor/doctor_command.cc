@@ -130,7 +130,9 @@ void examine(const World& world, Backend backend, const Site& site) {
   print(world, absl::StrFormat("\nbackend %s\n", to_string(backend)));
   const DeviceMesh mesh(world, {-1}, {.backend = backend});
   print(world, absl::StrFormat("  %-15s %s\n", "device", to_string(mesh.device())));
-  if (backend == Backend::kGloo && world.size() > 1) {
+  if (backend == kAutoBackend)
+    print(world, absl::StrFormat("  %-15s %s\n", "stands for", to_string(mesh.backend())));
+  if (mesh.backend() == Backend::kGloo && world.size() > 1) {
     const std::vector<std::string> addresses =
         internal::gather_texts(world.state().control(), "doctor",
                                internal::listening_address("doctor", site.hosts.size() == 1));
@@ -151,8 +153,10 @@ void examine(const World& world, Backend backend, const Site& site) {
 
 void doctor(World& world) {
   const std::string asked = absl::GetFlag(FLAGS_backend);
-  std::vector<Backend> backends = {asked.empty() ? Backend::kGloo : parse_backend(asked)};
-  if (asked.empty() && world.state().is_on_mpi()) backends.push_back(Backend::kMpi);
+  const Backend first_offered = has_backend(Backend::kGloo) ? Backend::kGloo : Backend::kMpi;
+  std::vector<Backend> backends = {asked.empty() ? first_offered : parse_backend(asked)};
+  if (asked.empty() && first_offered != Backend::kMpi && world.state().is_on_mpi())
+    backends.push_back(Backend::kMpi);
 
   const Site site = describe_site(world, asked.empty() || backends[0] == Backend::kNccl);
   if (asked.empty() && site.has_a_gpu_per_rank) backends.push_back(Backend::kNccl);

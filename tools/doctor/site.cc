@@ -3,7 +3,8 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
-#include <gloo/config.h>
+#include <absl/strings/str_split.h>
+#include <dlfcn.h>
 #include <mpi.h>
 #include <sched.h>
 #include <unistd.h>
@@ -16,11 +17,17 @@
 
 #include "shardtensor/base/gpu/driver.h"
 #include "shardtensor/base/memory/memory_limits.h"
+#include "shardtensor/base/optional_parts.h"
 #include "shardtensor/base/version.h"
+#include "shardtensor/build_options.h"
 #include "shardtensor/collectives/bootstrap/host.h"
 #include "shardtensor/collectives/bootstrap/interfaces.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/world_state.h"
+
+#if SHARDTENSOR_WITH_GLOO
+#include <gloo/config.h>
+#endif
 
 namespace shardtensor::tools {
 namespace {
@@ -47,15 +54,37 @@ std::vector<std::vector<int>> group_alike(const std::vector<std::string>& texts)
   return groups;
 }
 
-std::string versions() {
+// Returns the name and the release of the MPI library that this process has loaded, and its file.
+std::string mpi_library() {
   // MPI allows this call before MPI_Init.
   std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text = {};
   int length = 0;
   MPI_Get_library_version(text.data(), &length);
-  const std::string mpi = text.data();
-  return absl::StrFormat("shardtensor %s, %s, Gloo %d.%d.%d, compiler %s", version(),
-                         mpi.substr(0, mpi.find_first_of(",\n")), GLOO_VERSION_MAJOR,
-                         GLOO_VERSION_MINOR, GLOO_VERSION_PATCH, __VERSION__);
+  const std::string all = text.data();
+  const std::string title = all.substr(0, all.find_first_of(",\n"));
+  std::string described =
+      absl::StrJoin(absl::StrSplit(title, absl::ByAnyChar(" \t"), absl::SkipEmpty()), " ");
+  // MPI_Init itself may be a profiler's.
+  if (Dl_info found = {}; dladdr(dlsym(RTLD_DEFAULT, "PMPI_Init"), &found) != 0)
+    absl::StrAppend(&described, ", from ", found.dli_fname);
+  return described;
+}
+
+std::string versions() {
+  std::string text = absl::StrFormat("shardtensor %s", version());
+#if SHARDTENSOR_WITH_GLOO
+  absl::StrAppendFormat(&text, ", Gloo %d.%d.%d", GLOO_VERSION_MAJOR, GLOO_VERSION_MINOR,
+                        GLOO_VERSION_PATCH);
+#endif
+  return absl::StrCat(text, ", compiler ", __VERSION__);
+}
+
+std::string parts_left_out() {
+  std::vector<std::string> parts;
+  for (const internal::BuildOption& option : internal::build_options()) {
+    if (!option.is_on) parts.push_back(absl::StrCat(option.name, " (", option.provides, ")"));
+  }
+  return parts.empty() ? "nothing" : absl::StrJoin(parts, "\n          ");
 }
 
 std::string settings() {
@@ -124,7 +153,10 @@ Site describe_site(const World& world, bool looks_for_gpus) {
   const internal::Gather gather = internal::gather_on(world.state().control(), "doctor");
   Site site = {group_alike(gather(internal::host_identity())), ""};
   // Each title gets one line if the ranks are alike, as they should be.
-  for (const auto& [title, own] : {std::pair("versions", versions()), {"settings", settings()}}) {
+  for (const auto& [title, own] : {std::pair("versions", versions()),
+                                   {"mpi", mpi_library()},
+                                   {"left out", parts_left_out()},
+                                   {"settings", settings()}}) {
     const std::vector<std::string> texts = gather(own);
     const std::vector<std::vector<int>> groups = group_alike(texts);
     for (const std::vector<int>& ranks : groups) {
