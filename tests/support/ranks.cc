@@ -58,12 +58,13 @@ World& job() {
 }
 
 bool are_ranks_processes() {
-  return std::getenv("OMPI_COMM_WORLD_RANK") != nullptr ||
+  return std::getenv("OMPI_COMM_WORLD_RANK") != nullptr || std::getenv("PMI_RANK") != nullptr ||
          std::getenv("SHARDTENSOR_RENDEZVOUS") != nullptr;
 }
 
 Backend backend() {
-  return backend_name() != nullptr ? parse_backend(backend_name()) : Backend::kGloo;
+  if (backend_name() != nullptr) return parse_backend(backend_name());
+  return has_backend(Backend::kGloo) ? Backend::kGloo : Backend::kMpi;
 }
 
 void on_ranks(std::initializer_list<int> counts, const std::function<void(World&)>& fn) {
