@@ -1,6 +1,8 @@
+from itertools import product
+
 import numpy as np
 
-from tests.support.programs import HEAT, HOST, ProgramTest, finish, wait_until
+from tests.support.programs import BACKENDS, HEAT, HOST, ProgramTest, finish, wait_until
 
 TOUR = (HOST, "tour", "gloo", "x")
 
@@ -19,6 +21,54 @@ class JobTest(ProgramTest):
 
     def test_the_first_interface_of_a_list_that_exists_is_taken(self):
         self.succeed(*TOUR, ranks=2, env={"GLOO_SOCKET_IFNAME": "absent0,lo"})
+
+    def test_a_job_that_recovered_from_a_mismatch_ends_cleanly(self):
+        for backend, same_host, start, then in product(
+            BACKENDS, "01", ("init", "hosted"), ("goes-on", "ends")
+        ):
+            with self.subTest(backend=backend, same_host=same_host, start=start, then=then):
+                env = {"SHARDTENSOR_SAME_HOST": same_host}
+                result = self.launch(HOST, "recover", backend, start, then, ranks=3, env=env)
+                self.assertEqual((result.returncode, result.stdout + result.stderr), (0, ""))
+
+
+class DefaultBackendTest(ProgramTest):
+    def check_choice(self, expected, *words, ranks=2, env=None):
+        output = self.succeed(*words, ranks=ranks, env=env)
+        self.assertEqual(output.split(), [expected] * max(ranks, 1))
+
+    def test_a_job_that_mpi_started_uses_mpi(self):
+        for ranks in (1, 3):
+            self.check_choice("mpi", HOST, "choose", "auto", ranks=ranks)
+        self.check_choice("mpi", HOST, "choose", "auto", env={"GLOO_SOCKET_IFNAME": ""})
+
+    def test_other_jobs_use_gloo(self):
+        self.check_choice("gloo", HOST, "choose", "auto", ranks=0)
+        for result in self.launch_without_mpi(HOST, "choose", "auto", ranks=2):
+            self.assertEqual(self.check_success(result), "gloo\n")
+
+    def test_a_named_backend_decides(self):
+        self.check_choice("gloo", HOST, "choose", "gloo")
+        self.check_choice("mpi", HOST, "choose", "mpi", "lo", env={"GLOO_SOCKET_IFNAME": "lo"})
+
+    def test_one_rank_that_names_gloo_or_its_interface_decides_for_all(self):
+        for on_last_rank in (
+            'GLOO_SOCKET_IFNAME=lo exec "$0" choose auto',
+            'exec "$0" choose auto lo',
+            'exec "$0" choose gloo',
+        ):
+            with self.subTest(on_last_rank):
+                script = (
+                    f'if [ "${{OMPI_COMM_WORLD_RANK-$PMI_RANK}}" = 2 ]; then {on_last_rank}; fi;'
+                    'exec "$0" choose auto'
+                )
+                self.check_choice("gloo", "sh", "-c", script, HOST, ranks=3)
+
+    def test_an_nccl_mesh_opens_no_gloo_sockets_in_a_job_that_mpi_started(self):
+        env = {"GLOO_SOCKET_IFNAME": "absent0", "CUDA_VISIBLE_DEVICES": ""}
+        errors = self.refuse(HOST, "choose", "nccl", ranks=2, env=env, saying=["DeviceMesh"])
+        self.assertNotIn("absent0", errors)
+        self.assertRegex(errors, "(?i)cuda")
 
 
 class DirectoryTest(ProgramTest):

@@ -13,6 +13,11 @@
 //   place START            prints the rank and size of a world from World::init ("init"), or after
 //                          MPI_Init from that ("hosted") or a communicator ("world", "self",
 //                          "split")
+//   choose BACKEND [INTERFACE]
+//                          prints the backend of a mesh with these options
+//   recover BACKEND START THEN
+//                          catches a mismatch that leaves large sends unmatched, and then makes a
+//                          new mesh ("goes-on") or not. START is "init" or "hosted"
 //   soak BACKEND WHAT N    repeats "operations", "meshes" or "worlds" N times, and prints
 //                          the heap, resident bytes, descriptors and threads at each tenth
 
@@ -20,6 +25,7 @@
 #include <malloc.h>
 #include <shardtensor/mpi.h>
 #include <shardtensor/shardtensor.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -178,6 +184,49 @@ void fork_child(st::Backend backend, const std::string& task) {
   world.agree([] {});
 }
 
+void print_backend(const std::vector<std::string>& words) {
+  const st::DeviceMesh mesh(st::World::init(), {-1},
+                            {.backend = st::parse_backend(words.at(1)),
+                             .network_interface = words.size() > 2 ? words[2] : ""});
+  require_ramp(ramp(mesh, 5, 3));
+  std::cout << to_string(mesh.backend()) + "\n";
+}
+
+// Each rank sends its array to the next, which expects none, and then makes the array unreadable.
+void gather_on_the_wrong_rank(const st::DeviceMesh& mesh, bool is_borrowed) {
+  constexpr int64_t kLength = 1 << 20;
+  constexpr size_t kBytes = kLength * sizeof(float);
+  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  require(memory != MAP_FAILED, "mmap failed");
+  bool has_thrown = false;
+  try {
+    const st::Tensor own = is_borrowed ? st::borrow(static_cast<float*>(memory), {kLength})
+                                       : st::Tensor::zeros({kLength}, st::DType::kFloat32);
+    const st::ShardTensor x = st::from_local(own, mesh, {st::Shard(0)}, {kLength * mesh.size()});
+    x.gather((mesh.world().rank() + 1) % mesh.size());
+    st::sum(x);
+  } catch (const st::Error& error) {
+    has_thrown = error.code() == st::ErrorCode::kMismatch;
+  }
+  mprotect(memory, kBytes, PROT_NONE);
+  require(has_thrown, "the mismatch went unnoticed");
+}
+
+void recover(st::Backend backend, bool is_hosted, bool goes_on) {
+  if (is_hosted) MPI_Init(nullptr, nullptr);
+  const st::World world = st::World::init();
+  const auto make_mesh = [&] { return st::DeviceMesh(world, {-1}, {.backend = backend}); };
+  const st::DeviceMesh failed = make_mesh();
+  gather_on_the_wrong_rank(failed, /*is_borrowed=*/true);
+  if (goes_on) {
+    world.agree([] {});
+    gather_on_the_wrong_rank(make_mesh(), /*is_borrowed=*/false);
+    world.agree([] {});
+    require_ramp(ramp(make_mesh(), 600, 600).redistribute({st::Shard(1)}));
+  }
+  if (is_hosted) MPI_Finalize();
+}
+
 void print_place(const std::string& start) {
   const auto print = [](const st::World& world) {
     require_ramp(ramp(st::DeviceMesh(world, {-1}), 5, 3));
@@ -272,6 +321,10 @@ int main(int argc, char** argv) try {
     fork_child(st::parse_backend(words.at(1)), words.at(2));
   } else if (words.at(0) == "place") {
     print_place(words.at(1));
+  } else if (words.at(0) == "choose") {
+    print_backend(words);
+  } else if (words.at(0) == "recover") {
+    recover(st::parse_backend(words.at(1)), words.at(2) == "hosted", words.at(3) == "goes-on");
   } else if (words.at(0) == "send") {
     send(st::parse_backend(words.at(1)));
   } else {
