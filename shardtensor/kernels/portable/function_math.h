@@ -2,18 +2,12 @@
 
 // This header computes each `Function` of single elements, on the CPU and in CUDA kernels alike.
 
-// Without these macros, Random123 would compile for one device only, and include every intrinsics
-// header.
-#define R123_CUDA_DEVICE SHARDTENSOR_FN
-#define R123_USE_SSE 0
-#include "shardtensor/base/host_device.h"
-
-#include <Random123/philox.h>
-
 #include <cmath>
 
+#include "shardtensor/base/host_device.h"
 #include "shardtensor/kernels/portable/activation_math.h"
 #include "shardtensor/kernels/portable/complex_math.h"
+#include "shardtensor/kernels/portable/philox.h"
 
 namespace shardtensor::internal {
 
@@ -23,14 +17,6 @@ inline constexpr Kind kKindOf = std::is_same_v<T, bool>  ? Kind::kBool
                                 : !std::is_integral_v<T> ? Kind::kFloat
                                 : std::is_signed_v<T>    ? Kind::kSigned
                                                          : Kind::kUnsigned;
-
-SHARDTENSOR_FN inline uint64_t philox(uint64_t index, uint64_t call, uint64_t seed) {
-  const auto low = [](uint64_t word) { return static_cast<uint32_t>(word); };
-  const philox4x32_ctr_t bits =
-      philox4x32_R(10, {{low(index), low(index >> 32), low(call), low(call >> 32)}},
-                   {{low(seed), low(seed >> 32)}});
-  return uint64_t{bits.v[1]} << 32 | bits.v[0];
-}
 
 /// Computes a function of integers. Arithmetic wraps, and dividing by 0 gives 0.
 template <Function kFunction, typename T>
