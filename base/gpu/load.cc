@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "shardtensor/base/gpu/driver.h"
+#include "shardtensor/base/optional_parts.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/version.h"
 
@@ -35,6 +36,7 @@ const fs::path* const kOwnFile = new fs::path(own_file());
 std::string find_library() {
   const char* chosen = std::getenv("SHARDTENSOR_CUDA_LIBRARY");
   if (chosen != nullptr && *chosen != '\0') return chosen;
+  require_part("no CUDA library", OptionalPart::kCuda);
   const std::string installed = "libshardtensor_cuda.so." + version();
   const fs::path built = "shardtensor/shardtensor/kernels/cuda/libshardtensor_cuda.so";
   std::vector<fs::path> places = {kOwnFile->parent_path() / installed,
@@ -45,8 +47,8 @@ std::string find_library() {
     if (std::error_code ignored; fs::exists(place, ignored)) return place;
   }
   fail(ErrorCode::kUnavailable,
-       "there is no %s beside \"%s\"; build shardtensor with the CUDA toolkit's nvcc on PATH",
-       installed, kOwnFile->string());
+       "there is no %s beside \"%s\"; install it there, or set SHARDTENSOR_CUDA_LIBRARY", installed,
+       kOwnFile->string());
 }
 
 Driver* load() {

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
@@ -10,6 +11,7 @@
 #include <utility>
 
 #include "shardtensor/base/memory/buffer.h"
+#include "shardtensor/base/memory/first_touch.h"
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/base/shape.h"
 #include "shardtensor/base/util/scoped_value.h"
@@ -65,6 +67,20 @@ struct alignas(kAlignment) Pool::Block {
 
   std::byte* data() { return reinterpret_cast<std::byte*>(this + 1); }
   int64_t resident_bytes() const { return is_reclaimable ? kHugePage : capacity; }
+
+  // Has the kernels' threads touch the pages of a private block, which a fill or a copy would
+  // otherwise put all on the caller's NUMA node. With one thread, or with more pages than the
+  // system has free, the pages are left until they are written.
+  void spread_pages(int64_t bytes) {
+    const int64_t page = system_page_bytes();
+    if (mapping == nullptr || bytes / page > sysconf(_SC_AVPHYS_PAGES)) return;
+    const int64_t before = reinterpret_cast<intptr_t>(data()) & (kHugePage - 1);
+    const int64_t used = before + bytes;
+    for_each_share(used, used, has_usual_huge_pages(page) ? kHugePage : page,
+                   [&](int64_t begin, int64_t end) {
+                     if (end - begin < used) touch_pages(data() - before + begin, end - begin);
+                   });
+  }
 
   // Lets the kernel take a private block's pages if memory runs short, except the header's huge
   // page.
@@ -247,23 +263,26 @@ inline Pool::Block* Pool::obtain(int64_t bytes) {
     if (how == Fit::kNever) return nullptr;
   }
   // The shared heap populates a whole block at once, with no way to stop partway.
-  Block* block = ask_system(capacity, is_for_sharing && how == Fit::kSafely);
+  Block* block = ask_system(bytes, is_for_sharing && how == Fit::kSafely);
   if (block == nullptr) return nullptr;
   block->is_for_sharing = is_for_sharing;
   block->predates_sharing = heap_ == nullptr && capacity >= kSmallestShared;
   if (!refreshes) return block;
   if (address_limit() != kNoLimit && !can_map(kReserve)) how = Fit::kNever;
+  if (how == Fit::kSafely && (heap_ == nullptr || !heap_->contains(block)))
+    block->spread_pages(bytes);
   block = claim_pages(block, bytes, how);
   if (block != nullptr) bytes_since_refresh_ = 0;
   return block;
 }
 
-Pool::Block* Pool::ask_system(int64_t capacity, bool from_heap) {
+Pool::Block* Pool::ask_system(int64_t bytes, bool from_heap) {
+  const int64_t capacity = capacity_for(bytes);
   const int64_t stagger = stagger_for(capacity, stats_.system_allocations);
   if (from_heap) {
     const auto plain = plain_new();
     const int64_t used = stagger + int64_t{sizeof(Block)} + capacity;
-    if (void* memory = heap_->allocate(used))
+    if (void* memory = heap_->allocate(used, capacity - bytes))
       return Block::at(memory, stagger, memory, used, capacity);
   }
   return Block::make_private(capacity, stagger);

@@ -74,7 +74,7 @@ class Pool {
 
   Block* obtain(int64_t bytes);
   Block* obtain_fresh(int64_t bytes, bool is_for_sharing);
-  Block* ask_system(int64_t capacity, bool from_heap);
+  Block* ask_system(int64_t bytes, bool from_heap);
   void return_to_system(Block* block);
   Block* unlink(Block* block);
   void trim(int64_t most_cached, int64_t most_resident = kNoLimit);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <fstream>
 #include <string>
@@ -15,11 +16,8 @@
 namespace shardtensor::internal {
 namespace {
 
-// These `madvise` options came with Linux 5.14 and 6.1, and older C libraries do not name them.
-constexpr int kPopulateWrite = 23;
+// This `madvise` option came with Linux 6.1, and older C libraries do not name it.
 constexpr int kCollapse = 25;
-
-int64_t page_bytes() { return sysconf(_SC_PAGESIZE); }
 
 bool has_huge_pages(const std::string& setting) {
   std::string choices;
@@ -35,24 +33,29 @@ bool are_addresses_limited() {
 
 }  // namespace
 
-std::unique_ptr<SharedHeap> SharedHeap::make() {
+std::unique_ptr<SharedHeap> SharedHeap::make(int64_t page_bytes) {
   // The addresses that the heap reserves would count against a limit on addresses.
   if (are_addresses_limited()) return nullptr;
   const int64_t capacity =
-      std::min(sysconf(_SC_PHYS_PAGES) * page_bytes(), SharedFile::size_limit()) / kHugePage *
-      kHugePage;
+      std::min(sysconf(_SC_PHYS_PAGES) * system_page_bytes(), SharedFile::size_limit()) /
+      kHugePage * kHugePage;
   SharedFile file(capacity);
   Mapping addresses = file.is_open() && capacity > 0 ? reserve_addresses(capacity) : nullptr;
   if (addresses == nullptr) return nullptr;
-  return std::unique_ptr<SharedHeap>(new SharedHeap(std::move(file), std::move(addresses)));
+  return std::unique_ptr<SharedHeap>(
+      new SharedHeap(std::move(file), std::move(addresses), page_bytes));
 }
 
-SharedHeap::SharedHeap(SharedFile file, Mapping addresses)
-    : file_(std::move(file)), addresses_(std::move(addresses)), gaps_{{0, capacity()}} {}
+SharedHeap::SharedHeap(SharedFile file, Mapping addresses, int64_t page_bytes)
+    : file_(std::move(file)),
+      addresses_(std::move(addresses)),
+      page_bytes_(page_bytes),
+      gaps_{{0, capacity()}} {}
 
-void* SharedHeap::allocate(int64_t bytes) {
+void* SharedHeap::allocate(int64_t bytes, int64_t spare_bytes) {
   if (bytes >= kHugePage && lacks_huge_pages_) return nullptr;
-  bytes = round_up(bytes, page_bytes());
+  const int64_t used_bytes = bytes - spare_bytes;
+  bytes = round_up(bytes, page_bytes_);
   // The lowest gap that fits is taken, since readers map the file from its start.
   for (const auto& gap : gaps_) {
     const auto [gap_start, gap_end] = gap;
@@ -63,7 +66,7 @@ void* SharedHeap::allocate(int64_t bytes) {
     if (gap_start < offset) gaps_[gap_start] = offset;
     if (offset + bytes < gap_end) gaps_[offset + bytes] = gap_end;
     std::byte* memory = addresses_.get() + offset;
-    if (populate(memory, bytes)) return memory;
+    if (populate(memory, bytes, used_bytes)) return memory;
     release(memory, bytes);
     return nullptr;
   }
@@ -71,7 +74,7 @@ void* SharedHeap::allocate(int64_t bytes) {
 }
 
 void SharedHeap::release(void* memory, int64_t bytes) {
-  bytes = round_up(bytes, page_bytes());
+  bytes = round_up(bytes, page_bytes_);
   madvise(memory, bytes, MADV_REMOVE);
   const int64_t offset = static_cast<std::byte*>(memory) - start();
   auto gap = gaps_.emplace(offset, offset + bytes).first;
@@ -107,24 +110,32 @@ bool SharedHeap::map_up_to(int64_t end) {
 
 // Pages are populated now, since a later fault that finds no memory raises SIGBUS. Most systems
 // give shared memory huge pages only by collapsing, which needs one small page in each huge one.
-bool SharedHeap::populate(std::byte* memory, int64_t bytes) {
-  const auto touch = [](std::byte* from, int64_t length) {
-    return madvise(from, length, kPopulateWrite) == 0 || errno == EINVAL;
-  };
-  const int64_t whole = bytes / kHugePage * kHugePage;
-  if (whole > 0) {
-    static const bool kHasPrivate = has_huge_pages("enabled");
-    static const bool kHasShared = has_huge_pages("shmem_enabled");
-    if (kHasShared) madvise(memory, whole, MADV_HUGEPAGE);
-    for (int64_t offset = 0; offset < whole; offset += kHugePage) {
-      if (!touch(memory + offset, page_bytes())) return false;
-    }
-    if (kHasPrivate && !kHasShared && madvise(memory, whole, kCollapse) != 0) {
+// The huge page then goes to the NUMA node of that small one.
+bool SharedHeap::populate(std::byte* memory, int64_t bytes, int64_t used_bytes) {
+  static const bool kHasPrivate = has_huge_pages("enabled");
+  static const bool kHasShared = has_huge_pages("shmem_enabled");
+  const bool wants_huge_pages = has_usual_huge_pages(page_bytes_) && (kHasPrivate || kHasShared);
+  const int64_t whole = wants_huge_pages ? bytes / kHugePage * kHugePage : 0;
+  const int64_t unit = whole > 0 ? kHugePage : page_bytes_;
+  std::atomic<bool> has_pages = true;
+  if (whole > 0 && kHasShared) {
+    madvise(memory, whole, MADV_HUGEPAGE);
+  } else if (whole > 0) {
+    for_each_share(used_bytes, whole, unit, [&](int64_t begin, int64_t end) {
+      for (int64_t offset = begin; offset < end && has_pages; offset += kHugePage) {
+        if (!touch_pages(memory + offset, page_bytes_)) has_pages = false;
+      }
+    });
+    if (!has_pages) return false;
+    if (madvise(memory, whole, kCollapse) != 0) {
       lacks_huge_pages_ = errno == EINVAL;
       return false;
     }
   }
-  return touch(memory, bytes);
+  for_each_share(used_bytes, bytes, unit, [&](int64_t begin, int64_t end) {
+    if (!touch_pages(memory + begin, end - begin)) has_pages = false;
+  });
+  return has_pages;
 }
 
 }  // namespace shardtensor::internal

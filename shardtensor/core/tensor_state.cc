@@ -7,6 +7,7 @@
 #include "shardtensor/base/strided/copy.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/hash.h"
+#include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/core/halo_walls.h"
@@ -117,6 +118,8 @@ ShardTensor allocate(const char* operation, const ShardSpec& spec, DType dtype,
                      std::shared_ptr<const Halo> halo, ProcessGroup* partners) {
   check_shape(operation, spec.shape(), item_size(dtype));
   if (partners == nullptr) partners = spec.mesh().state().members.get();
+  // A program's first tensors come before any operator, and the rank's threads touch their pages.
+  thread_context.kernel_cores = spec.mesh().world().state().cores();
   const Shape shape = padded_shape(spec, halo.get());
   const Device device = spec.mesh().device();
   const int64_t unused = halo != nullptr ? elements_to_align(shape, *halo, item_size(dtype)) : 0;

@@ -1,5 +1,6 @@
 #include "shardtensor/kernels/device_kernels.h"
 
+#include "shardtensor/build_options.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/gpu/kernels.h"
 
@@ -24,7 +25,9 @@ constinit const DeviceKernels kCpuKernels = {
     .convolution = cpu::convolution,
     .sum_deviations = cpu::sum_deviations,
     .map_deviations = cpu::map_deviations,
+#if SHARDTENSOR_WITH_HIGHWAY
     .update_softmax = cpu::update_softmax,
+#endif
 };
 
 constinit const DeviceKernels kGpuKernels = {

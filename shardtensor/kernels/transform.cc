@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <span>
 
-#include "shardtensor/base/util/fail.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/device_kernels.h"
@@ -43,13 +42,6 @@ void run_steps(std::span<const TransformStep> steps, const Tensor& out, const Te
 }
 
 }  // namespace
-
-void require_transforms(const char* operation, Device device) {
-  if (device.is_cpu() && !cpu::can_transform()) {
-    fail(ErrorCode::kUnavailable,
-         "%s: this build leaves out FFTW; build shardtensor without --config=no_fftw", operation);
-  }
-}
 
 void transform(const std::vector<TransformStep>& steps, const Tensor& out, const Tensor& in,
                double scale) {

@@ -17,9 +17,6 @@ struct TransformStep {
   std::optional<TrigKind> trig = {};
 };
 
-/// Throws, naming `operation`, if this build cannot do Fourier transforms on `device`.
-void require_transforms(const char* operation, Device device);
-
 /// Sets `out` to `scale` times the transform of `in`, which may be `out` itself. Only the first
 /// step may be from real numbers. Only the last may be to real numbers, and `out` then gives their
 /// length. Either all steps are sine or cosine transforms, or none is.

@@ -1,12 +1,16 @@
 #include "shardtensor/tensor/dlpack.h"
 
-#include <dlpack/dlpack.h>
-
 #include <memory>
 #include <vector>
 
 #include "shardtensor/base/memory/storage.h"
+#include "shardtensor/base/optional_parts.h"
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_DLPACK
+
+#include <dlpack/dlpack.h>
 
 namespace shardtensor {
 namespace {
@@ -113,3 +117,19 @@ Tensor from_dlpack(DLManagedTensor* managed) {
 }
 
 }  // namespace shardtensor
+
+#else
+
+namespace shardtensor {
+
+DLManagedTensor* to_dlpack(const Tensor& /*tensor*/) {
+  internal::fail_missing_part("to_dlpack", internal::OptionalPart::kDlpack);
+}
+
+Tensor from_dlpack(DLManagedTensor* /*managed*/) {
+  internal::fail_missing_part("from_dlpack", internal::OptionalPart::kDlpack);
+}
+
+}  // namespace shardtensor
+
+#endif

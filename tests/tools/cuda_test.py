@@ -20,7 +20,7 @@ class CudaTest(ProgramTest):
 
     def test_with_no_gpu_every_rank_says_why_and_nothing_falls_back(self):
         # A build without the CUDA part may still find that of an earlier one in its runfiles.
-        reason = "no NVIDIA driver|finds no GPU" + ("" if HAS_CUDA_PART else "|nvcc on PATH")
+        reason = "no NVIDIA driver|finds no GPU" + ("" if HAS_CUDA_PART else "|SHARDTENSOR_CUDA=ON")
         for words in ([HEAT, "--backend=nccl"], [COMMAND, "doctor", "--backend=nccl"]):
             results = self.launch_without_mpi(*words, ranks=2, env=NO_GPU)
             for result in [*results, self.launch(*words, ranks=2, env=NO_GPU)]:

@@ -2,6 +2,10 @@
 
 #include "shardtensor/kernels/cpu/arithmetic_rows.h"
 
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_HIGHWAY
+
 #define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "shardtensor/kernels/cpu/arithmetic_rows.cc"
@@ -114,4 +118,16 @@ RowsLoop arithmetic_rows_loop(Function function, DType dtype, int number) {
 }
 
 }  // namespace shardtensor::internal
+#endif
+
+#else
+
+namespace shardtensor::internal {
+
+RowsLoop arithmetic_rows_loop(Function /*function*/, DType /*dtype*/, int /*number*/) {
+  return nullptr;
+}
+
+}  // namespace shardtensor::internal
+
 #endif

@@ -2,25 +2,29 @@
 // transformed a block at a time, in buffers that stay in cache, so a plan depends on the line's
 // length alone.
 
-#include <fftw3.h>
+#include <dlfcn.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 
 #include "shardtensor/base/memory/buffer.h"
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/lru_cache.h"
-#include "shardtensor/kernels/cpu/kernels.h"
-#include "shardtensor/kernels/cpu/lane_fft.h"
+#include "shardtensor/build_options.h"
+#include "shardtensor/kernels/cpu/line_fft.h"
 #include "shardtensor/kernels/cpu/lines.h"
 #include "shardtensor/kernels/cpu/prime_split.h"
 #include "shardtensor/kernels/cpu/threads.h"
+
+#if SHARDTENSOR_WITH_FFTW
+
+#include <fftw3.h>
 
 namespace shardtensor::internal::cpu {
 namespace {
@@ -33,29 +37,63 @@ constexpr int64_t kGap = 4;
 // The pool leaves more than this free under any limit.
 constexpr int64_t kSmallNeed = 256 << 10;
 
+// This covers both precisions of FFTW, and the C and maths libraries that come with them.
+constexpr int64_t kCopyBytes = 16 << 20;
+
+// FFTW has one planner for the process. A host's `fftw_plan_with_nthreads` and wisdom would change
+// our plans, its `fftw_cleanup` would free parts of them, and MKL has functions of the same names.
+// So we load FFTW again, in a namespace of the dynamic linker that the host cannot reach.
+//
+// Returns that copy of the library with the given name, or null. `linked` is one of its functions,
+// which tells where the file is unless it is another library's.
+void* load_private_copy(const std::string& name, void (*linked)()) {
+  require_addresses(kCopyBytes, "FFTW");
+  static std::mutex mutex;
+  // Each namespace has a C library of its own, so the two precisions share one.
+  static Lmid_t space = LM_ID_NEWLM;
+  const std::lock_guard lock(mutex);
+  Dl_info info = {};
+  const bool is_located = dladdr(reinterpret_cast<void*>(linked), &info) != 0 &&
+                          std::strstr(info.dli_fname, name.c_str()) != nullptr;
+  void* copy = dlmopen(space, is_located ? info.dli_fname : (name + ".so.3").c_str(), RTLD_NOW);
+  if (copy != nullptr) dlinfo(copy, RTLD_DI_LMID, &space);
+  return copy;
+}
+
 template <typename Real>
 struct Fftw;
 
-#define SHARDTENSOR_FFTW(Real, prefix)                                       \
-  template <>                                                                \
-  struct Fftw<Real> {                                                        \
-    using Number = prefix##complex;                                          \
-    using Handle = prefix##plan;                                             \
-    static constexpr auto kPlanComplex = prefix##plan_guru64_dft;            \
-    static constexpr auto kPlanFromReal = prefix##plan_guru64_dft_r2c;       \
-    static constexpr auto kPlanToReal = prefix##plan_guru64_dft_c2r;         \
-    static constexpr auto kPlanTrig = prefix##plan_guru64_r2r;               \
-    static constexpr auto kRunComplex = prefix##execute_dft;                 \
-    static constexpr auto kRunFromReal = prefix##execute_dft_r2c;            \
-    static constexpr auto kRunToReal = prefix##execute_dft_c2r;              \
-    static constexpr auto kRunTrig = prefix##execute_r2r;                    \
-    static constexpr auto kDestroy = prefix##destroy_plan;                   \
-    static constexpr auto kExportWisdom = prefix##export_wisdom_to_string;   \
-    static constexpr auto kForgetWisdom = prefix##forget_wisdom;             \
-    static constexpr auto kImportWisdom = prefix##import_wisdom_from_string; \
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define SHARDTENSOR_FFTW_FUNCTION(prefix, name)                                               \
+  decltype(&prefix##name) name =                                                              \
+      copy != nullptr ? reinterpret_cast<decltype(&prefix##name)>(dlsym(copy, #prefix #name)) \
+                      : nullptr
+#define SHARDTENSOR_DEFINE_FFTW(Real, prefix, library)        \
+  template <>                                                 \
+  struct Fftw<Real> {                                         \
+    using Number = prefix##complex;                           \
+    using Handle = prefix##plan;                              \
+    void* copy = load_private_copy(library, prefix##cleanup); \
+    SHARDTENSOR_FFTW_FUNCTION(prefix, plan_guru64_dft);       \
+    SHARDTENSOR_FFTW_FUNCTION(prefix, plan_guru64_dft_r2c);   \
+    SHARDTENSOR_FFTW_FUNCTION(prefix, plan_guru64_dft_c2r);   \
+    SHARDTENSOR_FFTW_FUNCTION(prefix, plan_guru64_r2r);       \
+    SHARDTENSOR_FFTW_FUNCTION(prefix, execute_dft);           \
+    SHARDTENSOR_FFTW_FUNCTION(prefix, execute_dft_r2c);       \
+    SHARDTENSOR_FFTW_FUNCTION(prefix, execute_dft_c2r);       \
+    SHARDTENSOR_FFTW_FUNCTION(prefix, execute_r2r);           \
+    SHARDTENSOR_FFTW_FUNCTION(prefix, destroy_plan);          \
+    SHARDTENSOR_FFTW_FUNCTION(prefix, forget_wisdom);         \
   }
-SHARDTENSOR_FFTW(float, fftwf_);
-SHARDTENSOR_FFTW(double, fftw_);
+// NOLINTEND(bugprone-macro-parentheses)
+SHARDTENSOR_DEFINE_FFTW(float, fftwf_, "libfftw3f");
+SHARDTENSOR_DEFINE_FFTW(double, fftw_, "libfftw3");
+
+template <typename Real>
+const Fftw<Real>& private_fftw() {
+  static const Fftw<Real> kLibrary;
+  return kLibrary;
+}
 
 // FFTW aborts if it cannot allocate, so room is found beforehand. Its needs grow with the length,
 // and with the largest prime factor, for which it convolves. To plan, version 3.3.10 takes up to 1
@@ -105,11 +143,10 @@ fftw_r2r_kind fftw_kind_of(TrigKind kind) {
 template <typename Real>
 class FftwPlan {
  public:
-  using Library = Fftw<Real>;
-  using Number = typename Library::Number;
+  using Number = typename Fftw<Real>::Number;
 
-  // Replicas have to get the same bits, so the plan is not timed and the host program's wisdom is
-  // set aside. Timing would find nothing better for such blocks anyway.
+  // Replicas have to get the same bits, so the plan is not timed and leaves no wisdom for the
+  // next one. Timing would find nothing better for such blocks anyway.
   FftwPlan(const LineBlock& block, std::byte* in, std::byte* out)
       : block_(block), needs_(block.trig ? block.trig->period(block.n) : block.n, sizeof(Number)) {
     const bool is_real = block.length(false) != block.length(true);
@@ -118,30 +155,30 @@ class FftwPlan {
     require_addresses(needs_.to_plan, "FFTW's plan");
     const fftw_iodim64 line = {block.n, 1, 1};
     const fftw_iodim64 batch = {block.lines, block.line_step(false), block.line_step(true)};
-    const std::unique_ptr<char, void (*)(void*)> wisdom(Library::kExportWisdom(), std::free);
-    Library::kForgetWisdom();
     const unsigned flags = FFTW_ESTIMATE;
     if (split_) {
       const int64_t columns = split_->columns();
       const fftw_iodim64 row = {columns, 1, 1};
       const fftw_iodim64 rows = {split_->rows(), columns, columns};
-      handle_ = Library::kPlanComplex(
+      handle_ = fftw_.plan_guru64_dft(
           1, &row, 1, &rows, as<Number>(in), as<Number>(out),
           block.kind == TransformKind::kFromReal ? FFTW_FORWARD : FFTW_BACKWARD, flags);
     } else if (block.trig) {
       const fftw_r2r_kind kind = fftw_kind_of(*block.trig);
-      handle_ = Library::kPlanTrig(1, &line, 1, &batch, as<Real>(in), as<Real>(out), &kind, flags);
+      handle_ =
+          fftw_.plan_guru64_r2r(1, &line, 1, &batch, as<Real>(in), as<Real>(out), &kind, flags);
     } else if (block.kind == TransformKind::kFromReal) {
-      handle_ = Library::kPlanFromReal(1, &line, 1, &batch, as<Real>(in), as<Number>(out), flags);
+      handle_ =
+          fftw_.plan_guru64_dft_r2c(1, &line, 1, &batch, as<Real>(in), as<Number>(out), flags);
     } else if (block.kind == TransformKind::kToReal) {
-      handle_ = Library::kPlanToReal(1, &line, 1, &batch, as<Number>(in), as<Real>(out), flags);
+      handle_ =
+          fftw_.plan_guru64_dft_c2r(1, &line, 1, &batch, as<Number>(in), as<Real>(out), flags);
     } else {
-      handle_ = Library::kPlanComplex(
+      handle_ = fftw_.plan_guru64_dft(
           1, &line, 1, &batch, as<Number>(in), as<Number>(out),
           block.kind == TransformKind::kForward ? FFTW_FORWARD : FFTW_BACKWARD, flags);
     }
-    Library::kForgetWisdom();
-    if (wisdom != nullptr) Library::kImportWisdom(wisdom.get());
+    fftw_.forget_wisdom();
     if (handle_ == nullptr)
       fail(ErrorCode::kUnavailable, "FFTW has no plan for the length %d", block.n);
   }
@@ -149,7 +186,7 @@ class FftwPlan {
   FftwPlan& operator=(const FftwPlan&) = delete;
   ~FftwPlan() {
     const std::lock_guard lock(planner_mutex);
-    Library::kDestroy(handle_);
+    fftw_.destroy_plan(handle_);
   }
 
   static std::shared_ptr<const FftwPlan> cached(const LineBlock& block, std::byte* in,
@@ -169,12 +206,12 @@ class FftwPlan {
 
   void run(std::byte* in, std::byte* out, std::byte* scratch) const {
     if (split_) return run_split(in, out, scratch);
-    if (block_.trig) return Library::kRunTrig(handle_, as<Real>(in), as<Real>(out));
+    if (block_.trig) return fftw_.execute_r2r(handle_, as<Real>(in), as<Real>(out));
     if (block_.kind == TransformKind::kFromReal)
-      return Library::kRunFromReal(handle_, as<Real>(in), as<Number>(out));
+      return fftw_.execute_dft_r2c(handle_, as<Real>(in), as<Number>(out));
     if (block_.kind == TransformKind::kToReal)
-      return Library::kRunToReal(handle_, as<Number>(in), as<Real>(out));
-    Library::kRunComplex(handle_, as<Number>(in), as<Number>(out));
+      return fftw_.execute_dft_c2r(handle_, as<Number>(in), as<Real>(out));
+    fftw_.execute_dft(handle_, as<Number>(in), as<Number>(out));
   }
 
  private:
@@ -198,16 +235,17 @@ class FftwPlan {
       Complex* spectrum = as<Complex>(is_forward ? out : in) + index * block_.line_step(is_forward);
       is_forward ? split_->split(line, as<Complex>(scratch), work)
                  : split_->spread(spectrum, as<Complex>(scratch));
-      Library::kRunComplex(handle_, as<Number>(scratch), as<Number>(done));
+      fftw_.execute_dft(handle_, as<Number>(scratch), as<Number>(done));
       is_forward ? split_->collect(as<Complex>(done), spectrum)
                  : split_->merge(as<Complex>(done), line, work);
     }
   }
 
+  const Fftw<Real>& fftw_ = private_fftw<Real>();
   LineBlock block_;
   FftwMemoryNeeds needs_;
   std::optional<PrimeSplit<Real>> split_;
-  typename Library::Handle handle_;
+  typename Fftw<Real>::Handle handle_;
 };
 
 // Copies a tile whose rows are lines that lie side by side in the tensor. The tensor is then
@@ -249,8 +287,9 @@ struct TransformEnd {
 };
 
 template <typename Real>
-void transform_as(TransformKind kind, std::optional<TrigKind> trig, const Tensor& out,
+bool transform_as(TransformKind kind, std::optional<TrigKind> trig, const Tensor& out,
                   const Tensor& in, int dim, Real scale) {
+  if (private_fftw<Real>().copy == nullptr) return false;
   const Lines lines(out, in, dim);
   const int64_t n = (kind == TransformKind::kToReal ? out : in).shape()[dim];
   const int64_t run = lines.run();
@@ -313,27 +352,29 @@ void transform_as(TransformKind kind, std::optional<TrigKind> trig, const Tensor
             output.copy({count, block.length(true), to, result}, /*is_reading=*/false);
         }
       });
-}
-
-void transform_by_fftw(TransformKind kind, std::optional<TrigKind> trig, const Tensor& out,
-                       const Tensor& in, int dim, double scale) {
-  real_dtype(out.dtype()) == DType::kFloat64
-      ? transform_as(kind, trig, out, in, dim, scale)
-      : transform_as(kind, trig, out, in, dim, static_cast<float>(scale));
+  return true;
 }
 
 }  // namespace
 
-bool can_transform() { return true; }
-
-void transform(TransformKind kind, const Tensor& out, const Tensor& in, int dim, double scale) {
-  if (!transform_in_lanes(kind, out, in, dim, scale))
-    transform_by_fftw(kind, std::nullopt, out, in, dim, scale);
-}
-
-void trig_transform(TrigKind kind, const Tensor& out, const Tensor& in, int dim, double scale) {
-  if (!transform_in_lanes(kind, out, in, dim, scale))
-    transform_by_fftw(TransformKind::kForward, kind, out, in, dim, scale);
+bool transform_by_fftw(TransformKind kind, std::optional<TrigKind> trig, const Tensor& out,
+                       const Tensor& in, int dim, double scale) {
+  return real_dtype(out.dtype()) == DType::kFloat64
+             ? transform_as(kind, trig, out, in, dim, scale)
+             : transform_as(kind, trig, out, in, dim, static_cast<float>(scale));
 }
 
 }  // namespace shardtensor::internal::cpu
+
+#else
+
+namespace shardtensor::internal::cpu {
+
+bool transform_by_fftw(TransformKind /*kind*/, std::optional<TrigKind> /*trig*/,
+                       const Tensor& /*out*/, const Tensor& /*in*/, int /*dim*/, double /*scale*/) {
+  return false;
+}
+
+}  // namespace shardtensor::internal::cpu
+
+#endif

@@ -58,7 +58,4 @@ PointSearch search_among(const Tensor& points, const std::vector<double>& period
 std::vector<int64_t> transfer_at_points(const CompactArgs<GridTransfer>& args);
 void query_surface(const CompactArgs<SurfaceQuery>& args);
 
-/// Returns whether this build has FFTW.
-bool can_transform();
-
 }  // namespace shardtensor::internal::cpu

@@ -5,9 +5,24 @@
 #include <algorithm>
 #include <array>
 #include <tuple>
+#include <utility>
 
 #include "shardtensor/kernels/cpu/lane_passes.h"
 #include "shardtensor/kernels/cpu/lines.h"
+
+// This sets `to` to the lanes with the given indices, which count through `a` and then `b`. GCC 11
+// lacks the built-in function.
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#if __has_builtin(__builtin_shufflevector)
+#define SHARDTENSOR_SHUFFLE(to, a, b, ...) to = __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHARDTENSOR_SHUFFLE(to, a, b, ...)                                              \
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {                           \
+    constexpr int kCount = sizeof(a) / sizeof(Real);                                    \
+    to = decltype(+to){(kIndex < kCount ? a[kIndex % kCount] : b[kIndex % kCount])...}; \
+  }(std::integer_sequence<int, __VA_ARGS__>())
+#endif
+// NOLINTEND(bugprone-macro-parentheses)
 
 namespace shardtensor::internal::cpu {
 
@@ -149,9 +164,9 @@ class LaneLines {
 
   static void swap_middle(const Vector& a, Vector& to) {
     if constexpr (kIsDouble) {
-      to = __builtin_shufflevector(a, a, 0, 2, 1, 3);
+      SHARDTENSOR_SHUFFLE(to, a, a, 0, 2, 1, 3);
     } else {
-      to = __builtin_shufflevector(a, a, 0, 1, 4, 5, 2, 3, 6, 7);
+      SHARDTENSOR_SHUFFLE(to, a, a, 0, 1, 4, 5, 2, 3, 6, 7);
     }
   }
   /// Within each piece, this takes the even and the odd elements of `a` and then of `b`.
@@ -159,18 +174,18 @@ class LaneLines {
     if constexpr (kIsDouble) {
       interleave(a, b, even, odd);
     } else {
-      even = __builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14);
-      odd = __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+      SHARDTENSOR_SHUFFLE(even, a, b, 0, 2, 8, 10, 4, 6, 12, 14);
+      SHARDTENSOR_SHUFFLE(odd, a, b, 1, 3, 9, 11, 5, 7, 13, 15);
     }
   }
   /// This undoes `separate`.
   static void interleave(const Vector& even, const Vector& odd, Vector& a, Vector& b) {
     if constexpr (kIsDouble) {
-      a = __builtin_shufflevector(even, odd, 0, 4, 2, 6);
-      b = __builtin_shufflevector(even, odd, 1, 5, 3, 7);
+      SHARDTENSOR_SHUFFLE(a, even, odd, 0, 4, 2, 6);
+      SHARDTENSOR_SHUFFLE(b, even, odd, 1, 5, 3, 7);
     } else {
-      a = __builtin_shufflevector(even, odd, 0, 8, 1, 9, 4, 12, 5, 13);
-      b = __builtin_shufflevector(even, odd, 2, 10, 3, 11, 6, 14, 7, 15);
+      SHARDTENSOR_SHUFFLE(a, even, odd, 0, 8, 1, 9, 4, 12, 5, 13);
+      SHARDTENSOR_SHUFFLE(b, even, odd, 2, 10, 3, 11, 6, 14, 7, 15);
     }
   }
   /// Transposes the square of the rows' first pieces, and that of their second pieces.
@@ -187,18 +202,18 @@ class LaneLines {
   }
   static void join(Half low, Half high, Vector& to) {
     if constexpr (kIsDouble) {
-      to = __builtin_shufflevector(low, high, 0, 1, 2, 3);
+      SHARDTENSOR_SHUFFLE(to, low, high, 0, 1, 2, 3);
     } else {
-      to = __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7);
+      SHARDTENSOR_SHUFFLE(to, low, high, 0, 1, 2, 3, 4, 5, 6, 7);
     }
   }
   static void split(const Vector& from, Half& low, Half& high) {
     if constexpr (kIsDouble) {
-      low = __builtin_shufflevector(from, from, 0, 1);
-      high = __builtin_shufflevector(from, from, 2, 3);
+      SHARDTENSOR_SHUFFLE(low, from, from, 0, 1);
+      SHARDTENSOR_SHUFFLE(high, from, from, 2, 3);
     } else {
-      low = __builtin_shufflevector(from, from, 0, 1, 2, 3);
-      high = __builtin_shufflevector(from, from, 4, 5, 6, 7);
+      SHARDTENSOR_SHUFFLE(low, from, from, 0, 1, 2, 3);
+      SHARDTENSOR_SHUFFLE(high, from, from, 4, 5, 6, 7);
     }
   }
 
@@ -211,3 +226,5 @@ class LaneLines {
 };
 
 }  // namespace shardtensor::internal::cpu
+
+#undef SHARDTENSOR_SHUFFLE

@@ -1,6 +1,8 @@
 #include "shardtensor/kernels/cpu/machine_code.h"
 
-#if defined(__x86_64__)
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_XBYAK && defined(__x86_64__)
 
 #include <xbyak/xbyak.h>
 

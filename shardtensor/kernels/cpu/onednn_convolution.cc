@@ -3,19 +3,20 @@
 // Tiles with their channels last would save the reorders, but the weight's gradient would then take
 // 1.7 times as long with AVX2.
 
-#include <omp.h>
-
-#include <dnnl.hpp>
 #include <memory>
 #include <mutex>
 #include <optional>
 
 #include "shardtensor/base/strided/combine.h"
-
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/lru_cache.h"
+#include "shardtensor/build_options.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
+
+#if SHARDTENSOR_WITH_ONEDNN
+
+#include <dnnl.hpp>
 
 namespace shardtensor::internal::cpu {
 namespace {
@@ -121,14 +122,14 @@ struct OneDnnPlan {
   std::array<dnnl::reorder, 3> reorders;
 };
 
-std::shared_ptr<const OneDnnPlan> primitive_for(ConvolutionPass pass,
-                                                const ConvolutionShape& shape) {
+std::shared_ptr<const OneDnnPlan> primitive_for(ConvolutionPass pass, const ConvolutionShape& shape,
+                                                int threads) {
   // A primitive is made for a number of threads.
   using Key = std::tuple<ConvolutionPass, ConvolutionShape, int>;
   static std::mutex mutex;
   static auto& recent = *new LruCache<Key, std::shared_ptr<const OneDnnPlan>>(kMostPrimitives);
   const std::lock_guard lock(mutex);
-  return recent.get({pass, shape, omp_get_max_threads()},
+  return recent.get({pass, shape, threads},
                     [&] { return std::make_shared<const OneDnnPlan>(pass, shape); });
 }
 
@@ -148,8 +149,8 @@ class Convolver {
                   const Tensor& output) {
     const OpenMpThreads threads;
     try {
-      run(*primitive_for(pass, filter_.shape_for(input.shape(), weight.shape())), result_of(pass),
-          {input, weight, output});
+      run(*primitive_for(pass, filter_.shape_for(input.shape(), weight.shape()), threads.count()),
+          result_of(pass), {input, weight, output});
       return true;
     } catch (const dnnl::error& error) {
       fail(error.status == dnnl_out_of_memory ? ErrorCode::kOutOfMemory : ErrorCode::kExternal,
@@ -218,3 +219,15 @@ class Convolver {
 LibraryConvolve convolution(const Filter& filter) { return Convolver(filter); }
 
 }  // namespace shardtensor::internal::cpu
+
+#else
+
+namespace shardtensor::internal::cpu {
+
+LibraryConvolve convolution(const Filter& /*filter*/) {
+  return [](const auto&... /*arguments*/) { return false; };
+}
+
+}  // namespace shardtensor::internal::cpu
+
+#endif

@@ -1,11 +1,14 @@
 // oneDNN multiplies matrices in float32. It chooses kernels by a processor's instructions, whereas
 // OpenBLAS chooses by its model, and runs at half speed on models that are newer than itself.
 
-#include <dnnl.h>
-
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/build_options.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
+
+#if SHARDTENSOR_WITH_ONEDNN
+
+#include <dnnl.h>
 
 namespace shardtensor::internal::cpu {
 
@@ -38,3 +41,13 @@ bool multiply_by_onednn(const Algebra::Product& p) {
 }
 
 }  // namespace shardtensor::internal::cpu
+
+#else
+
+namespace shardtensor::internal::cpu {
+
+bool multiply_by_onednn(const Algebra::Product& /*product*/) { return false; }
+
+}  // namespace shardtensor::internal::cpu
+
+#endif

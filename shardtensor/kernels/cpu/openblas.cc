@@ -2,17 +2,24 @@
 // thread per core as soon as it is loaded, and joins them at exit. Under a limit on addresses, a
 // program that merely linked it could therefore hang. So it is loaded at its first use, and under
 // such a limit it gets only the threads and buffers for which there is room.
+//
+// The host may link another BLAS, such as MKL with 64-bit integers. We take each routine from
+// OpenBLAS's own handle, but the dynamic linker would bind OpenBLAS's calls of its own routines to
+// the host's library.
 
 #include "shardtensor/kernels/cpu/openblas.h"
 
 #include <dlfcn.h>
+#include <gnu/lib-names.h>
 #include <sched.h>
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "shardtensor/base/memory/memory_limits.h"
 #include "shardtensor/base/memory/out_of_memory.h"
+#include "shardtensor/base/optional_parts.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/kernels/cpu/threads.h"
 
@@ -27,8 +34,35 @@ constexpr int64_t kBufferBytes = 129 << 20;
 // OpenBLAS's threaded routines allocate tables of tasks, and call `exit` if they cannot.
 constexpr int64_t kTableBytes = 3 << 20;
 
-void* load() {
-  if (void* loaded = dlopen(kLibraryName, RTLD_LAZY | RTLD_NOLOAD)) return loaded;
+struct BlasLibrary {
+  void* handle;
+  // This says whether the library looks for symbols in itself before it looks in the host.
+  bool binds_to_itself;
+};
+
+// A library that binds to itself also binds to the C library's allocator. It would then free memory
+// that came from the host's replacement, such as jemalloc or a sanitizer.
+bool has_standard_allocator() {
+  void* c_library = dlopen(LIBC_SO, RTLD_LAZY | RTLD_NOLOAD);
+  return c_library != nullptr && dlsym(c_library, "free") == dlsym(RTLD_DEFAULT, "free");
+}
+
+// Returns whether the BLAS that `handle` finds has 64-bit integers. The length below is 3 in its
+// first 32 bits, and negative as a whole, for which BLAS reads nothing and answers 0.
+bool has_wide_integers(void* handle) {
+  using Isamax = int(const int64_t* length, const float* values, const int64_t* step);
+  auto* index_of_largest = reinterpret_cast<Isamax*>(dlsym(handle, "isamax_"));
+  const int64_t length = 3 - (int64_t{1} << 32);
+  const std::array<float, 3> values = {1, 2, 1};
+  const int64_t step = 1;
+  return index_of_largest != nullptr && index_of_largest(&length, values.data(), &step) == 0;
+}
+
+BlasLibrary load() {
+  require_part("BLAS", OptionalPart::kOpenblas);
+  if (void* loaded = dlopen(kLibraryName, RTLD_LAZY | RTLD_NOLOAD)) return {loaded, false};
+  const bool binds_to_itself =
+      dlsym(RTLD_DEFAULT, "isamax_") != nullptr && has_standard_allocator();
   require_addresses(kLibraryBytes, "OpenBLAS");
   // OpenBLAS counts the cores that the loading thread may run on.
   cpu_set_t allowed = {};
@@ -39,18 +73,18 @@ void* load() {
     CPU_SET(sched_getcpu(), &current);
     sched_setaffinity(0, sizeof current, &current);
   }
-  void* library = dlopen(kLibraryName, RTLD_LAZY);
+  void* library = dlopen(kLibraryName, RTLD_LAZY | (binds_to_itself ? RTLD_DEEPBIND : 0));
   if (is_narrowed) sched_setaffinity(0, sizeof allowed, &allowed);
   if (library == nullptr) {
     fail(ErrorCode::kUnavailable,
          "cannot load OpenBLAS (%s); install it, or add its folder to LD_LIBRARY_PATH", dlerror());
   }
-  return library;
+  return {library, binds_to_itself};
 }
 
-void* library() {
-  static void* const kHandle = load();
-  return kHandle;
+const BlasLibrary& library() {
+  static const BlasLibrary kLibrary = load();
+  return kLibrary;
 }
 
 class BlasState {
@@ -109,9 +143,9 @@ class BlasState {
   int (*get_threads_)() = openblas_function<int()>("openblas_get_num_threads");
   void (*set_threads_)(int) = openblas_function<void(int)>("openblas_set_num_threads");
   // These two are not in OpenBLAS's public interface. Without them, every call looks for room.
-  void* (*take_buffer_)(int) = reinterpret_cast<void* (*)(int)>(dlsym(library(),
+  void* (*take_buffer_)(int) = reinterpret_cast<void* (*)(int)>(dlsym(library().handle,
                                                                       "blas_memory_alloc"));
-  void (*free_buffer_)(void*) = reinterpret_cast<void (*)(void*)>(dlsym(library(),
+  void (*free_buffer_)(void*) = reinterpret_cast<void (*)(void*)>(dlsym(library().handle,
                                                                         "blas_memory_free"));
 
   std::mutex mutex_;
@@ -124,8 +158,15 @@ class BlasState {
 
 }  // namespace
 
+bool can_use_openblas() {
+  static const bool kCanUse = has_part(OptionalPart::kOpenblas) &&
+                              !has_wide_integers(library().handle) &&
+                              (library().binds_to_itself || !has_wide_integers(RTLD_DEFAULT));
+  return kCanUse;
+}
+
 void* openblas_symbol(const char* name) {
-  void* address = dlsym(library(), name);
+  void* address = dlsym(library().handle, name);
   if (address == nullptr) {
     fail(ErrorCode::kUnavailable, "%s has no %s; install an OpenBLAS with CBLAS and LAPACK",
          kLibraryName, name);

@@ -4,6 +4,10 @@
 
 namespace shardtensor::internal::cpu {
 
+/// Returns whether this build has OpenBLAS, and no BLAS of the host's with 64-bit integers would
+/// get our calls or OpenBLAS's own. The first call loads the library, and throws if it is missing.
+bool can_use_openblas();
+
 /// Returns the address of one of OpenBLAS's functions. The first call loads the library. Throws if
 /// the library or the function is missing.
 void* openblas_symbol(const char* name);

@@ -16,34 +16,38 @@ namespace {
 constexpr int64_t kLeastPart = 1 << 17;
 constexpr int64_t kMostParts = 64;
 
-template <ReduceOp kOp, typename T>
+template <ReduceOp kOp, typename T, typename Term>
 void fold(int64_t count, void* total, const void* terms) {
-  const auto* in = static_cast<const T*>(terms);
+  const auto* in = static_cast<const Term*>(terms);
   T result = in[0];
-  for (int64_t i = 1; i < count; ++i) result = combined<kOp>(result, in[i]);
+  for (int64_t i = 1; i < count; ++i) result = combined<kOp, T>(result, in[i]);
   *static_cast<T*>(total) = combined<kOp>(*static_cast<T*>(total), result);
 }
 
-template <ReduceOp kOp, typename T>
+template <ReduceOp kOp, typename T, typename Term>
 void fold_rows(int64_t rows, int64_t columns, int64_t row_step, void* total, const void* terms) {
   for (int64_t row = 0; row < rows; ++row)
-    fold<kOp, T>(columns, total, static_cast<const std::byte*>(terms) + row * row_step);
+    fold<kOp, T, Term>(columns, total, static_cast<const std::byte*>(terms) + row * row_step);
 }
 
-template <ReduceOp kOp, typename T>
+template <ReduceOp kOp, typename T, typename Term>
 void accumulate(int64_t count, void* totals, const void* terms) {
   auto* __restrict out = static_cast<T*>(totals);
-  const auto* __restrict in = static_cast<const T*>(terms);
-  for (int64_t i = 0; i < count; ++i) out[i] = combined<kOp>(out[i], in[i]);
+  const auto* __restrict in = static_cast<const Term*>(terms);
+  for (int64_t i = 0; i < count; ++i) out[i] = combined<kOp, T>(out[i], in[i]);
+}
+
+template <typename T, typename Term = T>
+ReduceLoops scalar_reduce_loops_of(ReduceOp op) {
+  return dispatch_op(op, [](auto chosen) {
+    return ReduceLoops{&fold<chosen(), T, Term>, &accumulate<chosen(), T, Term>,
+                       &fold_rows<chosen(), T, Term>};
+  });
 }
 
 ReduceLoops scalar_reduce_loops(ReduceOp op, DType wide) {
-  return dispatch_element(wide, [op]<typename T>(T) {
-    return dispatch_op(op, [](auto chosen) {
-      return ReduceLoops{&fold<chosen(), Widest<T>>, &accumulate<chosen(), Widest<T>>,
-                         &fold_rows<chosen(), Widest<T>>};
-    });
-  });
+  return dispatch_element(wide,
+                          [op]<typename T>(T) { return scalar_reduce_loops_of<Widest<T>>(op); });
 }
 
 void reduce_serially(ReduceOp op, const Region& totals, const Region& terms) {
@@ -116,7 +120,9 @@ void scan_tile(const Tiling::JointTile& tile, T* out, const T* in) {
 
 ReduceLoops reduce_loops(ReduceOp op, DType terms) {
   const ReduceLoops loops = vector_reduce_loops(op, terms);
-  return loops.fold != nullptr ? loops : scalar_reduce_loops(op, terms);
+  if (loops.fold != nullptr) return loops;
+  return terms == DType::kFloat32 ? scalar_reduce_loops_of<double, float>(op)
+                                  : scalar_reduce_loops(op, terms);
 }
 
 void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms) {

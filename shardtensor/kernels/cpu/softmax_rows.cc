@@ -3,8 +3,11 @@
 
 #include <cmath>
 
+#include "shardtensor/build_options.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
+
+#if SHARDTENSOR_WITH_HIGHWAY
 
 #define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4)
 #undef HWY_TARGET_INCLUDE
@@ -97,4 +100,6 @@ void update_softmax(const Tensor& scores, const Tensor& row_max, const Tensor& t
 }
 
 }  // namespace shardtensor::internal::cpu
+#endif
+
 #endif

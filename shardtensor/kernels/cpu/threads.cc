@@ -1,7 +1,7 @@
 #include "shardtensor/kernels/cpu/threads.h"
 
 #include <absl/strings/ascii.h>
-#include <omp.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <atomic>
@@ -10,13 +10,33 @@
 #include <new>
 #include <string_view>
 
+#include "shardtensor/base/memory/first_touch.h"
 #include "shardtensor/base/memory/memory_limits.h"
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/base/util/fork.h"
 #include "shardtensor/base/util/thread_context.h"
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_OPENMP
+#include <omp.h>
+#endif
 
 namespace shardtensor::internal {
 namespace {
+
+#if !SHARDTENSOR_WITH_OPENMP
+// oneDNN may still bring OpenMP into the process, and would then take every core.
+int omp_get_max_threads() {
+  static const auto kGet = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
+  return kGet != nullptr ? kGet() : 1;
+}
+
+void omp_set_num_threads(int count) {
+  static const auto kSet =
+      reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"));
+  if (kSet != nullptr) kSet(count);
+}
+#endif
 
 // The C library reserves this much for the heap of each thread that allocates.
 constexpr int64_t kThreadHeapBytes = 64 << 20;
@@ -50,14 +70,20 @@ int64_t bytes_per_thread() {
   return kBytes;
 }
 
+[[maybe_unused]] const ParallelRunner kEarlierPageThreads = set_page_threads(run_in_parallel);
+
 }  // namespace
 
 int kernel_threads() {
+#if SHARDTENSOR_WITH_OPENMP
   static const bool is_chosen = std::getenv("OMP_NUM_THREADS") != nullptr;
   const int depth = depth_of_threads.load(std::memory_order_relaxed);
   if (omp_in_parallel() != 0 || (depth != kNoThreadsYet && depth != fork_depth())) return 1;
   return is_chosen ? omp_get_max_threads()
                    : std::min(thread_context.kernel_cores, omp_get_max_threads());
+#else
+  return 1;
+#endif
 }
 
 int affordable_threads(int threads, int64_t bytes_each) {
@@ -69,11 +95,12 @@ int affordable_threads(int threads, int64_t bytes_each) {
 
 // oneDNN's rounding depends on the number of threads, so that number must not depend on how much
 // memory is free.
-OpenMpThreads::OpenMpThreads() : hosts_count_(omp_get_max_threads()) {
-  const int threads = threads_within_address_limit(kernel_threads(), bytes_per_thread());
-  require_addresses(kOneDnnBytes + (threads - 1) * bytes_per_thread(), "oneDNN");
-  if (threads > 1) note_threads();
-  omp_set_num_threads(threads);
+OpenMpThreads::OpenMpThreads()
+    : hosts_count_(omp_get_max_threads()),
+      count_(threads_within_address_limit(kernel_threads(), bytes_per_thread())) {
+  require_addresses(kOneDnnBytes + (count_ - 1) * bytes_per_thread(), "oneDNN");
+  if (count_ > 1) note_threads();
+  omp_set_num_threads(count_);
 }
 
 OpenMpThreads::~OpenMpThreads() { omp_set_num_threads(hosts_count_); }
@@ -86,7 +113,9 @@ void run_in_parallel(int64_t count, int64_t most_threads,
   note_threads();
   std::atomic<bool> has_failed = false;
   std::exception_ptr failure;
+#if SHARDTENSOR_WITH_OPENMP
 #pragma omp parallel for num_threads(threads) schedule(static)
+#endif
   for (int part = 0; part < threads; ++part) {
     try {
       fn(count * part / threads, count * (part + 1) / threads);

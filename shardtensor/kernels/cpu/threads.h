@@ -25,8 +25,11 @@ class OpenMpThreads {
   OpenMpThreads& operator=(const OpenMpThreads&) = delete;
   ~OpenMpThreads();
 
+  int count() const { return count_; }
+
  private:
   int hosts_count_;
+  int count_;
 };
 
 void run_in_parallel(int64_t count, int64_t most_threads,

@@ -1,17 +1,22 @@
-// The CPU searches for neighbours with nanoflann's k-d tree.
+// The CPU searches for neighbours with a k-d tree, which is nanoflann's if the build has that.
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <memory>
-#include <nanoflann.hpp>
 #include <numeric>
+#include <utility>
 
 #include "shardtensor/base/memory/out_of_memory.h"
+#include "shardtensor/build_options.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/spatial_order.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/portable/search_item.h"
+
+#if SHARDTENSOR_WITH_NANOFLANN
+#include <nanoflann.hpp>
+#endif
 
 namespace shardtensor::internal::cpu {
 namespace {
@@ -127,13 +132,93 @@ class Nearest {
   double bound_ = 0;
 };
 
-// A tree with `kDims` of -1 handles any number of dimensions.
+// An index offers `nearest` every point that may be within its bound of `query`. With `kDims` of
+// -1, it handles any number of dimensions.
+#if SHARDTENSOR_WITH_NANOFLANN
+template <int kDims>
+class PointIndex {
+ public:
+  explicit PointIndex(const PointSet& points)
+      : tree_(static_cast<int>(points.dims), points, {kPointsPerLeaf}) {}
+
+  void search(Nearest& nearest, const double* query) const {
+    tree_.findNeighbors(nearest, query, {});
+  }
+
+ private:
+  using Metric = nanoflann::L2_Simple_Adaptor<double, PointSet, double, size_t>;
+
+  nanoflann::KDTreeSingleIndexAdaptor<Metric, PointSet, kDims, size_t> tree_;
+};
+#else
+// Each range of `order_` is a node, whose middle point splits it along its widest dimension.
+template <int kDims>
+class PointIndex {
+ public:
+  explicit PointIndex(const PointSet& points)
+      : points_(points), order_(points.kdtree_get_point_count()), split_dims_(order_.size()) {
+    std::iota(order_.begin(), order_.end(), 0);
+    split(0, order_.size());
+  }
+
+  void search(Nearest& nearest, const double* query) const {
+    std::vector<double> gaps(points_.dims);
+    visit(nearest, query, gaps, 0, order_.size());
+  }
+
+ private:
+  auto coordinate_along(int64_t dim) const {
+    return [this, dim](size_t point) { return points_.kdtree_get_pt(point, dim); };
+  }
+
+  void split(size_t begin, size_t end) {
+    if (end - begin <= kPointsPerLeaf) return;
+    const std::span node(&order_[begin], end - begin);
+    const size_t middle = std::midpoint(begin, end);
+    double widest = 0;
+    for (int64_t dim = 0; dim < points_.dims; ++dim) {
+      const auto coordinate = coordinate_along(dim);
+      const auto [low, high] = std::ranges::minmax(node, {}, coordinate);
+      if (coordinate(high) - coordinate(low) <= widest) continue;
+      widest = coordinate(high) - coordinate(low);
+      split_dims_[middle] = dim;
+    }
+    std::ranges::nth_element(node, node.begin() + (middle - begin), {},
+                             coordinate_along(split_dims_[middle]));
+    split(begin, middle);
+    split(middle + 1, end);
+  }
+
+  // `gaps` holds the distance of the query from the node's box along each dimension.
+  void visit(Nearest& nearest, const double* query, std::vector<double>& gaps, size_t begin,
+             size_t end) const {
+    if (std::inner_product(gaps.begin(), gaps.end(), gaps.begin(), 0.0) > nearest.worstDist())
+      return;
+    if (end - begin <= kPointsPerLeaf) {
+      for (size_t at = begin; at < end; ++at) nearest.addPoint(0, order_[at]);
+      return;
+    }
+    const size_t middle = std::midpoint(begin, end);
+    const int64_t dim = split_dims_[middle];
+    const double gap = query[dim] - points_.kdtree_get_pt(order_[middle], dim);
+    visit(nearest, query, gaps, gap < 0 ? begin : middle + 1, gap < 0 ? middle : end);
+    nearest.addPoint(0, order_[middle]);
+    const double outer_gap = std::exchange(gaps[dim], gap);
+    visit(nearest, query, gaps, gap < 0 ? middle + 1 : begin, gap < 0 ? end : middle);
+    gaps[dim] = outer_gap;
+  }
+
+  const PointSet& points_;
+  std::vector<size_t> order_;
+  std::vector<int64_t> split_dims_;
+};
+#endif
+
 template <int kDims>
 class Tree {
  public:
   Tree(const Tensor& points, const std::vector<double>& periods)
-      : points_(points, periods),
-        index_(static_cast<int>(points_.dims), points_, {kPointsPerLeaf}) {}
+      : points_(points, periods), index_(points_) {}
 
   NeighborLists search(std::span<const double> queries, int64_t most) const {
     const int64_t width = points_.dims + 1;
@@ -164,7 +249,7 @@ class Tree {
                   std::vector<double>& image, NeighborLists& found) const {
     Nearest nearest(points_, query, most, heap);
     if (points_.periods.empty()) {
-      index_.findNeighbors(nearest, query, {});
+      index_.search(nearest, query);
     } else {
       image.assign(query, query + points_.dims);
       search_images(nearest, image, 0, 0, 0);
@@ -179,7 +264,7 @@ class Tree {
   void search_images(Nearest& nearest, std::vector<double>& image, int64_t first_dim,
                      double squared_gap, double slack) const {
     nearest.use_image(image.data(), slack);
-    index_.findNeighbors(nearest, image.data(), {});
+    index_.search(nearest, image.data());
     for (int64_t dim = first_dim; dim < points_.dims; ++dim) {
       const double period = points_.periods[dim];
       const double inside = image[dim];
@@ -194,10 +279,8 @@ class Tree {
     }
   }
 
-  using Metric = nanoflann::L2_Simple_Adaptor<double, PointSet, double, size_t>;
-
   PointSet points_;
-  nanoflann::KDTreeSingleIndexAdaptor<Metric, PointSet, kDims, size_t> index_;
+  PointIndex<kDims> index_;
 };
 
 template <int kDims>

@@ -7,7 +7,10 @@
 #include <limits>
 #include <numbers>
 
+#include "shardtensor/build_options.h"
 #include "shardtensor/kernels/cpu/dense_loops.h"
+
+#if SHARDTENSOR_WITH_HIGHWAY
 
 #define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4)
 #undef HWY_TARGET_INCLUDE
@@ -459,4 +462,20 @@ ReduceLoops vector_reduce_loops(ReduceOp op, DType terms) {
 }
 
 }  // namespace shardtensor::internal
+#endif
+
+#else
+
+namespace shardtensor::internal {
+
+DenseLoop vector_loop(Function /*function*/, DType /*dtype*/) { return nullptr; }
+
+DenseLoop single_vector_loop(Function /*function*/, DType /*dtype*/, int64_t /*bytes*/) {
+  return nullptr;
+}
+
+ReduceLoops vector_reduce_loops(ReduceOp /*op*/, DType /*terms*/) { return {}; }
+
+}  // namespace shardtensor::internal
+
 #endif

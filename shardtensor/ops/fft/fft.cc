@@ -143,7 +143,6 @@ ShardTensor run_transform(const char* name, TransformKind kind, const ShardTenso
                           std::optional<TrigKind> trig = {}) {
   const std::array operands = {x, out};
   const OperatorCall call(name, std::span(operands).first(out.defined() ? 2 : 1));
-  require_transforms(call.name(), x.device());
   if (kind == kFromReal && is_complex(x.dtype()))
     throw_invalid_argument("the input has to be real");
   if (trig && (trig->type < 1 || trig->type > 4))

@@ -303,7 +303,12 @@ TEST_CASE("reproducible sums have the same bits on every layout", "[ranks][devic
   };
   const Values alone =
       results_under(ShardSpec(DeviceMesh(World::alone(), {1}), shape, {Replicate()}));
+  // The sum has 113 bits, which a long double has on Arm but not on x86-64.
+#ifdef __x86_64__
   __float128 exact = 0;
+#else
+  long double exact = 0;
+#endif
   for (const double value : values) exact += value;
   CHECK(alone[0] == static_cast<double>(exact));
   on_ranks({1, 2, 3, 6}, [&](World& world) {
