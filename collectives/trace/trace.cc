@@ -6,12 +6,17 @@
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
-#include <nlohmann/json.hpp>
 #include <string_view>
 #include <system_error>
 #include <tuple>
 
+#include "shardtensor/base/optional_parts.h"
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_JSON
+#include <nlohmann/json.hpp>
+#endif
 
 namespace shardtensor::internal {
 namespace {
@@ -19,9 +24,36 @@ namespace {
 constexpr std::string_view kOpening = "{\"traceEvents\": [\n";
 constexpr std::string_view kClosing = "\n]}\n";
 
+struct TraceEvent {
+  const char* phase;
+  const char* category;
+  const char* name;
+  Trace::Clock::time_point began;
+  Trace::Clock::time_point ended;
+  int rank;
+};
+
+#if SHARDTENSOR_WITH_JSON
 double in_microseconds(Trace::Clock::duration time) {
   return std::chrono::duration<double, std::micro>(time).count();
 }
+
+std::string json_of(const TraceEvent& event, const Trace::Arguments& arguments) {
+  nlohmann::json object = {
+      {"ph", event.phase},  {"cat", event.category},
+      {"name", event.name}, {"ts", in_microseconds(event.began.time_since_epoch())},
+      {"pid", event.rank},  {"tid", gettid()}};
+  if (*event.phase == 'X') object["dur"] = in_microseconds(event.ended - event.began);
+  for (const auto& argument : arguments) {
+    std::visit([&](const auto& value) { object["args"][argument.first] = value; }, argument.second);
+  }
+  return object.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+#else
+std::string json_of(const TraceEvent&, const Trace::Arguments&) {
+  fail_missing_part("Trace", OptionalPart::kJson);
+}
+#endif
 
 }  // namespace
 
@@ -31,6 +63,7 @@ std::unique_ptr<Trace> Trace::from_environment(int rank) {
 }
 
 Trace::Trace(const std::string& folder, int rank) : rank_(rank) {
+  require_part("World: SHARDTENSOR_TRACE is set", OptionalPart::kJson);
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   // Earlier runs, and other worlds of this job, keep their files.
@@ -68,15 +101,7 @@ void Trace::write(const char* phase, const char* category, const char* name,
                   Clock::time_point began, const Arguments& arguments) {
   // A forked child would write over its parent's events.
   if (getpid() != process_) return;
-  const Clock::time_point now = Clock::now();
-  nlohmann::json event = {{"ph", phase},  {"cat", category},
-                          {"name", name}, {"ts", in_microseconds(began.time_since_epoch())},
-                          {"pid", rank_}, {"tid", gettid()}};
-  if (*phase == 'X') event["dur"] = in_microseconds(now - began);
-  for (const auto& argument : arguments) {
-    std::visit([&](const auto& value) { event["args"][argument.first] = value; }, argument.second);
-  }
-  std::string text = event.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  std::string text = json_of({phase, category, name, began, Clock::now(), rank_}, arguments);
 
   const std::lock_guard lock(mutex_);
   text.insert(0, end_of_events_ == 0 ? kOpening : ",\n").append(kClosing);

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <filesystem>
 
+#include "shardtensor/base/optional_parts.h"
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/util/file.h"
 #include "shardtensor/io/checkpoint/manifest.h"
@@ -26,11 +27,13 @@ std::span<const std::byte> bytes_of(const Tensor& compact) {
 Format format_for(const std::string& path) {
   const std::filesystem::path name = path.substr(0, path.find_last_not_of('/') + 1);
   if (name.extension() == ".npy") return Format::kNpy;
-  if (name.extension() == ".zarr") return Format::kZarr;
-  refresh_path(path);
-  if (!name.empty() && std::filesystem::exists(name.parent_path() / "zarr.json"))
-    return Format::kZarr;
-  fail_argument("has no ending that can be written; use .zarr or .npy");
+  if (name.extension() != ".zarr") {
+    refresh_path(path);
+    if (name.empty() || !std::filesystem::exists(name.parent_path() / "zarr.json"))
+      fail_argument("has no ending that can be written; use .zarr or .npy");
+  }
+  require_part("would be Zarr", OptionalPart::kZarr);
+  return Format::kZarr;
 }
 
 ArrayWriter::ArrayWriter(Format format, std::string key, StoredEntry entry,

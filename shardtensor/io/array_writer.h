@@ -8,7 +8,8 @@ namespace shardtensor::internal {
 
 enum class Format : uint8_t { kNpy, kZarr };
 
-/// Chooses the format of a new array from its path, or throws if the path implies none.
+/// Chooses the format of a new array from its path, or throws if the path implies none that this
+/// build can write.
 Format format_for(const std::string& path);
 
 /// A chunk's elements are contiguous and on the CPU. A chunk at the array's edge is cut off there.

@@ -83,8 +83,7 @@ void convert(const World& world, const std::string& source, const std::string& t
       entries = {root->entry()};
     }
     for (StoredEntry& entry : entries) {
-      if (!entry.problem.empty())
-        fail_io("has a member %s that %s", in_quotes(entry.name), entry.problem);
+      if (!entry.problem.empty()) fail_member(*root, entry, entry.name);
       if (entry.is_array && format == Format::kZarr) entry.attributes = attributes_for_zarr3(entry);
     }
   });

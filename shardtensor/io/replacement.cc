@@ -9,7 +9,6 @@
 
 #include "shardtensor/io/checkpoint/manifest.h"
 #include "shardtensor/io/errors.h"
-#include "shardtensor/io/formats/json.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/staging.h"
 
@@ -22,11 +21,10 @@ void check_enclosing_stores(const std::string& path) {
   for (; parent.has_relative_path(); parent = parent.parent_path()) {
     const char* what = nullptr;
     if (const std::optional<std::string> text = Folder().text(parent / "zarr.json")) {
-      const Json root = parse_object(*text, in_quotes((parent / "zarr.json").string()));
-      if (!json_member(root, "consolidated_metadata").is_null())
+      const ZarrRole role = zarr3_role(*text, in_quotes((parent / "zarr.json").string()));
+      if (role == ZarrRole::kConsolidatedGroup)
         what = "a group whose consolidated metadata would no longer be true";
-      if (json_member(root, "node_type") != "group" || is_manifest(*text))
-        what = "an array or a checkpoint";
+      if (role == ZarrRole::kNotGroup || is_manifest(*text)) what = "an array or a checkpoint";
     } else if (std::filesystem::exists(parent / ".zgroup") ||
                std::filesystem::exists(parent / ".zarray")) {
       what = "of Zarr v2";

@@ -108,6 +108,12 @@ std::vector<StoredEntry> entries_of(const StoreNode& stored) {
   return entries;
 }
 
+void fail_member(const StoreNode& group, const StoredEntry& entry, const std::string& name) {
+  const std::string subject = "has a member " + in_quotes(name) + " that";
+  with_error_subject(subject, [&] { open_below(group, entry.name); });
+  fail_io("%s %s", subject, entry.problem);
+}
+
 std::unique_ptr<StoreNode> only_array(std::unique_ptr<StoreNode> stored) {
   if (stored->entry().is_array) return stored;
   std::vector<std::string> names;

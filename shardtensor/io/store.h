@@ -58,7 +58,13 @@ std::unique_ptr<StoreNode> only_array(std::unique_ptr<StoreNode> stored);
 std::unique_ptr<StoreNode> open_below(const StoreNode& stored, const std::string& member,
                                       bool may_be_missing = false);
 
-// Each of the remaining functions opens one format.
+/// Throws the `problem` of an entry that `entries_of(group)` has listed, with that error's own
+/// code. The message calls the member `name`.
+[[noreturn]] void fail_member(const StoreNode& group, const StoredEntry& entry,
+                              const std::string& name);
+
+// Each of the remaining functions opens one format. Where a build leaves a format out,
+// formats/left_out.cc defines its function instead, which throws an error that names the option.
 std::unique_ptr<StoreNode> open_npy(std::unique_ptr<ByteSource> bytes);
 std::unique_ptr<StoreNode> open_npz(const std::string& path);
 std::unique_ptr<StoreNode> open_hdf5(const std::string& path);

@@ -11,6 +11,7 @@
 #include "shardtensor/io/data/stl.h"
 #include "shardtensor/io/formats/cf_encoding.h"
 #include "shardtensor/io/formats/decoded_store.h"
+#include "shardtensor/io/formats/json.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/store.h"
 
@@ -64,7 +65,8 @@ void fuzz_attribute(const std::string& input) {
       parse_object(input, ""), static_cast<DType>(input.size() % kDTypeCount));
   attributes_for_zarr3(array->entry());
   read_corner(*decoded_unless(/*raw=*/false, std::move(array)));
-  for (const Json& value : parse_object(input, "")) attribute_tensor(value);
+  const std::string attributes = text_of(parse_object(input, ""));
+  for (const std::string& name : attribute_names(attributes)) attribute_tensor(attributes, name);
 }
 
 // The input is the metadata of either Zarr version or of a checkpoint, then a NUL, and then a

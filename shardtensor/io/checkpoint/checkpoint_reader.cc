@@ -1,3 +1,4 @@
+#include "shardtensor/base/optional_parts.h"
 #include "shardtensor/base/util/file.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/trace/traced_call.h"
@@ -116,6 +117,7 @@ bool CheckpointReader::exists(const World& world, const std::string& path) {
 }
 
 CheckpointReader::CheckpointReader(const World& world, const std::string& path) {
+  require_part(kReader, OptionalPart::kZarr);
   BackgroundSave::publish_earlier(world, path);
   OpenCheckpoint open = {world, path};
   CollectiveIo ranks(kReader, world.state().control(), subject_of(kReader, path));

@@ -1,3 +1,4 @@
+#include "shardtensor/base/optional_parts.h"
 #include "shardtensor/collectives/trace/traced_call.h"
 #include "shardtensor/io/checkpoint.h"
 #include "shardtensor/io/checkpoint/background_save.h"
@@ -20,6 +21,7 @@ std::unique_ptr<CheckpointWrite> begin_write(
     const char* operation, const World& world, const std::string& path,
     const std::map<std::string, ShardTensor>& tensors, const std::map<std::string, Scalar>& scalars,
     absl::FunctionRef<void(CheckpointWrite&, const std::string&, std::vector<Chunk>)> take) {
+  require_part(operation, OptionalPart::kZarr);
   BackgroundSave::publish_earlier(world, path);
   auto write = std::make_unique<CheckpointWrite>(operation, world, path);
   std::string contents = path;

@@ -10,6 +10,9 @@
 
 namespace shardtensor::internal {
 
+/// This attribute of a checkpoint's Zarr group holds the manifest.
+inline constexpr const char* kManifestAttribute = "shardtensor_checkpoint";
+
 struct ManifestEntry {
   Shape shape;
   DType dtype;

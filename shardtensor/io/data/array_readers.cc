@@ -8,7 +8,6 @@
 #include "shardtensor/io/data/reader_state.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/decoded_store.h"
-#include "shardtensor/io/formats/json.h"
 
 namespace shardtensor {
 
@@ -147,14 +146,14 @@ class ArraySource final : public SampleSource {
   }
 
   Field substitute_for(const StoreNode& group, const std::string& name) const {
-    const Json attributes = Json::parse(group.entry().attributes);
-    Tensor tensor = options_.defaults.contains(name) ? options_.defaults.at(name) : Tensor();
-    if (attributes.contains(name))
-      with_error_subject("has an attribute " + in_quotes(name) + " that",
-                         [&] { tensor = attribute_tensor(attributes[name]); });
+    const std::string& attributes = group.entry().attributes;
+    Tensor tensor;
+    with_error_subject("has an attribute " + in_quotes(name) + " that",
+                       [&] { tensor = attribute_tensor(attributes, name); });
+    if (!tensor.defined() && options_.defaults.contains(name)) tensor = options_.defaults.at(name);
     if (tensor.defined()) return field_of(tensor);
     std::vector<std::string> available = group.members();
-    for (const auto& [key, value] : attributes.items()) available.push_back(key);
+    for (const std::string& key : attribute_names(attributes)) available.push_back(key);
     fail_io("has no field %s, but %s; give it a default", in_quotes(name), quoted_list(available));
   }
 

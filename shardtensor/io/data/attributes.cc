@@ -1,8 +1,13 @@
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_ZARR || SHARDTENSOR_WITH_HDF5
+
 #include "shardtensor/io/data/attributes.h"
 
 #include <algorithm>
 
 #include "shardtensor/io/errors.h"
+#include "shardtensor/io/formats/json.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -18,7 +23,17 @@ void flatten_attribute(const Json& value, const Shape& shape, int depth,
 
 }  // namespace
 
-Tensor attribute_tensor(const Json& value) {
+std::vector<std::string> attribute_names(const std::string& attributes) {
+  const Json object = Json::parse(attributes);
+  std::vector<std::string> names;
+  for (const auto& [name, value] : object.items()) names.push_back(name);
+  return names;
+}
+
+Tensor attribute_tensor(const std::string& attributes, const std::string& name) {
+  const Json object = Json::parse(attributes);
+  if (!object.contains(name)) return {};
+  const Json& value = object[name];
   Shape shape;
   for (const Json* next = &value; next != nullptr && next->is_array();
        next = next->empty() ? nullptr : &next->front())
@@ -44,3 +59,5 @@ Tensor attribute_tensor(const Json& value) {
 }
 
 }  // namespace shardtensor::internal
+
+#endif

@@ -1,11 +1,18 @@
 #pragma once
 
-#include "shardtensor/io/formats/json.h"
+// In this file, `attributes` is the text of a JSON object, as a `StoredEntry` has it.
+
+#include <string>
+#include <vector>
+
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::internal {
 
-/// Converts a number, or nested lists of numbers, to a tensor of bool, int64 or float32.
-Tensor attribute_tensor(const Json& value);
+std::vector<std::string> attribute_names(const std::string& attributes);
+
+/// Converts the attribute `name`, which is a number or nested lists of numbers, to a tensor of
+/// bool, int64 or float32. The result is undefined if there is no such attribute.
+Tensor attribute_tensor(const std::string& attributes, const std::string& name);
 
 }  // namespace shardtensor::internal

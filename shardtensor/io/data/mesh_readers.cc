@@ -30,8 +30,7 @@ void add_dictionary(const StoreNode& group, const std::string& name, Fields& fie
   if (dictionary->entry().is_array) fail_io("has an array as its %s, and needs a group", name);
   for (const StoredEntry& entry : entries_of(*dictionary)) {
     if (entry.name.empty()) continue;
-    if (!entry.problem.empty())
-      fail_io("has a member %s that %s", in_quotes(joined_key(name, entry.name)), entry.problem);
+    if (!entry.problem.empty()) fail_member(*dictionary, entry, joined_key(name, entry.name));
     const fs::path path = joined_key(name, entry.name);
     fields[FieldPath(path.begin(), path.end())] =
         entry.is_array ? open_below(*dictionary, entry.name) : nullptr;

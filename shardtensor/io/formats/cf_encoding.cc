@@ -1,3 +1,7 @@
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_ZARR || SHARDTENSOR_WITH_HDF5
+
 #include "shardtensor/io/formats/cf_encoding.h"
 
 #include <absl/strings/escaping.h>
@@ -178,3 +182,5 @@ std::string attributes_for_zarr3(const StoredEntry& array) {
 }
 
 }  // namespace shardtensor::internal
+
+#endif

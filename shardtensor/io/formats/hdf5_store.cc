@@ -1,15 +1,20 @@
-// This is the only file that uses the HDF5 library.
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_HDF5
 
 #include <absl/strings/ascii.h>
-#include <hdf5/serial/hdf5.h>
 
 #include <algorithm>
-#include <mutex>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <filesystem>
 
 #include "shardtensor/base/memory/buffer.h"
 #include "shardtensor/base/strided/copy.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/chunks.h"
+#include "shardtensor/io/formats/hdf5_library.h"
 #include "shardtensor/io/formats/json.h"
 #include "shardtensor/io/formats/zarr_chunks.h"
 #include "shardtensor/io/store.h"
@@ -19,62 +24,13 @@ namespace shardtensor::internal {
 namespace {
 
 constexpr hssize_t kMaxAttributeValues = 1 << 20;
-
-// While this lock is held, no other thread calls HDF5, and HDF5 does not print its errors.
-class Hdf5Lock {
- public:
-  Hdf5Lock() : lock_(mutex()) {
-    H5Eget_auto2(H5E_DEFAULT, &printer_, &printer_data_);
-    H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
-  }
-  Hdf5Lock(const Hdf5Lock&) = delete;
-  Hdf5Lock& operator=(const Hdf5Lock&) = delete;
-  ~Hdf5Lock() { H5Eset_auto2(H5E_DEFAULT, printer_, printer_data_); }
-
- private:
-  static std::recursive_mutex& mutex() {
-    static std::recursive_mutex instance;
-    return instance;
-  }
-
-  std::lock_guard<std::recursive_mutex> lock_;
-  H5E_auto2_t printer_ = nullptr;
-  void* printer_data_ = nullptr;
-};
-
-template <typename Result>
-Result checked(Result result) {
-  if (result >= 0) return result;
-  std::string reason;
-  const auto collect = [](unsigned depth, const H5E_error2_t* error, void* text) {
-    if (depth < 3 && error->desc != nullptr)
-      static_cast<std::string*>(text)->append(depth > 0 ? "; " : "").append(error->desc);
-    return 0;
-  };
-  H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, collect, &reason);
-  fail_io("cannot be read by HDF5 (%s); check that it is whole, and that no writer has it open",
-          in_quotes(reason));
-}
-
-class Hdf5Handle {
- public:
-  explicit Hdf5Handle(hid_t id) : id_(checked(id)) {}
-  Hdf5Handle(Hdf5Handle&& other) noexcept : id_(std::exchange(other.id_, -1)) {}
-  ~Hdf5Handle() {
-    const Hdf5Lock lock;
-    if (id_ >= 0) H5Idec_ref(id_);
-  }
-
-  operator hid_t() const { return id_; }  // NOLINT(google-explicit-constructor)
-
- private:
-  hid_t id_;
-};
+// This is H5T_COMPLEX, which headers before HDF5 2.0 lack.
+constexpr int kComplexClass = 11;
 
 Shape shape_in(hid_t space) {
-  std::vector<hsize_t> extents(checked(H5Sget_simple_extent_ndims(space)));
+  std::vector<hsize_t> extents(hdf5_checked(H5Sget_simple_extent_ndims(space)));
   if (extents.size() > kMaxDims) fail_io("has more than %d dimensions; reshape it", kMaxDims);
-  checked(H5Sget_simple_extent_dims(space, extents.data(), nullptr));
+  hdf5_checked(H5Sget_simple_extent_dims(space, extents.data(), nullptr));
   return H5Sget_simple_extent_type(space) == H5S_NULL
              ? Shape{0}
              : Shape(std::vector<int64_t>(extents.begin(), extents.end()));
@@ -85,6 +41,15 @@ bool are_complex_parts(const std::vector<std::string>& fields) {
   if (fields.size() != 2) return false;
   const std::string both = absl::AsciiStrToLower(fields[0] + " " + fields[1]);
   return both == "r i" || both == "re im" || both == "real imag" || both == "real imaginary";
+}
+
+// Tells IEEE's half from other floats of two bytes by how one value converts. H5Tget_ebias would do
+// too, but a host that links HDF5 statically seldom has that function.
+bool is_ieee_half(hid_t type) {
+  // These bits read the same in both byte orders.
+  auto value = std::bit_cast<double>(uint64_t{0x3c3c3c3c3c3c3c3c});
+  return H5Tconvert(type, H5T_NATIVE_DOUBLE_g, 1, &value, nullptr, H5P_DEFAULT) >= 0 &&
+         value == 0x1.0fp0;
 }
 
 // h5py keeps bools as an enumeration, and complex numbers as pairs. Elements are read as they are
@@ -111,11 +76,11 @@ NpyHeader elements_of(hid_t type) {
   } else if (kind == H5T_INTEGER && H5Tget_precision(type) == 8 * size) {
     code = order + (H5Tget_sign(type) == H5T_SGN_NONE ? "u" : "i") + std::to_string(size);
   } else if (kind == H5T_FLOAT &&
-             (is_one_of({H5T_IEEE_F32LE, H5T_IEEE_F32BE, H5T_IEEE_F64LE, H5T_IEEE_F64BE}) ||
-              (size == 2 && H5Tget_ebias(type) == 15))) {
+             (is_one_of({H5T_IEEE_F32LE_g, H5T_IEEE_F32BE_g, H5T_IEEE_F64LE_g, H5T_IEEE_F64BE_g}) ||
+              (size == 2 && is_ieee_half(type)))) {
     code = order + "f" + std::to_string(size);
   } else if (kind == H5T_COMPOUND) {
-    std::vector<std::string> fields(checked(H5Tget_nmembers(type)));
+    std::vector<std::string> fields(hdf5_checked(H5Tget_nmembers(type)));
     for (unsigned index = 0; index < fields.size(); ++index) fields[index] = member_name(index);
     const Hdf5Handle part(H5Tget_member_type(type, 0));
     if (!are_complex_parts(fields) || H5Tget_class(part) != H5T_FLOAT ||
@@ -128,6 +93,9 @@ NpyHeader elements_of(hid_t type) {
           quoted_list(fields));
     }
     code = order + "c" + std::to_string(size);
+  } else if (static_cast<int>(kind) == kComplexClass) {
+    if (elements_of(Hdf5Handle(H5Tget_super(type))).dtype != DType::kFloat16)
+      code = order + "c" + std::to_string(size);
   } else if (kind == H5T_STRING) {
     code = "text";
   }
@@ -139,7 +107,7 @@ NpyHeader elements_of(hid_t type) {
 template <typename T>
 Json values_of(hid_t attribute, hid_t memory_type, size_t count) {
   std::vector<T> values(count);
-  checked(H5Aread(attribute, memory_type, values.data()));
+  hdf5_checked(H5Aread(attribute, memory_type, values.data()));
   return values;
 }
 
@@ -147,7 +115,7 @@ Json texts_of(hid_t attribute, hid_t type, size_t count) {
   Json texts = Json::array();
   if (H5Tis_variable_str(type) > 0) {
     std::vector<char*> pointers(count);
-    checked(H5Aread(attribute, type, static_cast<void*>(pointers.data())));
+    hdf5_checked(H5Aread(attribute, type, static_cast<void*>(pointers.data())));
     for (char* pointer : pointers) {
       texts.push_back(pointer != nullptr ? pointer : "");
       H5free_memory(pointer);
@@ -156,7 +124,7 @@ Json texts_of(hid_t attribute, hid_t type, size_t count) {
   }
   const size_t length = H5Tget_size(type);
   std::string all(count * length, '\0');
-  checked(H5Aread(attribute, type, all.data()));
+  hdf5_checked(H5Aread(attribute, type, all.data()));
   for (size_t index = 0; index < count; ++index)
     texts.push_back(all.substr(index * length, length).c_str());
   return texts;
@@ -173,11 +141,11 @@ Json attribute_value(hid_t attribute) {
   Json flat;
   const H5T_class_t kind = H5Tget_class(type);
   if (kind == H5T_STRING) flat = texts_of(attribute, type, count);
-  if (kind == H5T_FLOAT) flat = values_of<double>(attribute, H5T_NATIVE_DOUBLE, count);
+  if (kind == H5T_FLOAT) flat = values_of<double>(attribute, H5T_NATIVE_DOUBLE_g, count);
   if (kind == H5T_INTEGER || kind == H5T_ENUM) {
     flat = H5Tget_sign(type) == H5T_SGN_NONE
-               ? values_of<uint64_t>(attribute, H5T_NATIVE_UINT64, count)
-               : values_of<int64_t>(attribute, H5T_NATIVE_INT64, count);
+               ? values_of<uint64_t>(attribute, H5T_NATIVE_UINT64_g, count)
+               : values_of<int64_t>(attribute, H5T_NATIVE_INT64_g, count);
   }
   if (flat.is_null()) return flat;
   const bool is_bool = kind == H5T_ENUM && elements_of(type).dtype == DType::kBool;
@@ -202,7 +170,7 @@ std::string attributes_of(hid_t object) {
     static_cast<std::vector<std::string>*>(found)->emplace_back(name);
     return 0;
   };
-  checked(H5Aiterate2(object, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, collect, &names));
+  hdf5_checked(H5Aiterate2(object, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, collect, &names));
   Json attributes = Json::object();
   for (const std::string& name : names)
     attributes[name] = attribute_value(Hdf5Handle(H5Aopen(object, name.c_str(), H5P_DEFAULT)));
@@ -216,19 +184,20 @@ std::vector<H5Z_filter_t> own_filters(hid_t properties) {
   for (int index = 0; index < H5Pget_nfilters(properties); ++index) {
     std::array<char, 64> name = {};
     size_t values = 0;
-    filters.push_back(checked(H5Pget_filter2(properties, index, nullptr, &values, nullptr,
-                                             name.size() - 1, name.data(), nullptr)));
+    filters.push_back(hdf5_checked(H5Pget_filter2(properties, index, nullptr, &values, nullptr,
+                                                  name.size() - 1, name.data(), nullptr)));
     if (H5Zfilter_avail(filters.back()) <= 0)
       fail_io("uses the filter %d, %s, which this HDF5 lacks; write it with gzip", filters.back(),
               in_quotes(name.data()));
   }
   unsigned options = 0;
-  checked(H5Pget_chunk_opts(properties, &options));
+  hdf5_checked(H5Pget_chunk_opts(properties, &options));
   const auto is_ours = [](H5Z_filter_t filter) {
     return filter == H5Z_FILTER_DEFLATE || filter == H5Z_FILTER_SHUFFLE;
   };
-  return options == 0 && std::ranges::all_of(filters, is_ours) ? filters
-                                                               : std::vector<H5Z_filter_t>();
+  return can_read_raw_chunks() && options == 0 && std::ranges::all_of(filters, is_ours)
+             ? filters
+             : std::vector<H5Z_filter_t>();
 }
 
 class Hdf5Array final : public StoreNode {
@@ -248,7 +217,7 @@ class Hdf5Array final : public StoreNode {
     check_shape("cannot be loaded", entry_.shape, item_size(entry_.dtype));
     if (layout != H5D_CHUNKED) return;
     std::vector<hsize_t> chunks(entry_.shape.size());
-    checked(H5Pget_chunk(properties, entry_.shape.size(), chunks.data()));
+    hdf5_checked(H5Pget_chunk(properties, entry_.shape.size(), chunks.data()));
     entry_.chunks = std::vector<int64_t>(chunks.begin(), chunks.end());
     check_shape("has absurd chunks", entry_.chunks, item_size(entry_.dtype));
     filters_ = own_filters(properties);
@@ -291,14 +260,13 @@ class Hdf5Array final : public StoreNode {
     uint32_t skipped = 0;
     {
       const Hdf5Lock lock;
-      hsize_t size = 0;
+      const hsize_t size = raw_chunk_size(dataset_, offset.data());
       // Either the chunk was never written, or HDF5 will report what is wrong with it.
-      if (H5Dget_chunk_storage_size(dataset_, offset.data(), &size) < 0 || size == 0)
-        return read_by_library(part, to);
+      if (size == 0) return read_by_library(part, to);
       if (std::cmp_greater(size, 2 * count * item + 1024))
         fail_io("has %d bytes, for only %d of elements; write it again", size, count * item);
       bytes.resize(size);
-      checked(H5Dread_chunk(dataset_, H5P_DEFAULT, offset.data(), &skipped, bytes.data()));
+      skipped = read_raw_chunk(dataset_, offset.data(), bytes);
     }
     for (auto stage = std::ssize(filters_) - 1; stage >= 0; --stage) {
       if ((skipped >> stage & 1) != 0) continue;
@@ -335,11 +303,11 @@ class Hdf5Array final : public StoreNode {
                                    ? H5Screate(H5S_SCALAR)
                                    : H5Screate_simple(box.shape.size(), extents.data(), nullptr));
     if (!extents.empty())
-      checked(H5Sselect_hyperslab(in_file, H5S_SELECT_SET, offset.data(), nullptr, extents.data(),
-                                  nullptr));
+      hdf5_checked(H5Sselect_hyperslab(in_file, H5S_SELECT_SET, offset.data(), nullptr,
+                                       extents.data(), nullptr));
     // For elements that were never written, HDF5 may leave the memory as it finds it.
     std::fill_n(to.data, to.bytes(), std::byte());
-    checked(H5Dread(dataset_, type_, in_memory, in_file, H5P_DEFAULT, to.data));
+    hdf5_checked(H5Dread(dataset_, type_, in_memory, in_file, H5P_DEFAULT, to.data));
     normalize_elements({to.data, to.data + to.bytes()}, to.dtype, elements_.is_byte_swapped);
   }
 
@@ -349,35 +317,39 @@ class Hdf5Array final : public StoreNode {
   std::vector<H5Z_filter_t> filters_;
 };
 
+Hdf5Handle open_root_group(const std::string& path) {
+  // This is H5F_ACC_RDONLY, whose macro aborts if the library is not the release of the headers.
+  constexpr unsigned kReadOnly = 0;
+  // The file stays open for as long as anything in it is.
+  const Hdf5Handle file(H5Fopen(path.c_str(), kReadOnly, H5P_DEFAULT));
+  return Hdf5Handle(H5Gopen2(file, "/", H5P_DEFAULT));
+}
+
 class Hdf5Group final : public StoreNode {
  public:
-  explicit Hdf5Group(Hdf5Handle group) : group_(std::move(group)) {
+  // Only a file's root group is given the file's path.
+  explicit Hdf5Group(Hdf5Handle group, std::string path = {})
+      : group_(std::move(group)), path_(std::move(path)) {
     entry_ = {"", false, "HDF5", attributes_of(group_)};
   }
 
   std::vector<std::string> members() const override {
     const Hdf5Lock lock;
-    std::vector<std::string> names;
-    const auto collect = [](hid_t, const char* name, const H5L_info_t*, void* found) {
-      static_cast<std::vector<std::string>*>(found)->emplace_back(name);
-      return 0;
-    };
-    checked(H5Literate(group_, H5_INDEX_NAME, H5_ITER_INC, nullptr, collect, &names));
-    return names;
+    return link_names(group());
   }
 
   std::unique_ptr<StoreNode> open(const std::string& name) const override {
     const Hdf5Lock lock;
-    if (checked(H5Lexists(group_, name.c_str(), H5P_DEFAULT)) == 0) return nullptr;
-    const Hdf5Handle access(H5Pcreate(H5P_LINK_ACCESS));
+    if (hdf5_checked(H5Lexists(group(), name.c_str(), H5P_DEFAULT)) == 0) return nullptr;
+    const Hdf5Handle access(H5Pcreate(H5P_CLS_LINK_ACCESS_ID_g));
     bool leaves = false;
     const auto refuse = [](const char*, const char*, const char*, const char*, unsigned*, hid_t,
                            void* flag) {
       *static_cast<bool*>(flag) = true;
       return -1;
     };
-    checked(H5Pset_elink_cb(access, refuse, &leaves));
-    const hid_t opened = H5Oopen(group_, name.c_str(), access);
+    hdf5_checked(H5Pset_elink_cb(access, refuse, &leaves));
+    const hid_t opened = H5Oopen(group(), name.c_str(), access);
     if (leaves) fail_io("is a link that leaves the file; open the other file itself");
     Hdf5Handle object(opened);
     if (H5Iget_type(object) == H5I_DATASET) return std::make_unique<Hdf5Array>(std::move(object));
@@ -386,16 +358,24 @@ class Hdf5Group final : public StoreNode {
   }
 
  private:
-  Hdf5Handle group_;
+  // A reader keeps root groups between samples, where the host may call H5close.
+  hid_t group() const {
+    if (group_.was_closed() && !path_.empty()) group_ = open_root_group(path_);
+    return group_;
+  }
+
+  mutable Hdf5Handle group_;
+  std::string path_;
 };
 
 }  // namespace
 
 std::unique_ptr<StoreNode> open_hdf5(const std::string& path) {
+  require_one_hdf5();
   const Hdf5Lock lock;
-  // The file stays open for as long as anything in it is.
-  const Hdf5Handle file(H5Fopen(path.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT));
-  return std::make_unique<Hdf5Group>(Hdf5Handle(H5Gopen2(file, "/", H5P_DEFAULT)));
+  return std::make_unique<Hdf5Group>(open_root_group(path), std::filesystem::absolute(path));
 }
 
 }  // namespace shardtensor::internal
+
+#endif

@@ -1,3 +1,7 @@
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_ZARR || SHARDTENSOR_WITH_HDF5 || SHARDTENSOR_WITH_JSON
+
 #include "shardtensor/io/formats/json.h"
 
 #include <algorithm>
@@ -74,3 +78,5 @@ std::string text_of(const Json& value, int indent) {
 }
 
 }  // namespace shardtensor::internal
+
+#endif

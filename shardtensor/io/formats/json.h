@@ -1,5 +1,7 @@
 #pragma once
 
+// Only a build with Zarr, HDF5 or JSON has the library that this header needs.
+
 #include <nlohmann/json.hpp>
 #include <string>
 

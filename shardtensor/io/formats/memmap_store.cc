@@ -1,3 +1,7 @@
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_JSON
+
 #include <algorithm>
 
 #include "shardtensor/io/errors.h"
@@ -83,3 +87,5 @@ std::unique_ptr<StoreNode> open_memmaps(const std::shared_ptr<const Folder>& fol
 }
 
 }  // namespace shardtensor::internal
+
+#endif

@@ -1,3 +1,7 @@
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_ZARR
+
 #include "shardtensor/io/formats/zarr_metadata.h"
 
 #include <absl/strings/str_join.h>
@@ -309,6 +313,13 @@ ZarrMetadata parse_zarr2(const std::optional<std::string>& array, const std::str
   return metadata;
 }
 
+ZarrRole zarr3_role(const std::string& text, const std::string& name) {
+  const Json root = parse_object(text, name);
+  if (json_member(root, "node_type") != "group") return ZarrRole::kNotGroup;
+  return json_member(root, "consolidated_metadata").is_null() ? ZarrRole::kGroup
+                                                              : ZarrRole::kConsolidatedGroup;
+}
+
 std::string format_zarr3(const StoredEntry& entry, int zstd_level) {
   Json root = {{"zarr_format", 3},
                {"node_type", entry.is_array ? "array" : "group"},
@@ -337,3 +348,5 @@ std::string format_zarr3(const StoredEntry& entry, int zstd_level) {
 }
 
 }  // namespace shardtensor::internal
+
+#endif

@@ -27,6 +27,12 @@ ZarrMetadata parse_zarr3(const std::string& text);
 /// Parses the texts of a .zarray, which a group lacks, and of a .zattrs.
 ZarrMetadata parse_zarr2(const std::optional<std::string>& array, const std::string& attributes);
 
+enum class ZarrRole : uint8_t { kGroup, kConsolidatedGroup, kNotGroup };
+
+/// Returns what a zarr.json describes, even if it uses extensions that are not supported. Errors
+/// call the text `name`.
+ZarrRole zarr3_role(const std::string& text, const std::string& name);
+
 /// Returns the zarr.json of a group, or of an array whose chunks `packed_chunk` encodes.
 std::string format_zarr3(const StoredEntry& entry, int zstd_level = 0);
 /// Returns the key of a chunk in an array that `format_zarr3` describes.

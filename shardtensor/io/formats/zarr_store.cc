@@ -1,3 +1,10 @@
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_ZARR
+
+#include <algorithm>
+
+#include "shardtensor/base/optional_parts.h"
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/strided/copy.h"
 #include "shardtensor/io/checkpoint/manifest.h"
@@ -9,6 +16,11 @@
 namespace shardtensor::internal {
 namespace {
 
+bool uses_blosc(const ChunkCoding& coding) {
+  return std::ranges::count(coding.byte_codecs, ByteCodec::kBlosc) > 0 ||
+         (coding.inner != nullptr && uses_blosc(*coding.inner));
+}
+
 class ZarrNode final : public StoreNode {
  public:
   ZarrNode(std::shared_ptr<const Folder> folder, std::string key, ZarrMetadata metadata,
@@ -17,6 +29,7 @@ class ZarrNode final : public StoreNode {
         key_(std::move(key)),
         metadata_(std::move(metadata)),
         needs_all_chunks_(needs_all_chunks) {
+    if (uses_blosc(metadata_.coding)) require_part("uses Blosc", OptionalPart::kBlosc);
     entry_ = metadata_.entry;
     needs_all_chunks_ |= metadata_.is_ours || is_manifest(entry_.attributes);
   }
@@ -103,3 +116,5 @@ std::unique_ptr<StoreNode> open_zarr(const std::shared_ptr<const Folder>& folder
 }
 
 }  // namespace shardtensor::internal
+
+#endif

@@ -1,0 +1,18 @@
+#pragma once
+
+// Each compression library has a source file of its own, since a build may leave it out.
+
+#include <cstddef>
+#include <span>
+
+namespace shardtensor::internal {
+
+// Each of these decompresses into `output`, and returns the number of bytes that it has filled.
+size_t decompress_zlib(std::span<const std::byte> packed, std::span<std::byte> output);
+size_t decompress_zstd(std::span<const std::byte> packed, std::span<std::byte> output);
+size_t decompress_blosc(std::span<const std::byte> packed, std::span<std::byte> output);
+
+[[noreturn]] void fail_codec(const char* codec, const char* reason);
+[[noreturn]] void fail_expansion(size_t capacity);
+
+}  // namespace shardtensor::internal
