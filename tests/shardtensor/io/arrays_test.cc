@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "shardtensor/io/formats/compression.h"
+#include "tests/shardtensor/io/parts.h"
 #include "tests/support/plain_array.h"
 #include "tests/support/scratch.h"
 #include "tests/support/training.h"
@@ -13,6 +14,7 @@ namespace {
 
 TEST_CASE("an array is saved from any layout, and any part of it loaded into any other",
           "[ranks][devices]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({1, 3, 4, 6}, [](World& world) {
     const Scratch scratch(world);
     Sweep sweep(world, 8);
@@ -49,6 +51,7 @@ TEST_CASE("an array is saved from any layout, and any part of it loaded into any
 }
 
 TEST_CASE("a large array is saved in rounds, and only what crosses a cut travels", "[ranks]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({3}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());
@@ -73,6 +76,7 @@ std::string zarr_json(int64_t length, int64_t chunk, const std::string& codecs) 
 
 TEST_CASE("a read that reaches a Zarr shard that was never written gets the fill value",
           "[ranks]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({1, 3}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());
@@ -96,6 +100,7 @@ TEST_CASE("a read that reaches a Zarr shard that was never written gets the fill
 
 TEST_CASE("a damaged, absurd or unsupported store is named on every rank, with its cause",
           "[ranks]") {
+  if (skips_without(OptionalPart::kZarr) || skips_without(OptionalPart::kBlosc)) return;
   on_ranks({1, 3}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());
@@ -144,6 +149,7 @@ TEST_CASE("a damaged, absurd or unsupported store is named on every rank, with i
 }
 
 TEST_CASE("save replaces nothing but an array, and resolves a pending sum", "[ranks][devices]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({3}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());
@@ -164,6 +170,7 @@ TEST_CASE("save replaces nothing but an array, and resolves a pending sum", "[ra
 }
 
 TEST_CASE("an array that is replaced during a read, or a group that would go stale, is an error") {
+  if (skips_without(OptionalPart::kZarr)) return;
   const Scratch scratch(World::alone());
   const ShardTensor x = along(DeviceMesh(World::alone(), {1}), {1, 2});
   save(scratch / "a.zarr", x, {.chunks = {1}});
@@ -179,6 +186,7 @@ TEST_CASE("an array that is replaced during a read, or a group that would go sta
 }
 
 TEST_CASE("reading other files on each rank is refused", "[ranks]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({2}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());

@@ -4,6 +4,7 @@
 #include <csignal>
 #include <filesystem>
 
+#include "tests/shardtensor/io/parts.h"
 #include "tests/support/scratch.h"
 #include "tests/support/training.h"
 
@@ -11,6 +12,7 @@ namespace shardtensor::test {
 namespace {
 
 TEST_CASE("a checkpoint loads on other ranks, and never as another dtype", "[ranks][devices]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({4}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh all(world, {-1}, on_backend());
@@ -57,6 +59,7 @@ TEST_CASE("a checkpoint loads on other ranks, and never as another dtype", "[ran
 
 TEST_CASE("training goes on from a checkpoint as if unbroken, on another layout",
           "[ranks][devices]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({3}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());
@@ -93,6 +96,7 @@ TEST_CASE("training goes on from a checkpoint as if unbroken, on another layout"
 }
 
 TEST_CASE("no flipped bit or missing file of a checkpoint gives wrong values") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({2}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1});
@@ -118,6 +122,7 @@ TEST_CASE("no flipped bit or missing file of a checkpoint gives wrong values") {
 }
 
 TEST_CASE("a sound chunk of another save, or from another place, is an error") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({2}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1});
@@ -136,6 +141,7 @@ TEST_CASE("a sound chunk of another save, or from another place, is an error") {
 }
 
 TEST_CASE("a save deletes no stray file at any depth, and is not blocked by .DS_Store", "[ranks]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({1, 3}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());
@@ -165,6 +171,7 @@ TEST_CASE("a save deletes no stray file at any depth, and is not blocked by .DS_
 }
 
 TEST_CASE("a save that runs out of room, is abandoned or stops midway leaves the last one") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({2}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1});

@@ -1,12 +1,17 @@
-#include <zip.h>
-
 #include <filesystem>
 
+#include "shardtensor/build_options.h"
+#include "tests/shardtensor/io/parts.h"
 #include "tests/shardtensor/io/samples.h"
+
+#if SHARDTENSOR_WITH_NPZ
+#include <zip.h>
+#endif
 
 namespace shardtensor::test {
 namespace {
 
+#if SHARDTENSOR_WITH_NPZ
 // Writes `values` as the member "x" of a .npz archive.
 void put_archive(const Scratch& scratch, const std::string& name, const Tensor& values,
                  bool is_deflated) {
@@ -52,9 +57,11 @@ TEST_CASE("a flipped bit in a .npz is an error on any number of ranks, whichever
     }
   });
 }
+#endif
 
 TEST_CASE("a missing chunk is an error in an array of ours, and the fill value in another's",
           "[ranks]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({1, 3, 6}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());

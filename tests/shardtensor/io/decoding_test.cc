@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "tests/shardtensor/io/parts.h"
 #include "tests/shardtensor/io/samples.h"
 
 namespace shardtensor::test {
@@ -24,6 +25,7 @@ Values marked(Values values) {
 
 TEST_CASE("packed values are decoded by load and the readers, unless raw ones are asked for",
           "[ranks][devices]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({1, 3, 6}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());
@@ -52,6 +54,7 @@ TEST_CASE("packed values are decoded by load and the readers, unless raw ones ar
 }
 
 TEST_CASE("the fill value of a plain Zarr array is an ordinary value") {
+  if (skips_without(OptionalPart::kZarr)) return;
   const Scratch scratch(World::alone());
   const DeviceMesh mesh(World::alone(), {1});
   put_packed(scratch, "0", "");

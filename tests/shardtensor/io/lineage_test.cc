@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 
+#include "tests/shardtensor/io/parts.h"
 #include "tests/support/scratch.h"
 #include "tests/support/values.h"
 
@@ -102,6 +103,7 @@ TEST_CASE("ranks that compute a tensor differently get an error at its next exch
 }
 
 TEST_CASE("a learning rate that one rank sets is caught before anything is saved", "[ranks]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({2}, [](World& world) {
     const Scratch scratch(world);
     const auto trained = [](const DeviceMesh& mesh, bool is_root) {
@@ -130,6 +132,7 @@ TEST_CASE("a learning rate that one rank sets is caught before anything is saved
 }
 
 TEST_CASE("tensors from different files, entries, samples or fields are told apart", "[ranks]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({2}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh first_mesh(world, {2}, on_backend());

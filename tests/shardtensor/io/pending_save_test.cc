@@ -1,5 +1,6 @@
 #include <shardtensor/io.h>
 
+#include "tests/shardtensor/io/parts.h"
 #include "tests/support/scratch.h"
 #include "tests/support/values.h"
 
@@ -15,6 +16,7 @@ Values saved_step(const DeviceMesh& mesh, const std::string& path) {
 }
 
 TEST_CASE("a pending save is published when it is replaced or goes out of scope", "[ranks]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({1, 3}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());
@@ -44,6 +46,7 @@ TEST_CASE("a pending save is published when it is replaced or goes out of scope"
 }
 
 TEST_CASE("a pending save is abandoned only by a call or by an exception", "[ranks]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({1, 3}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());
@@ -65,6 +68,7 @@ TEST_CASE("a pending save is abandoned only by a call or by an exception", "[ran
 }
 
 TEST_CASE("the failure of a save that nobody waits for throws on every rank", "[ranks]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({1, 3}, [](World& world) {
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());

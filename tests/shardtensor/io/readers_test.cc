@@ -2,12 +2,14 @@
 #include <filesystem>
 #include <set>
 
+#include "tests/shardtensor/io/parts.h"
 #include "tests/shardtensor/io/samples.h"
 
 namespace shardtensor::test {
 namespace {
 
 TEST_CASE("a field is an array, an attribute or a default, in samples that sort as text") {
+  if (skips_without(OptionalPart::kZarr)) return;
   const Scratch scratch(World::alone());
   put_zarr_group(scratch, "s2.zarr", {{"u", arange({2}).astype(DType::kInt16)}},
                  R"({"v": [[1, 2.5]], "n": 7, "on": true, "u": 0, "name": "x"})");
@@ -40,6 +42,7 @@ TEST_CASE("a field is an array, an attribute or a default, in samples that sort 
 }
 
 TEST_CASE("targets share one cyclic window, which depends on the seed, the epoch and the index") {
+  if (skips_without(OptionalPart::kZarr)) return;
   const Scratch scratch(World::alone());
   put_zarr_group(scratch, "stack.zarr",
                  {{"a", arange({2, 10})}, {"b", arange({2, 10, 2})}, {"c", arange({2, 4})}});
@@ -78,6 +81,7 @@ TEST_CASE("targets share one cyclic window, which depends on the seed, the epoch
 
 TEST_CASE("each rank reads only its part of a window, and together they have the one-rank read",
           "[ranks][devices]") {
+  if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({1, 3, 4}, [](World& world) {
     const Scratch scratch(world);
     put_zarr_group(scratch, "s.zarr", {{"x", arange({12, 2})}, {"y", arange({12})}}, R"({"t": 5})");
@@ -156,6 +160,7 @@ void expect_part_of_strip(const nn::Value& mesh) {
 }
 
 TEST_CASE("a mesh keeps whole cells through its limits, in both stored forms", "[ranks]") {
+  if (skips_without(OptionalPart::kZarr) || skips_without(OptionalPart::kJson)) return;
   on_ranks({1, 3}, [](World& world) {
     const Scratch scratch(world);
     put_zarr_group(scratch, "zarr/a.pmsh", strip("", 10));
@@ -195,6 +200,7 @@ TEST_CASE("a mesh keeps whole cells through its limits, in both stored forms", "
 }
 
 TEST_CASE("a domain has its stored and extra boundaries") {
+  if (skips_without(OptionalPart::kZarr) || skips_without(OptionalPart::kJson)) return;
   const Scratch scratch(World::alone());
   NamedArrays domain = strip("interior/", 9);
   domain.merge(strip("boundaries/wall/", 6));
@@ -229,6 +235,7 @@ TEST_CASE("a domain has its stored and extra boundaries") {
 }
 
 TEST_CASE("PhysicsNeMo's own mesh reads as described") {
+  if (skips_without(OptionalPart::kJson)) return;
   const char* folder = std::getenv("SHARDTENSOR_TEST_DATA");
   if (folder == nullptr) return skip("SHARDTENSOR_TEST_DATA is not set");
   const data::Sample mesh = data::mesh_reader(std::string(folder) + "/mesh_public")[0];
