@@ -232,9 +232,9 @@ void count_threads() {
   const auto threads = [] {
     return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/task"));
   };
-  const st::ShardTensor x = numbers(whole_job(), {8 * kMiB});
+  const st::DeviceMesh mesh = whole_job();
   const auto before = threads();
-  exp(x);
+  exp(numbers(mesh, {8 * kMiB}));
   std::cout << std::to_string(threads() - before) + "\n";
 }
 

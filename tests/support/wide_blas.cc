@@ -1,5 +1,6 @@
-// This library stands for a host's BLAS and LAPACK with 64-bit integers, such as MKL's ILP64. Those
-// would overrun the arrays of a caller with 32-bit integers, so these routines end the process.
+// This library stands for a host's BLAS and LAPACK with 64-bit integers, such as the ILP64 forms of
+// MKL and OpenBLAS. Those would overrun the arrays of a caller with 32-bit integers, so these
+// routines end the process.
 
 #include <cmath>
 #include <cstdint>
@@ -37,5 +38,8 @@ FORBID_ALL(, gemv_)
 FORBID_ALL(, trsm_)
 FORBID_ALL(cblas_, gemm)
 FORBID_ALL(cblas_, trsm)
+// OpenBLAS exports its inner routines too, and calls them through the dynamic linker.
+FORBID_ALL(, getrf_single)
+FORBID_ALL(, getrf_parallel)
 }
 // NOLINTEND(readability-identifier-naming)

@@ -12,11 +12,8 @@ namespace {
 // These types are LAPACK's Fortran interface, which passes the length of a string last.
 using Potrf = void(const char* triangle, const int* n, void* a, const int* a_step, int* failure,
                    size_t triangle_length);
-using Getrf = void(const int* m, const int* n, void* a, const int* a_step, int* pivots,
-                   int* failure);
-using Getrs = void(const char* form, const int* n, const int* columns, const void* a,
-                   const int* a_step, const int* pivots, void* b, const int* b_step, int* failure,
-                   size_t form_length);
+using Gesv = void(const int* n, const int* columns, void* a, const int* a_step, int* pivots,
+                  void* b, const int* b_step, int* failure);
 
 // These are the standard values and types of CBLAS. A machine's cblas.h may be that of another
 // BLAS, with 64-bit integers.
@@ -52,13 +49,6 @@ class Routines {
   void with(DType dtype, Fn fn) const {
     const BlasCall call;
     with_routine<std::complex>(dtype, s_, d_, c_, z_, fn);
-  }
-
-  // Returns the routine for `dtype`, if all four have one type. Call it only inside a `with`.
-  S* of(DType dtype) const {
-    S* chosen = nullptr;
-    with_routine<std::complex>(dtype, s_, d_, c_, z_, [&](auto, S* routine) { chosen = routine; });
-    return chosen;
   }
 
  private:
@@ -115,21 +105,14 @@ class OpenBlas final : public Algebra {
     });
   }
 
-  // OpenBLAS's `gesv` may call these two routines by their public names, and so reach those of a
-  // library that the host has loaded since.
   void solve(const Systems& s) override {
     if (!can_use_openblas()) return plain_algebra().solve(s);
-    static const Routines<Getrf> kGetrf("", "getrf_");
-    static const Routines<Getrs> kGetrs("", "getrs_");
+    static const Routines<Gesv> kGesv("", "gesv_");
     std::vector<int> pivots(s.n);
-    kGetrf.with(s.dtype, [&]<typename T>(T, Getrf* getrf) {
-      Getrs* getrs = kGetrs.of(s.dtype);
+    kGesv.with(s.dtype, [&]<typename T>(T, Gesv* gesv) {
       for (int64_t index = 0; index < s.batch; ++index) {
-        T* a = matrix_at<T>(s.a, index * s.n, s.n);
-        getrf(&s.n, &s.n, a, &s.n, pivots.data(), &s.failures[index]);
-        if (s.failures[index] != 0) continue;
-        getrs("N", &s.n, &s.columns, a, &s.n, pivots.data(),
-              matrix_at<T>(s.b, index * s.n, s.columns), &s.n, &s.failures[index], 1);
+        gesv(&s.n, &s.columns, matrix_at<T>(s.a, index * s.n, s.n), &s.n, pivots.data(),
+             matrix_at<T>(s.b, index * s.n, s.columns), &s.n, &s.failures[index]);
       }
     });
   }

@@ -73,7 +73,8 @@ BlasLibrary load() {
     CPU_SET(sched_getcpu(), &current);
     sched_setaffinity(0, sizeof current, &current);
   }
-  void* library = dlopen(kLibraryName, RTLD_LAZY | (binds_to_itself ? RTLD_DEEPBIND : 0));
+  // Lazy binding would reach a BLAS that the host loads later.
+  void* library = dlopen(kLibraryName, RTLD_NOW | (binds_to_itself ? RTLD_DEEPBIND : 0));
   if (is_narrowed) sched_setaffinity(0, sizeof allowed, &allowed);
   if (library == nullptr) {
     fail(ErrorCode::kUnavailable,
