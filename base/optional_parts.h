@@ -4,6 +4,7 @@
 // generated header "shardtensor/build_options.h" defines SHARDTENSOR_WITH_NAME as 0 or 1. Only
 // source files include that, so that changing an option rebuilds little.
 
+#include <cstdint>
 #include <span>
 #include <string_view>
 
@@ -11,7 +12,7 @@
 
 namespace shardtensor::internal {
 
-enum class OptionalPart {
+enum class OptionalPart : uint8_t {
   kBlosc,
   kCuda,
   kDlpack,

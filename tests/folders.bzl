@@ -2,7 +2,7 @@
 
 load("//tools/bazel:rules.bzl", "batched", "program", "support_library")
 
-def folder_tests(name, folder = None, deps = [], release_srcs = []):
+def folder_tests(name, folder = None, deps = [], release_srcs = [], in_asan_slice = False):
     """Makes a test of the C++ cases in a folder, with ranks as threads.
 
     Args:
@@ -10,6 +10,7 @@ def folder_tests(name, folder = None, deps = [], release_srcs = []):
       folder: The folder, relative to this package, if that is not just the name.
       deps: What its cases need beyond //tests/support.
       release_srcs: Files whose cases depend on the optimiser, and so get a release's flags.
+      in_asan_slice: Whether CI runs the cases under the sanitizers too.
 
     Returns:
       The library of the cases.
@@ -48,6 +49,6 @@ def folder_tests(name, folder = None, deps = [], release_srcs = []):
         srcs = ["//tests/support:launch.sh"],
         args = ["0", "$(rootpath %s_runner)" % name, "~[gpu]~[sweep]"],
         data = [name + "_runner"],
-        tags = ["asan_slice", "cpu:2"],
+        tags = ["cpu:2"] + (["asan_slice"] if in_asan_slice else []),
     )
     return name + "_cases"

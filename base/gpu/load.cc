@@ -30,6 +30,14 @@ fs::path own_file() {
       module != nullptr && *module->l_name != '\0' ? module->l_name : "/proc/self/exe", ignored);
 }
 
+// A build defines these if the library's folder, or its name among Bazel's runfiles, is another.
+#ifndef SHARDTENSOR_LIB_FROM_BIN
+#define SHARDTENSOR_LIB_FROM_BIN "../lib"
+#endif
+#ifndef SHARDTENSOR_BAZEL_REPOSITORY
+#define SHARDTENSOR_BAZEL_REPOSITORY "shardtensor"
+#endif
+
 // The path is resolved at start-up, before the program can change its working directory.
 const fs::path* const kOwnFile = new fs::path(own_file());
 
@@ -38,9 +46,10 @@ std::string find_library() {
   if (chosen != nullptr && *chosen != '\0') return chosen;
   require_part("no CUDA library", OptionalPart::kCuda);
   const std::string installed = "libshardtensor_cuda.so." + version();
-  const fs::path built = "shardtensor/shardtensor/kernels/cuda/libshardtensor_cuda.so";
+  const fs::path built =
+      SHARDTENSOR_BAZEL_REPOSITORY "/shardtensor/kernels/cuda/libshardtensor_cuda.so";
   std::vector<fs::path> places = {kOwnFile->parent_path() / installed,
-                                  kOwnFile->parent_path().parent_path() / "lib" / installed,
+                                  kOwnFile->parent_path() / SHARDTENSOR_LIB_FROM_BIN / installed,
                                   (kOwnFile->string() + ".runfiles") / built};
   if (const char* runfiles = std::getenv("RUNFILES_DIR")) places.push_back(runfiles / built);
   for (const fs::path& place : places) {

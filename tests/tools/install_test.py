@@ -4,21 +4,25 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import tarfile
-import tempfile
 import unittest
 from pathlib import Path
 
-from tests.support.programs import BACKENDS, BRIDGE, ProgramTest
+from tests.support.checkout import (
+    ENV,
+    NVCC,
+    QUICK_BUILD,
+    ROOT,
+    STRICT_FLAGS,
+    clone_working_tree,
+    run,
+    scratch_folder,
+)
+from tests.support.programs import BRIDGE, COMMAND, ProgramTest
+from tests.tools.host.check import check_host
 
-ROOT = Path(os.path.realpath("tools/install")).parent.parent
-BAZEL = Path(os.environ["XDG_CACHE_HOME"], "shardtensor/bin/bazel")
-# Bazel would take itself for part of a test, and use that test's folders.
-ENV = {name: value for name, value in os.environ.items() if not name.startswith("TEST_")}
-# Compiling the library or all the examples again takes minutes, so only one target does that.
-BUILDS_ALL_HOSTS = os.environ.get("SHARDTENSOR_TEST_ALL_HOSTS") == "1"
-NVCC = os.environ.get("SHARDTENSOR_TEST_NVCC")
+# Optimising the library and compiling all the examples take minutes, so only one target does that.
+IS_FULL = os.environ.get("SHARDTENSOR_TEST_FULL_INSTALL") == "1"
 FAKE_CUDA = Path("tests/fake_cuda/libfake_cuda.so")
 if FAKE_CUDA.exists():
     ENV["PATH"] += os.pathsep + os.path.dirname(NVCC)
@@ -64,19 +68,6 @@ add_executable(host host.cc)
 target_include_directories(host PRIVATE .)
 target_link_libraries(host PRIVATE MPI::MPI_CXX shardtensor::shardtensor)
 """
-WORKSPACE = """
-local_repository(name = "shardtensor", path = "../clone")
-load("@shardtensor//tools/bazel:repositories.bzl", "shardtensor_repositories")
-shardtensor_repositories()
-"""
-BUILD = """
-cc_binary(
-    name = "host",
-    srcs = ["host.cc", "mesh/mesh.h"],
-    copts = ["-std=c++20"],
-    deps = ["@shardtensor"],
-)
-"""
 TEMPLATE_HELPERS = {
     "run_compiled",
     "run_cell_kernel",
@@ -86,31 +77,6 @@ TEMPLATE_HELPERS = {
     "checked_temporary",
     "fill_if_identity",
 }
-
-
-def run(*words, cwd, **env):
-    result = subprocess.run(
-        list(map(str, words)),
-        cwd=cwd,
-        env={**ENV, **env},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=1500,
-        check=False,
-    )
-    if result.returncode != 0:
-        raise AssertionError(f"{words}:\n{result.stdout}{result.stderr}")
-    return result.stdout
-
-
-def clone_working_tree(top):
-    ignored = shutil.ignore_patterns(".git", "bazel-*", ".bazelrc.*", ".*_cache")
-    shutil.copytree(ROOT, top / "origin", ignore=ignored, symlinks=True)
-    for words in ("init -q", "add .", "-c user.name=test -c user.email=test commit -qm tree"):
-        run("git", *words.split(), cwd=top / "origin", GIT_CONFIG_GLOBAL=os.devnull)
-    run("git", "clone", "-q", (top / "origin").as_uri(), "clone", cwd=top)
-    shutil.rmtree(top / "origin")
 
 
 def symbols(*words, kinds):
@@ -123,49 +89,18 @@ def symbols(*words, kinds):
 class InstallTest(ProgramTest):
     @classmethod
     def setUpClass(cls):
-        scratch = tempfile.TemporaryDirectory(dir=os.environ.get("TEST_TMPDIR"))
-        cls.addClassCleanup(scratch.cleanup)
-        cls.top = top = Path(scratch.name)
+        cls.top = top = scratch_folder(cls.addClassCleanup)
         clone_working_tree(top)
-        if config := os.environ.get("SHARDTENSOR_TEST_CONFIG"):
-            (top / "clone/.bazelrc.user").write_text(f"build --config={config}\n")
-        try:
-            (top / "first prefix/lib64").mkdir(parents=True)
-            (top / "first prefix/lib").symlink_to("lib64")
-            run("clone/tools/install", "first prefix", cwd=top)
-            run("clone/tools/install", "--archive", "out/a:b.tar.gz", cwd=top)
-            if BUILDS_ALL_HOSTS:
-                cls.build_with_bazel(top / "workspace")
-        finally:
-            run(BAZEL, "clean", "--expunge", cwd=top / "clone")
+        options = [] if IS_FULL else [QUICK_BUILD, "--define=cuda_archs=80"]
+        options += [] if FAKE_CUDA.exists() else ["--config=cpu"]
+        env = {"XDG_CACHE_HOME": top / "cache", **({} if IS_FULL else {"CXXFLAGS": STRICT_FLAGS})}
+        (top / "first prefix/lib64").mkdir(parents=True)
+        (top / "first prefix/lib").symlink_to("lib64")
+        run("clone/tools/install", *options, "first prefix", cwd=top, **env)
+        run("clone/tools/install", *options, "--archive", "out/a:b.tar.gz", cwd=top, **env)
         shutil.rmtree(top / "clone")
+        shutil.rmtree(top / "cache")
         cls.prefix = (top / "first prefix").rename(top / "moved prefix")
-
-    @classmethod
-    def build_with_bazel(cls, workspace):
-        shutil.copytree(ROOT / "tests/tools/host", workspace)
-        (workspace / "WORKSPACE").write_text(WORKSPACE)
-        (workspace / "BUILD").write_text(BUILD)
-        offline = ["--noenable_bzlmod", "--experimental_repository_disable_download"]
-        cached = ["--incompatible_strict_action_env", f"--disk_cache={BAZEL.parent.parent}/disk"]
-        # Nothing here is timed, and the compiler would take minutes.
-        quick = ["--per_file_copt=.*@-O0", "--define=cuda=off"]
-        try:
-            run(BAZEL, "build", *offline, *cached, *quick, "//:host", cwd=workspace)
-            shutil.copy(workspace / "bazel-bin/host", cls.top / "bazel_host")
-        finally:
-            run(BAZEL, "clean", "--expunge", *offline, cwd=workspace)
-
-    def check_host(self, program):
-        # Two ranks each have the sum of (i - 1)(i + 1) round a ring of 1 to 8.
-        total = 2 * sum((i % 8 + 1) * ((i - 2) % 8 + 1) for i in range(1, 9))
-        for backend in BACKENDS:
-            lines = self.succeed(program, backend, ranks=4).splitlines()
-            self.assertEqual(lines[0], f"total {total}, ghost 4")
-            self.assertEqual(
-                ["MPI has been finalised" in line for line in lines[1:]],
-                [True] * (backend == "mpi"),
-            )
 
     def build_with_cmake(self, source, prefix, *options):
         options = (f"-DCMAKE_PREFIX_PATH={prefix}", *options)
@@ -180,13 +115,13 @@ class InstallTest(ProgramTest):
         source = ROOT / "tests/tools/host/host.cc"
         strict = ["-Wall", "-Wextra", "-Werror", "-DOMPI_SKIP_MPICXX"]
         run("mpicxx", *strict, source, "-o", "host", *shlex.split(flags), cwd=self.folder)
-        self.check_host(self.folder / "host")
+        check_host(self, self.folder / "host")
 
     def test_a_host_builds_with_cmake(self):
         shutil.copytree(ROOT / "tests/tools/host", self.folder / "source")
         (self.folder / "source/CMakeLists.txt").write_text(CMAKE_LISTS)
         self.build_with_cmake("source", self.prefix)
-        self.check_host(self.folder / "build/host")
+        check_host(self, self.folder / "build/host")
 
     def test_a_host_links_the_io_part(self):
         (self.folder / "source").mkdir()
@@ -220,10 +155,6 @@ class InstallTest(ProgramTest):
         dynamic = run("readelf", "-d", self.prefix / "lib/libshardtensor.so", cwd="/")
         self.assertNotRegex(dynamic, "cuda|nccl")
 
-    @unittest.skipUnless(BUILDS_ALL_HOSTS, "the target install_all runs this")
-    def test_a_host_builds_with_bazel(self):
-        self.check_host(self.top / "bazel_host")
-
     def test_the_example_builds_on_the_archive(self):
         with tarfile.open(self.top / "out/a:b.tar.gz", "r:gz") as archive:
             archive.extractall(self.folder / "unpacked")
@@ -233,11 +164,10 @@ class InstallTest(ProgramTest):
         self.build_with_cmake(ROOT / "examples/embed", prefix)
         self.assertIn("wrote embed.npy", self.succeed("build/embed", ranks=3))
 
-    @unittest.skipUnless(BUILDS_ALL_HOSTS, "the target install_all runs this")
+    @unittest.skipUnless(IS_FULL, "the target install_all runs this")
     def test_a_copy_of_the_examples_builds_on_the_prefix(self):
         copy = shutil.copytree(ROOT / "examples", self.folder / "my examples")
-        # This build type neither optimises nor adds debug information, so it compiles fastest.
-        self.build_with_cmake(copy, self.prefix, "-DCMAKE_BUILD_TYPE=None")
+        self.build_with_cmake(copy, self.prefix, QUICK_BUILD)
         names = {path.stem for path in copy.glob("*/*.cc") if path.stem == path.parent.name}
         programs = {path.name for path in (self.folder / "build/bin").iterdir()}
         # The folder series holds a library, although it has a series.cc.
@@ -250,7 +180,7 @@ class InstallTest(ProgramTest):
         self.assertRegex(library.resolve().name, r"\.so\.\d+\.\d+\.\d+$")
         dynamic = run("readelf", "-d", library, cwd="/")
         self.assertIn(f"soname: [{os.readlink(library)}]", dynamic)
-        self.assertNotRegex(dynamic, "RPATH|RUNPATH|hdf5|zstd|blosc|zip")
+        self.assertNotRegex(dynamic, f"{self.top}|hdf5|zstd|blosc|zip")
 
         exported = symbols("-D", library, kinds="A-Za-z")
         ours = r"_Z(N[KRO]*|T[ISV]N)11shardtensor|(_ZGV[b-e]N\d+v+_)?shardtensor_"
@@ -280,7 +210,12 @@ class InstallTest(ProgramTest):
         self.assertEqual(foreign, [("cuda.h", "cuda_runtime.h"), ("mpi.h", "mpi.h")])
 
     def test_the_command_works_where_it_is(self):
-        self.assertIn("passed", self.succeed(self.prefix / "bin/shardtensor", "doctor", ranks=2))
+        report = self.succeed(self.prefix / "bin/shardtensor", "doctor", ranks=2)
+        self.assertIn("passed", report)
+        # CMake has found every library that Bazel has.
+        built_by_bazel = self.succeed(COMMAND, "doctor", ranks=2)
+        left_out = [re.findall(r"SHARDTENSOR_\w+", text) for text in (report, built_by_bazel)]
+        self.assertEqual(*left_out)
 
     def test_bad_arguments_are_refused_before_the_build(self):
         (self.folder / "file").touch()
@@ -291,5 +226,6 @@ class InstallTest(ProgramTest):
             (["--archive"], "takes a file"),
             (["--archive", "."], "is a folder"),
             (["file/prefix"], "cannot write"),
+            (["--conda", "--archive", "a.tar"], "makes no archive"),
         ]:
             self.refuse(ROOT / "tools/install", *words, saying=[saying])

@@ -39,7 +39,7 @@ def _nvcc_object_impl(ctx):
         env = {"SHARDTENSOR_NVCC_RELEASE": RELEASE},
         use_default_shell_env = True,
         mnemonic = "Nvcc",
-        progress_message = "Compiling %{input} with nvcc",
+        progress_message = "Compiling %s with nvcc" % ctx.file.src.short_path,
     )
     return [DefaultInfo(files = depset([output]))]
 

@@ -147,7 +147,8 @@ SHARDTENSOR_ALSO_IN_AVX2 void run_lane_pass(const LanePass<Real>& pass) {
     if (upcoming.step != 0) upcoming.template prefetch<kRadix>();
     std::array<LaneComplex<Real>, kRadix> x;
 #pragma GCC unroll 8
-    for (int k = 0; k < int{kRadix}; ++k) x[k] = {in[k * in_step].real, in[k * in_step].imag};
+    for (int k = 0; k < static_cast<int>(kRadix); ++k)
+      x[k] = {in[k * in_step].real, in[k * in_step].imag};
     butterfly(x, own_roots);
     const auto put = [&, out = out](int k, const LaneComplex<Real>& result) {
       out[k * out_step].real = result.real;
@@ -156,10 +157,10 @@ SHARDTENSOR_ALSO_IN_AVX2 void run_lane_pass(const LanePass<Real>& pass) {
     put(0, x[0]);
     if (twiddles.step == 0) {
 #pragma GCC unroll 8
-      for (int k = 1; k < int{kRadix}; ++k) put(k, x[k]);
+      for (int k = 1; k < static_cast<int>(kRadix); ++k) put(k, x[k]);
     } else {
 #pragma GCC unroll 8
-      for (int k = 1; k < int{kRadix}; ++k) put(k, x[k] * twiddles[k]);
+      for (int k = 1; k < static_cast<int>(kRadix); ++k) put(k, x[k] * twiddles[k]);
     }
     if (++column < done) continue;
     column = 0;

@@ -1,0 +1,3 @@
+repo:
+  namespace: shardtensor
+  api: v2.0
