@@ -222,6 +222,7 @@ TEST_CASE("a lone fault within agree leaves the mesh working", "[ranks]") {
 }
 
 TEST_CASE("a failure on one route leaves a slow mesh on another alone", "[ranks]") {
+  if (!has_backend(Backend::kGloo)) return skip("only Gloo offers a second route");
   on_ranks({3}, [](World& world) {
     const ShardTensor x = rows(DeviceMesh(world, {3}, on_backend()), {3});
     const ShardTensor doomed = rows(DeviceMesh(world, {2}, {.network_interface = "lo"}), {2});

@@ -16,6 +16,7 @@ namespace {
 struct QueuedMessage {
   int sender;
   uint64_t tag;
+  uint64_t serial;  // A sender numbers its messages from 1.
   std::vector<std::byte> bytes;
 };
 
@@ -70,38 +71,22 @@ class ThreadTransport final : public Transport {
   }
 
   Request send(int peer, uint64_t tag, const std::byte* data, int64_t bytes) override {
+    QueuedMessage message = {rank_, tag, ++sent_, {data, data + bytes}};
     const std::lock_guard lock(shared_->mutex);
-    shared_->mailboxes[peer].messages.push_back({rank_, tag, {data, data + bytes}});
+    shared_->mailboxes[peer].messages.push_back(std::move(message));
     shared_->mailboxes[peer].changed.notify_one();
-    return kSent;
+    return bytes <= kLongestEagerSend ? kSent : requests_.add({.peer = peer, .serial = sent_});
   }
 
   Request receive(int peer, uint64_t tag, std::byte* data, int64_t /*bytes*/) override {
-    return receives_.add({peer, tag, data});
+    return requests_.add({.peer = peer, .tag = tag, .data = data});
   }
 
-  // Messages are matched here. That keeps their order, since receives are awaited in the order
-  // posted.
   bool wait(Request request) override {
     if (request == kSent) return true;
-    const Receive wanted = receives_[request];
-    std::deque<QueuedMessage>& messages = own().messages;
-    std::unique_lock lock(shared_->mutex);
-    auto found = messages.end();
-    const bool is_ready = own().changed.wait_for(lock, kTick, [&] {
-      found = std::ranges::find_if(messages, [&](const QueuedMessage& message) {
-        return message.sender == wanted.peer && message.tag == wanted.tag;
-      });
-      return found != messages.end() || shared_->mailboxes[wanted.peer].is_closed;
-    });
-    if (!is_ready) return false;
-    if (found == messages.end()) {
-      fail(ErrorCode::kTransport, "rank %d has left the job; make this call on every rank",
-           wanted.peer);
-    }
-    std::ranges::copy(found->bytes, wanted.data);
-    messages.erase(found);
-    receives_.remove(request);
+    const Pending pending = requests_[request];
+    if (!(pending.serial != 0 ? wait_until_taken(pending) : take(pending))) return false;
+    requests_.remove(request);
     return true;
   }
 
@@ -127,18 +112,61 @@ class ThreadTransport final : public Transport {
 
  private:
   static constexpr Request kSent = -1;
+  // A longer send is complete only once it is received, which keeps the queues short.
+  static constexpr int64_t kLongestEagerSend = 64 << 10;
 
-  struct Receive {
+  struct Pending {
     int peer = 0;
+    uint64_t serial = 0;  // This is 0 for a receive, which has the next two instead.
     uint64_t tag = 0;
     std::byte* data = nullptr;
   };
 
   Mailbox& own() { return shared_->mailboxes[rank_]; }
 
+  // Waits a tick for `is_ready`, and throws if `peer` has left before that holds.
+  template <typename Fn>
+  bool await(std::unique_lock<std::mutex>& lock, int peer, Fn is_ready) {
+    const auto is_over = [&] { return is_ready() || shared_->mailboxes[peer].is_closed; };
+    if (!own().changed.wait_for(lock, kTick, is_over)) return false;
+    if (is_ready()) return true;
+    fail(ErrorCode::kTransport, "rank %d has left the job; make this call on every rank", peer);
+  }
+
+  bool wait_until_taken(const Pending& send) {
+    std::unique_lock lock(shared_->mutex);
+    return await(lock, send.peer, [&] {
+      return std::ranges::none_of(shared_->mailboxes[send.peer].messages,
+                                  [&](const QueuedMessage& message) {
+                                    return message.sender == rank_ && message.serial == send.serial;
+                                  });
+    });
+  }
+
+  // Messages are matched here. That keeps their order, since receives are awaited in the order
+  // posted.
+  bool take(const Pending& wanted) {
+    std::deque<QueuedMessage>& messages = own().messages;
+    std::unique_lock lock(shared_->mutex);
+    auto found = messages.end();
+    const bool has_come = await(lock, wanted.peer, [&] {
+      found = std::ranges::find_if(messages, [&](const QueuedMessage& message) {
+        return message.sender == wanted.peer && message.tag == wanted.tag;
+      });
+      return found != messages.end();
+    });
+    if (!has_come) return false;
+    std::ranges::copy(found->bytes, wanted.data);
+    if (std::ssize(found->bytes) > kLongestEagerSend)
+      shared_->mailboxes[wanted.peer].changed.notify_one();
+    messages.erase(found);
+    return true;
+  }
+
   std::shared_ptr<SharedMailboxes> shared_;
   int rank_;
-  RequestTable<Receive> receives_;
+  uint64_t sent_ = 0;
+  RequestTable<Pending> requests_;
 };
 
 }  // namespace
