@@ -56,6 +56,9 @@ class LauncherTest(ProgramTest):
     def check_alone(self, *words, env):
         self.assertEqual(self.succeed(*words, env=env), "rank 0 of 1\n")
 
+    def is_mpich(self):
+        return "MPI_LOCALNRANKS=" in self.succeed("env", ranks=1)
+
     def check_ranks(self, output, count):
         expected = [f"rank {rank} of {count}" for rank in range(count)]
         self.assertEqual(sorted(output.splitlines()), expected)
@@ -85,7 +88,9 @@ class LauncherTest(ProgramTest):
 
     def test_a_launcher_that_gives_no_count_needs_world_size_for_a_directory(self):
         env = {"SHARDTENSOR_RENDEZVOUS": "shared", **step(0, 1), "PMI_ID": "1"}
-        self.refuse(*PLACE, env=env, saying=["RANK is not set"])
+        # MPICH tries to join this launcher first.
+        saying = "with RANK and WORLD_SIZE" if self.is_mpich() else "RANK is not set"
+        self.refuse(*PLACE, env=env, saying=[saying])
 
     def test_an_mpi_that_starts_each_task_alone_is_caught(self):
         env = {**SINGLETON, "PMI_RANK": "0", "PMI_SIZE": "3"}
@@ -127,12 +132,15 @@ class LauncherTest(ProgramTest):
     def test_a_malformed_count_is_named(self):
         self.refuse(*PLACE, env=step(0, "many"), saying=['SLURM_STEP_NUM_TASKS is "many"'])
 
-    def test_a_real_hydra_is_refused_unless_there_is_a_directory(self):
+    def test_a_real_hydra_needs_mpich_or_a_directory(self):
         if not (mpiexec := shutil.which("mpiexec.hydra")):
             self.skipTest("mpiexec.hydra is not on PATH")
         words = (mpiexec, "-launcher", "fork", "-hosts", "localhost", "-iface", "lo", "-n", 3)
         for options in ([], ["-pmi-port"]):
             result = self.launch(*words, *options, *PLACE)
+            if self.is_mpich():
+                self.check_ranks(self.check_success(result), 3)
+                continue
             self.assertNotEqual(result.returncode, 0)
             self.assertNotIn("rank 0 of 1", result.stdout)
             self.assertIn("SHARDTENSOR_RENDEZVOUS", result.stderr)

@@ -158,7 +158,8 @@ void fork_child(st::Backend backend, const std::string& task) {
   const st::World world = st::World::init();
   const st::ShardTensor x = ramp(st::DeviceMesh(world, {-1}, {.backend = backend}), 600, 600);
   require_ramp(x + 0);
-  std::vector<st::Tensor> gathered = {x.full_tensor()};
+  std::vector<st::Tensor> gathered;
+  gathered.push_back(x.full_tensor());
   if (const st::Tensor whole = x.gather(0); whole.defined()) gathered.push_back(whole);
   const st::ShardTensor field = st::with_halo(x, {.width = {4, 0}});
   std::optional<st::HaloExchange> exchange;
