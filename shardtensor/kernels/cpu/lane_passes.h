@@ -150,9 +150,9 @@ SHARDTENSOR_ALSO_IN_AVX2 void run_lane_pass(const LanePass<Real>& pass) {
     for (int k = 0; k < static_cast<int>(kRadix); ++k)
       x[k] = {in[k * in_step].real, in[k * in_step].imag};
     butterfly(x, own_roots);
-    const auto put = [&, out = out](int k, const LaneComplex<Real>& result) {
-      out[k * out_step].real = result.real;
-      out[k * out_step].imag = result.imag;
+    const auto put = [&, to = out](int k, const LaneComplex<Real>& result) {
+      to[k * out_step].real = result.real;
+      to[k * out_step].imag = result.imag;
     };
     put(0, x[0]);
     if (twiddles.step == 0) {

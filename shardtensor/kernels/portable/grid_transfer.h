@@ -33,14 +33,14 @@ struct GridTransfer {
     /// coordinate is not on the grid.
     SHARDTENSOR_FN bool locate(double coordinate, int64_t& cell, double& fraction) const {
       double place = (coordinate - origin) * inverse_spacing;
-      const auto nodes = static_cast<double>(extent);
+      const auto count = static_cast<double>(extent);
       if (!is_periodic) {
-        if (!(place >= -slack && place <= nodes - 1 + slack)) return false;
-        place = place < 0 ? 0 : place > nodes - 1 ? nodes - 1 : place;
-      } else if (!(place >= 0 && place < nodes)) {
+        if (!(place >= -slack && place <= count - 1 + slack)) return false;
+        place = place < 0 ? 0 : place > count - 1 ? count - 1 : place;
+      } else if (!(place >= 0 && place < count)) {
         if (!(std::abs(place) < HUGE_VAL)) return false;
-        if (std::abs(place) >= nodes) place = std::fmod(place, nodes);
-        if (place < 0) place += nodes;
+        if (std::abs(place) >= count) place = std::fmod(place, count);
+        if (place < 0) place += count;
       }
       const int64_t last = wraps() ? extent - 1 : extent - 2;
       cell = static_cast<int64_t>(place);
