@@ -69,11 +69,11 @@ struct alignas(kAlignment) Pool::Block {
   int64_t resident_bytes() const { return is_reclaimable ? kHugePage : capacity; }
 
   // Has the kernels' threads touch the pages of a private block, which a fill or a copy would
-  // otherwise put all on the caller's NUMA node. With one thread, or with more pages than the
-  // system has free, the pages are left until they are written.
+  // otherwise put all on the caller's NUMA node. With one thread, or with more than half of the
+  // machine's memory, the pages are left until they are written.
   void spread_pages(int64_t bytes) {
     const int64_t page = system_page_bytes();
-    if (mapping == nullptr || bytes / page > sysconf(_SC_AVPHYS_PAGES)) return;
+    if (mapping == nullptr || bytes / page > sysconf(_SC_PHYS_PAGES) / 2) return;
     const int64_t before = reinterpret_cast<intptr_t>(data()) & (kHugePage - 1);
     const int64_t used = before + bytes;
     for_each_share(used, used, has_usual_huge_pages(page) ? kHugePage : page,

@@ -1,6 +1,7 @@
 #include "shardtensor/collectives/trace/trace.h"
 
 #include <fcntl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -42,7 +43,7 @@ std::string json_of(const TraceEvent& event, const Trace::Arguments& arguments) 
   nlohmann::json object = {
       {"ph", event.phase},  {"cat", event.category},
       {"name", event.name}, {"ts", in_microseconds(event.began.time_since_epoch())},
-      {"pid", event.rank},  {"tid", gettid()}};
+      {"pid", event.rank},  {"tid", syscall(SYS_gettid)}};
   if (*event.phase == 'X') object["dur"] = in_microseconds(event.ended - event.began);
   for (const auto& argument : arguments) {
     std::visit([&](const auto& value) { object["args"][argument.first] = value; }, argument.second);

@@ -13,7 +13,10 @@ foreach(entry IN LISTS entries)
 endforeach()
 # These two files hide a build folder inside the checkout from Bazel and from Git.
 file(TOUCH "${shardtensor_include}/shardtensor/DONT_FOLLOW_SYMLINKS_WHEN_TRAVERSING_THIS_DIRECTORY_VIA_A_RECURSIVE_TARGET_PATTERN")
-file(WRITE "${PROJECT_BINARY_DIR}/.gitignore" "*\n")
+cmake_path(IS_PREFIX PROJECT_SOURCE_DIR "${PROJECT_BINARY_DIR}" is_inside)
+if(is_inside AND NOT EXISTS "${PROJECT_BINARY_DIR}/.gitignore")
+  file(WRITE "${PROJECT_BINARY_DIR}/.gitignore" "*\n")
+endif()
 
 function(shardtensor_write_build_options)
   set(text "#pragma once\n")
@@ -90,9 +93,10 @@ function(shardtensor_objects target)
     POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_include_directories(${target} PRIVATE "${shardtensor_include}")
   target_compile_definitions(${target} PRIVATE SHARDTENSOR_VERSION="${PROJECT_VERSION}")
-  # With no build type, CMake would not optimise.
-  target_compile_options(${target} PRIVATE -ffp-contract=off -fno-semantic-interposition
-    -fopenmp-simd "$<$<CONFIG:>:-O2;-DNDEBUG>")
+  # A host's flags, or its compiler's defaults, may ask for fast maths, which breaks the checks for
+  # NaN. With no build type, CMake would not optimise.
+  target_compile_options(${target} PRIVATE -fno-fast-math -ffp-contract=off
+    -fno-semantic-interposition -fopenmp-simd "$<$<CONFIG:>:-O2;-DNDEBUG>")
 endfunction()
 
 # Links `objects` into a library that exports only the public interface.

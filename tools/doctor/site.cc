@@ -24,6 +24,7 @@
 #include "shardtensor/collectives/bootstrap/interfaces.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/world_state.h"
+#include "shardtensor/kernels/cpu/line_fft.h"
 
 #if SHARDTENSOR_WITH_GLOO
 #include <gloo/config.h>
@@ -84,6 +85,8 @@ std::string parts_left_out() {
   for (const internal::BuildOption& option : internal::build_options()) {
     if (!option.is_on) parts.push_back(absl::StrCat(option.name, " (", option.provides, ")"));
   }
+  if (has_part(internal::OptionalPart::kFftw) && !internal::cpu::can_use_fftw())
+    parts.emplace_back("FFTW, which is built in but cannot be loaded with dlmopen");
   return parts.empty() ? "nothing" : absl::StrJoin(parts, "\n          ");
 }
 

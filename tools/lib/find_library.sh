@@ -35,7 +35,8 @@ flags_of_row() {
       return
     fi
   done
-  [[ $name != absl* ]] || refuse "pkg-config does not find $modules"
+  # These have no other sure sign.
+  [[ $name != absl* && $name != catch2 ]] || refuse "pkg-config does not find $modules"
   for prefix in "${prefixes[@]}"; do
     [[ -e $prefix/include/$header ]] || continue
     printf '%s\n' "-I$prefix/include" "-L$prefix/lib" "-L$prefix/lib64"

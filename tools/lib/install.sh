@@ -12,11 +12,13 @@ die() {
   exit 1
 }
 
-# Succeeds if this user can install Debian packages. On a cluster, sudo exists but is not for us.
+# Succeeds if this user can install Debian packages. On a cluster, sudo exists but is not for us,
+# and its use is logged, so call this only once something is known to be missing.
 can_install_packages() {
   command -v apt-get >/dev/null || return 1
   [[ $EUID -eq 0 ]] && return 0
-  command -v sudo >/dev/null && { id -Gn | grep -qwE 'sudo|admin|wheel' || sudo -n true 2>/dev/null; }
+  command -v sudo >/dev/null || return 1
+  [[ " $(id -Gn) " =~ \ (sudo|admin|wheel)\  ]] || sudo -n true 2>/dev/null
 }
 
 has_package() { [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed* ]]; }
@@ -36,6 +38,20 @@ install_packages() {
   "${as_root[@]}" apt-get update -qq >&2 || true
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
     -o DPkg::Lock::Timeout=300 "${missing[@]}" >/dev/null
+}
+
+# Installs those of the given packages that are missing, as far as that is possible.
+try_to_install_packages() {
+  local package missing=()
+  for package in "$@"; do
+    has_package "$package" || missing+=("$package")
+  done
+  ((${#missing[@]})) && can_install_packages || return 0
+  install_packages "${missing[@]}" && return 0
+  # The distribution may lack some of them.
+  for package in "${missing[@]}"; do
+    install_packages "$package" || say "going on without $package"
+  done
 }
 
 # install_programs PROGRAM[:PACKAGE]...: installs the package of each program that is not on PATH.

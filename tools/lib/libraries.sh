@@ -4,28 +4,36 @@
 LIBRARY_TABLE=$(dirname "${BASH_SOURCE[0]}")/../libraries.txt
 FIND_LIBRARY=$(dirname "${BASH_SOURCE[0]}")/find_library.sh
 
-# install_libraries NAME...: installs MPI, and the Debian package of each library that is missing.
-# The given names are required. The rest are installed only if that is possible.
+# Prints the Debian package of each library that is wanted and missing, among the names that match.
+missing_packages() {
+  local name package option
+  while read -r name _ _ _ package _; do
+    [[ $name =~ ^($1)$ ]] || continue
+    option=SHARDTENSOR_$name
+    has_package "$package" || [[ ${!option-} == [Oo][Ff][Ff] ]] && continue
+    # Debian's FFTW-MPI would bring Open MPI, and make that the system's MPI.
+    [[ $name == FFTW_MPI ]] && ! has_package libopenmpi-dev && continue
+    "$FIND_LIBRARY" "$name" &>/dev/null || echo "$package"
+  done < <(grep '^[A-Za-z]' "$LIBRARY_TABLE") | sort -u
+}
+
+# install_libraries PATTERN: installs MPI and the libraries whose names match, or ends the script.
 install_libraries() {
-  local name package option required=() optional=()
+  local packages
   install_programs pkg-config
   if ! "$FIND_LIBRARY" mpi &>/dev/null; then
     [[ -z ${MPI_HOME-} ]] || die "MPI_HOME is \"$MPI_HOME\", which has no bin/mpicc that works"
     install_packages libopenmpi-dev openmpi-bin
   fi
-  while read -r name _ _ _ package _; do
-    option=SHARDTENSOR_$name
-    if has_package "$package" || [[ ${!option-} == [Oo][Ff][Ff] ]] || "$FIND_LIBRARY" "$name" &>/dev/null; then
-      continue
-    elif [[ " $* " == *" $name "* ]]; then
-      required+=("$package")
-    # Debian's FFTW-MPI would bring Open MPI, and make that the system's MPI.
-    elif [[ $name != FFTW_MPI ]] || has_package libopenmpi-dev; then
-      optional+=("$package")
-    fi
-  done < <(grep '^[A-Za-z]' "$LIBRARY_TABLE")
-  if can_install_packages; then required+=("${optional[@]}"); fi
-  install_packages "${required[@]}"
+  mapfile -t packages < <(missing_packages "$1")
+  install_packages "${packages[@]}"
+}
+
+# Installs the libraries of the options, as far as that is possible.
+try_to_install_optional_libraries() {
+  local packages
+  mapfile -t packages < <(missing_packages '[[:upper:]].*')
+  try_to_install_packages "${packages[@]}"
 }
 
 # conda_environment PREFIX MPI: gives the conda-forge environment at PREFIX a compiler, the package

@@ -3,6 +3,7 @@
 // length alone.
 
 #include <dlfcn.h>
+#include <gnu/libc-version.h>
 
 #include <algorithm>
 #include <cstring>
@@ -118,6 +119,13 @@ struct FftwMemoryNeeds {
 // FFTW's planner is not thread-safe.
 std::recursive_mutex planner_mutex;
 
+// FFTW allocates while it runs, from its namespace's own C library, which has never seen a thread
+// start. Before glibc 2.36, that library may conclude that its `malloc` needs no lock.
+std::unique_lock<std::recursive_mutex> lock_for_old_glibc() {
+  static const bool kIsOld = strverscmp(gnu_get_libc_version(), "2.36") < 0;
+  return kIsOld ? std::unique_lock(planner_mutex) : std::unique_lock<std::recursive_mutex>();
+}
+
 // A block is some lines that follow each other in memory, each with `gap` elements after it.
 struct LineBlock {
   TransformKind kind;
@@ -205,6 +213,7 @@ class FftwPlan {
   }
 
   void run(std::byte* in, std::byte* out, std::byte* scratch) const {
+    const auto lock = lock_for_old_glibc();
     if (split_) return run_split(in, out, scratch);
     if (block_.trig) return fftw_.execute_r2r(handle_, as<Real>(in), as<Real>(out));
     if (block_.kind == TransformKind::kFromReal)
@@ -357,6 +366,10 @@ bool transform_as(TransformKind kind, std::optional<TrigKind> trig, const Tensor
 
 }  // namespace
 
+bool can_use_fftw() {
+  return private_fftw<float>().copy != nullptr && private_fftw<double>().copy != nullptr;
+}
+
 bool transform_by_fftw(TransformKind kind, std::optional<TrigKind> trig, const Tensor& out,
                        const Tensor& in, int dim, double scale) {
   return real_dtype(out.dtype()) == DType::kFloat64
@@ -369,6 +382,8 @@ bool transform_by_fftw(TransformKind kind, std::optional<TrigKind> trig, const T
 #else
 
 namespace shardtensor::internal::cpu {
+
+bool can_use_fftw() { return false; }
 
 bool transform_by_fftw(TransformKind /*kind*/, std::optional<TrigKind> /*trig*/,
                        const Tensor& /*out*/, const Tensor& /*in*/, int /*dim*/, double /*scale*/) {

@@ -11,6 +11,9 @@
 
 namespace shardtensor::internal::cpu {
 
+/// Returns whether this build has FFTW, and this process can load its own copy.
+bool can_use_fftw();
+
 /// Returns false, with nothing done, if this build or this process cannot use FFTW.
 bool transform_by_fftw(TransformKind kind, std::optional<TrigKind> trig, const Tensor& out,
                        const Tensor& in, int dim, double scale);

@@ -61,8 +61,11 @@ bool has_wide_integers(void* handle) {
 BlasLibrary load() {
   require_part("BLAS", OptionalPart::kOpenblas);
   if (void* loaded = dlopen(kLibraryName, RTLD_LAZY | RTLD_NOLOAD)) return {loaded, false};
-  const bool binds_to_itself =
-      dlsym(RTLD_DEFAULT, "isamax_") != nullptr && has_standard_allocator();
+  // A host that links its BLAS statically has only the routines that it uses.
+  const bool host_has_blas =
+      std::ranges::any_of(std::array{"isamax_", "xerbla_", "lsame_", "sgemm_", "dgemm_"},
+                          [](const char* name) { return dlsym(RTLD_DEFAULT, name) != nullptr; });
+  const bool binds_to_itself = host_has_blas && has_standard_allocator();
   require_addresses(kLibraryBytes, "OpenBLAS");
   // OpenBLAS counts the cores that the loading thread may run on.
   cpu_set_t allowed = {};
