@@ -27,7 +27,8 @@ class JobTest(ProgramTest):
             BACKENDS, "01", ("init", "hosted"), ("goes-on", "ends")
         ):
             with self.subTest(backend=backend, same_host=same_host, start=start, then=then):
-                env = {"SHARDTENSOR_SAME_HOST": same_host}
+                # MPICH then uses its network within a host too, where unmatched sends show.
+                env = {"SHARDTENSOR_SAME_HOST": same_host, "MPIR_CVAR_NOLOCAL": "1"}
                 result = self.launch(HOST, "recover", backend, start, then, ranks=3, env=env)
                 self.assertEqual((result.returncode, result.stdout + result.stderr), (0, ""))
 
