@@ -74,6 +74,10 @@ class Storage : public std::enable_shared_from_this<Storage> {
   /// Shares ownership, for a transport that may touch the memory after a failure. Returns null for
   /// the storage of a small tensor, whose elements always travel inside a message's own buffer.
   std::shared_ptr<const Storage> keep_alive() const { return weak_from_this().lock(); }
+  /// Returns whether the memory lasts as long as this storage does. Borrowed memory may not.
+  bool owns_memory() const {
+    return pooled_.data() != nullptr || of_cuda_ != nullptr || owner_ != nullptr;
+  }
   /// Returns whether the memory comes from a pool and only one tensor uses it.
   bool is_private() const;
   /// Counts the library's writes, so that a gradient can tell that a saved tensor has changed.

@@ -214,7 +214,7 @@ class InstallTest(ProgramTest):
         self.assertIn("passed", report)
         # CMake has found every library that Bazel has.
         built_by_bazel = self.succeed(COMMAND, "doctor", ranks=2)
-        left_out = [re.findall(r"SHARDTENSOR_\w+", text) for text in (report, built_by_bazel)]
+        left_out = [re.findall(r"(SHARDTENSOR_\w+) \(", text) for text in (report, built_by_bazel)]
         self.assertEqual(*left_out)
 
     def test_bad_arguments_are_refused_before_the_build(self):
