@@ -152,7 +152,8 @@ void reduce_into(ReduceOp op, const Tensor& totals, const Tensor& terms) {
 void scan(const Tensor& out, const Tensor& terms, int /*dim*/, const Tensor& start) {
   const Tensor totals = start.clone();
   const Tiling tiling(
-      std::array{out.region(), terms.region(), expanded(totals.region(), out.shape())}, 0);
+      std::array<Region, 3>{out.region(), terms.region(), expanded(totals.region(), out.shape())},
+      0);
   StagingBuffer reader(start.dtype(), terms.dtype());
   StagingBuffer results(start.dtype(), out.dtype());
   const Converter writer(out.dtype(), start.dtype());
