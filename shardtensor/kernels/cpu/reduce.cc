@@ -59,7 +59,7 @@ void reduce_serially(ReduceOp op, const Region& totals, const Region& terms) {
   }
   const int64_t item = item_size(working);
   const int64_t total_item = item_size(totals.dtype);
-  Tiling tiling(std::array{expanded(totals, terms.shape), terms}, 1);
+  Tiling tiling(std::array<Region, 2>{expanded(totals, terms.shape), terms}, 1);
   const bool is_in_place =
       working == terms.dtype && tiling.step_of(1) == item && tiling.has_long_rows();
   if (is_in_place) tiling.enlarge();
