@@ -24,11 +24,14 @@ cc_library(name = "build_options", hdrs = ["options/shardtensor/build_options.h"
 """
 
 def wanted(ctx, name):
-    """Returns "ON", "OFF" or "AUTO", from the environment variable of the option `name`.
+    """Reads the option `name` from the environment.
 
     Args:
       ctx: A repository's context.
       name: The option's name without its prefix, such as "GLOO".
+
+    Returns:
+      "ON", "OFF" or "AUTO".
     """
     value = (ctx.getenv("SHARDTENSOR_" + name) or "AUTO").upper()
     if value not in ["ON", "OFF", "AUTO"]:
