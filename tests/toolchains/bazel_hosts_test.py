@@ -1,5 +1,6 @@
 """Other Bazel workspaces depend on ours, with WORKSPACE and with bzlmod."""
 
+import re
 import shutil
 
 from tests.toolchains.builds import ToolchainTest
@@ -28,6 +29,7 @@ OFFLINE = "--experimental_repository_disable_download"
 # Bazel's own tools depend on these modules, which would come from its registry.
 BAZEL_MODULES = """apple_support buildozer platforms protobuf rules_cc rules_java rules_license
 rules_proto rules_python zlib""".split()
+HOST_PLATFORM = 'use_repo(use_extension("//host:extension.bzl", "host_platform"), "host_platform")'
 RULES_CC = "".join(
     f"def {name}(**kwargs):\n    native.{name}(**kwargs)\n"
     for name in ("cc_library", "cc_toolchain", "cc_toolchain_suite")
@@ -50,11 +52,16 @@ class BazelHostsTest(ToolchainTest):
         # Bazel carries a copy of the module platforms.
         (self.folder / "empty").mkdir()
         (self.folder / "empty/WORKSPACE").touch()
-        base = self.bazel("info", "install_base", workspace=self.folder / "empty").split()[-1]
+        report = self.bazel(
+            "info", "--noenable_bzlmod", "install_base", workspace=self.folder / "empty"
+        )
+        base = re.search(r"(?m)^/.*$", report)[0]
         shutil.copytree(f"{base}/platforms", modules / "platforms")
         for name in BAZEL_MODULES:
             (modules / name).mkdir(exist_ok=True)
             (modules / name / "MODULE.bazel").write_text(f'module(name = "{name}")\n')
+        with open(modules / "platforms/MODULE.bazel", "a") as platforms:
+            platforms.write(HOST_PLATFORM)
         (modules / "rules_cc/cc").mkdir()
         (modules / "rules_cc/cc/BUILD").touch()
         (modules / "rules_cc/cc/defs.bzl").write_text(RULES_CC)

@@ -39,7 +39,7 @@ class ToolchainTest(ProgramTest):
         workspace = workspace or self.clone
         startup = [BAZEL, f"--output_base={self.folder}/bazel_{workspace.name}"]
         # Bazel leaves folders that cannot be written in, and a server.
-        self.addCleanup(run, *startup, "clean", "--expunge", cwd=workspace)
+        self.addCleanup(run, *startup, "clean", "--expunge", "--noenable_bzlmod", cwd=workspace)
         cached = ["--incompatible_strict_action_env", f"--disk_cache={CACHE}/disk"]
         return run(*startup, command, *cached, *words, cwd=workspace, errors_too=True, **env)
 
