@@ -128,18 +128,18 @@ uint64_t IndexMap::hash() const {
   return Hash().add(sum).value();
 }
 
-Reach reach_of(const IndexMap& map, const Layout& result, const Layout& source) {
+MapReach reach_of(const IndexMap& map, const Layout& result, const Layout& source) {
   bool crosses = false;
   for (int own = 0; own < source.ndim(); ++own) {
     if (source.pieces(own) == 1) continue;
     const auto found = std::ranges::find(map.dims, own, &IndexMap::Dim::source);
     const auto dim = static_cast<int>(found - map.dims.begin());
     if (found == map.dims.end() || !have_same_axes(result, dim, source, own))
-      return Reach::kOtherLayout;
+      return MapReach::kOtherLayout;
     crosses =
         crosses || !stays_within_pieces(*found, result.cut_points(dim), source.cut_points(own));
   }
-  return crosses && map.count() > 0 ? Reach::kOtherShards : Reach::kOwnShard;
+  return crosses && map.count() > 0 ? MapReach::kOtherShards : MapReach::kOwnShard;
 }
 
 Range OwnedRun::sources() const {

@@ -61,7 +61,7 @@ struct IndexMap {
 };
 
 /// Says where the ranks find the elements that a map reads.
-enum class Reach : uint8_t {
+enum class MapReach : uint8_t {
   /// Every rank holds all that its shard of the result reads.
   kOwnShard,
   /// The source is sharded along the same dimensions, but some rank reads another's shard.
@@ -70,7 +70,7 @@ enum class Reach : uint8_t {
   kOtherLayout,
 };
 
-Reach reach_of(const IndexMap& map, const Layout& result, const Layout& source);
+MapReach reach_of(const IndexMap& map, const Layout& result, const Layout& source);
 
 /// A part of a run that lies within one piece of the source.
 struct OwnedRun {

@@ -7,7 +7,7 @@ namespace {
 
 // Calls `fn(box, within)` on the boxes of the grouped shape that make up the box `merged`, and on
 // where each lies in that.
-void for_each_unmerged(const Grouping& grouping, const Box& merged,
+void for_each_unmerged(const GroupedShape& grouping, const Box& merged,
                        absl::FunctionRef<void(const Box&, const Box&)> fn) {
   if (merged.empty()) return;
   std::vector<std::vector<std::pair<Box, int64_t>>> runs(grouping.groups());
@@ -37,7 +37,7 @@ void for_each_unmerged(const Grouping& grouping, const Box& merged,
 }
 
 // Returns the least merged box that holds `box`, which is not empty.
-Box merged_hull(const Grouping& grouping, const Box& box) {
+Box merged_hull(const GroupedShape& grouping, const Box& box) {
   Box hull;
   for (int group = 0; group < grouping.groups(); ++group) {
     const Shape strides = compact_strides(grouping.part(grouping.shape, group));
@@ -50,7 +50,7 @@ Box merged_hull(const Grouping& grouping, const Box& box) {
 
 }  // namespace
 
-MergePlan plan_merge(const Grouping& grouping, const Layout& unmerged, const Layout& merged,
+MergePlan plan_merge(const GroupedShape& grouping, const Layout& unmerged, const Layout& merged,
                      const Coordinate& place) {
   const MeshTopology& topology = unmerged.topology();
   Coordinate pattern = place;

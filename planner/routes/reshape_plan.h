@@ -11,7 +11,7 @@ namespace shardtensor::internal {
 
 /// A shape whose dimensions are cut into consecutive groups. Group g is the dimensions from
 /// `bounds[g]` up to `bounds[g + 1]`. The *merged* shape has one dimension for each group.
-struct Grouping {
+struct GroupedShape {
   int groups() const { return static_cast<int>(bounds.size()) - 1; }
   int group_of(int dim) const {
     return static_cast<int>(std::ranges::upper_bound(bounds, dim) - bounds.begin()) - 1;
@@ -46,7 +46,7 @@ struct MergePlan {
 };
 
 /// Plans the move of the rank at `place` between two layouts that the same axes shard.
-MergePlan plan_merge(const Grouping& grouping, const Layout& unmerged, const Layout& merged,
+MergePlan plan_merge(const GroupedShape& grouping, const Layout& unmerged, const Layout& merged,
                      const Coordinate& place);
 
 }  // namespace shardtensor::internal

@@ -140,9 +140,9 @@ ExpressionId ExpressionGraph::apply(Function function, DType dtype,
 
 bool ExpressionGraph::check_reach(Expression& expression, const IndexMap& map,
                                   const ShardSpec& spec) {
-  const Reach reach = reach_of(map, spec.layout(), spec_of(expression.operands[0]).layout());
-  expression.communicates = reach == Reach::kOtherShards;
-  if (reach == Reach::kOtherLayout) {
+  const MapReach reach = reach_of(map, spec.layout(), spec_of(expression.operands[0]).layout());
+  expression.communicates = reach == MapReach::kOtherShards;
+  if (reach == MapReach::kOtherLayout) {
     refuse("an operand is sharded along other axes than the result");
     return false;
   }

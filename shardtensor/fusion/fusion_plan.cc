@@ -138,7 +138,7 @@ class FusionPlanner {
   bool reads_other_shards(const Grouping::Group& group, const Load::Source& source) const {
     return is_sharded_array(source.expression) &&
            reach_of(maps_[source.map], layout_of(group.domain), layout_of(source.expression)) !=
-               Reach::kOwnShard;
+               MapReach::kOwnShard;
   }
 
   // An array's patches are fetched once, for all the groups that read it. That takes as few rounds

@@ -23,7 +23,7 @@ using namespace internal;
 namespace {
 
 // The shapes have the same number of elements, which is 2 or more.
-void find_groups(Grouping& source, Grouping& target) {
+void find_groups(GroupedShape& source, GroupedShape& target) {
   int from = 0;
   int to = 0;
   for (int64_t left = source.shape.numel(); left > 1;) {
@@ -38,8 +38,8 @@ void find_groups(Grouping& source, Grouping& target) {
 }
 
 // Returns the lengths of a merged group's pieces, if each is a piece of the layout.
-std::optional<std::vector<int64_t>> merged_lengths(const Layout& layout, const Grouping& grouping,
-                                                   int group) {
+std::optional<std::vector<int64_t>> merged_lengths(const Layout& layout,
+                                                   const GroupedShape& grouping, int group) {
   const int leading = grouping.leading_dim(group);
   for (int dim = grouping.bounds[group]; dim < grouping.bounds[group + 1]; ++dim) {
     if (dim != leading && layout.pieces(dim) > 1) return std::nullopt;
@@ -51,8 +51,8 @@ std::optional<std::vector<int64_t>> merged_lengths(const Layout& layout, const G
 
 // Moves the elements from `shaped` to `merged`, or back, in one round. The same axes shard both,
 // and the shard of `merged` is compact.
-void move_between(const Grouping& grouping, const ShardTensor& shaped, const ShardTensor& merged,
-                  bool is_merging) {
+void move_between(const GroupedShape& grouping, const ShardTensor& shaped,
+                  const ShardTensor& merged, bool is_merging) {
   const Layout& by_dims = shaped.spec().layout();
   const Layout& by_groups = merged.spec().layout();
   permit_communication([&] {
@@ -74,7 +74,8 @@ void move_between(const Grouping& grouping, const ShardTensor& shaped, const Sha
 }
 
 // Chooses the target dimension for the axes that shard each group of the source.
-ShardSpec target_spec(const ShardSpec& spec, const Grouping& source, const Grouping& target) {
+ShardSpec target_spec(const ShardSpec& spec, const GroupedShape& source,
+                      const GroupedShape& target) {
   SpecBuilder builder(replicated_spec(spec.mesh(), target.shape));
   builder.placements = spec.placements();
   for (int group = 0; group < source.groups(); ++group) {
@@ -106,8 +107,8 @@ ShardTensor reshaped_values(const ShardTensor& x, const Shape& shape) {
     return from_part(replicated_spec(x.mesh(), shape), x.dtype(),
                      [&] { return reshaped(part.clone(), shape); });
   }
-  Grouping source = {x.shape()};
-  Grouping target = {shape};
+  GroupedShape source = {x.shape()};
+  GroupedShape target = {shape};
   find_groups(source, target);
   const ShardSpec spec = target_spec(x.spec(), source, target);
 
