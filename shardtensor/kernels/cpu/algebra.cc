@@ -1,3 +1,4 @@
+#include <cmath>
 #include <complex>
 #include <string>
 #include <vector>
@@ -100,8 +101,13 @@ class OpenBlas final : public Algebra {
     if (!can_use_openblas()) return plain_algebra().cholesky(s);
     static const Routines<Potrf> kPotrf("", "potrf_");
     kPotrf.with(s.dtype, [&]<typename T>(T, Potrf* potrf) {
-      for (int64_t index = 0; index < s.batch; ++index)
-        potrf("L", &s.n, matrix_at<T>(s.a, index * s.n, s.n), &s.n, &s.failures[index], 1);
+      for (int64_t index = 0; index < s.batch; ++index) {
+        T* factor = matrix_at<T>(s.a, index * s.n, s.n);
+        potrf("L", &s.n, factor, &s.n, &s.failures[index], 1);
+        // LAPACK fails on a NaN, but OpenBLAS passes it on, as far as the last element.
+        if (s.n > 0 && std::isnan(std::real(factor[int64_t{s.n} * s.n - 1])))
+          s.failures[index] = s.n;
+      }
     });
   }
 

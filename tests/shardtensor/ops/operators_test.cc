@@ -274,6 +274,15 @@ TEST_CASE("errors name the operator and both operands, and leave the mesh usable
   });
 }
 
+TEST_CASE("cholesky refuses a matrix with NaN", "[ranks]") {
+  on_ranks({1, 2}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const ShardSpec spec(mesh, {2, 2}, {Replicate()});
+    EXPECT_ERROR(cholesky(sharded({NAN, 0, 0, 1}, spec)), "not positive definite");
+    EXPECT_ERROR(cholesky(sharded({4, NAN, NAN, 1}, spec)), "not positive definite");
+  });
+}
+
 TEST_CASE("a plain Tensor is replicated, and bfloat16 is a half", "[ranks][devices]") {
   on_ranks({1, 3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
