@@ -15,12 +15,6 @@ std::string host_name() {
   return name.data();
 }
 
-cpu_set_t allowed_cores() {
-  cpu_set_t allowed = {};
-  sched_getaffinity(0, sizeof allowed, &allowed);
-  return allowed;
-}
-
 std::string host_identity() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;

@@ -1,15 +1,10 @@
 #pragma once
 
-#include <sched.h>
-
 #include <string>
 
 namespace shardtensor::internal {
 
 std::string host_name();
-
-/// Returns the cores that this thread may run on.
-cpu_set_t allowed_cores();
 
 /// Returns a text that is equal in two processes exactly if they can reach each other over
 /// loopback. Such processes are on the same *host*.

@@ -11,6 +11,7 @@
 
 #include "shardtensor/base/memory/control_group.h"
 #include "shardtensor/base/memory/pool.h"
+#include "shardtensor/base/util/affinity.h"
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/collectives/bootstrap/host.h"
 #include "shardtensor/collectives/metadata.h"
@@ -44,7 +45,7 @@ std::vector<int> count_sharers(ProcessGroup& world_group, const char* operation,
 }  // namespace
 
 int share_of_cores(ProcessGroup& world_group, const char* operation, const std::string& root) {
-  const cpu_set_t allowed = allowed_cores();
+  const cpu_set_t allowed = cores_of_rank();
   std::vector<uint64_t> resources = {
       Hash().add_all(host_name()).add_all(std::as_bytes(std::span(&allowed, 1))).value()};
   std::vector<double> cores = {static_cast<double>(CPU_COUNT(&allowed))};

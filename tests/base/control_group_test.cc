@@ -5,7 +5,7 @@
 #include <filesystem>
 
 #include "shardtensor/base/memory/pool.h"
-#include "shardtensor/collectives/bootstrap/host.h"
+#include "shardtensor/base/util/affinity.h"
 #include "shardtensor/collectives/bootstrap/host_shares.h"
 #include "shardtensor/collectives/world_state.h"
 #include "tests/support/ranks.h"
@@ -158,7 +158,7 @@ TEST_CASE("the pool gives up its cache when a control group fills, and then refu
 }
 
 TEST_CASE("ranks divide the CPU quotas of the control groups that they share") {
-  const cpu_set_t allowed = internal::allowed_cores();
+  const cpu_set_t allowed = internal::cores_of_rank();
   const int cores = CPU_COUNT(&allowed);
   for (const bool is_v2 : {false, true}) {
     const FakeGroups groups(is_v2);

@@ -2,7 +2,8 @@
 // lacks a library or an option.
 //
 //   algebra STEP...        checks products and solvers at each STEP that is "solve", does one
-//                          product at "multiply", and loads any other STEP as a global library
+//                          product at "multiply", prints the most cores that a thread may run on at
+//                          "cores", and loads any other STEP as a global library
 //   fftw-threads           transforms before and after giving FFTW three threads
 //   fftw-cleanup           transforms before and after `fftw_cleanup`
 //   pages                  prints the page faults of each thread but the first: for a fresh tensor,
@@ -11,9 +12,11 @@
 //                          then that and an operator together
 
 #include <dlfcn.h>
+#include <sched.h>
 #include <shardtensor/shardtensor.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <complex>
 #include <cstdlib>
 #include <filesystem>
@@ -105,12 +108,25 @@ void check_algebra(const st::DeviceMesh& mesh) {
   }
 }
 
+void print_most_cores() {
+  int most = 0;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    cpu_set_t cores = {};
+    sched_getaffinity(std::stoi(task.path().filename()), sizeof cores, &cores);
+    most = std::max(most, CPU_COUNT(&cores));
+  }
+  std::cout << most << "\n";
+}
+
 void run_algebra_step(const st::DeviceMesh& mesh, const std::string& step) {
   if (step == "solve") {
     check_algebra(mesh);
   } else if (step == "multiply") {
     const st::ShardTensor a = noise(mesh, {4, 4}, st::DType::kFloat64);
     st::matmul(a, a);
+  } else if (step == "cores") {
+    skip_without(st::internal::OptionalPart::kOpenblas);
+    print_most_cores();
   } else {
     load_globally(step);
   }

@@ -27,6 +27,11 @@ class DoctorTest(ProgramTest):
             figures = re.search(r"latency ([\d.]+) us, bandwidth ([\d.]+) GB/s", part)
             self.assertGreater(min(map(float, figures.groups())), 0)
 
+    def test_a_library_that_cannot_be_loaded_is_named(self):
+        (self.folder / "libopenblas.so.0").write_text("This is no library.")
+        report = self.succeed(COMMAND, "doctor", env={"LD_LIBRARY_PATH": str(self.folder)})
+        self.assertRegex(report, "cannot load OpenBLAS|SHARDTENSOR_OPENBLAS")
+
     def test_one_backend(self):
         report = self.succeed(COMMAND, "doctor", "--backend", "mpi", ranks=2)
         self.assertEqual(re.findall(r"(?m)^backend (\w+)", report), ["mpi"])

@@ -37,6 +37,8 @@ constexpr const char* kUsage =
 constexpr std::array<int64_t, 2> kCheckedLengths = {8, 1 << 20};
 constexpr int64_t kLargeMessage = 16 << 20;
 constexpr size_t kMaxHostsMeasured = 16;
+// Gloo connects every pair of ranks, and runs out of ports in jobs that MPI handles well.
+constexpr int kMostRanksToTryGloo = 256;
 
 void print(const World& world, const std::string& text) {
   if (world.rank() != 0) return;
@@ -153,7 +155,9 @@ void examine(const World& world, Backend backend, const Site& site) {
 
 void doctor(World& world) {
   const std::string asked = absl::GetFlag(FLAGS_backend);
-  const Backend first_offered = has_backend(Backend::kGloo) ? Backend::kGloo : Backend::kMpi;
+  const bool is_too_large = world.state().is_on_mpi() && world.size() > kMostRanksToTryGloo;
+  const Backend first_offered =
+      has_backend(Backend::kGloo) && !is_too_large ? Backend::kGloo : Backend::kMpi;
   std::vector<Backend> backends = {asked.empty() ? first_offered : parse_backend(asked)};
   if (asked.empty() && first_offered != Backend::kMpi && world.state().is_on_mpi())
     backends.push_back(Backend::kMpi);

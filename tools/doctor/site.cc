@@ -15,9 +15,11 @@
 #include <fstream>
 #include <map>
 
+#include "shardtensor/base/error.h"
 #include "shardtensor/base/gpu/driver.h"
 #include "shardtensor/base/memory/memory_limits.h"
 #include "shardtensor/base/optional_parts.h"
+#include "shardtensor/base/util/affinity.h"
 #include "shardtensor/base/version.h"
 #include "shardtensor/build_options.h"
 #include "shardtensor/collectives/bootstrap/host.h"
@@ -25,6 +27,7 @@
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/kernels/cpu/line_fft.h"
+#include "shardtensor/kernels/cpu/openblas.h"
 
 #if SHARDTENSOR_WITH_GLOO
 #include <gloo/config.h>
@@ -85,8 +88,20 @@ std::string parts_left_out() {
   for (const internal::BuildOption& option : internal::build_options()) {
     if (!option.is_on) parts.push_back(absl::StrCat(option.name, " (", option.provides, ")"));
   }
-  if (has_part(internal::OptionalPart::kFftw) && !internal::cpu::can_use_fftw())
-    parts.emplace_back("FFTW, which is built in but cannot be loaded with dlmopen");
+  // These two libraries are loaded at their first use, so a host may turn out to lack them.
+  const auto try_loading = [&](internal::OptionalPart part, const char* name, bool (*can_use)(),
+                               const char* reason) {
+    try {
+      if (has_part(part) && !can_use())
+        parts.push_back(absl::StrCat(name, ", which is built in but ", reason));
+    } catch (const Error& error) {
+      parts.push_back(absl::StrCat(name, ", which is built in but fails: ", error.what()));
+    }
+  };
+  try_loading(internal::OptionalPart::kFftw, "FFTW", internal::cpu::can_use_fftw,
+              "cannot be loaded with dlmopen");
+  try_loading(internal::OptionalPart::kOpenblas, "OpenBLAS", internal::cpu::can_use_openblas,
+              "meets a BLAS with 64-bit integers");
   return parts.empty() ? "nothing" : absl::StrJoin(parts, "\n          ");
 }
 
@@ -126,8 +141,7 @@ std::string limits() {
 }
 
 std::string hardware() {
-  cpu_set_t allowed = {};
-  sched_getaffinity(0, sizeof allowed, &allowed);
+  const cpu_set_t allowed = internal::cores_of_rank();
   const double bytes = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   return absl::StrFormat(
       "  interfaces  %s\n%s  devices     cpu (%s%d cores, of which its first rank may use %d, %.1f "

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "shardtensor/base/util/affinity.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/collectives/bootstrap/host.h"
@@ -125,7 +126,7 @@ std::unique_ptr<ShmContext> ShmContext::connect(ProcessGroup& world_group, const
   own->mailbox_ = file.map(0, bytes, /*is_writable=*/true);
   Access own_access = {.mailboxes = own->mailbox_ != nullptr};
   const std::vector<Address> addresses = gather_values(
-      world_group, operation, Address{file.name(), own->mailbox_.get(), allowed_cores()});
+      world_group, operation, Address{file.name(), own->mailbox_.get(), cores_of_thread()});
   cpu_set_t cores = {};
   for (const int rank : ranks) CPU_OR(&cores, &cores, &addresses[rank].cores);
   own->is_oversubscribed_ = std::ssize(ranks) > CPU_COUNT(&cores);

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <mutex>
 
+#include "shardtensor/base/util/affinity.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/io/checkpoint.h"
 #include "shardtensor/io/errors.h"
@@ -43,10 +44,12 @@ BackgroundSave* find_pending_save(absl::FunctionRef<bool(const BackgroundSave*)>
 
 BackgroundSave::BackgroundSave(std::unique_ptr<CheckpointWrite> write, Snapshot snapshot)
     : normalized_path_(normalized_path(write->path)), write_(std::move(write)) {
-  writing_ =
-      std::async(std::launch::async, [to = write_.get(), all = std::move(snapshot)]() mutable {
-        for (auto& [name, chunks] : all) to->write(name, std::exchange(chunks, {}));
-      });
+  start_unbound_threads([&] {
+    writing_ =
+        std::async(std::launch::async, [to = write_.get(), all = std::move(snapshot)]() mutable {
+          for (auto& [name, chunks] : all) to->write(name, std::exchange(chunks, {}));
+        });
+  });
   // This handler is registered after the world's own, and so runs before MPI is finalised.
   [[maybe_unused]] static const int kRegistered = std::atexit(publish_at_exit);
   const std::lock_guard lock(pending_saves().mutex);

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <thread>
 
+#include "shardtensor/base/util/affinity.h"
 #include "shardtensor/io/data/reader_state.h"
 
 namespace shardtensor::internal {
@@ -15,8 +16,10 @@ namespace shardtensor::internal {
 class ReadingThreads {
  public:
   explicit ReadingThreads(int count) {
-    while (std::ssize(threads_) < count)
-      threads_.emplace_back([this](const std::stop_token& stop) { work(stop); });
+    start_unbound_threads([&] {
+      while (std::ssize(threads_) < count)
+        threads_.emplace_back([this](const std::stop_token& stop) { work(stop); });
+    });
   }
 
   std::future<HostSample> submit(std::function<HostSample()> read) {

@@ -6,6 +6,7 @@
 #include <thread>
 #include <vector>
 
+#include "shardtensor/base/util/affinity.h"
 #include "shardtensor/kernels/cpu/threads.h"
 
 namespace shardtensor::internal {
@@ -47,7 +48,9 @@ void for_each_on_threads(int64_t count, int64_t bytes, absl::FunctionRef<void(in
   };
   {
     std::vector<std::jthread> workers;
-    while (std::ssize(workers) + 1 < threads) workers.emplace_back(work);
+    start_unbound_threads([&] {
+      while (std::ssize(workers) + 1 < threads) workers.emplace_back(work);
+    });
     work();
   }
   if (failure) std::rethrow_exception(failure);

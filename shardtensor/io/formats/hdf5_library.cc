@@ -217,7 +217,8 @@ void fail_hdf5() {
   H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, collect, &reasons);
   if (!reasons.empty() && tells_of_newer_format(reasons[0])) {
     fail_io(
-        "has a newer format than this program's HDF5 %s can read (%s); use a later HDF5, or write "
+        "is damaged, or has a newer format than this program's HDF5 %s can read (%s); if it is "
+        "whole, use a later HDF5, or write "
         "the file in an earlier format",
         bound_hdf5().release, in_quotes(reasons[0]));
   }

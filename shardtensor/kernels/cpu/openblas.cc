@@ -20,6 +20,7 @@
 #include "shardtensor/base/memory/memory_limits.h"
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/base/optional_parts.h"
+#include "shardtensor/base/util/affinity.h"
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/kernels/cpu/threads.h"
 
@@ -30,7 +31,7 @@ constexpr const char* kLibraryName = "libopenblas.so.0";
 // This covers the library with its kernels for all processors, and the Fortran runtime.
 constexpr int64_t kLibraryBytes = 64 << 20;
 // BUFFER_SIZE is 128 MiB on x86-64, and less on Arm.
-constexpr int64_t kBufferBytes = 129 << 20;
+constexpr int64_t kBlasBufferBytes = 129 << 20;
 // OpenBLAS's threaded routines allocate tables of tasks, and call `exit` if they cannot.
 constexpr int64_t kTableBytes = 3 << 20;
 
@@ -68,17 +69,16 @@ BlasLibrary load() {
   const bool binds_to_itself = host_has_blas && has_standard_allocator();
   require_addresses(kLibraryBytes, "OpenBLAS");
   // OpenBLAS counts the cores that the loading thread may run on.
-  cpu_set_t allowed = {};
-  const bool is_narrowed =
-      address_limit() != kNoLimit && sched_getaffinity(0, sizeof allowed, &allowed) == 0;
-  if (is_narrowed) {
-    cpu_set_t current = {};
-    CPU_SET(sched_getcpu(), &current);
-    sched_setaffinity(0, sizeof current, &current);
+  cpu_set_t cores = cores_of_rank();
+  if (address_limit() != kNoLimit) {
+    cores = {};
+    CPU_SET(sched_getcpu(), &cores);
   }
-  // Lazy binding would reach a BLAS that the host loads later.
-  void* library = dlopen(kLibraryName, RTLD_NOW | (binds_to_itself ? RTLD_DEEPBIND : 0));
-  if (is_narrowed) sched_setaffinity(0, sizeof allowed, &allowed);
+  void* library = nullptr;
+  run_on_cores(cores, [&] {
+    // Lazy binding would reach a BLAS that the host loads later.
+    library = dlopen(kLibraryName, RTLD_NOW | (binds_to_itself ? RTLD_DEEPBIND : 0));
+  });
   if (library == nullptr) {
     fail(ErrorCode::kUnavailable,
          "cannot load OpenBLAS (%s); install it, or add its folder to LD_LIBRARY_PATH", dlerror());
@@ -113,9 +113,13 @@ class BlasState {
       hosts_threads_ = get_threads_();
       started_ = std::max(started_, hosts_threads_);
       if (is_limited)
-        threads = threads_within_address_limit(threads, kBufferBytes + thread_stack_bytes());
+        threads = threads_within_address_limit(threads, kBlasBufferBytes + thread_stack_bytes());
       if (is_limited || !has_callers_buffer_) reserve_for(threads);
-      if (threads != hosts_threads_) set_threads_(threads);
+      if (threads > started_) {
+        start_unbound_threads([&] { set_threads_(threads); });
+      } else if (threads != hosts_threads_) {
+        set_threads_(threads);
+      }
       started_ = std::max(started_, threads);
     }
     ++users_;
@@ -135,7 +139,7 @@ class BlasState {
   void reserve_for(int threads) {
     const int added = std::max(threads - started_, 0);
     const int missing = added + (has_callers_buffer_ ? 0 : 1);
-    require_addresses(missing * kBufferBytes + added * thread_stack_bytes() + kTableBytes,
+    require_addresses(missing * kBlasBufferBytes + added * thread_stack_bytes() + kTableBytes,
                       "OpenBLAS's buffers");
     if (missing == 0 || take_buffer_ == nullptr || free_buffer_ == nullptr) return;
     std::vector<void*> buffers(added + 1);

@@ -50,3 +50,11 @@ class GuestTest(ProgramTest):
     def test_the_first_tensor_of_a_program_already_has_the_ranks_threads(self):
         first, after_an_operator = self.run_guest("first-tensor").split()
         self.assertEqual(first, after_an_operator)
+
+    def test_binding_threads_to_cores_does_not_lower_their_number(self):
+        bound = self.run_guest("first-tensor", env={"OMP_PROC_BIND": "true"})
+        self.assertEqual(bound, self.run_guest("first-tensor"))
+
+    def test_the_threads_of_openblas_are_not_bound_to_the_main_threads_core(self):
+        bound = self.run_guest("algebra", "solve", "cores", env={"OMP_PROC_BIND": "true"})
+        self.assertEqual(int(bound), len(os.sched_getaffinity(0)))
