@@ -33,8 +33,7 @@ endforeach()
 # OpenBLAS is loaded at its first use, so it is not linked.
 target_link_libraries(shardtensor_core PUBLIC ${core_libraries} shardtensor_OPENBLAS_headers)
 file(RELATIVE_PATH lib_from_bin "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
-set_source_files_properties(base/gpu/load.cc PROPERTIES
-  COMPILE_DEFINITIONS SHARDTENSOR_LIB_FROM_BIN="${lib_from_bin}")
+target_compile_definitions(shardtensor_core PRIVATE SHARDTENSOR_LIB_FROM_BIN="${lib_from_bin}")
 # See checked_new in out_of_memory.cc.
 target_link_options(shardtensor_core INTERFACE LINKER:--wrap=_Znwm)
 

@@ -154,9 +154,9 @@ void sweep(int steps, const std::string& only) {
       mmap(nullptr, sizeof(double), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   for (const auto& [name, make] : cases()) {
     if (!name.starts_with(only)) continue;
-    const auto status_with = [&make = make, outcome](int64_t spare) {
+    const auto status_with = [&maker = make, outcome](int64_t spare) {
       const pid_t child = fork();
-      if (child == 0) run_case(make, spare, outcome);
+      if (child == 0) run_case(maker, spare, outcome);
       int status = -1;
       waitpid(child, &status, 0);
       return status;

@@ -32,7 +32,7 @@ int main(int argc, char** argv) {
   attempt([&] { st::DeviceMesh(world, {-1}, {.backend = st::Backend::kGloo}); });
   attempt([&] { st::DeviceMesh(world, {-1}, {.backend = st::Backend::kNccl}); });
   attempt([&] { st::save("x.zarr", x); });
-  attempt([&] { st::to_dlpack(x.local()); });
+  attempt([&] { return st::to_dlpack(x.local()); });
   return sum(x).item<int>() == 10 ? 0 : 1;
 }
 """

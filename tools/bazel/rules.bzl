@@ -19,9 +19,12 @@ _COPTS = [
     "-Wold-style-cast",
     # A file that tests an option without including build_options.h would take it to be off.
     "-Wundef",
+] + select({
+    # Clang 19 reports a deprecated call inside libstdc++ 12's stable_sort.
+    Label("//tools/bazel:clang"): ["-Wno-deprecated-declarations"],
     # GCC 12 misfires on `"text" + std::string` (GCC bug 105329).
-    "-Wno-restrict",
-]
+    "//conditions:default": ["-Wno-restrict"],
+})
 
 # Bazel's default mode does not optimise, and another workspace may well be in it.
 _OPTIMISE = select({

@@ -36,6 +36,8 @@ def wanted(ctx, name):
     value = (ctx.getenv("SHARDTENSOR_" + name) or "AUTO").upper()
     if value not in ["ON", "OFF", "AUTO"]:
         fail("SHARDTENSOR_%s is \"%s\"; set it to ON, OFF or AUTO" % (name, value))
+    if value == "AUTO" and (ctx.getenv("SHARDTENSOR_AUTO") or "").upper() == "OFF":
+        return "OFF"
     return value
 
 def leave_out(ctx, name, reason):

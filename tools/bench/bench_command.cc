@@ -35,7 +35,7 @@ ABSL_FLAG(std::string, report, "",
 namespace shardtensor::tools {
 namespace {
 
-constexpr const char* kUsage =
+constexpr const char* kBenchUsage =
     "usage: mpirun -n 2 shardtensor bench [OPTIONS]\n"
     "Times shardtensor beside hand-written code. Targets are for the default size on 2 ranks, or "
     "on 4 with --only memory.";
@@ -168,7 +168,7 @@ void bench(World& world) {
 }  // namespace
 
 int bench_command(int argc, char** argv) {
-  return examples::run_program(examples::WorldKind::kLaunched, argc, argv, kUsage, bench);
+  return examples::run_program(examples::WorldKind::kLaunched, argc, argv, kBenchUsage, bench);
 }
 
 }  // namespace shardtensor::tools

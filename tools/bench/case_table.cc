@@ -51,12 +51,10 @@ std::vector<Case> training_cases(int64_t size) {
   const int64_t side = internal::ceil_div(size, 128) * 4;
   const std::vector<Comparison> speed_up = {{kOursMpi, kOneRank}, {kOursGloo, kOneRank}};
   std::vector<Case> cases;
-#if SHARDTENSOR_WITH_FFTW
   const int64_t rows = std::max<int64_t>(8640 * size / kTargetSize, 1000);
   cases.push_back({absl::StrFormat("FITS epoch, 7x%d float32", rows),
                    [=](const BenchContext& context) { return time_fits(context, rows); },
                    speed_up});
-#endif
   cases.push_back({absl::StrFormat("U-Net step, 8x1x%dx%d float32", side, side),
                    [=](const BenchContext& context) { return time_unet(context, side); },
                    speed_up});

@@ -23,7 +23,7 @@ namespace {
 
 using TimedFunction = std::function<void()>;
 
-constexpr const char* kUsage =
+constexpr const char* kGpuUsage =
     "usage: shardtensor bench-gpu [OPTIONS]\n"
     "Times the CUDA kernels beside a device-to-device copy and, on several ranks, moves over NCCL.";
 
@@ -115,7 +115,7 @@ void time_calls(const DeviceMesh& mesh, const Tensor& matrix) {
   }
 }
 
-void bench(World& world) {
+void gpu_bench(World& world) {
   const int64_t side = absl::GetFlag(FLAGS_side);
   if (side < 64 || side > 65536 || side % 32 != 0 || absl::GetFlag(FLAGS_samples) < 1) {
     internal::fail_argument(
@@ -140,7 +140,7 @@ void bench(World& world) {
 }  // namespace
 
 int gpu_bench_command(int argc, char** argv) {
-  return examples::run_program(examples::WorldKind::kLaunched, argc, argv, kUsage, bench);
+  return examples::run_program(examples::WorldKind::kLaunched, argc, argv, kGpuUsage, gpu_bench);
 }
 
 }  // namespace shardtensor::tools

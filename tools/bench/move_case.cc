@@ -27,7 +27,7 @@ float term(int64_t row, int64_t column, int rank) {
   return static_cast<float>((row * 31 + column * 7 + rank) % 1009);
 }
 
-int calls_for(int64_t side) {
+int moves_per_round(int64_t side) {
   return static_cast<int>(std::clamp<int64_t>((1 << 22) / (side * side), 1, 200));
 }
 
@@ -197,12 +197,13 @@ Times time_move(const BenchContext& context, MoveKind kind, int64_t side) {
 #if SHARDTENSOR_WITH_GLOO
   if (kind != MoveKind::kPToS0) variants.push_back(move.plain(kPlainGloo, &MoveCase::with_gloo));
 #endif
-  return run_benchmark(variants, context.rounds, calls_for(side));
+  return run_benchmark(variants, context.rounds, moves_per_round(side));
 }
 
 Times time_move_against_mpi(const BenchContext& context, MoveKind kind, int64_t side, Input input) {
   const int rounds = side > 4096 ? (context.rounds + 2) / 3 : context.rounds;
-  return run_benchmark(MoveCase(context, kind, side, input).against_mpi(), rounds, calls_for(side));
+  return run_benchmark(MoveCase(context, kind, side, input).against_mpi(), rounds,
+                       moves_per_round(side));
 }
 
 }  // namespace shardtensor::tools

@@ -9,8 +9,11 @@ namespace {
 
 constexpr int64_t kGhosts = kWaveRadius;
 
-// Both of these x86-64 levels have fused multiply-adds, which this file may use.
-#ifdef __x86_64__
+// All of these targets have fused multiply-adds, which this file may use. GCC 11 cannot choose
+// among the levels of x86-64.
+#if defined(__x86_64__) && __GNUC__ == 11
+__attribute__((target_clones("avx512f", "fma", "default")))
+#elif defined(__x86_64__)
 __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
 #endif
 void update_plane(float* __restrict next, const float* __restrict u, const float* __restrict before,

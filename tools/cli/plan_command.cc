@@ -27,7 +27,7 @@ namespace {
 
 using internal::fail_argument;
 
-constexpr const char* kUsage =
+constexpr const char* kPlanUsage =
     "usage: shardtensor plan --shape 48x48 --mesh 2x2 --from S0,S1 --to S1,S0 [OPTIONS]\n"
     "Shows who holds what before and after a redistribution, and its steps, messages, bytes and "
     "memory.";
@@ -90,7 +90,7 @@ void plan(World& /*alone*/) {
 }  // namespace
 
 int plan_command(int argc, char** argv) {
-  return examples::run_program(examples::WorldKind::kAlone, argc, argv, kUsage, plan,
+  return examples::run_program(examples::WorldKind::kAlone, argc, argv, kPlanUsage, plan,
                                {__FILE__, backend_flag_file()});
 }
 

@@ -26,8 +26,8 @@ function(shardtensor_write_build_options)
   file(CONFIGURE OUTPUT "${shardtensor_include}/shardtensor/build_options.h" CONTENT "${text}")
 endfunction()
 
-# Gives a source the flags that the BUILD.bazel of its folder gives it, where the reasons are.
-function(shardtensor_set_flags source)
+# Gives `file` the flags that the BUILD.bazel of its folder gives `source`, where the reasons are.
+function(shardtensor_set_flags file source)
   set(optimize "$<$<NOT:$<CONFIG:Debug,MinSizeRel,None>>:-O3>")
   if(source MATCHES "^base/")
     set(flags ${optimize} -fno-plt)
@@ -42,35 +42,48 @@ function(shardtensor_set_flags source)
   else()
     return()
   endif()
-  set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "${flags}")
+  set_source_files_properties("${file}" PROPERTIES COMPILE_OPTIONS "${flags}")
 endfunction()
 
-# Groups the `sources` of each folder, to be compiled 8 to a file, and puts them in that order. Most
-# of the time to compile one goes on its headers.
+# Sets `files` to what has to be compiled for `sources`. Those of one folder are joined, 8 to a
+# file, since most of the time to compile one goes on its headers. CMake's own unity builds would
+# leave out every source that has flags.
 function(shardtensor_batch_sources)
   set(first "")
   set(last "")
+  set(files "")
   foreach(source IN LISTS sources)
-    # Files with a using-directive come last, so that it cannot reach a file that lacks it.
-    file(STRINGS "${source}" directives REGEX "^using namespace")
-    if(directives)
+    file(STRINGS "${source}" directives REGEX "^using namespace|^#define HWY_TARGET_INCLUDE")
+    # Bazel does not join these either.
+    if(directives MATCHES HWY OR source MATCHES
+        "^(collectives/transports/|shardtensor/kernels/cuda/|tools/bench/wave_|examples/)")
+      list(APPEND files "${source}")
+      shardtensor_set_flags("${source}" "${source}")
+    elseif(directives)
+      # Files with a using-directive come last, so that it cannot reach a file that lacks it.
       list(APPEND last "${source}")
     else()
       list(APPEND first "${source}")
     endif()
   endforeach()
+  set(batches "")
   foreach(source IN LISTS first last)
-    # Private names may clash in these folders, which Bazel does not batch either.
-    if(NOT source MATCHES "^(base|collectives/transports|shardtensor/kernels/[^/]*|tools|examples)/")
-      cmake_path(GET source PARENT_PATH folder)
-      string(MAKE_C_IDENTIFIER "${folder}" folder)
-      list(LENGTH in_${folder} count)
-      list(APPEND in_${folder} "${source}")
-      math(EXPR batch "${count} / 8")
-      set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${folder}_${batch}")
-    endif()
+    cmake_path(GET source PARENT_PATH folder)
+    list(LENGTH in_${folder} count)
+    list(APPEND in_${folder} "${source}")
+    math(EXPR index "${count} / 8")
+    list(APPEND batches "${folder}/batch_${index}")
+    string(APPEND text_${folder}/batch_${index} "#include \"${PROJECT_SOURCE_DIR}/${source}\"\n")
   endforeach()
-  set(sources ${first} ${last} PARENT_SCOPE)
+  list(REMOVE_DUPLICATES batches)
+  foreach(batch IN LISTS batches)
+    set(file "${PROJECT_BINARY_DIR}/batches/${batch}.cc")
+    set(text "${text_${batch}}")
+    file(CONFIGURE OUTPUT "${file}" CONTENT "@text@" @ONLY)
+    list(APPEND files "${file}")
+    shardtensor_set_flags("${file}" "${batch}")
+  endforeach()
+  set(files "${files}" PARENT_SCOPE)
 endfunction()
 
 # shardtensor_objects(TARGET PATH... [EXCLUDE REGEX]) compiles the given files, and every source
@@ -82,15 +95,12 @@ function(shardtensor_objects target)
   if(arg_EXCLUDE)
     list(FILTER sources EXCLUDE REGEX "${arg_EXCLUDE}")
   endif()
-  foreach(source IN LISTS sources)
-    shardtensor_set_flags("${source}")
-  endforeach()
   shardtensor_batch_sources()
 
-  add_library(${target} OBJECT ${sources})
+  add_library(${target} OBJECT ${files})
   set_target_properties(${target} PROPERTIES CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON
     CXX_EXTENSIONS OFF CXX_SCAN_FOR_MODULES OFF CXX_VISIBILITY_PRESET default
-    POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+    POSITION_INDEPENDENT_CODE ON UNITY_BUILD OFF)
   target_include_directories(${target} PRIVATE "${shardtensor_include}")
   target_compile_definitions(${target} PRIVATE SHARDTENSOR_VERSION="${PROJECT_VERSION}")
   # A host's flags, or its compiler's defaults, may ask for fast maths, which breaks the checks for

@@ -14,7 +14,7 @@ using internal::Pattern;
 using internal::ProcessGroup;
 using internal::Region;
 
-constexpr internal::Signature kCall = {.operation = "doctor"};
+constexpr internal::Signature kCheckCall = {.operation = "doctor"};
 constexpr int kAll = -1;
 
 // Makes the data that one rank sends to another. Its length is uneven, and its values tell where it
@@ -59,9 +59,9 @@ int last(const ProcessGroup& group) { return group.size() - 1; }
 bool barrier(ProcessGroup& group, int64_t /*length*/) {
   constexpr std::chrono::milliseconds kPause{20};
   const auto began = std::chrono::steady_clock::now();
-  internal::barrier(group, kCall);
+  internal::barrier(group, kCheckCall);
   if (group.rank() == last(group)) std::this_thread::sleep_for(kPause);
-  internal::barrier(group, kCall);
+  internal::barrier(group, kCheckCall);
   return std::chrono::steady_clock::now() - began >= kPause * 0.9;
 }
 
@@ -69,15 +69,15 @@ bool broadcast(ProcessGroup& group, int64_t length) {
   const Payloads payloads(group, length);
   const int root = last(group);
   const Tensor data = group.rank() == root ? payloads.between(root, 0) : payloads.blank(0);
-  internal::broadcast(group, kCall, root, data.region());
+  internal::broadcast(group, kCheckCall, root, data.region());
   return payloads.matches(data, root, 0);
 }
 
 bool all_reduce(ProcessGroup& group, int64_t length) {
   const Payloads payloads(group, length);
   const Tensor total = payloads.blank(0);
-  internal::all_reduce(group, kCall, ReduceOp::kSum, payloads.between(group.rank(), 0).region(),
-                       total.region());
+  internal::all_reduce(group, kCheckCall, ReduceOp::kSum,
+                       payloads.between(group.rank(), 0).region(), total.region());
   return payloads.matches(total, kAll, 0);
 }
 
@@ -99,7 +99,7 @@ class CheckedPlan {
   }
 
   bool passes() {
-    execute(group_, kCall, plan_, arrays_);
+    execute(group_, kCheckCall, plan_, arrays_);
     return std::ranges::all_of(expected_, [&](const Expected& payload) {
       return payloads_.matches(payload.tensor, payload.from, payload.to);
     });

@@ -11,6 +11,8 @@ missing_packages() {
     [[ $name =~ ^($1)$ ]] || continue
     option=SHARDTENSOR_$name
     has_package "$package" || [[ ${!option-} == [Oo][Ff][Ff] ]] && continue
+    [[ $name == [[:upper:]]* && ${SHARDTENSOR_AUTO-} == [Oo][Ff][Ff] && ${!option-} != [Oo][Nn] ]] &&
+      continue
     # Debian's FFTW-MPI would bring Open MPI, and make that the system's MPI.
     [[ $name == FFTW_MPI ]] && ! has_package libopenmpi-dev && continue
     "$FIND_LIBRARY" "$name" &>/dev/null || echo "$package"

@@ -13,7 +13,7 @@
 namespace shardtensor::internal::cpu {
 namespace {
 
-constexpr int64_t kLanes = 16;
+constexpr int64_t kDeviationLanes = 16;
 // This limit bounds the rounding error of a sum, and lets threads share a long row.
 constexpr int64_t kLongestRun = 1 << 15;
 
@@ -42,7 +42,7 @@ class Runs {
       origins_[operand] = operands[operand].data;
     }
     nest_ = loop_nest(operands, 0);
-    if (nest_.count == 0 || nest_.loops[0].extent < kLanes ||
+    if (nest_.count == 0 || nest_.loops[0].extent < kDeviationLanes ||
         (dtype != DType::kFloat32 && dtype != DType::kFloat64))
       return;
     for (int operand = 0; operand < kMaxLoopOperands; ++operand) {
@@ -85,8 +85,8 @@ class Runs {
 
 template <typename T, bool kIsWeighted>
 double sum_as(const Run& run, double center) {
-  const int64_t body = run.length / kLanes * kLanes;
-  double totals[kLanes] = {};
+  const int64_t body = run.length / kDeviationLanes * kDeviationLanes;
+  double totals[kDeviationLanes] = {};
   double total = 0;
   for (int64_t row = 0; row < run.rows; ++row) {
     const T* values = run.operand<T>(0, row);
@@ -94,9 +94,9 @@ double sum_as(const Run& run, double center) {
     const auto term = [=](int64_t i) {
       return (values[i] - center) * (kIsWeighted ? weights[i] : values[i] - center);
     };
-    for (int64_t done = 0; done < body; done += kLanes) {
+    for (int64_t done = 0; done < body; done += kDeviationLanes) {
 #pragma omp simd
-      for (int64_t lane = 0; lane < kLanes; ++lane) totals[lane] += term(done + lane);
+      for (int64_t lane = 0; lane < kDeviationLanes; ++lane) totals[lane] += term(done + lane);
     }
     double tail = 0;
     for (int64_t i = body; i < run.length; ++i) tail += term(i);

@@ -19,7 +19,6 @@ template <typename Word>
 void fill_words(std::byte* to, const std::byte* value, int64_t count) {
   Word word;
   std::memcpy(&word, value, sizeof word);
-#pragma omp simd
   for (int64_t index = 0; index < count; ++index)
     std::memcpy(to + index * sizeof word, &word, sizeof word);
 }

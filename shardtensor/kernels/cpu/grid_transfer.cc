@@ -15,15 +15,15 @@ namespace {
 
 using Args = CompactArgs<GridTransfer>;
 
-constexpr int kLanes = 4;
+constexpr int kTransferLanes = 4;
 constexpr int64_t kBatch = 256;
 constexpr int64_t kPrefetchAhead = 16;
 constexpr int64_t kPointsPerTask = 32 * kBatch;
 // One point costs about as much as this many elements of an elementwise kernel.
 constexpr int64_t kPointCost = 8;
 
-using Doubles = double __attribute__((vector_size(kLanes * sizeof(double))));
-using Longs = int64_t __attribute__((vector_size(kLanes * sizeof(int64_t))));
+using Doubles = double __attribute__((vector_size(kTransferLanes * sizeof(double))));
+using Longs = int64_t __attribute__((vector_size(kTransferLanes * sizeof(int64_t))));
 
 template <typename T>
 struct PairOf {
@@ -57,13 +57,13 @@ void place_points(const GridTransfer grid, const P* positions, Batch& batch) {
   const auto one = reinterpret_cast<Longs>(Doubles() + 1);
   const int64_t count = batch.count;
   int64_t at = 0;
-  for (; at + kLanes <= count; at += kLanes) {
+  for (; at + kTransferLanes <= count; at += kTransferLanes) {
     Doubles offset = shift;
     Doubles fractions[kDims];
     Longs is_inner = Longs() - 1;
     const P* const next_batch = positions + (batch.first + at + kBatch) * kDims;
     __builtin_prefetch(next_batch);
-    __builtin_prefetch(next_batch + kLanes / 2 * kDims);
+    __builtin_prefetch(next_batch + kTransferLanes / 2 * kDims);
     SHARDTENSOR_UNROLL_ON_CPU
     for (int dim = 0; dim < kDims; ++dim) {
       const GridTransfer::Line& line = grid.lines[dim];

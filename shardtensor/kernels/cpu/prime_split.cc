@@ -16,7 +16,7 @@
 namespace shardtensor::internal::cpu {
 namespace {
 
-constexpr int64_t kLanes = 8;
+constexpr int64_t kSplitLanes = 8;
 
 template <typename Real>
 std::vector<Real> wave_table(int64_t rows, int64_t columns, int64_t period) {
@@ -68,7 +68,7 @@ template <typename Real>
 int64_t PrimeSplit<Real>::prime_of(int64_t n) {
   constexpr int64_t kLongest = 1 << 16;
   for (const int64_t prime : {61, 59, 53, 47, 43, 41, 37, 31, 29, 23, 19, 17}) {
-    if (n % prime == 0 && n / prime >= kLanes / 2 && n <= kLongest) return prime;
+    if (n % prime == 0 && n / prime >= kSplitLanes / 2 && n <= kLongest) return prime;
   }
   return 0;
 }
@@ -77,7 +77,7 @@ template <typename Real>
 PrimeSplit<Real>::PrimeSplit(int64_t n)
     : prime_(prime_of(n)),
       columns_(n / prime_),
-      padded_(round_up(columns_, kLanes)),
+      padded_(round_up(columns_, kSplitLanes)),
       launches_(wave_table<Real>(rows(), rows(), prime_)),
       twiddles_(wave_table<Real>(rows(), columns_, n)) {}
 
