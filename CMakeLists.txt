@@ -48,8 +48,10 @@ add_library(shardtensor::shardtensor ALIAS shardtensor)
 # Files and data sets are separate, so that other programs link none of the formats' libraries.
 
 shardtensor_objects(shardtensor_formats shardtensor/io)
-target_link_libraries(shardtensor_formats PUBLIC absl::str_format absl::strings ${CMAKE_DL_LIBS}
-  shardtensor_BLOSC shardtensor_HDF5 shardtensor_JSON shardtensor_NPZ shardtensor_ZARR)
+target_link_libraries(shardtensor_formats PUBLIC absl::str_format absl::strings ${CMAKE_DL_LIBS})
+foreach(part BLOSC BZ2 HDF5 JSON LZ4 LZF NETCDF NPZ ZARR)
+  target_link_libraries(shardtensor_formats PUBLIC shardtensor_${part})
+endforeach()
 # A parallel HDF5 includes MPI's header.
 target_link_libraries(shardtensor_formats PRIVATE $<$<BOOL:${SHARDTENSOR_WITH_HDF5}>:MPI::MPI_CXX>)
 

@@ -12,7 +12,8 @@ namespace {
 using enum OptionalPart;
 
 constexpr BuildOption kOptions[] = {
-    {kBlosc, "SHARDTENSOR_BLOSC", SHARDTENSOR_WITH_BLOSC != 0, "the Blosc codec of Zarr"},
+    {kBlosc, "SHARDTENSOR_BLOSC", SHARDTENSOR_WITH_BLOSC != 0, "the Blosc codec"},
+    {kBz2, "SHARDTENSOR_BZ2", SHARDTENSOR_WITH_BZ2 != 0, "the BZ2 codec"},
     {kCuda, "SHARDTENSOR_CUDA", SHARDTENSOR_WITH_CUDA != 0, "GPUs and the NCCL backend"},
     {kDlpack, "SHARDTENSOR_DLPACK", SHARDTENSOR_WITH_DLPACK != 0, "DLPack exchange"},
     {kFftw, "SHARDTENSOR_FFTW", SHARDTENSOR_WITH_FFTW != 0, "fast transforms of any length"},
@@ -21,9 +22,13 @@ constexpr BuildOption kOptions[] = {
     {kGloo, "SHARDTENSOR_GLOO", SHARDTENSOR_WITH_GLOO != 0, "the Gloo backend"},
     {kHdf5, "SHARDTENSOR_HDF5", SHARDTENSOR_WITH_HDF5 != 0, "HDF5 and NetCDF-4 files"},
     {kHighway, "SHARDTENSOR_HIGHWAY", SHARDTENSOR_WITH_HIGHWAY != 0, "fast elementwise functions"},
-    {kJson, "SHARDTENSOR_JSON", SHARDTENSOR_WITH_JSON != 0, "traces and TensorDict folders"},
+    {kJson, "SHARDTENSOR_JSON", SHARDTENSOR_WITH_JSON != 0,
+     "traces, safetensors files and TensorDict folders"},
+    {kLz4, "SHARDTENSOR_LZ4", SHARDTENSOR_WITH_LZ4 != 0, "the LZ4 codec"},
+    {kLzf, "SHARDTENSOR_LZF", SHARDTENSOR_WITH_LZF != 0, "the LZF codec"},
     {kNanoflann, "SHARDTENSOR_NANOFLANN", SHARDTENSOR_WITH_NANOFLANN != 0, "fast neighbour search"},
-    {kNpz, "SHARDTENSOR_NPZ", SHARDTENSOR_WITH_NPZ != 0, ".npz files"},
+    {kNetcdf, "SHARDTENSOR_NETCDF", SHARDTENSOR_WITH_NETCDF != 0, "classic NetCDF files"},
+    {kNpz, "SHARDTENSOR_NPZ", SHARDTENSOR_WITH_NPZ != 0, ".npz files and zipped Zarr"},
     {kOnednn, "SHARDTENSOR_ONEDNN", SHARDTENSOR_WITH_ONEDNN != 0,
      "fast float32 convolutions and products"},
     {kOpenblas, "SHARDTENSOR_OPENBLAS", SHARDTENSOR_WITH_OPENBLAS != 0,

@@ -14,6 +14,7 @@ namespace shardtensor::internal {
 
 enum class OptionalPart : uint8_t {
   kBlosc,
+  kBz2,
   kCuda,
   kDlpack,
   kFftw,
@@ -22,7 +23,10 @@ enum class OptionalPart : uint8_t {
   kHdf5,
   kHighway,
   kJson,
+  kLz4,
+  kLzf,
   kNanoflann,
+  kNetcdf,
   kNpz,
   kOnednn,
   kOpenblas,

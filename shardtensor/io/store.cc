@@ -33,8 +33,14 @@ std::unique_ptr<StoreNode> open_file(const std::string& path) {
       file->read(offset, std::as_writable_bytes(std::span(found)));
     return found == mark;
   };
+  // A safetensors file starts with the length of its header, in 8 bytes of which the last 4 are 0.
+  if (has_at(4, std::string_view("\0\0\0\0{", 5)) && !has_at(0, "CDF"))
+    return open_safetensors(std::move(file));
+  if (path.ends_with(".index.json")) return open_safetensors_index(path);
   if (has_at(0, "\x93NUM")) return open_npy(std::move(file));
   if (has_at(0, "PK")) return open_npz(path);
+  if (has_at(0, "CDF\x01") || has_at(0, "CDF\x02") || has_at(0, "CDF\x05"))
+    return open_classic_netcdf(path);
   // An HDF5 file may start with a user block, whose size is 512 bytes or a larger power of two.
   for (int64_t offset = 0; offset < file->size(); offset = std::max<int64_t>(2 * offset, 512)) {
     if (has_at(offset, "\x89HDF\r\n\x1a\n")) return open_hdf5(path);

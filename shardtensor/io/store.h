@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -8,6 +9,18 @@
 #include "shardtensor/io/folder.h"
 
 namespace shardtensor::internal {
+
+/// An array of texts, such as the names of stations. It cannot be a tensor, but `convert` copies
+/// it.
+struct TextArray {
+  /// This gives the shape, the attributes and the names of dimensions.
+  StoredEntry entry;
+  /// The texts are UTF-8, in row-major order.
+  std::vector<std::string> texts;
+};
+
+/// An array of texts is read whole, so it may have at most this many bytes, and as many elements.
+inline constexpr int64_t kMaxTextBytes = 16 << 20;
 
 /// An open array or group, of any format. It keeps its file open, and several threads may use it.
 class StoreNode {
@@ -36,6 +49,8 @@ class StoreNode {
   virtual std::vector<std::string> members() const { return {}; }
   /// Opens a member of a group, or returns null if there is none of that name.
   virtual std::unique_ptr<StoreNode> open(const std::string& name) const;
+  /// Reads a member of a group that holds texts, or returns nothing if it holds anything else.
+  virtual std::optional<TextArray> read_texts(const std::string& /*name*/) const { return {}; }
 
  protected:
   StoredEntry entry_;
@@ -68,6 +83,11 @@ std::unique_ptr<StoreNode> open_below(const StoreNode& stored, const std::string
 std::unique_ptr<StoreNode> open_npy(std::unique_ptr<ByteSource> bytes);
 std::unique_ptr<StoreNode> open_npz(const std::string& path);
 std::unique_ptr<StoreNode> open_hdf5(const std::string& path);
+/// Opens a NetCDF file of the classic, 64-bit offset or CDF-5 format. NetCDF-4 files are HDF5.
+std::unique_ptr<StoreNode> open_classic_netcdf(const std::string& path);
+std::unique_ptr<StoreNode> open_safetensors(std::unique_ptr<ByteSource> bytes);
+/// Opens the JSON file that says which of several safetensors files holds each tensor.
+std::unique_ptr<StoreNode> open_safetensors_index(const std::string& path);
 /// Opens one of TensorDict's memory-mapped folders, or returns null if `key` has no meta.json.
 std::unique_ptr<StoreNode> open_memmaps(const std::shared_ptr<const Folder>& folder,
                                         const std::string& key);

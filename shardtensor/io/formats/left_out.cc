@@ -18,6 +18,30 @@ size_t decompress_blosc(std::span<const std::byte>, std::span<std::byte>) {
 }
 #endif
 
+#if !SHARDTENSOR_WITH_BZ2
+size_t decompress_bz2(std::span<const std::byte>, std::span<std::byte>) {
+  fail_missing_part("uses BZ2", OptionalPart::kBz2);
+}
+#endif
+
+#if !SHARDTENSOR_WITH_LZ4
+size_t decompress_lz4(std::span<const std::byte>, std::span<std::byte>) {
+  fail_missing_part("uses LZ4", OptionalPart::kLz4);
+}
+#endif
+
+#if !SHARDTENSOR_WITH_LZF
+size_t decompress_lzf(std::span<const std::byte>, std::span<std::byte>) {
+  fail_missing_part("uses LZF", OptionalPart::kLzf);
+}
+#endif
+
+#if !SHARDTENSOR_WITH_NETCDF
+std::unique_ptr<StoreNode> open_classic_netcdf(const std::string&) {
+  fail_missing_part("is a classic NetCDF file", OptionalPart::kNetcdf);
+}
+#endif
+
 #if !SHARDTENSOR_WITH_HDF5
 std::unique_ptr<StoreNode> open_hdf5(const std::string&) {
   fail_missing_part("is an HDF5 file", OptionalPart::kHdf5);
@@ -32,6 +56,14 @@ std::unique_ptr<StoreNode> open_memmaps(const std::shared_ptr<const Folder>& fol
       fail_missing_part("is a TensorDict folder", OptionalPart::kJson);
   }
   return nullptr;
+}
+
+std::unique_ptr<StoreNode> open_safetensors(std::unique_ptr<ByteSource>) {
+  fail_missing_part("is a safetensors file", OptionalPart::kJson);
+}
+
+std::unique_ptr<StoreNode> open_safetensors_index(const std::string&) {
+  fail_missing_part("is JSON, as an index of safetensors files is", OptionalPart::kJson);
 }
 #endif
 

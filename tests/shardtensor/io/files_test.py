@@ -12,7 +12,7 @@ import numpy as np
 from tests.support.programs import COMMAND, HEAT, IO, ProgramTest
 
 PUBLIC = Path(os.environ.get("SHARDTENSOR_TEST_DATA", "")) / "zarr_public"
-PYTHON = Path(os.environ.get("XDG_CACHE_HOME", "")) / "shardtensor/zarr/bin/python"
+PYTHON = Path(os.environ.get("XDG_CACHE_HOME", "")) / "shardtensor/formats/bin/python"
 OTHER_TOOLS = os.path.abspath("tests/shardtensor/io/other_tools.py")
 FIXTURE = os.path.abspath("tests/shardtensor/io/checkpoint_v1")
 VALUES = np.arange(5 * 6 * 7).reshape(5, 6, 7) - 100

@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.support.programs import COMMAND, IO, ProgramTest
 
-PYTHON = Path(os.environ.get("XDG_CACHE_HOME", "")) / "shardtensor/xarray/bin/python"
+PYTHON = Path(os.environ.get("XDG_CACHE_HOME", "")) / "shardtensor/formats/bin/python"
 XARRAY_TOOLS = os.path.abspath("tests/shardtensor/io/xarray_tools.py")
 
 
