@@ -104,9 +104,10 @@ class OpenBlas final : public Algebra {
       for (int64_t index = 0; index < s.batch; ++index) {
         T* factor = matrix_at<T>(s.a, index * s.n, s.n);
         potrf("L", &s.n, factor, &s.n, &s.failures[index], 1);
-        // LAPACK fails on a NaN, but OpenBLAS passes it on, as far as the last element.
-        if (s.n > 0 && std::isnan(std::real(factor[int64_t{s.n} * s.n - 1])))
-          s.failures[index] = s.n;
+        // LAPACK fails on a NaN, but OpenBLAS passes it on to the diagonal.
+        for (int64_t row = 0; row < s.n; ++row) {
+          if (std::isnan(std::real(factor[row * s.n + row]))) s.failures[index] = s.n;
+        }
       }
     });
   }
