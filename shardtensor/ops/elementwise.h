@@ -118,10 +118,9 @@ ShardTensor assign(ShardTensor&& target, const Operand& value);
 
 namespace internal {
 
-/// Returns `target`, or throws in the name of `operation` if it is a temporary from `index_select`,
+/// Throws in the name of `operation` if `target` is a temporary from `index_select`,
 /// `masked_select` or `compress`.
-SHARDTENSOR_EXPORT const ShardTensor& checked_temporary(const char* operation,
-                                                        const ShardTensor& target);
+SHARDTENSOR_EXPORT void check_temporary(const char* operation, const ShardTensor& target);
 
 template <typename A, typename B>
 concept SomeSharded = (std::same_as<A, ShardTensor> || std::same_as<B, ShardTensor>) &&
@@ -142,7 +141,8 @@ concept SomeSharded = (std::same_as<A, ShardTensor> || std::same_as<B, ShardTens
     return function(a, b, a);                                                     \
   }                                                                               \
   inline ShardTensor operator symbol##=(ShardTensor&& a, const Operand& b) {      \
-    return function(a, b, internal::checked_temporary(#function, a));             \
+    internal::check_temporary(#function, a);                                      \
+    return function(a, b, a);                                                     \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 

@@ -74,7 +74,7 @@ TEMPLATE_HELPERS = {
     "fail_subscript",
     "leave_stencil_function",
     "probed_cell",
-    "checked_temporary",
+    "check_temporary",
     "fill_if_identity",
 }
 

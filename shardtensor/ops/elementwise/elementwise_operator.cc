@@ -330,11 +330,9 @@ ShardTensor ElementwiseOperator::operator()(std::initializer_list<const Operand*
   return assign(out, dispatch(Elementwise(*this, operands, dtype, inputs, kNew), inputs));
 }
 
-const ShardTensor& checked_temporary(const char* operation, const ShardTensor& target) {
+void check_temporary(const char* operation, const ShardTensor& target) {
   const char* const maker = target.state(operation).gathered_by;
-  // Callers use the result within the expression that made the temporary.
-  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter)
-  if (maker == nullptr || target.shared_state().use_count() > 1) return target;
+  if (maker == nullptr || target.shared_state().use_count() > 1) return;
   fail_argument(
       "%s: the target is a temporary copy that %s made, so this write would not reach its source; "
       "for x[mask] = value use where(mask, value, x, x), and for x[index] += value use index_add "
@@ -345,7 +343,8 @@ const ShardTensor& checked_temporary(const char* operation, const ShardTensor& t
 }  // namespace internal
 
 ShardTensor assign(ShardTensor&& target, const Operand& value) {
-  return assign(internal::checked_temporary("assign", target), value);
+  internal::check_temporary("assign", target);
+  return assign(target, value);
 }
 
 ShardTensor assign(const ShardTensor& target, const Operand& value) {

@@ -301,8 +301,10 @@ TEST_CASE("reproducible sums have the same bits on every layout", "[ranks][devic
   const Shape shape = {23, 9};
   Random draws(7);
   Values values(shape.numel());
-  for (double& value : values)
-    value = std::ldexp(draws.between(-1000000, 1000000) / 3.0, draws.between(-30, 30));
+  for (double& value : values) {
+    const int exponent = draws.between(-30, 30);
+    value = std::ldexp(draws.between(-1000000, 1000000) / 3.0, exponent);
+  }
   const auto results_under = [&](const ShardSpec& spec) {
     const ShardTensor x = sharded(values, spec, DType::kFloat64);
     const SumOptions options = {.reproducible = true};
