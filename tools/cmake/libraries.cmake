@@ -83,7 +83,8 @@ function(shardtensor_find_row header modules library)
   endforeach()
 endfunction()
 
-# Sets `problem` if `libraries` do not link, or bring a second MPI, which would crash the program.
+# Sets `problem` if `libraries` do not link, or bring a second MPI, which would crash the program,
+# or an older copy of a library than the MPI needs, such as libibverbs.
 function(shardtensor_check_link)
   set(folder "${PROJECT_BINARY_DIR}/probe")
   file(WRITE "${folder}/main.cc" "int main() {}\n")
@@ -101,11 +102,13 @@ function(shardtensor_check_link)
   endif()
   try_compile(shardtensor_links "${folder}" "${folder}/main.cc" COPY_FILE "${folder}/program"
     LINK_OPTIONS -Wl,--no-as-needed LINK_LIBRARIES ${libraries} ${MPI_CXX_LIBRARIES})
-  execute_process(COMMAND ldd "${folder}/program" OUTPUT_VARIABLE loaded ERROR_QUIET)
+  execute_process(COMMAND ldd "${folder}/program" OUTPUT_VARIABLE loaded ERROR_VARIABLE loaded)
   if(NOT shardtensor_links)
     set(problem "${libraries} cannot be linked" PARENT_SCOPE)
   elseif(loaded MATCHES "\tlibmpi(ch)?\\.so.*\tlibmpi(ch)?\\.so")
     set(problem "it was built for another MPI" PARENT_SCOPE)
+  elseif(loaded MATCHES " /[^\n]*version [^\n]* not found[^\n]*")
+    set(problem "it cannot be loaded together with the MPI:${CMAKE_MATCH_0}" PARENT_SCOPE)
   endif()
 endfunction()
 

@@ -76,9 +76,13 @@ included=$("${compiler[@]}" -M "$scratch/headers.cc" "${flags[@]}" "${mpi_flags[
   refuse "${headers[*]} cannot be included"
 "${compiler[@]}" - -o "$scratch/probe" -Wl,--no-as-needed "${flags[@]}" "${mpi_flags[@]}" \
   "${all_run_paths[@]}" <<<'int main() {}' 2>/dev/null || refuse "it cannot be linked with: ${flags[*]}"
+loaded=$(ldd "$scratch/probe" 2>&1) || true
 # Two MPIs in one process would crash.
-(($(ldd "$scratch/probe" 2>/dev/null | grep -cE '^\s*libmpi(ch)?\.so') < 2)) ||
-  refuse "it was built for another MPI"
+(($(grep -cE '^\s*libmpi(ch)?\.so' <<<"$loaded") < 2)) || refuse "it was built for another MPI"
+# It may also bring an older copy of a library than the MPI needs, such as libibverbs.
+if clash=$(grep -m 1 -o ' /.*version .* not found.*' <<<"$loaded"); then
+  refuse "it cannot be loaded together with the MPI:$clash"
+fi
 
 for flag in "${flags[@]}"; do
   case $flag in
