@@ -16,7 +16,8 @@ cp -L /etc/ssl/certs/ca-certificates.crt "$tree/etc/ssl/certs"
 mount --rbind "$tree" "$tree"
 mount --bind "$cache" "$tree/root/.cache/shardtensor/disk"
 for folder in dev proc sys; do mount --rbind "/$folder" "$tree/$folder"; done
-exec /usr/sbin/chroot "$tree" env -u XDG_CACHE_HOME HOME=/root PATH=/usr/local/bin:/usr/bin:/usr/sbin "$@"
+export PATH=/usr/local/bin:/usr/bin:/usr/sbin
+exec chroot "$tree" env -u XDG_CACHE_HOME HOME=/root "$@"
 """
 # Bazel's own sandbox does not work in a chroot, and its server has to end with the test.
 COMMANDS = f"""
