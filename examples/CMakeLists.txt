@@ -51,19 +51,19 @@ function(add_example name)
   target_link_libraries(${name} PRIVATE common ${ARGN})
 endfunction()
 
-add_example(cavity)
+add_example(cavity shardtensor::io)
 add_example(film series)
 add_example(fits series)
 add_example(gpvae series)
-add_example(gray_scott)
+add_example(gray_scott shardtensor::io)
 # This build of heat runs on CPUs only. For GPUs, nvcc has to compile step.cc too; see step.h.
 add_example(heat shardtensor::io)
 add_example(inverse_heat)
 add_example(npb_ft)
-add_example(particles)
+add_example(particles shardtensor::io)
 add_example(pinn)
 add_example(surrogate)
-add_example(taylor_green)
+add_example(taylor_green shardtensor::io)
 
 # embed shares no code with the others, and can be copied alone.
 add_subdirectory(embed)

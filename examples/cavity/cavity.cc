@@ -2,8 +2,9 @@
 
 #include <absl/flags/flag.h>
 #include <absl/strings/str_format.h>
-#include <shardtensor/shardtensor.h>
+#include <shardtensor/io.h>
 
+#include <optional>
 #include <string>
 
 #include "examples/cavity/flow.h"
@@ -19,6 +20,8 @@ ABSL_FLAG(double, duration, 200, "the time at which the run ends even if the flo
 ABSL_FLAG(std::string, backend, "gloo", "gloo or mpi");
 ABSL_FLAG(std::string, output, "cavity.npy",
           "the .npy file for the x velocity; a PNG goes beside it");
+ABSL_FLAG(std::string, series, "",
+          "a .zarr or .pvd time series to write the velocity and the pressure to");
 
 namespace st = shardtensor;
 
@@ -49,12 +52,21 @@ void simulate(st::World& world) {
                             {.backend = st::parse_backend(absl::GetFlag(FLAGS_backend))});
 
   cavity::Flow flow(mesh, size, reynolds);
+  std::optional<st::SeriesWriter> series;
+  if (const std::string path = absl::GetFlag(FLAGS_series); !path.empty())
+    series.emplace(mesh, path,
+                   st::SeriesOptions{.dimensions = {"y", "x"},
+                                     .spacing = {1 / static_cast<double>(size)},
+                                     .cell_fields = {"velocity", "pressure"}});
   for (int64_t step = 1;; ++step) {
     const auto [acceleration, iterations] = flow.step();
     const double time = static_cast<double>(step) * flow.time_step();
     const bool is_steady = acceleration < absl::GetFlag(FLAGS_tolerance);
     const bool is_last = is_steady || time >= duration;
-    if (world.rank() == 0 && (step % 100 == 0 || is_last)) {
+    if (step % 100 != 0 && !is_last) continue;
+    if (series)
+      series->append(time, {{"velocity", flow.velocity()}, {"pressure", flow.pressure()}});
+    if (world.rank() == 0) {
       absl::PrintF("time %6.2f: acceleration %.2e, %d pressure iterations%s\n", time, acceleration,
                    iterations, is_steady ? "; the flow is steady" : "");
     }

@@ -113,4 +113,12 @@ Flow::StepReport Flow::step() {
   return {largest_change / dt_, potential.iterations};
 }
 
+st::ShardTensor Flow::velocity() const {
+  const auto centered = [&](int dim) {
+    const st::ShardTensor& faces = velocity_[dim].value;
+    return 0.5 * (st::slice(faces, dim, 0, -1) + st::slice(faces, dim, 1));
+  };
+  return st::stack({centered(1), centered(0)}, -1);
+}
+
 }  // namespace cavity

@@ -27,6 +27,9 @@ class Flow {
   double time_step() const { return dt_; }
   /// Returns the x velocity, which has one more column than there are cells.
   const st::ShardTensor& u() const { return velocity_[1].value; }
+  /// Returns the velocity at the cells' centres, with x and y along a third dimension.
+  st::ShardTensor velocity() const;
+  const st::ShardTensor& pressure() const { return pressure_; }
 
  private:
   struct Component {

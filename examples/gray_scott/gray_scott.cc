@@ -3,9 +3,11 @@
 
 #include <absl/flags/flag.h>
 #include <absl/strings/str_format.h>
-#include <shardtensor/shardtensor.h>
+#include <shardtensor/io.h>
 
+#include <algorithm>
 #include <cmath>
+#include <optional>
 #include <string>
 
 #include "examples/common/errors.h"
@@ -21,10 +23,13 @@ ABSL_FLAG(uint32_t, window, 20, "the number of time steps from the pattern to th
 ABSL_FLAG(uint32_t, iterations, 100, "the number of steps of gradient descent");
 ABSL_FLAG(std::string, backend, "gloo", "gloo, mpi or nccl");
 ABSL_FLAG(std::string, output, "gray_scott.npy", "the .npy file to write; a PNG goes beside it");
+ABSL_FLAG(std::string, series, "", "a .zarr or .pvd time series to write the growing pattern to");
 
 namespace st = shardtensor;
 
 namespace {
+
+constexpr int64_t kStepsPerOutput = 100;
 
 // These are the concentrations of the two chemicals. The reaction turns u into v.
 struct Fields {
@@ -100,6 +105,7 @@ Rates recover(const st::World& world, const Fields& start, const Fields& observe
 
 void simulate(st::World& world) {
   const int64_t size = absl::GetFlag(FLAGS_size);
+  const int64_t steps = absl::GetFlag(FLAGS_steps);
   const int64_t window = absl::GetFlag(FLAGS_window);
   const double feed = absl::GetFlag(FLAGS_feed);
   const double kill = absl::GetFlag(FLAGS_kill);
@@ -112,7 +118,17 @@ void simulate(st::World& world) {
 
   const Rates truth = make_rates(mesh, feed, kill);
   const st::ShardSpec spec(mesh, {size, size}, {st::Shard(0), st::Shard(1)});
-  const Fields pattern = advance(initial_fields(spec), truth, absl::GetFlag(FLAGS_steps));
+  std::optional<st::SeriesWriter> series;
+  if (const std::string path = absl::GetFlag(FLAGS_series); !path.empty())
+    series.emplace(mesh, path, st::SeriesOptions{.dimensions = {"y", "x"}, .spacing = {1}});
+  Fields pattern = initial_fields(spec);
+  for (int64_t done = 0;;) {
+    if (series) series->append(static_cast<double>(done), {{"u", pattern.u}, {"v", pattern.v}});
+    if (done == steps) break;
+    const int64_t more = std::min(kStepsPerOutput, steps - done);
+    pattern = advance(pattern, truth, more);
+    done += more;
+  }
   examples::save_with_picture(absl::GetFlag(FLAGS_output), pattern.v, pattern.v);
 
   const Rates found = recover(world, pattern, advance(pattern, truth, window), window);

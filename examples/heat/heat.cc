@@ -4,6 +4,7 @@
 #include <shardtensor/io.h>
 
 #include <iostream>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -24,6 +25,9 @@ ABSL_FLAG(std::string, checkpoint, "",
           "a folder to save the run in, and to resume it from if it exists");
 ABSL_FLAG(uint32_t, save_every, 1000,
           "the steps between checkpoints, or 0 for none between the first and last");
+ABSL_FLAG(std::string, series, "", "a .zarr or .pvd time series to write the field to");
+ABSL_FLAG(uint32_t, series_every, 100,
+          "the steps between those of the series, or 0 for none between the first and last");
 
 namespace st = shardtensor;
 
@@ -36,6 +40,7 @@ void simulate(st::World& world) {
   const int64_t steps = absl::GetFlag(FLAGS_steps);
   const std::string checkpoint = absl::GetFlag(FLAGS_checkpoint);
   const int64_t save_every = absl::GetFlag(FLAGS_save_every);
+  const int64_t series_every = absl::GetFlag(FLAGS_series_every);
   const bool is_root = world.rank() == 0;
   world.agree([&] {
     if (is_root) heat::check_output(output);
@@ -54,10 +59,12 @@ void simulate(st::World& world) {
   st::ShardTensor u;
   int64_t done = 0;
   bool is_built_in = input.empty();
+  st::SeriesOptions series_options = {.dimensions = {"y", "x"}, .spacing = {1}, .background = true};
   if (!checkpoint.empty() && st::CheckpointReader::exists(world, checkpoint)) {
     const st::CheckpointReader saved(world, checkpoint);
     u = saved.tensor("u", mesh, {st::Shard(0), st::Shard(1)});
     done = saved.scalar<int64_t>("step");
+    series_options.resume_after = static_cast<double>(done);
     is_built_in = saved.scalar<bool>("is_built_in");
     if (done > steps) {
       throw st::Error(st::ErrorCode::kInvalidArgument,
@@ -71,7 +78,16 @@ void simulate(st::World& world) {
   }
   if (is_root) std::cout << steps << " steps of " << u << '\n';
 
+  std::optional<st::SeriesWriter> series;
+  if (const std::string path = absl::GetFlag(FLAGS_series); !path.empty())
+    series.emplace(mesh, path, series_options);
+  const auto append = [&](int64_t step) {
+    if (series && (step == 0 || step == steps || (series_every > 0 && step % series_every == 0)))
+      series->append(static_cast<double>(step), {{"u", u}});
+  };
   const auto save = [&](int64_t step) {
+    // A checkpoint must not get ahead of the series, or a resumed run would leave a gap.
+    if (series) series->wait();
     if (checkpoint.empty()) return;
     st::CheckpointWriter(world)
         .add("u", u)
@@ -81,6 +97,7 @@ void simulate(st::World& world) {
   };
   // Saving at the start reveals a bad path before the work is done.
   if (done == 0) save(0);
+  append(done);
 
   u = st::with_halo(u, {.width = {1, 1}, .boundary = {st::Periodic(), st::Periodic()}});
   st::ShardTensor next = st::empty_like(u);
@@ -90,6 +107,7 @@ void simulate(st::World& world) {
     loops.step(next, u);
     std::swap(u, next);
     progress.update(step);
+    append(step);
     if (step == steps || (save_every > 0 && step % save_every == 0)) save(step);
   }
 

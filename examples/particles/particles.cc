@@ -3,10 +3,11 @@
 
 #include <absl/flags/flag.h>
 #include <absl/strings/str_format.h>
-#include <shardtensor/shardtensor.h>
+#include <shardtensor/io.h>
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -18,6 +19,7 @@ ABSL_FLAG(uint32_t, steps, 200, "the number of time steps");
 ABSL_FLAG(std::string, backend, "gloo", "gloo, mpi or nccl");
 ABSL_FLAG(std::string, output, "",
           "a .npy file to write the last positions to, in order of their ids");
+ABSL_FLAG(std::string, series, "", "a .zarr or .pvd time series to write the particles to");
 
 namespace st = shardtensor;
 
@@ -95,9 +97,19 @@ void simulate(st::World& world) {
   const st::DeviceMesh mesh(world, {-1},
                             {.backend = st::parse_backend(absl::GetFlag(FLAGS_backend))});
   Particles particles = make_particles(mesh, count);
-  for (int64_t step = 1; step <= steps; ++step) {
-    particles = advanced(particles, world.size());
-    if (step % kStepsPerReport == 0 || step == steps) report(world, step, particles);
+  std::optional<st::SeriesWriter> series;
+  if (const std::string path = absl::GetFlag(FLAGS_series); !path.empty())
+    series.emplace(mesh, path,
+                   st::SeriesOptions{.dimensions = {"particle"}, .positions = "position"});
+  for (int64_t step = 0; step <= steps; ++step) {
+    if (step > 0) particles = advanced(particles, world.size());
+    if (step % kStepsPerReport != 0 && step != steps) continue;
+    if (step > 0) report(world, step, particles);
+    if (series) {
+      series->append(static_cast<double>(step) * kTimeStep, {{"id", particles.id},
+                                                             {"position", particles.position},
+                                                             {"velocity", particles.velocity}});
+    }
   }
 
   const st::ShardTensor none =

@@ -100,6 +100,11 @@ void Flow::advance(double dt) {
   velocity_ = step(velocity_);
 }
 
+st::ShardTensor Flow::velocity() const {
+  const Vector velocity = to_grid(velocity_);
+  return st::stack({velocity.x, velocity.y, velocity.z}, -1);
+}
+
 double Flow::energy() const { return half_mean_square(to_grid(velocity_)); }
 double Flow::enstrophy() const { return half_mean_square(to_grid(curl(velocity_))); }
 

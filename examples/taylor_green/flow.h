@@ -23,6 +23,9 @@ class Flow {
   /// Takes one step of the classical Runge-Kutta method.
   void advance(double dt);
 
+  /// Returns the velocity on the grid, with its components along a fourth dimension.
+  st::ShardTensor velocity() const;
+
   /// These are the means of half the squared velocity, and of half the squared vorticity.
   double energy() const;
   double enstrophy() const;

@@ -2,9 +2,11 @@
 
 #include <absl/flags/flag.h>
 #include <absl/strings/str_format.h>
-#include <shardtensor/shardtensor.h>
+#include <shardtensor/io.h>
 
 #include <cmath>
+#include <numbers>
+#include <optional>
 #include <string>
 
 #include "examples/common/errors.h"
@@ -19,6 +21,7 @@ ABSL_FLAG(uint32_t, report_every, 25, "the number of time steps between reports"
 ABSL_FLAG(int32_t, columns, 1,
           "the mesh's second axis: 1 cuts the grid into slabs, and more into pencils");
 ABSL_FLAG(std::string, backend, "gloo", "gloo, mpi or nccl");
+ABSL_FLAG(std::string, series, "", "a .zarr or .pvd time series to write the velocity to");
 
 namespace st = shardtensor;
 
@@ -38,6 +41,12 @@ void simulate(st::World& world) {
 
   taylor_green::Flow flow(st::ShardSpec(mesh, {size, size, size}, {st::Shard(0), st::Shard(1)}),
                           1 / reynolds);
+  std::optional<st::SeriesWriter> series;
+  if (const std::string path = absl::GetFlag(FLAGS_series); !path.empty())
+    series.emplace(
+        mesh, path,
+        st::SeriesOptions{.dimensions = {"x", "y", "z"},
+                          .spacing = {2 * std::numbers::pi / static_cast<double>(size)}});
   for (int64_t step = 0; step <= steps; ++step) {
     if (step > 0) flow.advance(dt);
     if (step % report_every != 0 && step != steps) continue;
@@ -46,6 +55,7 @@ void simulate(st::World& world) {
     // The energy starts at 1/8, and the true flow only loses it.
     if (!(energy < 0.13))
       examples::fail_argument("taylor_green: the flow has blown up; use a --dt below %g", dt);
+    if (series) series->append(static_cast<double>(step) * dt, {{"velocity", flow.velocity()}});
     if (world.rank() == 0) {
       absl::PrintF("time %6.3f: energy %.15f, dissipation %.15f\n", static_cast<double>(step) * dt,
                    energy, dissipation);

@@ -9,12 +9,13 @@
 #include <vector>
 
 #include "shardtensor/core/shard_tensor.h"
+#include "shardtensor/io/attribute_value.h"
 
 namespace shardtensor {
 
 struct ReadOptions {
   /// This names the array within a group or an archive, as in "fields/u". It can be left out if
-  /// there is only one array.
+  /// there is only one array, not counting the coordinates of a Zarr group.
   std::string member = {};
   /// These say where the result's sharded dimensions are cut.
   Cuts cuts = {};
@@ -33,19 +34,43 @@ struct ReadOptions {
 ShardTensor load(const std::string& path, const DeviceMesh& mesh, std::vector<Placement> placements,
                  const ReadOptions& options = {});
 
+/// A tensor with its name in a file, and with what other tools should know about it.
+struct NamedArray {
+  std::string name = {};
+  ShardTensor values = {};
+  /// There is one name for each dimension, or none at all.
+  std::vector<std::string> dimensions = {};
+  Attributes attributes = {};
+};
+
 /// These options apply to Zarr only.
 struct WriteOptions {
-  /// This is the shape of a chunk. By default a chunk has up to 2 MiB, and nearly equal sides.
+  /// This is the shape of a chunk, for the arrays that have so many dimensions. By default a chunk
+  /// has up to 2 MiB, and nearly equal sides.
   Shape chunks = {};
   /// The compression level is from 1 to 22, or 0 for no compression.
   int zstd_level = 1;
+  /// These name the dimensions, which by default are "dim_0", "dim_1" and so on. Among several
+  /// arrays, they name the first dimensions of each that has so many, and no names of its own.
+  std::vector<std::string> dimensions = {};
+  /// These describe the one tensor, or else the data set as a whole.
+  Attributes attributes = {};
+  /// A coordinate labels the elements along its dimensions. If it has one dimension and gives that
+  /// no name, it lies along the dimension that has its own name.
+  std::vector<NamedArray> coordinates = {};
 };
 
-/// Writes a ".npy" file or a Zarr v3 array. The format is Zarr if the name ends in ".zarr", or if
-/// its folder is a Zarr group. The array appears whole or not at all, and it replaces nothing but
-/// another array.
-/// Collective: every rank of the world calls this, or for a sub-mesh every member.
+/// Writes a ".npy" file or Zarr v3. The format is Zarr if the name ends in ".zarr", or if its
+/// folder is a Zarr group. Outside a group, the array is put in a new one under the name "data",
+/// since xarray opens only groups. The result appears whole or not at all, and it replaces nothing
+/// but an array or an earlier save. Collective: every rank of the world calls this, or for a
+/// sub-mesh every member.
 void save(const std::string& path, const ShardTensor& tensor, const WriteOptions& options = {});
+
+/// Writes several tensors of one mesh as a Zarr v3 group, which xarray opens as one data set.
+/// Otherwise it works as the `save` above does.
+void save(const std::string& path, const std::vector<NamedArray>& arrays,
+          const WriteOptions& options = {});
 
 /// Describes one array or group of a file.
 struct StoredEntry {

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "shardtensor/io/checkpoint/manifest.h"
+#include "shardtensor/io/consolidated_group.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/staging.h"
@@ -16,14 +17,18 @@ namespace shardtensor::internal {
 namespace {
 
 // Throws if `path` is within a Zarr store that a new member would damage, or would be hidden in.
-void check_enclosing_stores(const std::string& path) {
+void check_enclosing_stores(const std::string& path, bool updates_group = false) {
   std::filesystem::path parent = std::filesystem::path(staging_path(path)).parent_path();
-  for (; parent.has_relative_path(); parent = parent.parent_path()) {
+  for (; parent.has_relative_path(); parent = parent.parent_path(), updates_group = false) {
     const char* what = nullptr;
     if (const std::optional<std::string> text = Folder().text(parent / "zarr.json")) {
       const ZarrRole role = zarr3_role(*text, in_quotes((parent / "zarr.json").string()));
-      if (role == ZarrRole::kConsolidatedGroup)
-        what = "a group whose consolidated metadata would no longer be true";
+      if (role == ZarrRole::kConsolidatedGroup) {
+        const std::optional<ConsolidatedGroup> group = parse_consolidated(*text);
+        if (!group || !updates_group)
+          what = "a group whose consolidated metadata would no longer be true";
+        if (group && group->written_by == kWrittenBySeries) what = "a series";
+      }
       if (role == ZarrRole::kNotGroup || is_manifest(*text)) what = "an array or a checkpoint";
     } else if (std::filesystem::exists(parent / ".zgroup") ||
                std::filesystem::exists(parent / ".zarray")) {
@@ -65,10 +70,37 @@ void check_no_stray_files(const std::filesystem::path& folder,
             quoted_list(strays));
 }
 
+// Throws if the group at `path` has anything but the arrays whose names are `is_own`.
+void check_only_arrays(const std::string& path,
+                       absl::FunctionRef<bool(const std::string& name)> is_own) {
+  check_no_stray_files(path, [&](const std::string& key) {
+    const size_t slash = key.find('/');
+    if (slash == std::string::npos) return key == "zarr.json" || is_own(key);
+    const std::string within = key.substr(slash + 1);
+    return within == "zarr.json" || is_chunk_key(within, /*has_prefix=*/true);
+  });
+}
+
+// Returns whether the folder `path` is a group that was `written_by` that call. It throws if other
+// files have been put there since.
+bool is_group_written_by(const std::string& path, std::string_view written_by) {
+  const std::optional<ConsolidatedGroup> group =
+      parse_consolidated(Folder(path).text("zarr.json").value_or(""));
+  if (!group || group->written_by != written_by) return false;
+  check_only_arrays(path, [&](const std::string& name) { return group->members.contains(name); });
+  return true;
+}
+
 }  // namespace
 
-void check_array_replaceable(const std::string& path, Format format) {
-  if (format == Format::kZarr) check_enclosing_stores(path);
+std::string replaced_path(const std::string& path) {
+  // The staging folder of NAME is ".NAME.part".
+  std::filesystem::path staging = staging_path(path);
+  return staging.replace_filename(staging.stem().string().substr(1));
+}
+
+void check_array_replaceable(const std::string& path, Format format, bool updates_group) {
+  if (format == Format::kZarr) check_enclosing_stores(path, updates_group);
   if (format == Format::kNpy
           ? !std::filesystem::exists(path) || std::filesystem::is_regular_file(path)
           : !has_content(path))
@@ -82,8 +114,28 @@ void check_array_replaceable(const std::string& path, Format format) {
                is_chunk_key(key, metadata.has_key_prefix);
       });
     }
+    if (is_group_written_by(path, kWrittenBySave)) return;
+    // A group that only wraps a lone array counts as that array, whoever wrote it.
+    const std::optional<std::string> lone =
+        Folder(path).has_folder(kLoneArrayKey)
+            ? Folder(path).text(joined_key(kLoneArrayKey, "zarr.json"))
+            : std::nullopt;
+    if (text && metadata.entry.attributes == "{}" && lone && parse_zarr3(*lone).entry.is_array)
+      return check_only_arrays(path, [](const std::string& name) { return name == kLoneArrayKey; });
   }
-  fail_io("exists, and is not an array of that format; remove it, or choose another name");
+  fail_io(
+      "exists, and is not an array of that format, or what one save has written; remove it, or "
+      "choose another name");
+}
+
+void check_series_replaceable(const std::string& path) {
+  check_enclosing_stores(path);
+  if (has_content(path) &&
+      !(std::filesystem::is_directory(path) && is_group_written_by(path, kWrittenBySeries))) {
+    fail_io(
+        "exists, and is not a series, or another program has changed it; remove it, or choose "
+        "another name");
+  }
 }
 
 void check_checkpoint_replaceable(const std::string& path) {
@@ -95,12 +147,7 @@ void check_checkpoint_replaceable(const std::string& path) {
     fail_io("exists, and is not a checkpoint; remove it, or choose another name");
   std::set<std::string> arrays;
   for (const auto& [name, entry] : parse_manifest(text)) arrays.insert(array_key(name));
-  check_no_stray_files(path, [&](const std::string& key) {
-    const size_t slash = key.find('/');
-    if (slash == std::string::npos) return key == "zarr.json" || arrays.contains(key);
-    const std::string within = key.substr(slash + 1);
-    return within == "zarr.json" || is_chunk_key(within, /*has_prefix=*/true);
-  });
+  check_only_arrays(path, [&](const std::string& name) { return arrays.contains(name); });
 }
 
 }  // namespace shardtensor::internal

@@ -4,6 +4,7 @@
 #include "shardtensor/base/optional_parts.h"
 #include "shardtensor/build_options.h"
 #include "shardtensor/io/checkpoint/manifest.h"
+#include "shardtensor/io/consolidated_group.h"
 #include "shardtensor/io/data/attributes.h"
 #include "shardtensor/io/formats/cf_encoding.h"
 #include "shardtensor/io/formats/codecs.h"
@@ -97,6 +98,11 @@ std::vector<std::byte> packed_chunk(std::span<const std::byte>, int) { fail_with
 size_t decompress_zstd(std::span<const std::byte>, std::span<std::byte>) { fail_without_zarr(); }
 std::string format_manifest(const Manifest&) { fail_without_zarr(); }
 Manifest parse_manifest(const std::string&) { fail_without_zarr(); }
+std::string format_consolidated(const ConsolidatedGroup&) { fail_without_zarr(); }
+std::optional<ConsolidatedGroup> parse_consolidated(const std::string&) { fail_without_zarr(); }
+std::string format_attributes(const Attributes&) { fail_without_zarr(); }
+std::vector<std::string> listed_coordinates(const std::string&) { fail_without_zarr(); }
+DimensionLengths dimension_lengths_in(const std::string&) { fail_without_zarr(); }
 #endif
 
 #if !SHARDTENSOR_WITH_ZARR && !SHARDTENSOR_WITH_HDF5

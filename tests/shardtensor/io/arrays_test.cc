@@ -2,6 +2,7 @@
 #include <shardtensor/io.h>
 
 #include <filesystem>
+#include <set>
 
 #include "shardtensor/io/formats/compression.h"
 #include "tests/shardtensor/io/parts.h"
@@ -166,6 +167,88 @@ TEST_CASE("save replaces nothing but an array, and resolves a pending sum", "[ra
     save(scratch / "a.zarr", sums);
     EXPECT_EQ(values_in(load(scratch / "a.zarr", mesh, {Partial()})), {6, 9});
     EXPECT_EQ(std::distance(std::filesystem::directory_iterator(scratch / ""), {}), 2);
+  });
+}
+
+TEST_CASE("what was saved with coordinates or beside others is loaded again", "[ranks][devices]") {
+  if (skips_without(OptionalPart::kZarr)) return;
+  on_ranks({1, 3}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const std::string path = scratch / "a.zarr";
+    const ShardTensor u = along(mesh, {1, 2});
+    // Release 0.1.0 saved a bare array.
+    scratch.put("a.zarr/zarr.json", zarr_json(1, 1, R"("bytes")"));
+    scratch.put("a.zarr/c/0", "a");
+    save(path, u,
+         {.dimensions = {"x"},
+          .attributes = {{"units", "K"}},
+          .coordinates = {{"x", 2 * u}, {"depth", 3 * u, {"x"}}, {"run", sum(u)}}});
+    EXPECT_EQ(values_in(load(path, mesh, {Shard(0)})), {1, 2});
+    EXPECT_EQ(values_in(load(path, mesh, {Shard(0)}, {"depth"})), {3, 6});
+    EXPECT_EQ(inspect(path)[1].attributes, R"({"coordinates":"depth run","units":"K"})");
+
+    save(path, {{"m/s", u}, {"..", 2 * u}});
+    EXPECT_EQ(inspect(path).size(), 3);
+    EXPECT_EQ(values_in(load(path, mesh, {Shard(0)}, {"m/s"})), {1, 2});
+    EXPECT_EQ(values_in(load(path, mesh, {Shard(0)}, {".."})), {2, 4});
+    EXPECT_ERROR(load(path, mesh, {Shard(0)}), "name one");
+
+    save(path, 5 * u);
+    save(path + "/more", u);
+    EXPECT_ERROR(save(path, u), "also holds \"more\"");
+    EXPECT_ERROR(save(path + "/long", along(mesh, {1, 2, 3}), {.dimensions = {"dim_0"}}),
+                 "length 3", "length 2");
+    EXPECT_ERROR(save(path + "/more", u, {.coordinates = {{"dim_0", u}}}), "save each");
+    EXPECT_EQ(values_in(load(path, mesh, {Shard(0)}, {"data"})), {5, 10});
+  });
+}
+
+TEST_CASE("save refuses names and attributes that would be lost, or that xarray would not open",
+          "[ranks]") {
+  if (skips_without(OptionalPart::kZarr)) return;
+  on_ranks({2}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const std::string path = scratch / "a.zarr";
+    const ShardTensor u = along(mesh, {1, 2});
+    EXPECT_ERROR(save(scratch / "a.npy", u, {.attributes = {{"n", 1}}}), "save Zarr");
+    EXPECT_ERROR(save(scratch / "a.npy", {{"u", u}}), "save Zarr");
+    EXPECT_ERROR(save(path, std::vector<NamedArray>()), "no arrays");
+    EXPECT_ERROR(save(path, u, {.dimensions = {"y", "x"}}), "one name for each");
+    EXPECT_ERROR(save(path, reshape(u, {1, 2}), {.dimensions = {"x", "x"}}), "twice");
+    EXPECT_ERROR(save(path, u, {.coordinates = {{"x", u}}}), "no array has those dimensions");
+    EXPECT_ERROR(save(path, u, {.dimensions = {"x"}, .coordinates = {{"a b", u, {"x"}}}}), "space");
+    EXPECT_ERROR(save(path, {{"u", u}, {"v", along(mesh, {1})}}, {.dimensions = {"x"}}),
+                 "length 1");
+    EXPECT_ERROR(save(path, {{"u", u, {"x"}}, {"x", sum(u)}}), "single number");
+    EXPECT_ERROR(save(path, {{"a/b", u}, {"a%2Fb", u}}), "two arrays");
+    for (const std::string& name : {std::string(), std::string("\xff"), std::string("\xc0\xaf"),
+                                    std::string("a\0b", 3), std::string(256, 'a')})
+      EXPECT_ERROR(save(path, {{name, u}}), "1 to 255 bytes of UTF-8");
+    EXPECT_ERROR(save(path, u, {.attributes = {{"text", {"\xe9"}}}}), "not UTF-8");
+    EXPECT_ERROR(save(path, u, {.attributes = {{"_FillValue", "none"}}}), "a number");
+    EXPECT_ERROR(save(path, u, {.attributes = {{"shardtensor_dtype", "bfloat16"}}}), "library");
+    EXPECT_ERROR(save(path, {{std::to_string(world.rank()), u}}), "rank 0 has", "rank 1 has");
+    EXPECT(std::filesystem::is_empty(scratch / ""));
+  });
+}
+
+TEST_CASE("sub-meshes save into one group at once, and its metadata has them all", "[ranks]") {
+  if (skips_without(OptionalPart::kZarr)) return;
+  on_ranks({3}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh mesh(world, {3, 1}, {.names = {"run", "x"}, .backend = backend()});
+    const std::string path = scratch / "a.zarr";
+    save(path, zeros(ShardSpec(mesh, {}, {Replicate(), Replicate()})));
+    save(path + "/u" + std::to_string(world.rank()), along(mesh["x"], Values(world.rank() + 1)));
+    scratch.once([] {});
+    std::set<std::string> names;
+    for (const StoredEntry& entry : inspect(path))
+      names.insert(entry.dimension_names.begin(), entry.dimension_names.end());
+    EXPECT_EQ(names.size(), 3);
+    for (const char* name : {"\"u0\"", "\"u1\"", "\"u2\""})
+      EXPECT(scratch.get("a.zarr/zarr.json").find(name) != std::string::npos);
   });
 }
 

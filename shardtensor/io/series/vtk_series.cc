@@ -1,0 +1,128 @@
+// A series for ParaView is a collection NAME.pvd, beside a folder NAME_vtk that has a folder for
+// each step. A step is committed by adding it to the collection, once all its files are on the
+// disk.
+
+#include <algorithm>
+#include <filesystem>
+
+#include "shardtensor/io/errors.h"
+#include "shardtensor/io/named_arrays.h"
+#include "shardtensor/io/series/series_store.h"
+#include "shardtensor/io/series/vtk_collection.h"
+#include "shardtensor/io/series/vtk_step.h"
+
+namespace shardtensor::internal {
+namespace {
+
+constexpr const char* kVtkDescriptionKey = "fields.txt";
+
+class VtkSeriesStore final : public SeriesStore {
+ public:
+  explicit VtkSeriesStore(const SeriesTarget& target)
+      : target_(target),
+        parent_(std::filesystem::path(target.path).parent_path()),
+        folder_name_(member_key(std::filesystem::path(target.path).stem()) + "_vtk"),
+        folder_(joined_key(parent_, folder_name_)),
+        collection_(folder_name_, VtkStep::summary_name(target.options)) {
+    check_written_name("a folder", folder_name_);
+    if (!target.options.coordinates.empty())
+      fail_argument(
+          "cannot have coordinates, since its grid is uniform; give an origin and a spacing");
+  }
+
+  void check_path() const override {
+    if (std::filesystem::exists(target_.path)) {
+      stored_times();
+    } else if (has_content(folder_) && !target_.options.overwrite) {
+      // The collection may have been renamed, and still need these files.
+      fail_io("needs the folder %s, which has files already; remove that, or choose another name",
+              in_quotes(folder_));
+    }
+  }
+
+  Contents read() override {
+    if (!std::filesystem::exists(target_.path)) return {};
+    Contents contents = {stored_times()};
+    if (contents.times.empty()) return contents;
+    refresh_path(description_path());
+    const std::optional<std::string> description = Folder().text(description_path());
+    if (!description)
+      fail_io("is missing its file %s; restore that, or remove the series",
+              in_quotes(description_path()));
+    contents.step_description = *description;
+    return contents;
+  }
+
+  void plan(int64_t step, const std::vector<NamedArray>& fields) override {
+    if (step == VtkCollection::kMaxSteps)
+      fail_argument("cannot have more than %d steps; start another series",
+                    VtkCollection::kMaxSteps);
+    step_.emplace(target_, fields);
+  }
+
+  void truncate(std::span<const double> times) override {
+    // A step that failed before its commit has not changed the collection. Leaving that alone needs
+    // no space on a full disk.
+    const std::unique_ptr<ByteSource> file = Folder().open(target_.path);
+    const std::optional<std::vector<double>> stored =
+        file != nullptr ? collection_.parse(*file) : std::nullopt;
+    if (!stored || !std::ranges::equal(*stored, times))
+      replace_series_file(target_, target_.path, collection_.format(times));
+    for (const std::string& step : numbered_paths_from(folder_, std::ssize(times))) {
+      if (!Folder().has_folder(step)) continue;
+      for (const std::string& name : Folder(step).names_in("")) {
+        if (VtkStep::is_step_file(name)) std::filesystem::remove(joined_key(step, name));
+      }
+      // The folder stays if the user has put other files there.
+      std::error_code ignored;
+      std::filesystem::remove(step, ignored);
+    }
+  }
+
+  void write(int64_t step, const std::vector<NamedArray>& fields,
+             absl::FunctionRef<void(Task)> submit) override {
+    step_->write(fields, parent_, joined_key(folder_name_, VtkCollection::step_name(step)), submit);
+  }
+
+  void commit(std::span<const double> times, const std::string& step_description) override {
+    const int64_t step = std::ssize(times) - 1;
+    if (step == 0) replace_series_file(target_, description_path(), step_description);
+    if (!collection_.has_slot(static_cast<int64_t>(std::filesystem::file_size(target_.path)), step))
+      return replace_series_file(target_, target_.path, collection_.format(times));
+    const FileDescriptor file = Folder().open_to_write(target_.path);
+    const std::string slot = collection_.slot(step, times.back());
+    write_or_fail(file, collection_.offset_of(step), std::as_bytes(std::span(slot)));
+    sync_or_fail(file);
+  }
+
+ private:
+  std::string description_path() const { return joined_key(folder_, kVtkDescriptionKey); }
+
+  // The series may be of the other kind, which is an error only once a step is added to it.
+  std::vector<double> stored_times() const {
+    const std::unique_ptr<ByteSource> file = Folder().open(target_.path);
+    for (const char* summary : {"step.pvti", "step.pvtp"}) {
+      if (file == nullptr) break;
+      if (auto times = VtkCollection(folder_name_, summary).parse(*file)) return std::move(*times);
+    }
+    fail_io(
+        "exists, and is not a series, or it has been renamed or changed; remove it, or choose "
+        "another "
+        "name");
+  }
+
+  const SeriesTarget& target_;
+  std::string parent_;
+  std::string folder_name_;
+  std::string folder_;
+  VtkCollection collection_;
+  std::optional<VtkStep> step_;
+};
+
+}  // namespace
+
+std::unique_ptr<SeriesStore> vtk_series_store(const SeriesTarget& target) {
+  return std::make_unique<VtkSeriesStore>(target);
+}
+
+}  // namespace shardtensor::internal

@@ -1,0 +1,186 @@
+#include "shardtensor/io/zarr_datasets.h"
+
+#include <absl/strings/str_join.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+
+#include "shardtensor/io/errors.h"
+#include "shardtensor/io/formats/cf_encoding.h"
+#include "shardtensor/io/formats/zarr_metadata.h"
+#include "shardtensor/io/named_arrays.h"
+#include "shardtensor/io/replacement.h"
+
+namespace shardtensor::internal {
+namespace {
+
+// xarray takes such an array for a coordinate without being told.
+bool is_dimension_coordinate(const StoredEntry& entry) {
+  return entry.dimension_names.size() == 1 && entry.dimension_names[0] == entry.name;
+}
+
+bool has_dimensions_of(const StoredEntry& array, const StoredEntry& coordinate) {
+  return std::ranges::all_of(coordinate.dimension_names, [&](const std::string& name) {
+    return std::ranges::count(array.dimension_names, name) != 0;
+  });
+}
+
+// Returns an entry that names only those of its first dimensions that the user has named.
+StoredEntry partly_named_entry(const NamedArray& array, const WriteOptions& options,
+                               bool is_coordinate) {
+  StoredEntry entry = {.name = member_key(array.name),
+                       .is_array = true,
+                       .shape = array.values.shape(),
+                       .dtype = array.values.dtype()};
+  std::vector<std::string> names = array.dimensions;
+  if (names.empty() && is_coordinate && entry.shape.size() == 1) names = {array.name};
+  if (names.empty() && entry.shape.size() >= std::ssize(options.dimensions))
+    names = options.dimensions;
+  for (const std::string& name : names) entry.dimension_names.push_back(member_key(name));
+  return entry;
+}
+
+// Completes the names of dimensions, and throws if one that the user gave has two lengths.
+void name_all_dimensions(std::vector<StoredEntry>& entries, DimensionLengths& lengths) {
+  for (const StoredEntry& entry : entries) {
+    for (int dim = 0; const std::string& name : entry.dimension_names) {
+      const int64_t length = entry.shape[dim++];
+      if (lengths.try_emplace(name, length).first->second == length) continue;
+      fail_argument(
+          "cannot have the dimension %s with the length %d in %s, and with the length %d in "
+          "another "
+          "array; give one of them dimensions of its own",
+          in_quotes(name), length, in_quotes(entry.name), lengths.at(name));
+    }
+  }
+  for (StoredEntry& entry : entries) {
+    for (auto dim = static_cast<int>(entry.dimension_names.size()); dim < entry.shape.size();
+         ++dim) {
+      const int64_t length = entry.shape[dim];
+      std::string name = default_dimension_key(dim);
+      while (std::ranges::count(entry.dimension_names, name) != 0 ||
+             lengths.try_emplace(name, length).first->second != length)
+        name += "_" + std::to_string(length);
+      entry.dimension_names.push_back(name);
+    }
+  }
+}
+
+void check_coordinate(const StoredEntry& coordinate, std::span<const StoredEntry> arrays) {
+  if (std::ranges::none_of(
+          arrays, [&](const StoredEntry& array) { return has_dimensions_of(array, coordinate); })) {
+    fail_argument(
+        "cannot have the coordinate %s along %s, since no array has those dimensions; name the "
+        "dimensions of both",
+        in_quotes(coordinate.name), quoted_list(coordinate.dimension_names));
+  }
+  if (!is_dimension_coordinate(coordinate) && coordinate.name.find(' ') != std::string::npos) {
+    fail_argument(
+        "cannot have a space in the coordinate %s, since it is not named after its dimension; "
+        "rename it",
+        in_quotes(coordinate.name));
+  }
+}
+
+// Returns the JSON of an array's attributes, which list its other coordinates as CF has it.
+std::string attributes_with_coordinates(StoredEntry entry, Attributes attributes,
+                                        std::span<const StoredEntry> coordinates) {
+  std::vector<std::string> names;
+  if (attributes.contains("coordinates")) names.push_back(attributes.at("coordinates").text());
+  for (const StoredEntry& coordinate : coordinates) {
+    if (!is_dimension_coordinate(coordinate) && has_dimensions_of(entry, coordinate))
+      names.push_back(coordinate.name);
+  }
+  if (!names.empty()) attributes["coordinates"] = absl::StrJoin(names, " ");
+  if (attributes.empty()) return "{}";
+  entry.attributes = format_attributes(attributes);
+  return attributes_for_zarr3(entry);
+}
+
+// Returns the number of committed steps if the folder is a series, and otherwise the largest
+// number.
+int64_t committed_steps_in(const std::filesystem::path& folder) {
+  const std::optional<ConsolidatedGroup> group =
+      parse_consolidated(Folder().text(folder / "zarr.json").value_or(""));
+  if (!group || group->written_by != kWrittenBySeries || !group->members.contains(kSeriesTime))
+    return INT64_MAX;
+  const Shape shape = parse_zarr3(group->members.at(kSeriesTime)).entry.shape;
+  return shape.empty() ? INT64_MAX : shape[0];
+}
+
+}  // namespace
+
+std::string default_dimension_key(int dim) { return "dim_" + std::to_string(dim); }
+
+std::vector<StoredEntry> dataset_entries(const std::vector<NamedArray>& arrays,
+                                         const WriteOptions& options, DimensionLengths lengths) {
+  const std::vector<NamedArray> all = joined_arrays(arrays, options.coordinates);
+  std::vector<StoredEntry> entries;
+  entries.reserve(all.size());
+  for (const NamedArray& array : all)
+    entries.push_back(partly_named_entry(array, options, entries.size() >= arrays.size()));
+  name_all_dimensions(entries, lengths);
+
+  const std::span<StoredEntry> variables = std::span(entries).first(arrays.size());
+  const std::span<const StoredEntry> coordinates = std::span(entries).subspan(arrays.size());
+  for (const StoredEntry& coordinate : coordinates) check_coordinate(coordinate, variables);
+  for (size_t index = 0; index < entries.size(); ++index) {
+    StoredEntry& entry = entries[index];
+    if (entry.shape.empty() && lengths.contains(entry.name))
+      fail_argument("cannot have a single number named after the dimension %s; rename one",
+                    in_quotes(entry.name));
+    entry.attributes = attributes_with_coordinates(
+        entry, all[index].attributes, index < arrays.size() ? coordinates : coordinates.first(0));
+  }
+
+  // Chunks that suit no array go to the first, whose writer then refuses them.
+  const auto suits = [&](const StoredEntry& entry) {
+    return entry.shape.size() == options.chunks.size();
+  };
+  for (StoredEntry& entry : variables) {
+    if (suits(entry)) entry.chunks = options.chunks;
+  }
+  if (std::ranges::none_of(variables, suits)) entries[0].chunks = options.chunks;
+  return entries;
+}
+
+std::string stored_member_name(const std::string& path, const std::string& member) {
+  const std::string key = member_key(member);
+  std::error_code ignored;
+  return key != member &&
+                 std::filesystem::exists(std::filesystem::path(path) / key / "zarr.json", ignored)
+             ? key
+             : member;
+}
+
+std::optional<std::string> only_data_variable(const StoreNode& stored) {
+  if (stored.entry().is_array || !stored.entry().format.starts_with("Zarr")) return std::nullopt;
+  std::set<std::string> names;
+  std::vector<std::string> coordinates;
+  for (const StoredEntry& entry : entries_of(stored)) {
+    if ((entry.is_array || !entry.problem.empty()) && !is_dimension_coordinate(entry))
+      names.insert(entry.name);
+    std::ranges::move(listed_coordinates(entry.attributes), std::back_inserter(coordinates));
+  }
+  for (const std::string& name : coordinates) names.erase(name);
+  return names.size() == 1 ? std::optional(*names.begin()) : std::nullopt;
+}
+
+std::vector<StoredEntry> committed_entries(const std::string& path,
+                                           std::vector<StoredEntry> entries) {
+  std::map<std::filesystem::path, int64_t> steps;
+  for (StoredEntry& entry : entries) {
+    if (!entry.format.starts_with("Zarr v3") || entry.dimension_names.empty() ||
+        entry.dimension_names[0] != kSeriesTime)
+      continue;
+    const std::string array = joined_key(path, entry.name);
+    if (!Folder().has_folder(array)) continue;
+    const std::filesystem::path group = std::filesystem::path(replaced_path(array)).parent_path();
+    if (!steps.contains(group)) steps[group] = committed_steps_in(group);
+    entry.shape[0] = std::min(entry.shape[0], steps[group]);
+  }
+  return entries;
+}
+
+}  // namespace shardtensor::internal
