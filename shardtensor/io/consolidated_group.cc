@@ -95,11 +95,11 @@ std::vector<std::string> listed_coordinates(const std::string& attributes) {
   return absl::StrSplit(names.get_ref<const std::string&>(), ' ', absl::SkipEmpty());
 }
 
-DimensionLengths dimension_lengths_in(const std::string& text) {
+LengthsByDimension dimension_lengths_in(const std::string& text) {
   const Json root = object_or_null(text);
   const Json& names = json_member(root, "dimension_names");
   const Json& shape = json_member(root, "shape");
-  DimensionLengths lengths;
+  LengthsByDimension lengths;
   if (!names.is_array() || !shape.is_array() || names.size() != shape.size()) return lengths;
   for (size_t dim = 0; dim < names.size(); ++dim) {
     if (names[dim].is_string() && shape[dim].is_number_integer())

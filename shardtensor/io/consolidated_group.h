@@ -43,9 +43,9 @@ std::string format_attributes(const Attributes& attributes);
 /// Returns the names in the attribute "coordinates" of a JSON object.
 std::vector<std::string> listed_coordinates(const std::string& attributes);
 
-using DimensionLengths = std::map<std::string, int64_t>;
+using LengthsByDimension = std::map<std::string, int64_t>;
 
 /// Returns the named dimensions in any zarr.json, even that of an array which cannot be read.
-DimensionLengths dimension_lengths_in(const std::string& text);
+LengthsByDimension dimension_lengths_in(const std::string& text);
 
 }  // namespace shardtensor::internal

@@ -25,9 +25,9 @@ GroupUpdate::GroupUpdate(const std::string& member_path)
   }
 }
 
-DimensionLengths GroupUpdate::lengths_of(const std::vector<std::string>& names) const {
+LengthsByDimension GroupUpdate::lengths_of(const std::vector<std::string>& names) const {
   const Folder group(member_.parent_path());
-  DimensionLengths lengths;
+  LengthsByDimension lengths;
   const auto is_known = [&](const std::string& name) { return lengths.contains(name); };
   for (const std::string& other : group.names_in("")) {
     if (std::ranges::all_of(names, is_known)) break;

@@ -19,7 +19,7 @@ class GroupUpdate {
 
   /// Returns the lengths that the other members have along the dimensions `names`, and perhaps
   /// more.
-  DimensionLengths lengths_of(const std::vector<std::string>& names) const;
+  LengthsByDimension lengths_of(const std::vector<std::string>& names) const;
 
   /// Call this before the member changes. `metadata` has the text of each of its new zarr.json, by
   /// the key within the member, which is empty for the member itself.

@@ -91,16 +91,8 @@ bool is_group_written_by(const std::string& path, std::string_view written_by) {
   return true;
 }
 
-}  // namespace
-
-std::string replaced_path(const std::string& path) {
-  // The staging folder of NAME is ".NAME.part".
-  std::filesystem::path staging = staging_path(path);
-  return staging.replace_filename(staging.stem().string().substr(1));
-}
-
-void check_array_replaceable(const std::string& path, Format format, bool updates_group) {
-  if (format == Format::kZarr) check_enclosing_stores(path, updates_group);
+void check_arrays_replaceable_by(const std::string& path, Format format, bool is_save) {
+  if (format == Format::kZarr) check_enclosing_stores(path, is_save);
   if (format == Format::kNpy
           ? !std::filesystem::exists(path) || std::filesystem::is_regular_file(path)
           : !has_content(path))
@@ -114,7 +106,9 @@ void check_array_replaceable(const std::string& path, Format format, bool update
                is_chunk_key(key, metadata.has_key_prefix);
       });
     }
-    if (is_group_written_by(path, kWrittenBySave)) return;
+    if ((is_save || Folder(path).has_folder(kLoneArrayKey)) &&
+        is_group_written_by(path, kWrittenBySave))
+      return;
     // A group that only wraps a lone array counts as that array, whoever wrote it.
     const std::optional<std::string> lone =
         Folder(path).has_folder(kLoneArrayKey)
@@ -123,9 +117,24 @@ void check_array_replaceable(const std::string& path, Format format, bool update
     if (text && metadata.entry.attributes == "{}" && lone && parse_zarr3(*lone).entry.is_array)
       return check_only_arrays(path, [](const std::string& name) { return name == kLoneArrayKey; });
   }
-  fail_io(
-      "exists, and is not an array of that format, or what one save has written; remove it, or "
-      "choose another name");
+  fail_io("exists, and is not an array of that format%s; remove it, or choose another name",
+          is_save ? ", or what one save has written" : "");
+}
+
+}  // namespace
+
+std::string replaced_path(const std::string& path) {
+  // The staging folder of NAME is ".NAME.part".
+  std::filesystem::path staging = staging_path(path);
+  return staging.replace_filename(staging.stem().string().substr(1));
+}
+
+void check_array_replaceable(const std::string& path, Format format) {
+  check_arrays_replaceable_by(path, format, /*is_save=*/false);
+}
+
+void check_save_replaceable(const std::string& path, Format format) {
+  check_arrays_replaceable_by(path, format, /*is_save=*/true);
 }
 
 void check_series_replaceable(const std::string& path) {

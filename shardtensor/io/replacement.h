@@ -9,9 +9,13 @@
 
 namespace shardtensor::internal {
 
-/// Throws unless `path` is free, or has an array of that format or an earlier save, and nothing
-/// more. Its folder may be a group with consolidated metadata only if the caller `updates_group`.
-void check_array_replaceable(const std::string& path, Format format, bool updates_group = false);
+/// Throws unless `path` is free, or has an array of that format and nothing more. The group in
+/// which `save` puts a lone array counts as that array.
+void check_array_replaceable(const std::string& path, Format format);
+
+/// Checks likewise for `save`, which also replaces a data set that one save has written, and can
+/// update the consolidated metadata of the group that `path` is in.
+void check_save_replaceable(const std::string& path, Format format);
 
 /// Throws unless `path` is free, or has a Zarr series and nothing more.
 void check_series_replaceable(const std::string& path);

@@ -44,8 +44,7 @@ class SaveCall {
     ranks_.require_same_lineages(tensors);
 
     CollectiveOutput output(
-        ranks_, path_,
-        [&](const std::string& target) { check_array_replaceable(target, format_, is_in_group_); },
+        ranks_, path_, [&](const std::string& target) { check_save_replaceable(target, format_); },
         [&](const Folder& folder) {
           if (format_ == Format::kNpy) writers_[0].create(folder);
         });
@@ -95,7 +94,7 @@ class SaveCall {
     plan_arrays({});
   }
 
-  void plan_arrays(const DimensionLengths& lengths_in_group) {
+  void plan_arrays(const LengthsByDimension& lengths_in_group) {
     std::vector<NamedArray> arrays = arrays_;
     if (is_in_group_ && is_lone_)
       arrays[0].name = std::filesystem::path(replaced_path(path_)).filename();

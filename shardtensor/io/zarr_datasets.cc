@@ -16,7 +16,7 @@ namespace shardtensor::internal {
 namespace {
 
 // xarray takes such an array for a coordinate without being told.
-bool is_dimension_coordinate(const StoredEntry& entry) {
+bool is_index_coordinate(const StoredEntry& entry) {
   return entry.dimension_names.size() == 1 && entry.dimension_names[0] == entry.name;
 }
 
@@ -42,7 +42,7 @@ StoredEntry partly_named_entry(const NamedArray& array, const WriteOptions& opti
 }
 
 // Completes the names of dimensions, and throws if one that the user gave has two lengths.
-void name_all_dimensions(std::vector<StoredEntry>& entries, DimensionLengths& lengths) {
+void name_all_dimensions(std::vector<StoredEntry>& entries, LengthsByDimension& lengths) {
   for (const StoredEntry& entry : entries) {
     for (int dim = 0; const std::string& name : entry.dimension_names) {
       const int64_t length = entry.shape[dim++];
@@ -75,7 +75,7 @@ void check_coordinate(const StoredEntry& coordinate, std::span<const StoredEntry
         "dimensions of both",
         in_quotes(coordinate.name), quoted_list(coordinate.dimension_names));
   }
-  if (!is_dimension_coordinate(coordinate) && coordinate.name.find(' ') != std::string::npos) {
+  if (!is_index_coordinate(coordinate) && coordinate.name.find(' ') != std::string::npos) {
     fail_argument(
         "cannot have a space in the coordinate %s, since it is not named after its dimension; "
         "rename it",
@@ -89,7 +89,7 @@ std::string attributes_with_coordinates(StoredEntry entry, Attributes attributes
   std::vector<std::string> names;
   if (attributes.contains("coordinates")) names.push_back(attributes.at("coordinates").text());
   for (const StoredEntry& coordinate : coordinates) {
-    if (!is_dimension_coordinate(coordinate) && has_dimensions_of(entry, coordinate))
+    if (!is_index_coordinate(coordinate) && has_dimensions_of(entry, coordinate))
       names.push_back(coordinate.name);
   }
   if (!names.empty()) attributes["coordinates"] = absl::StrJoin(names, " ");
@@ -114,7 +114,7 @@ int64_t committed_steps_in(const std::filesystem::path& folder) {
 std::string default_dimension_key(int dim) { return "dim_" + std::to_string(dim); }
 
 std::vector<StoredEntry> dataset_entries(const std::vector<NamedArray>& arrays,
-                                         const WriteOptions& options, DimensionLengths lengths) {
+                                         const WriteOptions& options, LengthsByDimension lengths) {
   const std::vector<NamedArray> all = joined_arrays(arrays, options.coordinates);
   std::vector<StoredEntry> entries;
   entries.reserve(all.size());
@@ -159,7 +159,7 @@ std::optional<std::string> only_data_variable(const StoreNode& stored) {
   std::set<std::string> names;
   std::vector<std::string> coordinates;
   for (const StoredEntry& entry : entries_of(stored)) {
-    if ((entry.is_array || !entry.problem.empty()) && !is_dimension_coordinate(entry))
+    if ((entry.is_array || !entry.problem.empty()) && !is_index_coordinate(entry))
       names.insert(entry.name);
     std::ranges::move(listed_coordinates(entry.attributes), std::back_inserter(coordinates));
   }

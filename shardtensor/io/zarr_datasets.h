@@ -21,7 +21,7 @@ inline constexpr const char* kSeriesTime = "time";
 /// open the result.
 std::vector<StoredEntry> dataset_entries(const std::vector<NamedArray>& arrays,
                                          const WriteOptions& options,
-                                         DimensionLengths lengths = {});
+                                         LengthsByDimension lengths = {});
 
 /// Returns the name that a dimension gets if it has none, unless that name has another length.
 std::string default_dimension_key(int dim);
