@@ -32,7 +32,8 @@ ShardTensor evenly_spaced_coordinate(const DeviceMesh& mesh, int64_t count, doub
   std::vector<double> values(count);
   for (int64_t index = 0; index < count; ++index)
     values[index] = origin + (static_cast<double>(index) + shift) * spacing;
-  return from_local(from_vector(values, {count}).to(mesh.device()), mesh,
+  const Tensor all = from_vector(values, {count});
+  return from_local(mesh.is_member() ? all.to(mesh.device()) : all, mesh,
                     std::vector<Placement>(mesh.shape().size(), Replicate()), {count});
 }
 
