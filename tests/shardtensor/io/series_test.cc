@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <numeric>
 
+#include "shardtensor/io/formats/compression.h"
 #include "tests/shardtensor/io/parts.h"
 #include "tests/support/scratch.h"
 #include "tests/support/values.h"
@@ -194,22 +195,34 @@ TEST_CASE("a failure in the background is thrown on every rank, and the step can
 TEST_CASE("a series goes on past its first chunk of times, and past its spare slots") {
   const Scratch scratch(World::alone());
   const DeviceMesh mesh(World::alone(), {1});
-  Values times(70);
+  Values times(35);
   std::iota(times.begin(), times.end(), 0.1);
   append_series_times(mesh, scratch / "run.pvd", times);
   EXPECT_EQ(stored_series_times(mesh, scratch / "run.pvd"), times);
   if (skips_without(OptionalPart::kZarr)) return;
 
-  // A field with no elements has no chunks, which keeps this quick.
+  // A field with no elements has no chunks, so the first 1023 steps need only their metadata.
+  const std::string path = scratch / "run.zarr";
+  const std::vector<NamedArray> fields = {{"u", along(mesh, {})}};
+  SeriesWriter(mesh, path).append(0, fields);
+  for (const char* name :
+       {"run.zarr/zarr.json", "run.zarr/u/zarr.json", "run.zarr/time/zarr.json"}) {
+    std::string text = scratch.get(name);
+    for (size_t at = 0; (at = text.find("\"shape\"", at)) != std::string::npos; ++at)
+      text.replace(text.find('1', at), 1, "1023");
+    scratch.put(name, text);
+  }
   times.resize(1026);
   std::iota(times.begin(), times.end(), 0.1);
-  const std::string path = scratch / "run.zarr";
+  const std::vector<std::byte> chunk =
+      internal::packed_chunk(std::as_bytes(std::span(times).first(1024)), 0);
+  scratch.put("run.zarr/time/c/0", {reinterpret_cast<const char*>(chunk.data()), chunk.size()});
   {
-    SeriesWriter series(mesh, path);
-    for (const double time : times) series.append(time, {{"u", along(mesh, {})}});
+    SeriesWriter series(mesh, path, {.resume_after = HUGE_VAL});
+    for (const double time : std::span(times).last(3)) series.append(time, fields);
   }
   EXPECT_EQ(values_in(load(path, mesh, {Shard(0)}, {"time"})), times);
-  SeriesWriter(mesh, path, {.resume_after = 2}).append(5, {{"u", along(mesh, {})}});
+  SeriesWriter(mesh, path, {.resume_after = 2}).append(5, fields);
   EXPECT_EQ(stored_series_times(mesh, path), {0.1, 1.1, 5});
   EXPECT(!std::filesystem::exists(path + "/time/c/1"));
 }

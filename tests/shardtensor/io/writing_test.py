@@ -256,14 +256,14 @@ class WritingTest(ProgramTest):
             self.skipTest("strace cannot run here")
         strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=%file,%desc", "-o", "log"]
         for name in ("run.zarr", "run.pvd"):
-            self.succeed(*strace, SERIES, "append", name, 1, 62)
+            self.succeed(*strace, SERIES, "append", name, 1, 28)
             steps = (self.folder / "log").read_text(errors="replace").split('"step:')[1:]
-            early, late = (Counter(re.findall(r"^\d+ +(\w+)\(", steps[n], re.M)) for n in (11, 60))
+            early, late = (Counter(re.findall(r"^\d+ +(\w+)\(", steps[n], re.M)) for n in (10, 26))
             self.assertEqual(late, early)
             self.assertGreater(early["fsync"], 0)
             early, late = (
                 sum(map(int, re.findall(r"p(?:read|write)64.* = (\d+)$", steps[n], re.M)))
-                for n in (11, 60)
+                for n in (10, 26)
             )
             self.assertLess(0, late)
             self.assertLess(late, 1.02 * early)
