@@ -334,9 +334,8 @@ class WritingTest(ProgramTest):
         )
 
         last, faces = found["cavity.pvd"][-1], np.load(self.folder / "cavity.npy")
-        self.assertEqual(
-            (last["time"], last["grid"]), (2.5, ((9, 9, 1), (0, 0, 0), (1 / 8, 1 / 8, 1)))
-        )
+        np.testing.assert_allclose([step["time"] for step in found["cavity.pvd"]], [1.8, 2.502])
+        self.assertEqual(last["grid"], ((9, 9, 1), (0, 0, 0), (1 / 8, 1 / 8, 1)))
         np.testing.assert_array_equal(
             array_of(last["cells"]["velocity"])[:, 0], 0.5 * (faces[:, 1:] + faces[:, :-1]).ravel()
         )
