@@ -115,6 +115,7 @@ class SaveCall {
     if (is_in_group_) update_.emplace(path_);
     if (is_bare()) {
       std::vector<std::string> names;
+      names.reserve(all_[0].values.ndim());
       for (int dim = 0; dim < all_[0].values.ndim(); ++dim) {
         names.push_back(all_[0].dimensions.empty() ? default_dimension_key(dim)
                                                    : member_key(all_[0].dimensions[dim]));

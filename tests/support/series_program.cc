@@ -139,7 +139,7 @@ void keep_appending(const st::World& world, const std::string& path, int64_t ste
     if (world.rank() == 0) std::ifstream("step:" + std::to_string(time)).close();
     series.append(static_cast<double>(time), fields_at(mesh, time));
     if (world.rank() == 0 && !series.times().empty())
-      std::cout << series.times().back() << std::endl;
+      std::cout << series.times().back() << '\n' << std::flush;
   }
 }
 
