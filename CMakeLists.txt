@@ -49,9 +49,11 @@ add_library(shardtensor::shardtensor ALIAS shardtensor)
 
 shardtensor_objects(shardtensor_formats shardtensor/io)
 target_link_libraries(shardtensor_formats PUBLIC absl::str_format absl::strings ${CMAKE_DL_LIBS})
-foreach(part BLOSC BZ2 HDF5 JSON LZ4 LZF NETCDF NPZ ZARR)
+foreach(part BLOSC BZ2 HDF5 JSON LZ4 LZF NPZ ZARR)
   target_link_libraries(shardtensor_formats PUBLIC shardtensor_${part})
 endforeach()
+# libnetcdf is loaded at its first use, so it is not linked.
+target_link_libraries(shardtensor_formats PUBLIC shardtensor_NETCDF_headers)
 # A parallel HDF5 includes MPI's header.
 target_link_libraries(shardtensor_formats PRIVATE $<$<BOOL:${SHARDTENSOR_WITH_HDF5}>:MPI::MPI_CXX>)
 

@@ -266,7 +266,7 @@ def tables(folder: Path) -> dict[str, str]:
     main, files = read_report(folder / "main.json"), read_report(folder / "files.json")
     compiled = read_report(folder / "compile.json")
     compared = ["Case", "Ours", "Baseline", "Its time", "Ratio"]
-    reads = against_first(files, "", ["plain read", "zarr-python"])
+    reads = against_first(files, "", ["plain read", "zarr-python", "xarray"])
     planning = main["halo planning, 65,536 ranks"]["one rank"]
     return {
         "machine": machine(),

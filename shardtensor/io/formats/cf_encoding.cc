@@ -66,7 +66,7 @@ bool is_fill_value_missing(const StoredEntry& array, const Json& attributes) {
 // Returns an array's attributes as xarray sees them, whatever the array's format.
 Json cf_attributes_of(const StoredEntry& array) {
   Json attributes = Json::parse(array.attributes);
-  // NetCDF keeps a single number as a list of one.
+  // Writers of HDF5 often keep a single number as a list of one.
   for (const char* name : {kFillValue, kMissingValue, kScaleFactor, kAddOffset, kUnsigned}) {
     const Json& value = json_member(attributes, name);
     if (array.format == "HDF5" && value.is_array() && value.size() == 1)
@@ -160,6 +160,9 @@ CfEncoding cf_encoding_of(const StoreNode& array) {
   if (is_complex(stored) && (encoding.scale_factor || encoding.add_offset))
     fail_io("is complex, and has a scale_factor or add_offset; ask for raw values, and apply it");
   encoding.decoded_dtype = decoded_dtype_of(array, encoding);
+  // NetCDF has no bools, so xarray writes them as bytes with this attribute.
+  if (stored == DType::kInt8 && json_member(attributes, "dtype") == "bool")
+    encoding.decoded_dtype = DType::kBool;
   return encoding;
 }
 

@@ -7,6 +7,7 @@
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/io/formats/cf_encoding.h"
 #include "shardtensor/io/formats/chunks.h"
+#include "shardtensor/io/formats/staged_read.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -20,19 +21,47 @@ class DecodedArray final : public StoreNode {
   }
 
   void read(const Box& box, const Region& to) const override {
-    constexpr int64_t kBlockBytes = 256 << 10;
     if (box.empty()) return;
-    const DType stored = stored_->entry().dtype;
+    const StoredEntry& stored = stored_->entry();
+    const int64_t item = item_size(stored.dtype);
     // Elements that keep their size are decoded where they lie.
-    const bool is_in_place = item_size(stored) == item_size(to.dtype);
-    const Buffer staging(is_in_place ? 0 : box.shape.numel() * item_size(stored));
-    Region elements = is_in_place ? to : compact_region(staging.data(), stored, box.shape);
-    elements.dtype = stored;
+    if (item == item_size(to.dtype)) return read_through(box, to, to);
+    // Others pass through a buffer, in blocks of whole chunks, so that none is unpacked twice.
+    const ChunkGrid chunks = {
+        stored.shape, stored.chunks.empty() ? Shape::filled(box.shape.size(), 1) : stored.chunks};
+    const Box indices = chunks.indices_in(box);
+    const int64_t chunks_per_block = kMaxStagedReadBytes / item / chunks.chunks.numel();
+    const ChunkGrid blocks = {
+        indices.shape, contiguous_chunks(indices.shape, 1, std::max<int64_t>(chunks_per_block, 1))};
+    const Box block_indices = blocks.indices_in(whole(indices.shape));
+    for (int64_t number = 0; number < block_indices.shape.numel(); ++number) {
+      Box block = blocks.box_at(unravel_index(block_indices, number));
+      for (int dim = 0; dim < block.shape.size(); ++dim) {
+        block.offset[dim] = (block.offset[dim] + indices.offset[dim]) * chunks.chunks[dim];
+        block.shape[dim] *= chunks.chunks[dim];
+      }
+      block = intersect(block, box);
+      const Buffer staging(block.shape.numel() * item);
+      read_through(block, compact_region(staging.data(), stored.dtype, block.shape),
+                   to.subregion(relative_to(block, box.offset)));
+    }
+  }
+
+  bool has_overall_checksum() const override { return stored_->has_overall_checksum(); }
+  uint32_t checksum_term(int part, int parts) const override {
+    return stored_->checksum_term(part, parts);
+  }
+
+ private:
+  // Reads the stored elements into `elements`, and decodes them from there into `to`.
+  void read_through(const Box& box, Region elements, const Region& to) const {
+    constexpr int64_t kBlockBytes = 256 << 10;
+    elements.dtype = stored_->entry().dtype;
     stored_->read(box, elements);
     elements.dtype = encoding_.element_dtype;
     // If only the signedness changes, the bits are already right, and converting through float64
     // would lose some.
-    if (!is_inexact(to.dtype)) return;
+    if (!is_inexact(to.dtype) && to.dtype != DType::kBool) return;
     const ChunkGrid blocks = {box.shape, contiguous_chunks(box.shape, sizeof(double), kBlockBytes)};
     const Box chunk_indices = blocks.indices_in(whole(box.shape));
     for_each_on_threads(chunk_indices.shape.numel(), kBlockBytes, [&](int64_t number) {
@@ -45,12 +74,6 @@ class DecodedArray final : public StoreNode {
     });
   }
 
-  bool has_overall_checksum() const override { return stored_->has_overall_checksum(); }
-  uint32_t checksum_term(int part, int parts) const override {
-    return stored_->checksum_term(part, parts);
-  }
-
- private:
   template <typename Wide>
   void decode(const Region& to, const Region& from) const {
     std::vector<Wide> values(to.shape.numel());
@@ -95,6 +118,9 @@ class DecodedGroup final : public StoreNode {
   std::unique_ptr<StoreNode> open(const std::string& name) const override {
     std::unique_ptr<StoreNode> member = stored_->open(name);
     return member != nullptr ? decoded_unless(/*raw=*/false, std::move(member)) : nullptr;
+  }
+  std::optional<TextArray> read_texts(const std::string& name) const override {
+    return stored_->read_texts(name);
   }
 
  private:

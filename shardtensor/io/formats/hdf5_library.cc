@@ -14,8 +14,20 @@
 namespace shardtensor::internal {
 namespace {
 
-// The third argument differs between releases, and is not used.
-using LinkVisitor = herr_t(hid_t, const char*, const void*, void*);
+// This is H5L_info_t of all releases. Since 1.12 a hard link has a token of two words, of which the
+// first is the address.
+struct Hdf5LinkInfo {
+  H5L_type_t type;
+  bool has_creation_order;
+  int64_t creation_order;
+  H5T_cset_t character_set;
+  uint64_t value[2];
+};
+static_assert(offsetof(Hdf5LinkInfo, value) == offsetof(H5L_info_t, u) &&
+              sizeof(Hdf5LinkInfo) >= sizeof(H5L_info_t));
+
+using LinkVisitor = herr_t(hid_t, const char*, const Hdf5LinkInfo*, void*);
+using GetLinkInfo = herr_t(hid_t, const char*, Hdf5LinkInfo*, hid_t);
 using IterateLinks = herr_t(hid_t, H5_index_t, H5_iter_order_t, hsize_t*, LinkVisitor*, void*);
 using GetChunkSize = herr_t(hid_t, const hsize_t*, hsize_t*);
 using ReadChunk = herr_t(hid_t, hid_t, const hsize_t*, uint32_t*, void*);
@@ -30,6 +42,8 @@ using SetOldErrorHandler = herr_t(OldErrorHandler*, void*);
 // and unlike dlsym they also find an HDF5 that was linked statically.
 [[gnu::weakref("H5Literate")]] static IterateLinks weak_iterate;
 [[gnu::weakref("H5Literate2")]] static IterateLinks weak_iterate2;
+[[gnu::weakref("H5Lget_info")]] static GetLinkInfo weak_link_info;
+[[gnu::weakref("H5Lget_info2")]] static GetLinkInfo weak_link_info2;
 [[gnu::weakref("H5Dget_chunk_storage_size")]] static GetChunkSize weak_chunk_size;
 [[gnu::weakref("H5Dread_chunk")]] static ReadChunk weak_read_chunk;
 [[gnu::weakref("H5Dread_chunk2")]] static ReadSizedChunk weak_read_chunk2;
@@ -52,19 +66,25 @@ const char* file_defining(void* function) {
 struct BoundHdf5 {
   BoundHdf5() {
     // These are all the functions that we call directly.
-    find_clash(H5get_libversion, H5open, H5free_memory, H5Aget_space, H5Aget_type, H5Aiterate2,
-               H5Aopen, H5Aread, H5Dget_create_plist, H5Dget_space, H5Dget_type, H5Dread,
-               H5Eauto_is_v2, H5Eclear2, H5Eget_auto2, H5Eset_auto2, H5Ewalk2, H5Fopen, H5Gopen2,
-               H5Idec_ref, H5Iget_type, H5Lexists, H5Oopen, H5Pcreate, H5Pexist, H5Pget_chunk,
-               H5Pget_chunk_opts, H5Pget_external_count, H5Pget_filter2, H5Pget_layout,
-               H5Pget_nfilters, H5Pinsert2, H5Pset_elink_cb, H5Screate, H5Screate_simple,
-               H5Sget_simple_extent_dims, H5Sget_simple_extent_ndims, H5Sget_simple_extent_npoints,
-               H5Sget_simple_extent_type, H5Sselect_hyperslab, H5Tconvert, H5Tequal, H5Tget_class,
-               H5Tget_member_index, H5Tget_member_name, H5Tget_member_offset, H5Tget_member_type,
-               H5Tget_nmembers, H5Tget_order, H5Tget_precision, H5Tget_sign, H5Tget_size,
-               H5Tget_super, H5Tis_variable_str, H5Zfilter_avail);
+    find_clash(
+        H5get_libversion, H5open, H5free_memory, H5Aexists, H5Aget_space, H5Aget_type, H5Aiterate2,
+        H5Aopen, H5Aread, H5Dget_create_plist, H5Dget_space, H5Dget_storage_size, H5Dget_type,
+        H5Dread, H5Eauto_is_v2, H5Eclear2, H5Eget_auto2, H5Eset_auto2, H5Ewalk2, H5Fopen,
+        H5Gget_create_plist, H5Gopen2, H5Idec_ref, H5Iget_type, H5Lexists, H5Lget_val,
+        H5Lunpack_elink_val, H5Oopen, H5Pcreate, H5Pexist, H5Pfill_value_defined, H5Pget_chunk,
+        H5Pget_chunk_opts, H5Pget_external_count, H5Pget_fill_value, H5Pget_filter2, H5Pget_layout,
+        H5Pget_link_creation_order, H5Pget_nfilters, H5Pget_virtual_count, H5Pget_virtual_dsetname,
+        H5Pget_virtual_filename, H5Pget_virtual_srcspace, H5Pget_virtual_vspace, H5Pinsert2,
+        H5Pset_elink_cb, H5Pset_sieve_buf_size, H5Pset_vlen_mem_manager, H5Screate,
+        H5Screate_simple, H5Sget_regular_hyperslab, H5Sget_select_type, H5Sget_simple_extent_dims,
+        H5Sget_simple_extent_ndims, H5Sget_simple_extent_npoints, H5Sget_simple_extent_type,
+        H5Sis_regular_hyperslab, H5Sselect_hyperslab, H5Tconvert, H5Tequal, H5Tget_class,
+        H5Tget_member_index, H5Tget_member_name, H5Tget_member_offset, H5Tget_member_type,
+        H5Tget_nmembers, H5Tget_order, H5Tget_precision, H5Tget_sign, H5Tget_size, H5Tget_super,
+        H5Tis_variable_str, H5Zfilter_avail);
     iterate = own(weak_iterate2) != nullptr ? weak_iterate2 : weak_iterate;
-    find_clash(iterate);
+    link_info = own(weak_link_info2) != nullptr ? weak_link_info2 : weak_link_info;
+    find_clash(iterate, link_info);
     if (!other_file.empty()) return;
     chunk_size = own(weak_chunk_size);
     read_chunk = own(weak_read_chunk);
@@ -99,6 +119,7 @@ struct BoundHdf5 {
   unsigned minor = 0;
   std::string release;
   IterateLinks* iterate = nullptr;
+  GetLinkInfo* link_info = nullptr;
   GetChunkSize* chunk_size = nullptr;
   ReadChunk* read_chunk = nullptr;
   ReadSizedChunk* read_chunk2 = nullptr;
@@ -184,7 +205,7 @@ void require_one_hdf5() {
   }
   const bool is_known =
       hdf5.major == 1 ? hdf5.minor >= 10 : hdf5.major == 2 || hdf5.major == H5_VERS_MAJOR;
-  if (!is_known || hdf5.iterate == nullptr) {
+  if (!is_known || hdf5.iterate == nullptr || hdf5.link_info == nullptr) {
     fail(ErrorCode::kUnavailable,
          "cannot be read, because this program's HDF5 %s in %s clashes with the HDF5 %d.%d that "
          "shardtensor was built for; link a release from 1.10 to 2.x",
@@ -242,14 +263,21 @@ Hdf5Handle::operator hid_t() const {
   return id_;
 }
 
-std::vector<std::string> link_names(hid_t group) {
-  std::vector<std::string> names;
-  const auto collect = [](hid_t, const char* name, const void*, void* found) {
-    static_cast<std::vector<std::string>*>(found)->emplace_back(name);
+std::vector<Hdf5Link> hdf5_links_of(hid_t group) {
+  std::vector<Hdf5Link> links;
+  const auto collect = [](hid_t, const char* name, const Hdf5LinkInfo* info, void* found) {
+    static_cast<std::vector<Hdf5Link>*>(found)->push_back({name, info->type, info->value[0]});
     return 0;
   };
-  hdf5_checked(bound_hdf5().iterate(group, H5_INDEX_NAME, H5_ITER_INC, nullptr, collect, &names));
-  return names;
+  hdf5_checked(bound_hdf5().iterate(group, H5_INDEX_NAME, H5_ITER_INC, nullptr, collect, &links));
+  return links;
+}
+
+std::optional<Hdf5Link> find_hdf5_link(hid_t group, const std::string& path) {
+  if (hdf5_checked(H5Lexists(group, path.c_str(), H5P_DEFAULT)) == 0) return std::nullopt;
+  Hdf5LinkInfo info = {};
+  hdf5_checked(bound_hdf5().link_info(group, path.c_str(), &info, H5P_DEFAULT));
+  return Hdf5Link{path.substr(path.rfind('/') + 1), info.type, info.value[0]};
 }
 
 bool can_read_raw_chunks() {

@@ -15,6 +15,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -71,8 +72,18 @@ class Hdf5Handle {
   uint64_t generation_;
 };
 
-/// Returns the sorted names of a group's links.
-std::vector<std::string> link_names(hid_t group);
+struct Hdf5Link {
+  std::string name;
+  H5L_type_t type;
+  /// For a hard link this is its object's address, and for others the size of what they store.
+  uint64_t value;
+};
+
+/// Returns a group's links, sorted by name.
+std::vector<Hdf5Link> hdf5_links_of(hid_t group);
+/// Describes the link at the end of `path` without following it, or returns nothing if it is
+/// missing.
+std::optional<Hdf5Link> find_hdf5_link(hid_t group, const std::string& path);
 
 /// Returns whether the next two functions may be called, which needs HDF5 1.10.3.
 bool can_read_raw_chunks();

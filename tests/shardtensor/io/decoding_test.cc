@@ -53,6 +53,22 @@ TEST_CASE("packed values are decoded by load and the readers, unless raw ones ar
   });
 }
 
+TEST_CASE("a large packed array is decoded in several blocks") {
+  if (skips_without(OptionalPart::kZarr)) return;
+  const Scratch scratch(World::alone());
+  const DeviceMesh mesh(World::alone(), {1});
+  // Each chunk is a block of its own. Only the last is written, and only its start is read.
+  constexpr int64_t kChunk = 20 << 20;
+  scratch.put("a.zarr/.zarray",
+              R"({"zarr_format": 2, "shape": [62914560], "chunks": [20971520], "dtype": "|u1", )"
+              R"("order": "C", "compressor": null, "filters": null, "fill_value": 0})");
+  scratch.put("a.zarr/.zattrs", R"({"add_offset": 0.5})");
+  scratch.put("a.zarr/2", "\x01\x02" + std::string(kChunk - 2, '\x03'));
+  EXPECT_EQ(
+      values_in(load(scratch / "a.zarr", mesh, {Shard(0)}, {.box = Box{{2 * kChunk - 2}, {5}}})),
+      {0.5, 0.5, 1.5, 2.5, 3.5});
+}
+
 TEST_CASE("the fill value of a plain Zarr array is an ordinary value") {
   if (skips_without(OptionalPart::kZarr)) return;
   const Scratch scratch(World::alone());

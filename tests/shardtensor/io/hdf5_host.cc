@@ -2,6 +2,7 @@
 // Its arguments name the steps to take.
 
 #include <hdf5.h>
+#include <link.h>
 
 #include <cstdio>
 #include <cstring>
@@ -77,6 +78,17 @@ void read_own() {
               values[7]);
 }
 
+void print_netcdf_libraries() {
+  std::printf("netcdf:");
+  const auto print = [](dl_phdr_info* library, size_t /*size*/, void* /*data*/) {
+    if (std::strstr(library->dlpi_name, "libnetcdf") != nullptr)
+      std::printf(" %s", library->dlpi_name);
+    return 0;
+  };
+  dl_iterate_phdr(print, nullptr);
+  std::printf("\n");
+}
+
 herr_t count_old_error(void* count) { return ++*static_cast<int*>(count); }
 herr_t count_error(hid_t /*stack*/, void* count) { return count_old_error(count); }
 
@@ -89,6 +101,8 @@ void take_step(const char* step) {
   if (is("write_latest")) write_file("a.h5", /*is_latest=*/true);
   if (is("x") || is("g/y") || is("z")) bridge_load("a.h5", step);
   if (is("damaged")) bridge_load("damaged.h5", "x");
+  if (is("classic")) bridge_load("classic.nc", "v");
+  if (is("netcdfs")) print_netcdf_libraries();
   if (is("inspect")) bridge_inspect("a.h5");
   if (is("sample")) bridge_sample("a.h5", 1);
   if (is("convert_and_close")) bridge_convert("a.h5", "a.zarr", [] { H5close(); });

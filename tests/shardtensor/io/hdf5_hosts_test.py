@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import struct
 import subprocess
 from pathlib import Path
 
@@ -14,6 +15,8 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", "")) / "shardtensor"
 X = "10 20 30 40 50 60 70 80"
 Y = "1 2 3 4 5 6 7 8"
 LISTING = '{} g{} g/y{} x{"scale_factor":10.0,"units":"m"}'
+# This classic NetCDF file has only the scalar v, which is the int 42.
+CLASSIC = b"CDF\1" + struct.pack(">8i4s7i", 0, 0, 0, 0, 0, 11, 1, 1, b"v", 0, 0, 0, 4, 4, 64, 42)
 
 
 def output_of(*words):
@@ -26,14 +29,15 @@ class Hdf5HostsTest(ProgramTest):
         super().setUp()
         if IS_SANITIZED:
             self.skipTest("the hosts are built without sanitizers")
+        (self.folder / "classic.nc").write_bytes(CLASSIC)
 
     def conda_prefix(self, name):
         if not (CACHE / name / "include/hdf5.h").exists():
             self.skipTest(f"tools/test could not install {name}")
         return CACHE / name
 
-    def hdf5_2_flags(self):
-        prefix = self.conda_prefix("hdf5_2")
+    def hdf5_2_flags(self, environment="hdf5_2"):
+        prefix = self.conda_prefix(environment)
         folders = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
         # Both the system's libraries and conda's need libcurl and libcrypto. The linker must not
         # check the system's against conda's libcurl, and the later libcrypto has to be loaded.
@@ -73,6 +77,7 @@ class Hdf5HostsTest(ProgramTest):
             self.host("write sample close open_own sample x read_own close sample close"),
             ["30 40", "22 open", "30 40", X, "22 open, last 8", "30 40"],
         )
+        self.assertEqual(self.host("netcdfs classic close classic close"), ["netcdf:", "42", "42"])
         error, values = self.host("convert_and_close x")
         self.assertIn("H5close", error)
         self.assertEqual(values, X)
@@ -82,9 +87,9 @@ class Hdf5HostsTest(ProgramTest):
         self.host("write")
         (self.folder / "damaged.h5").write_bytes((self.folder / "a.h5").read_bytes()[:900])
         for handler in ("handler", "old_handler"):
-            error, *rest = self.host(f"{handler} damaged x err")
+            error, *rest = self.host(f"{handler} damaged classic x err")
             self.assertIn("check that it is whole", error)
-            self.assertEqual(rest, [X, "1 handled"])
+            self.assertEqual(rest, ["42", X, "1 handled"])
 
     def check_everything(self, *flags):
         self.build(*flags)
@@ -100,6 +105,12 @@ class Hdf5HostsTest(ProgramTest):
 
     def test_a_host_that_is_not_position_independent_links_hdf5_2(self):
         self.check_everything("-fno-pie", "-no-pie", *self.hdf5_2_flags())
+
+    def test_a_host_that_links_libnetcdf_gets_no_second_one(self):
+        self.build(*self.hdf5_2_flags("formats"), "-lnetcdf")
+        value, libraries = self.host("classic netcdfs")
+        self.assertEqual(value, "42")
+        self.assertRegex(libraries, r"^netcdf: \S*/formats/lib/libnetcdf\S*$")
 
     def test_a_host_exports_a_static_hdf5(self):
         self.check_everything("-rdynamic", *self.static_flags())

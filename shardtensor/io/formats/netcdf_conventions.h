@@ -1,0 +1,49 @@
+#pragma once
+
+// Classic NetCDF and NetCDF-4 share these rules, by which xarray presents texts and attributes.
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "shardtensor/io/formats/json.h"
+#include "shardtensor/io/store.h"
+
+namespace shardtensor::internal {
+
+/// An attribute with more values than this is listed as null.
+inline constexpr int64_t kMaxAttributeValues = 1 << 20;
+
+/// This attribute of a variable tells how its writer rounded it. xarray does not list it.
+inline constexpr const char* kRoundingAttribute = "least_significant_digit";
+
+struct NetcdfVariable {
+  Shape shape = {};
+  /// This is empty if the file does not name the variable's dimensions.
+  std::vector<std::string> dimension_names = {};
+  /// This says whether each element is one character.
+  bool is_char = false;
+  /// This says whether the characters along the last dimension form one text.
+  bool joins_last_dimension = false;
+};
+
+/// Sets `joins_last_dimension` in the variables of one group, which are given by name. A dimension
+/// counts characters if it has no coordinate variable, and is only ever the last one of chars.
+void find_joined_dimensions(const std::map<std::string, NetcdfVariable*>& variables);
+
+/// Returns a number as JSON. NaN and the infinities become strings.
+Json json_of_attribute_number(double value);
+
+/// Throws unless an array of texts, with `bytes_each` in an element, is within `kMaxTextBytes`.
+void check_size_of_stored_texts(const Shape& shape, int64_t bytes_each);
+[[noreturn]] void fail_size_of_stored_texts();
+
+/// Describes the texts of `variable`, and makes them UTF-8. Bytes that are not are read as Latin-1.
+TextArray texts_of_variable(const NetcdfVariable& variable, const std::string& format,
+                            Json attributes, std::vector<std::string> texts);
+
+/// Cuts all the characters of a char variable into its texts.
+std::vector<std::string> joined_characters(const NetcdfVariable& variable,
+                                           std::string_view characters);
+
+}  // namespace shardtensor::internal

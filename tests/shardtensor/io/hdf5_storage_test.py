@@ -1,0 +1,64 @@
+"""Compares HDF5's filters, links and virtual datasets with what h5py reads."""
+
+import os
+
+import numpy as np
+
+from tests.shardtensor.io import hdf5_samples_tools
+from tests.support.programs import COMMAND, IO
+
+OUTSIDE = "lies outside the folder"
+
+
+class Hdf5StorageTest(hdf5_samples_tools.SamplesTest):
+    script = os.path.abspath("tests/shardtensor/io/hdf5_storage_tools.py")
+
+    def redirections(self):
+        """These variables would make HDF5 look for linked files in another folder."""
+        return dict.fromkeys(["HDF5_EXT_PREFIX", "HDF5_VDS_PREFIX"], str(self.samples / "data2"))
+
+    def refuse_member(self, file, member, cause):
+        words = [COMMAND, "convert", self.samples / file, "o.npy", f"--member={member}"]
+        self.refuse(*words, saying=[member, cause], env=self.redirections())
+
+    def test_load_gives_the_values_of_h5py_whatever_the_environment_says(self):
+        self.check_loads(1)
+        self.check_loads(3, self.redirections())
+
+    def test_a_reader_takes_samples_from_the_sources_of_a_virtual_dataset(self):
+        self.check_stack("data/stack.h5", [np.arange(14), np.arange(40, 54)])
+
+    def test_a_damaged_chunk_is_an_error(self):
+        for name in ("lzf", "blosc", "zstd"):
+            self.refuse_member("bad_chunks.h5", f"{name}_bomb", "expands beyond")
+            self.refuse_member("bad_chunks.h5", f"{name}_cut", "chunk at [0:500]")
+        self.refuse_member("bad_chunks.h5", "flipped", "checksum")
+        self.refuse_member("bad_chunks.h5", "unknown", "filter 32008")
+
+    def test_inspect_tells_why_a_link_or_a_source_is_refused(self):
+        listing = self.listing("data/bad.h5", self.redirections())
+        causes = dict.fromkeys(["parent", "absolute", "symbolic", "folder"], OUTSIDE)
+        causes |= {"detour": "is missing", "missing": "is missing", "pipe": "not a regular file"}
+        for name, cause in causes.items():
+            self.assertIn(cause, listing[f"link_{name}"][0])
+            self.assertIn(cause, listing[f"virtual_{name}"][0])
+        for name, cause in {
+            "second_step": OUTSIDE,
+            "dangling": '"y" in "a.h5", which is missing',
+            "soft_loop": "makes a loop",
+            "link_loop": "makes a loop",
+            "endless": "unlimited length",
+        }.items():
+            self.assertIn(cause, listing[name][0])
+        self.refuse(COMMAND, "inspect", self.samples / "data/round.h5", saying=["makes a loop"])
+
+    def test_a_source_that_is_not_as_it_was_mapped_is_an_error(self):
+        for member, cause in {
+            "virtual_loop": "makes a loop",
+            "through_link": OUTSIDE,
+            "shrunk": "not the one that was mapped",
+            "narrowed": "int8 may not hold",
+        }.items():
+            self.refuse_member("data/bad.h5", member, cause)
+        (self.folder / "list").write_text(f"{self.samples}/data/bad.h5\tno_dataset\to.npy\n")
+        self.refuse(IO, "copy", "list", saying=['"y" in "a.h5", which is missing'], ranks=3)
