@@ -35,10 +35,15 @@ struct Hdf5StringArena {
   size_t used = 0;
 };
 
+void require_texts_within(const Shape& stored, const Shape& padded) {
+  if (!std::ranges::equal(stored, padded, std::less_equal()))
+    fail_io("has changed while it was read; try again");
+}
+
 std::vector<std::string> read_hdf5_strings(hid_t dataset, hid_t type, const Shape& shape) {
   require_own_hdf5_storage(Hdf5Handle(H5Dget_create_plist(dataset)));
   const Shape stored = hdf5_shape_in(Hdf5Handle(H5Dget_space(dataset)));
-  check_size_of_stored_texts(stored, 1);
+  require_texts_within(stored, shape);
   Hdf5StringArena arena;
   const Hdf5Handle transfer(H5Pcreate(H5P_CLS_DATASET_XFER_ID_g));
   hdf5_checked(H5Pset_vlen_mem_manager(transfer, Hdf5StringArena::allocate, &arena,
@@ -51,7 +56,7 @@ std::vector<std::string> read_hdf5_strings(hid_t dataset, hid_t type, const Shap
   const Shape strides = compact_strides(shape);
   Shape index = Shape::filled(stored.size(), 0);
   for (const char* string : strings) {
-    if (string != nullptr) texts.at(dot(index, strides)) = string;
+    if (string != nullptr) texts[dot(index, strides)] = string;
     advance(index, stored);
   }
   return texts;
@@ -61,7 +66,7 @@ std::vector<std::string> read_hdf5_strings(hid_t dataset, hid_t type, const Shap
 
 std::vector<std::string> read_hdf5_texts(const Hdf5Location& dataset,
                                          const NetcdfVariable& variable) {
-  check_size_of_stored_texts(variable.shape, 1);
+  check_size_of_stored_texts(variable, 1);
   std::unique_ptr<StoreNode> bytes;
   {
     const Hdf5Lock lock;
@@ -72,11 +77,10 @@ std::vector<std::string> read_hdf5_texts(const Hdf5Location& dataset,
   }
   const Box stored = whole(bytes->entry().shape);
   const int64_t length = stored.shape[stored.shape.size() - 1];
-  check_size_of_stored_texts(variable.shape, length);
+  check_size_of_stored_texts(variable, length);
   Shape padded = variable.shape;
   padded.push_back(length);
-  if (intersect(stored, whole(padded)) != stored)
-    fail_io("has changed while it was read; try again");
+  require_texts_within(stored.shape, padded);
   std::string characters(padded.numel(), '\0');
   if (!stored.empty())
     bytes->read(stored, compact_region(characters.data(), DType::kUInt8, padded).subregion(stored));

@@ -13,6 +13,8 @@
 namespace shardtensor::internal {
 namespace {
 
+constexpr int64_t kMaxStoredTexts = 1 << 20;
+
 bool is_well_formed_utf8(const std::string& text) {
   const auto is_ascii = [](char byte) { return static_cast<unsigned char>(byte) < 0x80; };
   // The JSON library checks the encoding as it prints.
@@ -57,14 +59,17 @@ Json json_of_attribute_number(double value) {
   return value > 0 ? "Infinity" : value < 0 ? "-Infinity" : "NaN";
 }
 
-void check_size_of_stored_texts(const Shape& shape, int64_t bytes_each) {
-  check_shape("cannot be loaded", shape);
-  if (shape.numel() > kMaxTextBytes / std::max<int64_t>(bytes_each, 1)) fail_size_of_stored_texts();
+void check_size_of_stored_texts(const NetcdfVariable& variable, int64_t bytes_each) {
+  const Shape texts = shape_of_joined_texts(variable);
+  for (const Shape& shape : {variable.shape, texts}) check_shape("cannot be loaded", shape);
+  if (texts.numel() > kMaxStoredTexts ||
+      variable.shape.numel() > kMaxTextBytes / std::max<int64_t>(bytes_each, 1))
+    fail_size_of_stored_texts();
 }
 
 void fail_size_of_stored_texts() {
-  fail_io("holds over %d texts or bytes of text, which is the limit; store it as numbers",
-          kMaxTextBytes);
+  fail_io("holds over %d texts or %d bytes of text, which are the limits; store it as numbers",
+          kMaxStoredTexts, kMaxTextBytes);
 }
 
 TextArray texts_of_variable(const NetcdfVariable& variable, const std::string& format,
@@ -87,10 +92,7 @@ TextArray texts_of_variable(const NetcdfVariable& variable, const std::string& f
 
 std::vector<std::string> joined_characters(const NetcdfVariable& variable,
                                            std::string_view characters) {
-  const Shape shape = shape_of_joined_texts(variable);
-  // Texts of no length can be many, with no characters at all.
-  check_size_of_stored_texts(shape, 1);
-  std::vector<std::string> texts(shape.numel());
+  std::vector<std::string> texts(shape_of_joined_texts(variable).numel());
   for (size_t index = 0; index < texts.size(); ++index) {
     const size_t length = characters.size() / texts.size();
     const std::string_view padded = characters.substr(index * length, length);

@@ -34,8 +34,9 @@ void find_joined_dimensions(const std::map<std::string, NetcdfVariable*>& variab
 /// Returns a number as JSON. NaN and the infinities become strings.
 Json json_of_attribute_number(double value);
 
-/// Throws unless an array of texts, with `bytes_each` in an element, is within `kMaxTextBytes`.
-void check_size_of_stored_texts(const Shape& shape, int64_t bytes_each);
+/// Throws if a variable has too many texts to read, or if its elements of `bytes_each` exceed
+/// `kMaxTextBytes`.
+void check_size_of_stored_texts(const NetcdfVariable& variable, int64_t bytes_each);
 [[noreturn]] void fail_size_of_stored_texts();
 
 /// Describes the texts of `variable`, and makes them UTF-8. Bytes that are not are read as Latin-1.

@@ -218,7 +218,7 @@ class ClassicNetcdfGroup final : public StoreNode {
     if (found == variables_.end()) return {};
     const ClassicVariable& variable = found->second;
     if (!variable.is_char || variable.has_too_many_dimensions) return {};
-    check_size_of_stored_texts(variable.shape, 1);
+    check_size_of_stored_texts(variable, 1);
     std::string characters(variable.shape.numel(), '\0');
     file_->read_variable(variable.id, whole(variable.shape), characters.data());
     return texts_of_variable(variable, entry_.format, file_->attributes_of(variable.id),

@@ -108,8 +108,9 @@ class Hdf5HostsTest(ProgramTest):
 
     def test_a_host_that_links_libnetcdf_gets_no_second_one(self):
         self.build(*self.hdf5_2_flags("formats"), "-lnetcdf")
-        value, libraries = self.host("classic netcdfs")
-        self.assertEqual(value, "42")
+        # The loader may warn that conda's libcurl is not the system's.
+        value, libraries = self.succeed("./host", "classic", "netcdfs").splitlines()
+        self.assertEqual(value.strip(), "42")
         self.assertRegex(libraries, r"^netcdf: \S*/formats/lib/libnetcdf\S*$")
 
     def test_a_host_exports_a_static_hdf5(self):

@@ -77,13 +77,14 @@ TEST_CASE("a classic NetCDF file is refused if any of it is missing") {
   const std::string content = classic_netcdf_sample();
   scratch.put("a.nc", content);
   const std::unique_ptr<internal::StoreNode> opened = internal::open_stored(path, "v");
-  for (size_t size = content.size() - 1; size >= 4; --size) {
-    std::filesystem::resize_file(path, size);
-    CHECK_THROWS_WITH(inspect(path), Catch::Contains("is truncated"));
-  }
-  const Tensor values = Tensor::empty({2, 5}, DType::kInt32);
-  CHECK_THROWS_WITH(opened->read({{0, 0}, {2, 5}}, values.region()),
-                    Catch::Contains("became shorter"));
+  on_ranks({1}, [&](World& /*world*/) {
+    for (size_t size = content.size() - 1; size >= 4; --size) {
+      std::filesystem::resize_file(path, size);
+      EXPECT_ERROR(inspect(path), "is truncated");
+    }
+    const Tensor values = Tensor::empty({2, 5}, DType::kInt32);
+    EXPECT_ERROR(opened->read({{0, 0}, {2, 5}}, values.region()), "became shorter");
+  });
 }
 
 TEST_CASE("a huge number anywhere in a classic NetCDF header is refused or harmless") {

@@ -78,7 +78,6 @@ def add_netcdf4_features(file, numbers):
     group.createDimension("member", 2)
     # This variable has the name of a dimension that is not its first.
     add(group, "member", "i2", ["x"], numbers[0, 0])
-    add(group, "ragged", "i2", ["member", "row"], numbers[0, :2, :3])
     add(group, "loose", "f4", ["row"], [1, 2], fill_value=False)
     add(group.createGroup("deep"), "longest", "f4", ["row", "x"], numbers[0])
 
@@ -118,23 +117,34 @@ def write_special_cases():
     with h5py.File("unmarked.nc", "r+") as file:
         del file.attrs["_NCProperties"]
     with h5netcdf.File("long_texts.nc", "w") as file:
-        file.dimensions = {"n": 17, "many": 2**40}
+        file.dimensions = {"n": 17}
         file.create_variable("long", ["n"], h5py.string_dtype())[:] = ["x" * 2**20] * 17
     with h5py.File("many_texts.nc", "w") as file:
         file.create_dataset("many", (2**40,), "S4", chunks=(16,))
     return ["stack3.nc", "stack4.nc", "no_records.nc", "unmarked.nc"]
 
 
-def describe(path, listed):
+def write_ragged():
+    with netCDF4.Dataset("ragged.nc", "w") as file:
+        file.createDimension("row", None)
+        file.createDimension("column", None)
+        for name, shape in {"wide": (2, 5), "tall": (4, 3)}.items():
+            add(file, name, "i2", ["row", "column"], RANDOM.integers(0, 9, shape), fill_value=-1)
+
+
+def describe(path, listed, engine="netcdf4"):
     """Adds each group and variable of a file to `listed`, and saves the values of its numbers."""
-    stored = xr.open_groups(path, engine="netcdf4", decode_cf=False)
-    for place, data in xr.open_groups(path, engine="netcdf4", **PLAIN).items():
+    stored = xr.open_groups(path, engine=engine, mask_and_scale=False, decode_coords=False, **PLAIN)
+    for place, data in xr.open_groups(path, engine=engine, **PLAIN).items():
         listed.append({"file": path, "name": place[1:], "attributes": stored[place].attrs})
         for name, variable in stored[place].variables.items():
             entry = {"file": path, "name": f"{place}/{name}".lstrip("/")}
-            if variable.dtype.kind in "iuf":
-                entry["attributes"] = variable.attrs
-                entry["type"] = f"{variable.dtype.name} {list(variable.shape)}"
+            if variable.dtype.kind in "biuf":
+                is_bool = variable.dtype.kind == "b"
+                entry["attributes"] = {"dtype": "bool"} if is_bool else variable.attrs
+                entry["type"] = (
+                    f"{'int8' if is_bool else variable.dtype.name} {list(variable.shape)}"
+                )
                 entry["values"] = f"{len(listed)}.npy"
                 values = data[name].values
                 np.save(entry["values"], values.astype(values.dtype.name))
@@ -148,6 +158,9 @@ def write_samples():
     listed = []
     for path in paths + write_with_xarray() + write_special_cases():
         describe(path, listed)
+    write_ragged()
+    # libnetcdf 4.10 misplaces the elements of a variable that is short along a later dimension.
+    describe("ragged.nc", listed, engine="h5netcdf")
     text = json.dumps(listed, default=lambda value: value.tolist())
     Path("expected.json").write_text(text.replace("NaN", '"NaN"'))
 
