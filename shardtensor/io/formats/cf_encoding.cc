@@ -122,7 +122,14 @@ std::vector<std::complex<double>> fill_values_in(const Json& attributes, DType s
       values.emplace_back(fill);
     }
   }
-  for (const double missing : numbers_in(attributes, kMissingValue)) values.emplace_back(missing);
+  // Some writers give a text such as "-1.e+34f". For xarray no element equals that, but integers
+  // still become floating-point values. Infinity has the same effect.
+  if (const Json& text = json_member(attributes, kMissingValue);
+      text.is_string() && !number_in(text)) {
+    if (!is_inexact(stored)) values.emplace_back(INFINITY);
+  } else {
+    for (const double missing : numbers_in(attributes, kMissingValue)) values.emplace_back(missing);
+  }
   std::erase_if(values, [](std::complex<double> value) {
     return std::isnan(value.real()) || std::isnan(value.imag());
   });

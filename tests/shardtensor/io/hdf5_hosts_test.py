@@ -154,7 +154,7 @@ class Hdf5HostsTest(ProgramTest):
     def test_every_function_that_we_call_is_checked_for_a_clash(self):
         root = Path(os.path.realpath(HOST_SOURCE)).parents[3]
         source = (root / "shardtensor/io/formats/hdf5_library.cc").read_text()
-        (listed,) = re.findall(r"find_clash\((H5[^)]*)\)", source)
+        (listed,) = re.findall(r"find_clash\(\s*(H5[^)]*)\)", source)
         needed = set(re.findall(r" U (H5\w+)", output_of("nm", "-Du", BRIDGE)))
         variables = {name for name in needed if re.fullmatch(r"H5[PT]_\w+_g", name)}
         self.assertEqual(needed - variables, set(re.findall(r"\w+", listed)))

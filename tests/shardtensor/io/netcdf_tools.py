@@ -54,6 +54,7 @@ def write_with_netcdf4(path, form):
         packing = {"scale_factor": np.float32(0.01), "add_offset": np.float32(280)}
         add(file, "packed", "i2", ["time", "y", "x"], numbers % 9, packing, fill_value=3)
         add(file, "short", "f4", ["time", "x"], numbers[:2, 0], fill_value=-1)
+        add(file, "worded", "i2", ["x"], np.arange(7) - 3, {"missing_value": "-1s"})
         add(file, "unwritten", "i4", ["time"], None)
         add(file, "station", "S1", ["station", "letters"], characters("Köln", "", "abcdef"))
         add(file, "label", "S1", ["time", "letters"], characters("a", "bc"), {"_Encoding": "utf-8"})
@@ -141,7 +142,7 @@ def describe(path, listed, engine="netcdf4"):
             entry = {"file": path, "name": f"{place}/{name}".lstrip("/")}
             if variable.dtype.kind in "biuf":
                 is_bool = variable.dtype.kind == "b"
-                entry["attributes"] = {"dtype": "bool"} if is_bool else variable.attrs
+                entry["attributes"] = variable.attrs | ({"dtype": "bool"} if is_bool else {})
                 entry["type"] = (
                     f"{'int8' if is_bool else variable.dtype.name} {list(variable.shape)}"
                 )
