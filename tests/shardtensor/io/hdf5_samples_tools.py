@@ -45,10 +45,12 @@ class SamplesTest(ProgramTest):
             np.testing.assert_array_equal(found, wanted, str(entry), strict=True)
 
     def listing(self, file, env=None):
-        """Returns what `inspect` says of each member, and that member's attributes."""
+        """Returns what `inspect` says of each member, with its dimensions and its attributes."""
         path = str(self.samples / file)
         text = self.succeed(COMMAND, "inspect", path, env=env).removeprefix(path)
-        entries = re.findall(r"^(\S*): (.*)\n(?:  (.*)\n)?", text, re.MULTILINE)
+        entries = re.findall(
+            r"^(\S*): (.*\n(?:  dimensions: .*\n)?)(?:  (.*)\n)?", text, re.MULTILINE
+        )
         return {name: (line, json.loads(attributes or "{}")) for name, line, attributes in entries}
 
     def check_stack(self, file, wanted):

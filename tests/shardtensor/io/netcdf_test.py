@@ -28,6 +28,8 @@ class NetcdfTest(hdf5_samples_tools.SamplesTest):
             for name, (line, attributes) in listing.items():
                 if "attributes" in entries[name]:
                     self.assertIn(entries[name].get("type", "group (NetCDF"), line, (file, name))
+                    dimensions = line.partition("dimensions: ")[2].strip()
+                    self.assertEqual(dimensions, entries[name].get("dimensions", ""), (file, name))
                     self.assertEqual(attributes, entries[name]["attributes"], (file, name))
 
     def test_convert_gives_zarr_that_xarray_opens_as_the_same_data_set(self):

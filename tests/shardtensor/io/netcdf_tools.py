@@ -146,6 +146,7 @@ def describe(path, listed, engine="netcdf4"):
                 entry["type"] = (
                     f"{'int8' if is_bool else variable.dtype.name} {list(variable.shape)}"
                 )
+                entry["dimensions"] = ", ".join(variable.dims)
                 entry["values"] = f"{len(listed)}.npy"
                 values = data[name].values
                 np.save(entry["values"], values.astype(values.dtype.name))
