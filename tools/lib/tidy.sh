@@ -17,7 +17,7 @@ link_headers "$PWD" "$include"
 mkdir "$include/system"
 
 settings=$(cat .clang-tidy "$0" <(clang-tidy-19 --version) | sha256sum)
-for name in mpi HDF5; do tools/lib/find_library.sh "$name"; done | sed -n 's/^header //p' |
+for name in mpi HDF5 LZF; do tools/lib/find_library.sh "$name"; done | sed -n 's/^header //p' |
   xargs -r -d '\n' ln -s -t "$include/system"
 cuda_include=$(dirname "$(realpath "$(command -v nvcc || echo /usr/bin/nvcc)")")/../include
 flags="-std=c++20 -I. -I$include -isystem$include/system -DOMPI_SKIP_MPICXX -fopenmp-simd"
