@@ -67,6 +67,9 @@ struct StoredEntry {
   /// an empty string.
   std::optional<Scalar> fill_value = {};
   std::vector<std::string> dimension_names = {};
+  /// This is true for an array of texts. It has a shape, but cannot be a tensor, so `is_array` is
+  /// false and there is a `problem`.
+  bool is_text = false;
 };
 
 /// Lists everything that a file holds, with each group before its members. It does not communicate.
@@ -83,11 +86,13 @@ struct ConvertOptions {
   bool raw = false;
 };
 
-/// Copies an array into a format that `save` writes. Each rank copies one block at a time. A group
-/// of several arrays becomes a new Zarr group. Zarr gets the stored elements with their attributes,
-/// fill values and names of dimensions, and a ".npy" file gets the values that `load` returns.
-/// Collective: every rank of the world calls this.
-void convert(const World& world, const std::string& source, const std::string& target,
-             const ConvertOptions& options = {});
+/// Copies a file into a format that `save` writes. Each rank copies one block at a time. Zarr gets
+/// the stored elements and texts with their groups, attributes, fill values and names of
+/// dimensions, and a ".npy" file gets the values that `load` returns.
+/// Returns the members that the target cannot hold, each with a `problem` that says why. A damaged
+/// member is an error.
+/// Collective: every rank of the world calls this, and gets the same result.
+std::vector<StoredEntry> convert(const World& world, const std::string& source,
+                                 const std::string& target, const ConvertOptions& options = {});
 
 }  // namespace shardtensor

@@ -4,9 +4,9 @@
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/io/array_writer.h"
 #include "shardtensor/io/collective_io.h"
+#include "shardtensor/io/conversion_plan.h"
 #include "shardtensor/io/errors.h"
-#include "shardtensor/io/formats/cf_encoding.h"
-#include "shardtensor/io/formats/decoded_store.h"
+#include "shardtensor/io/formats/texts.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/replacement.h"
 
@@ -34,11 +34,35 @@ ChunkGrid blocks_for(const StoredEntry& source, const Shape& chunks) {
   return {source.shape, block};
 }
 
-// An array with named dimensions stays in its group, since xarray opens only groups.
-bool is_just_one_array(const std::vector<StoredEntry>& entries) {
-  return entries.size() == 2 && entries[0].attributes == "{}" && entries[1].is_array &&
-         entries[1].dimension_names.empty();
+std::string staged_key_of(const StoredEntry& entry) {
+  return entry.name.empty() ? kStagedKey : joined_key(kStagedKey, entry.name);
 }
+
+// An array of texts is small, and becomes a single chunk.
+struct TextCopy {
+  TextCopy(StoredEntry texts, int level) : entry(std::move(texts)), zstd_level(level) {
+    entry.chunks = entry.shape;
+    if (entry.shape.numel() == 0) std::ranges::fill(entry.chunks, 1);
+    metadata = format_zarr3_texts(entry, zstd_level);
+  }
+
+  std::string read(const StoreNode& root) const {
+    const std::optional<TextArray> array = read_texts_below(root, entry.name);
+    if (!array || array->entry.shape != entry.shape)
+      fail_io("was replaced while it was read; read it again");
+    return encode_variable_texts(array->texts);
+  }
+
+  void write(const Folder& folder, const std::string& encoded) const {
+    if (entry.shape.numel() == 0) return;
+    folder.write(joined_key(staged_key_of(entry), written_chunk_key(whole(entry.shape).offset)),
+                 packed_chunk(std::as_bytes(std::span(encoded)), zstd_level));
+  }
+
+  StoredEntry entry;
+  int zstd_level;
+  std::string metadata;
+};
 
 struct ArrayCopy {
   int64_t count() const { return blocks.indices_in(whole(blocks.shape)).shape.numel(); }
@@ -65,39 +89,33 @@ struct ArrayCopy {
 
 }  // namespace
 
-void convert(const World& world, const std::string& source, const std::string& target,
-             const ConvertOptions& options) {
+std::vector<StoredEntry> convert(const World& world, const std::string& source,
+                                 const std::string& target, const ConvertOptions& options) {
   CollectiveIo reading("convert", world.state().control(),
                        subject_of("convert", source, options.member));
   CollectiveIo writing("convert", world.state().control(), subject_of("convert", target));
   Format format = {};
   writing.agree([&] { format = format_for(target); });
-  std::unique_ptr<StoreNode> root;
-  std::vector<StoredEntry> entries;
+  std::optional<ConversionPlan> conversion;
   reading.agree([&] {
     refresh_path(joined_key(source, options.member));
-    root = open_stored(source, options.member);
-    entries = entries_of(*root);
-    if (format == Format::kNpy || is_just_one_array(entries)) {
-      root = decoded_unless(options.raw || format == Format::kZarr, only_array(std::move(root)));
-      entries = {root->entry()};
-    }
-    for (StoredEntry& entry : entries) {
-      if (!entry.problem.empty()) fail_member(*root, entry, entry.name);
-      if (entry.is_array && format == Format::kZarr) entry.attributes = attributes_for_zarr3(entry);
-    }
+    conversion.emplace(source, options, format);
   });
+  const StoreNode& root = *conversion->root;
+  const std::vector<StoredEntry>& entries = conversion->entries;
 
-  const auto key_of = [](const StoredEntry& entry) {
-    return entry.name.empty() ? kStagedKey : joined_key(kStagedKey, entry.name);
-  };
   std::vector<ArrayCopy> copies;
+  std::vector<TextCopy> text_copies;
   std::string plan = (options.raw ? "raw " : "") + target;
   int64_t total = 0;
   writing.agree([&] {
+    if (format == Format::kZarr) conversion->arrange_for_zarr(target);
     for (const StoredEntry& entry : entries) {
+      if (entry.is_text)
+        plan += "\n" + entry.name + text_copies.emplace_back(entry, options.zstd_level).metadata;
       if (!entry.is_array) continue;
-      const ArrayWriter writer(format, key_of(entry), entry, {options.chunks, options.zstd_level});
+      const ArrayWriter writer(format, staged_key_of(entry), entry,
+                               {.chunks = options.chunks, .zstd_level = options.zstd_level});
       for (const Shape& chunks :
            {writer.grid().chunks, entry.chunks.empty() ? writer.grid().chunks : entry.chunks}) {
         if (ChunkGrid{entry.shape, chunks}.indices_in(whole(entry.shape)).shape.numel() /
@@ -106,24 +124,38 @@ void convert(const World& world, const std::string& source, const std::string& t
           fail_io("would take over %d chunks for each rank, for the shape %s in %s; check that",
                   kMaxChunksPerRead, to_string(entry.shape), in_quotes(source));
       }
-      copies.push_back({entry.name, writer, blocks_for(entry, writer.grid().chunks)});
+      copies.push_back(
+          {conversion->source_of(entry), writer, blocks_for(entry, writer.grid().chunks)});
       total += copies.back().count();
       plan += "\n" + entry.name + writer.metadata();
     }
   });
   writing.require_same(plan);
   const auto check = [&](const std::string& path) {
-    if (!entries[0].is_array && has_content(path))
+    if (!conversion->is_one_array() && has_content(path))
       fail_io("exists, and a group replaces nothing; remove it, or choose another name");
     check_array_replaceable(path, format);
   };
   CollectiveOutput output(writing, target, check, [&](const Folder& folder) {
     for (const StoredEntry& entry : entries) {
-      if (!entry.is_array)
-        folder.write(joined_key(key_of(entry), "zarr.json"), format_zarr3(entry));
+      if (!entry.is_array && !entry.is_text)
+        folder.write(joined_key(staged_key_of(entry), "zarr.json"), format_zarr3(entry));
     }
     for (const ArrayCopy& copy : copies) copy.writer.create(folder);
+    for (const TextCopy& copy : text_copies)
+      folder.write(joined_key(staged_key_of(copy.entry), "zarr.json"), copy.metadata);
   });
+
+  for (int64_t number = world.rank(); number < std::ssize(text_copies); number += world.size()) {
+    const TextCopy& copy = text_copies[number];
+    std::string encoded;
+    reading.attempt([&] {
+      with_error_subject("has a member " + in_quotes(copy.entry.name) + " that",
+                         [&] { encoded = copy.read(root); });
+    });
+    writing.attempt([&] { copy.write(output.folder(), encoded); });
+  }
+  reading.agree();
 
   // The ranks compare errors now and then, so that an error stops all of them soon, and none waits
   // long enough to time out.
@@ -136,11 +168,11 @@ void convert(const World& world, const std::string& source, const std::string& t
         std::vector<Chunk> chunks;
         reading.attempt([&] {
           if (copy.name.empty()) {
-            chunks = copy.chunks_of(*root, number);
+            chunks = copy.chunks_of(root, number);
             return;
           }
           with_error_subject("has a member " + in_quotes(copy.name) + " that", [&] {
-            if (member == nullptr) member = open_below(*root, copy.name);
+            if (member == nullptr) member = open_below(root, copy.name);
             chunks = copy.chunks_of(*member, number);
           });
         });
@@ -154,6 +186,7 @@ void convert(const World& world, const std::string& source, const std::string& t
     }
   }
   output.publish(writing);
+  return conversion->left_out;
 }
 
 }  // namespace shardtensor

@@ -3,8 +3,11 @@
 #include <absl/strings/str_split.h>
 
 #include <algorithm>
+#include <filesystem>
 
 #include "shardtensor/io/errors.h"
+#include "shardtensor/io/formats/recognition.h"
+#include "shardtensor/io/formats/texts.h"
 #include "shardtensor/io/staging.h"
 
 namespace shardtensor::internal {
@@ -15,38 +18,73 @@ constexpr int kMaxGroupDepth = 32;
 constexpr size_t kMaxEntries = 1000000;
 
 std::unique_ptr<StoreNode> open_file(const std::string& path) {
-  if (Folder().has_folder(path)) {
-    const auto folder = std::make_shared<const Folder>(path);
-    std::unique_ptr<StoreNode> stored = open_zarr(folder, "");
-    if (stored == nullptr) stored = open_memmaps(folder, "");
-    if (stored == nullptr)
-      fail_io(
-          "is a folder with no zarr.json, .zarray, .zgroup or meta.json; name a Zarr array or "
-          "group");
-    return stored;
-  }
   std::unique_ptr<ByteSource> file = Folder().open(path);
   if (file == nullptr) fail_io("does not exist; check the path");
-  const auto has_at = [&](int64_t offset, std::string_view mark) {
-    std::string found(mark.size(), '\0');
-    if (offset + std::ssize(mark) <= file->size())
-      file->read(offset, std::as_writable_bytes(std::span(found)));
-    return found == mark;
-  };
-  // A safetensors file starts with the length of its header, in 8 bytes of which the last 4 are 0.
-  if (has_at(4, std::string_view("\0\0\0\0{", 5)) && !has_at(0, "CDF"))
-    return open_safetensors(std::move(file));
-  if (path.ends_with(".index.json")) return open_safetensors_index(path);
-  if (has_at(0, "\x93NUM")) return open_npy(std::move(file));
-  if (has_at(0, "PK")) return open_npz(path);
-  if (has_at(0, "CDF\x01") || has_at(0, "CDF\x02") || has_at(0, "CDF\x05"))
-    return open_classic_netcdf(path);
-  // An HDF5 file may start with a user block, whose size is 512 bytes or a larger power of two.
-  for (int64_t offset = 0; offset < file->size(); offset = std::max<int64_t>(2 * offset, 512)) {
-    if (has_at(offset, "\x89HDF\r\n\x1a\n")) return open_hdf5(path);
+  switch (recognize_format(*file)) {
+    case FileFormat::kNpy:
+      return open_npy(std::move(file));
+    case FileFormat::kZip:
+      return open_zip(path);
+    case FileFormat::kHdf5:
+      return open_hdf5(path);
+    case FileFormat::kClassicNetcdf:
+      return open_classic_netcdf(path);
+    case FileFormat::kSafetensors:
+      return open_safetensors(std::move(file));
+    case FileFormat::kJson:
+      break;
   }
-  fail_io("%s; name a Zarr folder, or a .npy, .npz or HDF5 file",
-          file->size() == 0 ? "is empty" : "is of no known format");
+  for (const char* name : {"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"}) {
+    if (std::filesystem::path(path).filename() == name)
+      fail_io("is the metadata of a Zarr store; name the folder that it is in");
+  }
+  return open_safetensors_index(path);
+}
+
+std::unique_ptr<StoreNode> open_store_folder(const std::string& path) {
+  const auto folder = std::make_shared<const Folder>(path);
+  if (std::unique_ptr<StoreNode> stored = open_zarr(folder, "")) return stored;
+  if (std::unique_ptr<StoreNode> stored = open_memmaps(folder, "")) return stored;
+  // Hugging Face gives a model's weights these names. The last is opened for its error's advice.
+  for (const char* name :
+       {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"}) {
+    if (folder->open(name) == nullptr) continue;
+    std::unique_ptr<StoreNode> stored;
+    with_error_subject("has a file " + in_quotes(name) + " that",
+                       [&] { stored = open_file(joined_key(path, name)); });
+    return stored;
+  }
+  fail_io(
+      "is a folder with no zarr.json, .zarray, .zgroup, meta.json, model.safetensors or "
+      "model.safetensors.index.json; name a Zarr array or group, or a file");
+}
+
+// Describes a member, and sets `opened` to it if it can be opened.
+StoredEntry describe_member(const StoreNode& group, const std::string& name,
+                            std::unique_ptr<StoreNode>& opened) {
+  StoredEntry entry;
+  try {
+    opened = open_below(group, name);
+    return opened->entry();
+  } catch (const Error& error) {
+    entry.problem = error.what();
+  }
+  if (!cannot_be_tensor(entry.problem)) return entry;
+  try {
+    if (const std::optional<TextArray> array = read_texts_below(group, name)) {
+      entry = array->entry;
+      entry.is_array = false;
+      entry.is_text = true;
+      entry.problem = "holds texts, which no dtype matches";
+    }
+  } catch (const Error& error) {
+    entry.problem = error.what();
+  }
+  return entry;
+}
+
+bool is_dimension_coordinate(const StoredEntry& entry) {
+  return entry.dimension_names == std::vector{entry.name.substr(entry.name.rfind('/') + 1)};
 }
 
 void list_below(const StoreNode& group, const std::string& prefix, int depth,
@@ -56,14 +94,8 @@ void list_below(const StoreNode& group, const std::string& prefix, int depth,
       fail_io("has groups more than %d deep, or over %d members; look for a link that makes a loop",
               kMaxGroupDepth, kMaxEntries);
     std::unique_ptr<StoreNode> member;
-    StoredEntry entry = {joined_key(prefix, name)};
-    try {
-      member = open_below(group, name);
-      entry = member->entry();
-      entry.name = joined_key(prefix, name);
-    } catch (const Error& error) {
-      entry.problem = error.what();
-    }
+    StoredEntry entry = describe_member(group, name, member);
+    entry.name = joined_key(prefix, name);
     entries.push_back(entry);
     if (member != nullptr) list_below(*member, entry.name, depth + 1, entries);
   }
@@ -103,9 +135,37 @@ std::unique_ptr<StoreNode> open_below(const StoreNode& stored, const std::string
 }
 
 std::unique_ptr<StoreNode> open_stored(const std::string& path, const std::string& member) {
-  std::unique_ptr<StoreNode> stored = open_file(recovered_path(path));
+  const std::string found = recovered_path(path);
+  std::unique_ptr<StoreNode> stored =
+      Folder().has_folder(found) ? open_store_folder(found) : open_file(found);
   return member.find_first_not_of('/') == std::string::npos ? std::move(stored)
                                                             : open_below(*stored, member);
+}
+
+bool cannot_be_tensor(std::string_view problem) {
+  // Only the start is compared, since the rest may quote the file.
+  constexpr std::string_view kStarts[] = {"holds elements that no dtype matches", "holds texts",
+                                          "holds a compound type", "is a named type",
+                                          "is a nested tensor"};
+  return std::ranges::any_of(kStarts,
+                             [&](std::string_view start) { return problem.starts_with(start); });
+}
+
+std::optional<TextArray> read_texts_below(const StoreNode& group, const std::string& member) {
+  const size_t slash = member.rfind('/');
+  std::optional<TextArray> array =
+      slash == std::string::npos
+          ? group.read_texts(member)
+          : open_below(group, member.substr(0, slash))->read_texts(member.substr(slash + 1));
+  if (array) check_texts(array->texts);
+  return array;
+}
+
+StoredEntry entry_of_member(const StoreNode& group, const std::string& name) {
+  std::unique_ptr<StoreNode> unused;
+  StoredEntry entry = describe_member(group, name, unused);
+  entry.name = name;
+  return entry;
 }
 
 std::vector<StoredEntry> entries_of(const StoreNode& stored) {
@@ -116,19 +176,30 @@ std::vector<StoredEntry> entries_of(const StoreNode& stored) {
 
 void fail_member(const StoreNode& group, const StoredEntry& entry, const std::string& name) {
   const std::string subject = "has a member " + in_quotes(name) + " that";
-  with_error_subject(subject, [&] { open_below(group, entry.name); });
+  with_error_subject(subject, [&] {
+    try {
+      open_below(group, entry.name);
+    } catch (const Error& error) {
+      if (!cannot_be_tensor(error.what())) throw;
+      // The problem may be that the texts are damaged.
+      read_texts_below(group, entry.name);
+    }
+  });
   fail_io("%s %s", subject, entry.problem);
 }
 
 std::unique_ptr<StoreNode> only_array(std::unique_ptr<StoreNode> stored) {
   if (stored->entry().is_array) return stored;
   std::vector<std::string> names;
+  std::vector<std::string> of_data;
   for (const StoredEntry& entry : entries_of(*stored)) {
-    if (entry.is_array || !entry.problem.empty()) names.push_back(entry.name);
+    if (!entry.is_array && entry.problem.empty()) continue;
+    names.push_back(entry.name);
+    if (!entry.is_text && !is_dimension_coordinate(entry)) of_data.push_back(entry.name);
   }
-  if (names.size() != 1)
+  if (names.size() != 1 && of_data.size() != 1)
     fail_io("is a group, whose arrays are %s; name one as the member", quoted_list(names));
-  return open_below(*stored, names[0]);
+  return open_below(*stored, names.size() == 1 ? names[0] : of_data[0]);
 }
 
 }  // namespace shardtensor::internal

@@ -61,11 +61,20 @@ class StoreNode {
 /// Opens a file, or the `member` within it. A member's name may have slashes.
 std::unique_ptr<StoreNode> open_stored(const std::string& path, const std::string& member = {});
 
+/// Returns whether an error of `open` says that the member is sound, but is of a kind that no
+/// tensor is, such as texts or records. Any other error may mean damage.
+bool cannot_be_tensor(std::string_view problem);
+
+/// Reads a member at any depth that holds texts, or returns nothing if it holds anything else.
+std::optional<TextArray> read_texts_below(const StoreNode& group, const std::string& member);
+
+/// Describes one member of a group, as `entries_of` does.
+StoredEntry entry_of_member(const StoreNode& group, const std::string& name);
 /// Describes `stored` and everything below it. A member that cannot be opened has a `problem`.
 std::vector<StoredEntry> entries_of(const StoreNode& stored);
 
-/// Returns `stored` if it is an array, or else the only array below it. It throws if there is not
-/// exactly one.
+/// Returns `stored` if it is an array, or else the only array below it, not counting texts and the
+/// coordinates of dimensions. It throws if there is not exactly one.
 std::unique_ptr<StoreNode> only_array(std::unique_ptr<StoreNode> stored);
 
 /// Opens a member at any depth. If it is missing, this throws, or with `may_be_missing` returns
@@ -81,7 +90,8 @@ std::unique_ptr<StoreNode> open_below(const StoreNode& stored, const std::string
 // Each of the remaining functions opens one format. Where a build leaves a format out,
 // formats/left_out.cc defines its function instead, which throws an error that names the option.
 std::unique_ptr<StoreNode> open_npy(std::unique_ptr<ByteSource> bytes);
-std::unique_ptr<StoreNode> open_npz(const std::string& path);
+/// Opens a .npz file or a zipped Zarr store.
+std::unique_ptr<StoreNode> open_zip(const std::string& path);
 std::unique_ptr<StoreNode> open_hdf5(const std::string& path);
 /// Opens a NetCDF file of the classic, 64-bit offset or CDF-5 format. NetCDF-4 files are HDF5.
 std::unique_ptr<StoreNode> open_classic_netcdf(const std::string& path);

@@ -1,4 +1,5 @@
 #include <absl/flags/flag.h>
+#include <absl/strings/escaping.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 
@@ -30,8 +31,8 @@ Shape chunks_in(const std::string& text) {
 
 int convert_command(int argc, char** argv) {
   constexpr const char* kUsage =
-      "usage: [mpirun] shardtensor convert IN OUT [OPTIONS]\nCopies from Zarr, .npy, .npz or HDF5 "
-      "to OUT, which ends in .zarr or .npy.";
+      "usage: [mpirun] shardtensor convert IN OUT [OPTIONS]\nCopies from Zarr, NetCDF, HDF5, "
+      "safetensors, .npy or .npz\nto OUT, which ends in .zarr or .npy.";
   std::vector<std::string> paths;
   const auto body = [&](World& world) {
     if (paths.size() != 2)
@@ -41,10 +42,14 @@ int convert_command(int argc, char** argv) {
       if (!progress) progress.emplace(world, total);
       progress->update(done);
     };
-    convert(world, paths[0], paths[1],
-            {absl::GetFlag(FLAGS_member), chunks_in(absl::GetFlag(FLAGS_chunks)),
-             absl::GetFlag(FLAGS_zstd_level), show, absl::GetFlag(FLAGS_raw)});
-    if (world.rank() == 0) absl::PrintF("wrote %s\n", paths[1]);
+    const std::vector<StoredEntry> left_out =
+        convert(world, paths[0], paths[1],
+                {absl::GetFlag(FLAGS_member), chunks_in(absl::GetFlag(FLAGS_chunks)),
+                 absl::GetFlag(FLAGS_zstd_level), show, absl::GetFlag(FLAGS_raw)});
+    if (world.rank() != 0) return;
+    for (const StoredEntry& entry : left_out)
+      absl::PrintF("left out \"%s\", which %s\n", absl::Utf8SafeCEscape(entry.name), entry.problem);
+    absl::PrintF("wrote %s\n", paths[1]);
   };
   return examples::run_program(examples::WorldKind::kLaunched, argc, argv, kUsage, body, {__FILE__},
                                &paths);

@@ -23,45 +23,59 @@ Field array_in(const StoreNode& group, const std::string& name) {
   return found != nullptr && found->entry().is_array ? found : nullptr;
 }
 
+// Returns the dimension of `array` that is called `name`, or nothing if it has none.
+std::optional<int> dimension_called(const StoredEntry& array, const std::string& name) {
+  const std::vector<std::string>& names = array.dimension_names;
+  const auto found = std::ranges::find(names, name);
+  return found != names.end() ? std::optional(static_cast<int>(found - names.begin()))
+                              : std::nullopt;
+}
+
 class ArraySource final : public SampleSource {
  public:
+  // With a `dimension`, every file is a stack along the dimension of that name.
   ArraySource(const std::string& path, const std::string& pattern, data::FieldOptions options,
-              bool raw)
-      : options_(std::move(options)), raw_(raw) {
+              bool raw, std::optional<std::string> dimension)
+      : options_(std::move(options)), raw_(raw), dimension_(std::move(dimension)) {
     if (options_.subsampling.n_points.has_value() == options_.subsampling.target_keys.empty())
       fail_argument(
           "cannot be subsampled without both n_points and target_keys; give both, or neither");
+    if (dimension_ && dimension_->empty())
+      fail_argument("needs the name of the dimension that the samples lie along; give one");
     refresh_path(path);
     const auto has = [&](const char* file) {
       return std::filesystem::exists(std::filesystem::path(path) / file);
     };
-    is_stack_ = !std::filesystem::is_directory(path) || has("zarr.json") || has(".zgroup") ||
-                has(".zarray");
-    paths_ = is_stack_ ? std::vector{path} : paths_matching(path, pattern);
-    size_ = std::ssize(paths_);
+    const bool is_one_file = !std::filesystem::is_directory(path) || has("zarr.json") ||
+                             has(".zgroup") || has(".zarray") || has(".zmetadata");
+    is_stack_ = is_one_file || dimension_;
+    paths_ = is_one_file ? std::vector{path} : paths_matching(path, pattern);
     for (auto& [name, tensor] : options_.defaults) tensor = tensor.to(Device::cpu());
-    with_error_subject(is_stack_ ? "" : "has a first sample " + in_quotes(paths_[0]) + " that",
-                       [&] { infer_fields_and_size(*group_at(0)); });
+    const auto subject = [&](const std::string& file) {
+      if (is_one_file) return std::string();
+      return (is_stack_ ? "has a file " : "has a first sample ") + in_quotes(file) + " that";
+    };
+    with_error_subject(subject(paths_[0]), [&] { infer_fields(*group_at(0)); });
+    for (int64_t file = 0; file < std::ssize(paths_); ++file) {
+      with_error_subject(subject(paths_[file]), [&] {
+        starts_.push_back(starts_.back() + (is_stack_ ? length_of_stack(*group_at(file)) : 1));
+      });
+    }
+    if (starts_.back() == 0) fail_io("has no samples, since that dimension is empty");
   }
 
-  int64_t size() const override { return size_; }
-  std::string path_of(int64_t index) const override { return paths_[is_stack_ ? 0 : index]; }
+  int64_t size() const override { return starts_.back(); }
+  std::string path_of(int64_t index) const override { return paths_[file_of(index)]; }
 
   SamplePlan plan(int64_t index, SampleRng& rng) const override {
-    const Field group = group_at(is_stack_ ? 0 : index);
+    const int64_t file = file_of(index);
+    const Field group = group_at(file);
     const auto array = [&](const std::string& name) {
-      Field found = array_in(*group, name);
-      if (found != nullptr && found->has_overall_checksum())
-        found = verified_once(found, {is_stack_ ? 0 : index, name});
-      if (found == nullptr || !is_stack_) return found;
-      if (const Shape& shape = found->entry().shape; shape.empty() || shape[0] != size_)
-        fail_io("has a field %s of shape %s, in a stack of %d samples; leave it out of the fields",
-                in_quotes(name), to_string(shape), size_);
-      return sample_of_stack(found, index);
+      return array_of_sample(*group, name, index);
     };
     const std::map<std::string, Field> targets = windowed_targets(array, rng);
-    SamplePlan plan = {{}, file_metadata(path_of(index))};
-    if (is_stack_) plan.metadata["sample_index"] = index;
+    SamplePlan plan = {{}, file_metadata(paths_[file]), left_out_};
+    if (is_stack_) plan.metadata["sample_index"] = index - starts_[file];
     for (const std::string& name : options_.fields) {
       const Field field = targets.contains(name) ? targets.at(name) : array(name);
       plan.fields[{name}] = field != nullptr ? field : substitute_for(*group, name);
@@ -72,12 +86,43 @@ class ArraySource final : public SampleSource {
   void close() override {
     const std::lock_guard lock(mutex_);
     groups_.clear();
+    kept_arrays_.clear();
     verified_.clear();
   }
 
  private:
   // A key is the index of a file, and the name of an array in that file.
   using ArrayKey = std::pair<int64_t, std::string>;
+
+  int64_t file_of(int64_t index) const {
+    return std::ranges::upper_bound(starts_, index) - starts_.begin() - 1;
+  }
+
+  Field array_of_sample(const StoreNode& group, const std::string& name, int64_t index) const {
+    const int64_t file = file_of(index);
+    const Field stored = stored_array(group, {file, name});
+    if (stored == nullptr) return nullptr;
+    Field found = stored->has_overall_checksum() ? verified_once(stored, {file, name}) : stored;
+    const std::optional<int> dim = dimension_ ? dimension_called(stored->entry(), *dimension_) : 0;
+    if (!is_stack_ || !dim) return found;
+    const int64_t length = starts_[file + 1] - starts_[file];
+    if (const Shape& shape = stored->entry().shape; shape.empty() || shape[*dim] != length)
+      fail_io("has a field %s of shape %s, in a stack of %d samples; leave it out of the fields",
+              in_quotes(name), to_string(shape), length);
+    return sample_of_stack(found, *dim, index - starts_[file]);
+  }
+
+  // The arrays of a stack in an archive stay open, since a compressed one would otherwise be
+  // inflated from its start for every sample.
+  Field stored_array(const StoreNode& group, const ArrayKey& key) const {
+    std::unique_lock lock(mutex_);
+    if (kept_arrays_.contains(key)) return kept_arrays_.at(key);
+    lock.unlock();
+    Field array = array_in(group, key.second);
+    if (array == nullptr || !is_stack_ || !array->has_overall_checksum()) return array;
+    lock.lock();
+    return kept_arrays_.try_emplace(key, array).first->second;
+  }
 
   // Makes the first read of `array` compare its checksum. The comparison follows the read and
   // continues from it, so it costs nothing more if the whole array was read.
@@ -92,27 +137,65 @@ class ArraySource final : public SampleSource {
     });
   }
 
-  void infer_fields_and_size(const StoreNode& group) {
-    const std::vector<std::string> members = group.members();
-    if (options_.fields.empty()) {
-      std::ranges::copy_if(
-          members, std::back_inserter(options_.fields),
-          [&](const std::string& name) { return array_in(group, name) != nullptr; });
+  void infer_fields(const StoreNode& group) {
+    if (!options_.fields.empty()) return;
+    for (const std::string& name : group.members()) {
+      const StoredEntry entry = entry_of_member(group, name);
+      if (cannot_be_tensor(entry.problem)) {
+        left_out_.push_back(name);
+      } else if (!entry.problem.empty()) {
+        fail_member(group, entry, name);
+      } else if (entry.is_array &&
+                 (!dimension_ || (name != *dimension_ && dimension_called(entry, *dimension_)))) {
+        options_.fields.push_back(name);
+      }
     }
-    if (options_.fields.empty())
-      fail_io("has no arrays of its own; name the fields, or a folder of samples");
-    if (!is_stack_) return;
+    if (!options_.fields.empty()) return;
+    if (dimension_) {
+      length_of_stack(group);
+      fail_io("has only a coordinate along %s; name the fields", in_quotes(*dimension_));
+    }
+    fail_io("has no arrays of its own; name the fields, or a folder of samples");
+  }
+
+  int64_t length_of_stack(const StoreNode& group) {
     std::vector<std::string> candidates = options_.fields;
-    candidates.insert(candidates.end(), members.begin(), members.end());
-    for (const std::string& name :
-         options_.index_key.empty() ? candidates : std::vector{options_.index_key}) {
-      const Field first = array_in(group, name);
-      if (first == nullptr || first->entry().shape.empty()) continue;
-      size_ = first->entry().shape[0];
-      if (size_ > 0) return;
+    const size_t named = candidates.size();
+    std::ranges::copy(group.members(), std::back_inserter(candidates));
+    if (!options_.index_key.empty()) candidates = {options_.index_key};
+    if (dimension_) check_units_of_coordinate(group);
+    std::set<std::string> dimensions;
+    for (size_t index = 0; index < candidates.size(); ++index) {
+      // A member that is no field may be anything.
+      if (index >= named && !entry_of_member(group, candidates[index]).is_array) continue;
+      const Field array = array_in(group, candidates[index]);
+      if (array == nullptr || array->entry().shape.empty()) continue;
+      const StoredEntry& entry = array->entry();
+      if (!dimension_ && entry.shape[0] > 0) return entry.shape[0];
+      if (!dimension_) continue;
+      if (const std::optional<int> dim = dimension_called(entry, *dimension_))
+        return entry.shape[*dim];
+      dimensions.insert(entry.dimension_names.begin(), entry.dimension_names.end());
     }
+    if (dimension_)
+      fail_io("has no variable along the dimension %s, but along %s; name one of those",
+              in_quotes(*dimension_), quoted_list({dimensions.begin(), dimensions.end()}));
     fail_io(
         "has no array with samples along its first dimension; check the fields and the index_key");
+  }
+
+  // Times stay numbers, and files often count them from their own first day.
+  void check_units_of_coordinate(const StoreNode& group) {
+    if (std::ranges::count(options_.fields, *dimension_) == 0) return;
+    const Field coordinate = array_in(group, *dimension_);
+    if (coordinate == nullptr) return;
+    const std::string units = attribute_text(coordinate->entry().attributes, "units");
+    if (!coordinate_units_) coordinate_units_ = units;
+    if (units != *coordinate_units_)
+      fail_io(
+          "has %s in %s, and the first file in %s; leave it out of the fields, or write all files "
+          "with the same units",
+          in_quotes(*dimension_), in_quotes(units), in_quotes(*coordinate_units_));
   }
 
   Field group_at(int64_t index) const {
@@ -159,19 +242,25 @@ class ArraySource final : public SampleSource {
 
   data::FieldOptions options_;
   bool raw_;
+  std::optional<std::string> dimension_;
+  std::optional<std::string> coordinate_units_;
   bool is_stack_ = false;
   std::vector<std::string> paths_;
-  int64_t size_ = 0;
+  // These are the index of each file's first sample, and then the number of samples.
+  std::vector<int64_t> starts_ = {0};
+  std::vector<std::string> left_out_;
   mutable std::mutex mutex_;
   mutable std::map<int64_t, Field> groups_;
+  mutable std::map<ArrayKey, Field> kept_arrays_;
   mutable std::set<ArrayKey> verified_;
 };
 
 data::Reader array_reader(const char* name, const char* pattern, const std::string& path,
-                          const data::FieldOptions& fields, const data::ReaderOptions& options) {
+                          const data::FieldOptions& fields, const data::ReaderOptions& options,
+                          const std::optional<std::string>& dimension = {}) {
   return make_reader(name, path, options, [&] {
     return std::make_unique<ArraySource>(path, options.pattern.empty() ? pattern : options.pattern,
-                                         fields, options.raw);
+                                         fields, options.raw, dimension);
   });
 }
 
@@ -190,6 +279,11 @@ data::Reader data::numpy_reader(const std::string& path, const FieldOptions& fie
 data::Reader data::hdf5_reader(const std::string& path, const FieldOptions& fields,
                                const ReaderOptions& options) {
   return array_reader("hdf5_reader", "*.h5", path, fields, options);
+}
+
+data::Reader data::netcdf_reader(const std::string& path, const std::string& dimension,
+                                 const FieldOptions& fields, const ReaderOptions& options) {
+  return array_reader("netcdf_reader", "*.nc", path, fields, options, dimension);
 }
 
 }  // namespace shardtensor

@@ -30,6 +30,12 @@ std::vector<std::string> attribute_names(const std::string& attributes) {
   return names;
 }
 
+std::string attribute_text(const std::string& attributes, const std::string& name) {
+  const Json object = Json::parse(attributes);
+  const Json& value = json_member(object, name.c_str());
+  return value.is_string() ? value.get<std::string>() : "";
+}
+
 Tensor attribute_tensor(const std::string& attributes, const std::string& name) {
   const Json object = Json::parse(attributes);
   if (!object.contains(name)) return {};

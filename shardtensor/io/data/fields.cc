@@ -52,13 +52,13 @@ Field field_of(const Tensor& tensor) {
       [tensor](const Box& box, const Region& to) { copy(to, tensor.region().subregion(box)); });
 }
 
-Field sample_of_stack(const Field& stack, int64_t index) {
+Field sample_of_stack(const Field& stack, int dim, int64_t index) {
   const StoredEntry& entry = stack->entry();
   return std::make_shared<ComputedField>(
-      without_dim(entry.shape, 0), entry.dtype, Shape(), [=](const Box& box, Region to) {
-        to.strides = with_dim(to.strides, 0, to.bytes());
-        to.shape = with_dim(to.shape, 0, 1);
-        stack->read({with_dim(box.offset, 0, index), to.shape}, to);
+      without_dim(entry.shape, dim), entry.dtype, Shape(), [=](const Box& box, Region to) {
+        to.strides = with_dim(to.strides, dim, to.bytes());
+        to.shape = with_dim(to.shape, dim, 1);
+        stack->read({with_dim(box.offset, dim, index), to.shape}, to);
       });
 }
 

@@ -39,8 +39,8 @@ class SampleRng {
 
 /// Returns a field that reads from `tensor`, which has to be on the CPU.
 Field field_of(const Tensor& tensor);
-/// Returns entry `index` along dimension 0 of `stack`, without that dimension.
-Field sample_of_stack(const Field& stack, int64_t index);
+/// Returns entry `index` along the dimension `dim` of `stack`, without that dimension.
+Field sample_of_stack(const Field& stack, int dim, int64_t index);
 /// Returns the rows of `field` that `window` selects.
 Field rows_of(const Field& field, const RowWindow& window);
 /// Returns the listed rows of `field`. The list has to be in ascending order.

@@ -22,14 +22,19 @@ using Fields = std::map<FieldPath, Field>;
 using Numbers = std::vector<int64_t>;
 
 // Adds the map `name` of a group to `fields`, with everything within it. The map is empty if the
-// group lacks it.
-void add_dictionary(const StoreNode& group, const std::string& name, Fields& fields) {
+// group lacks it. The names of members that cannot be tensors go to `left_out`.
+void add_dictionary(const StoreNode& group, const std::string& name, Fields& fields,
+                    std::vector<std::string>& left_out) {
   fields[{name}] = nullptr;
   const std::unique_ptr<StoreNode> dictionary = open_below(group, name, /*may_be_missing=*/true);
   if (dictionary == nullptr) return;
   if (dictionary->entry().is_array) fail_io("has an array as its %s, and needs a group", name);
   for (const StoredEntry& entry : entries_of(*dictionary)) {
     if (entry.name.empty()) continue;
+    if (cannot_be_tensor(entry.problem)) {
+      left_out.push_back(joined_key(name, entry.name));
+      continue;
+    }
     if (!entry.problem.empty()) fail_member(*dictionary, entry, joined_key(name, entry.name));
     const fs::path path = joined_key(name, entry.name);
     fields[FieldPath(path.begin(), path.end())] =
@@ -55,7 +60,7 @@ class MeshPlan {
           "row",
           to_string(stored.dtype), to_string(stored.shape), dimensions(), dimensions() + 1);
     for (const char* name : {"point_data", "cell_data", "global_data"})
-      add_dictionary(group, name, fields_);
+      add_dictionary(group, name, fields_, left_out_);
     for (const auto& [path, field] : fields_) {
       const int64_t rows = count_of(path[0] == "point_data" ? "points" : "cells");
       if (field != nullptr && path.size() > 1 && path[0] != "global_data" &&
@@ -88,6 +93,8 @@ class MeshPlan {
       whole.insert(whole.end(), path.begin(), path.end());
       plan.fields[whole] = field;
     }
+    for (const std::string& name : left_out_)
+      plan.left_out.push_back(joined_key(absl::StrJoin(prefix, "/"), name));
   }
 
  private:
@@ -159,6 +166,7 @@ class MeshPlan {
   }
 
   Fields fields_;
+  std::vector<std::string> left_out_;
 };
 
 class MeshSource final : public SampleSource {
@@ -190,7 +198,7 @@ class MeshSource final : public SampleSource {
     interior.add_to(plan, is_domain_ ? FieldPath{"interior"} : FieldPath());
     if (!is_domain_) return plan;
 
-    add_dictionary(*root, "global_data", plan.fields);
+    add_dictionary(*root, "global_data", plan.fields, plan.left_out);
     plan.fields[{"boundaries"}] = nullptr;
     nn::List names;
     for (const auto& [name, boundary] : boundaries_of(*root, paths_[index], rng)) {

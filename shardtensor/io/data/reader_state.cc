@@ -139,6 +139,8 @@ HostSample ReaderState::read(int64_t index, SampleRng rng, Device pin_for) const
       absl::StrFormat("%s: sample %d, %s,", name, index, in_quotes(source->path_of(index))), [&] {
         SamplePlan plan = source->plan(index, rng);
         sample.metadata = std::move(plan.metadata);
+        if (!plan.left_out.empty())
+          sample.metadata["left_out"] = nn::List(plan.left_out.begin(), plan.left_out.end());
         if (options.include_index) sample.metadata["index"] = index;
         std::set<std::string> used;
         std::vector<std::function<void()>> reads;

@@ -17,6 +17,9 @@ struct SamplePlan {
   /// A map has a null entry of its own, so that it appears in the sample even if it is empty.
   std::map<FieldPath, Field> fields;
   nn::Map metadata;
+  /// These are the names of the members that are not among the fields, since no tensor can hold
+  /// them.
+  std::vector<std::string> left_out = {};
 };
 
 /// The part of a reader that depends on the format.

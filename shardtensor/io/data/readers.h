@@ -80,7 +80,8 @@ struct Subsampling {
 
 struct FieldOptions {
   /// These are the fields to read, by default the first sample's own arrays. Each name is looked up
-  /// among a sample's arrays, then its attributes, and then `defaults`.
+  /// among a sample's arrays, then its attributes, and then `defaults`. The default leaves out
+  /// members that cannot be tensors, and lists them in the metadata "left_out".
   std::vector<std::string> fields = {};
   std::map<std::string, Tensor> defaults = {};
   /// In a stack, the length of this array gives the number of samples. By default the first array's
@@ -98,6 +99,13 @@ Reader numpy_reader(const std::string& path, const FieldOptions& fields = {},
                     const ReaderOptions& options = {});
 Reader hdf5_reader(const std::string& path, const FieldOptions& fields = {},
                    const ReaderOptions& options = {});
+
+/// Reads NetCDF files of any format, with one sample for each index along `dimension`, as in
+/// "time". `path` is a file, or a folder of files ("*.nc") whose samples follow each other. The
+/// default fields are the variables that have the dimension, but for its own coordinate. A field
+/// without the dimension is read whole in every sample.
+Reader netcdf_reader(const std::string& path, const std::string& dimension,
+                     const FieldOptions& fields = {}, const ReaderOptions& options = {});
 
 struct StlOptions {
   /// These are the fields to compute, by default all of "stl_coordinates", "stl_faces",

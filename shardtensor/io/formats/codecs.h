@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <span>
 
+#include "shardtensor/base/error.h"
+
 namespace shardtensor::internal {
 
 // Each of these decompresses into `output`, and returns the number of bytes that it has filled.
@@ -18,5 +20,7 @@ size_t decompress_lz4(std::span<const std::byte> packed, std::span<std::byte> ou
 
 [[noreturn]] void fail_codec(const char* codec, const char* reason);
 [[noreturn]] void fail_expansion(size_t capacity);
+/// Returns whether `fail_expansion` has thrown `error`.
+bool is_expansion(const Error& error);
 
 }  // namespace shardtensor::internal

@@ -33,6 +33,10 @@ void fail_expansion(size_t capacity) {
   fail_io("expands beyond the %d bytes that it can hold; write it again", capacity);
 }
 
+bool is_expansion(const Error& error) {
+  return std::string_view(error.what()).starts_with("expands beyond");
+}
+
 uint32_t crc32c(std::span<const std::byte> bytes) {
   static constexpr std::array<uint32_t, 256> kTable = [] {
     std::array<uint32_t, 256> table = {};
@@ -57,18 +61,11 @@ uint32_t crc32c(std::span<const std::byte> bytes) {
 
 std::span<std::byte> decompress(ByteCodec codec, std::span<const std::byte> packed,
                                 std::span<std::byte> output) {
-  return output.first((codec == ByteCodec::kZlib   ? decompress_zlib
-                       : codec == ByteCodec::kZstd ? decompress_zstd
-                                                   : decompress_blosc)(packed, output));
-}
-
-std::span<std::byte> without_checksum(std::span<std::byte> stored) {
-  uint32_t expected = 0;
-  if (stored.size() < sizeof expected) fail_codec("crc32c", "it is too short");
-  const std::span<std::byte> content = stored.first(stored.size() - sizeof expected);
-  std::memcpy(&expected, content.data() + content.size(), sizeof expected);
-  if (crc32c(content) != expected) fail_codec("crc32c", "the checksum differs");
-  return content;
+  return output.first((codec == ByteCodec::kZlib    ? decompress_zlib
+                       : codec == ByteCodec::kZstd  ? decompress_zstd
+                       : codec == ByteCodec::kBlosc ? decompress_blosc
+                       : codec == ByteCodec::kLz4   ? decompress_lz4
+                                                    : decompress_bz2)(packed, output));
 }
 
 }  // namespace shardtensor::internal

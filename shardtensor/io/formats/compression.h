@@ -6,16 +6,13 @@
 
 namespace shardtensor::internal {
 
-/// These are the supported Zarr codecs that turn bytes into bytes.
-enum class ByteCodec : uint8_t { kZlib, kZstd, kBlosc, kCrc32c };
+/// These are the compressors of Zarr's chunks.
+enum class ByteCodec : uint8_t { kZlib, kZstd, kBlosc, kLz4, kBz2 };
 
 /// Decompresses into `output`, and returns the part of it that has been filled. It throws if the
 /// result does not fit.
 std::span<std::byte> decompress(ByteCodec codec, std::span<const std::byte> packed,
                                 std::span<std::byte> output);
-
-/// Returns `stored` without the CRC-32C at its end, and throws if that checksum is wrong.
-std::span<std::byte> without_checksum(std::span<std::byte> stored);
 
 /// Compresses a chunk with zstd, unless the level is 0, and appends a CRC-32C.
 std::vector<std::byte> packed_chunk(std::span<const std::byte> bytes, int zstd_level);

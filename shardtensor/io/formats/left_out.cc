@@ -7,6 +7,7 @@
 #include "shardtensor/io/data/attributes.h"
 #include "shardtensor/io/formats/cf_encoding.h"
 #include "shardtensor/io/formats/codecs.h"
+#include "shardtensor/io/formats/zarr_files.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/store.h"
 
@@ -68,7 +69,7 @@ std::unique_ptr<StoreNode> open_safetensors_index(const std::string&) {
 #endif
 
 #if !SHARDTENSOR_WITH_NPZ
-std::unique_ptr<StoreNode> open_npz(const std::string&) {
+std::unique_ptr<StoreNode> open_zip(const std::string&) {
   fail_missing_part("is a zip archive", OptionalPart::kNpz);
 }
 #endif
@@ -88,10 +89,19 @@ std::unique_ptr<StoreNode> open_zarr(const std::shared_ptr<const Folder>& folder
   return nullptr;
 }
 
+std::unique_ptr<StoreNode> open_zarr_files(std::unique_ptr<const ZarrFiles> files,
+                                           const std::string& key, bool) {
+  for (const char* name : {"zarr.json", ".zarray", ".zgroup"}) {
+    if (files->open(joined_key(key, name)) != nullptr) fail_without_zarr();
+  }
+  return nullptr;
+}
+
 // Every public call checks for Zarr before it would come to one of these.
 ZarrMetadata parse_zarr3(const std::string&) { fail_without_zarr(); }
 ZarrRole zarr3_role(const std::string&, const std::string&) { fail_without_zarr(); }
 std::string format_zarr3(const StoredEntry&, int) { fail_without_zarr(); }
+std::string format_zarr3_texts(const StoredEntry&, int) { fail_without_zarr(); }
 std::string written_chunk_key(const Shape&) { fail_without_zarr(); }
 std::vector<std::byte> packed_chunk(std::span<const std::byte>, int) { fail_without_zarr(); }
 size_t decompress_zstd(std::span<const std::byte>, std::span<std::byte>) { fail_without_zarr(); }
@@ -108,6 +118,7 @@ CfEncoding cf_encoding_of(const StoreNode& array) {
   return {.element_dtype = array.entry().dtype, .decoded_dtype = array.entry().dtype};
 }
 std::vector<std::string> attribute_names(const std::string&) { return {}; }
+std::string attribute_text(const std::string&, const std::string&) { return {}; }
 Tensor attribute_tensor(const std::string&, const std::string&) { return {}; }
 #endif
 

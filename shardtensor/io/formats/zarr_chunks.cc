@@ -1,3 +1,7 @@
+#include "shardtensor/build_options.h"
+
+#if SHARDTENSOR_WITH_ZARR
+
 #include "shardtensor/io/formats/zarr_chunks.h"
 
 #include <algorithm>
@@ -6,21 +10,32 @@
 #include "shardtensor/base/strided/copy.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/chunks.h"
+#include "shardtensor/io/formats/codecs.h"
 #include "shardtensor/tensor/npy_header.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
 namespace {
 
+// Sizes are cut off here, which the compressors' 32-bit counts still hold.
+constexpr int64_t kMaxCodedChunkBytes = kMaxChunkBytes + (int64_t{1} << 30);
+
 int64_t dense_bytes(const ChunkCoding& coding) {
-  return coding.shape.numel() * item_size(coding.fill.dtype());
+  return coding.texts != nullptr ? coding.texts->layout().most_bytes(coding.shape.numel())
+                                 : coding.shape.numel() * item_size(coding.fill.dtype());
 }
 
-// Returns a size that no correctly encoded chunk exceeds, at any stage of its codecs.
-int64_t most_bytes(const ChunkCoding& coding) {
-  const int64_t dense = std::min(dense_bytes(coding), kMaxChunkBytes);
-  const int64_t overhead = coding.index != nullptr ? 16 * dense_bytes(*coding.index) : 0;
-  return std::min(dense + dense / 4 + overhead + (64 << 10), kMaxChunkBytes + (int64_t{1} << 30));
+// Returns sizes that a correct chunk does not exceed, before each codec and after the last.
+std::vector<int64_t> stage_sizes(const ChunkCoding& coding) {
+  int64_t first = dense_bytes(coding);
+  if (coding.inner != nullptr) {
+    const int64_t elements = std::min(coding.widest_bytes(), kMaxChunkBytes);
+    first = elements + elements / 4 + 16 * dense_bytes(*coding.index) + (64 << 10);
+  }
+  std::vector<int64_t> sizes = {std::min(first, kMaxCodedChunkBytes)};
+  for (const ZarrCodec& codec : coding.codecs)
+    sizes.push_back(std::min(codec.encoded_bytes(sizes.back()), kMaxCodedChunkBytes));
+  return sizes;
 }
 
 void check_length(const ChunkCoding& coding, int64_t length) {
@@ -31,7 +46,7 @@ void check_length(const ChunkCoding& coding, int64_t length) {
 void read_shard(const ChunkCoding& coding, const ByteSource& stored, const Box& box,
                 const Region& to) {
   const ChunkCoding& index = *coding.index;
-  const int64_t index_bytes = dense_bytes(index) + 4 * std::ssize(index.byte_codecs);
+  const int64_t index_bytes = dense_bytes(index) + 4 * std::ssize(index.codecs);
   if (stored.size() < index_bytes) fail_truncated("its index", index_bytes, stored.size());
   const ChunkGrid grid = {coding.shape, coding.inner_shape};
   const Box chunk_indices = grid.indices_in(box);
@@ -64,32 +79,44 @@ void read_shard(const ChunkCoding& coding, const ByteSource& stored, const Box& 
 
 void read_coded(const ChunkCoding& coding, const ByteSource& stored, const Box& box,
                 const Region& to) {
-  const int64_t most = most_bytes(coding);
-  if (stored.size() > most)
-    fail_io("has %d bytes, for only %d of elements; write it again", stored.size(),
-            dense_bytes(coding));
+  const std::vector<int64_t> sizes = stage_sizes(coding);
+  if (stored.size() > std::min(sizes.back() + (64 << 10), kMaxCodedChunkBytes))
+    fail_expansion(sizes.front());
   Buffer buffer(stored.size());
   std::span<std::byte> bytes(buffer.data(), stored.size());
   stored.read(0, bytes);
-  const bool is_dense = coding.inner == nullptr;
-  for (auto stage = std::ssize(coding.byte_codecs) - 1; stage >= 0; --stage) {
-    const ByteCodec codec = coding.byte_codecs[stage];
-    if (codec == ByteCodec::kCrc32c) {
-      bytes = without_checksum(bytes);
-    } else if (stage == 0 && is_dense && box.shape == coding.shape && to.is_compact()) {
-      bytes = decompress(codec, bytes, {to.data, to.data + to.bytes()});
+  const bool can_decode_in_place = coding.inner == nullptr && coding.texts == nullptr &&
+                                   box.shape == coding.shape && to.is_compact();
+  for (auto stage = std::ssize(coding.codecs) - 1; stage >= 0; --stage) {
+    const ZarrCodec& codec = coding.codecs[stage];
+    if (codec.is_checksum()) {
+      bytes = codec.checked_content(bytes);
+    } else if (stage == 0 && can_decode_in_place) {
+      bytes = codec.decode(bytes, {to.data, to.data + to.bytes()});
     } else {
-      const int64_t capacity = stage == 0 && is_dense ? dense_bytes(coding) : most;
-      Buffer next(capacity);
-      bytes = decompress(codec, bytes, {next.data(), next.data() + capacity});
+      Buffer next(sizes[stage]);
+      bytes = codec.decode(bytes, {next.data(), next.data() + sizes[stage]});
       buffer = std::move(next);
     }
   }
-  if (!is_dense) return read_shard(coding, MemoryBytes(bytes), box, to);
+  if (coding.inner != nullptr) return read_shard(coding, MemoryBytes(bytes), box, to);
+  if (coding.texts != nullptr)
+    return coding.texts->add(bytes, coding.shape, coding.is_byte_swapped, box, to);
   check_length(coding, std::ssize(bytes));
   normalize_elements(bytes, to.dtype, coding.is_byte_swapped);
   if (bytes.data() != to.data)
     copy(to, compact_region(bytes.data(), to.dtype, coding.shape).subregion(box));
+}
+
+// The length of variable texts is not known beforehand, so a large chunk need not be damaged.
+void read_variable_texts(const ChunkCoding& coding, const ByteSource& stored, const Box& box,
+                         const Region& to) {
+  try {
+    read_coded(coding, stored, box, to);
+  } catch (const Error& error) {
+    if (!is_expansion(error)) throw;
+    coding.texts->set_over_limits();
+  }
 }
 
 }  // namespace
@@ -97,15 +124,31 @@ void read_coded(const ChunkCoding& coding, const ByteSource& stored, const Box& 
 void ChunkCoding::read(const ByteSource& stored, const Box& box, const Region& to) const {
   const Box transposed = permuted(box, order);
   const Region target = permuted(to, order);
-  if (!byte_codecs.empty()) return read_coded(*this, stored, transposed, target);
-  if (inner != nullptr) return read_shard(*this, stored, transposed, target);
+  if (inner != nullptr && codecs.empty()) return read_shard(*this, stored, transposed, target);
+  if (texts != nullptr && texts->layout().kind == TextLayout::Kind::kVariable)
+    return read_variable_texts(*this, stored, transposed, target);
+  if (texts != nullptr || !codecs.empty()) return read_coded(*this, stored, transposed, target);
   check_length(*this, stored.size());
   read_dense(stored, shape, is_byte_swapped, transposed, target);
 }
 
 int64_t ChunkCoding::working_bytes() const {
-  return inner != nullptr && byte_codecs.empty() ? inner->working_bytes()
-                                                 : 2 * std::min(dense_bytes(*this), kMaxChunkBytes);
+  return inner != nullptr && codecs.empty() ? inner->working_bytes()
+                                            : 2 * std::min(widest_bytes(), kMaxChunkBytes);
+}
+
+int64_t ChunkCoding::widest_bytes() const {
+  int64_t bytes = std::min(dense_bytes(*this), kMaxCodedChunkBytes);
+  if (inner != nullptr && texts == nullptr)
+    bytes = shape.numel() / inner_shape.numel() * inner->widest_bytes();
+  int64_t widest = bytes = std::min(bytes, kMaxCodedChunkBytes);
+  for (const ZarrCodec& codec : codecs) {
+    if (codec.is_filter()) bytes = std::min(codec.encoded_bytes(bytes), kMaxCodedChunkBytes);
+    widest = std::max(widest, bytes);
+  }
+  return widest;
 }
 
 }  // namespace shardtensor::internal
+
+#endif

@@ -4,16 +4,16 @@
 
 #include "shardtensor/io/formats/zarr_metadata.h"
 
+#include <absl/strings/escaping.h>
 #include <absl/strings/str_join.h>
 
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <map>
 
 #include "shardtensor/io/errors.h"
-#include "shardtensor/io/folder.h"
 #include "shardtensor/io/formats/json.h"
+#include "shardtensor/io/formats/zarr_codec_settings.h"
 #include "shardtensor/tensor/npy_header.h"
 #include "shardtensor/tensor/restride.h"
 
@@ -64,20 +64,6 @@ Scalar fill_in(const Json& value, DType dtype) {
   return number->to(dtype, "has a fill value that does not fit");
 }
 
-Json json_of_real(double value) {
-  if (std::isfinite(value)) return value;
-  return std::isnan(value) ? "NaN" : value < 0 ? "-Infinity" : "Infinity";
-}
-
-Json json_of_fill(const Scalar& fill, DType dtype) {
-  if (dtype == DType::kBool) return fill.to<bool>("");
-  if (dtype == DType::kUInt64) return fill.to<uint64_t>("");
-  if (!is_inexact(dtype)) return fill.to<int64_t>("");
-  if (!is_complex(dtype)) return json_of_real(fill.to<double>(""));
-  const auto value = fill.to<std::complex<double>>("");
-  return Json::array({json_of_real(value.real()), json_of_real(value.imag())});
-}
-
 // Returns the names in `list`, or an empty list unless there is one for each dimension.
 std::vector<std::string> dimension_names_in(const Json& list, const Shape& shape) {
   std::vector<std::string> names;
@@ -86,24 +72,81 @@ std::vector<std::string> dimension_names_in(const Json& list, const Shape& shape
   return names;
 }
 
-ByteCodec byte_codec_named(const std::string& name) {
-  using enum ByteCodec;
-  const std::map<std::string, ByteCodec> known = {
-      {"zlib", kZlib}, {"gzip", kZlib}, {"zstd", kZstd}, {"blosc", kBlosc}, {"crc32c", kCrc32c}};
-  const auto found =
-      known.find(name.starts_with("numcodecs.") ? name.substr(name.find('.') + 1) : name);
-  if (found == known.end())
-    fail_io(
-        "uses the codec %s, which is not supported there; write it with zstd, Blosc, gzip, zlib or "
-        "none",
-        in_quotes(name));
-  return found->second;
+// This is what the chunks of an array hold, at any depth of shards.
+struct ZarrElements {
+  Scalar fill;
+  std::shared_ptr<TextTable> texts = {};
+};
+
+// The fill value of texts that are bytes is in base64.
+ZarrElements text_elements(const TextLayout& layout, const Json& fill, bool is_bytes,
+                           const StoredEntry& entry) {
+  if (layout.is_over_limits(std::max(entry.shape.numel(), entry.chunks.numel())))
+    fail_too_much_text();
+  std::string text = fill.is_string() ? fill.get<std::string>() : "";
+  if (is_bytes && !absl::Base64Unescape(std::string(text), &text))
+    fail_field("fill value", fill, "base64");
+  if (layout.kind != TextLayout::Kind::kVariable) text.resize(text.find_last_not_of('\0') + 1);
+  return {int64_t{0}, std::make_shared<TextTable>(layout, std::move(text))};
 }
 
-ChunkCoding plain_coding(const Shape& chunks, const Scalar& fill) {
-  ChunkCoding coding = {fill, reversed_order(chunks.size()), chunks};
+ZarrElements zarr3_elements(const Json& type, const Json& fill, const StoredEntry& entry) {
+  if (!type.is_string() && !json_member(type, "name").is_string())
+    fail_field("data_type", type, "a name");
+  const std::string name = name_of(type);
+  if (name == "string" || name == "bytes" || name == "variable_length_bytes")
+    return text_elements({}, fill, /*is_bytes=*/name != "string", entry);
+  const bool is_bytes = name == "null_terminated_bytes";
+  if (!is_bytes && name != "fixed_length_utf32") return {fill_in(fill, dtype_named(name))};
+  const Json& length = setting_of(type, "length_bytes");
+  if (!length.is_number_unsigned() || length.get<uint64_t>() > INT32_MAX ||
+      (!is_bytes && length.get<int64_t>() % 4 != 0))
+    fail_field("length_bytes", length, "the size of a whole number of characters");
+  return text_elements({.kind = is_bytes ? TextLayout::Kind::kBytes : TextLayout::Kind::kUtf32,
+                        .item_bytes = length.get<int64_t>()},
+                       fill, is_bytes, entry);
+}
+
+bool is_variable_text_codec(const std::string& name) {
+  return name == "vlen-utf8" || name == "vlen-bytes";
+}
+
+// Sets `is_byte_swapped` too, since the type says that in Zarr v2.
+ZarrElements zarr2_elements(const Json& root, const StoredEntry& entry, bool& is_byte_swapped) {
+  const Json& type = json_member(root, "dtype");
+  const Json& fill = json_member(root, "fill_value");
+  const Json& filters = json_member(root, "filters");
+  if (!type.is_string() && !type.is_array()) fail_field("dtype", type, "one of NumPy's");
+  const std::string first = filters.empty() ? "" : name_of(json_member(filters[0], "id"));
+  if (type == "|O" && is_variable_text_codec(first))
+    return text_elements({}, fill, /*is_bytes=*/first == "vlen-bytes", entry);
+  if (const std::optional<TextLayout> layout = text_layout_of(name_of(type))) {
+    is_byte_swapped = layout->is_byte_swapped;
+    return text_elements(*layout, fill, layout->kind == TextLayout::Kind::kBytes, entry);
+  }
+  NpyHeader numbers;
+  parse_npy_type(type.is_array() ? "a structured type" : name_of(type), numbers);
+  is_byte_swapped = numbers.is_byte_swapped;
+  return {fill_in(fill, numbers.dtype)};
+}
+
+ChunkCoding plain_coding(const Shape& chunks, const ZarrElements& elements) {
+  ChunkCoding coding = {.fill = elements.fill,
+                        .order = reversed_order(chunks.size()),
+                        .shape = chunks,
+                        .texts = elements.texts};
   std::ranges::reverse(coding.order);
   return coding;
+}
+
+bool has_variable_texts(const ChunkCoding& coding) {
+  return coding.texts != nullptr && coding.texts->layout().kind == TextLayout::Kind::kVariable;
+}
+
+// Returns the type of the numbers that the next filter would get.
+FilterType filtered_type(const ChunkCoding& coding) {
+  return coding.codecs.empty() ? FilterType{coding.fill.dtype(), coding.is_byte_swapped}
+                               : coding.codecs.back().encoded;
 }
 
 void transpose_by(ChunkCoding& coding, const Json& setting) {
@@ -121,13 +164,12 @@ void transpose_by(ChunkCoding& coding, const Json& setting) {
 }
 
 void check_chunk_size(const ChunkCoding& coding) {
-  const int64_t bytes = coding.shape.numel() * item_size(coding.fill.dtype());
-  if (!coding.byte_codecs.empty() && bytes > kMaxChunkBytes)
-    fail_io("has coded chunks of %d bytes, over the limit of %d; write smaller ones", bytes,
-            kMaxChunkBytes);
+  if (!coding.codecs.empty() && coding.widest_bytes() > kMaxChunkBytes)
+    fail_io("has coded chunks of %s, over the limit of %d bytes; write smaller ones",
+            to_string(coding.shape), kMaxChunkBytes);
 }
 
-ChunkCoding coding_in(const Json& codecs, const Shape& chunks, const Scalar& fill,
+ChunkCoding coding_in(const Json& codecs, const Shape& chunks, const ZarrElements& elements,
                       std::string& format);
 
 void shard_by(ChunkCoding& coding, const Json& codec, std::string& format) {
@@ -143,15 +185,14 @@ void shard_by(ChunkCoding& coding, const Json& codec, std::string& format) {
     fail_io("has shards of %s chunks, over the limit of %d; write smaller ones", to_string(counts),
             kMaxShardIndexBytes / 16);
   format += " of " + to_string(coding.inner_shape);
-  coding.inner = std::make_unique<ChunkCoding>(
-      coding_in(setting_of(codec, "codecs"), coding.inner_shape, coding.fill, format));
+  coding.inner = std::make_unique<ChunkCoding>(coding_in(
+      setting_of(codec, "codecs"), coding.inner_shape, {coding.fill, coding.texts}, format));
   std::string unused;
   const Json& index_codecs = setting_of(codec, "index_codecs");
   coding.index = std::make_unique<ChunkCoding>(
-      coding_in(index_codecs, with_dim(counts, counts.size(), 2), UINT64_MAX, unused));
+      coding_in(index_codecs, with_dim(counts, counts.size(), 2), {UINT64_MAX}, unused));
   if (coding.index->inner != nullptr ||
-      std::ranges::count(coding.index->byte_codecs, ByteCodec::kCrc32c) !=
-          std::ssize(coding.index->byte_codecs))
+      !std::ranges::all_of(coding.index->codecs, &ZarrCodec::is_checksum))
     fail_field("index codecs", index_codecs, "ones of a fixed size");
   const Json& location = setting_of(codec, "index_location");
   if (!location.is_null() && location != "start" && location != "end")
@@ -159,49 +200,75 @@ void shard_by(ChunkCoding& coding, const Json& codec, std::string& format) {
   coding.is_index_first = location == "start";
 }
 
-ChunkCoding coding_in(const Json& codecs, const Shape& chunks, const Scalar& fill,
+// The byte order applies to the numbers that the last filter gives.
+void set_byte_order(ChunkCoding& coding, const Json& endian) {
+  if (!endian.is_null() && endian != "little" && endian != "big")
+    fail_field("byte order", endian, "little or big");
+  (coding.codecs.empty() ? coding.is_byte_swapped : coding.codecs.back().encoded.is_byte_swapped) ^=
+      endian == "big";
+}
+
+ChunkCoding coding_in(const Json& codecs, const Shape& chunks, const ZarrElements& elements,
                       std::string& format) {
   if (!codecs.is_array() || codecs.size() > kMaxCodecs)
     fail_field("codecs", codecs, "a list of at most 16");
-  ChunkCoding coding = plain_coding(chunks, fill);
+  ChunkCoding coding = plain_coding(chunks, elements);
   bool has_bytes = false;
   for (const Json& codec : codecs) {
     const std::string name = name_of(codec);
     format += ", " + name;
     if (!has_bytes && name == "transpose") {
+      // Filters are undone on the bytes as they lie, which a later transposition would reorder.
+      if (std::ranges::any_of(coding.codecs, [](const ZarrCodec& filter) {
+            return filter.kind == ZarrCodec::Kind::kDelta ||
+                   filter.kind == ZarrCodec::Kind::kPackBits;
+          }))
+        fail_field("codecs", codecs, "any transpose before delta and packbits");
       transpose_by(coding, setting_of(codec, "order"));
     } else if (!has_bytes && name == "sharding_indexed") {
+      if (!coding.codecs.empty()) fail_field("codecs", codecs, "its filters within the shards");
       shard_by(coding, codec, format);
       has_bytes = true;
-    } else if (!has_bytes && (name == "bytes" || name == "endian")) {
-      const Json& endian = setting_of(codec, "endian");
-      if (!endian.is_null() && endian != "little" && endian != "big")
-        fail_field("byte order", endian, "little or big");
-      coding.is_byte_swapped = endian == "big";
+    } else if (!has_bytes &&
+               (name == "bytes" || name == "endian" || is_variable_text_codec(name))) {
+      if (is_variable_text_codec(name) != has_variable_texts(coding))
+        fail_field("codecs", codecs, "ones that suit its data type");
+      set_byte_order(coding, setting_of(codec, "endian"));
       has_bytes = true;
-    } else {
-      coding.byte_codecs.push_back(byte_codec_named(name));
-      if (!has_bytes) break;
+    } else if (const std::optional<ZarrCodec> next = zarr_codec_named(
+                   name, json_member(codec, "configuration"), filtered_type(coding))) {
+      if (next->is_filter() == has_bytes)
+        fail_field("codecs", codecs, "filters, then bytes or sharding_indexed, then compressors");
+      if (next->is_filter() &&
+          (coding.texts != nullptr || next->decoded.dtype != filtered_type(coding).dtype))
+        fail_field("codecs", codecs, "filters that suit its data type");
+      coding.codecs.push_back(*next);
     }
   }
-  if (!has_bytes) fail_field("codecs", codecs, "bytes or sharding_indexed before any compressor");
+  if (!has_bytes) fail_field("codecs", codecs, "bytes or sharding_indexed among them");
   check_chunk_size(coding);
   return coding;
+}
+
+// In Zarr v2 the filters and the compressor all take bytes, in the order in which they are stored.
+void add_zarr2_codecs(ChunkCoding& coding, const Json& root, std::string& format) {
+  Json codecs = json_member(root, "filters");
+  if (const Json& compressor = json_member(root, "compressor"); !compressor.is_null())
+    codecs.push_back(compressor);
+  for (size_t index = 0; index < codecs.size(); ++index) {
+    const std::string name = name_of(json_member(codecs[index], "id"));
+    format += ", " + name;
+    if (index == 0 && has_variable_texts(coding)) continue;
+    if (const auto next = zarr_codec_named(name, codecs[index], filtered_type(coding)))
+      coding.codecs.push_back(*next);
+  }
+  check_chunk_size(coding);
 }
 
 char separator_in(const Json& value, char otherwise) {
   if (value.is_null()) return otherwise;
   if (value != "." && value != "/") fail_field("separator", value, ". or /");
   return value.get<std::string>()[0];
-}
-
-std::string readable_text(const Json& root) {
-  std::string text = text_of(root, 2);
-  if (std::ssize(text) > kMaxMetadataBytes) text = text_of(root);
-  if (std::ssize(text) > kMaxMetadataBytes)
-    fail_io("would have %d bytes of metadata, over the limit of %d; leave some out", text.size(),
-            kMaxMetadataBytes);
-  return text;
 }
 
 void check_extensions(const Json& root) {
@@ -219,11 +286,12 @@ void check_extensions(const Json& root) {
 // Recognises this library's arrays by the exact layout of their zarr.json, which other writers
 // change when they rewrite it. An attribute would be a poor mark: xarray would show it, and other
 // writers would copy it to arrays that leave out empty chunks.
-bool is_written_here(const std::string& text, const Json& root, const StoredEntry& entry) {
+bool is_written_here(const std::string& text, const Json& root, const ZarrMetadata& metadata) {
   const Json& codecs = root["codecs"];
   if (codecs.size() < 2 || name_of(codecs.back()) != "crc32c") return false;
   const Json& level = setting_of(codecs[1], "level");
-  return text == format_zarr3(entry, level.is_number_integer() ? level.get<int>() : 0);
+  const auto format = metadata.coding.texts != nullptr ? format_zarr3_texts : format_zarr3;
+  return text == format(metadata.entry, level.is_number_integer() ? level.get<int>() : 0);
 }
 
 }  // namespace
@@ -232,10 +300,6 @@ std::string ZarrMetadata::key_of(const Shape& chunk_index) const {
   const std::string numbers = absl::StrJoin(chunk_index, std::string(1, separator));
   if (chunk_index.empty()) return has_key_prefix ? "c" : "0";
   return has_key_prefix ? std::string{'c', separator} + numbers : numbers;
-}
-
-std::string written_chunk_key(const Shape& chunk_index) {
-  return ZarrMetadata{.entry = {}, .has_key_prefix = true, .separator = '/'}.key_of(chunk_index);
 }
 
 ZarrMetadata parse_zarr3(const std::string& text) {
@@ -260,11 +324,11 @@ ZarrMetadata parse_zarr3(const std::string& text) {
         separator_in(setting_of(keys, "separator"), metadata.has_key_prefix ? '/' : '.');
     entry.shape = extents_in("shape", json_member(root, "shape"));
     entry.chunks = chunks_in(setting_of(grid, "chunk_shape"), entry.shape);
-    entry.dtype = dtype_named(name_of(json_member(root, "data_type")));
-    metadata.coding =
-        coding_in(json_member(root, "codecs"), entry.chunks,
-                  fill_in(json_member(root, "fill_value"), entry.dtype), entry.format);
-    entry.fill_value = metadata.coding.fill;
+    const ZarrElements elements =
+        zarr3_elements(json_member(root, "data_type"), json_member(root, "fill_value"), entry);
+    entry.dtype = elements.fill.dtype();
+    metadata.coding = coding_in(json_member(root, "codecs"), entry.chunks, elements, entry.format);
+    if (elements.texts == nullptr) entry.fill_value = elements.fill;
     entry.dimension_names = dimension_names_in(json_member(root, "dimension_names"), entry.shape);
     if (entry.dtype == DType::kFloat32 &&
         json_member(attributes, kNarrowedAttribute) == "bfloat16") {
@@ -273,7 +337,7 @@ ZarrMetadata parse_zarr3(const std::string& text) {
     }
   }
   entry.attributes = text_of(attributes);
-  metadata.is_ours = entry.is_array && is_written_here(text, root, entry);
+  metadata.is_ours = entry.is_array && is_written_here(text, root, metadata);
   return metadata;
 }
 
@@ -287,29 +351,25 @@ ZarrMetadata parse_zarr2(const std::optional<std::string>& array, const std::str
   if (json_member(root, "zarr_format") != 2)
     fail_field("zarr_format", json_member(root, "zarr_format"), "2 in a .zarray");
   if (order != "C" && order != "F") fail_field("order", order, "C or F");
-  if (!filters.empty()) fail_field("filters", filters, "none, since they are not supported");
+  if (!filters.is_null() && (!filters.is_array() || filters.size() > kMaxCodecs))
+    fail_field("filters", filters, "a list of at most 16");
   StoredEntry& entry = metadata.entry;
-  NpyHeader elements;
-  parse_npy_type(name_of(json_member(root, "dtype")), elements);
-  entry.dtype = elements.dtype;
   entry.shape = extents_in("shape", json_member(root, "shape"));
   entry.chunks = chunks_in(json_member(root, "chunks"), entry.shape);
+  bool is_byte_swapped = false;
+  const ZarrElements elements = zarr2_elements(root, entry, is_byte_swapped);
+  entry.dtype = elements.fill.dtype();
   metadata.separator = separator_in(json_member(root, "dimension_separator"), '.');
-  metadata.coding =
-      plain_coding(entry.chunks, fill_in(json_member(root, "fill_value"), entry.dtype));
-  if (!json_member(root, "fill_value").is_null()) entry.fill_value = metadata.coding.fill;
+  metadata.coding = plain_coding(entry.chunks, elements);
+  if (!json_member(root, "fill_value").is_null() && elements.texts == nullptr)
+    entry.fill_value = elements.fill;
   // In Zarr v2, xarray keeps the names of dimensions in this attribute.
   entry.dimension_names =
       dimension_names_in(json_member(parsed_attributes, "_ARRAY_DIMENSIONS"), entry.shape);
-  metadata.coding.is_byte_swapped = elements.is_byte_swapped;
+  metadata.coding.is_byte_swapped = is_byte_swapped;
   transpose_by(metadata.coding, order);
   if (order == "F") entry.format += ", Fortran order";
-  if (const Json& compressor = json_member(root, "compressor"); !compressor.is_null()) {
-    const std::string name = name_of(json_member(compressor, "id"));
-    metadata.coding.byte_codecs = {byte_codec_named(name)};
-    entry.format += ", " + name;
-  }
-  check_chunk_size(metadata.coding);
+  add_zarr2_codecs(metadata.coding, root, entry.format);
   return metadata;
 }
 
@@ -318,33 +378,6 @@ ZarrRole zarr3_role(const std::string& text, const std::string& name) {
   if (json_member(root, "node_type") != "group") return ZarrRole::kNotGroup;
   return json_member(root, "consolidated_metadata").is_null() ? ZarrRole::kGroup
                                                               : ZarrRole::kConsolidatedGroup;
-}
-
-std::string format_zarr3(const StoredEntry& entry, int zstd_level) {
-  Json root = {{"zarr_format", 3},
-               {"node_type", entry.is_array ? "array" : "group"},
-               {"attributes", Json::parse(entry.attributes)}};
-  if (!entry.is_array) return readable_text(root);
-  const auto extension = [](const char* name, const Json& configuration) {
-    return Json{{"name", name}, {"configuration", configuration}};
-  };
-  const auto list = [](const Shape& shape) {
-    return Json(std::vector(shape.begin(), shape.end()));
-  };
-  const bool is_narrowed = entry.dtype == DType::kBFloat16;
-  if (is_narrowed) root["attributes"][kNarrowedAttribute] = "bfloat16";
-  root["shape"] = list(entry.shape);
-  root["data_type"] = to_string(is_narrowed ? DType::kFloat32 : entry.dtype);
-  root["chunk_grid"] = extension("regular", {{"chunk_shape", list(entry.chunks)}});
-  root["chunk_key_encoding"] = extension("default", {{"separator", "/"}});
-  root["fill_value"] = json_of_fill(entry.fill_value.value_or(0), entry.dtype);
-  for (const std::string& name : entry.dimension_names)
-    root["dimension_names"].push_back(name.empty() ? Json() : Json(name));
-  root["codecs"].push_back(extension("bytes", {{"endian", "little"}}));
-  if (zstd_level != 0)
-    root["codecs"].push_back(extension("zstd", {{"level", zstd_level}, {"checksum", false}}));
-  root["codecs"].push_back({{"name", "crc32c"}});
-  return readable_text(root);
 }
 
 }  // namespace shardtensor::internal

@@ -22,7 +22,7 @@ struct ZarrMetadata {
   bool is_ours = false;
 };
 
-/// Parses the text of a zarr.json.
+/// Parses the text of a zarr.json. An array of texts appears as int64, and has `coding.texts`.
 ZarrMetadata parse_zarr3(const std::string& text);
 /// Parses the texts of a .zarray, which a group lacks, and of a .zattrs.
 ZarrMetadata parse_zarr2(const std::optional<std::string>& array, const std::string& attributes);
@@ -35,6 +35,9 @@ ZarrRole zarr3_role(const std::string& text, const std::string& name);
 
 /// Returns the zarr.json of a group, or of an array whose chunks `packed_chunk` encodes.
 std::string format_zarr3(const StoredEntry& entry, int zstd_level = 0);
+/// Returns the zarr.json of an array of texts, whose chunks `encode_variable_texts` and then
+/// `packed_chunk` encode.
+std::string format_zarr3_texts(const StoredEntry& entry, int zstd_level);
 /// Returns the key of a chunk in an array that `format_zarr3` describes.
 std::string written_chunk_key(const Shape& chunk_index);
 

@@ -3,6 +3,8 @@
 #if SHARDTENSOR_WITH_ZARR
 
 #include <algorithm>
+#include <mutex>
+#include <set>
 
 #include "shardtensor/base/optional_parts.h"
 #include "shardtensor/base/strided/cast.h"
@@ -10,26 +12,154 @@
 #include "shardtensor/io/checkpoint/manifest.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/chunks.h"
+#include "shardtensor/io/formats/zarr_consolidated.h"
+#include "shardtensor/io/formats/zarr_files.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
-#include "shardtensor/io/store.h"
 
 namespace shardtensor::internal {
 namespace {
 
-bool uses_blosc(const ChunkCoding& coding) {
-  return std::ranges::count(coding.byte_codecs, ByteCodec::kBlosc) > 0 ||
-         (coding.inner != nullptr && uses_blosc(*coding.inner));
+constexpr const char* kZarrNodeFiles[] = {"zarr.json", ".zarray", ".zgroup"};
+
+void require_zarr_compressors(const ChunkCoding& coding) {
+  for (const ZarrCodec& codec : coding.codecs) {
+    if (codec.kind != ZarrCodec::Kind::kCompressor) continue;
+    if (codec.compressor == ByteCodec::kBlosc) require_part("uses Blosc", OptionalPart::kBlosc);
+    if (codec.compressor == ByteCodec::kBz2) require_part("uses BZ2", OptionalPart::kBz2);
+    if (codec.compressor == ByteCodec::kLz4) require_part("uses LZ4", OptionalPart::kLz4);
+  }
+  if (coding.inner != nullptr) require_zarr_compressors(*coding.inner);
+}
+
+class FolderZarrFiles final : public ZarrFiles {
+ public:
+  explicit FolderZarrFiles(std::shared_ptr<const Folder> folder) : folder_(std::move(folder)) {}
+
+  bool has_folder(const std::string& key) const override { return folder_->has_folder(key); }
+  std::unique_ptr<ByteSource> open(const std::string& key) const override {
+    return folder_->open(key);
+  }
+  std::vector<std::string> names_in(const std::string& key) const override {
+    return folder_->names_in(key);
+  }
+  uint64_t identity_of(const std::string& key) const override { return folder_->identity_of(key); }
+
+ private:
+  std::shared_ptr<const Folder> folder_;
+};
+
+// Finds the metadata of the arrays and groups below one root. Their own files count first, since
+// consolidated metadata are copies that may be out of date.
+class ZarrHierarchy {
+ public:
+  ZarrHierarchy(std::unique_ptr<const ZarrFiles> files, std::string root)
+      : files_(std::move(files)), root_(std::move(root)) {}
+
+  const ZarrFiles& files() const { return *files_; }
+
+  std::optional<ZarrMetadata> metadata_at(const std::string& key) const {
+    for (const auto find : {&ZarrHierarchy::own_text, &ZarrHierarchy::consolidated_text}) {
+      const auto text = [&](const char* name) { return (this->*find)(joined_key(key, name)); };
+      if (const std::optional<std::string> current = text("zarr.json"))
+        return parse_zarr3(*current);
+      const std::optional<std::string> array = text(".zarray");
+      if (!array && !text(".zgroup")) continue;
+      std::optional<std::string> attributes = own_text(joined_key(key, ".zattrs"));
+      if (!attributes) attributes = consolidated_text(joined_key(key, ".zattrs"));
+      return parse_zarr2(array, attributes.value_or("{}"));
+    }
+    return std::nullopt;
+  }
+
+  std::optional<ZarrMetadata> metadata_of_member(const std::string& key) const {
+    if (files_->has_folder(key)) return metadata_at(key);
+    // Reading it would give nothing but fill values.
+    if (is_consolidated(key))
+      fail_io(
+          "is in the consolidated metadata, but its folder is missing; restore it, or run "
+          "zarr.consolidate_metadata again");
+    return std::nullopt;
+  }
+
+  std::vector<std::string> members_of(const std::string& key) const {
+    std::set<std::string> names;
+    for (const std::string& name : files_->names_in(key)) {
+      const std::string member = joined_key(key, name);
+      const auto has = [&](const char* file) {
+        return files_->open(joined_key(member, file)) != nullptr;
+      };
+      if (files_->has_folder(member) && std::ranges::any_of(kZarrNodeFiles, has))
+        names.insert(name);
+    }
+    const std::string prefix = joined_key(key, "");
+    const ConsolidatedMetadata& copies = consolidated();
+    for (auto next = copies.lower_bound(prefix);
+         next != copies.end() && next->first.starts_with(prefix); ++next) {
+      const std::string member = next->first.substr(0, next->first.find('/', prefix.size()));
+      if (is_consolidated(member)) names.insert(member.substr(prefix.size()));
+    }
+    return {names.begin(), names.end()};
+  }
+
+ private:
+  std::optional<std::string> own_text(const std::string& key) const {
+    const std::unique_ptr<ByteSource> file = files_->open(key);
+    if (file == nullptr) return std::nullopt;
+    if (file->size() > kMaxMetadataBytes)
+      fail_io("has %d bytes of metadata in %s, over the limit of %d; move them to an array",
+              file->size(), in_quotes(key), kMaxMetadataBytes);
+    std::string text(file->size(), '\0');
+    file->read(0, std::as_writable_bytes(std::span(text)));
+    return text;
+  }
+
+  std::optional<std::string> consolidated_text(const std::string& key) const {
+    const auto found = consolidated().find(key);
+    return found != consolidated().end() ? std::optional(found->second) : std::nullopt;
+  }
+
+  bool is_consolidated(const std::string& key) const {
+    return std::ranges::any_of(kZarrNodeFiles, [&](const char* file) {
+      return consolidated().contains(joined_key(key, file));
+    });
+  }
+
+  const ConsolidatedMetadata& consolidated() const {
+    const std::lock_guard lock(mutex_);
+    if (consolidated_) return *consolidated_;
+    ConsolidatedMetadata copies;
+    const std::string key = joined_key(root_, ".zmetadata");
+    if (const std::optional<std::string> text = own_text(joined_key(root_, "zarr.json"))) {
+      copies = parse_consolidated3(*text);
+    } else if (const auto file = files_->open(key); file && file->size() <= kMaxMetadataBytes) {
+      copies = parse_consolidated2(own_text(key).value_or("{}"));
+    }
+    consolidated_.emplace();
+    for (auto& [name, text] : copies) (*consolidated_)[joined_key(root_, name)] = std::move(text);
+    return *consolidated_;
+  }
+
+  std::unique_ptr<const ZarrFiles> files_;
+  std::string root_;
+  mutable std::mutex mutex_;
+  mutable std::optional<ConsolidatedMetadata> consolidated_;
+};
+
+void refuse_zarr_texts(const ZarrMetadata& metadata) {
+  if (metadata.coding.texts != nullptr)
+    fail_io(
+        "holds elements that no dtype matches (text); save booleans, or numbers of up to 64 bits");
 }
 
 class ZarrNode final : public StoreNode {
  public:
-  ZarrNode(std::shared_ptr<const Folder> folder, std::string key, ZarrMetadata metadata,
+  ZarrNode(std::shared_ptr<const ZarrHierarchy> store, std::string key, ZarrMetadata metadata,
            bool needs_all_chunks)
-      : folder_(std::move(folder)),
+      : store_(std::move(store)),
         key_(std::move(key)),
         metadata_(std::move(metadata)),
         needs_all_chunks_(needs_all_chunks) {
-    if (uses_blosc(metadata_.coding)) require_part("uses Blosc", OptionalPart::kBlosc);
+    require_zarr_compressors(metadata_.coding);
     entry_ = metadata_.entry;
     needs_all_chunks_ |= metadata_.is_ours || is_manifest(entry_.attributes);
   }
@@ -52,30 +182,38 @@ class ZarrNode final : public StoreNode {
   }
 
   std::vector<std::string> members() const override {
-    if (entry_.is_array) return {};
-    std::vector<std::string> names = folder_->names_in(key_);
-    std::erase_if(names, [&](const std::string& name) {
-      const auto has = [&](const char* file) {
-        return folder_->open(joined_key(joined_key(key_, name), file)) != nullptr;
-      };
-      return !folder_->has_folder(joined_key(key_, name)) ||
-             (!has("zarr.json") && !has(".zarray") && !has(".zgroup"));
-    });
-    return names;
+    return entry_.is_array ? std::vector<std::string>() : store_->members_of(key_);
   }
 
   std::unique_ptr<StoreNode> open(const std::string& name) const override {
-    const std::string key = joined_key(key_, name);
-    return entry_.is_array || !folder_->has_folder(key)
-               ? nullptr
-               : open_zarr(folder_, key, needs_all_chunks_);
+    std::optional<ZarrMetadata> metadata = metadata_of(name);
+    if (!metadata) return nullptr;
+    refuse_zarr_texts(*metadata);
+    return std::make_unique<ZarrNode>(store_, joined_key(key_, name), std::move(*metadata),
+                                      needs_all_chunks_);
+  }
+
+  std::optional<TextArray> read_texts(const std::string& name) const override {
+    std::optional<ZarrMetadata> metadata = metadata_of(name);
+    const std::shared_ptr<TextTable> table = metadata ? metadata->coding.texts : nullptr;
+    if (table == nullptr) return std::nullopt;
+    const ZarrNode array(store_, joined_key(key_, name), std::move(*metadata), needs_all_chunks_);
+    const Shape& shape = array.entry().shape;
+    std::vector<int64_t> indices(shape.numel());
+    array.read(whole(shape), compact_region(indices.data(), DType::kInt64, shape));
+    return TextArray{array.entry(), table->texts_at(indices)};
   }
 
  private:
+  std::optional<ZarrMetadata> metadata_of(const std::string& name) const {
+    if (entry_.is_array) return std::nullopt;
+    return store_->metadata_of_member(joined_key(key_, name));
+  }
+
   // If a save has replaced the array, its chunks seem to be absent, and would read as the fill
   // value.
   void check_not_replaced() const {
-    if (folder_->identity_of(key_) != identity_)
+    if (store_->files().identity_of(key_) != identity_)
       fail_io("was replaced while it was read; read it again");
   }
 
@@ -86,33 +224,40 @@ class ZarrNode final : public StoreNode {
       read_chunk(name, part, wide.region());
       return cast(to, wide.region());
     }
-    const std::unique_ptr<ByteSource> file = folder_->open(joined_key(key_, name));
+    const std::unique_ptr<ByteSource> file = store_->files().open(joined_key(key_, name));
     if (file == nullptr && needs_all_chunks_) {
       check_not_replaced();
       fail_io("is missing the chunk %s, which was saved with it; restore it", name);
     }
     if (file == nullptr) return fill(to, coding.fill);
-    with_error_subject("has a chunk " + name + " that", [&] { coding.read(*file, part, to); });
+    with_error_subject("has a chunk " + name + " that", [&] {
+      coding.read(*file, part, to);
+      // A zip archive has a checksum for each file, but a shard is too large to read for that.
+      if (coding.inner == nullptr && file->checksum_term(0, 1) != 0) fail_overall_checksum();
+    });
   }
 
-  std::shared_ptr<const Folder> folder_;
+  std::shared_ptr<const ZarrHierarchy> store_;
   std::string key_;
   ZarrMetadata metadata_;
   bool needs_all_chunks_;
-  uint64_t identity_ = folder_->identity_of(key_);
+  uint64_t identity_ = store_->files().identity_of(key_);
 };
 
 }  // namespace
 
+std::unique_ptr<StoreNode> open_zarr_files(std::unique_ptr<const ZarrFiles> files,
+                                           const std::string& key, bool needs_all_chunks) {
+  auto store = std::make_shared<const ZarrHierarchy>(std::move(files), key);
+  std::optional<ZarrMetadata> metadata = store->metadata_at(key);
+  if (!metadata) return nullptr;
+  refuse_zarr_texts(*metadata);
+  return std::make_unique<ZarrNode>(std::move(store), key, std::move(*metadata), needs_all_chunks);
+}
+
 std::unique_ptr<StoreNode> open_zarr(const std::shared_ptr<const Folder>& folder,
                                      const std::string& key, bool needs_all_chunks) {
-  const auto text = [&](const char* name) { return folder->text(joined_key(key, name)); };
-  if (const std::optional<std::string> current = text("zarr.json"))
-    return std::make_unique<ZarrNode>(folder, key, parse_zarr3(*current), needs_all_chunks);
-  const std::optional<std::string> array = text(".zarray");
-  if (!array && !text(".zgroup")) return nullptr;
-  return std::make_unique<ZarrNode>(folder, key, parse_zarr2(array, text(".zattrs").value_or("{}")),
-                                    needs_all_chunks);
+  return open_zarr_files(std::make_unique<FolderZarrFiles>(folder), key, needs_all_chunks);
 }
 
 }  // namespace shardtensor::internal

@@ -68,14 +68,15 @@ class FilesTest(ProgramTest):
         np.savez_compressed(self.folder / "in.npz", *arrays)
         names = [f"a{index}.zarr" for index in range(len(arrays))]
         self.copy([("in.npz", f"arr_{index}", name) for index, name in enumerate(names)], ranks=3)
-        for node, array in zip(self.read_with_zarr_python(*names), arrays, strict=True):
+        nodes = [node for node in self.read_with_zarr_python(*names) if "values" in node]
+        for node, array in zip(nodes, arrays, strict=True):
             self.assert_same(node["values"], array)
 
     def test_convert_keeps_fill_values_and_names_of_dimensions(self):
         self.other_tools()
-        for name, kept in [("v2.zarr", ("nan", ["y", "x"])), ("v3.zarr", ("-9", [None, "é"]))]:
+        for name, kept in [("v2.zarr", ("nan", ["y", "x"])), ("v3.zarr", ("-9", ["dim_0", "é"]))]:
             self.succeed(COMMAND, "convert", name, "out.zarr")
-            (node,) = self.read_with_zarr_python("out.zarr")
+            (node,) = self.read_with_zarr_python("out.zarr/data")
             self.assertEqual((node["fill"], node["dimensions"]), kept)
 
     def test_hdf5_and_nested_shards_are_read(self):
@@ -108,10 +109,8 @@ class FilesTest(ProgramTest):
         )
         for member, cause in [
             ("text", "no dtype"),
-            ("lzf", "filter 32000"),
             ("short", "16 bytes where 512"),
             ("bomb", "expands beyond"),
-            ("link", "leaves the file"),
             ("raw", "leave the file"),
         ]:
             self.refuse(

@@ -32,6 +32,8 @@ TEST_CASE("a file of a format that is left out is recognised, on every rank", "[
     for (const Sample& sample : {
              Sample{"a", "", "PK\3\4", kNpz, "SHARDTENSOR_NPZ"},
              Sample{"b", "", "\x89HDF\r\n\x1a\n", kHdf5, "SHARDTENSOR_HDF5"},
+             Sample{"h", "", "CDF\1", kNetcdf, "SHARDTENSOR_NETCDF"},
+             Sample{"i", "", "{}", kJson, "SHARDTENSOR_JSON"},
              Sample{"c", "/zarr.json", "{}", kZarr, "SHARDTENSOR_ZARR"},
              Sample{"d", "/.zarray", "{}", kZarr, "SHARDTENSOR_ZARR"},
              Sample{"e", "/.zgroup", "{}", kZarr, "SHARDTENSOR_ZARR"},
@@ -94,6 +96,19 @@ TEST_CASE("an array in Blosc needs that codec to be read, but not to be replaced
     save(scratch / "g/x", along(mesh, {1, 2}, DType::kInt16));
     EXPECT_EQ(values_in(load(scratch / "g/x", mesh, {Shard(0)})), {1, 2});
   });
+}
+
+TEST_CASE("an array in LZ4 or BZ2 needs that codec to be opened") {
+  if (skips_without(OptionalPart::kZarr)) return;
+  const Scratch scratch(World::alone());
+  const auto open_with = [&](const std::string& codec) {
+    scratch.put("a/.zarray", R"({"zarr_format": 2, "shape": [2], "chunks": [2], "dtype": "<i2",
+        "order": "C", "compressor": {"id": ")" +
+                                 codec + R"("}})");
+    CHECK(inspect(scratch / "a").at(0).format == "Zarr v2, " + codec);
+  };
+  expect_needs(OptionalPart::kLz4, "SHARDTENSOR_LZ4", [&] { open_with("lz4"); });
+  expect_needs(OptionalPart::kBz2, "SHARDTENSOR_BZ2", [&] { open_with("bz2"); });
 }
 
 }  // namespace

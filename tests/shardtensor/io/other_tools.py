@@ -42,11 +42,9 @@ def write_samples():
         file.create_dataset("sparse", (4,), "i2", chunks=(2,), compression="gzip", fillvalue=7)[
             0
         ] = 1
-        file.create_dataset("lzf", data=np.zeros(999), compression="lzf")
         for name, length in [("short", 16), ("bomb", 9999)]:
             made = file.create_dataset(name, (64,), "f8", chunks=(64,), compression="gzip")
             made.id.write_direct_chunk((0,), zlib.compress(bytes(length)))
-        file["link"] = h5py.ExternalLink("in.h5", "g/f8")
         file.create_dataset("raw", (4,), "u1", external=[("in.h5", 0, 4)])
     named = {"_ARRAY_DIMENSIONS": ["y", "x"]}
     zarr.create_array(

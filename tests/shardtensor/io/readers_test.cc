@@ -41,6 +41,32 @@ TEST_CASE("a field is an array, an attribute or a default, in samples that sort 
   EXPECT_ERROR(data::hdf5_reader(scratch / "none"), "none", "does not exist");
 }
 
+// This is an array of texts with no chunks, as zarr-python describes one.
+constexpr const char* kZarrOfEmptyTexts = R"({"zarr_format": 3, "node_type": "array", "shape": [2],
+    "data_type": "string", "fill_value": "", "chunk_key_encoding": "default",
+    "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [2]}},
+    "codecs": ["vlen-utf8"]})";
+
+TEST_CASE("a reader lists the members that cannot be tensors, and stops at a damaged one") {
+  if (skips_without(OptionalPart::kZarr)) return;
+  const Scratch scratch(World::alone());
+  put_zarr_group(scratch, "s.zarr", {{"u", arange({2, 3})}});
+  CHECK(!data::zarr_reader(scratch / "s.zarr")[1].metadata.contains("left_out"));
+  scratch.put("s.zarr/names/zarr.json", kZarrOfEmptyTexts);
+  const data::Sample sample = data::zarr_reader(scratch / "s.zarr")[1];
+  CHECK((sample.fields.size() == 1 && values_at(sample["u"]) == Values{3, 4, 5}));
+  CHECK(sample.metadata.at("left_out")[0].text() == "names");
+  EXPECT_ERROR(data::zarr_reader(scratch / "s.zarr", {{"u", "names"}})[0], "names", "no dtype");
+  scratch.put("s.zarr/v/zarr.json", "{");
+  EXPECT_ERROR(data::zarr_reader(scratch / "s.zarr"), "\"v\"", "damaged JSON");
+
+  put_zarr_group(scratch, "a.pmsh", {{"points", arange({2, 2})}, {"point_data/u", arange({2})}});
+  scratch.put("a.pmsh/point_data/names/zarr.json", kZarrOfEmptyTexts);
+  const data::Sample mesh = data::mesh_reader(scratch / "")[0];
+  CHECK(mesh["point_data"].map().size() == 1);
+  CHECK(mesh.metadata.at("left_out")[0].text() == "point_data/names");
+}
+
 TEST_CASE("targets share one cyclic window, which depends on the seed, the epoch and the index") {
   if (skips_without(OptionalPart::kZarr)) return;
   const Scratch scratch(World::alone());

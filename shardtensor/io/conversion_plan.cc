@@ -1,0 +1,79 @@
+#include "shardtensor/io/conversion_plan.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "shardtensor/io/errors.h"
+#include "shardtensor/io/formats/cf_encoding.h"
+#include "shardtensor/io/formats/decoded_store.h"
+#include "shardtensor/io/formats/zarr_dimensions.h"
+
+namespace shardtensor::internal {
+namespace {
+
+// A group that says nothing of its own about its only array is converted as that array.
+bool is_just_one_array(const std::vector<StoredEntry>& entries) {
+  return entries.size() == 2 && entries[0].attributes == "{}" && entries[1].is_array &&
+         has_only_default_dimensions(entries[1]);
+}
+
+std::string last_name_in(const std::string& member) {
+  const std::string name = member.substr(0, member.find_last_not_of('/') + 1);
+  return name.substr(name.rfind('/') + 1);
+}
+
+// Lists the arrays and texts of the Zarr group at `folder`, but for `skipped`.
+std::vector<StoredEntry> other_arrays_in(const std::string& folder, const std::string& skipped) {
+  std::vector<StoredEntry> arrays;
+  const std::unique_ptr<StoreNode> group = open_stored(folder);
+  for (const std::string& name : group->members()) {
+    if (name != skipped) arrays.push_back(entry_of_member(*group, name));
+  }
+  return arrays;
+}
+
+}  // namespace
+
+ConversionPlan::ConversionPlan(const std::string& source, const ConvertOptions& options,
+                               Format format)
+    : root(open_stored(source, options.member)), entries(entries_of(*root)) {
+  if (format == Format::kNpy || is_one_array() || is_just_one_array(entries)) {
+    // `only_array` passes over coordinates, which a .npy file has no need of, and over texts.
+    std::ranges::copy_if(entries, std::back_inserter(left_out), &StoredEntry::is_text);
+    const std::string name = joined_key(options.member, entries.back().name);
+    root = decoded_unless(options.raw || format == Format::kZarr, only_array(std::move(root)));
+    entries = {root->entry()};
+    if (format == Format::kZarr) entries[0].name = last_name_in(name);
+  }
+  for (StoredEntry& entry : entries) {
+    if (entry.is_array && format == Format::kZarr) entry.attributes = attributes_for_zarr3(entry);
+    if (entry.problem.empty() || entry.is_text) continue;
+    if (!cannot_be_tensor(entry.problem)) fail_member(*root, entry, entry.name);
+    left_out.push_back(entry);
+  }
+  std::erase_if(entries,
+                [](const StoredEntry& entry) { return !entry.problem.empty() && !entry.is_text; });
+  const auto has_elements = [](const StoredEntry& entry) {
+    return entry.is_array || entry.is_text;
+  };
+  if (!left_out.empty() && std::ranges::none_of(entries, has_elements))
+    fail_member(*root, left_out[0], left_out[0].name);
+}
+
+void ConversionPlan::arrange_for_zarr(const std::string& target) {
+  if (!is_one_array()) return name_dimensions_for_xarray(entries);
+  const std::filesystem::path path =
+      std::filesystem::absolute(target.substr(0, target.find_last_not_of('/') + 1));
+  if (std::filesystem::exists(path.parent_path() / "zarr.json")) {
+    entries[0].name = path.filename();
+    name_dimensions_for_xarray(entries, other_arrays_in(path.parent_path(), path.filename()));
+    entries[0].name.clear();
+    return;
+  }
+  // xarray opens only groups, so an array that is in none gets its own.
+  if (entries[0].name.empty()) entries[0].name = "data";
+  entries.insert(entries.begin(), StoredEntry{.name = ""});
+  name_dimensions_for_xarray(entries);
+}
+
+}  // namespace shardtensor::internal

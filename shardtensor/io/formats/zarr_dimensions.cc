@@ -1,0 +1,89 @@
+#include "shardtensor/io/formats/zarr_dimensions.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+namespace shardtensor::internal {
+namespace {
+
+std::string default_dimension_name(size_t dim) { return "dim_" + std::to_string(dim); }
+
+// Returns the part of an entry's name up to and with its last slash.
+std::string group_prefix_of(const StoredEntry& entry) {
+  return entry.name.substr(0, entry.name.rfind('/') + 1);
+}
+
+// Keeps the length that each name of a dimension has in each group.
+class DimensionLengths {
+ public:
+  void add_member(const StoredEntry& entry) {
+    const std::string prefix = group_prefix_of(entry);
+    const std::string own = entry.name.substr(prefix.size());
+    // A default name must not turn a member into a coordinate.
+    if (!entry.name.empty()) in_any_group_[own].insert(kNoLength);
+    if (entry.shape.empty() && (entry.is_array || entry.is_text))
+      by_group_[prefix][own] = kNoLength;
+  }
+
+  // A given name may have another length in another group, as it may in NetCDF.
+  std::string add_given(const StoredEntry& entry, std::string name, int64_t length) {
+    std::map<std::string, int64_t>& lengths = by_group_[group_prefix_of(entry)];
+    while (lengths.try_emplace(name, length).first->second != length)
+      name += "_" + std::to_string(length);
+    in_any_group_[name].insert(length);
+    return name;
+  }
+
+  // A default name has one length in all groups, which xarray's `open_datatree` needs.
+  std::string add_default(const StoredEntry& entry, int dim) {
+    const int64_t length = entry.shape[dim];
+    std::string name = default_dimension_name(dim);
+    const auto is_other = [&](int64_t known) { return known != length; };
+    while (std::ranges::any_of(in_any_group_[name], is_other) ||
+           std::ranges::count(entry.dimension_names, name) > 0)
+      name += "_" + std::to_string(length);
+    in_any_group_[name].insert(length);
+    return name;
+  }
+
+ private:
+  static constexpr int64_t kNoLength = -1;
+
+  std::map<std::string, std::map<std::string, int64_t>> by_group_;
+  std::map<std::string, std::set<int64_t>> in_any_group_;
+};
+
+}  // namespace
+
+void name_dimensions_for_xarray(std::span<StoredEntry> entries,
+                                const std::vector<StoredEntry>& existing) {
+  DimensionLengths lengths;
+  for (const StoredEntry& entry : existing) lengths.add_member(entry);
+  for (const StoredEntry& entry : entries) lengths.add_member(entry);
+  const auto add_given = [&](StoredEntry& entry) {
+    entry.dimension_names.resize(entry.shape.size());
+    for (int dim = 0; dim < entry.shape.size(); ++dim) {
+      std::string& name = entry.dimension_names[dim];
+      if (!name.empty()) name = lengths.add_given(entry, name, entry.shape[dim]);
+    }
+  };
+  for (StoredEntry entry : existing) add_given(entry);
+  for (StoredEntry& entry : entries) add_given(entry);
+  for (StoredEntry& entry : entries) {
+    for (int dim = 0; dim < entry.shape.size(); ++dim) {
+      std::string& name = entry.dimension_names[dim];
+      if (name.empty()) name = lengths.add_default(entry, dim);
+    }
+  }
+}
+
+bool has_only_default_dimensions(const StoredEntry& array) {
+  for (size_t dim = 0; dim < array.dimension_names.size(); ++dim) {
+    const std::string& name = array.dimension_names[dim];
+    if (!name.empty() && !name.starts_with(default_dimension_name(dim))) return false;
+  }
+  return true;
+}
+
+}  // namespace shardtensor::internal
