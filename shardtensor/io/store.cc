@@ -144,8 +144,11 @@ std::unique_ptr<StoreNode> open_stored(const std::string& path, const std::strin
 
 bool cannot_be_tensor(std::string_view problem) {
   // Only the start is compared, since the rest may quote the file.
-  constexpr std::string_view kStarts[] = {"holds elements that no dtype matches", "holds texts",
-                                          "holds a compound type", "is a named type",
+  constexpr std::string_view kStarts[] = {"holds elements that no dtype matches",
+                                          "holds texts",
+                                          "holds over",
+                                          "holds a compound type",
+                                          "is a named type",
                                           "is a nested tensor"};
   return std::ranges::any_of(kStarts,
                              [&](std::string_view start) { return problem.starts_with(start); });

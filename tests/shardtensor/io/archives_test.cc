@@ -49,7 +49,7 @@ TEST_CASE("a sample of a compressed .npz stack costs no more in a longer stack, 
                           {.batch_size = 1, .shuffle = shuffle});
       int64_t right = 0;
       while (const std::optional<data::Batch> batch = loader.next()) {
-        const data::Sample& sample = batch->samples[0];
+        const data::Sample& sample = batch->front();
         const Tensor expected = stack.select(0, sample.metadata.at("index").number<int64_t>());
         right += bytes_in(sample["x"].plain()) == bytes_in(expected) ? 1 : 0;
       }
