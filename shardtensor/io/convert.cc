@@ -1,3 +1,5 @@
+#include <absl/strings/str_replace.h>
+
 #include <algorithm>
 
 #include "shardtensor/base/util/file.h"
@@ -34,8 +36,11 @@ ChunkGrid blocks_for(const StoredEntry& source, const Shape& chunks) {
   return {source.shape, block};
 }
 
+// zarr-python passes over a member that has a backslash in its name.
 std::string staged_key_of(const StoredEntry& entry) {
-  return entry.name.empty() ? kStagedKey : joined_key(kStagedKey, entry.name);
+  return entry.name.empty()
+             ? kStagedKey
+             : joined_key(kStagedKey, absl::StrReplaceAll(entry.name, {{"\\", "%5C"}}));
 }
 
 // An array of texts is small, and becomes a single chunk.

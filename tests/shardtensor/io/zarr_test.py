@@ -104,7 +104,7 @@ class ZarrTest(ProgramTest):
         np.save(self.folder / "five.npy", np.arange(5))
         self.succeed(COMMAND, "convert", "five.npy", "lone.zarr")
         self.succeed(COMMAND, "convert", self.samples / "odd.npz", "named.zarr", "--member=g/b")
-        self.succeed(COMMAND, "convert", "lone.zarr", "named.zarr/more")
+        self.succeed(COMMAND, "convert", "lone.zarr", "odd.npz.zarr/more")
         names = ["odd2.zarr.zarr", "odd3.zarr.zarr", "odd.npz.zarr", "lone.zarr", "named.zarr"]
         found = json.loads(self.succeed(PYTHON, "-I", ZARR_TOOLS, "describe", *names))
 
@@ -118,13 +118,12 @@ class ZarrTest(ProgramTest):
         for name in names[:2]:
             self.assertEqual(found[name]["variable"][1][:2], WORDS)
             self.assertTrue(np.isnan(found[name]["variable"][1][2:]).all())
+        self.assertEqual(found["odd.npz.zarr"]["c%5Cd"], [[], 7])
         self.assertEqual(found["odd.npz.zarr"]["code"][1], ["ab", ""])
         self.assertEqual(found["odd.npz.zarr"]["empty"], [["dim_0_0", "dim_1_2"], []])
         self.assertEqual(found["lone.zarr"], {"data": [["dim_0"], [0, 1, 2, 3, 4]]})
-        self.assertEqual(
-            {name: dims for name, (dims, _) in found["named.zarr"].items()},
-            {"b": ["dim_0", "dim_1"], "more": ["dim_0_5"]},
-        )
+        self.assertEqual(found["named.zarr"], {"b": [["dim_0", "dim_1"], [[1] * 3] * 2]})
+        self.assertEqual(found["odd.npz.zarr"]["more"], [["dim_0_5"], [0, 1, 2, 3, 4]])
 
     def test_a_damaged_member_stops_convert(self):
         store = self.copy_of("v3.zarr")

@@ -154,7 +154,7 @@ def write_odd_members():
         "odd.npz",
         a=np.arange(3),
         dim_1=1.5,
-        **{"g/b": np.ones((2, 3))},
+        **{"g/b": np.ones((2, 3)), "c\\d": 7},
         records=np.zeros(2, "i2,f4"),
         days=np.zeros(2, "M8[D]"),
         binary=np.array([b"\xff\xfe"]),
