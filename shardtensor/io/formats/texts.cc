@@ -36,7 +36,7 @@ bool is_valid_utf8(const std::string& text) {
 // If `stored` is not Unicode, the result is not UTF-8.
 std::string utf8_of_utf32(std::string_view stored, bool is_byte_swapped) {
   std::u32string wide(stored.size() / sizeof(char32_t), 0);
-  std::memcpy(wide.data(), stored.data(), stored.size());
+  stored.copy(reinterpret_cast<char*>(wide.data()), stored.size());
   normalize_elements(std::as_writable_bytes(std::span(wide)), DType::kUInt32, is_byte_swapped);
   wide.resize(wide.find_last_not_of(U'\0') + 1);
   std::u8string text(sizeof(char32_t) * wide.size(), 0);
