@@ -5,4 +5,5 @@
 #include "shardtensor/io/arrays.h"
 #include "shardtensor/io/checkpoint.h"
 #include "shardtensor/io/data/loader.h"
+#include "shardtensor/io/safetensors.h"
 #include "shardtensor/shardtensor.h"

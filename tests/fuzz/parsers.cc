@@ -12,6 +12,7 @@
 #include "shardtensor/io/formats/cf_encoding.h"
 #include "shardtensor/io/formats/decoded_store.h"
 #include "shardtensor/io/formats/json.h"
+#include "shardtensor/io/formats/safetensors_store.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/store.h"
 
@@ -84,6 +85,36 @@ void fuzz_zarr(const std::string& input) {
                        Tensor::empty(box.shape, metadata.coding.fill.dtype()).region());
 }
 
+// An input that starts with a brace is a header, a NUL and the data. With no NUL it is an index,
+// which is put beside one sound file. Any other input is a whole file.
+void fuzz_safetensors(const std::string& input) {
+  const auto framed = [](const std::string& header, const std::string& data) {
+    const uint64_t length = header.size();
+    return std::string(reinterpret_cast<const char*>(&length), sizeof length) + header + data;
+  };
+  const size_t end = std::min(input.find('\0'), input.size());
+  const std::string bytes = input.starts_with('{') && end < input.size()
+                                ? framed(input.substr(0, end), input.substr(end + 1))
+                                : input;
+  std::unique_ptr<StoreNode> root;
+  if (input.starts_with('{') && end == input.size()) {
+    std::ofstream("a.index.json", std::ios::binary) << input;
+    if (!std::ifstream("a.safetensors"))
+      std::ofstream("a.safetensors", std::ios::binary)
+          << framed(R"({"x":{"dtype":"I16","shape":[2],"data_offsets":[0,4]}})", "1234");
+    root = open_safetensors_index("a.index.json");
+  } else {
+    root = open_safetensors(std::make_unique<MemoryBytes>(std::as_bytes(std::span(bytes))));
+  }
+  // Every tensor has to be a member, whatever its name.
+  size_t tensors = 0;
+  for (const StoredEntry& entry : entries_of(*root)) {
+    if (entry.is_array) read_corner(*open_below(*root, entry.name));
+    if (entry.is_array || !entry.problem.empty()) ++tensors;
+  }
+  if (tensors != dynamic_cast<const SafetensorsRoot&>(*root).tensor_names().size()) std::abort();
+}
+
 void fuzz_csv(const std::string& input) {
   std::ofstream("input.csv", std::ios::binary) << input;
   examples::read_csv("input.csv");
@@ -98,6 +129,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
       {"attribute", fuzz_attribute},
       {"memmaps", fuzz_memmaps},
       {"npy", fuzz_npy},
+      {"safetensors", fuzz_safetensors},
       {"stl", [](const std::string& input) { parse_stl(input); }},
       {"zarr", fuzz_zarr}};
   static const char* const kName = std::getenv("SHARDTENSOR_FUZZ");

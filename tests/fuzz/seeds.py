@@ -18,6 +18,14 @@ seeds = {
         b"day,time,a\n12/31/2024,1:00 PM,1\n30 Dec 24,10:00:01.5,2\n",
     ],
     "npy": [path.read_bytes() for path in data.rglob("*.npy")],
+    "safetensors": [
+        b'{"__metadata__":{"a":"b"},"g/x":{"dtype":"BF16","shape":[2,1],"data_offsets":[0,4]},'
+        b'"g":{"dtype":"BOOL","shape":[],"data_offsets":[4,5]},'
+        b'"../e":{"dtype":"C64","shape":[0,4294967296],"data_offsets":[5,5]},'
+        b'"":{"dtype":"F4","shape":[2],"data_offsets":[5,6]}}\x00123456',
+        struct.pack("<Q", 56) + b'{"x":{"dtype":"F64","shape":[1],"data_offsets":[0,8]}}  12345678',
+        b'{"metadata":{"total_size":4},"weight_map":{"x":"./a.safetensors","y/z":"b/c"}}',
+    ],
     "stl": [
         b"solid a\nfacet normal 0 0 1\nouter loop\n"
         + b"vertex 0 1 2\n" * 3

@@ -7,6 +7,7 @@
 #include "shardtensor/io/data/attributes.h"
 #include "shardtensor/io/formats/cf_encoding.h"
 #include "shardtensor/io/formats/codecs.h"
+#include "shardtensor/io/formats/safetensors_header.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/store.h"
 
@@ -64,6 +65,12 @@ std::unique_ptr<StoreNode> open_safetensors(std::unique_ptr<ByteSource>) {
 
 std::unique_ptr<StoreNode> open_safetensors_index(const std::string&) {
   fail_missing_part("is JSON, as an index of safetensors files is", OptionalPart::kJson);
+}
+#endif
+
+#if !SHARDTENSOR_WITH_JSON && !SHARDTENSOR_WITH_ZARR
+std::string format_safetensors_header(const SafetensorsHeader&) {
+  fail_missing_part("would be a safetensors file", OptionalPart::kJson);
 }
 #endif
 

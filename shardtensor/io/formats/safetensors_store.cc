@@ -2,16 +2,231 @@
 
 #if SHARDTENSOR_WITH_JSON
 
+#include "shardtensor/io/formats/safetensors_store.h"
+
+#include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <functional>
+#include <mutex>
+
 #include "shardtensor/io/errors.h"
-#include "shardtensor/io/store.h"
+#include "shardtensor/io/formats/json.h"
+#include "shardtensor/io/formats/safetensors_dtypes.h"
+#include "shardtensor/io/formats/safetensors_header.h"
 
 namespace shardtensor::internal {
+namespace {
 
-std::unique_ptr<StoreNode> open_safetensors(std::unique_ptr<ByteSource>) {
-  fail_io("is not read yet");
+constexpr const char* kSafetensorsFormat = "safetensors";
+
+struct SafetensorsFile {
+  explicit SafetensorsFile(std::unique_ptr<ByteSource> its_bytes)
+      : bytes(std::move(its_bytes)), header(read_safetensors_header(*bytes)) {}
+
+  std::unique_ptr<ByteSource> bytes;
+  SafetensorsHeader header;
+};
+
+class SafetensorsArray final : public StoreNode {
+ public:
+  SafetensorsArray(std::shared_ptr<const SafetensorsFile> file, const SafetensorsEntry& stored)
+      : file_(std::move(file)),
+        data_(*file_->bytes, file_->header.data_start + static_cast<int64_t>(stored.begin),
+              static_cast<int64_t>(stored.end - stored.begin)) {
+    const SafetensorsDType* dtype = find_safetensors_dtype(stored.dtype);
+    if (dtype == nullptr || !dtype->ours)
+      fail_io("holds elements that no dtype matches (%s); save it as bfloat16, or a wider dtype",
+              in_quotes(stored.dtype));
+    entry_ = {.name = "",
+              .is_array = true,
+              .format = kSafetensorsFormat,
+              .shape = extents_in("shape", stored.shape),
+              .dtype = *dtype->ours};
+  }
+
+  void read(const Box& box, const Region& to) const override {
+    read_dense(data_, entry_.shape, /*is_byte_swapped=*/false, box, to);
+  }
+
+ private:
+  std::shared_ptr<const SafetensorsFile> file_;
+  ByteRange data_;
+};
+
+// The files of an index, each of which is opened when one of its tensors is first needed.
+class IndexedSafetensors {
+ public:
+  IndexedSafetensors(std::string folder, SafetensorsIndex index)
+      : folder_(std::move(folder)), index_(std::move(index)) {}
+
+  const SafetensorsIndex& index() const { return index_; }
+
+  std::unique_ptr<StoreNode> open(const std::string& name) {
+    const std::string& path = index_.paths.at(name);
+    const std::shared_ptr<const SafetensorsFile> file = file_at(path);
+    const auto found = file->header.tensors.find(name);
+    if (found == file->header.tensors.end())
+      fail_io("is not in %s, where the index puts it; use files and an index of one model",
+              in_quotes(path));
+    return std::make_unique<SafetensorsArray>(file, found->second);
+  }
+
+ private:
+  // The error is kept too, so that a damaged header is not parsed again for each of its tensors.
+  struct Outcome {
+    std::shared_ptr<const SafetensorsFile> file;
+    std::optional<Error> error;
+  };
+
+  std::shared_ptr<const SafetensorsFile> file_at(const std::string& path) {
+    const std::lock_guard lock(mutex_);
+    const auto [place, is_new] = outcomes_.try_emplace(path);
+    Outcome& outcome = place->second;
+    const auto open_indexed_file = [&] {
+      refresh_path(joined_key(folder_, path));
+      std::unique_ptr<ByteSource> bytes = Folder().open(joined_key(folder_, path));
+      if (bytes == nullptr) fail_io("does not exist; put it beside the index");
+      if (!starts_as_safetensors(*bytes))
+        fail_io("is not a safetensors file; download it again, or convert it");
+      outcome.file = std::make_shared<const SafetensorsFile>(std::move(bytes));
+    };
+    try {
+      if (is_new) with_error_subject("is in " + in_quotes(path) + ", which", open_indexed_file);
+    } catch (const Error& error) {
+      outcome.error = error;
+    }
+    if (outcome.error) throw Error(*outcome.error);
+    return outcome.file;
+  }
+
+  std::string folder_;
+  SafetensorsIndex index_;
+  std::mutex mutex_;
+  std::map<std::string, Outcome> outcomes_;
+};
+
+struct SafetensorsMembers {
+  /// This maps each member's path to its tensor's name.
+  std::map<std::string, std::string> names;
+  std::function<std::unique_ptr<StoreNode>(const std::string& name)> open_tensor;
+};
+
+bool has_member_below(const std::map<std::string, std::string>& members, const std::string& path) {
+  const auto next = members.lower_bound(path + "/");
+  return next != members.end() && next->first.starts_with(path + "/");
 }
-std::unique_ptr<StoreNode> open_safetensors_index(const std::string&) {
-  fail_io("is not read yet");
+
+// Returns whether `name` is a path that `open_below` can follow, through no other tensor.
+template <typename Tensors>
+bool is_plain_member_path(const std::string& name, const Tensors& tensors) {
+  constexpr int kMaxSlashes = 30;
+  if (std::ranges::count(name, '/') > kMaxSlashes || name.find('\0') != std::string::npos)
+    return false;
+  size_t end = 0;
+  for (const std::string& part : std::vector<std::string>(absl::StrSplit(name, '/'))) {
+    end += part.size();
+    if (part.empty() || part == "." || part == "..") return false;
+    if (end < name.size() && tensors.contains(name.substr(0, end))) return false;
+    ++end;
+  }
+  return true;
+}
+
+template <typename Tensors>
+std::map<std::string, std::string> member_paths_of(const Tensors& tensors) {
+  std::map<std::string, std::string> members;
+  std::vector<std::string> others;
+  for (const auto& [name, tensor] : tensors) {
+    if (is_plain_member_path(name, tensors)) {
+      members[name] = name;
+    } else {
+      others.push_back(name);
+    }
+  }
+  for (const std::string& name : others) {
+    std::string path = absl::StrReplaceAll(name, {{"%", "%25"}, {"/", "%2F"}, {{"\0", 1}, "%00"}});
+    while (path.empty() || path == "." || path == ".." || members.contains(path) ||
+           has_member_below(members, path))
+      path += '%';
+    members[path] = name;
+  }
+  return members;
+}
+
+// Only the root, whose prefix is empty, is used as a `SafetensorsRoot`.
+class SafetensorsGroup final : public SafetensorsRoot {
+ public:
+  SafetensorsGroup(std::shared_ptr<const SafetensorsMembers> all, std::string prefix,
+                   std::string attributes)
+      : all_(std::move(all)), prefix_(std::move(prefix)) {
+    entry_.format = kSafetensorsFormat;
+    entry_.attributes = std::move(attributes);
+  }
+
+  std::vector<std::string> members() const override {
+    std::vector<std::string> names;
+    for (auto next = all_->names.lower_bound(prefix_);
+         next != all_->names.end() && next->first.starts_with(prefix_); ++next) {
+      const std::string rest = next->first.substr(prefix_.size());
+      std::string name = rest.substr(0, rest.find('/'));
+      if (names.empty() || names.back() != name) names.push_back(std::move(name));
+    }
+    std::ranges::sort(names);
+    return names;
+  }
+
+  std::unique_ptr<StoreNode> open(const std::string& name) const override {
+    const std::string path = prefix_ + name;
+    if (const auto found = all_->names.find(path); found != all_->names.end())
+      return open_tensor(found->second);
+    if (!has_member_below(all_->names, path)) return nullptr;
+    return std::make_unique<SafetensorsGroup>(all_, path + "/", "{}");
+  }
+
+  std::vector<std::string> tensor_names() const override {
+    std::vector<std::string> names;
+    for (const auto& [path, name] : all_->names) names.push_back(name);
+    std::ranges::sort(names);
+    return names;
+  }
+
+  std::unique_ptr<StoreNode> open_tensor(const std::string& name) const override {
+    return all_->open_tensor(name);
+  }
+
+ private:
+  std::shared_ptr<const SafetensorsMembers> all_;
+  std::string prefix_;
+};
+
+std::unique_ptr<StoreNode> safetensors_root(SafetensorsMembers members, std::string attributes) {
+  return std::make_unique<SafetensorsGroup>(
+      std::make_shared<const SafetensorsMembers>(std::move(members)), "", std::move(attributes));
+}
+
+}  // namespace
+
+std::unique_ptr<StoreNode> open_safetensors(std::unique_ptr<ByteSource> bytes) {
+  const auto file = std::make_shared<const SafetensorsFile>(std::move(bytes));
+  const auto open_tensor = [file](const std::string& name) {
+    return std::make_unique<SafetensorsArray>(file, file->header.tensors.at(name));
+  };
+  return safetensors_root({member_paths_of(file->header.tensors), open_tensor},
+                          file->header.metadata);
+}
+
+std::unique_ptr<StoreNode> open_safetensors_index(const std::string& path) {
+  // Links are not resolved, since in Hugging Face's cache the index is a link to another folder,
+  // where the files have other names.
+  const auto files = std::make_shared<IndexedSafetensors>(
+      std::filesystem::absolute(path).parent_path(),
+      parse_safetensors_index(Folder().text(path).value_or("")));
+  const auto open_tensor = [files](const std::string& name) { return files->open(name); };
+  return safetensors_root({member_paths_of(files->index().paths), open_tensor},
+                          files->index().metadata);
 }
 
 }  // namespace shardtensor::internal
