@@ -5,6 +5,8 @@
 // io_program check PATH: prints the number of the checkpoint, if all its values are right.
 // io_program save_and_read: saves and reads files in "out", and marks each step for strace.
 // io_program leave_pending HOW PATH: starts to save checkpoint 1, and does not wait for it.
+// io_program weights (HOW FROM TO)...: loads safetensors and saves them again, through a "state" of
+//   the file's own tensors, or through a model whose dtype is HOW, "bfloat16" or "float32".
 
 #include <absl/strings/str_split.h>
 #include <shardtensor/io.h>
@@ -46,6 +48,16 @@ st::ShardTensor field_at(const st::DeviceMesh& mesh, int64_t number) {
   return st::arange(st::ShardSpec(mesh, {700, 900}, {st::Shard(0)}), {.start = number});
 }
 
+// These are enough for a checkpoint to pack them.
+st::nn::StateDict many_tensors_at(const st::DeviceMesh& mesh, int64_t number) {
+  const st::ShardTensor tensor = st::full(st::ShardSpec(mesh, {5}, {st::Shard(0)}), number);
+  const st::ShardTensor of_last_rank =
+      tensor.redistribute(st::ShardSpec(mesh, {5}, {st::Shard(0)}, {{0, 0, 5}}));
+  st::nn::StateDict state = {{"last", of_last_rank}};
+  for (int index = 0; index < 256; ++index) state[std::to_string(index)] = tensor;
+  return state;
+}
+
 void keep_saving(const st::World& world, const std::string& path) {
   const st::DeviceMesh mesh(world, {-1});
   int64_t number = st::CheckpointReader::exists(world, path)
@@ -55,6 +67,7 @@ void keep_saving(const st::World& world, const std::string& path) {
     st::CheckpointWriter saving(world);
     saving.add("field", field_at(mesh, ++number));
     saving.add("number", number);
+    if (number % 3 == 0) saving.add("many", many_tensors_at(mesh, number));
     number % 2 == 0 ? saving.save(path) : saving.start_save(path).wait();
     if (world.rank() == 0) std::cout << number << '\n' << std::flush;
   }
@@ -64,6 +77,10 @@ void check(const st::World& world, const std::string& path) {
   const st::DeviceMesh mesh(world, {-1});
   const st::CheckpointReader saved(world, path);
   const auto number = saved.scalar<int64_t>("number");
+  for (const char* name : {"many.0", "many.last"}) {
+    if (number % 3 == 0 && st::any(saved.tensor(name, mesh, {st::Shard(0)}) != number).item<bool>())
+      return;
+  }
   if (st::all(saved.tensor("field", mesh, {st::Shard(1)}) == field_at(mesh, number)).item<bool>())
     std::cout << number << '\n';
 }
@@ -84,7 +101,52 @@ void save_and_read(const st::World& world) {
   st::load("out/x.npy", mesh, {st::Shard(0)});
   mark("load_npy");
   st::load_npy("out/x.npy");
+  mark("save packed");
+  st::CheckpointWriter(world).add("many", many_tensors_at(mesh, 1)).save("out/many");
+  mark("save safetensors");
+  st::save_safetensors("out/x.safetensors", st::nn::StateDict{{"field", field}});
+  mark("load safetensors");
+  st::load_safetensors("out/x.safetensors", st::nn::StateDict{{"field", field}});
   mark("end");
+}
+
+void copy_state(const st::DeviceMesh& mesh, const std::string& from, const std::string& to) {
+  st::nn::StateDict state;
+  int turn = 0;
+  for (const st::StoredEntry& entry : st::inspect(from)) {
+    if (!entry.is_array) continue;
+    const st::Placement placement =
+        entry.shape.empty() ? st::Replicate() : st::Shard(-(++turn % 2));
+    state[entry.name] = st::empty(st::ShardSpec(mesh, entry.shape, {placement}), entry.dtype);
+  }
+  st::load_safetensors(from, state);
+  st::save_safetensors(to, state);
+}
+
+void copy_model(const st::DeviceMesh& mesh, st::DType dtype, const std::string& from,
+                const std::string& to) {
+  namespace nn = st::nn;
+  nn::Sequential layers{nn::Conv(mesh, 3, 4, {3, 2}, {}, {.dtype = dtype}),
+                        nn::BatchNorm(mesh, 4, {.dtype = dtype}),
+                        nn::ConvTranspose(mesh, 4, 5, {2, 2}, {}, {.dtype = dtype}),
+                        nn::Linear(mesh, 5, 6, {.dtype = dtype}),
+                        nn::MultiheadAttention(mesh, 6, 2, {.dtype = dtype}),
+                        nn::MultiheadAttention(mesh, 6, 2, {.dtype = dtype, .key_width = 4})};
+  const nn::DataParallel model(layers, mesh, {.shard_parameters = true});
+  st::load_safetensors(from, model, {.convert_dtypes = dtype != st::DType::kBFloat16});
+  st::save_safetensors(to, model);
+}
+
+void copy_weights(const st::World& world, const std::vector<std::string>& words) {
+  const st::DeviceMesh mesh(world, {-1});
+  for (size_t at = 2; at + 2 < words.size(); at += 3) {
+    if (words[at] == "state") {
+      copy_state(mesh, words[at + 1], words[at + 2]);
+    } else {
+      copy_model(mesh, words[at] == "bfloat16" ? st::DType::kBFloat16 : st::DType::kFloat32,
+                 words[at + 1], words[at + 2]);
+    }
+  }
 }
 
 // This is made before the world, and so is destroyed after MPI is finalised.
@@ -113,6 +175,7 @@ int main(int argc, char** argv) try {
     leave_pending(st::World::init(argc, argv), words.at(2), words.at(3));
   if (words[1] == "keep_saving")
     st::run_ranks(3, [&](st::World& world) { keep_saving(world, words.at(2)); });
+  if (words[1] == "weights") copy_weights(st::World::init(argc, argv), words);
   if (words[1] == "samples") print_samples(words.at(2), words.at(3));
   if (words[1] == "check") check(st::World::alone(), words.at(2));
 } catch (const std::exception& error) {

@@ -48,6 +48,7 @@ BackgroundSave::BackgroundSave(std::unique_ptr<CheckpointWrite> write, Snapshot 
     writing_ =
         std::async(std::launch::async, [to = write_.get(), all = std::move(snapshot)]() mutable {
           for (auto& [name, chunks] : all) to->write(name, std::exchange(chunks, {}));
+          to->finish_writing();
         });
   });
   // This handler is registered after the world's own, and so runs before MPI is finalised.

@@ -1,3 +1,5 @@
+#include <absl/strings/str_join.h>
+
 #include "shardtensor/base/optional_parts.h"
 #include "shardtensor/base/util/file.h"
 #include "shardtensor/collectives/metadata.h"
@@ -7,6 +9,7 @@
 #include "shardtensor/io/checkpoint.h"
 #include "shardtensor/io/checkpoint/background_save.h"
 #include "shardtensor/io/checkpoint/manifest.h"
+#include "shardtensor/io/checkpoint/packed_tensors.h"
 #include "shardtensor/io/collective_io.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/chunks.h"
@@ -44,31 +47,57 @@ struct OpenCheckpoint {
     return digest;
   }
 
-  // Opens a saved array, calls `fn` on it, and checks it against the manifest. Collective.
-  void with_array(const std::string& name, absl::FunctionRef<void(const StoreNode&)> fn) const {
-    const TracedCall call(world, kReader);
-    CollectiveIo ranks(kReader, world.state().control(), subject(name));
-    ranks.require_same(name);
+  std::unique_ptr<StoreNode> open_array(const std::string& name) const {
     const ManifestEntry& listed = entry(name);
-    uint64_t digest = 0;
-    ranks.agree([&] {
-      if (folder->identity_of("") != identity)
+    const std::optional<std::string> text = folder->text(joined_key(array_key(name), "zarr.json"));
+    if (!text) fail_io("is missing its zarr.json; restore it");
+    if (checksum_of(*text) != listed.checksum)
+      fail_io("has a zarr.json that fails its checksum; restore it");
+    std::unique_ptr<StoreNode> array =
+        open_zarr(folder, array_key(name), /*needs_all_chunks=*/true);
+    if (array == nullptr || !array->entry().is_array || array->entry().shape != listed.shape ||
+        array->entry().dtype != listed.dtype)
+      fail_io("is not what the checkpoint lists; restore it");
+    return array;
+  }
+
+  // Opens each saved tensor, calls `fn` on it, and checks it against the manifest. It is
+  // collective, with the same few messages for any number of tensors.
+  void with_arrays(const std::vector<std::string>& names,
+                   absl::FunctionRef<void(const std::string& name, const StoreNode&)> fn) const {
+    const TracedCall call(world, kReader);
+    CollectiveIo ranks(kReader, world.state().control(), "");
+    ranks.require_same(absl::StrJoin(names, "\n"));
+    std::vector<std::string> unpacked;
+    std::ranges::copy_if(names, std::back_inserter(unpacked),
+                         [&](const std::string& name) { return !entry(name).offset; });
+    std::vector<uint64_t> digests;
+    // The file is not kept open for longer, since on NFS no later save could then delete it.
+    std::shared_ptr<const ByteSource> packed_file;
+    const auto visit = [&](const std::string& name) {
+      if ((packed_file == nullptr || !entry(name).offset) && folder->identity_of("") != identity)
         fail_io("has been replaced by a later save; open that");
-      const std::optional<std::string> text =
-          folder->text(joined_key(array_key(name), "zarr.json"));
-      if (!text) fail_io("is missing its zarr.json; restore it");
-      if (checksum_of(*text) != listed.checksum)
-        fail_io("has a zarr.json that fails its checksum; restore it");
-      const std::unique_ptr<StoreNode> array =
-          open_zarr(folder, array_key(name), /*needs_all_chunks=*/true);
-      if (array == nullptr || !array->entry().is_array || array->entry().shape != listed.shape ||
-          array->entry().dtype != listed.dtype)
-        fail_io("is not what the checkpoint lists; restore it");
-      fn(*array);
-      digest = digest_of(name, array->entry());
+      if (entry(name).offset) {
+        if (packed_file == nullptr) packed_file = open_packed_file(*folder);
+        return fn(name, *open_packed_tensor(packed_file, entry(name)));
+      }
+      const std::unique_ptr<StoreNode> array = open_array(name);
+      fn(name, *array);
+      digests.push_back(digest_of(name, array->entry()));
+    };
+    ranks.agree([&] {
+      for (const std::string& name : names) with_error_subject(subject(name), [&] { visit(name); });
     });
-    if (ranks.sums({digest})[0] != listed.digest)
-      fail_io("%s has chunks of another save, tensor or place; restore it", subject(name));
+    if (!unpacked.empty()) digests = ranks.sums(digests);
+    for (size_t index = 0; index < unpacked.size(); ++index) {
+      if (digests[index] != entry(unpacked[index]).digest)
+        fail_io("%s has chunks of another save, tensor or place; restore it",
+                subject(unpacked[index]));
+    }
+  }
+
+  void with_array(const std::string& name, absl::FunctionRef<void(const StoreNode&)> fn) const {
+    with_arrays({name}, [&](const std::string& /*name*/, const StoreNode& array) { fn(array); });
   }
 
   // Reads this rank's shard of a saved array. Its lineage leaves out the path, which may differ by
@@ -78,20 +107,38 @@ struct OpenCheckpoint {
                         hash_of("CheckpointReader", name, entry(name).digest));
   }
 
-  // Reads a saved array into a new tensor with the spec of `model`. Collective.
-  ShardTensor like(const std::string& name, const ShardTensor& model) const {
-    model.state(kReader);
-    ShardTensor tensor;
-    with_array(name, [&](const StoreNode& array) {
-      const StoredEntry& saved = array.entry();
-      if (saved.shape != model.shape() || saved.dtype != model.dtype()) {
-        fail_io("is %s %s, and the tensor for it is %s %s; read it with tensor(), and convert that",
-                to_string(saved.dtype), to_string(saved.shape), to_string(model.dtype()),
-                to_string(model.shape()));
+  // Reads a saved array into a new tensor with the spec of `model`.
+  ShardTensor read_like(const std::string& name, const StoreNode& array,
+                        const ShardTensor& model) const {
+    const StoredEntry& saved = array.entry();
+    if (saved.shape != model.shape() || saved.dtype != model.dtype()) {
+      fail_io("is %s %s, and the tensor for it is %s %s; read it with tensor(), and convert that",
+              to_string(saved.dtype), to_string(saved.shape), to_string(model.dtype()),
+              to_string(model.shape()));
+    }
+    return read(name, array, model.spec());
+  }
+
+  // Reads the saved tensors whose names are `prefix` and a name of `models`. Collective.
+  nn::StateDict like(const std::string& prefix, const nn::StateDict& models) const {
+    // The ranks meet after each batch, so that one with little to read does not time out.
+    constexpr int64_t kBatchBytes = 64 << 20;
+    constexpr size_t kBatchTensors = 256;
+    for (const auto& [part, model] : models) model.state(kReader);
+    nn::StateDict state;
+    for (auto next = models.begin(); next != models.end();) {
+      std::vector<std::string> names;
+      for (int64_t bytes = 0;
+           next != models.end() && bytes < kBatchBytes && names.size() < kBatchTensors; ++next) {
+        names.push_back(prefix + next->first);
+        bytes += next->second.shape().numel() * item_size(next->second.dtype());
       }
-      tensor = read(name, array, model.spec());
-    });
-    return tensor;
+      with_arrays(names, [&](const std::string& name, const StoreNode& array) {
+        const std::string part = name.substr(prefix.size());
+        state[part] = read_like(name, array, models.at(part));
+      });
+    }
+    return state;
   }
 
   World world;
@@ -129,6 +176,7 @@ CheckpointReader::CheckpointReader(const World& world, const std::string& path) 
     text = open.folder->text("zarr.json").value_or("");
     if (text.empty()) fail_io("has no zarr.json, and so is not a checkpoint; check the path");
     open.manifest = parse_manifest(text);
+    check_packed_file(*open.folder, open.manifest);
   });
   ranks.require_same(text);
   open_ = std::make_shared<const OpenCheckpoint>(std::move(open));
@@ -176,19 +224,18 @@ Scalar CheckpointReader::stored_scalar(const std::string& name) const {
 
 nn::StateDict CheckpointReader::state(const std::string& name, const nn::StateDict& like) const {
   const std::string prefix = name + ".";
-  for (const auto& [saved, entry] : open_->manifest) {
-    if (saved.starts_with(prefix) && !like.contains(saved.substr(prefix.size())))
+  for (auto next = open_->manifest.lower_bound(prefix);
+       next != open_->manifest.end() && next->first.starts_with(prefix); ++next) {
+    if (!like.contains(next->first.substr(prefix.size())))
       fail_io("%s has no place in the state to restore; build the same model and optimiser",
-              open_->subject(saved));
+              open_->subject(next->first));
   }
-  nn::StateDict state;
-  for (const auto& [part, tensor] : like) state[part] = open_->like(prefix + part, tensor);
-  return state;
+  return open_->like(prefix, like);
 }
 
 void CheckpointReader::restore(const std::string& name, const ShardTensor& tensor) const {
   const no_grad guard;
-  assign(tensor, open_->like(name, tensor));
+  assign(tensor, open_->like("", {{name, tensor}}).at(name));
 }
 
 void CheckpointReader::restore(const std::string& name, const nn::Module& module) const {

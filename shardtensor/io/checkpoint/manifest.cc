@@ -3,6 +3,8 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_format.h>
 
+#include <algorithm>
+
 #include "shardtensor/io/formats/compression.h"
 
 namespace shardtensor::internal {
@@ -27,6 +29,11 @@ std::string array_key(const std::string& name) {
                : absl::StrFormat("%%%02X", static_cast<unsigned char>(letter));
   }
   return key;
+}
+
+bool has_packed_tensors(const Manifest& manifest) {
+  return std::ranges::any_of(manifest,
+                             [](const auto& entry) { return entry.second.offset.has_value(); });
 }
 
 bool is_manifest(const std::string& text) {

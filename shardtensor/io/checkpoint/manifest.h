@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,15 +14,22 @@ namespace shardtensor::internal {
 /// This attribute of a checkpoint's Zarr group holds the manifest.
 inline constexpr const char* kManifestAttribute = "shardtensor_checkpoint";
 
+/// This file of a checkpoint holds its packed tensors, if it has any. The manifest then lists the
+/// file too, as an array of bytes whose checksum is that of its header.
+inline constexpr const char* kPackedFile = "small_tensors.safetensors";
+
 struct ManifestEntry {
   Shape shape;
   DType dtype;
   /// These are the lengths of the saved shards along each dimension.
   std::vector<std::vector<int64_t>> cuts;
-  /// This is the CRC-32C of the array's zarr.json.
+  /// This is the CRC-32C of the array's zarr.json, or 0 for a packed tensor.
   uint32_t checksum;
-  /// This is the sum of `digest_of_chunk` over the array's chunks.
+  /// This is the sum of `digest_of_chunk` over the array's chunks, or the CRC-32C of a packed
+  /// tensor's bytes.
   uint64_t digest = 0;
+  /// Only a packed tensor has an offset, which is where it starts in `kPackedFile`.
+  std::optional<int64_t> offset = {};
 };
 
 /// A manifest lists the arrays of a checkpoint by name.
@@ -31,6 +39,8 @@ using Manifest = std::map<std::string, ManifestEntry>;
 std::string format_manifest(const Manifest& manifest);
 Manifest parse_manifest(const std::string& text);
 bool is_manifest(const std::string& text);
+
+bool has_packed_tensors(const Manifest& manifest);
 
 /// Returns the key of a tensor's array, which is its name escaped so that it is safe as a folder's.
 std::string array_key(const std::string& name);

@@ -10,7 +10,10 @@
 namespace shardtensor::internal {
 namespace {
 
-constexpr int kManifestVersion = 1;
+// A checkpoint gets the later version only if it needs that, so that earlier releases open the
+// rest.
+constexpr int kVersionWithoutPacking = 1;
+constexpr int kVersionWithPacking = 2;
 
 std::string name_from_key(const std::string& key) {
   std::string name;
@@ -18,6 +21,10 @@ std::string name_from_key(const std::string& key) {
     name +=
         key[at] == '%' ? static_cast<char>(std::stoi(key.substr(at + 1, 2), nullptr, 16)) : key[at];
   return name;
+}
+
+int version_for(const Manifest& manifest) {
+  return has_packed_tensors(manifest) ? kVersionWithPacking : kVersionWithoutPacking;
 }
 
 }  // namespace
@@ -30,9 +37,11 @@ std::string format_manifest(const Manifest& manifest) {
                                {"cuts", entry.cuts},
                                {"crc32c", entry.checksum},
                                {"digest", entry.digest}};
+    if (entry.offset) arrays[array_key(name)]["offset"] = *entry.offset;
   }
-  const Json content = {
-      {"version", kManifestVersion}, {"arrays", arrays}, {"crc32c", checksum_of(text_of(arrays))}};
+  const Json content = {{"version", version_for(manifest)},
+                        {"arrays", arrays},
+                        {"crc32c", checksum_of(text_of(arrays))}};
   return format_zarr3({.name = "", .attributes = text_of({{kManifestAttribute, content}})});
 }
 
@@ -40,9 +49,9 @@ Manifest parse_manifest(const std::string& text) {
   Json attributes = Json::parse(parse_zarr3(text).entry.attributes);
   Json& content = attributes[kManifestAttribute];
   if (!content.is_object()) fail_io("is Zarr, but not a checkpoint; read its arrays with load");
-  if (content["version"] != kManifestVersion)
-    fail_io("has the format version %s, and this release reads version %d; use a later one",
-            in_quotes(text_of(content["version"])), kManifestVersion);
+  if (content["version"] != kVersionWithoutPacking && content["version"] != kVersionWithPacking)
+    fail_io("has the format version %s, and this release reads up to version %d; use a later one",
+            in_quotes(text_of(content["version"])), kVersionWithPacking);
   if (content["crc32c"] != checksum_of(text_of(content["arrays"])))
     fail_io("has a list of tensors that fails its checksum; restore it");
   Manifest manifest;
@@ -52,7 +61,11 @@ Manifest parse_manifest(const std::string& text) {
                                     entry.at("cuts").get<std::vector<std::vector<int64_t>>>(),
                                     entry.at("crc32c").get<uint32_t>(),
                                     entry.at("digest").get<uint64_t>()};
+    if (entry.contains("offset"))
+      manifest[name_from_key(key)].offset = entry.at("offset").get<int64_t>();
   }
+  if (content["version"] != version_for(manifest))
+    fail_io("has a format version that does not fit its list of tensors; restore it");
   return manifest;
 }
 

@@ -48,6 +48,26 @@ class NfsTest(ProgramTest):
         self.assertLess(sized, synced)
         self.assertLess(synced, min(opened.values()))
 
+    def test_each_writer_of_a_shared_file_syncs_it_once_before_it_is_published(self):
+        steps = self.trace()
+        for step, file, writers in [
+            ("save packed", r"part/new/small_tensors\.safetensors>", 2),
+            ("save safetensors", r"part/new>", RANKS),
+        ]:
+            calls = steps[step]
+            (sized,) = self.find(calls, rf"^ftruncate\(.*{file}").values()
+            (published,) = self.find(calls, r'^rename.*part/new", ').values()
+            written = self.find(calls, rf"^pwrite64\(.*{file}")
+            self.assertEqual(len(written), writers, step)
+            self.assertLess(sized, min(written.values()), step)
+            last_calls = {
+                process: call.partition("(")[0]
+                for process, call in calls[:published]
+                if re.search(rf"^(pwrite64|fsync)\(.*{file}", call)
+            }
+            self.assertEqual(last_calls, dict.fromkeys(written, "fsync"), step)
+            self.assertLessEqual(sum(call.startswith("fsync(") for _, call in calls), 8, step)
+
     def test_a_rank_opens_the_parent_before_it_opens_what_another_has_made(self):
         steps = self.trace()
         for step, pattern, ranks in [
@@ -56,6 +76,7 @@ class NfsTest(ProgramTest):
             ("save npy", r'^openat.*out/\.x\.npy\.part"', RANKS),
             ("load", r'^\w*(open|stat).*out/x\.npy"', RANKS),
             ("load_npy", r'^\w*(open|stat).*out/x\.npy"', RANKS),
+            ("load safetensors", r'^\w*(open|stat).*out/x\.safetensors"', RANKS),
             ("exists", r'^\w*(open|stat).*out/run"', 1),
         ]:
             used = self.find(steps[step], pattern)
