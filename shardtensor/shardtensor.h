@@ -20,6 +20,7 @@
 #include "shardtensor/core/from_local.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/halo.h"
+#include "shardtensor/core/printing.h"
 #include "shardtensor/core/scatter.h"
 #include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/core/walls.h"

@@ -7,6 +7,8 @@
 // io_program leave_pending HOW PATH: starts to save checkpoint 1, and does not wait for it.
 // io_program weights (HOW FROM TO)...: loads safetensors and saves them again, through a "state" of
 //   the file's own tensors, or through a model whose dtype is HOW, "bfloat16" or "float32".
+// io_program print LIST: each line has a .npy file and the PrintOptions. Prints the array as a
+//   Tensor and as a ShardTensor, each followed by a semicolon.
 
 #include <absl/strings/str_split.h>
 #include <shardtensor/io.h>
@@ -149,6 +151,23 @@ void copy_weights(const st::World& world, const std::vector<std::string>& words)
   }
 }
 
+void print_listed(const st::World& world, const std::string& list) {
+  const st::DeviceMesh mesh(world, {-1});
+  std::ifstream lines(list);
+  std::string path;
+  st::PrintOptions options;
+  for (int turn = 0; lines >> path >> options.precision >> options.threshold >>
+                     options.edge_items >> options.line_width >> options.suppress_small;
+       ++turn) {
+    const st::Tensor whole = st::load_npy(path);
+    const st::Placement placement =
+        whole.ndim() == 0 ? st::Replicate() : st::Shard(turn % whole.ndim());
+    const std::string text =
+        st::array2string(st::scatter_tensor(whole, 0, mesh, {placement}), options);
+    if (world.rank() == 0) std::cout << st::array2string(whole, options) << ';' << text << ';';
+  }
+}
+
 // This is made before the world, and so is destroyed after MPI is finalised.
 st::PendingSave static_save;
 
@@ -176,6 +195,7 @@ int main(int argc, char** argv) try {
   if (words[1] == "keep_saving")
     st::run_ranks(3, [&](st::World& world) { keep_saving(world, words.at(2)); });
   if (words[1] == "weights") copy_weights(st::World::init(argc, argv), words);
+  if (words[1] == "print") print_listed(st::World::init(argc, argv), words.at(2));
   if (words[1] == "samples") print_samples(words.at(2), words.at(3));
   if (words[1] == "check") check(st::World::alone(), words.at(2));
 } catch (const std::exception& error) {
