@@ -6,5 +6,6 @@
 #include "shardtensor/io/arrays.h"
 #include "shardtensor/io/checkpoint.h"
 #include "shardtensor/io/data/loader.h"
+#include "shardtensor/io/safetensors.h"
 #include "shardtensor/io/series.h"
 #include "shardtensor/shardtensor.h"
