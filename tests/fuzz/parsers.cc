@@ -12,7 +12,10 @@
 #include "shardtensor/io/formats/cf_encoding.h"
 #include "shardtensor/io/formats/decoded_store.h"
 #include "shardtensor/io/formats/json.h"
+#include "shardtensor/io/formats/recognition.h"
 #include "shardtensor/io/formats/safetensors_store.h"
+#include "shardtensor/io/formats/texts.h"
+#include "shardtensor/io/formats/zarr_consolidated.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/store.h"
 
@@ -37,7 +40,11 @@ void read_corner(const StoreNode& array) {
 }
 
 void fuzz_npy(const std::string& input) {
-  read_corner(*open_npy(std::make_unique<MemoryBytes>(std::as_bytes(std::span(input)))));
+  const std::span bytes = std::as_bytes(std::span(input));
+  if (recognize_format(MemoryBytes(bytes)) != FileFormat::kNpy) return;
+  if (const std::optional<TextArray> array = read_npy_texts(MemoryBytes(bytes)))
+    return check_texts(array->texts);
+  read_corner(*open_npy(std::make_unique<MemoryBytes>(bytes)));
 }
 
 // The input is TensorDict's meta.json, which is put beside one file of values.
@@ -75,6 +82,8 @@ void fuzz_attribute(const std::string& input) {
 void fuzz_zarr(const std::string& input) {
   const std::string text = input.substr(0, input.find('\0'));
   if (is_manifest(text)) parse_manifest(text);
+  if (text.find("consolidated_format") != std::string::npos) parse_consolidated2(text);
+  if (text.find("consolidated_metadata") != std::string::npos) parse_consolidated3(text);
   const ZarrMetadata metadata =
       text.find("node_type") != std::string::npos ? parse_zarr3(text) : parse_zarr2(text, "{}");
   if (!metadata.entry.is_array || text.size() == input.size() ||

@@ -34,6 +34,19 @@ seeds = {
     ],
     "zarr": [],
 }
+for code, filters, chunk in [
+    ("|O", '{"id":"vlen-utf8"}', struct.pack("<II1sI", 2, 1, b"a", 0)),
+    (">U1", '{"id":"shuffle","elementsize":4}', bytes(6) + b"ab"),
+    ("<f4", '{"id":"delta","dtype":"f4","astype":"i2"},{"id":"fletcher32"}', bytes(8)),
+    ("<f8", '{"id":"fixedscaleoffset","scale":2,"offset":1,"astype":"u1"}', b"ab"),
+    ("<i2", '{"id":"astype","encode_dtype":"f2"},{"id":"lz4"}', b"\4\0\0\0\x40abcd"),
+    ("|b1", '{"id":"packbits"}', b"\6\x80"),
+]:
+    fields = f'"shape":[2],"chunks":[2],"order":"C","dtype":"{code}","filters":[{filters}]'
+    seeds["zarr"].append(f'{{"zarr_format":2,{fields}}}\0'.encode() + chunk)
+seeds["zarr"].append(b'{"zarr_consolidated_format":1,"metadata":{"a/.zgroup":{}}}')
+header = b"{'descr':'<U1','fortran_order':True,'shape':(1,2)}"
+seeds["npy"].append(b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header + b"a\0\0\0" * 2)
 for root in (data, Path("tests/shardtensor/io")):
     for path in [*root.rglob("zarr.json"), *root.rglob(".zarray")]:
         chunks = [
