@@ -7,6 +7,8 @@
 #include "shardtensor/io/formats/cf_encoding.h"
 #include "shardtensor/io/formats/decoded_store.h"
 #include "shardtensor/io/formats/zarr_dimensions.h"
+#include "shardtensor/io/replacement.h"
+#include "shardtensor/io/zarr_datasets.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -35,16 +37,24 @@ std::vector<StoredEntry> other_arrays_in(const std::string& folder, const std::s
 }  // namespace
 
 ConversionPlan::ConversionPlan(const std::string& source, const ConvertOptions& options,
-                               Format format)
-    : root(open_stored(source, options.member)), entries(entries_of(*root)) {
-  if (format == Format::kNpy || is_one_array() || is_just_one_array(entries)) {
-    // `only_array` passes over coordinates, which a .npy file has no need of, and over texts.
+                               Format format) {
+  std::string member = stored_member_name(source, options.member);
+  root = open_stored(source, member);
+  entries = entries_of(*root);
+  if (!is_one_array() && (format == Format::kNpy || is_just_one_array(entries))) {
+    // Coordinates and texts are passed over, as `load` passes over them.
     std::ranges::copy_if(entries, std::back_inserter(left_out), &StoredEntry::is_text);
-    const std::string name = joined_key(options.member, entries.back().name);
-    root = decoded_unless(options.raw || format == Format::kZarr, only_array(std::move(root)));
-    entries = {root->entry()};
-    if (format == Format::kZarr) entries[0].name = last_name_in(name);
+    const std::optional<std::string> variable = only_data_variable(*root);
+    const std::string name = variable ? *variable : name_of_only_array(entries);
+    root = open_below(*root, name);
+    member = joined_key(member, name);
   }
+  if (is_one_array()) {
+    root = decoded_unless(options.raw || format == Format::kZarr, std::move(root));
+    entries = {root->entry()};
+  }
+  entries = committed_entries(joined_key(source, member), std::move(entries));
+  if (is_one_array() && format == Format::kZarr) entries[0].name = last_name_in(member);
   for (StoredEntry& entry : entries) {
     if (entry.is_array && format == Format::kZarr) entry.attributes = attributes_for_zarr3(entry);
     if (entry.problem.empty() || entry.is_text) continue;
@@ -62,8 +72,7 @@ ConversionPlan::ConversionPlan(const std::string& source, const ConvertOptions& 
 
 void ConversionPlan::arrange_for_zarr(const std::string& target) {
   if (!is_one_array()) return name_dimensions_for_xarray(entries);
-  const std::filesystem::path path =
-      std::filesystem::absolute(target.substr(0, target.find_last_not_of('/') + 1));
+  const std::filesystem::path path = replaced_path(target);
   if (std::filesystem::exists(path.parent_path() / "zarr.json")) {
     entries[0].name = path.filename();
     name_dimensions_for_xarray(entries, other_arrays_in(path.parent_path(), path.filename()));
@@ -71,7 +80,7 @@ void ConversionPlan::arrange_for_zarr(const std::string& target) {
     return;
   }
   // xarray opens only groups, so an array that is in none gets its own.
-  if (entries[0].name.empty()) entries[0].name = "data";
+  if (entries[0].name.empty()) entries[0].name = kLoneArrayKey;
   entries.insert(entries.begin(), StoredEntry{.name = ""});
   name_dimensions_for_xarray(entries);
 }

@@ -6,6 +6,7 @@
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/io/array_writer.h"
 #include "shardtensor/io/collective_io.h"
+#include "shardtensor/io/consolidated_group.h"
 #include "shardtensor/io/conversion_plan.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/texts.h"
@@ -37,10 +38,12 @@ ChunkGrid blocks_for(const StoredEntry& source, const Shape& chunks) {
 }
 
 // zarr-python passes over a member that has a backslash in its name.
+std::string zarr_key_of(const StoredEntry& entry) {
+  return absl::StrReplaceAll(entry.name, {{"\\", "%5C"}});
+}
+
 std::string staged_key_of(const StoredEntry& entry) {
-  return entry.name.empty()
-             ? kStagedKey
-             : joined_key(kStagedKey, absl::StrReplaceAll(entry.name, {{"\\", "%5C"}}));
+  return entry.name.empty() ? kStagedKey : joined_key(kStagedKey, zarr_key_of(entry));
 }
 
 // An array of texts is small, and becomes a single chunk.
@@ -141,10 +144,16 @@ std::vector<StoredEntry> convert(const World& world, const std::string& source,
       fail_io("exists, and a group replaces nothing; remove it, or choose another name");
     check_array_replaceable(path, format);
   };
+  // A lone array gets the group that `save` would give it, so that either call may replace it.
+  const auto group_metadata = [&](const StoredEntry& group) {
+    if (!conversion->is_one_array()) return format_zarr3(group);
+    return format_consolidated({.members = {{zarr_key_of(entries[1]), copies[0].writer.metadata()}},
+                                .written_by = kWrittenBySave});
+  };
   CollectiveOutput output(writing, target, check, [&](const Folder& folder) {
     for (const StoredEntry& entry : entries) {
       if (!entry.is_array && !entry.is_text)
-        folder.write(joined_key(staged_key_of(entry), "zarr.json"), format_zarr3(entry));
+        folder.write(joined_key(staged_key_of(entry), "zarr.json"), group_metadata(entry));
     }
     for (const ArrayCopy& copy : copies) copy.writer.create(folder);
     for (const TextCopy& copy : text_copies)

@@ -106,9 +106,10 @@ void check_arrays_replaceable_by(const std::string& path, Format format, bool is
                is_chunk_key(key, metadata.has_key_prefix);
       });
     }
-    if ((is_save || Folder(path).has_folder(kLoneArrayKey)) &&
-        is_group_written_by(path, kWrittenBySave))
-      return;
+    const std::optional<ConsolidatedGroup> group = parse_consolidated(text.value_or(""));
+    const bool is_lone =
+        group && (group->members.size() == 1 || group->members.contains(kLoneArrayKey));
+    if ((is_save || is_lone) && is_group_written_by(path, kWrittenBySave)) return;
     // A group that only wraps a lone array counts as that array, whoever wrote it.
     const std::optional<std::string> lone =
         Folder(path).has_folder(kLoneArrayKey)

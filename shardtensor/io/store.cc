@@ -193,16 +193,20 @@ void fail_member(const StoreNode& group, const StoredEntry& entry, const std::st
 
 std::unique_ptr<StoreNode> only_array(std::unique_ptr<StoreNode> stored) {
   if (stored->entry().is_array) return stored;
+  return open_below(*stored, name_of_only_array(entries_of(*stored)));
+}
+
+std::string name_of_only_array(const std::vector<StoredEntry>& entries) {
   std::vector<std::string> names;
   std::vector<std::string> of_data;
-  for (const StoredEntry& entry : entries_of(*stored)) {
+  for (const StoredEntry& entry : entries) {
     if (!entry.is_array && entry.problem.empty()) continue;
     names.push_back(entry.name);
     if (!entry.is_text && !is_dimension_coordinate(entry)) of_data.push_back(entry.name);
   }
   if (names.size() != 1 && of_data.size() != 1)
     fail_io("is a group, whose arrays are %s; name one as the member", quoted_list(names));
-  return open_below(*stored, names.size() == 1 ? names[0] : of_data[0]);
+  return names.size() == 1 ? names[0] : of_data[0];
 }
 
 }  // namespace shardtensor::internal

@@ -77,6 +77,9 @@ std::vector<StoredEntry> entries_of(const StoreNode& stored);
 /// coordinates of dimensions. It throws if there is not exactly one.
 std::unique_ptr<StoreNode> only_array(std::unique_ptr<StoreNode> stored);
 
+/// Returns the name of that array among the entries of a group.
+std::string name_of_only_array(const std::vector<StoredEntry>& entries);
+
 /// Opens a member at any depth. If it is missing, this throws, or with `may_be_missing` returns
 /// null.
 std::unique_ptr<StoreNode> open_below(const StoreNode& stored, const std::string& member,

@@ -66,7 +66,7 @@ TEST_CASE("a missing chunk is an error in an array of ours, and the fill value i
     const Scratch scratch(world);
     const DeviceMesh mesh(world, {-1}, on_backend());
     const auto remove_chunk = [&](const std::string& name) {
-      scratch.once([&] { std::filesystem::remove(scratch / name + "/c/1"); });
+      scratch.once([&] { std::filesystem::remove(scratch / name + "/data/c/1"); });
     };
     for (const auto& [dtype, level] : {std::pair(DType::kBFloat16, 0), {DType::kInt16, 9}}) {
       save(scratch / "a.zarr", along(mesh, {1, 2, 3, 4, 5}, dtype), {{2}, level});
@@ -78,8 +78,8 @@ TEST_CASE("a missing chunk is an error in an array of ours, and the fill value i
       }
     }
     // zarr-python adds this field when it rewrites the metadata.
-    scratch.put("a.zarr/zarr.json",
-                "{\n  \"storage_transformers\": []," + scratch.get("a.zarr/zarr.json").substr(1));
+    scratch.put("a.zarr/data/zarr.json", "{\n  \"storage_transformers\": []," +
+                                             scratch.get("a.zarr/data/zarr.json").substr(1));
     EXPECT_EQ(values_in(load(scratch / "a.zarr", mesh, {Shard(0)})), {1, 2, 0, 0, 5});
   });
 }

@@ -103,6 +103,8 @@ class ZarrTest(ProgramTest):
             self.assertEqual(left_out, {"binary", "days", "records", *more}, output)
         np.save(self.folder / "five.npy", np.arange(5))
         self.succeed(COMMAND, "convert", "five.npy", "lone.zarr")
+        # A lone array replaces another, whatever their names.
+        self.succeed(COMMAND, "convert", self.samples / "v2.zip", "named.zarr", "--member=u")
         self.succeed(COMMAND, "convert", self.samples / "odd.npz", "named.zarr", "--member=g/b")
         self.succeed(COMMAND, "convert", "lone.zarr", "odd.npz.zarr/more")
         names = ["odd2.zarr.zarr", "odd3.zarr.zarr", "odd.npz.zarr", "lone.zarr", "named.zarr"]
