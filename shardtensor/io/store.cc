@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "shardtensor/io/checkpoint/packed_tensors.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/recognition.h"
 #include "shardtensor/io/formats/texts.h"
@@ -43,7 +44,8 @@ std::unique_ptr<StoreNode> open_file(const std::string& path) {
 
 std::unique_ptr<StoreNode> open_store_folder(const std::string& path) {
   const auto folder = std::make_shared<const Folder>(path);
-  if (std::unique_ptr<StoreNode> stored = open_zarr(folder, "")) return stored;
+  if (std::unique_ptr<StoreNode> stored = open_zarr(folder, ""))
+    return with_packed_tensors(folder, std::move(stored));
   if (std::unique_ptr<StoreNode> stored = open_memmaps(folder, "")) return stored;
   // Hugging Face gives a model's weights these names. The last is opened for its error's advice.
   for (const char* name :
@@ -193,16 +195,20 @@ void fail_member(const StoreNode& group, const StoredEntry& entry, const std::st
 
 std::unique_ptr<StoreNode> only_array(std::unique_ptr<StoreNode> stored) {
   if (stored->entry().is_array) return stored;
+  return open_below(*stored, name_of_only_array(entries_of(*stored)));
+}
+
+std::string name_of_only_array(const std::vector<StoredEntry>& entries) {
   std::vector<std::string> names;
   std::vector<std::string> of_data;
-  for (const StoredEntry& entry : entries_of(*stored)) {
+  for (const StoredEntry& entry : entries) {
     if (!entry.is_array && entry.problem.empty()) continue;
     names.push_back(entry.name);
     if (!entry.is_text && !is_dimension_coordinate(entry)) of_data.push_back(entry.name);
   }
   if (names.size() != 1 && of_data.size() != 1)
     fail_io("is a group, whose arrays are %s; name one as the member", quoted_list(names));
-  return open_below(*stored, names.size() == 1 ? names[0] : of_data[0]);
+  return names.size() == 1 ? names[0] : of_data[0];
 }
 
 }  // namespace shardtensor::internal

@@ -12,6 +12,10 @@
 #include "shardtensor/io/formats/cf_encoding.h"
 #include "shardtensor/io/formats/decoded_store.h"
 #include "shardtensor/io/formats/json.h"
+#include "shardtensor/io/formats/recognition.h"
+#include "shardtensor/io/formats/safetensors_store.h"
+#include "shardtensor/io/formats/texts.h"
+#include "shardtensor/io/formats/zarr_consolidated.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/store.h"
 
@@ -36,7 +40,11 @@ void read_corner(const StoreNode& array) {
 }
 
 void fuzz_npy(const std::string& input) {
-  read_corner(*open_npy(std::make_unique<MemoryBytes>(std::as_bytes(std::span(input)))));
+  const std::span bytes = std::as_bytes(std::span(input));
+  if (recognize_format(MemoryBytes(bytes)) != FileFormat::kNpy) return;
+  if (const std::optional<TextArray> array = read_npy_texts(MemoryBytes(bytes)))
+    return check_texts(array->texts);
+  read_corner(*open_npy(std::make_unique<MemoryBytes>(bytes)));
 }
 
 // The input is TensorDict's meta.json, which is put beside one file of values.
@@ -74,6 +82,8 @@ void fuzz_attribute(const std::string& input) {
 void fuzz_zarr(const std::string& input) {
   const std::string text = input.substr(0, input.find('\0'));
   if (is_manifest(text)) parse_manifest(text);
+  if (text.find("consolidated_format") != std::string::npos) parse_consolidated2(text);
+  if (text.find("consolidated_metadata") != std::string::npos) parse_consolidated3(text);
   const ZarrMetadata metadata =
       text.find("node_type") != std::string::npos ? parse_zarr3(text) : parse_zarr2(text, "{}");
   if (!metadata.entry.is_array || text.size() == input.size() ||
@@ -82,6 +92,36 @@ void fuzz_zarr(const std::string& input) {
   const Box box = corner_of(metadata.entry.chunks);
   metadata.coding.read(MemoryBytes(std::as_bytes(std::span(input).subspan(text.size() + 1))), box,
                        Tensor::empty(box.shape, metadata.coding.fill.dtype()).region());
+}
+
+// An input that starts with a brace is a header, a NUL and the data. With no NUL it is an index,
+// which is put beside one sound file. Any other input is a whole file.
+void fuzz_safetensors(const std::string& input) {
+  const auto framed = [](const std::string& header, const std::string& data) {
+    const uint64_t length = header.size();
+    return std::string(reinterpret_cast<const char*>(&length), sizeof length) + header + data;
+  };
+  const size_t end = std::min(input.find('\0'), input.size());
+  const std::string bytes = input.starts_with('{') && end < input.size()
+                                ? framed(input.substr(0, end), input.substr(end + 1))
+                                : input;
+  std::unique_ptr<StoreNode> root;
+  if (input.starts_with('{') && end == input.size()) {
+    std::ofstream("a.index.json", std::ios::binary) << input;
+    if (!std::ifstream("a.safetensors"))
+      std::ofstream("a.safetensors", std::ios::binary)
+          << framed(R"({"x":{"dtype":"I16","shape":[2],"data_offsets":[0,4]}})", "1234");
+    root = open_safetensors_index("a.index.json");
+  } else {
+    root = open_safetensors(std::make_unique<MemoryBytes>(std::as_bytes(std::span(bytes))));
+  }
+  // Every tensor has to be a member, whatever its name.
+  size_t tensors = 0;
+  for (const StoredEntry& entry : entries_of(*root)) {
+    if (entry.is_array) read_corner(*open_below(*root, entry.name));
+    if (entry.is_array || !entry.problem.empty()) ++tensors;
+  }
+  if (tensors != dynamic_cast<const SafetensorsRoot&>(*root).tensor_names().size()) std::abort();
 }
 
 void fuzz_csv(const std::string& input) {
@@ -98,6 +138,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
       {"attribute", fuzz_attribute},
       {"memmaps", fuzz_memmaps},
       {"npy", fuzz_npy},
+      {"safetensors", fuzz_safetensors},
       {"stl", [](const std::string& input) { parse_stl(input); }},
       {"zarr", fuzz_zarr}};
   static const char* const kName = std::getenv("SHARDTENSOR_FUZZ");

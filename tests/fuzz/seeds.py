@@ -18,6 +18,14 @@ seeds = {
         b"day,time,a\n12/31/2024,1:00 PM,1\n30 Dec 24,10:00:01.5,2\n",
     ],
     "npy": [path.read_bytes() for path in data.rglob("*.npy")],
+    "safetensors": [
+        b'{"__metadata__":{"a":"b"},"g/x":{"dtype":"BF16","shape":[2,1],"data_offsets":[0,4]},'
+        b'"g":{"dtype":"BOOL","shape":[],"data_offsets":[4,5]},'
+        b'"../e":{"dtype":"C64","shape":[0,4294967296],"data_offsets":[5,5]},'
+        b'"":{"dtype":"F4","shape":[2],"data_offsets":[5,6]}}\x00123456',
+        struct.pack("<Q", 56) + b'{"x":{"dtype":"F64","shape":[1],"data_offsets":[0,8]}}  12345678',
+        b'{"metadata":{"total_size":4},"weight_map":{"x":"./a.safetensors","y/z":"b/c"}}',
+    ],
     "stl": [
         b"solid a\nfacet normal 0 0 1\nouter loop\n"
         + b"vertex 0 1 2\n" * 3
@@ -26,6 +34,19 @@ seeds = {
     ],
     "zarr": [],
 }
+for code, filters, chunk in [
+    ("|O", '{"id":"vlen-utf8"}', struct.pack("<II1sI", 2, 1, b"a", 0)),
+    (">U1", '{"id":"shuffle","elementsize":4}', bytes(6) + b"ab"),
+    ("<f4", '{"id":"delta","dtype":"f4","astype":"i2"},{"id":"fletcher32"}', bytes(8)),
+    ("<f8", '{"id":"fixedscaleoffset","scale":2,"offset":1,"astype":"u1"}', b"ab"),
+    ("<i2", '{"id":"astype","encode_dtype":"f2"},{"id":"lz4"}', b"\4\0\0\0\x40abcd"),
+    ("|b1", '{"id":"packbits"}', b"\6\x80"),
+]:
+    fields = f'"shape":[2],"chunks":[2],"order":"C","dtype":"{code}","filters":[{filters}]'
+    seeds["zarr"].append(f'{{"zarr_format":2,{fields}}}\0'.encode() + chunk)
+seeds["zarr"].append(b'{"zarr_consolidated_format":1,"metadata":{"a/.zgroup":{}}}')
+header = b"{'descr':'<U1','fortran_order':True,'shape':(1,2)}"
+seeds["npy"].append(b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header + b"a\0\0\0" * 2)
 for root in (data, Path("tests/shardtensor/io")):
     for path in [*root.rglob("zarr.json"), *root.rglob(".zarray")]:
         chunks = [
