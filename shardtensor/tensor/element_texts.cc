@@ -92,7 +92,7 @@ class FloatColumn {
     if (!std::isfinite(value)) return right_aligned(name_of_nonfinite(value), width_);
     DecimalParts parts = parts_of(value, is_scientific_ ? fraction_width_ : 0);
     parts.fraction.resize(fraction_width_, is_scientific_ ? '0' : ' ');
-    const std::string text = right_aligned(parts.whole, whole_width_) + '.' + parts.fraction;
+    std::string text = right_aligned(parts.whole, whole_width_) + '.' + parts.fraction;
     if (!is_scientific_) return text;
     return text + 'e' + parts.exponent.insert(1, exponent_width_ - parts.exponent.size(), '0');
   }

@@ -139,6 +139,7 @@ std::string safetensors_metadata_in(const Json& metadata) {
 
 void check_data_is_covered(const SafetensorsHeader& header, int64_t data_bytes) {
   std::vector<std::tuple<uint64_t, uint64_t, std::string_view>> ranges;
+  ranges.reserve(header.tensors.size());
   for (const auto& [name, entry] : header.tensors)
     ranges.emplace_back(entry.begin, entry.end, name);
   std::ranges::sort(ranges);
