@@ -156,7 +156,9 @@ void check_checkpoint_replaceable(const std::string& path) {
   if (!is_manifest(text))
     fail_io("exists, and is not a checkpoint; remove it, or choose another name");
   std::set<std::string> arrays;
-  for (const auto& [name, entry] : parse_manifest(text)) arrays.insert(array_key(name));
+  for (const auto& [name, entry] : parse_manifest(text)) {
+    if (!entry.offset) arrays.insert(array_key(name));
+  }
   check_only_arrays(path, [&](const std::string& name) { return arrays.contains(name); });
 }
 

@@ -17,6 +17,7 @@
 #include "shardtensor/io/formats/texts.h"
 #include "shardtensor/io/formats/zarr_consolidated.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
+#include "shardtensor/io/series/vtk_collection.h"
 #include "shardtensor/io/store.h"
 
 namespace {
@@ -124,6 +125,19 @@ void fuzz_safetensors(const std::string& input) {
   if (tensors != dynamic_cast<const SafetensorsRoot&>(*root).tensor_names().size()) std::abort();
 }
 
+void fuzz_netcdf(const std::string& input) {
+  if (!input.starts_with("CDF")) return;
+  std::ofstream("input.nc", std::ios::binary) << input;
+  const std::unique_ptr<StoreNode> group = open_stored("input.nc");
+  for (const StoredEntry& entry : entries_of(*group)) {
+    if (entry.is_array && entry.problem.empty()) read_corner(*open_below(*group, entry.name));
+  }
+}
+
+void fuzz_pvd(const std::string& input) {
+  VtkCollection("run_vtk", "step.pvti").parse(MemoryBytes(std::as_bytes(std::span(input))));
+}
+
 void fuzz_csv(const std::string& input) {
   std::ofstream("input.csv", std::ios::binary) << input;
   examples::read_csv("input.csv");
@@ -137,7 +151,9 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
       {"csv", fuzz_csv},
       {"attribute", fuzz_attribute},
       {"memmaps", fuzz_memmaps},
+      {"netcdf", fuzz_netcdf},
       {"npy", fuzz_npy},
+      {"pvd", fuzz_pvd},
       {"safetensors", fuzz_safetensors},
       {"stl", [](const std::string& input) { parse_stl(input); }},
       {"zarr", fuzz_zarr}};

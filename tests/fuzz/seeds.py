@@ -17,6 +17,46 @@ seeds = {
         b"sep=,\n,0,1\n0,1e3,-\n",
         b"day,time,a\n12/31/2024,1:00 PM,1\n30 Dec 24,10:00:01.5,2\n",
     ],
+    # This classic file has a dimension "x" of length 2, and a variable "v" of ints along it.
+    "netcdf": [
+        struct.pack(
+            ">4s4I4s6I4s7I2i",
+            b"CDF\1",
+            0,
+            10,
+            1,
+            1,
+            b"x",
+            2,
+            0,
+            0,
+            11,
+            1,
+            1,
+            b"v",
+            1,
+            0,
+            0,
+            0,
+            4,
+            8,
+            80,
+            5,
+            6,
+        )
+    ],
+    "pvd": [
+        b"".join(
+            line.ljust(127) + b"\n"
+            for line in (
+                b'<?xml version="1.0"?>',
+                b'<VTKFile type="Collection" version="0.1"><Collection>',
+                b'<DataSet timestep="0" file="run_vtk/000000/step.pvti"/>',
+                b"",
+                b"</Collection></VTKFile>",
+            )
+        )
+    ],
     "npy": [path.read_bytes() for path in data.rglob("*.npy")],
     "safetensors": [
         b'{"__metadata__":{"a":"b"},"g/x":{"dtype":"BF16","shape":[2,1],"data_offsets":[0,4]},'

@@ -151,6 +151,12 @@ void refuse_zarr_texts(const ZarrMetadata& metadata) {
         "holds elements that no dtype matches (text); save booleans, or numbers of up to 64 bits");
 }
 
+// As a mere Zarr group, such a checkpoint would seem to lack its small tensors.
+void refuse_packed_checkpoint(const ZarrFiles& files, const std::string& key) {
+  if (files.open(joined_key(key, kPackedFile)) != nullptr)
+    fail_io("is a checkpoint with packed tensors; give the path of its own folder instead");
+}
+
 class ZarrNode final : public StoreNode {
  public:
   ZarrNode(std::shared_ptr<const ZarrHierarchy> store, std::string key, ZarrMetadata metadata,
@@ -189,6 +195,7 @@ class ZarrNode final : public StoreNode {
     std::optional<ZarrMetadata> metadata = metadata_of(name);
     if (!metadata) return nullptr;
     refuse_zarr_texts(*metadata);
+    refuse_packed_checkpoint(store_->files(), joined_key(key_, name));
     return std::make_unique<ZarrNode>(store_, joined_key(key_, name), std::move(*metadata),
                                       needs_all_chunks_);
   }
@@ -244,10 +251,8 @@ class ZarrNode final : public StoreNode {
   uint64_t identity_ = store_->files().identity_of(key_);
 };
 
-}  // namespace
-
-std::unique_ptr<StoreNode> open_zarr_files(std::unique_ptr<const ZarrFiles> files,
-                                           const std::string& key, bool needs_all_chunks) {
+std::unique_ptr<StoreNode> open_zarr_root(std::unique_ptr<const ZarrFiles> files,
+                                          const std::string& key, bool needs_all_chunks) {
   auto store = std::make_shared<const ZarrHierarchy>(std::move(files), key);
   std::optional<ZarrMetadata> metadata = store->metadata_at(key);
   if (!metadata) return nullptr;
@@ -255,9 +260,17 @@ std::unique_ptr<StoreNode> open_zarr_files(std::unique_ptr<const ZarrFiles> file
   return std::make_unique<ZarrNode>(std::move(store), key, std::move(*metadata), needs_all_chunks);
 }
 
+}  // namespace
+
+std::unique_ptr<StoreNode> open_zarr_files(std::unique_ptr<const ZarrFiles> files,
+                                           const std::string& key, bool needs_all_chunks) {
+  refuse_packed_checkpoint(*files, key);
+  return open_zarr_root(std::move(files), key, needs_all_chunks);
+}
+
 std::unique_ptr<StoreNode> open_zarr(const std::shared_ptr<const Folder>& folder,
                                      const std::string& key, bool needs_all_chunks) {
-  return open_zarr_files(std::make_unique<FolderZarrFiles>(folder), key, needs_all_chunks);
+  return open_zarr_root(std::make_unique<FolderZarrFiles>(folder), key, needs_all_chunks);
 }
 
 }  // namespace shardtensor::internal

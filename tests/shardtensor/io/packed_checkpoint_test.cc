@@ -77,6 +77,24 @@ TEST_CASE("up to 256 small values stay arrays, in format version 1") {
   EXPECT_EQ(CheckpointReader(world, scratch / "run").scalar<uint64_t>("more"), UINT64_MAX);
 }
 
+TEST_CASE("packed tensors are members for load and convert, and their names hide no stray file") {
+  if (skips_without(OptionalPart::kZarr)) return;
+  on_ranks({2}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh mesh(world, {-1});
+    CheckpointWriter writer(world);
+    writer.add("m", many_small_tensors(mesh, 257, 0)).save(scratch / "run");
+    EXPECT_EQ(inspect(scratch / "run").size(), size_t{1 + 257});
+    EXPECT_EQ(values_in(load(scratch / "run", mesh, {Shard(0)}, {"m.8"})), {8, 9, 10});
+    convert(world, scratch / "run", scratch / "9.npy", {"m.9"});
+    EXPECT_EQ(values_in(load(scratch / "9.npy", mesh, {Shard(0)})), {9, 10, 11});
+    scratch.put("zarr.json", R"({"zarr_format": 3, "node_type": "group"})");
+    EXPECT_ERROR(load(scratch / ".", mesh, {Shard(0)}, {"run/m.8"}), "packed tensors");
+    scratch.put("run/m.8", "notes");
+    EXPECT_ERROR(writer.save(scratch / "run"), "\"m.8\"", "would delete");
+  });
+}
+
 TEST_CASE("damage to packed tensors is an error, and a failed save leaves the last ones") {
   if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({2}, [](World& world) {
