@@ -7,13 +7,17 @@ from spack_repo.builtin.build_systems.cuda import CudaPackage
 # Each variant is the CMake option of the same name, and needs these packages.
 PARTS = {
     "blosc": ["c-blosc"],
+    "bz2": ["bzip2"],
     "dlpack": ["dlpack"],
     "fftw": ["fftw precision=float,double"],
     "gloo": ["gloo"],
     "hdf5": ["hdf5@1.10:", "nlohmann-json", "zlib-api"],
     "highway": ["highway"],
     "json": ["nlohmann-json"],
+    "lz4": ["lz4"],
+    "lzf": ["liblzf"],
     "nanoflann": ["nanoflann"],
+    "netcdf": ["netcdf-c", "nlohmann-json"],
     "npz": ["libzip", "zlib-api"],
     "onednn": ["onednn@2.6:"],
     "openblas": ["openblas~ilp64"],
