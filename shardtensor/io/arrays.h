@@ -88,8 +88,8 @@ struct StoredEntry {
   Shape chunks = {};
   /// This says why the entry cannot be read, and is empty if it can.
   std::string problem = {};
-  /// Only a Zarr array can have a fill value and names of dimensions. A dimension with no name gets
-  /// an empty string.
+  /// Zarr and NetCDF arrays can have names of dimensions, and Zarr arrays a fill value. A dimension
+  /// with no name gets an empty string.
   std::optional<Scalar> fill_value = {};
   std::vector<std::string> dimension_names = {};
   /// This is true for an array of texts. It has a shape, but cannot be a tensor, so `is_array` is
