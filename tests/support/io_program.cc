@@ -1,6 +1,9 @@
 // io_program copy LIST [raw]: loads each line's file and member, sharded along its first or last
 //   dimension, and saves that under the line's third word. The words are between tabs.
 // io_program samples PATH FORMAT: prints the field "x" of each sample, in a window of 3 rows.
+// io_program steps PATH DIMENSION [FIELD...]: prints each sample of a NetCDF reader as a line of
+// JSON,
+//   after reading "u" and "v" sharded.
 // io_program keep_saving PATH: saves checkpoints for ever, and prints each one's number.
 // io_program check PATH: prints the number of the checkpoint, if all its values are right.
 // io_program save_and_read: saves and reads files in "out", and marks each step for strace.
@@ -10,6 +13,7 @@
 // io_program print LIST: each line has a .npy file and the PrintOptions. Prints the array as a
 //   Tensor and as a ShardTensor, each followed by a semicolon.
 
+#include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 #include <shardtensor/io.h>
 #include <sys/wait.h>
@@ -17,6 +21,7 @@
 
 #include <fstream>
 #include <iostream>
+#include <sstream>
 
 namespace st = shardtensor;
 
@@ -43,6 +48,26 @@ void print_samples(const std::string& path, const std::string& format) {
   for (int64_t index = 0; index < reader.size(); ++index) {
     for (const int16_t value : reader[index]["x"].plain().to_vector<int16_t>())
       std::cout << value << ' ';
+  }
+}
+
+void print_netcdf_steps(const st::World& world, const std::vector<std::string>& words) {
+  const st::data::Reader reader = st::data::netcdf_reader(
+      words.at(2), words.at(3), {.fields = {words.begin() + 4, words.end()}},
+      {.mesh = st::DeviceMesh(world, {-1}),
+       .placements = {{"u", {st::Shard(0)}}, {"v", {st::Shard(0)}}}});
+  for (int64_t index = 0; index < reader.size(); ++index) {
+    const auto [fields, metadata] = reader[index];
+    std::ostringstream line;
+    line << R"({"file": ")" << metadata.at("source_filename").text() << R"(", "step": )"
+         << metadata.at("sample_index").number<int>();
+    if (metadata.contains("left_out"))
+      line << R"(, "left_out": ")" << metadata.at("left_out")[0].text() << '"';
+    for (const auto& [name, field] : fields) {
+      const st::Tensor values = field.tensor().full_tensor().astype(st::DType::kFloat64);
+      line << ", \"" << name << "\": [" << absl::StrJoin(values.to_vector<double>(), ", ") << ']';
+    }
+    if (world.rank() == 0) std::cout << line.str() << "}\n";
   }
 }
 
@@ -196,6 +221,7 @@ int main(int argc, char** argv) try {
     st::run_ranks(3, [&](st::World& world) { keep_saving(world, words.at(2)); });
   if (words[1] == "weights") copy_weights(st::World::init(argc, argv), words);
   if (words[1] == "print") print_listed(st::World::init(argc, argv), words.at(2));
+  if (words[1] == "steps") print_netcdf_steps(st::World::init(argc, argv), words);
   if (words[1] == "samples") print_samples(words.at(2), words.at(3));
   if (words[1] == "check") check(st::World::alone(), words.at(2));
 } catch (const std::exception& error) {
