@@ -116,7 +116,7 @@ TEST_CASE("a damaged, absurd or unsupported store is named on every rank, with i
     };
     refuse(plain.substr(0, 50), "damaged JSON");
     refuse(R"({"attributes": )" + std::string(100000, '['), "more than 64 deep");
-    refuse(changed("int8", "string"), "no dtype matches");
+    refuse(changed("int8", "r16"), "no dtype matches");
     refuse(changed("-1", "300"), "fill value");
     refuse(changed("[9]", "[-9]"), "shape");
     refuse(changed("[3]", "[0]"), "chunk shape");

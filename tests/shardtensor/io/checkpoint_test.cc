@@ -154,15 +154,15 @@ TEST_CASE("a save deletes no stray file at any depth, and is not blocked by .DS_
     EXPECT(!CheckpointReader::exists(world, scratch / "run"));
     save_both(0);
     for (const std::string name :
-         {"run/u/notes.txt", "run/u/c/0/0.bak", "run/u/c/.notes", "run/u/7", "a.zarr/c/0/notes",
-          "a.zarr/.zshrc", "a.zarr/2024.1"}) {
+         {"run/u/notes.txt", "run/u/c/0/0.bak", "run/u/c/.notes", "run/u/7",
+          "a.zarr/data/c/0/notes", "a.zarr/.zshrc", "a.zarr/2024.1"}) {
       scratch.put(name, "text");
       EXPECT_ERROR(save_both(0), name.substr(name.find('/') + 1), "would delete");
       EXPECT_EQ(scratch.get(name), "text");
       scratch.once([&] { std::filesystem::remove(scratch / name); });
     }
     for (const char* name : {"run/.DS_Store", "run/u/._zarr.json", "run/u/c/0/.nfs00000000012a4f01",
-                             "a.zarr/.DS_Store", "a.zarr/c/desktop.ini"})
+                             "a.zarr/.DS_Store", "a.zarr/data/c/desktop.ini"})
       scratch.put(name, "");
     save_both(1);
     for (const char* name : {"run", "a.zarr"})
