@@ -16,7 +16,7 @@ namespace {
 // A group that says nothing of its own about its only array is converted as that array.
 bool is_just_one_array(const std::vector<StoredEntry>& entries) {
   return entries.size() == 2 && entries[0].attributes == "{}" && entries[1].is_array &&
-         has_only_default_dimensions(entries[1]);
+         (entries[0].format.starts_with("Zarr") || has_only_default_dimensions(entries[1]));
 }
 
 std::string last_name_in(const std::string& member) {

@@ -12,6 +12,8 @@
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/staging.h"
+#include "shardtensor/io/store.h"
+#include "shardtensor/io/zarr_datasets.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -108,14 +110,15 @@ void check_arrays_replaceable_by(const std::string& path, Format format, bool is
     }
     const std::optional<ConsolidatedGroup> group = parse_consolidated(text.value_or(""));
     const bool is_lone =
-        group && (group->members.size() == 1 || group->members.contains(kLoneArrayKey));
+        group && (group->members.size() == 1 ||
+                  (!is_save && only_data_variable(*open_stored(path)) == kLoneArrayKey));
     if ((is_save || is_lone) && is_group_written_by(path, kWrittenBySave)) return;
-    // A group that only wraps a lone array counts as that array, whoever wrote it.
+    // A group that only wraps a lone array of ours counts as that array.
     const std::optional<std::string> lone =
         Folder(path).has_folder(kLoneArrayKey)
             ? Folder(path).text(joined_key(kLoneArrayKey, "zarr.json"))
             : std::nullopt;
-    if (text && metadata.entry.attributes == "{}" && lone && parse_zarr3(*lone).entry.is_array)
+    if (text && metadata.entry.attributes == "{}" && lone && parse_zarr3(*lone).is_ours)
       return check_only_arrays(path, [](const std::string& name) { return name == kLoneArrayKey; });
   }
   fail_io("exists, and is not an array of that format%s; remove it, or choose another name",

@@ -220,11 +220,8 @@ int main(int argc, char** argv) try {
   if (words[1] == "keep_saving")
     st::run_ranks(3, [&](st::World& world) { keep_saving(world, words.at(2)); });
   if (words[1] == "weights") copy_weights(st::World::init(argc, argv), words);
-<<<<<<< HEAD
   if (words[1] == "print") print_listed(st::World::init(argc, argv), words.at(2));
-=======
   if (words[1] == "steps") print_netcdf_steps(st::World::init(argc, argv), words);
->>>>>>> d5352c8 (Test the NetCDF reader on files that xarray writes)
   if (words[1] == "samples") print_samples(words.at(2), words.at(3));
   if (words[1] == "check") check(st::World::alone(), words.at(2));
 } catch (const std::exception& error) {

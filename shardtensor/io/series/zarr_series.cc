@@ -93,6 +93,14 @@ class ZarrSeriesStore final : public SeriesStore {
     if (time == growing_.end() || time->second.dtype != DType::kFloat64 ||
         time->second.chunks != Shape{kTimesPerChunk} || time->second.shape[0] > kMaxSeriesSteps)
       fail_io("is a damaged series, with no readable times; remove it, or choose another name");
+    // Resuming writes each array's metadata anew, and drops its later chunks.
+    for (const auto& [key, entry] : growing_) {
+      refresh_path(path_of(key, "zarr.json"));
+      const std::optional<std::string> own = Folder().text(path_of(key, "zarr.json"));
+      if (!own || !parse_zarr3(*own).is_ours)
+        fail_io("has an array %s that another program has changed; choose another name",
+                in_quotes(key));
+    }
     const Shape& shape = time->second.shape;
     std::vector<double> times(shape[0]);
     refresh_path(path_of(kSeriesTime, written_chunk_key({0})));
@@ -233,7 +241,9 @@ class ZarrSeriesStore final : public SeriesStore {
   void clear_staging() const {
     const std::string folder = staging_path(target_.path);
     std::filesystem::remove_all(joined_key(folder, kStagedKey));
-    if (has_content(target_.path)) std::filesystem::remove_all(joined_key(folder, "old"));
+    // On NFS this fails while a reader has a file open. `Staging` tries again at the end.
+    std::error_code ignored;
+    if (has_content(target_.path)) std::filesystem::remove_all(joined_key(folder, "old"), ignored);
   }
 
   void plan_new_series(std::vector<NamedArray> fields) {

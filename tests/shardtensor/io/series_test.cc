@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <filesystem>
+#include <fstream>
 #include <numeric>
 
 #include "shardtensor/io/formats/compression.h"
@@ -235,6 +236,37 @@ TEST_CASE("only the nodes between pieces travel when a grid is written", "[ranks
     SeriesWriter series(mesh, scratch / "run.pvd");
     EXPECT_EQ(received_in(world, [&] { series.append(0, {{"u", u}}); }),
               world.rank() < 2 ? 20 * 8 : 0);
+  });
+}
+
+TEST_CASE("a Zarr series resumes with any field, but not once another program has changed it") {
+  if (skips_without(OptionalPart::kZarr)) return;
+  on_ranks({1}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh mesh(world, {-1});
+    const ShardTensor u = along(mesh, {1, 2, 3});
+    const auto append = [&](double time) {
+      SeriesWriter series(mesh, scratch / "a.zarr", {.resume_after = HUGE_VAL});
+      series.append(time,
+                    {{"u", u, {}, {{"_FillValue", -1.0}}}, {"h", astype(u, DType::kBFloat16)}});
+      return series.times().size();
+    };
+    append(0);
+    EXPECT_EQ(append(1), size_t{2});
+    std::ofstream(scratch / "a.zarr/u/zarr.json", std::ios::app) << " ";
+    EXPECT_ERROR(append(2), "\"u\"", "another program has changed");
+  });
+}
+
+TEST_CASE("convert does not replace a data set that has a member named as a lone array is") {
+  if (skips_without(OptionalPart::kZarr)) return;
+  on_ranks({1}, [](World& world) {
+    const Scratch scratch(world);
+    const ShardTensor u = along(DeviceMesh(world, {-1}), {1, 2, 3});
+    save(scratch / "set.zarr", {{"data", u}, {"labels", u}});
+    save(scratch / "u.npy", u);
+    EXPECT_ERROR(convert(world, scratch / "u.npy", scratch / "set.zarr"), "exists");
+    EXPECT_EQ(inspect(scratch / "set.zarr").size(), size_t{3});
   });
 }
 
