@@ -99,7 +99,8 @@ class Nearest {
   double worstDist() const { return bound_; }
   // NOLINTEND(readability-identifier-naming)
   bool full() const { return std::ssize(heap_) == most_; }
-  void sort() { std::sort(heap_.begin(), heap_.end()); }
+  // Newer releases of nanoflann call this after each search, but the next image needs the heap.
+  void sort() {}
 
  private:
   bool admit(const Neighbor& next) {
@@ -254,7 +255,7 @@ class Tree {
       image.assign(query, query + points_.dims);
       search_images(nearest, image, 0, 0, 0);
     }
-    nearest.sort();
+    std::sort(heap.begin(), heap.end());
     found.neighbors.insert(found.neighbors.end(), heap.begin(), heap.end());
     found.starts.push_back(std::ssize(found.neighbors));
   }
