@@ -17,6 +17,8 @@ apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o "Dir:
 "${apt[@]}" install --download-only --no-install-recommends "$@"
 for package in apt/archives/*.deb; do dpkg -x "$package" .; done
 rm -r apt
+# Absolute links, such as libm.so, would lead out of the folder.
+find . -type l -lname '/*' -exec sh -c 'ln -sfn "$PWD$(readlink "$0")" "$0"' {} ';'
 """
 FOLDERS = f"{LIBRARIES}:{LIBRARIES}/openblas-pthread:{ROOT}/lib/aarch64-linux-gnu"
 SCRIPTS = {
