@@ -265,7 +265,7 @@ TEST_CASE("convert does not replace a data set that has a member named as a lone
     const ShardTensor u = along(DeviceMesh(world, {-1}), {1, 2, 3});
     save(scratch / "set.zarr", {{"data", u}, {"labels", u}});
     save(scratch / "u.npy", u);
-    EXPECT_ERROR(convert(world, scratch / "u.npy", scratch / "set.zarr"), "exists");
+    EXPECT_ERROR(convert(world, scratch / "u.npy", scratch / "set.zarr"), "would delete");
     EXPECT_EQ(inspect(scratch / "set.zarr").size(), size_t{3});
   });
 }
