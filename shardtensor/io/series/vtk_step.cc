@@ -157,7 +157,7 @@ std::vector<std::optional<Box>> VtkStep::pieces_following(const NamedArray& fiel
   const Box places = whole(spec.mesh().shape());
   std::vector<std::optional<Box>> pieces;
   for (const int rank : spec.mesh().ranks()) {
-    // Of the ranks that hold the same positions, the first writes them.
+    // Several ranks may hold the same part of the field. Only the first of them gets a piece.
     const Shape place = unravel_index(places, std::ssize(pieces));
     bool writes = true;
     for (int axis = 0; axis < place.size(); ++axis) {
