@@ -23,14 +23,11 @@ ShardTensor load(const std::string& path, const DeviceMesh& mesh, std::vector<Pl
   Box box;
   ranks.agree([&] {
     refresh_path(joined_key(path, options.member));
-    std::string member = stored_member_name(path, options.member);
-    std::unique_ptr<StoreNode> stored = open_stored(path, member);
-    if (const std::optional<std::string> name = only_data_variable(*stored)) {
+    std::unique_ptr<StoreNode> stored = open_stored(path, stored_member_name(path, options.member));
+    if (const std::optional<std::string> name = only_data_variable(*stored))
       stored = open_below(*stored, *name);
-      member = joined_key(member, *name);
-    }
     array = decoded_unless(options.raw, only_array(std::move(stored)));
-    const Shape shape = committed_entries(joined_key(path, member), {array->entry()})[0].shape;
+    const Shape& shape = array->entry().shape;
     box = options.box.value_or(whole(shape));
     bool fits = box.offset.size() == shape.size() && box.shape.size() == shape.size();
     for (int dim = 0; fits && dim < shape.size(); ++dim)
@@ -57,7 +54,7 @@ std::vector<StoredEntry> inspect(const std::string& path) {
   std::vector<StoredEntry> entries;
   refresh_path(path);
   with_error_subject(subject_of("inspect", path),
-                     [&] { entries = committed_entries(path, entries_of(*open_stored(path))); });
+                     [&] { entries = entries_of(*open_stored(path)); });
   return entries;
 }
 

@@ -15,6 +15,9 @@ namespace shardtensor::internal {
 /// An array that is saved by itself has this name in its group.
 inline constexpr const char* kLoneArrayKey = "data";
 
+/// In a series, this names the first dimension of every field, and its coordinate.
+inline constexpr const char* kSeriesTime = "time";
+
 inline constexpr const char* kWrittenBySave = "save";
 inline constexpr const char* kWrittenBySeries = "series";
 

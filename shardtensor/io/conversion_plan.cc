@@ -7,6 +7,7 @@
 #include "shardtensor/io/formats/cf_encoding.h"
 #include "shardtensor/io/formats/decoded_store.h"
 #include "shardtensor/io/formats/zarr_dimensions.h"
+#include "shardtensor/io/group_update.h"
 #include "shardtensor/io/replacement.h"
 #include "shardtensor/io/zarr_datasets.h"
 
@@ -22,16 +23,6 @@ bool is_just_one_array(const std::vector<StoredEntry>& entries) {
 std::string last_name_in(const std::string& member) {
   const std::string name = member.substr(0, member.find_last_not_of('/') + 1);
   return name.substr(name.rfind('/') + 1);
-}
-
-// Lists the arrays and texts of the Zarr group at `folder`, but for `skipped`.
-std::vector<StoredEntry> other_arrays_in(const std::string& folder, const std::string& skipped) {
-  std::vector<StoredEntry> arrays;
-  const std::unique_ptr<StoreNode> group = open_stored(folder);
-  for (const std::string& name : group->members()) {
-    if (name != skipped) arrays.push_back(entry_of_member(*group, name));
-  }
-  return arrays;
 }
 
 }  // namespace
@@ -53,7 +44,6 @@ ConversionPlan::ConversionPlan(const std::string& source, const ConvertOptions& 
     root = decoded_unless(options.raw || format == Format::kZarr, std::move(root));
     entries = {root->entry()};
   }
-  entries = committed_entries(joined_key(source, member), std::move(entries));
   if (is_one_array() && format == Format::kZarr) entries[0].name = last_name_in(member);
   for (StoredEntry& entry : entries) {
     if (entry.is_array && format == Format::kZarr) entry.attributes = attributes_for_zarr3(entry);
@@ -75,7 +65,8 @@ void ConversionPlan::arrange_for_zarr(const std::string& target) {
   const std::filesystem::path path = replaced_path(target);
   if (std::filesystem::exists(path.parent_path() / "zarr.json")) {
     entries[0].name = path.filename();
-    name_dimensions_for_xarray(entries, other_arrays_in(path.parent_path(), path.filename()));
+    entries[0].dimension_names.resize(entries[0].shape.size());
+    name_dimensions_for_xarray(entries, lengths_beside(path, entries[0].dimension_names));
     entries[0].name.clear();
     return;
   }

@@ -50,6 +50,15 @@ void sync_or_fail(const FileDescriptor& file) {
   if (!try_sync(file)) fail_writing();
 }
 
+FileDescriptor open_temporary_file() {
+  std::error_code error;
+  std::string path = std::filesystem::temp_directory_path(error) / "shardtensor.XXXXXX";
+  errno = error.value();
+  FileDescriptor file(error ? -1 : mkostemp(path.data(), O_CLOEXEC));
+  if (file.number() >= 0) unlink(path.c_str());
+  return file;
+}
+
 Folder::Folder() : descriptor_(AT_FDCWD) {}
 
 Folder::Folder(const std::string& path) : descriptor_(::open(path.c_str(), kAsFolder)) {
@@ -81,17 +90,6 @@ std::unique_ptr<ByteSource> Folder::open(const std::string& key) const {
   if (!S_ISREG(status.st_mode))
     fail_io("needs a regular file at %s, and not a pipe or a folder", in_quotes(key));
   return std::make_unique<FileBytes>(std::move(file), status.st_size);
-}
-
-std::optional<std::string> Folder::text(const std::string& key) const {
-  const std::unique_ptr<ByteSource> file = open(key);
-  if (file == nullptr) return std::nullopt;
-  if (file->size() > kMaxMetadataBytes)
-    fail_io("has %d bytes of metadata in %s, over the limit of %d; move them to an array",
-            file->size(), in_quotes(key), kMaxMetadataBytes);
-  std::string text(file->size(), '\0');
-  file->read(0, std::as_writable_bytes(std::span(text)));
-  return text;
 }
 
 std::vector<std::string> Folder::names_in(const std::string& key) const {
@@ -136,10 +134,6 @@ FileDescriptor Folder::open_to_write(const std::string& key) const {
   FileDescriptor file(openat(descriptor_.number(), key.c_str(), O_WRONLY | O_CLOEXEC));
   if (file.number() < 0) fail_writing();
   return file;
-}
-
-std::string joined_key(const std::string& parent, const std::string& name) {
-  return parent.empty() ? name : parent + "/" + name;
 }
 
 }  // namespace shardtensor::internal

@@ -5,10 +5,27 @@
 #include <thread>
 
 #include "shardtensor/io/errors.h"
+#include "shardtensor/io/formats/zarr_dimensions.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/replacement.h"
 
 namespace shardtensor::internal {
+
+LengthsByDimension lengths_beside(const std::string& member_path, std::vector<std::string> names) {
+  for (size_t dim = 0; dim < names.size(); ++dim) {
+    if (names[dim].empty()) names[dim] = default_dimension_name(dim);
+  }
+  const std::filesystem::path member = replaced_path(member_path);
+  const Folder group(member.parent_path());
+  LengthsByDimension lengths;
+  const auto is_known = [&](const std::string& name) { return lengths.contains(name); };
+  for (const std::string& other : group.names_in("")) {
+    if (std::ranges::all_of(names, is_known)) break;
+    if (other != member.filename() && group.has_folder(other))
+      lengths.merge(dimension_lengths_in(group.text(joined_key(other, "zarr.json")).value_or("")));
+  }
+  return lengths;
+}
 
 GroupUpdate::GroupUpdate(const std::string& member_path)
     : member_(replaced_path(member_path)), metadata_path_(member_.parent_path() / "zarr.json") {
@@ -23,18 +40,6 @@ GroupUpdate::GroupUpdate(const std::string& member_path)
       std::this_thread::sleep_for(std::chrono::milliseconds(5));
     }
   }
-}
-
-LengthsByDimension GroupUpdate::lengths_of(const std::vector<std::string>& names) const {
-  const Folder group(member_.parent_path());
-  LengthsByDimension lengths;
-  const auto is_known = [&](const std::string& name) { return lengths.contains(name); };
-  for (const std::string& other : group.names_in("")) {
-    if (std::ranges::all_of(names, is_known)) break;
-    if (other != member_.filename() && group.has_folder(other))
-      lengths.merge(dimension_lengths_in(group.text(joined_key(other, "zarr.json")).value_or("")));
-  }
-  return lengths;
 }
 
 void GroupUpdate::begin(const std::map<std::string, std::string>& metadata) {

@@ -8,6 +8,11 @@
 
 namespace shardtensor::internal {
 
+/// Returns the lengths that the other members of its group have along the dimensions of the array
+/// that is to be at `member_path`, and perhaps along more. An empty name stands for the default
+/// one.
+LengthsByDimension lengths_beside(const std::string& member_path, std::vector<std::string> names);
+
 /// Keeps an existing Zarr v3 group true while one member is added or replaced. One rank makes this,
 /// which keeps other saves from changing the group until it is destroyed.
 ///
@@ -16,10 +21,6 @@ namespace shardtensor::internal {
 class GroupUpdate {
  public:
   explicit GroupUpdate(const std::string& member_path);
-
-  /// Returns the lengths that the other members have along the dimensions `names`, and perhaps
-  /// more.
-  LengthsByDimension lengths_of(const std::vector<std::string>& names) const;
 
   /// Call this before the member changes. `metadata` has the text of each of its new zarr.json, by
   /// the key within the member, which is empty for the member itself.

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <filesystem>
 
 #include "shardtensor/base/util/file.h"
@@ -114,13 +115,9 @@ class SaveCall {
   void write_metadata(const Folder& folder) {
     if (is_in_group_) update_.emplace(path_);
     if (is_bare()) {
-      std::vector<std::string> names;
-      names.reserve(all_[0].values.ndim());
-      for (int dim = 0; dim < all_[0].values.ndim(); ++dim) {
-        names.push_back(all_[0].dimensions.empty() ? default_dimension_key(dim)
-                                                   : member_key(all_[0].dimensions[dim]));
-      }
-      plan_arrays(update_->lengths_of(names));
+      std::vector<std::string> names(all_[0].values.ndim());
+      std::ranges::transform(all_[0].dimensions, names.begin(), member_key);
+      plan_arrays(lengths_beside(path_, names));
     } else {
       folder.write(joined_key(kStagedKey, "zarr.json"), group_metadata_);
     }

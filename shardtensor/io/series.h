@@ -40,7 +40,6 @@ struct SeriesOptions {
   /// later ones are dropped when the first new step is written.
   std::optional<double> resume_after = {};
   /// This replaces the series at the path, if there is one, when the first new step is written.
-  /// A ".pvd" series is emptied just before that, so a failure then leaves it with no steps.
   bool overwrite = false;
   /// This makes `append` return once it has copied the fields, which a thread then writes.
   bool background = false;

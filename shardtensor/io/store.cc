@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "shardtensor/io/checkpoint/packed_tensors.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/recognition.h"
 #include "shardtensor/io/formats/texts.h"
@@ -44,8 +43,7 @@ std::unique_ptr<StoreNode> open_file(const std::string& path) {
 
 std::unique_ptr<StoreNode> open_store_folder(const std::string& path) {
   const auto folder = std::make_shared<const Folder>(path);
-  if (std::unique_ptr<StoreNode> stored = open_zarr(folder, ""))
-    return with_packed_tensors(folder, std::move(stored));
+  if (std::unique_ptr<StoreNode> stored = open_zarr(folder, "")) return stored;
   if (std::unique_ptr<StoreNode> stored = open_memmaps(folder, "")) return stored;
   // Hugging Face gives a model's weights these names. The last is opened for its error's advice.
   for (const char* name :

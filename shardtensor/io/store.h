@@ -106,7 +106,7 @@ std::unique_ptr<StoreNode> open_memmaps(const std::shared_ptr<const Folder>& fol
                                         const std::string& key);
 /// Opens a Zarr array or group, or returns null if `key` has no Zarr metadata. A missing chunk is
 /// an error if `needs_all_chunks` is true, or if this library wrote the array.
-std::unique_ptr<StoreNode> open_zarr(const std::shared_ptr<const Folder>& folder,
+std::unique_ptr<StoreNode> open_zarr(const std::shared_ptr<const FileTree>& files,
                                      const std::string& key, bool needs_all_chunks = false);
 
 }  // namespace shardtensor::internal

@@ -8,9 +8,8 @@
 
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/cf_encoding.h"
-#include "shardtensor/io/formats/zarr_metadata.h"
+#include "shardtensor/io/formats/zarr_dimensions.h"
 #include "shardtensor/io/named_arrays.h"
-#include "shardtensor/io/replacement.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -41,29 +40,23 @@ StoredEntry partly_named_entry(const NamedArray& array, const WriteOptions& opti
   return entry;
 }
 
-// Completes the names of dimensions, and throws if one that the user gave has two lengths.
-void name_all_dimensions(std::vector<StoredEntry>& entries, LengthsByDimension& lengths) {
+// Throws if a name that the user gave to a dimension has two lengths, or is that of a single
+// number.
+void check_given_dimensions(const std::vector<StoredEntry>& entries, LengthsByDimension lengths) {
   for (const StoredEntry& entry : entries) {
     for (int dim = 0; const std::string& name : entry.dimension_names) {
       const int64_t length = entry.shape[dim++];
       if (lengths.try_emplace(name, length).first->second == length) continue;
       fail_argument(
           "cannot have the dimension %s with the length %d in %s, and with the length %d in "
-          "another "
-          "array; give one of them dimensions of its own",
+          "another array; give one of them dimensions of its own",
           in_quotes(name), length, in_quotes(entry.name), lengths.at(name));
     }
   }
-  for (StoredEntry& entry : entries) {
-    for (auto dim = static_cast<int>(entry.dimension_names.size()); dim < entry.shape.size();
-         ++dim) {
-      const int64_t length = entry.shape[dim];
-      std::string name = default_dimension_key(dim);
-      while (std::ranges::count(entry.dimension_names, name) != 0 ||
-             lengths.try_emplace(name, length).first->second != length)
-        name += "_" + std::to_string(length);
-      entry.dimension_names.push_back(name);
-    }
+  for (const StoredEntry& entry : entries) {
+    if (entry.shape.empty() && lengths.contains(entry.name))
+      fail_argument("cannot have a single number named after the dimension %s; rename one",
+                    in_quotes(entry.name));
   }
 }
 
@@ -98,38 +91,24 @@ std::string attributes_with_coordinates(StoredEntry entry, Attributes attributes
   return attributes_for_zarr3(entry);
 }
 
-// Returns the number of committed steps if the folder is a series, and otherwise the largest
-// number.
-int64_t committed_steps_in(const std::filesystem::path& folder) {
-  const std::optional<ConsolidatedGroup> group =
-      parse_consolidated(Folder().text(folder / "zarr.json").value_or(""));
-  if (!group || group->written_by != kWrittenBySeries || !group->members.contains(kSeriesTime))
-    return INT64_MAX;
-  const Shape shape = parse_zarr3(group->members.at(kSeriesTime)).entry.shape;
-  return shape.empty() ? INT64_MAX : shape[0];
-}
-
 }  // namespace
 
-std::string default_dimension_key(int dim) { return "dim_" + std::to_string(dim); }
-
 std::vector<StoredEntry> dataset_entries(const std::vector<NamedArray>& arrays,
-                                         const WriteOptions& options, LengthsByDimension lengths) {
+                                         const WriteOptions& options,
+                                         const LengthsByDimension& lengths) {
   const std::vector<NamedArray> all = joined_arrays(arrays, options.coordinates);
   std::vector<StoredEntry> entries;
   entries.reserve(all.size());
   for (const NamedArray& array : all)
     entries.push_back(partly_named_entry(array, options, entries.size() >= arrays.size()));
-  name_all_dimensions(entries, lengths);
+  check_given_dimensions(entries, lengths);
+  name_dimensions_for_xarray(entries, lengths);
 
   const std::span<StoredEntry> variables = std::span(entries).first(arrays.size());
   const std::span<const StoredEntry> coordinates = std::span(entries).subspan(arrays.size());
   for (const StoredEntry& coordinate : coordinates) check_coordinate(coordinate, variables);
   for (size_t index = 0; index < entries.size(); ++index) {
     StoredEntry& entry = entries[index];
-    if (entry.shape.empty() && lengths.contains(entry.name))
-      fail_argument("cannot have a single number named after the dimension %s; rename one",
-                    in_quotes(entry.name));
     entry.attributes = attributes_with_coordinates(
         entry, all[index].attributes, index < arrays.size() ? coordinates : coordinates.first(0));
   }
@@ -165,22 +144,6 @@ std::optional<std::string> only_data_variable(const StoreNode& stored) {
   }
   for (const std::string& name : coordinates) names.erase(name);
   return names.size() == 1 ? std::optional(*names.begin()) : std::nullopt;
-}
-
-std::vector<StoredEntry> committed_entries(const std::string& path,
-                                           std::vector<StoredEntry> entries) {
-  std::map<std::filesystem::path, int64_t> steps;
-  for (StoredEntry& entry : entries) {
-    if (!entry.format.starts_with("Zarr v3") || entry.dimension_names.empty() ||
-        entry.dimension_names[0] != kSeriesTime)
-      continue;
-    const std::string array = joined_key(path, entry.name);
-    if (!Folder().has_folder(array)) continue;
-    const std::filesystem::path group = std::filesystem::path(replaced_path(array)).parent_path();
-    if (!steps.contains(group)) steps[group] = committed_steps_in(group);
-    entry.shape[0] = std::min(entry.shape[0], steps[group]);
-  }
-  return entries;
 }
 
 }  // namespace shardtensor::internal

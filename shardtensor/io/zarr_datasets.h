@@ -12,19 +12,13 @@
 
 namespace shardtensor::internal {
 
-/// In a series, this names the first dimension of every field, and its coordinate.
-inline constexpr const char* kSeriesTime = "time";
-
 /// Returns the entries of `arrays` and then of `options.coordinates`, which `check_named_arrays`
 /// has passed. Each has its key as its name, and the chunks that the options ask for, if any.
 /// `lengths` are those of the dimensions that the group has already. Throws if xarray would not
 /// open the result.
 std::vector<StoredEntry> dataset_entries(const std::vector<NamedArray>& arrays,
                                          const WriteOptions& options,
-                                         LengthsByDimension lengths = {});
-
-/// Returns the name that a dimension gets if it has none, unless that name has another length.
-std::string default_dimension_key(int dim);
+                                         const LengthsByDimension& lengths = {});
 
 /// Returns the key under which the Zarr group at `path` has an array that was saved as `member`, or
 /// else `member` itself.
@@ -32,10 +26,5 @@ std::string stored_member_name(const std::string& path, const std::string& membe
 
 /// If `stored` is a Zarr group with just one array that is not a coordinate, returns its name.
 std::optional<std::string> only_data_variable(const StoreNode& stored);
-
-/// Returns `entries`, which are named relative to `path`, without any step of a series that has not
-/// been committed. An array's own metadata has such a step if a job was killed while it committed.
-std::vector<StoredEntry> committed_entries(const std::string& path,
-                                           std::vector<StoredEntry> entries);
 
 }  // namespace shardtensor::internal

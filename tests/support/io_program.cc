@@ -2,10 +2,10 @@
 //   dimension, and saves that under the line's third word. The words are between tabs.
 // io_program samples PATH FORMAT: prints the field "x" of each sample, in a window of 3 rows.
 // io_program steps PATH DIMENSION [FIELD...]: prints each sample of a NetCDF reader as a line of
-// JSON,
-//   after reading "u" and "v" sharded.
+//   JSON, after reading "u" and "v" sharded.
 // io_program keep_saving PATH: saves checkpoints for ever, and prints each one's number.
 // io_program check PATH: prints the number of the checkpoint, if all its values are right.
+// io_program list PATH: prints each name in a checkpoint, with its dtype and values.
 // io_program save_and_read: saves and reads files in "out", and marks each step for strace.
 // io_program leave_pending HOW PATH: starts to save checkpoint 1, and does not wait for it.
 // io_program weights (HOW FROM TO)...: loads safetensors and saves them again, through a "state" of
@@ -110,6 +110,17 @@ void check(const st::World& world, const std::string& path) {
   }
   if (st::all(saved.tensor("field", mesh, {st::Shard(1)}) == field_at(mesh, number)).item<bool>())
     std::cout << number << '\n';
+}
+
+void list_checkpoint(const st::World& world, const std::string& path) {
+  const st::DeviceMesh mesh(world, {-1});
+  const st::CheckpointReader saved(world, path);
+  for (const std::string& name : saved.names()) {
+    const st::ShardTensor tensor = saved.tensor(name, mesh, {st::Replicate()});
+    if (world.rank() == 0)
+      std::cout << name << ' ' << to_string(tensor.dtype()) << ' '
+                << st::array2string(tensor.local()) << '\n';
+  }
 }
 
 void save_and_read(const st::World& world) {
@@ -223,6 +234,7 @@ int main(int argc, char** argv) try {
   if (words[1] == "print") print_listed(st::World::init(argc, argv), words.at(2));
   if (words[1] == "steps") print_netcdf_steps(st::World::init(argc, argv), words);
   if (words[1] == "samples") print_samples(words.at(2), words.at(3));
+  if (words[1] == "list") list_checkpoint(st::World::init(argc, argv), words.at(2));
   if (words[1] == "check") check(st::World::alone(), words.at(2));
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -8,6 +8,10 @@
 namespace shardtensor::internal {
 namespace {
 
+[[noreturn]] void fail_without_packed_file() {
+  fail_io("is missing the file %s; restore it", kPackedFile);
+}
+
 std::string packed_bytes_at(const ByteSource& file, int64_t offset, int64_t count) {
   if (offset < 0 || count > file.size() - offset)
     fail_io("reaches beyond the end of %s; restore that", kPackedFile);
@@ -51,10 +55,12 @@ class PackedTensor final : public StoreNode {
 // the same manifest, but only arrays.
 class GroupWithPackedTensors final : public StoreNode {
  public:
-  GroupWithPackedTensors(std::shared_ptr<const Folder> folder, std::unique_ptr<StoreNode> arrays)
-      : folder_(std::move(folder)), arrays_(std::move(arrays)) {
+  GroupWithPackedTensors(const FileTree& files, const std::string& key,
+                         std::unique_ptr<StoreNode> arrays)
+      : file_(files.open(joined_key(key, kPackedFile))), arrays_(std::move(arrays)) {
     entry_ = arrays_->entry();
-    for (const auto& [name, listed] : parse_manifest(folder_->text("zarr.json").value_or(""))) {
+    for (const auto& [name, listed] :
+         parse_manifest(files.text(joined_key(key, "zarr.json")).value_or(""))) {
       if (listed.offset) packed_.emplace(array_key(name), listed);
     }
   }
@@ -70,11 +76,12 @@ class GroupWithPackedTensors final : public StoreNode {
     std::unique_ptr<StoreNode> array = arrays_->open(name);
     const auto found = packed_.find(name);
     if (array != nullptr || found == packed_.end()) return array;
-    return open_packed_tensor(open_packed_file(*folder_), found->second);
+    if (file_ == nullptr) fail_without_packed_file();
+    return open_packed_tensor(file_, found->second);
   }
 
  private:
-  std::shared_ptr<const Folder> folder_;
+  std::shared_ptr<const ByteSource> file_;
   std::unique_ptr<StoreNode> arrays_;
   Manifest packed_;
 };
@@ -96,7 +103,7 @@ void check_packed_file(const Folder& folder, Manifest& manifest) {
 
 std::shared_ptr<const ByteSource> open_packed_file(const Folder& folder) {
   std::shared_ptr<const ByteSource> file = folder.open(kPackedFile);
-  if (file == nullptr) fail_io("is missing the file %s; restore it", kPackedFile);
+  if (file == nullptr) fail_without_packed_file();
   return file;
 }
 
@@ -105,11 +112,11 @@ std::unique_ptr<StoreNode> open_packed_tensor(std::shared_ptr<const ByteSource> 
   return std::make_unique<PackedTensor>(std::move(file), entry);
 }
 
-std::unique_ptr<StoreNode> with_packed_tensors(const std::shared_ptr<const Folder>& folder,
+std::unique_ptr<StoreNode> with_packed_tensors(const FileTree& files, const std::string& key,
                                                std::unique_ptr<StoreNode> group) {
   const std::string& attributes = group->entry().attributes;
   if (!is_manifest(attributes) || attributes.find(kPackedFile) == std::string::npos) return group;
-  return std::make_unique<GroupWithPackedTensors>(folder, std::move(group));
+  return std::make_unique<GroupWithPackedTensors>(files, key, std::move(group));
 }
 
 }  // namespace shardtensor::internal

@@ -27,9 +27,9 @@ std::shared_ptr<const ByteSource> open_packed_file(const Folder& folder);
 std::unique_ptr<StoreNode> open_packed_tensor(std::shared_ptr<const ByteSource> file,
                                               const ManifestEntry& entry);
 
-/// Returns `group`, which is the Zarr store in `folder`. If that is a checkpoint with packed
+/// Returns `group`, which is the Zarr node at `key`. If that is a checkpoint with packed
 /// tensors, the result has those as members too.
-std::unique_ptr<StoreNode> with_packed_tensors(const std::shared_ptr<const Folder>& folder,
+std::unique_ptr<StoreNode> with_packed_tensors(const FileTree& files, const std::string& key,
                                                std::unique_ptr<StoreNode> group);
 
 }  // namespace shardtensor::internal

@@ -6,6 +6,7 @@
 #include "shardtensor/base/util/file.h"
 #include "shardtensor/io/data/attributes.h"
 #include "shardtensor/io/data/reader_state.h"
+#include "shardtensor/io/data/row_major_copy.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/decoded_store.h"
 
@@ -120,6 +121,8 @@ class ArraySource final : public SampleSource {
     lock.unlock();
     Field array = array_in(group, key.second);
     if (array == nullptr || !is_stack_ || !array->has_overall_checksum()) return array;
+    if (array->entry().format.find("Fortran order") != std::string::npos)
+      array = with_row_major_copy(array);
     lock.lock();
     return kept_arrays_.try_emplace(key, array).first->second;
   }

@@ -4,18 +4,16 @@
 
 #include "shardtensor/io/formats/inflated_bytes.h"
 
-#include <fcntl.h>
-#include <unistd.h>
 #include <zlib.h>
 
 #include <algorithm>
 #include <array>
-#include <filesystem>
 #include <mutex>
 #include <new>
 #include <optional>
 
 #include "shardtensor/io/errors.h"
+#include "shardtensor/io/folder.h"
 #include "shardtensor/io/formats/codecs.h"
 #include "shardtensor/io/store.h"
 
@@ -32,8 +30,8 @@ class DeflateWindows {
     if (count_ < kMaxInMemory) {
       in_memory_.push_back(std::make_unique<DeflateWindow>(window));
     } else {
-      if (file_.number() < 0) create_file();
-      if (!file_.write(offset_of(count_), window)) fail_file();
+      if (file_.number() < 0) file_ = open_temporary_file();
+      if (file_.number() < 0 || !file_.write(offset_of(count_), window)) fail_file();
     }
     ++count_;
   }
@@ -56,15 +54,6 @@ class DeflateWindows {
     fail_system(
         "is compressed, and needs a temporary file to be read out of order; set TMPDIR to a folder "
         "with room, or write it with numpy.savez. That file cannot be used");
-  }
-
-  void create_file() {
-    std::error_code error;
-    std::string path = std::filesystem::temp_directory_path(error) / "shardtensor.XXXXXX";
-    errno = error.value();
-    if (!error) file_ = FileDescriptor(mkostemp(path.data(), O_CLOEXEC));
-    if (file_.number() < 0) fail_file();
-    unlink(path.c_str());
   }
 
   int64_t count_ = 0;

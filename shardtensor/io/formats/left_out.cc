@@ -9,7 +9,6 @@
 #include "shardtensor/io/formats/cf_encoding.h"
 #include "shardtensor/io/formats/codecs.h"
 #include "shardtensor/io/formats/safetensors_header.h"
-#include "shardtensor/io/formats/zarr_files.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/store.h"
 
@@ -91,16 +90,8 @@ namespace {
 
 }  // namespace
 
-std::unique_ptr<StoreNode> open_zarr(const std::shared_ptr<const Folder>& folder,
+std::unique_ptr<StoreNode> open_zarr(const std::shared_ptr<const FileTree>& files,
                                      const std::string& key, bool) {
-  for (const char* name : {"zarr.json", ".zarray", ".zgroup"}) {
-    if (folder->open(joined_key(key, name)) != nullptr) fail_without_zarr();
-  }
-  return nullptr;
-}
-
-std::unique_ptr<StoreNode> open_zarr_files(std::unique_ptr<const ZarrFiles> files,
-                                           const std::string& key, bool) {
   for (const char* name : {"zarr.json", ".zarray", ".zgroup"}) {
     if (files->open(joined_key(key, name)) != nullptr) fail_without_zarr();
   }

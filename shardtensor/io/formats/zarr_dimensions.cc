@@ -7,8 +7,6 @@
 namespace shardtensor::internal {
 namespace {
 
-std::string default_dimension_name(size_t dim) { return "dim_" + std::to_string(dim); }
-
 // Returns the part of an entry's name up to and with its last slash.
 std::string group_prefix_of(const StoredEntry& entry) {
   return entry.name.substr(0, entry.name.rfind('/') + 1);
@@ -17,18 +15,22 @@ std::string group_prefix_of(const StoredEntry& entry) {
 // Keeps the length that each name of a dimension has in each group.
 class DimensionLengths {
  public:
+  explicit DimensionLengths(const LengthsByDimension& existing) : by_group_{{"", existing}} {
+    for (const auto& [name, length] : existing) in_any_group_[name].insert(length);
+  }
+
   void add_member(const StoredEntry& entry) {
     const std::string prefix = group_prefix_of(entry);
     const std::string own = entry.name.substr(prefix.size());
     // A default name must not turn a member into a coordinate.
-    if (!entry.name.empty()) in_any_group_[own].insert(kNoLength);
+    if (entry.dimension_names != std::vector{own}) in_any_group_[own].insert(kNoLength);
     if (entry.shape.empty() && (entry.is_array || entry.is_text))
       by_group_[prefix][own] = kNoLength;
   }
 
   // A given name may have another length in another group, as it may in NetCDF.
   std::string add_given(const StoredEntry& entry, std::string name, int64_t length) {
-    std::map<std::string, int64_t>& lengths = by_group_[group_prefix_of(entry)];
+    LengthsByDimension& lengths = by_group_[group_prefix_of(entry)];
     while (lengths.try_emplace(name, length).first->second != length)
       name += "_" + std::to_string(length);
     in_any_group_[name].insert(length);
@@ -50,26 +52,25 @@ class DimensionLengths {
  private:
   static constexpr int64_t kNoLength = -1;
 
-  std::map<std::string, std::map<std::string, int64_t>> by_group_;
+  std::map<std::string, LengthsByDimension> by_group_;
   std::map<std::string, std::set<int64_t>> in_any_group_;
 };
 
 }  // namespace
 
+std::string default_dimension_name(size_t dim) { return "dim_" + std::to_string(dim); }
+
 void name_dimensions_for_xarray(std::span<StoredEntry> entries,
-                                const std::vector<StoredEntry>& existing) {
-  DimensionLengths lengths;
-  for (const StoredEntry& entry : existing) lengths.add_member(entry);
+                                const LengthsByDimension& existing) {
+  DimensionLengths lengths(existing);
   for (const StoredEntry& entry : entries) lengths.add_member(entry);
-  const auto add_given = [&](StoredEntry& entry) {
+  for (StoredEntry& entry : entries) {
     entry.dimension_names.resize(entry.shape.size());
     for (int dim = 0; dim < entry.shape.size(); ++dim) {
       std::string& name = entry.dimension_names[dim];
       if (!name.empty()) name = lengths.add_given(entry, name, entry.shape[dim]);
     }
-  };
-  for (StoredEntry entry : existing) add_given(entry);
-  for (StoredEntry& entry : entries) add_given(entry);
+  }
   for (StoredEntry& entry : entries) {
     for (int dim = 0; dim < entry.shape.size(); ++dim) {
       std::string& name = entry.dimension_names[dim];

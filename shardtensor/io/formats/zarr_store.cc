@@ -9,11 +9,11 @@
 #include "shardtensor/base/optional_parts.h"
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/strided/copy.h"
-#include "shardtensor/io/checkpoint/manifest.h"
+#include "shardtensor/io/checkpoint/packed_tensors.h"
+#include "shardtensor/io/consolidated_group.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/chunks.h"
 #include "shardtensor/io/formats/zarr_consolidated.h"
-#include "shardtensor/io/formats/zarr_files.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 
 namespace shardtensor::internal {
@@ -31,37 +31,30 @@ void require_zarr_compressors(const ChunkCoding& coding) {
   if (coding.inner != nullptr) require_zarr_compressors(*coding.inner);
 }
 
-class FolderZarrFiles final : public ZarrFiles {
- public:
-  explicit FolderZarrFiles(std::shared_ptr<const Folder> folder) : folder_(std::move(folder)) {}
-
-  bool has_folder(const std::string& key) const override { return folder_->has_folder(key); }
-  std::unique_ptr<ByteSource> open(const std::string& key) const override {
-    return folder_->open(key);
-  }
-  std::vector<std::string> names_in(const std::string& key) const override {
-    return folder_->names_in(key);
-  }
-  uint64_t identity_of(const std::string& key) const override { return folder_->identity_of(key); }
-
- private:
-  std::shared_ptr<const Folder> folder_;
-};
+// Returns the number of committed steps if `text` is the zarr.json of a series, and otherwise the
+// largest number.
+int64_t committed_steps_in(const std::string& text) {
+  const std::optional<ConsolidatedGroup> group = parse_consolidated(text);
+  if (!group || group->written_by != kWrittenBySeries || !group->members.contains(kSeriesTime))
+    return INT64_MAX;
+  const Shape shape = parse_zarr3(group->members.at(kSeriesTime)).entry.shape;
+  return shape.empty() ? INT64_MAX : shape[0];
+}
 
 // Finds the metadata of the arrays and groups below one root. Their own files count first, since
 // consolidated metadata are copies that may be out of date.
 class ZarrHierarchy {
  public:
-  ZarrHierarchy(std::unique_ptr<const ZarrFiles> files, std::string root)
+  ZarrHierarchy(std::shared_ptr<const FileTree> files, std::string root)
       : files_(std::move(files)), root_(std::move(root)) {}
 
-  const ZarrFiles& files() const { return *files_; }
+  const FileTree& files() const { return *files_; }
 
   std::optional<ZarrMetadata> metadata_at(const std::string& key) const {
     for (const auto find : {&ZarrHierarchy::own_text, &ZarrHierarchy::consolidated_text}) {
       const auto text = [&](const char* name) { return (this->*find)(joined_key(key, name)); };
       if (const std::optional<std::string> current = text("zarr.json"))
-        return parse_zarr3(*current);
+        return without_uncommitted_step(key, parse_zarr3(*current));
       const std::optional<std::string> array = text(".zarray");
       if (!array && !text(".zgroup")) continue;
       std::optional<std::string> attributes = own_text(joined_key(key, ".zattrs"));
@@ -102,16 +95,21 @@ class ZarrHierarchy {
   }
 
  private:
-  std::optional<std::string> own_text(const std::string& key) const {
-    const std::unique_ptr<ByteSource> file = files_->open(key);
-    if (file == nullptr) return std::nullopt;
-    if (file->size() > kMaxMetadataBytes)
-      fail_io("has %d bytes of metadata in %s, over the limit of %d; move them to an array",
-              file->size(), in_quotes(key), kMaxMetadataBytes);
-    std::string text(file->size(), '\0');
-    file->read(0, std::as_writable_bytes(std::span(text)));
-    return text;
+  // An array of a series grows before its group commits the step, and a job may be killed between.
+  ZarrMetadata without_uncommitted_step(const std::string& key, ZarrMetadata metadata) const {
+    StoredEntry& array = metadata.entry;
+    if (!metadata.is_ours || array.dimension_names.empty() ||
+        array.dimension_names[0] != kSeriesTime)
+      return metadata;
+    const std::string group = key.empty() ? "../" : key.substr(0, key.rfind('/') + 1);
+    const std::lock_guard lock(mutex_);
+    if (!committed_steps_.contains(group))
+      committed_steps_[group] = committed_steps_in(own_text(group + "zarr.json").value_or(""));
+    array.shape[0] = std::min(array.shape[0], committed_steps_.at(group));
+    return metadata;
   }
+
+  std::optional<std::string> own_text(const std::string& key) const { return files_->text(key); }
 
   std::optional<std::string> consolidated_text(const std::string& key) const {
     const auto found = consolidated().find(key);
@@ -139,23 +137,18 @@ class ZarrHierarchy {
     return *consolidated_;
   }
 
-  std::unique_ptr<const ZarrFiles> files_;
+  std::shared_ptr<const FileTree> files_;
   std::string root_;
   mutable std::mutex mutex_;
   mutable std::optional<ConsolidatedMetadata> consolidated_;
+  // These are kept by group, so that all arrays of a series that is growing have one length.
+  mutable std::map<std::string, int64_t> committed_steps_;
 };
 
-void refuse_zarr_texts(const ZarrMetadata& metadata) {
-  if (metadata.coding.texts != nullptr)
-    fail_io(
-        "holds elements that no dtype matches (text); save booleans, or numbers of up to 64 bits");
-}
-
-// As a mere Zarr group, such a checkpoint would seem to lack its small tensors.
-void refuse_packed_checkpoint(const ZarrFiles& files, const std::string& key) {
-  if (files.open(joined_key(key, kPackedFile)) != nullptr)
-    fail_io("is a checkpoint with packed tensors; give the path of its own folder instead");
-}
+std::unique_ptr<StoreNode> open_zarr_node(const std::shared_ptr<const ZarrHierarchy>& store,
+                                          const std::string& key,
+                                          std::optional<ZarrMetadata> metadata,
+                                          bool needs_all_chunks);
 
 class ZarrNode final : public StoreNode {
  public:
@@ -192,12 +185,7 @@ class ZarrNode final : public StoreNode {
   }
 
   std::unique_ptr<StoreNode> open(const std::string& name) const override {
-    std::optional<ZarrMetadata> metadata = metadata_of(name);
-    if (!metadata) return nullptr;
-    refuse_zarr_texts(*metadata);
-    refuse_packed_checkpoint(store_->files(), joined_key(key_, name));
-    return std::make_unique<ZarrNode>(store_, joined_key(key_, name), std::move(*metadata),
-                                      needs_all_chunks_);
+    return open_zarr_node(store_, joined_key(key_, name), metadata_of(name), needs_all_chunks_);
   }
 
   std::optional<TextArray> read_texts(const std::string& name) const override {
@@ -251,26 +239,25 @@ class ZarrNode final : public StoreNode {
   uint64_t identity_ = store_->files().identity_of(key_);
 };
 
-std::unique_ptr<StoreNode> open_zarr_root(std::unique_ptr<const ZarrFiles> files,
-                                          const std::string& key, bool needs_all_chunks) {
-  auto store = std::make_shared<const ZarrHierarchy>(std::move(files), key);
-  std::optional<ZarrMetadata> metadata = store->metadata_at(key);
+std::unique_ptr<StoreNode> open_zarr_node(const std::shared_ptr<const ZarrHierarchy>& store,
+                                          const std::string& key,
+                                          std::optional<ZarrMetadata> metadata,
+                                          bool needs_all_chunks) {
   if (!metadata) return nullptr;
-  refuse_zarr_texts(*metadata);
-  return std::make_unique<ZarrNode>(std::move(store), key, std::move(*metadata), needs_all_chunks);
+  if (metadata->coding.texts != nullptr)
+    fail_io(
+        "holds elements that no dtype matches (text); save booleans, or numbers of up to 64 bits");
+  return with_packed_tensors(
+      store->files(), key,
+      std::make_unique<ZarrNode>(store, key, std::move(*metadata), needs_all_chunks));
 }
 
 }  // namespace
 
-std::unique_ptr<StoreNode> open_zarr_files(std::unique_ptr<const ZarrFiles> files,
-                                           const std::string& key, bool needs_all_chunks) {
-  refuse_packed_checkpoint(*files, key);
-  return open_zarr_root(std::move(files), key, needs_all_chunks);
-}
-
-std::unique_ptr<StoreNode> open_zarr(const std::shared_ptr<const Folder>& folder,
+std::unique_ptr<StoreNode> open_zarr(const std::shared_ptr<const FileTree>& files,
                                      const std::string& key, bool needs_all_chunks) {
-  return open_zarr_root(std::make_unique<FolderZarrFiles>(folder), key, needs_all_chunks);
+  const auto store = std::make_shared<const ZarrHierarchy>(files, key);
+  return open_zarr_node(store, key, store->metadata_at(key), needs_all_chunks);
 }
 
 }  // namespace shardtensor::internal

@@ -6,16 +6,15 @@
 
 #include <set>
 
-#include "shardtensor/io/formats/zarr_files.h"
+#include "shardtensor/io/file_tree.h"
 #include "shardtensor/io/formats/zip_archive.h"
 
 namespace shardtensor::internal {
 namespace {
 
-class ZippedZarrFiles final : public ZarrFiles {
+class ZippedFiles final : public FileTree {
  public:
-  explicit ZippedZarrFiles(std::shared_ptr<const ZipArchive> archive)
-      : archive_(std::move(archive)) {}
+  explicit ZippedFiles(std::shared_ptr<const ZipArchive> archive) : archive_(std::move(archive)) {}
 
   bool has_folder(const std::string& key) const override {
     const auto first = archive_->files().lower_bound(key + "/");
@@ -48,11 +47,11 @@ class ZippedZarrFiles final : public ZarrFiles {
 }  // namespace
 
 std::unique_ptr<StoreNode> open_zipped_zarr(const std::shared_ptr<const ZipArchive>& archive) {
-  auto files = std::make_unique<const ZippedZarrFiles>(archive);
+  const auto files = std::make_shared<const ZippedFiles>(archive);
   // `zip -r` puts the store's own folder in the archive, and zarr-python only its content.
   const std::vector<std::string> names = files->names_in("");
   const std::string root = names.size() == 1 && files->has_folder(names[0]) ? names[0] : "";
-  return open_zarr_files(std::move(files), root);
+  return open_zarr(files, root);
 }
 
 }  // namespace shardtensor::internal

@@ -5,14 +5,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
 #include <filesystem>
-#include <mutex>
 #include <set>
 
 #include "shardtensor/base/optional_parts.h"
-#include "shardtensor/base/util/affinity.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/collectives/trace/traced_call.h"
 #include "shardtensor/io/errors.h"
@@ -24,23 +20,6 @@
 namespace shardtensor {
 namespace internal {
 namespace {
-
-struct BackgroundSeriesList {
-  std::mutex mutex;
-  // These have a step in the background. Their order is the same on all ranks.
-  std::vector<OpenSeries*> series;
-};
-
-// The list is never destroyed, since a static `SeriesWriter` may need it at exit.
-BackgroundSeriesList& background_series() {
-  static auto& instance = *new BackgroundSeriesList;
-  return instance;
-}
-
-void forget_background_series(OpenSeries* series) {
-  const std::lock_guard lock(background_series().mutex);
-  std::erase(background_series().series, series);
-}
 
 // A resumed run may compute its time in another way, which changes the last bits.
 bool is_same_series_time(double a, double b) {
@@ -64,7 +43,7 @@ std::string description_lines_beyond(const std::string& description, const std::
 }  // namespace
 
 OpenSeries::OpenSeries(const DeviceMesh& mesh, std::string path, const SeriesOptions& options)
-    : given_path_(std::move(path)), target_{"", mesh, options} {
+    : BackgroundWork("append"), given_path_(std::move(path)), target_{"", mesh, options} {
   const TracedCall call(mesh.world(), "SeriesWriter", mesh);
   CollectiveIo ranks("SeriesWriter", mesh.state().require_metadata_group("SeriesWriter"),
                      subject_of("SeriesWriter", given_path_));
@@ -92,7 +71,7 @@ OpenSeries::OpenSeries(const DeviceMesh& mesh, std::string path, const SeriesOpt
   ranks.require_same(absl::StrFormat("%d steps in %s", times_.size(), given_path_));
 }
 
-OpenSeries::~OpenSeries() { forget_background_series(this); }
+OpenSeries::~OpenSeries() { mark_finished(); }
 
 void OpenSeries::choose_format() {
   const std::filesystem::path name = given_path_.substr(0, given_path_.find_last_not_of('/') + 1);
@@ -158,7 +137,7 @@ void OpenSeries::check_step(const Step& step) const {
 }
 
 void OpenSeries::append(double time, const std::vector<NamedArray>& fields) {
-  wait();
+  finish();
   const TracedCall call(target_.mesh.world(), "append", target_.mesh);
   auto step = std::make_unique<Step>(
       Step{time, "",
@@ -200,22 +179,16 @@ void OpenSeries::append(double time, const std::vector<NamedArray>& fields) {
   }
   std::vector<SeriesStore::Task> tasks;
   store_->write(number, fields, [&](SeriesStore::Task task) { tasks.push_back(std::move(task)); });
-  start_unbound_threads([&] {
-    step->writing = std::async(std::launch::async, [&ranks, all = std::move(tasks)]() mutable {
-      for (SeriesStore::Task& task : all) ranks.attempt(std::exchange(task, nullptr));
-    });
+  step->writing = start([&ranks, all = std::move(tasks)]() mutable {
+    for (SeriesStore::Task& task : all) ranks.attempt(std::exchange(task, nullptr));
   });
   in_background_ = std::move(step);
-  // This handler is registered after the world's own, and so runs before MPI is finalised.
-  [[maybe_unused]] static const int kRegistered = std::atexit(wait_at_exit);
-  const std::lock_guard lock(background_series().mutex);
-  background_series().series.push_back(this);
 }
 
-void OpenSeries::wait() {
+void OpenSeries::finish() {
   if (in_background_ == nullptr) return;
   const TracedCall call(target_.mesh.world(), "append", target_.mesh);
-  forget_background_series(this);
+  mark_finished();
   const std::unique_ptr<Step> step = std::move(in_background_);
   step->writing.get();
   commit(*step);
@@ -239,25 +212,6 @@ void OpenSeries::commit(Step& step) {
   needs_truncation_ = false;
 }
 
-// Nothing can catch an error here, so it is printed, and the process fails.
-void OpenSeries::wait_at_exit() {
-  const std::optional<Error> error = error_from([] {
-    std::unique_lock lock(background_series().mutex);
-    const std::vector<OpenSeries*> all = background_series().series;
-    lock.unlock();
-    for (OpenSeries* series : all) {
-      if (series->is_inherited()) continue;
-      if (series->thread_ != std::this_thread::get_id())
-        fail_io("append: the program exits while another thread's step is under way; wait for it");
-      series->wait();
-    }
-  });
-  if (!error) return;
-  absl::FPrintF(stderr, "%s\n", error->what());
-  std::fflush(nullptr);
-  std::_Exit(EXIT_FAILURE);
-}
-
 }  // namespace internal
 
 SeriesWriter::SeriesWriter(const DeviceMesh& mesh, const std::string& path,
@@ -271,7 +225,7 @@ SeriesWriter::~SeriesWriter() noexcept(false) {
   if (open_->is_inherited()) {
     [[maybe_unused]] const internal::OpenSeries* const parents = open_.release();
   } else if (!open_->is_unwinding()) {
-    open_->wait();
+    open_->finish();
   }
 }
 
@@ -285,7 +239,7 @@ void SeriesWriter::append(double time, const std::vector<NamedArray>& fields) {
   open().append(time, fields);
 }
 
-void SeriesWriter::wait() { open().wait(); }
+void SeriesWriter::wait() { open().finish(); }
 
 const std::vector<double>& SeriesWriter::times() const { return open().times(); }
 

@@ -19,8 +19,7 @@ void replace_series_file(const SeriesTarget& target, const std::string& path,
   sync_or_fail(file);
   if (std::rename(staged.c_str(), path.c_str()) != 0)
     fail_system("cannot be written at " + in_quotes(path));
-  sync_or_fail(FileDescriptor(::open(std::filesystem::path(path).parent_path().c_str(),
-                                     O_RDONLY | O_DIRECTORY | O_CLOEXEC)));
+  Folder(std::filesystem::path(path).parent_path()).sync();
 }
 
 std::vector<std::string> numbered_paths_from(const std::string& folder, int64_t first) {

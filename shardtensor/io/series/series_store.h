@@ -42,7 +42,8 @@ class SeriesStore {
   /// Throws if the fields do not suit the format. It touches no file.
   virtual void plan(int64_t step, const std::vector<NamedArray>& fields) = 0;
   /// Leaves only the first steps, which have these times, and removes what a killed or failed step
-  /// has left. Only the first rank calls this.
+  /// has left. If there are no times, an earlier series stays until `commit`. Only the first rank
+  /// calls this.
   virtual void truncate(std::span<const double> times) = 0;
   /// Copies this rank's share of the planned step, and passes the work of writing it to `submit`.
   virtual void write(int64_t step, const std::vector<NamedArray>& fields,

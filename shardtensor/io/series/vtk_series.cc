@@ -16,6 +16,16 @@ namespace {
 
 constexpr const char* kVtkDescriptionKey = "fields.txt";
 
+// The step's folder stays if the user has put other files there.
+void remove_vtk_step(const std::string& folder) {
+  if (!Folder().has_folder(folder)) return;
+  for (const std::string& name : Folder(folder).names_in("")) {
+    if (VtkStep::is_step_file(name)) std::filesystem::remove(joined_key(folder, name));
+  }
+  std::error_code ignored;
+  std::filesystem::remove(folder, ignored);
+}
+
 class VtkSeriesStore final : public SeriesStore {
  public:
   explicit VtkSeriesStore(const SeriesTarget& target)
@@ -61,32 +71,23 @@ class VtkSeriesStore final : public SeriesStore {
   }
 
   void truncate(std::span<const double> times) override {
-    // A step that failed before its commit has not changed the collection. Leaving that alone needs
-    // no space on a full disk.
-    const std::unique_ptr<ByteSource> file = Folder().open(target_.path);
-    const std::optional<std::vector<double>> stored =
-        file != nullptr ? collection_.parse(*file) : std::nullopt;
-    if (!stored || !std::ranges::equal(*stored, times))
-      replace_series_file(target_, target_.path, collection_.format(times));
-    for (const std::string& step : numbered_paths_from(folder_, std::ssize(times))) {
-      if (!Folder().has_folder(step)) continue;
-      for (const std::string& name : Folder(step).names_in("")) {
-        if (VtkStep::is_step_file(name)) std::filesystem::remove(joined_key(step, name));
-      }
-      // The folder stays if the user has put other files there.
-      std::error_code ignored;
-      std::filesystem::remove(step, ignored);
-    }
+    remove_vtk_step(joined_key(folder_, kStagedKey));
+    // The first step is written under another name, so an earlier series stays until that step is
+    // complete.
+    if (times.empty() && std::filesystem::exists(target_.path)) return;
+    list_only(times);
+    remove_steps_from(std::ssize(times));
   }
 
   void write(int64_t step, const std::vector<NamedArray>& fields,
              absl::FunctionRef<void(Task)> submit) override {
-    step_->write(fields, parent_, joined_key(folder_name_, VtkCollection::step_name(step)), submit);
+    const std::string name = step == 0 ? kStagedKey : VtkCollection::step_name(step);
+    step_->write(fields, parent_, joined_key(folder_name_, name), submit);
   }
 
   void commit(std::span<const double> times, const std::string& step_description) override {
     const int64_t step = std::ssize(times) - 1;
-    if (step == 0) replace_series_file(target_, description_path(), step_description);
+    if (step == 0) return commit_first_step(times, step_description);
     if (!collection_.has_slot(static_cast<int64_t>(std::filesystem::file_size(target_.path)), step))
       return replace_series_file(target_, target_.path, collection_.format(times));
     const FileDescriptor file = Folder().open_to_write(target_.path);
@@ -98,6 +99,39 @@ class VtkSeriesStore final : public SeriesStore {
  private:
   std::string description_path() const { return joined_key(folder_, kVtkDescriptionKey); }
 
+  void list_only(std::span<const double> times) const {
+    // A step that failed before its commit has not changed the collection. Leaving that alone needs
+    // no space on a full disk.
+    const std::unique_ptr<ByteSource> file = Folder().open(target_.path);
+    const std::optional<std::vector<double>> stored =
+        file != nullptr ? collection_.parse(*file) : std::nullopt;
+    if (!stored || !std::ranges::equal(*stored, times))
+      replace_series_file(target_, target_.path, collection_.format(times));
+  }
+
+  void remove_steps_from(int64_t first) const {
+    for (const std::string& step : numbered_paths_from(folder_, first)) remove_vtk_step(step);
+  }
+
+  // The collection lists no step while the files move, so it never shows a mix of two series.
+  void commit_first_step(std::span<const double> times, const std::string& description) const {
+    const std::string staged = joined_key(folder_, kStagedKey);
+    const std::string first = joined_key(folder_, VtkCollection::step_name(0));
+    list_only({});
+    remove_vtk_step(first);
+    std::filesystem::create_directory(first);
+    refresh_path(joined_key(staged, VtkStep::summary_name(target_.options)));
+    for (const std::string& name : Folder(staged).names_in("")) {
+      if (VtkStep::is_step_file(name))
+        std::filesystem::rename(joined_key(staged, name), joined_key(first, name));
+    }
+    Folder(first).sync();
+    replace_series_file(target_, description_path(), description);
+    list_only(times);
+    remove_vtk_step(staged);
+    remove_steps_from(1);
+  }
+
   // The series may be of the other kind, which is an error only once a step is added to it.
   std::vector<double> stored_times() const {
     const std::unique_ptr<ByteSource> file = Folder().open(target_.path);
@@ -107,8 +141,7 @@ class VtkSeriesStore final : public SeriesStore {
     }
     fail_io(
         "exists, and is not a series, or it has been renamed or changed; remove it, or choose "
-        "another "
-        "name");
+        "another name");
   }
 
   const SeriesTarget& target_;

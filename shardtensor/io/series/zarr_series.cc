@@ -11,6 +11,7 @@
 #include "shardtensor/core/from_local.h"
 #include "shardtensor/io/chunk_gathering.h"
 #include "shardtensor/io/errors.h"
+#include "shardtensor/io/formats/zarr_dimensions.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/named_arrays.h"
 #include "shardtensor/io/replacement.h"
@@ -59,7 +60,7 @@ void add_grid_to_dataset(const SeriesTarget& target, std::vector<NamedArray>& fi
     for (int dim = 0; dim < field.values.ndim(); ++dim) {
       const int64_t length = field.values.shape()[dim];
       std::string name = dim < std::ssize(options.dimensions) ? options.dimensions[dim]
-                                                              : default_dimension_key(dim);
+                                                              : default_dimension_name(dim);
       if (dim < ndim && is_cell && has_nodes) name += "_cell";
       if (dim >= ndim && components.try_emplace(name, length).first->second != length)
         name += "_" + std::to_string(length);

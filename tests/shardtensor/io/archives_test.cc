@@ -2,6 +2,7 @@
 
 #if SHARDTENSOR_WITH_NPZ
 
+#include <absl/strings/str_replace.h>
 #include <zip.h>
 #include <zlib.h>
 
@@ -60,6 +61,28 @@ TEST_CASE("a sample of a compressed .npz stack costs no more in a longer stack, 
   // Inflating from the start for every sample would read 2.6 MiB for each of the longer stack's.
   CHECK(costs[true][1] < 2 * costs[true][0]);
   CHECK(std::max(costs[false][1], costs[true][1]) < 256 << 10);
+}
+
+TEST_CASE("an epoch over a compressed stack in Fortran order inflates it only once") {
+  if (bytes_read_by_process() == 0) return skip("the kernel does not count the bytes read");
+  constexpr int64_t kSamples = 50;
+  const Scratch scratch(World::alone());
+  std::mt19937 random(0);
+  std::vector<uint8_t> values(kSamples * 8000);
+  for (uint8_t& value : values) value = static_cast<uint8_t>(random() % 16);
+  // The bytes of a row-major array are those of its transpose in Fortran order.
+  const Tensor transposed = from_vector(values, {8000, kSamples});
+  save_npy(scratch / "x.npy", transposed);
+  const std::string file = absl::StrReplaceAll(scratch.get("x.npy").substr(0, 128),
+                                               {{"False", "True "}, {"8000, 50", "50, 8000"}}) +
+                           scratch.get("x.npy").substr(128);
+  put_zipped_files(scratch / "a.npz", {{"x.npy", file}});
+  const data::Reader reader = data::numpy_reader(scratch / "a.npz");
+  REQUIRE(reader.size() == kSamples);
+  const int64_t before = bytes_read_by_process();
+  for (int64_t index = kSamples - 1; index >= 0; --index)
+    CHECK((bytes_in(reader[index]["x"].plain()) == bytes_in(transposed.select(1, index).clone())));
+  CHECK(bytes_read_by_process() - before < std::ssize(values));
 }
 
 TEST_CASE("a long deflate stream reads the same at any offset, through its temporary file too") {

@@ -1,10 +1,9 @@
 #include <shardtensor/io.h>
-#include <sys/resource.h>
 
-#include <csignal>
 #include <filesystem>
 
 #include "tests/shardtensor/io/parts.h"
+#include "tests/shardtensor/io/samples.h"
 #include "tests/support/scratch.h"
 #include "tests/support/training.h"
 
@@ -195,15 +194,10 @@ TEST_CASE("a save that runs out of room, is abandoned or stops midway leaves the
     });
     EXPECT(CheckpointReader::exists(world, path) && number() == 1);
 
-    rlimit before = {};
-    getrlimit(RLIMIT_FSIZE, &before);
-    scratch.once([&] {
-      const rlimit small = {1 << 20, before.rlim_max};
-      EXPECT(std::signal(SIGXFSZ, SIG_IGN) != SIG_ERR && setrlimit(RLIMIT_FSIZE, &small) == 0);
+    with_file_size_limit(scratch, 1 << 20, [&] {
+      EXPECT_ERROR(next.save(path), "\"field\"", "cannot be written");
+      EXPECT_ERROR(next.start_save(path).wait(), "\"field\"", "cannot be written");
     });
-    EXPECT_ERROR(next.save(path), "\"field\"", "cannot be written");
-    EXPECT_ERROR(next.start_save(path).wait(), "\"field\"", "cannot be written");
-    scratch.once([&] { setrlimit(RLIMIT_FSIZE, &before); });
     EXPECT(number() == 1 && !std::filesystem::exists(scratch / ".run.part"));
     next.save(path);
     EXPECT_EQ(number(), 2);

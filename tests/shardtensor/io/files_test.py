@@ -14,7 +14,8 @@ from tests.support.programs import COMMAND, HEAT, IO, ProgramTest
 PUBLIC = Path(os.environ.get("SHARDTENSOR_TEST_DATA", "")) / "zarr_public"
 PYTHON = Path(os.environ.get("XDG_CACHE_HOME", "")) / "shardtensor/formats/bin/python"
 OTHER_TOOLS = os.path.abspath("tests/shardtensor/io/other_tools.py")
-FIXTURE = os.path.abspath("tests/shardtensor/io/checkpoint_v1")
+VERSION_1 = os.path.abspath("tests/shardtensor/io/checkpoint_v1")
+VERSION_2 = os.path.abspath("tests/shardtensor/io/checkpoint_v2")
 VALUES = np.arange(5 * 6 * 7).reshape(5, 6, 7) - 100
 
 
@@ -216,7 +217,7 @@ class FilesTest(ProgramTest):
 
     def test_a_version_1_checkpoint_opens(self):
         """The fixture is from `heat --size 8 --steps 3`, which checks against the exact result."""
-        shutil.copytree(FIXTURE, self.folder / "run")
+        shutil.copytree(VERSION_1, self.folder / "run")
         self.succeed(COMMAND, "convert", "run/u", "u.npy", ranks=2)
         stored = (self.folder / "run/u/c/0/0").read_bytes()[:-4]
         self.assertEqual(np.load(self.folder / "u.npy").tobytes(), stored)
@@ -225,6 +226,16 @@ class FilesTest(ProgramTest):
         self.refuse(COMMAND, "convert", "u.zarr", "u.npy", saying=["missing the chunk c/0/0"])
         self.assertIn("after step 3", self.succeed(HEAT, "--steps=9", "--checkpoint=run", ranks=2))
         self.assertEqual(np.load(self.folder / "heat.npy").shape, (8, 8))
+
+    def test_a_version_2_checkpoint_opens_also_from_a_zip_archive(self):
+        """Two ranks saved the fixture, in which "step" is an array and the rest are packed."""
+        expected = {f"m.{n} int32 [{n} {n}]" for n in range(257)}
+        expected |= {"m.half bfloat16 [1.5 1.5]", "m.z complex128 [1.+2.j 1.+2.j]", "step int64 7"}
+        shutil.copytree(VERSION_2, self.folder / "run")
+        self.assertEqual(set(self.succeed(IO, "list", "run", ranks=3).splitlines()), expected)
+        archive = shutil.make_archive(self.folder / "run", "zip", self.folder, "run")
+        self.succeed(COMMAND, "convert", archive, "--member=m.9", "9.npy")
+        self.assert_same(np.load(self.folder / "9.npy"), np.array([9, 9], np.int32))
 
     def test_a_save_that_nobody_waits_for_is_published_when_the_program_ends(self):
         for how, ranks in [("return", 2), ("exit", 2), ("static", 3), ("fork", 0)]:

@@ -1,6 +1,3 @@
-#include <sys/resource.h>
-
-#include <csignal>
 #include <filesystem>
 
 #include "tests/shardtensor/io/parts.h"
@@ -89,7 +86,7 @@ TEST_CASE("packed tensors are members for load and convert, and their names hide
     convert(world, scratch / "run", scratch / "9.npy", {"m.9"});
     EXPECT_EQ(values_in(load(scratch / "9.npy", mesh, {Shard(0)})), {9, 10, 11});
     scratch.put("zarr.json", R"({"zarr_format": 3, "node_type": "group"})");
-    EXPECT_ERROR(load(scratch / ".", mesh, {Shard(0)}, {"run/m.8"}), "packed tensors");
+    EXPECT_EQ(values_in(load(scratch / ".", mesh, {Shard(0)}, {"run/m.8"})), {8, 9, 10});
     scratch.put("run/m.8", "notes");
     EXPECT_ERROR(writer.save(scratch / "run"), "\"m.8\"", "would delete");
   });
@@ -123,14 +120,8 @@ TEST_CASE("damage to packed tensors is an error, and a failed save leaves the la
     EXPECT_ERROR(read(), "is missing the file");
     scratch.put(kSmallTensorsFile, sound);
 
-    rlimit limit = {};
-    getrlimit(RLIMIT_FSIZE, &limit);
-    scratch.once([&] {
-      const rlimit small = {sound.size() - 1, limit.rlim_max};
-      EXPECT(std::signal(SIGXFSZ, SIG_IGN) != SIG_ERR && setrlimit(RLIMIT_FSIZE, &small) == 0);
-    });
-    EXPECT_ERROR(next.save(scratch / "run"), "cannot be written");
-    scratch.once([&] { setrlimit(RLIMIT_FSIZE, &limit); });
+    with_file_size_limit(scratch, sound.size() - 1,
+                         [&] { EXPECT_ERROR(next.save(scratch / "run"), "cannot be written"); });
     next.start_save(scratch / "run").abandon();
     EXPECT_EQ(read(), {99, 100, 101});
   });

@@ -1,6 +1,3 @@
-#include <sys/resource.h>
-
-#include <csignal>
 #include <filesystem>
 #include <fstream>
 
@@ -183,15 +180,9 @@ TEST_CASE("a save of safetensors that fails leaves what was there") {
     EXPECT_ERROR(save_as("x", astype(x, DType::kComplex128)), "complex128");
     EXPECT_ERROR(save_as(std::to_string(world.rank()), x), "rank 0 has");
     EXPECT_ERROR(save_as("x", x + world.rank()), "differently");
-    rlimit limit = {};
-    getrlimit(RLIMIT_FSIZE, &limit);
     const ShardTensor large = zeros(ShardSpec(mesh, {1 << 18}, {Shard(0)}));
-    scratch.once([&] {
-      const rlimit small = {1 << 20, limit.rlim_max};
-      EXPECT(std::signal(SIGXFSZ, SIG_IGN) != SIG_ERR && setrlimit(RLIMIT_FSIZE, &small) == 0);
-    });
-    EXPECT_ERROR(save_as("x", large), "cannot be written");
-    scratch.once([&] { setrlimit(RLIMIT_FSIZE, &limit); });
+    with_file_size_limit(scratch, 1 << 20,
+                         [&] { EXPECT_ERROR(save_as("x", large), "cannot be written"); });
     EXPECT(scratch.get("a") == before && !std::filesystem::exists(scratch / ".a.part"));
   });
 }

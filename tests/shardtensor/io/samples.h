@@ -3,6 +3,9 @@
 // Writes small data sets for the readers' tests, by the formats' descriptions.
 
 #include <shardtensor/io.h>
+#include <sys/resource.h>
+
+#include <csignal>
 
 #include "tests/support/scratch.h"
 #include "tests/support/training.h"
@@ -37,6 +40,19 @@ inline void put_zarr_group(const Scratch& scratch, const std::string& name,
       save(scratch / path, replicated(values, DeviceMesh(World::alone(), {1})), {chunks});
     });
   }
+}
+
+/// Runs `fn` on every rank while no file can grow beyond `bytes`, as on a full disk.
+inline void with_file_size_limit(const Scratch& scratch, rlim_t bytes,
+                                 const std::function<void()>& fn) {
+  rlimit before = {};
+  getrlimit(RLIMIT_FSIZE, &before);
+  scratch.once([&] {
+    const rlimit small = {bytes, before.rlim_max};
+    EXPECT(std::signal(SIGXFSZ, SIG_IGN) != SIG_ERR && setrlimit(RLIMIT_FSIZE, &small) == 0);
+  });
+  fn();
+  scratch.once([&] { setrlimit(RLIMIT_FSIZE, &before); });
 }
 
 inline Values values_at(const nn::Value& field) {

@@ -5,8 +5,10 @@
 #include <fstream>
 #include <numeric>
 
+#include "shardtensor/io/folder.h"
 #include "shardtensor/io/formats/compression.h"
 #include "tests/shardtensor/io/parts.h"
+#include "tests/shardtensor/io/samples.h"
 #include "tests/support/scratch.h"
 #include "tests/support/values.h"
 
@@ -163,6 +165,9 @@ TEST_CASE("a step whose commit was cut short is neither loaded nor listed", "[ra
     scratch.put("run.zarr/v/zarr.json", v);
     for (const StoredEntry& entry : inspect(path)) EXPECT(!entry.is_array || entry.shape[0] == 2);
     EXPECT_EQ(inspect(path + "/u")[0].shape, {2, 2});
+    const data::Reader reader = data::zarr_reader(path);
+    EXPECT_EQ(reader.size(), 2);
+    EXPECT_EQ(values_in(reader[1]["v"].plain()), {-20, 0});
     EXPECT_EQ(values_in(load(path, mesh, {Shard(0)}, {"time"})), {10, 20});
     EXPECT_EQ(values_in(load(path + "/u", mesh, {Shard(0)})), {10, 11, 20, 21});
     append_series_times(mesh, path, {25}, {.resume_after = 40});
@@ -191,6 +196,26 @@ TEST_CASE("a failure in the background is thrown on every rank, and the step can
         EXPECT_EQ(values_in(load(scratch / name, mesh, {Shard(0)}, {"u"})), {0, 1, 1, 2});
     }
   });
+}
+
+TEST_CASE("a series stays whole if the step that would replace it cannot be written") {
+  const Scratch scratch(World::alone());
+  const DeviceMesh mesh(World::alone(), {1});
+  const ShardTensor large = uniform(ShardSpec(mesh, {1 << 16}, {Shard(0)}));
+  for (const std::string& name : series_names_in_this_build()) {
+    append_series_times(mesh, scratch / name, {1, 2});
+    const std::string first = name == "run.pvd" ? "run_vtk/000000/0.vti" : "run.zarr/u/c/0/0";
+    const std::string before = scratch.get(first);
+    with_file_size_limit(scratch, 1 << 16, [&] {
+      EXPECT_ERROR(
+          SeriesWriter(mesh, scratch / name, {.overwrite = true}).append(0, {{"u", large}}),
+          "cannot be written");
+    });
+    EXPECT_EQ(stored_series_times(mesh, scratch / name), {1, 2});
+    EXPECT(scratch.get(first) == before);
+  }
+  SeriesWriter(mesh, scratch / "run.pvd", {.overwrite = true}).append(0, {{"u", large}});
+  EXPECT_EQ(internal::Folder(scratch / "run_vtk").names_in(""), {"000000", "fields.txt"});
 }
 
 TEST_CASE("a series goes on past its first chunk of times, and past its spare slots") {
