@@ -167,7 +167,7 @@ TEST_CASE("a step whose commit was cut short is neither loaded nor listed", "[ra
     EXPECT_EQ(inspect(path + "/u")[0].shape, {2, 2});
     const data::Reader reader = data::zarr_reader(path);
     EXPECT_EQ(reader.size(), 2);
-    EXPECT_EQ(values_in(reader[1]["v"].plain()), {-20, 0});
+    EXPECT_EQ(values_at(reader[1]["v"]), {-20, 0});
     EXPECT_EQ(values_in(load(path, mesh, {Shard(0)}, {"time"})), {10, 20});
     EXPECT_EQ(values_in(load(path + "/u", mesh, {Shard(0)})), {10, 11, 20, 21});
     append_series_times(mesh, path, {25}, {.resume_after = 40});
