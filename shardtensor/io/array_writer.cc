@@ -15,7 +15,46 @@ namespace shardtensor::internal {
 namespace {
 
 constexpr int64_t kChunkBytes = 2 << 20;
+// Larger blocks have longer runs in the file.
+constexpr int64_t kMergedNpyBytes = 32 << 20;
 constexpr int kMaxZstdLevel = 22;
+
+// Returns chunks that consist of whole chunks of `source`, so that copying decodes each of those
+// only once. `merge` gets the number of chunks along each dimension, the bytes of one, and `bytes`.
+// The result is empty if the source has no chunks, or huge ones.
+Shape chunks_following(const StoredEntry& source, Shape (*merge)(const Shape&, int64_t, int64_t),
+                       int64_t bytes) {
+  constexpr int64_t kMaxKeptChunkBytes = 256 << 20;
+  // The parts of one of Zarr's shards can be read by themselves.
+  if (source.chunks.empty() || source.format.find("sharding_indexed") != std::string::npos)
+    return {};
+  Shape chunks = source.chunks;
+  for (int dim = 0; dim < chunks.size(); ++dim)
+    chunks[dim] = std::clamp<int64_t>(source.shape[dim], 1, chunks[dim]);
+  const int64_t each = chunks.numel() * item_size(source.dtype);
+  if (each > kMaxKeptChunkBytes) return {};
+  const Shape counts = merge(ChunkGrid{source.shape, chunks}.indices_in(whole(source.shape)).shape,
+                             each, std::max(bytes, each));
+  for (int dim = 0; dim < chunks.size(); ++dim)
+    chunks[dim] = std::clamp<int64_t>(source.shape[dim], 1, chunks[dim] * counts[dim]);
+  return chunks;
+}
+
+// Writes the elements of `box` into a row-major array of `shape` that starts at `start`.
+void write_box(const FileDescriptor& file, int64_t start, const Shape& shape, const Box& box,
+               const Region& compact) {
+  // A run spans the last dimensions that the box covers whole, and the one before those.
+  Shape run = box.shape;
+  int outer = shape.size() - 1;
+  while (outer > 0 && box.shape[outer] == shape[outer]) --outer;
+  for (int dim = 0; dim < outer; ++dim) run[dim] = 1;
+  const int64_t item = item_size(compact.dtype);
+  for (int64_t first = 0; first < box.shape.numel(); first += run.numel()) {
+    const std::byte* data = compact.data + first * item;
+    write_or_fail(file, start + item * ravel_index(whole(shape), unravel_index(box, first)),
+                  {data, data + run.numel() * item});
+  }
+}
 
 std::span<const std::byte> bytes_of(const Tensor& compact) {
   const Region region = compact.region();
@@ -49,13 +88,15 @@ ArrayWriter::ArrayWriter(Format format, std::string key, StoredEntry entry,
       fail_argument("would not open, since NumPy has no bfloat16; save float32, or Zarr");
     if (!options.chunks.empty())
       fail_argument("has no chunks, since it is a .npy file; leave them out");
-    grid_.chunks = contiguous_chunks(entry.shape, item, kChunkBytes);
+    grid_.chunks = chunks_following(entry, contiguous_chunks, kMergedNpyBytes);
+    if (grid_.chunks.empty()) grid_.chunks = contiguous_chunks(entry.shape, item, kChunkBytes);
     metadata_ = encode_npy_header(entry.dtype, entry.shape);
     return;
   }
   if (zstd_level_ < 0 || zstd_level_ > kMaxZstdLevel)
     fail_argument("cannot have the zstd level %d; give 0 to %d", zstd_level_, kMaxZstdLevel);
-  if (options.chunks.empty()) grid_.chunks = even_chunks(entry.shape, item, kChunkBytes);
+  if (grid_.chunks.empty()) grid_.chunks = chunks_following(entry, even_chunks, kChunkBytes);
+  if (grid_.chunks.empty()) grid_.chunks = even_chunks(entry.shape, item, kChunkBytes);
   auto bytes = static_cast<double>(item);
   for (const int64_t extent : grid_.chunks)
     bytes *= static_cast<double>(std::max<int64_t>(extent, 0));
@@ -81,11 +122,8 @@ uint64_t ArrayWriter::write(const Folder& folder, const std::vector<Chunk>& chun
   if (format_ == Format::kNpy) {
     const FileDescriptor file = folder.open_to_write(key_);
     for (const Chunk& chunk : chunks)
-      write_or_fail(
-          file,
-          std::ssize(metadata_) +
-              item * ravel_index(whole(grid_.shape), grid_.box_at(chunk.chunk_index).offset),
-          bytes_of(chunk.values));
+      write_box(file, std::ssize(metadata_), grid_.shape, grid_.box_at(chunk.chunk_index),
+                chunk.values.region());
     sync_or_fail(file);
     return 0;
   }

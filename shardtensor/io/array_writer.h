@@ -22,7 +22,8 @@ struct Chunk {
 /// write chunks.
 class ArrayWriter {
  public:
-  /// Throws if the options do not suit `entry`. The chunk shape of `entry` itself is ignored.
+  /// Throws if the options do not suit `entry`. Unless they give chunks, those follow the ones that
+  /// `entry` has in the file that it is copied from.
   ArrayWriter(Format format, std::string key, StoredEntry entry, const WriteOptions& options);
 
   const ChunkGrid& grid() const { return grid_; }

@@ -23,10 +23,8 @@ ShardTensor load(const std::string& path, const DeviceMesh& mesh, std::vector<Pl
   Box box;
   ranks.agree([&] {
     refresh_path(joined_key(path, options.member));
-    std::unique_ptr<StoreNode> stored = open_stored(path, stored_member_name(path, options.member));
-    if (const std::optional<std::string> name = only_data_variable(*stored))
-      stored = open_below(*stored, *name);
-    array = decoded_unless(options.raw, only_array(std::move(stored)));
+    const std::string member = stored_member_name(path, options.member);
+    array = decoded_unless(options.raw, only_array(open_stored(path, member)));
     const Shape& shape = array->entry().shape;
     box = options.box.value_or(whole(shape));
     bool fits = box.offset.size() == shape.size() && box.shape.size() == shape.size();

@@ -15,7 +15,7 @@ namespace shardtensor {
 
 struct ReadOptions {
   /// This names the array within a group or an archive, as in "fields/u". It can be left out if
-  /// there is only one array, not counting the coordinates of a Zarr group.
+  /// there is only one array, not counting texts and coordinates.
   std::string member = {};
   /// These say where the result's sharded dimensions are cut.
   Cuts cuts = {};
@@ -103,6 +103,7 @@ std::vector<StoredEntry> inspect(const std::string& path);
 struct ConvertOptions {
   /// This names an array or a group within the source. By default the whole source is converted.
   std::string member = {};
+  /// By default the source's chunks are kept, and small ones are merged up to 2 MiB.
   Shape chunks = {};
   int zstd_level = 1;
   /// This function is called as the calling rank works through the blocks.

@@ -4,10 +4,6 @@
 
 #include "shardtensor/io/consolidated_group.h"
 
-#include <absl/strings/str_split.h>
-
-#include <cmath>
-
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/folder.h"
 #include "shardtensor/io/formats/json.h"
@@ -22,13 +18,7 @@ Json json_of_attribute_value(const AttributeValue& value) {
     for (const AttributeValue& item : value.items()) list.push_back(json_of_attribute_value(item));
     return list;
   }
-  const Scalar& number = value.number();
-  if (number.dtype() == DType::kBool) return number.to<bool>("");
-  if (number.dtype() == DType::kUInt64) return number.to<uint64_t>("");
-  if (!is_inexact(number.dtype())) return number.to<int64_t>("");
-  const auto real = number.to<double>("");
-  if (std::isfinite(real)) return real;
-  return std::isnan(real) ? "NaN" : real < 0 ? "-Infinity" : "Infinity";
+  return json_of_number(value.number(), value.number().dtype());
 }
 
 // Returns JSON's null instead of throwing.
@@ -86,13 +76,6 @@ std::string format_attributes(const Attributes& attributes) {
   Json object = Json::object();
   for (const auto& [name, value] : attributes) object[name] = json_of_attribute_value(value);
   return text_of(object);
-}
-
-std::vector<std::string> listed_coordinates(const std::string& attributes) {
-  const Json object = object_or_null(attributes);
-  const Json& names = json_member(object, "coordinates");
-  if (!names.is_string()) return {};
-  return absl::StrSplit(names.get_ref<const std::string&>(), ' ', absl::SkipEmpty());
 }
 
 LengthsByDimension dimension_lengths_in(const std::string& text) {

@@ -43,8 +43,6 @@ std::optional<ConsolidatedGroup> parse_consolidated(const std::string& text);
 
 /// Returns the text of a JSON object, in which NaN and the infinities are strings.
 std::string format_attributes(const Attributes& attributes);
-/// Returns the names in the attribute "coordinates" of a JSON object.
-std::vector<std::string> listed_coordinates(const std::string& attributes);
 
 using LengthsByDimension = std::map<std::string, int64_t>;
 

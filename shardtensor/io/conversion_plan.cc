@@ -35,8 +35,7 @@ ConversionPlan::ConversionPlan(const std::string& source, const ConvertOptions& 
   if (!is_one_array() && (format == Format::kNpy || is_just_one_array(entries))) {
     // Coordinates and texts are passed over, as `load` passes over them.
     std::ranges::copy_if(entries, std::back_inserter(left_out), &StoredEntry::is_text);
-    const std::optional<std::string> variable = only_data_variable(*root);
-    const std::string name = variable ? *variable : name_of_only_array(entries);
+    const std::string name = name_of_only_array(entries);
     root = open_below(*root, name);
     member = joined_key(member, name);
   }
@@ -46,7 +45,7 @@ ConversionPlan::ConversionPlan(const std::string& source, const ConvertOptions& 
   }
   if (is_one_array() && format == Format::kZarr) entries[0].name = last_name_in(member);
   for (StoredEntry& entry : entries) {
-    if (entry.is_array && format == Format::kZarr) entry.attributes = attributes_for_zarr3(entry);
+    if (format == Format::kZarr) entry.attributes = attributes_for_zarr3(entry);
     if (entry.problem.empty() || entry.is_text) continue;
     if (!cannot_be_tensor(entry.problem)) fail_member(*root, entry, entry.name);
     left_out.push_back(entry);

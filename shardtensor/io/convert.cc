@@ -1,5 +1,7 @@
 #include <absl/strings/str_replace.h>
 
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
 #include <algorithm>
 
 #include "shardtensor/base/util/file.h"
@@ -11,6 +13,7 @@
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/texts.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
+#include "shardtensor/io/named_arrays.h"
 #include "shardtensor/io/replacement.h"
 
 namespace shardtensor {
@@ -37,9 +40,13 @@ ChunkGrid blocks_for(const StoredEntry& source, const Shape& chunks) {
   return {source.shape, block};
 }
 
-// zarr-python passes over a member that has a backslash in its name.
+// zarr-python passes over a member that has a backslash in its name, and a member "zarr.json" would
+// clash with its group's metadata.
 std::string zarr_key_of(const StoredEntry& entry) {
-  return absl::StrReplaceAll(entry.name, {{"\\", "%5C"}});
+  std::vector<std::string> names =
+      absl::StrSplit(absl::StrReplaceAll(entry.name, {{"\\", "%5C"}}), '/');
+  std::ranges::replace(names, std::string("zarr.json"), member_key("zarr.json"));
+  return absl::StrJoin(names, "/");
 }
 
 std::string staged_key_of(const StoredEntry& entry) {

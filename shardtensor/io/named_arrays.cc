@@ -4,10 +4,10 @@
 #include <absl/strings/str_join.h>
 
 #include <algorithm>
-#include <bit>
 #include <set>
 
 #include "shardtensor/io/errors.h"
+#include "shardtensor/io/formats/texts.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -16,23 +16,9 @@ constexpr size_t kMaxMemberKeyBytes = 255;
 constexpr int kMaxAttributeListDepth = 32;
 
 // XML forbids U+FFFE and U+FFFF, so those count as invalid too.
-bool is_writable_utf8(std::string_view text) {
-  constexpr std::array<uint32_t, 5> kLeastCode = {0, 0, 0x80, 0x800, 0x10000};
-  for (size_t at = 0; at < text.size();) {
-    const auto first = static_cast<uint8_t>(text[at++]);
-    const int length = std::countl_one(first);
-    if (length == 0) continue;
-    if (length == 1 || length > 4) return false;
-    uint32_t code = first & (0x7FU >> length);
-    for (int more = 1; more < length; ++more, ++at) {
-      if (at == text.size() || (text[at] & 0xC0) != 0x80) return false;
-      code = code << 6 | (text[at] & 0x3F);
-    }
-    if (code < kLeastCode[length] || code > 0x10FFFF || (code >= 0xD800 && code <= 0xDFFF) ||
-        code == 0xFFFE || code == 0xFFFF)
-      return false;
-  }
-  return true;
+bool is_writable_utf8(const std::string& text) {
+  return is_valid_utf8(text) && text.find("\uFFFE") == std::string::npos &&
+         text.find("\uFFFF") == std::string::npos;
 }
 
 void check_attribute_value(const std::string& name, const AttributeValue& value, int depth) {

@@ -13,7 +13,6 @@
 #include "shardtensor/io/formats/zarr_metadata.h"
 #include "shardtensor/io/staging.h"
 #include "shardtensor/io/store.h"
-#include "shardtensor/io/zarr_datasets.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -111,7 +110,8 @@ void check_arrays_replaceable_by(const std::string& path, Format format, bool is
     const std::optional<ConsolidatedGroup> group = parse_consolidated(text.value_or(""));
     const bool is_lone =
         group && (group->members.size() == 1 ||
-                  (!is_save && only_data_variable(*open_stored(path)) == kLoneArrayKey));
+                  (!is_save && names_of_data_arrays(entries_of(*open_stored(path))) ==
+                                   std::vector<std::string>{kLoneArrayKey}));
     if ((is_save || is_lone) && is_group_written_by(path, kWrittenBySave)) return;
     // A group that only wraps a lone array of ours counts as that array.
     const std::optional<std::string> lone =

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 
+#include "shardtensor/io/data/attributes.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/recognition.h"
 #include "shardtensor/io/formats/texts.h"
@@ -83,10 +85,6 @@ StoredEntry describe_member(const StoreNode& group, const std::string& name,
   return entry;
 }
 
-bool is_dimension_coordinate(const StoredEntry& entry) {
-  return entry.dimension_names == std::vector{entry.name.substr(entry.name.rfind('/') + 1)};
-}
-
 void list_below(const StoreNode& group, const std::string& prefix, int depth,
                 std::vector<StoredEntry>& entries) {
   for (const std::string& name : group.members()) {
@@ -146,7 +144,7 @@ bool cannot_be_tensor(std::string_view problem) {
   // Only the start is compared, since the rest may quote the file.
   constexpr std::string_view kStarts[] = {"holds elements that no dtype matches",
                                           "holds texts",
-                                          "holds over",
+                                          "has more than",
                                           "holds a compound type",
                                           "is a named type",
                                           "is a nested tensor"};
@@ -196,17 +194,35 @@ std::unique_ptr<StoreNode> only_array(std::unique_ptr<StoreNode> stored) {
   return open_below(*stored, name_of_only_array(entries_of(*stored)));
 }
 
+bool is_dimension_coordinate(const StoredEntry& entry) {
+  return entry.dimension_names == std::vector{entry.name.substr(entry.name.rfind('/') + 1)};
+}
+
+std::vector<std::string> names_of_data_arrays(const std::vector<StoredEntry>& entries) {
+  std::set<std::string> coordinates;
+  for (const StoredEntry& entry : entries) {
+    const std::string listed = attribute_text(entry.attributes, "coordinates");
+    coordinates.merge(std::set<std::string>(absl::StrSplit(listed, ' ', absl::SkipEmpty())));
+  }
+  std::vector<std::string> names;
+  for (const StoredEntry& entry : entries) {
+    if ((entry.is_array || !entry.problem.empty()) && !entry.is_text &&
+        !is_dimension_coordinate(entry) && !coordinates.contains(entry.name))
+      names.push_back(entry.name);
+  }
+  return names;
+}
+
 std::string name_of_only_array(const std::vector<StoredEntry>& entries) {
   std::vector<std::string> names;
-  std::vector<std::string> of_data;
   for (const StoredEntry& entry : entries) {
-    if (!entry.is_array && entry.problem.empty()) continue;
-    names.push_back(entry.name);
-    if (!entry.is_text && !is_dimension_coordinate(entry)) of_data.push_back(entry.name);
+    if (entry.is_array || !entry.problem.empty()) names.push_back(entry.name);
   }
-  if (names.size() != 1 && of_data.size() != 1)
+  if (names.size() == 1) return names[0];
+  const std::vector<std::string> of_data = names_of_data_arrays(entries);
+  if (of_data.size() != 1)
     fail_io("is a group, whose arrays are %s; name one as the member", quoted_list(names));
-  return names.size() == 1 ? names[0] : of_data[0];
+  return of_data[0];
 }
 
 }  // namespace shardtensor::internal

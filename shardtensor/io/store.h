@@ -73,8 +73,13 @@ StoredEntry entry_of_member(const StoreNode& group, const std::string& name);
 /// Describes `stored` and everything below it. A member that cannot be opened has a `problem`.
 std::vector<StoredEntry> entries_of(const StoreNode& stored);
 
-/// Returns `stored` if it is an array, or else the only array below it, not counting texts and the
-/// coordinates of dimensions. It throws if there is not exactly one.
+/// Returns whether an array lies along one dimension that has its name. xarray takes such an array
+/// for a coordinate without being told.
+bool is_dimension_coordinate(const StoredEntry& entry);
+/// Returns the names of the arrays among the entries of a group, but for texts and coordinates.
+std::vector<std::string> names_of_data_arrays(const std::vector<StoredEntry>& entries);
+/// Returns `stored` if it is an array, or else the only array below it, not counting texts and
+/// coordinates. It throws if there is not exactly one.
 std::unique_ptr<StoreNode> only_array(std::unique_ptr<StoreNode> stored);
 
 /// Returns the name of that array among the entries of a group.

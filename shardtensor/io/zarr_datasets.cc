@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <set>
 
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/cf_encoding.h"
@@ -13,11 +12,6 @@
 
 namespace shardtensor::internal {
 namespace {
-
-// xarray takes such an array for a coordinate without being told.
-bool is_index_coordinate(const StoredEntry& entry) {
-  return entry.dimension_names.size() == 1 && entry.dimension_names[0] == entry.name;
-}
 
 bool has_dimensions_of(const StoredEntry& array, const StoredEntry& coordinate) {
   return std::ranges::all_of(coordinate.dimension_names, [&](const std::string& name) {
@@ -68,7 +62,7 @@ void check_coordinate(const StoredEntry& coordinate, std::span<const StoredEntry
         "dimensions of both",
         in_quotes(coordinate.name), quoted_list(coordinate.dimension_names));
   }
-  if (!is_index_coordinate(coordinate) && coordinate.name.find(' ') != std::string::npos) {
+  if (!is_dimension_coordinate(coordinate) && coordinate.name.find(' ') != std::string::npos) {
     fail_argument(
         "cannot have a space in the coordinate %s, since it is not named after its dimension; "
         "rename it",
@@ -82,7 +76,7 @@ std::string attributes_with_coordinates(StoredEntry entry, Attributes attributes
   std::vector<std::string> names;
   if (attributes.contains("coordinates")) names.push_back(attributes.at("coordinates").text());
   for (const StoredEntry& coordinate : coordinates) {
-    if (!is_index_coordinate(coordinate) && has_dimensions_of(entry, coordinate))
+    if (!is_dimension_coordinate(coordinate) && has_dimensions_of(entry, coordinate))
       names.push_back(coordinate.name);
   }
   if (!names.empty()) attributes["coordinates"] = absl::StrJoin(names, " ");
@@ -131,19 +125,6 @@ std::string stored_member_name(const std::string& path, const std::string& membe
                  std::filesystem::exists(std::filesystem::path(path) / key / "zarr.json", ignored)
              ? key
              : member;
-}
-
-std::optional<std::string> only_data_variable(const StoreNode& stored) {
-  if (stored.entry().is_array || !stored.entry().format.starts_with("Zarr")) return std::nullopt;
-  std::set<std::string> names;
-  std::vector<std::string> coordinates;
-  for (const StoredEntry& entry : entries_of(stored)) {
-    if ((entry.is_array || !entry.problem.empty()) && !is_index_coordinate(entry))
-      names.insert(entry.name);
-    std::ranges::move(listed_coordinates(entry.attributes), std::back_inserter(coordinates));
-  }
-  for (const std::string& name : coordinates) names.erase(name);
-  return names.size() == 1 ? std::optional(*names.begin()) : std::nullopt;
 }
 
 }  // namespace shardtensor::internal

@@ -3,7 +3,6 @@
 // A *data set* is a Zarr group that follows xarray's rules: every dimension has a name and one
 // length, and some arrays are the coordinates of the others.
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,8 +22,5 @@ std::vector<StoredEntry> dataset_entries(const std::vector<NamedArray>& arrays,
 /// Returns the key under which the Zarr group at `path` has an array that was saved as `member`, or
 /// else `member` itself.
 std::string stored_member_name(const std::string& path, const std::string& member);
-
-/// If `stored` is a Zarr group with just one array that is not a coordinate, returns its name.
-std::optional<std::string> only_data_variable(const StoreNode& stored);
 
 }  // namespace shardtensor::internal

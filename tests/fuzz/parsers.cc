@@ -11,9 +11,9 @@
 #include "shardtensor/io/data/stl.h"
 #include "shardtensor/io/formats/cf_encoding.h"
 #include "shardtensor/io/formats/decoded_store.h"
+#include "shardtensor/io/formats/flat_group.h"
 #include "shardtensor/io/formats/json.h"
 #include "shardtensor/io/formats/recognition.h"
-#include "shardtensor/io/formats/safetensors_store.h"
 #include "shardtensor/io/formats/texts.h"
 #include "shardtensor/io/formats/zarr_consolidated.h"
 #include "shardtensor/io/formats/zarr_metadata.h"
@@ -122,7 +122,7 @@ void fuzz_safetensors(const std::string& input) {
     if (entry.is_array) read_corner(*open_below(*root, entry.name));
     if (entry.is_array || !entry.problem.empty()) ++tensors;
   }
-  if (tensors != dynamic_cast<const SafetensorsRoot&>(*root).tensor_names().size()) std::abort();
+  if (tensors != dynamic_cast<const FlatGroup&>(*root).arrays().names.size()) std::abort();
 }
 
 void fuzz_netcdf(const std::string& input) {

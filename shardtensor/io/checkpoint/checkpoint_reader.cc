@@ -195,7 +195,9 @@ const Shape& CheckpointReader::shape(const std::string& name) const {
   return open_->entry(name).shape;
 }
 DType CheckpointReader::dtype(const std::string& name) const { return open_->entry(name).dtype; }
-Cuts CheckpointReader::cuts(const std::string& name) const { return open_->entry(name).cuts; }
+Cuts CheckpointReader::cuts(const std::string& name) const {
+  return lengths_of(open_->entry(name).cuts);
+}
 
 ShardTensor CheckpointReader::tensor(const std::string& name, const DeviceMesh& mesh,
                                      std::vector<Placement> placements, const Cuts& cuts) const {

@@ -74,7 +74,8 @@ std::unique_ptr<CheckpointWrite> begin_write(
   BackgroundSave::publish_earlier(world, path);
   auto write = std::make_unique<CheckpointWrite>(operation, world, path);
   for (const auto& [name, tensor] : tensors)
-    write->manifest[name] = {tensor.shape(), tensor.dtype(), tensor.spec().cuts().lengths(), 0};
+    write->manifest[name] = {tensor.shape(), tensor.dtype(),
+                             runs_of(tensor.spec().cuts().lengths()), 0};
   for (const auto& [name, value] : scalars) write->manifest[name] = {{}, value.dtype(), {}, 0};
   write->ranks.agree([&] { make_checkpoint_writers(*write, state_prefixes); });
   std::string contents = path;

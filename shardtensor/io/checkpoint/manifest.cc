@@ -31,6 +31,26 @@ std::string array_key(const std::string& name) {
   return key;
 }
 
+CutsInRuns runs_of(const std::vector<std::vector<int64_t>>& lengths) {
+  CutsInRuns cuts(lengths.size());
+  for (size_t dim = 0; dim < cuts.size(); ++dim) {
+    for (const int64_t length : lengths[dim]) {
+      if (cuts[dim].empty() || cuts[dim].back().length != length) cuts[dim].push_back({length, 0});
+      ++cuts[dim].back().count;
+    }
+  }
+  return cuts;
+}
+
+std::vector<std::vector<int64_t>> lengths_of(const CutsInRuns& cuts) {
+  std::vector<std::vector<int64_t>> lengths(cuts.size());
+  for (size_t dim = 0; dim < cuts.size(); ++dim) {
+    for (const RunOfShards& run : cuts[dim])
+      lengths[dim].insert(lengths[dim].end(), run.count, run.length);
+  }
+  return lengths;
+}
+
 bool has_packed_tensors(const Manifest& manifest) {
   return std::ranges::any_of(manifest,
                              [](const auto& entry) { return entry.second.offset.has_value(); });

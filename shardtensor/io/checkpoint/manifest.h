@@ -18,11 +18,22 @@ inline constexpr const char* kManifestAttribute = "shardtensor_checkpoint";
 /// file too, as an array of bytes whose checksum is that of its header.
 inline constexpr const char* kPackedFile = "small_tensors.safetensors";
 
+/// So many shards in a row have one length.
+struct RunOfShards {
+  int64_t length;
+  int64_t count;
+};
+/// These are the saved shards along each dimension. With an entry for each shard, a checkpoint of
+/// many tensors on many ranks would outgrow its manifest.
+using CutsInRuns = std::vector<std::vector<RunOfShards>>;
+
+CutsInRuns runs_of(const std::vector<std::vector<int64_t>>& lengths);
+std::vector<std::vector<int64_t>> lengths_of(const CutsInRuns& cuts);
+
 struct ManifestEntry {
   Shape shape;
   DType dtype;
-  /// These are the lengths of the saved shards along each dimension.
-  std::vector<std::vector<int64_t>> cuts;
+  CutsInRuns cuts;
   /// This is the CRC-32C of the array's zarr.json, or 0 for a packed tensor.
   uint32_t checksum;
   /// This is the sum of `digest_of_chunk` over the array's chunks, or the CRC-32C of a packed

@@ -51,8 +51,6 @@ class PackedTensor final : public StoreNode {
   uint64_t digest_;
 };
 
-// A Zarr array comes before a packed tensor of its name, since a copy that `convert` has made has
-// the same manifest, but only arrays.
 class GroupWithPackedTensors final : public StoreNode {
  public:
   GroupWithPackedTensors(const FileTree& files, const std::string& key,
@@ -73,9 +71,8 @@ class GroupWithPackedTensors final : public StoreNode {
   }
 
   std::unique_ptr<StoreNode> open(const std::string& name) const override {
-    std::unique_ptr<StoreNode> array = arrays_->open(name);
     const auto found = packed_.find(name);
-    if (array != nullptr || found == packed_.end()) return array;
+    if (found == packed_.end()) return arrays_->open(name);
     if (file_ == nullptr) fail_without_packed_file();
     return open_packed_tensor(file_, found->second);
   }

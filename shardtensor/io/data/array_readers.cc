@@ -4,9 +4,11 @@
 #include <set>
 
 #include "shardtensor/base/util/file.h"
+#include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/io/data/attributes.h"
 #include "shardtensor/io/data/reader_state.h"
 #include "shardtensor/io/data/row_major_copy.h"
+#include "shardtensor/io/data/sample_block_cache.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/decoded_store.h"
 
@@ -86,7 +88,8 @@ class ArraySource final : public SampleSource {
 
   void close() override {
     const std::lock_guard lock(mutex_);
-    groups_.clear();
+    groups_ = LruList<OpenGroup>(kMaxOpenGroups);
+    blocks_.clear();
     kept_arrays_.clear();
     verified_.clear();
   }
@@ -94,6 +97,12 @@ class ArraySource final : public SampleSource {
  private:
   // A key is the index of a file, and the name of an array in that file.
   using ArrayKey = std::pair<int64_t, std::string>;
+  struct OpenGroup {
+    int64_t file;
+    Field group;
+  };
+
+  static constexpr size_t kMaxOpenGroups = 64;
 
   int64_t file_of(int64_t index) const {
     return std::ranges::upper_bound(starts_, index) - starts_.begin() - 1;
@@ -110,7 +119,17 @@ class ArraySource final : public SampleSource {
     if (const Shape& shape = stored->entry().shape; shape.empty() || shape[*dim] != length)
       fail_io("has a field %s of shape %s, in a stack of %d samples; leave it out of the fields",
               in_quotes(name), to_string(shape), length);
+    if (const Shape& chunks = stored->entry().chunks; !chunks.empty() && chunks[*dim] > 1)
+      found = through_block_cache(found, *dim, {file, name});
     return sample_of_stack(found, *dim, index - starts_[file]);
+  }
+
+  Field through_block_cache(const Field& stack, int dim, const ArrayKey& key) const {
+    const int64_t block_bytes = SampleBlockCache::kMaxBytes / std::ssize(options_.fields);
+    const std::string text = joined_key(std::to_string(key.first), key.second);
+    return with_read(stack, [=, this](const Box& box, const Region& to) {
+      blocks_.read(*stack, text, dim, block_bytes, box, to);
+    });
   }
 
   // The arrays of a stack in an archive stay open, since a compressed one would otherwise be
@@ -130,7 +149,8 @@ class ArraySource final : public SampleSource {
   // Makes the first read of `array` compare its checksum. The comparison follows the read and
   // continues from it, so it costs nothing more if the whole array was read.
   Field verified_once(const Field& array, const ArrayKey& key) const {
-    return with_read_callback(array, [this, array, key] {
+    return with_read(array, [this, array, key](const Box& box, const Region& to) {
+      array->read(box, to);
       std::unique_lock lock(mutex_);
       if (verified_.contains(key)) return;
       lock.unlock();
@@ -166,7 +186,8 @@ class ArraySource final : public SampleSource {
     const size_t named = candidates.size();
     std::ranges::copy(group.members(), std::back_inserter(candidates));
     if (!options_.index_key.empty()) candidates = {options_.index_key};
-    if (dimension_) check_units_of_coordinate(group);
+    for (size_t index = 0; dimension_ && index < named; ++index)
+      check_units_of_time(group, options_.fields[index]);
     std::set<std::string> dimensions;
     for (size_t index = 0; index < candidates.size(); ++index) {
       // A member that is no field may be anything.
@@ -188,29 +209,29 @@ class ArraySource final : public SampleSource {
   }
 
   // Times stay numbers, and files often count them from their own first day.
-  void check_units_of_coordinate(const StoreNode& group) {
-    if (std::ranges::count(options_.fields, *dimension_) == 0) return;
-    const Field coordinate = array_in(group, *dimension_);
-    if (coordinate == nullptr) return;
-    const std::string units = attribute_text(coordinate->entry().attributes, "units");
-    if (!coordinate_units_) coordinate_units_ = units;
-    if (units != *coordinate_units_)
+  void check_units_of_time(const StoreNode& group, const std::string& name) {
+    if (paths_.size() == 1) return;
+    const Field field = array_in(group, name);
+    if (field == nullptr) return;
+    const std::string units = attribute_text(field->entry().attributes, "units");
+    const std::string& first = first_units_.try_emplace(name, units).first->second;
+    if (units != first && (name == dimension_ || first.find(" since ") != std::string::npos))
       fail_io(
           "has %s in %s, and the first file in %s; leave it out of the fields, or write all files "
           "with the same units",
-          in_quotes(*dimension_), in_quotes(units), in_quotes(*coordinate_units_));
+          in_quotes(name), in_quotes(units), in_quotes(first));
   }
 
   Field group_at(int64_t index) const {
-    constexpr size_t kMaxOpen = 64;
+    const auto is_wanted = [&](const OpenGroup& open) { return open.file == index; };
     std::unique_lock lock(mutex_);
-    if (groups_.contains(index)) return groups_.at(index);
+    if (const OpenGroup* open = groups_.find(is_wanted)) return open->group;
     lock.unlock();
     Field group = decoded_unless(raw_, open_stored(paths_[index]));
     if (group->entry().is_array)
       fail_io("is a bare array; put it in a group, or read it with load");
     lock.lock();
-    if (groups_.size() < kMaxOpen) groups_[index] = group;
+    if (groups_.find(is_wanted) == nullptr) groups_.add({index, group});
     return group;
   }
 
@@ -246,14 +267,15 @@ class ArraySource final : public SampleSource {
   data::FieldOptions options_;
   bool raw_;
   std::optional<std::string> dimension_;
-  std::optional<std::string> coordinate_units_;
+  std::map<std::string, std::string> first_units_;
   bool is_stack_ = false;
   std::vector<std::string> paths_;
   // These are the index of each file's first sample, and then the number of samples.
   std::vector<int64_t> starts_ = {0};
   std::vector<std::string> left_out_;
   mutable std::mutex mutex_;
-  mutable std::map<int64_t, Field> groups_;
+  mutable LruList<OpenGroup> groups_{kMaxOpenGroups};
+  mutable SampleBlockCache blocks_;
   mutable std::map<ArrayKey, Field> kept_arrays_;
   mutable std::set<ArrayKey> verified_;
 };

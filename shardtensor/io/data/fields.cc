@@ -92,14 +92,9 @@ Field rows_of(const Field& field, const std::shared_ptr<const std::vector<int64_
   });
 }
 
-Field with_read_callback(const Field& field, std::function<void()> after) {
+Field with_read(const Field& field, std::function<void(const Box&, const Region&)> read) {
   const StoredEntry& entry = field->entry();
-  return std::make_shared<ComputedField>(
-      entry.shape, entry.dtype, entry.chunks,
-      [field, after = std::move(after)](const Box& box, const Region& to) {
-        field->read(box, to);
-        after();
-      });
+  return std::make_shared<ComputedField>(entry.shape, entry.dtype, entry.chunks, std::move(read));
 }
 
 Tensor read_whole(const StoreNode& field) {

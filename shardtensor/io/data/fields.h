@@ -46,8 +46,8 @@ Field rows_of(const Field& field, const RowWindow& window);
 /// Returns the listed rows of `field`. The list has to be in ascending order.
 Field rows_of(const Field& field, const std::shared_ptr<const std::vector<int64_t>>& rows);
 
-/// Returns a field that reads as `field` does, and calls `after` following each read.
-Field with_read_callback(const Field& field, std::function<void()> after);
+/// Returns a field with the shape, dtype and chunks of `field`, whose reads call `read`.
+Field with_read(const Field& field, std::function<void(const Box&, const Region&)> read);
 
 Tensor read_whole(const StoreNode& field);
 

@@ -9,6 +9,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "shardtensor/io/checkpoint/manifest.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/json.h"
 
@@ -46,9 +47,7 @@ std::optional<double> number_in(const Json& value) {
 }
 
 Json fill_attribute(const Scalar& fill, DType dtype) {
-  if (dtype == DType::kBool) return fill.to<bool>("");
-  if (dtype == DType::kUInt64) return fill.to<uint64_t>("");
-  if (!is_inexact(dtype)) return fill.to<int64_t>("");
+  if (!is_inexact(dtype)) return json_of_number(fill, dtype);
   const auto value = fill.to<std::complex<double>>("");
   if (!is_complex(dtype)) return base64_of(value.real());
   return Json::array({base64_of(value.real()), base64_of(value.imag())});
@@ -174,6 +173,12 @@ CfEncoding cf_encoding_of(const StoreNode& array) {
 }
 
 std::string attributes_for_zarr3(const StoredEntry& array) {
+  if (!array.is_array) {
+    // The copy of a checkpoint is a plain group, since it would fail the manifest's checksums.
+    Json attributes = Json::parse(array.attributes);
+    attributes.erase(kManifestAttribute);
+    return text_of(attributes);
+  }
   Json attributes = cf_attributes_of(array);
   // Zarr v3 has a field of its own for the names of dimensions.
   if (array.format.starts_with("Zarr v2") &&
@@ -181,6 +186,13 @@ std::string attributes_for_zarr3(const StoredEntry& array) {
     attributes.erase(kDimensionNames);
   const std::optional<double> fill = number_in(json_member(attributes, kFillValue));
   if (fill && is_inexact(array.dtype)) attributes[kFillValue] = fill_attribute(*fill, array.dtype);
+  // xarray fails on a _FillValue that is not one number, but takes anything as a missing_value.
+  if (!fill && attributes.contains(kFillValue) && !attributes[kFillValue].is_boolean() &&
+      !(is_complex(array.dtype) && attributes[kFillValue].is_array())) {
+    if (!attributes[kFillValue].is_null())
+      attributes.emplace(kMissingValue, Json(attributes[kFillValue]));
+    attributes.erase(kFillValue);
+  }
   // A NaN in missing_value marks nothing, but as a text it would change how xarray reads the other
   // values.
   if (json_member(attributes, kMissingValue).is_array())

@@ -18,5 +18,11 @@ std::span<std::byte> decompress(ByteCodec codec, std::span<const std::byte> pack
 std::vector<std::byte> packed_chunk(std::span<const std::byte> bytes, int zstd_level);
 
 uint32_t crc32c(std::span<const std::byte> bytes);
+/// Returns HDF5's form of the checksum, which Zarr uses too.
+uint32_t fletcher32(std::span<const std::byte> bytes);
+
+/// The shuffle filter stores the first bytes of all elements, then their second bytes, and so on.
+/// This puts elements of `item` bytes together again in `to`, and returns the bytes filled.
+size_t undo_shuffle(std::span<const std::byte> from, std::span<std::byte> to, size_t item);
 
 }  // namespace shardtensor::internal

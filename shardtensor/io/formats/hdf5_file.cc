@@ -121,6 +121,13 @@ std::filesystem::path Hdf5File::find_linked(const std::string& name) const {
   const std::filesystem::path& boundary = boundary_.empty() ? folder : boundary_;
   std::error_code error;
   std::filesystem::path target = std::filesystem::canonical(folder / name, error);
+  // HDF5 looks here next. h5py records a source's path from the working folder, and an absolute
+  // path goes stale when the files are moved.
+  if (error) {
+    const std::filesystem::path given = name;
+    target =
+        std::filesystem::canonical(given.is_absolute() ? folder / given.filename() : given, error);
+  }
   if (error) target = (folder / name).lexically_normal();
   if (std::mismatch(boundary.begin(), boundary.end(), target.begin(), target.end()).first !=
       boundary.end())

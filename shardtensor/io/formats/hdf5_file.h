@@ -34,7 +34,8 @@ class Hdf5File {
 
   /// This keeps what takes long to work out, since a reader opens its arrays for every sample.
   struct Cache {
-    std::optional<std::shared_ptr<const Netcdf4Index>> netcdf_index;
+    std::optional<bool> is_netcdf;
+    std::shared_ptr<const Netcdf4Index> scanned;
     std::map<std::string, std::shared_ptr<const VirtualLayout>> virtual_layouts;
   };
   Cache& cache() { return cache_; }

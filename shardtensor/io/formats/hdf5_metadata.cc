@@ -83,7 +83,7 @@ Json hdf5_attribute_value(hid_t attribute) {
   const bool is_bool = kind == H5T_ENUM && hdf5_elements_of(type).dtype == DType::kBool;
   for (Json& value : flat) {
     if (is_bool) value = value != 0;
-    if (kind == H5T_FLOAT) value = json_of_attribute_number(value.get<double>());
+    if (kind == H5T_FLOAT) value = json_of_real(value.get<double>());
   }
   const Shape shape = hdf5_shape_in(space);
   for (int dim = shape.size() - 1; dim >= 0; --dim) {
@@ -145,6 +145,8 @@ NpyHeader hdf5_elements_of(hid_t type) {
     return hdf5_elements_of(Hdf5Handle(H5Tget_super(type)));
   } else if (kind == H5T_INTEGER && H5Tget_precision(type) == 8 * size) {
     code = order + (H5Tget_sign(type) == H5T_SGN_NONE ? "u" : "i") + std::to_string(size);
+  } else if (kind == H5T_BITFIELD && H5Tget_precision(type) == 8 * size) {
+    code = order + "u" + std::to_string(size);
   } else if (kind == H5T_FLOAT &&
              (is_one_of({H5T_IEEE_F32LE_g, H5T_IEEE_F32BE_g, H5T_IEEE_F64LE_g, H5T_IEEE_F64BE_g}) ||
               (size == 2 && is_ieee_half(type)))) {

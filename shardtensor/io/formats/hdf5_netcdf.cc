@@ -48,23 +48,6 @@ bool is_plain_hard_link(const Hdf5Link& link) {
   return link.type == H5L_TYPE_HARD && link.name.find('/') == std::string::npos;
 }
 
-bool is_netcdf4_file(Hdf5File& file) {
-  for (const char* mark : {"_NCProperties", "_nc3_strict"}) {
-    if (hdf5_checked(H5Aexists(file.root(), mark)) > 0) return true;
-  }
-  // Before release 4.4.1, libnetcdf left no mark. But it has always kept the order of its links,
-  // which other writers seldom do.
-  unsigned order = 0;
-  hdf5_checked(H5Pget_link_creation_order(Hdf5Handle(H5Gget_create_plist(file.root())), &order));
-  return order != 0 && std::ranges::any_of(hdf5_links_of(file.root()), [&](const Hdf5Link& link) {
-           try {
-             return is_plain_hard_link(link) && is_dimension_scale(file.open_object(link.name));
-           } catch (const Error&) {
-             return false;
-           }
-         });
-}
-
 class Netcdf4Scan {
  public:
   explicit Netcdf4Scan(Hdf5File& file) : file_(file) { add_group("", file.root(), 0); }
@@ -83,6 +66,7 @@ class Netcdf4Scan {
       groups[dataset.group][netcdf4_name_of(dataset.link)] = &variable;
     }
     for (const auto& [path, variables] : groups) find_joined_dimensions(variables);
+    index_.has_dimensions = !dimensions_.empty();
     return std::move(index_);
   }
 
@@ -104,7 +88,8 @@ class Netcdf4Scan {
     bool is_char = false;
     // These are the addresses of the dimensions' scales.
     std::vector<uint64_t> scales = {};
-    // A scale can have no scales. One of several dimensions lists their numbers instead.
+    // Recent writers list the dimensions' numbers too. A scale of several dimensions has only
+    // those.
     Json dimension_ids = {};
   };
 
@@ -133,7 +118,10 @@ class Netcdf4Scan {
                        .shape = hdf5_shape_in(space),
                        .is_char = H5Tget_class(type) == H5T_STRING && H5Tget_size(type) == 1};
     if (dataset.shape.empty() || !is_dimension_scale(object)) {
-      dataset.scales = dimension_scales_of(object, dataset.shape.size());
+      dataset.dimension_ids = hdf5_attribute_of(object, "_Netcdf4Coordinates");
+      // The list of scales is in the file's heap, on which HDF5 can crash if it is damaged.
+      if (!dataset.dimension_ids.is_array())
+        dataset.scales = dimension_scales_of(object, dataset.shape.size());
       datasets_.push_back(std::move(dataset));
       return;
     }
@@ -161,6 +149,9 @@ class Netcdf4Scan {
       if (id.is_number_integer() && scales_by_id_.contains(id.get<int64_t>()))
         dataset.scales.push_back(scales_by_id_.at(id.get<int64_t>()));
     }
+    if (std::ssize(dataset.scales) != dataset.shape.size() && dataset.dimension_ids.is_array())
+      dataset.scales = dimension_scales_of(
+          file_.open_object(joined_key(dataset.group, dataset.link)), dataset.shape.size());
     const auto is_known = [&](uint64_t scale) { return dimensions_.contains(scale); };
     if (std::ssize(dataset.scales) != dataset.shape.size() ||
         !std::ranges::all_of(dataset.scales, is_known))
@@ -180,15 +171,39 @@ class Netcdf4Scan {
   Netcdf4Index index_;
 };
 
+std::shared_ptr<const Netcdf4Index> scan_once(Hdf5File& file) {
+  if (file.cache().scanned == nullptr) {
+    auto index = std::make_shared<const Netcdf4Index>(Netcdf4Scan(file).index());
+    file.cache().scanned = std::move(index);
+  }
+  return file.cache().scanned;
+}
+
+bool is_netcdf4_file(Hdf5File& file) {
+  for (const char* mark : {"_NCProperties", "_nc3_strict"}) {
+    if (hdf5_checked(H5Aexists(file.root(), mark)) > 0) return true;
+  }
+  // Before release 4.4.1, libnetcdf left no mark. But it has always kept the order of its links,
+  // which other writers seldom do.
+  unsigned order = 0;
+  hdf5_checked(H5Pget_link_creation_order(Hdf5Handle(H5Gget_create_plist(file.root())), &order));
+  return order != 0 && scan_once(file)->has_dimensions;
+}
+
 }  // namespace
 
 std::shared_ptr<const Netcdf4Index> netcdf4_index_of(Hdf5File& file) {
-  if (!file.cache().netcdf_index) {
-    std::shared_ptr<const Netcdf4Index> index;
-    if (is_netcdf4_file(file)) index = std::make_shared<Netcdf4Index>(Netcdf4Scan(file).index());
-    file.cache().netcdf_index = std::move(index);
-  }
-  return *file.cache().netcdf_index;
+  if (!file.cache().is_netcdf) file.cache().is_netcdf = is_netcdf4_file(file);
+  return file.cache().is_netcdf == true ? scan_once(file) : nullptr;
+}
+
+std::vector<std::string> names_of_scales(const Hdf5Location& place, hid_t dataset) {
+  if (hdf5_checked(H5Aexists(dataset, "DIMENSION_LIST")) == 0 && !is_dimension_scale(dataset))
+    return {};
+  const std::shared_ptr<const Netcdf4Index> index = scan_once(*place.file);
+  const auto found = index->variables.find(place.path);
+  return found != index->variables.end() ? found->second.dimension_names
+                                         : std::vector<std::string>();
 }
 
 std::string netcdf4_name_of(const std::string& link) {

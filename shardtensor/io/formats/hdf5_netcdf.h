@@ -19,10 +19,15 @@ struct Netcdf4Index {
   std::map<std::string, NetcdfVariable> variables;
   /// These are the named types, and the dimensions that have no coordinate variable.
   std::set<std::string> hidden;
+  bool has_dimensions = false;
 };
 
 /// Returns the index of a file, or null if it is plain HDF5. The caller holds an `Hdf5Lock`.
 std::shared_ptr<const Netcdf4Index> netcdf4_index_of(Hdf5File& file);
+
+/// Returns the names of the scales that a dataset of a plain HDF5 file has, if it has one for each
+/// dimension. `dataset` is the open object at `place`.
+std::vector<std::string> names_of_scales(const Hdf5Location& place, hid_t dataset);
 
 /// Returns the name that NetCDF gives to a link.
 std::string netcdf4_name_of(const std::string& link);

@@ -44,7 +44,10 @@ class Hdf5Array final : public StoreNode {
     entry_.format = object_.format();
     entry_.attributes = text_of(object_.attributes());
     const NetcdfVariable* variable = object_.variable();
-    if (variable == nullptr) return;
+    if (variable == nullptr) {
+      entry_.dimension_names = names_of_scales(object_.location, object_.handle);
+      return;
+    }
     entry_.dimension_names = variable->dimension_names;
     if (variable->shape == entry_.shape) return;
     entry_.shape = variable->shape;
@@ -127,7 +130,7 @@ class Hdf5Group final : public StoreNode {
                      : NetcdfVariable{.shape = hdf5_shape_in(hdf5_space_of(member->handle))};
       attributes = member->attributes();
     }
-    return texts_of_variable(variable, member->format(), std::move(attributes),
+    return texts_of_variable(variable, member->format(), attributes,
                              read_hdf5_texts(member->location, variable));
   }
 

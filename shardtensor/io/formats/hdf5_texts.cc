@@ -10,6 +10,7 @@
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/formats/hdf5_dataset.h"
 #include "shardtensor/io/formats/hdf5_metadata.h"
+#include "shardtensor/io/formats/texts.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -51,7 +52,7 @@ std::vector<std::string> read_hdf5_strings(hid_t dataset, hid_t type, const Shap
   std::vector<const char*> strings(stored.numel());
   if (!strings.empty() &&
       H5Dread(dataset, type, H5S_ALL, H5S_ALL, transfer, static_cast<void*>(strings.data())) < 0)
-    arena.is_past_limit() ? fail_size_of_stored_texts() : fail_hdf5();
+    arena.is_past_limit() ? fail_too_much_text() : fail_hdf5();
   std::vector<std::string> texts(shape.numel());
   const Shape strides = compact_strides(shape);
   Shape index = Shape::filled(stored.size(), 0);

@@ -5,10 +5,20 @@
 #include "shardtensor/io/formats/json.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "shardtensor/io/errors.h"
 
 namespace shardtensor::internal {
+namespace {
+
+// Returns whether `text` starts with an escaped surrogate whose second digit is among `digits`.
+bool starts_with_surrogate(std::string_view text, std::string_view digits) {
+  return text.size() >= 6 && (text.starts_with("\\ud") || text.starts_with("\\uD")) &&
+         digits.find(text[3]) != std::string_view::npos;
+}
+
+}  // namespace
 
 Json parse_object(std::string_view text, const std::string& name) {
   // The depth is limited because the JSON library recurses when it copies, compares and prints.
@@ -16,7 +26,16 @@ Json parse_object(std::string_view text, const std::string& name) {
   std::string strict;
   int depth = 0;
   bool is_in_text = false;
+  bool follows_first_half = false;
   while (!text.empty()) {
+    // Python writes a byte that is not UTF-8 as the second half of a surrogate pair, with no first.
+    if (is_in_text && starts_with_surrogate(text, "cdefCDEF") && !follows_first_half) {
+      strict += "\\ufffd";
+      text.remove_prefix(6);
+      continue;
+    }
+    if (text[0] == '\\' || text[0] == '"')
+      follows_first_half = starts_with_surrogate(text, "89abAB");
     size_t length = is_in_text && text[0] == '\\' ? 2 : 1;
     for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
       if (!is_in_text && text.starts_with(word)) length = word.size();
@@ -71,6 +90,18 @@ DType dtype_named(const std::string& name) {
     fail_io("holds elements that no dtype matches (%s); save booleans, or numbers of up to 64 bits",
             in_quotes(name));
   }
+}
+
+Json json_of_real(double value) {
+  if (std::isfinite(value)) return value;
+  return std::isnan(value) ? "NaN" : value < 0 ? "-Infinity" : "Infinity";
+}
+
+Json json_of_number(const Scalar& number, DType dtype) {
+  if (dtype == DType::kBool) return number.to<bool>("");
+  if (dtype == DType::kUInt64) return number.to<uint64_t>("");
+  if (!is_inexact(dtype)) return number.to<int64_t>("");
+  return json_of_real(number.to<double>(""));
 }
 
 std::string text_of(const Json& value, int indent) {

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "shardtensor/base/dtype.h"
+#include "shardtensor/base/scalar.h"
 #include "shardtensor/base/shape.h"
 
 namespace shardtensor::internal {
@@ -23,6 +24,11 @@ std::string name_of(const Json& extension);
 Shape extents_in(const char* field, const Json& list);
 DType dtype_named(const std::string& name);
 [[noreturn]] void fail_field(const char* field, const Json& value, const char* wanted);
+
+/// Returns a number as JSON. NaN and the infinities become strings.
+Json json_of_real(double value);
+/// Returns a number that is not complex as JSON, converted to `dtype`.
+Json json_of_number(const Scalar& number, DType dtype);
 
 /// Formats a value as JSON. Bytes that are not UTF-8 are replaced.
 std::string text_of(const Json& value, int indent = -1);

@@ -111,7 +111,6 @@ Manifest parse_manifest(const std::string&) { fail_without_zarr(); }
 std::string format_consolidated(const ConsolidatedGroup&) { fail_without_zarr(); }
 std::optional<ConsolidatedGroup> parse_consolidated(const std::string&) { fail_without_zarr(); }
 std::string format_attributes(const Attributes&) { fail_without_zarr(); }
-std::vector<std::string> listed_coordinates(const std::string&) { fail_without_zarr(); }
 LengthsByDimension dimension_lengths_in(const std::string&) { fail_without_zarr(); }
 #endif
 

@@ -9,28 +9,10 @@
 #include <set>
 
 #include "shardtensor/io/errors.h"
+#include "shardtensor/io/formats/texts.h"
 
 namespace shardtensor::internal {
 namespace {
-
-constexpr int64_t kMaxStoredTexts = 1 << 20;
-
-bool is_well_formed_utf8(const std::string& text) {
-  const auto is_ascii = [](char byte) { return static_cast<unsigned char>(byte) < 0x80; };
-  // The JSON library checks the encoding as it prints.
-  return std::ranges::all_of(text, is_ascii) ||
-         text_of(text) == Json(text).dump(-1, ' ', false, Json::error_handler_t::ignore);
-}
-
-std::string utf8_of_latin1(const std::string& text) {
-  std::string result;
-  for (const char byte : text) {
-    const auto code = static_cast<unsigned char>(byte);
-    if (code >= 0x80) result.push_back(static_cast<char>(0xc0 | code >> 6));
-    result.push_back(code >= 0x80 ? static_cast<char>(code & 0xbf) : byte);
-  }
-  return result;
-}
 
 Shape shape_of_joined_texts(const NetcdfVariable& variable) {
   return std::vector(variable.shape.begin(),
@@ -54,32 +36,16 @@ void find_joined_dimensions(const std::map<std::string, NetcdfVariable*>& variab
   }
 }
 
-Json json_of_attribute_number(double value) {
-  if (std::isfinite(value)) return value;
-  return value > 0 ? "Infinity" : value < 0 ? "-Infinity" : "NaN";
-}
-
 void check_size_of_stored_texts(const NetcdfVariable& variable, int64_t bytes_each) {
   const Shape texts = shape_of_joined_texts(variable);
   for (const Shape& shape : {variable.shape, texts}) check_shape("cannot be loaded", shape);
-  if (texts.numel() > kMaxStoredTexts ||
+  if (texts.numel() > kMaxTextCount ||
       variable.shape.numel() > kMaxTextBytes / std::max<int64_t>(bytes_each, 1))
-    fail_size_of_stored_texts();
-}
-
-void fail_size_of_stored_texts() {
-  fail_io("holds over %d texts or %d bytes of text, which are the limits; store it as numbers",
-          kMaxStoredTexts, kMaxTextBytes);
+    fail_too_much_text();
 }
 
 TextArray texts_of_variable(const NetcdfVariable& variable, const std::string& format,
-                            Json attributes, std::vector<std::string> texts) {
-  for (std::string& text : texts) {
-    if (!is_well_formed_utf8(text)) text = utf8_of_latin1(text);
-  }
-  // These two describe the stored bytes, and xarray fails if it finds them on decoded texts.
-  attributes.erase("_Encoding");
-  attributes.erase("_FillValue");
+                            const Json& attributes, std::vector<std::string> texts) {
   StoredEntry entry = {.name = "",
                        .is_array = true,
                        .format = format,

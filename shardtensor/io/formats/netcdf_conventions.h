@@ -31,17 +31,13 @@ struct NetcdfVariable {
 /// counts characters if it has no coordinate variable, and is only ever the last one of chars.
 void find_joined_dimensions(const std::map<std::string, NetcdfVariable*>& variables);
 
-/// Returns a number as JSON. NaN and the infinities become strings.
-Json json_of_attribute_number(double value);
-
 /// Throws if a variable has too many texts to read, or if its elements of `bytes_each` exceed
 /// `kMaxTextBytes`.
 void check_size_of_stored_texts(const NetcdfVariable& variable, int64_t bytes_each);
-[[noreturn]] void fail_size_of_stored_texts();
 
-/// Describes the texts of `variable`, and makes them UTF-8. Bytes that are not are read as Latin-1.
+/// Describes the texts of `variable`.
 TextArray texts_of_variable(const NetcdfVariable& variable, const std::string& format,
-                            Json attributes, std::vector<std::string> texts);
+                            const Json& attributes, std::vector<std::string> texts);
 
 /// Cuts all the characters of a char variable into its texts.
 std::vector<std::string> joined_characters(const NetcdfVariable& variable,

@@ -10,6 +10,7 @@
 
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/io/errors.h"
+#include "shardtensor/io/formats/flat_group.h"
 #include "shardtensor/io/formats/netcdf_conventions.h"
 #include "shardtensor/io/formats/netcdf_header.h"
 #include "shardtensor/io/formats/netcdf_library.h"
@@ -41,7 +42,7 @@ Json json_of_netcdf_numbers(const Region& stored) {
   Json list = Json::array();
   if (is_inexact(stored.dtype)) {
     for (const double value : widened_netcdf_numbers<double>(stored))
-      list.push_back(json_of_attribute_number(value));
+      list.push_back(json_of_real(value));
   } else if (stored.dtype == DType::kUInt64) {
     list = widened_netcdf_numbers<uint64_t>(stored);
   } else {
@@ -179,17 +180,16 @@ class ClassicNetcdfArray final : public StoreNode {
   int id_;
 };
 
-class ClassicNetcdfGroup final : public StoreNode {
+class ClassicNetcdfVariables {
  public:
-  explicit ClassicNetcdfGroup(const std::string& path)
+  explicit ClassicNetcdfVariables(const std::string& path)
       : file_(std::make_shared<const ClassicNetcdfFile>(path)) {
-    entry_.attributes = text_of(file_->attributes_of(NC_GLOBAL));
     const NetcdfLock netcdf;
     int format = 0;
     netcdf.check(netcdf->inq_format(file_->id(), &format));
-    entry_.format = format == NC_FORMAT_CLASSIC        ? "NetCDF classic"
-                    : format == NC_FORMAT_64BIT_OFFSET ? "NetCDF 64-bit offset"
-                                                       : "NetCDF CDF-5";
+    format_ = format == NC_FORMAT_CLASSIC        ? "NetCDF classic"
+              : format == NC_FORMAT_64BIT_OFFSET ? "NetCDF 64-bit offset"
+                                                 : "NetCDF CDF-5";
     int count = 0;
     netcdf.check(netcdf->inq_nvars(file_->id(), &count));
     for (int id = 0; id < count; ++id) add_variable(netcdf, id);
@@ -198,34 +198,33 @@ class ClassicNetcdfGroup final : public StoreNode {
     find_joined_dimensions(all);
   }
 
-  std::vector<std::string> members() const override {
-    std::vector<std::string> names;
-    names.reserve(variables_.size());
-    for (const auto& [name, variable] : variables_) names.push_back(name);
-    return names;
+  static FlatArrays arrays_of(const std::string& path) {
+    const auto all = std::make_shared<const ClassicNetcdfVariables>(path);
+    return {
+        .format = all->format_,
+        .attributes = text_of(all->file_->attributes_of(NC_GLOBAL)),
+        .names = names_in_map(all->variables_),
+        .open = [all](const std::string& name) { return all->open(all->variables_.at(name)); },
+        .read_texts =
+            [all](const std::string& name) { return all->read_texts(all->variables_.at(name)); }};
   }
 
-  std::unique_ptr<StoreNode> open(const std::string& name) const override {
-    const auto found = variables_.find(name);
-    if (found == variables_.end()) return nullptr;
-    if (found->second.has_too_many_dimensions)
+ private:
+  std::unique_ptr<StoreNode> open(const ClassicVariable& variable) const {
+    if (variable.has_too_many_dimensions)
       fail_io("has more than %d dimensions; reshape it", kMaxDims);
-    return std::make_unique<ClassicNetcdfArray>(file_, found->second, entry_.format);
+    return std::make_unique<ClassicNetcdfArray>(file_, variable, format_);
   }
 
-  std::optional<TextArray> read_texts(const std::string& name) const override {
-    const auto found = variables_.find(name);
-    if (found == variables_.end()) return {};
-    const ClassicVariable& variable = found->second;
+  std::optional<TextArray> read_texts(const ClassicVariable& variable) const {
     if (!variable.is_char || variable.has_too_many_dimensions) return {};
     check_size_of_stored_texts(variable, 1);
     std::string characters(variable.shape.numel(), '\0');
     file_->read_variable(variable.id, whole(variable.shape), characters.data());
-    return texts_of_variable(variable, entry_.format, file_->attributes_of(variable.id),
+    return texts_of_variable(variable, format_, file_->attributes_of(variable.id),
                              joined_characters(variable, characters));
   }
 
- private:
   void add_variable(const NetcdfLock& netcdf, int id) {
     ClassicVariable variable;
     std::array<char, NC_MAX_NAME + 1> name = {};
@@ -248,13 +247,14 @@ class ClassicNetcdfGroup final : public StoreNode {
   }
 
   std::shared_ptr<const ClassicNetcdfFile> file_;
+  std::string format_;
   std::map<std::string, ClassicVariable> variables_;
 };
 
 }  // namespace
 
 std::unique_ptr<StoreNode> open_classic_netcdf(const std::string& path) {
-  return std::make_unique<ClassicNetcdfGroup>(path);
+  return std::make_unique<FlatGroup>(ClassicNetcdfVariables::arrays_of(path));
 }
 
 }  // namespace shardtensor::internal

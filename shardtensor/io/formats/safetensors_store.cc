@@ -2,17 +2,11 @@
 
 #if SHARDTENSOR_WITH_JSON
 
-#include "shardtensor/io/formats/safetensors_store.h"
-
-#include <absl/strings/str_replace.h>
-#include <absl/strings/str_split.h>
-
-#include <algorithm>
 #include <filesystem>
-#include <functional>
 #include <mutex>
 
 #include "shardtensor/io/errors.h"
+#include "shardtensor/io/formats/flat_group.h"
 #include "shardtensor/io/formats/json.h"
 #include "shardtensor/io/formats/safetensors_dtypes.h"
 #include "shardtensor/io/formats/safetensors_header.h"
@@ -108,105 +102,6 @@ class IndexedSafetensors {
   std::map<std::string, Outcome> outcomes_;
 };
 
-struct SafetensorsMembers {
-  /// This maps each member's path to its tensor's name.
-  std::map<std::string, std::string> names;
-  std::function<std::unique_ptr<StoreNode>(const std::string& name)> open_tensor;
-};
-
-bool has_member_below(const std::map<std::string, std::string>& members, const std::string& path) {
-  const auto next = members.lower_bound(path + "/");
-  return next != members.end() && next->first.starts_with(path + "/");
-}
-
-// Returns whether `name` is a path that `open_below` can follow, through no other tensor.
-template <typename Tensors>
-bool is_plain_member_path(const std::string& name, const Tensors& tensors) {
-  constexpr int kMaxSlashes = 30;
-  if (std::ranges::count(name, '/') > kMaxSlashes || name.find('\0') != std::string::npos)
-    return false;
-  size_t end = 0;
-  for (const std::string& part : std::vector<std::string>(absl::StrSplit(name, '/'))) {
-    end += part.size();
-    if (part.empty() || part == "." || part == "..") return false;
-    if (end < name.size() && tensors.contains(name.substr(0, end))) return false;
-    ++end;
-  }
-  return true;
-}
-
-template <typename Tensors>
-std::map<std::string, std::string> member_paths_of(const Tensors& tensors) {
-  std::map<std::string, std::string> members;
-  std::vector<std::string> others;
-  for (const auto& [name, tensor] : tensors) {
-    if (is_plain_member_path(name, tensors)) {
-      members[name] = name;
-    } else {
-      others.push_back(name);
-    }
-  }
-  for (const std::string& name : others) {
-    std::string path = absl::StrReplaceAll(name, {{"%", "%25"}, {"/", "%2F"}, {{"\0", 1}, "%00"}});
-    while (path.empty() || path == "." || path == ".." || members.contains(path) ||
-           has_member_below(members, path))
-      path += '%';
-    members[path] = name;
-  }
-  return members;
-}
-
-// Only the root, whose prefix is empty, is used as a `SafetensorsRoot`.
-class SafetensorsGroup final : public SafetensorsRoot {
- public:
-  SafetensorsGroup(std::shared_ptr<const SafetensorsMembers> all, std::string prefix,
-                   std::string attributes)
-      : all_(std::move(all)), prefix_(std::move(prefix)) {
-    entry_.format = kSafetensorsFormat;
-    entry_.attributes = std::move(attributes);
-  }
-
-  std::vector<std::string> members() const override {
-    std::vector<std::string> names;
-    for (auto next = all_->names.lower_bound(prefix_);
-         next != all_->names.end() && next->first.starts_with(prefix_); ++next) {
-      const std::string rest = next->first.substr(prefix_.size());
-      std::string name = rest.substr(0, rest.find('/'));
-      if (names.empty() || names.back() != name) names.push_back(std::move(name));
-    }
-    std::ranges::sort(names);
-    return names;
-  }
-
-  std::unique_ptr<StoreNode> open(const std::string& name) const override {
-    const std::string path = prefix_ + name;
-    if (const auto found = all_->names.find(path); found != all_->names.end())
-      return open_tensor(found->second);
-    if (!has_member_below(all_->names, path)) return nullptr;
-    return std::make_unique<SafetensorsGroup>(all_, path + "/", "{}");
-  }
-
-  std::vector<std::string> tensor_names() const override {
-    std::vector<std::string> names;
-    for (const auto& [path, name] : all_->names) names.push_back(name);
-    std::ranges::sort(names);
-    return names;
-  }
-
-  std::unique_ptr<StoreNode> open_tensor(const std::string& name) const override {
-    return all_->open_tensor(name);
-  }
-
- private:
-  std::shared_ptr<const SafetensorsMembers> all_;
-  std::string prefix_;
-};
-
-std::unique_ptr<StoreNode> safetensors_root(SafetensorsMembers members, std::string attributes) {
-  return std::make_unique<SafetensorsGroup>(
-      std::make_shared<const SafetensorsMembers>(std::move(members)), "", std::move(attributes));
-}
-
 }  // namespace
 
 std::unique_ptr<StoreNode> open_safetensors(std::unique_ptr<ByteSource> bytes) {
@@ -214,8 +109,8 @@ std::unique_ptr<StoreNode> open_safetensors(std::unique_ptr<ByteSource> bytes) {
   const auto open_tensor = [file](const std::string& name) {
     return std::make_unique<SafetensorsArray>(file, file->header.tensors.at(name));
   };
-  return safetensors_root({member_paths_of(file->header.tensors), open_tensor},
-                          file->header.metadata);
+  return std::make_unique<FlatGroup>(FlatArrays{kSafetensorsFormat, file->header.metadata,
+                                                names_in_map(file->header.tensors), open_tensor});
 }
 
 std::unique_ptr<StoreNode> open_safetensors_index(const std::string& path) {
@@ -225,8 +120,8 @@ std::unique_ptr<StoreNode> open_safetensors_index(const std::string& path) {
       std::filesystem::absolute(path).parent_path(),
       parse_safetensors_index(Folder().text(path).value_or("")));
   const auto open_tensor = [files](const std::string& name) { return files->open(name); };
-  return safetensors_root({member_paths_of(files->index().paths), open_tensor},
-                          files->index().metadata);
+  return std::make_unique<FlatGroup>(FlatArrays{kSafetensorsFormat, files->index().metadata,
+                                                names_in_map(files->index().paths), open_tensor});
 }
 
 }  // namespace shardtensor::internal

@@ -20,19 +20,6 @@ const auto& utf8_converter() {
   return std::use_facet<std::codecvt<char32_t, char8_t, std::mbstate_t>>(std::locale::classic());
 }
 
-bool is_valid_utf8(const std::string& text) {
-  std::u32string wide(text.size(), 0);
-  const auto* first = reinterpret_cast<const char8_t*>(text.data());
-  const char8_t* used = first;
-  char32_t* filled = nullptr;
-  std::mbstate_t state = {};
-  utf8_converter().in(state, first, first + text.size(), used, wide.data(),
-                      wide.data() + wide.size(), filled);
-  // Some standard libraries let surrogates pass.
-  return used == first + text.size() &&
-         std::ranges::none_of(wide, [](char32_t code) { return code >= 0xd800 && code <= 0xdfff; });
-}
-
 // If `stored` is not Unicode, the result is not UTF-8.
 std::string utf8_of_utf32(std::string_view stored, bool is_byte_swapped) {
   std::u32string wide(stored.size() / sizeof(char32_t), 0);
@@ -136,6 +123,19 @@ std::vector<std::string> TextTable::texts_at(std::span<const int64_t> indices) c
   texts.reserve(indices.size());
   for (const int64_t index : indices) texts.push_back(texts_[index]);
   return texts;
+}
+
+bool is_valid_utf8(const std::string& text) {
+  std::u32string wide(text.size(), 0);
+  const auto* first = reinterpret_cast<const char8_t*>(text.data());
+  const char8_t* used = first;
+  char32_t* filled = nullptr;
+  std::mbstate_t state = {};
+  utf8_converter().in(state, first, first + text.size(), used, wide.data(),
+                      wide.data() + wide.size(), filled);
+  // Some standard libraries let surrogates pass.
+  return used == first + text.size() &&
+         std::ranges::none_of(wide, [](char32_t code) { return code >= 0xd800 && code <= 0xdfff; });
 }
 
 void fail_too_much_text() {

@@ -62,6 +62,8 @@ class TextTable {
   int64_t bytes_ = 0;
 };
 
+bool is_valid_utf8(const std::string& text);
+
 /// Throws an error for which `cannot_be_tensor` holds, unless the texts are UTF-8 and within the
 /// limits.
 void check_texts(const std::vector<std::string>& texts);

@@ -18,19 +18,6 @@
 namespace shardtensor::internal {
 namespace {
 
-// This is HDF5's form of the checksum, over big-endian words.
-uint32_t fletcher32_of_chunk(std::span<const std::byte> bytes) {
-  const auto fold = [](uint32_t sum) { return (sum & 0xffff) + (sum >> 16); };
-  uint32_t low = 0;
-  uint32_t high = 0;
-  for (size_t index = 0; index < bytes.size(); index += 2) {
-    const std::byte second = index + 1 < bytes.size() ? bytes[index + 1] : std::byte();
-    low = fold(low + (static_cast<uint32_t>(bytes[index]) << 8 | static_cast<uint32_t>(second)));
-    high = fold(high + low);
-  }
-  return high << 16 | low;
-}
-
 std::span<std::byte> filter_output(std::span<std::byte> output, size_t size) {
   if (size > output.size()) fail_expansion(output.size());
   return output.first(size);
@@ -134,7 +121,7 @@ std::span<std::byte> ZarrCodec::checked_content(std::span<std::byte> stored) con
   const uLong found = kind == Kind::kCrc32c    ? crc32c(content)
                       : kind == Kind::kCrc32   ? crc32_z(0, data, content.size())
                       : kind == Kind::kAdler32 ? adler32_z(1, data, content.size())
-                                               : fletcher32_of_chunk(content);
+                                               : fletcher32(content);
   if (found != expected) fail_codec(name, "the checksum differs");
   return content;
 }
@@ -144,12 +131,8 @@ std::span<std::byte> ZarrCodec::decode(std::span<std::byte> stored,
   if (kind == Kind::kCompressor) return decompress(compressor, stored, output);
   if (kind == Kind::kPackBits) return unpack_bools(stored, output);
   if (kind != Kind::kShuffle) return undo_numeric_filter(*this, stored, output);
-  const int64_t count = whole_items_in(stored, shuffled_item_bytes);
-  const Shape shape = {count, shuffled_item_bytes};
-  output = filter_output(output, stored.size());
-  copy(compact_region(output.data(), DType::kUInt8, shape),
-       {stored.data(), DType::kUInt8, shape, {1, count}});
-  return output;
+  whole_items_in(stored, shuffled_item_bytes);
+  return output.first(undo_shuffle(stored, output, shuffled_item_bytes));
 }
 
 }  // namespace shardtensor::internal

@@ -15,16 +15,8 @@
 namespace shardtensor::internal {
 namespace {
 
-Json json_of_real(double value) {
-  if (std::isfinite(value)) return value;
-  return std::isnan(value) ? "NaN" : value < 0 ? "-Infinity" : "Infinity";
-}
-
 Json json_of_fill(const Scalar& fill, DType dtype) {
-  if (dtype == DType::kBool) return fill.to<bool>("");
-  if (dtype == DType::kUInt64) return fill.to<uint64_t>("");
-  if (!is_inexact(dtype)) return fill.to<int64_t>("");
-  if (!is_complex(dtype)) return json_of_real(fill.to<double>(""));
+  if (!is_complex(dtype)) return json_of_number(fill, dtype);
   const auto value = fill.to<std::complex<double>>("");
   return Json::array({json_of_real(value.real()), json_of_real(value.imag())});
 }

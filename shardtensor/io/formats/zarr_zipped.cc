@@ -4,8 +4,10 @@
 
 #if SHARDTENSOR_WITH_NPZ
 
+#include <algorithm>
 #include <set>
 
+#include "shardtensor/io/errors.h"
 #include "shardtensor/io/file_tree.h"
 #include "shardtensor/io/formats/zip_archive.h"
 
@@ -44,14 +46,28 @@ class ZippedFiles final : public FileTree {
   std::shared_ptr<const ZipArchive> archive_;
 };
 
+// Returns the outermost folders that have Zarr's metadata. zarr-python puts only a store's content
+// in an archive, but `zip -r` puts the folders on the way to it there too.
+std::set<std::string> outermost_zarr_folders(const ZipArchive& archive) {
+  std::map<int64_t, std::set<std::string>> by_depth;
+  for (const auto& [key, index] : archive.files()) {
+    const size_t start = key.rfind('/') + 1;
+    const std::string name = key.substr(start);
+    if (name == "zarr.json" || name == ".zarray" || name == ".zgroup" || name == ".zmetadata")
+      by_depth[std::ranges::count(key, '/')].insert(key.substr(0, start > 0 ? start - 1 : 0));
+  }
+  return by_depth.empty() ? std::set<std::string>() : by_depth.begin()->second;
+}
+
 }  // namespace
 
 std::unique_ptr<StoreNode> open_zipped_zarr(const std::shared_ptr<const ZipArchive>& archive) {
-  const auto files = std::make_shared<const ZippedFiles>(archive);
-  // `zip -r` puts the store's own folder in the archive, and zarr-python only its content.
-  const std::vector<std::string> names = files->names_in("");
-  const std::string root = names.size() == 1 && files->has_folder(names[0]) ? names[0] : "";
-  return open_zarr(files, root);
+  const std::set<std::string> roots = outermost_zarr_folders(*archive);
+  if (roots.empty()) return nullptr;
+  if (roots.size() > 1)
+    fail_io("holds the Zarr stores %s; unpack it, and name one",
+            quoted_list({roots.begin(), roots.end()}));
+  return open_zarr(std::make_shared<const ZippedFiles>(archive), *roots.begin());
 }
 
 }  // namespace shardtensor::internal

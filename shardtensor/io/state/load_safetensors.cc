@@ -6,7 +6,7 @@
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/io/collective_io.h"
 #include "shardtensor/io/errors.h"
-#include "shardtensor/io/formats/safetensors_store.h"
+#include "shardtensor/io/formats/flat_group.h"
 #include "shardtensor/io/safetensors.h"
 #include "shardtensor/io/state/stored_state.h"
 #include "shardtensor/ops/elementwise.h"
@@ -150,12 +150,11 @@ UnmatchedNames load_stored_state(
   ranks.agree([&] {
     refresh_path(path);
     const std::unique_ptr<StoreNode> stored = open_stored(path);
-    const auto* root = dynamic_cast<const SafetensorsRoot*>(stored.get());
-    if (root == nullptr)
+    const auto* root = dynamic_cast<const FlatGroup*>(stored.get());
+    if (root == nullptr || root->entry().format != "safetensors")
       fail_io("is %s, and not safetensors; read it with load, or with a CheckpointReader",
               in_quotes(stored->entry().format));
-    const std::vector<std::string> names = root->tensor_names();
-    const std::set<std::string> in_file(names.begin(), names.end());
+    const std::set<std::string>& in_file = root->arrays().names;
     const StoredState state = state_for(in_file);
     unmatched = unmatched_names(state, in_file);
     if (options.strict && !(unmatched.missing.empty() && unmatched.unexpected.empty()))
@@ -167,7 +166,7 @@ UnmatchedNames load_stored_state(
       const std::string& name = entry.first;
       if (!in_file.contains(name)) continue;
       with_tensor_subject(name, [&] {
-        tensors.push_back({name, root->open_tensor(name), entry.second});
+        tensors.push_back({name, root->arrays().open(name), entry.second});
         const StoredEntry& found = tensors.back().array->entry();
         check_stored_tensor_fits(found, entry.second, options.convert_dtypes);
         absl::StrAppendFormat(&plan, "\n%s: %s %s as %s", name, to_string(found.dtype),

@@ -6,10 +6,10 @@
 #include <zip.h>
 #include <zlib.h>
 
-#include <fstream>
 #include <random>
 
 #include "shardtensor/io/formats/inflated_bytes.h"
+#include "tests/shardtensor/io/parts.h"
 #include "tests/shardtensor/io/samples.h"
 
 namespace shardtensor::test {
@@ -23,13 +23,6 @@ void put_zipped_files(const std::string& path, const std::map<std::string, std::
                              ZIP_CM_DEFLATE, 1);
   }
   REQUIRE(zip_close(archive) == 0);
-}
-
-int64_t bytes_read_by_process() {
-  std::string name;
-  int64_t bytes = 0;
-  std::ifstream("/proc/self/io") >> name >> bytes;
-  return bytes;
 }
 
 TEST_CASE("a sample of a compressed .npz stack costs no more in a longer stack, in any order") {
@@ -120,6 +113,30 @@ TEST_CASE("a long deflate stream reads the same at any offset, through its tempo
     CHECK((found == block_at(number)));
   }
   CHECK(bytes->checksum_term(0, 1) == 0);
+}
+
+TEST_CASE("every key of a .npz file is a member, even one that is no path") {
+  const Scratch scratch(World::alone());
+  save_npy(scratch / "x.npy", arange({3}));
+  const std::string x = scratch.get("x.npy");
+  put_zipped_files(scratch / "a.npz", {{"loss.npy", x}, {"loss/val.npy", x}, {"/a//b.npy", x}});
+  std::vector<std::string> names;
+  for (const StoredEntry& entry : inspect(scratch / "a.npz")) {
+    if (entry.is_array) names.push_back(entry.name);
+  }
+  CHECK(names == std::vector<std::string>{"%2Fa%2F%2Fb", "loss", "loss%2Fval"});
+}
+
+TEST_CASE("a zipped Zarr store is found below other folders, and with any text in its attributes") {
+  if (skips_without(OptionalPart::kZarr)) return;
+  const Scratch scratch(World::alone());
+  // Python writes the first for the byte 0xB0, and the second is a whole pair.
+  const std::string group = R"({"zarr_format": 3, "node_type": "group",
+                                "attributes": {"a": "\udcb0C\ud83d\ude00\\udcb0"}})";
+  put_zipped_files(scratch / "a.zip", {{"README", "."}, {"data/s.zarr/zarr.json", group}});
+  CHECK(inspect(scratch / "a.zip").at(0).attributes == "{\"a\":\"\uFFFDC😀\\\\udcb0\"}");
+  put_zipped_files(scratch / "a.zip", {{"a/zarr.json", group}, {"b/zarr.json", group}});
+  EXPECT_ERROR(inspect(scratch / "a.zip"), "\"a\", \"b\"", "name one");
 }
 
 TEST_CASE("a zip archive is told by its content") {

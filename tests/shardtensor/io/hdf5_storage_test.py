@@ -28,6 +28,14 @@ class Hdf5StorageTest(hdf5_samples_tools.SamplesTest):
     def test_a_reader_takes_samples_from_the_sources_of_a_virtual_dataset(self):
         self.check_stack("data/stack.h5", [np.arange(14), np.arange(40, 54)])
 
+    def test_scales_name_dimensions_and_odd_members_do_not_stop_convert(self):
+        self.assertIn("dimensions: time", self.listing("odd.h5")["u"][0])
+        output = self.succeed(COMMAND, "convert", self.samples / "odd.h5", "o.zarr")
+        self.assertIn('left out "wide", which has more than 16 dimensions', output)
+        script = "import xarray; print(*sorted(xarray.open_zarr('o.zarr', consolidated=False)))"
+        names = self.succeed(hdf5_samples_tools.PYTHON, "-I", "-c", script)
+        self.assertEqual(names.split(), ["%7Aarr.json", "bits", "u", "worded"])
+
     def test_a_damaged_chunk_is_an_error(self):
         for name in ("lzf", "blosc", "zstd"):
             self.refuse_member("bad_chunks.h5", f"{name}_bomb", "expands beyond")

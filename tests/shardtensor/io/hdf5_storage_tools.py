@@ -19,6 +19,7 @@ COMPRESSORS = {
     "blosc": hdf5plugin.Blosc(cname="lz4"),
     "blosc_zstd": hdf5plugin.Blosc(cname="zstd", shuffle=hdf5plugin.Blosc.BITSHUFFLE),
     "zstd": hdf5plugin.Zstd(),
+    "bzip2": hdf5plugin.BZip2(),
 }
 listed = []
 
@@ -99,6 +100,7 @@ def write_sound_links():
         file["group"] = h5py.ExternalLink("sub/b.h5", "/g")
         file["chain"] = h5py.ExternalLink("sub/b.h5", "up")
         file["absolute"] = h5py.ExternalLink(os.path.abspath("data/a.h5"), "x")
+        file["moved"] = h5py.ExternalLink("/former/folder/a.h5", "x")
         file["symbolic"] = h5py.ExternalLink("inside.h5", "x")
         add_virtual(file, "stacked", (3, 6, 40), (0, a), (2, b))
         add_virtual(file, "side_by_side", (6, 80), (s[:, :40], a), (s[:, 40:], source(".", "own")))
@@ -155,7 +157,23 @@ def write_bad_links():
         file["left"] = file["right"] = h5py.ExternalLink("round.h5", "/")
 
 
+def write_odd_members():
+    with h5py.File("odd.h5", "w") as file:
+        file["time"] = np.arange(6.0)
+        file["time"].make_scale()
+        file["u"] = VALUES[:, 0]
+        file["u"].dims[0].attach_scale(file["time"])
+        space = h5py.h5s.create_simple((2,))
+        bits = h5py.h5d.create(file.id, b"bits", h5py.h5t.STD_B8LE, space)
+        bits.write(h5py.h5s.ALL, h5py.h5s.ALL, np.array([1, 200], "u1"), h5py.h5t.STD_B8LE)
+        expect(file)
+        file["wide"] = np.zeros([1] * 17)
+        file["worded"] = file["zarr.json"] = np.ones(2)
+        file["worded"].attrs["_FillValue"] = "-999"
+
+
 write_filters()
+write_odd_members()
 write_sources()
 write_sound_links()
 write_bad_links()

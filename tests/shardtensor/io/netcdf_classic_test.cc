@@ -1,3 +1,5 @@
+#include <absl/strings/str_replace.h>
+
 // These cases need no Python. netcdf_test.py compares many more files with xarray.
 
 #include <filesystem>
@@ -17,8 +19,7 @@ std::string netcdf_words(std::initializer_list<uint32_t> words) {
   return bytes;
 }
 
-// This file has the variables char name(t, n) and int v(t, x), with two records. The second name is
-// in Latin-1.
+// This file has the variables char name(t, n) and int v(t, x), with two records.
 std::string classic_netcdf_sample() {
   const auto name = [](std::string text) {
     const std::string length = netcdf_words({static_cast<uint32_t>(text.size())});
@@ -33,7 +34,7 @@ std::string classic_netcdf_sample() {
            netcdf_words({2, 0, 1, 0, 0, 4, 20, begin + 4});
   };
   return header(static_cast<uint32_t>(header(0).size())) + std::string("ab\0\0", 4) +
-         netcdf_words({0, 1, 2, 3, 4}) + "K\xf6ln" + netcdf_words({5, 6, 7, 8, 9});
+         netcdf_words({0, 1, 2, 3, 4}) + "Kö!" + netcdf_words({5, 6, 7, 8, 9});
 }
 
 bool skips_without_classic_netcdf() {
@@ -64,10 +65,20 @@ TEST_CASE("the characters of a classic NetCDF file are joined into UTF-8 texts")
   scratch.put("a.nc", classic_netcdf_sample());
   const std::unique_ptr<internal::StoreNode> file = internal::open_stored(scratch / "a.nc");
   const internal::TextArray names = file->read_texts("name").value();
-  CHECK(names.texts == std::vector<std::string>{"ab", "Köln"});
+  CHECK(names.texts == std::vector<std::string>{"ab", "Kö!"});
   CHECK(names.entry.shape == Shape{2});
   CHECK(names.entry.dimension_names == std::vector<std::string>{"t"});
   CHECK_FALSE(file->read_texts("v").has_value());
+  scratch.put("a.nc", absl::StrReplaceAll(classic_netcdf_sample(), {{"Kö!", "K\xf6ln"}}));
+  CHECK(inspect(scratch / "a.nc").at(1).problem.starts_with("holds texts that are not UTF-8"));
+}
+
+TEST_CASE("a variable of a classic NetCDF file may have a slash in its name") {
+  if (skips_without_classic_netcdf()) return;
+  const Scratch scratch(World::alone());
+  scratch.put("a.nc", absl::StrReplaceAll(classic_netcdf_sample(), {{"name", "a/bc"}}));
+  const StoredEntry entry = inspect(scratch / "a.nc").at(2);
+  CHECK((entry.name == "a/bc" && entry.is_text));
 }
 
 TEST_CASE("a classic NetCDF file is refused if any of it is missing") {

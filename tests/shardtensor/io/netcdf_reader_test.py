@@ -37,5 +37,6 @@ class NetcdfReaderTest(ProgramTest):
             (["run/b.nc", "time"], ["no samples"]),
             (["run", "time", "u", "v", "name"], ['"name"', "no dtype"]),
             (["years", "time", "u", "v", "time"], ["2001.nc", "since 2001", "since 2000"]),
+            (["forecasts", "time"], ['"valid"', "since 2001", "since 2000"]),
         ]:
             self.refuse(IO, "steps", *words, saying=saying)

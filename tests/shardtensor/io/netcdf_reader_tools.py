@@ -35,6 +35,7 @@ def write(path, form, times, units):
 
 os.mkdir("run")
 os.mkdir("years")
+os.mkdir("forecasts")
 found = []
 for name, (form, count) in FILES.items():
     times = np.arange(count, dtype="i4") + len(found)
@@ -48,4 +49,6 @@ for name, (form, count) in FILES.items():
             found.append({"file": name, "step": step, **values})
 for year in (2000, 2001):
     write(f"years/{year}.nc", "NETCDF4", np.zeros(1, "i4"), f"days since {year}-01-01")
+    with xr.open_dataset(f"years/{year}.nc", decode_times=False) as steps:
+        steps.assign(valid=steps.time).to_netcdf(f"forecasts/{year}.nc")
 print(json.dumps(found))

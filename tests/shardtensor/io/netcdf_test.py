@@ -46,7 +46,7 @@ class NetcdfTest(hdf5_samples_tools.SamplesTest):
     def test_texts_past_the_limit_are_not_converted(self):
         for file in ("long_texts.nc", "many_texts.nc"):
             result = self.launch(COMMAND, "convert", self.samples / file, f"{file}.zarr")
-            self.assertIn("holds over", result.stdout + result.stderr)
+            self.assertIn("beyond the limits", result.stdout + result.stderr)
 
     def test_a_file_that_lacks_its_last_element_is_refused(self):
         (self.folder / "list").write_text("cut.nc\tx\to.npy\n")

@@ -68,6 +68,7 @@ def add_netcdf4_features(file, numbers):
     file.setncattr("none", np.zeros(0))
     add(file, "y", "i4", ["y", "x"], numbers[0])
     add(file, "note", str, ["time"], np.array(["één", "", "x" * 300], object), {"kind": "text"})
+    add(file, "remark", str, ["station"], np.array(["a", "NA", "c"], object), fill_value="NA")
     kind = file.createEnumType("u1", "kind", {"land": 0, "sea": 1})
     add(file, "surface", kind, ["y", "x"], numbers[0] % 2)
     squeezed = {"compression": "zlib", "fletcher32": True, "chunksizes": (3, 2, 5)}
@@ -117,12 +118,18 @@ def write_special_cases():
     write_with_netcdf4("unmarked.nc", "NETCDF4")
     with h5py.File("unmarked.nc", "r+") as file:
         del file.attrs["_NCProperties"]
+    with netCDF4.Dataset("unmarked_groups.nc", "w") as file:
+        group = file.createGroup("inner")
+        group.createDimension("x", 3)
+        add(group, "u", "f4", ["x"], [1, 2, 3])
+    with h5py.File("unmarked_groups.nc", "r+") as file:
+        del file.attrs["_NCProperties"]
     with h5netcdf.File("long_texts.nc", "w") as file:
         file.dimensions = {"n": 17}
         file.create_variable("long", ["n"], h5py.string_dtype())[:] = ["x" * 2**20] * 17
     with h5py.File("many_texts.nc", "w") as file:
         file.create_dataset("many", (2**40,), "S4", chunks=(16,))
-    return ["stack3.nc", "stack4.nc", "no_records.nc", "unmarked.nc"]
+    return ["stack3.nc", "stack4.nc", "no_records.nc", "unmarked.nc", "unmarked_groups.nc"]
 
 
 def write_ragged():

@@ -1,5 +1,6 @@
 #include <filesystem>
 
+#include "shardtensor/io/checkpoint/manifest.h"
 #include "tests/shardtensor/io/parts.h"
 #include "tests/shardtensor/io/samples.h"
 
@@ -74,6 +75,19 @@ TEST_CASE("up to 256 small values stay arrays, in format version 1") {
   EXPECT_EQ(CheckpointReader(world, scratch / "run").scalar<uint64_t>("more"), UINT64_MAX);
 }
 
+TEST_CASE("the manifest of many tensors on many ranks is short, and keeps their cuts") {
+  if (skips_without(OptionalPart::kZarr)) return;
+  std::vector<std::vector<int64_t>> lengths = {std::vector<int64_t>(8192, 1000), {7}};
+  lengths[0].back() = 0;
+  internal::Manifest manifest;
+  for (int number = 0; number < 500; ++number)
+    manifest[std::to_string(number)] = {
+        {8191000, 7}, DType::kFloat32, internal::runs_of(lengths), 0};
+  const std::string text = internal::format_manifest(manifest);
+  CHECK(text.size() < 500 * 1000);
+  CHECK((internal::lengths_of(internal::parse_manifest(text).at("9").cuts) == lengths));
+}
+
 TEST_CASE("packed tensors are members for load and convert, and their names hide no stray file") {
   if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({2}, [](World& world) {
@@ -85,6 +99,9 @@ TEST_CASE("packed tensors are members for load and convert, and their names hide
     EXPECT_EQ(values_in(load(scratch / "run", mesh, {Shard(0)}, {"m.8"})), {8, 9, 10});
     convert(world, scratch / "run", scratch / "9.npy", {"m.9"});
     EXPECT_EQ(values_in(load(scratch / "9.npy", mesh, {Shard(0)})), {9, 10, 11});
+    convert(world, scratch / "run", scratch / "copy.zarr");
+    EXPECT_EQ(values_in(load(scratch / "copy.zarr", mesh, {Shard(0)}, {"m.7"})), {7, 8, 9});
+    EXPECT_ERROR(CheckpointReader(world, scratch / "copy.zarr"), "not a checkpoint");
     scratch.put("zarr.json", R"({"zarr_format": 3, "node_type": "group"})");
     EXPECT_EQ(values_in(load(scratch / ".", mesh, {Shard(0)}, {"run/m.8"})), {8, 9, 10});
     scratch.put("run/m.8", "notes");

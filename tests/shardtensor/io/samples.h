@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 
 #include <csignal>
+#include <fstream>
 
 #include "tests/support/scratch.h"
 #include "tests/support/training.h"
@@ -40,6 +41,14 @@ inline void put_zarr_group(const Scratch& scratch, const std::string& name,
       save(scratch / path, replicated(values, DeviceMesh(World::alone(), {1})), {chunks});
     });
   }
+}
+
+/// Returns 0 if the kernel does not count them.
+inline int64_t bytes_read_by_process() {
+  std::string name;
+  int64_t bytes = 0;
+  std::ifstream("/proc/self/io") >> name >> bytes;
+  return bytes;
 }
 
 /// Runs `fn` on every rank while no file can grow beyond `bytes`, as on a full disk.
