@@ -15,8 +15,7 @@ namespace shardtensor::internal {
 namespace {
 
 constexpr int64_t kChunkBytes = 2 << 20;
-// Larger blocks have longer runs in the file.
-constexpr int64_t kMergedNpyBytes = 32 << 20;
+constexpr int64_t kMaxKeptChunkBytes = 256 << 20;
 constexpr int kMaxZstdLevel = 22;
 
 // Returns chunks that consist of whole chunks of `source`, so that copying decodes each of those
@@ -24,11 +23,8 @@ constexpr int kMaxZstdLevel = 22;
 // The result is empty if the source has no chunks, or huge ones.
 Shape chunks_following(const StoredEntry& source, Shape (*merge)(const Shape&, int64_t, int64_t),
                        int64_t bytes) {
-  constexpr int64_t kMaxKeptChunkBytes = 256 << 20;
-  // The parts of one of Zarr's shards can be read by themselves.
-  if (source.chunks.empty() || source.format.find("sharding_indexed") != std::string::npos)
-    return {};
-  Shape chunks = source.chunks;
+  Shape chunks = source.smallest_chunks();
+  if (chunks.empty()) return {};
   for (int dim = 0; dim < chunks.size(); ++dim)
     chunks[dim] = std::clamp<int64_t>(source.shape[dim], 1, chunks[dim]);
   const int64_t each = chunks.numel() * item_size(source.dtype);
@@ -40,19 +36,39 @@ Shape chunks_following(const StoredEntry& source, Shape (*merge)(const Shape&, i
   return chunks;
 }
 
+// Returns how many elements of a box of `extents` lie together in a row-major array of `shape`.
+int64_t run_length_in(const Shape& shape, const Shape& extents) {
+  int64_t length = 1;
+  for (int dim = shape.size() - 1; dim >= 0; --dim) {
+    length *= extents[dim];
+    if (extents[dim] != shape[dim]) break;
+  }
+  return length;
+}
+
+// Each run of a block costs a system call. So blocks follow the source's chunks only if they can be
+// made wide enough for long runs.
+Shape blocks_for_npy(const StoredEntry& source) {
+  constexpr int64_t kUsualBytes = 32 << 20;
+  constexpr int64_t kLeastRunBytes = 256;
+  const int64_t item = item_size(source.dtype);
+  for (const int64_t bytes : {kUsualBytes, kMaxKeptChunkBytes}) {
+    const Shape blocks = chunks_following(source, contiguous_chunks, bytes);
+    if (!blocks.empty() && run_length_in(source.shape, blocks) * item >= kLeastRunBytes)
+      return blocks;
+  }
+  return contiguous_chunks(source.shape, item, kChunkBytes);
+}
+
 // Writes the elements of `box` into a row-major array of `shape` that starts at `start`.
 void write_box(const FileDescriptor& file, int64_t start, const Shape& shape, const Box& box,
                const Region& compact) {
-  // A run spans the last dimensions that the box covers whole, and the one before those.
-  Shape run = box.shape;
-  int outer = shape.size() - 1;
-  while (outer > 0 && box.shape[outer] == shape[outer]) --outer;
-  for (int dim = 0; dim < outer; ++dim) run[dim] = 1;
+  const int64_t run = run_length_in(shape, box.shape);
   const int64_t item = item_size(compact.dtype);
-  for (int64_t first = 0; first < box.shape.numel(); first += run.numel()) {
+  for (int64_t first = 0; first < box.shape.numel(); first += run) {
     const std::byte* data = compact.data + first * item;
     write_or_fail(file, start + item * ravel_index(whole(shape), unravel_index(box, first)),
-                  {data, data + run.numel() * item});
+                  {data, data + run * item});
   }
 }
 
@@ -88,8 +104,7 @@ ArrayWriter::ArrayWriter(Format format, std::string key, StoredEntry entry,
       fail_argument("would not open, since NumPy has no bfloat16; save float32, or Zarr");
     if (!options.chunks.empty())
       fail_argument("has no chunks, since it is a .npy file; leave them out");
-    grid_.chunks = chunks_following(entry, contiguous_chunks, kMergedNpyBytes);
-    if (grid_.chunks.empty()) grid_.chunks = contiguous_chunks(entry.shape, item, kChunkBytes);
+    grid_.chunks = blocks_for_npy(entry);
     metadata_ = encode_npy_header(entry.dtype, entry.shape);
     return;
   }

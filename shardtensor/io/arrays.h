@@ -95,6 +95,12 @@ struct StoredEntry {
   /// This is true for an array of texts. It has a shape, but cannot be a tensor, so `is_array` is
   /// false and there is a `problem`.
   bool is_text = false;
+  /// If a chunk is one of Zarr's shards, this is the shape of the chunks within it.
+  Shape inner_chunks = {};
+
+  /// Returns the shape of the parts that have to be decoded whole, which is empty if there are
+  /// none.
+  const Shape& smallest_chunks() const { return inner_chunks.empty() ? chunks : inner_chunks; }
 };
 
 /// Lists everything that a file holds, with each group before its members. It does not communicate.
@@ -103,7 +109,8 @@ std::vector<StoredEntry> inspect(const std::string& path);
 struct ConvertOptions {
   /// This names an array or a group within the source. By default the whole source is converted.
   std::string member = {};
-  /// By default the source's chunks are kept, and small ones are merged up to 2 MiB.
+  /// These apply to the arrays that have so many dimensions. Others keep the source's chunks, of
+  /// which small ones are merged up to 2 MiB.
   Shape chunks = {};
   int zstd_level = 1;
   /// This function is called as the calling rank works through the blocks.

@@ -29,8 +29,8 @@ constexpr int64_t kMaxChunksPerBlock = 4096;
 // target, and if memory allows it has enough of them to cover a chunk of the source.
 ChunkGrid blocks_for(const StoredEntry& source, const Shape& chunks) {
   const int64_t item = item_size(source.dtype);
-  const Shape unit =
-      source.chunks.empty() ? contiguous_chunks(source.shape, item, kBlockBytes) : source.chunks;
+  const Shape unit = source.chunks.empty() ? contiguous_chunks(source.shape, item, kBlockBytes)
+                                           : source.smallest_chunks();
   Shape counts = chunks;
   for (int dim = 0; dim < chunks.size(); ++dim)
     counts[dim] = ceil_div(std::min(unit[dim], source.shape[dim]), chunks[dim]);
@@ -125,12 +125,18 @@ std::vector<StoredEntry> convert(const World& world, const std::string& source,
   int64_t total = 0;
   writing.agree([&] {
     if (format == Format::kZarr) conversion->arrange_for_zarr(target);
+    const auto suits_chunks = [&](const StoredEntry& entry) {
+      return entry.is_array && entry.shape.size() == options.chunks.size();
+    };
+    // Chunks that suit no array go to all, whose writers then refuse them.
+    const bool chunks_suit_some = std::ranges::any_of(entries, suits_chunks);
     for (const StoredEntry& entry : entries) {
       if (entry.is_text)
         plan += "\n" + entry.name + text_copies.emplace_back(entry, options.zstd_level).metadata;
       if (!entry.is_array) continue;
+      const Shape asked = suits_chunks(entry) || !chunks_suit_some ? options.chunks : Shape();
       const ArrayWriter writer(format, staged_key_of(entry), entry,
-                               {.chunks = options.chunks, .zstd_level = options.zstd_level});
+                               {.chunks = asked, .zstd_level = options.zstd_level});
       for (const Shape& chunks :
            {writer.grid().chunks, entry.chunks.empty() ? writer.grid().chunks : entry.chunks}) {
         if (ChunkGrid{entry.shape, chunks}.indices_in(whole(entry.shape)).shape.numel() /

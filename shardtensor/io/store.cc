@@ -21,7 +21,12 @@ constexpr size_t kMaxEntries = 1000000;
 
 std::unique_ptr<StoreNode> open_file(const std::string& path) {
   std::unique_ptr<ByteSource> file = Folder().open(path);
-  if (file == nullptr) fail_io("does not exist; check the path");
+  if (file == nullptr) {
+    fail_io("does not exist; %s",
+            path.find('*') != std::string::npos
+                ? "a dataset reader takes a folder, and a wildcard in its option .pattern"
+                : "check the path");
+  }
   switch (recognize_format(*file)) {
     case FileFormat::kNpy:
       return open_npy(std::move(file));
@@ -58,7 +63,8 @@ std::unique_ptr<StoreNode> open_store_folder(const std::string& path) {
   }
   fail_io(
       "is a folder with no zarr.json, .zarray, .zgroup, meta.json, model.safetensors or "
-      "model.safetensors.index.json; name a Zarr array or group, or a file");
+      "model.safetensors.index.json; name a Zarr array or group, or a file, or open a folder of "
+      "files with a dataset reader");
 }
 
 // Describes a member, and sets `opened` to it if it can be opened.

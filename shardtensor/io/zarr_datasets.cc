@@ -37,14 +37,17 @@ StoredEntry partly_named_entry(const NamedArray& array, const WriteOptions& opti
 // Throws if a name that the user gave to a dimension has two lengths, or is that of a single
 // number.
 void check_given_dimensions(const std::vector<StoredEntry>& entries, LengthsByDimension lengths) {
+  std::map<std::string, std::string> first_users;
+  for (const auto& [name, length] : lengths) first_users[name] = "the group";
   for (const StoredEntry& entry : entries) {
     for (int dim = 0; const std::string& name : entry.dimension_names) {
       const int64_t length = entry.shape[dim++];
+      const std::string& first = first_users.try_emplace(name, in_quotes(entry.name)).first->second;
       if (lengths.try_emplace(name, length).first->second == length) continue;
       fail_argument(
           "cannot have the dimension %s with the length %d in %s, and with the length %d in "
-          "another array; give one of them dimensions of its own",
-          in_quotes(name), length, in_quotes(entry.name), lengths.at(name));
+          "%s; check the order of the names, or give one of them dimensions of its own",
+          in_quotes(name), length, in_quotes(entry.name), lengths.at(name), first);
     }
   }
   for (const StoredEntry& entry : entries) {
@@ -95,6 +98,12 @@ std::vector<StoredEntry> dataset_entries(const std::vector<NamedArray>& arrays,
   entries.reserve(all.size());
   for (const NamedArray& array : all)
     entries.push_back(partly_named_entry(array, options, entries.size() >= arrays.size()));
+  if (std::ranges::all_of(arrays, [&](const NamedArray& array) {
+        return array.values.ndim() < std::ssize(options.dimensions);
+      })) {
+    fail_argument("cannot have the dimensions %s, since no array has so many; give fewer",
+                  quoted_list(options.dimensions));
+  }
   check_given_dimensions(entries, lengths);
   name_dimensions_for_xarray(entries, lengths);
 

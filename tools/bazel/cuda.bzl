@@ -28,6 +28,7 @@ def _nvcc_object_impl(ctx):
     if "-Werror" in ctx.fragments.cpp.copts:
         args.add_all(["-Werror=all-warnings", "-Xcompiler=-Werror"])
     args.add_all(depset(transitive = [context.includes, context.quote_includes]), format_each = "-I%s")
+    args.add_all(context.system_includes, before_each = "-isystem")
     args.add_all(context.defines, format_each = "-D%s")
     args.add_all(ctx.attr.copts)
     ctx.actions.run(

@@ -3,6 +3,8 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 
+#include <algorithm>
+
 #include "examples/common/program.h"
 #include "examples/common/progress.h"
 #include "shardtensor/base/util/fail.h"
@@ -34,7 +36,12 @@ int convert_command(int argc, char** argv) {
       "usage: [mpirun] shardtensor convert IN OUT [OPTIONS]\nCopies from Zarr, NetCDF, HDF5, "
       "safetensors, .npy or .npz\nto OUT, which ends in .zarr or .npy.";
   std::vector<std::string> paths;
+  const auto members = std::count_if(
+      argv, argv + argc, [](std::string_view word) { return word.starts_with("--member"); });
   const auto body = [&](World& world) {
+    if (members > 1)
+      internal::fail_argument("convert: got %d of --member; give one, or none to copy all",
+                              members);
     if (paths.size() != 2)
       internal::fail_argument("convert: got %d paths; give IN and OUT", paths.size());
     std::optional<examples::Progress> progress;

@@ -15,7 +15,7 @@ constexpr std::string_view kUsage = R"(usage: shardtensor COMMAND [OPTIONS]
 
   doctor     Describe a job's hosts, and check and time its backends, under mpirun.
   plan       Show what a redistribution would move. Needs no MPI.
-  inspect    List what a Zarr, NumPy or HDF5 file holds.
+  inspect    List what a Zarr, NetCDF, HDF5, safetensors or NumPy file holds.
   convert    Copy such a file to Zarr or .npy, alone or under mpirun.
   bench      Time shardtensor beside hand-written MPI and Gloo, under mpirun.
   bench-gpu  Time the CUDA kernels and the NCCL backend.

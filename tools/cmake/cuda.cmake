@@ -36,13 +36,15 @@ string(REPLACE "," ";" archs "${SHARDTENSOR_CUDA_ARCHS}")
 list(GET archs -1 newest)
 list(TRANSFORM archs REPLACE ".+" "-gencode=arch=compute_\\0,code=sm_\\0")
 set(kernels "${PROJECT_BINARY_DIR}/kernels.o")
+set(absl_headers "$<TARGET_PROPERTY:absl::strings,INTERFACE_INCLUDE_DIRECTORIES>")
 add_custom_command(OUTPUT "${kernels}"
   COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" -c "${PROJECT_SOURCE_DIR}/${folder}/kernels.cu"
     -o "${kernels}" -MD -MF "${kernels}.d" -std=c++20 -O2 -DNDEBUG "-I${shardtensor_include}"
+    "$<$<BOOL:${absl_headers}>:-I$<JOIN:${absl_headers},;-I>>"
     --extended-lambda --expt-relaxed-constexpr --fmad=false -Xcompiler=-fPIC,-ffp-contract=off
     ${archs} -gencode=arch=compute_${newest},code=compute_${newest}
   DEPENDS ${folder}/kernels.cu DEPFILE "${kernels}.d" COMMENT "Compiling kernels.cu with nvcc"
-  VERBATIM)
+  COMMAND_EXPAND_LISTS VERBATIM)
 
 shardtensor_objects(shardtensor_cuda_calls ${folder})
 target_include_directories(shardtensor_cuda_calls SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS}

@@ -107,6 +107,8 @@ function(shardtensor_objects target)
   # NaN. With no build type, CMake would not optimise.
   target_compile_options(${target} PRIVATE -fno-fast-math -ffp-contract=off
     -fno-semantic-interposition -fopenmp-simd "$<$<CONFIG:>:-O2;-DNDEBUG>")
+  # GCC gives this warning by default, and wrongly for some vectors.
+  target_compile_options(${target} PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-Wno-free-nonheap-object>")
 endfunction()
 
 # Links `objects` into a library that exports only the public interface.

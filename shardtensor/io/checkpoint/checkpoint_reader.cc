@@ -28,8 +28,12 @@ struct OpenCheckpoint {
 
   const ManifestEntry& entry(const std::string& name) const {
     const auto found = manifest.find(name);
-    if (found == manifest.end())
-      fail_io("%s is missing; check that the checkpoint is this program's", subject(name));
+    if (found == manifest.end()) {
+      std::vector<std::string> names;
+      for (const auto& [saved, unused] : manifest) names.push_back(saved);
+      fail_io("%s is missing, among %s; check that the checkpoint is this program's", subject(name),
+              quoted_list(names));
+    }
     return found->second;
   }
 
@@ -112,9 +116,10 @@ struct OpenCheckpoint {
                         const ShardTensor& model) const {
     const StoredEntry& saved = array.entry();
     if (saved.shape != model.shape() || saved.dtype != model.dtype()) {
-      fail_io("is %s %s, and the tensor for it is %s %s; read it with tensor(), and convert that",
-              to_string(saved.dtype), to_string(saved.shape), to_string(model.dtype()),
-              to_string(model.shape()));
+      fail_io("is %s %s, and the tensor for it is %s %s; %s", to_string(saved.dtype),
+              to_string(saved.shape), to_string(model.dtype()), to_string(model.shape()),
+              saved.shape != model.shape() ? "run with the sizes that it was saved with"
+                                           : "read it with tensor(), and convert that");
     }
     return read(name, array, model.spec());
   }

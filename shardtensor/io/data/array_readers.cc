@@ -119,7 +119,8 @@ class ArraySource final : public SampleSource {
     if (const Shape& shape = stored->entry().shape; shape.empty() || shape[*dim] != length)
       fail_io("has a field %s of shape %s, in a stack of %d samples; leave it out of the fields",
               in_quotes(name), to_string(shape), length);
-    if (const Shape& chunks = stored->entry().chunks; !chunks.empty() && chunks[*dim] > 1)
+    if (const Shape& chunks = stored->entry().smallest_chunks();
+        !chunks.empty() && chunks[*dim] > 1)
       found = through_block_cache(found, *dim, {file, name});
     return sample_of_stack(found, *dim, index - starts_[file]);
   }
@@ -261,7 +262,8 @@ class ArraySource final : public SampleSource {
     if (tensor.defined()) return field_of(tensor);
     std::vector<std::string> available = group.members();
     for (const std::string& key : attribute_names(attributes)) available.push_back(key);
-    fail_io("has no field %s, but %s; give it a default", in_quotes(name), quoted_list(available));
+    fail_io("has no field %s, but %s; check the name, or give it a default", in_quotes(name),
+            quoted_list(available));
   }
 
   data::FieldOptions options_;

@@ -210,8 +210,12 @@ using namespace internal;
 
 const nn::Value& Sample::operator[](const std::string& field) const {
   const auto found = fields.find(field);
-  if (found == fields.end())
-    fail_argument("Sample: there is no field %s; see its fields", in_quotes(field));
+  if (found == fields.end()) {
+    std::vector<std::string> names;
+    for (const auto& [name, value] : fields) names.push_back(name);
+    fail_argument("Sample: there is no field %s, but %s; name one of those", in_quotes(field),
+                  quoted_list(names));
+  }
   return found->second;
 }
 

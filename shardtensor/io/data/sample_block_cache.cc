@@ -9,7 +9,7 @@ namespace {
 
 // Widens `box` along `dim` to the block that holds it. Blocks divide each chunk evenly.
 Box block_of_samples(const StoredEntry& stack, int dim, Box box, int64_t most_samples) {
-  const int64_t chunk = stack.chunks[dim];
+  const int64_t chunk = stack.smallest_chunks()[dim];
   const int64_t length = ceil_div(chunk, ceil_div(chunk, std::max<int64_t>(most_samples, 1)));
   const int64_t within = box.offset[dim] % chunk / length * length;
   box.offset[dim] = box.offset[dim] / chunk * chunk + within;
@@ -49,9 +49,13 @@ std::shared_ptr<SampleBlockCache::Block> SampleBlockCache::find_or_note(const st
     return blocks_.front();
   }
   blocks_.emplace_front(new Block{key, box, std::max(bytes, kLeastChargedBytes)});
-  for (charged_bytes_ += blocks_.front()->charged_bytes; charged_bytes_ > kMaxBytes;
-       blocks_.pop_back())
-    charged_bytes_ -= blocks_.back()->charged_bytes;
+  charged_bytes_ += blocks_.front()->charged_bytes;
+  // A block that a thread is using stays. At worst the new one, which comes last, is dropped.
+  for (auto place = blocks_.end(); charged_bytes_ > kMaxBytes;) {
+    if ((--place)->use_count() > 1) continue;
+    charged_bytes_ -= (*place)->charged_bytes;
+    place = blocks_.erase(place);
+  }
   return nullptr;
 }
 

@@ -189,8 +189,13 @@ std::string attributes_for_zarr3(const StoredEntry& array) {
   // xarray fails on a _FillValue that is not one number, but takes anything as a missing_value.
   if (!fill && attributes.contains(kFillValue) && !attributes[kFillValue].is_boolean() &&
       !(is_complex(array.dtype) && attributes[kFillValue].is_array())) {
-    if (!attributes[kFillValue].is_null())
-      attributes.emplace(kMissingValue, Json(attributes[kFillValue]));
+    Json marks = attributes[kFillValue];
+    if (const Json& own = json_member(attributes, kMissingValue);
+        marks.is_array() && !own.is_null()) {
+      for (const Json& mark : own) marks.push_back(mark);
+    }
+    if (marks.is_array() || (marks.is_string() && !attributes.contains(kMissingValue)))
+      attributes[kMissingValue] = std::move(marks);
     attributes.erase(kFillValue);
   }
   // A NaN in missing_value marks nothing, but as a text it would change how xarray reads the other

@@ -48,6 +48,15 @@ bool is_plain_hard_link(const Hdf5Link& link) {
   return link.type == H5L_TYPE_HARD && link.name.find('/') == std::string::npos;
 }
 
+// A damaged member reports its own problem when it is opened, and the others stay readable.
+void unless_damaged(absl::FunctionRef<void()> scan_member) {
+  try {
+    scan_member();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kIo) throw;
+  }
+}
+
 class Netcdf4Scan {
  public:
   explicit Netcdf4Scan(Hdf5File& file) : file_(file) { add_group("", file.root(), 0); }
@@ -96,17 +105,14 @@ class Netcdf4Scan {
   void add_group(const std::string& path, hid_t group, int depth) {
     for (const Hdf5Link& link : hdf5_links_of(group)) {
       if (!is_plain_hard_link(link) || !visited_.insert(link.value).second) continue;
-      try {
+      unless_damaged([&] {
         const std::string key = joined_key(path, link.name);
         const Hdf5Handle object = file_.open_object(key);
         const H5I_type_t kind = H5Iget_type(object);
         if (kind == H5I_DATASET) add_dataset(path, link, object);
         if (kind == H5I_GROUP && depth < kMaxDepth) add_group(key, object, depth + 1);
         if (kind == H5I_DATATYPE) index_.hidden.insert(key);
-      } catch (const Error& error) {
-        // The member reports its own problem when it is opened, and the others stay readable.
-        if (error.code() != ErrorCode::kIo) throw;
-      }
+      });
     }
   }
 
@@ -128,8 +134,11 @@ class Netcdf4Scan {
     std::array<hsize_t, kMaxDims> limits = {};
     hdf5_checked(H5Sget_simple_extent_dims(space, nullptr, limits.data()));
     dimensions_[link.value] = {.name = link.name, .is_unlimited = limits[0] == H5S_UNLIMITED};
-    if (const Json id = hdf5_attribute_of(object, "_Netcdf4Dimid"); id.is_number_integer())
-      scales_by_id_[id.get<int64_t>()] = link.value;
+    if (const Json id = hdf5_attribute_of(object, "_Netcdf4Dimid"); id.is_number_integer()) {
+      const auto [place, is_new] = scales_by_id_.emplace(id.get<int64_t>(), link.value);
+      // A number that two scales share stands for neither. No object has the address 0.
+      if (!is_new) place->second = 0;
+    }
     const Json role = hdf5_attribute_of(object, "NAME");
     if (role.is_string() && role.get<std::string>().starts_with(
                                 "This is a netCDF dimension but not a netCDF variable.")) {
@@ -149,13 +158,18 @@ class Netcdf4Scan {
       if (id.is_number_integer() && scales_by_id_.contains(id.get<int64_t>()))
         dataset.scales.push_back(scales_by_id_.at(id.get<int64_t>()));
     }
-    if (std::ssize(dataset.scales) != dataset.shape.size() && dataset.dimension_ids.is_array())
-      dataset.scales = dimension_scales_of(
-          file_.open_object(joined_key(dataset.group, dataset.link)), dataset.shape.size());
-    const auto is_known = [&](uint64_t scale) { return dimensions_.contains(scale); };
-    if (std::ssize(dataset.scales) != dataset.shape.size() ||
-        !std::ranges::all_of(dataset.scales, is_known))
-      dataset.scales.clear();
+    const auto has_all_scales = [&] {
+      return std::ssize(dataset.scales) == dataset.shape.size() &&
+             std::ranges::all_of(dataset.scales,
+                                 [&](uint64_t scale) { return dimensions_.contains(scale); });
+    };
+    if (!has_all_scales() && dataset.dimension_ids.is_array()) {
+      unless_damaged([&] {
+        dataset.scales = dimension_scales_of(
+            file_.open_object(joined_key(dataset.group, dataset.link)), dataset.shape.size());
+      });
+    }
+    if (!has_all_scales()) dataset.scales.clear();
     for (int dim = 0; dim < std::ssize(dataset.scales); ++dim) {
       int64_t& length = dimensions_.at(dataset.scales[dim]).length;
       length = std::max(length, dataset.shape[dim]);

@@ -75,9 +75,10 @@ Shape extents_in(const char* field, const Json& list) {
   const auto is_extent = [](const Json& value) {
     return value.is_number_unsigned() && value.get<uint64_t>() <= INT64_MAX;
   };
-  if (!list.is_array() || list.size() > kMaxDims ||
-      !std::all_of(list.begin(), list.end(), is_extent))
-    fail_field(field, list, "a list of at most 16 whole numbers that are not negative");
+  if (list.is_array() && list.size() > kMaxDims)
+    fail_io("has more than %d dimensions; reshape it", kMaxDims);
+  if (!list.is_array() || !std::all_of(list.begin(), list.end(), is_extent))
+    fail_field(field, list, "a list of whole numbers that are not negative");
   const Shape shape = list.get<std::vector<int64_t>>();
   check_shape("is absurdly large", shape, item_size(DType::kComplex128));
   return shape;

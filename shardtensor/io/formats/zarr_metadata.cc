@@ -328,6 +328,11 @@ ZarrMetadata parse_zarr3(const std::string& text) {
         zarr3_elements(json_member(root, "data_type"), json_member(root, "fill_value"), entry);
     entry.dtype = elements.fill.dtype();
     metadata.coding = coding_in(json_member(root, "codecs"), entry.chunks, elements, entry.format);
+    if (const ChunkCoding& coding = metadata.coding; coding.inner != nullptr) {
+      entry.inner_chunks = coding.inner_shape;
+      for (int dim = 0; dim < entry.shape.size(); ++dim)
+        entry.inner_chunks[coding.order[dim]] = coding.inner_shape[dim];
+    }
     if (elements.texts == nullptr) entry.fill_value = elements.fill;
     entry.dimension_names = dimension_names_in(json_member(root, "dimension_names"), entry.shape);
     if (entry.dtype == DType::kFloat32 &&

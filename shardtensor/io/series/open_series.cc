@@ -124,6 +124,12 @@ std::string OpenSeries::describe_step(const std::vector<NamedArray>& fields) con
   if (!options.origin.empty()) lines.push_back("the origin " + exact_numbers_text(options.origin));
   if (!options.spacing.empty())
     lines.push_back("the spacing " + exact_numbers_text(options.spacing));
+  // The times of all steps share these, so other ones would give later steps the wrong dates.
+  for (const char* name : {"units", "calendar"}) {
+    if (const auto found = options.time_attributes.find(name);
+        found != options.time_attributes.end())
+      lines.push_back(absl::StrFormat("times of the %s %s", name, in_quotes(found->second.text())));
+  }
   return absl::StrJoin(lines, "\n");
 }
 

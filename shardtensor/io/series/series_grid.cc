@@ -30,10 +30,10 @@ void check_series_options(const SeriesOptions& options, const DeviceMesh& mesh) 
   check_written_attributes(options.time_attributes);
   check_named_arrays(options.coordinates, mesh);
   if (!std::ranges::all_of(options.origin, [](double x) { return std::isfinite(x); }) ||
-      !std::ranges::all_of(options.spacing, [](double h) { return std::isfinite(h) && h > 0; })) {
+      !std::ranges::all_of(options.spacing, [](double h) { return std::isfinite(h) && h != 0; })) {
     fail_argument(
         "cannot have the origin [%s] with the spacing [%s]; give finite numbers, and spacings "
-        "above 0",
+        "other than 0",
         absl::StrJoin(options.origin, ", "), absl::StrJoin(options.spacing, ", "));
   }
   if (!options.positions.empty() && has_grid_geometry(options))

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "shardtensor/collectives/metadata.h"
 #include "shardtensor/io/errors.h"
 #include "shardtensor/io/named_arrays.h"
 #include "shardtensor/io/series/series_store.h"
@@ -16,12 +17,17 @@ namespace {
 
 constexpr const char* kVtkDescriptionKey = "fields.txt";
 
+void remove_vtk_step_files(const std::string& folder) {
+  for (const std::string& name : Folder(folder).names_in("")) {
+    if (VtkStep::is_step_file(name) || name == kVtkDescriptionKey)
+      std::filesystem::remove(joined_key(folder, name));
+  }
+}
+
 // The step's folder stays if the user has put other files there.
 void remove_vtk_step(const std::string& folder) {
   if (!Folder().has_folder(folder)) return;
-  for (const std::string& name : Folder(folder).names_in("")) {
-    if (VtkStep::is_step_file(name)) std::filesystem::remove(joined_key(folder, name));
-  }
+  remove_vtk_step_files(folder);
   std::error_code ignored;
   std::filesystem::remove(folder, ignored);
 }
@@ -38,6 +44,8 @@ class VtkSeriesStore final : public SeriesStore {
     if (!target.options.coordinates.empty())
       fail_argument(
           "cannot have coordinates, since its grid is uniform; give an origin and a spacing");
+    if (std::ranges::any_of(target.options.spacing, [](double spacing) { return spacing < 0; }))
+      fail_argument("cannot have a negative spacing; flip the fields along that dimension");
   }
 
   void check_path() const override {
@@ -87,7 +95,21 @@ class VtkSeriesStore final : public SeriesStore {
 
   void commit(std::span<const double> times, const std::string& step_description) override {
     const int64_t step = std::ssize(times) - 1;
-    if (step == 0) return commit_first_step(times, step_description);
+    if (step == 0) move_first_step_in(step_description);
+    list_last_step(times);
+    if (step > 0) return;
+    // If this fails, the next step finds files in its way, and fails in turn.
+    error_from([&] {
+      remove_vtk_step(joined_key(folder_, kStagedKey));
+      remove_steps_from(1);
+    });
+  }
+
+ private:
+  std::string description_path() const { return joined_key(folder_, kVtkDescriptionKey); }
+
+  void list_last_step(std::span<const double> times) const {
+    const int64_t step = std::ssize(times) - 1;
     if (!collection_.has_slot(static_cast<int64_t>(std::filesystem::file_size(target_.path)), step))
       return replace_series_file(target_, target_.path, collection_.format(times));
     const FileDescriptor file = Folder().open_to_write(target_.path);
@@ -95,9 +117,6 @@ class VtkSeriesStore final : public SeriesStore {
     write_or_fail(file, collection_.offset_of(step), std::as_bytes(std::span(slot)));
     sync_or_fail(file);
   }
-
- private:
-  std::string description_path() const { return joined_key(folder_, kVtkDescriptionKey); }
 
   void list_only(std::span<const double> times) const {
     // A step that failed before its commit has not changed the collection. Leaving that alone needs
@@ -113,23 +132,22 @@ class VtkSeriesStore final : public SeriesStore {
     for (const std::string& step : numbered_paths_from(folder_, first)) remove_vtk_step(step);
   }
 
-  // The collection lists no step while the files move, so it never shows a mix of two series.
-  void commit_first_step(std::span<const double> times, const std::string& description) const {
+  // The collection lists no step while the files move, so it never shows a mix of two series. All
+  // that needs space on the disk comes before that.
+  void move_first_step_in(const std::string& description) const {
     const std::string staged = joined_key(folder_, kStagedKey);
     const std::string first = joined_key(folder_, VtkCollection::step_name(0));
-    list_only({});
-    remove_vtk_step(first);
-    std::filesystem::create_directory(first);
     refresh_path(joined_key(staged, VtkStep::summary_name(target_.options)));
+    replace_series_file(target_, joined_key(staged, kVtkDescriptionKey), description);
+    std::filesystem::create_directory(first);
+    list_only({});
+    remove_vtk_step_files(first);
     for (const std::string& name : Folder(staged).names_in("")) {
       if (VtkStep::is_step_file(name))
         std::filesystem::rename(joined_key(staged, name), joined_key(first, name));
     }
-    Folder(first).sync();
-    replace_series_file(target_, description_path(), description);
-    list_only(times);
-    remove_vtk_step(staged);
-    remove_steps_from(1);
+    std::filesystem::rename(joined_key(staged, kVtkDescriptionKey), description_path());
+    for (const std::string& folder : {first, folder_}) Folder(folder).sync();
   }
 
   // The series may be of the other kind, which is an error only once a step is added to it.

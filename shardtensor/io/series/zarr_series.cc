@@ -28,6 +28,10 @@ namespace {
 constexpr int64_t kTimesPerChunk = 1024;
 constexpr int64_t kMaxSeriesSteps = 1 << 24;
 
+[[noreturn]] void fail_given_time() {
+  fail_argument("names the time itself, so no array or dimension can be \"time\"; leave it out");
+}
+
 ShardTensor evenly_spaced_coordinate(const DeviceMesh& mesh, int64_t count, double origin,
                                      double spacing, double shift) {
   std::vector<double> values(count);
@@ -249,6 +253,7 @@ class ZarrSeriesStore final : public SeriesStore {
 
   void plan_new_series(std::vector<NamedArray> fields) {
     const SeriesOptions& given = target_.options;
+    if (std::ranges::count(given.dimensions, kSeriesTime) != 0) fail_given_time();
     WriteOptions options = {
         given.chunks, given.zstd_level, given.dimensions, {}, given.coordinates};
     if (has_grid_geometry(given)) add_grid_to_dataset(target_, fields, options.coordinates);
@@ -262,8 +267,7 @@ class ZarrSeriesStore final : public SeriesStore {
     for (size_t index = 0; index < entries.size(); ++index) {
       StoredEntry entry = entries[index];
       if (entry.name == kSeriesTime || std::ranges::count(entry.dimension_names, kSeriesTime) != 0)
-        fail_argument(
-            "names the time itself, so no array or dimension can be \"time\"; leave it out");
+        fail_given_time();
       const auto writer =
           std::make_shared<ArrayWriter>(Format::kZarr, joined_key(kStagedKey, entry.name), entry,
                                         WriteOptions{entry.chunks, given.zstd_level});

@@ -159,8 +159,8 @@ UnmatchedNames load_stored_state(
     unmatched = unmatched_names(state, in_file);
     if (options.strict && !(unmatched.missing.empty() && unmatched.unexpected.empty()))
       fail_argument(
-          "does not have the state's names: missing are %s, and unexpected are %s; to load the "
-          "rest, pass {.strict = false}",
+          "does not have the state's names: missing are %s, and unexpected are %s; rename the "
+          "entries of its state_dict(), or to load only the rest, pass {.strict = false}",
           counted_names(unmatched.missing), counted_names(unmatched.unexpected));
     for (const auto& entry : state) {
       const std::string& name = entry.first;

@@ -1,5 +1,6 @@
 """Compares what is read from NetCDF files with what xarray reads."""
 
+import json
 import os
 import select
 import shutil
@@ -38,6 +39,15 @@ class NetcdfTest(hdf5_samples_tools.SamplesTest):
             paths += [self.samples / f"{name}.nc", f"{name}.zarr"]
             self.succeed(COMMAND, "convert", *paths[-2:], ranks=ranks)
         self.succeed(hdf5_samples_tools.PYTHON, "-I", self.script, *paths)
+
+    def test_chunks_apply_to_the_variables_that_have_so_many_dimensions(self):
+        words = [COMMAND, "convert", self.samples / "classic.nc", "o.zarr"]
+        self.refuse(*words, "--chunks=1x1x1x1", saying=["chunks [1, 1, 1, 1]"])
+        self.refuse(*words, "--member=i1", "--member", "i2", saying=["2 of --member"])
+        self.succeed(*words, "--chunks=1x2x3")
+        for name, chunks in {"i1": [1, 2, 3], "time": [4]}.items():
+            metadata = json.loads((self.folder / "o.zarr" / name / "zarr.json").read_text())
+            self.assertEqual(metadata["chunk_grid"]["configuration"]["chunk_shape"], chunks)
 
     def test_a_reader_takes_records_as_samples(self):
         for file in ("stack3.nc", "stack4.nc"):

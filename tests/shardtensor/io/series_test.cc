@@ -99,6 +99,10 @@ TEST_CASE("a step that does not fit its series is refused on every rank", "[rank
       }
       EXPECT_ERROR(append_series_times(mesh, path, {3}, {.spacing = {2}, .resume_after = 2}),
                    "the spacing 2");
+      EXPECT_ERROR(
+          append_series_times(mesh, path, {3},
+                              {.time_attributes = {{"units", "hours"}}, .resume_after = 2}),
+          "the units \"hours\"");
     }
   });
 }
@@ -112,7 +116,8 @@ TEST_CASE("a series refuses what its format cannot hold, and other people's file
     SeriesWriter(mesh, scratch / name, options).append(0, fields);
   };
   EXPECT_ERROR(start("a.vtk", {}, {{"u", u}}), ".zarr", ".pvd");
-  EXPECT_ERROR(start("a.pvd", {.spacing = {0}}, {{"u", u}}), "spacings above 0");
+  EXPECT_ERROR(start("a.pvd", {.spacing = {0}}, {{"u", u}}), "spacings other than 0");
+  EXPECT_ERROR(start("a.pvd", {.spacing = {-1}}, {{"u", u}}), "negative spacing");
   EXPECT_ERROR(start("a.pvd", {.origin = {0, 0}}, {{"u", u}}), "grid of 2 dimensions");
   EXPECT_ERROR(start("a.pvd", {.cell_fields = {"p"}}, {{"u", u}}), "lacks the field \"p\"");
   EXPECT_ERROR(start("a.pvd", {.cell_fields = {"p"}}, {{"u", u}, {"p", u}}), "one more node");
@@ -141,6 +146,10 @@ TEST_CASE("a series refuses what its format cannot hold, and other people's file
     return;
   }
   EXPECT_ERROR(start("a.zarr", {}, {{"time", u}}), "\"time\"");
+  EXPECT_ERROR(start("a.zarr", {.dimensions = {"time", "x"}}, {{"u", u}}), "names the time");
+  EXPECT_ERROR(start("a.zarr", {.dimensions = {"y", "x"}}, {{"u", u}}), "no array has so many");
+  start("south.zarr", {.dimensions = {"lat"}, .origin = {90}, .spacing = {-8}}, {{"u", u}});
+  EXPECT_EQ(values_in(load(scratch / "south.zarr", mesh, {Shard(0)}, {"lat"})), {90, 82});
   EXPECT_ERROR(start("a.zarr", {.chunks = {1, 1}}, {{"u", u}}), "chunks [1, 1]");
   save(scratch / "saved.zarr", u);
   EXPECT_ERROR(start("saved.zarr", {.overwrite = true}, {{"u", u}}), "is not a series");
