@@ -8,11 +8,13 @@ import math
 import re
 import sys
 import warnings
+import zlib
 from pathlib import Path
 
 import numpy as np
 
 ROW = re.compile(r'^ *\{"(.*?)", "(.*?)", "(.*?)", OURS', re.MULTILINE)
+ROW_FILE = re.compile(r'^#include "tests/support/(operator_rows/.*)"', re.MULTILINE)
 GRID = 128
 STEP = 1e-6
 SECOND_STEP = 2e-4
@@ -187,7 +189,8 @@ def text_of(array):
 
 
 def case_text(row, dtypes, recipe, expression):
-    maker = Inputs(dtypes, row)
+    # The seed comes from the row's text, so that a new row leaves the others' inputs alone.
+    maker = Inputs(dtypes, zlib.crc32((recipe + expression).encode()))
     recipes = {name: getattr(maker, name) for name in dir(maker)}
     inputs = list(eval(recipe + ",", {**recipes, "np": np}))
     result = evaluate(expression, inputs)
@@ -210,9 +213,11 @@ def main(table, output):
     warnings.simplefilter("ignore")
     if np.__version__.startswith("1."):
         np._set_promotion_state("weak")
+    files = [Path(table).parent / name for name in ROW_FILE.findall(Path(table).read_text())]
+    rows = [row for file in files for row in ROW.findall(file.read_text())]
     cases = [
         f'    "{case_text(row, dtypes, recipe, expression)}",\n'
-        for row, (variants, recipe, expression) in enumerate(ROW.findall(Path(table).read_text()))
+        for row, (variants, recipe, expression) in enumerate(rows)
         for dtypes in variants.split()
     ]
     Path(output).write_text(

@@ -1,0 +1,10 @@
+// Ranges, under the spec of an input.
+{"i8", "any(5, 3)", "np.arange(15).reshape(5, 3)", OURS(arange(a.spec()))},
+{"i1", "any(5)", "np.arange(1.5, -1, -0.5, 'f4')", OURS(arange(a.spec(), {.start = 1.5, .step = -0.5, .dtype = DType::kFloat32}))},
+{"i1", "any(7)", "np.linspace(-1, 0.3, 7)", OURS(linspace(a.spec(), -1, 0.3))},
+{"i1", "any(7)", "np.linspace(2, 3, 7, False)", OURS(linspace(a.spec(), 2, 3, {.endpoint = false}))},
+{"i1", "any(1)", "np.linspace(2, 3, 1)", OURS(linspace(a.spec(), 2, 3))},
+{"i1", "any(5, 4)", "np.eye(5, 4, -1)", OURS(eye(a.spec(), {.offset = -1}))},
+{"i1", "any(6)", "np.fft.fftfreq(6, 0.1)", OURS(fftfreq(a.spec(), {.spacing = 0.1}))},
+{"i1", "any(7)", "np.fft.fftfreq(7, 0.1)", OURS(fftfreq(a.spec(), {.spacing = 0.1}))},
+{"i1", "any(4)", "np.fft.rfftfreq(7)", OURS(rfftfreq(a.spec(), 7))},

@@ -1,0 +1,10 @@
+// Indexing.
+{"f8 c16 u1", "any(7, 3), index(7, 9)", "a[b]", OURS(index_select(a, 0, b))},
+{"f8", "any(2, 5, 2), index(5, 3)", "a[:, b]", OURS(index_select(a, 1, b))},
+{"f8", "any(5), index(5, 0)", "a[b]", OURS(index_select(a, 0, b))},
+{"f8 c16 i4", "any(5, 3), index(5, 8), any(8, 3)", "added_at(a, b, c)", OURS(index_add(a, 0, b, c))},
+{"f8", "any(2, 2), index(2, 9), any(9, 2)", "added_at(a, b, c)", OURS(index_add(a, 0, b, c))},
+{"f8", "any(2, 5), index(5, 4), any(2, 4)", "added_at(a.T, b, c.T).T", OURS(index_add(a, -1, b, c))},
+{"f8 c16 i2", "any(5, 4), mask(5, 4)", "a[b]", OURS(masked_select(a, b))},
+{"f8", "any(3), mask(4, 3)", "np.broadcast_to(a, b.shape)[b]", OURS(masked_select(a, b))},
+{"f8 f4", "mask(7), any(3, 7)", "np.compress(a, b, 1)", OURS(compress(a, b, 1))},
