@@ -113,6 +113,16 @@ std::optional<int> Solver::best_factor_to_cut(int axis) const {
   return choose_dim_to_shard(factors, topology_.shape()[axis]);
 }
 
+// Returns whether an input of the output's own shape meets a tensor that `axis` replicates, as the
+// result of a row-parallel layer meets its bias or the residual. The program works on replicas
+// there, so shards of the output would only be gathered again.
+bool Solver::meets_replicas(int axis, int input) const {
+  return rule_.inputs[input] == rule_.output &&
+         std::ranges::any_of(layouts_, [&](const Layout* other) {
+           return other->placements()[axis].is_replicate() && other->shape().numel() > 1;
+         });
+}
+
 // Estimates how many elements a choice moves. An axis of one rank is costed as one of two, so that
 // placements do not change with the size of the job.
 double Solver::cost(int axis, Choice choice) const {
@@ -126,7 +136,9 @@ double Solver::cost(int axis, Choice choice) const {
     if (from.is_shard()) {
       total += to.is_shard() ? elements / ranks : elements;
     } else {
-      total += to.is_shard() || elements <= kSmallSum ? elements : 2 * elements;
+      const bool counts_once =
+          to.is_shard() || elements <= kSmallSum || meets_replicas(axis, input);
+      total += counts_once ? elements : 2 * elements;
     }
   }
   if (choice.terms == nullptr &&

@@ -24,6 +24,7 @@ class Solver {
 
   std::vector<Choice> candidates(int axis) const;
   std::optional<int> best_factor_to_cut(int axis) const;
+  bool meets_replicas(int axis, int input) const;
   double cost(int axis, Choice choice) const;
   Placement placement_of(const std::vector<int>& dims, Choice choice) const;
   Placement input_placement(int index, Choice choice) const;

@@ -116,7 +116,7 @@ ShardTensor reshard_if_needed(const ShardTensor& x, const ShardSpec& spec) {
   if (x.mesh() == spec.mesh() && lies_within(x.spec().layout(), spec.layout()))
     return dispatch(KeepOwnPart(spec), x);
   permit_move(operation(), x.spec().layout(), spec.layout());
-  return redistribute_as(operation(), x, spec);
+  return redistribute_to_read(x, spec);
 }
 
 ShardTensor copy_as(const ShardTensor& x, const ShardSpec& spec, DType dtype) {

@@ -7,6 +7,7 @@
 
 #include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/collectives/executor/bound_plan.h"
+#include "shardtensor/core/kept_copies.h"
 #include "shardtensor/core/redistribution.h"
 
 namespace shardtensor::internal {
@@ -54,6 +55,8 @@ class RedistributionCache {
                             const Layout& target, const BoundRedistribution::Shards& shards,
                             DType dtype);
 
+  KeptCopies& kept_copies() { return kept_copies_; }
+
  private:
   struct Replacement {
     Layout source;
@@ -67,6 +70,7 @@ class RedistributionCache {
   LruList<BoundRedistribution> moves_{kKept};
   // Of the moves that have too many transfers to keep several, only the latest is kept.
   LruList<BoundRedistribution> wide_moves_{1};
+  KeptCopies kept_copies_;
 };
 
 }  // namespace shardtensor::internal

@@ -54,6 +54,14 @@ Tensors LocalPrimitive::move_and_run(
     const SolvedLayout& layout = (*layouts)[index];
     if (layout.same_as >= 0) continue;
     const ShardTensor& input = inputs[index];
+    // An operand that stands twice, as in `p * p`, is moved once.
+    for (size_t earlier = 0; earlier < index; ++earlier) {
+      const SolvedLayout& other = (*layouts)[earlier];
+      if (inputs[earlier].shared_state() == input.shared_state() && other.same_as < 0 &&
+          *other.layout == *layout.layout)
+        moved[index] = moved[earlier];
+    }
+    if (moved[index] != nullptr) continue;
     moved[index] = &kept.emplace_front(layout.within_part
                                            ? input.shared_state()->local.slice(*layout.within_part)
                                            : reshard_if_needed(input, layout.spec(inputs)).local());

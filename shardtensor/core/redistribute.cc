@@ -30,7 +30,7 @@ Layout over_parent_topology(const ShardSpec& spec) {
   return {"redistribute", parent_topology, spec.shape(), std::move(placements), spec.cuts()};
 }
 
-class Redistribute final : public Primitive {
+class Redistribute : public Primitive {
  public:
   Redistribute(ShardSpec spec, std::shared_ptr<const Halo> halo)
       : spec_(std::move(spec)), halo_(std::move(halo)) {}
@@ -78,9 +78,25 @@ class Redistribute final : public Primitive {
     return {redistribute_as(operation(), context.tangent(), without_partial(spec_))};
   }
 
+ protected:
+  const ShardSpec& spec() const { return spec_; }
+
  private:
   ShardSpec spec_;
   std::shared_ptr<const Halo> halo_;
+};
+
+// This primitive sends nothing if the ranks have kept its result from an earlier call.
+class RedistributeOnce final : public Redistribute {
+ public:
+  explicit RedistributeOnce(ShardSpec target) : Redistribute(std::move(target), nullptr) {}
+
+  Tensors evaluate(Inputs inputs) const override {
+    const TensorState& source = *inputs[0].shared_state();
+    const auto move = [&] { return Redistribute::evaluate(inputs)[0].local(); };
+    KeptCopies& copies = RedistributionCache::of(source.mesh()).kept_copies();
+    return {wrap(spec(), copies.reuse_or_move(source, spec(), move))};
+  }
 };
 
 ShardSpec with_placements(const ShardTensor& tensor, const std::vector<Placement>& placements) {
@@ -103,6 +119,13 @@ ShardTensor redistribute_as(const char* operation, const ShardTensor& tensor, co
                   operation, to_string(tensor.mesh()), to_string(spec.mesh()));
   }
   return dispatch(Redistribute(spec, std::move(halo)), tensor);
+}
+
+ShardTensor redistribute_to_read(const ShardTensor& tensor, const ShardSpec& spec) {
+  if (spec.shape() != tensor.shape() || !KeptCopies::is_worth_keeping(*tensor.shared_state(), spec))
+    return redistribute_as(operation(), tensor, spec);
+  const OperatorCall call(operation(), tensor);
+  return dispatch(RedistributeOnce(spec), tensor);
 }
 
 }  // namespace internal

@@ -43,4 +43,8 @@ struct Redistribution {
 ShardTensor redistribute_as(const char* operation, const ShardTensor& tensor, const ShardSpec& spec,
                             std::shared_ptr<const Halo> halo = nullptr);
 
+/// Does what `redistribute_as` does, for a result that nothing writes to. That may therefore share
+/// its storage with the result of an earlier call; see `KeptCopies`.
+ShardTensor redistribute_to_read(const ShardTensor& tensor, const ShardSpec& spec);
+
 }  // namespace shardtensor::internal

@@ -34,6 +34,7 @@ std::shared_ptr<const Halo> make_halo(const ShardSpec& spec, HaloOptions options
 
 struct HandleEvents;
 struct DeferredView;
+struct KeptCopy;
 struct TransformHistory;
 struct ViewOf;
 
@@ -90,6 +91,8 @@ struct TensorState {
   mutable bool is_deferred = false;
   /// This is set for a view that was taken under an evaluator.
   mutable std::shared_ptr<const DeferredView> deferred_view;
+  /// This is the copy that an operator last reduced or gathered, if one did.
+  mutable std::shared_ptr<KeptCopy> kept_copy;
 
   /// Runs any deferred operators that have yet to set the elements.
   void complete() const {
