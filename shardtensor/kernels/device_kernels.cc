@@ -28,6 +28,8 @@ constinit const DeviceKernels kCpuKernels = {
 #if SHARDTENSOR_WITH_HIGHWAY
     .update_softmax = cpu::update_softmax,
 #endif
+    .normalize_rows = cpu::normalize_rows,
+    .differentiate_row_norm = cpu::differentiate_row_norm,
 };
 
 constinit const DeviceKernels kGpuKernels = {

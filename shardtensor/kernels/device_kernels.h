@@ -3,6 +3,7 @@
 #include <span>
 
 #include "shardtensor/base/reduce_op.h"
+#include "shardtensor/kernels/cpu/row_norm.h"
 #include "shardtensor/kernels/portable/compact_args.h"
 #include "shardtensor/kernels/portable/filter.h"
 #include "shardtensor/kernels/portable/function.h"
@@ -52,6 +53,12 @@ struct DeviceKernels {
   /// All four tensors have the same rows, each of which is contiguous.
   void (*update_softmax)(const Tensor& scores, const Tensor& row_max, const Tensor& totals,
                          const Tensor& sums) = nullptr;
+  /// This sets `out`, the `variance`, and the mean and scale of `norm`. The bias is like the
+  /// weight.
+  void (*normalize_rows)(const RowNorm& norm, const Tensor& bias, double eps, const Tensor& out,
+                         const Tensor& variance) = nullptr;
+  void (*differentiate_row_norm)(const RowNorm& norm, const Tensor& gradient,
+                                 const RowNormGradients& into) = nullptr;
 };
 
 extern const DeviceKernels kCpuKernels;

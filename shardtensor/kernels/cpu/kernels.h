@@ -5,6 +5,7 @@
 #include <span>
 
 #include "shardtensor/base/reduce_op.h"
+#include "shardtensor/kernels/cpu/row_norm.h"
 #include "shardtensor/kernels/portable/filter.h"
 #include "shardtensor/kernels/portable/function.h"
 #include "shardtensor/kernels/portable/libraries.h"
@@ -37,6 +38,10 @@ bool sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& ce
                     const Tensor& weights);
 bool map_deviations(const Tensor& out, const Tensor& values, const Tensor& coefficients,
                     const Tensor& extra);
+void normalize_rows(const RowNorm& norm, const Tensor& bias, double eps, const Tensor& out,
+                    const Tensor& variance);
+void differentiate_row_norm(const RowNorm& norm, const Tensor& gradient,
+                            const RowNormGradients& into);
 void scan(const Tensor& out, const Tensor& terms, int dim, const Tensor& start);
 void take_rows(const Tensor& out, const Tensor& source, int dim, const RowPairing& pairing);
 void add_rows(const Tensor& out, const Tensor& source, int dim, const RowPairing& pairing);

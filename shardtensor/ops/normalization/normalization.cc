@@ -16,6 +16,7 @@
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/normalization/population.h"
 #include "shardtensor/ops/normalization/standardizer.h"
+#include "shardtensor/ops/normalization/whole_rows.h"
 #include "shardtensor/ops/reduce/reduction.h"
 #include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
@@ -71,6 +72,8 @@ class Normalize final : public Primitive {
 
   Tensors evaluate(Inputs inputs) const override {
     const ShardTensor& x = inputs[0];
+    if (is_by_rows(x))
+      return normalize_whole_rows(population_, x, inputs[1], inputs[2], eps_, dtype_);
     const Moments moments = are_moments_given_
                                 ? with_scale({detached(inputs[3]), detached(inputs[4])}, eps_)
                                 : population_.moments_of(x, eps_);
@@ -82,8 +85,12 @@ class Normalize final : public Primitive {
   int residual_count() const override { return 3; }
 
   Tensors vjp(const BackwardContext& context) const override {
-    if (!context.is_differentiated)
-      return run_gradient_kernels(context, [&] { return fused_gradients(context); });
+    if (!context.is_differentiated) {
+      return run_gradient_kernels(context, [&] {
+        return is_by_rows(context.inputs[0]) ? gradients_of_whole_rows(population_, context)
+                                             : fused_gradients(context);
+      });
+    }
     const ShardTensor& gradient = context.gradient();
     const ShardTensor& weight = context.inputs[1];
     const Standardized standard = standardized(context.inputs[0], context.outputs);
@@ -110,6 +117,11 @@ class Normalize final : public Primitive {
     ShardTensor values;
     ShardTensor scale;
   };
+
+  // Only a layer normalisation has a weight for each element of a population.
+  bool is_by_rows(const ShardTensor& x) const {
+    return !is_by_channel_ && has_fused_rows(population_, x);
+  }
 
   // The saved moments are constants. They bring `x` near its standard form without overflow or
   // cancellation, and operators then do the rest, which gives the derivatives.

@@ -129,6 +129,47 @@ TEST_CASE("a norm of many slabs matches plain loops") {
                random);
 }
 
+TEST_CASE("layer norm of whole rows matches plain loops", "[ranks][devices]") {
+  on_ranks({1, 3}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const Trial trial = {
+        [](const Tensors& in) { return layer_norm(in[0], {43}, options_from(in)); },
+        [](const Arrays& in) {
+          return plain_norm(
+              in, [](const Index& i) { return Index{i[0]}; },
+              [](const Index& i) { return Index{i[1]}; });
+        }};
+    const ShardSpec parameter(mesh, {43}, {Replicate()});
+    Random random(9);
+    for (const int64_t rows : {1, 2, 200}) {
+      expect_match(trial, {ShardSpec(mesh, {rows, 43}, {Shard(0)}), parameter, parameter},
+                   DType::kFloat32, random);
+    }
+
+    // The mean of the first row is not a float32, and the squares of the second do not fit one.
+    const double large = 0x1p23;
+    const ShardSpec spec(mesh, {2, 5}, {Shard(0)});
+    const Values y = values_in(layer_norm(
+        sharded({large, large, large, large, large + 1, 1e25, 0, 0, 0, 0}, spec), {5}, {.eps = 0}));
+    const Values expected = {-0.5, -0.5, -0.5, -0.5, 2, 2, -0.5, -0.5, -0.5, -0.5};
+    for (size_t i = 0; i < y.size(); ++i) EXPECT(std::abs(y[i] - expected[i]) < 1e-6);
+
+    // Halves give what float32 does, rounded once.
+    const auto draw = [&] {
+      return normal(ShardSpec(mesh, {400, 43}, {Shard(0)}), {.dtype = DType::kBFloat16});
+    };
+    const ShardTensor half = draw().set_requires_grad();
+    const ShardTensor single = astype(half.detach(), DType::kFloat32).set_requires_grad();
+    const ShardTensor of_half = layer_norm(half, {43});
+    const ShardTensor of_single = astype(layer_norm(single, {43}), DType::kBFloat16);
+    EXPECT_EQ(values_in(of_half), values_in(of_single));
+    const ShardTensor gradient = draw();
+    of_half.backward(gradient);
+    of_single.backward(gradient);
+    EXPECT_EQ(values_in(half.grad()), values_in(astype(single.grad(), DType::kBFloat16)));
+  });
+}
+
 TEST_CASE("statistics stay accurate for a large mean on uneven shards", "[ranks][devices]") {
   on_ranks({2}, [](World& world) {
     const ShardSpec spec(DeviceMesh(world, {2}, on_backend()), {1, 1, 5}, {Shard(2)});

@@ -1,0 +1,90 @@
+#include "shardtensor/ops/normalization/whole_rows.h"
+
+#include <algorithm>
+
+#include "shardtensor/core/align.h"
+#include "shardtensor/core/spec_builder.h"
+#include "shardtensor/kernels/device_kernels.h"
+#include "shardtensor/kernels/reduce.h"
+
+namespace shardtensor::internal {
+namespace {
+
+Tensor as_row_matrix(const Tensor& part, int64_t width) {
+  return reshaped(contiguous(part), {part.numel() / width, width});
+}
+
+// Returns this rank's copy of a weight or a bias as a compact float64 row.
+Tensor parameter_row(const ShardTensor& parameter, double otherwise, const ShardTensor& x,
+                     int64_t width) {
+  if (parameter.defined()) return contiguous(as_dtype(local_for(parameter, x.spec()), kWide));
+  Tensor row = Tensor::empty({width}, kWide, x.local().device());
+  row.fill(otherwise);
+  return row;
+}
+
+}  // namespace
+
+bool has_fused_rows(const Population& population, const ShardTensor& x) {
+  const Reduction& reduction = population.reduction;
+  if (kernels_for(x.device()).normalize_rows == nullptr || population.working != DType::kFloat32 ||
+      !is_inexact(x.dtype()) || x.shape().numel() == 0)
+    return false;
+  // The moments of a single row are replicated, even on ranks that do not have the row.
+  const int first = x.shape().numel() == reduction.count() ? 0 : reduction.dims().front();
+  for (int dim = first; dim < x.ndim(); ++dim) {
+    if (x.spec().layout().pieces(dim) > 1) return false;
+  }
+  return true;
+}
+
+Tensors normalize_whole_rows(const Population& population, const ShardTensor& x,
+                             const ShardTensor& weight, const ShardTensor& bias, double eps,
+                             DType dtype) {
+  const Reduction& reduction = population.reduction;
+  const int64_t width = reduction.count();
+  const ShardTensor y = allocate(operation(), x.spec(), dtype);
+  const Tensor variance = reduction.no_totals(ReduceOp::kSum, kWide);
+  const RowNorm norm = {.values = as_row_matrix(x.local(), width),
+                        .weight = parameter_row(weight, 1, x, width),
+                        .mean = Tensor::empty(variance.shape(), kWide, variance.device()),
+                        .scale = Tensor::empty(variance.shape(), kWide, variance.device())};
+  const Tensor offsets = parameter_row(bias, 0, x, width);
+  if (x.local().numel() != 0) {
+    kernels_for(x.device())
+        .normalize_rows(norm, offsets, eps, as_row_matrix(y.local(), width), variance);
+  }
+  const ShardTensor mean = reduction.result(norm.mean, kWide);
+  return {y, mean, wrap(mean.spec(), variance), wrap(mean.spec(), norm.scale)};
+}
+
+Tensors gradients_of_whole_rows(const Population& population, const BackwardContext& context) {
+  const ShardTensor& x = context.inputs[0];
+  const int64_t width = population.reduction.count();
+  const Tensor gradient =
+      as_row_matrix(reshard_if_needed(context.gradient(), x.spec()).local(), width);
+  const RowNorm norm = {.values = as_row_matrix(x.local(), width),
+                        .weight = parameter_row(context.inputs[1], 1, x, width),
+                        .mean = context.outputs[1].local(),
+                        .scale = context.outputs[3].local()};
+  Tensors results(3);
+  if (context.wants(0)) results[0] = allocate(operation(), x.spec(), x.dtype());
+  // Threads share the groups, whose number depends only on the shape, so that the bits do too.
+  const int64_t groups = std::min<int64_t>(ceil_div(gradient.shape()[0], 64), 32);
+  const RowNormGradients into = {
+      .values = context.wants(0) ? as_row_matrix(results[0].local(), width) : Tensor(),
+      .parameters = Tensor::empty({groups, 2, width}, kWide, gradient.device())};
+  if (groups != 0) kernels_for(x.device()).differentiate_row_norm(norm, gradient, into);
+  const Tensor totals = fresh_totals(ReduceOp::kSum, {1, 2, width}, kWide, gradient.device());
+  reduce_into(ReduceOp::kSum, totals, into.parameters);
+  for (const int input : {1, 2}) {
+    if (!context.wants(input)) continue;
+    // The totals stay float64, so that they are summed over the ranks before they are rounded.
+    const Shape& shape = context.spec_of(input).shape();
+    results[input] = from_part(summed_over(spec_for(shape, x.spec()), x.spec()), kWide,
+                               [&] { return reshaped(totals.select(1, input - 1), shape); });
+  }
+  return results;
+}
+
+}  // namespace shardtensor::internal
