@@ -3,8 +3,8 @@
 #   cmake -S . -B build -DCMAKE_PREFIX_PATH=PREFIX && cmake --build build
 #   mpirun -n 4 build/bin/heat
 #
-# The examples also use Abseil, libpng, libcsv and MPI. On Debian, those are the packages
-# libabsl-dev, libpng-dev, libcsv-dev and libopenmpi-dev.
+# The examples also use Abseil, libpng, libcsv, nlohmann/json and MPI. On Debian, those are the
+# packages libabsl-dev, libpng-dev, libcsv-dev, nlohmann-json3-dev and libopenmpi-dev.
 
 cmake_minimum_required(VERSION 3.16)
 project(shardtensor_examples CXX)
@@ -19,6 +19,7 @@ add_compile_options(-ffp-contract=off)
 find_package(shardtensor 0.1 REQUIRED)
 find_package(absl REQUIRED)
 find_package(PNG REQUIRED)
+find_package(nlohmann_json REQUIRED)
 find_library(CSV_LIBRARY csv)
 if(NOT CSV_LIBRARY)
   message(FATAL_ERROR "libcsv is missing; on Debian, install libcsv-dev")
@@ -54,6 +55,7 @@ endfunction()
 add_example(cavity shardtensor::io)
 add_example(film series)
 add_example(fits series)
+add_example(gpt2 shardtensor::io nlohmann_json::nlohmann_json)
 add_example(gpvae series)
 add_example(gray_scott shardtensor::io)
 # This build of heat runs on CPUs only. For GPUs, nvcc has to compile step.cc too; see step.h.

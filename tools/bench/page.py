@@ -262,13 +262,40 @@ def memory(report: Report) -> str:
     return table(["Case", "Unsharded", "Each of 4 ranks", "Ratio"], rows)
 
 
+def models(folder: Path) -> dict[str, str]:
+    def rows(report: Report) -> list[Row]:
+        return [
+            [name.split(": ")[1], *figures]
+            for name, *figures in against_first(report, "", ["PyTorch", "NumPy"])
+        ]
+
+    def sent(figures: dict[str, float]) -> Row:
+        return [f"{figures['messages sent']:.0f}", f"{number(figures['bytes sent'] / 1e3)} KB"]
+
+    compared = ["Case", "Ours", "Baseline", "Its time", "Ratio"]
+    whole = read_report(folder / "models.json")
+    alone, sharded = (
+        read_report(folder / f"model_memory_{ranks}.json").popitem()[1]["peak bytes"]
+        for ranks in (1, 4)
+    )
+    return {
+        "model operators": table(compared, rows(read_report(folder / "model_operators.json"))),
+        "models": table(
+            [*compared, "Messages", "Sent"],
+            (row + sent(figures) for row, figures in zip(rows(whole), whole.values(), strict=True)),
+        )
+        + f"\n\nTraining 16 layers of 1024x1024 with Adam takes {mebibytes(alone)} on one rank. With"
+        f" `shard_parameters`, each of 4 takes {mebibytes(sharded)}, or {sharded / alone:.2f} of it.",
+    }
+
+
 def tables(folder: Path) -> dict[str, str]:
     main, files = read_report(folder / "main.json"), read_report(folder / "files.json")
     compiled = read_report(folder / "compile.json")
     compared = ["Case", "Ours", "Baseline", "Its time", "Ratio"]
     reads = against_first(files, "", ["plain read", "zarr-python", "xarray"])
     planning = main["halo planning, 65,536 ranks"]["one rank"]
-    return {
+    return models(folder) | {
         "machine": machine(),
         "moves by size": moves_by_size(main | read_report(folder / "sweep.json")),
         "headline steps": headline_steps(main),

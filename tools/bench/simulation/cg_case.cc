@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "tools/bench/simulation/case.h"
+#include "tools/bench/runner/case.h"
 #include "tools/bench/simulation/cg_by_hand.h"
 
 namespace shardtensor::tools {
@@ -76,8 +76,8 @@ Times time_cg(const DeviceMesh& mesh, int rounds, const PoissonProblem& problem,
   return times;
 }
 
-std::vector<SimulationCase> cg_cases() {
-  std::vector<SimulationCase> cases;
+std::vector<BenchCase> cg_cases() {
+  std::vector<BenchCase> cases;
   for (const PoissonProblem& problem : kPoissonProblems) {
     const auto add = [&](const char* way, PoissonStyle style) {
       cases.push_back({std::string(problem.name) + way, [=](const DeviceMesh& mesh, int rounds) {
@@ -91,7 +91,7 @@ std::vector<SimulationCase> cg_cases() {
   return cases;
 }
 
-const SimulationCases kCgCases(cg_cases());
+const RegisteredCases kCgCases(cg_cases());
 
 }  // namespace
 }  // namespace shardtensor::tools

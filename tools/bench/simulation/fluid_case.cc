@@ -3,7 +3,7 @@
 #include <cmath>
 #include <utility>
 
-#include "tools/bench/simulation/case.h"
+#include "tools/bench/runner/case.h"
 #include "tools/bench/simulation/fluid_by_hand.h"
 
 namespace shardtensor::tools {
@@ -34,7 +34,7 @@ struct Fluid {
   void (*step_by_hand)(const PaddedGrid& next, const PaddedGrid& now);
 };
 
-SimulationCase fluid_case(const Fluid& fluid, int64_t side) {
+BenchCase fluid_case(const Fluid& fluid, int64_t side) {
   return {absl::StrFormat("%s step, %dx%dx%d float64", fluid.name, side, side, side),
           [=](const DeviceMesh& mesh, int rounds) {
             const auto components = static_cast<int>(fluid.means.size());
@@ -67,7 +67,7 @@ SimulationCase fluid_case(const Fluid& fluid, int64_t side) {
 const Fluid kLatticeFluid = {"D3Q19", std::vector(kLatticeSpeeds, 1.0 / kLatticeSpeeds),
                              lattice_step, lattice_step_by_hand};
 const Fluid kGas = {"Euler", {1, 0.1, 0.2, 0.3, 2.5}, euler_step, euler_step_by_hand};
-const SimulationCases kFluidCases({fluid_case(kLatticeFluid, 96), fluid_case(kLatticeFluid, 38),
+const RegisteredCases kFluidCases({fluid_case(kLatticeFluid, 96), fluid_case(kLatticeFluid, 38),
                                    fluid_case(kGas, 96), fluid_case(kGas, 38)});
 
 }  // namespace

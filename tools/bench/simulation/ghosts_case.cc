@@ -4,7 +4,7 @@
 #include <numeric>
 #include <random>
 
-#include "tools/bench/simulation/case.h"
+#include "tools/bench/runner/case.h"
 #include "tools/bench/simulation/ghosts_by_hand.h"
 
 namespace shardtensor::tools {
@@ -63,7 +63,7 @@ Times time_ghost_scatter(int count, int width, const DeviceMesh& mesh, int round
       rounds, ghost_calls(count, width));
 }
 
-const SimulationCases kGhostCases({
+const RegisteredCases kGhostCases({
     {"ghosts, gathering 8192", std::bind_front(time_ghost_gather, 8192, 1)},
     {"ghosts, gathering 300", std::bind_front(time_ghost_gather, 300, 1)},
     {"ghosts, gathering 2500 rows of 3", std::bind_front(time_ghost_gather, 2500, 3)},

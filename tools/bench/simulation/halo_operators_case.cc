@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "tools/bench/simulation/case.h"
+#include "tools/bench/runner/case.h"
 
 namespace shardtensor::tools {
 namespace {
@@ -46,7 +46,7 @@ class VectorOperations {
   std::vector<ShardTensor> totals_;
 };
 
-SimulationCase halo_operators(const std::string& size, const Shape& shape, bool is_compiled) {
+BenchCase halo_operators(const std::string& size, const Shape& shape, bool is_compiled) {
   const auto time = [=](const DeviceMesh& mesh, int rounds) {
     const ShardSpec spec(mesh, shape, {Shard(0)});
     VectorOperations padded(spec, 1);
@@ -63,7 +63,7 @@ SimulationCase halo_operators(const std::string& size, const Shape& shape, bool 
   return {"operators with a halo, " + size + (is_compiled ? ", compiled" : ""), time};
 }
 
-const SimulationCases kHaloOperators({
+const RegisteredCases kHaloOperators({
     halo_operators("128^2", {128, 128}, false),
     halo_operators("1000^2", {1000, 1000}, false),
     halo_operators("64^3", {64, 64, 64}, false),

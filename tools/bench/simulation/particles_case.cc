@@ -7,7 +7,7 @@
 #include <cmath>
 #include <list>
 
-#include "tools/bench/simulation/case.h"
+#include "tools/bench/runner/case.h"
 #include "tools/bench/simulation/particles_by_hand.h"
 
 namespace shardtensor::tools {
@@ -75,9 +75,9 @@ Times time_particles(const DeviceMesh& mesh, int rounds, ParticleProblem problem
   return run_benchmark(variants, rounds, 2);
 }
 
-std::vector<SimulationCase> particle_cases() {
+std::vector<BenchCase> particle_cases() {
   constexpr std::array kOrderNames = {"", ", by cell", ", unsorted"};
-  std::vector<SimulationCase> cases;
+  std::vector<BenchCase> cases;
   for (const ParticleProblem problem : {ParticleProblem{128, 1000000, Order::kOnOwners},
                                         {60, 1000000, Order::kOnOwners},
                                         {200, 300000, Order::kOnOwners},
@@ -95,7 +95,7 @@ std::vector<SimulationCase> particle_cases() {
   return cases;
 }
 
-const SimulationCases kParticleCases(particle_cases());
+const RegisteredCases kParticleCases(particle_cases());
 
 }  // namespace
 }  // namespace shardtensor::tools

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "tools/bench/simulation/case.h"
+#include "tools/bench/runner/case.h"
 #include "tools/bench/simulation/product_by_hand.h"
 
 namespace shardtensor::tools {
@@ -33,15 +33,15 @@ Times time_product(const ProductProblem& problem, const DeviceMesh& mesh, int ro
   return times;
 }
 
-std::vector<SimulationCase> product_cases() {
-  std::vector<SimulationCase> cases;
+std::vector<BenchCase> product_cases() {
+  std::vector<BenchCase> cases;
   cases.reserve(kProductProblems.size());
   for (const ProductProblem& problem : kProductProblems)
     cases.push_back({problem.name, std::bind_front(time_product, problem)});
   return cases;
 }
 
-const SimulationCases kProductCases(product_cases());
+const RegisteredCases kProductCases(product_cases());
 
 }  // namespace
 }  // namespace shardtensor::tools

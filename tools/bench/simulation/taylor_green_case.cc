@@ -4,14 +4,14 @@
 #include <cmath>
 
 #include "examples/taylor_green/flow.h"
-#include "tools/bench/simulation/case.h"
+#include "tools/bench/runner/case.h"
 #include "tools/bench/simulation/taylor_green_by_hand.h"
 
 namespace shardtensor::tools {
 namespace {
 
 // A large grid takes at most `most_rounds` samples, since each of its steps is long.
-SimulationCase taylor_green_case(int64_t side, int most_rounds = INT32_MAX) {
+BenchCase taylor_green_case(int64_t side, int most_rounds = INT32_MAX) {
   const auto time = [=](const DeviceMesh& mesh, int rounds) {
     constexpr double kViscosity = 0.005;
     constexpr double kDt = 0.02;
@@ -25,7 +25,7 @@ SimulationCase taylor_green_case(int64_t side, int most_rounds = INT32_MAX) {
   return {"taylor_green " + std::to_string(side) + "^3", time};
 }
 
-const SimulationCases kTaylorGreenCases({taylor_green_case(48), taylor_green_case(64),
+const RegisteredCases kTaylorGreenCases({taylor_green_case(48), taylor_green_case(64),
                                          taylor_green_case(96, 3), taylor_green_case(128, 3)});
 
 }  // namespace

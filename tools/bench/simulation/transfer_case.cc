@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "tools/bench/simulation/case.h"
+#include "tools/bench/runner/case.h"
 #include "tools/bench/simulation/transfer_by_hand.h"
 
 namespace shardtensor::tools {
@@ -25,7 +25,7 @@ void prolong_grid(const ShardTensor& fine, const ShardTensor& coarse) {
   });
 }
 
-SimulationCase transfer_case(int64_t side) {
+BenchCase transfer_case(int64_t side) {
   return {absl::StrFormat("restriction and prolongation, %dx%dx%d float64", side, side, side),
           [=](const DeviceMesh& mesh, int rounds) {
             const auto make = [&](int64_t nodes) {
@@ -55,7 +55,7 @@ SimulationCase transfer_case(int64_t side) {
           }};
 }
 
-const SimulationCases kTransferCases({transfer_case(256), transfer_case(100)});
+const RegisteredCases kTransferCases({transfer_case(256), transfer_case(100)});
 
 }  // namespace
 }  // namespace shardtensor::tools

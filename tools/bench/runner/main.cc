@@ -1,4 +1,4 @@
-// Times the pieces of simulation codes beside hand-written loops. The cases are in `*_case.cc`.
+// Runs the cases that the other files of a benchmark have registered.
 
 #include <absl/flags/flag.h>
 #include <absl/strings/str_format.h>
@@ -11,7 +11,7 @@
 #include "examples/common/errors.h"
 #include "examples/common/program.h"
 #include "shardtensor/base/memory.h"
-#include "tools/bench/simulation/case.h"
+#include "tools/bench/runner/case.h"
 
 ABSL_FLAG(std::string, only, "", "Runs only the cases whose names contain this text");
 ABSL_FLAG(int, rounds, 11, "The number of samples of each variant");
@@ -20,8 +20,8 @@ ABSL_FLAG(std::string, report, "", "Writes the figures to this JSON file");
 namespace shardtensor::tools {
 namespace {
 
-std::map<std::string, SimulationCase>& all_cases() {
-  static std::map<std::string, SimulationCase> cases;
+std::map<std::string, BenchCase>& all_cases() {
+  static std::map<std::string, BenchCase> cases;
   return cases;
 }
 
@@ -32,6 +32,10 @@ std::string report_case(const std::string& name, const Times& times, bool is_roo
   for (const auto& [variant, seconds] : times) {
     figures.push_back(absl::StrFormat(R"("%s": %.15g)", variant, seconds));
     if (variant == kOurs || variant == kChecksum) continue;
+    if (variant == kBytesSent || variant == kMessagesSent || variant == kPeakBytes) {
+      absl::StrAppendFormat(&line, "   %.0f %s", seconds, variant);
+      continue;
+    }
     absl::StrAppendFormat(&line, "   %.2f of %s (%.4f ms)", times.at(kOurs) / seconds, variant,
                           seconds * 1e3);
   }
@@ -65,8 +69,8 @@ void run_cases(World& world) {
 
 }  // namespace
 
-SimulationCases::SimulationCases(const std::vector<SimulationCase>& cases) {
-  for (const SimulationCase& one : cases) all_cases().emplace(one.name, one);
+RegisteredCases::RegisteredCases(const std::vector<BenchCase>& cases) {
+  for (const BenchCase& one : cases) all_cases().emplace(one.name, one);
 }
 
 }  // namespace shardtensor::tools
@@ -74,6 +78,6 @@ SimulationCases::SimulationCases(const std::vector<SimulationCase>& cases) {
 int main(int argc, char** argv) {
   return examples::run_program(
       examples::WorldKind::kLaunched, argc, argv,
-      "usage: mpirun -n 2 simulation_bench [OPTIONS]\nTimes the pieces of simulation codes.",
+      "usage: mpirun -n 2 BENCHMARK [OPTIONS]\nTimes the cases of this benchmark.",
       shardtensor::tools::run_cases);
 }
