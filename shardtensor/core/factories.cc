@@ -50,6 +50,10 @@ ShardTensor zeros(const ShardSpec& spec, DType dtype) {
   return filled("zeros", spec, 0, dtype, nullptr);
 }
 
+ShardTensor ones(const ShardSpec& spec, DType dtype) {
+  return filled("ones", spec, 1, dtype, nullptr);
+}
+
 ShardTensor full(const ShardSpec& spec, const Scalar& value) {
   return full(spec, value, value.dtype());
 }
@@ -70,6 +74,8 @@ ShardTensor empty_like(const ShardTensor& other) {
 }
 
 ShardTensor zeros_like(const ShardTensor& other) { return filled_like("zeros_like", other, 0); }
+
+ShardTensor ones_like(const ShardTensor& other) { return filled_like("ones_like", other, 1); }
 
 ShardTensor full_like(const ShardTensor& other, const Scalar& value) {
   return filled_like("full_like", other, value);

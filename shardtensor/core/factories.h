@@ -13,6 +13,7 @@ namespace shardtensor {
 /// Returns a tensor whose elements are unset.
 ShardTensor empty(const ShardSpec& spec, DType dtype = DType::kFloat64);
 ShardTensor zeros(const ShardSpec& spec, DType dtype = DType::kFloat64);
+ShardTensor ones(const ShardSpec& spec, DType dtype = DType::kFloat64);
 /// Returns a tensor filled with `value`. It has the value's own dtype, or else `dtype`; the call
 /// throws if that cannot hold the value.
 ShardTensor full(const ShardSpec& spec, const Scalar& value);
@@ -22,6 +23,7 @@ ShardTensor full(const ShardSpec& spec, const Scalar& value, DType dtype);
 /// too. No exchange would set those beyond a `Keep()` edge, so `empty_like` copies them.
 ShardTensor empty_like(const ShardTensor& other);
 ShardTensor zeros_like(const ShardTensor& other);
+ShardTensor ones_like(const ShardTensor& other);
 ShardTensor full_like(const ShardTensor& other, const Scalar& value);
 
 namespace internal {

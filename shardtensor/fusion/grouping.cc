@@ -26,14 +26,15 @@ constexpr int kMostLevelsWaited = 4;
 int cost_of(const Expression& expression) {
   using enum Function;
   constexpr std::array kScalarLoops = {kLog2,  kLog10,       kSinh,      kCosh,  kAsinh,
-                                       kAcosh, kAtanh,       kErf,       kPow,   kAtan2,
+                                       kAcosh, kAtanh,       kNextAfter, kPow,   kAtan2,
                                        kHypot, kFloorDivide, kRemainder, kPhilox};
   if (expression.kind != Expression::Kind::kCompute) return 1;
   const DType dtype = expression.dtype;
   const bool has_machine_code =
       dtype == DType::kFloat32 || dtype == DType::kFloat64 || dtype == DType::kBool;
   const Function function = expression.function;
-  const bool is_transcendental = function >= kExp && function <= kSoftplus;
+  const bool is_transcendental = (function >= kExp && function <= kSoftplus) ||
+                                 function == kLogAddExp || function == kGeluTanhGradient;
   if (std::ranges::count(kScalarLoops, function) != 0 || (is_transcendental && is_complex(dtype)))
     return kMostCostComputedTwice + 1;
   if (is_transcendental) return kCostOfSlowFunction;

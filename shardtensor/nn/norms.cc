@@ -28,24 +28,38 @@ void count_batch(const ShardTensor& counter) {
   counter += 1;
 }
 
+void check_norm_layer(const char* name, const Shape& shape, DType dtype, double eps) {
+  if (shape.empty() || std::ranges::min(shape) < 1 || kind_of(dtype) != Kind::kFloat ||
+      !(eps >= 0)) {
+    fail_argument(
+        "%s: got the shape %s, the dtype %s and eps %g; give sizes of at least 1, a floating-point "
+        "dtype, and 0 or more",
+        name, to_string(shape), to_string(dtype), eps);
+  }
+}
+
 }  // namespace
 
 Norm::Norm(const char* name, const DeviceMesh& mesh, const Shape& shape,
            const NormLayerOptions& options)
     : eps_(options.eps) {
-  if (shape.empty() || std::ranges::min(shape) < 1 || kind_of(options.dtype) != Kind::kFloat ||
-      !(eps_ >= 0)) {
-    fail_argument(
-        "%s: got the shape %s, the dtype %s and eps %g; give sizes of at least 1, a floating-point "
-        "dtype, and 0 or more",
-        name, to_string(shape), to_string(options.dtype), eps_);
-  }
+  check_norm_layer(name, shape, options.dtype, eps_);
   const ShardSpec spec = replicated_spec(mesh, shape);
   if (options.affine) register_affine(full(spec, 1, options.dtype), zeros(spec, options.dtype));
 }
 
 ShardTensor LayerNorm::forward(const ShardTensor& x) {
   return layer_norm(brought_here(x), shape_, {weight(), bias(), eps()});
+}
+
+RMSNorm::RMSNorm(const DeviceMesh& mesh, const Shape& shape, const RmsNormLayerOptions& options)
+    : shape_(shape), eps_(options.eps) {
+  check_norm_layer("RMSNorm", shape, options.dtype, eps_.value_or(0));
+  if (options.affine) register_affine(ones(replicated_spec(mesh, shape), options.dtype), {});
+}
+
+ShardTensor RMSNorm::forward(const ShardTensor& x) {
+  return rms_norm(brought_here(x), shape_, {weight(), eps_});
 }
 
 GroupNorm::GroupNorm(const DeviceMesh& mesh, int64_t groups, int64_t channels,

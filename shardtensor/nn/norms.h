@@ -3,6 +3,8 @@
 // These layers apply the normalisations of <shardtensor/ops/normalization.h>, with parameters that
 // are replicated on `mesh`. Weights start at 1, and biases at 0.
 
+#include <optional>
+
 #include "shardtensor/nn/layers.h"
 
 namespace shardtensor::nn {
@@ -14,7 +16,7 @@ struct NormLayerOptions {
   DType dtype = DType::kFloat32;
 };
 
-/// This is the base of the four normalisation layers.
+/// This is the base of the layers that subtract a mean.
 class Norm : public Affine {
  protected:
   Norm(const char* name, const DeviceMesh& mesh, const Shape& shape,
@@ -36,6 +38,27 @@ class LayerNorm : public Norm {
 
  private:
   Shape shape_;
+};
+
+struct RmsNormLayerOptions {
+  /// This says whether the layer has a weight.
+  bool affine = true;
+  /// The default is that of `rms_norm`.
+  std::optional<double> eps = {};
+  DType dtype = DType::kFloat32;
+};
+
+/// This layer has no bias.
+class RMSNorm : public Affine {
+ public:
+  RMSNorm(const DeviceMesh& mesh, const Shape& shape, const RmsNormLayerOptions& options = {});
+
+ protected:
+  ShardTensor forward(const ShardTensor& x) override;
+
+ private:
+  Shape shape_;
+  std::optional<double> eps_;
 };
 
 class GroupNorm : public Norm {

@@ -2,6 +2,7 @@
 
 // This file declares the checks and conversions that operators share.
 
+#include <array>
 #include <optional>
 #include <span>
 #include <vector>
@@ -21,6 +22,11 @@ const DeviceMesh& mesh_among(const char* name, std::span<const Operand* const> o
 /// Returns the operand as a `ShardTensor`. A `Tensor` or a number becomes a replicated one.
 ShardTensor on_mesh(const char* name, const Operand& operand, const DeviceMesh& mesh);
 std::vector<ShardTensor> on_one_mesh(const char* name, std::span<const Operand> operands);
+/// Returns the only operand of a call. Throws in the name of `name` unless it is a `ShardTensor`.
+inline const ShardTensor& only_tensor(const char* name, const Operand& operand) {
+  mesh_among(name, std::array{&operand});
+  return *operand.sharded();
+}
 
 /// Holds operands on one mesh. The optional ones may be left out, or be undefined `ShardTensor`s.
 struct SomeOperands {

@@ -5,6 +5,9 @@
 //
 // With `out`, the result is stored there and `out` is returned, so `exp(x, x)` works in place. It
 // has a shape that the result broadcasts to, and a dtype of no lower kind. It may overlap anything.
+//
+// Functions with names that programs often define themselves, such as `square`, take their tensor
+// as an `Operand`. A program's own function of a `ShardTensor` is then the better match.
 
 #include <optional>
 
@@ -26,6 +29,11 @@ ShardTensor remainder(const Operand& a, const Operand& b, const ShardTensor& out
 /// the result is truncated.
 ShardTensor pow(const Operand& base, const Operand& exponent, const ShardTensor& out = {});
 ShardTensor negative(const ShardTensor& x, const ShardTensor& out = {});
+/// Returns a copy. It is not defined for bools.
+ShardTensor positive(const Operand& x, const ShardTensor& out = {});
+ShardTensor square(const Operand& x, const ShardTensor& out = {});
+/// Returns `1 / x`, so integers give float64.
+ShardTensor reciprocal(const Operand& x, const ShardTensor& out = {});
 ShardTensor abs(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor sign(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor floor(const ShardTensor& x, const ShardTensor& out = {});
@@ -43,6 +51,18 @@ ShardTensor clip(const Operand& x, const std::optional<Operand>& low,
 ShardTensor where(const Operand& condition, const Operand& a, const Operand& b,
                   const ShardTensor& out = {});
 
+/// These are the values that `nan_to_num` puts in.
+struct NanToNumOptions {
+  double nan = 0;
+  /// By default, an infinity becomes the greatest finite value of the dtype, with its sign.
+  std::optional<double> posinf = {};
+  std::optional<double> neginf = {};
+};
+
+/// Replaces NaN and the infinities, in each part of a complex number. They get no gradient.
+ShardTensor nan_to_num(const Operand& x, const NanToNumOptions& options = {},
+                       const ShardTensor& out = {});
+
 // These give bools.
 ShardTensor equal(const Operand& a, const Operand& b, const ShardTensor& out = {});
 ShardTensor not_equal(const Operand& a, const Operand& b, const ShardTensor& out = {});
@@ -56,12 +76,34 @@ ShardTensor logical_xor(const Operand& a, const Operand& b, const ShardTensor& o
 ShardTensor logical_not(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor isfinite(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor isnan(const ShardTensor& x, const ShardTensor& out = {});
+/// A complex number is infinite if either part is.
+ShardTensor isinf(const Operand& x, const ShardTensor& out = {});
+/// Tells whether the sign bit is set, as it is for -0. It is not defined for complex numbers.
+ShardTensor signbit(const Operand& x, const ShardTensor& out = {});
+
+struct IsCloseOptions {
+  double rtol = 1e-5;
+  double atol = 1e-8;
+  /// This says whether NaN is close to NaN.
+  bool equal_nan = false;
+};
+
+/// Tells where |a - b| is at most `atol + rtol * |b|`. An infinity is close only to itself.
+ShardTensor isclose(const Operand& a, const Operand& b, const IsCloseOptions& options = {},
+                    const ShardTensor& out = {});
+/// Returns whether all the elements are close. Like `masked_select`, it is collective over the
+/// whole world, so that ranks outside the mesh learn the answer.
+bool allclose(const Operand& a, const Operand& b, const IsCloseOptions& options = {});
 
 // These take bools and integers.
 ShardTensor bitwise_and(const Operand& a, const Operand& b, const ShardTensor& out = {});
 ShardTensor bitwise_or(const Operand& a, const Operand& b, const ShardTensor& out = {});
 ShardTensor bitwise_xor(const Operand& a, const Operand& b, const ShardTensor& out = {});
 ShardTensor invert(const ShardTensor& x, const ShardTensor& out = {});
+/// A count `b` that is negative, or as large as the dtype's width, shifts all the bits out.
+ShardTensor bitwise_left_shift(const Operand& a, const Operand& b, const ShardTensor& out = {});
+/// This shift keeps the sign, so shifting all the bits out of a negative number gives -1.
+ShardTensor bitwise_right_shift(const Operand& a, const Operand& b, const ShardTensor& out = {});
 
 // For these functions, integers give the narrowest floating-point dtype that holds them.
 ShardTensor sqrt(const ShardTensor& x, const ShardTensor& out = {});
@@ -88,9 +130,19 @@ ShardTensor sigmoid(const ShardTensor& x, const ShardTensor& out = {});
 // These convert integers in the same way, and are not defined for complex numbers.
 ShardTensor atan2(const Operand& y, const Operand& x, const ShardTensor& out = {});
 ShardTensor hypot(const Operand& a, const Operand& b, const ShardTensor& out = {});
+/// Returns log(exp(a) + exp(b)), without overflow. Equal operands share the gradient evenly.
+ShardTensor logaddexp(const Operand& a, const Operand& b, const ShardTensor& out = {});
+/// Returns the magnitude of `a` with the sign bit of `b`.
+ShardTensor copysign(const Operand& a, const Operand& b, const ShardTensor& out = {});
+/// Returns the next value of the dtype from `a` towards `b`. The gradient goes to `a`.
+ShardTensor nextafter(const Operand& a, const Operand& b, const ShardTensor& out = {});
 ShardTensor erf(const ShardTensor& x, const ShardTensor& out = {});
 /// This is the exact GELU, which uses the error function.
 ShardTensor gelu(const ShardTensor& x, const ShardTensor& out = {});
+/// This is GPT-2's form of GELU, x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2.
+ShardTensor gelu_tanh(const Operand& x, const ShardTensor& out = {});
+/// Returns `x` where that is positive, and `negative_slope * x` elsewhere, which includes 0.
+ShardTensor leaky_relu(const Operand& x, double negative_slope = 0.01, const ShardTensor& out = {});
 ShardTensor silu(const ShardTensor& x, const ShardTensor& out = {});
 ShardTensor softplus(const ShardTensor& x, const ShardTensor& out = {});
 /// `relu` keeps an integer dtype.
@@ -154,6 +206,8 @@ SHARDTENSOR_ARITHMETIC(%, remainder)
 SHARDTENSOR_ARITHMETIC(&, bitwise_and)
 SHARDTENSOR_ARITHMETIC(|, bitwise_or)
 SHARDTENSOR_ARITHMETIC(^, bitwise_xor)
+SHARDTENSOR_ARITHMETIC(<<, bitwise_left_shift)
+SHARDTENSOR_ARITHMETIC(>>, bitwise_right_shift)
 SHARDTENSOR_INFIX(==, equal)
 SHARDTENSOR_INFIX(!=, not_equal)
 SHARDTENSOR_INFIX(<, less)
@@ -164,6 +218,7 @@ SHARDTENSOR_INFIX(>=, greater_equal)
 #undef SHARDTENSOR_ARITHMETIC
 #undef SHARDTENSOR_INFIX
 
+inline ShardTensor operator+(const ShardTensor& x) { return positive(x); }
 inline ShardTensor operator-(const ShardTensor& x) { return negative(x); }
 inline ShardTensor operator~(const ShardTensor& x) { return invert(x); }
 

@@ -33,6 +33,10 @@ ShardTensor cholesky(const ShardTensor& a);
 /// Throws on every member if a matrix is singular.
 ShardTensor solve(const Operand& a, const Operand& b);
 
+/// Returns the cross products of the vectors along `dim`, which has the extent 3 in both operands.
+/// The other dimensions broadcast, and `dim` counts among those of the result.
+ShardTensor cross(const Operand& a, const Operand& b, int dim = -1);
+
 struct TriangularOptions {
   /// This says which triangle of `a` to read.
   bool upper = false;

@@ -22,6 +22,17 @@ struct NormalizeOptions {
 ShardTensor layer_norm(const ShardTensor& x, const Shape& shape,
                        const NormalizeOptions& options = {});
 
+struct RmsNormOptions {
+  std::optional<Operand> weight = {};
+  /// As in PyTorch, the default is the machine epsilon of float64 for that dtype, and of float32
+  /// for the narrower ones.
+  std::optional<double> eps = {};
+};
+
+/// Unlike the others, this subtracts no mean and adds no bias. It divides by the root of the mean
+/// square plus `eps`, over the last dimensions, whose extents are `shape` as the weight's are.
+ShardTensor rms_norm(const Operand& x, const Shape& shape, const RmsNormOptions& options = {});
+
 // For the operators below, `x` is [batch, channels, any others...], and the weight and the bias are
 // [channels].
 

@@ -22,6 +22,8 @@ ShardTensor slice(const ShardTensor& x, int dim, int64_t start, int64_t stop = k
 ShardTensor transpose(const ShardTensor& x);
 ShardTensor transpose(const ShardTensor& x, int dim0, int dim1);
 ShardTensor permute(const ShardTensor& x, const Dims& dims);
+/// Moves the `source` dimensions to the `destination` places. The others keep their order.
+ShardTensor moveaxis(const ShardTensor& x, const Dims& source, const Dims& destination);
 /// Drops dimensions of extent 1; by default, all of them. Axes that sharded one become `Partial`.
 ShardTensor squeeze(const ShardTensor& x, const Dims& dims = {});
 ShardTensor unsqueeze(const ShardTensor& x, int dim);
@@ -35,6 +37,30 @@ ShardTensor reshape(const ShardTensor& x, const Shape& shape);
 /// Merges the dimensions from `first` to `last`, both included.
 ShardTensor flatten(const ShardTensor& x, int first = 0, int last = -1);
 ShardTensor broadcast_to(const ShardTensor& x, const Shape& shape);
+/// Broadcasts the tensors against each other. The results have one spec, and keep their dtypes.
+std::vector<ShardTensor> broadcast_arrays(const Operands& tensors);
+
+/// Says along which dimension of a grid each coordinate varies.
+enum class GridIndexing : uint8_t {
+  kXy,  ///< The first two coordinates swap dimensions, as is NumPy's default.
+  kIj,  ///< Coordinate i varies along dimension i, as is PyTorch's default.
+};
+
+/// Repeats one-dimensional coordinates over the grid that they span. The results have one spec,
+/// which is sharded along the dimensions of coordinates that are, and keep their dtypes.
+std::vector<ShardTensor> meshgrid(const Operands& coordinates,
+                                  GridIndexing indexing = GridIndexing::kXy);
+
+/// Joins `counts[i]` copies of `x` along dimension i. If the two differ in their numbers of
+/// dimensions, the shorter gets leading ones.
+ShardTensor tile(const Operand& x, const Shape& counts);
+inline ShardTensor tile(const Operand& x, int64_t count) { return tile(x, Shape{count}); }
+/// Repeats each slice along `dim`, on the rank that has it. `counts` is an integer, or a tensor of
+/// them with one for each slice or one for all. With a tensor, the call is collective over the
+/// whole world, as `compress` is, so that ranks outside the mesh learn the result's size.
+ShardTensor repeat(const Operand& x, const Operand& counts, int dim);
+/// Repeats each element of `flatten(x)`.
+ShardTensor repeat(const Operand& x, const Operand& counts);
 
 /// Drops `dim`. Axes that sharded it shard another, or replicate a single element.
 ShardTensor select(const ShardTensor& x, int dim, int64_t index);
@@ -52,13 +78,17 @@ inline std::vector<ShardTensor> split(const ShardTensor& x, std::initializer_lis
 ShardTensor concatenate(const Operands& tensors, int dim = 0);
 ShardTensor stack(const Operands& tensors, int dim = 0);
 
-// `roll` and `flip` keep the cuts of `x`.
+// The next operators keep the cuts of `x`.
 /// Without `dims`, it rolls the elements in row-major order. One shift serves for all `dims`.
 ShardTensor roll(const ShardTensor& x, const Shape& shifts, const Dims& dims = {});
 inline ShardTensor roll(const ShardTensor& x, int64_t shift, const Dims& dims = {}) {
   return roll(x, Shape{shift}, dims);
 }
 ShardTensor flip(const ShardTensor& x, const Dims& dims = {});
+/// Rolls the zero frequency of a spectrum to the middle of each of `dims`.
+ShardTensor fftshift(const Operand& x, const Dims& dims = {});
+/// Undoes `fftshift`, from which it differs for an odd extent.
+ShardTensor ifftshift(const Operand& x, const Dims& dims = {});
 
 /// `width` has one entry per dimension, a number or `{before, after}`, of any size. `edge` is any
 /// edge or wall but `Keep()`. The outer pieces grow.

@@ -32,6 +32,7 @@ ShardTensor shifted_product(const ShardTensor& x, int64_t distance, const Edge& 
      [[maybe_unused]] const ShardTensor& c) { return __VA_ARGS__; }
 
 const std::vector<OperatorRow> kOperatorTable = {
+#include "tests/support/operator_rows/array_api.inc"
 #include "tests/support/operator_rows/creation.inc"
 #include "tests/support/operator_rows/elementwise.inc"
 #include "tests/support/operator_rows/fft.inc"

@@ -9,6 +9,7 @@
 
 #include "shardtensor/build_options.h"
 #include "shardtensor/kernels/cpu/dense_loops.h"
+#include "shardtensor/kernels/cpu/random_loops.h"
 
 #if SHARDTENSOR_WITH_HIGHWAY
 
@@ -70,6 +71,9 @@ HWY_INLINE V compute(D d, V a, V b) {
   if constexpr (kFunction == kAtan) result = arctangent(d, a);
   if constexpr (kFunction == kGelu) result = vector_gelu(d, a);
   if constexpr (kFunction == kGeluSlope) result = vector_gelu_slope(d, a);
+  if constexpr (kFunction == kGeluTanh) result = vector_gelu_tanh(d, a);
+  if constexpr (kFunction == kGeluTanhGradient) result = hn::Mul(vector_gelu_tanh_slope(d, a), b);
+  if constexpr (kFunction == kErf) result = error_function(d, a);
   if constexpr (kFunction == kSin) result = sine_or_cosine<false>(d, a);
   if constexpr (kFunction == kCos) result = sine_or_cosine<true>(d, a);
   if constexpr (kFunction == kTanh) result = hyperbolic_tangent(d, a);
@@ -84,6 +88,9 @@ HWY_INLINE V compute(D d, V a, V b) {
   if constexpr (kFunction == kSoftplus) {
     result = hn::Add(hn::Max(a, hn::Zero(d)), hn::Log1p(d, hn::Exp(d, hn::Neg(hn::Abs(a)))));
   }
+  if constexpr (kFunction == kLogAddExp)
+    result = hn::Add(hn::Max(a, b), hn::Log1p(d, hn::Exp(d, hn::Neg(hn::Abs(hn::Sub(a, b))))));
+  if constexpr (kFunction == kCopySign) result = hn::CopySign(a, b);
   if constexpr (kFunction == kPow) result = power(d, a, b);
   if constexpr (kFunction == kAdd) result = hn::Add(a, b);
   if constexpr (kFunction == kSubtract) result = hn::Sub(a, b);
@@ -99,16 +106,22 @@ HWY_INLINE V compute(D d, V a, V b) {
   return result;
 }
 
-// Returns a mask of the lanes for which the function's approximation holds. It never holds for NaN.
+// Returns a mask of the lanes for which the function's approximation holds.
 template <Function kFunction, typename D, typename V>
-HWY_INLINE auto is_in_range(D d, V x, V second) {
+HWY_INLINE auto is_in_range(D d, V x, V second, V result) {
   using T = hn::TFromD<D>;
   using Limits = std::numeric_limits<T>;
   T largest = sizeof(T) == 4 ? 87 : 706;
-  if (kFunction == kPow) return is_easy_power(d, x, second);
+  if (kFunction == kPow) {
+    return hn::And(hn::Le(hn::Abs(second), hn::Set(d, kMostExponent)),
+                   is_within_power_reach(d, hn::Abs(result)));
+  }
+  if (kFunction == kLogAddExp) return hn::Not(hn::IsNaN(hn::Sub(x, second)));
+  if (kFunction == kGeluTanh || kFunction == kGeluTanhGradient)
+    return hn::Ge(x, hn::Set(d, -kGeluTanhVectorReach<T>));
   if (kFunction == kExp) return hn::Le(x, hn::Set(d, largest));
   if (kFunction == kLog || kFunction == kLog1p) {
-    return hn::And(hn::Ge(x, hn::Set(d, kFunction == kLog ? Limits::min() : 0)),
+    return hn::And(hn::Ge(x, hn::Set(d, kFunction == kLog ? Limits::min() : Limits::epsilon() - 1)),
                    hn::Le(x, hn::Set(d, Limits::max())));
   }
   if (kFunction == kSin || kFunction == kCos || kFunction == kTan) largest = 39000;
@@ -118,7 +131,8 @@ HWY_INLINE auto is_in_range(D d, V x, V second) {
 }
 
 constexpr bool is_approximated(Function function) {
-  return (function >= kExp && function <= kSoftplus) || function == kPow;
+  return (function >= kExp && function <= kSoftplus) || function == kPow ||
+         function == kLogAddExp || function == kGeluTanhGradient;
 }
 
 template <Function kFunction, typename D, typename T>
@@ -126,8 +140,9 @@ HWY_INLINE void compute_vector(D d, T* out, const T* a, const T* b) {
   const auto first = hn::LoadU(d, a);
   const auto second = hn::LoadU(d, b);
   const auto result = compute<kFunction>(d, first, second);
-  if constexpr (is_approximated(kFunction) && kFunction != kTanh) {
-    if (const auto is_valid = is_in_range<kFunction>(d, first, second); !hn::AllTrue(d, is_valid)) {
+  if constexpr (is_approximated(kFunction) && kFunction != kTanh && kFunction != kErf) {
+    const auto is_valid = is_in_range<kFunction>(d, first, second, result);
+    if (!hn::AllTrue(d, is_valid)) {
       std::array<T, hn::MaxLanes(D())> lanes;
       std::array<T, hn::MaxLanes(D())> second_lanes;
       std::array<T, hn::MaxLanes(D())> validity;
@@ -181,6 +196,35 @@ void run(int64_t count, void* results, const void* const* operands) {
   std::copy_n(b, tail, second.begin());
   run_whole_vectors<kFunction>(tail, first.data(), first.data(), second.data());
   std::copy_n(first.begin(), tail, out);
+}
+
+template <typename D, typename T>
+HWY_INLINE void clip_vector(D d, T* out, const T* values, const T* lows, const T* highs) {
+  const auto x = hn::LoadU(d, values);
+  const auto low = hn::LoadU(d, lows);
+  const auto high = hn::LoadU(d, highs);
+  if (!hn::AllTrue(d, hn::And(hn::Eq(x, x), hn::Le(low, high))))
+    return hn::StoreU(extreme<false>(extreme<true>(x, low), high), d, out);
+  // The processor may give either of two zeros, so both orders are combined.
+  const auto raised = hn::And(hn::Max(x, low), hn::Max(low, x));
+  hn::StoreU(hn::Or(hn::Min(raised, high), hn::Min(high, raised)), d, out);
+}
+
+template <typename T>
+void run_clip(int64_t count, void* results, const void* const* operands) {
+  const hn::ScalableTag<T> d;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  auto* out = static_cast<T*>(results);
+  const auto* x = static_cast<const T*>(operands[0]);
+  const auto* low = static_cast<const T*>(operands[1]);
+  const auto* high = static_cast<const T*>(operands[2]);
+  int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) {
+    prefetch_after(x + i);
+    prefetch_after(out + i);
+    clip_vector(d, out + i, x + i, low + i, high + i);
+  }
+  for (; i < count; ++i) clip_vector(hn::CappedTag<T, 1>(), out + i, x + i, low + i, high + i);
 }
 
 // The compiler vectorises the next two loops for the instruction set.
@@ -271,17 +315,20 @@ DenseLoop loop_for(Function function) {
   DenseLoop loop = nullptr;
   dispatch_function<Kind::kFloat>(function, [&]<Function kFunction>(FunctionConstant<kFunction>) {
     constexpr std::array kByHighway = {
-        kNegative, kAbs,      kTrunc,  kSqrt,      kPowHalf, kOneMinusSquare, kExp,      kExpm1,
-        kLog,      kLog1p,    kSin,    kCos,       kTan,     kAsin,           kAcos,     kAtan,
-        kTanh,     kSigmoid,  kSilu,   kSiluSlope, kGelu,    kGeluSlope,      kSoftplus, kAdd,
-        kSubtract, kMultiply, kDivide, kMinimum,   kMaximum, kGate,           kAddMask,  kWeigh,
-        kPow};
+        kNegative,  kAbs,       kTrunc,  kSqrt,      kPowHalf,  kOneMinusSquare,
+        kExp,       kExpm1,     kLog,    kLog1p,     kSin,      kCos,
+        kTan,       kAsin,      kAcos,   kAtan,      kTanh,     kSigmoid,
+        kSilu,      kSiluSlope, kGelu,   kGeluSlope, kSoftplus, kAdd,
+        kSubtract,  kMultiply,  kDivide, kMinimum,   kMaximum,  kGate,
+        kAddMask,   kWeigh,     kPow,    kErf,       kGeluTanh, kGeluTanhGradient,
+        kLogAddExp, kCopySign};
     // Without a fused multiply-add, the approximations would miss their bounds.
     constexpr bool kIsAccurate = HWY_NATIVE_FMA != 0 || !is_approximated(kFunction);
     if constexpr (kIsAccurate && std::ranges::count(kByHighway, kFunction) != 0)
       loop = &run<kFunction, T>;
     if constexpr (is_predicate(kFunction) && kFunction != kIsNan) loop = &compare<kFunction, T>;
     if constexpr (kFunction == kWhere) loop = &choose<T>;
+    if constexpr (kFunction == kClip) loop = &run_clip<T>;
   });
   return loop;
 }
@@ -449,6 +496,7 @@ HWY_EXPORT(find_single_vector_loop);
 HWY_EXPORT(find_reduce_loops);
 
 DenseLoop vector_loop(Function function, DType dtype) {
+  if (function == Function::kPhilox) return philox_loop();
   return HWY_DYNAMIC_DISPATCH(find_loop)(function, dtype);
 }
 

@@ -15,6 +15,8 @@
 #include <limits>
 #include <numbers>
 
+#include "shardtensor/kernels/portable/activation_math.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace shardtensor::internal::HWY_NAMESPACE {
 
@@ -170,24 +172,29 @@ struct NormalConstants<double> {
       0.24302789671112432};
 };
 
-/// Returns exp(-x^2 / 2). The square is never rounded, since the result would magnify that error by
-/// x^2 / 2.
+/// Returns exp(a b + small), which has to be a normal number. The product is never rounded, since
+/// the result would magnify that error by a b.
 template <typename D, typename V>
-HWY_INLINE V gaussian(D d, V x) {
+HWY_INLINE V exp_of_product(D d, V a, V b, V small) {
   using T = hn::TFromD<D>;
   using Constants = NormalConstants<T>;
-  const V half = hn::Mul(x, hn::Set(d, -0.5F));
   const V rounder = hn::Set(d, kRounder<T>);
-  const V rounded = hn::MulAdd(hn::Mul(half, x), hn::Set(d, std::numbers::log2e_v<T>), rounder);
+  const V rounded = hn::MulAdd(hn::Mul(a, b), hn::Set(d, std::numbers::log2e_v<T>), rounder);
   const V exponent = hn::Sub(rounded, rounder);
-  const V rest =
-      hn::NegMulAdd(exponent, hn::Set(d, Constants::kLn2[1]),
-                    hn::MulSub(half, x, hn::Mul(exponent, hn::Set(d, Constants::kLn2[0]))));
+  const V rest = hn::NegMulAdd(
+      exponent, hn::Set(d, Constants::kLn2[1]),
+      hn::Add(hn::MulSub(a, b, hn::Mul(exponent, hn::Set(d, Constants::kLn2[0]))), small));
   const hn::RebindToUnsigned<D> bits;
   return hn::BitCast(
       d, hn::Add(
              hn::BitCast(bits, polynomial(d, rest, Constants::kExponential)),
              hn::BitCast(bits, bits_shifted_left<std::numeric_limits<T>::digits - 1>(d, rounded))));
+}
+
+/// Returns exp(-x^2 / 2). The compiler leaves out an addition of -0.
+template <typename D, typename V>
+HWY_INLINE V gaussian(D d, V x) {
+  return exp_of_product(d, hn::Mul(x, hn::Set(d, -0.5F)), x, hn::Set(d, -0.0F));
 }
 
 /// Returns the normal distribution's probability beyond |x|, divided by `gaussian(x)`.
@@ -200,26 +207,63 @@ HWY_INLINE V tail_over_gaussian(D d, V x) {
       t);
 }
 
-/// Returns where `power` holds. A whole exponent is left out, since its result may be exact.
+/// These are the coefficients of (erf(x) / x) in x^2, from its Taylor series, for |x| up to a half.
+template <typename T>
+inline constexpr auto kErfSeries = [] {
+  std::array<T, sizeof(T) == 4 ? 6 : 12> coefficients = {};
+  double factor = 2 * std::numbers::inv_sqrtpi;
+  for (int n = 0; n < std::ssize(coefficients); ++n) {
+    coefficients.rbegin()[n] = static_cast<T>(factor / (2 * n + 1));
+    factor /= -(n + 1);
+  }
+  return coefficients;
+}();
+
+/// This holds for all `x`.
 template <typename D, typename V>
-HWY_INLINE auto is_easy_power(D d, V base, V exponent) {
+HWY_INLINE V error_function(D d, V x) {
   using T = hn::TFromD<D>;
-  const T largest = sizeof(T) == 4 ? 0x1p30F : 0x1p120F;
-  const auto is_moderate =
-      hn::And(hn::Ge(base, hn::Set(d, 1 / largest)), hn::Le(base, hn::Set(d, largest)));
-  const auto is_fraction =
-      hn::And(hn::Le(hn::Abs(exponent), hn::Set(d, 4)), hn::Ne(exponent, hn::Trunc(exponent)));
-  return hn::And(is_moderate, is_fraction);
+  const V size = hn::Abs(x);
+  // The result is 1 from 6 on.
+  const V deviations = hn::Mul(hn::Min(size, hn::Set(d, 6)), hn::Set(d, std::numbers::sqrt2_v<T>));
+  const V tail = tail_over_gaussian(d, deviations);
+  const V far = hn::NegMulAdd(hn::Add(tail, tail), gaussian(d, deviations), hn::Set(d, 1));
+  const V near = hn::Mul(size, polynomial(d, hn::Mul(x, x), kErfSeries<T>));
+  return hn::CopySignToAbs(hn::IfThenElse(hn::Ge(size, hn::Set(d, 0.5F)), far, near), x);
 }
 
-/// Returns exp(y log(x)). The product is kept as a sum of two numbers, since the result would
-/// magnify its rounding. It needs Highway's math-inl.h.
+/// `power` holds where the exponent is at most `kMostExponent` in size, and the result lies within
+/// a factor of `kPowerReach` of 1.
+inline constexpr int kMostExponent = 64;
+template <typename T>
+inline constexpr T kPowerReach = static_cast<T>(sizeof(T) == 4 ? 0x1p100 : 0x1p900);
+
 template <typename D, typename V>
-HWY_INLINE V power(D d, V x, V y) {
+HWY_INLINE auto is_within_power_reach(D d, V x) {
+  constexpr auto kReach = kPowerReach<hn::TFromD<D>>;
+  return hn::And(hn::Ge(x, hn::Set(d, 1 / kReach)), hn::Le(x, hn::Set(d, kReach)));
+}
+
+/// These are the coefficients of 2 (atanh(s) / s - 1) / s^2 in s^2, from its Taylor series, for |s|
+/// up to 0.172.
+template <typename T>
+inline constexpr auto kLogSeries = [] {
+  std::array<T, sizeof(T) == 4 ? 5 : 10> coefficients = {};
+  for (int n = 0; n < std::ssize(coefficients); ++n)
+    coefficients.rbegin()[n] = static_cast<T>(2.0 / (2 * n + 3));
+  return coefficients;
+}();
+
+/// Returns exp(y log(x)), or 0 if `x` is out of reach. The logarithm and the product are kept as
+/// sums of two numbers, since the result would magnify their rounding. It needs Highway's
+/// math-inl.h.
+template <typename D, typename V>
+HWY_INLINE V fractional_power(D d, V x, V y) {
   using T = hn::TFromD<D>;
   constexpr int kFractionBits = std::numeric_limits<T>::digits - 1;
   constexpr int kBias = std::numeric_limits<T>::max_exponent - 1;
   const hn::RebindToUnsigned<D> bits;
+  const V one = hn::Set(d, 1);
   // This splits x into a power of two and a factor between the square roots of 1/2 and 2.
   const auto biased = hn::ShiftRight<kFractionBits>(
       hn::BitCast(bits, hn::Mul(x, hn::Set(d, std::numbers::sqrt2_v<T>))));
@@ -227,14 +271,63 @@ HWY_INLINE V power(D d, V x, V y) {
       x, hn::BitCast(d, hn::ShiftLeft<kFractionBits>(hn::Sub(hn::Set(bits, 2 * kBias), biased))));
   const V exponent = hn::Sub(hn::Or(hn::BitCast(d, biased), hn::Set(d, kRounder<T>)),
                              hn::Set(d, kRounder<T> + kBias));
-  const V log_high = hn::Mul(exponent, hn::Set(d, NormalConstants<T>::kLn2[0]));
-  const V log_low =
-      hn::MulAdd(exponent, hn::Set(d, NormalConstants<T>::kLn2[1]), hn::Log(d, factor));
+  // The factor's logarithm is 2 atanh(s), with s = (factor - 1) / (factor + 1).
+  const V excess = hn::Sub(factor, one);
+  const V inverse = hn::Div(one, hn::Add(factor, one));
+  const V s = hn::Mul(excess, inverse);
+  const V doubled = hn::Add(s, s);
+  const V s_error = hn::Mul(hn::NegMulAdd(s, excess, hn::Sub(excess, doubled)), inverse);
+  const V square = hn::Mul(s, s);
+  const V rest = hn::MulAdd(hn::Mul(square, s), polynomial(d, square, kLogSeries<T>),
+                            hn::Mul(hn::Add(s_error, s_error), hn::Add(one, square)));
+  const V of_exponent = hn::Mul(exponent, hn::Set(d, NormalConstants<T>::kLn2[0]));
+  const V log_high = hn::Add(of_exponent, doubled);
+  const V log_low = hn::MulAdd(exponent, hn::Set(d, NormalConstants<T>::kLn2[1]),
+                               hn::Add(hn::Add(hn::Sub(of_exponent, log_high), doubled), rest));
   const V high = hn::Mul(y, log_high);
   const V low = hn::MulAdd(y, log_low, hn::MulSub(y, log_high, high));
   const V sum = hn::Add(high, low);
-  const V result = hn::Exp(d, sum);
-  return hn::MulAdd(result, hn::Add(hn::Sub(high, sum), low), result);
+  // The limit is within the range of `Exp`, and gives a result that is out of reach.
+  const V result = hn::Exp(d, hn::Min(sum, hn::Set(d, sizeof(T) == 4 ? 80 : 700)));
+  return hn::IfThenElseZero(is_within_power_reach(d, x),
+                            hn::MulAdd(result, hn::Add(hn::Sub(high, sum), low), result));
+}
+
+/// Returns x^y for a whole `y`, by squaring. Each product is kept as a sum of two numbers, so the
+/// result is exact whenever the dtype can hold it.
+template <typename D, typename V>
+HWY_INLINE V power_by_squaring(D d, V x, V y) {
+  const V zero = hn::Zero(d);
+  const V one = hn::Set(d, 1);
+  V high = one;
+  V low = zero;
+  V x_low = zero;
+  V count = hn::IfThenElseZero(hn::Le(hn::Abs(y), hn::Set(d, kMostExponent)), hn::Abs(y));
+  while (!hn::AllFalse(d, hn::Ge(count, one))) {
+    const V half = hn::Mul(count, hn::Set(d, 0.5F));
+    count = hn::Trunc(half);
+    const auto is_factor = hn::Ne(count, half);
+    const V product = hn::Mul(high, x);
+    const V error = hn::MulAdd(low, x, hn::MulAdd(high, x_low, hn::MulSub(high, x, product)));
+    high = hn::IfThenElse(is_factor, product, high);
+    low = hn::IfThenElse(is_factor, error, low);
+    const V square = hn::Mul(x, x);
+    x_low = hn::MulAdd(hn::Add(x, x), x_low, hn::MulSub(x, x, square));
+    x = square;
+  }
+  const V inverse = hn::Div(one, high);
+  const V shortfall = hn::NegMulAdd(inverse, low, hn::NegMulAdd(inverse, high, one));
+  return hn::IfThenElse(hn::Lt(y, zero), hn::MulAdd(inverse, shortfall, inverse),
+                        hn::Add(high, low));
+}
+
+template <typename D, typename V>
+HWY_INLINE V power(D d, V x, V y) {
+  const auto is_whole = hn::Eq(y, hn::Trunc(y));
+  const V of_others = hn::AllTrue(d, is_whole) ? x : fractional_power(d, x, y);
+  return hn::AllFalse(d, is_whole)
+             ? of_others
+             : hn::IfThenElse(is_whole, power_by_squaring(d, x, y), of_others);
 }
 
 /// Returns t / (t + 2) for t = exp(2 |x|) - 1, with the sign of `x`. It holds for all `x`.
@@ -280,6 +373,52 @@ HWY_INLINE V vector_gelu_slope(D d, V x) {
   return hn::IfThenElse(
       hn::Lt(x, hn::Zero(d)), on_left,
       hn::IfThenElse(hn::Eq(x, hn::Zero(d)), half, hn::Sub(hn::Set(d, 1), on_left)));
+}
+
+/// Up to this |x|, the exponential in the tanh form of GELU is a normal number. That form and its
+/// slope hold from minus this on.
+template <typename T>
+inline constexpr T kGeluTanhVectorReach = static_cast<T>(sizeof(T) == 4 ? 9.9 : 21);
+
+/// Returns exp(-z) at a `size` within reach, for the z that activation_math.h describes.
+template <typename D, typename V>
+HWY_INLINE V gelu_tanh_odds(D d, V size) {
+  using T = hn::TFromD<D>;
+  constexpr auto kLinear = static_cast<T>(sizeof(T) == 4 ? 0x1.9884p+0 : kGeluLinear);
+  constexpr auto kCubic = static_cast<T>(kGeluCubic);
+  const V linear = hn::Set(d, kLinear);
+  const V cubic = hn::Set(d, kCubic);
+  const V square = hn::Mul(size, size);
+  const V ratio = hn::MulAdd(cubic, square, linear);
+  const V low_terms =
+      hn::MulAdd(hn::Set(d, static_cast<T>(kGeluCubic - kCubic + kGeluCubicLow)), square,
+                 hn::Set(d, static_cast<T>(kGeluLinear - kLinear + kGeluLinearLow)));
+  const V ratio_error = hn::Add(hn::MulAdd(cubic, square, hn::Sub(linear, ratio)),
+                                hn::MulAdd(cubic, hn::MulSub(size, size, square), low_terms));
+  const V negated = hn::Neg(size);
+  return exp_of_product(d, negated, ratio, hn::Mul(negated, ratio_error));
+}
+
+template <typename D, typename V>
+HWY_INLINE V vector_gelu_tanh(D d, V x) {
+  const V size = hn::Min(hn::Abs(x), hn::Set(d, kGeluTanhVectorReach<hn::TFromD<D>>));
+  const V odds = gelu_tanh_odds(d, size);
+  return hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(d)), hn::Mul(x, odds), x),
+                 hn::Add(hn::Set(d, 1), odds));
+}
+
+template <typename D, typename V>
+HWY_INLINE V vector_gelu_tanh_slope(D d, V x) {
+  using T = hn::TFromD<D>;
+  const V one = hn::Set(d, 1);
+  const V size = hn::Min(hn::Abs(x), hn::Set(d, kGeluTanhVectorReach<T>));
+  const V odds = gelu_tanh_odds(d, size);
+  const V gate = hn::Div(one, hn::Add(one, odds));
+  const V growth =
+      hn::Mul(size, hn::MulAdd(hn::Mul(size, size), hn::Set(d, static_cast<T>(3 * kGeluCubic)),
+                               hn::Set(d, static_cast<T>(kGeluLinear + kGeluLinearLow))));
+  const V on_left = hn::Mul(hn::Mul(odds, gate), hn::NegMulAdd(growth, gate, one));
+  return hn::IfThenElse(hn::Lt(x, hn::Zero(d)), on_left, hn::Sub(one, on_left));
 }
 
 }  // namespace shardtensor::internal::HWY_NAMESPACE

@@ -81,4 +81,52 @@ SHARDTENSOR_FN T gelu_slope(T x) {
   return std::isinf(x) ? normal_cdf(x) : normal_cdf(x) + x * normal_density(x);
 }
 
+// The tanh form of GELU is x / (1 + exp(-z)), with z = sqrt(8 / pi) (x + 0.044715 x^3). The tail
+// magnifies an error in z by z, so each coefficient is a sum of two numbers. The first part of the
+// linear one is so short that subtracting z / x from it is exact.
+inline constexpr double kGeluLinear = 0x1.9884533d436p+0;
+inline constexpr double kGeluLinearLow = 1.7885919910836427e-14;
+inline constexpr double kGeluCubic = 0x1.2444f2a4d8b4bp-4;
+inline constexpr double kGeluCubicLow = -6.175149918155315e-19;
+
+/// Beyond this, exp(-|z|) is 0 in every dtype.
+inline constexpr int kGeluTanhReach = 25;
+
+/// Returns `factor` / (1 + exp(|z|)) for a `size` of |x| up to `kGeluTanhReach`.
+template <typename T>
+SHARDTENSOR_FN T times_gelu_tanh_tail(T factor, double size) {
+  const double square = size * size;
+  const double cubic = kGeluCubic * square;
+  const double ratio = cubic + kGeluLinear;
+  const double ratio_error =
+      ((kGeluLinear - ratio) + cubic) + error_of_product(kGeluCubic, square, cubic) +
+      kGeluCubic * error_of_product(size, size, square) + kGeluCubicLow * square + kGeluLinearLow;
+  const auto z = static_cast<T>(size * ratio);
+  const auto error = static_cast<T>(error_of_product(size, ratio, z) + size * ratio_error);
+  // The exponential becomes subnormal sooner than the result does, so far out it is applied in two
+  // parts, of which the second is exp(-32).
+  const bool is_far = z > 64;
+  const T rough = std::exp(is_far ? 32 - z : -z);
+  const T odds = rough - rough * error;
+  return is_far ? factor * odds * static_cast<T>(1.2664165549094176e-14)
+                : factor * odds / (1 + odds);
+}
+
+template <typename T>
+SHARDTENSOR_FN T gelu_tanh_of(T x) {
+  const T size = std::abs(x);
+  const T lost = size > kGeluTanhReach ? 0 : times_gelu_tanh_tail(size, size);
+  return std::copysign((x > 0 ? x : 0) - lost, x);
+}
+
+template <typename T>
+SHARDTENSOR_FN T gelu_tanh_slope(T x) {
+  const T size = std::abs(x);
+  if (size > kGeluTanhReach) return x < 0 ? 0 : 1;
+  const T growth = size * (static_cast<T>(kGeluLinear + kGeluLinearLow) +
+                           static_cast<T>(3 * kGeluCubic) * size * size);
+  const T on_left = times_gelu_tanh_tail(1 - growth * (1 - times_gelu_tanh_tail(T(1), size)), size);
+  return x < 0 ? on_left : 1 - on_left;
+}
+
 }  // namespace shardtensor::internal

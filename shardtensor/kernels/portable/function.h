@@ -48,6 +48,7 @@ enum class Function : uint8_t {
   kErf,
   kGelu,
   kGeluSlope,
+  kGeluTanh,
   kSilu,
   kSiluSlope,
   kSoftplus,
@@ -71,6 +72,10 @@ enum class Function : uint8_t {
   kMaximum,
   kAtan2,
   kHypot,
+  kCopySign,
+  kLogAddExp,
+  /// This is the slope of `kGeluTanh` at the first operand, times the second operand.
+  kGeluTanhGradient,
   kGate,  ///< This is 0 where the first operand is at most 0, and the second operand elsewhere.
   /// This is the sum, but a second operand of minus infinity always gives minus infinity.
   kAddMask,
@@ -78,10 +83,15 @@ enum class Function : uint8_t {
   kAnd,
   kOr,
   kXor,
+  kShiftLeft,  ///< A count that is negative or too large shifts all the bits out.
+  kShiftRight,
   kMultiplyHigh,  ///< This is the upper 64 bits of the product.
   // These functions take three operands.
   kWhere,  ///< The first operand is a bool.
   kClip,
+  /// This is the neighbour of the first operand that lies towards the second. The third is the
+  /// number of significant bits of their dtype, which may be narrower than the working one.
+  kNextAfter,
   kPhilox,  ///< This gives 64 random bits for an index, a call counter and a seed.
 };
 
@@ -117,6 +127,9 @@ constexpr bool is_defined_for(Function function, Kind kind) {
     case kOr:
     case kXor:
       return kind < Kind::kFloat;
+    case kShiftLeft:
+    case kShiftRight:
+      return kind == Kind::kSigned || kind == Kind::kUnsigned;
     case kNegative:
     case kSign:
     case kSubtract:
@@ -134,12 +147,17 @@ constexpr bool is_defined_for(Function function, Kind kind) {
     case kErf:
     case kGelu:
     case kGeluSlope:
+    case kGeluTanh:
+    case kGeluTanhGradient:
     case kSilu:
     case kSiluSlope:
     case kSoftplus:
     case kBinade:
     case kAtan2:
     case kHypot:
+    case kCopySign:
+    case kLogAddExp:
+    case kNextAfter:
     case kGate:
     case kAddMask:
     case kWeigh:

@@ -35,6 +35,11 @@ SHARDTENSOR_FN T of_integer(T a, T b, T c) {
   if constexpr (kFunction == kAnd) result = a & b;
   if constexpr (kFunction == kOr) result = a | b;
   if constexpr (kFunction == kXor) result = a ^ b;
+  if constexpr (kFunction == kShiftLeft || kFunction == kShiftRight) {
+    if (static_cast<uint64_t>(b) >= 8 * sizeof(T))
+      return minus(0, kFunction == kShiftRight && is_negative(a));
+    result = kFunction == kShiftLeft ? static_cast<T>(static_cast<uint64_t>(a) << b) : a >> b;
+  }
   if constexpr (kFunction == kPhilox) result = philox(a, b, c);
   if constexpr (kFunction == kMultiplyHigh)
     result = static_cast<T>(static_cast<__uint128_t>(a) * b >> 64);
@@ -68,8 +73,30 @@ SHARDTENSOR_FN T floored_quotient(T a, T b) {
   return whole == 0 ? std::copysign(T(0), a / b) : whole;
 }
 
+template <typename T>
+SHARDTENSOR_FN T log_add_exp(T a, T b) {
+  // Equal infinities have no difference.
+  const T gap = a == b ? 0 : std::abs(a - b);
+  return (a > b ? a : b) + std::log1p(std::exp(-gap));
+}
+
+/// Returns the neighbour of `a` towards `b` among the values of a dtype that has so many
+/// significant bits: 8 for bfloat16, 11 for float16, or those of `T`.
+template <typename T>
+SHARDTENSOR_FN T next_after(T a, T b, int digits) {
+  const T nearest = std::nextafter(a, b);
+  if (digits > 11 || a == b || std::isnan(nearest)) return nearest;
+  const bool is_bfloat = digits == 8;
+  if (std::isinf(a)) return std::copysign(is_bfloat ? T(0x1.fep127) : T(0x1.ffcp15), a);
+  // Below a power of two the values are twice as dense, and `nearest` lies on the side that counts.
+  const int exponent = std::ilogb(nearest);
+  const int least = is_bfloat ? -126 : -14;
+  const T step = std::ldexp(T(1), (exponent > least ? exponent : least) + 1 - digits);
+  return std::copysign(a < b ? a + step : a - step, nearest);
+}
+
 template <Function kFunction, typename T>
-SHARDTENSOR_FN T of_real(T a, T b) {
+SHARDTENSOR_FN T of_real(T a, T b, T c) {
   using enum Function;
   T result = a;
   if constexpr (kFunction == kNegative) result = -a;
@@ -105,6 +132,7 @@ SHARDTENSOR_FN T of_real(T a, T b) {
   if constexpr (kFunction == kErf) result = std::erf(a);
   if constexpr (kFunction == kGelu) result = gelu_of(a);
   if constexpr (kFunction == kGeluSlope) result = gelu_slope(a);
+  if constexpr (kFunction == kGeluTanh) result = gelu_tanh_of(a);
   if constexpr (kFunction == kSilu) result = silu_of(a);
   if constexpr (kFunction == kSiluSlope) result = silu_slope(a);
   if constexpr (kFunction == kSoftplus)
@@ -118,6 +146,10 @@ SHARDTENSOR_FN T of_real(T a, T b) {
   if constexpr (kFunction == kPow) result = std::pow(a, b);
   if constexpr (kFunction == kAtan2) result = std::atan2(a, b);
   if constexpr (kFunction == kHypot) result = std::hypot(a, b);
+  if constexpr (kFunction == kCopySign) result = std::copysign(a, b);
+  if constexpr (kFunction == kLogAddExp) result = log_add_exp(a, b);
+  if constexpr (kFunction == kGeluTanhGradient) result = gelu_tanh_slope(a) * b;
+  if constexpr (kFunction == kNextAfter) result = next_after(a, b, static_cast<int>(c));
   if constexpr (kFunction == kGate) result = a <= 0 ? 0 : b;
   if constexpr (kFunction == kAddMask) result = b < 0 && std::isinf(b) ? b : a + b;
   if constexpr (kFunction == kWeigh) result = b == 0 ? 0 : a * b;
@@ -167,7 +199,7 @@ SHARDTENSOR_FN ResultOf<kFunction, T> evaluate(FirstOf<kFunction, T> a, T b, T c
   } else if constexpr (std::is_integral_v<T>) {
     return of_integer<kFunction>(a, b, c);
   } else {
-    return of_real<kFunction>(a, b);
+    return of_real<kFunction>(a, b, c);
   }
 }
 

@@ -1,5 +1,7 @@
 #include "shardtensor/ops/creation/generate.h"
 
+#include <variant>
+
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/lazy_evaluator.h"
@@ -12,11 +14,13 @@ namespace {
 
 class Generate final : public Primitive {
  public:
-  Generate(ShardSpec spec, DType dtype, uint64_t hash, Formula formula, const Shape& steps)
+  using Source = std::variant<Formula, ElementsAt>;
+
+  Generate(ShardSpec spec, DType dtype, uint64_t hash, Source source, const Shape& steps)
       : spec_(std::move(spec)),
         dtype_(dtype),
         hash_(hash),
-        formula_(std::move(formula)),
+        source_(std::move(source)),
         steps_(steps) {}
 
   uint64_t hash() const override { return hash_; }
@@ -26,25 +30,30 @@ class Generate final : public Primitive {
     if (!spec_.mesh().is_member() || fill_if_identity(result)) return {result};
     const int64_t origin = dot(steps_, spec_.local_box().offset);
     for_each_slab(result.local(), [&](const Box& slab) {
-      const Tensor values = formula_.evaluate(
-          indices(slab.shape, origin + dot(steps_, slab.offset), steps_, result.device()));
+      const Tensor positions =
+          indices(slab.shape, origin + dot(steps_, slab.offset), steps_, result.device());
+      const Formula* formula = std::get_if<Formula>(&source_);
+      const Tensor values = formula != nullptr ? formula->evaluate(positions)
+                                               : std::get<ElementsAt>(source_)(positions);
       cast(result.local().region().subregion(slab), values.region());
     });
     return {result};
   }
 
-  Tensors defer(Inputs /*inputs*/, LazyEvaluator& evaluator) const override {
+  Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
+    const Formula* formula = std::get_if<Formula>(&source_);
+    if (formula == nullptr) return Primitive::defer(inputs, evaluator);
     if (!evaluator.accepts(spec_)) return {};
     ExpressionGraph& graph = evaluator.graph();
     return {evaluator.result(
-        graph.cast(formula_.defer(graph, graph.positions(steps_, spec_)), dtype_))};
+        graph.cast(formula->defer(graph, graph.positions(steps_, spec_)), dtype_))};
   }
 
  private:
   ShardSpec spec_;
   DType dtype_;
   uint64_t hash_;
-  Formula formula_;
+  Source source_;
   Shape steps_;
 };
 
@@ -55,6 +64,11 @@ ShardTensor generate(const ShardSpec& spec, DType dtype, uint64_t hash, const Fo
   return dispatch(
       Generate(spec, dtype, hash, formula, steps.empty() ? compact_strides(spec.shape()) : steps),
       Inputs());
+}
+
+ShardTensor generate_by_kernel(const ShardSpec& spec, DType dtype, uint64_t hash,
+                               const ElementsAt& kernel) {
+  return dispatch(Generate(spec, dtype, hash, kernel, compact_strides(spec.shape())), Inputs());
 }
 
 }  // namespace shardtensor::internal

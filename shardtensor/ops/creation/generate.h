@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "shardtensor/core/shard_tensor.h"
 #include "shardtensor/ops/creation/formula.h"
 
@@ -10,5 +12,12 @@ namespace shardtensor::internal {
 /// It runs inside an `OperatorCall`.
 ShardTensor generate(const ShardSpec& spec, DType dtype, uint64_t hash, const Formula& formula,
                      const Shape& steps = {});
+
+/// This function returns the elements at some compact int64 positions, with their shape.
+using ElementsAt = std::function<Tensor(const Tensor& positions)>;
+
+/// Works as `generate` does on row-major positions, for a kernel that no fused group can hold.
+ShardTensor generate_by_kernel(const ShardSpec& spec, DType dtype, uint64_t hash,
+                               const ElementsAt& kernel);
 
 }  // namespace shardtensor::internal

@@ -11,6 +11,8 @@
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/lineage.h"
+#include "shardtensor/kernels/cpu/random_loops.h"
+#include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/creation/generate.h"
 #include "shardtensor/ops/elementwise.h"
@@ -55,9 +57,7 @@ class Draw {
 
   // Returns whole numbers below `count`. The `second` ones are independent of the first.
   Formula below(uint64_t count, bool second = false) const {
-    const Formula bits(
-        kPhilox, kBits,
-        {Formula::position(), state_.calls ^ (second ? uint64_t{1} << 63 : 0), state_.seed});
+    const Formula bits(kPhilox, kBits, {Formula::position(), counter(second), state_.seed});
     return {kMultiplyHigh, kBits, {bits, count}};
   }
 
@@ -66,9 +66,33 @@ class Draw {
     return {kMultiply, kWide, {below(uint64_t{1} << digits, second), std::ldexp(scale, -digits)}};
   }
 
+  NormalDraw for_normal_loop(const NormalOptions& options) const {
+    return {.seed = state_.seed,
+            .radius_call = counter(/*second=*/false),
+            .angle_call = counter(/*second=*/true),
+            .mean = static_cast<float>(options.mean),
+            .stddev = static_cast<float>(options.stddev)};
+  }
+
  private:
+  uint64_t counter(bool second) const { return state_.calls ^ (second ? uint64_t{1} << 63 : 0); }
+
   RandomState state_;
 };
+
+// Returns what `formula` does, to within the rounding of float32, and much sooner if the processor
+// has a loop for it.
+Tensor single_normals(const Tensor& positions, const NormalDraw& draw, const Formula& formula) {
+  const NormalLoop loop = normal_loop();
+  if (loop == nullptr) return formula.evaluate(positions);
+  Tensor values = Tensor::empty(positions.shape(), DType::kFloat32);
+  auto* out = values.elements<float>();
+  const auto* indices = positions.elements<int64_t>();
+  parallel_for(values.numel(), values.numel(), [&](int64_t begin, int64_t end) {
+    loop(end - begin, out + begin, indices + begin, draw);
+  });
+  return values;
+}
 
 int digits_of(DType dtype) {
   if (is_half(dtype)) return dtype == DType::kFloat16 ? 11 : 8;
@@ -130,7 +154,13 @@ ShardTensor normal(const ShardSpec& spec, const NormalOptions& options) {
     return Formula(kMultiply, kWide, {radius, Formula(function, kWide, {angle})});
   };
   const Formula first(kAdd, kWide, {projection(kCos), options.mean});
-  return generate(spec, options.dtype, hash_of("normal", draw, options.mean, options.stddev),
+  const uint64_t hash = hash_of("normal", draw, options.mean, options.stddev);
+  if (at_least_single(options.dtype) == DType::kFloat32 && spec.mesh().device().is_cpu()) {
+    return generate_by_kernel(spec, options.dtype, hash, [&](const Tensor& positions) {
+      return single_normals(positions, draw.for_normal_loop(options), first);
+    });
+  }
+  return generate(spec, options.dtype, hash,
                   has_two_parts ? Formula::complex(first, projection(kSin)) : first);
 }
 

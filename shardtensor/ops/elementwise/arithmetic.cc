@@ -14,8 +14,6 @@ using namespace internal;
 
 namespace {
 
-ShardTensor zero_gradient(const GradArgs& p) { return where(false, p.g, 0); }
-
 ShardTensor rounded(const char* name, Function function, const ShardTensor& x,
                     const ShardTensor& out) {
   const OperatorCall call(name, x);
@@ -64,6 +62,17 @@ ShardTensor whole_power_of(const ShardTensor& x, int power) {
     if (bits > 1) factor = factor * factor;
   }
   return converted_to(product, x.dtype());
+}
+
+ShardTensor half_power_of(const ShardTensor& x, const ShardTensor& out = {}) {
+  const auto derivative = [](const GradArgs& p) { return p.div_conj(2 * p.y); };
+  return ElementwiseOperator{
+      .name = "pow", .function = Function::kPowHalf, .saves = {kSaveY}, .derivative = derivative}(
+      x, out);
+}
+
+ShardTensor inverse_root_of(const ShardTensor& x) {
+  return converted_to(1 / half_power_of(converted_to(x, at_least_single(x.dtype()))), x.dtype());
 }
 
 std::optional<DType> dtype_of_tensor(const Operand& operand) {
@@ -127,6 +136,26 @@ ShardTensor negative(const ShardTensor& x, const ShardTensor& out) {
                              .is_linear = true}(x, out);
 }
 
+ShardTensor positive(const Operand& x, const ShardTensor& out) {
+  const ShardTensor& input = only_tensor("positive", x);
+  const OperatorCall call("positive", input);
+  if (input.dtype() == DType::kBool) throw_invalid_argument("it is not defined for bool");
+  return stored(clone(input), out);
+}
+
+ShardTensor square(const Operand& x, const ShardTensor& out) {
+  const ShardTensor& input = only_tensor("square", x);
+  const OperatorCall call("square", input);
+  const ShardTensor factor = converted_to(reshard_if_needed(input, resolved_spec(input)),
+                                          std::max(input.dtype(), DType::kInt8));
+  return multiply(factor, factor, out);
+}
+
+ShardTensor reciprocal(const Operand& x, const ShardTensor& out) {
+  const OperatorCall call("reciprocal", only_tensor("reciprocal", x));
+  return divide(1, x, out);
+}
+
 ShardTensor multiply(const Operand& a, const Operand& b, const ShardTensor& out) {
   const auto derivative = [](const GradArgs& p) { return p.mul_conj(p.input == 0 ? p.b : p.a); };
   return ElementwiseOperator{.name = "multiply",
@@ -178,13 +207,9 @@ ShardTensor pow(const Operand& base, const Operand& exponent, const ShardTensor&
       if (power == 1) return stored(clone(*x), out);
       if (power == 2) return multiply(base, base, out);
       if (power == 0.5 && is_complex(x->dtype())) return sqrt(*x, out);
-      if (power == 0.5) {
-        const auto derivative = [](const GradArgs& p) { return p.div_conj(2 * p.y); };
-        return ElementwiseOperator{.name = "pow",
-                                   .function = Function::kPowHalf,
-                                   .saves = {kSaveY},
-                                   .derivative = derivative}(*x, out);
-      }
+      if (power == 0.5) return half_power_of(*x, out);
+      if (power == -0.5 && !is_complex(x->dtype()))
+        return stored(fused_if_large(*x, [&] { return inverse_root_of(*x); }), out);
       if (power == -1) return divide(1, base, out);
       // Higher powers would lose too many digits in products.
       if (power == std::trunc(power) && power >= -4 && power <= 8 && power != 0 &&
@@ -360,6 +385,18 @@ ShardTensor bitwise_or(const Operand& a, const Operand& b, const ShardTensor& ou
 
 ShardTensor bitwise_xor(const Operand& a, const Operand& b, const ShardTensor& out) {
   return ElementwiseOperator{.name = "bitwise_xor", .function = Function::kXor}({&a, &b}, out);
+}
+
+ShardTensor bitwise_left_shift(const Operand& a, const Operand& b, const ShardTensor& out) {
+  return ElementwiseOperator{.name = "bitwise_left_shift",
+                             .function = Function::kShiftLeft,
+                             .integers = IntegerRule::kBoolAsInt8}({&a, &b}, out);
+}
+
+ShardTensor bitwise_right_shift(const Operand& a, const Operand& b, const ShardTensor& out) {
+  return ElementwiseOperator{.name = "bitwise_right_shift",
+                             .function = Function::kShiftRight,
+                             .integers = IntegerRule::kBoolAsInt8}({&a, &b}, out);
 }
 
 ShardTensor invert(const ShardTensor& x, const ShardTensor& out) {

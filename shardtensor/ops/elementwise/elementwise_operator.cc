@@ -103,7 +103,7 @@ const Tensor& unless_overwritten(const Tensor& part, const Tensor& out,
 bool is_rounded_once(Function function, bool is_summed) {
   using enum Function;
   constexpr std::array kChoices = {kAbs, kSign, kMinimum, kMaximum, kClip, kWhere};
-  constexpr std::array kSingleSteps = {kMultiply, kExp, kLog};
+  constexpr std::array kSingleSteps = {kMultiply, kExp, kLog, kGeluTanh};
   return std::ranges::count(kChoices, function) != 0 ||
          (!is_summed && std::ranges::count(kSingleSteps, function) != 0);
 }
@@ -210,7 +210,8 @@ class Elementwise final : public LocalPrimitive {
       });
     };
     // These derivatives take one operator at most.
-    const bool is_single_step = op_.is_linear || op_.function == Function::kMultiply;
+    const bool is_single_step =
+        op_.is_linear || op_.function == Function::kMultiply || op_.function == Function::kGeluTanh;
     return is_single_step ? gradients() : fused_if_large(context.gradient(), gradients);
   }
 

@@ -68,6 +68,20 @@ struct ElementwiseOperator {
   bool is_self_adjoint = false;
 };
 
+/// Describes a function that makes integers the narrowest floating-point dtype that holds them.
+/// Each operand's gradient needs the same `saves`.
+inline ElementwiseOperator smooth(const char* name, Function function, int saves,
+                                  ShardTensor (*derivative)(const GradArgs&)) {
+  return {.name = name,
+          .function = function,
+          .integers = IntegerRule::kNarrowestFloat,
+          .saves = {saves, saves},
+          .derivative = derivative};
+}
+
+/// This is the derivative of a function that is flat.
+inline ShardTensor zero_gradient(const GradArgs& p) { return where(false, p.g, 0); }
+
 /// Assigns `result` to `out` and returns `out`, or returns `result` if `out` is undefined.
 inline ShardTensor stored(const ShardTensor& result, const ShardTensor& out) {
   return out.defined() ? assign(out, result) : result;

@@ -1,4 +1,4 @@
-// This file defines roots, exponentials, trigonometric functions and activations.
+// This file defines roots, exponentials and trigonometric functions.
 
 #include <numbers>
 
@@ -10,40 +10,10 @@ using namespace internal;
 
 namespace {
 
-ElementwiseOperator smooth(const char* name, Function function, int saves,
-                           ShardTensor (*derivative)(const GradArgs&)) {
-  return {.name = name,
-          .function = function,
-          .integers = IntegerRule::kNarrowestFloat,
-          .saves = {saves, saves},
-          .derivative = derivative};
-}
-
 // Returns 1 - x^2. For a real `x`, nothing cancels near 1.
 ShardTensor one_minus_square(const ShardTensor& x) {
   return smooth(operation(), Function::kOneMinusSquare, kSaveA,
                 [](const GradArgs& p) { return p.mul_conj(-2 * p.a); })(x);
-}
-
-ShardTensor gelu_derivative(const ShardTensor& x) {
-  const auto derivative = [](const GradArgs& p) {
-    constexpr double kPeak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
-    // Beyond this the density is 0 in any dtype, and an infinite square would make that NaN.
-    const ShardTensor near = clip(p.a, -40, 40);
-    const ShardTensor square = near * near;
-    return p.mul_conj(kPeak * exp(-0.5 * square) * (2 - square));
-  };
-  return smooth("gelu", Function::kGeluSlope, kSaveA, derivative)(x);
-}
-
-ShardTensor silu_derivative(const ShardTensor& x) {
-  const auto derivative = [](const GradArgs& p) {
-    const ShardTensor near = clip(p.a, -800, 800);
-    const ShardTensor rising = sigmoid(near);
-    const ShardTensor falling = sigmoid(-near);
-    return p.mul_conj(rising * falling * (2 + near * (falling - rising)));
-  };
-  return smooth("silu", Function::kSiluSlope, kSaveA, derivative)(x);
 }
 
 }  // namespace
@@ -174,26 +144,20 @@ ShardTensor hypot(const Operand& a, const Operand& b, const ShardTensor& out) {
   return smooth("hypot", Function::kHypot, kSaveA | kSaveB | kSaveY, derivative)({&a, &b}, out);
 }
 
+ShardTensor logaddexp(const Operand& a, const Operand& b, const ShardTensor& out) {
+  const auto derivative = [](const GradArgs& p) {
+    // Equal infinities have no difference, and share the gradient as other ties do.
+    const ShardTensor lead = p.input == 0 ? p.a - p.b : p.b - p.a;
+    return p.g * sigmoid(where((p.a == p.b) & isnan(lead), 0, lead));
+  };
+  return smooth("logaddexp", Function::kLogAddExp, kSaveA | kSaveB, derivative)({&a, &b}, out);
+}
+
 ShardTensor erf(const ShardTensor& x, const ShardTensor& out) {
   const auto derivative = [](const GradArgs& p) {
     return p.mul_conj(2 * std::numbers::inv_sqrtpi * exp(-p.a * p.a));
   };
   return smooth("erf", Function::kErf, kSaveA, derivative)(x, out);
-}
-
-ShardTensor gelu(const ShardTensor& x, const ShardTensor& out) {
-  const auto derivative = [](const GradArgs& p) { return p.mul_conj(gelu_derivative(p.a)); };
-  return smooth("gelu", Function::kGelu, kSaveA, derivative)(x, out);
-}
-
-ShardTensor silu(const ShardTensor& x, const ShardTensor& out) {
-  const auto derivative = [](const GradArgs& p) { return p.mul_conj(silu_derivative(p.a)); };
-  return smooth("silu", Function::kSilu, kSaveA, derivative)(x, out);
-}
-
-ShardTensor softplus(const ShardTensor& x, const ShardTensor& out) {
-  return smooth("softplus", Function::kSoftplus, kSaveA,
-                [](const GradArgs& p) { return p.mul_conj(sigmoid(p.a)); })(x, out);
 }
 
 }  // namespace shardtensor

@@ -81,6 +81,16 @@ class Roll final : public LinearPrimitive {
   bool is_flat_;
 };
 
+ShardTensor rolled_by_halves(const char* name, const Operand& operand, const Dims& dims,
+                             int direction) {
+  const ShardTensor& x = only_tensor(name, operand);
+  const OperatorCall call(name, x);
+  const std::vector<int> listed = checked_dims(dims, x.ndim());
+  Shape shifts;
+  for (const int dim : listed) shifts.push_back(direction * (x.shape()[dim] / 2));
+  return roll(x, shifts, listed);
+}
+
 }  // namespace
 
 ShardTensor roll(const ShardTensor& x, const Shape& shifts, const Dims& dims) {
@@ -100,6 +110,14 @@ ShardTensor roll(const ShardTensor& x, const Shape& shifts, const Dims& dims) {
     totals[dim] = (totals[dim] + shifts[shifts.size() == 1 ? 0 : index] % extent + extent) % extent;
   }
   return dispatch(Roll(totals, /*is_flat=*/false), x);
+}
+
+ShardTensor fftshift(const Operand& x, const Dims& dims) {
+  return rolled_by_halves("fftshift", x, dims, 1);
+}
+
+ShardTensor ifftshift(const Operand& x, const Dims& dims) {
+  return rolled_by_halves("ifftshift", x, dims, -1);
 }
 
 }  // namespace shardtensor

@@ -152,6 +152,23 @@ ShardTensor permute(const ShardTensor& x, const Dims& dims) {
   return rearranged(x, checked_dims(dims, x.ndim()));
 }
 
+ShardTensor moveaxis(const ShardTensor& x, const Dims& source, const Dims& destination) {
+  const OperatorCall call("moveaxis", x);
+  const std::vector<int> moved = checked_dims(source, x.ndim());
+  const std::vector<int> places = checked_dims(destination, x.ndim());
+  if (moved.size() != places.size())
+    throw_invalid_argument("there are %d sources and %d destinations; give as many of each",
+                           moved.size(), places.size());
+  std::vector<int> dims(x.ndim());
+  int staying = 0;
+  for (int place = 0; place < x.ndim(); ++place) {
+    while (std::ranges::count(moved, staying) != 0) ++staying;
+    const auto found = std::ranges::find(places, place);
+    dims[place] = found != places.end() ? moved[found - places.begin()] : staying++;
+  }
+  return rearranged(x, dims);
+}
+
 ShardTensor squeeze(const ShardTensor& x, const Dims& dims) {
   const OperatorCall call("squeeze", x);
   std::vector<int> kept = checked_dims({}, x.ndim());

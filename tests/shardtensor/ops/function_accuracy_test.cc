@@ -35,6 +35,14 @@ long double exact_normal_cdf(long double x) {
          sqrtl(2 * std::numbers::pi_v<long double>);
 }
 
+long double exact_gelu_tanh_gate(long double x) {
+  return exact_sigmoid(sqrtl(8 / std::numbers::pi_v<long double>) * (x + 0.044715L * x * x * x));
+}
+
+ShardTensor tanh_form_of_gelu(const ShardTensor& x, const ShardTensor& out) {
+  return gelu_tanh(x, out);
+}
+
 // The exponents are exact in float32.
 template <int kEighths>
 Analytic power_in_eighths(const char* name) {
@@ -67,6 +75,10 @@ std::vector<Analytic> analytic_functions() {
           {"softplus", softplus, [](long double x) { return x > 50 ? x : log1pl(expl(x)); }},
           {"silu", silu, [](long double x) { return x < -1e4 ? -0.0L : x * exact_sigmoid(x); }},
           {"gelu", gelu, [](long double x) { return x < -1e3 ? -0.0L : x * exact_normal_cdf(x); }},
+          {"gelu_tanh", tanh_form_of_gelu,
+           [](long double x) { return x < -1e3 ? -0.0L : x * exact_gelu_tanh_gate(x); }},
+          power_in_eighths<-511>("pow -63.875"),
+          power_in_eighths<-504>("pow -63"),
           power_in_eighths<-32>("pow -4"),
           power_in_eighths<-31>("pow -3.875"),
           power_in_eighths<-24>("pow -3"),
@@ -77,6 +89,9 @@ std::vector<Analytic> analytic_functions() {
           power_in_eighths<31>("pow 3.875"),
           power_in_eighths<56>("pow 7"),
           power_in_eighths<64>("pow 8"),
+          power_in_eighths<88>("pow 11"),
+          power_in_eighths<511>("pow 63.875"),
+          power_in_eighths<512>("pow 64"),
           {"pow 0.5", [](const ShardTensor& x, const ShardTensor&) { return pow(x, 0.5); },
            [](long double x) { return powl(x, 0.5L); }}};
 }
@@ -92,7 +107,7 @@ Values awkward_operands() {
     values.push_back(std::ldexp(fraction(), random.between(-150, 128)));
     values.push_back(std::ldexp(fraction(), random.between(-1074, 1023)));
     for (const double reach : {1, 4, 15, 40, 110}) values.push_back(reach * fraction());
-    for (const double tail : {-13.5, -38.0, -95.0, -725.0})
+    for (const double tail : {-10.2, -13.5, -21.2, -38.0, -95.0, -725.0})
       values.push_back(tail * (1 + fraction() / 12));
     values.push_back(random.between(-25000, 25000) * std::numbers::pi / 2);
   }
@@ -119,6 +134,18 @@ TEST_CASE("real functions are within 8 ulps, wherever an element stands", "[devi
         EXPECT_SAME(values_in(function(slice(x, 0, 3, kEnd), {})),
                     Values(got.begin() + 3, got.end()));
       }
+    }
+  });
+}
+
+TEST_CASE("whole powers are exact where they can be, among any other exponents", "[devices]") {
+  on_ranks({1}, [](World& world) {
+    const DeviceMesh mesh(world, {1}, on_backend());
+    for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+      const ShardTensor bases = along(mesh, {10, -3, 2, -0.5, 1, NAN, 0, -2, 7, -1}, dtype);
+      const ShardTensor powers = along(mesh, {10, 15, -64, -9, 0.3, 0, -1, 0.5, 1, 1001}, dtype);
+      EXPECT_SAME(values_in(pow(bases, powers)),
+                  {1e10, -14348907, 0x1p-64, -512, 1, 1, HUGE_VAL, NAN, 7, -1});
     }
   });
 }
@@ -227,6 +254,14 @@ TEST_CASE("derivatives keep their digits where a plain formula would lose them",
                    x * expl(-x * x / 2) / sqrtl(2 * std::numbers::pi_v<long double>);
           },
           {-7.7, -4.3, -12.1, 2}, dtype, ulps);
+      check(
+          tanh_form_of_gelu,
+          [](long double x) {
+            const long double growth =
+                sqrtl(8 / std::numbers::pi_v<long double>) * (x + 3 * 0.044715L * x * x * x);
+            return exact_gelu_tanh_gate(x) * (1 + growth * exact_gelu_tanh_gate(-x));
+          },
+          {-2.1, -4.3, -9.8, -10.3, 0.3, 2, 11}, dtype, ulps);
     }
     for (const RealFunction function : {gelu, silu, softplus}) {
       const ShardTensor x = along(mesh, {HUGE_VAL, -HUGE_VAL}).set_requires_grad(true);
