@@ -19,7 +19,8 @@ struct NormalDraw {
   float stddev;
 };
 
-/// A normal loop sets `count` values from their positions, in one pass of float32 arithmetic.
+/// A normal loop sets `count` values from their ascending positions, in one pass of float32
+/// arithmetic.
 using NormalLoop = void (*)(int64_t count, float* out, const int64_t* positions,
                             const NormalDraw& draw);
 

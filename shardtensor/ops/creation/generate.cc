@@ -14,7 +14,7 @@ namespace {
 
 class Generate final : public Primitive {
  public:
-  using Source = std::variant<Formula, ElementsAt>;
+  using Source = std::variant<Formula, PositionKernel>;
 
   Generate(ShardSpec spec, DType dtype, uint64_t hash, Source source, const Shape& steps)
       : spec_(std::move(spec)),
@@ -32,10 +32,11 @@ class Generate final : public Primitive {
     for_each_slab(result.local(), [&](const Box& slab) {
       const Tensor positions =
           indices(slab.shape, origin + dot(steps_, slab.offset), steps_, result.device());
-      const Formula* formula = std::get_if<Formula>(&source_);
-      const Tensor values = formula != nullptr ? formula->evaluate(positions)
-                                               : std::get<ElementsAt>(source_)(positions);
-      cast(result.local().region().subregion(slab), values.region());
+      if (const Formula* formula = std::get_if<Formula>(&source_)) {
+        cast(result.local().region().subregion(slab), formula->evaluate(positions).region());
+      } else {
+        std::get<PositionKernel>(source_)(result.local().slice(slab), positions);
+      }
     });
     return {result};
   }
@@ -67,7 +68,7 @@ ShardTensor generate(const ShardSpec& spec, DType dtype, uint64_t hash, const Fo
 }
 
 ShardTensor generate_by_kernel(const ShardSpec& spec, DType dtype, uint64_t hash,
-                               const ElementsAt& kernel) {
+                               const PositionKernel& kernel) {
   return dispatch(Generate(spec, dtype, hash, kernel, compact_strides(spec.shape())), Inputs());
 }
 

@@ -13,11 +13,11 @@ namespace shardtensor::internal {
 ShardTensor generate(const ShardSpec& spec, DType dtype, uint64_t hash, const Formula& formula,
                      const Shape& steps = {});
 
-/// This function returns the elements at some compact int64 positions, with their shape.
-using ElementsAt = std::function<Tensor(const Tensor& positions)>;
+/// This function sets `out` to the elements at some compact int64 positions, which have its shape.
+using PositionKernel = std::function<void(const Tensor& out, const Tensor& positions)>;
 
 /// Works as `generate` does on row-major positions, for a kernel that no fused group can hold.
 ShardTensor generate_by_kernel(const ShardSpec& spec, DType dtype, uint64_t hash,
-                               const ElementsAt& kernel);
+                               const PositionKernel& kernel);
 
 }  // namespace shardtensor::internal

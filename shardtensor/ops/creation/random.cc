@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "shardtensor/base/memory/deferred_work.h"
+#include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/core/align.h"
@@ -80,18 +81,20 @@ class Draw {
   RandomState state_;
 };
 
-// Returns what `formula` does, to within the rounding of float32, and much sooner if the processor
-// has a loop for it.
-Tensor single_normals(const Tensor& positions, const NormalDraw& draw, const Formula& formula) {
+// Sets `out` to the values of `formula`. If the processor has a loop for that, it is much quicker,
+// and rounds as float32 does.
+void draw_single_normals(const Tensor& out, const Tensor& positions, const NormalDraw& draw,
+                         const Formula& formula) {
   const NormalLoop loop = normal_loop();
-  if (loop == nullptr) return formula.evaluate(positions);
-  Tensor values = Tensor::empty(positions.shape(), DType::kFloat32);
-  auto* out = values.elements<float>();
+  if (loop == nullptr) return cast(out.region(), formula.evaluate(positions).region());
+  const bool is_direct = out.dtype() == DType::kFloat32 && out.is_contiguous();
+  const Tensor singles = is_direct ? out : Tensor::empty(out.shape(), DType::kFloat32);
+  auto* values = singles.elements<float>();
   const auto* indices = positions.elements<int64_t>();
-  parallel_for(values.numel(), values.numel(), [&](int64_t begin, int64_t end) {
-    loop(end - begin, out + begin, indices + begin, draw);
+  parallel_for(out.numel(), out.numel(), [&](int64_t begin, int64_t end) {
+    loop(end - begin, values + begin, indices + begin, draw);
   });
-  return values;
+  if (!is_direct) cast(out.region(), singles.region());
 }
 
 int digits_of(DType dtype) {
@@ -156,9 +159,10 @@ ShardTensor normal(const ShardSpec& spec, const NormalOptions& options) {
   const Formula first(kAdd, kWide, {projection(kCos), options.mean});
   const uint64_t hash = hash_of("normal", draw, options.mean, options.stddev);
   if (at_least_single(options.dtype) == DType::kFloat32 && spec.mesh().device().is_cpu()) {
-    return generate_by_kernel(spec, options.dtype, hash, [&](const Tensor& positions) {
-      return single_normals(positions, draw.for_normal_loop(options), first);
-    });
+    const auto kernel = [&](const Tensor& out, const Tensor& positions) {
+      draw_single_normals(out, positions, draw.for_normal_loop(options), first);
+    };
+    return generate_by_kernel(spec, options.dtype, hash, kernel);
   }
   return generate(spec, options.dtype, hash,
                   has_two_parts ? Formula::complex(first, projection(kSin)) : first);

@@ -4,7 +4,9 @@
 #include <cfloat>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
+#include "shardtensor/kernels/cpu/random_loops.h"
 #include "shardtensor/kernels/portable/philox.h"
 #include "tests/support/exact.h"
 
@@ -224,29 +226,41 @@ TEST_CASE("float32 normal values are those of float64, on any layout", "[ranks][
   on_ranks({1, 3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
     const auto drawn = [&](Placement placement, DType dtype) {
-      return normal(ShardSpec(mesh, {301, 37}, {placement}),
+      return normal(ShardSpec(mesh, {3001, 37}, {placement}),
                     {.mean = 1, .stddev = 2, .dtype = dtype, .generator = Generator(~0ULL / 3)});
     };
     const ShardTensor values = drawn(Shard(1), DType::kFloat32);
     EXPECT_SAME(values_in(values), values_in(drawn(Replicate(), DType::kFloat32)));
     EXPECT(allclose(values, drawn(Shard(0), DType::kFloat64), {.rtol = 0, .atol = 4e-6}));
+    EXPECT(allclose(drawn(Shard(0), DType::kBFloat16), values, {.rtol = 0x1p-8}));
   });
 }
 
-TEST_CASE("the vectorised Philox gives the bits of the plain one", "[devices]") {
-  on_ranks({1}, [](World& world) {
-    const DeviceMesh mesh(world, {1}, on_backend());
-    const Generator generator;
-    const RandomState state = {0xFEDCBA9876543210, 0xF123456789ABCDEF};
-    generator.set_state(state);
-    Values expected;
-    for (uint64_t index = 0; index < 37; ++index) {
-      const uint64_t bits = internal::philox(index, state.calls, state.seed);
-      expected.push_back(std::ldexp(static_cast<double>(bits >> 11), -53));
+TEST_CASE("the vectorised random loops follow the plain Philox, past 2^32 elements too") {
+  constexpr int kCount = 100;
+  const internal::NormalDraw draw = {0xFEDCBA9876543210, 0xF123456789ABCDEF, 77, 0, 1};
+  const std::vector<uint64_t> calls(kCount, draw.radius_call);
+  const std::vector<uint64_t> seeds(kCount, draw.seed);
+  for (const int64_t first : {int64_t{0}, (int64_t{1} << 32) - 45, int64_t{5} << 40}) {
+    std::vector<int64_t> positions(kCount);
+    std::iota(positions.begin(), positions.end(), first);
+    std::vector<uint64_t> bits(kCount);
+    const std::array<const void*, 3> operands = {positions.data(), calls.data(), seeds.data()};
+    internal::cpu::dense_loop(internal::Function::kPhilox, DType::kUInt64)(kCount, bits.data(),
+                                                                           operands.data());
+    std::vector<float> values(kCount);
+    const internal::NormalLoop loop = internal::normal_loop();
+    if (loop != nullptr) loop(kCount, values.data(), positions.data(), draw);
+    for (int i = 0; i < kCount; ++i) {
+      const auto fraction = [&](uint64_t call) {
+        return std::ldexp(internal::philox(positions[i], call, draw.seed) >> 11, -53);
+      };
+      const double expected = std::sqrt(-2 * std::log1p(-fraction(draw.radius_call))) *
+                              std::cos(2 * std::numbers::pi * fraction(draw.angle_call));
+      EXPECT_EQ(bits[i], internal::philox(positions[i], draw.radius_call, draw.seed));
+      EXPECT(loop == nullptr || std::abs(values[i] - expected) < 2e-6);
     }
-    EXPECT_SAME(values_in(uniform(ShardSpec(mesh, {37}, {Shard(0)}), {.generator = generator})),
-                expected);
-  });
+  }
 }
 
 }  // namespace
