@@ -5,12 +5,15 @@
 #include <numbers>
 
 #include "shardtensor/base/memory/deferred_work.h"
+#include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/util/hash.h"
 #include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/lineage.h"
+#include "shardtensor/kernels/cpu/random_loops.h"
+#include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/creation/generate.h"
 #include "shardtensor/ops/elementwise.h"
@@ -55,9 +58,7 @@ class Draw {
 
   // Returns whole numbers below `count`. The `second` ones are independent of the first.
   Formula below(uint64_t count, bool second = false) const {
-    const Formula bits(
-        kPhilox, kBits,
-        {Formula::position(), state_.calls ^ (second ? uint64_t{1} << 63 : 0), state_.seed});
+    const Formula bits(kPhilox, kBits, {Formula::position(), counter(second), state_.seed});
     return {kMultiplyHigh, kBits, {bits, count}};
   }
 
@@ -66,9 +67,35 @@ class Draw {
     return {kMultiply, kWide, {below(uint64_t{1} << digits, second), std::ldexp(scale, -digits)}};
   }
 
+  NormalDraw for_normal_loop(const NormalOptions& options) const {
+    return {.seed = state_.seed,
+            .radius_call = counter(/*second=*/false),
+            .angle_call = counter(/*second=*/true),
+            .mean = static_cast<float>(options.mean),
+            .stddev = static_cast<float>(options.stddev)};
+  }
+
  private:
+  uint64_t counter(bool second) const { return state_.calls ^ (second ? uint64_t{1} << 63 : 0); }
+
   RandomState state_;
 };
+
+// Sets `out` to the values of `formula`. If the processor has a loop for that, it is much quicker,
+// and rounds as float32 does.
+void draw_single_normals(const Tensor& out, const Tensor& positions, const NormalDraw& draw,
+                         const Formula& formula) {
+  const NormalLoop loop = normal_loop();
+  if (loop == nullptr) return cast(out.region(), formula.evaluate(positions).region());
+  const bool is_direct = out.dtype() == DType::kFloat32 && out.is_contiguous();
+  const Tensor singles = is_direct ? out : Tensor::empty(out.shape(), DType::kFloat32);
+  auto* values = singles.elements<float>();
+  const auto* indices = positions.elements<int64_t>();
+  parallel_for(out.numel(), out.numel(), [&](int64_t begin, int64_t end) {
+    loop(end - begin, values + begin, indices + begin, draw);
+  });
+  if (!is_direct) cast(out.region(), singles.region());
+}
 
 int digits_of(DType dtype) {
   if (is_half(dtype)) return dtype == DType::kFloat16 ? 11 : 8;
@@ -130,7 +157,14 @@ ShardTensor normal(const ShardSpec& spec, const NormalOptions& options) {
     return Formula(kMultiply, kWide, {radius, Formula(function, kWide, {angle})});
   };
   const Formula first(kAdd, kWide, {projection(kCos), options.mean});
-  return generate(spec, options.dtype, hash_of("normal", draw, options.mean, options.stddev),
+  const uint64_t hash = hash_of("normal", draw, options.mean, options.stddev);
+  if (at_least_single(options.dtype) == DType::kFloat32 && spec.mesh().device().is_cpu()) {
+    const auto kernel = [&](const Tensor& out, const Tensor& positions) {
+      draw_single_normals(out, positions, draw.for_normal_loop(options), first);
+    };
+    return generate_by_kernel(spec, options.dtype, hash, kernel);
+  }
+  return generate(spec, options.dtype, hash,
                   has_two_parts ? Formula::complex(first, projection(kSin)) : first);
 }
 
