@@ -46,6 +46,7 @@
 #include "shardtensor/ops/linalg.h"
 #include "shardtensor/ops/neighbors.h"
 #include "shardtensor/ops/normalization.h"
+#include "shardtensor/ops/ordering.h"
 #include "shardtensor/ops/particle_grid.h"
 #include "shardtensor/ops/particles.h"
 #include "shardtensor/ops/random.h"

@@ -35,6 +35,7 @@ enum class Kernel : uint8_t {
   kUpdate,
   kGridTransfer,
   kSurfaceQuery,
+  kOrdering,
   kSearch,
 };
 

@@ -28,6 +28,7 @@ constinit const DeviceKernels kCpuKernels = {
 #if SHARDTENSOR_WITH_HIGHWAY
     .update_softmax = cpu::update_softmax,
 #endif
+    .order_lines = cpu::order_lines,
 };
 
 constinit const DeviceKernels kGpuKernels = {
@@ -47,6 +48,7 @@ constinit const DeviceKernels kGpuKernels = {
     .query_surface = gpu::query_surface,
     .algebra = gpu::algebra,
     .convolution = gpu::convolution,
+    .order_lines = gpu::order_lines,
 };
 
 }  // namespace shardtensor::internal

@@ -7,6 +7,7 @@
 #include "shardtensor/kernels/portable/filter.h"
 #include "shardtensor/kernels/portable/function.h"
 #include "shardtensor/kernels/portable/libraries.h"
+#include "shardtensor/kernels/portable/ordering.h"
 #include "shardtensor/kernels/portable/point_search.h"
 #include "shardtensor/kernels/portable/row_pairing.h"
 #include "shardtensor/kernels/portable/sparse_args.h"
@@ -52,6 +53,9 @@ struct DeviceKernels {
   /// All four tensors have the same rows, each of which is contiguous.
   void (*update_softmax)(const Tensor& scores, const Tensor& row_max, const Tensor& totals,
                          const Tensor& sums) = nullptr;
+
+  /// This sorts, merges or searches lines. Every device has it.
+  void (*order_lines)(const CompactArgs<Ordering>& args) = nullptr;
 };
 
 extern const DeviceKernels kCpuKernels;

@@ -8,6 +8,7 @@
 #include "shardtensor/kernels/portable/filter.h"
 #include "shardtensor/kernels/portable/function.h"
 #include "shardtensor/kernels/portable/libraries.h"
+#include "shardtensor/kernels/portable/ordering.h"
 #include "shardtensor/kernels/portable/point_search.h"
 #include "shardtensor/kernels/portable/row_pairing.h"
 #include "shardtensor/kernels/portable/sparse_args.h"
@@ -57,5 +58,6 @@ void update_softmax(const Tensor& scores, const Tensor& row_max, const Tensor& t
 PointSearch search_among(const Tensor& points, const std::vector<double>& periods);
 std::vector<int64_t> transfer_at_points(const CompactArgs<GridTransfer>& args);
 void query_surface(const CompactArgs<SurfaceQuery>& args);
+void order_lines(const CompactArgs<Ordering>& args);
 
 }  // namespace shardtensor::internal::cpu

@@ -9,6 +9,7 @@
 #include "shardtensor/kernels/portable/filter.h"
 #include "shardtensor/kernels/portable/function.h"
 #include "shardtensor/kernels/portable/libraries.h"
+#include "shardtensor/kernels/portable/ordering.h"
 #include "shardtensor/kernels/portable/point_search.h"
 #include "shardtensor/kernels/portable/row_pairing.h"
 #include "shardtensor/kernels/portable/sparse_args.h"
@@ -32,5 +33,6 @@ std::vector<int64_t> transfer_at_points(const CompactArgs<GridTransfer>& args);
 void query_surface(const CompactArgs<SurfaceQuery>& args);
 Algebra& algebra();
 LibraryConvolve convolution(const Filter& filter);
+void order_lines(const CompactArgs<Ordering>& args);
 
 }  // namespace shardtensor::internal::gpu

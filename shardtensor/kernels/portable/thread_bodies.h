@@ -6,6 +6,7 @@
 #include "shardtensor/base/gpu/task_threads.h"
 #include "shardtensor/kernels/portable/grid_transfer_item.h"
 #include "shardtensor/kernels/portable/neighborhood_item.h"
+#include "shardtensor/kernels/portable/ordering_item.h"
 #include "shardtensor/kernels/portable/resample_item.h"
 #include "shardtensor/kernels/portable/search_item.h"
 #include "shardtensor/kernels/portable/sparse_item.h"
@@ -55,6 +56,11 @@ struct ArgsOf<Kernel::kSearch> {
   using Type = CompactArgs<Search>;
 };
 
+template <>
+struct ArgsOf<Kernel::kOrdering> {
+  using Type = CompactArgs<Ordering>;
+};
+
 /// This is the type of a kernel's one parameter.
 template <Kernel kKernel>
 using KernelArgs = typename ArgsOf<kKernel>::Type;
@@ -68,6 +74,7 @@ SHARDTENSOR_FN void run_item(const CompactArgs<Operation>& args, int64_t item) {
   if constexpr (kKernel == Kernel::kGridTransfer) grid_transfer_item(args, item);
   if constexpr (kKernel == Kernel::kSurfaceQuery) surface_query_item(args, item);
   if constexpr (kKernel == Kernel::kSearch) search_item(args, item);
+  if constexpr (kKernel == Kernel::kOrdering) ordering_item(args, item);
 }
 
 /// A thread takes several work items of a `TaskTable`, and one work item of any other kernel.
