@@ -15,6 +15,9 @@ namespace {
 template <typename Key>
 void sort_with_best_library(std::span<Key> keys) {
 #if SHARDTENSOR_WITH_HIGHWAY
+  // A call of Highway's sort has a fixed cost that a few keys do not repay.
+  constexpr size_t kFewKeys = 32;
+  if (keys.size() <= kFewKeys) return std::sort(keys.begin(), keys.end());
   // Later releases prefer the function `VQSort`, which Highway 1.0.3 lacks.
   using Lane = std::conditional_t<std::is_same_v<Key, WideKey>, hwy::uint128_t, Key>;
   const hwy::Sorter sorter;

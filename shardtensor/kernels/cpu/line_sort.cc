@@ -6,13 +6,11 @@
 
 #include "shardtensor/base/util/avx2.h"
 #include "shardtensor/kernels/cpu/key_sort.h"
+#include "shardtensor/kernels/cpu/sorting_network.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::internal::cpu {
 namespace {
-
-// Lines up to this length are sorted by comparing all pairs.
-constexpr int kShortSortLine = 32;
 
 // An *entry* is a key above an index. No two entries are equal, so any sort of them is stable.
 template <typename Entry>
@@ -44,9 +42,7 @@ class LineSorter {
     out_ = part(args_.array<Word>(Ordering::kOut), kept_);
     in_positions_ = part(args_.array<int64_t>(Ordering::kInPositions), length_);
     out_positions_ = part(args_.array<int64_t>(Ordering::kOutPositions), kept_);
-    if (length_ <= kShortSortLine) {
-      sort_by_counting();
-    } else if (kept_ <= length_ / 16) {
+    if (kept_ <= length_ / 16) {
       select_from_best_blocks();
     } else if (is_in_order()) {
       store([](int64_t place) { return place; });
@@ -95,31 +91,6 @@ class LineSorter {
     return true;
   }
 
-  // The place of a word is the number of words that precede it, and vectors count those for several
-  // words at once.
-  void sort_by_counting() {
-    constexpr int kLanes = 32 / sizeof(Word);
-    const KeyOrder order = args_.operation.order;
-    const int length = static_cast<int>(length_);
-    for (int i = 0; i < length; ++i) short_keys_[i] = order.key_of(in_[i]);
-    int indices[kShortSortLine];
-    for (int first = 0; first < length; first += kLanes) {
-      Word places[kLanes] = {};
-      for (int other = 0; other < length; ++other) {
-        const Word other_key = short_keys_[other];
-#pragma omp simd
-        for (int lane = 0; lane < kLanes; ++lane) {
-          const Word key = short_keys_[first + lane];
-          places[lane] +=
-              Word{other_key < key} | (Word{other_key == key} & Word{other < first + lane});
-        }
-      }
-      for (int lane = 0; lane < kLanes && first + lane < length; ++lane)
-        indices[places[lane]] = first + lane;
-    }
-    store([&](int64_t place) { return indices[place]; });
-  }
-
   // The least k words lie in the k blocks that have the least minima. So one pass of vectors leaves
   // few words to sort, whatever the order of the input.
   void select_from_best_blocks() {
@@ -162,30 +133,24 @@ class LineSorter {
   // NaNs, which are copied from the input afterwards.
   void sort_bare_keys() const {
     const KeyOrder order = args_.operation.order;
-    const auto sign = static_cast<Word>(order.sign);
-    const auto flipped_bits = static_cast<Word>(order.flipped_bits);
     const std::span<const Word> in(in_, length_);
     const std::span<Word> out(out_, length_);
-    Word has_exception = 0;
+    Word lost = 0;
     for (size_t i = 0; i < in.size(); ++i) {
-      has_exception |= Word{in[i] == sign} | Word{order.is_nan(in[i])};
+      lost |= Word{order.is_lost_in_key(in[i])};
       out[i] = order.key_of(in[i]);
     }
     sort_keys(out);
-    if (sign == 0) {
-      for (Word& key : out) key ^= flipped_bits;
-      return;
-    }
-    const auto first_with = [&](Word key) { return std::lower_bound(out.begin(), out.end(), key); };
-    auto next_zero = first_with(order.key_of(Word{0}));
-    auto next_nan = first_with(static_cast<Word>(order.nan_key));
-    for (Word& key : out) {
-      const Word number = key ^ flipped_bits;
-      key = static_cast<std::make_signed_t<Word>>(number) < 0 ? (Word{0} - number) | sign : number;
-    }
-    if (has_exception == 0) return;
+    const auto first_with = [&](uint64_t key) {
+      return lost != 0 ? std::ranges::lower_bound(out, static_cast<Word>(key)) : out.end();
+    };
+    const Word zero_key = order.key_of(Word{0});
+    auto next_zero = first_with(zero_key);
+    auto next_nan = first_with(order.nan_key);
+    for (Word& key : out) key = order.word_of(key);
+    if (lost == 0) return;
     for (const Word word : in) {
-      if ((word & ~sign) == 0) *next_zero++ = word;
+      if (order.key_of(word) == zero_key) *next_zero++ = word;
       if (order.is_nan(word)) *next_nan++ = word;
     }
   }
@@ -197,7 +162,6 @@ class LineSorter {
   Word* out_ = nullptr;
   const int64_t* in_positions_ = nullptr;
   int64_t* out_positions_ = nullptr;
-  Word short_keys_[kShortSortLine] = {};
   Tensor scratch_;
 };
 
@@ -217,7 +181,7 @@ SHARDTENSOR_ALSO_IN_AVX2 void sort_lines_in_vectors(const CompactArgs<Ordering>&
 }  // namespace
 
 void sort_line_range(const CompactArgs<Ordering>& args, int64_t begin, int64_t end) {
-  sort_lines_in_vectors(args, begin, end);
+  sort_lines_in_vectors(args, sort_short_lines(args, begin, end), end);
 }
 
 }  // namespace shardtensor::internal::cpu

@@ -26,6 +26,20 @@ struct KeyOrder {
     return is_nan(word) ? static_cast<Word>(nan_key) : number ^ static_cast<Word>(flipped_bits);
   }
 
+  /// Returns whether `word_of` cannot tell this word from its key. That holds for -0.0 and NaN.
+  template <typename Word>
+  SHARDTENSOR_FN bool is_lost_in_key(Word word) const {
+    return (word & static_cast<Word>(sign)) == word ? word != 0 : is_nan(word);
+  }
+
+  /// This is the inverse of `key_of`.
+  template <typename Word>
+  SHARDTENSOR_FN Word word_of(Word key) const {
+    const Word number = key ^ static_cast<Word>(flipped_bits);
+    const Word negative_bit = sign != 0 ? Word{1} << (8 * sizeof(Word) - 1) : 0;
+    return (number & negative_bit) != 0 ? (Word{0} - number) | static_cast<Word>(sign) : number;
+  }
+
   /// These are the sign bit of a floating-point dtype and its bits for infinity. Integers keep the
   /// defaults.
   uint64_t sign = 0;

@@ -87,7 +87,8 @@ TEST_CASE("sort, argsort and topk are stable and balanced, and keep all bits", "
     for (const DType dtype : all_dtypes()) {
       if (internal::is_complex(dtype)) continue;
       for (int trial = 0; trial < (internal::is_inexact(dtype) ? 4 : 2); ++trial) {
-        const Shape shape = {random.pick<int>({1, 2, 5}), random.pick<int>({1, 9, 32, 33, 300})};
+        const Shape shape = random.pick<Shape>(
+            {{1, 1}, {2, 9}, {1, 40}, {2, 300}, {5, 300}, {50, 3}, {27, 21}, {9, 256}});
         side.place_at_random(random, shape, /*allows_partial=*/false);
         const bool has_specials = internal::is_inexact(dtype) && random.chance(70);
         const ShardTensor x =
