@@ -30,6 +30,7 @@ constinit const DeviceKernels kCpuKernels = {
 #endif
     .normalize_rows = cpu::normalize_rows,
     .differentiate_row_norm = cpu::differentiate_row_norm,
+    .order_lines = cpu::order_lines,
 };
 
 constinit const DeviceKernels kGpuKernels = {
@@ -49,6 +50,7 @@ constinit const DeviceKernels kGpuKernels = {
     .query_surface = gpu::query_surface,
     .algebra = gpu::algebra,
     .convolution = gpu::convolution,
+    .order_lines = gpu::order_lines,
 };
 
 }  // namespace shardtensor::internal

@@ -8,6 +8,7 @@
 #include "shardtensor/kernels/portable/filter.h"
 #include "shardtensor/kernels/portable/function.h"
 #include "shardtensor/kernels/portable/libraries.h"
+#include "shardtensor/kernels/portable/ordering.h"
 #include "shardtensor/kernels/portable/point_search.h"
 #include "shardtensor/kernels/portable/row_pairing.h"
 #include "shardtensor/kernels/portable/sparse_args.h"
@@ -59,6 +60,9 @@ struct DeviceKernels {
                          const Tensor& variance) = nullptr;
   void (*differentiate_row_norm)(const RowNorm& norm, const Tensor& gradient,
                                  const RowNormGradients& into) = nullptr;
+
+  /// This sorts, merges or searches lines. Every device has it.
+  void (*order_lines)(const CompactArgs<Ordering>& args) = nullptr;
 };
 
 extern const DeviceKernels kCpuKernels;
