@@ -28,6 +28,8 @@ constinit const DeviceKernels kCpuKernels = {
 #if SHARDTENSOR_WITH_HIGHWAY
     .update_softmax = cpu::update_softmax,
 #endif
+    .find_extremes = cpu::find_extremes,
+    .weigh_cells = cpu::weigh_cells,
 };
 
 constinit const DeviceKernels kGpuKernels = {

@@ -52,6 +52,9 @@ struct DeviceKernels {
   /// All four tensors have the same rows, each of which is contiguous.
   void (*update_softmax)(const Tensor& scores, const Tensor& row_max, const Tensor& totals,
                          const Tensor& sums) = nullptr;
+  bool (*find_extremes)(ReduceOp op, const Tensor& positions, const Tensor& terms) = nullptr;
+  void (*weigh_cells)(const Tensor& values, const Tensor& table, const Tensor& cells,
+                      const Tensor& weights, bool is_adjoint) = nullptr;
 };
 
 extern const DeviceKernels kCpuKernels;

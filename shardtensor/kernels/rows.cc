@@ -39,7 +39,11 @@ void RowMap::put(const Tensor& table, const Tensor& list, int dim) const {
 }
 
 void RowMap::add(const Tensor& table, const Tensor& list, int dim) const {
-  add_paired_rows(table, list, dim, {rows_, places_, &uploaded_to_add_});
+  combine(ReduceOp::kSum, table, list, dim);
+}
+
+void RowMap::combine(ReduceOp op, const Tensor& table, const Tensor& list, int dim) const {
+  add_paired_rows(table, list, dim, {rows_, places_, &uploaded_to_add_, op});
 }
 
 }  // namespace shardtensor::internal

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "shardtensor/base/reduce_op.h"
 #include "shardtensor/tensor/tensor.h"
 
 namespace shardtensor::internal {
@@ -39,6 +40,8 @@ class RowMap {
   void put(const Tensor& table, const Tensor& list, int dim) const;
   /// Adds the list to the table, in order of i.
   void add(const Tensor& table, const Tensor& list, int dim) const;
+  /// Works as `add` does, with any `op`.
+  void combine(ReduceOp op, const Tensor& table, const Tensor& list, int dim) const;
 
  private:
   std::vector<int64_t> rows_;

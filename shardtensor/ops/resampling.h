@@ -56,4 +56,27 @@ struct InterpolateOptions {
 /// `x` is [batch, channels, 1 to 3 dimensions of space]. Cuts move in proportion.
 ShardTensor interpolate(const ShardTensor& x, const InterpolateOptions& options);
 
+/// Says what `grid_sample` finds beyond the edges of its input.
+enum class GridPadding : uint8_t { kZeros, kBorder, kReflection };
+
+struct GridSampleOptions {
+  /// The mode is `kLinear` or `kNearest`. Here the latter rounds to the nearest cell, with ties to
+  /// the even one.
+  Interpolation mode = Interpolation::kLinear;
+  GridPadding padding = GridPadding::kZeros;
+  /// This says whether -1 and 1 are the centres of the corner cells, rather than their outer
+  /// corners.
+  bool align_corners = false;
+};
+
+/// Samples `x`, which is [batch, channels, 2 or 3 dimensions of space], at the points of `grid`,
+/// which is [batch, as many dimensions, coordinates]. Coordinates run from -1 to 1, and the first
+/// is along the last dimension of `x`. NaN counts as -1. The result is [batch, channels, the grid's
+/// dimensions].
+///
+/// A rank fetches each cell that its points need from other ranks once. The grid is read on the
+/// host, so on a GPU the call waits for the stream.
+ShardTensor grid_sample(const Operand& x, const Operand& grid,
+                        const GridSampleOptions& options = {});
+
 }  // namespace shardtensor

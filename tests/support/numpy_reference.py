@@ -102,6 +102,37 @@ def added_at(array, index, rows):
     return copy
 
 
+def scattered(array, dim, index, source, op, include_self=True):
+    """torch.scatter_reduce, which also takes an index of one dimension."""
+    terms = {}
+    for place in np.ndindex(source.shape):
+        target = list(place)
+        target[dim] = index[place if index.ndim > 1 else place[dim]] % array.shape[dim]
+        terms.setdefault(tuple(target), []).append(source[place])
+    result = array.astype(np.result_type(array, source))
+    for target, values in terms.items():
+        value = op(values + [array[target]] * include_self)
+        result[target] = np.floor(value) if result.dtype.kind in "iu" else value
+    return result
+
+
+def grid_sampled(image, grid, nearest=False, padding="zeros", align=False):
+    """torch.nn.functional.grid_sample, as a weighted sum over all the cells."""
+    weights = np.ones(grid.shape[:-1], grid.dtype)
+    for extent, coordinate in zip(image.shape[2:], np.moveaxis(grid, -1, 0)[::-1], strict=True):
+        if padding == "reflection":
+            coordinate = 1 - np.abs((coordinate + 1) % 4 - 2)
+        at = (coordinate + 1) * (extent - 1) / 2 if align else ((coordinate + 1) * extent - 1) / 2
+        at = at if padding == "zeros" else np.clip(at, 0, extent - 1)
+        at = (np.rint(at) if nearest else at).reshape(
+            at.shape + (1,) * (weights.ndim - at.ndim + 1)
+        )
+        weights = weights[..., None] * np.maximum(1 - np.abs(at - np.arange(extent)), 0)
+    cells = math.prod(image.shape[2:])
+    samples = image.reshape(*image.shape[:2], cells) @ h(weights.reshape(len(grid), -1, cells))
+    return samples.reshape(image.shape[:2] + grid.shape[1:-1]).astype(np.result_type(image, grid))
+
+
 def like(source, result):
     """NumPy 2 transforms single precision as such; NumPy 1 does not."""
     if source.dtype.name not in ("float32", "complex64"):
@@ -115,6 +146,8 @@ HELPERS = {
     "h": h,
     "put": put,
     "added_at": added_at,
+    "scattered": scattered,
+    "grid_sampled": grid_sampled,
     "like": like,
     "exactly": lambda array: array.astype(object),
     "erf": lambda array: np.vectorize(math.erf)(array).astype(array.dtype),

@@ -37,6 +37,7 @@ const std::vector<OperatorRow> kOperatorTable = {
 #include "tests/support/operator_rows/fft.inc"
 #include "tests/support/operator_rows/indexing.inc"
 #include "tests/support/operator_rows/linalg.inc"
+#include "tests/support/operator_rows/lookups.inc"
 #include "tests/support/operator_rows/moves.inc"
 #include "tests/support/operator_rows/reductions.inc"
 #include "tests/support/operator_rows/shapes.inc"

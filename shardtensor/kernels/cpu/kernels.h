@@ -57,5 +57,8 @@ void update_softmax(const Tensor& scores, const Tensor& row_max, const Tensor& t
 PointSearch search_among(const Tensor& points, const std::vector<double>& periods);
 std::vector<int64_t> transfer_at_points(const CompactArgs<GridTransfer>& args);
 void query_surface(const CompactArgs<SurfaceQuery>& args);
+bool find_extremes(ReduceOp op, const Tensor& positions, const Tensor& terms);
+void weigh_cells(const Tensor& values, const Tensor& table, const Tensor& cells,
+                 const Tensor& weights, bool is_adjoint);
 
 }  // namespace shardtensor::internal::cpu

@@ -1,8 +1,10 @@
+#include <bit>
 #include <cstring>
 
 #include "shardtensor/base/strided/element_math.h"
 #include "shardtensor/base/strided/loop_nest.h"
 #include "shardtensor/base/strided/walk.h"
+#include "shardtensor/base/util/avx2.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 
@@ -67,6 +69,67 @@ void pair_any_rows(const RowLoops& loops) {
   }
 }
 
+// Gives the bits that `combined` does, but has no branches, so that loops over it use vectors.
+template <ReduceOp kOp, typename T>
+T combined_floats(T a, T b) {
+  if constexpr (kOp == ReduceOp::kSum || kOp == ReduceOp::kProduct) {
+    return combined<kOp>(a, b);
+  } else {
+    using Bits = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+    const auto old = std::bit_cast<Bits>(a);
+    const auto next = std::bit_cast<Bits>(b);
+    const Bits wins = -(Bits{kOp == ReduceOp::kMin ? b < a : a < b} | Bits{std::isnan(b)});
+    const Bits chosen = (next & wins) | (old & ~wins);
+    // Equal numbers differ at most in the sign of a zero.
+    const Bits ties = -Bits{a == b};
+    return std::bit_cast<T>(kOp == ReduceOp::kMin ? chosen | (next & ties)
+                                                  : chosen & (next | ~ties));
+  }
+}
+
+template <typename T>
+void combine_float_rows_as(const RowLoops& loops) {
+  dispatch_op(loops.pairing.op, [&](auto op) {
+    const int64_t length = loops.within.extent;
+    const auto combine_row = [](std::byte* to, const std::byte* from, int64_t count) {
+      T* __restrict totals = reinterpret_cast<T*>(to);
+      const T* __restrict terms = reinterpret_cast<const T*>(from);
+      for (int64_t i = 0; i < count; ++i)
+        totals[i] = combined_floats<decltype(op)::value>(totals[i], terms[i]);
+    };
+    if (length == 1) {
+      return for_each_row_pair(
+          loops, [=](std::byte* to, const std::byte* from) { combine_row(to, from, 1); });
+    }
+    for (int64_t pair = loops.begin; pair < loops.end; ++pair) {
+      combine_row(loops.to + loops.pairing.target_row(pair) * loops.across.to_step(),
+                  loops.from + loops.pairing.source_row(pair) * loops.across.from_step(), length);
+    }
+  });
+}
+
+// The rows are dense.
+SHARDTENSOR_ALSO_IN_AVX2 void combine_float_rows(const RowLoops& loops, DType dtype) {
+  dtype == DType::kFloat32 ? combine_float_rows_as<float>(loops)
+                           : combine_float_rows_as<double>(loops);
+}
+
+// This kernel serves the dtypes and strides for which no other is made, and any `op`.
+template <typename T>
+void combine_any_rows(const RowLoops& loops) {
+  const Loop<>& within = loops.within;
+  for (int64_t pair = loops.begin; pair < loops.end; ++pair) {
+    std::byte* to = loops.to + loops.pairing.target_row(pair) * loops.across.to_step();
+    std::byte* from = loops.from + loops.pairing.source_row(pair) * loops.across.from_step();
+    for (int64_t i = 0; i < within.extent; ++i) {
+      T& total = *reinterpret_cast<T*>(to + i * within.to_step());
+      const T term = *reinterpret_cast<T*>(from + i * within.from_step());
+      total = dispatch_op(loops.pairing.op,
+                          [&](auto op) { return combined<decltype(op)::value>(total, term); });
+    }
+  }
+}
+
 // Returns the number of elements in a row if both tensors store them side by side, and otherwise 0.
 int64_t dense_length(const Loop<>& within, DType dtype) {
   const int64_t item = item_size(dtype);
@@ -99,8 +162,14 @@ RowKernel kernel_to_copy(const Loop<>& within, DType dtype) {
   }
 }
 
-RowKernel kernel_to_add(const Loop<>& within, DType dtype) {
-  return dispatch_element(dtype, [length = dense_length(within, dtype)]<typename T>(T) {
+RowKernel kernel_to_combine(ReduceOp op, const Loop<>& within, DType dtype) {
+  const int64_t length = dense_length(within, dtype);
+  return dispatch_element(dtype, [=]<typename T>(T) -> RowKernel {
+    if constexpr (std::is_floating_point_v<T>) {
+      if (length > (op == ReduceOp::kSum ? 4 : 0))
+        return [](const RowLoops& loops) { combine_float_rows(loops, dtype_of<T>()); };
+    }
+    if (op != ReduceOp::kSum) return &combine_any_rows<T>;
     if constexpr (std::is_floating_point_v<T>) {
       if (length == 2) return &add_short_rows<T, 2>;
       if (length == 3) return &add_short_rows<T, 3>;
@@ -125,7 +194,8 @@ void run(const Tensor& out, const Tensor& source, int dim, const RowPairing& pai
     to_steps.push_back(nest.loops[loop].to_step());
     from_steps.push_back(nest.loops[loop].from_step());
   }
-  const RowKernel kernel = (adds ? kernel_to_add : kernel_to_copy)(within, out.dtype());
+  const RowKernel kernel = adds ? kernel_to_combine(pairing.op, within, out.dtype())
+                                : kernel_to_copy(within, out.dtype());
   // Sums run on one thread, since two of them may go to the same row.
   const int64_t elements = adds ? 0 : pairing.size() * operands[0].shape.numel();
   parallel_for(pairing.size(), elements, [&](int64_t begin, int64_t end) {

@@ -278,6 +278,7 @@ void add_rows(const Tensor& out, const Tensor& source, int dim, const RowPairing
       stationary_along(out.region(), dim, shape), stationary_along(source.region(), dim, shape),
       list_along(groups, dim, shape, 3), list_along(terms, dim, shape, 0)});
   set_line(args, out, source, dim);
+  args.op = pairing.op;
   launch_items(Kernel::kAddRows, args, out.device());
 }
 

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <span>
 
+#include "shardtensor/base/reduce_op.h"
+
 namespace shardtensor {
 class Tensor;
 }  // namespace shardtensor
@@ -21,6 +23,8 @@ struct RowPairing {
   std::span<const int64_t> from = {};
   /// If this is not null, a GPU keeps its form of the lists here for the same operation's next run.
   Tensor* uploaded = nullptr;
+  /// This says how `add_rows` combines a source row with its target.
+  ReduceOp op = ReduceOp::kSum;
 };
 
 }  // namespace shardtensor::internal

@@ -73,7 +73,7 @@ SHARDTENSOR_FN inline void take_item(const StridedArgs& args, const Position<>& 
 }
 
 /// Operand 2 names a row of operand 0 and a range of operand 3. That range lists the rows of
-/// operand 1 to add to the row.
+/// operand 1 to combine with the row.
 SHARDTENSOR_FN inline void add_rows_item(const StridedArgs& args, const Position<>& position) {
   const int64_t* group = &element_at<int64_t>(args.data[2], position.offsets[2]);
   const int64_t* rows = &element_at<int64_t>(args.data[3], 0);
@@ -82,8 +82,9 @@ SHARDTENSOR_FN inline void add_rows_item(const StridedArgs& args, const Position
     using T = decltype(zero);
     T& total = element_at<T>(args.data[0], position.offsets[0] + group[0] * steps[0]);
     for (int64_t entry = group[1]; entry < group[2]; ++entry) {
-      total = combined<ReduceOp::kSum>(
-          total, element_at<T>(args.data[1], position.offsets[1] + rows[entry] * steps[1]));
+      total =
+          combined_by(args.op, total,
+                      element_at<T>(args.data[1], position.offsets[1] + rows[entry] * steps[1]));
     }
   });
 }

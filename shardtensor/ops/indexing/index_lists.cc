@@ -5,7 +5,6 @@
 #include "shardtensor/base/strided/cast.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/from_local.h"
-#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/planner/sharding/solver.h"
 
@@ -39,6 +38,12 @@ void require_index_list(const char* name, const ShardTensor& index) {
                          name, to_string(index.dtype()), to_string(index.shape()));
 }
 
+void require_integer_indices(const char* name, const ShardTensor& index) {
+  if (!is_inexact(index.dtype()) && index.dtype() != DType::kBool) return;
+  throw_invalid_argument("%s cannot be %s; convert with astype to an integer dtype", name,
+                         to_string(index.dtype()));
+}
+
 std::vector<int64_t> own_indices(const ShardTensor& index, const ShardSpec& spec) {
   const Tensor part = reshard_if_needed(index, spec).local();
   if (!spec.mesh().is_member()) return {};
@@ -46,6 +51,29 @@ std::vector<int64_t> own_indices(const ShardTensor& index, const ShardSpec& spec
   const Tensor on_host = part.device().is_cpu() ? part : part.to(Device::cpu());
   std::vector<int64_t> indices(part.numel());
   cast(compact_region(indices.data(), DType::kInt64, part.shape()), on_host.region());
+  return indices;
+}
+
+std::vector<int64_t> checked_indices(const ShardTensor& index, const ShardSpec& spec,
+                                     int64_t extent, NegativeIndices negatives) {
+  std::vector<int64_t> indices = own_indices(index, spec);
+  if (!spec.mesh().is_member()) return indices;
+  const bool may_be_negative =
+      negatives == NegativeIndices::kCountFromEnd && kind_of(index.dtype()) == Kind::kSigned;
+  const int64_t lowest = may_be_negative ? -extent : 0;
+  std::string problem;
+  // One pass is enough in the usual case, in which no index is negative or too large.
+  if (first_outside(indices, 0, extent)) {
+    if (const std::optional<int64_t> bad = first_outside(indices, lowest, extent))
+      problem = absl::StrFormat(
+          "the index %s is out of range for the extent %d; use global indices from %d to %d",
+          index_text(indices[*bad], index.dtype()), extent, lowest, extent - 1);
+    for (int64_t& value : indices) value += value < 0 ? extent : 0;
+  }
+  bool is_cut = false;
+  for (int dim = 0; dim < index.ndim(); ++dim) is_cut = is_cut || spec.layout().pieces(dim) > 1;
+  if (is_cut) throw_first_problem(*spec.mesh().state().cpu_members(), problem);
+  if (!problem.empty()) fail_operands(problem);
   return indices;
 }
 
@@ -76,6 +104,34 @@ std::shared_ptr<const RowRoutes> routes_to_rows(const ShardSpec& source, int dim
       source.mesh(), cutting_axes(layout, dim), std::move(wanted),
       starts_of(layout.piece_lengths(dim)),
       Fingerprint(layout.fingerprint()).add(result.layout().fingerprint()));
+}
+
+RowAddress element_address(const Layout& layout, const std::vector<int>& axes, int64_t position) {
+  Coordinate place = Shape::filled(layout.topology().axes(), 0);
+  RowAddress address = {0, 0};
+  int64_t stride = 1;
+  for (int dim = layout.ndim() - 1; dim >= 0; position /= layout.shape()[dim--]) {
+    const int64_t index = position % layout.shape()[dim];
+    const int64_t piece = layout.piece_holding(dim, index);
+    const CutPoints points = layout.cut_points(dim);
+    layout.move_to_piece(dim, piece, place);
+    address.row += (index - points[piece]) * stride;
+    stride *= points[piece + 1] - points[piece];
+  }
+  for (const int axis : axes)
+    address.holder = address.holder * layout.topology().shape()[axis] + place[axis];
+  return address;
+}
+
+void adopt_cuts(SpecBuilder& builder, int dim, const ShardSpec& model, int model_dim) {
+  if (builder.shape[dim] != model.shape()[model_dim] || model.layout().pieces(model_dim) == 1)
+    return;
+  for (int axis = 0; axis < std::ssize(builder.placements); ++axis) {
+    const bool cuts_own = builder.placements[axis] == Shard(dim);
+    const bool cuts_model = model.placements()[axis] == Shard(model_dim);
+    if (cuts_own != cuts_model && builder.mesh.shape()[axis] > 1) return;
+  }
+  builder.lengths[dim] = model.layout().piece_lengths(model_dim);
 }
 
 RowSpecs::Pair RowSpecs::like(const ShardTensor& x) const {

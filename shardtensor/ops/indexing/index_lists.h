@@ -10,6 +10,7 @@
 
 #include "shardtensor/base/util/lru_cache.h"
 #include "shardtensor/core/shard_tensor.h"
+#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/ops/indexing/row_routes.h"
 
 namespace shardtensor::internal {
@@ -30,8 +31,18 @@ ShardTensor joined_list(const Tensor& own, const DeviceMesh& mesh);
 /// Throws, calling it `name`, unless `index` is a list of integers.
 void require_index_list(const char* name, const ShardTensor& index);
 
+/// Throws, calling it `name`, unless `index` is of an integer dtype.
+void require_integer_indices(const char* name, const ShardTensor& index);
+
 /// Returns the part of `index` that this rank has under `spec`. It is empty outside the mesh.
 std::vector<int64_t> own_indices(const ShardTensor& index, const ShardSpec& spec);
+
+enum class NegativeIndices : uint8_t { kCountFromEnd, kRefuse };
+
+/// Works as `own_indices` does, and counts the indices from the start. Collective over the mesh. An
+/// index that is out of range for `extent` throws on all members.
+std::vector<int64_t> checked_indices(const ShardTensor& index, const ShardSpec& spec,
+                                     int64_t extent, NegativeIndices negatives);
 
 /// Returns the position of the first of the `indices` that is below `lowest`, or not below `end`.
 std::optional<int64_t> first_outside(std::span<const int64_t> indices, int64_t lowest, int64_t end);
@@ -47,6 +58,13 @@ void throw_first_problem(ProcessGroup& group, const std::string& problem);
 std::shared_ptr<const RowRoutes> routes_to_rows(const ShardSpec& source, int dim,
                                                 std::vector<int64_t> wanted,
                                                 const ShardSpec& result);
+
+/// Returns the address, among the ranks along `axes`, of the element at a row-major position.
+RowAddress element_address(const Layout& layout, const std::vector<int>& axes, int64_t position);
+
+/// Gives `dim` the cuts that `model` has along `model_dim`, if the two have the same extent and the
+/// same axes shard them. Otherwise it does nothing.
+void adopt_cuts(SpecBuilder& builder, int dim, const ShardSpec& model, int model_dim);
 
 /// Extends the specs of two lists to tensors with further dimensions. Every axis that shards the
 /// source shards the result too. The remaining axes are free to shard those further dimensions.

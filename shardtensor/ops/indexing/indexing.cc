@@ -5,6 +5,7 @@
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/arguments.h"
+#include "shardtensor/ops/indexing/element_selection.h"
 #include "shardtensor/ops/indexing/index_lists.h"
 #include "shardtensor/ops/indexing/row_selection.h"
 #include "shardtensor/ops/shapes.h"
@@ -40,24 +41,6 @@ void require_bools(const ShardTensor& mask) {
   if (mask.dtype() != DType::kBool) throw_invalid_argument("the mask has to be of bools");
 }
 
-// Returns the address, among the ranks along `axes`, of the element at a row-major position.
-RowAddress address_of(const Layout& layout, const std::vector<int>& axes, int64_t position) {
-  Coordinate place = Shape::filled(layout.topology().axes(), 0);
-  RowAddress address = {0, 0};
-  int64_t stride = 1;
-  for (int dim = layout.ndim() - 1; dim >= 0; position /= layout.shape()[dim--]) {
-    const int64_t index = position % layout.shape()[dim];
-    const int64_t piece = layout.piece_holding(dim, index);
-    const CutPoints points = layout.cut_points(dim);
-    layout.move_to_piece(dim, piece, place);
-    address.row += (index - points[piece]) * stride;
-    stride *= points[piece + 1] - points[piece];
-  }
-  for (const int axis : axes)
-    address.holder = address.holder * layout.topology().shape()[axis] + place[axis];
-  return address;
-}
-
 }  // namespace
 
 ShardTensor index_select(const Operand& x, int dim, const Operand& index) {
@@ -78,6 +61,24 @@ ShardTensor index_add(const Operand& x, int dim, const Operand& index, const Ope
   dim = checked_dim(dim, base.ndim());
   return add_selected(select_by_index(resolved_spec(base), dim, operands[1], operands[2]), base,
                       operands[2], out);
+}
+
+ShardTensor take_along_axis(const Operand& x, const Operand& indices, int dim) {
+  const std::vector<ShardTensor> operands = on_one_mesh("take_along_axis", Operands{x, indices});
+  const OperatorCall call("take_along_axis", operands);
+  const ShardTensor& values = operands[0];
+  const ShardTensor& index = operands[1];
+  dim = checked_dim(dim, values.ndim());
+  require_integer_indices("the indices", index);
+  if (index.ndim() != values.ndim())
+    throw_invalid_argument("the indices need as many dimensions as x; add some with unsqueeze");
+  for (int other = 0; other < values.ndim(); ++other) {
+    const int64_t own = values.shape()[other];
+    const int64_t asked = index.shape()[other];
+    if (other != dim && own != asked && own != 1 && asked != 1)
+      throw_invalid_argument("x and the indices have to broadcast along dimension %d", other);
+  }
+  return call.in_place_of_subscript(take_selected(select_elements(values, dim, index), values));
 }
 
 ShardTensor compress(const Operand& mask, const Operand& x, int dim) {
@@ -123,7 +124,8 @@ ShardTensor masked_select(const Operand& x, const Operand& mask) {
   std::vector<RowAddress> wanted;
   wanted.reserve(selected.rows.size());
   for (const int64_t row : selected.rows)
-    wanted.push_back(axes.empty() ? RowAddress{0, row} : address_of(layout, axes, origin + row));
+    wanted.push_back(axes.empty() ? RowAddress{0, row}
+                                  : element_address(layout, axes, origin + row));
   const auto routes =
       std::make_shared<RowRoutes>(values.mesh(), axes, wanted, layout.fingerprint());
   const ShardSpec result =

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "shardtensor/base/strided/combine.h"
 #include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
@@ -95,13 +96,26 @@ void RowRoutes::sum_into(const Tensor& held, const Tensor& updates, int dim) con
   finish_sum(transfer, held);
 }
 
+void RowRoutes::combine_into(ReduceOp op, const Tensor& held, const Tensor& updates,
+                             int dim) const {
+  RowTransfer transfer = {updates, dim};
+  start_combining(op, transfer, /*waits_at_once=*/own_.size() == 0);
+  own_.combine(op, held, updates, dim);
+  if (transfer.messages) transfer.messages->wait();
+  served_.combine(op, held, transfer.incoming, dim);
+}
+
 void RowRoutes::start_sum(RowTransfer& transfer, bool waits_at_once) const {
+  start_combining(ReduceOp::kSum, transfer, waits_at_once);
+}
+
+void RowRoutes::start_combining(ReduceOp op, RowTransfer& transfer, bool waits_at_once) const {
   if (!holders_) return;
   const Tensor& updates = transfer.list;
   transfer.incoming = room_for_rows(served_.size(), updates, transfer.dim);
   transfer.outgoing = is_direct() ? updates : room_for_rows(asked_count_, updates, transfer.dim);
-  if (!is_direct()) transfer.outgoing.fill(0);
-  others_.add(transfer.outgoing, updates, transfer.dim);
+  if (!is_direct()) transfer.outgoing.fill(identity(op, updates.dtype()));
+  others_.combine(op, transfer.outgoing, updates, transfer.dim);
   start(transfer, plans_for(transfer).sum,
         std::array{transfer.incoming.region(), transfer.outgoing.region()}, waits_at_once);
 }

@@ -40,12 +40,17 @@ class RowRoutes {
             const std::vector<RowAddress>& wanted, const Fingerprint& specs);
   /// Makes the routes of a rank that holds all the rows that it wants, as every other rank does.
   explicit RowRoutes(std::vector<int64_t> wanted) : own_(std::move(wanted)) {}
+  /// Makes the routes of a rank that deals only with rows that it holds, at some places of its
+  /// list.
+  explicit RowRoutes(RowMap own) : own_(std::move(own)) {}
 
   /// Sets row i of `out` to the i-th wanted row.
   void fetch(const Tensor& out, const Tensor& held, int dim) const;
   /// This is the adjoint. It adds row i of `updates` to the i-th wanted row of `held`. If `held` is
   /// of a narrower dtype, each row's sum is rounded once.
   void sum_into(const Tensor& held, const Tensor& updates, int dim) const;
+  /// Works as `sum_into` does with any `op`, on tensors of one dtype.
+  void combine_into(ReduceOp op, const Tensor& held, const Tensor& updates, int dim) const;
 
   // These do the same in two steps, on a new `transfer` that has its `list` and `dim`. The list is
   // in use until the second step, whereas `held` is in use only during the step that takes it.
@@ -75,6 +80,7 @@ class RowRoutes {
   const Touched& touched() const;
   bool is_direct() const { return others_.size() == 0; }
   void start(RowTransfer& transfer, const CommPlan& plan, Arrays arrays, bool waits_at_once) const;
+  void start_combining(ReduceOp op, RowTransfer& transfer, bool waits_at_once) const;
 
   std::optional<Peers> holders_;  // This is empty if the rank is the only holder.
   RowMap own_;                    // This takes the rank's own rows from `held` to the list.

@@ -1,5 +1,6 @@
 #include "shardtensor/ops/indexing/row_selection.h"
 
+#include <algorithm>
 #include <array>
 
 #include "shardtensor/core/align.h"
@@ -9,6 +10,7 @@
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/indexing/index_lists.h"
+#include "shardtensor/planner/routes/redistribution_route.h"
 #include "shardtensor/planner/sharding/solver.h"
 #include "shardtensor/tensor/restride.h"
 
@@ -29,6 +31,22 @@ bool leaves_terms(const RowSelection& selection) {
 // Returns `part`, or a copy of it if writing to `target` could change it.
 Tensor apart_from(const Tensor& target, const Tensor& part) {
   return may_overlap(target.region(), part.region()) ? part.clone() : part;
+}
+
+// Returns a shard of the source or of the result with its rows along one dimension. That is a view
+// if the shard is compact.
+Tensor rows_in(const RowSelection& selection, const Tensor& part) {
+  const int merged = part.ndim() - selection.row_dims;
+  if (selection.dim || merged == 1) return part;
+  Shape shape = {1};
+  for (int dim = 0; dim < part.ndim(); ++dim)
+    dim < merged ? void(shape[0] *= part.shape()[dim]) : shape.push_back(part.shape()[dim]);
+  return reshaped(part, shape);
+}
+
+// Returns the `rows` that this rank has to combine with the source.
+Tensor own_terms(const RowSelection& selection, const ShardTensor& rows) {
+  return reshard_if_needed(rows, without_partial(selection.result)).local();
 }
 
 // The primitives on selected rows share these members. With the effect `kWrite`, they are never
@@ -63,7 +81,8 @@ class OnSelectedRows : public Primitive {
     ShardTensor taken =
         writes ? overwritten(inputs) : allocate(operation(), selection_.result, dtype);
     if (taken.mesh().is_member()) {
-      selection_.routes->fetch(taken.local(),
+      if (pending_terms(selection_.result.layout()) > 1) taken.local().fill(0);
+      selection_.routes->fetch(rows_of(taken.local()),
                                rows_of(writes ? apart_from(taken.local(), part) : part), row_dim());
     }
     return taken;
@@ -76,17 +95,15 @@ class OnSelectedRows : public Primitive {
       if (is_member) selection_.routes->finish_sum(*started_, rows_of(total.local()));
       return;
     }
-    const Tensor part = as_dtype(reshard_if_needed(rows, selection_.result).local(), working);
+    const Tensor part = as_dtype(own_terms(selection_, rows), working);
     if (is_member)
-      selection_.routes->sum_into(rows_of(total.local()), apart_from(total.local(), part),
+      selection_.routes->sum_into(rows_of(total.local()), rows_of(apart_from(total.local(), part)),
                                   row_dim());
   }
 
  private:
   int row_dim() const { return selection_.dim.value_or(0); }
-  Tensor rows_of(const Tensor& part) const {
-    return selection_.dim ? part : reshaped(part, {part.numel()});
-  }
+  Tensor rows_of(const Tensor& part) const { return rows_in(selection_, part); }
 
   RowSelection selection_;
   RowTransfer* started_;  // This dangles after `evaluate`, so derivatives make new primitives.
@@ -157,26 +174,6 @@ class AddRows final : public OnSelectedRows {
   }
 };
 
-// Returns this rank's indices under `list`, counted from the start.
-std::vector<int64_t> checked_indices(const ShardTensor& index, const ShardSpec& list,
-                                     int64_t extent) {
-  std::vector<int64_t> indices = own_indices(index, list);
-  if (!list.mesh().is_member()) return indices;
-  const int64_t lowest = kind_of(index.dtype()) == Kind::kUnsigned ? 0 : -extent;
-  std::string problem;
-  // One pass is enough in the usual case, in which no index is negative or too large.
-  if (first_outside(indices, 0, extent)) {
-    if (const std::optional<int64_t> bad = first_outside(indices, lowest, extent))
-      problem = absl::StrFormat(
-          "the index %s is out of range for the extent %d; use global indices from %d to %d",
-          index_text(indices[*bad], index.dtype()), extent, lowest, extent - 1);
-    for (int64_t& value : indices) value += value < 0 ? extent : 0;
-  }
-  if (list.layout().pieces(0) > 1) throw_first_problem(*list.mesh().state().cpu_members(), problem);
-  if (!problem.empty()) fail_operands(problem);
-  return indices;
-}
-
 LineageScope scope_of_start(const RowSelection& selection, const ShardTensor& operand) {
   return {&operand.mesh().state(), hash_of("StartRows", selection.lineage, lineage_of(operand))};
 }
@@ -215,13 +212,41 @@ RowSelection select_by_index(const ShardSpec& source, int dim, const ShardTensor
 
   permit_row_exchange(source, dim);
   const LineageScope scope(&source.mesh().state(), lineage_of(index));
-  std::vector<int64_t> wanted = checked_indices(index, list_spec(result, dim), source.shape()[dim]);
+  std::vector<int64_t> wanted = checked_indices(index, list_spec(result, dim), source.shape()[dim],
+                                                NegativeIndices::kCountFromEnd);
   return {.source = source,
           .result = result,
           .dim = dim,
           .routes = routes_to_rows(source, dim, std::move(wanted), result),
           .may_repeat_rows = true,
           .lineage = lineage_of(index)};
+}
+
+std::shared_ptr<const RowRoutes> routes_to_merged_rows(const ShardSpec& source, int dim,
+                                                       int64_t rows_per_index,
+                                                       std::vector<int64_t> wanted,
+                                                       const ShardSpec& result) {
+  const Layout& layout = source.layout();
+  if (layout.pieces(dim) == 1) return std::make_shared<const RowRoutes>(std::move(wanted));
+  if (has_partial(result)) {
+    const Box own = source.local_box();
+    const int64_t first = own.offset[dim] * rows_per_index;
+    const int64_t end = first + own.shape[dim] * rows_per_index;
+    std::vector<int64_t> rows;
+    std::vector<int64_t> places;
+    for (int64_t place = 0; place < std::ssize(wanted); ++place) {
+      if (wanted[place] < first || wanted[place] >= end) continue;
+      rows.push_back(wanted[place] - first);
+      places.push_back(place);
+    }
+    return std::make_shared<const RowRoutes>(RowMap(std::move(rows), std::move(places)));
+  }
+  permit_row_exchange(source, dim);
+  Starts starts = starts_of(layout.piece_lengths(dim));
+  for (int64_t& start : starts) start *= rows_per_index;
+  return std::make_shared<const RowRoutes>(
+      source.mesh(), cutting_axes(layout, dim), std::move(wanted), starts,
+      Fingerprint(layout.fingerprint()).add(result.layout().fingerprint()));
 }
 
 ShardTensor take_selected(const RowSelection& selection, const ShardTensor& x,
@@ -260,6 +285,21 @@ ShardTensor add_selected(const RowSelection& selection, const ShardTensor& x,
     total = dispatch(AddRows(selection, started), std::array{terms, converted_to(x, dtype)});
   }
   return out.defined() ? assign(out, total) : converted_to(total, promoted);
+}
+
+ShardTensor extreme_of_selected(ReduceOp op, const RowSelection& selection, const ShardTensor& x,
+                                const ShardTensor& rows) {
+  ShardTensor best = copy_as(x, selection.source, x.dtype());
+  const Tensor terms = own_terms(selection, rows);
+  if (best.mesh().is_member()) {
+    selection.routes->combine_into(op, rows_in(selection, best.local()), rows_in(selection, terms),
+                                   selection.dim.value_or(0));
+  }
+  if (!leaves_terms(selection)) return best;
+  // Every replica has started from `x`, which does no harm to an extreme.
+  SpecBuilder pending(summed_over(selection.source, selection.result));
+  std::ranges::replace(pending.placements, Partial(), Partial(op));
+  return reshard_if_needed(wrap(pending.spec(), best.local()), selection.source);
 }
 
 void start_taking(const RowSelection& selection, const ShardTensor& x, RowTransfer& transfer) {

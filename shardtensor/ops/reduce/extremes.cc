@@ -8,6 +8,7 @@
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/elementwise.h"
+#include "shardtensor/kernels/extreme_positions.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/reduce/reduction.h"
 #include "shardtensor/ops/reductions.h"
@@ -71,7 +72,8 @@ class Extreme final : public Primitive {
   Reduction reduction_;
 };
 
-// The extreme is found first, and then the lowest position that has it.
+// Each rank finds the first position of its own extreme, and the lowest of those that have the
+// overall extreme wins. Ranks may take either of the two ways below, which send the same messages.
 class PositionOfExtreme final : public Primitive {
  public:
   PositionOfExtreme(ReduceOp op, Reduction reduction) : op_(op), reduction_(std::move(reduction)) {}
@@ -79,30 +81,68 @@ class PositionOfExtreme final : public Primitive {
   uint64_t hash() const override { return hash_of("PositionOfExtreme", op_, reduction_); }
 
   Tensors evaluate(Inputs inputs) const override {
-    using enum Function;
-    const ShardTensor& x = inputs[0];
-    const DType dtype = x.dtype();
-    const Tensor part = reshard_if_needed(x, reduction_.spec()).local();
-    const Tensor best = reduction_.across(op_, reduction_.own(op_, part), dtype).astype(dtype);
-
-    Shape steps = Shape::filled(x.ndim(), 0);
-    int64_t step = reduction_.count();
-    for (const int dim : reduction_.dims()) steps[dim] = step /= x.shape()[dim];
-    const int64_t origin = internal::dot(steps, reduction_.spec().local_box().offset);
-    const Tensor own = reduction_.own(ReduceOp::kMin, DType::kInt64, part, [&](const Box& slab) {
-      const Tensor terms = part.slice(slab);
-      const Tensor matches = applied(kEqual, dtype, {terms, slice_broadcast(best, slab)});
-      if (is_inexact(dtype))
-        apply(kOr, DType::kBool, matches, {matches, applied(kIsNan, dtype, {terms})});
-      const Tensor places =
-          indices(slab.shape, origin + internal::dot(slab.offset, steps), steps, part.device());
-      apply(kWhere, DType::kInt64, places, {matches, places, INT64_MAX});
-      return places;
-    });
-    return {reduction_.result(reduction_.across(ReduceOp::kMin, own, dtype), DType::kInt64)};
+    const Tensor part = reshard_if_needed(inputs[0], reduction_.spec()).local();
+    Tensor own = by_one_pass(part);
+    if (!own.defined()) own = by_matching(part);
+    return {reduction_.result(reduction_.across(ReduceOp::kMin, own, part.dtype()), DType::kInt64)};
   }
 
  private:
+  // Returns how far a position moves with one step along each dimension.
+  Shape position_steps() const {
+    const Shape& shape = reduction_.spec().shape();
+    Shape steps = Shape::filled(shape.size(), 0);
+    int64_t step = reduction_.count();
+    for (const int dim : reduction_.dims()) steps[dim] = step /= shape[dim];
+    return steps;
+  }
+
+  // Returns where `values` are the overall extreme, which a NaN always is.
+  static Tensor matches(const Tensor& values, const Tensor& best) {
+    using enum Function;
+    Tensor flags = applied(kEqual, values.dtype(), {values, best});
+    if (is_inexact(values.dtype()))
+      apply(kOr, DType::kBool, flags, {flags, applied(kIsNan, values.dtype(), {values})});
+    return flags;
+  }
+
+  // These two return this rank's positions, with the largest integer where it lacks the extreme.
+
+  // The result is undefined unless each result's terms are a run of positions, and there is a
+  // kernel.
+  Tensor by_one_pass(const Tensor& part) const {
+    const std::vector<int>& dims = reduction_.dims();
+    if (dims.empty() || dims.back() - dims.front() >= std::ssize(dims)) return {};
+    const Layout& layout = reduction_.spec().layout();
+    for (int dim = dims.front() + 1; dim <= dims.back(); ++dim) {
+      if (layout.pieces(dim) > 1) return {};
+    }
+    Tensor own = reduction_.no_totals(ReduceOp::kMin, DType::kInt64);
+    if (!find_extremes(op_, own, part, dims.front(), dims.back() + 1)) return {};
+    if (!reduction_.is_spread()) return own;
+    const Tensor own_best = reduction_.own(op_, part);
+    const Tensor best = reduction_.across(op_, own_best, part.dtype());
+    if (part.numel() == 0) return own;
+    const int64_t origin = internal::dot(position_steps(), reduction_.spec().local_box().offset);
+    apply(Function::kAdd, DType::kInt64, own, {own, origin});
+    apply(Function::kWhere, DType::kInt64, own, {matches(own_best, best), own, INT64_MAX});
+    return own;
+  }
+
+  Tensor by_matching(const Tensor& part) const {
+    const DType dtype = part.dtype();
+    const Tensor best = reduction_.across(op_, reduction_.own(op_, part), dtype).astype(dtype);
+    const Shape steps = position_steps();
+    const int64_t origin = internal::dot(steps, reduction_.spec().local_box().offset);
+    return reduction_.own(ReduceOp::kMin, DType::kInt64, part, [&](const Box& slab) {
+      const Tensor is_best = matches(part.slice(slab), slice_broadcast(best, slab));
+      const Tensor places =
+          indices(slab.shape, origin + internal::dot(slab.offset, steps), steps, part.device());
+      apply(Function::kWhere, DType::kInt64, places, {is_best, places, INT64_MAX});
+      return places;
+    });
+  }
+
   ReduceOp op_;
   Reduction reduction_;
 };

@@ -27,6 +27,8 @@ class Reduction {
   uint64_t hash() const { return hash_of("Reduction", dims_, keepdims_); }
   /// Returns the number of terms in each result.
   int64_t count() const;
+  /// Returns whether several ranks have terms of one result.
+  bool is_spread() const { return is_spread_; }
 
   /// Returns this rank's totals before they have taken in any terms of `dtype`.
   Tensor no_totals(ReduceOp op, DType dtype) const;
