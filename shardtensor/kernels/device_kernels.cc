@@ -31,6 +31,8 @@ constinit const DeviceKernels kCpuKernels = {
     .normalize_rows = cpu::normalize_rows,
     .differentiate_row_norm = cpu::differentiate_row_norm,
     .order_lines = cpu::order_lines,
+    .find_extremes = cpu::find_extremes,
+    .weigh_cells = cpu::weigh_cells,
 };
 
 constinit const DeviceKernels kGpuKernels = {

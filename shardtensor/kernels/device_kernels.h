@@ -63,6 +63,9 @@ struct DeviceKernels {
 
   /// This sorts, merges or searches lines. Every device has it.
   void (*order_lines)(const CompactArgs<Ordering>& args) = nullptr;
+  bool (*find_extremes)(ReduceOp op, const Tensor& positions, const Tensor& terms) = nullptr;
+  void (*weigh_cells)(const Tensor& values, const Tensor& table, const Tensor& cells,
+                      const Tensor& weights, bool is_adjoint) = nullptr;
 };
 
 extern const DeviceKernels kCpuKernels;
