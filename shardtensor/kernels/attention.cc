@@ -85,10 +85,13 @@ void for_each_score_tile(const AttentionBlock& attention_block,
   const Shape shape =
       with_extent(attention_block.queries.shape(), last, attention_block.keys.shape()[last - 1]);
   const bool is_cpu = attention_block.queries.device().is_cpu();
-  const int64_t columns = is_cpu ? kCpuColumns : kGpuColumns;
-  const int64_t rows = is_cpu ? kCpuRowsPerThread * kernel_threads() : kGpuRows;
-  const Shape tile =
-      run_within(with_extent(shape, last, std::min(shape[last], columns)), rows * columns);
+  const int64_t least_columns = is_cpu ? kCpuColumns : kGpuColumns;
+  const int64_t rows = is_cpu ? kCpuRowsPerThread : kGpuRows;
+  // Few queries make wide tiles, so that a tile still has enough work to be worth its calls.
+  const int64_t queries = std::max<int64_t>(with_extent(shape, last, 1).numel(), 1);
+  const int64_t columns = least_columns * std::max<int64_t>(rows / queries, 1);
+  const int64_t scores = rows * least_columns * (is_cpu ? kernel_threads() : 1);
+  const Shape tile = run_within(with_extent(shape, last, std::min(shape[last], columns)), scores);
   for_each_tile_of(whole(shape), tile, [&](Box box) {
     const int64_t hidden_rows =
         attention_block.diagonal
@@ -120,12 +123,8 @@ void update_softmax(const Tensor& scores, const RunningSoftmax& softmax) {
   if (const auto fused = kernels_for(scores.device()).update_softmax)
     return fused(scores, softmax.row_max, softmax.totals, softmax.sums);
   const DType dtype = scores.dtype();
-  const Tensor factors = softmax.row_max.clone();
-  apply(kMaximum, dtype, softmax.row_max, {softmax.row_max, row_totals(ReduceOp::kMax, scores)});
-  exponentiate(factors, softmax.row_max);
+  softmax.rescale(applied(kMaximum, dtype, {softmax.row_max, row_totals(ReduceOp::kMax, scores)}));
   exponentiate(scores, softmax.row_max);
-  apply(kMultiply, dtype, softmax.sums, {softmax.sums, factors});
-  apply(kMultiply, dtype, softmax.totals, {softmax.totals, factors});
   apply(kAdd, dtype, softmax.totals, {softmax.totals, row_totals(ReduceOp::kSum, scores)});
 }
 
@@ -197,11 +196,33 @@ void attend_by_tiles(const AttentionBlock& attention_block, const RunningSoftmax
 RunningSoftmax RunningSoftmax::into(const Tensor& sums) {
   const Shape shape = with_extent(sums.shape(), sums.ndim() - 1, 1);
   RunningSoftmax softmax = {Tensor::empty(shape, sums.dtype(), sums.device()),
-                            Tensor::zeros(shape, sums.dtype(), sums.device()), sums};
-  softmax.row_max.fill(sums.dtype() == DType::kFloat32 ? std::numeric_limits<float>::lowest()
-                                                       : std::numeric_limits<double>::lowest());
-  sums.fill(0);
+                            Tensor::empty(shape, sums.dtype(), sums.device()), sums};
+  softmax.reset();
   return softmax;
+}
+
+void RunningSoftmax::reset() const {
+  row_max.fill(sums.dtype() == DType::kFloat32 ? std::numeric_limits<float>::lowest()
+                                               : std::numeric_limits<double>::lowest());
+  totals.fill(0);
+  sums.fill(0);
+}
+
+void RunningSoftmax::rescale(const Tensor& new_max) const {
+  const DType dtype = sums.dtype();
+  const Tensor factors = row_max.clone();
+  exponentiate(factors, new_max);
+  apply(kMultiply, dtype, sums, {sums, factors});
+  apply(kMultiply, dtype, totals, {totals, factors});
+  row_max.copy_from(new_max);
+}
+
+void RunningSoftmax::merge(const RunningSoftmax& other) const {
+  const DType dtype = sums.dtype();
+  rescale(applied(kMaximum, dtype, {row_max, other.row_max}));
+  other.rescale(row_max);
+  apply(kAdd, dtype, sums, {sums, other.sums});
+  apply(kAdd, dtype, totals, {totals, other.totals});
 }
 
 void RunningSoftmax::finish() const {
@@ -228,13 +249,19 @@ void attend(const AttentionBlock& attention_block, const RunningSoftmax& softmax
 
 // The weights are not divided by their totals; the gradient is scaled instead. The logarithm of a
 // total would be lost beside the maximum of a row that is masked by a large number.
-void attend_backward(const AttentionBlock& attention_block, const RunningSoftmax& softmax,
-                     const Tensor& gradient, const AttentionBlockGradients& into) {
+SoftmaxGradient SoftmaxGradient::of(const RunningSoftmax& softmax, const Tensor& gradient) {
   const DType dtype = gradient.dtype();
-  const Tensor grad_sum = Tensor::empty(gradient.shape(), dtype, gradient.device());
-  apply(kMultiply, dtype, grad_sum, {gradient, softmax.totals});
-  const Tensor means =
-      row_totals(ReduceOp::kSum, applied(kMultiply, dtype, {grad_sum, softmax.sums})).astype(dtype);
+  const Tensor scaled = Tensor::empty(gradient.shape(), dtype, gradient.device());
+  apply(kMultiply, dtype, scaled, {gradient, softmax.totals});
+  return {
+      softmax.row_max, scaled,
+      row_totals(ReduceOp::kSum, applied(kMultiply, dtype, {scaled, softmax.sums})).astype(dtype)};
+}
+
+void attend_backward(const AttentionBlock& attention_block, const SoftmaxGradient& gradient,
+                     const AttentionBlockGradients& into) {
+  const Tensor& means = gradient.means;
+  const DType dtype = means.dtype();
   const Scaling scaled = {.scale = attention_block.scale, .accumulates = true};
   const bool guards_hidden = hides_keys(attention_block) &&
                              !are_finite({means, attention_block.queries, attention_block.keys});
@@ -244,8 +271,8 @@ void attend_backward(const AttentionBlock& attention_block, const RunningSoftmax
   for_each_score_tile(attention_block, [&](const ScoreTile& score_tile) {
     const Tensor weights = score_tile.scores();
     const Tensor is_visible = guards_hidden ? visibility_of(weights) : Tensor();
-    const Tensor grad_rows = score_tile.by_query(grad_sum);
-    exponentiate(weights, score_tile.by_query(softmax.row_max));
+    const Tensor grad_rows = score_tile.by_query(gradient.scaled);
+    exponentiate(weights, score_tile.by_query(gradient.row_max));
     if (guards_hidden) apply(kWhere, dtype, weights, {is_visible, weights, 0});
     if (into.values.defined()) {
       const Tensor sums = score_tile.by_key(into.values);

@@ -29,6 +29,12 @@ struct AttentionBlock {
 struct RunningSoftmax {
   /// Starts a softmax over no keys. `sums` is compact, and is set to zero.
   static RunningSoftmax into(const Tensor& sums);
+  /// Makes this a softmax over no keys.
+  void reset() const;
+  /// Makes `totals` and `sums` relative to other maxima, which are no smaller.
+  void rescale(const Tensor& new_max) const;
+  /// Adds the keys of `other`, which is a softmax of the same queries, and is rescaled too.
+  void merge(const RunningSoftmax& other) const;
   /// Divides `sums` by `totals`. It leaves the reciprocals in `totals`, or 0 where no key counted.
   void finish() const;
 
@@ -42,6 +48,18 @@ struct RunningSoftmax {
 
 void attend(const AttentionBlock& attention_block, const RunningSoftmax& softmax);
 
+/// Holds what the backward pass needs for each query, apart from the query itself.
+struct SoftmaxGradient {
+  /// `softmax` is finished, and `gradient` is that of its `sums`.
+  static SoftmaxGradient of(const RunningSoftmax& softmax, const Tensor& gradient);
+
+  Tensor row_max;
+  /// This is the result's gradient, divided by the row's sum of exponentials.
+  Tensor scaled;
+  /// This is the dot product of each row of `scaled` with that of the result.
+  Tensor means;
+};
+
 /// The backward pass of a block adds to these gradients. Those that are not wanted are undefined.
 struct AttentionBlockGradients {
   Tensor queries;
@@ -51,8 +69,8 @@ struct AttentionBlockGradients {
   Tensor mask;
 };
 
-/// Adds one block's terms to `into`. `softmax` is finished, and `gradient` is that of its `sums`.
-void attend_backward(const AttentionBlock& attention_block, const RunningSoftmax& softmax,
-                     const Tensor& gradient, const AttentionBlockGradients& into);
+/// Adds one block's terms to `into`.
+void attend_backward(const AttentionBlock& attention_block, const SoftmaxGradient& gradient,
+                     const AttentionBlockGradients& into);
 
 }  // namespace shardtensor::internal

@@ -2,6 +2,7 @@
 
 // Both attention operators are collective, and compute softmax(scale * query . key) . value.
 
+#include <cstdint>
 #include <optional>
 
 #include "shardtensor/ops/operand.h"
@@ -13,18 +14,23 @@ struct AttentionOptions {
   /// and other values are added to the scores. A query that sees none gets zeros. What false or
   /// minus infinity hides has no effect on the result or the gradients, even if it is NaN.
   std::optional<Operand> mask = {};
-  /// If this is set, query i sees only the keys up to i, in addition to what the mask says.
+  /// If this is set, query i sees only the keys up to i + `causal_offset`, in addition to what
+  /// the mask says.
   bool is_causal = false;
   /// The default scale is 1 / sqrt(width).
   std::optional<double> scale = {};
+  /// With a cache of keys, this is the number of keys that come before the first query. It may be
+  /// negative. Unless it is 0, `is_causal` has to be set.
+  int64_t causal_offset = 0;
 };
 
 /// `query` is [batch..., heads, queries, width], `key` is [batch..., key heads, keys, width], and
 /// `value` is like `key`, with any width. The batch and the heads broadcast, and may be left out.
 /// With fewer key heads, consecutive heads share one.
 ///
-/// The queries stay where they are, and the result is cut as they are. Keys and values go round the
-/// ranks in blocks, so no rank has all of them, nor more than a block of scores.
+/// The result is cut as the queries are. No rank gathers the keys, or holds more than a block of
+/// scores. Either the keys and values go round the ranks in blocks, or the queries go to the keys,
+/// whichever sends less. Nothing is sent if only the batch and the heads are cut, alike in all.
 ShardTensor scaled_dot_product_attention(const Operand& query, const Operand& key,
                                          const Operand& value,
                                          const AttentionOptions& options = {});

@@ -25,10 +25,10 @@ ShardTensor finite_or_zero(const ShardTensor& x) { return where(isfinite(x), x, 
 
 ComposedAttention::ComposedAttention(const ShardTensor& query, const ShardTensor& key,
                                      const ShardTensor& value, const ShardTensor& mask,
-                                     double scale, bool is_causal)
+                                     double scale, std::optional<int64_t> diagonal)
     : scale_(scale), query_(query), key_(key), value_(value) {
   const bool is_added = mask.defined() && mask.dtype() != DType::kBool;
-  const bool hides = mask.defined() || is_causal;
+  const bool hides = mask.defined() || diagonal.has_value();
   if (hides) {
     query_ = finite_or_zero(query);
     key_ = finite_or_zero(key);
@@ -40,7 +40,7 @@ ComposedAttention::ComposedAttention(const ShardTensor& query, const ShardTensor
     return;
   }
   is_seen_ = full(resolved_spec(scores), true);
-  if (is_causal) is_seen_ = tril(is_seen_);
+  if (diagonal) is_seen_ = tril(is_seen_, *diagonal);
   if (mask.defined()) is_seen_ = is_seen_ & (is_added ? mask != -HUGE_VAL : mask);
 
   // A product would spread a NaN to pairs that are hidden from each other. So operands enter the

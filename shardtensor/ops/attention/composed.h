@@ -11,9 +11,9 @@ namespace shardtensor::internal {
 class ComposedAttention {
  public:
   /// The operands are [..., count, width], and broadcast to each other. An undefined `mask` hides
-  /// nothing.
+  /// nothing. If `diagonal` is set, query i sees only the keys up to i + `diagonal`.
   ComposedAttention(const ShardTensor& query, const ShardTensor& key, const ShardTensor& value,
-                    const ShardTensor& mask, double scale, bool is_causal);
+                    const ShardTensor& mask, double scale, std::optional<int64_t> diagonal);
 
   /// Returns the gradients of the query, the key, the value and the mask, where `wanted` says so.
   Tensors vjp(const ShardTensor& gradient, std::span<const bool> wanted) const;

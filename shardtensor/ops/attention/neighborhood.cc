@@ -171,7 +171,8 @@ class NeighborhoodAttention final : public Primitive {
  private:
   // Each query attends, by itself, to the copies of its window.
   ComposedAttention composed(Inputs in) const {
-    return {unsqueeze(in[0], -2), windows_of(in[1]), windows_of(in[2]), {}, geometry_.scale, false};
+    return {unsqueeze(in[0], -2), windows_of(in[1]),        windows_of(in[2]), {},
+            geometry_.scale,      /*diagonal=*/std::nullopt};
   }
 
   // Returns the line of dimension `dim` of `x`.

@@ -167,6 +167,10 @@ TEST_CASE("attention has second and forward derivatives", "[ranks][devices]") {
             return scaled_dot_product_attention(x[0], x[1], x[2],
                                                 {.mask = x[3], .is_causal = true});
           });
+    check("attention to a cache of keys", {{2, 2}, {7, 2}, {7, 2}}, [](const List& x) {
+      return scaled_dot_product_attention(x[0], x[1], x[2],
+                                          {.is_causal = true, .causal_offset = 4});
+    });
     check("attention with a NaN behind a mask", {{4, 2}, {4, 2}, {4, 2}}, [&](const List& x) {
       // No query sees the first key, and the first query sees none.
       const Tensor rows = from_vector(Values{0, 1, 2, 3}, {4, 1}).to(check.mesh().device());

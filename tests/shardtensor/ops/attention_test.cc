@@ -54,7 +54,7 @@ Array plain_attention(const Arrays& in, const AttentionOptions& options, const A
     if (count > 0) key[count - 1] /= shape[count - 1] / in[1].shape[count - 1];
     for (key[count] = 0; key[count] < in[1].shape[count]; ++key[count]) {
       const Index pair = with_last(query, key[count]);
-      if ((options.is_causal && key[count] > query[count]) ||
+      if ((options.is_causal && key[count] > query[count] + options.causal_offset) ||
           (seen != nullptr && broadcast_at(*seen, pair).value == 0))
         continue;
       keys.emplace_back(key, in.size() > 3 ? broadcast_at(in[3], pair) : 0);
@@ -67,7 +67,7 @@ Array plain_attention(const Arrays& in, const AttentionOptions& options, const A
 void try_random_attention(Sweep& sweep) {
   Random& random = sweep.random;
   const int key_heads = random.between(1, 2);
-  Shape query = {random.between(1, 2), key_heads * random.between(1, 2), random.between(1, 9),
+  Shape query = {random.between(1, 2), key_heads * random.between(1, 3), random.between(1, 12),
                  random.between(1, 4)};
   Shape key = {random.chance(80) ? query[0] : 3 - query[0], key_heads, random.between(0, 19),
                query[3]};
@@ -85,6 +85,7 @@ void try_random_attention(Sweep& sweep) {
   for (int64_t& extent : mask) extent = random.chance(30) ? 1 : extent;
 
   AttentionOptions options = {.is_causal = random.chance(40)};
+  if (options.is_causal && random.chance(60)) options.causal_offset = random.between(-3, 12);
   if (random.chance(30)) options.scale = 0.3;
   std::vector shapes = {query, key, value};
   Array seen(mask);
@@ -169,6 +170,34 @@ TEST_CASE("attention and its gradients match plain loops", "[ranks][devices]") {
   });
 }
 
+TEST_CASE("attention over tokens that are cut alike matches plain loops, whatever moves",
+          "[ranks][devices]") {
+  on_ranks({2, 3, 4, 6}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    Random random(world.size());
+    const int64_t keys = 3 * world.size() - 1;
+    // Many queries make a balanced ring, and few go to the keys.
+    for (const int64_t queries : {keys, keys - 1, int64_t{2}}) {
+      for (const int64_t mask_rows : {int64_t{1}, queries}) {
+        AttentionOptions options = {.is_causal = true, .causal_offset = keys - queries};
+        const Trial trial = {
+            [&](const Tensors& in) {
+              options.mask = in[3];
+              return scaled_dot_product_attention(in[0], in[1], in[2], options);
+            },
+            [&](const Arrays& in) { return plain_attention(in, options, nullptr); }};
+        const auto by_tokens = [&](const Shape& shape) {
+          return ShardSpec(mesh, shape, {Shard(1)});
+        };
+        expect_match(trial,
+                     {by_tokens({4, queries, 3}), by_tokens({2, keys, 3}), by_tokens({2, keys, 2}),
+                      ShardSpec(mesh, {4, mask_rows, keys}, {Replicate()})},
+                     DType::kFloat64, random);
+      }
+    }
+  });
+}
+
 TEST_CASE("a ring of many blocks gives the softmax of the whole scores",
           "[ranks][devices][large]") {
   if (fakes() != nullptr) return skip("the fakes' products are slow");
@@ -179,10 +208,14 @@ TEST_CASE("a ring of many blocks gives the softmax of the whole scores",
       const Shape shape = {heads, std::reduce(cuts.begin(), cuts.end()), width};
       return normal(ShardSpec(mesh, shape, {Shard(1)}, {{}, cuts, {}})).set_requires_grad();
     };
-    const ShardTensor q = drawn(2, {530, 70, 200}, 16);
-    const ShardTensor k = drawn(1, {100, 650, 0}, 16);
-    const ShardTensor v = drawn(1, {100, 650, 0}, 120);
     for (const bool is_causal : {false, true}) {
+      // The causal ring is balanced, so it moves blocks of queries too.
+      const auto cuts =
+          is_causal ? std::vector<int64_t>{210, 190, 500} : std::vector<int64_t>{530, 70, 200};
+      const auto key_cuts = is_causal ? cuts : std::vector<int64_t>{100, 650, 0};
+      const ShardTensor q = drawn(2, cuts, 16);
+      const ShardTensor k = drawn(1, key_cuts, 16);
+      const ShardTensor v = drawn(1, key_cuts, 120);
       const ShardTensor y = scaled_dot_product_attention(q, k, v, {.is_causal = is_causal});
       const ShardTensor scores = matmul(q, transpose(k, 1, 2)) / 4;
       const ShardTensor hidden = triu(full_like(scores, -1e3), is_causal ? 1 : 1000);
@@ -202,9 +235,20 @@ TEST_CASE("attention sends each key once to a rank that sees it, or only halos",
     const ShardTensor x = normal(ShardSpec(mesh, {1, 2, 20, 3}, {Shard(2)}));
     const int64_t piece = 2 * 2 * 5 * 3 * 8;
     EXPECT_EQ(received_in(world, [&] { scaled_dot_product_attention(x, x, x); }), 3 * piece);
+    // Rank 0 takes the queries of ranks 3 and 2, and rank 1 those of rank 3. Ranks that are two
+    // apart share their work, so only 2 of the 5 keys go to the later one.
+    const int64_t queries = piece / 2;
+    const int64_t softmax = queries * 5 / 3;
+    const int64_t from_far = piece * 2 / 5;
+    const std::array balanced = {2 * queries, piece + queries, piece + from_far + softmax,
+                                 piece + from_far + 2 * softmax};
     EXPECT_EQ(
         received_in(world, [&] { scaled_dot_product_attention(x, x, x, {.is_causal = true}); }),
-        world.rank() * piece);
+        balanced[world.rank()]);
+    const AttentionOptions masked = {.mask = full(ShardSpec(mesh, {20, 20}, {Shard(0)}), true),
+                                     .is_causal = true};
+    EXPECT_EQ(received_in(world, [&] { scaled_dot_product_attention(x, x, x, masked); }),
+              world.rank() * piece);
     const ShardTensor line = transpose(x, 1, 2);
     EXPECT_EQ(received_in(world, [&] { neighborhood_attention(line, line, line, {3}); }),
               (world.rank() % 3 == 0 ? 1 : 2) * piece / 5);
@@ -212,6 +256,50 @@ TEST_CASE("attention sends each key once to a rank that sees it, or only halos",
     const no_communication guard;
     EXPECT_EQ(scaled_dot_product_attention(x, context, context).spec(), x.spec());
     EXPECT_ERROR(scaled_dot_product_attention(x, x, x), "no_communication", "round the ranks");
+  });
+}
+
+TEST_CASE("a few queries go to the keys, and sharded heads send nothing", "[ranks][devices]") {
+  on_ranks({2}, [](World& world) {
+    const DeviceMesh mesh(world, {2}, on_backend());
+    const auto drawn = [&](int64_t heads, int64_t tokens, Placement placement) {
+      return normal(ShardSpec(mesh, {1, heads, tokens, 64}, {placement}),
+                    {.dtype = DType::kFloat32})
+          .set_requires_grad();
+    };
+    const auto sent_in = [&](const std::function<void()>& fn) {
+      const int64_t before = world.traffic().bytes_sent;
+      fn();
+      return world.traffic().bytes_sent - before;
+    };
+    const AttentionOptions options = {.is_causal = true, .causal_offset = 200};
+    const ShardTensor cache = drawn(12, 256, Shard(2));
+    for (const Placement placement : {Replicate(), Shard(1), Shard(2)}) {
+      const ShardTensor q = drawn(12, 1, placement);
+      set_context(to_string(q));
+      ShardTensor y;
+      // Each head has 64 sums, a total and a maximum.
+      EXPECT(sent_in([&] { y = scaled_dot_product_attention(q, cache, cache, options); }) <=
+             12 * 66 * 4);
+      EXPECT_EQ(y.spec(), q.spec());
+      EXPECT(sent_in([&] { y.backward(q.detach()); }) <= 12 * 66 * 4);
+    }
+    // With 1 or 3 key heads, a cut runs through a group of query heads.
+    for (const int64_t key_heads : {12, 4, 3, 1}) {
+      const ShardTensor q = drawn(12, 5, Shard(1));
+      const ShardTensor k = drawn(key_heads, 256, key_heads % 2 == 0 ? Shard(1) : Replicate());
+      const ShardTensor whole = k.redistribute({Replicate()});
+      const ShardTensor expected =
+          scaled_dot_product_attention(q.redistribute({Replicate()}), whole, whole, options);
+      ShardTensor y;
+      {
+        const no_communication guard;
+        EXPECT_EQ(sent_in([&] { y = scaled_dot_product_attention(q, k, k, options); }), 0);
+      }
+      EXPECT_EQ(y.spec(), q.spec());
+      EXPECT(max(abs(y - expected)).item<double>() < 1e-6);
+      EXPECT(max(abs(grad(sum(y - expected), {k})[0])).item<double>() < 1e-5);
+    }
   });
 }
 
@@ -266,6 +354,12 @@ TEST_CASE("attention that makes no sense fails on all ranks", "[ranks]") {
     EXPECT_ERROR(scaled_dot_product_attention(ones({3, 4, 5, 3}), x, x), "broadcast");
     EXPECT_ERROR(scaled_dot_product_attention(x, x, x, {.mask = ones({5, 4})}), "mask",
                  "[2, 4, 5, 5]");
+    EXPECT_ERROR(scaled_dot_product_attention(x, x, x, {.causal_offset = 2}), "is 2", "is_causal");
+    for (const int64_t offset : {INT64_MIN, INT64_MAX}) {
+      const AttentionOptions options = {.is_causal = true, .causal_offset = offset};
+      EXPECT_EQ(sum(scaled_dot_product_attention(x, x, x, options) > 0).item<int>(),
+                offset > 0 ? 120 : 0);
+    }
     EXPECT_ERROR(neighborhood_attention(x, x, x, {3}, {.dilation = {2}}),
                  "neighborhood_attention:", "needs 6 cells", "has 4");
     EXPECT_ERROR(neighborhood_attention(x, three, x, {3}), "query's shape");
