@@ -5,6 +5,7 @@
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/spec_builder.h"
+#include "shardtensor/core/transform_history.h"
 #include "shardtensor/core/view.h"
 #include "shardtensor/fusion/fusion_log.h"
 
@@ -34,14 +35,23 @@ namespace {
   }
 }
 
-// Gives each result the history of the first operand that has one and is placed as the result is.
+// Gives each result the history of the first operand that has one and is placed as the result is,
+// or else of the first that has low modes.
 [[gnu::noinline]] void pass_on_transforms(Inputs operands, Inputs results) {
   for (const ShardTensor& result : results) {
     if (!result.defined()) continue;
-    const auto source = std::ranges::find_if(operands, [&](const ShardTensor& x) {
+    const auto has_history = [&](const ShardTensor& x) {
       return x.defined() && x.shared_state()->transforms != nullptr && x.ndim() == result.ndim() &&
-             x.placements() == result.placements() && x.mesh() == result.mesh();
+             x.mesh() == result.mesh();
+    };
+    auto source = std::ranges::find_if(operands, [&](const ShardTensor& x) {
+      return has_history(x) && x.placements() == result.placements();
     });
+    if (source == operands.end()) {
+      source = std::ranges::find_if(operands, [&](const ShardTensor& x) {
+        return has_history(x) && x.shared_state()->transforms->entries.back().gives_low_modes;
+      });
+    }
     result.shared_state()->transforms =
         source != operands.end() ? source->shared_state()->transforms : nullptr;
   }

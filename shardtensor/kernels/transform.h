@@ -10,6 +10,14 @@
 namespace shardtensor::internal {
 
 struct TransformStep {
+  bool is_forward() const {
+    return kind == TransformKind::kForward || kind == TransformKind::kFromReal;
+  }
+  /// Returns whether the step is from or to real numbers, and so has a half spectrum.
+  bool is_real() const {
+    return kind == TransformKind::kFromReal || kind == TransformKind::kToReal;
+  }
+
   TransformKind kind;
   int dim;
   /// If this is set, the step is a sine or cosine transform, which only the CPU has a kernel for.

@@ -8,6 +8,11 @@
 // inverse transform of that result, or of what elementwise operators make of it, returns to the
 // placements that the first transform started from.
 //
+// With `modes`, the spectrum has only its lowest frequencies, as in a Fourier neural operator, and
+// only those are sent. If they are few, the field is not redistributed, and the spectrum is
+// replicated along the axes that sharded the transformed dimensions. Its inverse returns to the
+// field's placements whatever operators have done to those of the spectrum.
+//
 // If `out` is given, the result is written to it and it is returned. It has the result's shape, and
 // keeps its own layout. It may be `x` itself.
 
@@ -26,15 +31,20 @@ struct FftOptions {
   std::optional<int64_t> n = {};
   int dim = -1;
   FftNorm norm = FftNorm::kBackward;
+  /// If this is m, the spectrum has only the frequencies 0 to m - 1, followed by -m to -1 unless it
+  /// is a half spectrum. An inverse transform takes the others to be zero, and needs `n`.
+  std::optional<int64_t> modes = {};
 };
 
 struct FftnOptions {
   /// This has one length for each of `dims`, or none.
   Shape n = {};
-  /// By default all dimensions are transformed or, if `n` is given, as many of the last as it has
-  /// lengths.
+  /// By default all dimensions are transformed or, if `n` or `modes` is given, as many of the last
+  /// as that has entries.
   Dims dims = {};
   FftNorm norm = FftNorm::kBackward;
+  /// This has one count for each of `dims`, as in `FftOptions`, or none to keep all frequencies.
+  Shape modes = {};
 };
 
 ShardTensor fft(const ShardTensor& x, const FftOptions& options = {}, const ShardTensor& out = {});

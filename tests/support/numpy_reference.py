@@ -109,6 +109,21 @@ def like(source, result):
     return result.astype("c8" if result.dtype.kind == "c" else "f4")
 
 
+def low_modes(spectrum, *modes):
+    """Keeps the frequencies from -m to m - 1 along each of the first dimensions, unless m is 0."""
+    for axis, m in enumerate(modes):
+        spectrum = spectrum.take(np.r_[:m, -m:0], axis) if m else spectrum
+    return spectrum
+
+
+def all_modes(low, *lengths):
+    """Undoes low_modes, with zeros for the frequencies that it dropped."""
+    for axis, n in enumerate(lengths):
+        m = low.shape[axis] // 2
+        low = np.insert(low, [m] * (n - 2 * m), 0, axis) if n else low
+    return low
+
+
 HELPERS = {
     "np": np,
     "s": np.s_,
@@ -119,6 +134,8 @@ HELPERS = {
     "exactly": lambda array: array.astype(object),
     "erf": lambda array: np.vectorize(math.erf)(array).astype(array.dtype),
     "erfc": lambda array: np.vectorize(math.erfc)(array).astype(array.dtype),
+    "low_modes": low_modes,
+    "all_modes": all_modes,
 }
 
 

@@ -33,7 +33,7 @@ struct TransformSpec {
     const bool is_real = kind == kFromReal || kind == kToReal;
     std::ranges::sort(steps.begin(), steps.end() - (is_real ? 1 : 0), {}, &TransformStep::dim);
     if (is_forward()) std::ranges::reverse(steps);
-    return {std::move(steps), scale, real_length, goal};
+    return {std::move(steps), scale, real_length, goal, low_modes, in_space};
   }
 
   TransformKind kind;
@@ -44,6 +44,9 @@ struct TransformSpec {
   int64_t real_length = 0;
   double scale = 1;
   std::optional<ShardSpec> goal = {};
+  /// These are as in `TransformPlan`.
+  Shape low_modes = {};
+  Shape in_space = {};
 };
 
 // This primitive transforms its first input. If there is a second, the result overwrites that.
@@ -55,7 +58,7 @@ class SpectralTransform final : public LinearPrimitive {
   uint64_t hash() const override {
     const TrigKind trig = spec_.trig.value_or(TrigKind{false, 0});
     return hash_of("SpectralTransform", spec_.kind, trig.is_sine, trig.type, spec_.dims,
-                   spec_.real_length, spec_.scale);
+                   spec_.real_length, spec_.scale, spec_.low_modes, spec_.in_space);
   }
 
   Tensors evaluate(Inputs inputs) const override {
@@ -65,12 +68,14 @@ class SpectralTransform final : public LinearPrimitive {
   }
 
   Tensors vjp(const BackwardContext& context) const override {
-    const auto& [kind, trig, dims, real_length, scale, goal] = spec_;
-    TransformSpec adjoint = {spec_.is_forward() ? kBackward : kForward, trig, dims, real_length,
-                             scale};
+    const auto& [kind, trig, dims, real_length, scale, goal, low_modes, in_space] = spec_;
+    TransformSpec adjoint = spec_;
+    adjoint.kind = spec_.is_forward() ? kBackward : kForward;
     if (kind == kFromReal || kind == kToReal) adjoint.kind = kind == kToReal ? kFromReal : kToReal;
     if (trig) adjoint.trig = trig->inverse();
-    if (!has_partial(context.spec_of(0))) adjoint.goal = context.spec_of(0);
+    adjoint.goal = without_partial(context.spec_of(0));
+    // Only a goal can tell low modes, which may be replicated, to give a sharded field.
+    if (has_partial(context.spec_of(0)) && low_modes.empty()) adjoint.goal = std::nullopt;
 
     ShardTensor gradient = context.gradient();
     if (kind == kFromReal)
@@ -88,12 +93,16 @@ class SpectralTransform final : public LinearPrimitive {
 
 std::vector<int> dims_of(const ShardTensor& x, const FftnOptions& options) {
   std::vector<int> dims = checked_dims(options.dims, x.ndim());
-  if (options.dims.is_all() && !options.n.empty() && options.n.size() < x.ndim())
-    dims.erase(dims.begin(), dims.end() - options.n.size());
+  const int count = (options.n.empty() ? options.modes : options.n).size();
+  if (options.dims.is_all() && count > 0 && count < x.ndim())
+    dims.erase(dims.begin(), dims.end() - count);
   if (dims.empty()) throw_invalid_argument("there is no dimension to transform");
   if (!options.n.empty() && options.n.size() != std::ssize(dims))
     throw_invalid_argument("the lengths %s are not one for each of %d dimensions",
                            to_string(options.n), dims.size());
+  if (!options.modes.empty() && options.modes.size() != std::ssize(dims))
+    throw_invalid_argument("the modes %s are not one for each of %d dimensions",
+                           to_string(options.modes), dims.size());
   return dims;
 }
 
@@ -111,6 +120,23 @@ Shape shape_in_space(const ShardTensor& x, const TransformSpec& spec, const Shap
     }
   }
   return shape;
+}
+
+// Returns the shape of a spectrum that has only these `modes`.
+Shape shape_of_low_modes(const TransformSpec& spec, Shape in_space, const Shape& modes) {
+  for (int index = 0; index < modes.size(); ++index) {
+    const int dim = spec.dims[index];
+    const bool is_halved =
+        (spec.kind == kFromReal || spec.kind == kToReal) && dim == spec.dims.back();
+    const int64_t most = in_space[dim] / 2 + (is_halved ? 1 : 0);
+    if (modes[index] < 1 || modes[index] > most) {
+      throw_invalid_argument(
+          "dimension %d is to keep %d modes, but its length of %d allows at least 1 and at most %d",
+          dim, modes[index], in_space[dim], most);
+    }
+    in_space[dim] = (is_halved ? 1 : 2) * modes[index];
+  }
+  return in_space;
 }
 
 double scale_for(FftNorm norm, const TransformSpec& spec, const Shape& in_space) {
@@ -150,29 +176,44 @@ ShardTensor run_transform(const char* name, TransformKind kind, const ShardTenso
   if (trig && kind == kBackward) trig = trig->inverse();
 
   TransformSpec spec = {kind, trig, dims_of(x, options)};
+  const bool keeps_low_modes = !options.modes.empty();
+  if (keeps_low_modes && !spec.is_forward() && options.n.empty())
+    throw_invalid_argument("low modes do not tell the lengths of their field, so give n too");
   const Shape in_space = shape_in_space(x, spec, options.n);
   check_shape(call.name(), in_space, item_size(spectrum_dtype(x.dtype())));
   spec.real_length = in_space[spec.dims.back()];
   spec.scale = scale_for(options.norm, spec, in_space);
-  const Shape halved = with_extent(in_space, spec.dims.back(), spec.real_length / 2 + 1);
-  const Shape& result_shape = kind == kFromReal ? halved : in_space;
+  Shape spectrum = in_space;
+  if (keeps_low_modes) {
+    spectrum = spec.low_modes = shape_of_low_modes(spec, in_space, options.modes);
+    spec.in_space = in_space;
+    if (!spec.is_forward() && x.shape() != spectrum) {
+      throw_invalid_argument("for the modes %s, the spectrum has to have the shape %s",
+                             to_string(options.modes), to_string(spectrum));
+    }
+  } else if (kind == kFromReal || kind == kToReal) {
+    spectrum[spec.dims.back()] = spec.real_length / 2 + 1;
+  }
+  const Shape& result_shape = spec.is_forward() ? spectrum : in_space;
   if (out.defined() && out.shape() != result_shape) {
     throw_invalid_argument("out has the shape %s, and needs that of the result, %s",
                            to_string(out.shape()), to_string(result_shape));
   }
 
-  const HistoryUpdate update = history_after(x, spec.dims, !spec.is_forward(), result_shape);
+  const HistoryUpdate update =
+      history_after(x, spec.dims, !spec.is_forward(), result_shape, keeps_low_modes);
   spec.goal = out.defined() ? without_partial(out.spec()) : update.origin;
   ShardTensor input = x;
   for (const int dim : spec.dims)
-    input = resized(input, dim, (kind == kToReal ? halved : in_space)[dim]);
+    input = resized(input, dim, (spec.is_forward() ? in_space : spectrum)[dim]);
   ShardTensor result = dispatch_transform(spec, options.norm == FftNorm::kOrtho, input, out);
   result.shared_state()->transforms = update.history;
   return result;
 }
 
 FftnOptions along_one(const FftOptions& options) {
-  return {options.n ? Shape{*options.n} : Shape(), options.dim, options.norm};
+  return {options.n ? Shape{*options.n} : Shape(), options.dim, options.norm,
+          options.modes ? Shape{*options.modes} : Shape()};
 }
 
 ShardTensor run_trig(const char* name, TransformKind kind, bool is_sine, const ShardTensor& x,

@@ -6,7 +6,7 @@
 namespace shardtensor::internal {
 
 HistoryUpdate history_after(const ShardTensor& x, const std::vector<int>& dims, bool is_inverse,
-                            const Shape& result_shape) {
+                            const Shape& result_shape, bool keeps_low_modes) {
   std::vector<TransformHistory::Entry> entries;
   if (const auto& history = x.shared_state()->transforms) entries = history->entries;
   uint32_t own = 0;
@@ -27,7 +27,7 @@ HistoryUpdate history_after(const ShardTensor& x, const std::vector<int>& dims, 
       update.origin = entries.back().input;
   } else {
     std::erase_if(entries, [](const TransformHistory::Entry& entry) { return entry.dims == 0; });
-    entries.push_back({resolved_spec(x), is_inverse, own});
+    entries.push_back({resolved_spec(x), is_inverse, own, keeps_low_modes && !is_inverse});
   }
   if (!entries.empty())
     update.history = std::make_shared<const TransformHistory>(TransformHistory{std::move(entries)});

@@ -7,6 +7,7 @@
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/fft/composed.h"
+#include "shardtensor/ops/fft/low_modes.h"
 #include "shardtensor/ops/fft/transposes.h"
 #include "shardtensor/ops/shapes.h"
 
@@ -45,7 +46,16 @@ DType TransformPlan::result_dtype(DType dtype) const {
   return is_real ? real_dtype(spectrum_dtype(dtype)) : spectrum_dtype(dtype);
 }
 
-ShardTensor transformed(ShardTensor x, const TransformPlan& plan, const ShardTensor& out) {
+ShardTensor transformed(const ShardTensor& x, const TransformPlan& plan, const ShardTensor& out) {
+  if (!plan.keeps_low_modes()) return transformed_by_transposes(x, plan, out);
+  ShardTensor result = transformed_with_low_modes(x, plan);
+  if (!out.defined()) return result;
+  write(out, result);
+  return out;
+}
+
+ShardTensor transformed_by_transposes(ShardTensor x, const TransformPlan& plan,
+                                      const ShardTensor& out) {
   const DType last_dtype = plan.result_dtype(x.dtype());
   const DType inner_dtype = plan.steps[0].trig ? last_dtype : spectrum_dtype(x.dtype());
   const bool has_kernel = x.device().is_cpu() || !plan.steps[0].trig;
@@ -59,9 +69,13 @@ ShardTensor transformed(ShardTensor x, const TransformPlan& plan, const ShardTen
         permit_move(operation(), x.spec().layout(), spec->layout());
         x = redistribute_as(operation(), x, *spec);
       } else {
-        x = composed_step(x, pending[0], plan.real_length);
+        x = plan.keeps_low_modes() ? composed_low_mode_step(x, pending[0], plan)
+                                   : composed_step(x, pending[0], plan.real_length);
         pending.erase(pending.begin());
       }
+    } else if (plan.keeps_low_modes()) {
+      for (const TransformStep& step : ready)
+        x = low_mode_step(x, step, plan, std::exchange(scale, 1));
     } else if (has_kernel) {
       const bool is_last = pending.empty();
       const ShardSpec spec = spec_after_steps(x, ready, plan.real_length);

@@ -74,9 +74,7 @@ class TransposeSearch {
   int distance_of(const Transpose& transpose, int ndim) const {
     if (std::ranges::count(plan_.steps, transpose.to, &TransformStep::dim) == 0)
       return ndim + transpose.to;
-    const TransformKind kind = plan_.steps[0].kind;
-    const int direction =
-        kind == TransformKind::kForward || kind == TransformKind::kFromReal ? 1 : -1;
+    const int direction = plan_.steps[0].is_forward() ? 1 : -1;
     const auto ahead = [&](int dim) { return (direction * (dim - transpose.from) + ndim) % ndim; };
     return static_cast<int>(std::ranges::count_if(plan_.steps, [&](const TransformStep& step) {
       return ahead(step.dim) < ahead(transpose.to);

@@ -343,6 +343,81 @@ TEST_CASE("a gradient has no origin, whether or not it was compiled", "[ranks]")
   });
 }
 
+// Multiplies the channels of each low mode by a matrix, as a Fourier neural operator does.
+ShardTensor spectral_convolution(const ShardTensor& x, const ShardTensor& weight) {
+  const FftnOptions low = {.n = {x.shape()[2], x.shape()[3]},
+                           .modes = {weight.shape()[2] / 2, weight.shape()[3]}};
+  return irfftn(einsum("bixy,ioxy->boxy", {rfftn(x, low), weight}), low);
+}
+
+TEST_CASE("a spectral convolution keeps the layout of its field, whatever that of its weights",
+          "[ranks][devices]") {
+  on_ranks({3, 4}, [](World& world) {
+    const DeviceMesh mesh = transform_mesh(world);
+    const auto drawn = [&](const Shape& shape, const std::vector<Placement>& placements) {
+      return ShardSpec(mesh, shape, placements, Cuts::balanced());
+    };
+    const std::vector whole = {Replicate(), Replicate()};
+    const ShardTensor field = signal_under(drawn({2, 3, 10, 8}, whole)).set_requires_grad();
+    const std::vector<std::vector<Placement>> pairs = placement_pairs(4);
+    // The ranks sum one mode each way, and transpose four.
+    for (const int64_t m : {1, 4}) {
+      const ShardTensor weight = complex_signal_under(drawn({3, 3, 2 * m, m}, whole));
+      const ShardTensor padded = concatenate(
+          {slice(weight, 2, 0, m), zeros(drawn({3, 3, 10 - 2 * m, m}, whole)), slice(weight, 2, m)},
+          2);
+      const ShardTensor expected = irfftn(
+          einsum("bixy,ioxy->boxy", {slice(rfftn(field, {.dims = {2, 3}}), 3, 0, m), padded}),
+          {.n = {10, 8}});
+      const ShardTensor slope = grad(sum(sin(expected)), {field})[0];
+      for (size_t index = 0; index < pairs.size(); ++index) {
+        const ShardTensor x = signal_under(drawn(field.shape(), pairs[index])).set_requires_grad();
+        const ShardTensor w = weight.redistribute(pairs[index * 7 % pairs.size()]);
+        set_context(to_string(x) + " and " + to_string(w));
+        const ShardTensor y =
+            index % 2 == 0 ? spectral_convolution(x, w) : compile(spectral_convolution)(x, w);
+        EXPECT_EQ(y.spec(), x.spec());
+        EXPECT(largest_gap(y, expected) < 1e-13);
+        EXPECT(largest_gap(grad(sum(sin(y)), {x})[0], slope) < 1e-13);
+      }
+    }
+  });
+}
+
+TEST_CASE("transforms of low modes send only those", "[ranks]") {
+  on_ranks({2}, [](World& world) {
+    const DeviceMesh mesh(world, {2}, on_backend());
+    for (const int dim : {2, 3}) {
+      const ShardTensor x =
+          signal_under(ShardSpec(mesh, {1, 3, 256, 128}, {Shard(dim)})).set_requires_grad();
+      // The modes are summed once each way. Sharded weights also gather their products.
+      for (const Placement placement : {Replicate(), Shard(2)}) {
+        const ShardTensor w =
+            complex_signal_under(ShardSpec(mesh, {3, 3, 8, 4}, {placement})).set_requires_grad();
+        const auto layer = [&] { spectral_convolution(x, w).backward(x.detach()); };
+        const int64_t modes = 3 * 8 * 4 * 16;
+        EXPECT_EQ(received_in(world, layer), placement.is_shard() ? 5 * modes / 2 : 2 * modes);
+      }
+    }
+    // Many modes are transposed, after the whole dimensions have shrunk and before they grow.
+    const ShardTensor x = signal_under(ShardSpec(mesh, {8, 16, 16}, {Shard(0)}));
+    const FftnOptions many = {.n = x.shape(), .modes = {3, 2, 2}};
+    const ShardTensor out = empty(x.spec(), DType::kComplex128);
+    EXPECT_EQ(received_in(world, [&] { ifftn(fftn(x, many), many, out); }), 2 * 8 * 4 * 4 * 16 / 4);
+    EXPECT(largest_gap(fftn(out, many), fftn(x, many)) < 1e-13);
+  });
+}
+
+TEST_CASE("low modes of more lines than fit in the cache match the whole spectrum", "[devices]") {
+  on_ranks({1}, [](World& world) {
+    const DeviceMesh mesh(world, {1}, on_backend());
+    const ShardTensor x = signal_under(ShardSpec(mesh, {700, 50}, {Shard(0)}));
+    const ShardTensor low = rfft(x, {.modes = 3});
+    EXPECT(largest_gap(low, slice(rfft(x), 1, 0, 3)) < 1e-13);
+    EXPECT(largest_gap(irfft(low, {.n = 50, .modes = 3}), irfft(low, {.n = 50})) < 1e-13);
+  });
+}
+
 TEST_CASE("transforms write to out, under any layout and in place", "[ranks][devices]") {
   on_ranks({1, 3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
@@ -385,6 +460,15 @@ TEST_CASE("transforms refuse bad arguments, and pass ranks outside the mesh by",
     EXPECT_ERROR(idctn(x, {.type = 1}), "idctn", "dimension 1 is 1", "2 or more");
     EXPECT_ERROR(rfft(x, {.dim = 0}, x), "rfft", "[4, 1]", "[3, 1]");
     EXPECT_ERROR(fft(x, {}, x), "fft", "complex128", "float64");
+    EXPECT_ERROR(fft(x, {.dim = 0, .modes = 3}), "fft", "3 modes", "at most 2");
+    EXPECT_ERROR(rfft(x, {.modes = 0}), "rfft", "0 modes", "at least 1");
+    EXPECT_ERROR(rfftn(x, {.dims = 0, .modes = {1, 1}}), "rfftn", "modes [1, 1]", "1 dimensions");
+    EXPECT_ERROR(irfftn(x, {.modes = {2, 1}}), "irfftn", "give n");
+    EXPECT_ERROR(irfftn(x, {.n = {8, 8}, .modes = {4, 1}}), "irfftn", "shape [8, 1]");
+    const FftOptions mean_only = {.n = 4, .dim = 0, .modes = 1};
+    const ShardTensor level = irfft(rfft(x, mean_only), mean_only);
+    EXPECT_EQ(level.spec(), x.spec());
+    if (mesh.is_member()) EXPECT(largest_gap(level, zeros(x.spec()) + mean(x)) < 1e-15);
     const ShardTensor out = empty_like(x);
     idstn(dstn(x), {}, out);
     if (mesh.is_member()) EXPECT(largest_gap(out, x) < 1e-14);
