@@ -54,6 +54,7 @@ endfunction()
 add_example(cavity shardtensor::io)
 add_example(film series)
 add_example(fits series)
+add_example(fno)
 add_example(gpvae series)
 add_example(gray_scott shardtensor::io)
 # This build of heat runs on CPUs only. For GPUs, nvcc has to compile step.cc too; see step.h.

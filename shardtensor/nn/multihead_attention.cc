@@ -1,3 +1,4 @@
+// TEMP
 #include "shardtensor/nn/multihead_attention.h"
 
 #include <algorithm>

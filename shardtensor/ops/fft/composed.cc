@@ -1,3 +1,4 @@
+// TEMP
 #include "shardtensor/ops/fft/composed.h"
 
 #include <algorithm>
