@@ -37,6 +37,7 @@
 #include "shardtensor/nn/optimizers.h"
 #include "shardtensor/nn/replicate.h"
 #include "shardtensor/nn/schedules.h"
+#include "shardtensor/nn/sharding.h"
 #include "shardtensor/ops/attention.h"
 #include "shardtensor/ops/convolution.h"
 #include "shardtensor/ops/elementwise.h"

@@ -10,8 +10,10 @@ namespace internal {
 
 class DeferredWork;
 struct FusionLog;
+class LayerGatherer;
 class OperatorCall;
 class ProcessGroup;
+class SavedSourceFinder;
 class SavedTensorHooks;
 struct RecomputeScope;
 class LazyEvaluator;
@@ -71,6 +73,13 @@ struct ThreadContext {
   int64_t tile_limit = INT64_MAX;
   /// Whether fused groups run on the interpreter alone. Tests set it.
   bool forbids_machine_code = false;
+
+  /// Whether `nn::sharded_construction` is in force.
+  bool shards_new_parameters = false;
+  /// The object that gathers the parameters of each module that is called, or null.
+  LayerGatherer* layer_gatherer = nullptr;
+  /// The object that knows which tensors a gradient can fetch again and so need not keep, or null.
+  SavedSourceFinder* saved_source_finder = nullptr;
 };
 
 extern constinit thread_local ThreadContext thread_context;

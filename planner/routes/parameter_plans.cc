@@ -32,7 +32,11 @@ CommPlan plan_parameter_gather(std::span<const Layout* const> layouts, int axis,
   for (holder[axis] = 0; holder[axis] < plan.participants.size(); ++holder[axis]) {
     const int rank = plan.participants.rank_at(holder[axis]);
     for (int tensor = 0; tensor < std::ssize(layouts); ++tensor) {
-      const Box box = layouts[tensor]->box_at(holder);
+      Box box = layouts[tensor]->box_at(holder);
+      // Along the dimensions that other axes shard, the gathered array has just this box.
+      for (int dim = 0; dim < box.offset.size(); ++dim) {
+        if (layouts[tensor]->placements()[axis] != Shard(dim)) box.offset[dim] = 0;
+      }
       plan.receives.push_back({rank, {2 * tensor + 1, box}});
       if (holder == place) plan.sends.push_back({rank, {2 * tensor, whole(box.shape)}});
     }

@@ -10,8 +10,9 @@
 
 namespace shardtensor::internal {
 
-/// Plans gathering tensors that only `axis` shards, for the rank at `place`. Array 2i is the rank's
-/// shard of tensor i, and array 2i + 1 is the whole tensor.
+/// Plans gathering tensors along `axis`, for the rank at `place`. In each, that axis shards a
+/// dimension that no other does. Array 2i is the rank's shard of tensor i, and array 2i + 1 is its
+/// shard once the axis replicates the tensor.
 CommPlan plan_parameter_gather(std::span<const Layout* const> layouts, int axis,
                                const Coordinate& place);
 

@@ -193,3 +193,4 @@ ShardTensor checkpoint(const TensorFunction& fn, const std::vector<ShardTensor>&
 }
 
 }  // namespace shardtensor
+// TEMP

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "shardtensor/autograd/leaf_gradients.h"
+#include "shardtensor/autograd/saved_fetches.h"
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
@@ -107,7 +108,7 @@ class BackwardPass {
       : is_differentiated_(options.create_graph || thread_context.tangent_level != nullptr),
         retains_graph_(options.retain_graph || options.create_graph),
         accumulates_in_leaves_(extent == PassExtent::kToAllLeaves),
-        leaves_(options.bucket_bytes, is_differentiated_) {
+        leaves_(options, is_differentiated_) {
     for (const GradEdge& edge : targets) {
       results_.emplace_back();
       if (!edge.needs_gradient()) continue;
@@ -292,7 +293,7 @@ class BackwardPass {
   }
 
   // If the gradients are to be differentiated, saved tensors get back their places in the graph.
-  Tensors take_saved(Node& node) const {
+  Tensors take_saved(Node& node) {
     if (node.has_freed_saved) {
       fail_argument(
           "backward: an earlier backward or grad has freed what the gradient of %s needs; give "
@@ -313,6 +314,7 @@ class BackwardPass {
             attached(saved[place], {node.shared_from_this(), static_cast<int>(place - inputs)});
       }
     }
+    fetches_.note_read(node);
     if (!retains_graph_ && !node.saved.empty()) {
       node.has_freed_saved = true;
       node.saved.clear();
@@ -331,6 +333,7 @@ class BackwardPass {
   std::map<uint64_t, Waiting> waiting_;
   // For each node that is needed, this counts the edges to it that are yet to be followed.
   std::unordered_map<const Node*, int> uses_;
+  SavedFetches fetches_{uses_};
   LeafGradients leaves_;
   // These are the compiled call that the pass is in, or 0, and the values that it has taken parts
   // of.

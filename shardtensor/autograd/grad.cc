@@ -121,3 +121,4 @@ std::vector<ShardTensor> grad(const ShardTensor& output, const std::vector<Shard
 }
 
 }  // namespace shardtensor
+// TEMP

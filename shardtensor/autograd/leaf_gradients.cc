@@ -8,10 +8,15 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/tensor_state.h"
+#include "shardtensor/core/unsummed_gradients.h"
 #include "shardtensor/ops/elementwise.h"
 
 namespace shardtensor::internal {
 namespace {
+
+// The gradient of a gathered parameter is several times the size of its shard, so a bucket of those
+// waits only until it is worth a message.
+constexpr int64_t kScatteredBucketBytes = 64 << 10;
 
 void accumulate_in(GradientSlot& slot, const ShardTensor& gradient, bool is_differentiated) {
   if (is_differentiated) {
@@ -53,23 +58,66 @@ ShardTensor in_dtype_to_wait_in(DType dtype, ShardTensor gradient) {
   return terms > 2 ? wrap(gradient.spec(), gradient.local().astype(DType::kFloat32)) : gradient;
 }
 
+// Returns whether the ranks hold more of a term than of its leaf, as they may of a gathered one.
+bool is_less_sharded_than_leaf(const LeafTerm& term) {
+  const std::vector<Placement>& own = term.gradient.placements();
+  for (size_t axis = 0; axis < own.size(); ++axis) {
+    if (term.spec().placements()[axis].is_shard() && !own[axis].is_shard()) return true;
+  }
+  return false;
+}
+
 }  // namespace
+
+LeafGradients::~LeafGradients() {
+  for (auto& [slot, terms] : taken_) slot->unsummed = std::move(terms);
+}
 
 void LeafGradients::add(const std::shared_ptr<GradientSlot>& slot, ShardTensor gradient) {
   const uint64_t lineage = lineage_of(gradient);
   if (is_differentiated_) return summed_.push_back({slot, std::move(gradient), lineage});
   LeafTerm term = {slot, in_dtype_to_wait_in(slot->dtype, std::move(gradient)), lineage};
+  if (synchronizes_ && !slot->unsummed.empty()) take_unsummed(term);
+  enqueue(std::move(term));
+}
+
+void LeafGradients::take_unsummed(LeafTerm& term) {
+  taken_.emplace_back(term.slot, std::exchange(term.slot->unsummed, {}));
+  for (const ShardTensor& earlier : taken_.back().second) {
+    if (earlier.spec() != term.gradient.spec()) {
+      enqueue({term.slot, earlier, lineage_of(earlier)});
+      continue;
+    }
+    term.gradient = with_lineage(accumulator_from(term.gradient), term.lineage);
+    add_own_part(term.gradient, earlier);
+    term.lineage = lineage_of(term.gradient);
+  }
+}
+
+void LeafGradients::enqueue(LeafTerm term) {
   const std::optional<GradientBucket::Route> route = GradientBucket::route_for(term);
-  if (!route) return summed_.push_back(std::move(term));
+  if (!route) {
+    if (is_less_sharded_than_leaf(term)) {
+      const ShardTensor whole = term.gradient;
+      const OperatorCall call("backward", whole);
+      term.gradient = copy_as(whole, term.spec(), whole.dtype());
+    }
+    return summed_.push_back(std::move(term));
+  }
+  if (!synchronizes_) return unsummed_.push_back(std::move(term));
   permit_move("backward", term.gradient.spec().layout(), term.spec().layout());
   auto bucket = std::ranges::find(filling_, *route, &GradientBucket::route);
   if (bucket == filling_.end()) bucket = filling_.emplace(bucket, *route);
   bucket->add(std::move(term));
-  if (bucket->bytes() >= bucket_bytes_) launch(bucket);
+  const bool is_scattered = !route->axes.scattered.empty();
+  if (bucket->bytes() >= bucket_bytes_ ||
+      (is_scattered && bucket->bytes() >= kScatteredBucketBytes))
+    launch(bucket);
 }
 
 void LeafGradients::launch(Buckets::iterator bucket) {
-  advance();
+  // A bucket holds whole gradients until it is complete, so only one that scatters is in flight.
+  bucket->route().axes.scattered.empty() ? advance() : complete_buckets();
   in_flight_.splice(in_flight_.end(), filling_, bucket);
   bucket->start();
 }
@@ -78,10 +126,16 @@ void LeafGradients::advance() {
   for (GradientBucket& bucket : in_flight_) bucket.advance();
 }
 
+void LeafGradients::complete_buckets() {
+  while (!std::ranges::all_of(in_flight_, &GradientBucket::is_complete)) advance();
+}
+
 void LeafGradients::finish() {
   for (GradientBucket& bucket : filling_) bucket.start();
   in_flight_.splice(in_flight_.end(), filling_);
-  while (!std::ranges::all_of(in_flight_, &GradientBucket::is_complete)) advance();
+  complete_buckets();
+  taken_.clear();
+  for (LeafTerm& term : unsummed_) add_unsummed(*term.slot, std::exchange(term.gradient, {}));
   // The sums are taken in the order in which they started, which is the same on all ranks.
   for (GradientBucket& bucket : std::exchange(in_flight_, {}))
     std::ranges::move(bucket.take_sums(), std::back_inserter(summed_));

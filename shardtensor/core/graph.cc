@@ -12,6 +12,7 @@
 #include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
+#include "shardtensor/core/unsummed_gradients.h"
 #include "shardtensor/core/view.h"
 
 namespace shardtensor {
@@ -326,12 +327,16 @@ ShardTensor ShardTensor::grad() const {
         "of it with set_requires_grad(true), or the function shardtensor::grad",
         to_string(*this));
   }
-  return slot != nullptr ? slot->gradient : ShardTensor();
+  if (slot == nullptr) return {};
+  internal::synchronize_gradient(*slot);
+  return slot->gradient;
 }
 
 void ShardTensor::clear_grad() const {
-  if (const std::shared_ptr<internal::GradientSlot>& slot = state("clear_grad").gradient_slot)
+  if (const std::shared_ptr<internal::GradientSlot>& slot = state("clear_grad").gradient_slot) {
     slot->gradient = {};
+    slot->unsummed.clear();
+  }
 }
 
 ShardTensor ShardTensor::detach() const {

@@ -36,6 +36,9 @@ struct GradientSlot {
   ShardSpec spec;
   DType dtype;
   ShardTensor gradient = {};
+  /// These `Partial` terms, each of another spec, have yet to be summed over the ranks and added to
+  /// the gradient. A `backward` that does not synchronise leaves them.
+  std::vector<ShardTensor> unsummed = {};
 };
 
 /// This is one call of `jvp` that is in progress. Calls may be nested, and each has its own

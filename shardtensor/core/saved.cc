@@ -8,11 +8,35 @@
 
 namespace shardtensor::internal {
 
+struct Saved::Dropped {
+  ShardTensor fetched(const char* name) const {
+    const Tensor whole = origin.source->fetch(origin.index, name);
+    return with_lineage(wrap(spec, whole.restrided(dtype, shape, strides, offset)), lineage);
+  }
+
+  SavedOrigin origin;
+  ShardSpec spec;
+  uint64_t lineage;
+  // These say how this rank's part lies in the storage.
+  DType dtype;
+  Shape shape;
+  Shape strides;
+  int64_t offset;
+};
+
 void Saved::keep(const ShardTensor& tensor) {
-  watch(nullptr, 0);
-  value_ = detached(tensor);
+  keep_later(nullptr);
   checksum_ = std::nullopt;
-  recompute_ = nullptr;
+  SavedSourceFinder* finder = thread_context.saved_source_finder;
+  if (SavedOrigin origin = finder != nullptr ? finder->origin_of(tensor) : SavedOrigin();
+      origin.source != nullptr) {
+    const Tensor& part = tensor.shared_state()->local;
+    dropped_ = std::make_shared<const Dropped>(
+        Dropped{std::move(origin), tensor.spec(), lineage_of(tensor), part.dtype(), part.shape(),
+                part.strides(), part.storage_offset()});
+    return;
+  }
+  value_ = detached(tensor);
   const TensorState& state = value_.state("backward");
   const Storage& storage = state.storage();
   version_ = storage.version();
@@ -31,7 +55,12 @@ void Saved::keep(const ShardTensor& tensor) {
 void Saved::keep_later(std::function<void()> recompute) {
   watch(nullptr, 0);
   value_ = {};
+  dropped_ = nullptr;
   recompute_ = std::move(recompute);
+}
+
+std::shared_ptr<SavedSource> Saved::source() const {
+  return dropped_ != nullptr ? dropped_->origin.source : nullptr;
 }
 
 void Saved::on_exposure() {
@@ -54,9 +83,10 @@ void Saved::keep_copy(Tensor shard) {
   version_ = value_.local().storage().version();
 }
 
-const ShardTensor& Saved::get(const char* name) {
+ShardTensor Saved::get(const char* name) {
   // Running the function resets it, so a copy runs.
   if (const std::function<void()> run = recompute_) run();
+  if (dropped_ != nullptr) return dropped_->fetched(name);
   const TensorState& state = value_.state("backward");
   const bool was_written = state.storage().version() != version_;
   if (was_written || (checksum_ && checksum("backward", state.local.region()) != *checksum_)) {

@@ -24,6 +24,10 @@ struct BackwardOptions {
   /// This records how the gradients are computed, so that they can be differentiated in turn. This
   /// retains the graph too.
   bool create_graph = false;
+  /// If this is false, each rank keeps its own terms of the leaves' gradients, and does not send
+  /// them. They are summed by the next `backward` that synchronises, or else by `grad()`. It has no
+  /// effect with `create_graph`.
+  bool sync_gradients = true;
 };
 
 /// A `ShardTensor` is one tensor distributed over a mesh. It is a cheap handle: copies share the
@@ -101,7 +105,8 @@ class ShardTensor {
   void backward(const ShardTensor& gradient, const BackwardOptions& options = {}) const;
 
   /// Returns a leaf's gradient, which has the leaf's spec and dtype. It is undefined until
-  /// `backward` has computed one.
+  /// `backward` has computed one. If a `backward` has left it unsynchronised, this sums it over the
+  /// ranks first, and is then collective.
   ShardTensor grad() const;
   /// Makes the gradient undefined again.
   void clear_grad() const;

@@ -30,11 +30,13 @@ struct UnmatchedNames {
 /// tensors keep their layouts, and each rank reads only its own shards. If this throws, the module
 /// is unchanged. Of tied tensors, the file needs only one.
 ///
-/// A `nn::MultiheadAttention` may be stored under its own names, or under those of PyTorch's.
+/// A `nn::MultiheadAttention` or a `nn::FusedLinear` may be stored under its own names, or as
+/// PyTorch stores it.
 UnmatchedNames load_safetensors(const std::string& path, const nn::Module& module,
                                 const SafetensorsOptions& options = {});
-/// Copies into the tensors of `state`, under exactly its names. A state shares storage with its
-/// module, so renaming its entries loads a file that has other names.
+/// Copies into the tensors of `state`, under its names. A state shares storage with its
+/// module, so renaming its entries loads a file that has other names. The parts of a
+/// `nn::FusedLinear`, such as "a.0.weight" and "a.1.weight", may be stored as one "a.weight".
 UnmatchedNames load_safetensors(const std::string& path, const nn::StateDict& state,
                                 const SafetensorsOptions& options = {});
 

@@ -17,12 +17,17 @@ struct DataParallelOptions {
   /// axis. By default, and if it lacks the dimension, an input is replicated.
   std::vector<Placement> domain = {};
   /// This shards the parameters along the data axis, and with them their gradients and an
-  /// optimiser's state. A call gathers copies, which last until `backward` has used them.
+  /// optimiser's state. A layer's parameters are gathered while it is being called, and again for
+  /// its gradient.
   bool shard_parameters = false;
   /// If this is set, only the `Tensor` inputs of this world rank count, and others may pass
   /// `Tensor()`. By default all ranks pass the same whole batch, and a call throws if their
   /// checksums differ.
   std::optional<int> src = {};
+  /// With `shard_parameters`, a module whose parameters take at most this many bytes is gathered as
+  /// one layer, together with all the modules below it. Of a larger one, each child is gathered by
+  /// itself.
+  int64_t layer_bytes = 64 << 10;
 };
 
 /// Runs a module on a batch that is cut along dimension 0, with piece i on replica i. Losses and
@@ -83,6 +88,8 @@ class DataParallel : public Module {
   std::shared_ptr<const internal::ReplicaGrid> grid_;
   DataParallelOptions options_;
   std::optional<DeviceMesh> output_mesh_;
+  /// These are the layers of sharded parameters, in the order in which the last call used them.
+  std::vector<std::vector<int>> layer_order_;
 };
 
 }  // namespace shardtensor::nn

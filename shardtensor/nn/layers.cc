@@ -5,6 +5,7 @@
 
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/spec_builder.h"
+#include "shardtensor/nn/parallel/parameter_layouts.h"
 #include "shardtensor/nn/parallel/replica_group.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/linalg.h"
@@ -38,7 +39,7 @@ void Affine::register_affine(const ShardTensor& weight, const ShardTensor& bias)
 }
 
 void Affine::draw_affine(const char* name, const DeviceMesh& mesh, const Shape& shape,
-                         int64_t outputs, const LayerOptions& options) {
+                         int64_t outputs, const LayerOptions& options, int outputs_dim) {
   if (std::ranges::min(shape) < 1 || !is_inexact(options.dtype)) {
     fail_argument(
         "%s: its weight would be %s of shape %s; give sizes of at least 1, and a floating-point or "
@@ -46,10 +47,11 @@ void Affine::draw_affine(const char* name, const DeviceMesh& mesh, const Shape& 
         name, to_string(options.dtype), to_string(shape));
   }
   check_shape(name, shape);
-  const double bound = 1 / std::sqrt(shape.numel() / shape[0]);
+  const double bound = 1 / std::sqrt(shape.numel() / shape[outputs_dim]);
   const auto drawn = [&](const Shape& extents) {
     const auto part = [&] {
-      return uniform(replicated_spec(mesh, extents), {-bound, bound, real_dtype(options.dtype)});
+      return uniform(spec_for_new_parameter(replicated_spec(mesh, extents)),
+                     {-bound, bound, real_dtype(options.dtype)});
     };
     const ShardTensor real_part = part();
     return is_complex(options.dtype) ? complex(real_part, part()) : real_part;
@@ -65,6 +67,46 @@ Linear::Linear(const DeviceMesh& mesh, int64_t inputs, int64_t outputs,
 
 ShardTensor Linear::forward(const ShardTensor& x) {
   return linear(brought_here(x), weight(), bias());
+}
+
+TransposedLinear::TransposedLinear(const DeviceMesh& mesh, int64_t inputs, int64_t outputs,
+                                   const LayerOptions& options) {
+  draw_affine("TransposedLinear", mesh, {inputs, outputs}, outputs, options, /*outputs_dim=*/1);
+}
+
+ShardTensor TransposedLinear::forward(const ShardTensor& x) {
+  if (x.ndim() == 0 || x.shape()[x.ndim() - 1] != weight().shape()[0])
+    fail_argument("TransposedLinear: got %s; pass [..., %d]", to_string(x), weight().shape()[0]);
+  return linear(brought_here(x), transpose(weight()), bias());
+}
+
+FusedLinear::FusedLinear(const DeviceMesh& mesh, int64_t inputs,
+                         const std::vector<int64_t>& outputs, const FusedLinearOptions& options) {
+  if (outputs.empty()) fail_argument("FusedLinear: it has no parts; list the width of each");
+  const LayerOptions layer = {options.bias, options.dtype};
+  for (const int64_t width : outputs) {
+    const std::string name = std::to_string(children().size());
+    if (options.is_transposed) {
+      register_module(name, TransposedLinear(mesh, inputs, width, layer));
+    } else {
+      register_module(name, Linear(mesh, inputs, width, layer));
+    }
+  }
+}
+
+std::vector<ShardTensor> FusedLinear::operator()(const ShardTensor& x) {
+  const Value outputs = (*this)({.positional = {x}});
+  std::vector<ShardTensor> parts;
+  parts.reserve(outputs.list().size());
+  for (const Value& part : outputs.list()) parts.push_back(part.tensor());
+  return parts;
+}
+
+Value FusedLinear::call(const Arguments& arguments) {
+  List parts;
+  parts.reserve(children().size());
+  for (const auto& [name, child] : children()) parts.push_back((*child)(arguments));
+  return parts;
 }
 
 Conv::Conv(const DeviceMesh& mesh, int64_t inputs, int64_t outputs, const Shape& kernel,

@@ -5,6 +5,7 @@
 // by `to_mesh`.
 
 #include <functional>
+#include <vector>
 
 #include "shardtensor/nn/module.h"
 #include "shardtensor/ops/convolution.h"
@@ -31,9 +32,9 @@ class Affine : public Module {
     return weight_.defined() ? to_mesh(x, weight_.mesh()) : x;
   }
   /// Draws the weight and the bias uniformly, with each real or imaginary part within 1 /
-  /// sqrt(fan-in) of 0.
+  /// sqrt(fan-in) of 0. The fan-in is the product of the extents other than that of `outputs_dim`.
   void draw_affine(const char* name, const DeviceMesh& mesh, const Shape& shape, int64_t outputs,
-                   const LayerOptions& options);
+                   const LayerOptions& options, int outputs_dim = 0);
 
  private:
   ShardTensor weight_;
@@ -47,6 +48,40 @@ class Linear : public Affine {
 
  protected:
   ShardTensor forward(const ShardTensor& x) override;
+};
+
+/// This is a `Linear` whose weight is stored as [inputs, outputs], as that of GPT-2's `Conv1D` is.
+class TransposedLinear : public Affine {
+ public:
+  TransposedLinear(const DeviceMesh& mesh, int64_t inputs, int64_t outputs,
+                   const LayerOptions& options = {});
+
+ protected:
+  ShardTensor forward(const ShardTensor& x) override;
+};
+
+struct FusedLinearOptions {
+  bool bias = true;
+  DType dtype = DType::kFloat32;
+  /// This makes the parts `TransposedLinear`s.
+  bool is_transposed = false;
+};
+
+/// This layer stands for a `Linear` whose result is split at once, as into queries, keys and
+/// values. Each part is a child of its own, named "0", "1" and so on, so that a rank can hold the
+/// same heads of each. A safetensors file has them joined, as one "weight" and one "bias".
+class FusedLinear : public Module {
+ public:
+  /// `outputs` has the width of each part.
+  FusedLinear(const DeviceMesh& mesh, int64_t inputs, const std::vector<int64_t>& outputs,
+              const FusedLinearOptions& options = {});
+
+  using Module::operator();
+  /// Returns the parts of the result, in order.
+  std::vector<ShardTensor> operator()(const ShardTensor& x);
+
+ protected:
+  Value call(const Arguments& arguments) override;
 };
 
 /// `kernel` has an extent for each of the 1 to 3 dimensions of space.

@@ -1,12 +1,16 @@
 #include "shardtensor/nn/module.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/core/redistribution.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/nn/load_state.h"
+#include "shardtensor/nn/parallel/layer_gatherer.h"
+#include "shardtensor/nn/parallel/parameter_layouts.h"
 #include "shardtensor/nn/registration.h"
 #include "shardtensor/ops/elementwise.h"
 
@@ -53,7 +57,9 @@ Module::~Module() {
 
 Value Module::operator()(const Arguments& arguments) {
   for_each_registration(&Registration::begin_call);
-  Value outputs = call(arguments);
+  LayerGatherer* gatherer = thread_context.layer_gatherer;
+  Value outputs = gatherer != nullptr ? gatherer->call_layer(*this, [&] { return call(arguments); })
+                                      : call(arguments);
   for_each_registration(&Registration::end_call);
   return outputs;
 }
@@ -98,7 +104,7 @@ void Module::check_new_name(const char* operation, const std::string& name) cons
 ShardTensor Module::register_parameter(const std::string& name, const ShardTensor& value) {
   constexpr const char* kOperation = "register_parameter";
   check_new_name(kOperation, name);
-  value.state(kOperation);
+  const TensorState& state = value.state(kOperation);
   if (!is_inexact(value.dtype()) || has_partial(value.spec())) {
     fail_argument("%s: \"%s\" is %s, and has to be floating-point or complex, and not Partial",
                   kOperation, name, to_string(value));
@@ -110,8 +116,21 @@ ShardTensor Module::register_parameter(const std::string& name, const ShardTenso
         "the view in forward",
         kOperation, name);
   }
-  return parameters_.emplace_back(name, is_leaf ? value : clone(value).set_requires_grad(), value)
-      .hand_out();
+  const bool is_tied = is_leaf && state.ungrouped_events != nullptr;
+  if (!thread_context.shards_new_parameters || is_tied || state.halo != nullptr ||
+      value.mesh().size() == 1) {
+    return parameters_.emplace_back(name, is_leaf ? value : clone(value).set_requires_grad(), value)
+        .hand_out();
+  }
+  const ShardTensor spread =
+      redistribute_as(kOperation, detached(value), spec_for_new_parameter(value.spec()))
+          .set_requires_grad();
+  if (is_leaf) replace_for_good({name, value}, spread);
+  Registration& registered = parameters_.emplace_back(name, is_leaf ? value : spread, value);
+  std::vector<int>& axes = registered.provisional_axes();
+  axes.resize(spread.placements().size());
+  std::iota(axes.begin(), axes.end(), 0);
+  return registered.hand_out();
 }
 
 ShardTensor Module::register_buffer(const std::string& name, const ShardTensor& value) {

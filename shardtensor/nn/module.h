@@ -113,6 +113,7 @@ class Module {
  private:
   friend class DataParallel;
   friend class ModuleRef;
+  friend class internal::Registration;
 
   using Registrations = std::vector<internal::Registration>;
 

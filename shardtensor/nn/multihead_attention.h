@@ -29,6 +29,9 @@ class MultiheadAttention : public Module {
   MultiheadAttention(const DeviceMesh& mesh, int64_t width, int64_t heads,
                      const MultiheadAttentionOptions& options = {});
 
+  /// Returns the width of one head.
+  int64_t head_width() const { return head_width_; }
+
  protected:
   Value call(const Arguments& arguments) override;
 

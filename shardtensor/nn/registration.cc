@@ -71,3 +71,4 @@ void Registration::check(const std::string& prefix) const {
 }
 
 }  // namespace shardtensor::internal
+// TEMP

@@ -4,8 +4,10 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "shardtensor/core/handle_group.h"
+#include "shardtensor/nn/module.h"
 
 namespace shardtensor::internal {
 
@@ -31,6 +33,13 @@ class Registration {
   /// Throws if the member has been pointed at another tensor. `prefix` goes before the name.
   void check(const std::string& prefix) const;
 
+  /// Returns the parameters that `module` has registered itself, without those of its children.
+  static std::vector<Registration>& parameters_of(nn::Module& module) { return module.parameters_; }
+
+  /// Along these axes of its mesh, a parameter still has the provisional layout that it got from
+  /// `nn::sharded_construction`. Of tied parameters, only the first registration has any.
+  std::vector<int>& provisional_axes() { return provisional_axes_; }
+
  private:
   bool is_replaced() const;
   int64_t replacements_of_argument() const;
@@ -47,6 +56,7 @@ class Registration {
   std::optional<int64_t> replacements_at_first_call_;
   int64_t replacements_of_argument_before_call_ = 0;
   bool was_argument_replaced_ = false;
+  std::vector<int> provisional_axes_;
 };
 
 }  // namespace shardtensor::internal

@@ -148,3 +148,4 @@ bool SolverFunction::has_lost_captures() const {
 }
 
 }  // namespace shardtensor::internal
+// TEMP

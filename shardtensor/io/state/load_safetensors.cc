@@ -55,16 +55,16 @@ UnmatchedNames unmatched_names(const StoredState& state, const std::set<std::str
     return std::pair(&held.storage(), held.lineage.view_hash());
   };
   std::set<std::pair<const Storage*, uint64_t>> loaded;
-  for (const auto& [name, parts] : state) {
+  for (const auto& [name, stored] : state) {
     if (!in_file.contains(name)) continue;
-    for (const ShardTensor& part : parts) loaded.insert(identity_of(part));
+    for (const ShardTensor& part : stored.parts) loaded.insert(identity_of(part));
   }
   const auto is_loaded = [&](const ShardTensor& part) {
     return loaded.contains(identity_of(part));
   };
   UnmatchedNames unmatched;
-  for (const auto& [name, parts] : state) {
-    if (!std::ranges::all_of(parts, is_loaded)) unmatched.missing.push_back(name);
+  for (const auto& [name, stored] : state) {
+    if (!std::ranges::all_of(stored.parts, is_loaded)) unmatched.missing.push_back(name);
   }
   for (const std::string& name : in_file) {
     if (!state.contains(name)) unmatched.unexpected.push_back(name);
@@ -76,10 +76,9 @@ std::string counted_names(const std::vector<std::string>& names) {
   return names.empty() ? "none" : absl::StrFormat("%d (%s)", names.size(), quoted_list(names));
 }
 
-void check_stored_tensor_fits(const StoredEntry& stored, const std::vector<ShardTensor>& parts,
-                              bool converts) {
-  const Shape shape = stored_shape_of(parts);
-  const DType dtype = parts[0].dtype();
+void check_stored_tensor_fits(const StoredEntry& stored, const StoredParts& target, bool converts) {
+  const Shape shape = target.shape();
+  const DType dtype = target.parts[0].dtype();
   const char* remedy = nullptr;
   if (stored.shape != shape) {
     remedy = "build the module with the same sizes";
@@ -97,6 +96,8 @@ struct TensorToLoad {
   std::string name;
   std::unique_ptr<StoreNode> array;
   std::vector<ShardTensor> targets;
+  // The targets follow each other along this dimension of the array.
+  int dim;
   std::vector<ShardTensor> values = {};
 };
 
@@ -110,7 +111,7 @@ void read_own_values(const std::string& path, TensorToLoad& tensor) {
     const ArrayAsDType array(*tensor.array, target.dtype());
     tensor.values.push_back(with_lineage(read_own_shard(array, origin, target.spec()),
                                          hash_of("load_safetensors", path, tensor.name, origin)));
-    if (!origin.empty()) origin[0] += target.shape()[0];
+    if (!origin.empty()) origin[tensor.dim] += target.shape()[tensor.dim];
   }
 }
 
@@ -141,7 +142,8 @@ void read_and_assign(CollectiveIo& ranks, const std::string& path,
 
 UnmatchedNames load_stored_state(
     const World& world, const std::string& path, const SafetensorsOptions& options,
-    absl::FunctionRef<StoredState(const std::set<std::string>& names_in_file)> state_for) {
+    absl::FunctionRef<StoredState(const std::set<std::string>& names_in_file, ShapeInFile)>
+        state_for) {
   const TracedCall call(world, kLoadSafetensors);
   CollectiveIo ranks(kLoadSafetensors, world.state().control(), subject_of(kLoadSafetensors, path));
   UnmatchedNames unmatched;
@@ -155,7 +157,8 @@ UnmatchedNames load_stored_state(
       fail_io("is %s, and not safetensors; read it with load, or with a CheckpointReader",
               in_quotes(stored->entry().format));
     const std::set<std::string>& in_file = root->arrays().names;
-    const StoredState state = state_for(in_file);
+    const StoredState state = state_for(
+        in_file, [&](const std::string& name) { return root->arrays().open(name)->entry().shape; });
     unmatched = unmatched_names(state, in_file);
     if (options.strict && !(unmatched.missing.empty() && unmatched.unexpected.empty()))
       fail_argument(
@@ -166,11 +169,11 @@ UnmatchedNames load_stored_state(
       const std::string& name = entry.first;
       if (!in_file.contains(name)) continue;
       with_tensor_subject(name, [&] {
-        tensors.push_back({name, root->arrays().open(name), entry.second});
+        tensors.push_back({name, root->arrays().open(name), entry.second.parts, entry.second.dim});
         const StoredEntry& found = tensors.back().array->entry();
         check_stored_tensor_fits(found, entry.second, options.convert_dtypes);
         absl::StrAppendFormat(&plan, "\n%s: %s %s as %s", name, to_string(found.dtype),
-                              to_string(found.shape), to_string(entry.second[0].dtype()));
+                              to_string(found.shape), to_string(entry.second.parts[0].dtype()));
       });
     }
   });
@@ -186,7 +189,7 @@ UnmatchedNames load_safetensors(const std::string& path, const nn::Module& modul
                                 const SafetensorsOptions& options) {
   return internal::load_stored_state(
       internal::world_of_state(internal::kLoadSafetensors, module.state_dict()), path, options,
-      [&](const std::set<std::string>& names) {
+      [&](const std::set<std::string>& names, internal::ShapeInFile /*shape_of*/) {
         return internal::under_pytorch_names(module, names);
       });
 }
@@ -195,7 +198,9 @@ UnmatchedNames load_safetensors(const std::string& path, const nn::StateDict& st
                                 const SafetensorsOptions& options) {
   return internal::load_stored_state(
       internal::world_of_state(internal::kLoadSafetensors, state), path, options,
-      [&](const std::set<std::string>& /*names*/) { return internal::under_own_names(state); });
+      [&](const std::set<std::string>& names, internal::ShapeInFile shape_of) {
+        return internal::under_names_in_file(state, names, shape_of);
+      });
 }
 
 }  // namespace shardtensor

@@ -9,6 +9,7 @@
 #include "shardtensor/io/safetensors.h"
 #include "shardtensor/io/state/stored_state.h"
 #include "shardtensor/mesh/mesh_state.h"
+#include "shardtensor/ops/shapes.h"
 
 namespace shardtensor {
 namespace internal {
@@ -63,9 +64,9 @@ void save_stored_state(const World& world, const std::string& path, const nn::St
   std::string plan = path;
   ranks.agree([&] {
     std::map<std::string, ShapeAndDType> tensors;
-    for (const auto& [name, parts] : state) {
-      tensors.emplace(name, ShapeAndDType{stored_shape_of(parts), parts[0].dtype()});
-      for (const ShardTensor& part : parts) {
+    for (const auto& [name, stored] : state) {
+      tensors.emplace(name, ShapeAndDType{stored.shape(), stored.parts[0].dtype()});
+      for (const ShardTensor& part : stored.parts) {
         check_fits_safetensors(name, part);
         plan += "\n" + name + ": " + to_string(part);
       }
@@ -78,8 +79,11 @@ void save_stored_state(const World& world, const std::string& path, const nn::St
   output =
       std::make_unique<CollectiveOutput>(ranks, path, check_safetensors_replaceable,
                                          [&](const Folder& folder) { writer->create(folder); });
-  for (const auto& [name, parts] : state) {
+  for (const auto& [name, stored] : state) {
     int64_t offset = writer->offset_of(name);
+    // Only parts that are joined along dimension 0 follow each other in the file.
+    const std::vector<ShardTensor> parts =
+        stored.dim == 0 ? stored.parts : std::vector{concatenate(stored.parts, stored.dim)};
     for (const ShardTensor& part : parts) {
       write_safetensors_part(ranks, output->folder(), *writer, offset, part);
       offset += part.shape().numel() * item_size(part.dtype());

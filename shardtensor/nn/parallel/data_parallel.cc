@@ -1,19 +1,20 @@
 #include "shardtensor/nn/data_parallel.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/from_local.h"
 #include "shardtensor/core/guards.h"
-#include "shardtensor/core/primitive.h"
 #include "shardtensor/core/redistribution.h"
 #include "shardtensor/core/scatter.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/nn/parallel/batch_checks.h"
 #include "shardtensor/nn/parallel/broadcast.h"
-#include "shardtensor/nn/parallel/parameter_shards.h"
+#include "shardtensor/nn/parallel/layer_gatherer.h"
+#include "shardtensor/nn/parallel/parameter_layouts.h"
 #include "shardtensor/nn/parallel/ready_batches.h"
 #include "shardtensor/nn/replicate.h"
 #include "shardtensor/nn/value_tree.h"
@@ -34,6 +35,8 @@ void check_options(const ReplicaGrid& grid, const DataParallelOptions& options) 
                   kDataParallel, *options.output_device);
   }
   if (options.src) mesh.state().check_root(kDataParallel, "src", *options.src);
+  if (options.layer_bytes < 0)
+    fail_argument("%s: layer_bytes is %d; give 0 or more", kDataParallel, options.layer_bytes);
   const auto is_unfit = [](Placement placement) {
     return placement.is_partial() || (placement.is_shard() && placement.dim() < 0);
   };
@@ -46,41 +49,51 @@ void check_options(const ReplicaGrid& grid, const DataParallelOptions& options) 
   }
 }
 
-// Takes the place of a leaf that has been replicated. Reaching it in `backward` throws.
-class ReplacedLeaf final : public Primitive {
- public:
-  explicit ReplacedLeaf(std::string name) : name_(std::move(name)) {}
-
-  uint64_t hash() const override { return hash_of("ReplacedLeaf"); }
-  Tensors evaluate(Inputs /*inputs*/) const override { refuse(); }
-  Tensors vjp(const BackwardContext& /*context*/) const override { refuse(); }
-
- private:
-  [[noreturn]] void refuse() const {
-    fail_argument(
-        "backward: it has reached a tensor that was computed from \"%s\" before DataParallel "
-        "replicated that, so the gradient would be lost; compute it inside forward",
-        name_);
+// Moves the module's tensors to the replicas, a few at a time, so that no rank needs room for more.
+void move_to_replicas(Module& module, const ReplicaGrid& grid, bool shards_parameters) {
+  const NamedTensors tensors = tensors_of(module);
+  const size_t parameters = module.parameters().size();
+  const ProvisionalAxes provisional = provisional_axes_in(module);
+  // `values` has the values of a tensor on the mesh where it belongs.
+  const auto install = [&](size_t index, const ShardTensor& values, bool is_copy) {
+    ShardSpec spec = values.spec();
+    const auto found = provisional.find(tensors[index].tensor.shared_state().get());
+    if (found != provisional.end()) {
+      for (const int axis : std::exchange(*found->second, {})) {
+        if (!is_copy) spec = replicated_along(spec, axis);
+      }
+    }
+    if (shards_parameters && index < parameters && spec.placements()[grid.axis].is_replicate())
+      spec = sharded_along(spec, grid.axis);
+    if (spec != values.spec())
+      return replace_for_good(tensors[index], redistribute_as(kDataParallel, values, spec));
+    replace_for_good(tensors[index], is_copy ? values : clone(values));
+  };
+  std::vector<size_t> sharded;
+  std::vector<size_t> whole;
+  for (size_t index = 0; index < tensors.size(); ++index)
+    (grid.source_of(kDataParallel, tensors[index]) ? whole : sharded).push_back(index);
+  const no_grad guard;
+  for (const size_t index : sharded) install(index, tensors[index].tensor, /*is_copy=*/false);
+  const int64_t most_bytes = ReplicateOptions().bucket_bytes;
+  for (size_t next = 0; next < whole.size();) {
+    const size_t first = next;
+    NamedTensors some;
+    for (int64_t bytes = 0; next < whole.size() && bytes < most_bytes; ++next) {
+      some.push_back(tensors[whole[next]]);
+      bytes += some.back().tensor.shape().numel() * item_size(some.back().tensor.dtype());
+    }
+    std::vector<ShardTensor> copies = broadcast(kDataParallel, grid, some, most_bytes);
+    for (size_t place = 0; place < copies.size(); ++place)
+      install(whole[first + place], std::exchange(copies[place], {}), /*is_copy=*/true);
   }
-
-  std::string name_;
-};
-
-// What was made from the tensor earlier keeps the old values, so using that has to throw.
-void replace_for_good(const NamedTensor& registered, const ShardTensor& replica) {
-  const TensorState& state = registered.tensor.state(kDataParallel);
-  if (is_leaf(registered.tensor))
-    state.grad_edge.node->primitive = std::make_shared<const ReplacedLeaf>(registered.name);
-  rebind(registered.tensor, replica.state(kDataParallel));
-  ++state.replications;
 }
 
 }  // namespace
 
 DataParallel::DataParallel(Module& module, const Devices& devices, DataParallelOptions options)
     : options_(std::move(options)) {
-  const NamedTensors tensors = tensors_of(module);
-  grid_ = std::make_shared<const ReplicaGrid>(kDataParallel, devices, tensors);
+  grid_ = std::make_shared<const ReplicaGrid>(kDataParallel, devices, tensors_of(module));
   check_options(*grid_, options_);
   if (options_.output_device) {
     MeshOptions alike = meshes()[0].state().options;
@@ -88,18 +101,7 @@ DataParallel::DataParallel(Module& module, const Devices& devices, DataParallelO
     output_mesh_ =
         DeviceMesh::from_ranks(meshes()[0].world(), {1}, {*options_.output_device}, alike);
   }
-  const no_grad guard;
-  std::vector<ShardTensor> copies =
-      broadcast(kDataParallel, *grid_, tensors, ReplicateOptions().bucket_bytes);
-  const size_t parameters = module.parameters().size();
-  for (size_t index = 0; index < tensors.size(); ++index) {
-    ShardTensor copy = std::move(copies[index]);
-    if (options_.shard_parameters && index < parameters &&
-        std::ranges::all_of(copy.placements(), &Placement::is_replicate))
-      copy = redistribute_as(kDataParallel, copy, sharded_along(copy.spec(), grid_->axis));
-    const ShardTensor& handle = tensors[index].tensor;
-    replace_for_good(tensors[index], copy.set_requires_grad(handle.requires_grad()));
-  }
+  move_to_replicas(module, *grid_, options_.shard_parameters);
   wrapped_ = ModuleRef(module);
   children_.emplace_back("", nullptr);
   is_training_ = module.is_training();
@@ -203,19 +205,9 @@ Value DataParallel::call(const Arguments& arguments) {
   const Value both = scatter(List{arguments.positional, arguments.named});
   const Arguments inputs = {both[0].list(), both[1].map()};
   if (!options_.shard_parameters) return gathered(module()(inputs));
-  const std::vector<ParameterOverride> whole =
-      gathered_along(kDataParallel, parameters(), grid_->axis);
-  std::vector<uint64_t> versions;
-  versions.reserve(whole.size());
-  for (const ParameterOverride& copy : whole)
-    versions.push_back(copy.substitute.local().storage().version());
-  const Value outputs = call_with(whole, module(), inputs);
-  // What the module has written to a copy belongs in the shards.
-  for (size_t index = 0; index < whole.size(); ++index) {
-    const auto& [shard, copy] = whole[index];
-    if (copy.local().storage().version() != versions[index]) assign(shard.detach(), copy.detach());
-  }
-  return gathered(outputs);
+  const auto gatherer =
+      std::make_shared<LayerGatherer>(module(), grid_->axis, options_.layer_bytes);
+  return gathered(gatherer->call_model(module(), inputs, layer_order_));
 }
 
 DataParallel::Joined DataParallel::operator()(const std::vector<Batch>& batches) {

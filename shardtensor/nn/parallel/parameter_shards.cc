@@ -1,76 +1,101 @@
 #include "shardtensor/nn/parallel/parameter_shards.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "shardtensor/collectives/executor/executor.h"
-#include "shardtensor/core/operator_call.h"
-#include "shardtensor/core/spec_builder.h"
+#include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/tensor_state.h"
+#include "shardtensor/mesh/mesh_call.h"
+#include "shardtensor/nn/parallel/parameter_layouts.h"
 #include "shardtensor/planner/routes/parameter_plans.h"
 
 namespace shardtensor::internal {
-namespace {
 
-void gather_on_one_mesh(const char* name, std::span<const ParameterOverride> overrides, int axis) {
-  const OperatorCall call(name, overrides[0].original);
-  const MeshState& mesh = overrides[0].original.mesh().state();
-  if (!mesh.coordinate) return;
-  Signature signature = {.operation = name};
+bool is_gathered_along(const ShardTensor& parameter, int axis) {
+  const std::vector<Placement>& placements = parameter.placements();
+  return axis < std::ssize(placements) && placements[axis].is_shard() &&
+         std::ranges::count(placements, placements[axis]) == 1 && !has_tangent(parameter);
+}
+
+GradEdge leaf_of_gathered(const ShardTensor& parameter, int axis) {
+  if (!parameter.requires_grad()) return {};
+  auto node = std::make_shared<Node>("backward", std::span(&parameter, 1));
+  node->outputs[0].spec = replicated_along(parameter.spec(), axis);
+  node->needs_gradient = true;
+  node->slot = grad_edge_of(parameter).node->slot;
+  return {std::move(node)};
+}
+
+ParameterGather::ParameterGather(const char* name, std::vector<ShardTensor> shards, int axis)
+    : name_(name), shards_(std::move(shards)) {
+  versions_.reserve(shards_.size());
+  copies_.reserve(shards_.size());
+  for (const ShardTensor& shard : shards_) {
+    versions_.push_back(shard.state(name).storage().version());
+    copies_.push_back(with_lineage(
+        allocate(name, replicated_along(shard.spec(), axis), shard.dtype()), lineage_of(shard)));
+  }
+  for (const ShardTensor& shard : shards_) {
+    if (shard.mesh().is_member() && std::ranges::count(meshes_, shard.mesh()) == 0)
+      start_on(shard.mesh(), axis);
+  }
+}
+
+ParameterGather::~ParameterGather() {
+  if (!pending_.empty()) error_from([this] { wait(); });
+}
+
+void ParameterGather::start_on(const DeviceMesh& mesh, int axis) {
+  const MeshState& state = mesh.state();
+  const MeshCall call(state, name_, mesh);
+  Signature signature = {.operation = name_};
   Hash lineage;
   std::vector<const Layout*> layouts;
   std::vector<Region> arrays;
-  for (const auto& [shard, whole] : overrides) {
-    layouts.push_back(&shard.spec().layout());
-    signature.specs.add(layouts.back()->fingerprint());
-    lineage.add(lineage_of(shard));
-    arrays.push_back(shard.local().region());
-    arrays.push_back(whole.local().region());
+  for (size_t index = 0; index < shards_.size(); ++index) {
+    const TensorState& shard = *shards_[index].shared_state();
+    if (shard.spec.mesh() != mesh) continue;
+    layouts.push_back(&shard.layout());
+    signature.specs.add(shard.layout().fingerprint());
+    lineage.add(shard.lineage.value());
+    arrays.push_back(shard.local.region());
+    arrays.push_back(copies_[index].local().region());
   }
-  const LineageScope scope(&mesh, lineage.value());
-  execute(*mesh.members, signature, plan_parameter_gather(layouts, axis, *mesh.coordinate), arrays);
+  const LineageScope scope(&state, lineage.value());
+  pending_.emplace_back(*state.members, signature,
+                        plan_parameter_gather(layouts, axis, *state.coordinate), arrays);
+  meshes_.push_back(mesh);
 }
 
-}  // namespace
+bool ParameterGather::is_current() const {
+  return std::ranges::equal(shards_, versions_, {}, [](const ShardTensor& shard) {
+    return shard.shared_state()->storage().version();
+  });
+}
 
-ShardSpec sharded_along(const ShardSpec& spec, int axis) {
-  const int64_t parts = spec.mesh().shape()[axis];
-  const Shape& shape = spec.shape();
-  std::vector<Placement> placements = spec.placements();
-  int64_t least = shape.numel();
-  for (int dim = 0; dim < shape.size() && least > 0; ++dim) {
-    const int64_t largest_part = shape.numel() / shape[dim] * ceil_div(shape[dim], parts);
-    if (largest_part >= least) continue;
-    least = largest_part;
-    placements[axis] = Shard(dim);
+const std::vector<ShardTensor>& ParameterGather::wait() {
+  std::list<PendingPlan> plans = std::exchange(pending_, {});
+  auto mesh = meshes_.begin();
+  for (PendingPlan& plan : plans) {
+    const TracedCall call(mesh->world(), name_, *mesh);
+    plan.wait();
+    ++mesh;
   }
-  return ShardSpec(spec.mesh(), shape, placements, Cuts::balanced());
+  return copies_;
 }
 
 std::vector<ParameterOverride> gathered_along(const char* name, const nn::NamedTensors& parameters,
                                               int axis) {
-  std::vector<ParameterOverride> all;
+  std::vector<ShardTensor> shards;
   for (const nn::NamedTensor& parameter : parameters) {
-    const ShardTensor& shard = parameter.tensor;
-    if (std::ranges::count_if(shard.placements(), &Placement::is_shard) != 1 ||
-        axis >= std::ssize(shard.placements()) || !shard.placements()[axis].is_shard() ||
-        has_tangent(shard))
-      continue;
-    all.push_back(
-        {shard, allocate(name, replicated_spec(shard.mesh(), shard.shape()), shard.dtype())});
-    all.back().substitute.shared_state()->lineage.reset(lineage_of(shard));
-    // The copy is a leaf whose gradient goes straight to the shards.
-    if (needs_gradient(shard))
-      grad_edge_of(all.back().substitute.set_requires_grad()).node->slot =
-          grad_edge_of(shard).node->slot;
+    if (is_gathered_along(parameter.tensor, axis)) shards.push_back(parameter.tensor);
   }
-  for (auto first = all.begin(); first != all.end();) {
-    const DeviceMesh mesh = first->original.mesh();
-    const auto last = std::stable_partition(first, all.end(), [&](const ParameterOverride& next) {
-      return next.original.mesh() == mesh;
-    });
-    gather_on_one_mesh(name, {first, last}, axis);
-    first = last;
-  }
+  ParameterGather gather(name, shards, axis);
+  const std::vector<ShardTensor>& copies = gather.wait();
+  std::vector<ParameterOverride> all;
+  all.reserve(shards.size());
+  for (size_t index = 0; index < shards.size(); ++index)
+    all.push_back({shards[index], attached(copies[index], leaf_of_gathered(shards[index], axis))});
   return all;
 }
 

@@ -245,3 +245,4 @@ nn::Value run_ready_batches(nn::Module& module, const ReplicaGrid& grid,
 }
 
 }  // namespace shardtensor::internal
+// TEMP

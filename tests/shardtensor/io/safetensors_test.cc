@@ -92,6 +92,38 @@ TEST_CASE("a model from safetensors computes as the saved one, and trains", "[ra
   });
 }
 
+TEST_CASE("a fused weight is one tensor in a file, and each rank loads its heads", "[ranks]") {
+  if (skips_without(OptionalPart::kJson)) return;
+  on_ranks({3}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const ShardTensor x = replicated(wavy({2, 4}, 1), mesh);
+    const ShardTensor weight = replicated(wavy({16, 4}, 2), mesh);
+    const ShardTensor bias = replicated(wavy({16}, 3), mesh);
+    for (const bool is_transposed : {false, true}) {
+      const ShardTensor stored = is_transposed ? transpose(weight) : weight;
+      save_safetensors(scratch / "a", nn::StateDict{{"weight", stored}, {"bias", bias}});
+      save_safetensors(scratch / "b", nn::StateDict{{"qkv.weight", stored}, {"qkv.bias", bias}});
+      for (const bool is_renamed : {false, true}) {
+        const nn::sharded_construction guard;
+        nn::FusedLinear qkv(mesh, 4, {8, 4, 4}, {true, DType::kFloat64, is_transposed});
+        nn::shard_module(qkv, {nn::column_parallel("", {.blocks = 2})});
+        nn::StateDict renamed;
+        for (const auto& [name, tensor] : qkv.state_dict()) renamed["qkv." + name] = tensor;
+        is_renamed ? load_safetensors(scratch / "b", renamed)
+                   : load_safetensors(scratch / "a", qkv);
+        EXPECT_NEAR(values_in(concatenate(qkv(x), -1)), values_in(linear(x, weight, bias)));
+        save_safetensors(scratch / "c", qkv);
+        EXPECT_EQ(values_in(load(scratch / "c", mesh, {Shard(0)}, {"weight"})), values_in(stored));
+        save_safetensors(scratch / "c", qkv.state_dict());
+        EXPECT(load_safetensors(scratch / "c", qkv).missing.empty());
+      }
+      const nn::FusedLinear other(mesh, 4, {8, 4, 4}, {true, DType::kFloat64, !is_transposed});
+      EXPECT_ERROR(load_safetensors(scratch / "a", other), "\"weight\"", "[16, 4]", "[4, 16]");
+    }
+  });
+}
+
 TEST_CASE("a load from safetensors that fails changes nothing", "[ranks]") {
   if (skips_without(OptionalPart::kJson)) return;
   on_ranks({1, 3}, [](World& world) {
