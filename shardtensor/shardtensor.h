@@ -29,6 +29,7 @@
 #include "shardtensor/nn/clipping.h"
 #include "shardtensor/nn/collate.h"
 #include "shardtensor/nn/data_parallel.h"
+#include "shardtensor/nn/grad_scaler.h"
 #include "shardtensor/nn/layers.h"
 #include "shardtensor/nn/losses.h"
 #include "shardtensor/nn/multihead_attention.h"

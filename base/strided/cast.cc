@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstring>
 #include <utility>
 
 #include "shardtensor/base/gpu/task_list.h"
 #include "shardtensor/base/strided/copy.h"
 #include "shardtensor/base/strided/element_math.h"
+#include "shardtensor/base/strided/half_math.h"
+#include "shardtensor/base/strided/half_rows.h"
 #include "shardtensor/base/util/avx2.h"
 
 namespace shardtensor::internal {
@@ -19,51 +20,30 @@ void convert_tile(const Tile& tile) {
   for_each_pair<To, From>(tile, [](To& to, const From& from) { to = converted<To>(from); });
 }
 
-// Halves are summed and computed as floats, so conversions between the two are frequent. The
-// functions below give the same bits as `converted`, but have no branches, and so are vectorised.
-
-uint32_t select_bits(bool condition, uint32_t yes, uint32_t no) {
-  const uint32_t mask = 0U - static_cast<uint32_t>(condition);
-  return (yes & mask) | (no & ~mask);
-}
-
-// This is the difference between the exponent biases of float and Float16, placed in a float's
-// bits.
-constexpr int32_t kBiasGap = (127 - 15) << 23;
-
-void convert(float& to, const BFloat16& from) { to = from; }
-
-void convert(float& to, const Float16& from) {
-  const int32_t magnitude = from.bits & 0x7fff;
-  const uint32_t normal =
-      (magnitude << 13) + kBiasGap + select_bits(magnitude >= 0x7c00, kBiasGap, 0);
-  const auto subnormal = with_bits_of<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
-  to = with_bits_of<float>((from.bits & 0x8000U) << 16 |
-                           select_bits(magnitude < 0x400, subnormal, normal));
-}
-
-void convert(BFloat16& to, const float& from) {
-  const auto bits = with_bits_of<uint32_t>(from);
-  const uint32_t rounded = bits + 0x7fff + (bits >> 16 & 1);
-  const uint32_t nan = (bits & 0x80000000) | 0x7fc00000;
-  to.bits = static_cast<uint16_t>(select_bits(std::isnan(from), nan, rounded) >> 16);
-}
-
-void convert(Float16& to, const float& from) {
-  const float size = std::abs(from);
-  const auto bits = with_bits_of<uint32_t>(size);
-  const uint32_t normal = (bits - kBiasGap + 0xfff + (bits >> 13 & 1)) >> 13;
-  // Floats from 0.5 to 1 are as far apart as subnormal halves are, so the addition rounds.
-  const uint32_t subnormal = with_bits_of<uint32_t>(size + 0.5F) - with_bits_of<uint32_t>(0.5F);
-  const uint32_t magnitude =
-      select_bits(size < 0x1p16F, select_bits(size < 0x1p-14F, subnormal, normal),
-                  select_bits(std::isnan(from), 0x7e00, 0x7c00));
-  to.bits = static_cast<uint16_t>((with_bits_of<uint32_t>(from) >> 16 & 0x8000) | magnitude);
-}
-
+// Short rows are not worth a call each.
 template <typename To, typename From>
-SHARDTENSOR_ALSO_IN_AVX2 void convert_half_tile(const Tile& tile) {
-  for_each_pair<To, From>(tile, [](To& to, const From& from) { convert(to, from); });
+bool has_long_dense_rows(const Tile& tile) {
+  return tile.to.step == sizeof(To) && tile.from.step == sizeof(From) && tile.columns >= 16;
+}
+
+template <typename Half>
+void widen_tile(const Tile& tile) {
+  if (!has_long_dense_rows<float, Half>(tile)) {
+    return for_each_pair<float, Half>(
+        tile, [](float& to, const Half& from) { to = half_to_float(from); });
+  }
+  for (int64_t row = 0; row < tile.rows; ++row)
+    widen_row(dtype_of<Half>(), tile.to.at<float>(row), tile.from.at<Half>(row), tile.columns);
+}
+
+template <typename Half>
+void narrow_tile(const Tile& tile) {
+  if (!has_long_dense_rows<Half, float>(tile)) {
+    return for_each_pair<Half, float>(
+        tile, [](Half& to, const float& from) { to = float_to_half<Half>(from); });
+  }
+  for (int64_t row = 0; row < tile.rows; ++row)
+    narrow_row(dtype_of<Half>(), tile.to.at<Half>(row), tile.from.at<float>(row), tile.columns);
 }
 
 template <typename To, typename From>
@@ -119,14 +99,15 @@ Converter::Converter(DType to, DType from) : wide_bytes_(item_size(widest(from))
                                      : &convert_to_complex_tile<double>;
     return;
   }
-  if (to == DType::kFloat32 && is_half(from)) {
-    first_ = from == DType::kFloat16 ? &convert_half_tile<float, Float16>
-                                     : &convert_half_tile<float, BFloat16>;
+  // A float holds every half exactly, so halves are converted by way of floats.
+  if (is_half(from) && (is_half(to) || to == DType::kFloat32 || to == DType::kFloat64)) {
+    first_ = from == DType::kFloat16 ? &widen_tile<Float16> : &widen_tile<BFloat16>;
+    if (to != DType::kFloat32) second_ = Converter(to, DType::kFloat32).first_;
+    wide_bytes_ = sizeof(float);
     return;
   }
   if (from == DType::kFloat32 && is_half(to)) {
-    first_ = to == DType::kFloat16 ? &convert_half_tile<Float16, float>
-                                   : &convert_half_tile<BFloat16, float>;
+    first_ = to == DType::kFloat16 ? &narrow_tile<Float16> : &narrow_tile<BFloat16>;
     return;
   }
   first_ = dispatch_element(from, []<typename T>(T) { return &convert_tile<Widest<T>, T>; });

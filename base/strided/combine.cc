@@ -5,6 +5,7 @@
 #include "shardtensor/base/gpu/task_list.h"
 #include "shardtensor/base/strided/element_math.h"
 #include "shardtensor/base/strided/walk.h"
+#include "shardtensor/base/util/avx2.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -12,6 +13,12 @@ namespace {
 template <ReduceOp kOp, typename T>
 void combine_tile(const Tile& tile) {
   for_each_pair<T, T>(tile, [](T& to, const T& from) { to = combined<kOp>(to, from); });
+}
+
+// The gradients of halves are summed over the ranks by this loop.
+template <typename Half>
+SHARDTENSOR_ALSO_IN_AVX2 void add_half_tile(const Tile& tile) {
+  combine_tile<ReduceOp::kSum, Half>(tile);
 }
 
 template <typename T>
@@ -35,6 +42,10 @@ void combine(ReduceOp op, const Region& to, const Region& from) {
     cuda::TaskList task_list;
     task_list.combine(op, to, from);
     return task_list.run();
+  }
+  if (op == ReduceOp::kSum && is_half(to.dtype)) {
+    return walk(to, from,
+                to.dtype == DType::kFloat16 ? &add_half_tile<Float16> : &add_half_tile<BFloat16>);
   }
   walk(to, from, dispatch_element(to.dtype, [op]<typename T>(T) {
          return dispatch_op(op, [](auto chosen) { return &combine_tile<chosen(), T>; });

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "shardtensor/base/reduce_op.h"
+#include "shardtensor/base/strided/half_math.h"
 #include "shardtensor/base/util/dispatch.h"
 
 namespace shardtensor::internal {
@@ -83,6 +84,10 @@ SHARDTENSOR_FN T combined(T a, T b) {
     const auto x = static_cast<uint64_t>(a);
     const auto y = static_cast<uint64_t>(b);
     return static_cast<T>(kOp == ReduceOp::kSum ? x + y : x * y);
+  } else if constexpr (kIsHalf<T>) {
+    const float x = half_to_float(a);
+    const float y = half_to_float(b);
+    return float_to_half<T>(kOp == ReduceOp::kSum ? x + y : x * y);
   } else if constexpr (!kIsComplex<T>) {
     return T(kOp == ReduceOp::kSum ? a + b : a * b);
   } else if constexpr (kOp == ReduceOp::kSum) {

@@ -5,3 +5,4 @@ namespace shardtensor::internal {
 constinit thread_local ThreadContext thread_context;
 
 }  // namespace shardtensor::internal
+// TEMPORARY

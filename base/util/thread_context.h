@@ -8,6 +8,7 @@ class StreamGuard;
 
 namespace internal {
 
+struct AutocastState;
 class DeferredWork;
 struct FusionLog;
 class OperatorCall;
@@ -71,6 +72,9 @@ struct ThreadContext {
   int64_t tile_limit = INT64_MAX;
   /// Whether fused groups run on the interpreter alone. Tests set it.
   bool forbids_machine_code = false;
+
+  /// The state of the innermost `autocast`, or null if there is none or it has turned autocast off.
+  const AutocastState* autocast = nullptr;
 };
 
 extern constinit thread_local ThreadContext thread_context;

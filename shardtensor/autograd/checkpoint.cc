@@ -6,6 +6,8 @@
 #include "shardtensor/autograd/recompute_context.h"
 #include "shardtensor/base/strided/checksum.h"
 #include "shardtensor/base/util/fail.h"
+#include "shardtensor/core/autocast.h"
+#include "shardtensor/core/guards.h"
 #include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/operator_call.h"
 #include "shardtensor/core/tensor_state.h"
@@ -154,6 +156,7 @@ class Recomputation final : public SavedTensorHooks,
     is_second_ = true;
     filled_ = drawn_ = 0;
     ShardTensor result;
+    const autocast as_at_first(autocast_dtype_);
     run_in_contexts(recompute_contexts_, [&] { result = run(inputs); });
     if (filled_ != placeholders_.size()) fail_to_repeat();
     if (checksum_on_cpu(result) == result_checksum_) return;
@@ -176,6 +179,7 @@ class Recomputation final : public SavedTensorHooks,
   std::map<const Storage*, Seen> seen_;
   uint64_t result_checksum_ = 0;
   bool is_compiled_ = thread_context.evaluator != nullptr;
+  DType autocast_dtype_ = autocast_dtype();
   bool is_second_ = false;
   size_t filled_ = 0;
   size_t drawn_ = 0;

@@ -343,6 +343,7 @@ Tensors run_pass(const std::vector<Seed>& seeds, std::span<const GradEdge> targe
   ThreadContext& context = thread_context;
   const OperatorCall::Pause pause;
   const ScopedValue is_recording(context.is_recording, options.create_graph);
+  const ScopedValue<const AutocastState*> no_autocast(context.autocast, nullptr);
   const ScopedValue<bool*> has_left_graph(context.has_left_graph, nullptr);
   const ScopedValue hooks(context.saved_tensor_hooks,
                           options.create_graph ? context.saved_tensor_hooks : nullptr);
@@ -381,6 +382,7 @@ std::vector<GradEdge> edges_leaving(const GradEdge& output, uint64_t last_outsid
 Tensors jvp_from_vjp(const ForwardContext& context) {
   const bool creates_graph = needs_gradient(context.inputs) || needs_gradient(context.tangents);
   const ScopedValue is_recording(thread_context.is_recording, true);
+  const ScopedValue<const AutocastState*> no_autocast(thread_context.autocast, nullptr);
   Tensors gradients;
   std::vector<GradEdge> targets;
   for (const ShardTensor& output : context.outputs) {

@@ -1,8 +1,13 @@
 #pragma once
 
+#include <memory>
+
+#include "shardtensor/base/dtype.h"
+
 namespace shardtensor {
 
 namespace internal {
+struct AutocastState;
 struct TangentLevel;
 }  // namespace internal
 
@@ -35,6 +40,23 @@ class no_communication {
 
  private:
   bool was_forbidden_;
+};
+
+/// Under this guard, products, convolutions and attention round their float32 operands to a 16-bit
+/// dtype, and give that dtype. Norms, softmax and losses of 16-bit floats give float32. `backward`
+/// is not affected. An operand's 16-bit copy is kept until it changes or the guard ends.
+class autocast {
+ public:
+  /// `dtype` is bfloat16 or float16, or float32 to turn an enclosing guard off. Throws for any
+  /// other.
+  [[nodiscard]] explicit autocast(DType dtype);
+  autocast(const autocast&) = delete;
+  autocast& operator=(const autocast&) = delete;
+  ~autocast();
+
+ private:
+  const internal::AutocastState* outer_;
+  std::unique_ptr<const internal::AutocastState> state_;
 };
 
 // NOLINTEND(readability-identifier-naming)

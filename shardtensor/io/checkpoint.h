@@ -106,7 +106,8 @@ class CheckpointReader {
   void restore(const std::string& name, const Generator& generator) const;
 
   /// Reads a saved state into new tensors that are laid out as those of `like` are. `like` has to
-  /// have the same names as the saved state.
+  /// have the same names as the saved state, but an optimiser's master weights are left out if none
+  /// were saved.
   nn::StateDict state(const std::string& name, const nn::StateDict& like) const;
 
  private:

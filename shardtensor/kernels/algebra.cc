@@ -52,6 +52,24 @@ Tensor product_by_reduction(const Tensor& a, const Tensor& b, const Shape& shape
   return as_dtype(totals, a.dtype());
 }
 
+void multiply_halves_into(const Tensor& out, const Tensor& a, const Tensor& b) {
+  const Tensor left = transposes_of(a) ? a : a.clone();
+  const Tensor right = transposes_of(b) ? b : b.clone();
+  const auto matrices_of = [](const Tensor& tensor) {
+    Algebra::Matrices matrices = *transposes_of(tensor);
+    matrices.batch_step = tensor.strides()[0];
+    return matrices;
+  };
+  const Shape& shape = out.shape();
+  if (!kernels_for(out.device())
+           .algebra()
+           .multiply_halves({current_stream(out.device()), a.dtype(), shape[0],
+                             static_cast<int>(shape[2]), static_cast<int>(shape[1]),
+                             static_cast<int>(a.shape()[2]), matrices_of(right), matrices_of(left),
+                             matrices_of(out)}))
+    multiply_into(out, a.astype(out.dtype()), b.astype(out.dtype()));
+}
+
 // This class holds column-major copies of the matrices, and a failure code for each.
 class LinearSystems {
  public:
@@ -97,13 +115,13 @@ class LinearSystems {
 }  // namespace
 
 Tensor matrix_product(const Tensor& a, const Tensor& b) {
-  const DType dtype = a.dtype();
+  const DType dtype = is_half(a.dtype()) ? DType::kFloat32 : a.dtype();
   const Shape shape = with_extent(a.shape(), 2, b.shape()[2]);
   if (a.numel() == 0 || b.numel() == 0) return Tensor::zeros(shape, dtype, a.device());
   if (!is_inexact(dtype) || std::max({shape[0], shape[1], shape[2], a.shape()[2]}) > INT_MAX)
-    return product_by_reduction(a, b, shape);
+    return product_by_reduction(as_dtype(a, dtype), as_dtype(b, dtype), shape);
   Tensor out = Tensor::empty(shape, dtype, a.device());
-  multiply_into(out, a, b);
+  is_half(a.dtype()) ? multiply_halves_into(out, a, b) : multiply_into(out, a, b);
   return out;
 }
 

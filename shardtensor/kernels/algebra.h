@@ -7,8 +7,8 @@
 
 namespace shardtensor::internal {
 
-/// Multiplies [batch, m, k] by [batch, k, n] into a new tensor. Both have one dtype, which is not a
-/// half.
+/// Multiplies [batch, m, k] by [batch, k, n] into a new tensor. Both have one dtype. Halves are
+/// summed in float32, and give a float32 result.
 Tensor matrix_product(const Tensor& a, const Tensor& b);
 
 /// Multiplies into `out`, whose rows are contiguous. The three tensors have the same batch

@@ -1,5 +1,6 @@
 #include "shardtensor/kernels/deviations.h"
 
+#include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/strided/walk.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/device_kernels.h"
@@ -10,10 +11,27 @@ namespace shardtensor::internal {
 
 using enum Function;
 
+namespace {
+
+// The fused kernels take no halves, so they get those a slab at a time, as float32.
+Tensor widened_slab(const Tensor& tensor, const Box& slab) {
+  if (!tensor.defined()) return {};
+  return is_half(tensor.dtype()) ? tensor.slice(slab).astype(DType::kFloat32) : tensor.slice(slab);
+}
+
+}  // namespace
+
 void sum_deviations(const Tensor& totals, const Tensor& values, const Tensor& center,
                     const Tensor& weights) {
   if (values.numel() == 0) return;
   const auto fused = kernels_for(values.device()).sum_deviations;
+  if (fused != nullptr && is_half(values.dtype())) {
+    return for_each_slab(values, [&](const Box& slab) {
+      sum_deviations(slice_broadcast(totals, slab), widened_slab(values, slab),
+                     center.defined() ? slice_broadcast(center, slab) : center,
+                     widened_slab(weights, slab));
+    });
+  }
   if (fused != nullptr && fused(totals, values, center, weights)) return;
   for_each_slab(values, [&](const Box& slab) {
     const Tensor terms = Tensor::empty(slab.shape, DType::kFloat64, values.device());
@@ -44,8 +62,18 @@ void map_deviations(const Tensor& out, const Tensor& values, const Tensor& coeff
                     const Tensor& extra) {
   if (values.numel() == 0) return;
   const auto fused = kernels_for(values.device()).map_deviations;
-  if (fused != nullptr && fused(out, values, coefficients, extra)) return;
   const DType dtype = coefficients.dtype();
+  if (fused != nullptr && is_half(values.dtype())) {
+    return for_each_slab(values, [&](const Box& slab) {
+      const Tensor target = out.slice(slab);
+      const Tensor terms = out.dtype() == dtype ? target : Tensor::empty(slab.shape, dtype);
+      const Box of_all = {with_dim(slab.offset, 0, 0), with_dim(slab.shape, 0, kCoefficients)};
+      map_deviations(terms, widened_slab(values, slab), slice_broadcast(coefficients, of_all),
+                     widened_slab(extra, slab));
+      if (out.dtype() != dtype) cast(target.region(), terms.region());
+    });
+  }
+  if (fused != nullptr && fused(out, values, coefficients, extra)) return;
   for_each_slab(values, [&](const Box& slab) {
     const auto of = [&](Coefficient which) {
       return slice_broadcast(coefficients.select(0, which), slab);

@@ -32,11 +32,11 @@ inline int64_t dense_period(const Tensor& tensor, DType dtype, const Shape& shap
 
 // Dense operands, the usual case, need no tiles, which would be most of the cost of a small
 // operation.
-bool apply_if_dense(Function function, DType working, const Tensor& out,
+bool apply_if_dense(Function function, DType dtype, const Tensor& out,
                     std::span<const Argument> operands) {
-  const int64_t count = dense_period(out, working, out.shape());
+  const int64_t count = dense_period(out, dtype, out.shape());
   if (count == 0 || is_predicate(function) || function == Function::kWhere) return false;
-  const int64_t item = item_size(working);
+  const int64_t item = item_size(dtype);
   const auto data_of = [&](const Tensor& tensor) {
     return tensor.storage().data() + tensor.storage_offset() * item;
   };
@@ -45,17 +45,16 @@ bool apply_if_dense(Function function, DType working, const Tensor& out,
     const Tensor* tensor = operands[index].tensor();
     const Scalar& value = operands[index].value();
     if (tensor != nullptr) {
-      const bool is_like_out = tensor->dtype() == working && tensor->shape() == out.shape() &&
+      const bool is_like_out = tensor->dtype() == dtype && tensor->shape() == out.shape() &&
                                tensor->strides() == out.strides();
       dense[index] = {data_of(*tensor),
-                      is_like_out ? count : dense_period(*tensor, working, out.shape())};
-    } else if (value.dtype() == working) {
+                      is_like_out ? count : dense_period(*tensor, dtype, out.shape())};
+    } else if (value.dtype() == dtype) {
       dense[index] = {value.data(), 1};
     }
     if (dense[index].period == 0) return false;
   }
-  cpu::apply_densely(function, working, count, data_of(out),
-                     std::span(dense).first(operands.size()));
+  cpu::apply_densely(function, dtype, count, data_of(out), std::span(dense).first(operands.size()));
   return true;
 }
 
@@ -73,7 +72,8 @@ void apply_strided(Function function, DType working, const Tensor& out,
 void apply(Function function, DType dtype, const Tensor& out, std::span<const Argument> operands) {
   if (out.numel() == 0) return;
   const DType working = working_dtype(dtype);
-  if (out.device().is_cpu() && apply_if_dense(function, working, out, operands)) return;
+  const DType stored = working == DType::kFloat32 && is_half(out.dtype()) ? out.dtype() : working;
+  if (out.device().is_cpu() && apply_if_dense(function, stored, out, operands)) return;
   apply_strided(function, working, out, operands);
 }
 

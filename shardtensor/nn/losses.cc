@@ -5,6 +5,7 @@
 #include "shardtensor/base/strided/element_math.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
+#include "shardtensor/core/autocast.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/spec_builder.h"
@@ -204,20 +205,24 @@ ShardTensor composed_cross_entropy(const ShardTensor& logits, const Operand& tar
 ShardTensor mse_loss(const ShardTensor& prediction, const Operand& target,
                      const LossOptions& options) {
   return fused_if_large(prediction, [&] {
-    return distance_loss("mse_loss", /*is_squared=*/true, prediction, target, options);
+    return distance_loss("mse_loss", /*is_squared=*/true,
+                         autocast_to_single("mse_loss", prediction), target, options);
   });
 }
 
 ShardTensor mae_loss(const ShardTensor& prediction, const Operand& target,
                      const LossOptions& options) {
   return fused_if_large(prediction, [&] {
-    return distance_loss("mae_loss", /*is_squared=*/false, prediction, target, options);
+    return distance_loss("mae_loss", /*is_squared=*/false,
+                         autocast_to_single("mae_loss", prediction), target, options);
   });
 }
 
 ShardTensor cross_entropy(const ShardTensor& logits, const Operand& target,
                           const CrossEntropyOptions& options) {
-  return fused_if_large(logits, [&] { return composed_cross_entropy(logits, target, options); });
+  return fused_if_large(logits, [&] {
+    return composed_cross_entropy(autocast_to_single("cross_entropy", logits), target, options);
+  });
 }
 
 }  // namespace shardtensor::nn

@@ -32,6 +32,7 @@ ShardTensor log_determinant(const ShardTensor& triangular) {
 }
 
 ShardTensor times_vectors(const ShardTensor& matrices, const ShardTensor& vectors) {
+  const autocast off(DType::kFloat32);
   return einsum("...ij,...j->...i", {matrices, vectors});
 }
 
@@ -90,6 +91,7 @@ ShardTensor MultivariateNormal::kl_divergence_of(const ShardTensor& mean,
     fail_argument("%s: the scale is %s; pass %dx%d matrices", kName, to_string(scale), n, n);
   const ShardTensor distance = squared_distance(kName, mean);
   const ShardTensor here = to_mesh(scale, mean_.mesh());
+  const autocast off(DType::kFloat32);
   const ShardTensor trace = sum(pow(matmul(whitening_, here), 2), {-2, -1});
   const ShardTensor volume = log_determinant(here);
   return 0.5 * (trace + distance - n) + log_determinant(scale_tril_) - volume;

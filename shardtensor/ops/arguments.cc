@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "shardtensor/core/align.h"
+#include "shardtensor/core/autocast.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
@@ -99,6 +100,7 @@ std::vector<ShardTensor> on_one_mesh(const char* name, std::span<const Operand> 
     tensors.push_back(on_mesh(
         name, number != nullptr ? Operand(number->to(result_type(all), name)) : operand, mesh));
   }
+  autocast_operands(name, tensors);
   return tensors;
 }
 

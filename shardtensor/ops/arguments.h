@@ -20,6 +20,7 @@ const DeviceMesh& mesh_among(const char* name, std::span<const Operand* const> o
 
 /// Returns the operand as a `ShardTensor`. A `Tensor` or a number becomes a replicated one.
 ShardTensor on_mesh(const char* name, const Operand& operand, const DeviceMesh& mesh);
+/// Does the same for several operands, and applies `autocast` if `name` is among its operators.
 std::vector<ShardTensor> on_one_mesh(const char* name, std::span<const Operand> operands);
 
 /// Holds operands on one mesh. The optional ones may be left out, or be undefined `ShardTensor`s.

@@ -33,6 +33,8 @@ cufftHandle plans_made = 0;
 struct Matrix {
   Number get(int64_t row, int64_t column) const {
     const int64_t at = start + row + column * step;
+    if (type == CUDA_R_16F) return float{static_cast<const Float16*>(data)[at]};
+    if (type == CUDA_R_16BF) return float{static_cast<const BFloat16*>(data)[at]};
     if (type == CUDA_R_32F) return static_cast<const float*>(data)[at];
     if (type == CUDA_R_64F) return static_cast<const double*>(data)[at];
     if (type == CUDA_C_32F) return static_cast<const std::complex<float>*>(data)[at];
@@ -62,6 +64,33 @@ struct Matrix {
   int64_t step = 0;
   int64_t start = 0;
 };
+
+cublasStatus_t multiply_batch(cublasHandle_t handle, cublasOperation_t a_form,
+                              cublasOperation_t b_form, int m, int n, int k, Number factor,
+                              const Matrix& a, int64_t a_step, const Matrix& b, int64_t b_step,
+                              Number kept, const Matrix& c, int64_t c_step, int count) {
+  const bool a_turns = a_form == CUBLAS_OP_T;
+  const bool b_turns = b_form == CUBLAS_OP_T;
+  if (a.step < (a_turns ? k : m) || b.step < (b_turns ? n : k) || c.step < m)
+    return CUBLAS_STATUS_INVALID_VALUE;
+  enqueue(handle, {a.data, b.data, c.data}, [=] {
+    for (int64_t at = 0; at < int64_t{count} * m * n; ++at) {
+      const int64_t i = at % m;
+      const int64_t j = at / m % n;
+      const int64_t index = at / m / n;
+      const Matrix left = {a.data, a.type, a.step, index * a_step};
+      const Matrix right = {b.data, b.type, b.step, index * b_step};
+      Number total = 0;
+      for (int l = 0; l < k; ++l) {
+        total += (a_turns ? left.get(l, i) : left.get(i, l)) *
+                 (b_turns ? right.get(j, l) : right.get(l, j));
+      }
+      const Matrix out = {c.data, c.type, c.step, index * c_step};
+      out.set(i, j, (kept == 0.0 ? 0 : kept * out.get(i, j)) + factor * total);
+    }
+  });
+  return CUBLAS_STATUS_SUCCESS;
+}
 
 void substitute(const Matrix& a, const Matrix& b, int64_t n, int64_t columns, bool is_upper,
                 bool is_unit) {
@@ -131,27 +160,9 @@ cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
                       int m, int n, int k, const T* alpha, const T* a, int lda, long long a_step,  \
                       const T* b, int ldb, long long b_step, const T* beta, T* c, int ldc,         \
                       long long c_step, int count) {                                               \
-    const bool a_turns = a_form == CUBLAS_OP_T;                                                    \
-    const bool b_turns = b_form == CUBLAS_OP_T;                                                    \
-    if (lda < (a_turns ? k : m) || ldb < (b_turns ? n : k) || ldc < m) {                           \
-      return CUBLAS_STATUS_INVALID_VALUE;                                                          \
-    }                                                                                              \
-    enqueue(handle, {a, b, c},                                                                     \
-            [=, factor = Matrix{alpha, type}.get(0, 0), kept = Matrix{beta, type}.get(0, 0)] {     \
-              for (int64_t at = 0; at < int64_t{count} * m * n; ++at) {                            \
-                const int64_t i = at % m, j = at / m % n, index = at / m / n;                      \
-                const Matrix left = {a, type, lda, index * a_step},                                \
-                             right = {b, type, ldb, index * b_step};                               \
-                Number total = 0;                                                                  \
-                for (int l = 0; l < k; ++l) {                                                      \
-                  total += (a_turns ? left.get(l, i) : left.get(i, l)) *                           \
-                           (b_turns ? right.get(j, l) : right.get(l, j));                          \
-                }                                                                                  \
-                const Matrix out = {c, type, ldc, index * c_step};                                 \
-                out.set(i, j, (kept == 0.0 ? 0 : kept * out.get(i, j)) + factor * total);          \
-              }                                                                                    \
-            });                                                                                    \
-    return CUBLAS_STATUS_SUCCESS;                                                                  \
+    return multiply_batch(handle, a_form, b_form, m, n, k, Matrix{alpha, type}.get(0, 0),          \
+                          {a, type, lda}, a_step, {b, type, ldb}, b_step,                          \
+                          Matrix{beta, type}.get(0, 0), {c, type, ldc}, c_step, count);            \
   }                                                                                                \
   cublasStatus_t trsm(cublasHandle_t handle, cublasSideMode_t side, cublasFillMode_t part,         \
                       cublasOperation_t form, cublasDiagType_t diagonal, int m, int n,             \
@@ -170,6 +181,20 @@ SHARDTENSOR_BLAS(float, CUDA_R_32F, cublasSgemmStridedBatched, cublasStrsm)
 SHARDTENSOR_BLAS(double, CUDA_R_64F, cublasDgemmStridedBatched, cublasDtrsm)
 SHARDTENSOR_BLAS(cuComplex, CUDA_C_32F, cublasCgemmStridedBatched, cublasCtrsm)
 SHARDTENSOR_BLAS(cuDoubleComplex, CUDA_C_64F, cublasZgemmStridedBatched, cublasZtrsm)
+
+cublasStatus_t cublasGemmStridedBatchedEx(
+    cublasHandle_t handle, cublasOperation_t a_form, cublasOperation_t b_form, int m, int n, int k,
+    const void* alpha, const void* a, cudaDataType a_type, int lda, long long a_step, const void* b,
+    cudaDataType b_type, int ldb, long long b_step, const void* beta, void* c, cudaDataType c_type,
+    int ldc, long long c_step, int count, cublasComputeType_t compute, cublasGemmAlgo_t) {
+  // The library would fall back on float32 if it were told that this is not supported.
+  if ((a_type != CUDA_R_16F && a_type != CUDA_R_16BF) || b_type != a_type || c_type != CUDA_R_32F ||
+      compute != CUBLAS_COMPUTE_32F)
+    return CUBLAS_STATUS_INVALID_VALUE;
+  return multiply_batch(handle, a_form, b_form, m, n, k, Matrix{alpha, c_type}.get(0, 0),
+                        {a, a_type, lda}, a_step, {b, b_type, ldb}, b_step,
+                        Matrix{beta, c_type}.get(0, 0), {c, c_type, ldc}, c_step, count);
+}
 
 cusolverStatus_t cusolverDnCreate(cusolverDnHandle_t* handle) {
   *handle = reinterpret_cast<cusolverDnHandle_t>(new Handle);

@@ -237,7 +237,12 @@ nn::StateDict CheckpointReader::state(const std::string& name, const nn::StateDi
       fail_io("%s has no place in the state to restore; build the same model and optimiser",
               open_->subject(next->first));
   }
-  return open_->like(prefix, like);
+  // An optimiser may have been saved without master weights, and then makes them afresh.
+  nn::StateDict wanted = like;
+  std::erase_if(wanted, [&](const auto& entry) {
+    return entry.first.ends_with(kMasterWeightSuffix) && !contains(prefix + entry.first);
+  });
+  return open_->like(prefix, wanted);
 }
 
 void CheckpointReader::restore(const std::string& name, const ShardTensor& tensor) const {

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "shardtensor/kernels/cpu/half_product.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/openblas.h"
 #include "shardtensor/kernels/cpu/plain_algebra.h"
@@ -95,6 +96,11 @@ class OpenBlas final : public Algebra {
              p.a.column_step, at(p.b), p.b.column_step, factor(kept), at(p.c), p.c.column_step);
       }
     });
+  }
+
+  bool multiply_halves(const Product& p) override {
+    cpu::multiply_halves(p);
+    return true;
   }
 
   void cholesky(const Systems& s) override {

@@ -131,3 +131,4 @@ void attend_to_neighbors(const CompactArgs<Neighborhoods>& args) {
 }
 
 }  // namespace shardtensor::internal::cpu
+// TEMPORARY

@@ -2,6 +2,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "shardtensor/base/strided/half_rows.h"
 #include "shardtensor/kernels/cpu/arithmetic_rows.h"
 #include "shardtensor/kernels/cpu/dense_loops.h"
 #include "shardtensor/kernels/cpu/kernels.h"
@@ -72,6 +73,58 @@ bool apply_arithmetic(Function function, DType working, std::span<const Region> 
   return true;
 }
 
+// Calls `loop(run, results, starts)` on runs that cover the elements, and that no operand's period
+// interrupts.
+template <typename Loop>
+void for_each_dense_run(int64_t count, int64_t item, std::byte* out,
+                        std::span<const DenseOperand> operands, const Loop& loop) {
+  parallel_for(count, count, [&](int64_t begin, int64_t end) {
+    alignas(64) std::array<std::array<std::byte, kRepeatedBytes>, kMostOperands> repeated;
+    std::array<DenseOperand, kMostOperands> sources;
+    std::array<int64_t, kMostOperands> phases;
+    for (size_t index = 0; index < operands.size(); ++index) {
+      DenseOperand& source = sources[index] = operands[index];
+      phases[index] = begin < source.period ? begin : begin % source.period;
+      if (source.period == count || 2 * source.period * item > kRepeatedBytes) continue;
+      source.period = repeat_into(repeated[index].data(), source, item, count);
+      source.data = repeated[index].data();
+    }
+    std::array<const void*, kMostOperands> starts = {};
+    for (int64_t first = begin; first < end;) {
+      int64_t run = end - first;
+      for (size_t index = 0; index < operands.size(); ++index) {
+        starts[index] = sources[index].data + phases[index] * item;
+        run = std::min(run, sources[index].period - phases[index]);
+      }
+      loop(run, out + first * item, starts.data());
+      first += run;
+      for (size_t index = 0; index < operands.size(); ++index) {
+        phases[index] += run;
+        if (phases[index] == sources[index].period) phases[index] = 0;
+      }
+    }
+  });
+}
+
+// Halves are widened a block at a time, and the block stays in the first-level cache.
+void apply_to_halves(DenseLoop loop, DType dtype, size_t arity, int64_t count, std::byte* out,
+                     const void* const* operands) {
+  constexpr int64_t kBlock = 512;
+  constexpr int64_t kItem = sizeof(Float16);
+  alignas(64) std::array<std::array<float, kBlock>, kMostOperands> floats;
+  const std::array<const void*, kMostOperands> starts = {floats[0].data(), floats[1].data(),
+                                                         floats[2].data()};
+  for (int64_t first = 0; first < count; first += kBlock) {
+    const int64_t length = std::min(kBlock, count - first);
+    for (size_t index = 0; index < arity; ++index) {
+      widen_row(dtype, floats[index].data(),
+                static_cast<const std::byte*>(operands[index]) + first * kItem, length);
+    }
+    loop(length, floats[0].data(), starts.data());
+    narrow_row(dtype, out + first * kItem, floats[0].data(), length);
+  }
+}
+
 }  // namespace
 
 DenseLoop dense_loop(Function function, DType working) {
@@ -125,18 +178,26 @@ void apply(Function function, DType working, std::span<const Region> regions) {
   });
 }
 
-void apply_densely(Function function, DType working, int64_t count, std::byte* out,
+void apply_densely(Function function, DType dtype, int64_t count, std::byte* out,
                    std::span<const DenseOperand> operands) {
-  const int64_t item = item_size(working);
+  const int64_t item = item_size(dtype);
+  if (is_half(dtype)) {
+    const DenseLoop on_floats = dense_loop(function, DType::kFloat32);
+    return for_each_dense_run(count, item, out, operands,
+                              [&](int64_t run, std::byte* results, const void* const* starts) {
+                                apply_to_halves(on_floats, dtype, operands.size(), run, results,
+                                                starts);
+                              });
+  }
   const auto is_whole = [&](const DenseOperand& x) { return x.period == count; };
   const bool are_all_whole = std::ranges::all_of(operands, is_whole);
   const int number = operands[0].period == 1 ? 0 : 1;
   const RowsLoop with_number = !are_all_whole && operands.size() == 2 &&
                                        operands[number].period == 1 &&
                                        is_whole(operands[1 - number])
-                                   ? arithmetic_rows_loop(function, working, number)
+                                   ? arithmetic_rows_loop(function, dtype, number)
                                    : nullptr;
-  const DenseLoop loop = dense_loop(function, working);
+  const DenseLoop loop = dense_loop(function, dtype);
   if (are_all_whole || with_number != nullptr) {
     return parallel_for(count, count, [&](int64_t begin, int64_t end) {
       std::array<Tile::Operand, kMaxLoopOperands> row = {{{out + begin * item, 0, 0}}};
@@ -148,32 +209,7 @@ void apply_densely(Function function, DType working, int64_t count, std::byte* o
                              : run_on_rows(loop, 1, end - begin, row);
     });
   }
-  parallel_for(count, count, [&](int64_t begin, int64_t end) {
-    alignas(64) std::array<std::array<std::byte, kRepeatedBytes>, kMostOperands> repeated;
-    std::array<DenseOperand, kMostOperands> sources;
-    std::array<int64_t, kMostOperands> phases;
-    for (size_t index = 0; index < operands.size(); ++index) {
-      DenseOperand& source = sources[index] = operands[index];
-      phases[index] = begin < source.period ? begin : begin % source.period;
-      if (source.period == count || 2 * source.period * item > kRepeatedBytes) continue;
-      source.period = repeat_into(repeated[index].data(), source, item, count);
-      source.data = repeated[index].data();
-    }
-    std::array<const void*, kMostOperands> starts = {};
-    for (int64_t first = begin; first < end;) {
-      int64_t run = end - first;
-      for (size_t index = 0; index < operands.size(); ++index) {
-        starts[index] = sources[index].data + phases[index] * item;
-        run = std::min(run, sources[index].period - phases[index]);
-      }
-      loop(run, out + first * item, starts.data());
-      first += run;
-      for (size_t index = 0; index < operands.size(); ++index) {
-        phases[index] += run;
-        if (phases[index] == sources[index].period) phases[index] = 0;
-      }
-    }
-  });
+  for_each_dense_run(count, item, out, operands, loop);
 }
 
 void fill_indices(const Tensor& out, int64_t first, const Shape& steps) {

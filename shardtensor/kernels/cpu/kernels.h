@@ -24,8 +24,9 @@ struct DenseOperand {
   int64_t period;
 };
 
-/// Works as `apply` does, on `count` consecutive elements that all have the working dtype.
-void apply_densely(Function function, DType working, int64_t count, std::byte* out,
+/// Works as `apply` does, on `count` consecutive elements that all have one dtype, which is a
+/// working dtype or a half.
+void apply_densely(Function function, DType dtype, int64_t count, std::byte* out,
                    std::span<const DenseOperand> operands);
 
 void fill_indices(const Tensor& out, int64_t first, const Shape& steps);

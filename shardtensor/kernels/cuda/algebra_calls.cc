@@ -26,6 +26,18 @@ T real_as(double value) {
   }
 }
 
+// The header overloads this function for C++, so its type has to be spelt out.
+using GemmStridedBatchedEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t,
+                                            int, int, int, const void*, const void*, cudaDataType,
+                                            int, long long, const void*, cudaDataType, int,
+                                            long long, const void*, void*, cudaDataType, int,
+                                            long long, int, cublasComputeType_t, cublasGemmAlgo_t);
+static_assert(requires { static_cast<GemmStridedBatchedEx*>(&cublasGemmStridedBatchedEx); });
+
+cublasOperation_t blas_form(const Algebra::Matrices& matrices) {
+  return matrices.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+}
+
 // This struct locates the matrices of a batch for cuSOLVER's untyped calls.
 struct MatrixBatch {
   explicit MatrixBatch(const Algebra::Systems& given) : systems(given) {
@@ -50,9 +62,6 @@ class AlgebraCalls final : public Algebra {
 
   void multiply(const Product& p) override {
     const LockedHandles locked(*this, p.stream);
-    const auto form = [](const Matrices& matrices) {
-      return matrices.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-    };
     with_routine<CudaComplex>(p.dtype, CUBLAS(cublasSgemmStridedBatched),
                               CUBLAS(cublasDgemmStridedBatched), CUBLAS(cublasCgemmStridedBatched),
                               CUBLAS(cublasZgemmStridedBatched), [&]<typename T>(T one, auto gemm) {
@@ -61,11 +70,30 @@ class AlgebraCalls final : public Algebra {
                                 const auto data = [](const Matrices& matrices) {
                                   return reinterpret_cast<T*>(matrices.data);
                                 };
-                                gemm(locked.blas(), form(p.a), form(p.b), p.m, p.n, p.k, &scale,
-                                     data(p.a), p.a.column_step, p.a.batch_step, data(p.b),
+                                gemm(locked.blas(), blas_form(p.a), blas_form(p.b), p.m, p.n, p.k,
+                                     &scale, data(p.a), p.a.column_step, p.a.batch_step, data(p.b),
                                      p.b.column_step, p.b.batch_step, &kept, data(p.c),
                                      p.c.column_step, p.c.batch_step, static_cast<int>(p.batch));
                               });
+  }
+
+  bool multiply_halves(const Product& p) override {
+    const LockedHandles locked(*this, p.stream);
+    const VendorCall<GemmStridedBatchedEx> gemm = {CUBLAS(cublasCreate).library,
+                                                   "cublasGemmStridedBatchedEx"};
+    const cudaDataType type = p.dtype == DType::kFloat16 ? CUDA_R_16F : CUDA_R_16BF;
+    const float one = 1;
+    const float zero = 0;
+    const cublasStatus_t status =
+        gemm.status(locked.blas(), blas_form(p.a), blas_form(p.b), p.m, p.n, p.k, &one, p.a.data,
+                    type, p.a.column_step, p.a.batch_step, p.b.data, type, p.b.column_step,
+                    p.b.batch_step, &zero, p.c.data, CUDA_R_32F, p.c.column_step, p.c.batch_step,
+                    static_cast<int>(p.batch), CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+    // An older GPU may lack the dtype.
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_ARCH_MISMATCH)
+      return false;
+    gemm.check(status);
+    return true;
   }
 
   void cholesky(const Systems& s) override {

@@ -19,8 +19,10 @@ struct VendorCall;
 
 template <typename Status, typename... Parameters>
 struct VendorCall<Status(Parameters...)> {
-  void operator()(Parameters... arguments) const {
-    if (const Status outcome = status(arguments...); outcome != Status()) {
+  void operator()(Parameters... arguments) const { check(status(arguments...)); }
+
+  void check(Status outcome) const {
+    if (outcome != Status()) {
       throw Error(ErrorCode::kDevice,
                   std::string(name) + " failed with status " + std::to_string(outcome));
     }

@@ -116,7 +116,9 @@ struct SurfaceQuery;
 /// An update is an optimiser's step, with one work item for each real number of a parameter.
 struct Update {
   enum class Rule : uint8_t { kPlain, kMomentum, kNesterov, kAdam };
-  enum Array : uint8_t { kValues, kGradient, kFirstMoment, kSecondMoment };
+  /// If the values and the gradient are halves, the moments are float32. `kMaster` is then null, or
+  /// has the values in float32.
+  enum Array : uint8_t { kValues, kGradient, kFirstMoment, kSecondMoment, kMaster };
   /// A moment becomes `kept` times itself, plus `taken` times the gradient or the gradient's
   /// square.
   struct Blend {
@@ -135,6 +137,8 @@ struct Update {
   /// Adam divides by the second moment's root times this, plus `eps`.
   double correction;
   double eps;
+  /// The gradient is multiplied by this before all else.
+  double gradient_factor = 1;
 };
 
 template <typename Operation>
@@ -145,7 +149,7 @@ struct CompactArgs {
   }
 
   Device device;
-  /// The dtype is float32 or float64. A resampling may also use int64.
+  /// The dtype is float32 or float64. A resampling may also use int64, and an update a half.
   DType dtype;
   int64_t item_count;
   /// The operation's `Array` enum says which tensor is at each index.

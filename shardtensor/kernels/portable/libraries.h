@@ -66,6 +66,9 @@ class Algebra {
   virtual void solve(const Systems& systems) = 0;
   /// Overwrites `b` with the solution. It does not set `failures`.
   virtual void solve_triangular(const Systems& systems, bool is_upper, bool has_unit_diagonal) = 0;
+  /// Multiplies `a` and `b` of a 16-bit dtype into a float32 `c`, with float32 sums and no scaling.
+  /// Returns false, with nothing done, if the device cannot.
+  virtual bool multiply_halves(const Product& /*product*/) { return false; }
 
  protected:
   ~Algebra() = default;

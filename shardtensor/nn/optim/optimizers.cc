@@ -45,8 +45,9 @@ Update adam_update(const AdamOptions& options, double rate, int64_t step, bool i
           .eps = options.eps};
 }
 
-// This primitive is one step of an optimizer. Its inputs are the gradient, two moments or fewer,
-// which it updates too, and the parameter twice: as what it reads, and as what it overwrites.
+// This primitive is one step of an optimizer. Its inputs are the gradient, two moments or fewer
+// and any master weights, which it updates too, and the parameter twice: as what it reads, and as
+// what it overwrites.
 class UpdateParameter final : public Primitive {
  public:
   explicit UpdateParameter(const Update& update) : Primitive(Effect::kWrite), update_(update) {}
@@ -54,17 +55,17 @@ class UpdateParameter final : public Primitive {
   uint64_t hash() const override {
     return hash_of("UpdateParameter", update_.rule, update_.rate, update_.penalty,
                    update_.shrinkage, update_.first.kept, update_.first.taken, update_.second.kept,
-                   update_.eps);
+                   update_.eps, update_.gradient_factor);
   }
 
   Tensors evaluate(Inputs inputs) const override {
     const auto part_of = [](const ShardTensor& x) { return x.defined() ? x.local() : Tensor(); };
     const ShardTensor& parameter = inputs.back();
-    for (const ShardTensor* written : {&parameter, &inputs[1], &inputs[2]}) {
+    for (const ShardTensor* written : {&parameter, &inputs[1], &inputs[2], &inputs[3]}) {
       if (written->defined()) written->shared_state()->storage().begin_write(operation());
     }
     apply_update(update_, parameter.local(), inputs[0].local(), part_of(inputs[1]),
-                 part_of(inputs[2]));
+                 part_of(inputs[2]), part_of(inputs[3]));
     return {parameter};
   }
 
@@ -75,8 +76,8 @@ class UpdateParameter final : public Primitive {
 }  // namespace
 
 Optimizer::Optimizer(const char* name, const NamedTensors& parameters, double learning_rate,
-                     std::vector<const char*> moments)
-    : name_(name), moment_names_(std::move(moments)) {
+                     std::vector<const char*> moments, bool master_weights)
+    : name_(name), moment_names_(std::move(moments)), has_master_weights_(master_weights) {
   set_learning_rate(learning_rate);
   if (parameters.empty())
     fail_argument("%s: got no parameters; pass a module's parameters()", name);
@@ -109,15 +110,16 @@ void Optimizer::set_learning_rate(double rate) {
 
 void Optimizer::prepare(Slot& slot) const {
   const ShardTensor& parameter = slot.parameter.tensor;
-  for (size_t which = 0; which < moment_names_.size(); ++which) {
-    ShardTensor& moment = slot.moments[which];
-    if (!moment.defined()) moment = zeros(parameter.spec(), at_least_single(parameter.dtype()));
-    if (moment.spec() != parameter.spec())
-      moment = redistribute_as(name_, moment, parameter.spec());
-  }
+  const auto place = [&](ShardTensor& state) {
+    if (!state.defined()) state = zeros(parameter.spec(), at_least_single(parameter.dtype()));
+    if (state.spec() != parameter.spec()) state = redistribute_as(name_, state, parameter.spec());
+  };
+  for (size_t which = 0; which < moment_names_.size(); ++which) place(slot.moments[which]);
+  // Master weights of 0 count as out of date, so the first step takes the parameter's values.
+  if (has_master_weights_ && is_half(parameter.dtype())) place(slot.master);
 }
 
-void Optimizer::step() {
+void Optimizer::step_with(double gradient_factor) {
   for (Slot& slot : slots_) {
     const ShardTensor& parameter = slot.parameter.tensor;
     const ShardTensor gradient = parameter.grad();
@@ -125,8 +127,10 @@ void Optimizer::step() {
     const OperatorCall call(name_, parameter);
     prepare(slot);
     const no_grad guard;
-    dispatch(UpdateParameter(update_at(++slot.steps)),
-             std::array{gradient, slot.moments[0], slot.moments[1], parameter, parameter});
+    Update update = update_at(++slot.steps);
+    update.gradient_factor = gradient_factor;
+    dispatch(UpdateParameter(update), std::array{gradient, slot.moments[0], slot.moments[1],
+                                                 slot.master, parameter, parameter});
   }
 }
 
@@ -144,13 +148,26 @@ StateDict Optimizer::state_dict() {
     state[slot.parameter.name + ".step"] = number(slot, slot.steps);
     for (size_t which = 0; which < moment_names_.size(); ++which)
       state[slot.parameter.name + "." + moment_names_[which]] = slot.moments[which];
+    if (!slot.master.defined()) continue;
+    // This changes no lineage, since one rank may ask for the state by itself.
+    const OperatorCall call(name_, slot.master);
+    slot.master.shared_state()->storage().begin_write(name_);
+    refresh_master(slot.master.local(), slot.parameter.tensor.local());
+    state[slot.parameter.name + kMasterWeightSuffix] = slot.master;
   }
   return state;
 }
 
 void Optimizer::load_state_dict(const StateDict& state, const LoadOptions& options) {
   const StateDict own = state_dict();
-  load_state(own, state, options);
+  StateDict given = state;
+  for (const Slot& slot : slots_) {
+    const std::string& name = slot.parameter.name;
+    if (slot.master.defined() && state.contains(name + ".step") &&
+        !state.contains(name + kMasterWeightSuffix))
+      given[name + kMasterWeightSuffix] = zeros(slot.master.spec(), slot.master.dtype());
+  }
+  load_state(own, given, options);
   // Ranks outside a number's mesh need it too.
   const auto number = [](const ShardTensor& x) {
     const MeshState& mesh = x.mesh().state();
@@ -164,9 +181,9 @@ void Optimizer::load_state_dict(const StateDict& state, const LoadOptions& optio
 }
 
 Sgd::Sgd(const NamedTensors& parameters, const SgdOptions& options)
-    : Optimizer(
-          "Sgd", parameters, options.learning_rate,
-          options.momentum != 0 ? std::vector{"momentum_buffer"} : std::vector<const char*>()),
+    : Optimizer("Sgd", parameters, options.learning_rate,
+                options.momentum != 0 ? std::vector{"momentum_buffer"} : std::vector<const char*>(),
+                options.master_weights),
       options_(options) {
   check_option("Sgd", "momentum", options.momentum);
   check_option("Sgd", "dampening", options.dampening);
@@ -192,7 +209,8 @@ Update Sgd::update_at(int64_t step) const {
 }
 
 Adam::Adam(const NamedTensors& parameters, const AdamOptions& options)
-    : Optimizer("Adam", parameters, options.learning_rate, {"exp_avg", "exp_avg_sq"}),
+    : Optimizer("Adam", parameters, options.learning_rate, {"exp_avg", "exp_avg_sq"},
+                options.master_weights),
       options_(checked_adam("Adam", options)) {}
 
 Update Adam::update_at(int64_t step) const {
@@ -200,7 +218,8 @@ Update Adam::update_at(int64_t step) const {
 }
 
 AdamW::AdamW(const NamedTensors& parameters, const AdamWOptions& options)
-    : Optimizer("AdamW", parameters, options.learning_rate, {"exp_avg", "exp_avg_sq"}),
+    : Optimizer("AdamW", parameters, options.learning_rate, {"exp_avg", "exp_avg_sq"},
+                options.master_weights),
       options_(checked_adam("AdamW", {options.learning_rate, options.beta1, options.beta2,
                                       options.eps, options.weight_decay})) {}
 

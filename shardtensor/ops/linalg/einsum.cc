@@ -11,6 +11,7 @@
 #include "shardtensor/ops/derivatives.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/linalg.h"
+#include "shardtensor/ops/linalg/half_linear.h"
 #include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
 #include "shardtensor/tensor/restride.h"
@@ -56,14 +57,17 @@ Tensor as_matrices(const Tensor& part, const std::string& letters,
   return reshaped(part.permute(places_in(letters, groups[0] + groups[1] + groups[2])), shape);
 }
 
-ShardTensor contract(const Term& a, const Term& b, const std::string& out);
+ShardTensor contract(const Term& a, const Term& b, const std::string& out, bool is_rounded = false);
 
 // This primitive multiplies two tensors, and sums over the letters that the result lacks. Each
-// letter is in two of the three, or in all, and once in each.
+// letter is in two of the three, or in all, and once in each. Halves give float32, so that
+// the terms of a product that is split across ranks are not rounded.
 class Contraction final : public LocalPrimitive {
  public:
-  Contraction(std::string a, std::string b, std::string out)
-      : letters_{std::move(a), std::move(b)}, out_(std::move(out)) {}
+  // `is_rounded` says that the result is only used rounded to the operands' dtype, so that its
+  // gradient loses nothing in that dtype.
+  Contraction(std::string a, std::string b, std::string out, bool is_rounded)
+      : letters_{std::move(a), std::move(b)}, out_(std::move(out)), is_rounded_(is_rounded) {}
 
   uint64_t hash() const override { return hash_of("Contraction", letters_, out_); }
   uint64_t choice_key(Inputs /*inputs*/) const override { return hash(); }
@@ -74,6 +78,8 @@ class Contraction final : public LocalPrimitive {
     for (const char letter : inner()) rule.reduces(letter);
     return rule;
   }
+
+  DType result_dtype(Inputs inputs) const override { return at_least_single(inputs[0].dtype()); }
 
   Tensor run_local(Parts parts, const LocalResult& result) const override {
     const std::string& a = letters_[0];
@@ -94,8 +100,10 @@ class Contraction final : public LocalPrimitive {
   bool saves_input(int input, WantedInputs wanted) const override { return wanted[1 - input]; }
 
   Tensors vjp(const BackwardContext& context) const override {
+    const ShardTensor& factor = context.inputs[context.wants(0) ? 1 : 0];
+    const Term gradient = {
+        is_rounded_ ? converted_to(context.gradient(), factor.dtype()) : context.gradient(), out_};
     return context.for_each_wanted([&](int input) {
-      const Term gradient = {context.gradient(), out_};
       const Term other = {conjugated(context.inputs[1 - input]), letters_[1 - input]};
       return input == 0 ? contract(gradient, other, letters_[0])
                         : contract(other, gradient, letters_[1]);
@@ -111,11 +119,20 @@ class Contraction final : public LocalPrimitive {
 
   std::array<std::string, 2> letters_;
   std::string out_;
+  bool is_rounded_;
 };
 
-ShardTensor contract(const Term& a, const Term& b, const std::string& out) {
-  ShardTensor result =
-      dispatch(Contraction(a.letters, b.letters, out), std::array{a.tensor, b.tensor});
+ShardTensor with_halves_widened(const ShardTensor& x) {
+  return converted_to(x, at_least_single(x.dtype()));
+}
+
+// The terms have one dtype, or else one is a half and the other float32.
+ShardTensor contract(const Term& a, const Term& b, const std::string& out, bool is_rounded) {
+  std::array factors = {a.tensor, b.tensor};
+  if (a.tensor.dtype() != b.tensor.dtype())
+    factors = {with_halves_widened(a.tensor), with_halves_widened(b.tensor)};
+  ShardTensor result = dispatch(
+      Contraction(a.letters, b.letters, out, is_rounded && is_half(factors[0].dtype())), factors);
   if (result.shape().numel() != 1) return result;
   return reshard_if_needed(result, replicated_spec(result.mesh(), result.shape()));
 }
@@ -150,8 +167,10 @@ class Einsum {
   ShardTensor run() && {
     DType dtype = DType::kBool;
     for (const Term& term : terms_) dtype = promote_types(dtype, term.tensor.dtype());
+    // Halves go into a product as they are. Any other step widens them first, since it would round
+    // its result or its gradient.
     for (Term& term : terms_) {
-      term.tensor = converted_to(term.tensor, at_least_single(dtype));
+      term.tensor = converted_to(term.tensor, terms_.size() > 1 ? dtype : at_least_single(dtype));
       drop_repeats(term);
     }
     for (Term& term : terms_) sum_lone_letters(term);
@@ -212,10 +231,10 @@ class Einsum {
     for (int dim = 0; dim < term.tensor.ndim();) {
       const char letter = term.letters[dim];
       if (const size_t twin = term.letters.find(letter, dim + 1); twin != std::string::npos) {
-        term.tensor = diagonal(term.tensor, 0, dim, static_cast<int>(twin));
+        term.tensor = diagonal(with_halves_widened(term.tensor), 0, dim, static_cast<int>(twin));
         term.letters.erase(twin, 1).erase(dim, 1) += letter;
       } else if (term.tensor.shape()[dim] != extents_.at(letter)) {
-        term.tensor = squeeze(term.tensor, dim);
+        term.tensor = squeeze(with_halves_widened(term.tensor), dim);
         term.letters.erase(dim, 1);
       } else {
         ++dim;
@@ -233,6 +252,7 @@ class Einsum {
     const std::string lone =
         those_of(term.letters, [&](char letter) { return !is_needed_beyond(letter, &term); });
     if (lone.empty()) return;
+    term.tensor = with_halves_widened(term.tensor);
     term.tensor =
         converted_to(sum(term.tensor, places_in(term.letters, lone)), term.tensor.dtype());
     term.letters = those_of(term.letters, [&](char letter) { return !has(lone, letter); });
@@ -254,7 +274,8 @@ class Einsum {
       }
     }
     const auto& [size, first, second, kept] = best;
-    terms_[first] = {contract(terms_[first], terms_[second], kept), kept};
+    terms_[first] = {
+        contract(terms_[first], terms_[second], kept, /*is_rounded=*/terms_.size() == 2), kept};
     terms_.erase(terms_.begin() + static_cast<int64_t>(second));
   }
 
@@ -266,6 +287,13 @@ class Einsum {
 };
 
 }  // namespace
+
+ShardTensor internal::unrounded_linear(const ShardTensor& x, const ShardTensor& weight,
+                                       bool is_rounded) {
+  std::string rows;
+  for (int dim = 1; dim < x.ndim(); ++dim) rows += static_cast<char>('A' + dim);
+  return contract({x, rows + 'k'}, {weight, "nk"}, rows + 'n', is_rounded);
+}
 
 ShardTensor einsum(std::string_view subscripts, const Operands& operands) {
   const std::vector<ShardTensor> tensors = on_one_mesh("einsum", operands);

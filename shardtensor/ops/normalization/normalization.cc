@@ -4,6 +4,7 @@
 
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/align.h"
+#include "shardtensor/core/autocast.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/primitive.h"
@@ -16,6 +17,7 @@
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/normalization/population.h"
 #include "shardtensor/ops/normalization/standardizer.h"
+#include "shardtensor/ops/normalization/whole_rows.h"
 #include "shardtensor/ops/reduce/reduction.h"
 #include "shardtensor/ops/reductions.h"
 #include "shardtensor/ops/shapes.h"
@@ -42,6 +44,9 @@ class ParameterGradient {
   bool is_wanted() const { return total_.defined(); }
   void add(const Box& slab, const Tensor& terms) const {
     if (is_wanted()) reduce_into(ReduceOp::kSum, slice_broadcast(part_, slab), terms);
+  }
+  void set(const Tensor& totals) const {
+    if (is_wanted()) part_.copy_from(reshaped(totals, part_.shape()));
   }
   // Returns the float64 total, so that it is summed over the ranks before it is rounded.
   ShardTensor total() const { return total_; }
@@ -71,6 +76,7 @@ class Normalize final : public Primitive {
 
   Tensors evaluate(Inputs inputs) const override {
     const ShardTensor& x = inputs[0];
+    if (runs_by_rows(x)) return normalized_by_rows(x, inputs[1], inputs[2]);
     const Moments moments = are_moments_given_
                                 ? with_scale({detached(inputs[3]), detached(inputs[4])}, eps_)
                                 : population_.moments_of(x, eps_);
@@ -83,7 +89,10 @@ class Normalize final : public Primitive {
 
   Tensors vjp(const BackwardContext& context) const override {
     if (!context.is_differentiated)
-      return run_gradient_kernels(context, [&] { return fused_gradients(context); });
+      return run_gradient_kernels(context, [&] {
+        return runs_by_rows(context.inputs[0]) ? gradients_by_rows(context)
+                                               : fused_gradients(context);
+      });
     const ShardTensor& gradient = context.gradient();
     const ShardTensor& weight = context.inputs[1];
     const Standardized standard = standardized(context.inputs[0], context.outputs);
@@ -210,6 +219,52 @@ class Normalize final : public Primitive {
     return {of_x, of_weight.total(), of_bias.total()};
   }
 
+  bool runs_by_rows(const ShardTensor& x) const {
+    return !is_by_channel_ && population_.working == DType::kFloat32 &&
+           reduces_whole_rows(population_.reduction, x.dtype());
+  }
+
+  // Returns a parameter as one compact row, given what `part_or` made of it.
+  Tensor as_row(const Tensor& parameter) const {
+    return contiguous(parameter.ndim() == 0 ? expanded(parameter, {population_.reduction.count()})
+                                            : parameter);
+  }
+
+  Tensors normalized_by_rows(const ShardTensor& x, const ShardTensor& weight,
+                             const ShardTensor& bias) const {
+    const Reduction& reduction = population_.reduction;
+    const ShardTensor y = allocate(operation(), x.spec(), dtype_);
+    const Tensor factors = part_or(weight, 1, x);
+    const Tensor offsets = part_or(bias, 0, x);
+    const auto per_row = [&] { return reduction.no_totals(ReduceOp::kSum, kWide); };
+    const cpu::RowMoments moments = {per_row(), per_row(), per_row()};
+    if (x.local().numel() != 0) {
+      cpu::normalize_rows(y.local(), moments, contiguous(x.local()), as_row(factors),
+                          as_row(offsets), eps_);
+    }
+    return {y, reduction.result(moments.mean, kWide), reduction.result(moments.variance, kWide),
+            reduction.result(moments.scale, kWide)};
+  }
+
+  Tensors gradients_by_rows(const BackwardContext& context) const {
+    const ShardTensor& x = context.inputs[0];
+    const Tensor gradient = reshard_if_needed(context.gradient(), x.spec()).local();
+    const Tensor factors = part_or(context.inputs[1], 1, x);
+    const ParameterGradient of_weight(context, 1, x.spec());
+    const ParameterGradient of_bias(context, 2, x.spec());
+    const ShardTensor of_x =
+        context.wants(0) ? allocate(operation(), x.spec(), x.dtype()) : ShardTensor();
+    if (gradient.numel() != 0) {
+      const Tensor totals = cpu::normalize_rows_backward(
+          of_x.defined() ? of_x.local() : Tensor(),
+          {context.outputs[1].local(), {}, context.outputs[3].local()}, contiguous(x.local()),
+          as_row(factors), contiguous(gradient));
+      of_weight.set(totals.select(0, 0));
+      of_bias.set(totals.select(0, 1));
+    }
+    return {of_x, of_weight.total(), of_bias.total()};
+  }
+
   Tensor part_or(const ShardTensor& parameter, double otherwise, const ShardTensor& x) const {
     if (parameter.defined()) return as_dtype(local_for(parameter, x.spec()), population_.working);
     Tensor value = Tensor::empty({}, population_.working, x.device());
@@ -228,7 +283,8 @@ class Normalize final : public Primitive {
 class NormalizationCall {
  public:
   NormalizationCall(const char* name, const ShardTensor& x, const NormalizeOptions& options)
-      : operands_(name, {x}, {options.weight, options.bias}),
+      : is_autocast_(is_autocasting()),
+        operands_(name, {x}, {options.weight, options.bias}),
         call_(name, operands_.given),
         dtype_(real_result_type(operands_.given)),
         eps_(options.eps),
@@ -269,11 +325,13 @@ class NormalizationCall {
     const ShardTensor weight = aligned_parameter("weight", operands_[1], first, count);
     const ShardTensor bias = aligned_parameter("bias", operands_[2], first, count);
     const bool is_by_channel = std::ranges::count(population.reduction.dims(), first) == 0;
-    return dispatch_all(Normalize(population, eps_, dtype_, is_by_channel, given.mean.defined()),
+    const DType dtype = is_autocast_ ? at_least_single(dtype_) : dtype_;
+    return dispatch_all(Normalize(population, eps_, dtype, is_by_channel, given.mean.defined()),
                         std::array{x_, weight, bias, given.mean, given.variance});
   }
 
  private:
+  bool is_autocast_;
   SomeOperands operands_;
   OperatorCall call_;
   DType dtype_;

@@ -1,11 +1,14 @@
 #include "shardtensor/core/align.h"
+#include "shardtensor/core/autocast.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/normalization/whole_rows.h"
 #include "shardtensor/ops/reduce/reduction.h"
 #include "shardtensor/ops/reductions.h"
+#include "shardtensor/tensor/restride.h"
 
 namespace shardtensor {
 
@@ -19,7 +22,7 @@ namespace {
 struct Exponentials {
   // With `keeps`, the exponentials are left in `values`.
   Exponentials(const ShardTensor& x, const Reduction& reduction, bool keeps)
-      : dtype(real_result_type({&x, 1})), working(at_least_single(dtype)) {
+      : working(at_least_single(real_result_type({&x, 1}))) {
     part = reshard_if_needed(x, reduction.spec()).local();
     shift = reduction.across(ReduceOp::kMax, reduction.own(ReduceOp::kMax, part), x.dtype())
                 .astype(working);
@@ -36,7 +39,6 @@ struct Exponentials {
 
   Tensor log_total() const { return applied(kLog, DType::kFloat64, {total}); }
 
-  DType dtype;
   DType working;
   Tensor part;
   Tensor shift;
@@ -69,14 +71,13 @@ struct DeferredExponentials {
 
 class LogSumExp final : public Primitive {
  public:
-  explicit LogSumExp(Reduction reduction) : reduction_(std::move(reduction)) {}
+  LogSumExp(Reduction reduction, DType dtype) : reduction_(std::move(reduction)), dtype_(dtype) {}
 
   uint64_t hash() const override { return hash_of("LogSumExp", reduction_); }
 
   Tensors evaluate(Inputs inputs) const override {
     const Exponentials powers(inputs[0], reduction_, /*keeps=*/false);
-    return {
-        reduction_.result(applied(kAdd, kWide, {powers.log_total(), powers.shift}), powers.dtype)};
+    return {reduction_.result(applied(kAdd, kWide, {powers.log_total(), powers.shift}), dtype_)};
   }
 
   Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
@@ -84,7 +85,7 @@ class LogSumExp final : public Primitive {
     const DeferredExponentials powers(inputs[0], reduction_, evaluator);
     const ExpressionId log_total = graph.apply(kLog, kWide, {powers.total});
     return {reduction_.defer_result(evaluator, graph.apply(kAdd, kWide, {log_total, powers.shift}),
-                                    real_result_type(inputs))};
+                                    dtype_)};
   }
 
   bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
@@ -104,24 +105,31 @@ class LogSumExp final : public Primitive {
   }
 
   Reduction reduction_;
+  DType dtype_;
 };
 
-// This primitive computes a softmax or its logarithm. For 16-bit floats the result is float32,
-// since the difference in its gradient would magnify their rounding.
+// This primitive computes a softmax or its logarithm.
 class Softmax final : public Primitive {
  public:
-  Softmax(Reduction reduction, bool is_log) : reduction_(std::move(reduction)), is_log_(is_log) {}
+  Softmax(Reduction reduction, bool is_log, DType dtype)
+      : reduction_(std::move(reduction)), is_log_(is_log), dtype_(dtype) {}
 
   uint64_t hash() const override { return hash_of("Softmax", reduction_, is_log_); }
 
   Tensors evaluate(Inputs inputs) const override {
+    if (reduces_whole_rows(reduction_, inputs[0].dtype())) {
+      const Tensor values = contiguous(reshard_if_needed(inputs[0], reduction_.spec()).local());
+      const ShardTensor y = allocate(operation(), reduction_.spec(), dtype_);
+      if (values.numel() != 0) cpu::softmax_of_rows(y.local(), values, reduction_.count(), is_log_);
+      return {y};
+    }
     const Exponentials powers(inputs[0], reduction_, /*keeps=*/!is_log_);
     const DType working = powers.working;
     if (!is_log_) {
       apply(kDivide, working, powers.values, {powers.values, powers.total.astype(working)});
-      return {wrap(reduction_.spec(), powers.values)};
+      return {wrap(reduction_.spec(), as_dtype(powers.values, dtype_))};
     }
-    return {from_part(reduction_.spec(), working, [&] {
+    return {from_part(reduction_.spec(), dtype_, [&] {
       Tensor values = applied(kSubtract, working, {powers.part, powers.shift});
       apply(kSubtract, working, values, {values, powers.log_total().astype(working)});
       return values;
@@ -134,15 +142,19 @@ class Softmax final : public Primitive {
     const ExpressionId total = is_log_ ? graph.apply(kLog, kWide, {powers.total}) : powers.total;
     const ExpressionId of_row =
         graph.broadcast(graph.cast(total, powers.working), reduction_.spec());
-    return {evaluator.result(is_log_
-                                 ? graph.apply(kSubtract, powers.working, {powers.shifted, of_row})
-                                 : graph.apply(kDivide, powers.working, {powers.values, of_row}))};
+    const ExpressionId y = is_log_
+                               ? graph.apply(kSubtract, powers.working, {powers.shifted, of_row})
+                               : graph.apply(kDivide, powers.working, {powers.values, of_row});
+    return {evaluator.result(graph.cast(y, dtype_))};
   }
 
   bool saves_outputs(WantedInputs /*wanted*/) const override { return true; }
 
   Tensors vjp(const BackwardContext& context) const override {
     const ShardTensor& y = context.outputs[0];
+    if (!context.is_differentiated && thread_context.evaluator == nullptr &&
+        reduces_whole_rows(reduction_, y.dtype()))
+      return run_gradient_kernels(context, [&] { return gradient_by_rows(context.gradient(), y); });
     return {fused_if_large(y, [&] {
       if (is_log_) return context.gradient() - exp(y) * total_of(context.gradient());
       const ShardTensor weighted = context.gradient() * y;
@@ -157,26 +169,47 @@ class Softmax final : public Primitive {
   }
 
  private:
+  Tensors gradient_by_rows(const ShardTensor& gradient, const ShardTensor& y) const {
+    const Tensor part = reshard_if_needed(gradient, y.spec()).local();
+    const ShardTensor of_x = allocate(operation(), y.spec(), y.dtype());
+    if (part.numel() != 0) {
+      cpu::softmax_of_rows_backward(of_x.local(), contiguous(y.local()), contiguous(part),
+                                    reduction_.count(), is_log_);
+    }
+    return {of_x};
+  }
+
   ShardTensor total_of(const ShardTensor& x) const {
     return reduction_.repeated(reduction_.sum_of(x));
   }
 
   Reduction reduction_;
   bool is_log_;
+  DType dtype_;
 };
 
-ShardTensor run_softmax(const char* name, const ShardTensor& x, const Dims& dims, bool is_log) {
-  const OperatorCall call(name, x);
-  const Softmax primitive(Reduction(resolved_spec(x), dims, /*keepdims=*/true), is_log);
+DType softmax_dtype(const ShardTensor& x, bool is_autocast) {
   const DType dtype = real_result_type({&x, 1});
-  return converted_to(dispatch(primitive, x), dtype);
+  return is_autocast ? at_least_single(dtype) : dtype;
+}
+
+ShardTensor run_softmax(const char* name, const ShardTensor& x, const Dims& dims, bool is_log) {
+  const bool is_autocast = is_autocasting();
+  const OperatorCall call(name, x);
+  const Reduction reduction(resolved_spec(x), dims, /*keepdims=*/true);
+  const DType dtype = softmax_dtype(x, is_autocast);
+  // Derivatives read the result in float32, since their differences would magnify its rounding.
+  const DType kept = is_differentiated(x) ? at_least_single(dtype) : dtype;
+  return converted_to(dispatch(Softmax(reduction, is_log, kept), x), dtype);
 }
 
 }  // namespace
 
 ShardTensor logsumexp(const ShardTensor& x, const Dims& dims, const ReduceOptions& options) {
+  const bool is_autocast = is_autocasting();
   const OperatorCall call("logsumexp", x);
-  return dispatch(LogSumExp(Reduction(resolved_spec(x), dims, options.keepdims)), x);
+  const Reduction reduction(resolved_spec(x), dims, options.keepdims);
+  return dispatch(LogSumExp(reduction, softmax_dtype(x, is_autocast)), x);
 }
 
 ShardTensor softmax(const ShardTensor& x, const Dims& dims) {

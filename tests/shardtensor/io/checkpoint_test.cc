@@ -10,6 +10,28 @@
 namespace shardtensor::test {
 namespace {
 
+TEST_CASE("an optimiser of halves is restored with or without master weights", "[ranks]") {
+  if (skips_without(OptionalPart::kZarr)) return;
+  on_ranks({2}, [](World& world) {
+    const Scratch scratch(world);
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    for (const bool has_masters : {false, true}) {
+      const ShardTensor weight = along(mesh, {1, 2, 3}, DType::kBFloat16).set_requires_grad();
+      nn::Sgd first({{"w", weight}}, {.learning_rate = 0x1p-12, .master_weights = has_masters});
+      sum(weight).backward();
+      first.step();
+      CheckpointWriter(world).add("sgd", first.state_dict()).save(scratch / "run");
+
+      nn::Sgd second({{"w", weight.redistribute({Replicate()}).detach()}});
+      CheckpointReader(world, scratch / "run").restore("sgd", second);
+      const double kept = has_masters ? 0x1p-12 : 0;
+      EXPECT_EQ(second.learning_rate(), 0x1p-12);
+      EXPECT_EQ(values_in(second.state_dict().at("w.master_weight")),
+                {1 - kept, 2 - kept, 3 - kept});
+    }
+  });
+}
+
 TEST_CASE("a checkpoint loads on other ranks, and never as another dtype", "[ranks][devices]") {
   if (skips_without(OptionalPart::kZarr)) return;
   on_ranks({4}, [](World& world) {

@@ -97,6 +97,96 @@ TEST_CASE("optimisers follow their formulas, and resume from their state", "[ran
   });
 }
 
+// Takes steps of -1/4096 each, any one of which is too small to change a half near 1.
+void take_small_steps(nn::Optimizer& optimizer, const ShardTensor& weight, int steps) {
+  for (; steps > 0; --steps) {
+    optimizer.zero_grad();
+    weight.backward(full(weight.spec(), -1, weight.dtype()));
+    optimizer.step();
+  }
+}
+
+TEST_CASE("master weights keep small steps, and follow the program's writes", "[ranks][devices]") {
+  on_ranks({1, 3}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+      const auto ones = [&] { return along(mesh, Values(37, 1), dtype).set_requires_grad(); };
+      const ShardTensor plain = ones();
+      nn::Sgd without({{"w", plain}}, {.learning_rate = 0x1p-12, .master_weights = false});
+      take_small_steps(without, plain, 32);
+      EXPECT_EQ(values_in(plain), Values(37, 1));
+      EXPECT(!without.state_dict().contains("w.master_weight"));
+
+      // With a constant gradient, Adam steps by its learning rate.
+      const ShardTensor weight = ones();
+      const nn::AdamOptions options = {.learning_rate = 0x1p-12, .beta1 = 0, .beta2 = 0, .eps = 0};
+      nn::Adam adam({{"w", weight}}, options);
+      take_small_steps(adam, weight, 33);
+      EXPECT_EQ(values_in(weight), Values(37, 1 + 0x1p-7));
+      {
+        const no_grad guard;
+        assign(slice(weight, 0, 0, 1), 3);
+      }
+      take_small_steps(adam, weight, 1);
+      {
+        const no_grad guard;
+        assign(slice(weight, 0, 1, 2), -2);
+      }
+      Values masters(37, 1 + 34 * 0x1p-12);
+      masters[0] = 3 + 0x1p-12;
+      masters[1] = -2;
+      nn::StateDict saved = adam.state_dict();
+      EXPECT_EQ(values_in(saved.at("w.master_weight")), masters);
+
+      // The state may be loaded on other ranks, and before the parameter is.
+      const DeviceMesh last = mesh_of_rank(world, world.size() - 1);
+      const ShardTensor resumed = zeros(whole(last, {37}), dtype).set_requires_grad();
+      nn::Adam second({{"w", resumed}}, options);
+      second.load_state_dict(saved);
+      {
+        const no_grad guard;
+        assign(resumed, weight.redistribute(resumed.spec()));
+      }
+      take_small_steps(second, resumed, 1);
+      for (double& master : masters) master += 0x1p-12;
+      EXPECT_EQ(everywhere(second.state_dict().at("w.master_weight")), masters);
+
+      saved.erase("w.master_weight");
+      second.load_state_dict(saved);
+      EXPECT_EQ(everywhere(second.state_dict().at("w.master_weight")), everywhere(resumed));
+    }
+  });
+}
+
+TEST_CASE("a GradScaler saves small gradients, and skips overflows on all ranks",
+          "[ranks][devices]") {
+  on_ranks({1, 3}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const ShardTensor weight = along(mesh, {0, 0}, DType::kFloat16).set_requires_grad();
+    nn::Sgd sgd({{"w", weight}}, {.learning_rate = 0x1p20});
+    nn::GradScaler scaler({.initial_factor = 0x1p11, .growth_interval = 2});
+    const auto step = [&](const Values& gradient) {
+      sgd.zero_grad();
+      scaler.scale(sum(weight * along(mesh, gradient))).backward();
+      const bool has_stepped = scaler.step(sgd);
+      EXPECT_ERROR(scaler.step(sgd), "GradScaler::step", "update()");
+      scaler.update();
+      return has_stepped;
+    };
+    EXPECT(!step({0x1p-30, 32}));
+    EXPECT(!step({NAN, 0x1p-30}));
+    EXPECT_EQ(values_in(weight), {0, 0});
+    EXPECT_EQ(scaler.factor(), 0x1p9);
+    // float16 would round these gradients to 0.
+    EXPECT(step({0x1p-30, -0x1p-29}));
+    EXPECT(step({0x1p-30, -0x1p-29}));
+    EXPECT_EQ(values_in(weight), {-0x1p-9, 0x1p-8});
+    EXPECT_EQ(scaler.factor(), 0x1p10);
+    EXPECT_ERROR(scaler.update(), "call step first");
+    EXPECT_ERROR(nn::GradScaler({.initial_factor = 0}), "GradScaler", "initial factor");
+  });
+}
+
 TEST_CASE("clipping counts each element once, wherever it is", "[ranks][devices]") {
   on_ranks({1, 3, 4}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());

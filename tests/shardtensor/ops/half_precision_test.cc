@@ -1,5 +1,6 @@
 // Sums and intermediates of 16-bit floats run in at least float32, so a result is rounded once.
 
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -246,15 +247,177 @@ TEST_CASE("dropout and clipping do not round their factors to a half", "[ranks][
   });
 }
 
+// Returns small integers, whose sums of products are exact in float32.
+Values small_integers(int64_t count, int64_t seed) {
+  Values values(count);
+  for (int64_t i = 0; i < count; ++i)
+    values[i] = static_cast<double>(((i + seed) * 2654435761 >> 13) % 15 - 7);
+  return values;
+}
+
+TEST_CASE("products of halves are exact sums rounded once, for every kernel", "[ranks][devices]") {
+  on_ranks({1}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    // The sizes are the batch, m, k and n. They cross the edges of groups, work items and panels.
+    const std::vector<std::array<int64_t, 4>> sizes = {
+        {1, 1, 37, 1043}, {2, 3, 5, 6},      {3, 21, 48, 2},  {1, 1, 1, 1},
+        {2, 17, 19, 131}, {1, 18, 1030, 17}, {1, 1025, 1, 17}};
+    for (const auto& [batch, m, k, n] : sizes) {
+      const Values a = small_integers(batch * m * k, 1);
+      const Values b = small_integers(batch * k * n, 2);
+      Values exact(batch * m * n);
+      for (int64_t at = 0; at < std::ssize(exact); ++at) {
+        for (int64_t term = 0; term < k; ++term)
+          exact[at] += a[at / n * k + term] * b[(at / n / m * k + term) * n + at % n];
+      }
+      for (int form = 0; form < 8; ++form) {
+        const DType dtype = kHalfDTypes[form / 4];
+        set_context(to_string(Shape{batch, m, k, n, form}));
+        const auto laid = [&](const Values& values, const Shape& shape, bool is_by_columns) {
+          const ShardTensor x = in_full(mesh, values, shape, dtype);
+          return is_by_columns ? transpose(clone(transpose(x, 1, 2)), 1, 2) : x;
+        };
+        const ShardTensor product =
+            matmul(laid(a, {batch, m, k}, form % 2 == 1), laid(b, {batch, k, n}, form % 4 > 1));
+        EXPECT_EQ(product.dtype(), dtype);
+        EXPECT_EQ(values_in(product), rounded_to(dtype, exact));
+      }
+    }
+  });
+}
+
+TEST_CASE("linear of halves and its gradients are rounded once on any layout", "[ranks][devices]") {
+  on_halves([](const DeviceMesh& mesh, DType dtype) {
+    for (const Placement of_x : {Replicate(), Shard(0), Shard(2)}) {
+      for (const Placement of_weight : {Replicate(), Shard(0), Shard(1)}) {
+        const auto results = [&](DType as) {
+          const auto leaf = [&](const Shape& shape, Placement placement) {
+            Values values = small_integers(shape.numel(), shape.numel());
+            for (double& value : values) value *= 5;
+            return sharded(values, ShardSpec(mesh, shape, {placement}), as).set_requires_grad();
+          };
+          const ShardTensor x = leaf({2, 9, 20}, of_x);
+          const ShardTensor weight = leaf({19, 20}, of_weight);
+          const ShardTensor bias = leaf({19}, Replicate());
+          const ShardTensor y = linear(x, weight, bias);
+          y.backward(leaf(y.shape(), Shard(1)).detach());
+          return std::array{y, x.grad(), weight.grad(), bias.grad()};
+        };
+        const std::array exact = results(DType::kFloat64);
+        const std::array got = results(dtype);
+        for (size_t which = 0; which < got.size(); ++which) {
+          EXPECT_EQ(got[which].dtype(), dtype);
+          EXPECT_EQ(values_in(got[which]), rounded_to(dtype, values_in(exact[which])));
+        }
+      }
+    }
+  });
+}
+
+TEST_CASE("dense arithmetic on halves rounds each result once", "[ranks][devices]") {
+  on_halves([](const DeviceMesh& mesh, DType dtype) {
+    constexpr int64_t kRow = 531;
+    Values a(3 * kRow);
+    for (size_t i = 0; i < a.size(); ++i) a[i] = 9 * std::sin(static_cast<double>(i));
+    a[40] = NAN;
+    a[700] = HUGE_VAL;
+    a = rounded_to(dtype, a);
+    const Values row(a.end() - kRow, a.end());
+    const ShardTensor x = sharded(a, ShardSpec(mesh, {3, kRow}, {Shard(0)}), dtype);
+    const ShardTensor y = in_full(mesh, row, {kRow}, dtype);
+    const auto check = [&](const ShardTensor& got,
+                           const std::function<double(double, double)>& fn) {
+      Values expected(a.size());
+      for (size_t i = 0; i < a.size(); ++i) expected[i] = fn(a[i], row[i % kRow]);
+      EXPECT_SAME(values_in(got), rounded_to(dtype, expected));
+    };
+    check(x + y, std::plus());
+    check(y - x, [](double p, double q) { return q - p; });
+    check(x * y, std::multiplies());
+    check(x * 3, [](double p, double) { return p * 3; });
+    check(clip(x, -2, y), [](double p, double q) { return std::min(std::max(p, -2.0), q); });
+    x += x;
+    check(x, [](double p, double) { return p + p; });
+  });
+}
+
+TEST_CASE("norms and softmax of long rows match float64, with their gradients",
+          "[ranks][devices]") {
+  on_ranks({1, 3}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    using Function = std::function<ShardTensor(const ShardTensor&, const ShardTensor&)>;
+    const std::vector<Function> functions = {
+        [](const ShardTensor& x, const ShardTensor& w) { return layer_norm(x, w.shape(), {w, w}); },
+        [](const ShardTensor& x, const ShardTensor& w) { return layer_norm(x, w.shape()); },
+        [](const ShardTensor& x, const ShardTensor&) { return instance_norm(x); },
+        [](const ShardTensor& x, const ShardTensor&) { return softmax(x, -1); },
+        [](const ShardTensor& x, const ShardTensor&) { return log_softmax(x, {1, 2}); }};
+    for (const int64_t rows : {1, 2, 131}) {
+      for (size_t index = 0; index < functions.size(); ++index) {
+        const auto results = [&](DType dtype) {
+          const auto made = [&](const Shape& shape, int64_t seed, double offset) {
+            const ShardSpec spec(mesh, shape, {Shard(0)});
+            return sharded(small_integers(shape.numel(), seed), spec, dtype) / 2 + offset;
+          };
+          const ShardTensor x = made({rows, 2, 19}, 1, 100).set_requires_grad();
+          const ShardTensor w = made({2, 19}, 2, 0).set_requires_grad();
+          const ShardTensor y = functions[index](x, w);
+          y.backward(made(y.shape(), 3, 0));
+          std::vector<ShardTensor> all = {y, functions[index](x.detach(), w.detach()), x.grad()};
+          if (index == 0) all.push_back(w.grad());
+          return all;
+        };
+        const std::vector<ShardTensor> exact = results(DType::kFloat64);
+        for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+          set_context(to_string(dtype) + to_string(Shape{rows, index}));
+          const std::vector<ShardTensor> got = results(dtype);
+          for (size_t which = 0; which < got.size(); ++which) {
+            EXPECT_EQ(got[which].dtype(), dtype);
+            // Sums of float32 terms may cancel, which leaves an absolute error.
+            const auto is_near = [&](double a, double b) {
+              return std::abs(a - b) <= kRoundedOnce * ulp_at(b, dtype) + 2e-5;
+            };
+            record_pairs(values_in(got[which]), values_in(exact[which]), is_near, __FILE__,
+                         __LINE__);
+          }
+        }
+      }
+    }
+    // The rows have a masked entry, an infinity, a NaN, and nothing but masked entries.
+    Values special(4 * 16, 0);
+    special[3] = -HUGE_VAL;
+    special[17] = HUGE_VAL;
+    special[47] = NAN;
+    std::fill(special.begin() + 48, special.end(), -HUGE_VAL);
+    const auto softmax_as = [&](DType dtype) {
+      return values_in(softmax(in_full(mesh, special, {4, 16}, dtype), 1));
+    };
+    EXPECT_SAME(softmax_as(DType::kBFloat16),
+                rounded_to(DType::kBFloat16, softmax_as(DType::kFloat64)));
+  });
+}
+
 TEST_CASE("tensors convert between halves and float32 as single elements do") {
   const auto check = [](auto half, DType dtype) {
     using Half = decltype(half);
     std::vector<Half> halves(1 << 16);
     for (size_t bits = 0; bits < halves.size(); ++bits)
       halves[bits].bits = static_cast<uint16_t>(bits);
-    const Tensor widened = from_vector(halves, {halves.size()}).astype(DType::kFloat32);
-    EXPECT_SAME(widened.astype(DType::kFloat64).to_vector<double>(),
-                Values(halves.begin(), halves.end()));
+    // A row that has a NaN is converted without vector instructions, so the rows are short.
+    const auto in_rows = [](const auto& values, DType to) {
+      const Tensor from = from_vector(values, {values.size()});
+      Tensor converted = Tensor::empty(from.shape(), to);
+      for (int64_t first = 0; first < from.numel(); first += 64)
+        converted.slice(0, first, first + 64)
+            .copy_from(from.slice(0, first, first + 64).astype(to));
+      return converted;
+    };
+    const Tensor widened = in_rows(halves, DType::kFloat32);
+    const auto bits_of = [](float value) { return std::bit_cast<uint32_t>(value); };
+    EXPECT(std::ranges::equal(widened.to_vector<float>(), halves, {}, bits_of, bits_of));
+    EXPECT_SAME(
+        from_vector(halves, {halves.size()}).astype(DType::kFloat64).template to_vector<double>(),
+        Values(halves.begin(), halves.end()));
 
     // The inputs are each half, and the floats at and beside the tie with the next.
     std::vector<float> floats = {1e30F, -1e-30F, 1e-45F, 3.4e38F};
@@ -265,10 +428,11 @@ TEST_CASE("tensors convert between halves and float32 as single elements do") {
            {value, tie, -tie, std::nextafter(tie, HUGE_VALF), std::nextafter(tie, -HUGE_VALF)})
         floats.push_back(each);
     }
-    const auto narrowed =
-        from_vector(floats, {floats.size()}).astype(dtype).template to_vector<Half>();
-    EXPECT(std::ranges::equal(narrowed, floats, {}, &Half::bits,
-                              [](float value) { return Half(value).bits; }));
+    for (const Tensor& narrowed :
+         {in_rows(floats, dtype), from_vector(floats, {floats.size()}).astype(dtype)}) {
+      EXPECT(std::ranges::equal(narrowed.to_vector<Half>(), floats, {}, &Half::bits,
+                                [](float value) { return Half(value).bits; }));
+    }
   };
   check(Float16(), DType::kFloat16);
   check(BFloat16(), DType::kBFloat16);
