@@ -5,4 +5,3 @@ namespace shardtensor::internal {
 constinit thread_local ThreadContext thread_context;
 
 }  // namespace shardtensor::internal
-// TEMP

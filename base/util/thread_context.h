@@ -8,6 +8,7 @@ class StreamGuard;
 
 namespace internal {
 
+struct AutocastState;
 class DeferredWork;
 struct FusionLog;
 class LayerGatherer;
@@ -80,6 +81,8 @@ struct ThreadContext {
   LayerGatherer* layer_gatherer = nullptr;
   /// The object that knows which tensors a gradient can fetch again and so need not keep, or null.
   SavedSourceFinder* saved_source_finder = nullptr;
+  /// The state of the innermost `autocast`, or null if there is none or it has turned autocast off.
+  const AutocastState* autocast = nullptr;
 };
 
 extern constinit thread_local ThreadContext thread_context;

@@ -121,4 +121,3 @@ std::vector<ShardTensor> grad(const ShardTensor& output, const std::vector<Shard
 }
 
 }  // namespace shardtensor
-// TEMP

@@ -21,16 +21,18 @@ constinit const DeviceKernels kCpuKernels = {
     .search_among = cpu::search_among,
     .transfer_at_points = cpu::transfer_at_points,
     .query_surface = cpu::query_surface,
+    .order_lines = cpu::order_lines,
     .algebra = cpu::algebra,
     .convolution = cpu::convolution,
     .sum_deviations = cpu::sum_deviations,
     .map_deviations = cpu::map_deviations,
 #if SHARDTENSOR_WITH_HIGHWAY
     .update_softmax = cpu::update_softmax,
+    .softmax_of_rows = cpu::softmax_of_rows,
+    .differentiate_row_softmax = cpu::differentiate_row_softmax,
 #endif
     .normalize_rows = cpu::normalize_rows,
     .differentiate_row_norm = cpu::differentiate_row_norm,
-    .order_lines = cpu::order_lines,
     .find_extremes = cpu::find_extremes,
     .weigh_cells = cpu::weigh_cells,
 };
@@ -50,9 +52,9 @@ constinit const DeviceKernels kGpuKernels = {
     .search_among = gpu::search_among,
     .transfer_at_points = gpu::transfer_at_points,
     .query_surface = gpu::query_surface,
+    .order_lines = gpu::order_lines,
     .algebra = gpu::algebra,
     .convolution = gpu::convolution,
-    .order_lines = gpu::order_lines,
 };
 
 }  // namespace shardtensor::internal

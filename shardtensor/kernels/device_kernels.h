@@ -40,6 +40,8 @@ struct DeviceKernels {
   PointSearch (*search_among)(const Tensor& points, const std::vector<double>& periods);
   std::vector<int64_t> (*transfer_at_points)(const CompactArgs<GridTransfer>& args);
   void (*query_surface)(const CompactArgs<SurfaceQuery>& args);
+  /// This sorts, merges or searches lines.
+  void (*order_lines)(const CompactArgs<Ordering>& args);
   Algebra& (*algebra)();
   LibraryConvolve (*convolution)(const Filter& filter);
 
@@ -54,15 +56,17 @@ struct DeviceKernels {
   /// All four tensors have the same rows, each of which is contiguous.
   void (*update_softmax)(const Tensor& scores, const Tensor& row_max, const Tensor& totals,
                          const Tensor& sums) = nullptr;
+  /// These two take compact matrices of float32 or of 16-bit floats. `out` is the softmax of each
+  /// row, or its logarithm.
+  void (*softmax_of_rows)(const Tensor& out, const Tensor& values, bool is_log) = nullptr;
+  void (*differentiate_row_softmax)(const Tensor& of_values, const Tensor& out,
+                                    const Tensor& gradient, bool is_log) = nullptr;
   /// This sets `out`, the `variance`, and the mean and scale of `norm`. The bias is like the
   /// weight.
   void (*normalize_rows)(const RowNorm& norm, const Tensor& bias, double eps, const Tensor& out,
                          const Tensor& variance) = nullptr;
   void (*differentiate_row_norm)(const RowNorm& norm, const Tensor& gradient,
                                  const RowNormGradients& into) = nullptr;
-
-  /// This sorts, merges or searches lines. Every device has it.
-  void (*order_lines)(const CompactArgs<Ordering>& args) = nullptr;
   bool (*find_extremes)(ReduceOp op, const Tensor& positions, const Tensor& terms) = nullptr;
   void (*weigh_cells)(const Tensor& values, const Tensor& table, const Tensor& cells,
                       const Tensor& weights, bool is_adjoint) = nullptr;

@@ -6,6 +6,7 @@
 #include "shardtensor/base/strided/element_math.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/align.h"
+#include "shardtensor/core/autocast.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/spec_builder.h"
@@ -15,6 +16,8 @@
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/elementwise/elementwise_operator.h"
+#include "shardtensor/ops/indexing.h"
+#include "shardtensor/ops/normalization/label_loss.h"
 #include "shardtensor/ops/ranges.h"
 #include "shardtensor/ops/reduce/wide_reductions.h"
 #include "shardtensor/ops/reductions.h"
@@ -257,12 +260,29 @@ ShardTensor composed_cross_entropy(const ShardTensor& logits, const Operand& tar
       SpecBuilder(resolved_spec(logits)).unshard(1, Replicate()).remove(1).spec();
   ShardTensor label_weights = full(per_label, 1, dtype);
   if (mask.defined()) label_weights = label_weights * converted_to(mask, dtype);
+  const auto reduced = [&](ShardTensor losses, const ShardTensor& weights) {
+    if (options.reduce == LossReduction::kSum) losses = sum(losses);
+    if (options.reduce == LossReduction::kMean)
+      losses = wide_weighted_sum(losses, {}, total_weight(weights));
+    return converted_to(losses, logits.dtype());
+  };
   ShardTensor probabilities = operands[1];
   if (has_labels) {
     const ShardTensor labels =
         converted_to(reshard_if_needed(operands[1], per_label), DType::kInt64);
     label_weights = where(labels == options.ignore_index, 0, label_weights);
     check_labels(labels, label_weights != 0, classes);
+    if (smoothing == 0) {
+      const ShardTensor counted = where(label_weights != 0, labels, -1);
+      if (weight.defined()) {
+        const ShardTensor table = unsqueeze(converted_to(weight, dtype), 1);
+        label_weights = label_weights * squeeze(embedding(maximum(counted, 0), table), -1);
+      }
+      // A class whose weight is 0 may have a logit of minus infinity.
+      const ShardTensor losses =
+          label_loss(logits, unsqueeze(where(label_weights != 0, counted, -1), 1));
+      return reduced(squeeze(losses, 1) * label_weights, label_weights);
+    }
     probabilities = unsqueeze(labels, 1) ==
                     along_classes(arange(replicated_spec(logits.mesh(), {classes})), logits);
   }
@@ -278,13 +298,8 @@ ShardTensor composed_cross_entropy(const ShardTensor& logits, const Operand& tar
 
   // A class whose probability is 0 may have a logit of minus infinity.
   const ShardTensor logs = log_softmax(where(counts, converted_to(logits, dtype), 0), 1);
-  ShardTensor losses =
-      -sum(probabilities * where((probabilities != 0) | isfinite(logs), logs, 0), 1) *
-      label_weights;
-  if (options.reduce == LossReduction::kSum) losses = sum(losses);
-  if (options.reduce == LossReduction::kMean)
-    losses = wide_weighted_sum(losses, {}, total_weight(counted));
-  return converted_to(losses, logits.dtype());
+  const ShardTensor terms = probabilities * where((probabilities != 0) | isfinite(logs), logs, 0);
+  return reduced(-sum(terms, 1) * label_weights, counted);
 }
 
 }  // namespace
@@ -292,14 +307,16 @@ ShardTensor composed_cross_entropy(const ShardTensor& logits, const Operand& tar
 ShardTensor mse_loss(const ShardTensor& prediction, const Operand& target,
                      const LossOptions& options) {
   return fused_if_large(prediction, [&] {
-    return distance_loss("mse_loss", /*is_squared=*/true, prediction, target, options);
+    return distance_loss("mse_loss", /*is_squared=*/true,
+                         autocast_to_single("mse_loss", prediction), target, options);
   });
 }
 
 ShardTensor mae_loss(const ShardTensor& prediction, const Operand& target,
                      const LossOptions& options) {
   return fused_if_large(prediction, [&] {
-    return distance_loss("mae_loss", /*is_squared=*/false, prediction, target, options);
+    return distance_loss("mae_loss", /*is_squared=*/false,
+                         autocast_to_single("mae_loss", prediction), target, options);
   });
 }
 
@@ -349,7 +366,9 @@ ShardTensor binary_cross_entropy_with_logits(const ShardTensor& logits, const Op
 
 ShardTensor cross_entropy(const ShardTensor& logits, const Operand& target,
                           const CrossEntropyOptions& options) {
-  return fused_if_large(logits, [&] { return composed_cross_entropy(logits, target, options); });
+  return fused_if_large(logits, [&] {
+    return composed_cross_entropy(autocast_to_single("cross_entropy", logits), target, options);
+  });
 }
 
 }  // namespace shardtensor::nn

@@ -1,4 +1,3 @@
-// TEMP
 #include "shardtensor/nn/multihead_attention.h"
 
 #include <algorithm>

@@ -71,4 +71,3 @@ void Registration::check(const std::string& prefix) const {
 }
 
 }  // namespace shardtensor::internal
-// TEMP

@@ -148,4 +148,3 @@ bool SolverFunction::has_lost_captures() const {
 }
 
 }  // namespace shardtensor::internal
-// TEMP

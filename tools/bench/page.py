@@ -284,8 +284,9 @@ def models(folder: Path) -> dict[str, str]:
             [*compared, "Messages", "Sent"],
             (row + sent(figures) for row, figures in zip(rows(whole), whole.values(), strict=True)),
         )
-        + f"\n\nTraining 16 layers of 1024x1024 with Adam takes {mebibytes(alone)} on one rank. With"
-        f" `shard_parameters`, each of 4 takes {mebibytes(sharded)}, or {sharded / alone:.2f} of it.",
+        + f"\n\nTraining 16 layers of 1024x1024 with Adam takes {mebibytes(alone)} on one rank."
+        f" With `shard_parameters`, each of 4 takes {mebibytes(sharded)},"
+        f" or {sharded / alone:.2f} of it.",
     }
 
 

@@ -26,8 +26,9 @@ struct DenseOperand {
   int64_t period;
 };
 
-/// Works as `apply` does, on `count` consecutive elements that all have the working dtype.
-void apply_densely(Function function, DType working, int64_t count, std::byte* out,
+/// Works as `apply` does, on `count` consecutive elements that all have one dtype, which is a
+/// working dtype or a half.
+void apply_densely(Function function, DType dtype, int64_t count, std::byte* out,
                    std::span<const DenseOperand> operands);
 
 void fill_indices(const Tensor& out, int64_t first, const Shape& steps);
@@ -59,6 +60,9 @@ void attend_to_neighbors(const CompactArgs<Neighborhoods>& args);
 void update(const CompactArgs<Update>& args);
 void update_softmax(const Tensor& scores, const Tensor& row_max, const Tensor& totals,
                     const Tensor& sums);
+void softmax_of_rows(const Tensor& out, const Tensor& values, bool is_log);
+void differentiate_row_softmax(const Tensor& of_values, const Tensor& out, const Tensor& gradient,
+                               bool is_log);
 /// Builds a k-d tree of the points.
 PointSearch search_among(const Tensor& points, const std::vector<double>& periods);
 std::vector<int64_t> transfer_at_points(const CompactArgs<GridTransfer>& args);

@@ -6,8 +6,8 @@
 #include <array>
 #include <cmath>
 
-#include "shardtensor/base/strided/cast.h"
 #include "shardtensor/base/util/avx2.h"
+#include "shardtensor/kernels/cpu/float_rows.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 
@@ -33,43 +33,6 @@ std::array<double, 2> sum_pairs(int64_t count, const Terms& terms) {
   for (int64_t i = bulk; i < count; ++i) terms(i, sums[0], sums[1]);
   return sums;
 }
-
-// Gives access to runs of a matrix's rows as float32, through a buffer if it has another dtype.
-class FloatRows {
- public:
-  static int64_t per_run(int64_t width) { return std::max<int64_t>(4096 / width, 1); }
-
-  explicit FloatRows(const Tensor& matrix) : matrix_(matrix) {
-    if (matrix.defined() && matrix.dtype() != DType::kFloat32) {
-      const int64_t width = matrix.shape()[1];
-      buffer_ = Tensor::empty({per_run(width) * width}, DType::kFloat32);
-    }
-  }
-
-  // Returns the place of the run that starts at row `first`, without reading it.
-  float* place(int64_t first) const {
-    return buffer_.defined() ? buffer_.elements<float>()
-                             : matrix_.elements<float>() + first * matrix_.shape()[1];
-  }
-  const float* read(int64_t first, int64_t count) const {
-    if (buffer_.defined()) cast(buffered(count), stored(first, count));
-    return place(first);
-  }
-  void write(int64_t first, int64_t count) const {
-    if (buffer_.defined()) cast(stored(first, count), buffered(count));
-  }
-
- private:
-  Region buffered(int64_t count) const {
-    return compact_region(buffer_.raw_data(), DType::kFloat32, {count, matrix_.shape()[1]});
-  }
-  Region stored(int64_t first, int64_t count) const {
-    return matrix_.region().subregion({{first, 0}, {count, matrix_.shape()[1]}});
-  }
-
-  const Tensor& matrix_;
-  Tensor buffer_;
-};
 
 SHARDTENSOR_ALSO_IN_AVX2 void normalize_run(const RowNorm& norm, const double* bias, double eps,
                                             double* variance, int64_t first, int64_t count,

@@ -1,9 +1,12 @@
-// This file holds attention's step of an online softmax. Highway compiles it once for each
-// instruction set.
+// This file holds the softmax of whole rows with its gradient, and attention's step of an online
+// softmax. Highway compiles it once for each instruction set.
 
 #include <cmath>
+#include <limits>
 
 #include "shardtensor/build_options.h"
+#include "shardtensor/kernels/cpu/dense_loops.h"
+#include "shardtensor/kernels/cpu/float_rows.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 
@@ -84,6 +87,77 @@ void update_softmax_range(const Tensor& scores, const Tensor& row_max, const Ten
                                                                                  begin, end);
 }
 
+// Returns the total of `term(d, i)`, which gives the vector of floats that starts at `i`. Floats
+// total only a few terms each, so the error does not grow with the count.
+template <typename Term>
+HWY_INLINE double total_of_row(int64_t count, const Term& term) {
+  const hn::ScalableTag<float> d;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  const int64_t bulk = count - count % lanes;
+  double total = 0;
+  for (int64_t start = 0; start < bulk; start += 16 * lanes) {
+    auto part = hn::Zero(d);
+    const int64_t stop = std::min(start + 16 * lanes, bulk);
+    for (int64_t i = start; i < stop; i += lanes) part = hn::Add(part, term(d, i));
+    total += hn::GetLane(hn::SumOfLanes(d, part));
+  }
+  for (int64_t i = bulk; i < count; ++i) total += hn::GetLane(term(hn::CappedTag<float, 1>(), i));
+  return total;
+}
+
+// Returns the largest value, or 0 if that is not finite. A NaN spreads through the total instead.
+HWY_INLINE float shift_of_row(const float* x, int64_t count) {
+  const hn::ScalableTag<float> d;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  auto highest = hn::Set(d, -std::numeric_limits<float>::infinity());
+  int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) highest = hn::Max(hn::LoadU(d, x + i), highest);
+  float most = hn::GetLane(hn::MaxOfLanes(d, highest));
+  for (; i < count; ++i) most = std::max(most, x[i]);
+  return std::isfinite(most) ? most : 0;
+}
+
+void softmax_of_run(float* out, const float* x, int64_t rows, int64_t width, bool is_log) {
+  const DenseLoop exp_loop = dense_loop(Function::kExp, DType::kFloat32);
+  for (int64_t row = 0; row < rows; ++row, x += width, out += width) {
+    const float shift = shift_of_row(x, width);
+#pragma omp simd
+    for (int64_t i = 0; i < width; ++i) out[i] = x[i] - shift;
+    const void* shifted = out;
+    exp_loop(width, out, &shifted);
+    const double total =
+        total_of_row(width, [&](auto d, int64_t i) HWY_ATTR { return hn::LoadU(d, out + i); });
+    const auto of_row = static_cast<float>(is_log ? std::log(total) : total);
+    if (is_log) {
+#pragma omp simd
+      for (int64_t i = 0; i < width; ++i) out[i] = x[i] - shift - of_row;
+    } else {
+#pragma omp simd
+      for (int64_t i = 0; i < width; ++i) out[i] /= of_row;
+    }
+  }
+}
+
+void differentiate_softmax_run(float* of_x, const float* y, const float* gradient, int64_t rows,
+                               int64_t width, bool is_log) {
+  const DenseLoop exp_loop = dense_loop(Function::kExp, DType::kFloat32);
+  for (int64_t row = 0; row < rows; ++row, of_x += width, y += width, gradient += width) {
+    const auto total = static_cast<float>(total_of_row(width, [&](auto d, int64_t i) HWY_ATTR {
+      const auto term = hn::LoadU(d, gradient + i);
+      return is_log ? term : hn::Mul(term, hn::LoadU(d, y + i));
+    }));
+    if (is_log) {
+      const void* logs = y;
+      exp_loop(width, of_x, &logs);
+#pragma omp simd
+      for (int64_t i = 0; i < width; ++i) of_x[i] = gradient[i] - of_x[i] * total;
+    } else {
+#pragma omp simd
+      for (int64_t i = 0; i < width; ++i) of_x[i] = (gradient[i] - total) * y[i];
+    }
+  }
+}
+
 }  // namespace shardtensor::internal::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -91,6 +165,38 @@ HWY_AFTER_NAMESPACE();
 namespace shardtensor::internal::cpu {
 
 HWY_EXPORT(update_softmax_range);
+HWY_EXPORT(softmax_of_run);
+HWY_EXPORT(differentiate_softmax_run);
+
+void softmax_of_rows(const Tensor& out, const Tensor& values, bool is_log) {
+  const int64_t width = out.shape()[1];
+  const int64_t run = FloatRows::per_run(width);
+  parallel_for(out.shape()[0], out.numel(), [&](int64_t begin, int64_t end) {
+    const FloatRows x(values);
+    const FloatRows y(out);
+    for (int64_t first = begin; first < end; first += run) {
+      const int64_t count = std::min(run, end - first);
+      HWY_DYNAMIC_DISPATCH(softmax_of_run)(y.place(first), x.read(first, count), count, width, is_log);
+      y.write(first, count);
+    }
+  });
+}
+
+void differentiate_row_softmax(const Tensor& of_values, const Tensor& out, const Tensor& gradient,
+                               bool is_log) {
+  const int64_t width = out.shape()[1];
+  const int64_t run = FloatRows::per_run(width);
+  parallel_for(out.shape()[0], out.numel(), [&](int64_t begin, int64_t end) {
+    const FloatRows y(out);
+    const FloatRows of_y(gradient);
+    const FloatRows of_x(of_values);
+    for (int64_t first = begin; first < end; first += run) {
+      const int64_t count = std::min(run, end - first);
+      HWY_DYNAMIC_DISPATCH(differentiate_softmax_run)(of_x.place(first), y.read(first, count), of_y.read(first, count), count, width, is_log);
+      of_x.write(first, count);
+    }
+  });
+}
 
 void update_softmax(const Tensor& scores, const Tensor& row_max, const Tensor& totals,
                     const Tensor& sums) {

@@ -245,4 +245,3 @@ nn::Value run_ready_batches(nn::Module& module, const ReplicaGrid& grid,
 }
 
 }  // namespace shardtensor::internal
-// TEMP

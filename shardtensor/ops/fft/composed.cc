@@ -1,4 +1,3 @@
-// TEMP
 #include "shardtensor/ops/fft/composed.h"
 
 #include <algorithm>

@@ -4,11 +4,13 @@
 
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/align.h"
+#include "shardtensor/core/autocast.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/primitive.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
+#include "shardtensor/kernels/device_kernels.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/kernels/reduce.h"
 #include "shardtensor/ops/arguments.h"
@@ -120,7 +122,9 @@ class Normalize final : public Primitive {
 
   // Only a layer normalisation has a weight for each element of a population.
   bool is_by_rows(const ShardTensor& x) const {
-    return !is_by_channel_ && has_fused_rows(population_, x);
+    return !is_by_channel_ && kernels_for(x.device()).normalize_rows != nullptr &&
+           population_.working == DType::kFloat32 &&
+           reduces_whole_rows(population_.reduction, x.dtype());
   }
 
   // The saved moments are constants. They bring `x` near its standard form without overflow or
@@ -240,7 +244,8 @@ class Normalize final : public Primitive {
 class NormalizationCall {
  public:
   NormalizationCall(const char* name, const ShardTensor& x, const NormalizeOptions& options)
-      : operands_(name, {x}, {options.weight, options.bias}),
+      : is_autocast_(is_autocasting()),
+        operands_(name, {x}, {options.weight, options.bias}),
         call_(name, operands_.given),
         dtype_(real_result_type(operands_.given)),
         eps_(options.eps),
@@ -281,11 +286,13 @@ class NormalizationCall {
     const ShardTensor weight = aligned_parameter("weight", operands_[1], first, count);
     const ShardTensor bias = aligned_parameter("bias", operands_[2], first, count);
     const bool is_by_channel = std::ranges::count(population.reduction.dims(), first) == 0;
-    return dispatch_all(Normalize(population, eps_, dtype_, is_by_channel, given.mean.defined()),
+    const DType dtype = is_autocast_ ? at_least_single(dtype_) : dtype_;
+    return dispatch_all(Normalize(population, eps_, dtype, is_by_channel, given.mean.defined()),
                         std::array{x_, weight, bias, given.mean, given.variance});
   }
 
  private:
+  bool is_autocast_;
   SomeOperands operands_;
   OperatorCall call_;
   DType dtype_;

@@ -1,11 +1,16 @@
 #include "shardtensor/core/align.h"
+#include "shardtensor/core/autocast.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/core/tensor_state.h"
+#include "shardtensor/kernels/device_kernels.h"
 #include "shardtensor/kernels/elementwise.h"
 #include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/normalization/exponentials.h"
+#include "shardtensor/ops/normalization/whole_rows.h"
 #include "shardtensor/ops/reduce/reduction.h"
 #include "shardtensor/ops/reductions.h"
+#include "shardtensor/tensor/restride.h"
 
 namespace shardtensor {
 
@@ -13,36 +18,6 @@ using namespace internal;
 using enum Function;
 
 namespace {
-
-// Holds the exponentials of a tensor. The maximum is subtracted first, if it is finite, so that
-// they cannot overflow.
-struct Exponentials {
-  // With `keeps`, the exponentials are left in `values`.
-  Exponentials(const ShardTensor& x, const Reduction& reduction, bool keeps)
-      : dtype(real_result_type({&x, 1})), working(at_least_single(dtype)) {
-    part = reshard_if_needed(x, reduction.spec()).local();
-    shift = reduction.across(ReduceOp::kMax, reduction.own(ReduceOp::kMax, part), x.dtype())
-                .astype(working);
-    apply(kWhere, working, shift, {applied(kIsFinite, working, {shift}), shift, 0});
-    if (keeps) values = allocate(operation(), reduction.spec(), working).local();
-    const Tensor own = reduction.own(ReduceOp::kSum, working, part, [&](const Box& slab) {
-      Tensor terms = keeps ? values.slice(slab) : Tensor::empty(slab.shape, working, part.device());
-      apply(kSubtract, working, terms, {part.slice(slab), slice_broadcast(shift, slab)});
-      apply(kExp, working, terms, {terms});
-      return terms;
-    });
-    total = reduction.across(ReduceOp::kSum, own, x.dtype());
-  }
-
-  Tensor log_total() const { return applied(kLog, DType::kFloat64, {total}); }
-
-  DType dtype;
-  DType working;
-  Tensor part;
-  Tensor shift;
-  Tensor values;
-  Tensor total;
-};
 
 // This is the deferred form of `Exponentials`.
 struct DeferredExponentials {
@@ -69,14 +44,13 @@ struct DeferredExponentials {
 
 class LogSumExp final : public Primitive {
  public:
-  explicit LogSumExp(Reduction reduction) : reduction_(std::move(reduction)) {}
+  LogSumExp(Reduction reduction, DType dtype) : reduction_(std::move(reduction)), dtype_(dtype) {}
 
   uint64_t hash() const override { return hash_of("LogSumExp", reduction_); }
 
   Tensors evaluate(Inputs inputs) const override {
     const Exponentials powers(inputs[0], reduction_, /*keeps=*/false);
-    return {
-        reduction_.result(applied(kAdd, kWide, {powers.log_total(), powers.shift}), powers.dtype)};
+    return {reduction_.result(applied(kAdd, kWide, {powers.log_total(), powers.shift}), dtype_)};
   }
 
   Tensors defer(Inputs inputs, LazyEvaluator& evaluator) const override {
@@ -84,7 +58,7 @@ class LogSumExp final : public Primitive {
     const DeferredExponentials powers(inputs[0], reduction_, evaluator);
     const ExpressionId log_total = graph.apply(kLog, kWide, {powers.total});
     return {reduction_.defer_result(evaluator, graph.apply(kAdd, kWide, {log_total, powers.shift}),
-                                    real_result_type(inputs))};
+                                    dtype_)};
   }
 
   bool saves_input(int /*input*/, WantedInputs /*wanted*/) const override { return true; }
@@ -104,24 +78,27 @@ class LogSumExp final : public Primitive {
   }
 
   Reduction reduction_;
+  DType dtype_;
 };
 
-// This primitive computes a softmax or its logarithm. For 16-bit floats the result is float32,
-// since the difference in its gradient would magnify their rounding.
+// This primitive computes a softmax or its logarithm.
 class Softmax final : public Primitive {
  public:
-  Softmax(Reduction reduction, bool is_log) : reduction_(std::move(reduction)), is_log_(is_log) {}
+  Softmax(Reduction reduction, bool is_log, DType dtype)
+      : reduction_(std::move(reduction)), is_log_(is_log), dtype_(dtype) {}
 
   uint64_t hash() const override { return hash_of("Softmax", reduction_, is_log_); }
 
   Tensors evaluate(Inputs inputs) const override {
+    if (is_by_rows(inputs[0]))
+      return {softmax_of_whole_rows(reduction_, inputs[0], is_log_, dtype_)};
     const Exponentials powers(inputs[0], reduction_, /*keeps=*/!is_log_);
     const DType working = powers.working;
     if (!is_log_) {
       apply(kDivide, working, powers.values, {powers.values, powers.total.astype(working)});
-      return {wrap(reduction_.spec(), powers.values)};
+      return {wrap(reduction_.spec(), as_dtype(powers.values, dtype_))};
     }
-    return {from_part(reduction_.spec(), working, [&] {
+    return {from_part(reduction_.spec(), dtype_, [&] {
       Tensor values = applied(kSubtract, working, {powers.part, powers.shift});
       apply(kSubtract, working, values, {values, powers.log_total().astype(working)});
       return values;
@@ -134,15 +111,21 @@ class Softmax final : public Primitive {
     const ExpressionId total = is_log_ ? graph.apply(kLog, kWide, {powers.total}) : powers.total;
     const ExpressionId of_row =
         graph.broadcast(graph.cast(total, powers.working), reduction_.spec());
-    return {evaluator.result(is_log_
-                                 ? graph.apply(kSubtract, powers.working, {powers.shifted, of_row})
-                                 : graph.apply(kDivide, powers.working, {powers.values, of_row}))};
+    const ExpressionId y = is_log_
+                               ? graph.apply(kSubtract, powers.working, {powers.shifted, of_row})
+                               : graph.apply(kDivide, powers.working, {powers.values, of_row});
+    return {evaluator.result(graph.cast(y, dtype_))};
   }
 
   bool saves_outputs(WantedInputs /*wanted*/) const override { return true; }
 
   Tensors vjp(const BackwardContext& context) const override {
     const ShardTensor& y = context.outputs[0];
+    if (!context.is_differentiated && thread_context.evaluator == nullptr && is_by_rows(y)) {
+      return run_gradient_kernels(context, [&] {
+        return Tensors{softmax_gradient_of_whole_rows(reduction_, y, context.gradient(), is_log_)};
+      });
+    }
     return {fused_if_large(y, [&] {
       if (is_log_) return context.gradient() - exp(y) * total_of(context.gradient());
       const ShardTensor weighted = context.gradient() * y;
@@ -157,26 +140,44 @@ class Softmax final : public Primitive {
   }
 
  private:
+  bool is_by_rows(const ShardTensor& x) const {
+    // Shorter rows are faster when each pass goes over many of them.
+    constexpr int64_t kShortestRow = 16;
+    return kernels_for(x.device()).softmax_of_rows != nullptr &&
+           reduction_.count() >= kShortestRow && reduces_whole_rows(reduction_, x.dtype());
+  }
+
   ShardTensor total_of(const ShardTensor& x) const {
     return reduction_.repeated(reduction_.sum_of(x));
   }
 
   Reduction reduction_;
   bool is_log_;
+  DType dtype_;
 };
 
-ShardTensor run_softmax(const char* name, const ShardTensor& x, const Dims& dims, bool is_log) {
-  const OperatorCall call(name, x);
-  const Softmax primitive(Reduction(resolved_spec(x), dims, /*keepdims=*/true), is_log);
+DType softmax_dtype(const ShardTensor& x, bool is_autocast) {
   const DType dtype = real_result_type({&x, 1});
-  return converted_to(dispatch(primitive, x), dtype);
+  return is_autocast ? at_least_single(dtype) : dtype;
+}
+
+ShardTensor run_softmax(const char* name, const ShardTensor& x, const Dims& dims, bool is_log) {
+  const bool is_autocast = is_autocasting();
+  const OperatorCall call(name, x);
+  const Reduction reduction(resolved_spec(x), dims, /*keepdims=*/true);
+  const DType dtype = softmax_dtype(x, is_autocast);
+  // Derivatives read the result in float32, since their differences would magnify its rounding.
+  const DType kept = is_differentiated(x) ? at_least_single(dtype) : dtype;
+  return converted_to(dispatch(Softmax(reduction, is_log, kept), x), dtype);
 }
 
 }  // namespace
 
 ShardTensor logsumexp(const ShardTensor& x, const Dims& dims, const ReduceOptions& options) {
+  const bool is_autocast = is_autocasting();
   const OperatorCall call("logsumexp", x);
-  return dispatch(LogSumExp(Reduction(resolved_spec(x), dims, options.keepdims)), x);
+  const Reduction reduction(resolved_spec(x), dims, options.keepdims);
+  return dispatch(LogSumExp(reduction, softmax_dtype(x, is_autocast)), x);
 }
 
 ShardTensor softmax(const ShardTensor& x, const Dims& dims) {

@@ -25,15 +25,19 @@ Tensor parameter_row(const ShardTensor& parameter, double otherwise, const Shard
 
 }  // namespace
 
-bool has_fused_rows(const Population& population, const ShardTensor& x) {
-  const Reduction& reduction = population.reduction;
-  if (kernels_for(x.device()).normalize_rows == nullptr || population.working != DType::kFloat32 ||
-      !is_inexact(x.dtype()) || x.shape().numel() == 0)
+bool reduces_whole_rows(const Reduction& reduction, DType dtype) {
+  // Threads do better to share a row that is longer than this, since it would leave the cache.
+  constexpr int64_t kLongestRow = 1 << 18;
+  const ShardSpec& spec = reduction.spec();
+  const int ndim = spec.shape().size();
+  if ((dtype != DType::kFloat32 && !is_half(dtype)) || ndim == 0 || spec.shape().numel() == 0 ||
+      reduction.count() > kLongestRow ||
+      reduction.dims().front() + std::ssize(reduction.dims()) != ndim)
     return false;
-  // The moments of a single row are replicated, even on ranks that do not have the row.
-  const int first = x.shape().numel() == reduction.count() ? 0 : reduction.dims().front();
-  for (int dim = first; dim < x.ndim(); ++dim) {
-    if (x.spec().layout().pieces(dim) > 1) return false;
+  // The totals of a single row are replicated, even on ranks that do not have the row.
+  const int first = spec.shape().numel() == reduction.count() ? 0 : reduction.dims().front();
+  for (int dim = first; dim < ndim; ++dim) {
+    if (spec.layout().pieces(dim) > 1) return false;
   }
   return true;
 }
@@ -85,6 +89,29 @@ Tensors gradients_of_whole_rows(const Population& population, const BackwardCont
                                [&] { return reshaped(totals.select(1, input - 1), shape); });
   }
   return results;
+}
+
+ShardTensor softmax_of_whole_rows(const Reduction& reduction, const ShardTensor& x, bool is_log,
+                                  DType dtype) {
+  const int64_t width = reduction.count();
+  const Tensor values = as_row_matrix(reshard_if_needed(x, reduction.spec()).local(), width);
+  ShardTensor y = allocate(operation(), reduction.spec(), dtype);
+  if (values.numel() != 0)
+    kernels_for(x.device()).softmax_of_rows(as_row_matrix(y.local(), width), values, is_log);
+  return y;
+}
+
+ShardTensor softmax_gradient_of_whole_rows(const Reduction& reduction, const ShardTensor& y,
+                                           const ShardTensor& gradient, bool is_log) {
+  const int64_t width = reduction.count();
+  const Tensor of_y = as_row_matrix(reshard_if_needed(gradient, y.spec()).local(), width);
+  ShardTensor of_x = allocate(operation(), y.spec(), y.dtype());
+  if (of_y.numel() != 0) {
+    kernels_for(y.device())
+        .differentiate_row_softmax(as_row_matrix(of_x.local(), width),
+                                   as_row_matrix(y.local(), width), of_y, is_log);
+  }
+  return of_x;
 }
 
 }  // namespace shardtensor::internal

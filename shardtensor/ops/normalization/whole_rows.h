@@ -1,15 +1,15 @@
 #pragma once
 
-// These functions run a layer normalisation by one fused kernel each way. They run inside an
-// `OperatorCall`. A weight or a bias may be undefined.
+// These functions run a layer normalisation or a softmax by one fused kernel each way. They run
+// inside an `OperatorCall`. A weight or a bias may be undefined.
 
 #include "shardtensor/ops/normalization/population.h"
 
 namespace shardtensor::internal {
 
-/// Returns whether the device has those kernels for `x`, and each rank has whole rows of it. The
-/// `population` is of the last dimensions.
-bool has_fused_rows(const Population& population, const ShardTensor& x);
+/// Returns whether those kernels suit a reduction of values of `dtype`. It has to be of the last
+/// dimensions, and each rank has to have those whole. The answer is the same on all ranks.
+bool reduces_whole_rows(const Reduction& reduction, DType dtype);
 
 /// Returns the result, of `dtype`, and then the mean, the variance and the scale.
 Tensors normalize_whole_rows(const Population& population, const ShardTensor& x,
@@ -18,5 +18,13 @@ Tensors normalize_whole_rows(const Population& population, const ShardTensor& x,
 
 /// Returns the gradients of the input, the weight and the bias that `context` wants.
 Tensors gradients_of_whole_rows(const Population& population, const BackwardContext& context);
+
+/// Returns the softmax of `x` as `dtype`, or its logarithm.
+ShardTensor softmax_of_whole_rows(const Reduction& reduction, const ShardTensor& x, bool is_log,
+                                  DType dtype);
+
+/// Returns the gradient of the input of that function, given its result `y`.
+ShardTensor softmax_gradient_of_whole_rows(const Reduction& reduction, const ShardTensor& y,
+                                           const ShardTensor& gradient, bool is_log);
 
 }  // namespace shardtensor::internal

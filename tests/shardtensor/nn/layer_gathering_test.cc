@@ -168,8 +168,6 @@ TEST_CASE("16 layers on four ranks need at most 0.45 of one rank's memory", "[ra
       const Values peaks = peaks_of_training(mesh, batch);
       const double sharers = are_ranks_processes() ? 1 : 4;
       // One rank would need at least the parameters, and then their gradients too.
-      std::printf("%g %g\n", peaks[0] / sharers / kModelBytes,
-                  peaks[1] / sharers / 2 / kModelBytes);
       EXPECT(peaks[0] / sharers <= 0.45 * kModelBytes);
       EXPECT(peaks[1] / sharers <= 0.45 * 2 * kModelBytes);
     }

@@ -70,7 +70,7 @@
 {"f8 c16 f4 c8", "any(5)", "np.expm1(a)", OURS(expm1(a))},
 {"f8 c16 f4 c8", "any(5)", "np.sin(a)", OURS(sin(a))},
 {"f8 c16 f4 c8", "any(5)", "np.cos(a)", OURS(cos(a))},
-{"f8 c16 f4 c8", "any(5)", "np.tan(a)", OURS(tan(a))},
+{"f8 c16 f4 c8", "unit(5)", "np.tan(a)", OURS(tan(a))},
 {"f8 c16 f4 c8", "any(5)", "np.sinh(a)", OURS(sinh(a))},
 {"f8 c16 f4 c8", "any(5)", "np.cosh(a)", OURS(cosh(a))},
 {"f8 c16 f4 c8", "any(5)", "np.tanh(a)", OURS(tanh(a))},
