@@ -40,6 +40,8 @@ ShardTensor autocast_copy(const ShardTensor& x, DType dtype) {
   return copy_as(x, resolved_spec(x), dtype);
 }
 
+}  // namespace
+
 // This class keeps the 16-bit copies of the tensors in one storage, until that is written to.
 class CopiesOfStorage final : public DeferredReader {
  public:
@@ -82,8 +84,6 @@ class CopiesOfStorage final : public DeferredReader {
   // Ranks that are threads may share a plain tensor.
   std::atomic<bool> is_stale_ = false;
 };
-
-}  // namespace
 
 // This class converts operands, and remembers the results. One rank may find a copy that another
 // has to make again, so making one must neither communicate nor change a compiled function's graph.

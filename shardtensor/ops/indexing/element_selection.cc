@@ -154,8 +154,8 @@ RowSelection select_elements(const ShardTensor& x, int dim, const ShardTensor& i
           .dim = std::nullopt,
           .routes = routes_to_merged_rows(source, dim, rows_per_index, std::move(wanted), result),
           .may_repeat_rows = true,
-          .row_dims = row_dims,
-          .lineage = lineage};
+          .lineage = lineage,
+          .row_dims = row_dims};
 }
 
 ShardTensor times_selected(const RowSelection& selection) {

@@ -99,8 +99,8 @@ ShardTensor embedding(const Operand& indices, const Operand& table,
                             .dim = std::nullopt,
                             .routes = nullptr,
                             .may_repeat_rows = true,
-                            .row_dims = 1,
-                            .lineage = lineage_of(index)};
+                            .lineage = lineage_of(index),
+                            .row_dims = 1};
   {
     const LineageScope scope(&mesh.state(), selection.lineage);
     selection.routes = routes_to_merged_rows(

@@ -21,9 +21,9 @@ struct RowSelection {
   std::optional<int> dim;
   std::shared_ptr<const RowRoutes> routes;
   bool may_repeat_rows = false;
-  int row_dims = 0;
   /// This is the lineage of the indices or the mask.
   uint64_t lineage = 0;
+  int row_dims = 0;
 };
 
 /// Under `no_communication`, throws if rows along `dim` of `source` lie on several ranks.

@@ -3,6 +3,7 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/factories.h"
 #include "shardtensor/core/lazy_evaluator.h"
+#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/indexing.h"
 #include "shardtensor/ops/normalization/exponentials.h"
