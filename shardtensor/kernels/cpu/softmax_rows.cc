@@ -176,7 +176,8 @@ void softmax_of_rows(const Tensor& out, const Tensor& values, bool is_log) {
     const FloatRows y(out);
     for (int64_t first = begin; first < end; first += run) {
       const int64_t count = std::min(run, end - first);
-      HWY_DYNAMIC_DISPATCH(softmax_of_run)(y.place(first), x.read(first, count), count, width, is_log);
+      HWY_DYNAMIC_DISPATCH(softmax_of_run)(y.place(first), x.read(first, count), count, width,
+                                           is_log);
       y.write(first, count);
     }
   });
@@ -192,7 +193,8 @@ void differentiate_row_softmax(const Tensor& of_values, const Tensor& out, const
     const FloatRows of_x(of_values);
     for (int64_t first = begin; first < end; first += run) {
       const int64_t count = std::min(run, end - first);
-      HWY_DYNAMIC_DISPATCH(differentiate_softmax_run)(of_x.place(first), y.read(first, count), of_y.read(first, count), count, width, is_log);
+      HWY_DYNAMIC_DISPATCH(differentiate_softmax_run)(
+          of_x.place(first), y.read(first, count), of_y.read(first, count), count, width, is_log);
       of_x.write(first, count);
     }
   });
