@@ -39,6 +39,8 @@ struct ThreadContext {
   bool is_recording = true;
   /// Whether `no_communication` is in force.
   bool is_communication_forbidden = false;
+  /// Whether a `backward` without `sync_gradients` is running, in which a `Partial` result is free.
+  bool defers_sums = false;
   /// Whether the function of a `local_map` is running, whose tensors are one rank's parts.
   bool is_in_local_map = false;
   /// Whether new host memory stays out of the shared heap, so that a forked child can use it.

@@ -56,8 +56,8 @@ bool lies_within(const Layout& source, const Layout& target) {
   return true;
 }
 
-Solver::Solver(const BoundRule& rule, std::span<const Layout* const> layouts)
-    : rule_(rule), layouts_(layouts), topology_(layouts[0]->topology()) {
+Solver::Solver(const BoundRule& rule, std::span<const Layout* const> layouts, bool defers_sums)
+    : rule_(rule), layouts_(layouts), topology_(layouts[0]->topology()), defers_sums_(defers_sums) {
   for (int axis = 0; axis < topology_.axes(); ++axis) {
     choices_.push_back(
         std::ranges::min(candidates(axis), {}, [&](Choice choice) { return cost(axis, choice); }));
@@ -141,8 +141,8 @@ double Solver::cost(int axis, Choice choice) const {
       total += counts_once ? elements : 2 * elements;
     }
   }
-  if (choice.terms == nullptr &&
-      (choice.factor == BoundRule::kBroadcast || !rule_.factors[choice.factor].reduces))
+  if (choice.terms == nullptr && (defers_sums_ || choice.factor == BoundRule::kBroadcast ||
+                                  !rule_.factors[choice.factor].reduces))
     return total;
   double pending = 1;
   for (const int factor : rule_.output)

@@ -8,8 +8,9 @@ namespace shardtensor::internal {
 class Solver {
  public:
   /// Picks, for each mesh axis, the choice that moves the fewest elements. A `Partial` output
-  /// counts as moved. The `layouts` have one topology, and they and the `rule` outlive the solver.
-  Solver(const BoundRule& rule, std::span<const Layout* const> layouts);
+  /// counts as moved, unless `defers_sums` is set and it is the sum over a sharded factor. The
+  /// `layouts` have one topology, and they and the `rule` outlive the solver.
+  Solver(const BoundRule& rule, std::span<const Layout* const> layouts, bool defers_sums = false);
 
   Layout input(const char* operation, int index) const;
   Layout output(const char* operation) const;
@@ -35,6 +36,7 @@ class Solver {
   const BoundRule& rule_;
   std::span<const Layout* const> layouts_;
   const MeshTopology& topology_;
+  bool defers_sums_;
   std::vector<Choice> choices_;
   std::vector<std::vector<int64_t>> cuts_;  // The lengths of each factor's pieces.
 };

@@ -347,6 +347,8 @@ Tensors run_pass(const std::vector<Seed>& seeds, std::span<const GradEdge> targe
   const OperatorCall::Pause pause;
   const ScopedValue is_recording(context.is_recording, options.create_graph);
   const ScopedValue<const AutocastState*> no_autocast(context.autocast, nullptr);
+  const ScopedValue defers_sums(context.defers_sums,
+                                !options.sync_gradients && !options.create_graph);
   const ScopedValue<bool*> has_left_graph(context.has_left_graph, nullptr);
   const ScopedValue hooks(context.saved_tensor_hooks,
                           options.create_graph ? context.saved_tensor_hooks : nullptr);

@@ -15,6 +15,11 @@ namespace shardtensor::internal {
 /// if every rank already holds its new shard, and otherwise a copy.
 ShardTensor reshard_if_needed(const ShardTensor& x, const ShardSpec& spec);
 
+/// Returns the value of `x` under the cheapest spec that is not `Partial`, for reading only.
+inline ShardTensor reduced_if_partial(const ShardTensor& x) {
+  return reshard_if_needed(x, resolved_spec(x));
+}
+
 /// Returns `x` in new storage, under a spec whose shape it broadcasts to, and converted to `dtype`.
 ShardTensor copy_as(const ShardTensor& x, const ShardSpec& spec, DType dtype);
 

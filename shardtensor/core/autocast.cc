@@ -13,6 +13,7 @@
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/operator_call.h"
+#include "shardtensor/core/saved.h"
 #include "shardtensor/core/solved_layouts.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
@@ -37,7 +38,7 @@ constexpr std::array<AutocastOperator, 7> kAutocastOperators = {
      {"neighborhood_attention"}}};
 
 ShardTensor autocast_copy(const ShardTensor& x, DType dtype) {
-  return copy_as(x, resolved_spec(x), dtype);
+  return as_conversion_of(x, copy_as(x, resolved_spec(x), dtype));
 }
 
 }  // namespace
@@ -98,13 +99,22 @@ class AutocastCopies {
     const Storage& storage = state.storage();
     // A write through a pointer would go unnoticed.
     if (storage.is_exposed()) return autocast_copy(detached(x), dtype);
-    auto found = std::ranges::find_if(
+    const auto found = std::ranges::find_if(
         sources_, [&](const CopiesOfStorage& copies) { return copies.is_of(storage); });
-    if (found == sources_.end()) found = sources_.emplace(found, state.shared_storage());
-    return found->get(x, dtype);
+    if (found != sources_.end()) {
+      sources_.splice(sources_.begin(), sources_, found);
+    } else {
+      if (sources_.size() == kMostSources) sources_.pop_back();
+      sources_.emplace_front(state.shared_storage());
+    }
+    return sources_.front().get(x, dtype);
   }
 
  private:
+  // This is more than the weights of a model, and fewer than the batches of a large data set.
+  static constexpr size_t kMostSources = 2048;
+
+  // The storage that was used last comes first.
   std::list<CopiesOfStorage> sources_;
 };
 

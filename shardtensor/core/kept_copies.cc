@@ -4,6 +4,7 @@
 
 #include "shardtensor/collectives/executor/group_collectives.h"
 #include "shardtensor/core/operator_call.h"
+#include "shardtensor/core/view.h"
 
 namespace shardtensor::internal {
 namespace {
@@ -79,8 +80,13 @@ Tensor KeptCopies::reuse_or_move(const TensorState& source, const ShardSpec& spe
     if (copy != nullptr && copy->key == key) copy->shard = {};
   }
 
+  // A view may be a temporary, as the transposed weight of `linear` is, so its base keeps the copy.
+  const std::shared_ptr<const TensorState> base = source.view_of != nullptr
+                                                      ? source.view_of->base.shared_state()
+                                                      : source.unfollowed_base.lock();
+  std::shared_ptr<KeptCopy>& kept = (base != nullptr ? *base : source).kept_copy;
   // A tensor keeps only its latest copy, and frees the one before ahead of the move.
-  if (source.kept_copy != nullptr) source.kept_copy->shard = {};
+  if (kept != nullptr) kept->shard = {};
   const int64_t bytes = spec.local_box().shape.numel() * item_size(dtype);
   const bool keeps =
       bytes <= kMostKeptBytes && !source.local.storage().is_exposed() && is_on_default_stream();
@@ -88,9 +94,9 @@ Tensor KeptCopies::reuse_or_move(const TensorState& source, const ShardSpec& spe
   Tensor shard = move();
   entries_.push_front({key, {}});
   if (!keeps) return shard;
-  if (source.kept_copy == nullptr) source.kept_copy = std::make_shared<KeptCopy>();
-  *source.kept_copy = {key, shard, KeptCopy::Contents(source.local), KeptCopy::Contents(shard)};
-  entries_.front().copy = source.kept_copy;
+  if (kept == nullptr) kept = std::make_shared<KeptCopy>();
+  *kept = {key, shard, KeptCopy::Contents(source.local), KeptCopy::Contents(shard)};
+  entries_.front().copy = kept;
   return shard;
 }
 

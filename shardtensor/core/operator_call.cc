@@ -26,7 +26,8 @@ namespace {
   const ViewOf* view_of = operand.shared_state()->view_of.get();
   if (view_of->replications == view_of->base.state(name).replications) return;
   fail_argument(
-      "%s: %s is a view of a module's tensor from before that was replicated, and still has the "
+      "%s: %s is a view of a module's tensor from before that was replicated or sharded, and still "
+      "has the "
       "old values; take the view inside forward",
       name, to_string(operand));
 }

@@ -10,19 +10,24 @@ namespace shardtensor::internal {
 
 struct Saved::Dropped {
   ShardTensor fetched(const char* name) const {
-    const Tensor whole = origin.source->fetch(origin.index, name);
-    return with_lineage(wrap(spec, whole.restrided(dtype, shape, strides, offset)), lineage);
+    Tensor whole = origin.source->fetch(origin.index, name);
+    if (origin.convert) whole = origin.convert(whole);
+    return with_lineage(wrap(spec, part.view_of(whole)), lineage);
   }
 
   SavedOrigin origin;
   ShardSpec spec;
   uint64_t lineage;
-  // These say how this rank's part lies in the storage.
-  DType dtype;
-  Shape shape;
-  Shape strides;
-  int64_t offset;
+  PlaceInStorage part;
 };
+
+ShardTensor as_conversion_of(const ShardTensor& original, ShardTensor converted) {
+  SavedSourceFinder* finder = thread_context.saved_source_finder;
+  if (finder != nullptr && thread_context.evaluator == nullptr &&
+      converted.spec() == original.spec())
+    finder->note_conversion(original, converted);
+  return converted;
+}
 
 void Saved::keep(const ShardTensor& tensor) {
   keep_later(nullptr);
@@ -30,10 +35,9 @@ void Saved::keep(const ShardTensor& tensor) {
   SavedSourceFinder* finder = thread_context.saved_source_finder;
   if (SavedOrigin origin = finder != nullptr ? finder->origin_of(tensor) : SavedOrigin();
       origin.source != nullptr) {
-    const Tensor& part = tensor.shared_state()->local;
     dropped_ = std::make_shared<const Dropped>(
-        Dropped{std::move(origin), tensor.spec(), lineage_of(tensor), part.dtype(), part.shape(),
-                part.strides(), part.storage_offset()});
+        Dropped{std::move(origin), tensor.spec(), lineage_of(tensor),
+                PlaceInStorage(tensor.shared_state()->local)});
     return;
   }
   value_ = detached(tensor);

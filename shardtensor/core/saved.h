@@ -25,20 +25,47 @@ class SavedSource {
   virtual void release() noexcept = 0;
 };
 
+/// Says how a tensor lies in its storage, without keeping that alive.
+struct PlaceInStorage {
+  explicit PlaceInStorage(const Tensor& tensor)
+      : dtype(tensor.dtype()),
+        shape(tensor.shape()),
+        strides(tensor.strides()),
+        offset(tensor.storage_offset()) {}
+
+  /// Returns the view that lies in the same way in the storage of `other`.
+  Tensor view_of(const Tensor& other) const {
+    return other.restrided(dtype, shape, strides, offset);
+  }
+
+  DType dtype;
+  Shape shape;
+  Shape strides;
+  int64_t offset;
+};
+
 /// Says where the storage of a tensor can be fetched. The source is null if it cannot be.
 struct SavedOrigin {
   std::shared_ptr<SavedSource> source;
   int index = 0;
+  /// If the tensor lies in a converted copy of what the source fetches, this makes that copy again.
+  std::function<Tensor(const Tensor& fetched)> convert = nullptr;
 };
 
 class SavedSourceFinder {
  public:
   /// Returns the origin of a tensor that is being saved. All ranks get the same answer.
   virtual SavedOrigin origin_of(const ShardTensor& tensor) = 0;
+  /// Records that `converted` is a new tensor with the spec and the values of `original`.
+  virtual void note_conversion(const ShardTensor& original, const ShardTensor& converted) = 0;
 
  protected:
   ~SavedSourceFinder() = default;
 };
+
+/// Returns `converted`, which is `original` in another dtype. If a gradient can fetch `original`
+/// again, it will then convert that again too, instead of keeping `converted`.
+ShardTensor as_conversion_of(const ShardTensor& original, ShardTensor converted);
 
 /// Holds a tensor that a gradient will need, and notices if it is overwritten before then.
 class Saved final : private DeferredReader {

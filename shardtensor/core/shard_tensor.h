@@ -25,8 +25,8 @@ struct BackwardOptions {
   /// retains the graph too.
   bool create_graph = false;
   /// If this is false, each rank keeps its own terms of the leaves' gradients, and does not send
-  /// them. They are summed by the next `backward` that synchronises, or else by `grad()`. It has no
-  /// effect with `create_graph`.
+  /// them. They are summed by the next `backward` that synchronises and reaches that leaf, or else
+  /// by `grad()`. It has no effect with `create_graph`.
   bool sync_gradients = true;
 };
 

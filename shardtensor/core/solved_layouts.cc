@@ -51,7 +51,7 @@ const std::shared_ptr<const SolvedLayouts>& cached_layouts(
     absl::FunctionRef<std::vector<ShardSpec>()> solve) {
   thread_local LruCache<HashKey, std::shared_ptr<const SolvedLayouts>> cache(kMostCachedLayouts);
   const MeshState& mesh = inputs[0].shared_state()->mesh();
-  uint64_t key = rule_key + mesh.world.state().rank();
+  uint64_t key = rule_key + 2 * mesh.world.state().rank() + int{thread_context.defers_sums};
   for (const ShardTensor& input : inputs)
     key = combine_hashes(key, input.shared_state()->layout().hash());
   return cache.get(
@@ -64,7 +64,7 @@ std::vector<ShardSpec> solve_rule(const ShardingRule& rule, std::span<const Shar
   for (const ShardTensor& input : inputs) layouts.push_back(&input.spec().layout());
   const BoundRule bound(rule, layouts);
   if (bound.problem) fail_operands(*bound.problem);
-  const Solver solver(bound, layouts);
+  const Solver solver(bound, layouts, thread_context.defers_sums);
   std::vector<ShardSpec> specs;
   specs.reserve(inputs.size() + 1);
   for (int index = 0; index < std::ssize(inputs); ++index)

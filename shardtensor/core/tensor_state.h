@@ -85,7 +85,8 @@ struct TensorState {
   mutable std::shared_ptr<HandleEvents> ungrouped_events;
   /// This names the operator that gathered the tensor by indices or a mask, if one did.
   mutable const char* gathered_by = nullptr;
-  /// This counts how often a `DataParallel` has permanently given the tensor new storage.
+  /// This counts how often a `DataParallel` or `shard_module` has permanently given the tensor new
+  /// storage.
   mutable int replications = 0;
   /// This says whether an evaluator made the tensor, or made it as a view of one that it made.
   mutable bool is_deferred = false;

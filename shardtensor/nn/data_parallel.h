@@ -18,7 +18,7 @@ struct DataParallelOptions {
   std::vector<Placement> domain = {};
   /// This shards the parameters along the data axis, and with them their gradients and an
   /// optimiser's state. A layer's parameters are gathered while it is being called, and again for
-  /// its gradient.
+  /// its gradient. A call on ready batches gathers the whole model.
   bool shard_parameters = false;
   /// If this is set, only the `Tensor` inputs of this world rank count, and others may pass
   /// `Tensor()`. By default all ranks pass the same whole batch, and a call throws if their

@@ -2,6 +2,7 @@
 
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/spec_builder.h"
+#include "shardtensor/nn/parallel/parameter_layouts.h"
 #include "shardtensor/ops/elementwise.h"
 #include "shardtensor/ops/indexing.h"
 #include "shardtensor/ops/random.h"
@@ -26,7 +27,8 @@ Embedding::Embedding(const DeviceMesh& mesh, int64_t count, int64_t width,
     fail_argument("Embedding: the padding index %d is out of range; use one from %d to %d",
                   *padding_index_, -count, count - 1);
   }
-  const ShardTensor table = normal(replicated_spec(mesh, shape), {.dtype = options.dtype});
+  const ShardTensor table =
+      normal(spec_for_new_parameter(replicated_spec(mesh, shape)), {.dtype = options.dtype});
   if (padding_index_) {
     const int64_t row = *padding_index_ < 0 ? *padding_index_ + count : *padding_index_;
     assign(slice(table, 0, row, row + 1), 0);

@@ -51,7 +51,7 @@ void check_mask(const ShardTensor& mask, const Shape& shape) {
 // `no_communication` allows this. Ranks outside the mesh get it too, since they have to throw too.
 template <ReduceOp kOp>
 double extreme_on_all_ranks(const ShardTensor& x) {
-  const ShardTensor values = reshard_if_needed(x, resolved_spec(x));
+  const ShardTensor values = reduced_if_partial(x);
   const MeshState& mesh = values.mesh().state();
   double extreme = 0;
   if (mesh.coordinate) {
@@ -152,10 +152,10 @@ ShardTensor distance_loss(const char* name, bool is_squared, const ShardTensor& 
 // Returns the loss that `of_pair` gives for each element. That gets the prediction and the target
 // in one floating-point dtype of at least 32 bits, with 0 in both where the mask is 0.
 ShardTensor loss_by_element(
-    const char* name, const ShardTensor& prediction, const Operand& target,
-    const LossOptions& options,
+    const char* name, const ShardTensor& given, const Operand& target, const LossOptions& options,
     absl::FunctionRef<ShardTensor(const ShardTensor&, const ShardTensor&)> of_pair) {
-  return fused_if_large(prediction, [&] {
+  return fused_if_large(given, [&] {
+    const ShardTensor prediction = autocast_to_single(name, given);
     const ShardTensor mask = on_mesh_of(name, prediction, options.mask);
     const ShardTensor wanted = on_mesh_of(name, prediction, target);
     const OperatorCall call(name, prediction);
@@ -279,9 +279,8 @@ ShardTensor composed_cross_entropy(const ShardTensor& logits, const Operand& tar
         label_weights = label_weights * squeeze(embedding(maximum(counted, 0), table), -1);
       }
       // A class whose weight is 0 may have a logit of minus infinity.
-      const ShardTensor losses =
-          label_loss(logits, unsqueeze(where(label_weights != 0, counted, -1), 1));
-      return reduced(squeeze(losses, 1) * label_weights, label_weights);
+      const ShardTensor losses = squeeze(label_loss(logits, unsqueeze(counted, 1)), 1);
+      return reduced(weighed_loss(losses, label_weights), label_weights);
     }
     probabilities = unsqueeze(labels, 1) ==
                     along_classes(arange(replicated_spec(logits.mesh(), {classes})), logits);

@@ -30,8 +30,8 @@ class Optimizer {
   Optimizer& operator=(Optimizer&&) = default;
   virtual ~Optimizer();
 
-  /// Updates each parameter that has a gradient, in one pass over its memory. It does not
-  /// communicate.
+  /// Updates each parameter that has a gradient, in one pass over its memory. It communicates
+  /// only if a `backward` without `sync_gradients` has left terms to sum, and is then collective.
   void step() { step_with(1); }
   /// Makes the gradients undefined.
   void zero_grad() const;

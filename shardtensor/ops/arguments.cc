@@ -8,6 +8,7 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/autocast.h"
 #include "shardtensor/core/factories.h"
+#include "shardtensor/core/saved.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/core/tensor_state.h"
 #include "shardtensor/ops/elementwise.h"
@@ -168,7 +169,7 @@ bool broadcasts_to(const Shape& shape, const Shape& target) {
 }
 
 ShardTensor converted_to(const ShardTensor& x, DType dtype) {
-  return x.dtype() == dtype ? x : astype(x, dtype);
+  return x.dtype() == dtype ? x : as_conversion_of(x, astype(x, dtype));
 }
 
 ShardTensor conjugated(const ShardTensor& x) { return is_complex(x.dtype()) ? conj(x) : x; }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "shardtensor/autograd/recompute_context.h"
+#include "shardtensor/base/strided/cast.h"
 #include "shardtensor/collectives/metadata.h"
 #include "shardtensor/core/spec_builder.h"
 #include "shardtensor/nn/registration.h"
@@ -190,18 +191,40 @@ nn::Value LayerGatherer::call_model(nn::Module& model, const nn::Arguments& argu
   return outputs;
 }
 
+void LayerGatherer::note_conversion(const ShardTensor& original, const ShardTensor& converted) {
+  const TensorState& from = *original.shared_state();
+  const TensorState& to = *converted.shared_state();
+  const auto found = copies_.find(&from.storage());
+  if (found == copies_.end() || has_partial(from.spec)) return;
+  const int64_t count = static_cast<int64_t>(to.storage().bytes()) / item_size(to.local.dtype());
+  const auto convert = [source = PlaceInStorage(from.local), target = PlaceInStorage(to.local),
+                        count](const Tensor& fetched) {
+    Tensor whole = Tensor::empty({count}, target.dtype, fetched.device());
+    cast(target.view_of(whole).region(), source.view_of(fetched).region());
+    return whole;
+  };
+  found->second.conversions.push_back({to.shared_storage(), to.storage().version(), convert});
+}
+
 SavedOrigin LayerGatherer::origin_of(const ShardTensor& tensor) {
   const TensorState& state = *tensor.shared_state();
-  const auto found = copies_.find(&state.storage());
-  if (found == copies_.end()) return {};
-  const auto& [index, version, source] = found->second;
-  const ShardTensor& shard = parameters_[index].shard;
-  // Only some ranks hold the elements of a `Partial` view, or save a part on a mesh of their own.
-  if (version != state.storage().version() || has_partial(state.spec) ||
-      tensor.mesh() != shard.mesh())
-    return {};
-  source->add(index, shard);
-  return {source, index};
+  const Storage& storage = state.storage();
+  const auto is_here = [&](const Conversion& conversion) {
+    return conversion.storage.lock().get() == &storage && conversion.version == storage.version();
+  };
+  for (const auto& [gathered, copy] : copies_) {
+    const auto conversion = std::ranges::find_if(copy.conversions, is_here);
+    const bool is_converted = conversion != copy.conversions.end();
+    if (gathered != &storage && !is_converted) continue;
+    const ShardTensor& shard = parameters_[copy.index].shard;
+    // Only some ranks hold the elements of a `Partial` view, or save a part on a mesh of their own.
+    if (copy.version != gathered->version() || has_partial(state.spec) ||
+        tensor.mesh() != shard.mesh())
+      return {};
+    copy.source->add(copy.index, shard);
+    return {copy.source, copy.index, is_converted ? conversion->convert : nullptr};
+  }
+  return {};
 }
 
 }  // namespace shardtensor::internal

@@ -2,6 +2,7 @@
 
 #include <absl/functional/function_ref.h>
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <unordered_map>
@@ -35,6 +36,7 @@ class LayerGatherer final : public SavedSourceFinder,
   nn::Value call_layer(nn::Module& module, absl::FunctionRef<nn::Value()> call);
 
   SavedOrigin origin_of(const ShardTensor& tensor) override;
+  void note_conversion(const ShardTensor& original, const ShardTensor& converted) override;
 
  private:
   struct ModelParameter {
@@ -48,11 +50,18 @@ class LayerGatherer final : public SavedSourceFinder,
     /// All its copies are this one leaf, so that its gradient is scattered once.
     GradEdge leaf = {};
   };
+  /// Describes a storage that holds a gathered copy, or a view of one, in another dtype.
+  struct Conversion {
+    std::weak_ptr<const Storage> storage;
+    uint64_t version;
+    std::function<Tensor(const Tensor& fetched)> convert;
+  };
   /// Describes a gathered copy that is in use.
   struct CopyInUse {
     int index;
     uint64_t version;
     std::shared_ptr<LayerSource> source;
+    std::vector<Conversion> conversions = {};
   };
 
   Layer own_layer(nn::Module& module) const;

@@ -10,6 +10,7 @@
 #include "shardtensor/base/util/fail.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/redistribution.h"
+#include "shardtensor/nn/embedding.h"
 #include "shardtensor/nn/layers.h"
 #include "shardtensor/nn/multihead_attention.h"
 #include "shardtensor/nn/parallel/parameter_layouts.h"
@@ -110,7 +111,7 @@ std::optional<int> dim_to_cut(const ShardRule& rule, const ParameterPlace& place
   const bool cuts_outputs = rule.kind == ShardRule::Kind::kColumns;
   if (ndim < 2) return cuts_outputs && ndim == 1 ? std::optional(0) : std::nullopt;
   const bool is_transposed = rule.options.is_transposed.value_or(
-      is_layer_of<TransposedLinear, ConvTranspose>(place.layer.module));
+      is_layer_of<TransposedLinear, ConvTranspose, Embedding>(place.layer.module));
   return cuts_outputs == is_transposed ? 1 : 0;
 }
 

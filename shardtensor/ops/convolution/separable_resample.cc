@@ -229,7 +229,7 @@ ShardTensor resample_separably(std::vector<SeparableResample> maps, const ShardT
   if (is_complex(dtype) || (dtype == DType::kUInt64 && merging == Merging::kLargest))
     throw_invalid_argument("it is not defined for %s", to_string(dtype));
   if (maps.empty()) return astype(x, dtype);
-  ShardTensor y = converted_to(reshard_if_needed(x, resolved_spec(x)),
+  ShardTensor y = converted_to(reduced_if_partial(x),
                                is_inexact(dtype) ? at_least_single(dtype) : DType::kInt64);
   // Dimensions that shrink without communication go first. Otherwise the last dimension, which is
   // the slowest to map, goes where the tensor is smallest. But the first maximum in row-major order
@@ -241,9 +241,9 @@ ShardTensor resample_separably(std::vector<SeparableResample> maps, const ShardT
   std::ranges::sort(maps, {}, sort_key);
   for (const SeparableResample& map : maps) {
     y = map.is_mean ? mean(y, map.dim, {.keepdims = true})
-                    : mapped(reshard_if_needed(y, resolved_spec(y)), map, merging);
+                    : mapped(reduced_if_partial(y), map, merging);
   }
-  y = reshard_if_needed(y, resolved_spec(y));
+  y = reduced_if_partial(y);
   return converted_to(y, dtype);
 }
 

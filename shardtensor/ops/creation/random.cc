@@ -186,7 +186,7 @@ ShardTensor dropout(const ShardTensor& x, double p, const DropoutOptions& option
   if (!is_inexact(x.dtype()))
     throw_invalid_argument("it is not defined for %s", to_string(x.dtype()));
   if (!options.training) return clone(x);
-  const ShardTensor values = reshard_if_needed(x, resolved_spec(x));
+  const ShardTensor values = reduced_if_partial(x);
   const Draw draw(x.mesh(), options.generator);
   return fused_if_large(values, [&] {
     const ShardTensor is_kept = generate(values.spec(), DType::kBool, hash_of("dropout", draw, p),

@@ -88,8 +88,7 @@ ShardTensor leaky_relu(const Operand& x, double negative_slope, const ShardTenso
       is_inexact(input.dtype()) ? input.dtype() : promote_types(input.dtype(), DType::kFloat16);
   const auto compose = [&] {
     // If the slope were rounded to a 16-bit float, it would bias every element.
-    const ShardTensor values =
-        converted_to(reshard_if_needed(input, resolved_spec(input)), at_least_single(dtype));
+    const ShardTensor values = converted_to(reduced_if_partial(input), at_least_single(dtype));
     // A slope of 0 must not make NaN of minus infinity.
     return converted_to(
         negative_slope == 0 ? relu(values) : where(values > 0, values, values * negative_slope),

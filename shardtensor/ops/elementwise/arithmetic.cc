@@ -53,8 +53,7 @@ ShardTensor pow_derivative(const GradArgs& p) {
 }
 
 ShardTensor whole_power_of(const ShardTensor& x, int power) {
-  ShardTensor factor =
-      converted_to(reshard_if_needed(x, resolved_spec(x)), at_least_single(x.dtype()));
+  ShardTensor factor = converted_to(reduced_if_partial(x), at_least_single(x.dtype()));
   if (power < 0) factor = 1 / factor;
   ShardTensor product;
   for (int bits = std::abs(power); bits != 0; bits /= 2) {
@@ -146,8 +145,8 @@ ShardTensor positive(const Operand& x, const ShardTensor& out) {
 ShardTensor square(const Operand& x, const ShardTensor& out) {
   const ShardTensor& input = only_tensor("square", x);
   const OperatorCall call("square", input);
-  const ShardTensor factor = converted_to(reshard_if_needed(input, resolved_spec(input)),
-                                          std::max(input.dtype(), DType::kInt8));
+  const ShardTensor factor =
+      converted_to(reduced_if_partial(input), std::max(input.dtype(), DType::kInt8));
   return multiply(factor, factor, out);
 }
 

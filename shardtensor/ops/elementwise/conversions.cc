@@ -122,14 +122,14 @@ ShardTensor abs(const ShardTensor& x, const ShardTensor& out) {
                                .saves = {kSaveA},
                                .derivative = [](const GradArgs& p) { return p.g * sign(p.a); }}(
         x, out);
-  const ShardTensor value = reshard_if_needed(x, resolved_spec(x));
+  const ShardTensor value = reduced_if_partial(x);
   return hypot(component(value, false), component(value, true), out);
 }
 
 ShardTensor angle(const ShardTensor& x, const ShardTensor& out) {
   const OperatorCall call("angle", x);
   if (!is_complex(x.dtype())) return atan2(0, x, out);
-  const ShardTensor value = reshard_if_needed(x, resolved_spec(x));
+  const ShardTensor value = reduced_if_partial(x);
   return atan2(component(value, true), component(value, false), out);
 }
 

@@ -90,7 +90,7 @@ ShardTensor isinf(const Operand& x, const ShardTensor& out) {
   const OperatorCall call("isinf", input);
   const auto compose = [&] {
     const no_grad guard;
-    return infinities_in(reshard_if_needed(input, resolved_spec(input)));
+    return infinities_in(reduced_if_partial(input));
   };
   return stored(fused_if_large(input, compose), out);
 }
@@ -99,9 +99,7 @@ ShardTensor nan_to_num(const Operand& x, const NanToNumOptions& options, const S
   const ShardTensor& input = only_tensor("nan_to_num", x);
   const OperatorCall call("nan_to_num", input);
   if (!is_inexact(input.dtype())) return stored(clone(input), out);
-  const auto compose = [&] {
-    return with_finite_values(reshard_if_needed(input, resolved_spec(input)), options);
-  };
+  const auto compose = [&] { return with_finite_values(reduced_if_partial(input), options); };
   return stored(fused_if_large(input, compose), out);
 }
 

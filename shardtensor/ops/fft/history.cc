@@ -21,13 +21,15 @@ HistoryUpdate history_after(const ShardTensor& x, const std::vector<int>& dims, 
     entry.dims &= ~own;
   }
 
+  // Low modes may be replicated, so they always have to remember where their field was.
+  const bool gives_low_modes = keeps_low_modes && !is_inverse;
   HistoryUpdate update;
-  if (undone == own) {
+  if (undone == own && !gives_low_modes) {
     for (; !entries.empty() && entries.back().dims == 0; entries.pop_back())
       update.origin = entries.back().input;
   } else {
     std::erase_if(entries, [](const TransformHistory::Entry& entry) { return entry.dims == 0; });
-    entries.push_back({resolved_spec(x), is_inverse, own, keeps_low_modes && !is_inverse});
+    entries.push_back({resolved_spec(x), is_inverse, own, gives_low_modes});
   }
   if (!entries.empty())
     update.history = std::make_shared<const TransformHistory>(TransformHistory{std::move(entries)});

@@ -59,7 +59,7 @@ ShardTensor transformed_by_transposes(ShardTensor x, const TransformPlan& plan,
   const DType last_dtype = plan.result_dtype(x.dtype());
   const DType inner_dtype = plan.steps[0].trig ? last_dtype : spectrum_dtype(x.dtype());
   const bool has_kernel = x.device().is_cpu() || !plan.steps[0].trig;
-  x = reshard_if_needed(x, resolved_spec(x));
+  x = reduced_if_partial(x);
   std::vector<TransformStep> pending = plan.steps;
   double scale = plan.scale;
   for (bool is_scratch = false; !pending.empty(); is_scratch = true) {

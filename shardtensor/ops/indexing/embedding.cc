@@ -77,6 +77,7 @@ std::vector<ShardSpec> embedding_specs(const ShardTensor& indices, const ShardTe
 ShardTensor embedding(const Operand& indices, const Operand& table,
                       const EmbeddingOptions& options) {
   const DeviceMesh& mesh = mesh_among("embedding", std::array{&indices, &table});
+  // An index that is a number must not take the table's dtype, as `on_one_mesh` would make it.
   const std::array operands = {on_mesh("embedding", indices, mesh),
                                on_mesh("embedding", table, mesh)};
   const OperatorCall call("embedding", operands);

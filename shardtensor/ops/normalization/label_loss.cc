@@ -39,16 +39,16 @@ class LabelLoss final : public Primitive {
     const ShardTensor& x = context.inputs[0];
     const ShardTensor& labels = context.inputs[1];
     const ShardTensor& gradient = context.gradient();
-    if (context.is_differentiated) return {slopes(x, labels) * gradient, {}};
+    if (context.is_differentiated) return {loss_derivatives(x, labels) * gradient, {}};
     const ShardTensor& shift = context.outputs[1];
     const auto per_row = [&](const ShardTensor& values) {
       return aligned(converted_to(values, shift.dtype()));
     };
     const ShardTensor factor = per_row(gradient / context.outputs[2]);
     const ShardTensor at_label = per_row(gradient * expm1(-context.outputs[3]));
-    const ShardTensor counts = aligned(labels >= 0);
+    const ShardTensor is_counted = aligned(labels >= 0);
     const ShardTensor of_x = fused_if_large(x, [&] {
-      const ShardTensor others = where(counts, exp(x - aligned(shift)) * factor, 0);
+      const ShardTensor others = where(is_counted, exp(x - aligned(shift)) * factor, 0);
       return converted_to(where(is_label(labels), at_label, others), x.dtype());
     });
     return {of_x, {}};
@@ -56,7 +56,7 @@ class LabelLoss final : public Primitive {
 
   Tensors jvp(const ForwardContext& context) const override {
     const ShardTensor& labels = context.inputs[1];
-    return {reduction_.sum_of(slopes(context.inputs[0], labels) *
+    return {reduction_.sum_of(loss_derivatives(context.inputs[0], labels) *
                               where(labels >= 0, context.tangent(), 0))};
   }
 
@@ -75,11 +75,11 @@ class LabelLoss final : public Primitive {
   }
 
   // Returns the derivatives of each loss by its logits, in a form that can be differentiated.
-  ShardTensor slopes(const ShardTensor& x, const ShardTensor& labels) const {
-    const ShardTensor counts = labels >= 0;
+  ShardTensor loss_derivatives(const ShardTensor& x, const ShardTensor& labels) const {
+    const ShardTensor is_counted = labels >= 0;
     const ShardTensor weights =
-        softmax(where(counts, converted_to(x, at_least_single(x.dtype())), 0), 1);
-    return where(counts, where(is_label(labels), weights - 1, weights), 0);
+        softmax(where(is_counted, converted_to(x, at_least_single(x.dtype())), 0), 1);
+    return where(is_counted, where(is_label(labels), weights - 1, weights), 0);
   }
 
   Reduction reduction_;
@@ -88,7 +88,7 @@ class LabelLoss final : public Primitive {
 }  // namespace
 
 ShardTensor label_loss(const ShardTensor& logits, const ShardTensor& labels) {
-  const ShardTensor x = reshard_if_needed(logits, resolved_spec(logits));
+  const ShardTensor x = reduced_if_partial(logits);
   return dispatch(LabelLoss(Reduction(x.spec(), 1, /*keepdims=*/true)), std::array{x, labels});
 }
 

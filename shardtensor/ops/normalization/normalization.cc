@@ -249,7 +249,7 @@ class NormalizationCall {
         call_(name, operands_.given),
         dtype_(real_result_type(operands_.given)),
         eps_(options.eps),
-        x_(reshard_if_needed(x, resolved_spec(x))) {
+        x_(reduced_if_partial(x)) {
     if (!(options.eps >= 0))
       throw_invalid_argument("eps is %g, and has to be 0 or more", options.eps);
   }

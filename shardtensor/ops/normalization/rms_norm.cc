@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "shardtensor/core/align.h"
+#include "shardtensor/core/autocast.h"
 #include "shardtensor/core/lazy_evaluator.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
@@ -14,12 +15,14 @@ namespace shardtensor {
 using namespace internal;
 
 ShardTensor rms_norm(const Operand& x, const Shape& shape, const RmsNormOptions& options) {
+  const bool is_autocast = is_autocasting();
   const SomeOperands operands("rms_norm", {x}, {options.weight});
   const OperatorCall call("rms_norm", operands.given);
   const ShardTensor& input = operands[0];
   const ShardTensor& weight = operands[1];
-  const DType dtype = real_result_type(operands.given);
-  const DType working = at_least_single(dtype);
+  const DType given = real_result_type(operands.given);
+  const DType working = at_least_single(given);
+  const DType dtype = is_autocast ? working : given;
   const double eps = options.eps.value_or(working == kWide ? DBL_EPSILON : FLT_EPSILON);
   if (!(eps >= 0)) throw_invalid_argument("eps is %g, and has to be 0 or more", eps);
   const int first = input.ndim() - shape.size();

@@ -74,7 +74,7 @@ ShardSpec spec_of_bins(const ShardSpec& values, int64_t count) {
 UniqueResult unique(const ShardTensor& x, const UniqueOptions& options) {
   const OperatorCall call("unique", x);
   require_ordered(x.dtype());
-  const ShardTensor elements = reshard_if_needed(x, resolved_spec(x));
+  const ShardTensor elements = reduced_if_partial(x);
   const ShardTensor sorted = sort(x.ndim() == 1 ? elements : flatten(elements));
   const ShardTensor places = arange(sorted.spec());
   const ShardTensor before = roll(sorted.detach(), 1, 0);

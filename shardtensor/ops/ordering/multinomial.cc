@@ -16,10 +16,6 @@ using namespace internal;
 
 namespace {
 
-ShardTensor reduced_if_partial(const ShardTensor& x) {
-  return reshard_if_needed(x, resolved_spec(x));
-}
-
 // Throws on all members unless the probabilities are valid, and `needed` of each line are positive.
 void check_probabilities(const ShardTensor& probabilities, int64_t needed) {
   const ShardTensor are_valid = all(isfinite(probabilities) & (probabilities >= 0));

@@ -71,22 +71,11 @@ Tensor ends_of_pieces(const ShardTensor& sorted) {
   return reshard_if_needed(ends, builder.unshard(last, Replicate()).spec()).local();
 }
 
-// Searches lines that are cut into pieces, on a member of the mesh.
-Tensor search_among_peers(const ShardTensor& sorted, const Needles& needles) {
+// Sends the needles that `by_peer` lists to those peers, and puts their answers in `found`.
+void ask_peers(const Peers& peers, const ShardTensor& sorted, const Needles& needles,
+               RowLists by_peer, const Tensor& found) {
   const int last = sorted.ndim() - 1;
-  const Layout& layout = sorted.spec().layout();
   const Device device = sorted.device();
-  const Peers peers(sorted.mesh(), cutting_axes(layout, last), layout.fingerprint());
-  const std::vector<int64_t> lengths = layout.piece_lengths(last);
-  std::vector<int64_t> holders;
-  for (int64_t piece = 0; piece < peers.size(); ++piece) {
-    if (lengths[piece] != 0) holders.push_back(piece);
-  }
-  const Tensor ends = as_words(lines_along(ends_of_pieces(sorted), last));
-  std::vector<int64_t> destinations =
-      search_lines(ends, needles.order, needles).to_vector<int64_t>();
-  for (int64_t& destination : destinations) destination = holders[destination];
-  RowLists by_peer = rows_by_peer(destinations, peers.size());
   const Starts& sent = by_peer.starts;
   const Starts received = peers.incoming_for(sent);
   const RowMap packing(std::move(by_peer.rows));
@@ -97,7 +86,7 @@ Tensor search_among_peers(const ShardTensor& sorted, const Needles& needles) {
   };
   const DType word = needles.words.dtype();
   std::vector<Peers::RowBuffers> asked = {{list(count, word), list(received.back(), word)}};
-  packing.take(asked[0].outgoing, reshaped(needles.words, {count}), 0);
+  packing.take(asked[0].outgoing, reshaped(needles.words, {needles.words.numel()}), 0);
   const bool is_batched = last > 0;
   if (is_batched) {
     std::vector<int64_t> lines = packing.rows();
@@ -114,8 +103,40 @@ Tensor search_among_peers(const ShardTensor& sorted, const Needles& needles) {
                    sorted.local_box().offset[last]),
       list(count, DType::kInt64)};
   peers.exchange({&answers, 1}, received, sent);
-  Tensor found = list(count, DType::kInt64);
   packing.put(found, answers.incoming, 0);
+}
+
+// Searches lines that are cut into pieces, on a member of the mesh.
+Tensor search_among_peers(const ShardTensor& sorted, const Needles& needles) {
+  const int last = sorted.ndim() - 1;
+  const Layout& layout = sorted.spec().layout();
+  const Peers peers(sorted.mesh(), cutting_axes(layout, last), layout.fingerprint());
+  const std::vector<int64_t> lengths = layout.piece_lengths(last);
+  std::vector<int64_t> holders;
+  for (int64_t piece = 0; piece < peers.size(); ++piece) {
+    if (lengths[piece] != 0) holders.push_back(piece);
+  }
+  const Tensor ends = as_words(lines_along(ends_of_pieces(sorted), last));
+  std::vector<int64_t> destinations =
+      search_lines(ends, needles.order, needles).to_vector<int64_t>();
+  for (int64_t& destination : destinations) destination = holders[destination];
+
+  // If one rank would get far more than its share of the needles, they travel in several rounds.
+  constexpr int64_t kLeastShare = 1 << 16;
+  ProcessGroup& members = *sorted.mesh().state().cpu_members();
+  const int64_t count = std::ssize(destinations);
+  const int64_t load = peers.incoming_for(rows_by_peer(destinations, peers.size()).starts).back();
+  const int64_t share = std::max(largest_among(members, count), kLeastShare);
+  const int64_t rounds = largest_among(members, load) > 2 * share ? peers.size() : 1;
+  Tensor found = Tensor::empty({count}, DType::kInt64, sorted.device());
+  for (int64_t round = 0; round < rounds; ++round) {
+    const int64_t first = count * round / rounds;
+    const int64_t end = count * (round + 1) / rounds;
+    RowLists by_peer =
+        rows_by_peer({destinations.begin() + first, destinations.begin() + end}, peers.size());
+    for (int64_t& row : by_peer.rows) row += first;
+    ask_peers(peers, sorted, needles, std::move(by_peer), found);
+  }
   return found;
 }
 
@@ -154,8 +175,15 @@ class SearchSorted final : public Primitive {
 
 ShardTensor searchsorted(const Operand& sorted, const Operand& values,
                          const SearchsortedOptions& options) {
-  const std::vector<ShardTensor> operands = on_one_mesh("searchsorted", Operands{sorted, values});
-  const OperatorCall call("searchsorted", operands);
+  constexpr const char* kName = "searchsorted";
+  const DeviceMesh& mesh = mesh_among(kName, std::array{&sorted, &values});
+  const DType weak = result_type(std::array{&sorted, &values});
+  // A number keeps its own dtype, except that int64 and uint64 would be promoted to float64.
+  const std::vector<ShardTensor> operands =
+      weak == DType::kUInt64
+          ? on_one_mesh(kName, Operands{sorted, values})
+          : std::vector{on_mesh(kName, sorted, mesh), on_mesh(kName, values, mesh)};
+  const OperatorCall call(kName, operands);
   const Shape& lines = operands[0].shape();
   const Shape& asked = operands[1].shape();
   const int last = lines.size() - 1;
@@ -167,7 +195,6 @@ ShardTensor searchsorted(const Operand& sorted, const Operand& values,
         to_string(without_dim(lines, last)));
   }
   // A number is rounded as it is in a comparison, but an integer of any size is searched exactly.
-  const DType weak = result_type(std::array{&sorted, &values});
   const DType dtype = is_inexact(weak) ? weak : result_type(operands);
   require_ordered(dtype);
   return dispatch(SearchSorted(options.right),

@@ -17,7 +17,7 @@ namespace {
 
 // Each piece starts from the totals of those before it, or with `is_reversed` after it.
 ShardTensor running_sums(const ShardTensor& x, int dim, bool is_reversed) {
-  const ShardTensor terms = reshard_if_needed(x, resolved_spec(x));
+  const ShardTensor terms = reduced_if_partial(x);
   const Layout& layout = terms.spec().layout();
   const Tensor& part = terms.local();
   const int64_t pieces = layout.pieces(dim);

@@ -39,7 +39,7 @@ class Repetition {
   ShardTensor merged_into(const Shape& shape) const {
     check_shape(operation(), shape);
     const ShardTensor view =
-        apply_view(reshard_if_needed(x_, resolved_spec(x_)), View(x_.shape()).rearrange(sources_));
+        apply_view(reduced_if_partial(x_), View(x_.shape()).rearrange(sources_));
     SpecBuilder builder(view.spec());
     builder.shape = extents_;
     return reshape(expand_to(view, builder.spec()), shape);
@@ -103,6 +103,8 @@ ShardTensor repeated_by_list(const ShardTensor& x, const ShardTensor& counts, in
     throw_invalid_argument("the count %s has to be 0 or more, and fit int64",
                            index_text(overall.least, counts.dtype()));
   if (overall.total == INT64_MAX) throw_invalid_argument("the sum of the counts overflows int64");
+  check_shape(operation(), with_extent(x.shape(), dim, overall.total),
+              std::max<int64_t>(sizeof(int64_t), item_size(x.dtype())));
   const ShardSpec result = SpecBuilder(source).resize(dim, overall.total, lengths).spec();
 
   std::vector<int64_t> rows;

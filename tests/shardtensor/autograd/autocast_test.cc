@@ -53,9 +53,18 @@ TEST_CASE("autocast nests, and gives norms, softmax and losses float32", "[ranks
     const ShardTensor x = wavy_singles(mesh, {4, 4}, 1, Shard(0));
     const ShardTensor low = astype(x, kLow);
     const auto singles = [&](const ShardTensor& y) {
-      return std::vector{
-          softmax(y, 1), log_softmax(y, 0),  logsumexp(y, 1),    layer_norm(y, {4}),
-          batch_norm(y), nn::mse_loss(y, 1), nn::mae_loss(y, 1), nn::cross_entropy(y, abs(x))};
+      return std::vector{softmax(y, 1),
+                         log_softmax(y, 0),
+                         logsumexp(y, 1),
+                         layer_norm(y, {4}),
+                         batch_norm(y),
+                         nn::mse_loss(y, 1),
+                         nn::mae_loss(y, 1),
+                         nn::cross_entropy(y, abs(x)),
+                         rms_norm(y, {4}),
+                         nn::huber_loss(y, 1),
+                         nn::binary_cross_entropy(clip(y, 0, 1), 1),
+                         nn::binary_cross_entropy_with_logits(y, 1)};
     };
     const std::vector<ShardTensor> expected = singles(astype(low, DType::kFloat32));
     {
@@ -107,7 +116,7 @@ TEST_CASE("derivatives under autocast have their leaves' dtype and precision", "
     EXPECT_EQ(values_in(tangent), {512, 2, 2});
 
     // The products in the gradient of a float32 result stay float32.
-    Operator times_x = {.name = "times_x", .rule = ShardingRule({"ij"}, "ij")};
+    Operator times_x = {.name = "times_x", .rule = ShardingRule({"ij"}, "ij"), .compute = {}};
     times_x.compute = [](const std::vector<Tensor>& in, const Tensor& out) {
       out.copy_from(in[0]);
     };

@@ -40,6 +40,12 @@ TEST_CASE("a tensor that was reduced or gathered is not moved for its next use",
     EXPECT(received_in(world, [&] { matmul(rows, wide); }) > 0);
     EXPECT_EQ(received_in(world, [&] { product = matmul(rows, wide); }), 0);
     EXPECT_EQ(values_in(product), Values(512 * 1026, 128));
+
+    // `linear` uses its weight through a temporary view.
+    const ShardTensor tall = full(ShardSpec(mesh, {2048, 256}, {Shard(0)}), 1.0);
+    EXPECT(received_in(world, [&] { linear(tall, rows); }) > 0);
+    EXPECT_EQ(received_in(world, [&] { product = linear(tall, rows); }), 0);
+    EXPECT_EQ(values_in(product), Values(2048 * 512, 256));
   });
 }
 

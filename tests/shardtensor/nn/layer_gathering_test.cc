@@ -174,6 +174,46 @@ TEST_CASE("16 layers on four ranks need at most 0.45 of one rank's memory", "[ra
   });
 }
 
+TEST_CASE("the 16-bit copies of gathered layers are made again for backward", "[ranks][devices]") {
+  on_ranks({2}, [](World& world) {
+    constexpr int64_t kWidth = 192;
+    const auto gradient_with = [&](bool shards) {
+      const DeviceMesh mesh(world, {-1}, on_backend());
+      manual_seed(world, 3);
+      nn::Sequential net;
+      for (int layer = 0; layer < 16; ++layer) net.append(nn::Linear(mesh, kWidth, kWidth));
+      nn::DataParallel model(net, mesh, {.shard_parameters = shards});
+      const auto bytes_in_use = [&] {
+        world.agree([] {});
+        return world.agree([] { return memory_stats().bytes_in_use; });
+      };
+      const int64_t before = bytes_in_use();
+      const ShardTensor loss = [&] {
+        const autocast guard(DType::kBFloat16);
+        return nn::mse_loss(model(full(model.input_spec({2, kWidth}), 1.0F)), 1);
+      }();
+      // One rank's copies of all the layers would take four times as much as this.
+      if (shards) EXPECT(bytes_in_use() - before < 4 * kWidth * kWidth * 2);
+      loss.backward({.sync_gradients = false});
+      return values_in(model.parameters()[0].tensor.grad());
+    };
+    EXPECT_EQ(gradient_with(true), gradient_with(false));
+  });
+}
+
+TEST_CASE("a micro-batch with fewer rows than columns sends nothing either", "[ranks]") {
+  on_ranks({2}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    nn::Sequential net{nn::Linear(mesh, 64, 64, kDouble), nn::Linear(mesh, 64, 1, kDouble)};
+    nn::DataParallel model(net, mesh);
+    const ShardTensor loss = sum(model(wavy({6, 64}, 1)));
+    loss.backward({.retain_graph = true});
+    const Values expected = values_in(2 * model.parameters()[0].tensor.grad());
+    EXPECT_EQ(received_in(world, [&] { loss.backward({.sync_gradients = false}); }), 0);
+    EXPECT_NEAR(values_in(model.parameters()[0].tensor.grad()), expected);
+  });
+}
+
 TEST_CASE("micro-batches add up without sending, and a gradient is summed when it is needed",
           "[ranks][devices]") {
   on_ranks({3}, [](World& world) {

@@ -146,6 +146,24 @@ TEST_CASE("attention and an MLP send one sum each way, and a fused projection no
   });
 }
 
+TEST_CASE("an Embedding is built sharded, and its columns are its outputs", "[ranks]") {
+  on_ranks({4}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const int64_t before = world.agree([] {
+      reset_peak_memory();
+      return memory_stats().bytes_in_use;
+    });
+    const nn::sharded_construction guard;
+    nn::Embedding table(mesh, 4096, 256);
+    world.agree([] {});
+    // Ranks that are threads share their counters.
+    const int64_t sharers = are_ranks_processes() ? 1 : 4;
+    EXPECT((memory_stats().peak_bytes_in_use - before) / sharers < 4096 * 256 * 4 * 3 / 4);
+    nn::shard_module(table, {nn::column_parallel("weight")});
+    EXPECT_EQ(table.weight().placements(), {Shard(1)});
+  });
+}
+
 TEST_CASE("rules that do not fit are refused, and change nothing", "[ranks]") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {2, 1}, {.names = {"a", "b"}, .backend = backend()});

@@ -180,6 +180,7 @@ TEST_CASE("bad counts, shapes and probabilities are errors on every rank", "[ran
     const auto counts = [&](const Values& values) { return along(mesh, values, DType::kInt64); };
     EXPECT_ERROR(repeat(x, counts({1, 1, -2})), "repeat", "-2", "0 or more");
     EXPECT_ERROR(repeat(x, counts({0x1p62, 0x1p62, 0x1p62})), "repeat", "overflows");
+    EXPECT_ERROR(repeat(x, counts({1, 1, 0x1p61})), "repeat", "overflows");
     EXPECT_ERROR(repeat(x, counts({1, 1})), "repeat", "[3]");
     EXPECT_ERROR(repeat(x, x), "repeat", "integers");
     EXPECT_ERROR(repeat(x, 1.5), "repeat", "1.5");

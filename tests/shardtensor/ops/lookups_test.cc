@@ -8,14 +8,14 @@
 namespace shardtensor::test {
 namespace {
 
-ShardTensor indices_under(const Values& values, const ShardSpec& spec) {
+ShardTensor ids_under(const Values& values, const ShardSpec& spec) {
   return sharded(values, spec, DType::kInt64);
 }
 
 TEST_CASE("embedding by replicated indices sends nothing", "[ranks][devices]") {
   on_ranks({1, 3}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
-    const ShardTensor ids = indices_under({3, 0, 3, 1}, ShardSpec(mesh, {2, 2}, {Replicate()}));
+    const ShardTensor ids = ids_under({3, 0, 3, 1}, ShardSpec(mesh, {2, 2}, {Replicate()}));
     for (const auto& [held, given] :
          {std::pair(Shard(0), Partial()), {Shard(1), Shard(2)}, {Replicate(), Replicate()}}) {
       const ShardTensor table =
@@ -75,7 +75,7 @@ TEST_CASE("taking and scattering along a dimension that is whole send nothing",
     const ShardSpec by_columns(mesh, {3, 4}, {Shard(1)}, {{}, {3, 0, 1}});
     const ShardSpec whole(mesh, {3, 4}, {Replicate()});
     const ShardTensor x = normal(by_columns).set_requires_grad();
-    const ShardTensor list = indices_under({2, 0, 2}, ShardSpec(mesh, {3}, {Replicate()}));
+    const ShardTensor list = ids_under({2, 0, 2}, ShardSpec(mesh, {3}, {Replicate()}));
     const no_communication guard;
     for (const ShardTensor& index : {randint(by_columns, 0, 3), randint(whole, 0, 3)}) {
       EXPECT_EQ(take_along_axis(x, index, 0).spec(), by_columns);

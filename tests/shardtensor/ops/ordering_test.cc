@@ -156,6 +156,15 @@ TEST_CASE("ordering sends only what its result needs", "[ranks][devices]") {
   });
 }
 
+TEST_CASE("searchsorted copes with values that nearly all fall in one rank's piece", "[ranks]") {
+  on_ranks({3}, [](World& world) {
+    const DeviceMesh mesh(world, {3}, on_backend());
+    const ShardTensor sorted = arange(ShardSpec(mesh, {200000}, {Shard(0)}));
+    const ShardTensor values = arange(sorted.spec()) % 70000;
+    EXPECT(all(searchsorted(sorted, values) == values).item<bool>());
+  });
+}
+
 TEST_CASE("ordering has the same results and gradients under compile", "[ranks]") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {2}, on_backend());

@@ -408,6 +408,17 @@ TEST_CASE("transforms of low modes send only those", "[ranks]") {
   });
 }
 
+TEST_CASE("a field that was made from low modes keeps its layout through them", "[ranks]") {
+  on_ranks({2}, [](World& world) {
+    const DeviceMesh mesh(world, {2}, on_backend());
+    const FftnOptions low = {.n = {16, 16}, .modes = {2, 2}};
+    const ShardSpec spec(mesh, {16, 16}, {Shard(0)});
+    const ShardTensor modes = complex_signal_under(ShardSpec(mesh, {4, 2}, {Replicate()}));
+    const ShardTensor field = irfftn(modes, low, empty(spec));
+    EXPECT_EQ(irfftn(rfftn(field, low), low).spec(), spec);
+  });
+}
+
 TEST_CASE("low modes of more lines than fit in the cache match the whole spectrum", "[devices]") {
   on_ranks({1}, [](World& world) {
     const DeviceMesh mesh(world, {1}, on_backend());

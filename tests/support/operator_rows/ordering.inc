@@ -24,3 +24,5 @@
 {"f8 f4", "abs(index(5, 9)), any(9)", "np.bincount(a, b, 7)", OURS(bincount(a, {.weights = b, .minlength = 7}))},
 {"i4", "few(0)", "np.bincount(a)", OURS(bincount(a))},
 {"b1 f4 c8", "few(3, 2, 4)", "np.stack(np.nonzero(a))", OURS(stack(nonzero(a)))},
+{"u1 i1", "np.sort(any(6))", "np.searchsorted(a.astype(int), 300)", OURS(searchsorted(a, 300))},
+{"f8 f4 i4", "these(0, 0, 3, 0, 0)", "np.full(4, 2)", OURS(multinomial(a, 4, {.replacement = true}))},
