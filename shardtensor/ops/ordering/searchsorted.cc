@@ -85,7 +85,8 @@ void ask_peers(const Peers& peers, const ShardTensor& sorted, const Needles& nee
     return Tensor::empty({size}, dtype, device);
   };
   const DType word = needles.words.dtype();
-  std::vector<Peers::RowBuffers> asked = {{list(count, word), list(received.back(), word)}};
+  std::vector<Peers::RowBuffers> asked;
+  asked.push_back({list(count, word), list(received.back(), word)});
   packing.take(asked[0].outgoing, reshaped(needles.words, {needles.words.numel()}), 0);
   const bool is_batched = last > 0;
   if (is_batched) {
