@@ -210,7 +210,7 @@ SavedOrigin LayerGatherer::origin_of(const ShardTensor& tensor) {
   const TensorState& state = *tensor.shared_state();
   const Storage& storage = state.storage();
   const auto is_here = [&](const Conversion& conversion) {
-    return conversion.storage.lock().get() == &storage && conversion.version == storage.version();
+    return conversion.version == storage.version() && conversion.storage.lock().get() == &storage;
   };
   for (const auto& [gathered, copy] : copies_) {
     const auto conversion = std::ranges::find_if(copy.conversions, is_here);
