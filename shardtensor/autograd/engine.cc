@@ -16,16 +16,35 @@
 #include "shardtensor/core/view.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/elementwise.h"
+#include "shardtensor/ops/reduce/reduction.h"
 #include "shardtensor/ops/reduce/wide_reductions.h"
 #include "shardtensor/ops/shapes.h"
+#include "shardtensor/tensor/restride.h"
 
 namespace shardtensor::internal {
 
 namespace {
 
+// Returns the sum of all of `gradient` as a pending sum of `shape`, which has one element. `sum`
+// would send such a total at once.
+ShardTensor pending_total(const ShardTensor& gradient, const Shape& shape) {
+  std::vector<Placement> placements = gradient.placements();
+  std::ranges::replace_if(placements, &Placement::is_shard, Partial());
+  const ShardSpec spec(gradient.mesh(), shape, placements);
+  const Reduction reduction(gradient.spec(), {}, /*keepdims=*/true);
+  const ShardTensor total = from_part(spec, at_least_single(gradient.dtype()), [&] {
+    return reshaped(reduction.own(ReduceOp::kSum, gradient.local()), shape);
+  });
+  return with_lineage(total, hash_of("pending_total", lineage_of(gradient)));
+}
+
 // Sums a gradient down to `shape`, which is the adjoint of broadcasting from that shape.
 ShardTensor summed_to(const ShardTensor& gradient, const Shape& shape) {
   if (gradient.shape() == shape) return gradient;
+  const auto is_summable = [](Placement one) { return !one.is_partial() || one == Partial(); };
+  if (thread_context.defers_sums && shape.numel() == 1 &&
+      std::ranges::all_of(gradient.placements(), is_summable))
+    return pending_total(gradient, shape);
   const int added = gradient.ndim() - shape.size();
   std::vector<int> dims;
   for (int dim = 0; dim < gradient.ndim(); ++dim) {
@@ -347,8 +366,9 @@ Tensors run_pass(const std::vector<Seed>& seeds, std::span<const GradEdge> targe
   const OperatorCall::Pause pause;
   const ScopedValue is_recording(context.is_recording, options.create_graph);
   const ScopedValue<const AutocastState*> no_autocast(context.autocast, nullptr);
-  const ScopedValue defers_sums(context.defers_sums,
-                                !options.sync_gradients && !options.create_graph);
+  const ScopedValue defers_sums(context.defers_sums, !options.sync_gradients &&
+                                                         !options.create_graph &&
+                                                         context.tangent_level == nullptr);
   const ScopedValue<bool*> has_left_graph(context.has_left_graph, nullptr);
   const ScopedValue hooks(context.saved_tensor_hooks,
                           options.create_graph ? context.saved_tensor_hooks : nullptr);

@@ -211,6 +211,7 @@ TEST_CASE("a micro-batch with fewer rows than columns sends nothing either", "[r
     const Values expected = values_in(2 * model.parameters()[0].tensor.grad());
     EXPECT_EQ(received_in(world, [&] { loss.backward({.sync_gradients = false}); }), 0);
     EXPECT_NEAR(values_in(model.parameters()[0].tensor.grad()), expected);
+    EXPECT_EQ(values_in(model.parameters()[3].tensor.grad()), {12});
   });
 }
 

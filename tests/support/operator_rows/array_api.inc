@@ -67,4 +67,4 @@
 {"f8", "any(3, 1), any(3, 2)", "np.cross(a, b, axis=0)", OURS(cross(a, b, 0))},
 {"f8 f4", "any(5, 4), abs(index(3, 5))", "(np.log(np.exp(a).sum(1)) - a[np.arange(5), b]).mean()", OURS(nn::cross_entropy(a, b))},
 {"f8 f4", "any(5, 4), abs(index(3, 5)), above(0, 4)", "(c[b] * (np.log(np.exp(a).sum(1)) - a[np.arange(5), b]))[b != 1].sum()", OURS(nn::cross_entropy(a, b, {.reduce = nn::LossReduction::kSum, .weight = c, .ignore_index = 1}))},
-{"f8 f4", "any(5, 3), any(5, 3)", "np.where(np.allclose(a, a) and not np.allclose(a, b), a, b)", OURS(clone(allclose(a, a) && !allclose(a, b) ? a : b))},
+{"f8 f4", "any(5, 3), any(5, 3)", "a * np.allclose(a, a) + b * np.allclose(a, b)", OURS(a * int{allclose(a, a)} + b * int{allclose(a, b)})},
