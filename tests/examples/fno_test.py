@@ -23,7 +23,7 @@ class FnoTest(ProgramTest):
             np.testing.assert_allclose(self.fields(*words, *more, ranks=ranks), alone, 0, 1e-9)
 
     def test_it_learns_the_allen_cahn_equation(self):
-        fields = self.fields("--size=24", "--modes=6", "--steps=100", "--plot=out.png", ranks=2)
+        fields = self.fields("--size=24", "--modes=6", "--steps=200", "--plot=out.png", ranks=2)
         u, end, predicted = fields.swapaxes(0, 1)
         k = 2 * np.pi * np.fft.fftfreq(24, 1 / 24)
         decay = np.exp(-0.001 * 0.25 * (k[:, None] ** 2 + k**2))

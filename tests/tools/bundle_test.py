@@ -4,7 +4,7 @@ import tarfile
 
 from tests.support.programs import ProgramTest
 
-BUNDLE = os.path.abspath("tools/package/bundle.tar.gz")
+BUNDLE = os.path.abspath("tools/package/bundle.tar.xz")
 
 
 class BundleTest(ProgramTest):

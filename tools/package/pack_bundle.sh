@@ -17,4 +17,5 @@ install -m 644 "$openblas" "$top/lib/libopenblas.so.0"
 ldd "$@" "$openblas" |
   awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so/ { print $1, $3 }' |
   sort -u | while read -r name path; do install -m 644 "$path" "$top/lib/$name"; done
-tar -C "$scratch" --sort=name --owner=0 --group=0 -czf "$archive" shardtensor-bundle
+# With gzip the archive would exceed 50 MiB.
+tar -C "$scratch" --sort=name --owner=0 --group=0 -I "xz -1" -cf "$archive" shardtensor-bundle

@@ -5,6 +5,7 @@
 #include "shardtensor/base/strided/half_rows.h"
 #include "shardtensor/kernels/cpu/arithmetic_rows.h"
 #include "shardtensor/kernels/cpu/dense_loops.h"
+#include "shardtensor/kernels/cpu/half_tables.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
 #include "shardtensor/kernels/cpu/tiling.h"
@@ -182,6 +183,8 @@ void apply_densely(Function function, DType dtype, int64_t count, std::byte* out
                    std::span<const DenseOperand> operands) {
   const int64_t item = item_size(dtype);
   if (is_half(dtype)) {
+    if (is_worth_a_table(function, count) && operands[0].period == count)
+      return look_up_halves(function, dtype, count, out, operands[0].data);
     const DenseLoop on_floats = dense_loop(function, DType::kFloat32);
     return for_each_dense_run(count, item, out, operands,
                               [&](int64_t run, std::byte* results, const void* const* starts) {

@@ -111,8 +111,9 @@ void search_items_as(ReduceOp op, int64_t* positions, const Tensor& terms, int64
   }
 }
 
-SHARDTENSOR_ALSO_IN_AVX2 void search_for_extremes(ReduceOp op, int64_t* positions,
-                                                  const Tensor& terms, int64_t begin, int64_t end) {
+SHARDTENSOR_ALSO_IN_AVX512 void search_for_extremes(ReduceOp op, int64_t* positions,
+                                                    const Tensor& terms, int64_t begin,
+                                                    int64_t end) {
   if (terms.dtype() == DType::kFloat32) search_items_as<float>(op, positions, terms, begin, end);
   if (terms.dtype() == DType::kFloat64) search_items_as<double>(op, positions, terms, begin, end);
   if (terms.dtype() == DType::kInt32) search_items_as<int32_t>(op, positions, terms, begin, end);

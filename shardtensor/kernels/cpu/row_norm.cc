@@ -18,7 +18,7 @@ namespace {
 // order.
 template <typename Terms>
 std::array<double, 2> sum_pairs(int64_t count, const Terms& terms) {
-  constexpr int kLanes = 8;
+  constexpr int kLanes = 16;
   std::array<double, kLanes> firsts = {};
   std::array<double, kLanes> seconds = {};
   const int64_t bulk = count - count % kLanes;
@@ -26,17 +26,20 @@ std::array<double, 2> sum_pairs(int64_t count, const Terms& terms) {
 #pragma omp simd
     for (int lane = 0; lane < kLanes; ++lane) terms(start + lane, firsts[lane], seconds[lane]);
   }
-  const auto total = [](const std::array<double, kLanes>& x) {
-    return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+  const auto total = [](std::array<double, kLanes> x) {
+    for (int half = kLanes / 2; half > 0; half /= 2) {
+      for (int lane = 0; lane < half; ++lane) x[lane] += x[lane + half];
+    }
+    return x[0];
   };
   std::array sums = {total(firsts), total(seconds)};
   for (int64_t i = bulk; i < count; ++i) terms(i, sums[0], sums[1]);
   return sums;
 }
 
-SHARDTENSOR_ALSO_IN_AVX2 void normalize_run(const RowNorm& norm, const double* bias, double eps,
-                                            double* variance, int64_t first, int64_t count,
-                                            const float* x, float* y) {
+SHARDTENSOR_ALSO_IN_AVX512 void normalize_run(const RowNorm& norm, const double* bias, double eps,
+                                              double* variance, int64_t first, int64_t count,
+                                              const float* x, float* y) {
   const int64_t width = norm.values.shape()[1];
   const auto terms = static_cast<double>(width);
   const double* weight = norm.weight.elements<double>();
@@ -62,9 +65,9 @@ SHARDTENSOR_ALSO_IN_AVX2 void normalize_run(const RowNorm& norm, const double* b
 
 // With z the standardized values and v the weighted gradient, the gradient of a row is
 // scale (v - mean(v) - z mean(v z)).
-SHARDTENSOR_ALSO_IN_AVX2 void differentiate_run(const RowNorm& norm, int64_t first, int64_t count,
-                                                const float* x, const float* gradient, float* of_x,
-                                                double* of_weight) {
+SHARDTENSOR_ALSO_IN_AVX512 void differentiate_run(const RowNorm& norm, int64_t first, int64_t count,
+                                                  const float* x, const float* gradient,
+                                                  float* of_x, double* of_weight) {
   const int64_t width = norm.values.shape()[1];
   const auto terms = static_cast<double>(width);
   const double* weight = norm.weight.elements<double>();

@@ -13,10 +13,10 @@ bool has_vector_code(Function function, DType operands) {
   using enum Function;
   constexpr std::array kOfBools = {kInvert, kAnd, kOr, kXor, kEqual, kNotEqual};
   constexpr std::array kOfFloats = {
-      kNegative, kAbs,     kSign,     kFloor,          kCeil,     kTrunc,  kRound,
-      kSqrt,     kPowHalf, kIsFinite, kOneMinusSquare, kIsNan,    kEqual,  kNotEqual,
-      kLess,     kAdd,     kSubtract, kLessEqual,      kMultiply, kDivide, kMinimum,
-      kMaximum,  kGate,    kWeigh,    kWhere,          kClip};
+      kNegative, kAbs,     kSign,     kFloor,          kCeil,     kTrunc,       kRound,
+      kSqrt,     kPowHalf, kIsFinite, kOneMinusSquare, kIsNan,    kEqual,       kNotEqual,
+      kLess,     kAdd,     kSubtract, kLessEqual,      kMultiply, kDivide,      kMinimum,
+      kMaximum,  kGate,    kWeigh,    kWhere,          kClip,     kPowMinusHalf};
   constexpr std::array kOfComplex = {kNegative, kConj, kAdd, kSubtract, kMultiply, kWhere};
   if (is_complex(operands)) return std::ranges::count(kOfComplex, function) != 0;
   return (operands == DType::kBool ? std::ranges::count(kOfBools, function)
@@ -192,10 +192,14 @@ class Translator {
         return add(kRound, a, -1, VectorOp::kToNearest);
       case Function::kSqrt:
         return add(kSqrt, a);
-      case Function::kPowHalf: {
+      case Function::kPowHalf:
+      case Function::kPowMinusHalf: {
         const int size = magnitude(a);
         const int root = magnitude(add(kSqrt, a));
-        return choose(compare(VectorOp::kEqual, size, constant(VectorOp::kInfinity)), size, root);
+        const int power =
+            choose(compare(VectorOp::kEqual, size, constant(VectorOp::kInfinity)), size, root);
+        if (instruction.function == Function::kPowHalf) return power;
+        return add(kDivide, constant(VectorOp::kOne), power);
       }
       case Function::kOneMinusSquare: {
         const int below = add(kSubtract, constant(VectorOp::kOne), a);

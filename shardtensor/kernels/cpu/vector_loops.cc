@@ -58,8 +58,9 @@ HWY_INLINE V compute(D d, V a, V b) {
   if constexpr (kFunction == kAbs) result = hn::Abs(a);
   if constexpr (kFunction == kTrunc) result = hn::Trunc(a);
   if constexpr (kFunction == kSqrt) result = hn::Sqrt(a);
-  if constexpr (kFunction == kPowHalf)
+  if constexpr (kFunction == kPowHalf || kFunction == kPowMinusHalf)
     result = hn::Abs(hn::IfThenElse(hn::Eq(a, minus_infinity), a, hn::Sqrt(a)));
+  if constexpr (kFunction == kPowMinusHalf) result = hn::Div(one, result);
   if constexpr (kFunction == kOneMinusSquare) result = hn::Mul(hn::Sub(one, a), hn::Add(one, a));
   if constexpr (kFunction == kExp) result = hn::Exp(d, a);
   if constexpr (kFunction == kLog) result = hn::Log(d, a);
@@ -315,13 +316,13 @@ DenseLoop loop_for(Function function) {
   DenseLoop loop = nullptr;
   dispatch_function<Kind::kFloat>(function, [&]<Function kFunction>(FunctionConstant<kFunction>) {
     constexpr std::array kByHighway = {
-        kNegative,  kAbs,       kTrunc,  kSqrt,      kPowHalf,  kOneMinusSquare,
-        kExp,       kExpm1,     kLog,    kLog1p,     kSin,      kCos,
-        kTan,       kAsin,      kAcos,   kAtan,      kTanh,     kSigmoid,
-        kSilu,      kSiluSlope, kGelu,   kGeluSlope, kSoftplus, kAdd,
-        kSubtract,  kMultiply,  kDivide, kMinimum,   kMaximum,  kGate,
-        kAddMask,   kWeigh,     kPow,    kErf,       kGeluTanh, kGeluTanhGradient,
-        kLogAddExp, kCopySign};
+        kNegative,  kAbs,       kTrunc,       kSqrt,      kPowHalf,  kOneMinusSquare,
+        kExp,       kExpm1,     kLog,         kLog1p,     kSin,      kCos,
+        kTan,       kAsin,      kAcos,        kAtan,      kTanh,     kSigmoid,
+        kSilu,      kSiluSlope, kGelu,        kGeluSlope, kSoftplus, kAdd,
+        kSubtract,  kMultiply,  kDivide,      kMinimum,   kMaximum,  kGate,
+        kAddMask,   kWeigh,     kPow,         kErf,       kGeluTanh, kGeluTanhGradient,
+        kLogAddExp, kCopySign,  kPowMinusHalf};
     // Without a fused multiply-add, the approximations would miss their bounds.
     constexpr bool kIsAccurate = HWY_NATIVE_FMA != 0 || !is_approximated(kFunction);
     if constexpr (kIsAccurate && std::ranges::count(kByHighway, kFunction) != 0)

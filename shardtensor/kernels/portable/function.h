@@ -25,6 +25,7 @@ enum class Function : uint8_t {
   kSqrt,
   /// This is the square root, but -0 gives 0 and minus infinity gives infinity, as with `kPow`.
   kPowHalf,
+  kPowMinusHalf,  ///< This is 1 over `kPowHalf`.
   kOneMinusSquare,
   kExp,
   kExpm1,
@@ -144,6 +145,7 @@ constexpr bool is_defined_for(Function function, Kind kind) {
     case kTrunc:
     case kRound:
     case kPowHalf:
+    case kPowMinusHalf:
     case kErf:
     case kGelu:
     case kGeluSlope:

@@ -109,6 +109,7 @@ SHARDTENSOR_FN T of_real(T a, T b, T c) {
   if constexpr (kFunction == kRound) result = std::rint(a);
   if constexpr (kFunction == kSqrt) result = std::sqrt(a);
   if constexpr (kFunction == kPowHalf) result = std::abs(std::isinf(a) ? a : std::sqrt(a));
+  if constexpr (kFunction == kPowMinusHalf) result = 1 / std::abs(std::isinf(a) ? a : std::sqrt(a));
   if constexpr (kFunction == kOneMinusSquare) result = (1 - a) * (1 + a);
   if constexpr (kFunction == kExp) result = std::exp(a);
   if constexpr (kFunction == kExpm1) result = std::expm1(a);

@@ -63,15 +63,19 @@ ShardTensor whole_power_of(const ShardTensor& x, int power) {
   return converted_to(product, x.dtype());
 }
 
-ShardTensor half_power_of(const ShardTensor& x, const ShardTensor& out = {}) {
+ShardTensor half_power_of(const ShardTensor& x, const ShardTensor& out) {
   const auto derivative = [](const GradArgs& p) { return p.div_conj(2 * p.y); };
   return ElementwiseOperator{
       .name = "pow", .function = Function::kPowHalf, .saves = {kSaveY}, .derivative = derivative}(
       x, out);
 }
 
-ShardTensor inverse_root_of(const ShardTensor& x) {
-  return converted_to(1 / half_power_of(converted_to(x, at_least_single(x.dtype()))), x.dtype());
+ShardTensor inverse_root_of(const ShardTensor& x, const ShardTensor& out) {
+  const auto derivative = [](const GradArgs& p) { return p.g * (-0.5 * p.y / abs(p.a)); };
+  return ElementwiseOperator{.name = "pow",
+                             .function = Function::kPowMinusHalf,
+                             .saves = {kSaveA | kSaveY},
+                             .derivative = derivative}(x, out);
 }
 
 std::optional<DType> dtype_of_tensor(const Operand& operand) {
@@ -207,8 +211,7 @@ ShardTensor pow(const Operand& base, const Operand& exponent, const ShardTensor&
       if (power == 2) return multiply(base, base, out);
       if (power == 0.5 && is_complex(x->dtype())) return sqrt(*x, out);
       if (power == 0.5) return half_power_of(*x, out);
-      if (power == -0.5 && !is_complex(x->dtype()))
-        return stored(fused_if_large(*x, [&] { return inverse_root_of(*x); }), out);
+      if (power == -0.5 && !is_complex(x->dtype())) return inverse_root_of(*x, out);
       if (power == -1) return divide(1, base, out);
       // Higher powers would lose too many digits in products.
       if (power == std::trunc(power) && power >= -4 && power <= 8 && power != 0 &&

@@ -26,14 +26,19 @@ Times time_token(const DeviceMesh& mesh, int rounds, DType dtype) {
   });
 }
 
-Times time_gpt2_gradients(const DeviceMesh& mesh, int rounds) {
+ShardTensor gpt2_loss(examples::Gpt2& model, const ShardTensor& ids) {
+  std::vector<examples::KeyCache> cache;
+  const ShardTensor features = model.features(unsqueeze(slice(ids, 0, 0, -1), 0), cache);
+  return nn::cross_entropy(squeeze(model.logits(features), 0), slice(ids, 0, 1));
+}
+
+Times time_gpt2_gradients(const DeviceMesh& mesh, int rounds, bool repeats_forward) {
   examples::Gpt2 model = distilgpt2(mesh, DType::kFloat32);
   const ShardTensor ids = scrambled_indices(mesh, {257}, 50257);
+  const ShardTensor loss = repeats_forward ? ShardTensor() : gpt2_loss(model, ids);
   return measure(mesh, rounds, [&] {
-    std::vector<examples::KeyCache> cache;
     model.zero_grad();
-    const ShardTensor features = model.features(unsqueeze(slice(ids, 0, 0, -1), 0), cache);
-    nn::cross_entropy(squeeze(model.logits(features), 0), slice(ids, 0, 1)).backward();
+    (repeats_forward ? gpt2_loss(model, ids) : loss).backward({.retain_graph = !repeats_forward});
     return model.parameters()[0].tensor.grad();
   });
 }
@@ -98,7 +103,14 @@ const RegisteredCases kModelCases(
       [](const DeviceMesh& mesh, int rounds) {
         return time_token(mesh, rounds, DType::kBFloat16);
       }},
-     {"all ranks: distilgpt2, 256 tokens and gradients", time_gpt2_gradients},
+     {"all ranks: distilgpt2, 256 tokens and gradients",
+      [](const DeviceMesh& mesh, int rounds) {
+        return time_gpt2_gradients(mesh, rounds, /*repeats_forward=*/true);
+      }},
+     {"all ranks: distilgpt2, backward on 256 tokens",
+      [](const DeviceMesh& mesh, int rounds) {
+        return time_gpt2_gradients(mesh, rounds, /*repeats_forward=*/false);
+      }},
      {"all ranks: FNO layer and gradients, 1x32x512x512", time_fno_layer},
      {"all ranks: attention of one query on 8,192 keys", time_cached_attention},
      {"all ranks: sort, 16 million float32", time_sort},

@@ -85,14 +85,19 @@ def one_token(dtype: torch.dtype) -> Run:
     return run
 
 
-def gpt2_gradients() -> Run:
+def gpt2_gradients(repeats_forward: bool) -> Run:
     model = transformers.GPT2LMHeadModel.from_pretrained("distilgpt2").eval()
     ids = indices((257,), VOCABULARY)
 
+    def loss() -> torch.Tensor:
+        logits = model(ids[None, :-1], use_cache=False).logits
+        return functional.cross_entropy(logits.squeeze(0), ids[1:])
+
+    kept = None if repeats_forward else loss()
+
     def run() -> torch.Tensor:
         model.zero_grad()
-        logits = model(ids[None, :-1], use_cache=False).logits
-        functional.cross_entropy(logits.squeeze(0), ids[1:]).backward()
+        (loss() if kept is None else kept).backward(retain_graph=not repeats_forward)
         return model.transformer.wte.weight.grad
 
     return run
@@ -154,7 +159,8 @@ CASES: dict[str, Callable[[], Run]] = {
     ),
     "distilgpt2, one token in float32": lambda: one_token(torch.float32),
     "distilgpt2, one token in bfloat16": lambda: one_token(torch.bfloat16),
-    "distilgpt2, 256 tokens and gradients": gpt2_gradients,
+    "distilgpt2, 256 tokens and gradients": lambda: gpt2_gradients(repeats_forward=True),
+    "distilgpt2, backward on 256 tokens": lambda: gpt2_gradients(repeats_forward=False),
     "FNO layer and gradients, 1x32x512x512": fno_layer,
     "attention of one query on 8,192 keys": lambda: forward(
         functional.scaled_dot_product_attention,
