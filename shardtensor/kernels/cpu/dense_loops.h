@@ -16,6 +16,8 @@ DenseLoop single_vector_loop(Function function, DType dtype, int64_t bytes);
 DenseLoop scalar_loop(Function function, DType dtype);
 /// Returns the loop that uses the CPU's widest vectors, or null if there is none.
 DenseLoop vector_loop(Function function, DType dtype);
+/// Returns a loop for `kClip` whose two bounds are single numbers, or null.
+DenseLoop clip_to_numbers_loop(DType dtype);
 
 /// These loops combine `count` dense terms into totals of their widest dtype. `fold` combines all
 /// into one total, and `accumulate` combines each into its own. `fold_rows` works as `fold` does,

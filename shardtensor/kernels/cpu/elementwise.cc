@@ -193,6 +193,15 @@ void apply_densely(Function function, DType dtype, int64_t count, std::byte* out
                               });
   }
   const auto is_whole = [&](const DenseOperand& x) { return x.period == count; };
+  const bool clips_to_numbers = function == Function::kClip && is_whole(operands[0]) &&
+                                operands[1].period == 1 && operands[2].period == 1;
+  if (const DenseLoop clip = clips_to_numbers ? clip_to_numbers_loop(dtype) : nullptr) {
+    return parallel_for(count, count, [&](int64_t begin, int64_t end) {
+      const std::array<const void*, 3> starts = {operands[0].data + begin * item, operands[1].data,
+                                                 operands[2].data};
+      clip(end - begin, out + begin * item, starts.data());
+    });
+  }
   const bool are_all_whole = std::ranges::all_of(operands, is_whole);
   const int number = operands[0].period == 1 ? 0 : 1;
   const RowsLoop with_number = !are_all_whole && operands.size() == 2 &&

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "shardtensor/base/strided/half_rows.h"
 #include "shardtensor/base/util/avx2.h"
 #include "shardtensor/kernels/cpu/kernels.h"
 #include "shardtensor/kernels/cpu/threads.h"
@@ -61,6 +62,7 @@ int64_t search_long_line(const T* terms, int64_t length, TermRanking<T> key_of) 
   int64_t position = 0;
   for (int64_t start = 0; start < length; start += kTermsPerSearchBlock) {
     const int64_t end = std::min(start + kTermsPerSearchBlock, length);
+    for (int64_t i = start; i < end; i += 64 / sizeof(T)) prefetch_beyond(terms + i, 4096);
     auto in_block = TermRanking<T>::kLowest;
     for (int64_t i = start; i < end; ++i) in_block = std::max(in_block, key_of(terms[i]));
     if (in_block > best) position = start;

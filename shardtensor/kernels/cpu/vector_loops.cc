@@ -199,11 +199,9 @@ void run(int64_t count, void* results, const void* const* operands) {
   std::copy_n(first.begin(), tail, out);
 }
 
-template <typename D, typename T>
-HWY_INLINE void clip_vector(D d, T* out, const T* values, const T* lows, const T* highs) {
+template <typename D, typename T, typename V>
+HWY_INLINE void clip_vector(D d, T* out, const T* values, V low, V high) {
   const auto x = hn::LoadU(d, values);
-  const auto low = hn::LoadU(d, lows);
-  const auto high = hn::LoadU(d, highs);
   if (!hn::AllTrue(d, hn::And(hn::Eq(x, x), hn::Le(low, high))))
     return hn::StoreU(extreme<false>(extreme<true>(x, low), high), d, out);
   // The processor may give either of two zeros, so both orders are combined.
@@ -211,7 +209,7 @@ HWY_INLINE void clip_vector(D d, T* out, const T* values, const T* lows, const T
   hn::StoreU(hn::Or(hn::Min(raised, high), hn::Min(high, raised)), d, out);
 }
 
-template <typename T>
+template <typename T, bool kHasNumbersAsBounds = false>
 void run_clip(int64_t count, void* results, const void* const* operands) {
   const hn::ScalableTag<T> d;
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
@@ -223,9 +221,18 @@ void run_clip(int64_t count, void* results, const void* const* operands) {
   for (; i + lanes <= count; i += lanes) {
     prefetch_after(x + i);
     prefetch_after(out + i);
-    clip_vector(d, out + i, x + i, low + i, high + i);
+    clip_vector(d, out + i, x + i, kHasNumbersAsBounds ? hn::Set(d, *low) : hn::LoadU(d, low + i),
+                kHasNumbersAsBounds ? hn::Set(d, *high) : hn::LoadU(d, high + i));
   }
-  for (; i < count; ++i) clip_vector(hn::CappedTag<T, 1>(), out + i, x + i, low + i, high + i);
+  const hn::CappedTag<T, 1> single;
+  for (; i < count; ++i) {
+    const int64_t bound = kHasNumbersAsBounds ? 0 : i;
+    clip_vector(single, out + i, x + i, hn::Set(single, low[bound]), hn::Set(single, high[bound]));
+  }
+}
+
+DenseLoop find_clip_to_numbers(bool is_double) {
+  return is_double ? &run_clip<double, true> : &run_clip<float, true>;
 }
 
 // The compiler vectorises the next two loops for the instruction set.
@@ -493,12 +500,18 @@ HWY_AFTER_NAMESPACE();
 namespace shardtensor::internal {
 
 HWY_EXPORT(find_loop);
+HWY_EXPORT(find_clip_to_numbers);
 HWY_EXPORT(find_single_vector_loop);
 HWY_EXPORT(find_reduce_loops);
 
 DenseLoop vector_loop(Function function, DType dtype) {
   if (function == Function::kPhilox) return philox_loop();
   return HWY_DYNAMIC_DISPATCH(find_loop)(function, dtype);
+}
+
+DenseLoop clip_to_numbers_loop(DType dtype) {
+  if (dtype != DType::kFloat32 && dtype != DType::kFloat64) return nullptr;
+  return HWY_DYNAMIC_DISPATCH(find_clip_to_numbers)(dtype == DType::kFloat64);
 }
 
 DenseLoop single_vector_loop(Function function, DType dtype, int64_t bytes) {
@@ -518,6 +531,8 @@ ReduceLoops vector_reduce_loops(ReduceOp op, DType terms) {
 namespace shardtensor::internal {
 
 DenseLoop vector_loop(Function /*function*/, DType /*dtype*/) { return nullptr; }
+
+DenseLoop clip_to_numbers_loop(DType /*dtype*/) { return nullptr; }
 
 DenseLoop single_vector_loop(Function /*function*/, DType /*dtype*/, int64_t /*bytes*/) {
   return nullptr;

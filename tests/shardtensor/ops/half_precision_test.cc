@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "tests/support/exact.h"
@@ -253,6 +254,26 @@ Values small_integers(int64_t count, int64_t seed) {
   for (int64_t i = 0; i < count; ++i)
     values[i] = static_cast<double>(((i + seed) * 2654435761 >> 13) % 15 - 7);
   return values;
+}
+
+TEST_CASE("a function of many halves gives what float32 does for each", "[devices]") {
+  on_ranks({1}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    std::vector<uint16_t> bits(1 << 16);
+    std::iota(bits.begin(), bits.end(), uint16_t{0});
+    using Unary = std::function<ShardTensor(const ShardTensor&)>;
+    for (const DType dtype : kHalfDTypes) {
+      const Tensor every = Tensor::empty({std::ssize(bits)}, dtype);
+      std::memcpy(every.raw_data(), bits.data(), 2 * bits.size());
+      const ShardTensor x = from_local(every.to(mesh.device()), mesh, {Replicate()});
+      for (const Unary& fn : std::vector<Unary>{[](const ShardTensor& y) { return exp(y); },
+                                                [](const ShardTensor& y) { return gelu(y); },
+                                                [](const ShardTensor& y) { return softplus(y); }}) {
+        EXPECT(allclose(fn(x), astype(fn(astype(x, DType::kFloat32)), dtype),
+                        {.rtol = 0, .atol = 0, .equal_nan = true}));
+      }
+    }
+  });
 }
 
 TEST_CASE("products of halves are exact sums rounded once, for every kernel", "[ranks][devices]") {
