@@ -33,10 +33,13 @@ struct TermRanking {
       return bits ^ inversion;
     } else {
       const Key magnitude = bits & kHighest;
-      const Key sign = -Key{bits < 0};
+      // Shifts make the masks, since a comparison would become a branch and stop the vectorising.
+      constexpr int kSignShift = std::numeric_limits<Key>::digits;
+      const Key sign = bits >> kSignShift;
+      const Key is_nan =
+          (std::bit_cast<Key>(std::numeric_limits<T>::infinity()) - magnitude) >> kSignShift;
       const Key ordered = ((magnitude ^ sign) - sign) ^ inversion;
-      return magnitude > std::bit_cast<Key>(std::numeric_limits<T>::infinity()) ? kHighest
-                                                                                : ordered;
+      return (ordered & ~is_nan) | (kHighest & is_nan);
     }
   }
 
