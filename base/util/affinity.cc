@@ -1,18 +1,13 @@
 #include "shardtensor/base/util/affinity.h"
 
 #include <absl/cleanup/cleanup.h>
-#include <dlfcn.h>
 
 #include <vector>
 
+#include "shardtensor/base/util/openmp.h"
+
 namespace shardtensor::internal {
 namespace {
-
-// The host may have OpenMP even if this build has not, so its functions are looked up.
-template <typename Function>
-Function* openmp_function(const char* name) {
-  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
-}
 
 cpu_set_t cores_of_openmp_places() {
   cpu_set_t cores = {};

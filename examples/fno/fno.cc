@@ -13,7 +13,7 @@
 #include <numbers>
 
 #include "examples/common/errors.h"
-#include "examples/common/picture.h"
+#include "examples/common/field_training.h"
 #include "examples/common/precision.h"
 #include "examples/common/program.h"
 #include "examples/fno/model.h"
@@ -77,33 +77,6 @@ st::ShardTensor solve_allen_cahn(st::ShardTensor u) {
   return u;
 }
 
-void save(const st::World& world, const st::ShardTensor& fields) {
-  const st::Tensor all = fields.gather(0);
-  const st::Tensor strip =
-      st::flatten(st::transpose(st::select(fields, 0, 0), 0, 1), 1, 2).gather(0);
-  world.agree([&] {
-    if (world.rank() != 0) return;
-    if (const std::string path = absl::GetFlag(FLAGS_output); !path.empty()) {
-      st::save_npy(path, all.to(st::Device::cpu()));
-      absl::PrintF("wrote %s\n", path);
-    }
-    if (const std::string path = absl::GetFlag(FLAGS_plot); !path.empty()) {
-      examples::save_png(path, strip.astype(st::DType::kFloat64));
-      absl::PrintF("wrote %s\n", path);
-    }
-  });
-}
-
-st::DeviceMesh mesh_from_flags(const st::World& world) {
-  int64_t domain = absl::GetFlag(FLAGS_domain);
-  if (domain == 0) domain = 2 - world.size() % 2;
-  if (world.size() % domain != 0)
-    fail_argument("--domain is %d, and has to divide the job's %d ranks", domain, world.size());
-  return st::DeviceMesh(
-      world, {-1, domain},
-      {.names = {"data", "domain"}, .backend = st::parse_backend(absl::GetFlag(FLAGS_backend))});
-}
-
 void train(st::World& world) {
   const int64_t size = absl::GetFlag(FLAGS_size);
   const int64_t batch = absl::GetFlag(FLAGS_batch);
@@ -118,7 +91,8 @@ void train(st::World& world) {
                   sizes.modes);
   const st::DType dtype = examples::parse_precision(absl::GetFlag(FLAGS_dtype));
 
-  const st::DeviceMesh mesh = mesh_from_flags(world);
+  const st::DeviceMesh mesh =
+      examples::data_domain_mesh(world, absl::GetFlag(FLAGS_domain), absl::GetFlag(FLAGS_backend));
   examples::FourierNeuralOperator fno(mesh, sizes, dtype);
   nn::DataParallel model(fno, {mesh, "data"}, {.domain = {st::Shard(2)}});
   nn::Adam adam(model.parameters());
@@ -141,7 +115,8 @@ void train(st::World& world) {
   const st::ShardTensor end = solve_allen_cahn(start);
   const st::ShardTensor predicted = model(start);
   const auto error = (st::norm(predicted - end) / st::norm(end)).item<double>();
-  save(world, st::concatenate({start, end, predicted}, 1));
+  examples::save_test_fields(st::concatenate({start, end, predicted}, 1),
+                             absl::GetFlag(FLAGS_output), absl::GetFlag(FLAGS_plot));
   if (world.rank() == 0) absl::PrintF("relative_error=%.6f\n", error);
 }
 

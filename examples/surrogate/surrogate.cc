@@ -7,7 +7,7 @@
 #include <cstdio>
 
 #include "examples/common/errors.h"
-#include "examples/common/picture.h"
+#include "examples/common/field_training.h"
 #include "examples/common/precision.h"
 #include "examples/common/program.h"
 #include "examples/surrogate/model.h"
@@ -53,33 +53,6 @@ struct Fields {
   st::ShardTensor end;
 };
 
-void save(const st::World& world, const st::ShardTensor& fields) {
-  const st::Tensor all = fields.gather(0);
-  const st::Tensor strip =
-      st::flatten(st::transpose(st::select(fields, 0, 0), 0, 1), 1, 2).gather(0);
-  world.agree([&] {
-    if (world.rank() != 0) return;
-    if (const std::string path = absl::GetFlag(FLAGS_output); !path.empty()) {
-      st::save_npy(path, all.to(st::Device::cpu()));
-      absl::PrintF("wrote %s\n", path);
-    }
-    if (const std::string path = absl::GetFlag(FLAGS_plot); !path.empty()) {
-      examples::save_png(path, strip.astype(st::DType::kFloat64));
-      absl::PrintF("wrote %s\n", path);
-    }
-  });
-}
-
-st::DeviceMesh mesh_from_flags(const st::World& world) {
-  int64_t domain = absl::GetFlag(FLAGS_domain);
-  if (domain == 0) domain = 2 - world.size() % 2;
-  if (world.size() % domain != 0)
-    fail_argument("--domain is %d, and has to divide the job's %d ranks", domain, world.size());
-  return st::DeviceMesh(
-      world, {-1, domain},
-      {.names = {"data", "domain"}, .backend = st::parse_backend(absl::GetFlag(FLAGS_backend))});
-}
-
 void train(st::World& world) {
   const int64_t size = absl::GetFlag(FLAGS_size);
   const int64_t width = absl::GetFlag(FLAGS_width);
@@ -91,7 +64,8 @@ void train(st::World& world) {
         "4");
   const st::DType dtype = examples::parse_precision(absl::GetFlag(FLAGS_dtype));
 
-  const st::DeviceMesh mesh = mesh_from_flags(world);
+  const st::DeviceMesh mesh =
+      examples::data_domain_mesh(world, absl::GetFlag(FLAGS_domain), absl::GetFlag(FLAGS_backend));
   examples::UNet unet(mesh, width, dtype);
   nn::DataParallel model(
       unet, {mesh, "data"},
@@ -116,7 +90,8 @@ void train(st::World& world) {
   const Fields test(spec, dtype);
   const st::ShardTensor predicted = model(test.start);
   const auto error = (st::norm(predicted - test.end) / st::norm(test.end)).item<double>();
-  save(world, st::concatenate({test.start, test.end, predicted}, 1));
+  examples::save_test_fields(st::concatenate({test.start, test.end, predicted}, 1),
+                             absl::GetFlag(FLAGS_output), absl::GetFlag(FLAGS_plot));
   if (world.rank() == 0) absl::PrintF("relative_error=%.6f\n", error);
 }
 

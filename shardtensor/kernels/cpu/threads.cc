@@ -1,7 +1,6 @@
 #include "shardtensor/kernels/cpu/threads.h"
 
 #include <absl/strings/ascii.h>
-#include <dlfcn.h>
 
 #include <algorithm>
 #include <atomic>
@@ -14,6 +13,7 @@
 #include "shardtensor/base/memory/memory_limits.h"
 #include "shardtensor/base/memory/out_of_memory.h"
 #include "shardtensor/base/util/fork.h"
+#include "shardtensor/base/util/openmp.h"
 #include "shardtensor/base/util/thread_context.h"
 #include "shardtensor/build_options.h"
 
@@ -27,13 +27,12 @@ namespace {
 #if !SHARDTENSOR_WITH_OPENMP
 // oneDNN may still bring OpenMP into the process, and would then take every core.
 int omp_get_max_threads() {
-  static const auto kGet = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
+  static const auto kGet = openmp_function<int()>("omp_get_max_threads");
   return kGet != nullptr ? kGet() : 1;
 }
 
 void omp_set_num_threads(int count) {
-  static const auto kSet =
-      reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"));
+  static const auto kSet = openmp_function<void(int)>("omp_set_num_threads");
   if (kSet != nullptr) kSet(count);
 }
 #endif

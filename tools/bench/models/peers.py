@@ -74,12 +74,12 @@ def one_token(dtype: torch.dtype) -> Run:
     earlier = model(indices((1, 64), VOCABULARY), use_cache=True).past_key_values
     token = indices((1, 1), VOCABULARY)
 
-    @torch.inference_mode()
     def run() -> torch.Tensor:
         cache = copy.copy(earlier)
         cache.layers = [copy.copy(layer) for layer in earlier.layers]
-        logits = model(token, past_key_values=cache, use_cache=True).logits
-        logits.argmax().item()
+        with torch.inference_mode():
+            logits = model(token, past_key_values=cache, use_cache=True).logits
+            logits.argmax().item()
         return logits
 
     return run
