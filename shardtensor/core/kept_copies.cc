@@ -67,7 +67,7 @@ Tensor KeptCopies::reuse_or_move(const TensorState& source, const ShardSpec& spe
   const uint64_t key =
       hash_of("KeptCopy", source.lineage.value(), source.layout(), spec.layout(), dtype);
   if (const auto found = std::ranges::find(entries_, key, &Entry::key); found != entries_.end()) {
-    const Entry entry = *found;
+    const Entry entry = std::move(*found);
     const std::shared_ptr<KeptCopy> copy = entry.copy.lock();
     const bool is_good = copy != nullptr && copy->key == key && copy->shard.defined() &&
                          copy->of_source.are_those_of(source.local) &&

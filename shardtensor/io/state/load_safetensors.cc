@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "shardtensor/base/strided/cast.h"
+#include "shardtensor/base/strided/checksum.h"
 #include "shardtensor/collectives/trace/traced_call.h"
 #include "shardtensor/core/guards.h"
 #include "shardtensor/core/tensor_state.h"
@@ -48,13 +49,16 @@ bool conversion_only_rounds(DType from, DType to) {
          (item_size(to) > item_size(from) && (is_signed(to) || !is_signed(from)));
 }
 
+// Tied tensors are the same view of the same storage, which all ranks see alike.
+using ViewIdentity = std::pair<const Storage*, uint64_t>;
+
+ViewIdentity identity_of(const ShardTensor& tensor) {
+  const TensorState& held = *tensor.shared_state();
+  return {&held.storage(), held.lineage.view_hash()};
+}
+
 UnmatchedNames unmatched_names(const StoredState& state, const std::set<std::string>& in_file) {
-  // Tied tensors are the same view of the same storage, which all ranks see alike.
-  const auto identity_of = [](const ShardTensor& tensor) {
-    const TensorState& held = *tensor.shared_state();
-    return std::pair(&held.storage(), held.lineage.view_hash());
-  };
-  std::set<std::pair<const Storage*, uint64_t>> loaded;
+  std::set<ViewIdentity> loaded;
   for (const auto& [name, stored] : state) {
     if (!in_file.contains(name)) continue;
     for (const ShardTensor& part : stored.parts) loaded.insert(identity_of(part));
@@ -115,6 +119,26 @@ void read_own_values(const std::string& path, TensorToLoad& tensor) {
   }
 }
 
+// Throws if this rank has read different values for tensors that are tied.
+void check_tied_values(const std::vector<TensorToLoad>& tensors) {
+  const auto checksum_of = [](const ShardTensor& values) {
+    return checksum(kLoadSafetensors, values.local().region());
+  };
+  std::map<ViewIdentity, std::pair<std::string, ShardTensor>> firsts;
+  for (const TensorToLoad& tensor : tensors) {
+    for (size_t part = 0; part < tensor.values.size(); ++part) {
+      const ShardTensor& values = tensor.values[part];
+      const auto [first, is_new] =
+          firsts.try_emplace(identity_of(tensor.targets[part]), tensor.name, values);
+      if (is_new || checksum_of(first->second.second) == checksum_of(values)) continue;
+      fail_argument(
+          "has different values for %s and %s, which the module ties; give each a parameter of "
+          "its own",
+          in_quotes(first->second.first), in_quotes(tensor.name));
+    }
+  }
+}
+
 // Reads all the values before it writes any, so that an error changes nothing.
 void read_and_assign(CollectiveIo& ranks, const std::string& path,
                      std::vector<TensorToLoad>& tensors) {
@@ -129,6 +153,7 @@ void read_and_assign(CollectiveIo& ranks, const std::string& path,
     ranks.agree();
     bytes = 0;
   }
+  ranks.attempt([&] { check_tied_values(tensors); });
   ranks.agree();
   const no_grad guard;
   // A write of no elements finds any target that refuses writes, such as the result of `reshape`.

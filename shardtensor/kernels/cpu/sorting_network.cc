@@ -64,7 +64,9 @@ class NetworkSorter {
 
  private:
   void sort_bare_keys(int64_t first_line) {
-    for (const auto [low, high] : network_) {
+    for (const Comparator comparator : network_) {
+      const int low = comparator.low;
+      const int high = comparator.high;
 #pragma omp simd
       for (int lane = 0; lane < kNetworkLanes; ++lane) {
         const Word a = keys_[low][lane];
@@ -86,7 +88,9 @@ class NetworkSorter {
   // The indices break ties, which makes the sort stable.
   void sort_with_indices(int64_t first_line) {
     for (int place = 0; place < length_; ++place) std::ranges::fill(indices_[place], Word(place));
-    for (const auto [low, high] : network_) {
+    for (const Comparator comparator : network_) {
+      const int low = comparator.low;
+      const int high = comparator.high;
 #pragma omp simd
       for (int lane = 0; lane < kNetworkLanes; ++lane) {
         const Word a = keys_[low][lane];

@@ -59,7 +59,8 @@ ShardTensor composed_cross_entropy(const ShardTensor& logits, const Operand& tar
   if (operands[1].shape() != (has_labels ? shape : logits.shape()) ||
       is_complex(operands[1].dtype()))
     throw_invalid_argument(
-        "the target has to be integer labels of shape %s, or probabilities like the logits",
+        "the target has to be integer labels of shape %s, or probabilities like the logits; the "
+        "classes are dimension 1, so flatten [batch, tokens, classes] to two dimensions",
         to_string(shape));
   if (weight.defined() && weight.shape() != Shape{classes})
     throw_invalid_argument("the weight is %s, and has to have the shape [%d]", to_string(weight),

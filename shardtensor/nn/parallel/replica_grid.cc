@@ -121,7 +121,8 @@ std::optional<ReplicaGrid::Source> ReplicaGrid::source_of(const char* name,
   }
   if (!is_whole) {
     fail_argument(
-        "%s: %s is %s, which no one device holds; replicate it, or pass its mesh as the devices",
+        "%s: %s is %s, which no one device holds; replicate it, pass its mesh as the devices, or "
+        "build the module on the mesh that has the data axis too",
         name, named.name, to_string(tensor));
   }
   fail_argument(

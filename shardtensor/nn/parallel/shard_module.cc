@@ -159,11 +159,13 @@ std::map<const TensorState*, RuledCut> cuts_by_rules(Module& module,
   std::map<const TensorState*, RuledCut> cuts;
   for (const ShardRule& rule : rules) {
     bool has_matched = false;
+    bool has_cut = false;
     for (const ParameterPlace& place : places) {
       if (!rule_applies(rule, place)) continue;
       has_matched = true;
       const auto& [name, tensor] = place.parameter;
       const RuledCut own = {cut_by_rule(rule, place), &rule, name};
+      has_cut = has_cut || own.cut.dim.has_value();
       const RuledCut& first = cuts.try_emplace(tensor.shared_state().get(), own).first->second;
       if (first.cut == own.cut) continue;
       fail_argument(
@@ -174,6 +176,12 @@ std::map<const TensorState*, RuledCut> cuts_by_rules(Module& module,
           first.rule->pattern, first.cut.text(), rule.pattern, own.cut.text());
     }
     if (!has_matched) fail_unmatched_rule(rule, places);
+    if (!has_cut) {
+      fail_argument(
+          "%s: the rule for \"%s\" shards nothing, since it matches no matrix; remove it, or use "
+          "shard_along",
+          kShardModule, rule.pattern);
+    }
   }
   return cuts;
 }

@@ -170,6 +170,14 @@ TEST_CASE("safetensors need only one of tied tensors, but every slice of one sto
         tied.register_parameter("head", tied.register_parameter("embedding", along(mesh, {0, 0})));
     load_safetensors(scratch / "a", tied);
     EXPECT_EQ(values_in(head), {1, 2});
+    for (const double last : {4, 5}) {
+      save_safetensors(scratch / "b", nn::StateDict{{"embedding", along(mesh, {last, 4})},
+                                                    {"head", along(mesh, {last, last})}});
+      if (last == 4) load_safetensors(scratch / "b", tied);
+      if (last == 5)
+        EXPECT_ERROR(load_safetensors(scratch / "b", tied), "embedding", "head", "ties");
+      EXPECT_EQ(values_in(head), {4, 4});
+    }
     const ShardTensor both = along(mesh, {0, 0, 0, 0});
     const nn::StateDict halves = {{"embedding", slice(both, 0, 0, 2)}, {"head", slice(both, 0, 2)}};
     EXPECT_ERROR(load_safetensors(scratch / "a", halves), R"(missing are 1 ("head"))");

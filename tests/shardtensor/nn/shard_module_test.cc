@@ -159,6 +159,8 @@ TEST_CASE("an Embedding is built sharded, and its columns are its outputs", "[ra
     // Ranks that are threads share their counters.
     const int64_t sharers = are_ranks_processes() ? 1 : 4;
     EXPECT((memory_stats().peak_bytes_in_use - before) / sharers < 4096 * 256 * 4 * 3 / 4);
+    nn::RMSNorm norm(mesh, {4});
+    EXPECT_ERROR(nn::shard_module(norm, {nn::row_parallel("weight")}), "shards nothing");
     nn::shard_module(table, {nn::column_parallel("weight")});
     EXPECT_EQ(table.weight().placements(), {Shard(1)});
   });

@@ -165,6 +165,15 @@ TEST_CASE("searchsorted copes with values that nearly all fall in one rank's pie
   });
 }
 
+TEST_CASE("one element of a sharded topk can be read with item", "[ranks][devices]") {
+  on_ranks({3}, [](World& world) {
+    const DeviceMesh mesh(world, {3}, on_backend());
+    const ShardTensor positions = topk(arange(ShardSpec(mesh, {60}, {Shard(0)})), 50).indices;
+    const ShardTensor third = full(ShardSpec(mesh, {1}, {Replicate()}), 2, DType::kInt64);
+    EXPECT_EQ(take_along_axis(positions, third, 0).item<int64_t>(), 57);
+  });
+}
+
 TEST_CASE("ordering has the same results and gradients under compile", "[ranks]") {
   on_ranks({2}, [](World& world) {
     const DeviceMesh mesh(world, {2}, on_backend());
