@@ -7,6 +7,7 @@
 #include "shardtensor/base/util/scoped_value.h"
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/local_primitive.h"
+#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/tensor/restride.h"
 
@@ -71,7 +72,10 @@ class UserPrimitive final : public LocalPrimitive {
     const std::vector<ShardTensor> returned = [&] {
       // Other nodes may share the gradient, and it may repeat elements in memory.
       const ShardTensor& given = context.gradient();
-      const ShardTensor own = copy_as(given, given.spec(), given.dtype());
+      // A single element is summed first, so that the function can call `item` on it.
+      const bool is_single = given.shape().numel() == 1;
+      const ShardTensor own =
+          copy_as(given, is_single ? without_partial(given.spec()) : given.spec(), given.dtype());
       const OperatorCall::Pause pause;
       const ScopedValue watch(thread_context.has_left_graph, &has_left_graph);
       return op_.gradient(inputs, own);

@@ -49,12 +49,14 @@ bool conversion_only_rounds(DType from, DType to) {
          (item_size(to) > item_size(from) && (is_signed(to) || !is_signed(from)));
 }
 
-// Tied tensors are the same view of the same storage, which all ranks see alike.
+// Tied tensors are the same view of the same storage. Tensors that were made from parts of one
+// local buffer differ only in where their shards lie.
 using ViewIdentity = std::pair<const Storage*, uint64_t>;
 
 ViewIdentity identity_of(const ShardTensor& tensor) {
   const TensorState& held = *tensor.shared_state();
-  return {&held.storage(), held.lineage.view_hash()};
+  return {&held.storage(), hash_of("View", held.lineage.view_hash(), held.local.storage_offset(),
+                                   held.local.shape(), held.local.strides(), held.local.dtype())};
 }
 
 UnmatchedNames unmatched_names(const StoredState& state, const std::set<std::string>& in_file) {

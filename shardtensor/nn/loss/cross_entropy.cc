@@ -90,10 +90,12 @@ ShardTensor composed_cross_entropy(const ShardTensor& logits, const Operand& tar
     label_weights = where(labels == options.ignore_index, 0, label_weights);
     check_labels(labels, label_weights != 0, classes);
     if (smoothing == 0) {
-      const ShardTensor counted = where(label_weights != 0, labels, -1);
+      ShardTensor counted = where(label_weights != 0, labels, -1);
       if (weight.defined()) {
         const ShardTensor table = unsqueeze(converted_to(weight, dtype), 1);
         label_weights = label_weights * squeeze(embedding(maximum(counted, 0), table), -1);
+        // Rows of weight 0 may hold NaN, and matter only to the derivative by that weight.
+        if (!is_differentiated(weight)) counted = where(label_weights != 0, counted, -1);
       }
       // A class whose weight is 0 may have a logit of minus infinity.
       const ShardTensor losses = squeeze(label_loss(logits, unsqueeze(counted, 1)), 1);

@@ -191,40 +191,46 @@ nn::Value LayerGatherer::call_model(nn::Module& model, const nn::Arguments& argu
   return outputs;
 }
 
-void LayerGatherer::note_conversion(const ShardTensor& original, const ShardTensor& converted) {
-  const TensorState& from = *original.shared_state();
-  const TensorState& to = *converted.shared_state();
-  const auto found = copies_.find(&from.storage());
-  if (found == copies_.end() || has_partial(from.spec)) return;
-  const int64_t count = static_cast<int64_t>(to.storage().bytes()) / item_size(to.local.dtype());
-  const auto convert = [source = PlaceInStorage(from.local), target = PlaceInStorage(to.local),
-                        count](const Tensor& fetched) {
-    Tensor whole = Tensor::empty({count}, target.dtype, fetched.device());
-    cast(target.view_of(whole).region(), source.view_of(fetched).region());
-    return whole;
-  };
-  found->second.conversions.push_back({to.shared_storage(), to.storage().version(), convert});
-}
-
-SavedOrigin LayerGatherer::origin_of(const ShardTensor& tensor) {
+LayerGatherer::CopyPlace LayerGatherer::copy_behind(const ShardTensor& tensor) {
   const TensorState& state = *tensor.shared_state();
   const Storage& storage = state.storage();
   const auto is_here = [&](const Conversion& conversion) {
     return conversion.version == storage.version() && conversion.storage.lock().get() == &storage;
   };
-  for (const auto& [gathered, copy] : copies_) {
+  for (auto& [gathered, copy] : copies_) {
     const auto conversion = std::ranges::find_if(copy.conversions, is_here);
     const bool is_converted = conversion != copy.conversions.end();
     if (gathered != &storage && !is_converted) continue;
-    const ShardTensor& shard = parameters_[copy.index].shard;
     // Only some ranks hold the elements of a `Partial` view, or save a part on a mesh of their own.
     if (copy.version != gathered->version() || has_partial(state.spec) ||
-        tensor.mesh() != shard.mesh())
+        tensor.mesh() != parameters_[copy.index].shard.mesh())
       return {};
-    copy.source->add(copy.index, shard);
-    return {copy.source, copy.index, is_converted ? conversion->convert : nullptr};
+    return {&copy, is_converted ? conversion->convert : nullptr};
   }
   return {};
+}
+
+void LayerGatherer::note_conversion(const ShardTensor& original, const ShardTensor& converted) {
+  const CopyPlace place = copy_behind(original);
+  if (place.copy == nullptr) return;
+  const TensorState& to = *converted.shared_state();
+  const int64_t count = to.storage().bytes() / item_size(to.local.dtype());
+  const auto convert = [earlier = place.convert,
+                        source = PlaceInStorage(original.shared_state()->local),
+                        target = PlaceInStorage(to.local), count](const Tensor& fetched) {
+    const Tensor from = source.view_of(earlier ? earlier(fetched) : fetched);
+    Tensor whole = Tensor::empty({count}, target.dtype, fetched.device());
+    cast(target.view_of(whole).region(), from.region());
+    return whole;
+  };
+  place.copy->conversions.push_back({to.shared_storage(), to.storage().version(), convert});
+}
+
+SavedOrigin LayerGatherer::origin_of(const ShardTensor& tensor) {
+  const auto [copy, convert] = copy_behind(tensor);
+  if (copy == nullptr) return {};
+  copy->source->add(copy->index, parameters_[copy->index].shard);
+  return {copy->source, copy->index, convert};
 }
 
 }  // namespace shardtensor::internal

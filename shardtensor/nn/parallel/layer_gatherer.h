@@ -63,6 +63,13 @@ class LayerGatherer final : public SavedSourceFinder,
     std::shared_ptr<LayerSource> source;
     std::vector<Conversion> conversions = {};
   };
+  /// Says which gathered copy a tensor comes from, if any, and how it was converted, if it was.
+  struct CopyPlace {
+    CopyInUse* copy = nullptr;
+    std::function<Tensor(const Tensor& fetched)> convert = nullptr;
+  };
+
+  CopyPlace copy_behind(const ShardTensor& tensor);
 
   Layer own_layer(nn::Module& module) const;
   /// Adds the parameters of a module and of all below it, and takes their size from `bytes_left`.

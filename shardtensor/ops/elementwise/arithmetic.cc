@@ -71,10 +71,12 @@ ShardTensor half_power_of(const ShardTensor& x, const ShardTensor& out) {
 }
 
 ShardTensor inverse_root_of(const ShardTensor& x, const ShardTensor& out) {
-  const auto derivative = [](const GradArgs& p) { return p.g * (-0.5 * p.y / abs(p.a)); };
+  const auto derivative = [](const GradArgs& p) {
+    return p.g * (-0.5 * pow(p.a, -0.5) / abs(p.a));
+  };
   return ElementwiseOperator{.name = "pow",
                              .function = Function::kPowMinusHalf,
-                             .saves = {kSaveA | kSaveY},
+                             .saves = {kSaveA},
                              .derivative = derivative}(x, out);
 }
 

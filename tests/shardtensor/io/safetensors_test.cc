@@ -181,6 +181,12 @@ TEST_CASE("safetensors need only one of tied tensors, but every slice of one sto
     const ShardTensor both = along(mesh, {0, 0, 0, 0});
     const nn::StateDict halves = {{"embedding", slice(both, 0, 0, 2)}, {"head", slice(both, 0, 2)}};
     EXPECT_ERROR(load_safetensors(scratch / "a", halves), R"(missing are 1 ("head"))");
+    const Tensor flat = from_vector<float>({0, 0, 0, 0}, {4}).to(mesh.device());
+    const nn::StateDict parts = {{"embedding", from_local(flat.slice(0, 0, 2), whole(mesh, {2}))},
+                                 {"head", from_local(flat.slice(0, 2, 4), whole(mesh, {2}))}};
+    EXPECT_ERROR(load_safetensors(scratch / "a", parts), R"(missing are 1 ("head"))");
+    load_safetensors(scratch / "b", parts);
+    EXPECT_EQ(flat.to_vector<float>(), {5, 4, 5, 5});
   });
 }
 

@@ -177,11 +177,15 @@ TEST_CASE("16 layers on four ranks need at most 0.45 of one rank's memory", "[ra
 TEST_CASE("the 16-bit copies of gathered layers are made again for backward", "[ranks][devices]") {
   on_ranks({2}, [](World& world) {
     constexpr int64_t kWidth = 192;
-    const auto gradient_with = [&](bool shards) {
+    const auto gradient_with = [&](bool shards, bool convolves) {
       const DeviceMesh mesh(world, {-1}, on_backend());
       manual_seed(world, 3);
       nn::Sequential net;
-      for (int layer = 0; layer < 16; ++layer) net.append(nn::Linear(mesh, kWidth, kWidth));
+      for (int layer = 0; layer < 16; ++layer) {
+        if (convolves) net.append(nn::Conv(mesh, kWidth, kWidth, {1}));
+        if (!convolves) net.append(nn::Linear(mesh, kWidth, kWidth));
+      }
+      const Shape shape = convolves ? Shape{2, kWidth, 1} : Shape{2, kWidth};
       nn::DataParallel model(net, mesh, {.shard_parameters = shards});
       const auto bytes_in_use = [&] {
         world.agree([] {});
@@ -190,14 +194,15 @@ TEST_CASE("the 16-bit copies of gathered layers are made again for backward", "[
       const int64_t before = bytes_in_use();
       const ShardTensor loss = [&] {
         const autocast guard(DType::kBFloat16);
-        return nn::mse_loss(model(full(model.input_spec({2, kWidth}), 1.0F)), 1);
+        return nn::mse_loss(model(full(model.input_spec(shape), 1.0F)), 1);
       }();
       // One rank's copies of all the layers would take four times as much as this.
       if (shards) EXPECT(bytes_in_use() - before < 4 * kWidth * kWidth * 2);
       loss.backward({.sync_gradients = false});
       return values_in(model.parameters()[0].tensor.grad());
     };
-    EXPECT_EQ(gradient_with(true), gradient_with(false));
+    for (const bool convolves : {false, true})
+      EXPECT_EQ(gradient_with(true, convolves), gradient_with(false, convolves));
   });
 }
 

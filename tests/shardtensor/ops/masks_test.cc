@@ -183,5 +183,16 @@ TEST_CASE("a negative or NaN weight in a loss is an error on every rank", "[rank
   });
 }
 
+TEST_CASE("a class of weight 0 hides NaN logits from the gradient", "[ranks][devices]") {
+  on_ranks({2}, [](World& world) {
+    const DeviceMesh mesh(world, {-1}, on_backend());
+    const ShardTensor logits =
+        sharded({NAN, 0, 0, 0}, ShardSpec(mesh, {2, 2}, {Shard(1)})).set_requires_grad();
+    nn::cross_entropy(logits, along(mesh, {0, 1}, DType::kInt64), {.weight = along(mesh, {0, 1})})
+        .backward();
+    EXPECT_ULPS(logits.grad(), {0, 0, 0.5, -0.5}, 2);
+  });
+}
+
 }  // namespace
 }  // namespace shardtensor::test
