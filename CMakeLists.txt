@@ -66,7 +66,7 @@ add_library(shardtensor::io ALIAS shardtensor_io)
 
 shardtensor_objects(shardtensor_tools tools/bench tools/cli tools/doctor examples/common
   examples/fits/model.cc examples/surrogate/model.cc
-  EXCLUDE "^tools/bench/(models|runner|simulation)/|/(checkpoint|compile|read)_bench.cc|/picture.cc")
+  EXCLUDE "^tools/bench/(models|runner|simulation)/|/(checkpoint|compile|read)_bench.cc|/(field_training|picture).cc")
 target_include_directories(shardtensor_tools PRIVATE "${PROJECT_SOURCE_DIR}")
 target_link_libraries(shardtensor_tools PUBLIC shardtensor_core absl::flags_parse
   shardtensor_FFTW_MPI)
