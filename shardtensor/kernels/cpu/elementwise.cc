@@ -1,8 +1,11 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <functional>
 
+#include "shardtensor/base/strided/half_math.h"
 #include "shardtensor/base/strided/half_rows.h"
+#include "shardtensor/base/util/avx2.h"
 #include "shardtensor/kernels/cpu/arithmetic_rows.h"
 #include "shardtensor/kernels/cpu/dense_loops.h"
 #include "shardtensor/kernels/cpu/half_tables.h"
@@ -107,6 +110,20 @@ void for_each_dense_run(int64_t count, int64_t item, std::byte* out,
   });
 }
 
+// The commonest operators on bfloat16 cost less than their conversions, so they do both in
+// registers. `function` is `kAdd`, `kSubtract` or `kMultiply`.
+SHARDTENSOR_ALSO_IN_AVX2 void combine_bfloat16(Function function, int64_t count, BFloat16* out,
+                                               const BFloat16* a, const BFloat16* b) {
+  const auto run = [=](auto combine) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i)
+      out[i].bits = float_to_half<BFloat16>(combine(half_to_float(a[i]), half_to_float(b[i]))).bits;
+  };
+  if (function == Function::kAdd) run(std::plus());
+  if (function == Function::kSubtract) run(std::minus());
+  if (function == Function::kMultiply) run(std::multiplies());
+}
+
 // Halves are widened a block at a time, and the block stays in the first-level cache.
 void apply_to_halves(DenseLoop loop, DType dtype, size_t arity, int64_t count, std::byte* out,
                      const void* const* operands) {
@@ -185,6 +202,17 @@ void apply_densely(Function function, DType dtype, int64_t count, std::byte* out
   if (is_half(dtype)) {
     if (is_worth_a_table(function, count) && operands[0].period == count)
       return look_up_halves(function, dtype, count, out, operands[0].data);
+    if (dtype == DType::kBFloat16 &&
+        (function == Function::kAdd || function == Function::kSubtract ||
+         function == Function::kMultiply)) {
+      return for_each_dense_run(count, item, out, operands,
+                                [&](int64_t run, std::byte* results, const void* const* starts) {
+                                  combine_bfloat16(function, run,
+                                                   reinterpret_cast<BFloat16*>(results),
+                                                   static_cast<const BFloat16*>(starts[0]),
+                                                   static_cast<const BFloat16*>(starts[1]));
+                                });
+    }
     const DenseLoop on_floats = dense_loop(function, DType::kFloat32);
     return for_each_dense_run(count, item, out, operands,
                               [&](int64_t run, std::byte* results, const void* const* starts) {
