@@ -79,7 +79,7 @@ std::string format_manifest(const Manifest& manifest) {
   return format_zarr3({.name = "", .attributes = text_of({{kManifestAttribute, content}})});
 }
 
-Manifest parse_manifest(const std::string& text) {
+Manifest parse_manifest(const std::string& text) try {
   Json attributes = Json::parse(parse_zarr3(text).entry.attributes);
   Json& content = attributes[kManifestAttribute];
   if (!content.is_object()) fail_io("is Zarr, but not a checkpoint; read its arrays with load");
@@ -102,6 +102,8 @@ Manifest parse_manifest(const std::string& text) {
   if (version == kFirstVersion ? has_packed_tensors(manifest) : version != version_for(manifest))
     fail_io("has a format version that does not fit its list of tensors; restore it");
   return manifest;
+} catch (const Json::exception& error) {
+  fail_io("has a list of tensors that is malformed (%s); restore it", error.what());
 }
 
 }  // namespace shardtensor::internal
