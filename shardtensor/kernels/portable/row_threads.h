@@ -153,10 +153,10 @@ SHARDTENSOR_FN void softmax_of_row(const RowLane<SoftmaxRows, T>& lane, bool is_
   double total = 0;
   if (lane.segments().step == RowSegments::Step::kFinish) {
     shift = softmax_shift(static_cast<T>(lane.template reduce_summaries<ReduceOp::kMax>(
-        -HUGE_VAL, [](SegmentSummary summary) { return summary[SoftmaxRows::kMaximum]; })));
+        -HUGE_VAL, [](SegmentSummary summary) { return summary[SoftmaxRows::kLargest]; })));
     total = lane.template reduce_summaries<ReduceOp::kSum>(0, [&](SegmentSummary summary) {
       const double sum = summary[SoftmaxRows::kTotal];
-      return sum == 0 ? 0 : sum * std::exp(softmax_shift(summary[SoftmaxRows::kMaximum]) - shift);
+      return sum == 0 ? 0 : sum * std::exp(softmax_shift(summary[SoftmaxRows::kLargest]) - shift);
     });
   } else {
     const T most =
@@ -164,7 +164,7 @@ SHARDTENSOR_FN void softmax_of_row(const RowLane<SoftmaxRows, T>& lane, bool is_
     shift = softmax_shift(most);
     total = lane.sum(kIn, [&](T x, uint32_t) { return std::exp(x - shift); });
     if (lane.segments().step == RowSegments::Step::kSummarize) {
-      lane.set_statistic(SoftmaxRows::kMaximum, most);
+      lane.set_statistic(SoftmaxRows::kLargest, most);
       return lane.set_statistic(SoftmaxRows::kTotal, total);
     }
   }
@@ -226,17 +226,17 @@ SHARDTENSOR_FN inline ScaledMoments moments_of_columns(const NormLane& lane, DTy
 
 SHARDTENSOR_FN inline ScaledMoments moments_of_summaries(const NormLane& lane) {
   constexpr int kColumns = NormRows::kColumns;
-  constexpr int kCenter = NormRows::kCenter;
+  constexpr int kAverage = NormRows::kAverage;
   constexpr int kSpread = NormRows::kSpread;
   const auto sum = [&](auto term) { return lane.reduce_summaries<ReduceOp::kSum>(0, term); };
   const double factor = ScaledMoments::factor_for(lane.reduce_summaries<ReduceOp::kMax>(
-      0, [](SegmentSummary summary) { return std::abs(summary[kCenter]) + summary[kSpread]; }));
+      0, [](SegmentSummary summary) { return std::abs(summary[kAverage]) + summary[kSpread]; }));
   const double count = sum([](SegmentSummary summary) { return summary[kColumns]; });
   const double total =
-      sum([&](SegmentSummary summary) { return summary[kColumns] * (summary[kCenter] * factor); });
+      sum([&](SegmentSummary summary) { return summary[kColumns] * (summary[kAverage] * factor); });
   const double mean = total / count;
   const double squares = sum([&](SegmentSummary summary) {
-    const double offset = summary[kCenter] * factor - mean;
+    const double offset = summary[kAverage] * factor - mean;
     const double spread = summary[kSpread] * factor;
     return summary[kColumns] * (offset * offset + spread * spread);
   });
@@ -253,7 +253,7 @@ SHARDTENSOR_FN inline void normalize_row(const CompactArgs<NormRows>& args, cons
   if (norm.segments.step == RowSegments::Step::kSummarize) {
     const bool is_empty = lane.columns() == 0;
     lane.set_statistic(NormRows::kColumns, lane.columns());
-    lane.set_statistic(NormRows::kCenter, is_empty ? 0 : moments.mean / factor);
+    lane.set_statistic(NormRows::kAverage, is_empty ? 0 : moments.mean / factor);
     return lane.set_statistic(NormRows::kSpread, is_empty ? 0 : deviation);
   }
   const double scale = 1 / (factor != 1 ? std::hypot(deviation, std::sqrt(norm.eps))
@@ -273,7 +273,7 @@ SHARDTENSOR_FN inline void normalize_row(const CompactArgs<NormRows>& args, cons
   for (int64_t index = first_moment; index < first_moment + norm.channels_per_row; ++index) {
     args.array<double>(NormRows::kMean)[index] = moments.mean / factor;
     args.array<double>(NormRows::kVariance)[index] = moments.variance / factor / factor;
-    args.array<double>(NormRows::kScale)[index] = scale;
+    args.array<double>(NormRows::kRowScale)[index] = scale;
   }
 }
 
@@ -285,7 +285,7 @@ SHARDTENSOR_FN inline void norm_gradient_of_row(const CompactArgs<NormRows>& arg
   const auto count = static_cast<double>(args.operation.width);
   const int64_t row = lane.has_row() ? lane.row() : 0;
   const double mean = args.array<double>(NormRows::kMean)[row];
-  const double scale = args.array<double>(NormRows::kScale)[row];
+  const double scale = args.array<double>(NormRows::kRowScale)[row];
   const double* weight = args.array<double>(NormRows::kWeight);
   const auto z = [&](uint32_t column) {
     return (lane.at(NormRows::kValues, column) - mean) * scale;
@@ -314,7 +314,7 @@ SHARDTENSOR_FN inline void norm_gradient_of_column(const CompactArgs<NormRows>& 
     const double g = lane.load(NormRows::kGradient, row * norm.width + column);
     const double x = lane.load(NormRows::kValues, row * norm.width + column);
     of_weight += g * ((x - args.array<double>(NormRows::kMean)[row]) *
-                      args.array<double>(NormRows::kScale)[row]);
+                      args.array<double>(NormRows::kRowScale)[row]);
     of_bias += g;
   }
   double* totals = args.array<double>(NormRows::kOut) + 2 * group * norm.width + column;

@@ -30,7 +30,7 @@ struct SoftmaxRows {
   /// With `kGradient`, the input is the softmax, and `kOut` gets the gradient of its operand.
   enum Array : uint8_t { kOut, kIn, kGradient };
   /// A segment's summary has its maximum, and the sum of its shifted exponentials.
-  enum Statistic : uint8_t { kMaximum, kTotal, kStatistics };
+  enum Statistic : uint8_t { kLargest, kTotal, kStatistics };
 
   cuda::Teams teams;
   RowSegments segments;
@@ -50,10 +50,10 @@ struct NormRows {
     kToParameters,
   };
   /// The first three arrays have the `dtypes`, and the others are float64.
-  enum Array : uint8_t { kOut, kValues, kGradient, kWeight, kBias, kMean, kScale, kVariance };
+  enum Array : uint8_t { kOut, kValues, kGradient, kWeight, kBias, kMean, kRowScale, kVariance };
   /// A segment's summary has its number of columns, its mean and its standard deviation. Unlike a
   /// variance, none of those can overflow.
-  enum Statistic : uint8_t { kColumns, kCenter, kSpread, kStatistics };
+  enum Statistic : uint8_t { kColumns, kAverage, kSpread, kStatistics };
 
   Pass pass;
   cuda::Teams teams;
