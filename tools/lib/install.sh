@@ -72,16 +72,20 @@ conda_manager() {
   return 1
 }
 
-# conda_install PREFIX PACKAGE...: makes a conda-forge environment in the cache, or fails.
+# conda_install PREFIX PACKAGE...: gives a conda-forge environment in the cache these packages, or
+# fails. The file .complete lists what was last asked for, so a changed list takes effect.
 conda_install() {
-  local prefix=$1 manager
+  local prefix=$1 manager action=install
   shift
-  [[ -e $prefix/.complete ]] && return 0
+  [[ -e $prefix/.complete && $(<"$prefix/.complete") == "$*" ]] && return 0
   manager=$(conda_manager) || return 1
   say "installing with $manager into $prefix: $*"
-  rm -rf "$prefix"
-  "$manager" create -y -q -p "$prefix" --override-channels -c conda-forge "$@" >&2 &&
-    touch "$prefix/.complete"
+  if [[ ! -e $prefix/.complete ]]; then
+    rm -rf "$prefix"
+    action=create
+  fi
+  "$manager" "$action" -y -q -p "$prefix" --override-channels -c conda-forge "$@" >&2 &&
+    echo "$*" >"$prefix/.complete"
 }
 
 # fetch_program PATH URL SHA256: downloads a program, unless it is there.
@@ -115,7 +119,8 @@ fetch_bazel() {
 # Installs buildifier, ruff and mypy into PREFIX/bin.
 install_linters() {
   local prefix=$1 url=https://github.com/bazelbuild/buildtools/releases/download/v8.2.1/buildifier-linux
-  conda_install "$prefix" buildifier=8 ruff=0 mypy=1 && return 0
+  local packages=(buildifier=8 ruff=0 mypy=1)
+  conda_install "$prefix" "${packages[@]}" && return 0
   install_packages python3-venv
   say "installing with pip into $prefix: ruff mypy"
   /usr/bin/python3 -m venv --clear "$prefix"
@@ -127,7 +132,7 @@ install_linters() {
       3baa1cf7eb41d51f462fdd1fff3a6a4d81d757275d05b2dd5f48671284e9a1a5 ;;
     *) die "buildifier has no release for $(uname -m)" ;;
   esac
-  touch "$prefix/.complete"
+  echo "${packages[*]}" >"$prefix/.complete"
 }
 
 bazel_7_on_path() {
