@@ -119,6 +119,10 @@ ShardTensor reshard_if_needed(const ShardTensor& x, const ShardSpec& spec) {
   return redistribute_to_read(x, spec);
 }
 
+ShardTensor replicated_if_single(const ShardTensor& x) {
+  return x.shape().numel() == 1 ? reshard_if_needed(x, replicated_spec(x.mesh(), x.shape())) : x;
+}
+
 ShardTensor copy_as(const ShardTensor& x, const ShardSpec& spec, DType dtype) {
   return dispatch(CopyAs(spec, dtype), x);
 }

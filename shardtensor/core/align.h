@@ -20,6 +20,9 @@ inline ShardTensor reduced_if_partial(const ShardTensor& x) {
   return reshard_if_needed(x, resolved_spec(x));
 }
 
+/// Returns `x`, replicated if it has one element, so that `item` works on any layout.
+ShardTensor replicated_if_single(const ShardTensor& x);
+
 /// Returns `x` in new storage, under a spec whose shape it broadcasts to, and converted to `dtype`.
 ShardTensor copy_as(const ShardTensor& x, const ShardSpec& spec, DType dtype);
 

@@ -6,6 +6,7 @@
 
 #include <absl/strings/escaping.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -152,6 +153,24 @@ DType decoded_dtype_of(const StoreNode& array, const CfEncoding& encoding) {
              : DType::kFloat64;
 }
 
+// JSON has no infinity, and xarray takes "Infinity" in a missing_value for a text. So that mark
+// changes places with the _FillValue, whose base64 can hold it.
+void move_infinite_mark_to_fill_value(Json& attributes, DType dtype) {
+  const Json& given = json_member(attributes, kMissingValue);
+  Json marks = given.is_array() ? given : Json::array({given});
+  const auto infinite = std::ranges::find_if(
+      marks, [](const Json& mark) { return mark == "Infinity" || mark == "-Infinity"; });
+  if (infinite == marks.end()) return;
+  const double infinity = *infinite == "Infinity" ? HUGE_VAL : -HUGE_VAL;
+  const double fill = number_in(json_member(attributes, kFillValue)).value_or(NAN);
+  if (fill == -infinity) return;
+  marks.erase(infinite);
+  if (std::isfinite(fill)) marks.push_back(fill);
+  attributes[kFillValue] = fill_attribute(infinity, dtype);
+  attributes.erase(kMissingValue);
+  if (!marks.empty()) attributes[kMissingValue] = std::move(marks);
+}
+
 }  // namespace
 
 CfEncoding cf_encoding_of(const StoreNode& array) {
@@ -205,6 +224,8 @@ std::string attributes_for_zarr3(const StoredEntry& array) {
   for (const char* name : {kFillValue, kMissingValue}) {
     if (json_member(attributes, name) == "NaN") attributes.erase(name);
   }
+  if (is_inexact(array.dtype) && !is_complex(array.dtype))
+    move_infinite_mark_to_fill_value(attributes, array.dtype);
   return text_of(attributes);
 }
 

@@ -56,8 +56,9 @@ Json hdf5_attribute_texts(hid_t attribute, hid_t type, size_t count) {
   const size_t length = H5Tget_size(type);
   std::string all(count * length, '\0');
   hdf5_checked(H5Aread(attribute, type, all.data()));
+  const bool has_blanks = is_padded_with_blanks(type);
   for (size_t index = 0; index < count; ++index)
-    texts.push_back(all.substr(index * length, length).c_str());
+    texts.push_back(without_padding(all.substr(index * length, length), has_blanks));
   return texts;
 }
 
@@ -112,6 +113,19 @@ Json netcdf4_attribute_value(hid_t attribute) {
 }
 
 }  // namespace
+
+// This sees how an empty string converts. H5Tget_strpad would do too, but a host that links HDF5
+// statically seldom has that function.
+bool is_padded_with_blanks(hid_t type) {
+  std::string text(H5Tget_size(type), '\0');
+  return H5Tconvert(H5T_C_S1_g, type, 1, text.data(), nullptr, H5P_DEFAULT) >= 0 && text[0] == ' ';
+}
+
+std::string without_padding(std::string text, bool has_blanks) {
+  text.resize(std::min(text.size(), text.find('\0')));
+  if (has_blanks) text.resize(text.find_last_not_of(' ') + 1);
+  return text;
+}
 
 Shape hdf5_shape_in(hid_t space) {
   std::vector<hsize_t> extents(hdf5_checked(H5Sget_simple_extent_ndims(space)));

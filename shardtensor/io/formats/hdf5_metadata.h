@@ -11,6 +11,13 @@
 
 namespace shardtensor::internal {
 
+/// Returns whether a type of fixed-length strings pads them with blanks, as Fortran does.
+bool is_padded_with_blanks(hid_t type);
+
+/// Returns a string of fixed length up to its first zero, and without the blanks that pad it if it
+/// `has_blanks`. This needs no lock.
+std::string without_padding(std::string text, bool has_blanks);
+
 Shape hdf5_shape_in(hid_t space);
 
 /// Returns the dtype and the byte order of a type's elements, or throws if no dtype matches.

@@ -69,16 +69,18 @@ std::vector<std::string> read_hdf5_texts(const Hdf5Location& dataset,
                                          const NetcdfVariable& variable) {
   check_size_of_stored_texts(variable, 1);
   std::unique_ptr<StoreNode> bytes;
+  bool has_blanks = false;
   {
     const Hdf5Lock lock;
     Hdf5Handle handle = dataset.open();
     const Hdf5Handle type(H5Dget_type(handle));
     if (H5Tis_variable_str(type) > 0) return read_hdf5_strings(handle, type, variable.shape);
+    check_size_of_stored_texts(variable, static_cast<int64_t>(H5Tget_size(type)));
+    has_blanks = variable.shape.numel() > 0 && is_padded_with_blanks(type);
     bytes = open_hdf5_dataset(std::move(handle), /*as_bytes=*/true);
   }
   const Box stored = whole(bytes->entry().shape);
   const int64_t length = stored.shape[stored.shape.size() - 1];
-  check_size_of_stored_texts(variable, length);
   Shape padded = variable.shape;
   padded.push_back(length);
   require_texts_within(stored.shape, padded);
@@ -86,9 +88,8 @@ std::vector<std::string> read_hdf5_texts(const Hdf5Location& dataset,
   if (!stored.empty())
     bytes->read(stored, compact_region(characters.data(), DType::kUInt8, padded).subregion(stored));
   std::vector<std::string> texts = joined_characters(variable, characters);
-  // A string of fixed length ends at its first zero.
   for (std::string& text : texts) {
-    if (length > 1) text.resize(std::min(text.size(), text.find('\0')));
+    if (length > 1) text = without_padding(std::move(text), has_blanks);
   }
   return texts;
 }

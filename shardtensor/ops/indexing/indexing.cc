@@ -73,11 +73,8 @@ ShardTensor take_along_axis(const Operand& x, const Operand& indices, int dim) {
     if (other != dim && own != asked && own != 1 && asked != 1)
       throw_invalid_argument("x and the indices have to broadcast along dimension %d", other);
   }
-  ShardTensor taken = take_selected(select_elements(values, dim, index), values);
-  // One element is replicated, as a reduction's is, so that `item` works on any layout.
-  if (taken.shape().numel() == 1)
-    taken = reshard_if_needed(taken, replicated_spec(taken.mesh(), taken.shape()));
-  return call.in_place_of_subscript(taken);
+  const ShardTensor taken = take_selected(select_elements(values, dim, index), values);
+  return call.in_place_of_subscript(replicated_if_single(taken));
 }
 
 ShardTensor compress(const Operand& mask, const Operand& x, int dim) {

@@ -5,7 +5,6 @@
 #include "shardtensor/core/align.h"
 #include "shardtensor/core/graph.h"
 #include "shardtensor/core/local_primitive.h"
-#include "shardtensor/core/spec_builder.h"
 #include "shardtensor/kernels/algebra.h"
 #include "shardtensor/ops/arguments.h"
 #include "shardtensor/ops/derivatives.h"
@@ -131,10 +130,8 @@ ShardTensor contract(const Term& a, const Term& b, const std::string& out, bool 
   std::array factors = {a.tensor, b.tensor};
   if (a.tensor.dtype() != b.tensor.dtype())
     factors = {with_halves_widened(a.tensor), with_halves_widened(b.tensor)};
-  ShardTensor result = dispatch(
-      Contraction(a.letters, b.letters, out, is_rounded && is_half(factors[0].dtype())), factors);
-  if (result.shape().numel() != 1) return result;
-  return reshard_if_needed(result, replicated_spec(result.mesh(), result.shape()));
+  return replicated_if_single(dispatch(
+      Contraction(a.letters, b.letters, out, is_rounded && is_half(factors[0].dtype())), factors));
 }
 
 class Einsum {

@@ -36,6 +36,18 @@ class Hdf5StorageTest(hdf5_samples_tools.SamplesTest):
         names = self.succeed(hdf5_samples_tools.PYTHON, "-I", "-c", script)
         self.assertEqual(names.split(), ["%7Aarr.json", "bits", "u", "worded"])
 
+    def test_texts_lose_their_blanks_only_where_those_are_padding(self):
+        self.succeed(COMMAND, "convert", self.samples / "padded.h5", "o.zarr")
+        script = """import sys, h5py, zarr
+for name, stored in h5py.File(sys.argv[1]).items():
+    copy = zarr.open_array("o.zarr/" + name)
+    assert list(copy[:]) == list(stored.asstr()[:]), (name, copy[:])
+    assert copy.attrs["place"] == stored.attrs["place"].decode(), (name, copy.attrs["place"])
+    print(copy[1], end="|")
+"""
+        words = [hdf5_samples_tools.PYTHON, "-I", "-c", script, self.samples / "padded.h5"]
+        self.assertEqual(self.succeed(*words), "La Paz  |La Paz|")
+
     def test_a_damaged_chunk_is_an_error(self):
         for name in ("lzf", "blosc", "zstd"):
             self.refuse_member("bad_chunks.h5", f"{name}_bomb", "expands beyond")

@@ -172,7 +172,21 @@ def write_odd_members():
         file["worded"].attrs["_FillValue"] = "-999"
 
 
+def write_padded_texts():
+    """Writes texts that end in blanks, in Fortran's type, for which those are padding, and in C's."""
+    texts = np.array([b"Oslo    ", b"La Paz  ", b"        "])
+    with h5py.File("padded.h5", "w") as file:
+        for name, base in {"fortran": h5py.h5t.FORTRAN_S1, "c": h5py.h5t.C_S1}.items():
+            kind = base.copy()
+            kind.set_size(8)
+            made = h5py.h5d.create(file.id, name.encode(), kind, h5py.h5s.create_simple((3,)))
+            made.write(h5py.h5s.ALL, h5py.h5s.ALL, texts, kind)
+            attribute = h5py.h5a.create(made, b"place", kind, h5py.h5s.create(h5py.h5s.SCALAR))
+            attribute.write(texts[1:2].reshape(()), kind)
+
+
 write_filters()
+write_padded_texts()
 write_odd_members()
 write_sources()
 write_sound_links()

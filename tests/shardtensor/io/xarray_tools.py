@@ -36,6 +36,8 @@ ENCODINGS = {
     "missing_several": ("i2", 7, {"missing_value": np.array([-1, -2], "i2")}),
     "missing_nan": ("i2", None, {"missing_value": np.nan}),
     "missing_or_nan": ("f8", None, {"missing_value": np.array([np.nan, -1])}),
+    "missing_infinite": ("f4", None, {"missing_value": f4(np.inf)}),
+    "missing_or_infinite": ("f4", 9.96921e36, {"missing_value": np.array([-1, -np.inf], "f4")}),
     "unsigned": ("i8", None, {"_Unsigned": "true"}),
     "unsigned_masked": ("i1", -1, {"_Unsigned": "true"}),
     "unsigned_packed": ("i2", -2, {"_Unsigned": "true", **NARROW}),
