@@ -69,7 +69,7 @@ shardtensor_objects(shardtensor_tools tools/bench tools/cli tools/doctor example
   EXCLUDE "^tools/bench/(models|runner|simulation)/|/(checkpoint|compile|read)_bench.cc|/(field_training|picture).cc")
 target_include_directories(shardtensor_tools PRIVATE "${PROJECT_SOURCE_DIR}")
 target_link_libraries(shardtensor_tools PUBLIC shardtensor_core absl::flags_parse
-  shardtensor_FFTW_MPI)
+  shardtensor_FFTW_MPI shardtensor_NETCDF_headers)
 
 add_executable(shardtensor_command)
 target_link_libraries(shardtensor_command PRIVATE shardtensor_tools shardtensor_formats

@@ -25,7 +25,7 @@ SCRIPTS = {
     "gcc": f'exec aarch64-linux-gnu-gcc --sysroot={ROOT} -Wl,-rpath-link,{FOLDERS} "$@"',
     "mpicc": f"echo gcc -I{LIBRARIES}/openmpi/include -L{LIBRARIES}/openmpi/lib -lmpi",
 }
-RUNNERS = ["base", "tensor", "ops", "stencil", "compile", "solvers", "nn"]
+RUNNERS = ["base", "tensor", "kernels", "ops", "stencil", "compile", "solvers", "nn"]
 
 
 class Aarch64Test(ToolchainTest):

@@ -7,8 +7,15 @@ import shutil
 from tests.support.checkout import BAZEL, CACHE, ENV, clone_working_tree, run, scratch_folder
 from tests.support.programs import ProgramTest
 
-# These hold the conformance and property cases on the MPI backend, and the faults.
-MPI_SUITES = ["//tests:mpirun_mpi_3_unshared", "//tests:mpirun_mpi_4", "//tests:faults"]
+# These hold the conformance and property cases on the MPI backend, the faults, and how jobs start
+# and end.
+MPI_SUITES = [
+    "//tests:mpirun_mpi_3_unshared",
+    "//tests:mpirun_mpi_4",
+    "//tests:faults",
+    "//tests:job",
+]
+MPICH = CACHE / "mpich"
 NOBODY = 65534
 
 

@@ -1,9 +1,7 @@
 """Clang builds the library against MPICH, and its tests pass."""
 
-from tests.support.checkout import CACHE, provide, run
-from tests.toolchains.builds import MPI_SUITES, ToolchainTest
-
-MPICH = CACHE / "mpich"
+from tests.support.checkout import provide, run
+from tests.toolchains.builds import MPI_SUITES, MPICH, ToolchainTest
 
 
 class ClangMpichTest(ToolchainTest):

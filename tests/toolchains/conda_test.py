@@ -22,7 +22,7 @@ class CondaTest(ToolchainTest):
         # These are the parts that conda-forge lacks, or that the command does not install.
         self.assertEqual(
             set(re.findall(r"leaving out SHARDTENSOR_(\w+)", report)),
-            {"CUDA", "FFTW_MPI", "GLOO", "XBYAK"},
+            {"CUDA", "FFTW_MPI", "GLOO"},
         )
         self.run_without_root("bash", "-ec", TUTORIAL)
         self.assertEqual((self.folder / "wave.txt").read_text(), printed)

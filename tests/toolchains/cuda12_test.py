@@ -1,11 +1,11 @@
-"""CUDA 12 and GCC 13 build the library with its CUDA part. No GPU is needed."""
+"""CUDA 12 and GCC 13 build the library with its CUDA part, and without cuDNN. No GPU is needed."""
 
 from tests.support.checkout import CACHE, QUICK_BUILD, provide, run
 from tests.toolchains.builds import ToolchainTest
 
 PREFIX = CACHE / "cuda12"
 PACKAGES = """gxx_linux-64=13 cuda-version=12 cuda-nvcc cuda-cudart-dev libcublas-dev libcufft-dev
-cuda-nvrtc-dev libcusolver-dev libcusparse-dev cudnn nccl libabseil mpich""".split()
+cuda-nvrtc-dev libcusolver-dev nccl libabseil mpich""".split()
 
 
 class Cuda12Test(ToolchainTest):

@@ -2,8 +2,8 @@
 
 import re
 
-from tests.support.checkout import QUICK_BUILD, STRICT_FLAGS, provide, write_tutorial
-from tests.toolchains.builds import ToolchainTest
+from tests.support.checkout import QUICK_BUILD, STRICT_FLAGS, provide, run, write_tutorial
+from tests.toolchains.builds import MPICH, ToolchainTest
 
 CMAKE_LISTS = """
 cmake_minimum_required(VERSION 3.21)
@@ -33,7 +33,25 @@ int main(int argc, char** argv) {
   attempt([&] { st::DeviceMesh(world, {-1}, {.backend = st::Backend::kNccl}); });
   attempt([&] { st::save("x.zarr", x); });
   attempt([&] { return st::to_dlpack(x.local()); });
+  for (const char* path : {"HDF5", "NETCDF", "NPZ", "JSON"})
+    attempt([&] { return st::load(path, mesh, {st::Shard(0)}); });
   return sum(x).item<int>() == 10 ? 0 : 1;
+}
+"""
+# These are the first bytes of a file of each format, by the option that it needs.
+FILES = {"HDF5": b"\x89HDF\r\n\x1a\n", "NETCDF": b"CDF\1", "NPZ": b"PK\3\4", "JSON": b"{}"}
+MPI_HOST = """
+#include <mpi.h>
+#include <shardtensor/shardtensor.h>
+#include <iostream>
+int main(int argc, char** argv) {
+  MPI_Init(&argc, &argv);
+  try {
+    shardtensor::World::init(argc, argv);
+  } catch (const shardtensor::Error& error) {
+    std::cout << error.what();
+  }
+  MPI_Finalize();
 }
 """
 
@@ -55,8 +73,10 @@ class MinimalTest(ToolchainTest):
 
         for ranks in (0, 3):
             self.assertEqual(self.succeed("out/wave", ranks=ranks), printed)
+        for name, start in FILES.items():
+            (self.folder / name).write_bytes(start)
         errors = self.succeed("out/missing", ranks=2)
-        for name in ("GLOO", "CUDA", "ZARR", "DLPACK"):
+        for name in ("GLOO", "CUDA", "ZARR", "DLPACK", *FILES):
             self.assertEqual(len(re.findall(f"(?m)^.*SHARDTENSOR_{name}=ON", errors)), 2, errors)
         self.assertFalse((self.folder / "x.zarr").exists())
         diagnosis = self.succeed("out/clone/bin/shardtensor", "doctor", ranks=2)
@@ -65,3 +85,14 @@ class MinimalTest(ToolchainTest):
         libraries = self.succeed("readelf", "-d", "out/clone/bin/shardtensor")
         needed = set(re.findall(r"NEEDED.*\[(?:lib)?([a-z+]+)", libraries))
         self.assertLessEqual(needed, {"absl", "c", "gcc", "ld", "m", "mpi", "stdc++"})
+        self.check_a_host_with_another_mpi_is_refused()
+
+    def check_a_host_with_another_mpi_is_refused(self):
+        provide("conda_install", MPICH, "mpich")
+        (self.folder / "host.cc").write_text(MPI_HOST)
+        flags = ["-std=c++20", "-Iout/clone/include", f"-I{MPICH}/include"]
+        for library in (MPICH / "lib/libmpi.so", self.folder / "out/clone/lib/libshardtensor.so"):
+            flags += [library, f"-Wl,-rpath,{library.parent}"]
+        run("g++-11", "host.cc", "-o", "host", *flags, cwd=self.folder)
+        printed = self.succeed("./host", env={"UCX_TLS": "self,sm"})
+        self.assertRegex(printed, "built with Open MPI, but this program has loaded MPICH")

@@ -28,7 +28,7 @@ def _find_toolkit(ctx):
     release = ctx.execute([home.get_child("bin/nvcc"), "--version"]).stdout.strip().split("\n")[-1]
     if int(release.partition("cuda_")[2].partition(".")[0] or "0") < 12:
         return None, "it needs the toolkit of CUDA 12 or later"
-    for header in ["nccl.h", "nvrtc.h"]:
+    for header in ["cublas_v2.h", "cufft.h", "cusolverDn.h", "nccl.h", "nvrtc.h"]:
         if not home.get_child("include/" + header).exists and not ctx.path("/usr/include/" + header).exists:
             return None, header + " was not found"
     return home, release

@@ -75,7 +75,9 @@ def _targets(ctx, name, report):
     )
 
 def _system_libraries_impl(ctx):
-    rows = [line for line in ctx.read(_TABLE).splitlines() if line and not line.startswith("#")]
+    lines = ctx.read(_TABLE).splitlines()
+    rows = [line for line in lines if line[:1].isalpha()]
+    needs = {line.split(" ")[1]: line.split(" ")[3] for line in lines if line.startswith("-")}
     names = depset(["mpi"] + [row.partition(" ")[0] for row in rows]).to_list()
     ctx.watch(_FINDER)
     options = {"CUDA": "NVCC = \"\"" not in ctx.read(_TOOLKIT)}
@@ -84,8 +86,8 @@ def _system_libraries_impl(ctx):
         report, reason = "", ""
         if name.isupper() and wanted(ctx, name) == "OFF":
             reason = "it is set to OFF"
-        elif not options.get(name.rpartition("_")[0], True):
-            reason = "it needs SHARDTENSOR_" + name.rpartition("_")[0]
+        elif name in needs and not options[needs[name]]:
+            reason = "it needs SHARDTENSOR_" + needs[name]
         else:
             result = ctx.execute([_FINDER, name])
             if result.return_code == 0:
@@ -110,5 +112,13 @@ system_libraries = repository_rule(
     _system_libraries_impl,
     configure = True,
     # tools/setup changes the last of these whenever the system's packages change.
-    environ = ["CC", "CMAKE_PREFIX_PATH", "MPI_HOME", "PATH", "PKG_CONFIG_PATH", "SHARDTENSOR_PACKAGES"],
+    environ = [
+        "CC",
+        "CMAKE_PREFIX_PATH",
+        "LD_LIBRARY_PATH",
+        "MPI_HOME",
+        "PATH",
+        "PKG_CONFIG_PATH",
+        "SHARDTENSOR_PACKAGES",
+    ],
 )

@@ -3,14 +3,10 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
-#include <absl/strings/str_split.h>
-#include <dlfcn.h>
-#include <mpi.h>
 #include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <fstream>
 #include <map>
@@ -25,12 +21,16 @@
 #include "shardtensor/collectives/bootstrap/host.h"
 #include "shardtensor/collectives/bootstrap/interfaces.h"
 #include "shardtensor/collectives/metadata.h"
+#include "shardtensor/collectives/transports/mpi/runtime.h"
 #include "shardtensor/collectives/world_state.h"
 #include "shardtensor/kernels/cpu/line_fft.h"
 #include "shardtensor/kernels/cpu/openblas.h"
 
 #if SHARDTENSOR_WITH_GLOO
 #include <gloo/config.h>
+#endif
+#if SHARDTENSOR_WITH_NETCDF
+#include "shardtensor/io/formats/netcdf_library.h"
 #endif
 
 namespace shardtensor::tools {
@@ -58,22 +58,6 @@ std::vector<std::vector<int>> group_alike(const std::vector<std::string>& texts)
   return groups;
 }
 
-// Returns the name and the release of the MPI library that this process has loaded, and its file.
-std::string mpi_library() {
-  // MPI allows this call before MPI_Init.
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text = {};
-  int length = 0;
-  MPI_Get_library_version(text.data(), &length);
-  const std::string all = text.data();
-  const std::string title = all.substr(0, all.find_first_of(",\n"));
-  std::string described =
-      absl::StrJoin(absl::StrSplit(title, absl::ByAnyChar(" \t"), absl::SkipEmpty()), " ");
-  // MPI_Init itself may be a profiler's.
-  if (Dl_info found = {}; dladdr(dlsym(RTLD_DEFAULT, "PMPI_Init"), &found) != 0)
-    absl::StrAppend(&described, ", from ", found.dli_fname);
-  return described;
-}
-
 std::string versions() {
   std::string text = absl::StrFormat("shardtensor %s", version());
 #if SHARDTENSOR_WITH_GLOO
@@ -88,7 +72,7 @@ std::string parts_left_out() {
   for (const internal::BuildOption& option : internal::build_options()) {
     if (!option.is_on) parts.push_back(absl::StrCat(option.name, " (", option.provides, ")"));
   }
-  // These two libraries are loaded at their first use, so a host may turn out to lack them.
+  // These libraries are loaded at their first use, so a host may turn out to lack them.
   const auto try_loading = [&](internal::OptionalPart part, const char* name, bool (*can_use)(),
                                const char* reason) {
     try {
@@ -102,6 +86,10 @@ std::string parts_left_out() {
               "cannot be loaded with dlmopen");
   try_loading(internal::OptionalPart::kOpenblas, "OpenBLAS", internal::cpu::can_use_openblas,
               "meets a BLAS with 64-bit integers");
+#if SHARDTENSOR_WITH_NETCDF
+  try_loading(internal::OptionalPart::kNetcdf, "NetCDF", internal::can_use_libnetcdf,
+              "cannot load libnetcdf");
+#endif
   return parts.empty() ? "nothing" : absl::StrJoin(parts, "\n          ");
 }
 
@@ -171,7 +159,7 @@ Site describe_site(const World& world, bool looks_for_gpus) {
   Site site = {group_alike(gather(internal::host_identity())), ""};
   // Each title gets one line if the ranks are alike, as they should be.
   for (const auto& [title, own] : {std::pair("versions", versions()),
-                                   {"mpi", mpi_library()},
+                                   {"mpi", internal::loaded_mpi()},
                                    {"left out", parts_left_out()},
                                    {"settings", settings()}}) {
     const std::vector<std::string> texts = gather(own);

@@ -26,23 +26,37 @@ mpi_command=$("${MPI_HOME:+$MPI_HOME/bin/}mpicc" -show 2>/dev/null) ||
 mapfile -t mpi_flags < <(xargs -n 1 <<<"$mpi_command" | grep -E '^-[ILl]')
 mpi_flags+=(-DOMPI_SKIP_MPICXX -DMPICH_SKIP_MPICXX)
 
+flags_of_module() { pkg-config --cflags --libs "$1" | xargs -r -n 1 printf '%s\n'; }
+
 # Prints the flags of one row of the table, a line each.
 flags_of_row() {
-  local header=$1 modules=$2 library=$3 module prefix
+  local header=$1 modules=$2 library=$3 module folder system_module='' prefix
   for module in ${modules//|/ }; do
-    if [[ $module != - ]] && pkg-config --exists "$module" 2>/dev/null; then
-      pkg-config --cflags --libs "$module" | xargs -r -n 1 printf '%s\n'
+    [[ $module != - ]] && pkg-config --exists "$module" 2>/dev/null || continue
+    folder=$(pkg-config --variable=pcfiledir "$module")
+    if [[ ! $folder =~ ^/usr/(lib|share) ]]; then
+      flags_of_module "$module"
       return
     fi
+    system_module=${system_module:-$module}
   done
-  # These have no other sure sign.
-  [[ $name != absl* && $name != catch2 ]] || refuse "pkg-config does not find $modules"
-  for prefix in "${prefixes[@]}"; do
-    [[ -e $prefix/include/$header ]] || continue
-    printf '%s\n' "-I$prefix/include" "-L$prefix/lib" "-L$prefix/lib64"
-    break
-  done
-  [[ $library == - ]] || echo "-l$library"
+  # Only pkg-config knows the flags of these.
+  if [[ $name == absl* || $name == catch2 ]]; then
+    [[ -n $system_module ]] || refuse "pkg-config does not find $modules"
+  else
+    for prefix in "${prefixes[@]}"; do
+      [[ -e $prefix/include/$header ]] || continue
+      [[ $library == - ]] || compgen -G "$prefix/lib*/lib$library.*" >/dev/null || continue
+      printf '%s\n' "-I$prefix/include" "-L$prefix/lib" "-L$prefix/lib64"
+      system_module=''
+      break
+    done
+  fi
+  if [[ -n $system_module ]]; then
+    flags_of_module "$system_module"
+  elif [[ $library != - ]]; then
+    echo "-l$library"
+  fi
 }
 
 scratch=$(mktemp -d)
@@ -78,7 +92,8 @@ included=$("${compiler[@]}" -M "$scratch/headers.cc" "${flags[@]}" "${mpi_flags[
   "${all_run_paths[@]}" <<<'int main() {}' 2>/dev/null || refuse "it cannot be linked with: ${flags[*]}"
 loaded=$(ldd "$scratch/probe" 2>&1) || true
 # Two MPIs in one process would crash.
-(($(grep -cE '^\s*libmpi(ch)?\.so' <<<"$loaded") < 2)) || refuse "it was built for another MPI"
+mpi_file='libmpi(ch|_cray|_gnu[_0-9]*|_ibm|_intel)?\.so'
+(($(grep -cE "^\s*$mpi_file" <<<"$loaded") < 2)) || refuse "it was built for another MPI"
 # It may also bring an older copy of a library than the MPI needs, such as libibverbs.
 if clash=$(grep -m 1 -o ' /.*version .* not found.*' <<<"$loaded"); then
   refuse "it cannot be loaded together with the MPI:$clash"

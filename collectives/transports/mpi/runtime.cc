@@ -1,7 +1,14 @@
 #include "shardtensor/collectives/transports/mpi/runtime.h"
 
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+#include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -48,7 +55,48 @@ void end_mpi(int status, void* /*unused*/) {
   MPI_Finalize();
 }
 
+// Returns the name and the release of the MPI that this process's calls reach.
+std::string mpi_title() {
+  // That may be MPICH, whose texts are longer than Open MPI's header allows.
+  std::array<char, std::max(MPI_MAX_LIBRARY_VERSION_STRING, 8192)> text = {};
+  int length = 0;
+  // MPI allows this call before MPI_Init, and it takes no handle.
+  MPI_Get_library_version(text.data(), &length);
+  const std::string all = text.data();
+  const std::string title = all.substr(0, all.find_first_of(",\n"));
+  return absl::StrJoin(absl::StrSplit(title, absl::ByAnyChar(" \t"), absl::SkipEmpty()), " ");
+}
+
+// A program that links another MPI takes our calls too, and would crash on our handles. Vendors
+// rename both families, so only a name that is known to be of the other family is refused.
+void require_same_mpi_family() {
+#if defined(OPEN_MPI)
+  const char* own = "Open MPI";
+  const std::array others = {"MPICH", "MVAPICH", "Intel"};
+#elif defined(MPICH)
+  const char* own = "MPICH";
+  const std::array others = {"Open MPI"};
+#else
+  const char* own = "";
+  const std::array<const char*, 0> others = {};
+#endif
+  for (const char* other : others) {
+    if (!absl::StrContains(mpi_title(), other)) continue;
+    fail(ErrorCode::kUnavailable,
+         "World: shardtensor was built with %s, but this program has loaded %s; build both with "
+         "the same MPI",
+         own, loaded_mpi());
+  }
+}
+
 }  // namespace
+
+std::string loaded_mpi() {
+  // MPI_Init itself may be a profiler's.
+  Dl_info found = {};
+  if (dladdr(dlsym(RTLD_DEFAULT, "PMPI_Init"), &found) == 0) return mpi_title();
+  return absl::StrCat(mpi_title(), ", from ", found.dli_fname);
+}
 
 bool is_mpi_running() {
   int was_finalized = 0;
@@ -79,6 +127,7 @@ std::string_view timeout_advice() {
 }
 
 void ensure_mpi() {
+  require_same_mpi_family();
   if (was_initialized()) return;
   int provided = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided), "MPI_Init_thread");

@@ -3,12 +3,16 @@
 #include <mpi.h>
 
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "shardtensor/collectives/bootstrap/bootstrap.h"
 #include "shardtensor/collectives/bootstrap/launcher.h"
 
 namespace shardtensor::internal {
+
+/// Returns the name, the release and the file of the MPI library that this process has loaded.
+std::string loaded_mpi();
 
 /// Whether MPI is initialised and not yet finalised.
 bool is_mpi_running();
@@ -23,7 +27,8 @@ bool is_mpi_job(const std::optional<Launch>& launch);
 /// Whether MPI is running, and knows of no process but this one.
 bool is_mpi_alone();
 
-/// Starts MPI unless the program has, and in that case also ends it at exit.
+/// Starts MPI unless the program has, and in that case also ends it at exit. Throws if the program
+/// has loaded another MPI than the library was built with.
 void ensure_mpi();
 
 /// Joins the job that consists of the ranks of `comm`. Collective over `comm`, which is duplicated

@@ -38,11 +38,9 @@ size_t decompress_lzf(std::span<const std::byte>, std::span<std::byte>) {
 }
 #endif
 
-// libnetcdf calls HDF5 as it starts, and only our code for HDF5 keeps that from harming the host.
-#if !SHARDTENSOR_WITH_NETCDF || !SHARDTENSOR_WITH_HDF5
+#if !SHARDTENSOR_WITH_NETCDF
 std::unique_ptr<StoreNode> open_classic_netcdf(const std::string&) {
-  fail_missing_part("is a classic NetCDF file",
-                    has_part(OptionalPart::kNetcdf) ? OptionalPart::kHdf5 : OptionalPart::kNetcdf);
+  fail_missing_part("is a classic NetCDF file", OptionalPart::kNetcdf);
 }
 #endif
 

@@ -1,6 +1,6 @@
 #include "shardtensor/build_options.h"
 
-#if SHARDTENSOR_WITH_NETCDF && SHARDTENSOR_WITH_HDF5
+#if SHARDTENSOR_WITH_NETCDF
 
 #include "shardtensor/io/formats/netcdf_library.h"
 
@@ -79,6 +79,15 @@ const NetcdfFunctions& netcdf_functions() {
 constinit std::mutex netcdf_mutex;
 
 }  // namespace
+
+bool can_use_libnetcdf() {
+  try {
+    netcdf_functions();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
 
 NetcdfLock::NetcdfLock() : functions_(netcdf_functions()), guard_(netcdf_mutex) {}
 

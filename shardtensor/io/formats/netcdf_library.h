@@ -24,6 +24,9 @@ struct NetcdfFunctions {
   decltype(&nc_get_vara) get_vara;
 };
 
+/// Returns whether libnetcdf can be loaded and started.
+bool can_use_libnetcdf();
+
 /// Gives access to libnetcdf, which is not thread-safe, and keeps our other threads out of it. The
 /// first lock loads the library, or throws. Locks may not be nested.
 class NetcdfLock {

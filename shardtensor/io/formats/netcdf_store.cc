@@ -1,6 +1,6 @@
 #include "shardtensor/build_options.h"
 
-#if SHARDTENSOR_WITH_NETCDF && SHARDTENSOR_WITH_HDF5
+#if SHARDTENSOR_WITH_NETCDF
 
 #include <fcntl.h>
 #include <sys/stat.h>

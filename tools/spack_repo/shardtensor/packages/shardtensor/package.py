@@ -41,6 +41,7 @@ class Shardtensor(CMakePackage, CudaPackage):  # type: ignore[misc]
     for package in ("cuda@12:", "cudnn@9:", "nccl"):
         depends_on(package, when="+cuda")
     conflicts("cuda_arch=none", when="+cuda", msg="choose the GPUs, as in cuda_arch=80")
+    conflicts("+netcdf~hdf5", msg="classic NetCDF files need the HDF5 part too")
     conflicts("%gcc@:10", msg="shardtensor needs C++20")
 
     for part, packages in PARTS.items():
