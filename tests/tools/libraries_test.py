@@ -80,4 +80,14 @@ class LibrariesTest(ProgramTest):
 
     def test_options_that_cannot_hold_are_refused(self):
         self.refuse(*CONFIGURE, "-DSHARDTENSOR_NETCDF=ON", saying=["SHARDTENSOR_HDF5"])
-        self.refuse(*CONFIGURE, "-DSHARDTENSOR_HDF5=of", saying=["ON, OFF or AUTO"])
+        for name in ("HDF5", "AUTO"):
+            self.refuse(*CONFIGURE, f"-DSHARDTENSOR_{name}=of", saying=[f'{name} is "of"'])
+
+    def test_misspelt_settings_are_refused_and_can_be_corrected(self):
+        self.refuse(*CONFIGURE, "-DSHARDTENSOR_FTTW=OFF", saying=["SHARDTENSOR_FTTW", "FFTW"])
+        self.refuse(*CONFIGURE, "-DCMAKE_BUILD_TYPE=Relase", saying=["Relase"])
+        self.succeed(*CONFIGURE, "-DCMAKE_BUILD_TYPE=Release")
+
+    def test_the_environment_gives_an_option_its_first_value(self):
+        report = self.succeed(*CONFIGURE, env={"SHARDTENSOR_LZ4": "on"})
+        self.assertRegex(report, r"including SHARDTENSOR_LZ4: /\S+/liblz4\.so")

@@ -23,6 +23,12 @@ package(default_visibility = ["//visibility:public"])
 cc_library(name = "build_options", hdrs = ["options/shardtensor/build_options.h"], includes = ["options"])
 """
 
+def _setting(ctx, name):
+    value = (ctx.getenv("SHARDTENSOR_" + name) or "AUTO").upper()
+    if value not in ["ON", "OFF", "AUTO"]:
+        fail("SHARDTENSOR_%s is \"%s\"; set it to ON, OFF or AUTO" % (name, value))
+    return value
+
 def wanted(ctx, name):
     """Reads the option `name` from the environment.
 
@@ -33,10 +39,8 @@ def wanted(ctx, name):
     Returns:
       "ON", "OFF" or "AUTO".
     """
-    value = (ctx.getenv("SHARDTENSOR_" + name) or "AUTO").upper()
-    if value not in ["ON", "OFF", "AUTO"]:
-        fail("SHARDTENSOR_%s is \"%s\"; set it to ON, OFF or AUTO" % (name, value))
-    if value == "AUTO" and (ctx.getenv("SHARDTENSOR_AUTO") or "").upper() == "OFF":
+    value = _setting(ctx, name)
+    if value == "AUTO" and _setting(ctx, "AUTO") == "OFF":
         return "OFF"
     return value
 

@@ -1,15 +1,13 @@
 # Finds the libraries. For each option SHARDTENSOR_NAME, this sets SHARDTENSOR_WITH_NAME to 0 or 1,
 # and defines the target shardtensor_NAME, which is empty if the option is off.
 
-include("${CMAKE_CURRENT_LIST_DIR}/mpi.cmake")
 find_package(Threads REQUIRED)
 if(NOT TARGET absl::strings)
-  find_package(absl REQUIRED)
+  find_package(absl CONFIG REQUIRED)
 endif()
 find_package(PkgConfig QUIET)
 
-option(SHARDTENSOR_AUTO "Include each optional part that is found and is not set to ON or OFF" ON)
-set(shardtensor_options "")
+# The distribution's pkg-config modules are in these folders.
 set(shardtensor_system_modules "^/usr/(lib|share)")
 
 # Adds the folders of the given libraries to `shardtensor_run_path`, unless they are the
@@ -31,34 +29,6 @@ if(absl_library)
   get_target_property(absl_library absl::strings LOCATION)
 endif()
 shardtensor_add_to_run_path(${MPI_CXX_LIBRARIES} "${absl_library}")
-
-# Declares the option SHARDTENSOR_`name`, and sets `problem` to the reason if it is not wanted.
-macro(shardtensor_begin_option name)
-  set(SHARDTENSOR_${name} AUTO CACHE STRING "ON, OFF, or AUTO to include this part if it is found")
-  set_property(CACHE SHARDTENSOR_${name} PROPERTY STRINGS AUTO ON OFF)
-  string(TOUPPER "${SHARDTENSOR_${name}}" wanted)
-  if(NOT wanted MATCHES "^(AUTO|ON|OFF|TRUE|FALSE|YES|NO|1|0)$")
-    message(FATAL_ERROR "SHARDTENSOR_${name} is \"${SHARDTENSOR_${name}}\". Set it to ON, OFF or AUTO.")
-  endif()
-  set(problem "")
-  if(NOT wanted OR (wanted STREQUAL "AUTO" AND NOT SHARDTENSOR_AUTO))
-    set(problem "it is set to OFF")
-  endif()
-endmacro()
-
-# Turns the option on unless there is a `problem`, which is an error if it was set to ON.
-macro(shardtensor_end_option name)
-  list(APPEND shardtensor_options ${name})
-  if(problem STREQUAL "")
-    set(SHARDTENSOR_WITH_${name} 1)
-  elseif(wanted AND NOT wanted STREQUAL "AUTO")
-    message(FATAL_ERROR "SHARDTENSOR_${name} is ON, but ${problem}. "
-      "Add its prefix to CMAKE_PREFIX_PATH, or set the option to OFF.")
-  else()
-    set(SHARDTENSOR_WITH_${name} 0)
-    message(STATUS "shardtensor: leaving out SHARDTENSOR_${name}: ${problem}")
-  endif()
-endmacro()
 
 # Sets `module` to the first of the given pkg-config modules that is not the distribution's, and
 # otherwise to the first that exists. It sets `module_folder` to the folder of the module's file.
@@ -149,15 +119,18 @@ function(shardtensor_check_link)
     endif()
   endif()
   try_compile(shardtensor_links "${folder}" "${folder}/main.cc" COPY_FILE "${folder}/program"
-    LINK_OPTIONS -Wl,--no-as-needed LINK_LIBRARIES ${libraries} ${MPI_CXX_LIBRARIES})
+    LINK_OPTIONS -Wl,--no-as-needed LINK_LIBRARIES ${libraries} ${MPI_CXX_LIBRARIES}
+    OUTPUT_VARIABLE log)
   execute_process(COMMAND ldd "${folder}/program" OUTPUT_VARIABLE loaded ERROR_VARIABLE loaded)
   set(mpi_file "libmpi(ch|_cray|_gnu[_0-9]*|_ibm|_intel)?\\.so")
   if(NOT shardtensor_links)
-    set(problem "${libraries} cannot be linked" PARENT_SCOPE)
+    string(REGEX MATCH "[^\n]*(undefined reference|cannot find|not found)[^\n]*" cause "${log}")
+    set(problem "${libraries} cannot be linked together with the MPI: ${cause}" PARENT_SCOPE)
   elseif(loaded MATCHES "\t${mpi_file}.*\t${mpi_file}")
     set(problem "it was built for another MPI" PARENT_SCOPE)
   elseif(loaded MATCHES " /[^\n]*version [^\n]* not found[^\n]*")
-    set(problem "it cannot be loaded together with the MPI:${CMAKE_MATCH_0}" PARENT_SCOPE)
+    set(advice "Putting the MPI's lib folder on LD_LIBRARY_PATH may mend that")
+    set(problem "it cannot be loaded together with the MPI:${CMAKE_MATCH_0}. ${advice}" PARENT_SCOPE)
   endif()
 endfunction()
 
@@ -197,7 +170,9 @@ foreach(name IN LISTS names)
       shardtensor_check_link()
     endif()
   endif()
-  shardtensor_end_option(${name})
+  set(places ${libraries} ${includes})
+  list(POP_FRONT places place)
+  shardtensor_end_option(${name} "${place}")
 
   add_library(shardtensor_${name}_headers INTERFACE IMPORTED)
   add_library(shardtensor_${name} INTERFACE IMPORTED)
