@@ -38,7 +38,9 @@ class LibrariesTest(ProgramTest):
         compiled = (targets / "shardtensor_formats.dir/flags.make").read_text()
         self.assertIn(f"{self.prefix}/include", compiled)
         linked = (targets / "shardtensor_io.dir/link.txt").read_text()
-        self.assertEqual(re.findall(rf"\S*/lib{name}\S*", linked), [f"{self.prefix}/lib/lib{name}.so"])
+        self.assertEqual(
+            re.findall(rf"\S*/lib{name}\S*", linked), [f"{self.prefix}/lib/lib{name}.so"]
+        )
         report = run(FINDER, name.upper(), cwd=self.folder, **env)
         self.assertIn(f"header {self.prefix}/include/{name}.h\n", report)
         self.assertIn(f"link -L{self.prefix}/lib\n", report)

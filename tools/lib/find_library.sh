@@ -32,7 +32,7 @@ flags_of_module() { pkg-config --cflags --libs "$1" | xargs -r -n 1 printf '%s\n
 flags_of_row() {
   local header=$1 modules=$2 library=$3 module folder system_module='' prefix
   for module in ${modules//|/ }; do
-    [[ $module != - ]] && pkg-config --exists "$module" 2>/dev/null || continue
+    if [[ $module == - ]] || ! pkg-config --exists "$module" 2>/dev/null; then continue; fi
     folder=$(pkg-config --variable=pcfiledir "$module")
     if [[ ! $folder =~ ^/usr/(lib|share) ]]; then
       flags_of_module "$module"

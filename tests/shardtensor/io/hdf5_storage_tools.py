@@ -173,7 +173,7 @@ def write_odd_members():
 
 
 def write_padded_texts():
-    """Writes texts that end in blanks, in Fortran's type, for which those are padding, and in C's."""
+    """Writes texts that end in blanks, which are padding in Fortran's type but not in C's."""
     texts = np.array([b"Oslo    ", b"La Paz  ", b"        "])
     with h5py.File("padded.h5", "w") as file:
         for name, base in {"fortran": h5py.h5t.FORTRAN_S1, "c": h5py.h5t.C_S1}.items():
