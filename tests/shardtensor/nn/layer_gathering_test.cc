@@ -158,18 +158,24 @@ Values peaks_of_training(const DeviceMesh& mesh, int64_t batch) {
   return {to_build, peak()};
 }
 
-TEST_CASE("16 layers on four ranks need at most 0.45 of one rank's memory", "[ranks]") {
+TEST_CASE("16 layers on four ranks need 0.45 of one rank's memory, besides staging", "[ranks]") {
   on_ranks({4}, [](World& world) {
     const DeviceMesh mesh(world, {-1}, on_backend());
     if (!mesh.device().is_cpu()) return;
     constexpr double kModelBytes = 16 * 192 * 193 * 4;
     for (const int64_t batch : {4, 128}) {
-      // Ranks that are threads share their counters.
+      const int64_t bytes_within_host = world.traffic().bytes_sent_within_host;
       const Values peaks = peaks_of_training(mesh, batch);
+      // Ranks that are threads share their counters.
       const double sharers = are_ranks_processes() ? 1 : 4;
+      // Between hosts, a gather and a scatter that overlap each stage a shard and a first message
+      // of 64 KiB, with their headers, for each of the three peers.
+      const bool is_between_hosts =
+          are_ranks_processes() && world.traffic().bytes_sent_within_host == bytes_within_host;
+      const double staging = is_between_hosts ? 2 * 3 * (kModelBytes / 16 / 4 + 65 * 1024) : 0;
       // One rank would need at least the parameters, and then their gradients too.
       EXPECT(peaks[0] / sharers <= 0.45 * kModelBytes);
-      EXPECT(peaks[1] / sharers <= 0.45 * 2 * kModelBytes);
+      EXPECT(peaks[1] / sharers - staging <= 0.45 * 2 * kModelBytes);
     }
   });
 }
