@@ -66,7 +66,7 @@ target_include_directories(shardtensor_cuda_calls SYSTEM PRIVATE ${CUDAToolkit_I
 if(SHARDTENSOR_CUDNN_HEADERS)
   target_include_directories(shardtensor_cuda_calls SYSTEM PRIVATE "${SHARDTENSOR_CUDNN_HEADERS}")
 else()
-  message(STATUS "shardtensor: cudnn.h was not found, so convolutions on GPUs will be slower")
+  message(STATUS "shardtensor: cudnn.h was not found, so the CUDA part will not use cuDNN")
 endif()
 
 set(exports "${PROJECT_SOURCE_DIR}/${folder}/exports.map")

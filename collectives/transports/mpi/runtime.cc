@@ -80,8 +80,9 @@ void require_same_mpi_family() {
   const char* own = "";
   const std::array<const char*, 0> others = {};
 #endif
-  for (const char* other : others) {
-    if (!absl::StrContains(mpi_title(), other)) continue;
+  const std::string title = mpi_title();
+  const auto is_in_title = [&](const char* name) { return absl::StrContains(title, name); };
+  if (std::ranges::any_of(others, is_in_title)) {
     fail(ErrorCode::kUnavailable,
          "World: shardtensor was built with %s, but this program has loaded %s; build both with "
          "the same MPI",
